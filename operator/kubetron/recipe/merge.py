@@ -1,0 +1,58 @@
+"""Lays one set of values over another: preset, then profile, then recipe."""
+
+from typing import Any
+
+from kubetron.recipe.pod_template import strategic_merge
+from kubetron.recipe.section import Json
+
+# Lists that merge item by item, and the key that identifies an item. Other lists replace.
+MERGE_KEYS = {"env": "name", "volumes": "mountPath"}
+
+# For a section with alternatives: the field that chooses, and the fields that go with a choice.
+ALTERNATIVES = {
+    "data": ("format", {"sources", "textField"}),
+    "data.tokenizer": ("type", {"path"}),
+    "model.rope.scaling": ("type", {"factor"}),
+    "schedule": ("type", {"cooldownSteps"}),
+    "training.recompute": ("granularity", {"modules", "method", "layers"}),
+}
+NEW_CLAIM_FIELDS = {"size", "storageClassName", "accessMode"}
+
+
+def merge(base: Json, override: Json, path: str = "") -> Json:
+    """Values of a wrong type pass through unmerged, for the schema to refuse."""
+    override = {key: value for key, value in override.items() if value is not None}  # as kubectl does
+    outdated = _outdated_fields(base, override, path)
+    merged = {key: value for key, value in base.items() if key not in outdated}
+    for key, value in override.items():
+        merged[key] = _merge_value(merged.get(key), value, f"{path}.{key}".lstrip("."))
+    return merged
+
+
+def _merge_value(base: Any, override: Any, path: str) -> Any:
+    if isinstance(override, dict):
+        base = base if isinstance(base, dict) else {}
+        if path == "podTemplate":
+            return strategic_merge(base, override, keep_directives=True)
+        return merge(base, override, path)
+    if (key := MERGE_KEYS.get(path)) and _is_list_of_maps(base) and _is_list_of_maps(override):
+        overridden = [item.get(key) for item in override]
+        return [item for item in base if item.get(key) not in overridden] + list(override)
+    return override
+
+
+def _outdated_fields(base: Json, override: Json, path: str) -> set[str]:
+    """What belonged to an alternative that the override turns away from."""
+    if path == "storage":
+        if "claimName" in override:
+            return NEW_CLAIM_FIELDS
+        return {"claimName"} if NEW_CLAIM_FIELDS & override.keys() else set()
+    if path in ALTERNATIVES:
+        chooser, dependents = ALTERNATIVES[path]
+        if chooser in override and override[chooser] != base.get(chooser):
+            return dependents
+    return set()
+
+
+def _is_list_of_maps(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)

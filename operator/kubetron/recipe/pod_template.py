@@ -1,0 +1,73 @@
+"""Kubernetes' strategic merge, for pod templates. The Python client has none, and it must work offline."""
+
+from typing import Any
+
+from kubetron.recipe.section import Json
+
+DIRECTIVE = "$patch"
+
+# The `patchMergeKey` of each list in core/v1's PodSpec and Container. Other lists replace.
+MERGE_KEYS = {
+    "containers": "name",
+    "env": "name",
+    "hostAliases": "ip",
+    "imagePullSecrets": "name",
+    "initContainers": "name",
+    "ports": "containerPort",
+    "resourceClaims": "name",
+    "schedulingGates": "name",
+    "topologySpreadConstraints": "topologyKey",
+    "volumeDevices": "devicePath",
+    "volumeMounts": "mountPath",
+    "volumes": "name",
+}
+# An item of these has exactly one source, so two items cannot be mixed.
+WHOLE_ITEMS = {"env", "volumeMounts", "volumes"}
+
+
+def strategic_merge(base: Json, patch: Json, *, keep_directives: bool = False) -> Json:
+    """`$patch: delete` removes a map or a list item, and `$patch: replace` replaces a map whole.
+
+    With `keep_directives` the result is itself a patch, which does what both would do in turn.
+    """
+    merged = dict(base)
+    if patch.get(DIRECTIVE) in ("replace", "delete"):
+        merged = {}
+    elif merged.get(DIRECTIVE) == "delete":
+        merged[DIRECTIVE] = "replace"
+    for key, value in patch.items():
+        current = merged.get(key)
+        if value is None or (key == DIRECTIVE and not keep_directives):
+            continue
+        if _is_deletion(value) and not keep_directives:
+            merged.pop(key, None)
+        elif isinstance(value, dict):
+            current = current if isinstance(current, dict) else {}
+            merged[key] = strategic_merge(current, value, keep_directives=keep_directives)
+        elif key in MERGE_KEYS and isinstance(value, list):
+            merged[key] = _merge_items(
+                key, current if isinstance(current, list) else [], value, keep_directives
+            )
+        else:
+            merged[key] = value
+    return merged
+
+
+def _merge_items(name: str, base: list[Any], patch: list[Any], keep_directives: bool) -> list[Any]:
+    key, merged = MERGE_KEYS[name], list(base)
+    for item in patch:
+        if not isinstance(item, dict) or key not in item:
+            merged.append(item)  # for the rules, or the API server, to refuse
+            continue
+        identities = [other.get(key) if isinstance(other, dict) else None for other in merged]
+        index = identities.index(item[key]) if item[key] in identities else len(merged)
+        current = merged[index] if index < len(merged) and name not in WHOLE_ITEMS else {}
+        if _is_deletion(item) and not keep_directives:
+            del merged[index : index + 1]
+        else:
+            merged[index : index + 1] = [strategic_merge(current, item, keep_directives=keep_directives)]
+    return merged
+
+
+def _is_deletion(value: Any) -> bool:
+    return isinstance(value, dict) and value.get(DIRECTIVE) == "delete"

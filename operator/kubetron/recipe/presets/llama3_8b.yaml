@@ -1,0 +1,19 @@
+description: Llama 3 8B
+spec:
+  resources: {nodes: 1, devicesPerNode: 8}
+  model:
+    layers: 32
+    hiddenSize: 4096
+    ffnHiddenSize: 14336
+    attentionHeads: 32
+    kvHeads: 8
+    vocabSize: 128256
+    rope: {base: 500000}
+    initStd: 0.01
+  parallelism: {context: 2}
+  training: {steps: 1168251, globalBatchSize: 512, sequenceLength: 8192}
+  optimizer: {lr: 3.0e-4, epsilon: 1.0e-5}
+  schedule: {warmupSteps: 2000}
+  communication: {overlapGradReduce: true, overlapParamGather: true}
+  evaluation: {everySteps: 2000, batches: 32}
+  logging: {everySteps: 10}

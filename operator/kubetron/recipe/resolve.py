@@ -1,0 +1,53 @@
+"""From what a user wrote to a recipe with every value filled in."""
+
+from dataclasses import replace
+from math import ceil
+
+from kubetron.recipe import presets
+from kubetron.recipe.follow import follow
+from kubetron.recipe.merge import merge
+from kubetron.recipe.problems import Problem, RecipeError, suggest
+from kubetron.recipe.section import Json, Section
+from kubetron.recipe.spec import Profile, Recipe
+from kubetron.recipe.validation import validate
+
+
+class Basis(Section):
+    """What lies beneath a recipe. A run keeps its first one, so no upgrade or profile edit changes it."""
+
+    preset: Json
+    profile: Json
+
+
+def find_basis(spec: Json, profile: Json) -> Basis:
+    """The preset that `spec` names, with the spec of its TrainingProfile."""
+    try:
+        validate(Profile, merge({}, profile))
+    except RecipeError as error:
+        raise RecipeError(
+            replace(problem, field="profile", message=f"in its {problem.field}, {problem.message}")
+            for problem in error.problems
+        ) from None
+    name = spec.get("preset")
+    if not isinstance(name, str):  # absent, or for the schema to refuse
+        return Basis(preset={}, profile=profile)
+    if name not in presets.names():
+        raise RecipeError([Problem("preset", f"there is no preset {name!r}", suggest(name, presets.names()))])
+    return Basis(preset=presets.load(name).spec, profile=profile)
+
+
+def resolve(spec: Json, basis: Basis, *, folder: str, launched: Recipe | None = None) -> Recipe:
+    """`folder` is the default of storage.path; `launched` is what the run last started with, if it has."""
+    spec = merge({}, spec)
+    defaults = basis.profile.get("defaults") or {}
+    recipe = validate(Recipe, merge(merge(_rescale(basis.preset, defaults), defaults), spec))
+    return follow(recipe, spec, folder=folder, launched=launched)
+
+
+def _rescale(preset: Json, defaults: Json) -> Json:
+    """Keeps a preset's GPU count on a cluster whose nodes have another number of GPUs."""
+    per_node = (defaults.get("resources") or {}).get("devicesPerNode")
+    if not per_node or "resources" not in preset:
+        return preset
+    devices = preset["resources"]["nodes"] * preset["resources"]["devicesPerNode"]
+    return merge(preset, {"resources": {"nodes": ceil(devices / per_node)}})

@@ -1,0 +1,85 @@
+"""How and where a run executes. None of it changes what is trained."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from kubetron.recipe.section import CountOrZero, Json, ObjectName, Section, Text
+
+MAX_NODES = 100_000  # the most that an Indexed Job allows
+
+type GpuModel = Literal["A100", "H100", "H200", "B200", "GB200", "GB300"]
+type Backend = Literal["jobset", "pytorchjob", "job"]
+
+
+class Resources(Section):
+    nodes: int = Field(1, ge=1, le=MAX_NODES)
+    """Pods, each meant for a node of its own."""
+    devices_per_node: int = Field(1, ge=1, le=128)
+    """Workers in each pod, one for each GPU."""
+    device: Literal["gpu", "cpu"] | GpuModel = "gpu"
+    """`gpu` is any GPU. A GPU model keeps the pods off nodes whose `nvidia.com/gpu.product` label names
+    another. `cpu` is for trying things out."""
+    resource_name: Text | None = None
+    """The extended resource to request for each device. Default: nvidia.com/gpu, or none with `cpu`."""
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+
+class EnvVar(Section):
+    name: str = Field(pattern=r"^[ -<>-~]+$")
+    """The variable's name."""
+    value: str | None = None
+    """Its value."""
+    value_from: Json | None = None
+    """Where to read it from, as in a container."""
+
+
+class Volume(Section):
+    claim_name: ObjectName
+    """A PersistentVolumeClaim in the recipe's namespace."""
+    mount_path: str = Field(pattern=r"^/")
+    """Where the trainer sees it."""
+    read_only: bool = False
+    """Whether it is mounted read-only."""
+
+
+class SecretKey(Section):
+    name: ObjectName
+    """A Secret in the recipe's namespace."""
+    key: Text = "token"
+    """The key within it."""
+
+
+class HuggingFace(Section):
+    token_secret_ref: SecretKey | None = None
+    """The hub token, for gated repositories. Only the trainer's pods read it."""
+
+
+class Storage(Section):
+    claim_name: ObjectName | None = None
+    """An existing claim that all pods can mount. Without it a claim is made, which outlives the recipe."""
+    path: Text | None = None
+    """The run's folder on the volume. Default: `<namespace>/<name>`."""
+    size: str | None = Field(None, pattern=r"^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$")
+    """The size of the claim to make. Default: room for the checkpoints kept and one being written."""
+    storage_class_name: str | None = None
+    """The class of the claim to make. Default: the cluster's."""
+    access_mode: Literal["ReadWriteMany", "ReadWriteOnce"] | None = None
+    """The mode of the claim to make. Default: ReadWriteOnce for one node, ReadWriteMany for more."""
+
+
+class Scheduling(Section):
+    backend: Literal["auto"] | Backend = "auto"
+    """The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob, else a plain Job."""
+
+
+class Recovery(Section):
+    max_restarts: CountOrZero = 3
+    """Restarts allowed since the last new checkpoint. Evictions and lost pods are free."""

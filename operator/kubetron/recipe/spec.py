@@ -1,0 +1,109 @@
+"""The spec of a TrainingRecipe, and of the TrainingProfile that a platform team puts beneath it."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from kubetron import __version__
+from kubetron.recipe.data import Data
+from kubetron.recipe.model import Model
+from kubetron.recipe.parallelism import Communication, Parallelism
+from kubetron.recipe.runtime import (
+    EnvVar,
+    GpuModel,
+    HuggingFace,
+    Recovery,
+    Resources,
+    Scheduling,
+    Storage,
+    Volume,
+)
+from kubetron.recipe.section import CountOrZero, Json, ObjectName, Section, Text
+from kubetron.recipe.training import Checkpoint, Evaluation, Logging, Optimizer, Schedule, Training
+
+GROUP = "kubetron.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+RECIPE_KIND = "TrainingRecipe"
+PROFILE_KIND = "TrainingProfile"
+DEFAULT_PROFILE = "default"
+
+
+class Platform(Section):
+    """The fields that a profile may set as well as a recipe."""
+
+    image: str = Field(f"kubetron-trainer:{__version__}", pattern=r"^\S+$")
+    """The trainer's image. The chart sets it in the default profile."""
+    env: list[EnvVar] = Field([])
+    """Environment variables of the trainer, as a container's. They merge by name."""
+    volumes: list[Volume] = Field([])
+    """Claims to mount besides the run's own. They merge by mountPath."""
+    storage: Storage = Storage()
+    """Where checkpoints and logs go. It cannot be edited after launch."""
+    scheduling: Scheduling = Scheduling()
+    """How the pods are made."""
+    recovery: Recovery = Recovery()
+    """What happens after a fault."""
+    pod_template: Json = Field({})
+    """A strategic merge over Kubetron's pod, whose container is named `trainer`."""
+
+
+class Recipe(Platform):
+    """What to train, and how."""
+
+    preset: Text | None = None
+    """A ready-made recipe to start from; `kubetron presets` lists them. Without one, `model` gives the
+    whole architecture."""
+    task: Literal["pretrain"] = "pretrain"
+    """The kind of training."""
+    profile: ObjectName = DEFAULT_PROFILE
+    """The TrainingProfile that supplies this cluster's defaults."""
+    suspend: bool = False
+    """True saves a checkpoint and frees the pods; false goes on from there."""
+    attempt: CountOrZero = 0
+    """Raise it to retry a failed run."""
+    huggingface: HuggingFace = HuggingFace()
+    """Access to the Hugging Face hub."""
+    resources: Resources = Resources()
+    """The devices to train on."""
+    model: Model
+    """The architecture. It cannot be edited after launch."""
+    parallelism: Parallelism = Parallelism()
+    """How the work is split. Data parallelism takes the devices that are left."""
+    training: Training
+    """The length, batch and precision of training."""
+    optimizer: Optimizer = Optimizer()
+    """AdamW's settings."""
+    schedule: Schedule = Schedule()
+    """The learning rate over time."""
+    communication: Communication = Communication()
+    """How data-parallel ranks exchange gradients and weights."""
+    evaluation: Evaluation = Evaluation()
+    """When to measure the validation loss."""
+    logging: Logging = Logging()
+    """What to record, and how often."""
+    data: Data = Data()
+    """What to train on."""
+    checkpoint: Checkpoint = Checkpoint()
+    """When to save, and what to keep."""
+
+
+class ProfileResources(Section):
+    device: Literal["gpu", "cpu"] | GpuModel | None = None
+    """As in a recipe."""
+    devices_per_node: int | None = Field(None, ge=1, le=128)
+    """The GPUs in one of this cluster's nodes. A preset's nodes are rescaled to keep its GPU count."""
+    resource_name: Text | None = None
+    """As in a recipe."""
+
+
+class ProfileDefaults(Platform):
+    resources: ProfileResources = ProfileResources()
+    """What this cluster's nodes have."""
+
+
+class Profile(Section):
+    """What a platform team sets once for all runs."""
+
+    defaults: ProfileDefaults = ProfileDefaults()
+    """How to run, never what to train. They override a preset, and a recipe overrides them."""

@@ -1,0 +1,143 @@
+"""What launchers tell the operator: over HTTP while they run, and in result.json when they end.
+
+An operator and a trainer image may be of different releases, so unknown keys are ignored and new ones
+need a default.
+"""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+FORMAT_VERSION = 1
+LEADER_PORT = 29400
+REPORT_PATH = "/report"
+
+
+def now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        allow_inf_nan=False,
+        frozen=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        validate_by_name=True,
+    )
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+class Identity(Record):
+    """Tells one launch from every other, so that a stale pod or result is never believed."""
+
+    uid: str
+    hash: str
+    attempt: int
+
+
+class Activity(StrEnum):
+    JOINING = "Joining"
+    STARTING = "Starting"
+    PREPARING_DATA = "PreparingData"
+    LOADING = "Loading"
+    TRAINING = "Training"
+    EVALUATING = "Evaluating"
+    SAVING = "Saving"
+
+
+class Outcome(StrEnum):
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Cause(StrEnum):
+    """Why the workers stopped. docs/troubleshooting.md has an entry for each."""
+
+    WORKER_ERROR = "WorkerError"
+    WORKER_KILLED = "WorkerKilled"
+    POD_LOST = "PodLost"
+    INTERRUPTED = "Interrupted"
+    OUT_OF_MEMORY = "OutOfMemory"
+    NON_FINITE_LOSS = "NonFiniteLoss"
+    BAD_DATA = "BadData"
+    BAD_CONFIGURATION = "BadConfiguration"
+    NO_DEVICE = "NoDevice"
+    STORAGE_ERROR = "StorageError"
+    FOLDER_MISMATCH = "FolderMismatch"
+
+    @property
+    def is_free(self) -> bool:
+        """Not the run's doing, so not charged to recovery.maxRestarts."""
+        return self in (Cause.POD_LOST, Cause.INTERRUPTED)
+
+    @property
+    def is_retried(self) -> bool:
+        return self.is_free or self in (Cause.WORKER_ERROR, Cause.WORKER_KILLED, Cause.STORAGE_ERROR)
+
+
+class Progress(Record):
+    step: int
+    """The last step done."""
+    steps: int
+    """Steps in all."""
+    loss: float | None = None
+    """The training loss at that step."""
+    validation_loss: float | None = None
+    """The latest validation loss."""
+    tokens_per_second: float | None = None
+    """Recent throughput, over all devices."""
+    eta: datetime | None = None
+    """When training should end, at the recent pace."""
+
+
+class SavedCheckpoint(Record):
+    step: int
+    """The step that it holds."""
+    path: str
+    """Its folder, as the trainer sees it."""
+    time: datetime
+    """When it was complete."""
+
+
+class Fault(Record):
+    cause: Cause
+    """The kind of fault."""
+    message: str
+    """The error."""
+    rank: int | None = None
+    """The rank that failed first."""
+    node: str | None = None
+    """The node that it ran on."""
+    time: datetime = Field(default_factory=now)
+    """When it happened."""
+
+    def __str__(self) -> str:
+        place = " on ".join(filter(None, [self.rank is not None and f"rank {self.rank}", self.node]))
+        return f"{place}: {self.message}" if place else self.message
+
+
+class Restarts(Record):
+    count: int = 0
+    """How often the workers have been restarted after a fault."""
+    last: Fault | None = None
+    """The latest fault, whether or not a restart followed."""
+
+
+class Report(Record):
+    format_version: int = FORMAT_VERSION
+    identity: Identity
+    outcome: Outcome | None = None
+    activity: Activity = Activity.JOINING
+    joined: int = 0
+    recovering: bool = False
+    progress: Progress | None = None
+    checkpoint: SavedCheckpoint | None = None
+    restarts: Restarts = Restarts()
+    warnings: list[str] = Field([])
