@@ -1,0 +1,168 @@
+"""Runs `train` on ranks that are forked from a preloaded server, as the launcher does on the CPU."""
+
+import json
+import multiprocessing
+import os
+import socket
+import traceback
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from kubetron.recipe.merge import merge
+from kubetron.recipe.resolve import find_basis, resolve
+from kubetron.report import Progress
+from kubetron_trainer import generations
+from kubetron_trainer.assignment import Assignment, TrainingError
+from kubetron_trainer.worker import train
+
+PATIENCE_SECONDS = 240
+
+# 200 tokens are padded to 256 at TP 2 and to 512 at TP 4, where two ranks hold nothing but padding.
+TINY = {
+    "resources": {"device": "cpu"},
+    "model": {
+        "layers": 4,
+        "hiddenSize": 32,
+        "ffnHiddenSize": 48,
+        "attentionHeads": 4,
+        "kvHeads": 2,
+        "vocabSize": 200,
+        "initStd": 0.1,
+    },
+    "training": {"steps": 4, "globalBatchSize": 4, "sequenceLength": 16, "precision": "fp32"},
+    "optimizer": {"lr": 0.01},
+    "schedule": {"decaySteps": 10},
+    "logging": {"tensorboard": False},
+}
+
+
+def recipe_of(*changes, ranks=1, base=TINY):
+    spec = base
+    for change in (*changes, {"resources": {"devicesPerNode": ranks}} if base is TINY else {}):
+        spec = merge(spec, change)
+    return resolve(spec, find_basis(spec, {}), folder="test")
+
+
+@dataclass
+class RecordingLink:
+    stop_from_poll: int | None = None
+    """The loop asks once a step, so this is the step at which a stop is requested."""
+    polls: int = 0
+    news: list = field(default_factory=list)
+    warnings: list = field(default_factory=list)
+
+    @property
+    def stop_requested(self):
+        self.polls += 1
+        return self.stop_from_poll is not None and self.polls >= self.stop_from_poll
+
+    def tell(self, news):
+        self.news.append(news)
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+
+@dataclass
+class Run:
+    folder: Path
+    results: list
+    links: list
+
+    @property
+    def metrics(self):
+        return read_metrics(self.folder)
+
+    def column(self, name):
+        return [line.get(name) for line in self.metrics]
+
+    def told(self, kind=Progress):
+        return [news for news in self.links[0].news if isinstance(news, kind)]
+
+
+class RankError(Exception):
+    def __init__(self, rank, cause, message):
+        super().__init__(message)
+        self.rank, self.cause = rank, cause
+
+
+def read_metrics(folder):
+    """Each step's last line, without its timing."""
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    by_step = {line["step"]: line for line in lines}
+    return [
+        {name: value for name, value in line.items() if name != "stepSeconds"} for line in by_step.values()
+    ]
+
+
+def run(folder, *changes, ranks=1, stop=None, before=None, work=train, start_method="forkserver"):
+    """`stop` maps a rank to the step at which it is asked to. Each rank calls `before` first."""
+    return run_recipe(folder, recipe_of(*changes, ranks=ranks), ranks, stop, before, work, start_method)
+
+
+def in_worker(function, *args):
+    """Calls a function that needs Megatron, which the tests' own process never imports."""
+    return _gather([(function, args)], "forkserver")[0]
+
+
+def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_method="forkserver"):
+    folder.mkdir(parents=True, exist_ok=True)
+    generation = generations.claim_first(folder)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    calls = [
+        (_rank, (Assignment(recipe, folder, generation, rank, rank, ranks), port, stop or {}, before, work))
+        for rank in range(ranks)
+    ]
+    results, links = zip(*_gather(calls, start_method), strict=True)
+    return Run(folder, list(results), list(links))
+
+
+def _rank(assignment, port, stop, before, work):
+    rank, size = str(assignment.rank), str(assignment.world_size)
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if before:
+        before(assignment)
+    link = RecordingLink(stop.get(assignment.rank))
+    return work(assignment, link), link
+
+
+def _gather(calls, start_method):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    context = multiprocessing.get_context(start_method)
+    context.set_forkserver_preload(["kubetron_trainer.preload"])
+    pipes = [context.Pipe() for _ in calls]
+    processes = [
+        context.Process(target=_answer, args=(theirs, *call))
+        for (_, theirs), call in zip(pipes, calls, strict=True)
+    ]
+    waiting, answers = {ours: rank for rank, (ours, _) in enumerate(pipes)}, {}
+    try:
+        for process, (_, theirs) in zip(processes, pipes, strict=True):
+            process.start()
+            theirs.close()
+        while waiting:
+            ready = wait(waiting, PATIENCE_SECONDS)
+            assert ready, f"ranks {list(waiting.values())} hang"
+            rank = waiting.pop(ready[0])
+            failure, answers[rank] = ready[0].recv()
+            if failure:
+                raise RankError(rank, *failure)
+    finally:
+        for process in processes:
+            if process.pid:
+                process.kill()
+                process.join()
+    return [answers[rank] for rank in range(len(calls))]
+
+
+def _answer(pipe, function, args):
+    try:
+        pipe.send((None, function(*args)))
+    except TrainingError as error:
+        pipe.send(((error.cause, str(error)), None))
+    except BaseException:
+        pipe.send(((None, traceback.format_exc()), None))
+    pipe.recv()  # stays, with its connections open, until it is killed

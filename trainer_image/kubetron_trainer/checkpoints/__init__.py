@@ -1,0 +1,1 @@
+"""Saving and resuming. The launcher imports `catalog`, so this file imports nothing."""

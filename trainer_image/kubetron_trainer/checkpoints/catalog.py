@@ -1,0 +1,151 @@
+"""Which checkpoints a run's folder holds. It imports no torch.
+
+A save goes to a folder named by step and generation, and counts once its marker is written and every
+file that the marker lists is there at its size.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from kubetron.report import Cause, Record, SavedCheckpoint, now
+from kubetron_trainer import files, generations
+from kubetron_trainer.assignment import TrainingError
+
+FOLDER = "checkpoints"
+MARKER = "kubetron.json"
+FORMAT_VERSION = 1
+_NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
+
+
+class Position(Record):
+    """How far a run has come. With the weights and Adam's moments, it is all that a resume needs."""
+
+    step: int = 0
+    samples: int = 0
+    data_order: str = ""
+    loss: float | None = None
+    validation_loss: float | None = None
+
+
+class Marker(Record):
+    format_version: int = FORMAT_VERSION
+    time: datetime
+    position: Position
+    files: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    marker: Marker
+
+    @property
+    def step(self) -> int:
+        return self.marker.position.step
+
+    def as_news(self) -> SavedCheckpoint:
+        return SavedCheckpoint(step=self.step, path=str(self.path), time=self.marker.time)
+
+
+class DamagedError(Exception):
+    """A checkpoint was committed, and is no longer whole."""
+
+
+def path_for(run_folder: Path, step: int, generation: int) -> Path:
+    return run_folder / FOLDER / f"step-{step:08d}-gen-{generation}"
+
+
+def newest(run_folder: Path) -> Checkpoint | None:
+    return next((found for found in survey(run_folder) if isinstance(found, Checkpoint)), None)
+
+
+def survey(run_folder: Path) -> Iterator[Checkpoint | DamagedError]:
+    """Every committed checkpoint, the newest first."""
+    for _, _, path in _folders(run_folder):
+        try:
+            if checkpoint := read(path):
+                yield checkpoint
+        except DamagedError as damage:
+            yield damage
+
+
+def read(path: Path) -> Checkpoint | None:
+    """None if it was never committed. A volume that fails raises OSError, and is not taken for damage."""
+    try:
+        fields = json.loads((path / MARKER).read_bytes())
+        if fields["formatVersion"] > FORMAT_VERSION:
+            raise TrainingError(
+                Cause.FOLDER_MISMATCH,
+                f"{path} has format {fields['formatVersion']}, and this trainer reads up to {FORMAT_VERSION}; "
+                "set `image` to the release that wrote it, or a later one",
+            )
+        marker = Marker.model_validate(fields)
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise DamagedError(f"{path / MARKER} is unreadable") from None
+    for name, size in marker.files.items():
+        try:
+            found = (path / name).stat().st_size
+        except FileNotFoundError:
+            raise DamagedError(f"{path / name} is missing") from None
+        if found != size:
+            raise DamagedError(f"{path / name} has {found} bytes in place of {size}")
+    return Checkpoint(path, marker)
+
+
+def commit(run_folder: Path, generation: int, position: Position, sizes: dict[str, int]) -> Checkpoint:
+    """`sizes` lists the files, which their writers have synced. Raises DamagedError if they differ here."""
+    path = path_for(run_folder, position.step, generation)
+    marker = Marker(time=now(), position=position, files=dict(sorted(sizes.items())))
+    files.sync(path)
+    generations.ensure_newest(run_folder, generation)
+    files.write_atomically(path / MARKER, marker.model_dump_json(indent=1))
+    files.sync(path.parent)
+    read(path)
+    return Checkpoint(path, marker)
+
+
+def prune(run_folder: Path, generation: int, step: int, keep: int) -> None:
+    """Keeps the newest `keep` whole checkpoints up to this writer's at `step`, and all that is above it."""
+    kept = 0
+    for its_step, its_generation, path in _folders(run_folder):
+        if (its_step, its_generation) > (step, generation):
+            continue
+        if kept < keep and _is_whole(path):
+            kept += 1
+        elif kept:
+            _remove(path, run_folder, generation)
+
+
+def remove_unfinished(run_folder: Path, generation: int) -> None:
+    """Earlier generations can no longer commit what they began."""
+    for _, its_generation, path in _folders(run_folder):
+        if its_generation < generation and MARKER not in (entry.name for entry in path.iterdir()):
+            _remove(path, run_folder, generation)
+
+
+def _folders(run_folder: Path) -> list[tuple[int, int, Path]]:
+    try:
+        names = [(_NAME.fullmatch(path.name), path) for path in (run_folder / FOLDER).iterdir()]
+    except FileNotFoundError:
+        return []
+    return sorted(((int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        return read(path) is not None
+    except DamagedError:
+        return False
+
+
+def _remove(path: Path, run_folder: Path, generation: int) -> None:
+    generations.ensure_newest(run_folder, generation)
+    (path / MARKER).unlink(missing_ok=True)  # first, so that a kill leaves an unfinished folder
+    shutil.rmtree(path, ignore_errors=True)  # a stale writer may still hold files; the next start tries again

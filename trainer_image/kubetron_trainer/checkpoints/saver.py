@@ -1,0 +1,78 @@
+"""The life of a save: begun on all ranks, written beside training, then committed by rank 0."""
+
+import time
+
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import ChainedOptimizer
+
+from kubetron.report import Cause
+from kubetron_trainer import generations, storage
+from kubetron_trainer.assignment import Assignment, Link, TrainingError
+from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.checkpoints.catalog import Position
+from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
+from kubetron_trainer.checkpoints.writer import Writer, save_strategy
+from kubetron_trainer.models.shards import weights
+
+
+class Saver:
+    """All ranks must call `begin` and `finish` at the same steps."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        link: Link,
+        chunks: list[DistributedDataParallel],
+        optimizer: ChainedOptimizer,
+    ) -> None:
+        self._assignment, self._link, self._chunks, self._optimizer = assignment, link, chunks, optimizer
+        self._settings = assignment.recipe.checkpoint
+        self._strategy = save_strategy()
+        self._pending: tuple[Position, Writer] | None = None
+        self._last_begun = time.monotonic()
+
+    @property
+    def is_overdue(self) -> bool:
+        """By this rank's clock."""
+        return 0 < self._settings.every_minutes * 60 <= time.monotonic() - self._last_begun
+
+    @property
+    def is_writing(self) -> bool:
+        """On this rank."""
+        return self._pending is not None and self._pending[1].is_writing
+
+    def begin(self, position: Position) -> None:
+        self.finish()
+        folder, generation = self._assignment.folder, self._assignment.generation
+        if self._assignment.rank == 0:
+            generations.ensure_newest(folder, generation)
+        held = list(weights(self._chunks))
+        shards = [shard for weight in held for shard in weight.shards]
+        shards += optimizer_shards(self._optimizer, held)
+        path = catalog.path_for(folder, position.step, generation)
+        self._pending = position, Writer(shards, path, self._strategy)
+        self._last_begun = time.monotonic()
+
+    def finish(self) -> None:
+        """Waits for the save in progress, if there is one."""
+        if self._pending is None:
+            return
+        (position, writer), self._pending = self._pending, None
+        sizes = writer.finish()
+        if self._assignment.rank == 0:
+            self._commit(position, sizes)
+
+    def _commit(self, position: Position, sizes: dict[str, int]) -> None:
+        folder, generation = self._assignment.folder, self._assignment.generation
+        with storage.writing(folder / catalog.FOLDER):
+            try:
+                checkpoint = catalog.commit(folder, generation, position, sizes)
+            except catalog.DamagedError as damage:
+                raise TrainingError(
+                    Cause.STORAGE_ERROR,
+                    f"{damage} just after it was written; `storage` must be one volume that all nodes share",
+                ) from None
+            self._link.tell(checkpoint.as_news())
+            print(f"saved {checkpoint.path}", flush=True)
+            if self._settings.keep_last != "all":
+                catalog.prune(folder, generation, position.step, self._settings.keep_last)

@@ -1,0 +1,45 @@
+"""A rank's share of each global batch. The batch is the same run of samples at every layout."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.utils import get_batch_on_this_cp_rank
+
+from kubetron.parallelism.grid import Grid, microbatches
+from kubetron.recipe.spec import Recipe
+from kubetron_trainer.data.samples import Sample, Samples
+
+type MicroBatch = dict[str, torch.Tensor]
+
+
+class Batches:
+    def __init__(self, samples: Samples, recipe: Recipe, device: torch.device) -> None:
+        self._samples, self._recipe, self._device = samples, recipe, device
+        self._share = recipe.training.global_batch_size // Grid.of(recipe).data
+        self._offset = self._share * parallel_state.get_data_parallel_rank()
+        self._reader = ThreadPoolExecutor(1, "batches")
+        self._ahead: dict[int, Future[Sample]] = {}
+
+    def starting_at(self, first_sample: int) -> list[MicroBatch]:
+        """Also starts to read the batch after it, so that no step waits for the volume."""
+        if not (parallel_state.is_pipeline_first_stage() or parallel_state.is_pipeline_last_stage()):
+            return [{}] * microbatches(self._recipe)
+        reading = self._ahead.get(first_sample) or self._reader.submit(self._read, first_sample)
+        following = first_sample + self._recipe.training.global_batch_size
+        self._ahead = {following: self._reader.submit(self._read, following)}
+
+        batch = {name: self._to_device(rows) for name, rows in reading.result().items()}
+        batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
+        size = self._recipe.training.micro_batch_size
+        return [
+            {name: rows[row : row + size] for name, rows in batch.items()}
+            for row in range(0, self._share, size)
+        ]
+
+    def _read(self, first_sample: int) -> Sample:
+        samples = [self._samples[first_sample + self._offset + row] for row in range(self._share)]
+        return {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
+
+    def _to_device(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else rows

@@ -1,0 +1,100 @@
+"""Reads plain text and JSON Lines a passage at a time, so that no file is ever whole in memory."""
+
+import gzip
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from kubetron_trainer.data.samples import bad_data
+
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+PASSAGE_CHARACTERS = 1 << 19
+# Bytes that are not UTF-8 are read as lone surrogates, so that the error can name their line.
+_UNDECODED = re.compile("[\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class Passage(NamedTuple):
+    text: str
+    ends_document: bool = True
+
+
+def list_files(path: Path) -> list[Path]:
+    """`path` itself, or all the files below it that are not hidden, in the order of their names."""
+    if not path.is_dir():
+        return [path]
+    names = sorted(name for name in os.listdir(path) if not name.startswith("."))  # noqa: PTH208
+    return [file for name in names for file in list_files(path / name)]
+
+
+def read_passages(file: Path, text_field: str) -> Iterator[Passage]:
+    name = file.name.lower()
+    opener = gzip.open if name.endswith(".gz") else open
+    is_json_lines = name.removesuffix(".gz").endswith(JSON_LINES_SUFFIXES)
+    has_text = False
+    try:
+        with opener(file, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
+            for passage in _records(stream, file, text_field) if is_json_lines else _plain_text(stream, file):
+                has_text = has_text or bool(passage.text.strip())
+                yield passage
+    except (OSError, EOFError, zlib.error) as error:
+        raise bad_data(f"cannot read {file}: {error}; repair the file or remove it") from error
+    if not has_text:
+        raise bad_data(f"{file} has no text; remove it from data.sources, or from its folder")
+
+
+def _plain_text(stream: TextIO, file: Path) -> Iterator[Passage]:
+    """The file is one document, cut at line ends."""
+
+    def read() -> str:
+        return stream.read(PASSAGE_CHARACTERS) + stream.readline(PASSAGE_CHARACTERS)
+
+    line, text = 1, read()
+    while text:
+        _ensure_text(text, file, line)
+        following = read()
+        yield Passage(text, ends_document=not following)
+        line, text = line + text.count("\n"), following
+
+
+def _records(stream: TextIO, file: Path, text_field: str) -> Iterator[Passage]:
+    for number, line in enumerate(stream, start=1):
+        if not line.strip():
+            continue
+        _ensure_text(line, file, number)
+        # Files that were joined with `cat` have a byte order mark at each seam.
+        text = _text_of(line.removeprefix("\ufeff"), text_field, f"{file}, line {number}")
+        if text:
+            yield Passage(text)
+
+
+def _text_of(line: str, text_field: str, place: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise bad_data(f"{place}: not JSON ({reason}); write one whole object on each line") from None
+    if not isinstance(record, dict):
+        raise bad_data(f"{place}: the record is not a JSON object; write one object on each line")
+    if text_field not in record:
+        keys = ", ".join(list(record)[:10]) or "none"
+        raise bad_data(f"{place}: the record has no {text_field!r} (its keys: {keys}); set data.textField")
+    text = record[text_field]
+    if not isinstance(text, str):
+        raise bad_data(
+            f"{place}: {text_field!r} is {json.dumps(text)[:40]}, not a string; "
+            "repair the record, or set data.textField"
+        )
+    if _UNDECODED.search(text):
+        raise bad_data(f"{place}: {text_field!r} holds half of a surrogate pair; repair the record")
+    return text
+
+
+def _ensure_text(text: str, file: Path, first_line: int) -> None:
+    if found := _NOT_TEXT.search(text):
+        line = first_line + text.count("\n", 0, found.start())
+        raise bad_data(f"{file}, line {line}: not UTF-8 text; convert the file to UTF-8, or remove it")

@@ -1,0 +1,31 @@
+"""What every data format provides."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from kubetron.report import Cause
+from kubetron_trainer.assignment import TrainingError
+
+type Sample = dict[str, Tensor]
+"""`tokens`, `labels` and `loss_mask`, each as long as a sequence."""
+
+
+class Samples(Protocol):
+    """An endless stream. A sample depends on its index alone: not on the layout, nor on the run's length."""
+
+    def __getitem__(self, index: int) -> Sample: ...
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Samples
+    validation: Samples | None
+    """None when evaluation is off."""
+    order: str
+    """Changes whenever an index of `train` comes to mean another sample."""
+
+
+def bad_data(message: str) -> TrainingError:
+    return TrainingError(Cause.BAD_DATA, message)

@@ -1,0 +1,59 @@
+"""Causal attention on torch's fused kernels, which never hold the whole matrix of scores on a GPU.
+
+Shapes are [sequence, batch, heads, head width], as Megatron passes them.
+"""
+
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, get_cuda_rng_tracker
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+
+
+class CausalAttention(nn.Module):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        pg_collection: ProcessGroupCollection,
+        softmax_scale: float | None = None,
+        **_: object,
+    ) -> None:
+        super().__init__()
+        self.scale = softmax_scale
+        self.dropout = config.attention_dropout
+        self.sequence_parallel = config.sequence_parallel
+        self.context_group = pg_collection.cp
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: None, **_: object) -> Tensor:
+        if self.context_group.size() == 1:
+            return self._attend(query, key, value)
+        # The sequence is cut into 2 x CP parts, and rank r holds the r-th from each end.
+        key, value = self._whole_sequence(key), self._whole_sequence(value)
+        part, rank = len(query) // 2, self.context_group.rank()
+        ends = (part * (rank + 1), len(key) - part * rank)
+        halves = zip(query.chunk(2), ends, strict=True)
+        return torch.cat([self._attend(half, key[:end], value[:end]) for half, end in halves])
+
+    def _whole_sequence(self, mine: Tensor) -> Tensor:
+        gathered = gather_from_sequence_parallel_region(mine.contiguous(), group=self.context_group)
+        parts = gathered.chunk(2 * self.context_group.size())
+        return torch.cat([*parts[::2], *reversed(parts[1::2])])
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """The queries are those of the last positions that `key` covers."""
+        mask = causal_lower_right(len(query), len(key)) if len(query) < len(key) else None
+        # Not `enable_gqa`: with it, fp32 on a GPU takes the kernel that holds all the scores.
+        if (sharing := query.size(2) // key.size(2)) > 1:
+            key, value = key.repeat_interleave(sharing, dim=2), value.repeat_interleave(sharing, dim=2)
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        dropout = self.dropout if self.training else 0.0
+        # Tensor ranks hold different heads, so need different masks. With SP Megatron has forked already.
+        with get_cuda_rng_tracker().fork() if dropout and not self.sequence_parallel else nullcontext():
+            output = F.scaled_dot_product_attention(
+                query, key, value, mask, dropout, is_causal=mask is None, scale=self.scale
+            )
+        return output.permute(2, 0, 1, 3).flatten(2)

@@ -1,0 +1,1 @@
+"""From a recipe to the part of a Megatron model that one rank holds."""

@@ -1,0 +1,55 @@
+"""Builds this rank's chunks of the model, in the order that Megatron needs."""
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.transformer.module import Float16Module, MegatronModule
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from kubetron.recipe.spec import Recipe
+from kubetron_trainer.kernels.choice import Kernels
+from kubetron_trainer.models.gpt import Gpt
+from kubetron_trainer.models.initialize import initialize
+from kubetron_trainer.models.shards import weights
+
+
+def build_model(
+    recipe: Recipe, config: TransformerConfig, kernels: Kernels, device: torch.device
+) -> list[DistributedDataParallel]:
+    chunks = [chunk.to(device) for chunk in bare_chunks(recipe, config, kernels)]
+    if config.bf16:
+        chunks = [Float16Module(config, chunk) for chunk in chunks]
+    initialize(weights(chunks), recipe, config)
+    return _data_parallel(chunks, config, ddp_config(recipe))
+
+
+def bare_chunks(recipe: Recipe, config: TransformerConfig, kernels: Kernels) -> list[MegatronModule]:
+    count = recipe.parallelism.virtual_pipeline
+    chunks = [Gpt(recipe, config, kernels, chunk if count > 1 else None) for chunk in range(count)]
+    for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    return list(chunks)
+
+
+def ddp_config(recipe: Recipe) -> DistributedDataParallelConfig:
+    return DistributedDataParallelConfig(
+        use_distributed_optimizer=recipe.optimizer.distributed,
+        grad_reduce_in_fp32=recipe.communication.grad_reduce_in_fp32,
+        overlap_grad_reduce=recipe.communication.overlap_grad_reduce,
+        overlap_param_gather=recipe.communication.overlap_param_gather,
+    )
+
+
+def _data_parallel(
+    chunks: list[MegatronModule], config: TransformerConfig, settings: DistributedDataParallelConfig
+) -> list[DistributedDataParallel]:
+    side_stream = torch.cuda.Stream()  # as in Megatron's own loop; CUDA graphs depend on it
+    side_stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side_stream):
+        wrapped = [
+            # Later chunks reduce while earlier ones still compute, so small buckets would gain them nothing.
+            DistributedDataParallel(config, settings, chunk, disable_bucketing=index > 0)
+            for index, chunk in enumerate(chunks)
+        ]
+    torch.cuda.current_stream().wait_stream(side_stream)
+    return wrapped

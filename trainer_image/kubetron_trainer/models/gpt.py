@@ -1,0 +1,44 @@
+"""Decoder-only models."""
+
+import math
+
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor
+
+from kubetron.parallelism.grid import padded_vocab_size
+from kubetron.recipe.spec import Recipe
+from kubetron_trainer.kernels.choice import Kernels
+
+
+class Gpt(GPTModel):  # type: ignore[misc]
+    """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
+
+    def __init__(
+        self, recipe: Recipe, config: TransformerConfig, kernels: Kernels, chunk: int | None
+    ) -> None:
+        model = recipe.model
+        super().__init__(
+            config,
+            kernels.decoder(config, chunk),
+            vocab_size=padded_vocab_size(recipe),
+            max_sequence_length=recipe.training.sequence_length,
+            share_embeddings_and_output_weights=model.tied_embeddings,
+            position_embedding_type="rope",
+            rotary_base=model.rope.base,
+            rope_scaling=model.rope.scaling.type == "llama3",
+            rope_scaling_factor=model.rope.scaling.factor,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
+            vp_stage=chunk,
+        )
+        self.unpadded_vocab_size = model.vocab_size
+
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
+        """Keeps the vocabulary's padding, which grows with TP, out of the softmax."""
+        first_token = self.pg_collection.tp.rank() * logits.size(-1)
+        # Hidden from autograd, which would copy the logits: the gradient at -inf is zero by itself.
+        logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
+        losses: Tensor = super().compute_language_model_loss(labels, logits)
+        return losses

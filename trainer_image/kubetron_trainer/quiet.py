@@ -1,0 +1,36 @@
+"""What torch and Megatron say in every healthy run. Each is hidden by its words, so other warnings show."""
+
+import logging
+import warnings
+
+WARNINGS = (
+    # The trainer warns once of a missing Transformer Engine, where it matters.
+    r"Transformer Engine and Apex are not installed",
+    r"Apex is not installed",
+    # torch, on the way that Megatron calls it.
+    r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated",
+    r"barrier\(\): using the device under current context",
+    r"Please use DTensor instead",
+    r"The \.grad attribute of a Tensor that is not a leaf",
+    r"The argument order of load has been changed",
+    r"torch\.distributed is disabled, unavailable or uninitialized, assuming the intent is to load",
+)
+LOG_MESSAGES = {
+    "megatron.core.datasets.gpt_dataset": "Unable to save",  # an epoch's order is never cached
+    "megatron.core.dist_checkpointing.strategies.torch": "MCore's async save is deprecated",
+    "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
+    "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
+    "megatron.core.tensor_parallel.random": "CPU RNG state changed",  # on the CPU there is no other
+    "torch.utils.cpp_extension": "No CUDA runtime is found",
+}
+
+
+def hide_noise() -> None:
+    for start in WARNINGS:
+        warnings.filterwarnings("ignore", start)
+    for logger in LOG_MESSAGES:
+        logging.getLogger(logger).addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return LOG_MESSAGES[record.name] not in str(record.msg)

@@ -1,0 +1,131 @@
+"""One rank's model and optimizer, and the passes that Megatron's pipeline schedules run through them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from kubetron.recipe.spec import Recipe
+from kubetron_trainer import seeds
+from kubetron_trainer.data.batches import MicroBatch
+from kubetron_trainer.kernels.choice import Kernels
+from kubetron_trainer.models.build import build_model
+from kubetron_trainer.models.config import transformer_config
+from kubetron_trainer.training.optimizer import build_optimizer, build_scheduler
+
+
+class Loss(NamedTuple):
+    """Summed over tokens. Each token is counted on exactly one rank."""
+
+    total: float
+    tokens: float
+
+
+class Update(NamedTuple):
+    loss: Loss
+    grad_norm: float
+    lr: float
+
+
+class Engine:
+    def __init__(self, recipe: Recipe, kernels: Kernels, device: torch.device) -> None:
+        self._recipe = recipe
+        self._config = config = transformer_config(recipe, kernels)
+        self._seed_dropout(step=0)  # the layers look for Megatron's RNG tracker as they are built
+        self.chunks = build_model(recipe, config, kernels, device)
+        self.optimizer = build_optimizer(recipe, self.chunks)
+        self._scheduler = build_scheduler(recipe, self.optimizer)
+        config.grad_scale_func = self.optimizer.scale_loss
+        config.finalize_model_grads_func = finalize_model_grads
+        if recipe.communication.overlap_grad_reduce:
+            config.no_sync_func = _one_or_list([chunk.no_sync for chunk in self.chunks])
+            config.grad_sync_func = _one_or_list([chunk.start_grad_sync for chunk in self.chunks])
+        self._overlaps_gather = recipe.communication.overlap_param_gather
+
+    def train(self, step: int, batch: list[MicroBatch]) -> Update:
+        """Nothing but the weights and Adam's state is carried from one step to the next."""
+        self._seed_dropout(step)
+        self._scheduler.step(step - 1 - self._scheduler.num_steps)
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        losses = self._run_schedule(batch, forward_only=False)
+        _, grad_norm, _ = self.optimizer.step()
+        return Update(_total(losses), float(grad_norm), self._scheduler.get_lr({}))
+
+    def evaluate(self, batches: Iterator[list[MicroBatch]]) -> Loss:
+        with self._evaluating(), torch.no_grad():
+            return _total(
+                [loss for batch in batches for loss in self._run_schedule(batch, forward_only=True)]
+            )
+
+    def gather_weights(self) -> None:
+        """With an overlapped gather, an update reaches the other replicas only in the next forward pass."""
+        if self._overlaps_gather:
+            self.optimizer.prepare_model_params_for_param_sync()
+            for chunk in self.chunks:
+                chunk.start_param_sync(force_sync=True)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.gather_weights()
+        for chunk in self.chunks:
+            chunk.eval()
+            if self._overlaps_gather:
+                chunk.disable_forward_pre_hook(param_sync=False)
+        yield
+        for chunk in self.chunks:
+            chunk.train()
+            if self._overlaps_gather:
+                chunk.enable_forward_pre_hook()
+
+    def _seed_dropout(self, step: int) -> None:
+        """Afresh in each step, so that a checkpoint needs no RNG state and resumes at any layout."""
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+        seed = seeds.derive(self._recipe.training.seed, "dropout", step, stage, replica)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)  # which gives each tensor rank a stream too
+
+    def _run_schedule(self, batch: list[MicroBatch], *, forward_only: bool) -> list[Tensor]:
+        losses: list[Tensor] = get_forward_backward_func()(
+            forward_step_func=_forward,
+            data_iterator=_one_or_list([iter(batch) for _ in self.chunks]),
+            model=self.chunks,
+            num_microbatches=len(batch),
+            seq_length=self._recipe.training.sequence_length,
+            micro_batch_size=self._recipe.training.micro_batch_size,
+            forward_only=forward_only,
+        )
+        return losses
+
+
+def _forward(
+    batch: Iterator[MicroBatch], chunk: DistributedDataParallel
+) -> tuple[Tensor, Callable[..., Any]]:
+    micro_batch = next(batch)  # empty on the pipeline's inner ranks
+    output = chunk(micro_batch.get("tokens"), None, None, labels=micro_batch.get("labels"))
+    return output, partial(_sum_loss, micro_batch)
+
+
+def _sum_loss(micro_batch: MicroBatch, per_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Megatron divides the gradients by the tokens of the whole step, and hands back the third value."""
+    mask = micro_batch["loss_mask"]
+    total, tokens = (per_token.float() * mask).sum(), mask.sum()
+    return total, tokens.int(), torch.stack([total.detach(), tokens])
+
+
+def _total(losses: list[Tensor]) -> Loss:
+    if not losses or parallel_state.get_tensor_model_parallel_rank() > 0:
+        return Loss(0, 0)
+    return Loss(*torch.stack(losses).double().sum(0).tolist())
+
+
+def _one_or_list[T](for_each_chunk: list[T]) -> T | list[T]:
+    """Only the interleaved schedule takes lists."""
+    return for_each_chunk if len(for_each_chunk) > 1 else for_each_chunk[0]

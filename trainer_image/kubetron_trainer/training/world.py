@@ -1,0 +1,75 @@
+"""The ranks of one generation, and how they come to agree."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from datetime import timedelta
+from itertools import count
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from kubetron.parallelism.grid import Grid
+from kubetron_trainer.assignment import Assignment
+
+COLLECTIVE_MINUTES = 60  # ranks wait in a collective for the slowest to load or save
+RANK_0_PATIENCE = timedelta(days=14)  # tokenizing takes as long as the corpus is large
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What a rank brings to the end of a step. Summed over all ranks, it is what they act on."""
+
+    loss: float = 0
+    tokens: float = 0
+    stop_requests: float = 0
+    overdue_clocks: float = 0
+    busy_writers: float = 0
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / max(self.tokens, 1)
+
+
+class World:
+    def __init__(self, assignment: Assignment, device: torch.device) -> None:
+        self.device = device
+        self.is_rank_0 = assignment.rank == 0
+        self._decisions = count()
+        timeout = timedelta(minutes=COLLECTIVE_MINUTES)
+        self._store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=timeout)
+        make_groups(Grid.of(assignment.recipe))
+
+    def decide_on_rank_0[T](self, decide: Callable[[], T]) -> T:
+        """The others wait on the store, where no collective's watchdog is counting."""
+        key = f"kubetron/decision/{next(self._decisions)}"
+        if self.is_rank_0:
+            decision = decide()
+            self._store.set(key, pickle.dumps(decision))  # type: ignore[arg-type]  # it takes bytes too
+            return decision
+        self._store.wait([key], RANK_0_PATIENCE)
+        return cast(T, pickle.loads(self._store.get(key)))
+
+    def sum(self, mine: Tally) -> Tally:
+        values = torch.tensor(astuple(mine), dtype=torch.float64, device=self.device)
+        dist.all_reduce(values)
+        return Tally(*values.tolist())
+
+    def leave(self) -> None:
+        self.sum(Tally())  # no rank says that it is done before rank 0 has committed
+        dist.destroy_process_group()
+
+
+def make_groups(grid: Grid) -> None:
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=grid.tensor,
+        pipeline_model_parallel_size=grid.pipeline,
+        virtual_pipeline_model_parallel_size=grid.virtual_pipeline if grid.virtual_pipeline > 1 else None,
+        context_parallel_size=grid.context,
+        distributed_timeout_minutes=COLLECTIVE_MINUTES,
+        create_gloo_process_groups=False,  # they serve only Megatron's gathering of the optimizer's state
+    )
