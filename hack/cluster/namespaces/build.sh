@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# Building images with buildah. Nothing is pulled: the bases come from Debian's and conda-forge's packages.
+
+BUILD=$KUBETRON_CACHE/build
+
+builder() { buildah --root "$BUILD/storage" --runroot "$BUILD/run" --storage-driver overlay "$@"; }
+
+image_id() { builder images --quiet --no-trunc "localhost/$1:dev" 2>/dev/null; }
+
+build_pause_image() {
+  local container
+  image_id pause >/dev/null && return
+  container=$(builder from scratch)
+  builder add --quiet "$container" "$(command -v catatonit)" /pause
+  builder config --entrypoint '["/pause", "-P"]' "$container"
+  builder commit --quiet --rm "$container" localhost/pause:dev >/dev/null
+}
+
+# Stands in for python:3.12-slim.
+build_python_image() {
+  local stamp=$BUILD/python.stamp work=$BUILD/python wanted container
+  wanted=$(fingerprint "$ROOT/hack/conda/python.txt")
+  image_id kubetron-python >/dev/null && [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  say "making a base image with Python 3.12"
+  rm -rf "$work"
+  mkdir -p "$work"
+  mmdebstrap --quiet --variant essential --include libstdc++6 \
+    --dpkgopt 'path-exclude=/usr/share/doc/*' \
+    --dpkgopt 'path-exclude=/usr/share/locale/*' \
+    --dpkgopt 'path-exclude=/usr/share/man/*' \
+    bookworm "$work/debian.tar" || die "cannot make a Debian root file system"
+  "$TOOLS/installers/bin/python" "$ROOT/hack/conda/install.py" "$ROOT/hack/conda/python.txt" "$work/python" \
+    --runs-at /usr/local
+  rm -rf "$work"/python/{conda-meta,include,man,share/{doc,man}}
+
+  container=$(builder from scratch)
+  builder add --quiet "$container" "$work/debian.tar" /
+  builder run --isolation chroot "$container" rm -rf /usr/local
+  builder add --quiet "$container" "$work/python" /usr/local
+  builder config --env PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin --cmd python "$container"
+  builder run --isolation chroot "$container" \
+    python -m compileall -q -f -j0 --invalidation-mode unchecked-hash -x '/tests?/' /usr/local/lib/python3.12
+  builder commit --quiet --rm "$container" localhost/kubetron-python:dev >/dev/null
+  rm -rf "$work"
+  echo "$wanted" >"$stamp"
+}
+
+# build_image NAME DOCKERFILE FLAG...
+build_image() {
+  local log=$BUILD/$1.log
+  # Builds trust the authorities that this machine trusts, or they would fail behind a company's proxy.
+  printf '[global]\ncert = /etc/ssl/certs/ca-certificates.crt\n' >"$BUILD/pip.conf"
+  builder build --isolation chroot --pull-never --layers \
+    --volume /etc/ssl/certs:/etc/ssl/certs:ro --volume "$BUILD/pip.conf:/etc/pip.conf:ro" \
+    --tag "localhost/$1:dev" --file "$2" "${@:3}" . &>"$log" && return
+  tail -n 30 "$log" >&2
+  die "cannot build $2; the whole log is in $log"
+}

@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# A host is one process with its own network, mount, PID, UTS and cgroup namespaces. Killing it removes all of
+# its processes, mounts and links. Its files are in $STATE/hosts/NAME.
+
+start_time() { awk '{print $22}' "/proc/$1/stat" 2>/dev/null; }
+
+# Fails unless the recorded process is still the one that we started: process ids are reused.
+host_pid() {
+  local record=$STATE/hosts/$1/init pid started
+  [[ -f $record ]] && read -r pid started <"$record" && [[ $(start_time "$pid") == "$started" ]] && echo "$pid"
+}
+
+host_running() { host_pid "$1" >/dev/null; }
+host_gone() { ! host_running "$1"; }
+
+# on HOST COMMAND...
+on() {
+  local pid
+  pid=$(host_pid "$1") || die "the host $1 is not running"
+  PATH=$TOOLS/kubernetes/bin:$PATH:/usr/sbin:/sbin nsenter --target "$pid" --net --mount --pid --uts --cgroup -- "${@:2}"
+}
+
+start_host() {
+  local folder=$STATE/hosts/$1 parent pid
+  mkdir -p "$folder"/{lib,log}
+  create_host_cgroups "$1"
+  (
+    join_host_cgroups "$1"
+    exec setsid unshare --net --mount --pid --uts --cgroup --fork --kill-child --mount-proc catatonit -P
+  ) </dev/null &>"$folder/log/init.log" &
+  parent=$!
+  disown
+  await 10 "the host $1" pgrep --parent "$parent" --exact catatonit
+  pid=$(pgrep --parent "$parent")
+  echo "$pid $(start_time "$pid")" >"$folder/init"
+
+  on "$1" hostname "$1"
+  on "$1" ip link set lo up
+  on "$1" sysctl --quiet net.ipv4.ip_forward=1
+  on "$1" mount -t tmpfs tmpfs /run
+  on "$1" mount --bind "$folder/log" /var/log
+  on "$1" mount --bind "$folder/lib" /var/lib
+  mount_host_cgroups "$1"
+  on "$1" mount --make-rshared /
+}
+
+stop_host() {
+  local pid
+  pid=$(host_pid "$1") || return 0
+  kill -KILL "$pid"
+  await 30 "the host $1 to end" host_gone "$1"
+}
+
+# start_daemon HOST PROGRAM ARGUMENT...
+start_daemon() {
+  local host=$1 name=${2##*/}
+  shift
+  (
+    join_host_cgroups "$host"
+    # shellcheck disable=SC2016 # the inner shell expands these
+    on "$host" setsid --fork sh -c 'echo $$ >"/run/$0.pid"; exec "$@"' "$name" "$@"
+  ) </dev/null &>>"$STATE/hosts/$host/log/$name.log"
+}
+
+# stop_daemon HOST PROGRAM
+stop_daemon() {
+  # shellcheck disable=SC2016 # the inner shell expands these
+  on "$1" sh -ec 'pid=$(cat "/run/$0.pid"); kill "$pid"; while [ -d "/proc/$pid" ]; do sleep 0.1; done' "$2"
+}
