@@ -1,0 +1,51 @@
+# Every target does its own set-up. docs/development.md describes them.
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+# The tiers compete for cores, so they run one at a time even under -j.
+.NOTPARALLEL:
+.PHONY: help demo demo-down test test-fast test-training test-cluster lint format generate constraints setup
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
+
+demo: setup ## Start a cluster and train a small Llama on two nodes
+	@hack/demo.sh
+
+demo-down: ## Remove the demo's cluster, with its checkpoints
+	@KUBETRON_CLUSTER=demo hack/cluster.sh down
+
+test: test-fast test-training test-cluster ## Run every check and test
+
+test-fast: lint ## Lint, then the unit and chart tests
+	$(BIN)/pytest tests/unit tests/chart
+
+test-training: setup ## Train with no cluster, from the checkout and from a wheel
+	$(BIN)/pytest tests/training tests/install
+
+test-cluster: setup ## Test the operator and whole runs on a fresh cluster
+	hack/with-cluster.sh $(BIN)/pytest tests/cluster tests/e2e
+
+lint: setup ## Check style, types, import layers, shell scripts and workflows
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run
+	.tools/bin/actionlint
+
+format: setup ## Format the Python code, and apply ruff's safe fixes
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+generate: setup ## Write the CRDs and the field reference from the schema
+	$(BIN)/python -m kubetron.recipe.generate
+
+constraints: ## Bring constraints.txt in line with pyproject.toml, keeping the pins that still fit
+	@hack/setup.sh tools
+	.tools/bin/uv pip compile --quiet pyproject.toml --extra trainer --group dev --python-version 3.12 \
+		--python-platform linux --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
+
+setup: ## Make .venv and .tools
+	@hack/setup.sh venv tools
