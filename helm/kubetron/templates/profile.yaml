@@ -1,0 +1,20 @@
+{{- $defaults := deepCopy (.Values.profile.defaults | default dict) }}
+{{- $_ := set $defaults "image" ($defaults.image | default (include "kubetron.image" (list .Values.trainerImage .Chart))) }}
+
+{{- $crd := .Files.Get "files/crds/trainingprofiles.yaml" | fromYaml }}
+{{- $schema := (first $crd.spec.versions).schema.openAPIV3Schema.properties.spec.properties.defaults }}
+{{- include "kubetron.check" (dict "value" $defaults "schema" $schema "path" "profile.defaults") -}}
+
+apiVersion: kubetron.dev/v1alpha1
+kind: TrainingProfile
+metadata:
+  name: default
+  labels:
+    {{- include "kubetron.labels" . | nindent 4 }}
+  annotations:
+    {{- /* Helm looks up the kind of every ordinary object before it makes any, the CRD included. */}}
+    helm.sh/hook: post-install,post-upgrade,post-rollback
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  defaults:
+    {{- toYaml $defaults | nindent 4 }}
