@@ -1,0 +1,34 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+jobs:
+  test:
+    name: make ${{ matrix.target }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test-fast, test-training, test-cluster]
+    env:
+      KUBETRON_DRIVER: kind
+      KUBETRON_CONTROLLERS: "1"
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - name: Make room for a copy of the trainer image on each node
+        if: matrix.target == 'test-cluster'
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - run: make ${{ matrix.target }}
