@@ -8,11 +8,15 @@ from kubetron.recipe import layout_string
 from kubetron.recipe.spec import Recipe
 
 
+def model_parts(recipe: Recipe) -> str:
+    return "E" + "t" * recipe.model.layers + "L"
+
+
 def stages(recipe: Recipe) -> list[str]:
     sizes = recipe.parallelism
     if sizes.pipeline_layout != "auto":
         return layout_string.expand(sizes.pipeline_layout)
-    return balanced_stages("E" + "t" * recipe.model.layers + "L", sizes.pipeline, sizes.virtual_pipeline)
+    return balanced_stages(model_parts(recipe), sizes.pipeline, sizes.virtual_pipeline)
 
 
 def stages_of_rank(recipe: Recipe, pipeline_rank: int) -> list[str]:

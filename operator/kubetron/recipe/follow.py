@@ -6,6 +6,7 @@ they wrote is never changed: if it cannot run, a rule says so.
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from kubetron.recipe import layout_string
@@ -16,13 +17,25 @@ from kubetron.recipe.validation import validate
 type Proposals = Iterator[tuple[str, Any]]
 
 
-def follow(recipe: Recipe, spec: Json, *, folder: str, launched: Recipe | None) -> Recipe:
-    for propose in (_pipeline_layout, _parallelism, _communication):
+@dataclass(frozen=True)
+class History:
+    """What a run has done so far."""
+
+    launched: Recipe | None = None
+    decay_steps: int | None = None
+    """Of the schedule that its checkpoints were trained with."""
+
+
+NO_HISTORY = History()
+
+
+def follow(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Recipe:
+    for propose in (_pipeline_layout, _parallelism, _communication, _evaluation):
         recipe = _with(
             recipe, ((path, value) for path, value in propose(recipe, spec) if not is_set(spec, path))
         )
-    recipe = _with(recipe, _schedule(recipe, launched))
-    return _with(recipe, _blanks(recipe, folder, launched))
+    recipe = _with(recipe, _schedule(recipe, history))
+    return _with(recipe, _blanks(recipe, folder, history))
 
 
 def is_set(spec: Json, path: str) -> bool:
@@ -65,19 +78,24 @@ def _communication(recipe: Recipe, spec: Json) -> Proposals:
         yield "communication.overlapParamGather", False
 
 
-def _schedule(recipe: Recipe, launched: Recipe | None) -> Proposals:
+def _evaluation(recipe: Recipe, spec: Json) -> Proposals:
+    if not recipe.data.split[1]:
+        yield "evaluation.everySteps", 0
+
+
+def _schedule(recipe: Recipe, history: History) -> Proposals:
     """Here 0 is how a user says "unset". A run that is extended keeps the decay that it began."""
     schedule = recipe.schedule
     decay_steps = schedule.decay_steps
     if not decay_steps:
-        end = launched.schedule.decay_steps if launched else recipe.training.steps - schedule.constant_steps
-        decay_steps = max(end, schedule.warmup_steps + 1)
+        end = recipe.training.steps - schedule.constant_steps
+        decay_steps = max(min(end, history.decay_steps or end), schedule.warmup_steps + 1)
         yield "schedule.decaySteps", decay_steps
     if schedule.type == "wsd" and not schedule.cooldown_steps:
         yield "schedule.cooldownSteps", max(1, min(decay_steps // 10, decay_steps - schedule.warmup_steps))
 
 
-def _blanks(recipe: Recipe, folder: str, launched: Recipe | None) -> Proposals:
+def _blanks(recipe: Recipe, folder: str, history: History) -> Proposals:
     """Fields whose default depends on another field."""
     recompute, storage = recipe.training.recompute, recipe.storage
     if recompute.granularity == "selective":
@@ -91,4 +109,4 @@ def _blanks(recipe: Recipe, folder: str, launched: Recipe | None) -> Proposals:
     if not storage.claim_name and not storage.access_mode:
         # Most default storage classes have no ReadWriteMany, and one node does not need it.
         mode = "ReadWriteMany" if recipe.resources.nodes > 1 else "ReadWriteOnce"
-        yield "storage.accessMode", (launched and launched.storage.access_mode) or mode
+        yield "storage.accessMode", (history.launched and history.launched.storage.access_mode) or mode

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import ceil
 
 from kubetron.recipe import presets
-from kubetron.recipe.follow import follow
+from kubetron.recipe.follow import NO_HISTORY, History, follow
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.section import Json, Section
@@ -19,10 +19,14 @@ class Basis(Section):
     profile: Json
 
 
+def validate_profile(profile: Json) -> None:
+    validate(Profile, merge({}, profile))
+
+
 def find_basis(spec: Json, profile: Json) -> Basis:
     """The preset that `spec` names, with the spec of its TrainingProfile."""
     try:
-        validate(Profile, merge({}, profile))
+        validate_profile(profile)
     except RecipeError as error:
         raise RecipeError(
             replace(problem, field="profile", message=f"in its {problem.field}, {problem.message}")
@@ -36,12 +40,12 @@ def find_basis(spec: Json, profile: Json) -> Basis:
     return Basis(preset=presets.load(name).spec, profile=profile)
 
 
-def resolve(spec: Json, basis: Basis, *, folder: str, launched: Recipe | None = None) -> Recipe:
-    """`folder` is the default of storage.path; `launched` is what the run last started with, if it has."""
+def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HISTORY) -> Recipe:
+    """`folder` is the default of storage.path."""
     spec = merge({}, spec)
     defaults = basis.profile.get("defaults") or {}
     recipe = validate(Recipe, merge(merge(_rescale(basis.preset, defaults), defaults), spec))
-    return follow(recipe, spec, folder=folder, launched=launched)
+    return follow(recipe, spec, folder=folder, history=history)
 
 
 def _rescale(preset: Json, defaults: Json) -> Json:

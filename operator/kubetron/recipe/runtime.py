@@ -8,8 +8,10 @@ from kubetron.recipe.section import CountOrZero, Json, ObjectName, Section, Text
 
 MAX_NODES = 100_000  # the most that an Indexed Job allows
 
-type GpuModel = Literal["A100", "H100", "H200", "B200", "GB200", "GB300"]
+type Device = Literal["gpu", "cpu", "A100", "H100", "H200", "B200", "GB200", "GB300"]
 type Backend = Literal["jobset", "pytorchjob", "job"]
+
+BACKENDS: tuple[Backend, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
 
 
 class Resources(Section):
@@ -17,7 +19,7 @@ class Resources(Section):
     """Pods, each meant for a node of its own."""
     devices_per_node: int = Field(1, ge=1, le=128)
     """Workers in each pod, one for each GPU."""
-    device: Literal["gpu", "cpu"] | GpuModel = "gpu"
+    device: Device = "gpu"
     """`gpu` is any GPU. A GPU model keeps the pods off nodes whose `nvidia.com/gpu.product` label names
     another. `cpu` is for trying things out."""
     resource_name: Text | None = None

@@ -1,5 +1,6 @@
 """The base of every part of the schema, and the value types that they share."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -32,3 +33,14 @@ class Section(BaseModel):
 
     def to_json(self) -> Json:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def differences(before: Any, after: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted path and both values of each field that differs."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in before | after:
+            yield from differences(
+                before.get(key, "unset"), after.get(key, "unset"), f"{path}.{key}".lstrip(".")
+            )
+    elif before != after:
+        yield path, before, after

@@ -9,8 +9,8 @@ from kubetron.recipe.data import Data
 from kubetron.recipe.model import Model
 from kubetron.recipe.parallelism import Communication, Parallelism
 from kubetron.recipe.runtime import (
+    Device,
     EnvVar,
-    GpuModel,
     HuggingFace,
     Recovery,
     Resources,
@@ -89,7 +89,7 @@ class Recipe(Platform):
 
 
 class ProfileResources(Section):
-    device: Literal["gpu", "cpu"] | GpuModel | None = None
+    device: Device | None = None
     """As in a recipe."""
     devices_per_node: int | None = Field(None, ge=1, le=128)
     """The GPUs in one of this cluster's nodes. A preset's nodes are rescaled to keep its GPU count."""

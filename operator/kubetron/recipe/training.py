@@ -61,8 +61,8 @@ class Schedule(Section):
     warmup_steps: CountOrZero = 0
     """Steps over which the rate rises from 0."""
     decay_steps: CountOrZero = 0
-    """The step at which the rate reaches its minimum. 0 takes training.steps less constantSteps, as
-    they are when the run first starts."""
+    """The step at which the rate reaches its minimum. 0 takes training.steps less constantSteps; a run
+    that is extended keeps the value that it had."""
     constant_steps: CountOrZero = 0
     """Steps at the minimum rate that end the run, when decaySteps is 0."""
     cooldown_steps: CountOrZero = 0

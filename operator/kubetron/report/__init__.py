@@ -119,7 +119,8 @@ class Fault(Record):
     """When it happened."""
 
     def __str__(self) -> str:
-        place = " on ".join(filter(None, [self.rank is not None and f"rank {self.rank}", self.node]))
+        rank = None if self.rank is None else f"rank {self.rank}"
+        place = " on ".join(filter(None, [rank, self.node]))
         return f"{place}: {self.message}" if place else self.message
 
 

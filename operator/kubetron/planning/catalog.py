@@ -1,0 +1,24 @@
+"""The presets at a glance."""
+
+from kubetron.planning.plan import make_plan
+from kubetron.recipe import presets
+from kubetron.recipe.resolve import find_basis, resolve
+from kubetron.recipe.section import Json
+
+
+def describe_presets() -> list[Json]:
+    return [_describe(name) for name in presets.names()]
+
+
+def _describe(name: str) -> Json:
+    spec = {"preset": name}
+    recipe = resolve(spec, find_basis(spec, {}), folder=name)
+    plan = make_plan(recipe)
+    return {
+        "name": name,
+        "description": presets.load(name).description,
+        "parameters": plan.parameters,
+        "nodes": recipe.resources.nodes,
+        "devicesPerNode": recipe.resources.devices_per_node,
+        "layout": plan.layout,
+    }

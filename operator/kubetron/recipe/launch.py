@@ -1,0 +1,65 @@
+"""A resolved recipe, frozen for one launch. The operator stores it in a ConfigMap, and launchers read it."""
+
+import json
+from hashlib import sha256
+from typing import Literal, Self
+
+from pydantic import ConfigDict, Field
+
+from kubetron.recipe.resolve import Basis
+from kubetron.recipe.runtime import Backend
+from kubetron.recipe.section import Json, Section
+from kubetron.recipe.spec import API_VERSION, RECIPE_KIND, Recipe
+
+LAUNCH_FILE = "launch.json"
+
+
+def digest(value: object) -> str:
+    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def spec_digest(spec: Json) -> str:
+    """Changes with every edit but that of `suspend`."""
+    return digest({key: value for key, value in spec.items() if key != "suspend"})
+
+
+class Owner(Section):
+    """The TrainingRecipe that a launch belongs to."""
+
+    name: str
+    namespace: str
+    uid: str
+
+    @property
+    def default_folder(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class Launch(Section):
+    model_config = ConfigDict(validate_by_name=True)
+
+    format_version: Literal[1] = 1
+    owner: Owner
+    hash: str
+    """Stored and not computed, so that a field added by an upgrade restarts nothing."""
+    backend: Backend
+    recipe: Recipe
+    basis: Basis
+    spec_digest: str
+    warnings: list[str] = Field([])
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls.model_validate_json(text)
+
+    def serialize(self) -> str:
+        return json.dumps(self.to_json(), indent=1, ensure_ascii=False)
+
+    def as_resource(self) -> Json:
+        """A TrainingRecipe that repeats this launch whatever the presets become."""
+        return {
+            "apiVersion": API_VERSION,
+            "kind": RECIPE_KIND,
+            "metadata": {"name": self.owner.name},
+            "spec": self.recipe.to_json(),
+        }

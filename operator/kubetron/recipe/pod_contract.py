@@ -1,0 +1,12 @@
+"""What the operator's pods and the launcher in them agree on."""
+
+CONTAINER = "trainer"
+LAUNCH_MOUNT = "/etc/kubetron"
+STORAGE_MOUNT = "/runs"
+
+NODE_RANK_VARIABLE = "KUBETRON_NODE_RANK"
+NODE_NAME_VARIABLE = "KUBETRON_NODE_NAME"
+LEADER_VARIABLE = "KUBETRON_LEADER"
+
+# The launcher gives each worker its own.
+WORKER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

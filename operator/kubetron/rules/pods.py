@@ -1,0 +1,66 @@
+"""What a user adds to the pods must leave Kubetron's own parts working."""
+
+from collections import Counter
+from pathlib import PurePosixPath
+
+from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, STORAGE_MOUNT, WORKER_VARIABLES
+from kubetron.recipe.pod_template import DIRECTIVE
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.spec import Recipe
+from kubetron.rules.rule import Problems, rule
+
+
+@rule
+def variables_are_the_users_to_set(recipe: Recipe) -> Problems:
+    counts = Counter(variable.name for variable in recipe.env)
+    for name, count in counts.items():
+        if name in WORKER_VARIABLES or name.startswith("KUBETRON_"):
+            yield Problem("env", f"{name} is set by Kubetron", "remove it")
+        elif count > 1:
+            yield Problem("env", f"{name} is set {count} times", "keep one")
+    for variable in recipe.env:
+        if variable.value is not None and variable.value_from is not None:
+            yield Problem("env", f"{variable.name} has both value and valueFrom", "keep one")
+
+
+@rule
+def mounts_do_not_collide(recipe: Recipe) -> Problems:
+    counts = Counter(PurePosixPath(volume.mount_path) for volume in recipe.volumes)
+    for path, count in counts.items():
+        if path == PurePosixPath(STORAGE_MOUNT) or path.is_relative_to(LAUNCH_MOUNT):
+            yield Problem("volumes", f"Kubetron uses {path} itself", "choose another mountPath")
+        elif count > 1:
+            yield Problem("volumes", f"{count} volumes are mounted at {path}", "give each its own mountPath")
+
+
+@rule
+def pod_template_is_a_pod_template(recipe: Recipe) -> Problems:
+    template = recipe.pod_template
+    for key, value in template.items():
+        if key not in ("metadata", "spec"):
+            yield Problem(
+                f"podTemplate.{key}", "a pod template has only metadata and spec", "move it under one"
+            )
+        elif not isinstance(value, dict) or DIRECTIVE in value:
+            yield Problem(
+                f"podTemplate.{key}", "it cannot be merged with Kubetron's pod", "give a map of fields"
+            )
+    if isinstance(spec := template.get("spec"), dict):
+        if "restartPolicy" in spec:
+            yield Problem("podTemplate.spec.restartPolicy", "Kubetron does the restarts", "use spec.recovery")
+        yield from _containers(spec.get("containers", []))
+
+
+def _containers(containers: object) -> Problems:
+    field = "podTemplate.spec.containers"
+    if not isinstance(containers, list) or not all(isinstance(container, dict) for container in containers):
+        yield Problem(field, "it is not a list of containers", f"write [{{name: {CONTAINER}, ...}}]")
+        return
+    for container in containers:
+        name = container.get("name")
+        if name != CONTAINER and "image" not in container:
+            yield Problem(
+                field, f"{name!r} has no image", f"name it {CONTAINER} to change Kubetron's container"
+            )
+        elif name == CONTAINER and DIRECTIVE in container:
+            yield Problem(field, f"{CONTAINER} cannot be replaced or deleted", f"remove {DIRECTIVE}")

@@ -1,0 +1,39 @@
+"""The run needs a folder of its own that every pod can write."""
+
+from kubetron.recipe.merge import NEW_CLAIM_FIELDS
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.spec import Recipe
+from kubetron.rules.rule import Problems, rule
+
+
+@rule
+def claim_is_named_or_made(recipe: Recipe) -> Problems:
+    if recipe.storage.claim_name:
+        for field in sorted(NEW_CLAIM_FIELDS & recipe.storage.to_json().keys()):
+            yield Problem(
+                f"storage.{field}",
+                "it is for a new claim, and claimName names an existing one",
+                "remove one of them",
+            )
+
+
+@rule
+def folder_stays_on_the_volume(recipe: Recipe) -> Problems:
+    path = recipe.storage.path or ""
+    if {"", ".", ".."} & set(path.removesuffix("/").split("/")) or not path.isprintable():
+        yield Problem(
+            "storage.path",
+            f"{path!r} is not a folder below the volume's root",
+            "use a path such as team/first",
+        )
+
+
+@rule
+def every_node_can_mount_the_claim(recipe: Recipe) -> Problems:
+    nodes = recipe.resources.nodes
+    if recipe.storage.access_mode == "ReadWriteOnce" and nodes > 1:
+        yield Problem(
+            "storage.accessMode",
+            f"a ReadWriteOnce claim cannot be mounted by {nodes} nodes",
+            "use ReadWriteMany, in a new recipe if this one has launched",
+        )
