@@ -1,0 +1,20 @@
+"""An Indexed Job, which needs no add-on."""
+
+from kubetron.manifests.pod import pod_template
+from kubetron.recipe.launch import Launch
+from kubetron.recipe.section import INT32_MAX, Json
+
+INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
+
+
+def spec(launch: Launch) -> Json:
+    """It only keeps N pods alive and replaces a lost one alone; the launchers decide when to give up."""
+    nodes = launch.recipe.resources.nodes
+    return {
+        "completionMode": "Indexed",
+        "completions": nodes,
+        "parallelism": nodes,
+        "backoffLimitPerIndex": INT32_MAX,  # per index, or each lost pod would double the wait for the next
+        "podReplacementPolicy": "Failed",  # never two pods with one index
+        "template": pod_template(launch, index_label=INDEX_LABEL, restart_policy="Never"),
+    }

@@ -1,0 +1,35 @@
+"""The kinds of object that Kubetron reads or makes, and where the API server keeps them."""
+
+from dataclasses import dataclass
+
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import API_VERSION, PROFILE_KIND, RECIPE_KIND
+
+
+@dataclass(frozen=True)
+class Kind:
+    api_version: str
+    name: str
+
+    @property
+    def plural(self) -> str:
+        return f"{self.name.lower()}s"
+
+    @classmethod
+    def of(cls, body: Json) -> "Kind":
+        return cls(body["apiVersion"], body["kind"])
+
+    def new(self, metadata: Json, **fields: object) -> Json:
+        return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, **fields}
+
+
+RECIPE = Kind(API_VERSION, RECIPE_KIND)
+PROFILE = Kind(API_VERSION, PROFILE_KIND)
+CLAIM = Kind("v1", "PersistentVolumeClaim")
+CONFIG_MAP = Kind("v1", "ConfigMap")
+EVENT = Kind("v1", "Event")
+POD = Kind("v1", "Pod")
+SERVICE = Kind("v1", "Service")
+JOB = Kind("batch/v1", "Job")
+JOBSET = Kind("jobset.x-k8s.io/v1alpha2", "JobSet")
+PYTORCHJOB = Kind("kubeflow.org/v1", "PyTorchJob")

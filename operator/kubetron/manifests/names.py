@@ -1,0 +1,53 @@
+"""The names, labels and ownership of a run's objects."""
+
+import re
+
+from kubetron.recipe.launch import Launch, Owner, digest
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import API_VERSION, GROUP, RECIPE_KIND
+
+MANAGED_BY = {"app.kubernetes.io/managed-by": "kubetron"}
+RECIPE_LABEL = f"{GROUP}/recipe"
+UID_LABEL = f"{GROUP}/recipe-uid"
+LAUNCH_LABEL = f"{GROUP}/launch"
+RECIPE_ANNOTATION = f"{GROUP}/recipe-name"
+
+# JobSet appends `-node-0-<index>-<5 letters>`, and the whole must be a DNS-1035 label.
+MAX_BASE_LENGTH = 63 - len("-node-0-99999-abcde")
+
+
+def base_name(owner: Owner) -> str:
+    """The recipe's name where that is legal for every child, else a legal likeness that is still unique."""
+    if len(owner.name) <= MAX_BASE_LENGTH and re.fullmatch(r"[a-z][-a-z0-9]*", owner.name):
+        return owner.name
+    suffix = f"-{digest(owner.name)[:8]}"
+    likeness = re.sub(r"^(?=[0-9])", "r", owner.name).replace(".", "-")
+    return likeness[: MAX_BASE_LENGTH - len(suffix)].rstrip("-") + suffix
+
+
+def config_map_name(owner: Owner, launch_hash: str) -> str:
+    return f"{base_name(owner)}-{launch_hash}"
+
+
+def service_name(owner: Owner) -> str:
+    return f"{base_name(owner)}-leader"
+
+
+def claim_name(launch: Launch) -> str:
+    return launch.recipe.storage.claim_name or f"{base_name(launch.owner)}-checkpoints"
+
+
+def recipe_labels(owner: Owner) -> dict[str, str]:
+    return MANAGED_BY | {RECIPE_LABEL: base_name(owner), UID_LABEL: owner.uid}
+
+
+def launch_labels(launch: Launch) -> dict[str, str]:
+    return recipe_labels(launch.owner) | {LAUNCH_LABEL: launch.hash}
+
+
+def owned_metadata(owner: Owner, name: str, labels: dict[str, str]) -> Json:
+    metadata: Json = {"name": name, "namespace": owner.namespace, "labels": labels}
+    if owner.uid:  # a recipe that is only being rendered has none
+        reference = {"apiVersion": API_VERSION, "kind": RECIPE_KIND, "name": owner.name, "uid": owner.uid}
+        metadata["ownerReferences"] = [reference | {"controller": True}]
+    return metadata

@@ -1,0 +1,128 @@
+"""The trainer's pod, which is the same under every kind of workload."""
+
+from pathlib import PurePosixPath
+
+from kubetron.manifests import names
+from kubetron.manifests.environment import default_variables
+from kubetron.planning.gpus import GPUS, PRODUCT_LABEL
+from kubetron.recipe import pod_contract
+from kubetron.recipe.launch import LAUNCH_FILE, Launch
+from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, STORAGE_MOUNT
+from kubetron.recipe.pod_template import strategic_merge
+from kubetron.recipe.section import Json
+from kubetron.report import LEADER_PORT
+
+USER_ID = 65532
+GRACE_SECONDS = 600  # a pod leaves as soon as it has saved, which for a large model takes minutes
+
+
+def pod_template(launch: Launch, *, index_label: str, restart_policy: str) -> Json:
+    """`index_label` is where the workload's controller writes the pod's index, which is its node rank."""
+    volumes, mounts = _volumes(launch)
+    spec = {
+        "restartPolicy": restart_policy,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": GRACE_SECONDS,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER_ID,
+            "runAsGroup": USER_ID,
+            "fsGroup": USER_ID,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        **_placement(launch),
+        "containers": [_container(launch, index_label) | {"volumeMounts": mounts}],
+        "volumes": volumes,
+    }
+    template = strategic_merge({"metadata": {}, "spec": spec}, launch.recipe.pod_template)
+    # Last, because the operator finds its pods by these.
+    identity = {
+        "labels": names.launch_labels(launch),
+        "annotations": {names.RECIPE_ANNOTATION: launch.owner.name},
+    }
+    return strategic_merge(template, {"metadata": identity})
+
+
+def _container(launch: Launch, index_label: str) -> Json:
+    resources = launch.recipe.resources
+    container: Json = {
+        "name": CONTAINER,
+        "image": launch.recipe.image,
+        "command": ["python", "-m", "kubetron_trainer.launcher", f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"],
+        "env": _environment(launch, index_label),
+        "ports": [{"name": "launcher", "containerPort": LEADER_PORT}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    }
+    if resources.resource_name:
+        devices = {resources.resource_name: str(resources.devices_per_node)}
+        container["resources"] = {"requests": devices, "limits": devices}
+    return container
+
+
+def _environment(launch: Launch, index_label: str) -> list[Json]:
+    recipe = launch.recipe
+    values = default_variables(recipe) | {pod_contract.LEADER_VARIABLE: names.service_name(launch.owner)}
+    pod_fields = {
+        pod_contract.NODE_RANK_VARIABLE: f"metadata.labels['{index_label}']",
+        pod_contract.NODE_NAME_VARIABLE: "spec.nodeName",
+    }
+    ours: list[Json] = [{"name": name, "value": value} for name, value in values.items()]
+    ours += [
+        {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in pod_fields.items()
+    ]
+    if token := recipe.huggingface.token_secret_ref:
+        ours.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.to_json()}})
+    overridden = {variable.name for variable in recipe.env}
+    return [item for item in ours if item["name"] not in overridden] + [item.to_json() for item in recipe.env]
+
+
+def _volumes(launch: Launch) -> tuple[list[Json], list[Json]]:
+    # One volume for each claim: a pod that lists a claim twice never starts.
+    claims = {names.claim_name(launch): "storage"}
+    mounts: list[Json] = [
+        {"name": "launch", "mountPath": LAUNCH_MOUNT, "readOnly": True},
+        {"name": "storage", "mountPath": STORAGE_MOUNT},
+    ]
+    writable = {names.claim_name(launch)}
+    for volume in launch.recipe.volumes:
+        name = claims.setdefault(volume.claim_name, f"claim-{len(claims)}")
+        mounts.append({"name": name, "mountPath": volume.mount_path, "readOnly": volume.read_only})
+        writable |= set() if volume.read_only else {volume.claim_name}
+    volumes: list[Json] = [
+        {"name": "launch", "configMap": {"name": names.config_map_name(launch.owner, launch.hash)}}
+    ]
+    for claim, name in claims.items():
+        # The kubelet would change the group of every file on a volume that is not read-only.
+        volumes.append(
+            {"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": claim not in writable}}
+        )
+    if not any(PurePosixPath(mount["mountPath"]) == PurePosixPath("/dev/shm") for mount in mounts):
+        mounts.append({"name": "shm", "mountPath": "/dev/shm"})  # the runtime's 64 MB is too little for NCCL
+        volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
+    return volumes, mounts
+
+
+def _placement(launch: Launch) -> Json:
+    resources = launch.recipe.resources
+    if not resources.resource_name:
+        # Nothing else keeps pods that request no devices from landing on one node.
+        own_pods = {"matchLabels": names.launch_labels(launch)}
+        apart = {"labelSelector": own_pods, "topologyKey": "kubernetes.io/hostname"}
+        preferred = [{"weight": 100, "podAffinityTerm": apart}]
+        return {
+            "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+        }
+    placement: Json = {
+        "tolerations": [{"key": resources.resource_name, "operator": "Exists", "effect": "NoSchedule"}]
+    }
+    if gpu := GPUS.get(resources.device):
+        terms = [
+            {"matchExpressions": [{"key": PRODUCT_LABEL, "operator": "In", "values": list(gpu.products)}]},
+            {"matchExpressions": [{"key": PRODUCT_LABEL, "operator": "DoesNotExist"}]},
+        ]
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        placement["affinity"] = {"nodeAffinity": required}
+    return placement

@@ -1,0 +1,49 @@
+"""Everything that a launch needs in the cluster."""
+
+from kubetron.manifests import kinds, names
+from kubetron.manifests.workload import WORKLOAD_TYPES, workload
+from kubetron.planning.storage import needed_size
+from kubetron.recipe.launch import LAUNCH_FILE, Launch
+from kubetron.recipe.section import Json
+from kubetron.report import LEADER_PORT
+
+
+def render(launch: Launch) -> list[Json]:
+    """In the order in which to create them."""
+    claims = [] if launch.recipe.storage.claim_name else [claim(launch)]
+    return [config_map(launch), *claims, service(launch), workload(launch)]
+
+
+def config_map(launch: Launch) -> Json:
+    name = names.config_map_name(launch.owner, launch.hash)
+    metadata = names.owned_metadata(launch.owner, name, names.launch_labels(launch))
+    return kinds.CONFIG_MAP.new(metadata, immutable=True, data={LAUNCH_FILE: launch.serialize()})
+
+
+def claim(launch: Launch) -> Json:
+    """It has no owner, so checkpoints outlive the recipe, and a new recipe of that name finds them."""
+    owner, storage = launch.owner, launch.recipe.storage
+    labels = names.MANAGED_BY | {names.RECIPE_LABEL: names.base_name(owner)}
+    spec: Json = {
+        "accessModes": [storage.access_mode],
+        "resources": {"requests": {"storage": storage.size or needed_size(launch.recipe)}},
+    }
+    if storage.storage_class_name is not None:
+        spec["storageClassName"] = storage.storage_class_name
+    return kinds.CLAIM.new(
+        {"name": names.claim_name(launch), "namespace": owner.namespace, "labels": labels}, spec=spec
+    )
+
+
+def service(launch: Launch) -> Json:
+    """The name of pod 0, where the other launchers join."""
+    labels = names.recipe_labels(launch.owner)
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": labels | {WORKLOAD_TYPES[launch.backend].index_label: "0"},
+        "ports": [{"name": "launcher", "port": LEADER_PORT}],
+    }
+    return kinds.SERVICE.new(
+        names.owned_metadata(launch.owner, names.service_name(launch.owner), labels), spec=spec
+    )
