@@ -1,0 +1,166 @@
+# Generated from the schema by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trainingprofiles.kubetron.dev
+spec:
+  group: kubetron.dev
+  scope: Cluster
+  names:
+    kind: TrainingProfile
+    listKind: TrainingProfileList
+    plural: trainingprofiles
+    singular: trainingprofile
+    shortNames:
+    - ktp
+    categories:
+    - kubetron
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A cluster's defaults for TrainingRecipes.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            type: object
+            description: What a platform team sets once for all runs.
+            properties:
+              defaults:
+                type: object
+                description: How to run, never what to train. They override a preset, and a recipe overrides them.
+                properties:
+                  image:
+                    pattern: ^\S+$
+                    type: string
+                    description: 'The trainer''s image. The chart sets it in the default profile. Default: kubetron-trainer:0.1.0.'
+                  env:
+                    type: array
+                    description: Environment variables of the trainer, as a container's. They merge by name.
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          pattern: ^[ -<>-~]+$
+                          type: string
+                          description: The variable's name.
+                        value:
+                          type: string
+                          description: Its value.
+                        valueFrom:
+                          type: object
+                          description: Where to read it from, as in a container.
+                          x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                  volumes:
+                    type: array
+                    description: Claims to mount besides the run's own. They merge by mountPath.
+                    items:
+                      type: object
+                      properties:
+                        claimName:
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                          description: A PersistentVolumeClaim in the recipe's namespace.
+                        mountPath:
+                          pattern: ^/
+                          type: string
+                          description: Where the trainer sees it.
+                        readOnly:
+                          type: boolean
+                          description: 'Whether it is mounted read-only. Default: false.'
+                      required:
+                      - claimName
+                      - mountPath
+                  storage:
+                    type: object
+                    description: Where checkpoints and logs go. It cannot be edited after launch.
+                    properties:
+                      claimName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                        description: An existing claim that all pods can mount. Without it a claim is made, which
+                          outlives the recipe.
+                      path:
+                        minLength: 1
+                        type: string
+                        description: 'The run''s folder on the volume. Default: `<namespace>/<name>`.'
+                      size:
+                        pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
+                        type: string
+                        description: 'The size of the claim to make. Default: room for the checkpoints kept and
+                          one being written.'
+                      storageClassName:
+                        type: string
+                        description: 'The class of the claim to make. Default: the cluster''s.'
+                      accessMode:
+                        enum:
+                        - ReadWriteMany
+                        - ReadWriteOnce
+                        type: string
+                        description: 'The mode of the claim to make. Default: ReadWriteOnce for one node, ReadWriteMany
+                          for more.'
+                  scheduling:
+                    type: object
+                    description: How the pods are made.
+                    properties:
+                      backend:
+                        type: string
+                        enum:
+                        - auto
+                        - jobset
+                        - pytorchjob
+                        - job
+                        description: 'The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob,
+                          else a plain Job. Default: auto.'
+                  recovery:
+                    type: object
+                    description: What happens after a fault.
+                    properties:
+                      maxRestarts:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Restarts allowed since the last new checkpoint. Evictions and lost pods are
+                          free. Default: 3.'
+                  podTemplate:
+                    type: object
+                    description: A strategic merge over Kubetron's pod, whose container is named `trainer`.
+                    x-kubernetes-preserve-unknown-fields: true
+                  resources:
+                    type: object
+                    description: What this cluster's nodes have.
+                    properties:
+                      device:
+                        enum:
+                        - gpu
+                        - cpu
+                        - A100
+                        - H100
+                        - H200
+                        - B200
+                        - GB200
+                        - GB300
+                        type: string
+                        description: As in a recipe.
+                      devicesPerNode:
+                        maximum: 128
+                        minimum: 1
+                        type: integer
+                        description: The GPUs in one of this cluster's nodes. A preset's nodes are rescaled to keep
+                          its GPU count.
+                      resourceName:
+                        minLength: 1
+                        type: string
+                        description: As in a recipe.

@@ -1,0 +1,844 @@
+# Generated from the schema by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trainingrecipes.kubetron.dev
+spec:
+  group: kubetron.dev
+  scope: Namespaced
+  names:
+    kind: TrainingRecipe
+    listKind: TrainingRecipeList
+    plural: trainingrecipes
+    singular: trainingrecipe
+    shortNames:
+    - ktr
+    categories:
+    - kubetron
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: One training run of a Megatron model.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            type: object
+            description: What to train, and how.
+            properties:
+              image:
+                pattern: ^\S+$
+                type: string
+                description: 'The trainer''s image. The chart sets it in the default profile. Default: kubetron-trainer:0.1.0.'
+              env:
+                type: array
+                description: Environment variables of the trainer, as a container's. They merge by name.
+                items:
+                  type: object
+                  properties:
+                    name:
+                      pattern: ^[ -<>-~]+$
+                      type: string
+                      description: The variable's name.
+                    value:
+                      type: string
+                      description: Its value.
+                    valueFrom:
+                      type: object
+                      description: Where to read it from, as in a container.
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - name
+              volumes:
+                type: array
+                description: Claims to mount besides the run's own. They merge by mountPath.
+                items:
+                  type: object
+                  properties:
+                    claimName:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                      type: string
+                      description: A PersistentVolumeClaim in the recipe's namespace.
+                    mountPath:
+                      pattern: ^/
+                      type: string
+                      description: Where the trainer sees it.
+                    readOnly:
+                      type: boolean
+                      description: 'Whether it is mounted read-only. Default: false.'
+                  required:
+                  - claimName
+                  - mountPath
+              storage:
+                type: object
+                description: Where checkpoints and logs go. It cannot be edited after launch.
+                properties:
+                  claimName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                    description: An existing claim that all pods can mount. Without it a claim is made, which outlives
+                      the recipe.
+                  path:
+                    minLength: 1
+                    type: string
+                    description: 'The run''s folder on the volume. Default: `<namespace>/<name>`.'
+                  size:
+                    pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
+                    type: string
+                    description: 'The size of the claim to make. Default: room for the checkpoints kept and one
+                      being written.'
+                  storageClassName:
+                    type: string
+                    description: 'The class of the claim to make. Default: the cluster''s.'
+                  accessMode:
+                    enum:
+                    - ReadWriteMany
+                    - ReadWriteOnce
+                    type: string
+                    description: 'The mode of the claim to make. Default: ReadWriteOnce for one node, ReadWriteMany
+                      for more.'
+              scheduling:
+                type: object
+                description: How the pods are made.
+                properties:
+                  backend:
+                    type: string
+                    enum:
+                    - auto
+                    - jobset
+                    - pytorchjob
+                    - job
+                    description: 'The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob,
+                      else a plain Job. Default: auto.'
+              recovery:
+                type: object
+                description: What happens after a fault.
+                properties:
+                  maxRestarts:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Restarts allowed since the last new checkpoint. Evictions and lost pods are free.
+                      Default: 3.'
+              podTemplate:
+                type: object
+                description: A strategic merge over Kubetron's pod, whose container is named `trainer`.
+                x-kubernetes-preserve-unknown-fields: true
+              preset:
+                minLength: 1
+                type: string
+                description: A ready-made recipe to start from; `kubetron presets` lists them. Without one, `model`
+                  gives the whole architecture.
+              task:
+                type: string
+                description: 'The kind of training. Default: pretrain.'
+                enum:
+                - pretrain
+              profile:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+                description: 'The TrainingProfile that supplies this cluster''s defaults. Default: default.'
+              suspend:
+                type: boolean
+                description: 'True saves a checkpoint and frees the pods; false goes on from there. Default: false.'
+              attempt:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: 'Raise it to retry a failed run. Default: 0.'
+              huggingface:
+                type: object
+                description: Access to the Hugging Face hub.
+                properties:
+                  tokenSecretRef:
+                    type: object
+                    description: The hub token, for gated repositories. Only the trainer's pods read it.
+                    properties:
+                      name:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                        description: A Secret in the recipe's namespace.
+                      key:
+                        minLength: 1
+                        type: string
+                        description: 'The key within it. Default: token.'
+              resources:
+                type: object
+                description: The devices to train on.
+                properties:
+                  nodes:
+                    maximum: 100000
+                    minimum: 1
+                    type: integer
+                    description: 'Pods, each meant for a node of its own. Default: 1.'
+                  devicesPerNode:
+                    maximum: 128
+                    minimum: 1
+                    type: integer
+                    description: 'Workers in each pod, one for each GPU. Default: 1.'
+                  device:
+                    enum:
+                    - gpu
+                    - cpu
+                    - A100
+                    - H100
+                    - H200
+                    - B200
+                    - GB200
+                    - GB300
+                    type: string
+                    description: '`gpu` is any GPU. A GPU model keeps the pods off nodes whose `nvidia.com/gpu.product`
+                      label names another. `cpu` is for trying things out. Default: gpu.'
+                  resourceName:
+                    minLength: 1
+                    type: string
+                    description: 'The extended resource to request for each device. Default: nvidia.com/gpu, or
+                      none with `cpu`.'
+              model:
+                type: object
+                description: The architecture. It cannot be edited after launch.
+                properties:
+                  family:
+                    type: string
+                    description: '`gpt` is a decoder-only model, such as Llama. Default: gpt.'
+                    enum:
+                    - gpt
+                  layers:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: Transformer layers.
+                  hiddenSize:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The width of the residual stream.
+                  ffnHiddenSize:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The inner width of each feed-forward block.
+                  attentionHeads:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Query heads.
+                  kvHeads:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Key and value heads. Default: attentionHeads.'
+                  headDim:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'The width of one head. Default: hiddenSize / attentionHeads.'
+                  vocabSize:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Tokens in the vocabulary, before any padding.
+                  tiedEmbeddings:
+                    type: boolean
+                    description: 'Whether the output layer shares the embedding''s weights. Default: false.'
+                  norm:
+                    enum:
+                    - rmsnorm
+                    - layernorm
+                    type: string
+                    description: 'The normalization. Default: rmsnorm.'
+                  normEpsilon:
+                    type: number
+                    description: 'The normalization''s epsilon. Default: 1e-05.'
+                    minimum: 0
+                    exclusiveMinimum: true
+                  activation:
+                    enum:
+                    - swiglu
+                    - gelu
+                    type: string
+                    description: 'The feed-forward activation. Default: swiglu.'
+                  rope:
+                    type: object
+                    description: Rotary position embeddings.
+                    properties:
+                      base:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'The base of the rotary frequencies (theta). Default: 10000.'
+                      scaling:
+                        type: object
+                        description: Stretches the positions for a longer context.
+                        properties:
+                          type:
+                            enum:
+                            - none
+                            - llama3
+                            type: string
+                            description: '`llama3` slows the low frequencies as Llama 3.1 does, from a context of
+                              8,192 tokens. Default: none.'
+                          factor:
+                            minimum: 1
+                            type: number
+                            description: 'How much longer the context is than the one first trained. Default: 8.0.'
+                  hiddenDropout:
+                    minimum: 0
+                    type: number
+                    description: 'Dropout on the embedding and on each block''s output. Default: 0.0.'
+                    maximum: 1
+                    exclusiveMaximum: true
+                  attentionDropout:
+                    minimum: 0
+                    type: number
+                    description: 'Dropout on the attention weights. Default: 0.0.'
+                    maximum: 1
+                    exclusiveMaximum: true
+                  initStd:
+                    type: number
+                    description: 'The standard deviation of the initial weights. Default: 0.02.'
+                    minimum: 0
+                    exclusiveMinimum: true
+              parallelism:
+                type: object
+                description: How the work is split. Data parallelism takes the devices that are left.
+                properties:
+                  tensor:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Ranks that share each layer''s matrices (TP). Default: 1.'
+                  sequence:
+                    type: boolean
+                    description: 'Whether tensor-parallel ranks also split the norms and dropout by token (SP).
+                      Default: false.'
+                  pipeline:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Ranks that the layers are spread over (PP). Default: 1.'
+                  virtualPipeline:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Interleaved chunks of layers on each pipeline rank (VPP); 1 is off. Default: 1.'
+                  pipelineLayout:
+                    maxLength: 16384
+                    minLength: 1
+                    type: string
+                    description: '`auto` balances the stages, counting the embedding and the loss as a layer each.
+                      Otherwise Megatron''s layout string, such as `Et*7|t*8|t*8|t*7L`. Default: auto.'
+                  context:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Ranks that share each sequence (CP). Default: 1.'
+              training:
+                type: object
+                description: The length, batch and precision of training.
+                properties:
+                  steps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Optimizer steps in all. Raising it reopens a finished run.
+                  globalBatchSize:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Sequences in one step, over all devices.
+                  microBatchSize:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Sequences in one forward pass on one device. Default: 1.'
+                  sequenceLength:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Tokens in a sequence.
+                  precision:
+                    enum:
+                    - bf16
+                    - fp32
+                    type: string
+                    description: 'The type of weights and activations. The optimizer keeps fp32 copies. Default:
+                      bf16.'
+                  kernels:
+                    enum:
+                    - auto
+                    - transformerEngine
+                    - torch
+                    type: string
+                    description: '`auto` takes Transformer Engine on a GPU where it is installed, and plain torch
+                      otherwise. Default: auto.'
+                  recompute:
+                    type: object
+                    description: Trades computation for activation memory.
+                    properties:
+                      granularity:
+                        enum:
+                        - none
+                        - selective
+                        - full
+                        type: string
+                        description: 'What the backward pass computes again in place of keeping it. Default: none.'
+                      modules:
+                        minItems: 1
+                        type: array
+                        description: 'With `selective`: the modules to recompute. Default: core_attn.'
+                        items:
+                          enum:
+                          - core_attn
+                          - layernorm
+                          - mlp
+                          type: string
+                      method:
+                        enum:
+                        - uniform
+                        - block
+                        type: string
+                        description: 'With `full`: `uniform` recomputes all layers, in groups of `layers`; `block`
+                          only the first `layers` of each stage. Default: uniform.'
+                      layers:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'With `full`: the layer count for `method`. Default: 1.'
+                  seed:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Decides the initial weights, the order of the data and dropout. Default: 1234.'
+              optimizer:
+                type: object
+                description: AdamW's settings.
+                properties:
+                  lr:
+                    type: number
+                    description: 'The peak learning rate of AdamW. Default: 0.0003.'
+                    minimum: 0
+                    exclusiveMinimum: true
+                  beta1:
+                    minimum: 0
+                    type: number
+                    description: 'The decay of Adam''s first moment. Default: 0.9.'
+                    maximum: 1
+                    exclusiveMaximum: true
+                  beta2:
+                    minimum: 0
+                    type: number
+                    description: 'The decay of Adam''s second moment. Default: 0.95.'
+                    maximum: 1
+                    exclusiveMaximum: true
+                  epsilon:
+                    type: number
+                    description: 'Adam''s epsilon. Default: 1e-08.'
+                    minimum: 0
+                    exclusiveMinimum: true
+                  weightDecay:
+                    minimum: 0
+                    type: number
+                    description: 'Decoupled weight decay. Norms and biases get none. Default: 0.1.'
+                  clipGrad:
+                    minimum: 0
+                    type: number
+                    description: 'The largest gradient norm; 0 is off. Default: 1.0.'
+                  distributed:
+                    type: boolean
+                    description: 'Whether data-parallel ranks share the optimizer''s state. Default: true.'
+              schedule:
+                type: object
+                description: The learning rate over time.
+                properties:
+                  type:
+                    enum:
+                    - cosine
+                    - linear
+                    - constant
+                    - wsd
+                    type: string
+                    description: 'How the rate falls after the warm-up. `wsd` holds it, then falls linearly over
+                      `cooldownSteps`. Default: cosine.'
+                  warmupSteps:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Steps over which the rate rises from 0. Default: 0.'
+                  decaySteps:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'The step at which the rate reaches its minimum. 0 takes training.steps less constantSteps;
+                      a run that is extended keeps the value that it had. Default: 0.'
+                  constantSteps:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Steps at the minimum rate that end the run, when decaySteps is 0. Default: 0.'
+                  cooldownSteps:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'With `wsd`: the length of the fall. 0 takes a tenth of decaySteps. Default: 0.'
+                  minLrRatio:
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    description: 'The minimum rate, as a share of optimizer.lr. Default: 0.1.'
+              communication:
+                type: object
+                description: How data-parallel ranks exchange gradients and weights.
+                properties:
+                  gradReduceInFp32:
+                    type: boolean
+                    description: 'Whether gradients are accumulated and reduced in fp32. Default: true.'
+                  overlapGradReduce:
+                    type: boolean
+                    description: 'Whether gradients are reduced during the backward pass. Default: false.'
+                  overlapParamGather:
+                    type: boolean
+                    description: 'Whether the distributed optimizer gathers weights during the forward pass. Default:
+                      false.'
+              evaluation:
+                type: object
+                description: When to measure the validation loss.
+                properties:
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Steps between evaluations on the validation split, with one more at the last step;
+                      0 is off. Default: 0.'
+                  batches:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Global batches in one evaluation. Default: 32.'
+              logging:
+                type: object
+                description: What to record, and how often.
+                properties:
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Steps between lines of metrics.jsonl. The last step is always logged. Default:
+                      1.'
+                  tensorboard:
+                    type: boolean
+                    description: 'Whether the metrics also go to the run''s tensorboard/ folder. Default: true.'
+              data:
+                type: object
+                description: What to train on.
+                properties:
+                  format:
+                    enum:
+                    - mock
+                    - text
+                    type: string
+                    description: '`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines,
+                      tokenized once and cached in the run''s folder. Default: mock.'
+                  sources:
+                    maxItems: 10000
+                    type: array
+                    description: Where the data is.
+                    items:
+                      type: object
+                      properties:
+                        path:
+                          minLength: 1
+                          type: string
+                          description: A file, or a folder of files, as the trainer sees it.
+                        sample:
+                          type: string
+                          description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
+                            which every image has.'
+                          enum:
+                          - pydoc
+                        weight:
+                          type: number
+                          description: This source's share of the samples. With no weights, sources count by their
+                            size.
+                          minimum: 0
+                          exclusiveMinimum: true
+                  textField:
+                    minLength: 1
+                    type: string
+                    description: 'The key that holds the text in a JSON Lines record. Default: text.'
+                  split:
+                    maxItems: 3
+                    minItems: 3
+                    type: array
+                    description: 'The shares of each source for training, validation and test. Default: [98, 1,
+                      1].'
+                    items:
+                      minimum: 0
+                      type: number
+                  tokenizer:
+                    type: object
+                    description: Turns text into tokens. It cannot be edited after launch.
+                    properties:
+                      type:
+                        enum:
+                        - none
+                        - bytes
+                        - huggingface
+                        type: string
+                        description: '`bytes` needs no files and has 257 tokens. `none` is for mock data. Default:
+                          none.'
+                      path:
+                        minLength: 1
+                        type: string
+                        description: 'With `huggingface`: a hub id or a folder.'
+              checkpoint:
+                type: object
+                description: When to save, and what to keep.
+                properties:
+                  everySteps:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Steps between saves; 0 is off. The last step is always saved. Default: 0.'
+                  everyMinutes:
+                    minimum: 0
+                    type: number
+                    description: 'The most minutes between saves; 0 is off. Default: 15.'
+                  keepLast:
+                    description: 'How many checkpoints to keep, or `all`. Default: 2.'
+                    x-kubernetes-int-or-string: true
+                  async:
+                    type: boolean
+                    description: 'Whether training goes on while a checkpoint is written. Default: true.'
+                  resume:
+                    enum:
+                    - auto
+                    - never
+                    - required
+                    type: string
+                    description: 'What to do about an earlier run''s checkpoints in the folder: `auto` goes on from
+                      the newest, `never` refuses to start if there is one, `required` refuses to start if there
+                      is none. Default: auto.'
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+                description: 'The generation of the spec that this describes. Default: 0.'
+              phase:
+                enum:
+                - Pending
+                - Starting
+                - Running
+                - Recovering
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+                description: 'The conditions in one word. Default: Pending.'
+              message:
+                type: string
+                description: What is happening, or what is in the way.
+              conditions:
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+                description: Validated, Scheduled, Running, Suspended, Succeeded and Failed.
+                items:
+                  type: object
+                  properties:
+                    type:
+                      enum:
+                      - Validated
+                      - Scheduled
+                      - Running
+                      - Suspended
+                      - Succeeded
+                      - Failed
+                      type: string
+                      description: What the condition is about.
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                      description: Whether it holds.
+                    reason:
+                      type: string
+                      description: Why, in one word. The troubleshooting page has an entry for each.
+                    message:
+                      type: string
+                      description: Why, in full.
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                      description: When `status` last changed.
+                    observedGeneration:
+                      type: integer
+                      description: The generation of the spec that it describes.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  - observedGeneration
+              warnings:
+                type: array
+                description: What deserves a look but does not stop the run.
+                items:
+                  type: string
+              plan:
+                type: object
+                description: What the recipe amounts to.
+                properties:
+                  parameters:
+                    type: integer
+                    description: The model's parameters.
+                  layout:
+                    type: string
+                    description: The parallel sizes, such as `tp8 pp8 vp2 cp4 dp2`.
+              launch:
+                type: object
+                description: The frozen recipe that is in force.
+                properties:
+                  hash:
+                    type: string
+                    description: The hash of the resolved recipe, which ends the name of the ConfigMap that holds
+                      it.
+                  specDigest:
+                    type: string
+                    description: The hash of the spec that it was resolved from.
+              workload:
+                type: object
+                description: What keeps the pods alive.
+                properties:
+                  kind:
+                    type: string
+                    description: JobSet, PyTorchJob or Job.
+                  name:
+                    type: string
+                    description: Its name, which is also its pods' `kubetron.dev/recipe` label.
+              progress:
+                type: object
+                description: How far training has come. It is refreshed every 30 seconds.
+                properties:
+                  step:
+                    type: integer
+                    description: The last step done.
+                  steps:
+                    type: integer
+                    description: Steps in all.
+                  loss:
+                    type: number
+                    description: The training loss at that step.
+                  validationLoss:
+                    type: number
+                    description: The latest validation loss.
+                  tokensPerSecond:
+                    type: number
+                    description: Recent throughput, over all devices.
+                  eta:
+                    format: date-time
+                    type: string
+                    description: When training should end, at the recent pace.
+              progressTime:
+                format: date-time
+                type: string
+                description: When `progress` was last refreshed.
+              checkpoint:
+                type: object
+                description: The newest whole checkpoint.
+                properties:
+                  step:
+                    type: integer
+                    description: The step that it holds.
+                  path:
+                    type: string
+                    description: Its folder, as the trainer sees it.
+                  time:
+                    format: date-time
+                    type: string
+                    description: When it was complete.
+              restarts:
+                type: object
+                description: Faults so far.
+                properties:
+                  count:
+                    type: integer
+                    description: 'How often the workers have been restarted after a fault. Default: 0.'
+                  last:
+                    type: object
+                    description: The latest fault, whether or not a restart followed.
+                    properties:
+                      cause:
+                        enum:
+                        - WorkerError
+                        - WorkerKilled
+                        - PodLost
+                        - Interrupted
+                        - OutOfMemory
+                        - NonFiniteLoss
+                        - BadData
+                        - BadConfiguration
+                        - NoDevice
+                        - StorageError
+                        - FolderMismatch
+                        type: string
+                        description: The kind of fault.
+                      message:
+                        type: string
+                        description: The error.
+                      rank:
+                        type: integer
+                        description: The rank that failed first.
+                      node:
+                        type: string
+                        description: The node that it ran on.
+                      time:
+                        format: date-time
+                        type: string
+                        description: When it happened.
+            description: What the operator has observed.
+        required:
+        - spec
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Step
+      type: integer
+      jsonPath: .status.progress.step
+    - name: Loss
+      type: number
+      jsonPath: .status.progress.loss
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts.count
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Layout
+      type: string
+      jsonPath: .status.plan.layout
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1

@@ -1,0 +1,67 @@
+"""Runs the operator, in a pod or against the current kubeconfig."""
+
+import argparse
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import kopf
+
+from kubetron.controller.api import Api
+from kubetron.controller.cache import Cache
+from kubetron.controller.launches import Launches
+from kubetron.controller.leaders import Leaders
+from kubetron.controller.reconciler import Reconciler
+from kubetron.controller.watches import Watches
+from kubetron.controller.work_queue import WorkQueue
+
+WORKERS = 16
+
+
+async def operate(health_endpoint: str | None) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(WORKERS + 1))
+    async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
+        api, cache, leaders = Api(connections=WORKERS + 1), Cache(), Leaders(session)
+        queue = WorkQueue(Reconciler(api, cache, Launches(api), leaders))
+        watches = Watches(api, cache, queue, leaders)
+        registry, settings = kopf.OperatorRegistry(), _kopf_settings()
+        watches.register(registry, settings)
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+        await (
+            watches.relist()
+        )  # first, or a run whose pods are not yet known would look as if it had lost them
+        background = [tasks.create_task(queue.serve()) for _ in range(WORKERS)]
+        background.append(tasks.create_task(watches.relist_forever()))
+        await kopf.operator(
+            registry=registry,
+            settings=settings,
+            clusterwide=True,
+            standalone=True,
+            liveness_endpoint=health_endpoint,
+        )
+        for task in background:
+            task.cancel()
+
+
+def _kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False  # its log lines are not events worth keeping
+    settings.scanning.disabled = True  # it would need to list every CRD and namespace
+    settings.watching.server_timeout = 300
+    settings.watching.connect_timeout = 30
+    return settings
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m kubetron.controller", description=__doc__)
+    parser.add_argument("--health", default="http://0.0.0.0:8080/healthz", help="where probes ask; '' is off")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for chatty in ("kopf.objects", "aiohttp.access"):  # a line for every watch event and every probe
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    asyncio.run(operate(arguments.health or None))
+
+
+if __name__ == "__main__":
+    main()

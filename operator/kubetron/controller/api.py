@@ -1,0 +1,116 @@
+"""The API server, in plain JSON. The client is synchronous, so calls run in threads."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+import kubernetes.client
+import kubernetes.config
+from kubernetes.client.exceptions import ApiException
+from kubernetes.dynamic import DynamicClient
+
+from kubetron.manifests.kinds import Kind
+from kubetron.recipe.section import Json
+
+TIMEOUT_SECONDS = 30
+PAGE_SIZE = 500
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def is_refusal(self) -> bool:
+        """The server understood, and said no."""
+        return self.status in (400, 403, 404, 413, 422)
+
+
+class Api:
+    def __init__(self, connections: int) -> None:
+        configuration = kubernetes.client.Configuration()
+        try:
+            kubernetes.config.load_incluster_config(configuration)
+        except kubernetes.config.ConfigException:
+            kubernetes.config.load_kube_config(client_configuration=configuration)
+        configuration.connection_pool_maxsize = connections
+        # Paths are known, so no discovery: it caches to a file, and would miss CRDs installed later.
+        self._client = DynamicClient(kubernetes.client.ApiClient(configuration), discoverer=lambda *_: None)
+
+    async def serves(self, kind: Kind) -> bool:
+        listing = await self._get(_group_path(kind))
+        return listing is not None and any(item["name"] == kind.plural for item in listing["resources"])
+
+    async def get(self, kind: Kind, namespace: str | None, name: str) -> Json | None:
+        return await self._get(f"{_path(kind, namespace)}/{name}")
+
+    async def list(self, kind: Kind, namespace: str | None = None, **selectors: str) -> AsyncIterator[Json]:
+        query = selectors | {"limit": str(PAGE_SIZE)}
+        while True:
+            page = await self._request("GET", _path(kind, namespace), None, **query)
+            for item in page["items"]:
+                yield item
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
+
+    async def create(self, body: Json, *, dry_run: bool = False) -> Json:
+        # Strict, or the server would drop a misspelt field of a podTemplate without a word.
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return await self._request("POST", _path(Kind.of(body), body["metadata"]["namespace"]), body, **query)
+
+    async def replace_status(self, body: Json) -> Json:
+        metadata = body["metadata"]
+        return await self._request(
+            "PUT", f"{_path(Kind.of(body), metadata['namespace'])}/{metadata['name']}/status", body
+        )
+
+    async def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
+        """The object stays until all that it owns has gone."""
+        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Foreground"}
+        try:
+            await self._request("DELETE", f"{_path(kind, namespace)}/{name}", options)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+
+    async def _get(self, path: str) -> Json | None:
+        try:
+            return await self._request("GET", path)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
+    async def _request(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
+        try:
+            response: Json = await asyncio.to_thread(
+                self._client.request,
+                method,
+                path,
+                body,
+                query_params=list(query.items()),
+                serializer=lambda _, parsed: parsed,
+                _request_timeout=TIMEOUT_SECONDS,
+            )
+        except ApiException as error:
+            raise ApiError(error.status, _message(error)) from None
+        return response
+
+
+def _group_path(kind: Kind) -> str:
+    return f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}"
+
+
+def _path(kind: Kind, namespace: str | None) -> str:
+    scope = f"/namespaces/{namespace}" if namespace else ""
+    return f"{_group_path(kind)}{scope}/{kind.plural}"
+
+
+def _message(error: ApiException) -> str:
+    try:
+        return str(json.loads(error.body)["message"])
+    except (TypeError, ValueError, KeyError):
+        return str(error.body or error.reason)

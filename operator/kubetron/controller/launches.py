@@ -1,0 +1,119 @@
+"""Freezes launches in the cluster, and starts them."""
+
+from dataclasses import replace
+from http import HTTPStatus
+
+from kubetron.controller.admit import admit, is_unedited, should_launch
+from kubetron.controller.api import Api, ApiError
+from kubetron.controller.observation import Admission
+from kubetron.controller.reasons import Reason, RefusedError
+from kubetron.controller.records import RecipeResource
+from kubetron.manifests import kinds, names
+from kubetron.manifests.render import config_map, render
+from kubetron.manifests.workload import WORKLOAD_TYPES, workload
+from kubetron.recipe.launch import LAUNCH_FILE, Launch
+from kubetron.recipe.runtime import Backend
+from kubetron.recipe.section import Json
+
+
+class Launches:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._frozen: dict[str, Launch] = {}  # by the recipe's UID; their ConfigMaps are immutable
+
+    def forget(self, recipe_uid: str) -> None:
+        self._frozen.pop(recipe_uid, None)
+
+    async def admission(self, resource: RecipeResource) -> Admission:
+        """Checks a new or edited spec, and freezes it if it is to take over."""
+        frozen = await self._load(resource)
+        if frozen and is_unedited(resource, frozen):
+            return Admission(in_force=frozen, wanted=frozen)
+        admission = Admission(in_force=frozen)
+        try:
+            profile = await self._api.get(kinds.PROFILE, None, resource.profile)
+            profile_spec = None if profile is None else profile.get("spec") or {}
+            wanted = admit(resource, frozen, profile_spec, await self._backends(resource))
+            if wanted is frozen or not should_launch(resource, wanted):
+                return replace(admission, wanted=wanted)
+            await self._rehearse(wanted)
+            await self._ensure(config_map(wanted), Reason.REJECTED)
+        except RefusedError as error:
+            return replace(admission, refusal=error.why)
+        return Admission(in_force=wanted, wanted=wanted)
+
+    async def start(self, launch: Launch, *, has_checkpoint: bool) -> None:
+        """Raises RefusedError."""
+        for body in render(launch):
+            # An empty claim in place of a lost one would send the run back to step 0 without a word.
+            if not (has_checkpoint and kinds.Kind.of(body) == kinds.CLAIM):
+                await self._ensure(body, Reason.CREATE_FAILED)
+        namespace = launch.owner.namespace
+        outdated = f"{names.UID_LABEL}={launch.owner.uid},{names.LAUNCH_LABEL}!={launch.hash}"
+        async for item in self._api.list(kinds.CONFIG_MAP, namespace, labelSelector=outdated):
+            await self._api.delete(
+                kinds.CONFIG_MAP, namespace, item["metadata"]["name"], item["metadata"]["uid"]
+            )
+
+    async def _load(self, resource: RecipeResource) -> Launch | None:
+        owner, reference = resource.owner, resource.status.launch
+        if reference is None:
+            return None
+        known = self._frozen.get(owner.uid)
+        if known and known.hash == reference.hash:
+            return known
+        stored = await self._api.get(
+            kinds.CONFIG_MAP, owner.namespace, names.config_map_name(owner, reference.hash)
+        )
+        if stored is None:
+            return None
+        launch = Launch.parse(stored["data"][LAUNCH_FILE])
+        if launch.owner != owner:  # anyone in the namespace can write a ConfigMap
+            return None
+        self._frozen[owner.uid] = launch
+        return launch
+
+    async def _backends(self, resource: RecipeResource) -> list[Backend]:
+        """A run keeps the kind of workload that it started with."""
+        if started := resource.status.workload:
+            return [backend for backend, chosen in WORKLOAD_TYPES.items() if chosen.kind.name == started.kind]
+        return [backend for backend, chosen in WORKLOAD_TYPES.items() if await self._api.serves(chosen.kind)]
+
+    async def _rehearse(self, launch: Launch) -> None:
+        """A dry run, before a good launch is stopped for a bad one.
+
+        Always as a Job too: the other kinds accept pod templates from which no pod can be made.
+        """
+        for backend in dict.fromkeys(["job", launch.backend]):
+            body = workload(launch.model_copy(update={"backend": backend}))
+            body["metadata"]["name"] = f"rehearsal-{launch.hash}"
+            try:
+                await self._api.create(body, dry_run=True)
+            except ApiError as error:
+                if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
+                    message = f"the API server refuses the pods; check spec.podTemplate and spec.env: {error}"
+                    raise RefusedError(Reason.REJECTED, message) from None
+                if not error.is_refusal:  # a quota, say, is for the real attempt to report
+                    raise
+
+    async def _ensure(self, body: Json, reason: Reason) -> None:
+        kind, metadata = kinds.Kind.of(body), body["metadata"]
+        # Asked first, because a quota that is used up refuses even to say that the object exists.
+        existing = await self._api.get(kind, metadata["namespace"], metadata["name"])
+        if existing is None:
+            try:
+                await self._api.create(body)
+            except ApiError as error:
+                if not error.is_refusal:
+                    raise
+                raise RefusedError(reason, f"cannot create {kind.name} {metadata['name']}: {error}") from None
+        elif kind != kinds.CLAIM and _recipe_uid(existing) != _recipe_uid(body):
+            message = (
+                f"{kind.name} {metadata['name']} belongs to something else; delete it, or rename the recipe"
+            )
+            raise RefusedError(Reason.NAME_IN_USE, message)
+
+
+def _recipe_uid(body: Json) -> str | None:
+    uid: str | None = body["metadata"].get("labels", {}).get(names.UID_LABEL)
+    return uid
