@@ -1,0 +1,37 @@
+"""The launcher's command line."""
+
+import argparse
+import asyncio
+import logging
+import os
+import sys
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kubetron import __version__
+from kubetron.recipe.launch import Launch
+from kubetron_trainer.launcher.launch import launch
+from kubetron_trainer.launcher.seat import Seat
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m kubetron_trainer.launcher")
+    parser.add_argument(
+        "launch", type=Path, help="a frozen recipe, as the operator or `kubetron run` writes it"
+    )
+    parser.add_argument("--output", type=Path, help="run every rank on this machine, in this folder")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="kubetron: %(message)s")
+    try:
+        frozen = Launch.parse(arguments.launch.read_text(encoding="utf-8"))
+    except ValidationError as error:
+        fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
+        sys.exit(
+            f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator"
+        )
+    if arguments.output:
+        return asyncio.run(launch(Seat.alone(frozen, arguments.output)))
+    seat = Seat.in_pod(frozen)
+    os.environ.setdefault("HF_HOME", str(seat.folder / "cache" / "huggingface"))  # a restart needs no hub
+    return asyncio.run(launch(seat))
