@@ -1,0 +1,1 @@
+"""The `kubetron` command. Each command imports what it needs when it runs, so that help starts at once."""

@@ -1,0 +1,144 @@
+"""The commands and their options."""
+
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kubetron import __version__
+from kubetron.cli.errors import UsageError
+
+app = typer.Typer(
+    help="Train Megatron models from one short YAML file.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+class BackendChoice(StrEnum):
+    AUTO = "auto"
+    JOBSET = "jobset"
+    PYTORCHJOB = "pytorchjob"
+    JOB = "job"
+
+
+FILE_HELP = "A TrainingRecipe, perhaps beside its TrainingProfile; - is standard input."
+File = Annotated[str, typer.Argument(metavar="FILE", help=FILE_HELP)]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="PATH=VALUE", help="Override a field of the spec.")
+]
+Output = Annotated[Format, typer.Option("--output", "-o", help="How to print it.")]
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def presets(output: Output = Format.TABLE) -> None:
+    """List the ready-made recipes."""
+    from rich.console import Console
+
+    from kubetron.cli.tables import presets_table
+    from kubetron.planning.catalog import describe_presets
+
+    if output is Format.JSON:
+        print(json.dumps(describe_presets(), indent=2))
+    else:
+        Console().print(presets_table(describe_presets()))
+
+
+@app.command()
+def validate(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help=FILE_HELP)],
+    overrides: Overrides = None,
+) -> None:
+    """Make the operator's checks, with no cluster."""
+    from kubetron.cli.files import read
+    from kubetron.cli.launches import check_all
+
+    documents = read(files, overrides or [])
+    for name in [launch.owner.name for launch in check_all(documents)] or documents.profiles:
+        print(f"{name} is valid")
+
+
+@app.command()
+def plan(file: File, overrides: Overrides = None, output: Output = Format.TABLE) -> None:
+    """Show what a recipe amounts to, without running it."""
+    from rich.console import Console
+
+    from kubetron.cli.launches import check_one
+    from kubetron.cli.tables import plan_view
+    from kubetron.planning.plan import make_plan
+
+    launch = check_one(file, overrides or [])
+    planned = make_plan(launch.recipe)
+    if output is Format.JSON:
+        print(
+            json.dumps(
+                planned.to_json() | {"warnings": launch.warnings, "spec": launch.recipe.to_json()}, indent=2
+            )
+        )
+    else:
+        Console().print(plan_view(launch, planned))
+
+
+@app.command()
+def render(
+    file: File,
+    overrides: Overrides = None,
+    backend: Annotated[
+        BackendChoice | None,
+        typer.Option(help="The kind of workload. With no cluster to ask, auto is jobset."),
+    ] = None,
+) -> None:
+    """Print, as YAML, the objects that the operator would make."""
+    from kubetron.cli.launches import check_one
+    from kubetron.manifests.render import render as render_launch
+    from kubetron.recipe import yaml_io
+
+    chosen = [f"scheduling.backend={backend}"] if backend else []
+    print(yaml_io.dump_all(render_launch(check_one(file, [*(overrides or []), *chosen]))), end="")
+
+
+@app.command()
+def run(
+    file: File,
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="The run's folder. A run that is there goes on.")
+    ],
+    overrides: Overrides = None,
+) -> None:
+    """Train on this machine, with no Kubernetes. Ctrl-C saves and stops."""
+    from kubetron.cli import local
+    from kubetron.cli.launches import check_one
+
+    local.run(check_one(file, overrides or [], local.history_in(output)), output)
+
+
+def main() -> None:
+    try:
+        app()
+    except UsageError as error:
+        sys.exit(str(error))

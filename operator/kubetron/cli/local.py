@@ -1,0 +1,100 @@
+"""`kubetron run`: the pods' launcher, on this machine."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+from uuid import uuid4
+
+import yaml
+
+from kubetron.cli.errors import UsageError
+from kubetron.manifests.environment import default_variables
+from kubetron.planning.parameters import total_parameters
+from kubetron.planning.storage import GIB
+from kubetron.recipe import yaml_io
+from kubetron.recipe.follow import NO_HISTORY, History
+from kubetron.recipe.launch import Launch
+from kubetron.recipe.spec import Recipe
+
+TRAINING_BYTES_PER_PARAMETER = 16  # weights, gradients and Adam's moments, before any activation
+WORKER_BYTES = 100 * 2**20
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def history_in(folder: Path) -> History:
+    """So that raising `steps` keeps the decay schedule, as it does in a cluster."""
+    try:
+        (stored,) = yaml_io.load_all((folder / "recipe.yaml").read_bytes())
+        has_trained = any((folder / "checkpoints").iterdir())
+        return (
+            History(decay_steps=int(stored["spec"]["schedule"]["decaySteps"])) if has_trained else NO_HISTORY
+        )
+    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError):  # the launcher judges the folder
+        return NO_HISTORY
+
+
+def run(launch: Launch, folder: Path) -> NoReturn:
+    """Becomes the launcher, so that signals and the exit code are its own."""
+    recipe = launch.recipe
+    variables = _variables(recipe)
+    if missing := [name for name in ("torch", "megatron") if find_spec(name) is None]:
+        raise UsageError(f"training needs {' and '.join(missing)}; install Kubetron with its [trainer] extra")
+    if recipe.resources.on_gpu:
+        _require_gpus(recipe, variables)
+    else:
+        _require_memory(recipe)
+    # A new UID each time, so that an earlier result in the folder is not taken for this run's.
+    launch = launch.model_copy(update={"owner": launch.owner.model_copy(update={"uid": str(uuid4())})})
+    with tempfile.TemporaryFile() as frozen:
+        frozen.write(launch.serialize().encode())
+        frozen.seek(0)
+        os.set_inheritable(frozen.fileno(), True)
+        arguments = [
+            "-P",
+            "-m",
+            "kubetron_trainer.launcher",
+            f"/dev/fd/{frozen.fileno()}",
+            f"--output={folder}",
+        ]
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # until it has handlers
+        os.execve(sys.executable, [sys.executable, *arguments], variables)
+
+
+def _variables(recipe: Recipe) -> dict[str, str]:
+    for variable in recipe.env:
+        if variable.value_from is not None and variable.name not in os.environ:
+            raise UsageError(
+                f"spec.env: {variable.name} has a valueFrom, which needs a cluster; export it here"
+            )
+    written = {variable.name: variable.value or "" for variable in recipe.env if variable.value_from is None}
+    one_machine = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+    return default_variables(recipe) | one_machine | dict(os.environ) | written
+
+
+def _require_gpus(recipe: Recipe, variables: dict[str, str]) -> None:
+    count = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    answer = subprocess.run(count, env=variables, capture_output=True, text=True, check=False)
+    if answer.returncode:
+        raise UsageError(f"torch does not import; reinstall it:\n{answer.stderr.strip()}")
+    present, resources = int(answer.stdout.split()[-1]), recipe.resources
+    if present < resources.devices:
+        raise UsageError(
+            f"spec.resources: {resources.nodes} x {resources.devices_per_node} = {resources.devices} GPUs are"
+            f" asked for, and this machine has {present}; ask for fewer, or set resources.device to cpu"
+        )
+
+
+def _require_memory(recipe: Recipe) -> None:
+    needed = total_parameters(recipe) * TRAINING_BYTES_PER_PARAMETER + recipe.resources.devices * WORKER_BYTES
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise UsageError(
+            f"spec.model: {total_parameters(recipe):,} parameters on {recipe.resources.devices} workers"
+            f" need at least {needed / GIB:,.0f} GiB, and this machine has {present / GIB:,.0f};"
+            " shrink it for the CPU"
+        )

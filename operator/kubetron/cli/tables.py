@@ -1,0 +1,60 @@
+"""What `presets` and `plan` show a person."""
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from kubetron.planning.plan import Plan, Stage
+from kubetron.planning.storage import GIB
+from kubetron.recipe.launch import Launch
+from kubetron.recipe.section import Json
+
+
+def short(count: float) -> str:
+    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if count >= size:
+            return f"{count / size:.4g}{letter}"
+    return f"{count:g}"
+
+
+def presets_table(presets: list[Json]) -> Table:
+    table = _table("Name", "Parameters", "Nodes", "Layout", "Description")
+    for preset in presets:
+        nodes = f"{preset['nodes']} x {preset['devicesPerNode']}"
+        table.add_row(
+            preset["name"], short(preset["parameters"]), nodes, preset["layout"], preset["description"]
+        )
+    return table
+
+
+def plan_view(launch: Launch, plan: Plan) -> RenderableType:
+    recipe = launch.recipe
+    model, resources, training = recipe.model, recipe.resources, recipe.training
+    facts = {
+        "Recipe": launch.owner.name + (f", from {recipe.preset}" if recipe.preset else ""),
+        "Model": f"{plan.parameters:,} parameters, {model.layers} layers of width {model.hidden_size}",
+        "Devices": f"{resources.nodes} x {resources.devices_per_node} = {plan.devices} {resources.device}",
+        "Layout": plan.layout,
+        "Step": f"{plan.microbatches} microbatches x {training.micro_batch_size} x dp{plan.data_parallel}"
+        f" = {training.global_batch_size} sequences, {short(plan.tokens_per_step)} tokens",
+        "Run": f"{training.steps:,} steps, {short(plan.tokens)} tokens of {recipe.data.format} data",
+        "Checkpoint": f"{plan.checkpoint_bytes / GIB:,.2f} GiB",
+    }
+    summary = Table.grid(padding=(0, 2))
+    for name, fact in facts.items():
+        summary.add_row(Text(name, "bold"), Text(fact))
+    stages = _table("Pipeline rank", "Holds", "Parameters on a device")
+    for rank, stage in enumerate(plan.stages):
+        stages.add_row(str(rank), _contents(stage), f"{stage.parameters:,}")
+    return Group(summary, "", stages)
+
+
+def _contents(stage: Stage) -> str:
+    layers = f"{' + '.join(map(str, stage.layers))} layers"
+    return ", ".join(["embedding"] * stage.embedding + [layers] + ["loss"] * stage.loss)
+
+
+def _table(*columns: str) -> Table:
+    table = Table(*columns, box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
+    return table
