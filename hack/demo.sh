@@ -43,6 +43,7 @@ follow() {
   while ((SECONDS - started < PATIENCE_SECONDS)); do
     state=$(recipe_field '{.status.phase},{.status.progress.step},{.status.progress.loss},{.status.restarts.count}')
     IFS=, read -r phase step loss restarts <<<"$state"
+    loss=${loss:0:6}
     if [[ $phase && $state != "$shown" ]]; then
       row "$phase" "${step:--}" "${loss:--}" "${restarts:-0}" "$((SECONDS - started))s"
       shown=$state
