@@ -166,3 +166,14 @@ def _answer(pipe, function, args):
     except BaseException:
         pipe.send(((None, traceback.format_exc()), None))
     pipe.recv()  # stays, with its connections open, until it is killed
+
+
+def difference(one, other):
+    """The largest gap between two runs' losses, validation losses and gradient norms."""
+    assert one.column("step") == other.column("step")
+    return max(
+        abs(ours[name] - theirs[name])
+        for ours, theirs in zip(one.metrics, other.metrics, strict=True)
+        for name in ("loss", "gradNorm", "validationLoss")
+        if name in ours and name in theirs
+    )

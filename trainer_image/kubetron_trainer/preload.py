@@ -3,6 +3,7 @@
 Nothing here may start a thread: a fork would copy its locks without it.
 """
 
+import os
 from importlib import import_module
 
 from kubetron_trainer import quiet
@@ -15,9 +16,11 @@ SLOW_IMPORTS = (
     "torch._dynamo",
     "torch.distributed.checkpoint",
     "torch.utils.tensorboard",
-    "megatron.core.transformer.multi_token_prediction",
+    "megatron.core.dist_checkpointing.strategies.filesystem_async",
+    "megatron.core.models.mimo",
 )
 
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or importing numpy starts a pool
 quiet.hide_noise()
 stay_on_cpu()
 for name in SLOW_IMPORTS:

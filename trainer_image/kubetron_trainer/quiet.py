@@ -7,6 +7,9 @@ WARNINGS = (
     # The trainer warns once of a missing Transformer Engine, where it matters.
     r"Transformer Engine and Apex are not installed",
     r"Apex is not installed",
+    # Megatron, on its own defaults and imports.
+    r"full scope is deprecated",
+    r"MimoModelConfig is experimental",
     # torch, on the way that Megatron calls it.
     r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated",
     r"barrier\(\): using the device under current context",

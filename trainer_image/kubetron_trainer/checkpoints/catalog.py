@@ -81,7 +81,7 @@ def read(path: Path) -> Checkpoint | None:
         if fields["formatVersion"] > FORMAT_VERSION:
             raise TrainingError(
                 Cause.FOLDER_MISMATCH,
-                f"{path} has format {fields['formatVersion']}, and this trainer reads up to {FORMAT_VERSION}; "
+                f"{path} has format {fields['formatVersion']}, and this trainer reads {FORMAT_VERSION}; "
                 "set `image` to the release that wrote it, or a later one",
             )
         marker = Marker.model_validate(fields)

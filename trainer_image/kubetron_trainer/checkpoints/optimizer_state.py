@@ -50,7 +50,7 @@ def _parts(optimizer: ChainedOptimizer) -> list[MegatronOptimizer]:
 
 
 def _held(part: MegatronOptimizer) -> Iterator[tuple[Tensor, Tensor, int]]:
-    """Each parameter, the fp32 values that Adam updates on this rank, and where in the parameter they start."""
+    """Each parameter, the fp32 values of it that Adam updates on this rank, and where in it they start."""
     groups = part.optimizer.param_groups
     if isinstance(part, DistributedOptimizer):
         for parameter, (group, place) in part.model_param_group_index_map.items():

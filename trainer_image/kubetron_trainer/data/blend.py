@@ -1,4 +1,4 @@
-"""Mixes streams by weight, in Megatron's even pattern, repeated so that it needs no index of the whole run."""
+"""Mixes streams by weight. Megatron's even pattern is repeated, so that the whole run needs no index."""
 
 from collections.abc import Sequence
 

@@ -3,15 +3,17 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from hashlib import sha256
+from hashlib import file_digest, sha256
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from kubetron.recipe.data import Source
+from kubetron.report import Cause
 from kubetron_trainer import files, generations, storage
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.assignment import Assignment, TrainingError
 from kubetron_trainer.data.readers import Passage, list_files, read_passages
 from kubetron_trainer.data.samples import bad_data
 from kubetron_trainer.data.tokenizers import Tokenizer, load_tokenizer
@@ -19,6 +21,12 @@ from kubetron_trainer.data.tokenizers import Tokenizer, load_tokenizer
 FOLDER = "data"
 FORMAT_VERSION = 1  # part of each key: raise it when the same text would give other files
 BATCH_CHARACTERS = 1 << 21
+
+
+class Corpus(NamedTuple):
+    dataset: IndexedDataset
+    digest: str
+    """Of the tokens. Unlike the key, it stays the same when the files are only touched or moved."""
 
 
 def tokenize_sources(assignment: Assignment) -> list[str]:
@@ -43,9 +51,17 @@ def tokenize_sources(assignment: Assignment) -> list[str]:
     return keys
 
 
-def path_prefix(run_folder: Path, key: str) -> str:
-    """What Megatron adds `.bin` and `.idx` to."""
-    return str(run_folder / FOLDER / key / "tokens")
+def open_corpus(run_folder: Path, key: str) -> Corpus:
+    folder = run_folder / FOLDER / key
+    try:
+        digest = (folder / "tokens.sha256").read_text(encoding="ascii")
+        return Corpus(IndexedDataset(str(folder / "tokens")), digest)
+    except (OSError, AssertionError, ValueError) as error:
+        raise TrainingError(
+            Cause.STORAGE_ERROR,
+            f"cannot read the tokens in {folder} ({error}); check that all nodes share `storage`, "
+            "or delete that folder to have it made again",
+        ) from error
 
 
 def _open(source: Source, index: int, text_field: str) -> tuple[object, Iterable[Passage]]:
@@ -77,6 +93,8 @@ def _write(passages: Iterable[Passage], tokenizer: Tokenizer, folder: Path) -> N
             ended = [*tokens, tokenizer.end_of_document] if passage.ends_document else tokens
             builder.add_document(ended, [len(ended)])
     builder.finalize(str(folder / "tokens.idx"))
+    with (folder / "tokens.bin").open("rb") as written:
+        (folder / "tokens.sha256").write_text(file_digest(written, sha256).hexdigest(), encoding="ascii")
     for path in (*folder.iterdir(), folder):
         files.sync(path)
 

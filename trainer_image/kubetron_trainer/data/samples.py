@@ -1,12 +1,13 @@
 """What every data format provides."""
 
 from dataclasses import dataclass
-from typing import Protocol
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Protocol
 
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 type Sample = dict[str, Tensor]
 """`tokens`, `labels` and `loss_mask`, each as long as a sequence."""

@@ -8,7 +8,7 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.data.blend import Blend
-from kubetron_trainer.data.corpus import path_prefix
+from kubetron_trainer.data.corpus import open_corpus
 from kubetron_trainer.data.epochs import Epochs, TokenRange
 from kubetron_trainer.data.samples import Samples, Splits, bad_data
 
@@ -18,9 +18,10 @@ SPLITS = ("training", "validation")
 def text_splits(recipe: Recipe, run_folder: Path, keys: list[str]) -> Splits:
     """`keys` is what `tokenize_sources` returned."""
     data, training = recipe.data, recipe.training
-    datasets = [IndexedDataset(path_prefix(run_folder, key)) for key in keys]
-    weights = [source.weight for source in data.sources]
-    order = repr((keys, weights, _shares(recipe, "training"), training.seed, training.sequence_length))
+    corpora = [open_corpus(run_folder, key) for key in keys]
+    datasets = [corpus.dataset for corpus in corpora]
+    mix = [(corpus.digest, source.weight) for corpus, source in zip(corpora, data.sources, strict=True)]
+    order = repr((mix, _shares(recipe, "training"), training.seed, training.sequence_length))
     return Splits(
         train=_blend(recipe, datasets, "training"),
         validation=_blend(recipe, datasets, "validation") if recipe.evaluation.every_steps else None,

@@ -15,6 +15,7 @@ from kubetron_trainer.kernels.transformer_engine import TransformerEngineKernels
 
 class Kernels(Protocol):
     name: str
+    cannot_recompute: frozenset[str]
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         """Fields of Megatron's TransformerConfig."""
@@ -38,5 +39,10 @@ def choose_kernels(recipe: Recipe, warn: Callable[[str], None]) -> Kernels:
         warn(
             "the image has no Transformer Engine, so the slower torch kernels are used; "
             "use an image that has it, or set training.kernels: torch"
+        )
+    if dropped := TorchKernels.cannot_recompute.intersection(recipe.training.recompute.modules or ()):
+        warn(
+            f"the torch kernels cannot recompute {', '.join(sorted(dropped))}, so its activations are kept; "
+            "remove it from training.recompute.modules, or use Transformer Engine"
         )
     return TorchKernels()

@@ -72,7 +72,7 @@ def _share_the_generator() -> None:
             get_rng_state=lambda device=None: torch.get_rng_state(),
             set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         )
-    once_cuda_starts = torch.cuda._lazy_call
+    once_cuda_starts: Callable[..., None] = torch.cuda._lazy_call
 
     def call(function: Callable[[], None], **kwargs: Any) -> None:
         """Megatron restores RNG states through this, and CUDA never starts."""

@@ -33,7 +33,7 @@ def claim_device(assignment: Assignment) -> "torch.device":
         )
         raise TrainingError(
             Cause.NO_DEVICE,
-            f"resources asks for {resources.devices_per_node} GPU(s) on each node, and torch finds {found}; {fix}",
+            f"resources asks for {resources.devices_per_node} GPU(s) a node, and torch finds {found}; {fix}",
         )
     torch.cuda.set_device(assignment.local_rank)
     return torch.device("cuda", assignment.local_rank)

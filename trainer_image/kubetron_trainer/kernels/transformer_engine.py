@@ -13,6 +13,7 @@ from kubetron.recipe.spec import Recipe
 
 class TransformerEngineKernels:
     name = "transformerEngine"
+    cannot_recompute: frozenset[str] = frozenset()
 
     @staticmethod
     def is_installed() -> bool:

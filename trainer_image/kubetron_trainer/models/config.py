@@ -23,7 +23,7 @@ def transformer_config(recipe: Recipe, kernels: Kernels) -> TransformerConfig:
             **_architecture(recipe.model),
             **_precision(recipe),
             **_parallelism(recipe),
-            **_recompute(recipe.training.recompute),
+            **_recompute(recipe.training.recompute, kernels),
             **kernels.settings(recipe),
             calculate_per_token_loss=True,
             perform_initialization=False,  # Megatron's draws depend on the layout: see initialize.py
@@ -75,12 +75,13 @@ def _parallelism(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _recompute(recompute: Recompute) -> dict[str, Any]:
+def _recompute(recompute: Recompute, kernels: Kernels) -> dict[str, Any]:
     match recompute.granularity:
         case "none":
             return {}
         case "selective":
-            return {"recompute_granularity": "selective", "recompute_modules": recompute.modules}
+            modules = [name for name in recompute.modules or () if name not in kernels.cannot_recompute]
+            return {"recompute_granularity": "selective", "recompute_modules": modules}
         case "full":
             return {
                 "recompute_granularity": "full",

@@ -56,7 +56,7 @@ def _prepare(
         resume.load(checkpoint, engine.chunks, engine.optimizer)
         if checkpoint.marker.position.data_order != splits.order:
             warn(
-                f"the data, training.seed or training.sequenceLength has changed since step {checkpoint.step}; "
+                f"the data, training.seed or training.sequenceLength changed after step {checkpoint.step}; "
                 f"training goes on at sample {checkpoint.marker.position.samples} of the new order, "
                 "so some text may be repeated or passed over"
             )

@@ -10,6 +10,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from torch.distributed.rendezvous import rendezvous
 
 from kubetron.parallelism.grid import Grid
 from kubetron_trainer.assignment import Assignment
@@ -39,7 +40,7 @@ class World:
         self.is_rank_0 = assignment.rank == 0
         self._decisions = count()
         timeout = timedelta(minutes=COLLECTIVE_MINUTES)
-        self._store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        self._store, rank, size = next(rendezvous("env://", timeout=timeout))
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=timeout)
         make_groups(Grid.of(assignment.recipe))
@@ -49,7 +50,7 @@ class World:
         key = f"kubetron/decision/{next(self._decisions)}"
         if self.is_rank_0:
             decision = decide()
-            self._store.set(key, pickle.dumps(decision))  # type: ignore[arg-type]  # it takes bytes too
+            self._store.set(key, pickle.dumps(decision))
             return decision
         self._store.wait([key], RANK_0_PATIENCE)
         return cast(T, pickle.loads(self._store.get(key)))

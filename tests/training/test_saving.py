@@ -1,0 +1,173 @@
+import os
+import resource
+import signal
+import time
+
+import psutil
+import pytest
+
+from kubetron.report import Cause, SavedCheckpoint
+from kubetron_trainer import generations
+from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.worker import train
+from tests.training.harness import RankError, read_metrics, run
+
+EVERY_STEP = {"checkpoint": {"everySteps": 1}}
+KEEP_ALL = {"checkpoint": {"keepLast": "all"}}
+HALF = {"training": {"steps": 2}}
+
+
+def saved(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def names(*steps, generation=1):
+    return [f"step-{step:08d}-gen-{generation}" for step in steps]
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+def test_each_save_is_told_and_only_the_last_are_kept(is_async, tmp_path):
+    finished = run(tmp_path, EVERY_STEP, {"checkpoint": {"async": is_async}})
+    assert [news.step for news in finished.told(SavedCheckpoint)] == [1, 2, 3, 4]
+    assert saved(tmp_path) == names(3, 4)
+
+
+def hurry_rank_1s_clock(assignment):
+    from kubetron_trainer.checkpoints.saver import Saver
+
+    if assignment.rank == 1:
+        Saver.is_overdue = True
+
+
+def test_all_ranks_save_when_the_clock_of_one_says_so(tmp_path):
+    run(tmp_path, HALF, KEEP_ALL, ranks=2, before=hurry_rank_1s_clock)
+    assert saved(tmp_path) == names(1, 2)
+
+
+@pytest.mark.parametrize(("minutes", "steps"), [(1e-6, [1, 2]), (0, [2])])
+def test_every_minutes_saves_by_the_clock_unless_it_is_off(minutes, steps, tmp_path):
+    run(tmp_path, HALF, {"checkpoint": {"everyMinutes": minutes}})
+    assert saved(tmp_path) == names(*steps)
+
+
+def write_slowly(assignment):
+    from kubetron_trainer.checkpoints.writer import Writer
+
+    write = Writer._write
+
+    def after_a_wait(*args):
+        time.sleep(1.5)
+        write(*args)
+
+    Writer._write = after_a_wait
+
+
+def test_a_save_holds_its_own_step_though_training_goes_on_beside_it(baseline, tmp_path):
+    slow = run(tmp_path, {"checkpoint": {"everySteps": 2}}, stop={0: 3}, before=write_slowly)
+    news = slow.links[0].news
+    assert news.index(slow.told(SavedCheckpoint)[0]) > news.index(slow.told()[3])
+    assert saved(tmp_path) == names(2, 3)
+    (catalog.newest(tmp_path).path / catalog.MARKER).unlink()
+    resumed = run(tmp_path)
+    assert resumed.told(SavedCheckpoint)[0].step == 2
+    assert resumed.metrics == baseline().metrics
+    assert saved(tmp_path) == names(2) + names(4, generation=2)
+
+
+def train_under_sigterm(assignment, link):
+    """Returns the processes that saving has started."""
+    from kubetron_trainer.checkpoints.writer import Writer
+
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(link, "stop_from_poll", 0))
+    write = Writer._write
+
+    def after_a_signal(*args):
+        os.killpg(os.getpid(), signal.SIGTERM)
+        time.sleep(0.2)
+        write(*args)
+
+    Writer._write = after_a_signal
+    return train(assignment, link), len(psutil.Process().children())
+
+
+def test_a_save_survives_sigterm_to_the_workers_group_and_starts_no_process(tmp_path):
+    stopped = run(tmp_path, EVERY_STEP, {"training": {"steps": 100}}, work=train_under_sigterm)
+    assert stopped.results == [(False, 0)]
+    assert catalog.newest(tmp_path).step == stopped.column("step")[-1]
+
+
+def test_a_truncated_shard_sends_the_run_back_to_the_checkpoint_before(baseline, tmp_path):
+    run(tmp_path, EVERY_STEP, {"training": {"steps": 3}})
+    (shard,) = catalog.newest(tmp_path).path.glob("*.distcp")
+    os.truncate(shard, shard.stat().st_size - 1)
+    resumed = run(tmp_path)
+    assert resumed.told(SavedCheckpoint)[0].step == 2
+    assert str(shard) in resumed.links[0].warnings[0]
+    assert resumed.metrics == baseline().metrics
+    assert saved(tmp_path) == names(2) + names(4, generation=2)
+
+
+def test_a_shard_of_the_right_size_that_cannot_be_read_is_an_error(tmp_path):
+    run(tmp_path, HALF)
+    (shard,) = catalog.newest(tmp_path).path.glob("*.distcp")
+    shard.write_bytes(bytes(shard.stat().st_size))
+    with pytest.raises(RankError, match=f"cannot load {shard.parent}") as failure:
+        run(tmp_path)
+    assert failure.value.cause == Cause.STORAGE_ERROR
+
+
+def limit_rank_1s_files(assignment):
+    if assignment.rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+def test_a_failed_write_is_told_by_its_own_rank_and_spares_the_last_good_checkpoint(tmp_path):
+    run(tmp_path, HALF)
+    with pytest.raises(RankError, match=r"cannot write .*step-00000004") as failure:
+        run(tmp_path, {"checkpoint": {"keepLast": 1}}, ranks=2, before=limit_rank_1s_files)
+    assert (failure.value.rank, failure.value.cause) == (1, Cause.STORAGE_ERROR)
+    assert catalog.newest(tmp_path).step == 2
+
+
+def be_replaced_while_writing(assignment):
+    from kubetron_trainer.checkpoints.writer import Writer
+
+    write = Writer._write
+
+    def then_be_replaced(*args):
+        write(*args)
+        generations.claim_first(assignment.folder)
+
+    Writer._write = then_be_replaced
+
+
+def test_a_writer_that_was_replaced_neither_commits_nor_prunes(tmp_path):
+    run(tmp_path, HALF)
+    with pytest.raises(RankError, match="SupersededError"):
+        run(tmp_path, {"checkpoint": {"keepLast": 1}}, before=be_replaced_while_writing)
+    assert catalog.newest(tmp_path).step == 2
+
+
+def spoil_step_3(assignment):
+    """One gradient overflows on the last rank, while the loss stays finite."""
+    from kubetron_trainer.training.engine import Engine
+
+    write_slowly(assignment)
+    step_once = Engine.train
+
+    def spoiled(engine, step, batch):
+        if step == 3 and assignment.rank == assignment.world_size - 1:
+            engine.chunks[0].module.decoder.final_layernorm.weight.register_hook(lambda grad: grad / 0)
+        return step_once(engine, step, batch)
+
+    Engine.train = spoiled
+
+
+def test_a_step_that_is_not_finite_is_neither_logged_nor_saved_but_the_save_before_it_is(tmp_path):
+    with pytest.raises(RankError, match=r"step 3 is not finite; lower optimizer\.lr") as failure:
+        run(tmp_path, {"checkpoint": {"everySteps": 2}}, ranks=2, before=spoil_step_3)
+    assert failure.value.cause == Cause.NON_FINITE_LOSS
+    assert [line["step"] for line in read_metrics(tmp_path)] == [1, 2]
+    assert saved(tmp_path) == names(2)
+    assert catalog.newest(tmp_path).step == 2
