@@ -3,8 +3,10 @@
 PyYAML alone reads `1e-4` as text, and writes the text `25921e05` bare, which kubectl reads as a number.
 """
 
+import json
 import re
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -64,7 +66,22 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def load_all(source: str | bytes) -> list[Any]:
     """Every document that is not empty. Bytes may be UTF-8 or UTF-16. Raises yaml.YAMLError."""
-    return [document for document in yaml.load_all(source, _Loader) if document is not None]
+    with suppress(ValueError):  # JSON may be indented with tabs, and YAML may not
+        source = json.dumps(json.loads(source, object_pairs_hook=_unique), ensure_ascii=False)
+    documents = [document for document in yaml.load_all(source, _Loader) if document is not None]
+    try:
+        json.dumps(documents)
+    except (TypeError, ValueError):
+        raise yaml.MarkedYAMLError(
+            problem="a value refers to itself, or has a type that JSON lacks"
+        ) from None
+    return documents
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError  # the YAML reader says where
+    return mapping
 
 
 def dump_all(documents: Iterable[Any]) -> str:

@@ -3,13 +3,11 @@
 import logging
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 from kubetron.report import Outcome, Report
 from kubetron_trainer.launcher.protocol import End
 from kubetron_trainer.launcher.seat import Seat
 
-TERMINATION_LOG = Path("/dev/termination-log")
 MAX_TERMINATION_BYTES = 4096  # the kubelet cuts what is longer
 INTERRUPTED = 128 + signal.SIGTERM
 
@@ -22,7 +20,7 @@ def conclude(seat: Seat, end: End | None, latest: Report | None) -> int:
     logger.info("%s", _summary(report))
     if seat.is_pod and report:
         with suppress(OSError):
-            TERMINATION_LOG.write_bytes(termination_message(report))
+            seat.termination_log.write_bytes(termination_message(report))
     if end is None:
         return INTERRUPTED
     is_clean = end.is_stored if seat.is_pod else end.report.outcome is Outcome.SUCCEEDED

@@ -24,6 +24,7 @@ class Seat:
     leader_port: int
     """0 lets a leader that is the only member take any."""
     is_pod: bool
+    termination_log: Path = Path("/dev/termination-log")
     training_module: str = TRAINING_MODULE
 
     @classmethod

@@ -1,0 +1,77 @@
+"""The CRDs and the rendered objects, as a real API server sees them."""
+
+import json
+
+import pytest
+
+from kubetron.manifests.render import render
+from kubetron.recipe import yaml_io
+from kubetron.recipe.launch import Owner
+from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, kubectl
+from tests.support.recipes import ROOT, launch_of, recipe_of, resource, tiny
+
+
+def test_crds_pass_a_plain_apply(chart):
+    applied = kubectl("apply", "--dry-run=server", "-f", ROOT / "crds").stdout
+    assert len(applied.splitlines()) == 2
+
+
+def test_kubectl_explains_a_field(chart):
+    assert "Ranks that share each sequence" in kubectl("explain", "ktr.spec.parallelism.context").stdout
+
+
+def test_the_api_server_fills_in_nothing_over_a_preset(namespace):
+    spec = {"preset": "llama3_8b", "suspend": True, "training": {"steps": 5000}}
+    assert namespace.submit(spec).body["spec"] == spec
+
+
+def test_a_resolved_recipe_survives_the_api_server_whole(namespace):
+    spec = recipe_of({"preset": "llama31_405b", "checkpoint": {"keepLast": "all"}}).to_json() | {
+        "suspend": True
+    }
+    assert namespace.submit(spec).body["spec"] == spec
+
+
+def test_a_misspelt_field_is_refused_by_apply(namespace):
+    refused = namespace.kubectl("apply", "-f", "-", stdin=resource(tiny(trainning={})), check=False)
+    assert 'unknown field "spec.trainning"' in refused.stderr
+
+
+SCALARS = "1e-4 1E3 1_000_000 0x10 017 0o17 08 1. .5 +1 no y Off ~ 25921e05 1:30 2026-01-01 1.2.3 = 0b11"
+
+
+@pytest.mark.parametrize("scalar", SCALARS.split())
+def test_a_scalar_means_the_same_to_kubectl_and_to_the_command(chart, scalar):
+    def as_kubectl_reads(text):
+        return json.loads(kubectl("create", "--dry-run=client", "-o=json", "-f-", stdin=text).stdout)
+
+    text = yaml_io.dump_all([resource({"podTemplate": {"spec": {"x": ["SCALAR"]}}})]).replace(
+        "SCALAR", scalar
+    )
+    assert yaml_io.load_all(text)[0]["spec"] == as_kubectl_reads(text)["spec"]
+    spec = {"env": [{"name": "X", "value": scalar}]}
+    assert as_kubectl_reads(yaml_io.dump_all([resource(spec)]))["spec"] == spec
+
+
+@pytest.mark.parametrize("backend", WORKLOAD_KINDS)
+def test_the_405b_preset_renders_to_objects_that_are_accepted(namespace, upstream_crds, backend):
+    owner = Owner(name="405b." + "x" * 200, namespace=namespace.name, uid="")
+    spec = {"preset": "llama31_405b", "scheduling": {"backend": backend}, "resources": {"device": "H100"}}
+    objects = render(launch_of(spec, owner=owner))
+    flags = [
+        "--dry-run=server",
+        "--validate=strict",
+        "--warnings-as-errors",
+    ]  # Pod Security only warns of a Job
+    created = namespace.kubectl("create", *flags, "-f", "-", stdin=yaml_io.dump_all(objects)).stdout
+    assert len(created.splitlines()) == len(objects) == 4
+
+
+@pytest.mark.parametrize(("asked", "made"), [("auto", "jobset"), *((name, name) for name in WORKLOAD_KINDS)])
+def test_the_operator_makes_each_kind_of_workload(namespace, upstream_crds, asked, made):
+    run = namespace.submit(
+        {"preset": "llama3_8b", "resources": {"devicesPerNode": 16}, "scheduling": {"backend": asked}}
+    )
+    (workload,) = run.wait(lambda: namespace.list(WORKLOAD_RESOURCES[made]))
+    assert workload["metadata"]["ownerReferences"][0]["uid"] == run.body["metadata"]["uid"]
+    assert run.status["workload"] == {"kind": WORKLOAD_KINDS[made], "name": "first"}

@@ -1,0 +1,132 @@
+"""Whole runs: Helm, kubectl, real kubelets and real Megatron."""
+
+import json
+
+import pytest
+
+from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, restart_operator
+from tests.support.metrics import read_metrics
+from tests.support.recipes import example_spec, tiny
+
+TRAINING_SECONDS = 400
+
+
+def curve(run):
+    metrics = read_metrics(run.folder)
+    return [(step, metrics[step]["loss"], metrics[step]["gradNorm"]) for step in sorted(metrics)]
+
+
+def wait_for_step(run, step):
+    run.wait_for_condition("Scheduled")
+    folder = run.folder
+    run.wait(lambda: max(read_metrics(folder), default=0) >= step, TRAINING_SECONDS)
+
+
+def wait_for_success(run):
+    run.wait(lambda: run.status.get("phase") in ("Succeeded", "Failed"), TRAINING_SECONDS)
+    run.namespace.kubectl("wait", "--for=condition=Succeeded", f"ktr/{run.name}", "--timeout=5s")
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    """The example's curve, from the first test that trains it."""
+    return []
+
+
+def train_unbroken(namespace, backend, unbroken):
+    run = namespace.submit(example_spec(scheduling={"backend": backend}), "unbroken")
+    wait_for_success(run)
+    unbroken[:] = curve(run)
+    return run
+
+
+def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken):
+    run = train_unbroken(namespace, backend, unbroken)
+
+    status, losses = run.status, [loss for _, loss, _ in unbroken]
+    assert len(losses) == 100
+    assert losses[-1] < losses[0] - 2
+    assert status["workload"]["kind"] == WORKLOAD_KINDS[backend]
+    assert status["plan"]["layout"] == "tp2 pp2 dp1"
+    assert status["progress"]["loss"] == pytest.approx(losses[-1], abs=1e-4)
+    assert len({pod["spec"]["nodeName"] for pod in run.pods}) == 2
+    assert status["checkpoint"]["step"] == 100
+    assert len(list((run.folder / "checkpoints").glob("*/.metadata"))) == 2
+    assert json.loads((run.folder / "result.json").read_text())["outcome"] == "Succeeded"
+    header, row = (line.split() for line in namespace.kubectl("get", "ktr").stdout.splitlines())
+    assert header == ["NAME", "PHASE", "STEP", "LOSS", "RESTARTS", "AGE"]
+    assert (row[:3], row[4]) == (["unbroken", "Succeeded", "100"], "0")
+    run.wait(lambda: not run.live_pods)
+    assert {("Normal", "Training"), ("Normal", "Completed")} <= set(run.events)
+    assert [event for event in run.events if event[0] == "Warning"] == []
+
+
+def test_suspended_halfway_and_resumed_it_gives_the_same_losses(namespace, backend, unbroken):
+    if not unbroken:
+        train_unbroken(namespace, backend, unbroken)
+    run = namespace.submit(example_spec(scheduling={"backend": backend}, checkpoint={"everySteps": 0}))
+    wait_for_step(run, 40)
+
+    run.edit(suspend=True)
+    run.wait_for_condition("Suspended")
+    stopped_at = curve(run)[-1][0]
+    assert run.pods == []
+    assert stopped_at < 100
+    assert run.status["checkpoint"]["step"] == run.status["progress"]["step"] == stopped_at
+
+    run.edit(suspend=False)
+    wait_for_success(run)
+    assert curve(run) == unbroken
+    assert len((run.folder / "metrics.jsonl").read_text().splitlines()) == 100  # no step was done twice
+    assert run.status["restarts"] == {"count": 0}
+
+
+def test_a_deleted_pod_is_replaced_alone_and_loses_no_step(namespace, backend):
+    spec = tiny(scheduling={"backend": backend}, resources={"nodes": 2}, training={"steps": 1_000_000})
+    run = namespace.submit(spec)
+    wait_for_step(run, 5)
+    survivor, victim = run.pods
+
+    namespace.kubectl("delete", "pod", victim["metadata"]["name"])
+    wait_for_step(run, curve(run)[-1][0] + 5)
+    run.wait_for_condition("Running")
+    assert survivor["metadata"]["uid"] in [pod["metadata"]["uid"] for pod in run.live_pods]
+    assert run.status["restarts"] == {"count": 0}
+    steps = [json.loads(line)["step"] for line in (run.folder / "metrics.jsonl").read_text().split("\n")[:-1]]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def test_a_failure_is_kept_after_the_pods_and_only_an_edit_retries_it(namespace, backend):
+    data = {"format": "text", "sources": [{"path": "/data/absent.txt"}], "tokenizer": {"type": "bytes"}}
+    run = namespace.submit(tiny(scheduling={"backend": backend}, resources={"nodes": 2}, data=data))
+    failure = run.wait_for_condition("Failed", reason="BadData", seconds=TRAINING_SECONDS)
+    node = run.pods[0]["spec"]["nodeName"]
+    assert failure["message"].startswith(f"rank 0 on {node}: ")
+    assert "/data/absent.txt" in failure["message"]
+    run.wait(lambda: not run.live_pods)
+    status = run.status
+    assert (status["restarts"]["count"], status["restarts"]["last"]["rank"]) == (0, 0)
+
+    namespace.kubectl(
+        "delete", WORKLOAD_RESOURCES[backend], "first", "--cascade=foreground", "--ignore-not-found"
+    )
+    restart_operator()
+    namespace.submit(tiny(suspend=True), "witness").wait_for_condition("Suspended")
+    assert (run.status, run.pods, namespace.list(WORKLOAD_RESOURCES[backend])) == (status, [], [])
+
+    run.edit(data={"sources": [{"sample": "pydoc"}]})
+    run.wait_for_condition("Failed", "False")
+    wait_for_success(run)
+
+
+def test_a_run_of_any_name_finishes_and_raising_its_steps_reopens_it(namespace, backend):
+    run = namespace.submit(tiny(scheduling={"backend": backend}), "3.1-" + "long-name." * 24 + "x")
+    wait_for_success(run)
+    first = curve(run)
+
+    run.edit(training={"steps": 6})
+    run.wait_for_condition("Succeeded", "False")
+    wait_for_success(run)
+    assert curve(run)[:4] == first
+    assert run.status["progress"]["step"] == 6
+    assert "decaySteps: 4" in (run.folder / "recipe.yaml").read_text()

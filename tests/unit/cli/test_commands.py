@@ -1,0 +1,110 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from kubetron.cli.app import main
+from kubetron.recipe import presets, yaml_io
+from tests.support.recipes import EXAMPLE, resource, tiny
+
+TEXT = EXAMPLE.read_text()
+
+
+@pytest.fixture
+def kubetron(monkeypatch, capsys):
+    def call(*words, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["kubetron", *map(str, words)])
+        data = stdin if isinstance(stdin, bytes) else yaml_io.dump_all(stdin).encode()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code or capsys.readouterr().out  # a message, or what was printed
+
+    return call
+
+
+def test_presets_lists_them_all(kubetron):
+    assert [preset["name"] for preset in json.loads(kubetron("presets", "-o", "json"))] == list(
+        presets.names()
+    )
+    assert "tp8 pp8 vp2 cp4 dp2" in kubetron("presets")
+
+
+def test_plan_gives_the_promised_keys(kubetron):
+    plan = json.loads(kubetron("plan", EXAMPLE, "-o", "json", "--set", "optimizer.lr=1e-4"))
+    assert plan["spec"]["optimizer"]["lr"] == 0.0001
+    assert (plan["parameters"], plan["dataParallel"], plan["microbatches"]) == (230_080, 1, 2)
+    assert [stage["parameters"] for stage in plan["stages"]] == [65_792, 65_856]
+    assert "230,080 parameters" in kubetron("plan", EXAMPLE)
+
+
+@pytest.mark.parametrize(("flags", "kind"), [([], "JobSet"), (["--backend", "pytorchjob"], "PyTorchJob")])
+def test_render_prints_the_objects(kubetron, flags, kind):
+    objects = yaml_io.load_all(kubetron("render", EXAMPLE, *flags))
+    assert [body["kind"] for body in objects] == ["ConfigMap", "PersistentVolumeClaim", "Service", kind]
+
+
+def test_a_profile_beside_the_recipe_applies_and_other_objects_are_passed_over(kubetron):
+    profile = resource({"defaults": {"image": "platform:1"}}, "default") | {"kind": "TrainingProfile"}
+    documents = [{"apiVersion": "v1", "kind": "Secret"}, profile, resource(tiny())]
+    assert json.loads(kubetron("plan", "-", "-o", "json", stdin=documents))["spec"]["image"] == "platform:1"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n").encode(),
+        f"---\n{TEXT}---\n".encode(),
+        TEXT.replace("3.0e-3", "3e-3").replace("steps: 100", "steps: 1e2").encode(),
+        json.dumps(
+            {"kind": "List", "items": [yaml_io.load_all(TEXT)[0] | {"status": {}}]}, indent="\t"
+        ).encode(),
+    ],
+    ids=["bom", "utf-16", "crlf", "separators", "exponents", "a saved list"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(kubetron, data):
+    assert kubetron("plan", "-", "-o", "json", stdin=data) == kubetron("plan", EXAMPLE, "-o", "json")
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "there is no TrainingRecipe in it"),
+        (b"\x80\x81", "save it as YAML in UTF-8"),
+        (b"a: [", "mend the YAML"),
+        (b"preset: llama3_8b", "a document has no kind"),
+        (b"kind: TrainingRecipe\nspec: &a {x: *a}", "refers to itself"),
+        (f"{TEXT}  optimizer: {{lr: 1}}\n".encode(), "optimizer is given twice"),
+        (
+            f"{TEXT}optimizer: {{lr: 1}}\n".encode(),
+            "optimizer: there is no such field here; indent it under spec",
+        ),
+        (TEXT.replace("v1alpha1", "v1").encode(), "use kubetron.dev/v1alpha1"),
+        (TEXT.replace("TrainingRecipe", "Recipe").encode(), "there is no Recipe"),
+        (TEXT.replace("name: tiny-llama", "name: Tiny_Llama").encode(), "metadata.name: 'Tiny_Llama'"),
+        (f"{TEXT}  profile: other\n".encode(), "TrainingProfile 'other' is not given"),
+    ],
+)
+def test_a_bad_file_gets_a_message_that_names_it(kubetron, data, words):
+    message = kubetron("validate", "-", stdin=data)
+    assert message.startswith("standard input")
+    assert words in message
+
+
+def test_a_bad_recipe_exits_1_with_its_problems_on_standard_error():
+    command = [sys.executable, "-c", "from kubetron.cli.app import main; main()", "validate", EXAMPLE]
+    done = subprocess.run([*command, "--set", "model.kvHeads=3"], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert (
+        "\nspec.model.kvHeads: 4 attention heads cannot be shared evenly by 3 key-value heads; use 2 or 4"
+        in done.stderr
+    )
+
+
+def test_run_refuses_a_model_that_this_machine_cannot_hold(kubetron, tmp_path):
+    spec = {"preset": "llama31_405b", "resources": {"device": "cpu"}}
+    assert "shrink it for the CPU" in kubetron("run", "-", "--output", tmp_path, stdin=[resource(spec)])

@@ -1,0 +1,185 @@
+"""The decision, on a virtual clock."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from kubetron.controller.admit import should_launch
+from kubetron.controller.decide import decide
+from kubetron.controller.observation import Admission, Observation, identity_of
+from kubetron.controller.records import Pod, RecipeResource, Workload
+from kubetron.controller.state import Action
+from kubetron.controller.status import Status
+from kubetron.report import Activity, Cause, Fault, Outcome, Progress, Report, Restarts, SavedCheckpoint
+from tests.support.recipes import OWNER, launch_of, tiny
+
+START = datetime(2026, 1, 1, tzinfo=UTC)
+SPEC = tiny(resources={"nodes": 2}, training={"steps": 100})
+LAUNCH = launch_of(SPEC)
+WORKLOAD = Workload("w", OWNER.uid, LAUNCH.hash, START)
+PODS = tuple(
+    Pod(f"p{i}", f"u{i}", OWNER.uid, LAUNCH.hash, i, START, f"n{i}", running_since=START) for i in (0, 1)
+)
+FAULT = Fault(cause=Cause.OUT_OF_MEMORY, message="no room", rank=1, node="n1", time=START)
+
+
+def report(step=1, **fields):
+    defaults = {"identity": identity_of(LAUNCH), "activity": Activity.TRAINING}
+    return Report(progress=Progress(step=step, steps=100), **defaults | fields)
+
+
+def ended(pods, last_words):
+    return tuple(
+        replace(pod, has_ended=True, running_since=None, exit_code=0, report=last_words) for pod in pods
+    )
+
+
+class Run:
+    """Feeds each decision's status into the next."""
+
+    def __init__(self):
+        self.resource = RecipeResource(OWNER, "1", 1, SPEC, Status())
+        self.launch, self.now = LAUNCH, START
+
+    def see(self, after=0, workload=WORKLOAD, pods=PODS, **facts):
+        self.now += timedelta(seconds=after)
+        admission = Admission(self.launch, self.launch)
+        decision = decide(Observation(self.resource, admission, self.now, workload, pods, **facts))
+        self.resource = replace(self.resource, status=decision.status)
+        return decision
+
+    def edit(self, **spec):
+        self.resource = replace(
+            self.resource, spec=tiny(**SPEC | spec), generation=self.resource.generation + 1
+        )
+        return launch_of(self.resource.spec)
+
+
+@pytest.fixture
+def run():
+    training = Run()
+    training.see(leader_report=report())
+    return training
+
+
+def test_a_run_goes_through_its_phases_with_an_event_for_each():
+    run = Run()
+    decisions = [
+        run.see(workload=None, pods=()),
+        run.see(leader_report=report(activity=Activity.LOADING)),
+        run.see(leader_report=report()),
+        run.see(pods=ended(PODS, report(100, outcome=Outcome.SUCCEEDED))),
+    ]
+    assert [decision.status.phase for decision in decisions] == [
+        "Pending",
+        "Starting",
+        "Running",
+        "Succeeded",
+    ]
+    assert [decision.action for decision in decisions] == [Action.START] + [Action.NONE] * 3
+    reasons = [event.reason for decision in decisions for event in decision.events]
+    assert reasons == ["Valid", "WaitingForPods", "Starting", "Training", "Completed"]
+
+
+def test_progress_alone_is_written_every_30_seconds(run):
+    before = run.resource.status
+    assert run.see(after=29, leader_report=report(2)).status == before
+    after = run.see(after=1, leader_report=report(3)).status
+    assert after.progress.step == 3
+    assert after.conditions == before.conditions
+
+
+def test_a_restart_is_written_at_once(run):
+    restarts = Restarts(count=1, last=FAULT)
+    decision = run.see(
+        after=1, leader_report=report(activity=Activity.JOINING, recovering=True, restarts=restarts)
+    )
+    assert (decision.status.phase, decision.status.restarts) == ("Recovering", restarts)
+    assert ("Restarted", "OutOfMemory: rank 1 on n1: no room") in [
+        (e.reason, e.message) for e in decision.events
+    ]
+
+
+def test_a_failure_is_kept_and_nothing_starts_when_its_workload_is_gone(run):
+    failed = run.see(pods=ended(PODS, report(outcome=Outcome.FAILED, restarts=Restarts(last=FAULT)))).status
+    assert (failed.condition("Failed").reason, failed.message) == ("OutOfMemory", "rank 1 on n1: no room")
+    later = run.see(after=3600, workload=None, pods=())
+    assert (later.status, later.action, later.events, later.look_again_seconds) == (
+        failed,
+        Action.NONE,
+        [],
+        None,
+    )
+
+
+def test_pods_that_outstay_the_end_are_removed_but_only_after_the_status_has_it(run):
+    pods = (*ended(PODS[:1], report(100, outcome=Outcome.SUCCEEDED)), PODS[1])
+    assert [run.see(after, pods=pods).action for after in (0, 14, 1)] == [
+        Action.NONE,
+        Action.NONE,
+        Action.STOP,
+    ]
+
+
+def test_finished_pods_stay_for_their_logs(run):
+    pods = ended(PODS, report(100, outcome=Outcome.SUCCEEDED))
+    run.see(pods=pods)
+    assert run.see(after=60, workload=replace(WORKLOAD, is_complete=True), pods=pods).action is Action.NONE
+
+
+def test_the_result_of_another_launch_is_not_believed(run):
+    stale = report(100, outcome=Outcome.SUCCEEDED, identity=identity_of(launch_of(tiny(attempt=7))))
+    assert run.see(departed=stale, leader_report=report()).status.phase == "Running"
+
+
+def test_suspended_holds_only_once_no_pod_is_left_and_has_the_last_step(run):
+    run.edit(suspend=True)
+    stopping = run.see(after=1, workload=None, pods=PODS[:1])
+    assert (stopping.action, stopping.status.holds("Suspended")) == (Action.STOP, False)
+
+    saved = SavedCheckpoint(step=7, path="/runs/x", time=START)
+    status = run.see(after=1, workload=None, pods=(), departed=report(7, checkpoint=saved)).status
+    assert (status.holds("Suspended"), status.progress.step, status.checkpoint) == (True, 7, saved)
+
+    run.edit(suspend=False)
+    resumed = run.see(workload=None, pods=())
+    assert (resumed.action, resumed.status.condition("Suspended").status) == (Action.START, "False")
+
+
+def test_an_edit_starts_new_pods_only_when_the_old_ones_have_gone(run):
+    run.launch = run.edit(optimizer={"lr": 0.1})
+    actions = [run.see().action, run.see(workload=None).action, run.see(workload=None, pods=()).action]
+    assert actions == [Action.STOP, Action.STOP, Action.START]
+
+
+def test_a_silent_leader_makes_running_unknown(run):
+    assert run.see(after=120).status.condition("Running").status == "Unknown"
+
+
+def test_a_failed_workload_fails_the_run(run):
+    status = run.see(workload=replace(WORKLOAD, failure="deadline")).status
+    assert status.condition("Failed").reason == "WorkloadFailed"
+
+
+@pytest.mark.parametrize(
+    ("outcome", "edit", "reopens"),
+    [
+        (Outcome.SUCCEEDED, {"training": {"steps": 101}}, True),
+        (Outcome.SUCCEEDED, {"image": "newer:2"}, False),
+        (Outcome.SUCCEEDED, {"attempt": 1}, False),
+        (Outcome.FAILED, {"attempt": 1}, True),
+        (Outcome.FAILED, {"optimizer": {"lr": 1e-5}}, True),
+        (Outcome.FAILED, {"suspend": False}, False),
+        (Outcome.FAILED, {"attempt": 1, "suspend": True}, False),
+    ],
+)
+def test_which_edits_reopen_a_run_that_has_ended(run, outcome, edit, reopens):
+    run.see(pods=ended(PODS, report(100, outcome=outcome, restarts=Restarts(last=FAULT))))
+    wanted = run.edit(**edit)
+    assert should_launch(run.resource, wanted) == reopens
+
+
+def test_a_changed_profile_never_reopens_a_failed_run(run):
+    run.see(pods=ended(PODS, report(outcome=Outcome.FAILED, restarts=Restarts(last=FAULT))))
+    assert not should_launch(run.resource, launch_of(SPEC, {"defaults": {"image": "newer:2"}}))

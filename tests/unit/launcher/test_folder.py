@@ -1,0 +1,89 @@
+import pytest
+
+from kubetron.recipe import yaml_io
+from kubetron.report import Cause, Fault, Identity, Report, Restarts
+from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.launcher import folder
+from kubetron_trainer.launcher.ending import termination_message
+from kubetron_trainer.launcher.protocol import Done
+from kubetron_trainer.launcher.verdict import root_cause
+from tests.support.recipes import OWNER, launch_of, recipe_of, tiny
+
+NEWCOMER = OWNER.model_copy(update={"uid": "uid-2"})
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.fixture
+def used(tmp_path):
+    folder.take(tmp_path, launch_of(tiny()))
+    (tmp_path / "checkpoints" / "step-00000004-gen-1").mkdir(parents=True)
+    (tmp_path / "result.json").write_text("{}")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("sections", "words"),
+    [
+        ({"model": {"layers": 2}}, "model.layers is 4 there and 2 here"),
+        ({"data": {"tokenizer": {"type": "bytes"}}}, "data.tokenizer.type is none there and bytes here"),
+        ({"checkpoint": {"resume": "never"}}, "checkpoint.resume is never"),
+        ({"checkpoint": {"resume": "required"}}, "checkpoint.resume is required"),
+    ],
+)
+def test_a_recipe_that_does_not_suit_the_folder_changes_nothing(used, sections, words):
+    before = contents(used)
+    with pytest.raises(TrainingError, match=words):
+        folder.take(used, launch_of(tiny(**sections), owner=NEWCOMER))
+    assert contents(used) == before
+
+
+def test_a_run_that_never_resumes_still_goes_on_from_its_own_checkpoints(used):
+    folder.take(used, launch_of(tiny(checkpoint={"resume": "never"})))
+    assert not (used / "result.json").exists()
+
+
+def test_a_folder_with_no_checkpoint_may_change_its_model(tmp_path):
+    folder.take(tmp_path, launch_of(tiny()))
+    folder.take(tmp_path, launch_of(tiny(model={"layers": 2}), owner=NEWCOMER))
+    (stored,) = yaml_io.load_all((tmp_path / "recipe.yaml").read_bytes())
+    assert recipe_of(stored["spec"]).to_json() == recipe_of(tiny(model={"layers": 2})).to_json()
+
+
+def test_a_users_own_recipe_file_is_not_overwritten(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("mine")
+    with pytest.raises(TrainingError, match="not Kubetron's to change"):
+        folder.take(tmp_path, launch_of(tiny()))
+
+
+def test_a_folder_of_a_later_format_is_refused(used):
+    marker = used / "run.json"
+    marker.write_text(marker.read_text().replace('"formatVersion": 1', '"formatVersion": 2'))
+    with pytest.raises(TrainingError, match="newer Kubetron"):
+        folder.take(used, launch_of(tiny()))
+
+
+def test_a_folder_in_use_admits_only_the_same_runs_next_leader(used):
+    with folder.try_lock(used, OWNER.uid), folder.try_lock(used, OWNER.uid):
+        assert folder.try_lock(used, NEWCOMER.uid) is None
+    with folder.try_lock(used, NEWCOMER.uid) as lock:
+        assert not lock.closed
+
+
+def test_the_rank_that_vanished_is_blamed_before_the_peers_that_noticed():
+    causes = (Cause.WORKER_ERROR, Cause.WORKER_KILLED, Cause.WORKER_ERROR)
+    answers = [Done(fault=Fault(cause=cause, message="", rank=rank)) for rank, cause in enumerate(causes)]
+    assert root_cause(answers, someone_is_leaving=False).fault.rank == 1
+    assert root_cause(answers, someone_is_leaving=True).fault.cause is Cause.INTERRUPTED
+
+
+def test_last_words_fit_the_kubelets_limit_and_still_parse():
+    fault = Fault(cause=Cause.BAD_DATA, message="語" * 1500)
+    identity = Identity(uid="u", hash="h", attempt=0)
+    message = termination_message(
+        Report(identity=identity, restarts=Restarts(last=fault), warnings=["w" * 999] * 9)
+    )
+    assert len(message) <= 4096
+    assert Report.model_validate_json(message).restarts.last.message.startswith("語語語")
