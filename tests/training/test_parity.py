@@ -27,6 +27,7 @@ LAYOUTS = {
     "pp2": (2, split(pipeline=2)),
     "pp2-vp2": (2, INTERLEAVED),
     "pp4-ends-without-layers": (4, split(pipeline=4, pipelineLayout="E|ttt|t|L")),
+    "pp3-empty-rank": (3, split(pipeline=3, pipelineLayout="Ett||ttL")),
     "cp2": (2, split(context=2)),
     "cp4": (4, split(context=4)),
     "dp2": (2,),

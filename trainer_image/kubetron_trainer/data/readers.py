@@ -97,4 +97,5 @@ def _text_of(line: str, text_field: str, place: str) -> str:
 def _ensure_text(text: str, file: Path, first_line: int) -> None:
     if found := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
-        raise bad_data(f"{file}, line {line}: not UTF-8 text; convert the file to UTF-8, or remove it")
+        sign = " (it has a NUL, as UTF-16 and binary files do)" if found[0] == "\0" else ""
+        raise bad_data(f"{file}, line {line}: not UTF-8 text{sign}; convert the file to UTF-8, or remove it")

@@ -1,0 +1,140 @@
+import json
+import math
+
+import psutil
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from kubetron.report import Activity, Cause
+from kubetron_trainer.checkpoints import catalog
+from tests.training.harness import RankError, in_worker, run
+
+DROPOUT = {"model": {"hiddenDropout": 0.1, "attentionDropout": 0.1}}
+
+
+def evaluated(every_steps):
+    return {"evaluation": {"everySteps": every_steps, "batches": 2}}
+
+
+def test_logged_evaluated_and_last_steps_get_a_line_in_metrics_and_tensorboard(tmp_path):
+    logging = {"training": {"steps": 7}, "logging": {"everySteps": 3, "tensorboard": True}}
+    finished = run(tmp_path, logging, evaluated(4))
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == [3, 4, 6, 7]
+    assert list(lines[0]) == ["step", "loss", "gradNorm", "lr", "stepSeconds"]
+    assert [line["step"] for line in lines if "validationLoss" in line] == [4, 7]
+    assert {3, 4, 6, 7} <= {news.step for news in finished.told()}
+
+    last = finished.told()[-1]
+    assert (last.loss, last.validation_loss) == (lines[-1]["loss"], lines[-1]["validationLoss"])
+    assert last.tokens_per_second > 0
+    assert last.eta
+    assert finished.told(Activity) == [
+        *(Activity.STARTING, Activity.PREPARING_DATA, Activity.LOADING),
+        *(Activity.TRAINING, Activity.EVALUATING) * 2,
+        Activity.SAVING,
+    ]
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert {event.step: event.value for event in board.Scalars("loss")} == pytest.approx(
+        {line["step"]: line["loss"] for line in lines}
+    )
+
+
+def be_impatient(assignment):
+    from kubetron_trainer.training import herald
+
+    herald.QUIET_SECONDS = 0
+
+
+def test_progress_is_told_by_the_clock_between_logged_steps_and_only_by_rank_0(tmp_path):
+    finished = run(tmp_path, {"logging": {"everySteps": 100}}, ranks=2, before=be_impatient)
+    assert {news.step for news in finished.told()} == {0, 1, 2, 3, 4}
+    assert finished.links[1].news == []
+
+
+def test_a_line_torn_by_a_crash_does_not_spoil_the_next(baseline, tmp_path):
+    run(tmp_path, {"training": {"steps": 2}})
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step":3,"lo' + "\0" * 10_000)
+    assert run(tmp_path).metrics == baseline().metrics
+
+
+def test_evaluation_does_not_disturb_training(baseline, tmp_path):
+    watched = run(tmp_path, DROPOUT, evaluated(1))
+    assert watched.column("loss") == baseline(DROPOUT).column("loss")
+
+
+def test_evaluation_reads_the_same_samples_each_time_without_dropout(tmp_path):
+    frozen = run(tmp_path, DROPOUT, evaluated(1), {"optimizer": {"lr": 1e-30}})
+    assert len(set(frozen.column("validationLoss"))) == 1
+    assert len(set(frozen.column("loss"))) == 4
+
+
+def test_a_stop_at_an_evaluated_step_saves_first(tmp_path):
+    stopped = run(tmp_path, evaluated(2), stop={0: 2})
+    assert stopped.results == [False]
+    assert stopped.told(Activity)[-2:] == [Activity.SAVING, Activity.EVALUATING]
+    assert catalog.newest(tmp_path).step == 2
+    assert "validationLoss" in stopped.metrics[-1]
+
+
+def test_a_stop_at_the_last_step_is_a_finished_run(tmp_path):
+    assert run(tmp_path, stop={0: 4}).results == [True]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shares"),
+    [
+        ({"type": "constant"}, [0, 1, 1, 1, 1, 1, 1]),
+        ({"type": "linear"}, [0, 1, 0.8, 0.6, 0.4, 0.2, 0.2]),
+        ({"type": "wsd", "cooldownSteps": 2}, [0, 1, 1, 1, 0.6, 0.2, 0.2]),
+    ],
+    ids=["constant", "linear", "wsd"],
+)
+def test_each_step_logs_the_rate_that_its_schedule_gave_it(schedule, shares, tmp_path):
+    common = {"warmupSteps": 1, "decaySteps": 5, "minLrRatio": 0.2}
+    finished = run(tmp_path, {"training": {"steps": 7}, "schedule": common | schedule})
+    assert finished.column("lr") == pytest.approx([0.01 * share for share in shares])
+
+
+def test_padding_stays_out_of_the_softmax(tmp_path):
+    uniform = run(tmp_path, {"model": {"initStd": 1e-6}, "training": {"steps": 1}})
+    assert uniform.column("loss") == pytest.approx([math.log(200)], abs=1e-5)
+
+
+def test_a_worker_that_was_not_preloaded_trains_the_same_and_prints_only_its_own_lines(
+    baseline, tmp_path, capfd
+):
+    run(tmp_path, {"training": {"steps": 2}})
+    capfd.readouterr()
+    resumed = run(tmp_path, {"logging": {"tensorboard": True}}, start_method="spawn")
+    printed = capfd.readouterr()
+    assert [line.split()[0] for line in printed.out.splitlines()] == ["training", "step", "step", "saved"]
+    assert printed.err == ""
+    assert resumed.metrics == baseline().metrics
+
+
+def threads_of_the_fork_server():
+    return psutil.Process().parent().num_threads()
+
+
+def test_preloading_starts_no_thread():
+    assert in_worker(threads_of_the_fork_server) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause", "words"),
+    [
+        ({"resources": {"device": "gpu"}}, Cause.NO_DEVICE, "torch finds 0"),
+        ({"training": {"kernels": "transformerEngine"}}, Cause.BAD_CONFIGURATION, r"training\.kernels"),
+        ({"parallelism": {"sequence": True}}, Cause.BAD_CONFIGURATION, "Megatron refuses"),
+        ({"model": {"hiddenSize": 2**20, "vocabSize": 2**30}}, Cause.OUT_OF_MEMORY, "microBatchSize"),
+        ({"optimizer": {"lr": 1e30}}, Cause.NON_FINITE_LOSS, r"optimizer\.lr"),
+    ],
+    ids=["no-gpu", "no-transformer-engine", "bad-model", "out-of-memory", "divergence"],
+)
+def test_a_known_failure_has_its_cause_and_a_fix(changes, cause, words, tmp_path):
+    with pytest.raises(RankError, match=words) as failure:
+        run(tmp_path, changes)
+    assert failure.value.cause == cause
+    assert catalog.newest(tmp_path) is None

@@ -1,0 +1,169 @@
+"""The `text` format, from files to the samples that a step reads."""
+
+import json
+import os
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import yaml
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from kubetron.report import Cause
+from kubetron_trainer.assignment import Assignment
+from tests.training.harness import RankError, difference, in_worker, recipe_of, run, run_recipe
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "tiny-llama.yaml"
+END = 256
+
+
+def text(*sources, **data):
+    sources = [source if isinstance(source, dict) else {"path": str(source)} for source in sources]
+    return {
+        "model": {"vocabSize": 257},
+        "evaluation": {"everySteps": 2, "batches": 1},
+        "data": {"format": "text", "sources": sources, "split": [3, 1, 0], "tokenizer": {"type": "bytes"}}
+        | data,
+    }
+
+
+def write(path, content):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(content)
+    return path
+
+
+def read_samples(recipe, folder, split, indices):
+    from kubetron_trainer.data.corpus import tokenize_sources
+    from kubetron_trainer.data.text import text_splits
+
+    keys = tokenize_sources(Assignment(recipe, folder, 1, 0, 0, 1))
+    stream = getattr(text_splits(recipe, folder, keys), split)
+    return [[*stream[index]["tokens"].tolist(), stream[index]["labels"][-1].item()] for index in indices]
+
+
+def samples(folder, changes, indices, split="train"):
+    """Each with its last label, so one token longer than a sequence."""
+    return in_worker(read_samples, recipe_of(changes), folder, split, indices)
+
+
+def test_the_example_learns_pythons_reference(tmp_path):
+    one_rank = {"resources": {"nodes": 1, "devicesPerNode": 1}, "parallelism": {"tensor": 1, "pipeline": 1}}
+    recipe = recipe_of(
+        one_rank, {"training": {"steps": 30}}, base=yaml.safe_load(EXAMPLE.read_text())["spec"]
+    )
+    metrics = run_recipe(tmp_path, recipe, 1).metrics
+    assert metrics[0]["loss"] > 5.4
+    assert metrics[-1]["validationLoss"] < 3.6
+
+
+def test_one_plain_file_splits_into_training_and_validation_with_no_token_in_both(tmp_path):
+    alphabet = bytes(range(32, 127))  # with its end, 96 tokens: 72 for training, 24 for validation
+    changes = text(write(tmp_path / "book.txt", alphabet.decode()))
+    expected = [list(alphabet[start : start + 17]) for start in (0, 16, 32, 48)]
+    assert sorted(samples(tmp_path, changes, range(4))) == expected
+    assert samples(tmp_path, changes, range(2), "validation") == [list(alphabet[72:89])] * 2
+
+
+def test_each_epoch_reads_every_document_once_in_an_order_of_its_own(tmp_path):
+    records = "".join(json.dumps({"body": letter * 15}) + "\n" for letter in "abcdefghijklmnopqrstuvwxyz")
+    changes = text(write(tmp_path / "letters.jsonl", records), textField="body", split=[20.1, 5.9, 0])
+    read = samples(tmp_path, changes, [*range(60), 10**12])
+    epochs = ["".join(chr(sample[7]) for sample in read[start : start + 20]) for start in (0, 20, 40)]
+    assert len(set(epochs)) == 3
+    assert all(len(set(epoch)) == 20 and set(epoch) <= set("abcdefghijklmnopqrstu") for epoch in epochs)
+    assert all(sample[:16].count(END) <= 1 and len(sample) == 17 for sample in read)
+    assert {token for sample in samples(tmp_path, changes, range(5), "validation") for token in sample} <= {
+        *b"uvwxyz",
+        END,
+    }
+
+
+@pytest.mark.parametrize(("weights", "counts"), [((0.7, 0.3), (70, 30)), ((None, None), (20, 80))])
+def test_sources_are_blended_by_weight_or_else_by_size(weights, counts, tmp_path):
+    write(tmp_path / "folder" / "1.txt", "a" * 215)
+    write(tmp_path / "folder" / "2.txt", "a" * 215)
+    paths = (tmp_path / "folder", write(tmp_path / "b.txt", "b" * 1711))
+    sources = [
+        {"path": str(path)} | ({"weight": w} if w else {}) for path, w in zip(paths, weights, strict=True)
+    ]
+    read = samples(tmp_path, text(*sources), range(100))
+    assert Counter(chr(min(sample)) for sample in read) == dict(zip("ab", counts, strict=True))
+
+
+def test_tokens_are_made_once_and_again_only_when_the_file_changes(tmp_path):
+    book = write(tmp_path / "book.txt", "a" * 200)
+    abandoned = tmp_path / "data" / ".draft-1"
+    abandoned.mkdir(parents=True)
+    samples(tmp_path, text(book), [0])
+    assert not abandoned.exists()
+    made = {path: path.stat().st_mtime_ns for path in tmp_path.glob("data/*/*")}
+    samples(tmp_path, text(book), [0])
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("data/*/*")} == made
+    book.write_text("b" * 200)
+    assert samples(tmp_path, text(book), [0]) == [[ord("b")] * 17]
+
+
+def test_a_resume_warns_of_changed_text_but_not_of_a_touched_file(tmp_path):
+    book = write(tmp_path / "book.txt", "a" * 200)
+    run(tmp_path, text(book), {"training": {"steps": 1}})
+    os.utime(book, (0, 0))
+    assert run(tmp_path, text(book), {"training": {"steps": 2}}).links[0].warnings == []
+    book.write_text("b" * 200)
+    assert "changed after step 2" in run(tmp_path, text(book)).links[0].warnings[0]
+
+
+def tokenize_for_longer_than_a_collective_may_take(assignment):
+    from kubetron_trainer.training import start, world
+
+    world.COLLECTIVE_MINUTES = 0.1
+    tokenize = start.tokenize_sources
+    start.tokenize_sources = lambda assignment: time.sleep(7) or tokenize(assignment)
+
+
+def test_other_ranks_outwait_the_tokenizing_and_read_the_same_text(tmp_path):
+    pydoc = text({"sample": "pydoc"})
+    parallel = run(tmp_path / "two", pydoc, ranks=2, before=tokenize_for_longer_than_a_collective_may_take)
+    assert difference(parallel, run(tmp_path / "one", pydoc)) < 1e-4
+
+
+def word_tokenizer(folder, size):
+    vocabulary = {"<end>": 0, "<unknown>": 1} | {f"w{number}": number for number in range(2, size)}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unknown>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
+    write(folder / "tokenizer_config.json", json.dumps(settings))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return {"type": "huggingface", "path": str(folder)}
+
+
+def test_a_hugging_face_tokenizer_ends_documents_and_may_have_ids_past_16_bits(tmp_path):
+    records = write(tmp_path / "words.jsonl", '{"text": "w5 w69999 w7"}\n' * 40)
+    changes = text(records, tokenizer=word_tokenizer(tmp_path / "tokenizer", 70_000))
+    changes["model"] = {"vocabSize": 70_000}
+    assert samples(tmp_path, changes, [0]) == [[5, 69_999, 7, 0] * 4 + [5]]
+
+
+def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
+    changes = text({"sample": "pydoc"}, tokenizer=word_tokenizer(tmp_path / "tokenizer", 300))
+    with pytest.raises(RankError, match=r"300 tokens, and model\.vocabSize is 257") as failure:
+        samples(tmp_path, changes, [0])
+    assert failure.value.cause == Cause.BAD_CONFIGURATION
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("absent.txt", None, r"data\.sources\[0\]\.path: cannot read .*absent\.txt"),
+        ("short.txt", "a" * 39, r"data\.split gives validation 10 tokens .* needs 17"),
+        ("bad.jsonl", '{"text": "a"}\n{"text"\n', r"bad\.jsonl, line 2: not JSON"),
+    ],
+)
+def test_bad_data_fails_the_run_with_its_place(name, content, words, tmp_path):
+    if content:
+        write(tmp_path / name, content)
+    with pytest.raises(RankError, match=words) as failure:
+        run(tmp_path, text(tmp_path / name), ranks=2)
+    assert failure.value.cause == Cause.BAD_DATA
+    assert failure.value.rank == 0 or name == "short.txt"  # every rank sees a split
