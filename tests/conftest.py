@@ -27,7 +27,7 @@ def namespace(chart):
     metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
     kubectl("create", "-f", "-", stdin={"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
     yield Namespace(name)
-    kubectl("delete", "namespace", name, "--wait=false")
+    kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
 
 
 @pytest.fixture(params=WORKLOAD_KINDS)

@@ -129,3 +129,9 @@ def test_an_operator_restart_writes_nothing(namespace):
     restart_operator()
     namespace.submit(parked(suspend=True), "witness").wait_for_condition("Suspended")
     assert run.body["metadata"]["resourceVersion"] == version
+
+
+def test_a_namespace_with_a_live_run_can_be_deleted(namespace):
+    run = namespace.submit(parked())
+    run.wait(lambda: run.pods)
+    assert "deleted" in kubectl("delete", "namespace", namespace.name, "--timeout=90s").stdout

@@ -12,6 +12,10 @@ from kubetron.recipe.section import Json
 
 async def gather_clues(api: Api, launch: Launch, workload: Workload, gang: list[Pod]) -> Clues:
     namespace, name = launch.owner.namespace, names.base_name(launch.owner)
+    if any(pod.is_deleting for pod in gang):
+        home = await api.get(kinds.NAMESPACE, None, namespace)
+        if home is None or "deletionTimestamp" in home["metadata"]:
+            return Clues(is_namespace_ending=True)
     workload_event = pod_event = unbound_claim = None
     if len(gang) < launch.recipe.resources.nodes:
         workload_event = await _last_warning(api, namespace, f"uid={workload.uid}")

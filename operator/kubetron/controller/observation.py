@@ -26,6 +26,7 @@ class Clues:
     workload_event: Trouble | None = None
     pod_event: Trouble | None = None
     unbound_claim: str | None = None
+    is_namespace_ending: bool = False
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,10 @@ def find_state(seen: Observation) -> State:
         return State("Pending", seen.admission.refusal, is_settled=True)
     if not seen.has_current_workload:
         return _stopping(seen, "before new ones start") or _absent(seen, launch)
+    if seen.clues.is_namespace_ending:
+        # Kubernetes deletes a namespace's Jobs only after its pods, and a Job holds a failed pod until it
+        # has made the replacement, which such a namespace forbids.
+        return State("Pending", Why(Reason.STOPPING, "the namespace is being deleted"), Action.STOP)
     if seen.workload and seen.workload.is_complete and not seen.gang:
         # The pods were cleared away unread. New ones will find result.json and repeat it.
         return State("Pending", Why(Reason.STOPPING, "asking the volume for the result"), Action.STOP)
