@@ -1,4 +1,4 @@
-"""The package as a user installs it: into a fresh environment, with its dependencies, outside the checkout."""
+"""The package as a user installs it: in a fresh environment outside the checkout."""
 
 import json
 import os

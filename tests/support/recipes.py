@@ -27,6 +27,12 @@ def tiny(**sections):
     return merge(TINY, sections)
 
 
+def on(devices, model=None, training=None, **parallelism):
+    return tiny(
+        resources={"devicesPerNode": devices}, parallelism=parallelism, model=model, training=training
+    )
+
+
 def example_spec(**sections):
     return merge(yaml_io.load_all(EXAMPLE.read_bytes())[0]["spec"], sections)
 

@@ -56,5 +56,6 @@ def _contents(stage: Stage) -> str:
 
 def _table(*columns: str) -> Table:
     table = Table(*columns, box=None, pad_edge=False)
-    table.columns[0].no_wrap = True
+    for column in table.columns[:-1]:
+        column.no_wrap = True
     return table

@@ -44,7 +44,7 @@ def _basis(resource: RecipeResource, frozen: Launch | None, profile: Json | None
             " create it, or name one from `kubectl get trainingprofiles`",
         )
     basis = find_basis(resource.spec, profile)
-    return Basis(preset=frozen.basis.preset, profile=profile) if frozen else basis
+    return frozen.basis.model_copy(update={"profile": profile}) if frozen else basis
 
 
 def should_launch(resource: RecipeResource, wanted: Launch) -> bool:

@@ -15,7 +15,9 @@ def default_variables(recipe: Recipe) -> dict[str, str]:
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # a failed collective ends the worker and does not hang it
     }
     gpu = GPUS.get(recipe.resources.device)
-    if max(recipe.parallelism.tensor, recipe.parallelism.context) > 1 and not (gpu and gpu.is_blackwell):
+    sizes = recipe.parallelism
+    wants_many_queues = sizes.fsdp or (gpu is not None and gpu.is_blackwell)
+    if max(sizes.tensor, sizes.context) > 1 and not wants_many_queues:
         # Before Blackwell, Megatron overlaps communication with computation by the order of one queue.
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     return variables

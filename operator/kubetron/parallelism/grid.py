@@ -1,11 +1,21 @@
-"""Which rank does what, in Megatron's default order: tensor varies fastest, then context, data, pipeline."""
+"""Which rank does what, in Megatron's default order.
+
+Two grids cover the same ranks. Dense layers use tensor, context, data and pipeline, the first varying
+fastest; experts use expert-tensor, expert, expert-data and pipeline.
+"""
 
 from dataclasses import dataclass
-from typing import Self
+from math import prod
+from typing import Literal, Self
 
 from kubetron.recipe.spec import Recipe
 
 VOCAB_MULTIPLE = 128
+
+type Dimension = Literal["tensor", "context", "data", "pipeline", "expert_tensor", "expert", "expert_data"]
+
+DENSE_ORDER: tuple[Dimension, ...] = ("tensor", "context", "data", "pipeline")
+EXPERT_ORDER: tuple[Dimension, ...] = ("expert_tensor", "expert", "expert_data", "pipeline")
 
 
 @dataclass(frozen=True)
@@ -17,13 +27,14 @@ class Grid:
     context: int
     pipeline: int
     virtual_pipeline: int
+    expert: int
+    expert_tensor: int
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
         sizes = recipe.parallelism
-        return cls(
-            recipe.resources.devices, sizes.tensor, sizes.context, sizes.pipeline, sizes.virtual_pipeline
-        )
+        dense = (sizes.tensor, sizes.context, sizes.pipeline, sizes.virtual_pipeline)
+        return cls(recipe.resources.devices, *dense, sizes.expert, sizes.expert_tensor)
 
     @property
     def replica(self) -> int:
@@ -34,9 +45,31 @@ class Grid:
     def data(self) -> int:
         return self.world // self.replica
 
+    @property
+    def expert_replica(self) -> int:
+        """The devices that hold one copy of the experts."""
+        return self.expert_tensor * self.expert * self.pipeline
+
+    @property
+    def expert_data(self) -> int:
+        return self.world // self.expert_replica
+
+    def groups(self, dimension: Dimension) -> list[range]:
+        """Each is the ranks that differ in that dimension alone."""
+        order = DENSE_ORDER if dimension in DENSE_ORDER else EXPERT_ORDER
+        stride = prod(getattr(self, faster) for faster in order[: order.index(dimension)])
+        span = stride * getattr(self, dimension)
+        return [
+            range(block + offset, block + span, stride)
+            for block in range(0, self.world, span)
+            for offset in range(stride)
+        ]
+
     def __str__(self) -> str:
         sizes = {"tp": self.tensor, "pp": self.pipeline, "vp": self.virtual_pipeline, "cp": self.context}
-        return " ".join([*(f"{name}{size}" for name, size in sizes.items() if size > 1), f"dp{self.data}"])
+        words = [f"{name}{size}" for name, size in (sizes | {"ep": self.expert}).items() if size > 1]
+        words += [f"etp{self.expert_tensor}"] * (self.expert_tensor != self.tensor)
+        return " ".join([*words, f"dp{self.data}"])
 
 
 def microbatches(recipe: Recipe) -> int:

@@ -1,15 +1,17 @@
 """Which layers each pipeline stage holds.
 
-A stage is a string in the letters of Megatron's layouts: `E` the embedding, `t` a layer, `L` the loss.
-Stage i is chunk i // PP of pipeline rank i % PP.
+A stage is a string in the letters of Megatron's layouts: `E` the embedding, `t` a layer, `m` a
+multi-token prediction layer, `L` the loss. Stage i is chunk i // PP of pipeline rank i % PP.
 """
+
+from itertools import accumulate, pairwise
 
 from kubetron.recipe import layout_string
 from kubetron.recipe.spec import Recipe
 
 
 def model_parts(recipe: Recipe) -> str:
-    return "E" + "t" * recipe.model.layers + "L"
+    return "E" + "t" * recipe.model.layers + "m" * recipe.model.mtp.layers + "L"
 
 
 def stages(recipe: Recipe) -> list[str]:
@@ -23,21 +25,25 @@ def stages_of_rank(recipe: Recipe, pipeline_rank: int) -> list[str]:
     return stages(recipe)[pipeline_rank :: recipe.parallelism.pipeline]
 
 
+def weight(parts: str) -> int:
+    """A prediction layer counts twice, since it has a loss of its own."""
+    return len(parts) + parts.count("m")
+
+
 def balanced_stages(parts: str, ranks: int, chunks: int) -> list[str]:
-    """Cuts `parts` so that no two stages, and no two ranks, differ by more than one part."""
+    """Cuts `parts` so that no two stages, and no two ranks, differ in weight by more than one.
+
+    The prediction layers stay with the loss, even where that alone outweighs an even share.
+    """
     count = ranks * chunks
-    size, spare = divmod(len(parts), count)
-    # Spare parts go round the ranks. The first rank holds the most activations and the last the logits,
-    # so those two come last in each round; the last stage, with the loss, never gets one.
-    rank_order = [*range(ranks - 2, 0, -1), 0, ranks - 1][-ranks:]
-    longer = {
-        chunk * ranks + rank
-        for chunk in range(chunks)
-        for rank in rank_order[: max(0, spare - chunk * ranks)]
-    }
-    result, start = [], 0
-    for stage in range(count):
-        end = start + size + (stage in longer)
-        result.append(parts[start:end])
-        start = end
-    return result
+    if count == 1:
+        return [parts]
+    body = len(parts.rstrip("mL"))
+    body -= max(0, weight(parts) // count - weight(parts[body:]))
+    size, spare = divmod(body, count - 1)
+    # Spare layers go round the ranks: first to the one whose embedding costs least, then to those that hold
+    # the fewest activations, and last to the one with the logits.
+    rank_order = [0, *range(ranks - 2, 0, -1), ranks - 1][:ranks]
+    longer = [chunk * ranks + rank for chunk in range(chunks) for rank in rank_order][:spare]
+    ends = accumulate((size + (stage in longer) for stage in range(count - 1)), initial=0)
+    return [parts[start:end] for start, end in pairwise(ends)] + [parts[body:]]

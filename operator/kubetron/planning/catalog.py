@@ -17,6 +17,7 @@ def _describe(name: str) -> Json:
     return {
         "name": name,
         "description": presets.load(name).description,
+        "variants": ["default", *presets.load(name).variants],
         "parameters": plan.parameters,
         "nodes": recipe.resources.nodes,
         "devicesPerNode": recipe.resources.devices_per_node,

@@ -1,35 +1,118 @@
 """Counts parameters as Megatron builds them."""
 
+from dataclasses import dataclass
+
 from kubetron.parallelism.grid import padded_vocab_size
-from kubetron.parallelism.pipeline import model_parts, stages_of_rank
+from kubetron.parallelism.pipeline import stages
 from kubetron.recipe.model import Model
 from kubetron.recipe.spec import Recipe
 
+BERT_TOKEN_TYPES = 2
+
 
 def total_parameters(recipe: Recipe) -> int:
-    """As model cards count them: with the vocabulary unpadded."""
-    return _count(recipe.model, model_parts(recipe), recipe.model.vocab_size, tensor=1)
+    """As model cards count them: no padding of the vocabulary, no prediction layers, the router's bias."""
+    model, moe = recipe.model, recipe.model.moe
+    biases = moe.expert_bias * moe.experts * (model.layers - moe.dense_layers)
+    return _Share(model, model.vocab_size).stage("E" + "t" * model.layers + "L", first_layer=0) + biases
 
 
 def rank_parameters(recipe: Recipe, pipeline_rank: int) -> int:
     """What one device of that pipeline rank holds."""
-    stages = stages_of_rank(recipe, pipeline_rank)
-    return _count(recipe.model, "".join(stages), padded_vocab_size(recipe), recipe.parallelism.tensor)
+    sizes = recipe.parallelism
+    latent = sizes.tensor if recipe.has_torch_kernels else 1
+    share = _Share(
+        recipe.model, padded_vocab_size(recipe), sizes.tensor, sizes.expert, sizes.expert_tensor, latent
+    )
+    count = layer = 0
+    for index, parts in enumerate(stages(recipe)):
+        if index % sizes.pipeline == pipeline_rank:
+            count += share.stage(parts, first_layer=layer)
+        layer += parts.count("t")
+    return count
 
 
-def _count(model: Model, parts: str, vocab_size: int, tensor: int) -> int:
-    embedding = vocab_size * model.hidden_size // tensor
-    # A tied output layer on another rank than the embedding is a copy of it.
-    output = 0 if model.tied_embeddings and "E" in parts else embedding
-    sizes = {"E": embedding, "t": _layer(model, tensor), "L": _norm(model) + output}
-    return sum(size * parts.count(part) for part, size in sizes.items())
+@dataclass(frozen=True)
+class _Share:
+    """One device's part of each module, given the ranks that share it."""
 
+    model: Model
+    vocab_size: int
+    tensor: int = 1
+    expert: int = 1
+    expert_tensor: int = 1
+    latent: int = 1
+    """The ranks that share latent attention's down projections, which Transformer Engine replicates."""
 
-def _layer(model: Model, tensor: int) -> int:
-    attention = 2 * (model.attention_heads + model.kv_heads) * model.head_dim
-    feed_forward = (3 if model.activation == "swiglu" else 2) * model.ffn_hidden_size
-    return model.hidden_size * (attention + feed_forward) // tensor + 2 * _norm(model)
+    def stage(self, parts: str, first_layer: int) -> int:
+        model = self.model
+        count = sum(self._layer(first_layer + index) for index in range(parts.count("t")))
+        count += parts.count("m") * self._prediction_layer()
+        table = self.vocab_size * model.hidden_size // self.tensor
+        has_table = "E" in parts or "m" in parts  # prediction layers keep a copy of the embedding
+        count += table * has_table + self._bert_embeddings() * ("E" in parts)
+        if "L" in parts:
+            count += self._head() + table * (not (model.tied_embeddings and has_table))
+        return count
 
+    def _layer(self, index: int) -> int:
+        moe = self.model.moe
+        has_experts = moe.experts and index >= moe.dense_layers
+        feed_forward = (
+            self._experts() if has_experts else self._feed_forward(self.model.ffn_hidden_size, self.tensor)
+        )
+        attention = self._latent_attention() if self.model.mla.kv_rank else self._attention()
+        return attention + feed_forward + 2 * self._norm(self.model.hidden_size)
 
-def _norm(model: Model) -> int:
-    return model.hidden_size * (2 if model.norm == "layernorm" else 1)
+    def _attention(self) -> int:
+        model, hidden = self.model, self.model.hidden_size
+        inputs = (model.attention_heads + 2 * model.kv_heads) * model.head_dim // self.tensor
+        outputs = model.attention_heads * model.head_dim // self.tensor
+        biases = (inputs + hidden) * (model.family == "bert")
+        return hidden * (inputs + outputs) + biases + 2 * self._norm(model.head_dim) * model.qk_norm
+
+    def _latent_attention(self) -> int:
+        model, mla, hidden = self.model, self.model.mla, self.model.hidden_size
+        heads = model.attention_heads // self.tensor
+        down = hidden * (mla.q_rank + mla.kv_rank + mla.rope_head_dim) // self.latent
+        queries = (mla.q_rank or hidden) * heads * (model.head_dim + mla.rope_head_dim)
+        keys_and_values = mla.kv_rank * heads * (model.head_dim + mla.value_head_dim)
+        norms = self._norm(mla.q_rank + mla.kv_rank) * model.qk_norm
+        return down + queries + keys_and_values + norms + heads * mla.value_head_dim * hidden
+
+    def _feed_forward(self, width: int, ranks: int) -> int:
+        model, hidden = self.model, self.model.hidden_size
+        biases = (width // ranks + hidden) * (model.family == "bert")
+        return (3 if model.activation == "swiglu" else 2) * hidden * width // ranks + biases
+
+    def _experts(self) -> int:
+        moe = self.model.moe
+        routed = moe.experts // self.expert * self._feed_forward(moe.ffn_hidden_size, self.expert_tensor)
+        shared = self._feed_forward(moe.shared_ffn_hidden_size, self.tensor)
+        return routed + shared + moe.experts * self.model.hidden_size
+
+    def _prediction_layer(self) -> int:
+        hidden = self.model.hidden_size
+        return (
+            self._layer(self.model.layers - 1) + 3 * self._norm(hidden) + 2 * hidden * hidden // self.tensor
+        )
+
+    def _bert_embeddings(self) -> int:
+        model, hidden = self.model, self.model.hidden_size
+        if model.family != "bert":
+            return 0
+        types_and_norm = BERT_TOKEN_TYPES * hidden + self._norm(hidden)
+        return model.bert.max_positions * hidden + types_and_norm * (model.bert.style == "huggingface")
+
+    def _head(self) -> int:
+        """All of the last stage but its layers and the output table."""
+        model, hidden = self.model, self.model.hidden_size
+        if model.family != "bert":
+            return self._norm(hidden)
+        dense = hidden * hidden + hidden
+        masked_tokens = dense + self._norm(hidden) + self.vocab_size // self.tensor
+        sentence_pairs = dense + 2 * hidden + 2
+        return masked_tokens + (sentence_pairs if model.bert.style == "huggingface" else self._norm(hidden))
+
+    def _norm(self, width: int) -> int:
+        return width * (2 if self.model.norm == "layernorm" else 1)

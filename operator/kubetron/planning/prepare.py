@@ -11,6 +11,7 @@ from kubetron.recipe.runtime import BACKENDS, Backend
 from kubetron.recipe.section import Json
 from kubetron.rules import check
 from kubetron.rules.edits import forbidden_edits
+from kubetron.rules.presets import presets_wishes
 
 
 def prepare(
@@ -26,7 +27,7 @@ def prepare(
     # Much else follows from a forbidden edit, and would only distract from it.
     if history.launched and (forbidden := list(forbidden_edits(history.launched, recipe))):
         raise RecipeError(forbidden)
-    problems = [*check(recipe), *claim_holds_the_checkpoints(recipe)]
+    problems = [*check(recipe), *claim_holds_the_checkpoints(recipe), *presets_wishes(recipe, spec, basis)]
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKENDS if backend in backends and wanted in ("auto", backend)]
     if not usable:

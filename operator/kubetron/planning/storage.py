@@ -20,8 +20,9 @@ def checkpoint_bytes(recipe: Recipe) -> int:
 
 
 def _checkpoints_at_once(recipe: Recipe) -> int:
+    """An old one goes only after a new one is whole."""
     kept = recipe.checkpoint.keep_last
-    return (ASSUMED_KEPT_WITH_ALL if kept == "all" else kept) + 1  # an old one goes after a new one is whole
+    return (ASSUMED_KEPT_WITH_ALL if kept == "all" else kept + recipe.checkpoint.keep_best) + 1
 
 
 def needed_size(recipe: Recipe) -> str:
@@ -34,7 +35,7 @@ def claim_holds_the_checkpoints(recipe: Recipe) -> Problems:
         yield Problem(
             "storage.size",
             f"{size} is less than {count} checkpoints x {each / GIB:,.1f} GiB (those kept, and one more)",
-            f"use {needed_size(recipe)}, or lower checkpoint.keepLast",
+            f"use {needed_size(recipe)}, or lower checkpoint.keepLast or keepBest",
             is_warning=True,
         )
 

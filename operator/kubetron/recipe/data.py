@@ -8,6 +8,10 @@ from kubetron.recipe.section import NonNegative, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 
+type SplitName = Literal["train", "validation", "test"]
+
+SPLITS: tuple[SplitName, ...] = ("train", "validation", "test")
+
 
 class Source(Section):
     path: Text | None = None
@@ -37,3 +41,6 @@ class Data(Section):
     """The shares of each source for training, validation and test."""
     tokenizer: Tokenizer = Tokenizer()
     """Turns text into tokens. It cannot be edited after launch."""
+
+    def has_split(self, name: SplitName) -> bool:
+        return self.split[SPLITS.index(name)] > 0

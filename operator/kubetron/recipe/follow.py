@@ -30,7 +30,8 @@ NO_HISTORY = History()
 
 
 def follow(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Recipe:
-    for propose in (_pipeline_layout, _parallelism, _communication, _evaluation):
+    # In this order, since each reads what those before it have settled.
+    for propose in (_model, _pipeline_layout, _parallelism, _speed_options, _evaluation):
         recipe = _with(
             recipe, ((path, value) for path, value in propose(recipe, spec) if not is_set(spec, path))
         )
@@ -54,17 +55,34 @@ def _with(recipe: Recipe, proposals: Proposals) -> Recipe:
     return validate(Recipe, values)
 
 
+def _model(recipe: Recipe, spec: Json) -> Proposals:
+    model, moe = recipe.model, recipe.model.moe
+    if model.family == "bert":
+        yield from (("model.norm", "layernorm"), ("model.activation", "gelu"), ("model.tiedEmbeddings", True))
+    if model.mla.kv_rank:
+        yield from (("model.qkNorm", True), ("model.kvHeads", model.attention_heads))
+    elif model.rope.scaling.type == "yarn":
+        yield "model.rope.scaling", {}
+    if moe.groups == 1:
+        yield "model.moe.groupTopK", 1
+    if not moe.capacity_factor:
+        yield "model.moe.padToCapacity", False
+    if not moe.shared_ffn_hidden_size or moe.dispatcher == "allgather":
+        yield "model.moe.sharedExpertOverlap", False
+
+
 def _pipeline_layout(recipe: Recipe, spec: Json) -> Proposals:
-    if any(
-        is_set(spec, path) for path in ("parallelism.pipeline", "parallelism.virtualPipeline", "model.layers")
-    ):
+    deciding = ("parallelism.pipeline", "parallelism.virtualPipeline", "model.layers", "model.mtp.layers")
+    if any(is_set(spec, path) for path in deciding):
         yield "parallelism.pipelineLayout", "auto"
 
 
 def _parallelism(recipe: Recipe, spec: Json) -> Proposals:
-    sizes = recipe.parallelism
-    if sizes.tensor == 1:
-        yield "parallelism.sequence", False
+    sizes, has_experts = recipe.parallelism, recipe.model.moe.experts > 0
+    if sizes.tensor == 1 or has_experts:
+        yield "parallelism.sequence", sizes.tensor > 1
+    if not has_experts:
+        yield "parallelism.expert", 1
     if sizes.pipeline == 1:
         yield "parallelism.virtualPipeline", 1
     elif sizes.pipeline_layout != "auto":
@@ -73,14 +91,31 @@ def _parallelism(recipe: Recipe, spec: Json) -> Proposals:
             yield "parallelism.virtualPipeline", max(1, stages // sizes.pipeline)
 
 
-def _communication(recipe: Recipe, spec: Json) -> Proposals:
-    if not (recipe.optimizer.distributed and recipe.communication.overlap_grad_reduce):
+def _speed_options(recipe: Recipe, spec: Json) -> Proposals:
+    communication, is_distributed = recipe.communication, recipe.optimizer.distributed
+    gathers = communication.overlap_param_gather
+    if not (is_distributed and communication.overlap_grad_reduce):
+        gathers = False
         yield "communication.overlapParamGather", False
+    if not gathers:
+        yield "communication.alignParamGather", False
+    if not recipe.parallelism.sequence:
+        yield "communication.tensorOverlap", False
+    if recipe.parallelism.pipeline == 1:
+        yield "communication.deferEmbeddingGrad", False
+    if not is_distributed or recipe.has_torch_kernels or recipe.training.precision in ("fp16", "fp32"):
+        yield "optimizer.precisionAware", False
 
 
 def _evaluation(recipe: Recipe, spec: Json) -> Proposals:
-    if not recipe.data.split[1]:
+    evaluates = recipe.evaluation.every_steps > 0
+    if not recipe.data.has_split("validation"):
+        evaluates = False
         yield "evaluation.everySteps", 0
+    if not recipe.data.has_split("test"):
+        yield "evaluation.testBatches", 0
+    if not evaluates and recipe.checkpoint.monitor == "validationLoss":
+        yield "checkpoint.keepBest", 0
 
 
 def _schedule(recipe: Recipe, history: History) -> Proposals:
@@ -103,6 +138,10 @@ def _blanks(recipe: Recipe, folder: str, history: History) -> Proposals:
     if recompute.granularity == "full":
         yield "training.recompute.method", recompute.method or "uniform"
         yield "training.recompute.layers", recompute.layers or 1
+    if (moe := recipe.model.moe).experts:
+        yield "model.moe.ffnHiddenSize", moe.ffn_hidden_size or recipe.model.ffn_hidden_size
+    if (mla := recipe.model.mla).kv_rank:
+        yield "model.mla.valueHeadDim", mla.value_head_dim or recipe.model.head_dim
     if recipe.resources.on_gpu:
         yield "resources.resourceName", recipe.resources.resource_name or "nvidia.com/gpu"
     yield "storage.path", storage.path or folder

@@ -10,12 +10,15 @@ MERGE_KEYS = {"env": "name", "volumes": "mountPath"}
 
 # For a section with alternatives: the field that chooses, and the fields that go with a choice.
 ALTERNATIVES = {
-    "data": ("format", {"sources", "textField"}),
-    "data.tokenizer": ("type", {"path"}),
-    "model.rope.scaling": ("type", {"factor"}),
+    "data": ("format", {"sources", "train", "validation", "test", "blendFile", "textField"}),
+    "data.tokenizer": ("type", {"path", "lowercase"}),
+    "model.rope.scaling": ("type", {"factor", "originalContext", "mscale"}),
+    "training": ("precision", {"fp8", "lossScale"}),
     "schedule": ("type", {"cooldownSteps"}),
     "training.recompute": ("granularity", {"modules", "method", "layers"}),
 }
+# Sections that a 0 in one field turns off as a whole.
+SWITCHES = {"model.moe": "experts", "model.mla": "kvRank", "model.mtp": "layers"}
 NEW_CLAIM_FIELDS = {"size", "storageClassName", "accessMode"}
 
 
@@ -47,6 +50,8 @@ def _outdated_fields(base: Json, override: Json, path: str) -> set[str]:
         if "claimName" in override:
             return NEW_CLAIM_FIELDS
         return {"claimName"} if NEW_CLAIM_FIELDS & override.keys() else set()
+    if path in SWITCHES and override.get(SWITCHES[path]) == 0:
+        return set(base)
     if path in ALTERNATIVES:
         chooser, dependents = ALTERNATIVES[path]
         if chooser in override and override[chooser] != base.get(chooser):

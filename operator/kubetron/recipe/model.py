@@ -4,16 +4,22 @@ from typing import Literal
 
 from pydantic import Field
 
-from kubetron.recipe.section import Count, Fraction, Positive, Section
+from kubetron.recipe.experts import SPEED_OPTIONS, Moe
+from kubetron.recipe.section import Count, CountOrZero, Fraction, Json, NonNegative, Positive, Section
 
 MAX_LAYERS = 4096
 
 
 class RopeScaling(Section):
-    type: Literal["none", "llama3"] = "none"
-    """`llama3` slows the low frequencies as Llama 3.1 does, from a context of 8,192 tokens."""
+    type: Literal["none", "llama3", "yarn"] = "none"
+    """`llama3` slows the low frequencies as Llama 3.1 does, from a context of 8,192 tokens. `yarn` is
+    DeepSeek's, and goes with `mla`."""
     factor: float = Field(8.0, ge=1)
     """How much longer the context is than the one first trained."""
+    original_context: Count = 4096
+    """With `yarn`: the context first trained."""
+    mscale: NonNegative = 1.0
+    """With `yarn`: how strongly attention is sharpened for the longer context."""
 
 
 class Rope(Section):
@@ -23,9 +29,36 @@ class Rope(Section):
     """Stretches the positions for a longer context."""
 
 
+class Mla(Section):
+    kv_rank: CountOrZero = 0
+    """The width that keys and values are compressed to; 0 is ordinary attention."""
+    q_rank: CountOrZero = 0
+    """The width that queries are compressed to; 0 leaves them whole."""
+    rope_head_dim: Count = 64
+    """The part of a query or key that holds its position, which comes on top of model.headDim."""
+    value_head_dim: CountOrZero = 0
+    """The width of one head's values. 0 takes model.headDim."""
+
+
+class Mtp(Section):
+    layers: int = Field(0, ge=0, le=16)
+    """Extra layers, each predicting one token further ahead; 0 is off."""
+    loss_scale: NonNegative = 0.1
+    """The weight of their mean loss."""
+
+
+class Bert(Section):
+    style: Literal["huggingface", "megatron"] = "megatron"
+    """`huggingface` normalizes after the embedding and after each residual, and has token types, a pooler
+    and a sentence-pair loss. `megatron` normalizes before each block, and has the masked-token loss alone."""
+    max_positions: Count = 512
+    """Learned position embeddings, and so the longest sequence."""
+
+
 class Model(Section):
-    family: Literal["gpt"] = "gpt"
-    """`gpt` is a decoder-only model, such as Llama."""
+    family: Literal["gpt", "bert"] = "gpt"
+    """`gpt` is a decoder-only model: Llama, Qwen, Mixtral or DeepSeek. `bert` is an encoder with biases and
+    learned positions, for which layernorm, gelu and tied embeddings are the defaults."""
     layers: int = Field(ge=1, le=MAX_LAYERS)
     """Transformer layers."""
     hidden_size: Count
@@ -50,11 +83,26 @@ class Model(Section):
     """The normalization's epsilon."""
     activation: Literal["swiglu", "gelu"] = "swiglu"
     """The feed-forward activation."""
+    qk_norm: bool = False
+    """Whether each head's queries and keys are normalized, as in Qwen3. With `mla`, where it is the default,
+    the compressed ones are."""
     rope: Rope = Rope()
-    """Rotary position embeddings."""
+    """Rotary position embeddings, for the `gpt` family."""
     hidden_dropout: Fraction = 0.0
     """Dropout on the embedding and on each block's output."""
     attention_dropout: Fraction = 0.0
     """Dropout on the attention weights."""
     init_std: Positive = 0.02
     """The standard deviation of the initial weights."""
+    moe: Moe = Moe()
+    """Mixture-of-experts layers. Its four options that only concern speed may be edited after launch."""
+    mla: Mla = Mla()
+    """Multi-head latent attention, as in DeepSeek."""
+    mtp: Mtp = Mtp()
+    """Multi-token prediction, as in DeepSeek-V3."""
+    bert: Bert = Bert()
+    """For the `bert` family."""
+
+    def fingerprint(self) -> Json:
+        """All that a run's checkpoints depend on."""
+        return self.model_dump(mode="json", by_alias=True, exclude={"moe": SPEED_OPTIONS})

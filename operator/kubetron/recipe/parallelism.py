@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from kubetron.recipe.section import Count, Section
+from kubetron.recipe.section import Count, CountOrZero, Section
 
 
 class Parallelism(Section):
@@ -19,6 +19,13 @@ class Parallelism(Section):
     Otherwise Megatron's layout string, such as `Et*7|t*8|t*8|t*7L`."""
     context: Count = 1
     """Ranks that share each sequence (CP)."""
+    expert: Count = 1
+    """Ranks that the experts are spread over (EP). They are taken from the same devices as tensor, context
+    and data parallelism, and do not multiply with them."""
+    expert_tensor: Count = Field(default_factory=lambda sizes: sizes.get("tensor", 1))
+    """Ranks that share each expert's matrices (ETP). Default: tensor."""
+    fsdp: bool = False
+    """Whether data-parallel ranks also share the weights and gradients, with Megatron FSDP."""
 
 
 class Communication(Section):
@@ -28,3 +35,13 @@ class Communication(Section):
     """Whether gradients are reduced during the backward pass."""
     overlap_param_gather: bool = False
     """Whether the distributed optimizer gathers weights during the forward pass."""
+    align_param_gather: bool = False
+    """Whether all pipeline ranks gather at the same time. It needs overlapParamGather."""
+    tensor_overlap: bool = False
+    """Whether tensor-parallel traffic overlaps the matrix products. It needs sequence parallelism and
+    Transformer Engine."""
+    defer_embedding_grad: bool = False
+    """Whether the output layer's weight gradient waits for the pipeline's flush. It needs a pipeline and
+    Transformer Engine."""
+    defer_limit: CountOrZero = 0
+    """The most microbatches to defer it for; 0 is all."""

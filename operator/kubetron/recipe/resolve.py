@@ -3,6 +3,8 @@
 from dataclasses import replace
 from math import ceil
 
+from pydantic import Field
+
 from kubetron.recipe import presets
 from kubetron.recipe.follow import NO_HISTORY, History, follow
 from kubetron.recipe.merge import merge
@@ -16,6 +18,7 @@ class Basis(Section):
     """What lies beneath a recipe. A run keeps its first one, so no upgrade or profile edit changes it."""
 
     preset: Json
+    variants: dict[str, Json] = Field({})
     profile: Json
 
 
@@ -37,14 +40,16 @@ def find_basis(spec: Json, profile: Json) -> Basis:
         return Basis(preset={}, profile=profile)
     if name not in presets.names():
         raise RecipeError([Problem("preset", f"there is no preset {name!r}", suggest(name, presets.names()))])
-    return Basis(preset=presets.load(name).spec, profile=profile)
+    preset = presets.load(name)
+    return Basis(preset=preset.spec, variants=preset.variants, profile=profile)
 
 
 def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HISTORY) -> Recipe:
     """`folder` is the default of storage.path."""
     spec = merge({}, spec)
     defaults = basis.profile.get("defaults") or {}
-    recipe = validate(Recipe, merge(merge(_rescale(basis.preset, defaults), defaults), spec))
+    preset = merge(basis.preset, basis.variants.get(str(spec.get("variant")), {}))
+    recipe = validate(Recipe, merge(merge(_rescale(preset, defaults), defaults), spec))
     return follow(recipe, spec, folder=folder, history=history)
 
 

@@ -8,6 +8,7 @@ from kubetron import __version__
 from kubetron.recipe.data import Data
 from kubetron.recipe.model import Model
 from kubetron.recipe.parallelism import Communication, Parallelism
+from kubetron.recipe.passthrough import Megatron
 from kubetron.recipe.runtime import (
     Device,
     EnvVar,
@@ -56,6 +57,8 @@ class Recipe(Platform):
     whole architecture."""
     task: Literal["pretrain"] = "pretrain"
     """The kind of training."""
+    variant: Literal["default", "performance"] = "default"
+    """`performance` adds the preset's tuned settings, where it has some."""
     profile: ObjectName = DEFAULT_PROFILE
     """The TrainingProfile that supplies this cluster's defaults."""
     suspend: bool = False
@@ -86,6 +89,13 @@ class Recipe(Platform):
     """What to train on."""
     checkpoint: Checkpoint = Checkpoint()
     """When to save, and what to keep."""
+    megatron: Megatron = Megatron()
+    """Any other setting, by Megatron's own name."""
+
+    @property
+    def has_torch_kernels(self) -> bool:
+        """For certain. `auto` on a GPU depends on the image."""
+        return self.training.kernels == "torch" or not self.resources.on_gpu
 
 
 class ProfileResources(Section):

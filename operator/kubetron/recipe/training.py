@@ -6,11 +6,33 @@ from pydantic import Field
 
 from kubetron.recipe.section import Count, CountOrZero, Fraction, NonNegative, Positive, Section
 
+type RecomputedModule = Literal[
+    "core_attn", "layernorm", "mlp", "moe", "moe_act", "shared_experts", "mla_up_proj"
+]
+
+
+class Fp8(Section):
+    scaling: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
+    """Megatron's FP8 recipe. `mxfp8` needs Blackwell."""
+    format: Literal["hybrid", "e4m3"] = "hybrid"
+    """`hybrid` uses e4m3 forward and e5m2 for gradients."""
+
+
+class LossScale(Section):
+    initial: Positive = 2.0**32
+    """The scale to start from."""
+    growth_interval: Count = 1000
+    """Steps without an overflow after which it doubles."""
+    hysteresis: Count = 2
+    """Overflows after which it halves."""
+    minimum: Positive = 1.0
+    """The lowest scale."""
+
 
 class Recompute(Section):
     granularity: Literal["none", "selective", "full"] = "none"
     """What the backward pass computes again in place of keeping it."""
-    modules: list[Literal["core_attn", "layernorm", "mlp"]] | None = Field(None, min_length=1)
+    modules: list[RecomputedModule] | None = Field(None, min_length=1)
     """With `selective`: the modules to recompute. Default: core_attn."""
     method: Literal["uniform", "block"] | None = None
     """With `full`: `uniform` recomputes all layers, in groups of `layers`; `block` only the first
@@ -28,12 +50,22 @@ class Training(Section):
     """Sequences in one forward pass on one device."""
     sequence_length: Count
     """Tokens in a sequence."""
-    precision: Literal["bf16", "fp32"] = "bf16"
-    """The type of weights and activations. The optimizer keeps fp32 copies."""
+    precision: Literal["bf16", "fp16", "fp8", "fp32"] = "bf16"
+    """The type of weights and activations. The optimizer keeps fp32 copies. `fp8` is bf16 with matrix
+    products in FP8, and needs Transformer Engine."""
+    fp8: Fp8 = Fp8()
+    """With precision `fp8`."""
+    loss_scale: LossScale = LossScale()
+    """With precision `fp16`: the dynamic scale that keeps small gradients from vanishing."""
     kernels: Literal["auto", "transformerEngine", "torch"] = "auto"
     """`auto` takes Transformer Engine on a GPU where it is installed, and plain torch otherwise."""
     recompute: Recompute = Recompute()
     """Trades computation for activation memory."""
+    check_nan: bool = True
+    """Whether a loss or gradient that is not finite fails the run. Otherwise that step's update is skipped,
+    with a warning."""
+    gc_every_steps: CountOrZero = 0
+    """Steps between garbage collections, which all ranks then make together; 0 leaves it to Python."""
     seed: Count = 1234
     """Decides the initial weights, the order of the data and dropout."""
 
@@ -53,6 +85,9 @@ class Optimizer(Section):
     """The largest gradient norm; 0 is off."""
     distributed: bool = True
     """Whether data-parallel ranks share the optimizer's state."""
+    precision_aware: bool = False
+    """Whether gradients and Adam's moments are kept in bf16, to save memory. It needs the distributed
+    optimizer and Transformer Engine."""
 
 
 class Schedule(Section):
@@ -76,6 +111,8 @@ class Evaluation(Section):
     """Steps between evaluations on the validation split, with one more at the last step; 0 is off."""
     batches: Count = 32
     """Global batches in one evaluation."""
+    test_batches: CountOrZero = 0
+    """Global batches of the test split to evaluate once training has ended; 0 is off."""
 
 
 class Logging(Section):
@@ -92,6 +129,10 @@ class Checkpoint(Section):
     """The most minutes between saves; 0 is off."""
     keep_last: Count | Literal["all"] = 2
     """How many checkpoints to keep, or `all`."""
+    keep_best: CountOrZero = 0
+    """How many more to keep: those with the lowest `monitor`."""
+    monitor: Literal["validationLoss", "trainLoss"] = "validationLoss"
+    """What makes a checkpoint one of the best."""
     async_: bool = Field(True, alias="async")
     """Whether training goes on while a checkpoint is written."""
     resume: Literal["auto", "never", "required"] = "auto"

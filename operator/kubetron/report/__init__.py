@@ -91,6 +91,8 @@ class Progress(Record):
     """The training loss at that step."""
     validation_loss: float | None = None
     """The latest validation loss."""
+    test_loss: float | None = None
+    """The loss on the test split, once training has ended."""
     tokens_per_second: float | None = None
     """Recent throughput, over all devices."""
     eta: datetime | None = None

@@ -2,10 +2,21 @@
 
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
-from kubetron.rules import data, layout, model, pipeline, pods, storage, training
+from kubetron.rules import (
+    data,
+    experts,
+    kernels,
+    layout,
+    model,
+    passthrough,
+    pipeline,
+    pods,
+    storage,
+    training,
+)
 from kubetron.rules.rule import rules_in
 
-RULES = rules_in(model, layout, pipeline, training, data, storage, pods)
+RULES = rules_in(model, layout, experts, pipeline, training, kernels, data, passthrough, storage, pods)
 
 
 def check(recipe: Recipe) -> list[Problem]:

@@ -13,13 +13,26 @@ from kubetron.rules.rule import Problems, rule
 @rule
 def replicas_fill_the_devices(recipe: Recipe) -> Problems:
     grid, nodes, per_node = Grid.of(recipe), recipe.resources.nodes, recipe.resources.devices_per_node
+    devices = f"{nodes} x {per_node} = {grid.world} devices"
+    unit = lcm(grid.replica, grid.expert_replica)
+    node_counts = nearest_multiples(unit // gcd(unit, per_node), nodes)
     if grid.world % grid.replica:
         yield Problem(
             "resources.nodes",
-            f"{nodes} x {per_node} = {grid.world} devices is not a multiple of tensor x pipeline x context"
+            f"{devices} is not a multiple of tensor x pipeline x context"
             f" = {grid.tensor} x {grid.pipeline} x {grid.context} = {grid.replica}",
-            f"use {nearest_multiples(grid.replica // gcd(grid.replica, per_node), nodes)} nodes,"
-            " or change spec.parallelism",
+            f"use {node_counts} nodes, or change spec.parallelism",
+        )
+    experts = recipe.model.moe.experts
+    is_implied = grid.replica % grid.expert_replica == 0
+    if grid.world % grid.expert_replica and not is_implied:
+        fitting = [n for n in divisors(experts) if grid.world % (n * grid.expert_tensor * grid.pipeline) == 0]
+        other_size = f"set expert to {nearest(fitting, grid.expert)}, or " if fitting else ""
+        yield Problem(
+            "parallelism.expert" if grid.expert > 1 else "parallelism.expertTensor",
+            f"{devices} is not a multiple of expertTensor x expert x pipeline"
+            f" = {grid.expert_tensor} x {grid.expert} x {grid.pipeline} = {grid.expert_replica}",
+            f"{other_size}use {node_counts} nodes",
         )
 
 
@@ -63,13 +76,18 @@ def _unevenly_shared(model: Model, size: int) -> list[str]:
     if model.attention_heads % size:
         parts.append(f"{model.attention_heads} attention heads")
     # With fewer key-value heads than ranks, several ranks serve each.
-    if model.kv_heads % size and size % model.kv_heads:
+    if model.kv_heads % size and size % model.kv_heads and model.kv_heads != model.attention_heads:
         parts.append(f"{model.kv_heads} key-value heads")
-    if projection % size and not parts:
+    if projection % size and not (parts or model.mla.kv_rank):
         parts.append(f"the {projection} rows of the query, key and value projection")
-    if model.ffn_hidden_size % size:
-        parts.append(f"an ffnHiddenSize of {model.ffn_hidden_size}")
-    return parts
+    widths = {
+        "an ffnHiddenSize": model.ffn_hidden_size * (not model.moe.experts or model.moe.dense_layers > 0),
+        "a moe.sharedFfnHiddenSize": model.moe.shared_ffn_hidden_size,
+        "an mla.qRank": model.mla.q_rank,
+        "an mla.kvRank + ropeHeadDim": model.mla.kv_rank and model.mla.kv_rank + model.mla.rope_head_dim,
+        "the prediction layers' hiddenSize": model.hidden_size * (model.mtp.layers > 0),
+    }
+    return parts + [f"{name} of {width}" for name, width in widths.items() if width % size]
 
 
 @rule

@@ -1,5 +1,7 @@
 """The architecture must make sense at any layout."""
 
+from kubetron.recipe.experts import Moe
+from kubetron.recipe.model import Bert, Mla, Mtp, Rope
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.nearest import nearest_divisors, nearest_multiples
@@ -16,11 +18,19 @@ def heads_fill_the_hidden_size(recipe: Recipe) -> Problems:
             f"{hidden} cannot be shared evenly by {heads} attention heads",
             f"use {nearest_multiples(heads, hidden)}, or set model.headDim",
         )
-    elif recipe.model.head_dim % 2:
+
+
+@rule
+def rotary_positions_have_pairs(recipe: Recipe) -> Problems:
+    model = recipe.model
+    field, width = (
+        ("mla.ropeHeadDim", model.mla.rope_head_dim) if model.mla.kv_rank else ("headDim", model.head_dim)
+    )
+    if model.family == "gpt" and width % 2:
         yield Problem(
-            "model.headDim",
-            f"rotary positions turn pairs of values, and a head has {recipe.model.head_dim}",
-            f"use {nearest_multiples(2, recipe.model.head_dim)}",
+            f"model.{field}",
+            f"rotary positions turn pairs of values, and a head has {width}",
+            f"use {nearest_multiples(2, width)}",
         )
 
 
@@ -32,4 +42,63 @@ def query_heads_form_equal_groups(recipe: Recipe) -> Problems:
             "model.kvHeads",
             f"{heads} attention heads cannot be shared evenly by {kv_heads} key-value heads",
             f"use {nearest_divisors(heads, kv_heads)}",
+        )
+
+
+@rule
+def options_belong_to_a_part_that_is_on(recipe: Recipe) -> Problems:
+    model = recipe.model
+    parts = [
+        ("moe", model.moe != Moe() and not model.moe.experts, "moe.experts"),
+        ("mla", model.mla != Mla() and not model.mla.kv_rank, "mla.kvRank"),
+        ("mtp", model.mtp != Mtp() and not model.mtp.layers, "mtp.layers"),
+        ("bert", model.bert != Bert() and model.family != "bert", "family to bert"),
+    ]
+    for name, is_ignored, switch in parts:
+        if is_ignored:
+            yield Problem(
+                f"model.{name}", "its options would have no effect", f"set model.{switch}, or remove them"
+            )
+
+
+@rule
+def latent_attention_has_its_own_heads_and_scaling(recipe: Recipe) -> Problems:
+    model = recipe.model
+    if model.mla.kv_rank and model.kv_heads != model.attention_heads:
+        yield Problem(
+            "model.kvHeads",
+            f"latent attention gives each of the {model.attention_heads} heads its own keys and values",
+            "remove it",
+        )
+    refused, fitting = ("llama3", "yarn") if model.mla.kv_rank else ("yarn", "llama3")
+    if model.rope.scaling.type == refused:
+        kind = "latent" if model.mla.kv_rank else "ordinary"
+        yield Problem(
+            "model.rope.scaling.type", f"{kind} attention has no {refused} scaling", f"use {fitting} or none"
+        )
+
+
+@rule
+def bert_is_a_plain_encoder(recipe: Recipe) -> Problems:
+    model, length = recipe.model, recipe.training.sequence_length
+    if model.family != "bert":
+        return
+    foreign = {
+        "model.moe": model.moe.experts,
+        "model.mla": model.mla.kv_rank,
+        "model.mtp": model.mtp.layers,
+        "model.rope": model.rope != Rope(),
+        "model.qkNorm": model.qk_norm,
+        "model.norm": model.norm != "layernorm",
+        "model.activation": model.activation != "gelu",
+        "parallelism.context": recipe.parallelism.context > 1,
+    }
+    for field, is_set in foreign.items():
+        if is_set:
+            yield Problem(field, "the bert family does not offer this", "remove it")
+    if length > model.bert.max_positions:
+        yield Problem(
+            "training.sequenceLength",
+            f"{length} is more than the model's {model.bert.max_positions} learned positions",
+            f"use at most {model.bert.max_positions}, or raise model.bert.maxPositions",
         )

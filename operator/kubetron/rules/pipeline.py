@@ -24,7 +24,7 @@ def interleaving_has_a_pipeline(recipe: Recipe) -> Problems:
 @rule
 def every_stage_has_work(recipe: Recipe) -> Problems:
     ranks, chunks = recipe.parallelism.pipeline, recipe.parallelism.virtual_pipeline
-    parts = len(model_parts(recipe))
+    parts = recipe.model.layers + 2  # the prediction layers share the last stage
     if recipe.parallelism.pipeline_layout != "auto" or ranks * chunks <= parts:
         return
     field, most = ("pipeline", parts) if ranks > parts else ("virtualPipeline", parts // ranks)
@@ -43,7 +43,7 @@ def layout_string_holds_the_model(recipe: Recipe) -> Problems:
     try:
         stages = layout_string.expand(recipe.parallelism.pipeline_layout)
     except ValueError as error:
-        fix = "write E, t, L and |, with no spaces, repeated as in t*4 or (t*4|)*2; or use auto"
+        fix = "write E, t, m, L and |, with no spaces, repeated as in t*4 or (t*4|)*2; or use auto"
         yield Problem(LAYOUT, str(error), fix)
         return
     yield from _stage_count(recipe, len(stages))
@@ -79,3 +79,5 @@ def _contents(recipe: Recipe, stages: list[str]) -> Problems:
                 f"it places {parts.count(letter)} {name}, and the model has {wanted.count(letter)}",
                 f"write {wanted.count(letter)} of {letter}, or use auto",
             )
+    if not stages[-1].endswith("m" * parts.count("m") + "L") and stages[-1].endswith("L"):
+        yield Problem(LAYOUT, "the prediction layers must come just before the loss", "end it with mL")

@@ -2,17 +2,8 @@
 
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
+from kubetron.recipe.training import Fp8, LossScale
 from kubetron.rules.rule import Problems, rule
-
-
-@rule
-def kernels_suit_the_device(recipe: Recipe) -> Problems:
-    if recipe.training.kernels == "transformerEngine" and not recipe.resources.on_gpu:
-        yield Problem(
-            "training.kernels",
-            "Transformer Engine needs a GPU, and resources.device is cpu",
-            "use torch or auto",
-        )
 
 
 @rule
@@ -28,18 +19,93 @@ def recompute_options_suit_its_granularity(recipe: Recipe) -> Problems:
 
 
 @rule
-def overlapped_gather_has_what_it_needs(recipe: Recipe) -> Problems:
-    needs = {
-        "communication.overlapGradReduce": recipe.communication.overlap_grad_reduce,
-        "optimizer.distributed": recipe.optimizer.distributed,
-    }
-    for field, is_on in needs.items():
-        if recipe.communication.overlap_param_gather and not is_on:
+def recomputed_modules_exist(recipe: Recipe) -> Problems:
+    moe, training = recipe.model.moe, recipe.training
+    is_delayed_fp8 = training.precision == "fp8" and training.fp8.scaling == "delayed"
+    obstacles = [
+        ("moe", not moe.experts, "the model has no experts"),
+        ("moe_act", not moe.grouped_gemm, "that needs model.moe.groupedGemm"),
+        ("shared_experts", not moe.shared_ffn_hidden_size, "the model has no shared experts"),
+        ("shared_experts", moe.shared_expert_overlap, "model.moe.sharedExpertOverlap is on"),
+        ("mla_up_proj", not recipe.model.mla.kv_rank, "the model has no latent attention"),
+        *((module, is_delayed_fp8, "FP8's scaling is delayed") for module in ("moe_act", "layernorm")),
+    ]
+    for module, applies, obstacle in obstacles:
+        if applies and module in (training.recompute.modules or ()):
             yield Problem(
-                "communication.overlapParamGather",
-                f"it needs {field}",
-                f"set it to false, or {field} to true",
+                "training.recompute.modules", f"{module} cannot be recomputed: {obstacle}", "remove it"
             )
+
+
+@rule
+def options_suit_the_precision(recipe: Recipe) -> Problems:
+    training = recipe.training
+    for field, is_set, precision in (
+        ("fp8", training.fp8 != Fp8(), "fp8"),
+        ("lossScale", training.loss_scale != LossScale(), "fp16"),
+    ):
+        if is_set and training.precision != precision:
+            yield Problem(
+                f"training.{field}",
+                f"it has no effect with precision {training.precision}",
+                f"remove it, or set precision to {precision}",
+            )
+    if training.loss_scale.initial < training.loss_scale.minimum:
+        yield Problem(
+            "training.lossScale.initial",
+            f"{training.loss_scale.initial:g} is less than the minimum, {training.loss_scale.minimum:g}",
+            "raise it, or lower the minimum",
+        )
+
+
+@rule
+def options_have_what_they_need(recipe: Recipe) -> Problems:
+    links, sizes, adam, checkpoint = (
+        recipe.communication,
+        recipe.parallelism,
+        recipe.optimizer,
+        recipe.checkpoint,
+    )
+    distributed = ("optimizer.distributed", adam.distributed)
+    needs = [
+        ("communication.overlapParamGather", links.overlap_param_gather, *distributed),
+        (
+            "communication.overlapParamGather",
+            links.overlap_param_gather,
+            "communication.overlapGradReduce",
+            links.overlap_grad_reduce,
+        ),
+        (
+            "communication.alignParamGather",
+            links.align_param_gather,
+            "communication.overlapParamGather",
+            links.overlap_param_gather,
+        ),
+        ("communication.tensorOverlap", links.tensor_overlap, "parallelism.sequence", sizes.sequence),
+        (
+            "communication.deferEmbeddingGrad",
+            links.defer_embedding_grad,
+            "parallelism.pipeline",
+            sizes.pipeline > 1,
+        ),
+        ("parallelism.fsdp", sizes.fsdp, *distributed),
+        ("optimizer.precisionAware", adam.precision_aware, *distributed),
+        (
+            "optimizer.precisionAware",
+            adam.precision_aware,
+            "training.precision bf16 or fp8",
+            recipe.training.precision in ("bf16", "fp8"),
+        ),
+        (
+            "checkpoint.keepBest",
+            checkpoint.keep_best and checkpoint.monitor == "validationLoss",
+            "evaluation.everySteps",
+            recipe.evaluation.every_steps > 0,
+        ),
+    ]
+    for field, is_on, needed, is_met in needs:
+        if is_on and not is_met:
+            yield Problem(field, f"it needs {needed}", "turn it off, or set that")
 
 
 @rule

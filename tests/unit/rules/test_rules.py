@@ -1,127 +1,16 @@
+"""Each file in cases/ pairs a recipe that has one mistake with the beginning of its problem."""
+
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 
 from kubetron.recipe.follow import History
 from kubetron.rules import RULES
-from tests.support.recipes import launch_of, problems_of, recipe_of, tiny
+from tests.support.recipes import launch_of, on, problems_of, recipe_of, tiny
 
-
-def on(devices, model=None, training=None, **parallelism):
-    return tiny(
-        resources={"devicesPerNode": devices}, parallelism=parallelism, model=model, training=training
-    )
-
-
-def text(**data):
-    return tiny(data={"format": "text", "sources": [{"path": "/a"}], "tokenizer": {"type": "bytes"}} | data)
-
-
-LAYOUT = "spec.parallelism.pipelineLayout"
-CASES = [
-    (
-        {"preset": "llama31_405b", "resources": {"nodes": 40}},
-        "spec.resources.nodes: 40 x 8 = 320 devices is not a multiple of tensor x pipeline x context"
-        " = 8 x 8 x 4 = 256; use 32 or 64 nodes, or change spec.parallelism",
-    ),
-    (
-        on(3),
-        "spec.training.globalBatchSize: 8 is not a multiple of microBatchSize x data-parallel size"
-        " = 1 x 3 = 3; use 6 or 9",
-    ),
-    (
-        on(2, training={"globalBatchSize": 3}, pipeline=2, virtualPipeline=2),
-        "spec.training.globalBatchSize: it gives 3 / (1 x 1) = 3 microbatches, and interleaving needs a"
-        " multiple of the 2 pipeline ranks; use 2 or 4, or set parallelism.virtualPipeline to 1",
-    ),
-    (on(8, tensor=8), "spec.parallelism.tensor: 4 attention heads cannot be shared evenly by 8 ranks; use 4"),
-    (
-        on(4, {"attentionHeads": 12, "kvHeads": 6, "headDim": 8}, tensor=4),
-        "spec.parallelism.tensor: 6 key-value heads cannot be shared evenly by 4 ranks; use 2",
-    ),
-    (
-        on(4, {"ffnHiddenSize": 66}, tensor=4),
-        "spec.parallelism.tensor: an ffnHiddenSize of 66 cannot be shared",
-    ),
-    (
-        on(8, {"attentionHeads": 8, "kvHeads": 1, "headDim": 2}, tensor=8),
-        "spec.parallelism.tensor: the 20 rows of the query, key and value projection",
-    ),
-    (on(1, sequence=True), "spec.parallelism.sequence: it splits tokens"),
-    (
-        on(2, training={"sequenceLength": 18}, context=2),
-        "spec.training.sequenceLength: 18 is not a multiple of 2 x context = 2 x 2 = 4; use 16 or 20",
-    ),
-    (
-        on(4, training={"sequenceLength": 18}, tensor=4, sequence=True),
-        "spec.training.sequenceLength: 18 is not a multiple of context x tensor = 1 x 4 = 4; use 16 or 20",
-    ),
-    (
-        on(1, {"hiddenSize": 34}),
-        "spec.model.hiddenSize: 34 cannot be shared evenly by 4 attention heads; use 32 or 36",
-    ),
-    (on(1, {"headDim": 7}), "spec.model.headDim: rotary positions turn pairs"),
-    (
-        on(1, {"kvHeads": 3}),
-        "spec.model.kvHeads: 4 attention heads cannot be shared evenly by 3 key-value heads",
-    ),
-    (on(1, virtualPipeline=2), "spec.parallelism.virtualPipeline: 2 chunks cannot be interleaved on 1"),
-    (
-        on(8, pipeline=8),
-        "spec.parallelism.pipeline: pipeline x virtualPipeline = 8 x 1 = 8 stages is more than",
-    ),
-    (
-        on(2, pipeline=2, virtualPipeline=4),
-        "spec.parallelism.virtualPipeline: pipeline x virtualPipeline = 2 x 4",
-    ),
-    (on(2, pipeline=2, pipelineLayout="Ett | ttL"), f"{LAYOUT}: ' ' is out of place"),
-    (on(2, pipeline=2, pipelineLayout="E((t)*2|)*2L"), f"{LAYOUT}: '(' is out of place"),
-    (on(2, pipeline=2, pipelineLayout="Et|t|ttL"), f"{LAYOUT}: 3 stages cannot be shared evenly by 2"),
-    (on(2, pipeline=2, virtualPipeline=2, pipelineLayout="Ett|ttL"), f"{LAYOUT}: it has 2 stages"),
-    (on(2, pipeline=2, pipelineLayout="|Et*4L"), f"{LAYOUT}: the embedding must come first"),
-    (on(2, pipeline=2, pipelineLayout="Ett|tLt"), f"{LAYOUT}: the loss must come last"),
-    (on(2, pipeline=2, pipelineLayout="Ett|tL"), f"{LAYOUT}: it places 3 layers, and the model has 4"),
-    (on(2, pipeline=2, pipelineLayout="Ett|ttmL"), f"{LAYOUT}: it places 1 multi-token prediction layers"),
-    (
-        tiny(training={"kernels": "transformerEngine"}),
-        "spec.training.kernels: Transformer Engine needs a GPU",
-    ),
-    (
-        tiny(training={"recompute": {"granularity": "selective", "layers": 1}}),
-        "spec.training.recompute.layers: ",
-    ),
-    (tiny(communication={"overlapParamGather": True}), "spec.communication.overlapParamGather: it needs"),
-    (tiny(schedule={"warmupSteps": 3, "decaySteps": 3}), "spec.schedule.decaySteps: step 3 is within"),
-    (tiny(schedule={"type": "wsd", "cooldownSteps": 5}), "spec.schedule.cooldownSteps: 5 is more than"),
-    (tiny(schedule={"cooldownSteps": 1}), "spec.schedule.cooldownSteps: a cosine schedule has no cooldown"),
-    (tiny(data={"sources": [{"path": "/a"}]}), "spec.data.format: mock would ignore data.sources"),
-    (text(sources=[]), "spec.data.sources: format text has nothing to read"),
-    (text(sources=[{}]), "spec.data.sources[0]: it needs either path or sample"),
-    (text(sources=[{"path": "/a", "weight": 1}, {"path": "/b"}]), "spec.data.sources[1].weight: "),
-    (text(split=[0, 1, 1]), "spec.data.split: it leaves nothing to train on"),
-    (text(split=[1, 0, 0]) | {"evaluation": {"everySteps": 1}}, "spec.evaluation.everySteps: "),
-    (text(tokenizer={}), "spec.data.tokenizer.type: text needs a tokenizer"),
-    (text(tokenizer={"type": "huggingface"}), "spec.data.tokenizer.path: it is required"),
-    (text(tokenizer={"path": "gpt2"}), "spec.data.tokenizer.path: type none reads no files"),
-    (
-        tiny(model={"vocabSize": 256}, data={"tokenizer": {"type": "bytes"}}),
-        "spec.model.vocabSize: 256 is less",
-    ),
-    (tiny(storage={"claimName": "runs", "size": "1Gi"}), "spec.storage.size: it is for a new claim"),
-    *(
-        (tiny(storage={"path": path}), "spec.storage.path: ")
-        for path in ("../x", "/x", "a/../..", ".", "a\0")
-    ),
-    (tiny(storage={"accessMode": "ReadWriteOnce"}, resources={"nodes": 2}), "spec.storage.accessMode: "),
-    (tiny(env=[{"name": "RANK", "value": "0"}]), "spec.env: RANK is set by Kubetron"),
-    (tiny(env=[{"name": "A"}, {"name": "A"}]), "spec.env: A is set 2 times"),
-    (tiny(env=[{"name": "A", "value": "", "valueFrom": {}}]), "spec.env: A has both"),
-    (tiny(volumes=[{"claimName": "a", "mountPath": "/runs/"}]), "spec.volumes: Kubetron uses /runs itself"),
-    (tiny(podTemplate={"nodeSelector": {}}), "spec.podTemplate.nodeSelector: a pod template has only"),
-    (tiny(podTemplate={"spec": {"restartPolicy": "Always"}}), "spec.podTemplate.spec.restartPolicy: "),
-    (
-        tiny(podTemplate={"spec": {"containers": [{"name": "main"}]}}),
-        "spec.podTemplate.spec.containers: 'main'",
-    ),
-]
+SUBJECTS = sorted(path.stem for path in Path(__file__).with_name("cases").glob("*.py"))
+CASES = [case for name in SUBJECTS for case in import_module(f"tests.unit.rules.cases.{name}").CASES]
 
 
 @pytest.mark.parametrize(("spec", "beginning"), CASES, ids=[beginning[:70] for _, beginning in CASES])
@@ -156,6 +45,13 @@ def test_all_problems_come_at_once():
     }
 
 
+def test_an_option_for_speed_alone_may_be_edited():
+    before, after = (
+        tiny(model={"moe": {"experts": 4, "dispatcher": name}}) for name in ("alltoall", "allgather")
+    )
+    assert launch_of(after, history=History(recipe_of(before))).warnings == []
+
+
 def test_fewer_key_value_heads_than_tensor_ranks_are_legal():
     assert recipe_of(on(4, {"kvHeads": 2}, tensor=4)).parallelism.tensor == 4
 
@@ -165,7 +61,7 @@ def test_a_short_run_and_a_small_claim_draw_warnings():
         launch_of({"preset": "llama3_8b", "training": {"steps": 9}, "storage": {"size": "100G"}}).warnings,
         reverse=True,
     )
-    assert claim.startswith("spec.storage.size: 100G is less than 3 checkpoints")
+    assert claim.startswith("spec.storage.size: 100G is less than 13 checkpoints")
     assert warm_up.startswith("spec.schedule.warmupSteps: the run ends at step 9")
 
 

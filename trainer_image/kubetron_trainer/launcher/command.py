@@ -27,9 +27,7 @@ def main() -> int:
         frozen = Launch.parse(arguments.launch.read_text(encoding="utf-8"))
     except ValidationError as error:
         fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
-        sys.exit(
-            f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator"
-        )
+        sys.exit(f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator")
     if arguments.output:
         return asyncio.run(launch(Seat.alone(frozen, arguments.output)))
     seat = Seat.in_pod(frozen)

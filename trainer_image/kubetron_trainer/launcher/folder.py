@@ -118,7 +118,7 @@ def _refuse_another_model(folder: Path, theirs: Marker, ours: Marker) -> None:
 def _fingerprint(marker: Marker) -> Json:
     """Through the schema, so that a field added since the folder was written takes its default."""
     tokenizer = Tokenizer.model_validate(marker.tokenizer).to_json()
-    return {"model": Model.model_validate(marker.model).to_json(), "data": {"tokenizer": tokenizer}}
+    return {"model": Model.model_validate(marker.model).fingerprint(), "data": {"tokenizer": tokenizer}}
 
 
 def _apply_resume_policy(folder: Path, resume: str) -> None:

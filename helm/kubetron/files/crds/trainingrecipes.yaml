@@ -144,6 +144,12 @@ spec:
                 description: 'The kind of training. Default: pretrain.'
                 enum:
                 - pretrain
+              variant:
+                enum:
+                - default
+                - performance
+                type: string
+                description: '`performance` adds the preset''s tuned settings, where it has some. Default: default.'
               profile:
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
@@ -211,10 +217,13 @@ spec:
                 description: The architecture. It cannot be edited after launch.
                 properties:
                   family:
-                    type: string
-                    description: '`gpt` is a decoder-only model, such as Llama. Default: gpt.'
                     enum:
                     - gpt
+                    - bert
+                    type: string
+                    description: '`gpt` is a decoder-only model: Llama, Qwen, Mixtral or DeepSeek. `bert` is an
+                      encoder with biases and learned positions, for which layernorm, gelu and tied embeddings are
+                      the defaults. Default: gpt.'
                   layers:
                     maximum: 4096
                     minimum: 1
@@ -270,9 +279,13 @@ spec:
                     - gelu
                     type: string
                     description: 'The feed-forward activation. Default: swiglu.'
+                  qkNorm:
+                    type: boolean
+                    description: 'Whether each head''s queries and keys are normalized, as in Qwen3. With `mla`,
+                      where it is the default, the compressed ones are. Default: false.'
                   rope:
                     type: object
-                    description: Rotary position embeddings.
+                    description: Rotary position embeddings, for the `gpt` family.
                     properties:
                       base:
                         maximum: 2147483647
@@ -287,13 +300,24 @@ spec:
                             enum:
                             - none
                             - llama3
+                            - yarn
                             type: string
                             description: '`llama3` slows the low frequencies as Llama 3.1 does, from a context of
-                              8,192 tokens. Default: none.'
+                              8,192 tokens. `yarn` is DeepSeek''s, and goes with `mla`. Default: none.'
                           factor:
                             minimum: 1
                             type: number
                             description: 'How much longer the context is than the one first trained. Default: 8.0.'
+                          originalContext:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: 'With `yarn`: the context first trained. Default: 4096.'
+                          mscale:
+                            minimum: 0
+                            type: number
+                            description: 'With `yarn`: how strongly attention is sharpened for the longer context.
+                              Default: 1.0.'
                   hiddenDropout:
                     minimum: 0
                     type: number
@@ -311,6 +335,179 @@ spec:
                     description: 'The standard deviation of the initial weights. Default: 0.02.'
                     minimum: 0
                     exclusiveMinimum: true
+                  moe:
+                    type: object
+                    description: Mixture-of-experts layers. Its four options that only concern speed may be edited
+                      after launch.
+                    properties:
+                      experts:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Routed experts in each MoE layer; 0 is a dense model. Default: 0.'
+                      topK:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Experts that each token goes to. Default: 2.'
+                      ffnHiddenSize:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'The inner width of an expert. 0 takes model.ffnHiddenSize. Default: 0.'
+                      sharedFfnHiddenSize:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'The inner width of the shared experts together, which see every token; 0 is
+                          none. Default: 0.'
+                      denseLayers:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'Layers at the start that have no experts. Default: 0.'
+                      score:
+                        enum:
+                        - softmax
+                        - sigmoid
+                        type: string
+                        description: 'How the router scores the experts. Sigmoid scores are normalized over the
+                          chosen ones. Default: softmax.'
+                      preSoftmax:
+                        type: boolean
+                        description: 'Whether the softmax is over all experts, and not only the chosen ones. Default:
+                          false.'
+                      groups:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Groups of experts, of which the router first picks `groupTopK`; 1 is off.
+                          Default: 1.'
+                      groupTopK:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Groups that a token''s experts may come from. Default: 1.'
+                      topKScale:
+                        type: number
+                        description: 'A factor on the routed experts'' weights. Default: 1.0.'
+                        minimum: 0
+                        exclusiveMinimum: true
+                      routerInFp32:
+                        type: boolean
+                        description: 'Whether the router computes in fp32. Default: false.'
+                      expertBias:
+                        type: boolean
+                        description: 'Whether a bias on each expert''s score, nudged at every step, balances the
+                          load. Default: false.'
+                      biasUpdateRate:
+                        type: number
+                        description: 'The size of that nudge. Default: 0.001.'
+                        minimum: 0
+                        exclusiveMinimum: true
+                      balancing:
+                        enum:
+                        - auxLoss
+                        - seqAuxLoss
+                        - none
+                        type: string
+                        description: 'An auxiliary loss that balances the load over each micro-batch, or over each
+                          sequence. Default: auxLoss.'
+                      auxLossScale:
+                        minimum: 0
+                        type: number
+                        description: 'Its weight. Default: 0.01.'
+                      zLossScale:
+                        minimum: 0
+                        type: number
+                        description: 'The weight of a loss that keeps the router''s logits small; 0 is off. Default:
+                          0.0.'
+                      capacityFactor:
+                        minimum: 0
+                        type: number
+                        description: 'An expert drops tokens beyond this multiple of an even share; 0 drops none.
+                          Default: 0.0.'
+                      padToCapacity:
+                        type: boolean
+                        description: 'Whether each expert''s input is padded to that capacity, which makes its shapes
+                          static. Default: false.'
+                      dispatcher:
+                        enum:
+                        - alltoall
+                        - allgather
+                        - flex
+                        type: string
+                        description: 'How tokens reach their experts. `flex` needs DeepEP in the image. Default:
+                          alltoall.'
+                      groupedGemm:
+                        type: boolean
+                        description: 'Whether a rank''s experts run in one kernel. It needs Transformer Engine.
+                          Default: false.'
+                      permuteFusion:
+                        type: boolean
+                        description: 'Whether tokens are sorted by a fused kernel. It needs Transformer Engine.
+                          Default: false.'
+                      sharedExpertOverlap:
+                        type: boolean
+                        description: 'Whether the shared experts compute while tokens are being dispatched. Default:
+                          false.'
+                  mla:
+                    type: object
+                    description: Multi-head latent attention, as in DeepSeek.
+                    properties:
+                      kvRank:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'The width that keys and values are compressed to; 0 is ordinary attention.
+                          Default: 0.'
+                      qRank:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'The width that queries are compressed to; 0 leaves them whole. Default: 0.'
+                      ropeHeadDim:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'The part of a query or key that holds its position, which comes on top of
+                          model.headDim. Default: 64.'
+                      valueHeadDim:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: 'The width of one head''s values. 0 takes model.headDim. Default: 0.'
+                  mtp:
+                    type: object
+                    description: Multi-token prediction, as in DeepSeek-V3.
+                    properties:
+                      layers:
+                        maximum: 16
+                        minimum: 0
+                        type: integer
+                        description: 'Extra layers, each predicting one token further ahead; 0 is off. Default:
+                          0.'
+                      lossScale:
+                        minimum: 0
+                        type: number
+                        description: 'The weight of their mean loss. Default: 0.1.'
+                  bert:
+                    type: object
+                    description: For the `bert` family.
+                    properties:
+                      style:
+                        enum:
+                        - huggingface
+                        - megatron
+                        type: string
+                        description: '`huggingface` normalizes after the embedding and after each residual, and
+                          has token types, a pooler and a sentence-pair loss. `megatron` normalizes before each
+                          block, and has the masked-token loss alone. Default: megatron.'
+                      maxPositions:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Learned position embeddings, and so the longest sequence. Default: 512.'
               parallelism:
                 type: object
                 description: How the work is split. Data parallelism takes the devices that are left.
@@ -345,6 +542,21 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'Ranks that share each sequence (CP). Default: 1.'
+                  expert:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Ranks that the experts are spread over (EP). They are taken from the same devices
+                      as tensor, context and data parallelism, and do not multiply with them. Default: 1.'
+                  expertTensor:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'Ranks that share each expert''s matrices (ETP). Default: tensor.'
+                  fsdp:
+                    type: boolean
+                    description: 'Whether data-parallel ranks also share the weights and gradients, with Megatron
+                      FSDP. Default: false.'
               training:
                 type: object
                 description: The length, batch and precision of training.
@@ -372,10 +584,54 @@ spec:
                   precision:
                     enum:
                     - bf16
+                    - fp16
+                    - fp8
                     - fp32
                     type: string
-                    description: 'The type of weights and activations. The optimizer keeps fp32 copies. Default:
-                      bf16.'
+                    description: 'The type of weights and activations. The optimizer keeps fp32 copies. `fp8` is
+                      bf16 with matrix products in FP8, and needs Transformer Engine. Default: bf16.'
+                  fp8:
+                    type: object
+                    description: With precision `fp8`.
+                    properties:
+                      scaling:
+                        enum:
+                        - delayed
+                        - tensorwise
+                        - blockwise
+                        - mxfp8
+                        type: string
+                        description: 'Megatron''s FP8 recipe. `mxfp8` needs Blackwell. Default: delayed.'
+                      format:
+                        enum:
+                        - hybrid
+                        - e4m3
+                        type: string
+                        description: '`hybrid` uses e4m3 forward and e5m2 for gradients. Default: hybrid.'
+                  lossScale:
+                    type: object
+                    description: 'With precision `fp16`: the dynamic scale that keeps small gradients from vanishing.'
+                    properties:
+                      initial:
+                        type: number
+                        description: 'The scale to start from. Default: 4294967296.0.'
+                        minimum: 0
+                        exclusiveMinimum: true
+                      growthInterval:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Steps without an overflow after which it doubles. Default: 1000.'
+                      hysteresis:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Overflows after which it halves. Default: 2.'
+                      minimum:
+                        type: number
+                        description: 'The lowest scale. Default: 1.0.'
+                        minimum: 0
+                        exclusiveMinimum: true
                   kernels:
                     enum:
                     - auto
@@ -404,6 +660,10 @@ spec:
                           - core_attn
                           - layernorm
                           - mlp
+                          - moe
+                          - moe_act
+                          - shared_experts
+                          - mla_up_proj
                           type: string
                       method:
                         enum:
@@ -417,6 +677,16 @@ spec:
                         minimum: 1
                         type: integer
                         description: 'With `full`: the layer count for `method`. Default: 1.'
+                  checkNan:
+                    type: boolean
+                    description: 'Whether a loss or gradient that is not finite fails the run. Otherwise that step''s
+                      update is skipped, with a warning. Default: true.'
+                  gcEverySteps:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Steps between garbage collections, which all ranks then make together; 0 leaves
+                      it to Python. Default: 0.'
                   seed:
                     maximum: 2147483647
                     minimum: 1
@@ -459,6 +729,10 @@ spec:
                   distributed:
                     type: boolean
                     description: 'Whether data-parallel ranks share the optimizer''s state. Default: true.'
+                  precisionAware:
+                    type: boolean
+                    description: 'Whether gradients and Adam''s moments are kept in bf16, to save memory. It needs
+                      the distributed optimizer and Transformer Engine. Default: false.'
               schedule:
                 type: object
                 description: The learning rate over time.
@@ -512,6 +786,23 @@ spec:
                     type: boolean
                     description: 'Whether the distributed optimizer gathers weights during the forward pass. Default:
                       false.'
+                  alignParamGather:
+                    type: boolean
+                    description: 'Whether all pipeline ranks gather at the same time. It needs overlapParamGather.
+                      Default: false.'
+                  tensorOverlap:
+                    type: boolean
+                    description: 'Whether tensor-parallel traffic overlaps the matrix products. It needs sequence
+                      parallelism and Transformer Engine. Default: false.'
+                  deferEmbeddingGrad:
+                    type: boolean
+                    description: 'Whether the output layer''s weight gradient waits for the pipeline''s flush. It
+                      needs a pipeline and Transformer Engine. Default: false.'
+                  deferLimit:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'The most microbatches to defer it for; 0 is all. Default: 0.'
               evaluation:
                 type: object
                 description: When to measure the validation loss.
@@ -527,6 +818,12 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'Global batches in one evaluation. Default: 32.'
+                  testBatches:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'Global batches of the test split to evaluate once training has ended; 0 is off.
+                      Default: 0.'
               logging:
                 type: object
                 description: What to record, and how often.
@@ -619,6 +916,17 @@ spec:
                   keepLast:
                     description: 'How many checkpoints to keep, or `all`. Default: 2.'
                     x-kubernetes-int-or-string: true
+                  keepBest:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'How many more to keep: those with the lowest `monitor`. Default: 0.'
+                  monitor:
+                    enum:
+                    - validationLoss
+                    - trainLoss
+                    type: string
+                    description: 'What makes a checkpoint one of the best. Default: validationLoss.'
                   async:
                     type: boolean
                     description: 'Whether training goes on while a checkpoint is written. Default: true.'
@@ -631,6 +939,26 @@ spec:
                     description: 'What to do about an earlier run''s checkpoints in the folder: `auto` goes on from
                       the newest, `never` refuses to start if there is one, `required` refuses to start if there
                       is none. Default: auto.'
+              megatron:
+                type: object
+                description: Any other setting, by Megatron's own name.
+                properties:
+                  transformer:
+                    type: object
+                    description: Fields of TransformerConfig.
+                    x-kubernetes-preserve-unknown-fields: true
+                  ddp:
+                    type: object
+                    description: Fields of DistributedDataParallelConfig.
+                    x-kubernetes-preserve-unknown-fields: true
+                  optimizer:
+                    type: object
+                    description: Fields of OptimizerConfig.
+                    x-kubernetes-preserve-unknown-fields: true
+                  dataset:
+                    type: object
+                    description: Fields of the data set's configuration.
+                    x-kubernetes-preserve-unknown-fields: true
           status:
             type: object
             properties:
@@ -749,6 +1077,9 @@ spec:
                   validationLoss:
                     type: number
                     description: The latest validation loss.
+                  testLoss:
+                    type: number
+                    description: The loss on the test split, once training has ended.
                   tokensPerSecond:
                     type: number
                     description: Recent throughput, over all devices.

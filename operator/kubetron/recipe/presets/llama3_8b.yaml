@@ -15,5 +15,10 @@ spec:
   optimizer: {lr: 3.0e-4, epsilon: 1.0e-5}
   schedule: {warmupSteps: 2000}
   communication: {overlapGradReduce: true, overlapParamGather: true}
-  evaluation: {everySteps: 2000, batches: 32}
+  evaluation: {everySteps: 2000, batches: 32, testBatches: 50}
   logging: {everySteps: 10}
+  checkpoint: {keepBest: 10}
+variants:
+  performance:
+    training: {gcEverySteps: 100}
+    communication: {gradReduceInFp32: false}

@@ -1,0 +1,46 @@
+"""A recipe's options that only Transformer Engine has, each as its field and its value in words.
+
+The rules use this when the kernels are known beforehand, and the trainer when it depends on the image.
+"""
+
+from collections.abc import Iterator
+
+from kubetron.recipe.merge import merge
+from kubetron.recipe.spec import Recipe
+
+RECOMPUTED_BY_IT_ALONE = ("layernorm", "moe_act", "mla_up_proj")
+
+
+def essential_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Doing without these would change the results."""
+    if recipe.training.precision == "fp8":
+        yield "training.precision", "fp8"
+    if recipe.optimizer.precision_aware:
+        yield "optimizer.precisionAware", "a precision-aware optimizer"
+
+
+def droppable_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    moe, communication = recipe.model.moe, recipe.communication
+    options = [
+        ("model.moe.groupedGemm", "grouped GEMM", moe.grouped_gemm),
+        ("model.moe.permuteFusion", "a fused permutation", moe.permute_fusion),
+        ("model.moe.dispatcher", "the flex dispatcher", moe.dispatcher == "flex"),
+        ("communication.tensorOverlap", "tensor overlap", communication.tensor_overlap),
+        ("communication.deferEmbeddingGrad", "deferred gradients", communication.defer_embedding_grad),
+    ]
+    yield from ((field, words) for field, words, is_on in options if is_on)
+    for module in recipe.training.recompute.modules or ():
+        if module in RECOMPUTED_BY_IT_ALONE:
+            yield "training.recompute.modules", f"recomputation of {module}"
+
+
+def without_droppable_options(recipe: Recipe) -> Recipe:
+    moe, modules = recipe.model.moe, recipe.training.recompute.modules
+    dispatcher = "alltoall" if moe.dispatcher == "flex" else moe.dispatcher
+    kept = [module for module in modules or () if module not in RECOMPUTED_BY_IT_ALONE]
+    plain = {
+        "model": {"moe": {"groupedGemm": False, "permuteFusion": False, "dispatcher": dispatcher}},
+        "communication": {"tensorOverlap": False, "deferEmbeddingGrad": False},
+        "training": {"recompute": {"modules": kept} if kept else {"granularity": "none"}} if modules else {},
+    }
+    return Recipe.model_validate(merge(recipe.to_json(), plain))

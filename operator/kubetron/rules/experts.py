@@ -1,0 +1,101 @@
+"""The experts must divide over their ranks, and the router must have enough to choose from."""
+
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.spec import Recipe
+from kubetron.rules.nearest import nearest_divisors
+from kubetron.rules.rule import Problems, rule
+
+
+@rule
+def experts_divide_evenly(recipe: Recipe) -> Problems:
+    moe, sizes = recipe.model.moe, recipe.parallelism
+    if sizes.expert > 1 and not moe.experts:
+        yield Problem(
+            "parallelism.expert", "the model has no experts", "set it to 1, or set model.moe.experts"
+        )
+    if moe.experts % sizes.expert:
+        yield Problem(
+            "parallelism.expert",
+            f"{moe.experts} experts cannot be shared evenly by {sizes.expert} ranks",
+            f"use {nearest_divisors(moe.experts, sizes.expert)}",
+        )
+    if moe.experts and moe.ffn_hidden_size % sizes.expert_tensor:
+        yield Problem(
+            "parallelism.expertTensor",
+            f"experts of width {moe.ffn_hidden_size} cannot be split by {sizes.expert_tensor} ranks",
+            f"use {nearest_divisors(moe.ffn_hidden_size, sizes.expert_tensor)}",
+        )
+
+
+@rule
+def experts_under_tensor_parallelism_split_the_sequence(recipe: Recipe) -> Problems:
+    sizes = recipe.parallelism
+    if recipe.model.moe.experts and sizes.tensor > 1 and not sizes.sequence:
+        yield Problem(
+            "parallelism.sequence",
+            f"each of the {sizes.tensor} tensor-parallel ranks would route the same tokens",
+            "set it to true",
+        )
+
+
+@rule
+def some_layer_has_experts(recipe: Recipe) -> Problems:
+    moe, layers = recipe.model.moe, recipe.model.layers
+    if moe.experts and moe.dense_layers >= layers:
+        yield Problem(
+            "model.moe.denseLayers",
+            f"{moe.dense_layers} dense layers leave none of the model's {layers} with experts",
+            f"use at most {layers - 1}",
+        )
+
+
+@rule
+def router_has_enough_to_choose_from(recipe: Recipe) -> Problems:
+    moe = recipe.model.moe
+    if not moe.experts:
+        return
+    reachable = moe.experts // moe.groups * moe.group_top_k
+    if moe.experts % moe.groups:
+        yield Problem(
+            "model.moe.groups",
+            f"{moe.experts} experts cannot form {moe.groups} equal groups",
+            f"use {nearest_divisors(moe.experts, moe.groups)}",
+        )
+    elif moe.group_top_k > min(moe.groups, moe.top_k):
+        yield Problem(
+            "model.moe.groupTopK",
+            f"{moe.group_top_k} is more than the {moe.groups} groups, or the {moe.top_k} experts of a token",
+            f"use at most {min(moe.groups, moe.top_k)}",
+        )
+    elif moe.top_k > reachable:
+        yield Problem(
+            "model.moe.topK",
+            f"{moe.top_k} is more than experts / groups x groupTopK"
+            f" = {moe.experts} / {moe.groups} x {moe.group_top_k} = {reachable}",
+            f"use at most {reachable}",
+        )
+
+
+@rule
+def routing_options_agree(recipe: Recipe) -> Problems:
+    moe = recipe.model.moe
+    if not moe.experts:
+        return
+    if moe.top_k == 1 and moe.score == "softmax" and not moe.pre_softmax:
+        message = "a softmax over one chosen expert is always 1, so the router would not learn"
+        yield Problem("model.moe.preSoftmax", message, "set it to true")
+    if moe.expert_bias and moe.score != "sigmoid":
+        yield Problem(
+            "model.moe.expertBias", "it needs sigmoid scores", "set it to false, or score to sigmoid"
+        )
+    if moe.pad_to_capacity and not moe.capacity_factor:
+        yield Problem(
+            "model.moe.padToCapacity", "there is no capacity", "set it to false, or set capacityFactor"
+        )
+    if moe.pad_to_capacity and moe.dispatcher == "flex":
+        yield Problem(
+            "model.moe.padToCapacity", "DeepEP cannot pad", "set it to false, or dispatcher to alltoall"
+        )
+    if moe.shared_expert_overlap and (moe.dispatcher == "allgather" or not moe.shared_ffn_hidden_size):
+        message = "it needs shared experts, and the alltoall or flex dispatcher"
+        yield Problem("model.moe.sharedExpertOverlap", message, "set it to false")

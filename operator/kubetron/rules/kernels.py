@@ -1,0 +1,50 @@
+"""What needs Transformer Engine. Without it, an option for speed is dropped and any other is refused."""
+
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.spec import Recipe
+from kubetron.recipe.transformer_engine import droppable_options, essential_options
+from kubetron.rules.rule import Problems, rule
+
+
+@rule
+def kernels_suit_the_device(recipe: Recipe) -> Problems:
+    if recipe.training.kernels == "transformerEngine" and not recipe.resources.on_gpu:
+        yield Problem(
+            "training.kernels",
+            "Transformer Engine needs a GPU, and resources.device is cpu",
+            "use torch or auto",
+        )
+
+
+@rule
+def torch_kernels_have_what_is_asked(recipe: Recipe) -> Problems:
+    if not recipe.has_torch_kernels:
+        return
+    for field, value in essential_options(recipe):
+        yield Problem(
+            field, f"the torch kernels do not have {value}", "remove it, or use Transformer Engine on a GPU"
+        )
+    for field, value in droppable_options(recipe):
+        message = f"the torch kernels do not have {value}, so it is dropped"
+        yield Problem(field, message, "results do not change", is_warning=True)
+
+
+@rule
+def fp8_suits_the_gpu_and_the_shapes(recipe: Recipe) -> Problems:
+    training, device, sizes = recipe.training, recipe.resources.device, recipe.parallelism
+    if training.precision != "fp8":
+        return
+    is_mx = training.fp8.scaling == "mxfp8"
+    if device == "A100":
+        yield Problem("training.precision", "an A100 has no FP8", "use bf16")
+    elif is_mx and device in ("H100", "H200"):
+        yield Problem("training.fp8.scaling", f"mxfp8 needs Blackwell, and not an {device}", "use blockwise")
+    unit, ranks = 32 if is_mx else 16, sizes.context * (sizes.tensor if sizes.sequence else 1)
+    tokens = training.micro_batch_size * training.sequence_length // ranks
+    if tokens % unit:
+        yield Problem(
+            "training.sequenceLength",
+            f"a rank gets {training.micro_batch_size} x {training.sequence_length} / {ranks} = {tokens}"
+            f" tokens at a time, and FP8 needs a multiple of {unit}",
+            f"use a multiple of {unit * ranks}",
+        )

@@ -1,0 +1,19 @@
+"""Warnings for what a user would expect of a preset and does not get."""
+
+from kubetron.recipe.follow import is_set
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.resolve import Basis
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
+from kubetron.rules.rule import Problems
+
+
+def presets_wishes(recipe: Recipe, spec: Json, basis: Basis) -> Problems:
+    if recipe.variant != "default" and recipe.variant not in basis.variants:
+        message = f"{recipe.preset or 'a recipe with no preset'} has no {recipe.variant} settings"
+        yield Problem("variant", message, "it runs as the default does", is_warning=True)
+    field = "optimizer.precisionAware"
+    is_dropped = not (recipe.optimizer.precision_aware or is_set(spec, field))
+    if is_dropped and basis.preset.get("optimizer", {}).get("precisionAware"):
+        message = "the preset's cannot run with these kernels, precision or optimizer, so it is dropped"
+        yield Problem(field, message, "the optimizer's state is fp32, and larger", is_warning=True)

@@ -1,0 +1,73 @@
+import pytest
+
+from kubetron.planning.plan import make_plan
+from kubetron.recipe import presets
+from tests.support.recipes import launch_of, recipe_of
+
+PUBLISHED_PARAMETERS = {
+    "bert_110m": 109_512_762,  # counted from its dimensions: no checkpoint of this style is published
+    "deepseek_v2_lite": 15_706_484_224,
+    "deepseek_v3": 671_026_419_200,
+    "deepseek_v3_32nodes": 671_026_419_200,
+    "llama31_405b": 405_853_388_800,
+    "llama31_70b": 70_553_706_496,
+    "llama31_8b": 8_030_261_248,
+    "llama32_1b": 1_235_814_400,
+    "llama3_70b": 70_553_706_496,
+    "llama3_8b": 8_030_261_248,
+    "llama3_8b_16k": 8_030_261_248,
+    "llama3_8b_64k": 8_030_261_248,
+    "mixtral_8x7b": 46_702_792_704,
+    "qwen3_235b_a22b": 235_093_634_560,
+    "qwen3_30b_a3b": 30_532_122_624,
+    "qwen3_8b": 8_190_735_360,
+}
+VARIANTS = [
+    (name, variant) for name in presets.names() for variant in ("default", *presets.load(name).variants)
+]
+
+
+@pytest.mark.parametrize(("preset", "variant"), VARIANTS)
+def test_every_variant_is_valid_with_no_warning(preset, variant):
+    assert launch_of({"preset": preset, "variant": variant}).warnings == []
+
+
+@pytest.mark.parametrize(("preset", "published"), PUBLISHED_PARAMETERS.items())
+def test_the_parameter_count_is_the_published_one(preset, published):
+    assert make_plan(recipe_of({"preset": preset})).parameters == published
+
+
+def test_bert_in_hugging_faces_style_has_its_published_count():
+    spec = {"preset": "bert_110m", "model": {"bert": {"style": "huggingface"}}}
+    assert make_plan(recipe_of(spec)).parameters == 110_106_428
+
+
+def test_a_variant_lies_over_its_preset_and_under_the_recipe():
+    recipe = recipe_of({"preset": "llama31_405b", "variant": "performance", "training": {"gcEverySteps": 7}})
+    assert (recipe.communication.tensor_overlap, recipe.communication.defer_limit) == (True, 50)
+    assert recipe.training.gc_every_steps == 7
+
+
+def test_a_variant_that_a_preset_lacks_draws_a_warning():
+    (warning,) = launch_of({"preset": "qwen3_8b", "variant": "performance"}).warnings
+    assert warning.startswith("spec.variant: qwen3_8b has no performance settings")
+
+
+def test_what_the_torch_kernels_lack_of_a_preset_is_dropped_with_a_warning():
+    launch = launch_of({"preset": "deepseek_v3", "training": {"kernels": "torch"}})
+    assert not launch.recipe.optimizer.precision_aware
+    assert {warning.partition(":")[0] for warning in launch.warnings} == {
+        "spec.model.moe.groupedGemm",
+        "spec.model.moe.permuteFusion",
+        "spec.optimizer.precisionAware",
+    }
+
+
+def test_turning_a_part_off_drops_all_that_the_preset_said_of_it():
+    off = {"moe": {"experts": 0}, "mla": {"kvRank": 0}, "mtp": {"layers": 0}}
+    recipe = recipe_of({"preset": "deepseek_v3", "model": off})
+    assert (recipe.parallelism.expert, recipe.model.moe.dense_layers, recipe.model.rope.scaling.type) == (
+        1,
+        0,
+        "none",
+    )

@@ -1,0 +1,20 @@
+from tests.support.recipes import tiny
+
+CASES = [
+    (tiny(storage={"claimName": "runs", "size": "1Gi"}), "spec.storage.size: it is for a new claim"),
+    *(
+        (tiny(storage={"path": path}), "spec.storage.path: ")
+        for path in ("../x", "/x", "a/../..", ".", "a\0")
+    ),
+    (tiny(storage={"accessMode": "ReadWriteOnce"}, resources={"nodes": 2}), "spec.storage.accessMode: "),
+    (tiny(env=[{"name": "RANK", "value": "0"}]), "spec.env: RANK is set by Kubetron"),
+    (tiny(env=[{"name": "A"}, {"name": "A"}]), "spec.env: A is set 2 times"),
+    (tiny(env=[{"name": "A", "value": "", "valueFrom": {}}]), "spec.env: A has both"),
+    (tiny(volumes=[{"claimName": "a", "mountPath": "/runs/"}]), "spec.volumes: Kubetron uses /runs itself"),
+    (tiny(podTemplate={"nodeSelector": {}}), "spec.podTemplate.nodeSelector: a pod template has only"),
+    (tiny(podTemplate={"spec": {"restartPolicy": "Always"}}), "spec.podTemplate.spec.restartPolicy: "),
+    (
+        tiny(podTemplate={"spec": {"containers": [{"name": "main"}]}}),
+        "spec.podTemplate.spec.containers: 'main'",
+    ),
+]
