@@ -21,7 +21,7 @@ class Assignment:
 
 
 class Link(Protocol):
-    """A worker's line to its launcher. The launcher passes on what rank 0 tells, and every rank's warnings."""
+    """A worker's line to its launcher. It passes on what rank 0 tells, and every rank's warnings."""
 
     @property
     def stop_requested(self) -> bool:

@@ -26,6 +26,8 @@ class Splits:
     """None when evaluation is off."""
     order: str
     """Changes whenever an index of `train` comes to mean another sample."""
+    test: Samples | None = None
+    """None when evaluation.testBatches is 0."""
 
 
 def bad_data(message: str) -> TrainingError:

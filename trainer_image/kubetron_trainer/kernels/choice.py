@@ -1,48 +1,36 @@
-"""What a set of kernels provides, and which set a run gets."""
+"""Which set of kernels a run gets, and what becomes of the options that it lacks."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
-
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
-from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.spec import Recipe
+from kubetron.recipe.transformer_engine import droppable_options, essential_options, without_droppable_options
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.kernels.plain_torch import TorchKernels
 from kubetron_trainer.kernels.transformer_engine import TransformerEngineKernels
 
 
-class Kernels(Protocol):
-    name: str
-    cannot_recompute: frozenset[str]
-
-    def settings(self, recipe: Recipe) -> dict[str, Any]:
-        """Fields of Megatron's TransformerConfig."""
-
-    def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
-        """The modules of one of this rank's chunks of layers."""
+def choose_kernels(recipe: Recipe, warn: Callable[[str], None]) -> tuple[Kernels, Recipe]:
+    """The kernels, and the recipe as they will run it."""
+    if not recipe.has_torch_kernels:  # otherwise the rules have said all this
+        if TransformerEngineKernels.is_installed():
+            return TransformerEngineKernels(), recipe
+        _fall_back(recipe, warn)
+    return TorchKernels(), without_droppable_options(recipe)
 
 
-def choose_kernels(recipe: Recipe, warn: Callable[[str], None]) -> Kernels:
-    wanted, on_gpu = recipe.training.kernels, recipe.resources.on_gpu
-    if wanted != "torch" and on_gpu and TransformerEngineKernels.is_installed():
-        return TransformerEngineKernels()
-    if wanted == "transformerEngine":
-        obstacle = "the image does not have it" if on_gpu else "it cannot run with resources.device: cpu"
+def _fall_back(recipe: Recipe, warn: Callable[[str], None]) -> None:
+    needs = [field for field, _ in essential_options(recipe)]
+    needs += ["training.kernels"] * (recipe.training.kernels == "transformerEngine")
+    if needs:
         raise TrainingError(
             Cause.BAD_CONFIGURATION,
-            f"training.kernels is transformerEngine, but {obstacle}; "
-            "use a GPU image that has Transformer Engine, or set training.kernels: torch",
+            f"the image has no Transformer Engine, which {' and '.join(needs)} asks for; "
+            "use an image that has it, or set training.kernels: torch",
         )
-    if wanted == "auto" and on_gpu:
-        warn(
-            "the image has no Transformer Engine, so the slower torch kernels are used; "
-            "use an image that has it, or set training.kernels: torch"
-        )
-    if dropped := TorchKernels.cannot_recompute.intersection(recipe.training.recompute.modules or ()):
-        warn(
-            f"the torch kernels cannot recompute {', '.join(sorted(dropped))}, so its activations are kept; "
-            "remove it from training.recompute.modules, or use Transformer Engine"
-        )
-    return TorchKernels()
+    dropped = "".join(f", without {words}" for _, words in droppable_options(recipe))
+    warn(
+        f"the image has no Transformer Engine, so the slower torch kernels are used{dropped}; "
+        "use an image that has it, or set training.kernels: torch"
+    )

@@ -13,7 +13,6 @@ from kubetron_trainer.kernels.attention import CausalAttention
 
 class TorchKernels:
     name = "torch"
-    cannot_recompute = frozenset({"layernorm"})  # Megatron calls Transformer Engine for it
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
         return {"transformer_impl": "local"}

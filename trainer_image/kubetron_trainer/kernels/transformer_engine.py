@@ -13,7 +13,6 @@ from kubetron.recipe.spec import Recipe
 
 class TransformerEngineKernels:
     name = "transformerEngine"
-    cannot_recompute: frozenset[str] = frozenset()
 
     @staticmethod
     def is_installed() -> bool:

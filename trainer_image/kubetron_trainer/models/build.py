@@ -7,8 +7,8 @@ from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.spec import Recipe
-from kubetron_trainer.kernels.choice import Kernels
-from kubetron_trainer.models.gpt import Gpt
+from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.models.families import family
 from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.shards import weights
 
@@ -25,7 +25,9 @@ def build_model(
 
 def bare_chunks(recipe: Recipe, config: TransformerConfig, kernels: Kernels) -> list[MegatronModule]:
     count = recipe.parallelism.virtual_pipeline
-    chunks = [Gpt(recipe, config, kernels, chunk if count > 1 else None) for chunk in range(count)]
+    chunks = [
+        family(recipe).chunk(recipe, config, kernels, chunk if count > 1 else None) for chunk in range(count)
+    ]
     for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     return list(chunks)

@@ -3,27 +3,26 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.parallelism import pipeline
-from kubetron.recipe.model import Model
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.training import Recompute
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.kernels.choice import Kernels
+from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.models.architecture import architecture, config_class
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def transformer_config(recipe: Recipe, kernels: Kernels) -> TransformerConfig:
     try:
-        return TransformerConfig(
-            **_architecture(recipe.model),
+        return config_class(recipe.model)(
+            **architecture(recipe.model),
             **_precision(recipe),
             **_parallelism(recipe),
-            **_recompute(recipe.training.recompute, kernels),
+            **_recompute(recipe.training.recompute),
             **kernels.settings(recipe),
             calculate_per_token_loss=True,
             perform_initialization=False,  # Megatron's draws depend on the layout: see initialize.py
@@ -32,25 +31,6 @@ def transformer_config(recipe: Recipe, kernels: Kernels) -> TransformerConfig:
         raise TrainingError(
             Cause.BAD_CONFIGURATION, f"Megatron refuses this model, parallelism or training: {error}"
         ) from error
-
-
-def _architecture(model: Model) -> dict[str, Any]:
-    return {
-        "num_layers": model.layers,
-        "hidden_size": model.hidden_size,
-        "ffn_hidden_size": model.ffn_hidden_size,
-        "num_attention_heads": model.attention_heads,
-        "num_query_groups": model.kv_heads,
-        "kv_channels": model.head_dim,
-        "normalization": {"rmsnorm": "RMSNorm", "layernorm": "LayerNorm"}[model.norm],
-        "layernorm_epsilon": model.norm_epsilon,
-        "gated_linear_unit": model.activation == "swiglu",
-        "activation_func": {"swiglu": F.silu, "gelu": F.gelu}[model.activation],
-        "add_bias_linear": False,
-        "hidden_dropout": model.hidden_dropout,
-        "attention_dropout": model.attention_dropout,
-        "init_method_std": model.init_std,
-    }
 
 
 def _precision(recipe: Recipe) -> dict[str, Any]:
@@ -65,6 +45,8 @@ def _parallelism(recipe: Recipe) -> dict[str, Any]:
         "tensor_model_parallel_size": sizes.tensor,
         "sequence_parallel": sizes.sequence,
         "context_parallel_size": sizes.context,
+        "expert_model_parallel_size": sizes.expert,
+        "expert_tensor_parallel_size": sizes.expert_tensor,
         "pipeline_model_parallel_size": sizes.pipeline,
         "virtual_pipeline_model_parallel_size": sizes.virtual_pipeline if interleaved else None,
         "pipeline_model_parallel_layout": "|".join(pipeline.stages(recipe)) if sizes.pipeline > 1 else None,
@@ -75,13 +57,12 @@ def _parallelism(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _recompute(recompute: Recompute, kernels: Kernels) -> dict[str, Any]:
+def _recompute(recompute: Recompute) -> dict[str, Any]:
     match recompute.granularity:
         case "none":
             return {}
         case "selective":
-            modules = [name for name in recompute.modules or () if name not in kernels.cannot_recompute]
-            return {"recompute_granularity": "selective", "recompute_modules": modules}
+            return {"recompute_granularity": "selective", "recompute_modules": recompute.modules}
         case "full":
             return {
                 "recompute_granularity": "full",

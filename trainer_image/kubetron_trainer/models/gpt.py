@@ -1,7 +1,11 @@
 """Decoder-only models."""
 
 import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
+import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -9,7 +13,8 @@ from torch import Tensor
 
 from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.spec import Recipe
-from kubetron_trainer.kernels.choice import Kernels
+from kubetron_trainer.data.batches import MicroBatch
+from kubetron_trainer.kernels.interface import Kernels
 
 
 class Gpt(GPTModel):  # type: ignore[misc]
@@ -42,3 +47,16 @@ class Gpt(GPTModel):  # type: ignore[misc]
         logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
         losses: Tensor = super().compute_language_model_loss(labels, logits)
         return losses
+
+
+def forward_step(batch: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable[..., Any]]:
+    micro_batch = next(batch)  # empty on the pipeline's inner ranks
+    output = chunk(micro_batch.get("tokens"), None, None, labels=micro_batch.get("labels"))
+    return output, partial(_sum_loss, micro_batch)
+
+
+def _sum_loss(micro_batch: MicroBatch, per_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Megatron divides the gradients by the tokens of the whole step, and hands back the third value."""
+    mask = micro_batch["loss_mask"]
+    total, tokens = (per_token.float() * mask).sum(), mask.sum()
+    return total, tokens.int(), torch.stack([total.detach(), tokens])

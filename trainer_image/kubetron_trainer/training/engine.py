@@ -1,22 +1,22 @@
 """One rank's model and optimizer, and the passes that Megatron's pipeline schedules run through them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.data.batches import MicroBatch
-from kubetron_trainer.kernels.choice import Kernels
+from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.build import build_model
 from kubetron_trainer.models.config import transformer_config
+from kubetron_trainer.models.families import family
 from kubetron_trainer.training.optimizer import build_optimizer, build_scheduler
 
 
@@ -94,7 +94,7 @@ class Engine:
 
     def _run_schedule(self, batch: list[MicroBatch], *, forward_only: bool) -> list[Tensor]:
         losses: list[Tensor] = get_forward_backward_func()(
-            forward_step_func=_forward,
+            forward_step_func=family(self._recipe).forward_step,
             data_iterator=_one_or_list([iter(batch) for _ in self.chunks]),
             model=self.chunks,
             num_microbatches=len(batch),
@@ -103,21 +103,6 @@ class Engine:
             forward_only=forward_only,
         )
         return losses
-
-
-def _forward(
-    batch: Iterator[MicroBatch], chunk: DistributedDataParallel
-) -> tuple[Tensor, Callable[..., Any]]:
-    micro_batch = next(batch)  # empty on the pipeline's inner ranks
-    output = chunk(micro_batch.get("tokens"), None, None, labels=micro_batch.get("labels"))
-    return output, partial(_sum_loss, micro_batch)
-
-
-def _sum_loss(micro_batch: MicroBatch, per_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Megatron divides the gradients by the tokens of the whole step, and hands back the third value."""
-    mask = micro_batch["loss_mask"]
-    total, tokens = (per_token.float() * mask).sum(), mask.sum()
-    return total, tokens.int(), torch.stack([total.detach(), tokens])
 
 
 def _total(losses: list[Tensor]) -> Loss:

@@ -1,5 +1,6 @@
 """Takes a rank from nothing to its first step: the checkpoint, the data, the model."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,10 +10,7 @@ from kubetron.report import Activity
 from kubetron_trainer.assignment import Assignment, Link
 from kubetron_trainer.checkpoints import resume
 from kubetron_trainer.checkpoints.catalog import Checkpoint, Position
-from kubetron_trainer.data.corpus import tokenize_sources
-from kubetron_trainer.data.mock import mock_splits
-from kubetron_trainer.data.samples import Splits
-from kubetron_trainer.data.text import text_splits
+from kubetron_trainer.data.formats import open_splits
 from kubetron_trainer.kernels.choice import choose_kernels
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.herald import Herald
@@ -39,10 +37,11 @@ def _prepare(
 ) -> Loop:
     recipe = assignment.recipe
     warn = link.warn if world.is_rank_0 else lambda message: None
-    kernels = choose_kernels(recipe, warn)
+    kernels, recipe = choose_kernels(recipe, warn)
+    assignment = replace(assignment, recipe=recipe)
 
     herald.now_doing(Activity.PREPARING_DATA)
-    splits = _open_data(assignment, world)
+    splits = open_splits(assignment, world.decide_on_rank_0)
 
     herald.now_doing(Activity.LOADING)
     if world.is_rank_0:
@@ -63,10 +62,3 @@ def _prepare(
         position = checkpoint.marker.position.model_copy(update={"data_order": splits.order})
     herald.reached(position)
     return Loop(assignment, link, world, herald, engine, splits, position)
-
-
-def _open_data(assignment: Assignment, world: World) -> Splits:
-    if assignment.recipe.data.format == "mock":
-        return mock_splits(assignment.recipe)
-    keys = world.decide_on_rank_0(partial(tokenize_sources, assignment))
-    return text_splits(assignment.recipe, assignment.folder, keys)

@@ -71,6 +71,8 @@ def make_groups(grid: Grid) -> None:
         pipeline_model_parallel_size=grid.pipeline,
         virtual_pipeline_model_parallel_size=grid.virtual_pipeline if grid.virtual_pipeline > 1 else None,
         context_parallel_size=grid.context,
+        expert_model_parallel_size=grid.expert,
+        expert_tensor_parallel_size=grid.expert_tensor,
         distributed_timeout_minutes=COLLECTIVE_MINUTES,
         create_gloo_process_groups=False,  # they serve only Megatron's gathering of the optimizer's state
     )

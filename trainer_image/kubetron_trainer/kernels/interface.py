@@ -1,0 +1,18 @@
+"""What a set of kernels provides."""
+
+from typing import Any, Protocol
+
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from kubetron.recipe.spec import Recipe
+
+
+class Kernels(Protocol):
+    name: str
+
+    def settings(self, recipe: Recipe) -> dict[str, Any]:
+        """Fields of Megatron's TransformerConfig."""
+
+    def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
+        """The modules of one of this rank's chunks of layers."""

@@ -1,0 +1,24 @@
+"""What differs between the families of models."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from kubetron.recipe.spec import Recipe
+from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.models import gpt
+
+
+class Family(NamedTuple):
+    chunk: Callable[[Recipe, TransformerConfig, Kernels, int | None], MegatronModule]
+    forward_step: Callable[..., Any]
+    """As Megatron's schedules call it."""
+
+
+FAMILIES = {"gpt": Family(gpt.Gpt, gpt.forward_step)}
+
+
+def family(recipe: Recipe) -> Family:
+    return FAMILIES[recipe.model.family]
