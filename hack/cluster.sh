@@ -87,7 +87,7 @@ up() {
   say "starting the cluster '$KUBETRON_CLUSTER' ($DRIVER, $nodes nodes)"
   mkdir -p "$STATE/volumes"
   echo "$DRIVER" >"$STATE/driver"
-  trap 'driver::stop; say "the cluster did not start; its logs are in $STATE until the next up or down"' EXIT
+  trap 'driver::stop; say "the cluster did not start; any logs are under $STATE until the next up or down"' EXIT
   driver::start "$nodes"
   create_volumes
   advertise_gpus

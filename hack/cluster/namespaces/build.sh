@@ -3,7 +3,12 @@
 
 BUILD=$KUBETRON_CACHE/build
 
-builder() { buildah --root "$BUILD/storage" --runroot "$BUILD/run" --storage-driver overlay "$@"; }
+# Without it a mount can stay behind in the cache, which then cannot be deleted.
+STORAGE_OPTION=overlay.skip_mount_home=true
+
+builder() {
+  buildah --root "$BUILD/storage" --runroot "$BUILD/run" --storage-driver overlay --storage-opt "$STORAGE_OPTION" "$@"
+}
 
 image_id() { builder images --quiet --no-trunc "localhost/$1:dev" 2>/dev/null; }
 
@@ -45,9 +50,17 @@ build_python_image() {
   echo "$wanted" >"$stamp"
 }
 
+# Old builds take space and slow every cache look-up. Pruning costs the build stages' cache, so it is done seldom.
+prune_old_builds() {
+  local count
+  count=$(builder images --quiet --filter dangling=true | wc -l)
+  ((count < 60)) || builder rmi --prune >/dev/null
+}
+
 # build_image NAME DOCKERFILE FLAG...
 build_image() {
   local log=$BUILD/$1.log
+  prune_old_builds
   # Builds trust the authorities that this machine trusts, or they would fail behind a company's proxy.
   printf '[global]\ncert = /etc/ssl/certs/ca-certificates.crt\n' >"$BUILD/pip.conf"
   builder build --isolation chroot --pull-never --layers \

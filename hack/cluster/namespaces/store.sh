@@ -34,7 +34,7 @@ export_image() {
   rm -f "$layout/index.json"
   # Not `buildah push`, which compresses every layer again to learn that it is already there.
   skopeo copy --quiet --dest-oci-accept-uncompressed-layers \
-    "containers-storage:[overlay@$BUILD/storage+$BUILD/run]localhost/$1:dev" "oci:$layout:localhost/$1:dev"
+    "containers-storage:[overlay@$BUILD/storage+$BUILD/run:$STORAGE_OPTION]localhost/$1:dev" "oci:$layout:localhost/$1:dev"
   wanted=$(blobs_of "$1")
   for blob in "$layout"/blobs/sha256/*; do [[ $wanted == *"${blob##*/}"* ]] || rm "$blob"; done
 }
