@@ -32,7 +32,12 @@ install_chart() {
     --values hack/demo-values.yaml --wait --timeout 3m >/dev/null || fail "the operator did not start"
 }
 
-conditions() { recipe_field '{range .status.conditions[*]}{"\n"}  {.type}={.status} {.reason}: {.message}{end}'; }
+# Several conditions often share one reason.
+conditions() {
+  recipe_field '{range .status.conditions[*]}{"\n"}{.reason}: {.message}{end}' | awk '!seen[$0]++'
+}
+
+is_refused() { [[ $(recipe_field '{.status.conditions[?(@.type=="Validated")].status}') == False ]]; }
 
 row() { printf '%-10s %6s %10s %9s %6s\n' "$@"; }
 
@@ -50,6 +55,7 @@ follow() {
     fi
     case $phase in
       Succeeded) return ;;
+      Pending) if is_refused; then fail "$RECIPE was refused:$(conditions)"; fi ;;
       Failed) fail "$RECIPE failed:$(conditions)" ;;
     esac
     sleep 2
