@@ -45,13 +45,14 @@ def test_the_role_grants_this_and_no_more(chart: Chart) -> None:
     assert sorted(granted) == [
         ("configmaps", "get list create delete"),
         ("events", "list create"),
-        ("jobs.batch", "get list watch create delete"),
-        ("jobsets.jobset.x-k8s.io", "get list watch create delete"),
+        ("jobs.batch", "get create delete"),
+        ("jobsets.jobset.x-k8s.io", "get create delete"),
+        ("namespaces", "get"),
         ("persistentvolumeclaims", "get create"),
         ("pods", "get list watch"),
-        ("pytorchjobs.kubeflow.org", "get list watch create delete"),
+        ("pytorchjobs.kubeflow.org", "get create delete"),
         ("services", "get create"),
         ("trainingprofiles.kubetron.dev", "get list watch"),
         ("trainingrecipes.kubetron.dev", "get list watch"),
-        ("trainingrecipes/status.kubetron.dev", "patch update"),
+        ("trainingrecipes/status.kubetron.dev", "update"),
     ]
