@@ -22,6 +22,7 @@ def adapt_torch() -> None:
     _share_the_generator()
     _ignore_streams()
     _use_cuda_type_names()
+    _accept_tensors_as_split_sizes()
     # Megatron fuses small functions with torch.compile, which here would run a C++ compiler for each.
     _patch(torch, compile=lambda function=None, **_: function or (lambda decorated: decorated))
 
@@ -131,3 +132,16 @@ def _use_cuda_type_names() -> None:
         return result.replace("torch.", "torch.cuda.", 1) if isinstance(result, str) else result
 
     _patch(torch.Tensor, type=cuda_type)
+
+
+def _accept_tensors_as_split_sizes() -> None:
+    """The experts' dispatcher turns its sizes into arrays only while it copies them from a GPU."""
+    exchange = torch.distributed.all_to_all_single
+
+    def all_to_all_single(*args: Any, **kwargs: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if torch.is_tensor(kwargs.get(name)):
+                kwargs[name] = kwargs[name].tolist()
+        return exchange(*args, **kwargs)
+
+    _patch(torch.distributed, all_to_all_single=all_to_all_single)

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -16,3 +17,6 @@ class Kernels(Protocol):
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
         """The modules of one of this rank's chunks of layers."""
+
+    def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
+        """The modules of a multi-token prediction layer, which holds one like the decoder's last."""

@@ -2,13 +2,18 @@
 
 from typing import Any
 
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_decoder_layer_specs
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.multi_token_prediction import get_mtp_layer_spec_for_backend
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import nn
 
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.kernels.attention import CausalAttention
+from kubetron_trainer.kernels.latent_attention import mend_latent_attention
 
 
 class TorchKernels:
@@ -18,14 +23,14 @@ class TorchKernels:
         return {"transformer_impl": "local"}
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
-        block = get_gpt_decoder_block_spec(
-            config, use_transformer_engine=False, normalization=config.normalization, vp_stage=chunk
-        )
-        block.layer_norm = norm
-        for layer in block.layer_specs:
-            layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
-            layer.submodules.self_attention.submodules.core_attention = CausalAttention
-        return block
+        block = get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=chunk)
+        return TransformerBlockSubmodules([_adapt(layer, config) for layer in block.layer_specs], norm)
+
+    def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
+        last = get_gpt_decoder_layer_specs(config, False, config.normalization)[-1]
+        spec = get_mtp_layer_spec_for_backend(_adapt(last, config), LocalSpecProvider())
+        spec.submodules.enorm = spec.submodules.hnorm = spec.submodules.layer_norm = norm
+        return spec
 
 
 def norm(config: TransformerConfig, hidden_size: int, eps: float, **_: object) -> nn.Module:
@@ -36,3 +41,26 @@ def norm(config: TransformerConfig, hidden_size: int, eps: float, **_: object) -
         # Each tensor rank then sees other tokens, and this mark has Megatron sum their gradients.
         parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return module
+
+
+def _adapt(layer: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
+    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
+    parts.input_layernorm = parts.pre_mlp_layernorm = norm
+    attention.core_attention = CausalAttention
+    if config.qk_layernorm and config.multi_latent_attention:
+        attention.q_layernorm = attention.kv_layernorm = norm
+    elif config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = norm
+    parts.sharded_state_dict_keys_map = _fused_norms(config, has_experts=parts.mlp.func is MoELayer)
+    return mend_latent_attention(layer)
+
+
+def _fused_norms(config: TransformerConfig, *, has_experts: bool) -> dict[str, str]:
+    """Transformer Engine saves these norms as part of the linear layer that follows, and so do we."""
+    followers = {} if has_experts else {"pre_mlp_layernorm": "mlp.linear_fc1"}
+    if config.multi_latent_attention:
+        followers["self_attention.q_layernorm"] = "self_attention.linear_q_up_proj"
+        followers["self_attention.kv_layernorm"] = "self_attention.linear_kv_up_proj"
+    else:
+        followers["input_layernorm"] = "self_attention.linear_qkv"
+    return {f"{name}.": f"{linear}.layer_norm_" for name, linear in followers.items()}

@@ -4,11 +4,16 @@ from importlib.util import find_spec
 from typing import Any
 
 from megatron.core.extensions import transformer_engine
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_decoder_layer_specs
+from megatron.core.transformer.multi_token_prediction import get_mtp_layer_spec
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.spec import Recipe
+from kubetron.report import Cause
+from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.kernels.latent_attention import mend_latent_attention
 
 
 class TransformerEngineKernels:
@@ -19,9 +24,15 @@ class TransformerEngineKernels:
         return bool(transformer_engine.HAVE_TE)
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
+        if recipe.model.moe.dispatcher == "flex" and not find_spec("deep_ep"):
+            raise TrainingError(
+                Cause.BAD_CONFIGURATION,
+                "the image has no DeepEP, which model.moe.dispatcher: flex asks for; "
+                "use an image that has it, or use alltoall",
+            )
         return {
             "transformer_impl": "transformer_engine",
-            "apply_rope_fusion": True,
+            "apply_rope_fusion": not recipe.model.mla.kv_rank,  # latent attention's is experimental
             "bias_dropout_fusion": True,
             "bias_activation_fusion": recipe.model.activation == "swiglu",  # the fused GELU needs a bias
             # Megatron's own fusion, since Transformer Engine's is unstable. It rounds gradients to bf16.
@@ -32,4 +43,10 @@ class TransformerEngineKernels:
         }
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
-        return get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=chunk)
+        block = get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=chunk)
+        block.layer_specs = [mend_latent_attention(layer) for layer in block.layer_specs]
+        return block
+
+    def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
+        last = get_gpt_decoder_layer_specs(config, use_transformer_engine=True)[-1]
+        return get_mtp_layer_spec(mend_latent_attention(last), use_transformer_engine=True)

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
@@ -15,6 +17,7 @@ from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.models.prediction import loss_with_predictions
 
 
 class Gpt(GPTModel):  # type: ignore[misc]
@@ -24,6 +27,7 @@ class Gpt(GPTModel):  # type: ignore[misc]
         self, recipe: Recipe, config: TransformerConfig, kernels: Kernels, chunk: int | None
     ) -> None:
         model = recipe.model
+        predictors = [kernels.prediction_layer(config) for _ in range(model.mtp.layers)]
         super().__init__(
             config,
             kernels.decoder(config, chunk),
@@ -34,11 +38,14 @@ class Gpt(GPTModel):  # type: ignore[misc]
             rotary_base=model.rope.base,
             rope_scaling=model.rope.scaling.type == "llama3",
             rope_scaling_factor=model.rope.scaling.factor,
+            mtp_block_spec=MultiTokenPredictionBlockSubmodules(predictors) if predictors else None,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
             vp_stage=chunk,
         )
         self.unpadded_vocab_size = model.vocab_size
+        if self.mtp_process and model.tied_embeddings:
+            self.output_layer.weight = None  # the prediction layers' copy of the embedding serves
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
         """Keeps the vocabulary's padding, which grows with TP, out of the softmax."""
@@ -48,10 +55,32 @@ class Gpt(GPTModel):  # type: ignore[misc]
         losses: Tensor = super().compute_language_model_loss(labels, logits)
         return losses
 
+    def _postprocess(self, **inputs: Any) -> Any:
+        if not self.mtp_process:
+            return super()._postprocess(**inputs)
+        needed = ("hidden_states", "input_ids", "position_ids", "attention_mask", "rotary_pos_emb")
+        states = self.mtp(**{name: inputs[name] for name in needed}, embedding=self.embedding)
+        return loss_with_predictions(self.config, states, inputs["labels"], inputs["loss_mask"], self._loss)
+
+    def _loss(self, states: Tensor, labels: Tensor) -> Tensor:
+        tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        logits, _ = self.output_layer(states, weight=tied)
+        return self.compute_language_model_loss(labels, logits)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """Spares the expert bias and its token counts from the cast to 16 bits, which cannot count to 257."""
+        super()._apply(*args, **kwargs)
+        for router in self.modules():
+            if isinstance(router, TopKRouter) and router.enable_expert_bias:
+                router.expert_bias = router.expert_bias.float()
+                router.local_tokens_per_expert = router.local_tokens_per_expert.float()
+        return self
+
 
 def forward_step(batch: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable[..., Any]]:
     micro_batch = next(batch)  # empty on the pipeline's inner ranks
-    output = chunk(micro_batch.get("tokens"), None, None, labels=micro_batch.get("labels"))
+    tokens, labels, mask = map(micro_batch.get, ("tokens", "labels", "loss_mask"))
+    output = chunk(tokens, None, None, labels=labels, loss_mask=mask)
     return output, partial(_sum_loss, micro_batch)
 
 
