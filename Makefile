@@ -22,7 +22,7 @@ test-fast: lint ## Lint, then the unit and chart tests
 	$(BIN)/pytest tests/unit tests/chart
 
 test-training: setup ## Train with no cluster, from the checkout and from a wheel
-	$(BIN)/pytest tests/training tests/install
+	$(BIN)/pytest tests/launcher tests/training tests/install
 
 test-cluster: setup ## Test the operator and whole runs on a fresh cluster
 	hack/with-cluster.sh $(BIN)/pytest tests/cluster tests/e2e

@@ -69,3 +69,23 @@ def test_a_quota_is_named_and_the_run_starts_once_it_is_lifted(namespace, backen
 def test_a_pod_that_exits_0_without_training_is_no_success(namespace, backend):
     run = namespace.submit(tiny(scheduling={"backend": backend}, podTemplate=trainer(command=["true"])))
     run.wait_for_condition("Failed", reason="NoResult")
+
+
+@pytest.mark.parametrize(
+    ("container", "reason"),
+    [
+        ({"command": ["false"]}, "ContainerCrashed"),
+        (
+            {"command": ["python", "-c", "b'x' * 2**30"], "resources": {"limits": {"memory": "64Mi"}}},
+            "OutOfMemory",
+        ),
+    ],
+)
+def test_a_container_that_keeps_dying_fails_the_run_and_frees_its_pods(namespace, backend, container, reason):
+    spec = tiny(
+        scheduling={"backend": backend}, recovery={"maxRestarts": 1}, podTemplate=trainer(**container)
+    )
+    run = namespace.submit(spec)
+    run.wait_for_condition("Failed", reason=reason)
+    run.wait(lambda: not run.pods)
+    assert run.status["restarts"]["last"]["node"]

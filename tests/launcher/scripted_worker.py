@@ -19,6 +19,9 @@ def train(assignment, link):
     draft = assignment.folder / f".{generation}-{rank}"
     draft.write_text(json.dumps(facts))
     draft.rename(assignment.folder / f"started-{generation}-{rank}")
+    if act == "warn":
+        link.warn("caf\udce9.txt")
+        return True
     if act == "save and raise":
         link.tell(SavedCheckpoint(step=generation, path="somewhere", time=now()))
     if act.endswith("raise"):

@@ -133,3 +133,7 @@ def test_a_volume_that_cannot_be_written_fails_the_run_through_the_termination_m
         "Failed",
         Cause.STORAGE_ERROR,
     )
+
+
+def test_any_ranks_warning_reaches_the_report_even_with_a_name_that_is_not_text(gang):
+    assert gang.run({"1/1": "warn"}).warnings == ["caf\\udce9.txt"]

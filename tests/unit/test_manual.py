@@ -44,3 +44,11 @@ def test_the_package_and_the_chart_have_one_version():
     (chart,) = yaml_io.load_all((ROOT / "helm" / "kubetron" / "Chart.yaml").read_bytes())
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert project["version"] == chart["appVersion"] == __version__
+
+
+def test_the_fields_that_the_guide_for_nemo_users_names_exist():
+    fields = set(re.findall(r"^\| `([\w.]+)`", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE))
+    answers = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs" / "from-nemo.md").read_text(), re.MULTILINE)
+    named = set(re.findall(r"`(\w+\.[\w.]+)`", " ".join(answers)))
+    assert len(named) > 40
+    assert named - fields == {"metadata.name"}

@@ -43,7 +43,7 @@ class Documents:
 def read(paths: list[str], overrides: list[str]) -> Documents:
     """Objects of other kinds, such as a claim beside the recipe, are passed over."""
     found = Documents([], {})
-    changes = [_parse_override(text) for text in overrides]
+    changes = _combine_overrides(overrides)
     for path in paths:
         source = "standard input" if path == "-" else path
         count = len(found.recipes) + len(found.profiles)
@@ -76,7 +76,7 @@ def _objects(source: str, documents: list[Any]) -> list[Json]:
     return objects
 
 
-def _add(found: Documents, source: str, document: Json, changes: list[Json]) -> None:
+def _add(found: Documents, source: str, document: Json, changes: Json) -> None:
     kind = document["kind"]
     if kind not in (RECIPE_KIND, PROFILE_KIND):
         if str(document.get("apiVersion")).startswith(GROUP):
@@ -89,8 +89,7 @@ def _add(found: Documents, source: str, document: Json, changes: list[Json]) -> 
     if kind == PROFILE_KIND:
         found.profiles[metadata["name"]] = spec
         return
-    for change in changes:
-        spec = merge(spec, change)
+    spec = merge(spec, changes)
     owner = Owner(name=metadata["name"], namespace=metadata.get("namespace") or "default", uid="")
     found.recipes.append(RecipeDocument(source, owner, spec))
 
@@ -119,17 +118,27 @@ def _check_envelope(source: str, document: Json) -> None:
         raise UsageError(f"{source}: metadata.namespace: {namespace!r} is not a legal name; {fix}")
 
 
-def _parse_override(text: str) -> Json:
-    path, is_assignment, written = text.partition("=")
-    try:
-        values = yaml_io.load_all(written)
-    except (yaml.YAMLError, ValueError):
-        values = []
-    if not (is_assignment and path and len(values) == 1):
-        raise UsageError(
-            f"--set {text}: it is not path=value; write it as training.steps=100, the value in YAML"
-        )
-    change: Json = values[0]
-    for name in reversed(path.removeprefix("spec.").split(".")):
-        change = {name: change}
-    return change
+def _combine_overrides(overrides: list[str]) -> Json:
+    """As one set of values, so that their order cannot make one undo another."""
+    combined: Json = {}
+    for text in overrides:
+        path, is_assignment, written = text.partition("=")
+        try:
+            values = yaml_io.load_all(written)
+        except (yaml.YAMLError, ValueError):
+            values = []
+        if not (is_assignment and path and len(values) == 1):
+            raise UsageError(f"--set {text}: it is not path=value; write it as training.steps=100, in YAML")
+        _assign(combined, path.removeprefix("spec.").split("."), values[0])
+    return combined
+
+
+def _assign(section: Json, path: list[str], value: Any) -> None:
+    name, *rest = path
+    if not rest and not isinstance(value, dict):
+        section[name] = value
+        return
+    if not isinstance(section.get(name), dict):
+        section[name] = {}
+    for inner, item in [(rest, value)] if rest else (([key], item) for key, item in value.items()):
+        _assign(section[name], inner, item)

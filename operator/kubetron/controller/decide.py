@@ -21,6 +21,7 @@ from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.parallelism.grid import Grid
 from kubetron.planning.parameters import total_parameters
 from kubetron.recipe.section import Json
+from kubetron.report import Progress, Restarts
 
 PROGRESS_INTERVAL = timedelta(seconds=30)
 TRAINING_POLL_SECONDS = 10
@@ -51,7 +52,7 @@ def decide(seen: Observation) -> Decision:
         "message": (refusal or state.why).message[:MAX_MESSAGE_LENGTH],
         "conditions": list(_conditions(seen, state)),
     }
-    status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen))
+    status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen, state))
     status = _with_progress(seen, status, is_transition=status != before)
     return Decision(status, _events(before, status, state, refusal), state.action, _look_again(seen, state))
 
@@ -118,8 +119,10 @@ def _launch_fields(seen: Observation) -> Json:
     return fields
 
 
-def _fault_fields(seen: Observation) -> Json:
+def _fault_fields(seen: Observation, state: State) -> Json:
     known = [seen.resource.status.restarts, *(report.restarts for report in seen.reports)]
+    if state.fault:
+        return {"restarts": Restarts(count=max(restarts.count for restarts in known), last=state.fault)}
     faulted = [
         (restarts.last.time, restarts.count, restarts) for restarts in reversed(known) if restarts.last
     ]
@@ -134,7 +137,7 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
         # has gone may be older than the status.
         is_authority = report is seen.leader_report or report is seen.result
         if report.progress and (is_authority or not progress or report.progress.step > progress.step):
-            progress = report.progress
+            progress = _rounded(report.progress)
         if report.checkpoint and (is_authority or not checkpoint or report.checkpoint.step > checkpoint.step):
             checkpoint = report.checkpoint
     if (progress, checkpoint) == (status.progress, status.checkpoint):
@@ -144,6 +147,13 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
         return status
     return status.model_copy(
         update={"progress": progress, "checkpoint": checkpoint, "progress_time": seen.now}
+    )
+
+
+def _rounded(progress: Progress) -> Progress:
+    """kubectl prints every digit that it is given. metrics.jsonl has them all."""
+    return progress.model_copy(
+        update={name: round(value, 4) for name, value in progress if isinstance(value, float)}
     )
 
 

@@ -30,6 +30,7 @@ class Reason(StrEnum):
     CONTAINER_FAILED = "ContainerFailed"
     TRAINING = "Training"
     RECOVERING = "Recovering"
+    LAUNCHERS_MISSING = "LaunchersMissing"
     LEADER_UNREACHABLE = "LeaderUnreachable"
 
     STOPPING = "Stopping"

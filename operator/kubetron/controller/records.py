@@ -10,12 +10,13 @@ from kubetron.controller.status import Status
 from kubetron.manifests import names, pytorchjob
 from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.recipe.launch import Owner
-from kubetron.recipe.pod_contract import CONTAINER
+from kubetron.recipe.pod_contract import CONTAINER, INTERRUPTED_EXIT_CODE
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import DEFAULT_PROFILE
 from kubetron.report import Report
 
 MAX_LOG_TAIL = 1000
+CRASH_REASONS = ("Error", "OOMKilled", "StartError")
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,15 @@ class Trouble:
 
 
 @dataclass(frozen=True, slots=True)
+class Crash:
+    """The launcher's container died by itself, so no launcher could count it."""
+
+    time: datetime
+    count: int
+    is_out_of_memory: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Pod:
     name: str
     uid: str
@@ -103,6 +113,7 @@ class Pod:
     report: Report | None = None
     """What its launcher left as the termination message."""
     trouble: Trouble | None = None
+    crash: Crash | None = None
 
     @classmethod
     def of(cls, body: Json) -> Self:
@@ -130,6 +141,7 @@ class Pod:
             exit_code=state.get("terminated", {}).get("exitCode"),
             report=report,
             trouble=None if report else _trouble(status, containers),
+            crash=None if report or "deletionTimestamp" in metadata else _crash(status, trainer),
         )
 
 
@@ -143,6 +155,17 @@ def _parse_report(message: str) -> Report | None:
         return Report.model_validate_json(message)
     except ValidationError:  # the tail of a log, or nothing
         return None
+
+
+def _crash(status: Json, trainer: Json) -> Crash | None:
+    exited = _last_exit(trainer)
+    is_disrupted = any(item["type"] == "DisruptionTarget" for item in status.get("conditions", []))
+    was_asked = exited.get("exitCode") in (0, INTERRUPTED_EXIT_CODE)
+    if is_disrupted or was_asked or exited.get("reason") not in CRASH_REASONS or not exited.get("finishedAt"):
+        return None
+    # Kubeflow restarts a container in its pod, where the Job controller makes another pod.
+    count = max(1, trainer.get("restartCount", 0) + ("running" not in trainer.get("state", {})))
+    return Crash(datetime.fromisoformat(exited["finishedAt"]), count, exited["reason"] == "OOMKilled")
 
 
 def _trouble(status: Json, containers: list[Json]) -> Trouble | None:

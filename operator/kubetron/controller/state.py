@@ -4,15 +4,18 @@ from dataclasses import dataclass
 from datetime import timedelta
 from enum import Enum, auto
 
+from kubetron.controller.crashes import fatal_crash
 from kubetron.controller.diagnose import why_not_scheduled, why_not_started
 from kubetron.controller.observation import Observation, identity_of
 from kubetron.controller.reasons import Reason, Why
+from kubetron.controller.records import Pod
 from kubetron.controller.status import Phase
+from kubetron.manifests.names import service_name
 from kubetron.recipe.launch import Launch
-from kubetron.report import Activity, Cause, Outcome, Report
+from kubetron.report import Activity, Cause, Fault, Outcome, Report
 
 LINGER = timedelta(seconds=15)  # for pods to end by themselves, which keeps their logs
-LEADER_START_TIME = timedelta(seconds=60)
+LAUNCHER_START_TIME = timedelta(seconds=60)
 STEPPING = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
 SUSPENDED = Why(Reason.SUSPENDED, "the run holds no pods; set spec.suspend to false to go on")
 ACTIVITY_WORDS = {
@@ -36,6 +39,8 @@ class State:
     is_scheduled: bool = False
     is_settled: bool = False
     """Nothing will change until someone edits something."""
+    fault: Fault | None = None
+    """One that no launcher could report."""
 
 
 def find_state(seen: Observation) -> State:
@@ -79,8 +84,11 @@ def _ended_now(seen: Observation) -> State | None:
             return State("Succeeded", Why(Reason.COMPLETED, _success(result)))
         if fault := result.restarts.last:
             return State("Failed", Why(fault.cause, str(fault)))
-    if not seen.has_current_workload or seen.workload is None:
+    launch = seen.admission.in_force
+    if not (launch and seen.workload and seen.has_current_workload):
         return None
+    if fault := fatal_crash(seen, launch):
+        return State("Failed", Why(fault.cause, str(fault)), fault=fault)
     if seen.workload.failure is not None:
         return State("Failed", Why(Reason.WORKLOAD_FAILED, f"the workload failed: {seen.workload.failure}"))
     for pod in seen.gang:
@@ -125,6 +133,9 @@ def _active(seen: Observation, launch: Launch) -> State:
     if report.activity in STEPPING:
         return State("Running", Why(Reason.TRAINING, f"training on {nodes} pod(s)"), is_scheduled=True)
     doing = ACTIVITY_WORDS.get(report.activity, f"{report.joined} of {nodes} launchers have joined")
+    if 0 < report.joined < nodes and _have_had_time(seen, seen.gang) and report.activity is Activity.JOINING:
+        message = f"{doing}; check that the other pods can resolve {service_name(launch.owner)} and reach it"
+        return State(waiting, Why(Reason.LAUNCHERS_MISSING, message), is_scheduled=True)
     if report.recovering:
         return State("Recovering", Why(Reason.RECOVERING, doing), is_scheduled=True)
     return State(waiting, Why(Reason.STARTING, doing), is_scheduled=True)
@@ -132,8 +143,12 @@ def _active(seen: Observation, launch: Launch) -> State:
 
 def _unheard(seen: Observation, phase: Phase) -> State:
     leader = seen.gang[0]
-    if leader.running_since and seen.now - leader.running_since > LEADER_START_TIME:
+    if _have_had_time(seen, [leader]):
         message = f"pod {leader.name} does not answer; check that network policies let the operator reach it"
         return State(phase, Why(Reason.LEADER_UNREACHABLE, message), is_scheduled=True)
     waiting: Phase = "Starting" if phase == "Starting" else "Recovering"
     return State(waiting, Why(Reason.STARTING, "the launchers are starting"), is_scheduled=True)
+
+
+def _have_had_time(seen: Observation, pods: list[Pod]) -> bool:
+    return all(pod.running_since and seen.now - pod.running_since > LAUNCHER_START_TIME for pod in pods)

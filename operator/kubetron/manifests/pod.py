@@ -4,10 +4,10 @@ from pathlib import PurePosixPath
 
 from kubetron.manifests import names
 from kubetron.manifests.environment import default_variables
-from kubetron.planning.gpus import GPUS, PRODUCT_LABEL
+from kubetron.manifests.nodes import require_devices, spread_over_nodes
 from kubetron.recipe import pod_contract
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
-from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, STORAGE_MOUNT
+from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, LAUNCH_VOLUME, STORAGE_MOUNT, STORAGE_VOLUME
 from kubetron.recipe.pod_template import strategic_merge
 from kubetron.recipe.section import Json
 from kubetron.report import LEADER_PORT
@@ -32,11 +32,14 @@ def pod_template(launch: Launch, *, index_label: str, restart_policy: str) -> Js
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        **_placement(launch),
+        **spread_over_nodes(launch),
         "containers": [_container(launch, index_label) | {"volumeMounts": mounts}],
         "volumes": volumes,
     }
     template = strategic_merge({"metadata": {}, "spec": spec}, launch.recipe.pod_template)
+    require_devices(template["spec"], launch.recipe.resources)
+    if template["spec"].get("hostNetwork"):  # or the leader's name would not resolve
+        template["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     # Last, because the operator finds its pods by these.
     identity = {
         "labels": names.launch_labels(launch),
@@ -81,10 +84,10 @@ def _environment(launch: Launch, index_label: str) -> list[Json]:
 
 def _volumes(launch: Launch) -> tuple[list[Json], list[Json]]:
     # One volume for each claim: a pod that lists a claim twice never starts.
-    claims = {names.claim_name(launch): "storage"}
+    claims = {names.claim_name(launch): STORAGE_VOLUME}
     mounts: list[Json] = [
-        {"name": "launch", "mountPath": LAUNCH_MOUNT, "readOnly": True},
-        {"name": "storage", "mountPath": STORAGE_MOUNT},
+        {"name": LAUNCH_VOLUME, "mountPath": LAUNCH_MOUNT, "readOnly": True},
+        {"name": STORAGE_VOLUME, "mountPath": STORAGE_MOUNT},
     ]
     writable = {names.claim_name(launch)}
     for volume in launch.recipe.volumes:
@@ -92,7 +95,7 @@ def _volumes(launch: Launch) -> tuple[list[Json], list[Json]]:
         mounts.append({"name": name, "mountPath": volume.mount_path, "readOnly": volume.read_only})
         writable |= set() if volume.read_only else {volume.claim_name}
     volumes: list[Json] = [
-        {"name": "launch", "configMap": {"name": names.config_map_name(launch.owner, launch.hash)}}
+        {"name": LAUNCH_VOLUME, "configMap": {"name": names.config_map_name(launch.owner, launch.hash)}}
     ]
     for claim, name in claims.items():
         # The kubelet would change the group of every file on a volume that is not read-only.
@@ -103,26 +106,3 @@ def _volumes(launch: Launch) -> tuple[list[Json], list[Json]]:
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})  # the runtime's 64 MB is too little for NCCL
         volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
     return volumes, mounts
-
-
-def _placement(launch: Launch) -> Json:
-    resources = launch.recipe.resources
-    if not resources.resource_name:
-        # Nothing else keeps pods that request no devices from landing on one node.
-        own_pods = {"matchLabels": names.launch_labels(launch)}
-        apart = {"labelSelector": own_pods, "topologyKey": "kubernetes.io/hostname"}
-        preferred = [{"weight": 100, "podAffinityTerm": apart}]
-        return {
-            "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
-        }
-    placement: Json = {
-        "tolerations": [{"key": resources.resource_name, "operator": "Exists", "effect": "NoSchedule"}]
-    }
-    if gpu := GPUS.get(resources.device):
-        terms = [
-            {"matchExpressions": [{"key": PRODUCT_LABEL, "operator": "In", "values": list(gpu.products)}]},
-            {"matchExpressions": [{"key": PRODUCT_LABEL, "operator": "DoesNotExist"}]},
-        ]
-        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-        placement["affinity"] = {"nodeAffinity": required}
-    return placement

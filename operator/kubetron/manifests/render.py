@@ -2,7 +2,6 @@
 
 from kubetron.manifests import kinds, names
 from kubetron.manifests.workload import WORKLOAD_TYPES, workload
-from kubetron.planning.storage import needed_size
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
 from kubetron.recipe.section import Json
 from kubetron.report import LEADER_PORT
@@ -26,7 +25,7 @@ def claim(launch: Launch) -> Json:
     labels = names.MANAGED_BY | {names.RECIPE_LABEL: names.base_name(owner)}
     spec: Json = {
         "accessModes": [storage.access_mode],
-        "resources": {"requests": {"storage": storage.size or needed_size(launch.recipe)}},
+        "resources": {"requests": {"storage": storage.size}},
     }
     if storage.storage_class_name is not None:
         spec["storageClassName"] = storage.storage_class_name

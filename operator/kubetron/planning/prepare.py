@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from kubetron.planning.storage import claim_holds_the_checkpoints
+from kubetron.planning.storage import claim_holds_the_checkpoints, with_claim_size
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, Owner, digest, spec_digest
 from kubetron.recipe.problems import Problem, RecipeError, either
@@ -10,7 +10,7 @@ from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.runtime import BACKENDS, Backend
 from kubetron.recipe.section import Json
 from kubetron.rules import check
-from kubetron.rules.edits import forbidden_edits
+from kubetron.rules.edits import decay_kept_from_before, forbidden_edits
 from kubetron.rules.presets import presets_wishes
 
 
@@ -24,10 +24,12 @@ def prepare(
 ) -> Launch:
     """Resolves and checks. `backends` are those on offer. Raises RecipeError with every error at once."""
     recipe = resolve(spec, basis, folder=owner.default_folder, history=history)
+    recipe = with_claim_size(recipe, history.launched)
     # Much else follows from a forbidden edit, and would only distract from it.
     if history.launched and (forbidden := list(forbidden_edits(history.launched, recipe))):
         raise RecipeError(forbidden)
     problems = [*check(recipe), *claim_holds_the_checkpoints(recipe), *presets_wishes(recipe, spec, basis)]
+    problems += decay_kept_from_before(recipe, spec, history)
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKENDS if backend in backends and wanted in ("auto", backend)]
     if not usable:

@@ -10,13 +10,14 @@ from kubetron.rules.rule import Problems
 
 GIB = 2**30
 SPARE_BYTES = 10 * GIB  # tokenized data, logs, and the file system's own use
-ASSUMED_KEPT_WITH_ALL = 10
+ASSUMED_KEPT_WITH_ALL = 20
 
 
 def checkpoint_bytes(recipe: Recipe) -> int:
     """The weights, with an fp32 copy and Adam's two moments."""
     weight = 4 if recipe.training.precision == "fp32" else 2
-    return total_parameters(recipe) * (weight + 12)
+    moment = 2 if recipe.optimizer.precision_aware else 4
+    return total_parameters(recipe) * (weight + 4 + 2 * moment)
 
 
 def _checkpoints_at_once(recipe: Recipe) -> int:
@@ -25,19 +26,38 @@ def _checkpoints_at_once(recipe: Recipe) -> int:
     return (ASSUMED_KEPT_WITH_ALL if kept == "all" else kept + recipe.checkpoint.keep_best) + 1
 
 
-def needed_size(recipe: Recipe) -> str:
+def _needed_size(recipe: Recipe) -> str:
     return f"{ceil((checkpoint_bytes(recipe) * _checkpoints_at_once(recipe) + SPARE_BYTES) / GIB)}Gi"
 
 
+def with_claim_size(recipe: Recipe, launched: Recipe | None) -> Recipe:
+    """A claim that has been made keeps its size."""
+    if recipe.storage.claim_name or recipe.storage.size:
+        return recipe
+    size = (launched and launched.storage.size) or _needed_size(recipe)
+    return recipe.model_copy(update={"storage": recipe.storage.model_copy(update={"size": size})})
+
+
 def claim_holds_the_checkpoints(recipe: Recipe) -> Problems:
-    size, count, each = recipe.storage.size, _checkpoints_at_once(recipe), checkpoint_bytes(recipe)
-    if size and _bytes(size) < count * each:
+    size, each = recipe.storage.size, checkpoint_bytes(recipe)
+    if size is None:
+        return
+    room, keeps_all = int(_bytes(size) // each), recipe.checkpoint.keep_last == "all"
+    if room < (_most_saves(recipe) if keeps_all else _checkpoints_at_once(recipe)):
+        need = "all are kept" if keeps_all else f"{_checkpoints_at_once(recipe)} are there during a save"
         yield Problem(
             "storage.size",
-            f"{size} is less than {count} checkpoints x {each / GIB:,.1f} GiB (those kept, and one more)",
-            f"use {needed_size(recipe)}, or lower checkpoint.keepLast or keepBest",
+            f"{size} holds {room} checkpoints of {each / GIB:,.1f} GiB, and {need}",
+            "make the claim larger, or lower checkpoint.keepLast or keepBest",
             is_warning=True,
         )
+
+
+def _most_saves(recipe: Recipe) -> int:
+    steps, checkpoint = recipe.training.steps, recipe.checkpoint
+    if checkpoint.every_minutes:  # no one knows yet how long a step takes
+        return steps
+    return ceil(steps / (checkpoint.every_steps or steps))
 
 
 def _bytes(quantity: str) -> float:

@@ -50,6 +50,8 @@ def _outdated_fields(base: Json, override: Json, path: str) -> set[str]:
         if "claimName" in override:
             return NEW_CLAIM_FIELDS
         return {"claimName"} if NEW_CLAIM_FIELDS & override.keys() else set()
+    if path == "resources" and override.get("device") == "cpu" != base.get("device", "cpu"):
+        return {"resourceName"}
     if path in SWITCHES and override.get(SWITCHES[path]) == 0:
         return set(base)
     if path in ALTERNATIVES:

@@ -71,3 +71,10 @@ def _merge_items(name: str, base: list[Any], patch: list[Any], keep_directives: 
 
 def _is_deletion(value: Any) -> bool:
     return isinstance(value, dict) and value.get(DIRECTIVE) == "delete"
+
+
+def items_at(values: object, *path: str) -> list[Json]:
+    """The maps in the list at `path` of a template, whose shape no one has checked yet."""
+    for key in path:
+        values = values.get(key) if isinstance(values, dict) else None
+    return [item for item in values if isinstance(item, dict)] if isinstance(values, list) else []

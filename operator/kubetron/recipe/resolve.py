@@ -6,7 +6,7 @@ from math import ceil
 from pydantic import Field
 
 from kubetron.recipe import presets
-from kubetron.recipe.follow import NO_HISTORY, History, follow
+from kubetron.recipe.follow import NO_HISTORY, History, follow, is_set
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.section import Json, Section
@@ -23,7 +23,9 @@ class Basis(Section):
 
 
 def validate_profile(profile: Json) -> None:
-    validate(Profile, merge({}, profile))
+    if validate(Profile, merge({}, profile)).defaults.storage.path:
+        message = "every run would share that folder, and one another's checkpoints"
+        raise RecipeError([Problem("defaults.storage.path", message, "set it in each recipe, or not at all")])
 
 
 def find_basis(spec: Json, profile: Json) -> Basis:
@@ -47,16 +49,19 @@ def find_basis(spec: Json, profile: Json) -> Basis:
 def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HISTORY) -> Recipe:
     """`folder` is the default of storage.path."""
     spec = merge({}, spec)
-    defaults = basis.profile.get("defaults") or {}
+    defaults = merge({}, basis.profile).get("defaults", {})
     preset = merge(basis.preset, basis.variants.get(str(spec.get("variant")), {}))
-    recipe = validate(Recipe, merge(merge(_rescale(preset, defaults), defaults), spec))
+    recipe = validate(Recipe, merge(merge(_rescale(preset, defaults, spec), defaults), spec))
     return follow(recipe, spec, folder=folder, history=history)
 
 
-def _rescale(preset: Json, defaults: Json) -> Json:
+def _rescale(preset: Json, defaults: Json, spec: Json) -> Json:
     """Keeps a preset's GPU count on a cluster whose nodes have another number of GPUs."""
-    per_node = (defaults.get("resources") or {}).get("devicesPerNode")
-    if not per_node or "resources" not in preset:
+    if "resources" not in preset or not is_set(defaults, "resources.devicesPerNode"):
+        return preset
+    resources = merge(defaults, spec)["resources"]
+    per_node = resources["devicesPerNode"] if isinstance(resources, dict) else None
+    if not isinstance(per_node, int) or per_node < 1:  # for the schema to refuse
         return preset
     devices = preset["resources"]["nodes"] * preset["resources"]["devicesPerNode"]
     return merge(preset, {"resources": {"nodes": ceil(devices / per_node)}})

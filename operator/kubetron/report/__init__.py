@@ -62,6 +62,7 @@ class Cause(StrEnum):
 
     WORKER_ERROR = "WorkerError"
     WORKER_KILLED = "WorkerKilled"
+    CONTAINER_CRASHED = "ContainerCrashed"
     POD_LOST = "PodLost"
     INTERRUPTED = "Interrupted"
     OUT_OF_MEMORY = "OutOfMemory"

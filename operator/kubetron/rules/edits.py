@@ -1,11 +1,12 @@
-"""What may not change once a run has launched."""
+"""What may not change once a run has launched, and what does not."""
 
+from kubetron.recipe.follow import History, is_set
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.section import Json, differences
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems
 
-FIXED_FIELDS = ("preset", "model", "data.tokenizer", "storage", "scheduling.backend")
+FIXED_FIELDS = ("preset", "model", "megatron.transformer", "data.tokenizer", "storage", "scheduling.backend")
 
 
 def forbidden_edits(launched: Recipe, edited: Recipe) -> Problems:
@@ -18,5 +19,18 @@ def forbidden_edits(launched: Recipe, edited: Recipe) -> Problems:
             )
 
 
+def decay_kept_from_before(recipe: Recipe, spec: Json, history: History) -> Problems:
+    schedule = recipe.schedule
+    end = recipe.training.steps - schedule.constant_steps
+    if history.decay_steps == schedule.decay_steps < end and not is_set(spec, "schedule.decaySteps"):
+        yield Problem(
+            "schedule.decaySteps",
+            f"the run keeps its first decay, and is at its lowest rate from step {schedule.decay_steps}",
+            f"set it to {end} to stretch the decay",
+            is_warning=True,
+        )
+
+
 def _comparable(recipe: Recipe) -> Json:
-    return recipe.to_json() | {"model": recipe.model.fingerprint()}
+    passed_through = {"transformer": recipe.megatron.architecture()}
+    return recipe.to_json() | {"model": recipe.model.fingerprint(), "megatron": passed_through}

@@ -3,8 +3,15 @@
 from collections import Counter
 from pathlib import PurePosixPath
 
-from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, STORAGE_MOUNT, WORKER_VARIABLES
-from kubetron.recipe.pod_template import DIRECTIVE
+from kubetron.recipe.pod_contract import (
+    CONTAINER,
+    LAUNCH_MOUNT,
+    LAUNCH_VOLUME,
+    STORAGE_MOUNT,
+    STORAGE_VOLUME,
+    WORKER_VARIABLES,
+)
+from kubetron.recipe.pod_template import DIRECTIVE, items_at
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems, rule
@@ -14,7 +21,7 @@ from kubetron.rules.rule import Problems, rule
 def variables_are_the_users_to_set(recipe: Recipe) -> Problems:
     counts = Counter(variable.name for variable in recipe.env)
     for name, count in counts.items():
-        if name in WORKER_VARIABLES or name.startswith("KUBETRON_"):
+        if _is_kubetrons(name):
             yield Problem("env", f"{name} is set by Kubetron", "remove it")
         elif count > 1:
             yield Problem("env", f"{name} is set {count} times", "keep one")
@@ -27,7 +34,7 @@ def variables_are_the_users_to_set(recipe: Recipe) -> Problems:
 def mounts_do_not_collide(recipe: Recipe) -> Problems:
     counts = Counter(PurePosixPath(volume.mount_path) for volume in recipe.volumes)
     for path, count in counts.items():
-        if path == PurePosixPath(STORAGE_MOUNT) or path.is_relative_to(LAUNCH_MOUNT):
+        if _is_kubetrons_mount(path):
             yield Problem("volumes", f"Kubetron uses {path} itself", "choose another mountPath")
         elif count > 1:
             yield Problem("volumes", f"{count} volumes are mounted at {path}", "give each its own mountPath")
@@ -64,3 +71,26 @@ def _containers(containers: object) -> Problems:
             )
         elif name == CONTAINER and DIRECTIVE in container:
             yield Problem(field, f"{CONTAINER} cannot be replaced or deleted", f"remove {DIRECTIVE}")
+
+
+@rule
+def pod_template_leaves_kubetrons_parts(recipe: Recipe) -> Problems:
+    field, template = "podTemplate.spec", recipe.pod_template
+    for volume in items_at(template, "spec", "volumes"):
+        if volume.get("name") in (STORAGE_VOLUME, LAUNCH_VOLUME):
+            yield Problem(f"{field}.volumes", f"{volume['name']} is Kubetron's", "choose another name")
+    for container in items_at(template, "spec", "containers"):
+        if container.get("name") != CONTAINER:
+            continue
+        taken = [name for item in items_at(container, "env") if _is_kubetrons(name := str(item.get("name")))]
+        mounts = (str(item.get("mountPath")) for item in items_at(container, "volumeMounts"))
+        for name in taken + [mount for mount in mounts if _is_kubetrons_mount(PurePosixPath(mount))]:
+            yield Problem(f"{field}.containers", f"{name} is Kubetron's", "remove it")
+
+
+def _is_kubetrons(variable: str) -> bool:
+    return variable in WORKER_VARIABLES or variable.startswith("KUBETRON_")
+
+
+def _is_kubetrons_mount(path: PurePosixPath) -> bool:
+    return path.is_relative_to(STORAGE_MOUNT) or path.is_relative_to(LAUNCH_MOUNT)

@@ -40,6 +40,14 @@ def test_plan_gives_the_promised_keys(kubetron):
     assert "230,080 parameters" in kubetron("plan", EXAMPLE)
 
 
+def test_the_order_of_overrides_does_not_matter(kubetron):
+    overrides = ["--set=training.recompute.layers=2", "--set=training={recompute: {granularity: full}}"]
+    recompute = json.loads(kubetron("plan", EXAMPLE, "-o", "json", *overrides))["spec"]["training"][
+        "recompute"
+    ]
+    assert recompute == {"granularity": "full", "method": "uniform", "layers": 2}
+
+
 @pytest.mark.parametrize(("flags", "kind"), [([], "JobSet"), (["--backend", "pytorchjob"], "PyTorchJob")])
 def test_render_prints_the_objects(kubetron, flags, kind):
     objects = yaml_io.load_all(kubetron("render", EXAMPLE, *flags))

@@ -8,7 +8,7 @@ import pytest
 from kubetron.controller.admit import should_launch
 from kubetron.controller.decide import decide
 from kubetron.controller.observation import Admission, Observation, identity_of
-from kubetron.controller.records import Pod, RecipeResource, Workload
+from kubetron.controller.records import Crash, Pod, RecipeResource, Trouble, Workload
 from kubetron.controller.state import Action
 from kubetron.controller.status import Status
 from kubetron.report import Activity, Cause, Fault, Outcome, Progress, Report, Restarts, SavedCheckpoint
@@ -155,6 +155,25 @@ def test_an_edit_starts_new_pods_only_when_the_old_ones_have_gone(run):
 
 def test_a_silent_leader_makes_running_unknown(run):
     assert run.see(after=120).status.condition("Running").status == "Unknown"
+
+
+def test_launchers_that_never_join_are_named_as_trouble(run):
+    status = run.see(after=120, leader_report=report(activity=Activity.JOINING, joined=1)).status
+    assert status.condition("Running").reason == "LaunchersMissing"
+
+
+def test_a_container_that_keeps_dying_fails_the_run_but_one_fault_in_every_pod_counts_once(run):
+    def crashed(times):
+        dead = {
+            "crash": Crash(START, times, False),
+            "trouble": Trouble("Error", "boom"),
+            "running_since": None,
+        }
+        return tuple(replace(pod, **dead) for pod in PODS)
+
+    assert run.see(pods=crashed(3)).status.phase == "Recovering"
+    status = run.see(pods=crashed(4)).status
+    assert (status.condition("Failed").reason, status.restarts.last.node) == ("ContainerCrashed", "n0")
 
 
 def test_a_failed_workload_fails_the_run(run):

@@ -103,6 +103,25 @@ def test_pod_templates_of_the_profile_and_the_recipe_both_apply():
     }
 
 
+def test_a_pod_templates_own_placement_adds_to_that_of_the_gpus():
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    pool = {"key": "pool", "operator": "Exists"}
+    own = {
+        "tolerations": [pool],
+        "affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": [{"matchExpressions": [pool]}]}}},
+    }
+    pod = pod_of({"preset": "llama3_8b", "resources": {"device": "H100"}, "podTemplate": {"spec": own}})
+    assert [item["key"] for item in pod["tolerations"]] == ["pool", "nvidia.com/gpu"]
+    terms = pod["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
+    assert [[item["key"] for item in term["matchExpressions"]] for term in terms] == [
+        ["pool", "nvidia.com/gpu.product"]
+    ] * 2
+
+
+def test_a_pod_on_the_hosts_network_can_still_resolve_the_leader():
+    assert pod_of(tiny(podTemplate={"spec": {"hostNetwork": True}}))["dnsPolicy"] == "ClusterFirstWithHostNet"
+
+
 def test_the_claim_has_no_owner_and_room_for_the_model():
     made = objects({"preset": "llama31_405b"})
     claim = made.pop("PersistentVolumeClaim")

@@ -19,6 +19,21 @@ def test_a_profiles_node_size_keeps_a_presets_gpu_count():
     assert (resources.nodes, resources.devices_per_node) == (128, 4)
 
 
+def test_the_gpu_count_is_kept_when_the_recipe_overrides_the_profiles_node_size():
+    spec = {"preset": "llama31_405b", "resources": {"devicesPerNode": 8}}
+    assert recipe_of(spec, {"defaults": {"resources": {"devicesPerNode": 4}}}).resources.devices == 512
+
+
+def test_a_cpu_recipe_takes_none_of_a_profiles_gpus():
+    profile = {"defaults": {"resources": {"device": "H100", "resourceName": "nvidia.com/gpu"}}}
+    assert recipe_of(tiny(), profile).resources.resource_name is None
+
+
+def test_a_profile_cannot_put_all_runs_in_one_folder():
+    (problem,) = problems_of(tiny(), {"defaults": {"storage": {"path": "team"}}})
+    assert problem.startswith("spec.profile: in its defaults.storage.path, every run would share")
+
+
 def test_a_profile_cannot_say_what_to_train():
     (problem,) = problems_of(tiny(), {"defaults": {"training": {"steps": 1}}})
     assert problem.startswith("spec.profile: in its defaults.training, there is no such field")

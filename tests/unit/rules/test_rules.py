@@ -61,7 +61,7 @@ def test_a_short_run_and_a_small_claim_draw_warnings():
         launch_of({"preset": "llama3_8b", "training": {"steps": 9}, "storage": {"size": "100G"}}).warnings,
         reverse=True,
     )
-    assert claim.startswith("spec.storage.size: 100G is less than 13 checkpoints")
+    assert claim.startswith("spec.storage.size: 100G holds 0 checkpoints of 104.7 GiB, and 13 are")
     assert warm_up.startswith("spec.schedule.warmupSteps: the run ends at step 9")
 
 
@@ -77,6 +77,20 @@ def test_a_short_run_and_a_small_claim_draw_warnings():
 def test_some_edits_are_forbidden_after_launch(edit, field):
     (problem,) = problems_of(tiny(**edit), history=History(recipe_of(tiny())))
     assert problem.startswith(f"spec.{field}: it cannot change after launch")
+
+
+def test_keeping_more_than_the_claim_was_made_for_draws_a_warning():
+    launched = recipe_of({"preset": "llama3_8b"})
+    for keep, history in [("all", History()), (20, History(launched))]:
+        (warning,) = launch_of(
+            {"preset": "llama3_8b", "checkpoint": {"keepLast": keep}}, history=history
+        ).warnings
+        assert warning.startswith("spec.storage.size: ")
+
+
+def test_a_decay_that_is_kept_from_a_shorter_run_draws_a_warning():
+    (warning,) = launch_of(tiny(training={"steps": 100}), history=History(decay_steps=4)).warnings
+    assert warning.endswith("lowest rate from step 4; set it to 100 to stretch the decay")
 
 
 def test_a_backend_must_be_installed():

@@ -14,6 +14,7 @@ from kubetron_trainer.assignment import Assignment, TrainingError
 from kubetron_trainer.launcher.protocol import Done, News
 
 MAX_MESSAGE_LENGTH = 1500
+MAX_TRACEBACK_LENGTH = 2**16
 
 
 class PipeLink:
@@ -34,7 +35,7 @@ class PipeLink:
                 self.send(News(checkpoint=news))
 
     def warn(self, message: str) -> None:
-        self.send(News(warning=message[:MAX_MESSAGE_LENGTH]))
+        self.send(News(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
 
     def send(self, message: News | Done) -> None:
         with self._sending:
@@ -75,11 +76,12 @@ def _failure(error: BaseException, rank: int) -> Done:
         cause, message = error.cause, str(error)
     else:
         cause, message = Cause.WORKER_ERROR, traceback.format_exception_only(error)[0].strip()
-    # File names may hold bytes that are not text, which JSON cannot carry.
-    message, trace = (
-        text.encode(errors="backslashreplace").decode()
-        for text in (message, "".join(traceback.format_exception(error)))
-    )
+    fault = Fault(cause=cause, message=_as_text(message)[:MAX_MESSAGE_LENGTH], rank=rank)
     return Done(
-        fault=Fault(cause=cause, message=message[:MAX_MESSAGE_LENGTH], rank=rank), traceback=trace[-(2**16) :]
+        fault=fault, traceback=_as_text("".join(traceback.format_exception(error)))[-MAX_TRACEBACK_LENGTH:]
     )
+
+
+def _as_text(message: str) -> str:
+    """File names may hold bytes that are not text, which JSON cannot carry."""
+    return message.encode(errors="backslashreplace").decode()

@@ -1,15 +1,14 @@
 """How a launcher leaves: its last words and its exit code."""
 
 import logging
-import signal
 from contextlib import suppress
 
+from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE
 from kubetron.report import Outcome, Report
 from kubetron_trainer.launcher.protocol import End
 from kubetron_trainer.launcher.seat import Seat
 
 MAX_TERMINATION_BYTES = 4096  # the kubelet cuts what is longer
-INTERRUPTED = 128 + signal.SIGTERM
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ def conclude(seat: Seat, end: End | None, latest: Report | None) -> int:
         with suppress(OSError):
             seat.termination_log.write_bytes(termination_message(report))
     if end is None:
-        return INTERRUPTED
+        return INTERRUPTED_EXIT_CODE
     is_clean = end.is_stored if seat.is_pod else end.report.outcome is Outcome.SUCCEEDED
     return 0 if is_clean else 1
 

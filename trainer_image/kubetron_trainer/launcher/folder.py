@@ -18,7 +18,7 @@ from kubetron_trainer.checkpoints import catalog
 from kubetron_trainer.files import write_atomically
 
 MARKER, RECIPE, RESULT, LOCK = "run.json", "recipe.yaml", "result.json", ".lock"
-OTHER_FOLDER = "choose another folder (storage.path, or --output)"
+OTHER_FOLDER = "use another --output, or a new recipe with another storage.path"
 
 
 class Marker(Record):

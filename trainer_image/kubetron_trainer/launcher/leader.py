@@ -11,6 +11,7 @@ from kubetron.report import Activity, Cause, Fault, Outcome, Report
 from kubetron_trainer import generations
 from kubetron_trainer.files import write_atomically
 from kubetron_trainer.launcher import folder
+from kubetron_trainer.launcher.hiccups import despite_hiccups
 from kubetron_trainer.launcher.ledger import Ledger
 from kubetron_trainer.launcher.protocol import (
     Abort,
@@ -29,6 +30,7 @@ from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.launcher.verdict import root_cause
 
 MAX_WARNINGS = 10
+TRACEBACK = "traceback.txt"
 BEFORE_THE_FIRST_STEP = (Activity.STARTING, Activity.PREPARING_DATA, Activity.LOADING)
 
 logger = logging.getLogger(__name__)
@@ -71,8 +73,8 @@ class Leader:
 
     def begin(self) -> None:
         """Once the folder is this run's."""
-        self._number = generations.claim_first(self._seat.folder)
-        self._ledger = Ledger.load(self._seat.folder, self._seat.identity)
+        self._number = despite_hiccups(generations.claim_first, self._seat.folder)
+        self._ledger = despite_hiccups(Ledger.load, self._seat.folder, self._seat.identity)
         if node := self._ledger.leader_node:
             self._restart_after(Fault(cause=Cause.POD_LOST, message="pod 0 was lost", node=node))
         self._open_if_complete()
@@ -181,32 +183,33 @@ class Leader:
 
     def _close(self, generation: Generation) -> None:
         assert self._number is not None
-        is_finished = all(answer.finished for answer in generation.answers)
         answers = [] if generation.is_abandoned else generation.answers
         cause = root_cause(answers, someone_is_leaving=generation.someone_is_leaving)
-        try:
-            if cause and cause.traceback:
+        fault = cause.fault if cause else None
+        if cause and cause.traceback:
+            with suppress(OSError):
                 write_atomically(
-                    generations.path(self._seat.folder, self._number) / "traceback.txt", cause.traceback
+                    generations.path(self._seat.folder, self._number) / TRACEBACK, cause.traceback
                 )
+        unwritable = None
+        try:
             # At once, and even if none follows: it fences any worker of this one that lives on.
-            self._number = generations.claim_after(self._seat.folder, self._number)
+            self._number = despite_hiccups(generations.claim_after, self._seat.folder, self._number)
         except generations.SupersededError as error:
             self.is_superseded = True
             self._dismiss_all(Dismiss(reason=str(error), is_final=False))
             return
         except OSError as error:
-            if not is_finished:
-                self.fail(cause.fault if cause and cause.fault else storage_fault(self._seat, error))
-                return
-        max_restarts = self._seat.launch.recipe.recovery.max_restarts
-        if is_finished:
+            unwritable = storage_fault(self._seat, error)
+        if all(answer.finished for answer in generation.answers):
             self._ledger = self._ledger.with_leader(None)
             self._end(Outcome.SUCCEEDED)
-        elif cause and cause.fault and not self._ledger.allows_restart(cause.fault, max_restarts):
-            self.fail(cause.fault)
+        elif fault and not self._ledger.allows_restart(fault, self._seat.launch.recipe.recovery.max_restarts):
+            self.fail(fault)
+        elif unwritable:
+            self.fail(unwritable)
         else:
-            self._regroup(generation, cause.fault if cause else None)
+            self._regroup(generation, fault)
 
     def _regroup(self, generation: Generation, fault: Fault | None) -> None:
         self._generation = None
@@ -228,7 +231,7 @@ class Leader:
         is_stored = False
         if may_write:
             try:
-                folder.write_result(self._seat.folder, self.report)
+                despite_hiccups(folder.write_result, self._seat.folder, self.report)
                 is_stored = True
                 self._ledger.store(self._seat.folder)
             except OSError as error:

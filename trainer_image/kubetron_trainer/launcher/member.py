@@ -26,6 +26,7 @@ from kubetron_trainer.launcher.protocol import (
     ToMember,
 )
 from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.launcher.tasks import in_background
 from kubetron_trainer.launcher.workers import Workers, process_context
 
 CONNECT_SECONDS = 5
@@ -97,7 +98,7 @@ class Member:
             leader_address = connection.get_extra_info("peername", [self._seat.leader_host])[0]
             self._outbox = asyncio.Queue()
             self._outbox.put_nowait(self._join)
-            delivery = asyncio.create_task(self._deliver(connection))
+            delivery = in_background(self._deliver(connection))
             try:
                 async for frame in connection:
                     if frame.type is not aiohttp.WSMsgType.TEXT:
@@ -122,7 +123,7 @@ class Member:
                 ranks = self._seat.ranks
                 logger.info("generation %d: starting ranks %d to %d", message.generation, ranks[0], ranks[-1])
                 self._workers = Workers(self._seat, self._context, self._outbox.put_nowait)
-                self._running = asyncio.create_task(self._run_workers(self._workers, message, leader_address))
+                self._running = in_background(self._run_workers(self._workers, message, leader_address))
             case Abort() if self._workers:
                 self._workers.abort()
             case Rejoin():

@@ -12,9 +12,11 @@ from pydantic import ValidationError
 from kubetron.report import REPORT_PATH, Cause, Fault
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.launcher import folder
+from kubetron_trainer.launcher.hiccups import despite_hiccups
 from kubetron_trainer.launcher.leader import Leader, Peer, storage_fault
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, ToMember
 from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.launcher.tasks import in_background
 
 SILENCE_SECONDS = 60  # members ping far more often
 FOLDER_PATIENCE_SECONDS = 600  # a deleted recipe's pods may still be saving
@@ -37,7 +39,7 @@ async def lead(seat: Seat) -> AsyncIterator[tuple[Leader, int]]:
     await runner.setup()
     with ExitStack() as held, _listen(seat) as listener:
         await web.SockSite(runner, listener, backlog=max(128, seat.members)).start()
-        opening = asyncio.create_task(_take_folder(seat, leader, held))
+        opening = in_background(_take_folder(seat, leader, held))
         try:
             yield leader, listener.getsockname()[1]
         finally:
@@ -56,14 +58,14 @@ def _listen(seat: Seat) -> socket.socket:
 async def _take_folder(seat: Seat, leader: Leader, held: ExitStack) -> None:
     deadline = time.monotonic() + (FOLDER_PATIENCE_SECONDS if seat.is_pod else 0)
     try:
-        while (lock := folder.try_lock(seat.folder, seat.identity.uid)) is None:
+        while (lock := despite_hiccups(folder.try_lock, seat.folder, seat.identity.uid)) is None:
             busy = f"another run is using {seat.folder}"
             if time.monotonic() >= deadline:
                 raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {folder.OTHER_FOLDER}")
             leader.warn(f"{busy}; this one waits for it to end")
             await asyncio.sleep(1)
         held.enter_context(lock)
-        folder.take(seat.folder, seat.launch)
+        despite_hiccups(folder.take, seat.folder, seat.launch)
         leader.begin()
     except TrainingError as error:
         leader.fail(Fault(cause=error.cause, message=str(error)), may_write=False)
@@ -82,7 +84,7 @@ async def _converse(leader: Leader, request: web.Request) -> web.WebSocketRespon
             while True:
                 await connection.send_str((await outbox.get()).model_dump_json())
 
-    delivery = asyncio.create_task(deliver())
+    delivery = in_background(deliver())
     try:
         with suppress(TimeoutError, ConnectionError, ValidationError):
             async for frame in connection:

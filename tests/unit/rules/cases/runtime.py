@@ -1,6 +1,19 @@
 from tests.support.recipes import tiny
 
 CASES = [
+    (tiny(volumes=[{"claimName": "a", "mountPath": "/runs/team"}]), "spec.volumes: Kubetron uses /runs/team"),
+    (
+        tiny(podTemplate={"spec": {"volumes": [{"name": "storage", "emptyDir": {}}]}}),
+        "spec.podTemplate.spec.volumes: storage is Kubetron's",
+    ),
+    (
+        tiny(
+            podTemplate={
+                "spec": {"containers": [{"name": "trainer", "env": [{"name": "KUBETRON_NODE_RANK"}]}]}
+            }
+        ),
+        "spec.podTemplate.spec.containers: KUBETRON_NODE_RANK is Kubetron's",
+    ),
     (tiny(storage={"claimName": "runs", "size": "1Gi"}), "spec.storage.size: it is for a new claim"),
     *(
         (tiny(storage={"path": path}), "spec.storage.path: ")

@@ -1,0 +1,40 @@
+"""Which nodes a pod may take."""
+
+from kubetron.manifests import names
+from kubetron.planning.gpus import GPUS, PRODUCT_LABEL
+from kubetron.recipe.launch import Launch
+from kubetron.recipe.pod_template import items_at, strategic_merge
+from kubetron.recipe.runtime import Resources
+from kubetron.recipe.section import Json
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+def spread_over_nodes(launch: Launch) -> Json:
+    """Nothing else keeps pods that request no devices from landing on one node."""
+    if launch.recipe.resources.resource_name:
+        return {}
+    apart = {
+        "labelSelector": {"matchLabels": names.launch_labels(launch)},
+        "topologyKey": "kubernetes.io/hostname",
+    }
+    return {"affinity": {"podAntiAffinity": {PREFERRED: [{"weight": 100, "podAffinityTerm": apart}]}}}
+
+
+def require_devices(pod: Json, resources: Resources) -> None:
+    """Adds to what a podTemplate has said, since a merge would replace these lists."""
+    if resources.resource_name:
+        ours = {"key": resources.resource_name, "operator": "Exists", "effect": "NoSchedule"}
+        pod["tolerations"] = [*items_at(pod, "tolerations"), ours]
+    if gpu := GPUS.get(resources.device):
+        alternatives = [
+            {"key": PRODUCT_LABEL, "operator": "In", "values": list(gpu.products)},
+            {"key": PRODUCT_LABEL, "operator": "DoesNotExist"},
+        ]
+        terms = [
+            term | {"matchExpressions": [*items_at(term, "matchExpressions"), alternative]}
+            for term in items_at(pod, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms") or [{}]
+            for alternative in alternatives
+        ]
+        pod |= strategic_merge(pod, {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}})
