@@ -34,12 +34,14 @@ def write(path, content):
     return path
 
 
-def read_samples(recipe, folder, split, indices):
-    from kubetron_trainer.data.corpus import tokenize_sources
-    from kubetron_trainer.data.text import text_splits
+def open_here(recipe, folder):
+    from kubetron_trainer.data.formats import open_splits
 
-    keys = tokenize_sources(Assignment(recipe, folder, 1, 0, 0, 1))
-    stream = getattr(text_splits(recipe, folder, keys), split)
+    return open_splits(Assignment(recipe, folder, 1, 0, 0, 1), lambda decide: decide())
+
+
+def read_samples(recipe, folder, split, indices):
+    stream = getattr(open_here(recipe, folder), split)
     return [[*stream[index]["tokens"].tolist(), stream[index]["labels"][-1].item()] for index in indices]
 
 
@@ -115,11 +117,12 @@ def test_a_resume_warns_of_changed_text_but_not_of_a_touched_file(tmp_path):
 
 
 def tokenize_for_longer_than_a_collective_may_take(assignment):
-    from kubetron_trainer.training import start, world
+    from kubetron_trainer.data import streams
+    from kubetron_trainer.training import world
 
     world.COLLECTIVE_MINUTES = 0.1
-    tokenize = start.tokenize_sources
-    start.tokenize_sources = lambda assignment: time.sleep(7) or tokenize(assignment)
+    tokenize = streams.tokenize_sources
+    streams.tokenize_sources = lambda *arguments: time.sleep(7) or tokenize(*arguments)
 
 
 def test_other_ranks_outwait_the_tokenizing_and_read_the_same_text(tmp_path):
@@ -134,6 +137,7 @@ def word_tokenizer(folder, size):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
     write(folder / "tokenizer_config.json", json.dumps(settings))
+    tokenizer.enable_truncation(2)  # as some are saved; it must not cut a document
     tokenizer.save(str(folder / "tokenizer.json"))
     return {"type": "huggingface", "path": str(folder)}
 
@@ -166,4 +170,4 @@ def test_bad_data_fails_the_run_with_its_place(name, content, words, tmp_path):
     with pytest.raises(RankError, match=words) as failure:
         run(tmp_path, text(tmp_path / name), ranks=2)
     assert failure.value.cause == Cause.BAD_DATA
-    assert failure.value.rank == 0 or name == "short.txt"  # every rank sees a split
+    assert failure.value.rank == 0

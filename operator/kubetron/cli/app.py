@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from kubetron import __version__
+from kubetron.cli import data
 from kubetron.cli.errors import UsageError
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(data.app, name="data")
 
 
 class Format(StrEnum):

@@ -7,6 +7,12 @@ from pydantic import Field
 from kubetron.recipe.section import NonNegative, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
+MAX_SOURCES = 10_000
+# The names in `megatron.dataset` that each family honors, with their defaults.
+DATASET_OPTIONS: dict[str, dict[str, float]] = {
+    "gpt": {"eod_mask_loss": False},
+    "bert": {"masking_probability": 0.15, "short_sequence_probability": 0.1},
+}
 
 type SplitName = Literal["train", "validation", "test"]
 
@@ -15,7 +21,8 @@ SPLITS: tuple[SplitName, ...] = ("train", "validation", "test")
 
 class Source(Section):
     path: Text | None = None
-    """A file, or a folder of files, as the trainer sees it."""
+    """As the trainer sees it. With `text`: a file, or a folder of files. With `indexed`: the prefix of a
+    .bin and .idx pair, or either file."""
     sample: Literal["pydoc"] | None = None
     """In place of `path`: `pydoc` is the text of Python's language reference, which every image has."""
     weight: Positive | None = None
@@ -23,18 +30,35 @@ class Source(Section):
 
 
 class Tokenizer(Section):
-    type: Literal["none", "bytes", "huggingface"] = "none"
-    """`bytes` needs no files and has 257 tokens. `none` is for mock data."""
+    type: Literal["none", "bytes", "huggingface", "gpt2", "wordpiece"] = "none"
+    """`huggingface` reads tokenizer.json, `gpt2` vocab.json and merges.txt, and `wordpiece` vocab.txt.
+    `bytes` needs no files and has 257 tokens. `none` is for mock and indexed data."""
     path: Text | None = None
-    """With `huggingface`: a hub id or a folder."""
+    """Where those files are: a hub id, a folder, or the first of them."""
+    lowercase: bool | None = None
+    """With `wordpiece`: whether text loses its capitals and accents. Default: if the vocabulary has no
+    capitals."""
+
+    @property
+    def has_files(self) -> bool:
+        return self.type not in ("none", "bytes")
 
 
 class Data(Section):
-    format: Literal["mock", "text"] = "mock"
+    format: Literal["mock", "text", "indexed"] = "mock"
     """`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines, tokenized
-    once and cached in the run's folder."""
-    sources: list[Source] = Field([], max_length=10_000)
-    """Where the data is."""
+    once and cached in the run's folder. `indexed` is Megatron's .bin and .idx files, which are only read."""
+    sources: list[Source] = Field([], max_length=MAX_SOURCES)
+    """Where the data is. `split` divides each source."""
+    train: list[Source] = Field([], max_length=MAX_SOURCES)
+    """In place of `sources` and `split`: the sources to train on."""
+    validation: list[Source] = Field([], max_length=MAX_SOURCES)
+    """Beside `train`: the sources to evaluate on."""
+    test: list[Source] = Field([], max_length=MAX_SOURCES)
+    """Beside `train`: the sources to evaluate on once training has ended."""
+    blend_file: Text | None = None
+    """In place of `sources`: a file of paths, each perhaps after its weight. A .json file has such a list
+    for each of train, valid and test, and also takes the place of `split`."""
     text_field: Text = "text"
     """The key that holds the text in a JSON Lines record."""
     split: list[NonNegative] = Field([98, 1, 1], min_length=3, max_length=3)
@@ -42,5 +66,15 @@ class Data(Section):
     tokenizer: Tokenizer = Tokenizer()
     """Turns text into tokens. It cannot be edited after launch."""
 
+    @property
+    def lists(self) -> dict[SplitName, list[Source]]:
+        return {"train": self.train, "validation": self.validation, "test": self.test}
+
+    @property
+    def has_json_blend(self) -> bool:
+        return (self.blend_file or "").lower().endswith(".json")
+
     def has_split(self, name: SplitName) -> bool:
-        return self.split[SPLITS.index(name)] > 0
+        if any(self.lists.values()):
+            return bool(self.lists[name])
+        return self.has_json_blend or self.split[SPLITS.index(name)] > 0  # only the trainer sees the file

@@ -1,74 +1,127 @@
 """The data and the tokenizer must be fully named, and suit the model."""
 
-from kubetron.recipe.data import BYTES_VOCAB_SIZE
+from kubetron.recipe.data import BYTES_VOCAB_SIZE, DATASET_OPTIONS, Data
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
+SHORTEST_BERT_SEQUENCE = 8  # three special tokens, and enough of two sentences to mask one token
+
 
 @rule
-def sources_suit_the_format(recipe: Recipe) -> Problems:
+def sources_are_named_one_way(recipe: Recipe) -> Problems:
     data = recipe.data
-    if data.format == "mock" and data.sources:
+    lists = [name for name, sources in data.lists.items() if sources]
+    ways = ["sources"] * bool(data.sources) + lists[:1] + ["blendFile"] * bool(data.blend_file)
+    if data.format == "mock" and ways:
         yield Problem(
             "data.format",
-            "mock would ignore data.sources and train on noise",
-            "use text, or remove the sources",
+            f"mock would ignore data.{ways[0]} and train on noise",
+            "use text or indexed, or remove the sources",
         )
-    if data.format != "mock" and not data.sources:
+    elif data.format != "mock" and not ways:
         yield Problem(
             "data.sources", f"format {data.format} has nothing to read", "add one, as [{path: /data/web}]"
         )
+    elif len(ways) > 1:
+        yield Problem(f"data.{ways[1]}", f"data.{ways[0]} names the data too", "keep one of them")
+    elif lists and not data.train:
+        yield Problem("data.train", f"it is required beside data.{lists[0]}", "list the sources to train on")
+    elif (lists or data.has_json_blend) and data.split != Data().split:
+        yield Problem("data.split", f"with data.{ways[0]} each split has its own sources", "remove it")
 
 
 @rule
 def each_source_is_one_thing(recipe: Recipe) -> Problems:
-    sources = recipe.data.sources
-    is_weighted = any(source.weight for source in sources)
-    for index, source in enumerate(sources):
-        if bool(source.path) == bool(source.sample):
-            yield Problem(f"data.sources[{index}]", "it needs either path or sample", "give one of them")
-        if is_weighted and not source.weight:
-            yield Problem(
-                f"data.sources[{index}].weight", "other sources have a weight", "give all one, or none"
-            )
+    data = recipe.data
+    for name, sources in (("sources", data.sources), *data.lists.items()):
+        is_weighted = any(source.weight for source in sources)
+        for index, source in enumerate(sources):
+            field = f"data.{name}[{index}]"
+            if bool(source.path) == bool(source.sample):
+                yield Problem(field, "it needs either path or sample", "give one of them")
+            elif source.sample and data.format == "indexed":
+                yield Problem(f"{field}.sample", "it is text, not indexed files", "use format text")
+            if is_weighted and not source.weight:
+                yield Problem(f"{field}.weight", "other sources have a weight", "give all one, or none")
 
 
 @rule
 def split_has_what_is_used(recipe: Recipe) -> Problems:
-    train, validation, _ = recipe.data.split
-    if not train:
+    data, evaluation = recipe.data, recipe.evaluation
+    if not data.split[0]:
         yield Problem(
             "data.split", "it leaves nothing to train on", "raise its first number, as in [98, 1, 1]"
         )
-    if recipe.evaluation.every_steps and not validation:
-        yield Problem(
-            "evaluation.everySteps",
-            "data.split leaves nothing to evaluate on",
-            "set it to 0, or raise the split's second number",
-        )
+    for field, is_on, name in (
+        ("everySteps", evaluation.every_steps, "validation"),
+        ("testBatches", evaluation.test_batches, "test"),
+    ):
+        if is_on and not data.has_split(name):  # type: ignore[arg-type]
+            way_out = f"list data.{name}" if data.train else "give it a share in data.split"
+            yield Problem(f"evaluation.{field}", f"there is no {name} data", f"set it to 0, or {way_out}")
 
 
 @rule
 def tokenizer_is_usable(recipe: Recipe) -> Problems:
     tokenizer, vocab_size = recipe.data.tokenizer, recipe.model.vocab_size
-    if tokenizer.type == "huggingface" and not tokenizer.path:
+    if tokenizer.has_files and not tokenizer.path:
         yield Problem(
-            "data.tokenizer.path", "it is required with type huggingface", "give a hub id or a folder"
+            "data.tokenizer.path", f"it is required with type {tokenizer.type}", "give a hub id or a folder"
         )
-    elif tokenizer.type != "huggingface" and tokenizer.path:
+    elif tokenizer.path and not tokenizer.has_files:
         yield Problem(
             "data.tokenizer.path",
             f"type {tokenizer.type} reads no files",
-            "remove it, or use type huggingface",
+            "remove it, or use type huggingface, gpt2 or wordpiece",
         )
-    elif tokenizer.type == "none" and recipe.data.format == "text":
+    elif tokenizer.type == "none" and recipe.data.format == "text" and recipe.model.family != "bert":
         yield Problem(
             "data.tokenizer.type", "text needs a tokenizer", "use bytes, or huggingface with a path"
         )
+    if tokenizer.lowercase is not None and tokenizer.type != "wordpiece":
+        yield Problem("data.tokenizer.lowercase", "only type wordpiece has this choice", "remove it")
     if tokenizer.type == "bytes" and vocab_size < BYTES_VOCAB_SIZE:
         yield Problem(
             "model.vocabSize",
             f"{vocab_size} is less than the tokenizer's 256 bytes + 1 end of document = {BYTES_VOCAB_SIZE}",
             f"use at least {BYTES_VOCAB_SIZE}",
         )
+
+
+@rule
+def bert_can_mask_its_data(recipe: Recipe) -> Problems:
+    if recipe.model.family != "bert":
+        return
+    if recipe.data.format != "mock" and recipe.data.tokenizer.type != "wordpiece":
+        yield Problem(
+            "data.tokenizer.type",
+            "BERT masks whole words, and needs [CLS], [SEP] and [MASK]",
+            "use wordpiece, with a path",
+        )
+    if recipe.training.sequence_length < SHORTEST_BERT_SEQUENCE:
+        yield Problem(
+            "training.sequenceLength",
+            "it leaves BERT no room for two sentences",
+            f"use at least {SHORTEST_BERT_SEQUENCE}",
+        )
+
+
+@rule
+def dataset_options_are_honored(recipe: Recipe) -> Problems:
+    family, data = recipe.model.family, recipe.data
+    for name, value in recipe.megatron.dataset.items():
+        field = f"megatron.dataset.{name}"
+        if name not in DATASET_OPTIONS[family]:
+            offered = " or ".join(DATASET_OPTIONS[family])
+            yield Problem(field, f"the {family} family's data has no such setting", f"use {offered}")
+        elif name != "eod_mask_loss":
+            is_share = type(value) in (int, float) and 0 <= value < 1
+            if not is_share or (name == "masking_probability" and not value):
+                yield Problem(field, f"{value!r} is not a usable probability", "use one such as 0.15")
+        elif not isinstance(value, bool):
+            yield Problem(field, f"{value!r} is not true or false", "use one of them")
+        elif value and (data.format == "mock" or data.tokenizer.type == "none"):
+            yield Problem(
+                field, "no token is known to end a document", "remove it, or use real data and a tokenizer"
+            )

@@ -23,7 +23,9 @@ class Batches:
 
     def starting_at(self, first_sample: int) -> list[MicroBatch]:
         """Also starts to read the batch after it, so that no step waits for the volume."""
-        if not (parallel_state.is_pipeline_first_stage() or parallel_state.is_pipeline_last_stage()):
+        is_at_an_end = parallel_state.is_pipeline_first_stage() or parallel_state.is_pipeline_last_stage()
+        is_bert = self._recipe.model.family == "bert"  # each of whose layers must know the padding
+        if not (is_at_an_end or is_bert):
             return [{}] * microbatches(self._recipe)
         reading = self._ahead.get(first_sample) or self._reader.submit(self._read, first_sample)
         following = first_sample + self._recipe.training.global_batch_size
@@ -31,11 +33,19 @@ class Batches:
 
         batch = {name: self._to_device(rows) for name, rows in reading.result().items()}
         batch = get_batch_on_this_cp_rank(batch, False, parallel_state.get_context_parallel_group())
+        if is_bert and parallel_state.is_pipeline_last_stage():
+            batch["pair_weight"] = self._masked_per_sample(batch["loss_mask"]).expand(self._share)
         size = self._recipe.training.micro_batch_size
         return [
             {name: rows[row : row + size] for name, rows in batch.items()}
             for row in range(0, self._share, size)
         ]
+
+    def _masked_per_sample(self, loss_mask: torch.Tensor) -> torch.Tensor:
+        """Over the whole global batch, so that no way of sharing it out changes the loss."""
+        masked = loss_mask.sum()
+        torch.distributed.all_reduce(masked, group=parallel_state.get_data_parallel_group())
+        return masked / self._recipe.training.global_batch_size
 
     def _read(self, first_sample: int) -> Sample:
         samples = [self._samples[first_sample + self._offset + row] for row in range(self._share)]

@@ -1,25 +1,56 @@
-"""Mixes streams by weight. Megatron's even pattern is repeated, so that the whole run needs no index."""
+"""Mixes streams by weight. An even pattern is repeated, so that the whole run needs no index."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
-from megatron.core.datasets.helpers import build_blending_indices
+from numpy.typing import NDArray
 
+from kubetron_trainer.data.indices import cached
 from kubetron_trainer.data.samples import Sample, Samples
 
-PERIOD = 1 << 18
+SHORTEST_PERIOD = 1 << 18
+PERIOD_PER_STREAM = 2048
+
+
+class Stream(Samples, Protocol):
+    @property
+    def samples_per_epoch(self) -> int: ...
+
+    def build_indices(self, samples: int) -> None:
+        """Caches all that reading so many samples needs."""
 
 
 class Blend:
-    def __init__(self, streams: Sequence[Samples], weights: Sequence[float]) -> None:
-        self._streams = streams
-        self._stream_at = np.zeros(PERIOD, dtype=np.int16)
-        self._place_at = np.zeros(PERIOD, dtype=np.int64)
-        shares = np.array(weights, dtype=np.float64) / sum(weights)
-        build_blending_indices(self._stream_at, self._place_at, shares, len(streams), PERIOD, False)
-        self._per_period = np.bincount(self._stream_at, minlength=len(streams))
+    def __init__(self, streams: Sequence[Stream], weights: Sequence[float], cache: Path) -> None:
+        self._streams, self._cache = streams, cache
+        period = max(SHORTEST_PERIOD, PERIOD_PER_STREAM * len(streams)) if len(streams) > 1 else 1
+        shares = np.array(weights) / max(weights)
+        self._counts = (shares / shares.sum() * period).round().clip(min=1).astype(np.int64)
+        self._pattern: NDArray[Any] | None = None
+
+    def build_indices(self, samples: int) -> None:
+        pattern = self._load_pattern()
+        periods, rest = divmod(samples, len(pattern))
+        read = periods * self._counts + np.bincount(pattern[:rest, 0], minlength=len(self._streams))
+        for stream, count in zip(self._streams, read.tolist(), strict=True):
+            stream.build_indices(count)
 
     def __getitem__(self, index: int) -> Sample:
-        periods, at = divmod(index, PERIOD)
-        stream = int(self._stream_at[at])
-        return self._streams[stream][periods * int(self._per_period[stream]) + int(self._place_at[at])]
+        if self._pattern is None:
+            self._pattern = self._load_pattern()
+        periods, at = divmod(index, len(self._pattern))
+        stream, place = self._pattern[at].tolist()
+        sample: Sample = self._streams[stream][periods * int(self._counts[stream]) + place]
+        return sample
+
+    def _load_pattern(self) -> NDArray[Any]:
+        return cached(self._cache, ("blend", self._counts.tolist()), self._build_pattern)
+
+    def _build_pattern(self) -> NDArray[Any]:
+        """A stream and a place in it for each sample. Megatron's builder tries every stream for each."""
+        streams = np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
+        places = np.concatenate([np.arange(count, dtype=np.int32) for count in self._counts])
+        due = (places + 0.5) / self._counts[streams]
+        return np.stack([streams, places], axis=1)[due.argsort(kind="stable")]

@@ -1,14 +1,16 @@
 """From a recipe's `data` to its streams of samples."""
 
+import pickle
+import zlib
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 from kubetron_trainer.assignment import Assignment
-from kubetron_trainer.data.corpus import tokenize_sources
 from kubetron_trainer.data.mock import mock_splits
 from kubetron_trainer.data.samples import Splits
-from kubetron_trainer.data.text import text_splits
+from kubetron_trainer.data.streams import build_splits
+from kubetron_trainer.data.token_files import allow_many_open_files
+from kubetron_trainer.data.tokenizers import tokenizer_for
 
 
 class OnRankZero(Protocol):
@@ -18,5 +20,11 @@ class OnRankZero(Protocol):
 
 def open_splits(assignment: Assignment, on_rank_0: OnRankZero) -> Splits:
     if assignment.recipe.data.format == "mock":
+        if assignment.rank == 0:
+            tokenizer_for(assignment.recipe)  # a trial of a layout should also find one that is too large
         return mock_splits(assignment.recipe)
-    return text_splits(assignment.recipe, assignment.folder, on_rank_0(partial(tokenize_sources, assignment)))
+    allow_many_open_files()
+    # Compressed, since a blend of thousands of files nears the 8 MB that torch's store takes.
+    packed = on_rank_0(lambda: zlib.compress(pickle.dumps(build_splits(assignment))))
+    splits: Splits = pickle.loads(zlib.decompress(packed))
+    return splits

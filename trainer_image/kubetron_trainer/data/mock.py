@@ -5,20 +5,25 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from kubetron.recipe.data import SPLITS
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import seeds
-from kubetron_trainer.data.samples import Sample, Splits
+from kubetron_trainer.data.samples import Sample, Samples, Splits, dataset_options
 
 LONGEST_STRIDE = 3
 
 
 def mock_splits(recipe: Recipe) -> Splits:
     seed, length = recipe.training.seed, recipe.training.sequence_length
-    train, validation = (
-        MockSamples(seeds.derive(seed, split), length, recipe.model.vocab_size)
-        for split in ("train", "validation")
+
+    def stream(split: str) -> Samples:
+        text = MockSamples(seeds.derive(seed, split), length, recipe.model.vocab_size)
+        return MockMaskedSamples(text, **dataset_options(recipe)) if recipe.model.family == "bert" else text
+
+    train, validation, test = map(stream, SPLITS)
+    return Splits(
+        train, validation, f"mock-{seed}-{length}", test if recipe.evaluation.test_batches else None
     )
-    return Splits(train, validation, order=f"mock-{seed}-{length}")
 
 
 @dataclass(frozen=True)
@@ -34,3 +39,31 @@ class MockSamples:
         strides = random.integers(1, LONGEST_STRIDE, self.sequence_length + 1, endpoint=True)
         text = torch.from_numpy((random.integers(self.vocab_size) + strides.cumsum()) % self.vocab_size)
         return {"tokens": text[:-1], "labels": text[1:], "loss_mask": torch.ones(self.sequence_length)}
+
+
+@dataclass(frozen=True)
+class MockMaskedSamples:
+    """The same counting for BERT: in two parts, which may be swapped, with token 0 as the mask."""
+
+    text: MockSamples
+    masking_probability: float
+    short_sequence_probability: float
+
+    def __getitem__(self, index: int) -> Sample:
+        random, room = np.random.default_rng([self.text.seed, index, 1]), self.text.sequence_length
+        length = int(random.integers(2, room)) if random.random() < self.short_sequence_probability else room
+        second, is_swapped = int(random.integers(1, length)), int(random.integers(2))
+        labels, places = self.text[index]["tokens"], torch.arange(room)
+        labels[:length] = labels[:length].roll(second * is_swapped)
+        hidden = torch.from_numpy(
+            random.permutation(length)[: max(1, round(length * self.masking_probability))]
+        )
+        loss_mask, is_text = torch.zeros(room).index_fill(0, hidden, 1), places < length
+        return {
+            "tokens": labels.index_fill(0, hidden, 0) * is_text,
+            "labels": labels,
+            "loss_mask": loss_mask,
+            "is_text": is_text,
+            "types": ((places >= second) & is_text).long(),
+            "is_swapped": torch.tensor(is_swapped),
+        }

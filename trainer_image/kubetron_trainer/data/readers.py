@@ -1,13 +1,14 @@
 """Reads plain text and JSON Lines a passage at a time, so that no file is ever whole in memory."""
 
 import gzip
+import io
 import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from kubetron_trainer.data.samples import bad_data
 
@@ -31,13 +32,28 @@ def list_files(path: Path) -> list[Path]:
     return [file for name in names for file in list_files(path / name)]
 
 
-def read_passages(file: Path, text_field: str) -> Iterator[Passage]:
+class _CountedFile(io.FileIO):
+    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
+        super().__init__(path)
+        self._advance = advance
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = super().readinto(buffer) or 0
+        self._advance(count)
+        return count
+
+
+def read_passages(
+    file: Path, text_field: str, advance: Callable[[int], None] = lambda count: None
+) -> Iterator[Passage]:
+    """`advance` is told of the file's bytes as they are read."""
     name = file.name.lower()
-    opener = gzip.open if name.endswith(".gz") else open
     is_json_lines = name.removesuffix(".gz").endswith(JSON_LINES_SUFFIXES)
     has_text = False
     try:
-        with opener(file, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
+        with io.BufferedReader(_CountedFile(file, advance), 1 << 18) as raw:
+            content = gzip.GzipFile(fileobj=raw) if name.endswith(".gz") else raw
+            stream = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
             for passage in _records(stream, file, text_field) if is_json_lines else _plain_text(stream, file):
                 has_text = has_text or bool(passage.text.strip())
                 yield passage

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from kubetron.recipe.data import DATASET_OPTIONS
+from kubetron.recipe.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 
@@ -10,7 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 type Sample = dict[str, Tensor]
-"""`tokens`, `labels` and `loss_mask`, each as long as a sequence."""
+"""`tokens`, `labels` and `loss_mask`, each as long as a sequence. BERT's also have `is_text`, which is
+false on padding, `types`, and one `is_swapped` for the order of their two parts."""
 
 
 class Samples(Protocol):
@@ -28,6 +31,15 @@ class Splits:
     """Changes whenever an index of `train` comes to mean another sample."""
     test: Samples | None = None
     """None when evaluation.testBatches is 0."""
+
+
+def dataset_options(recipe: Recipe) -> dict[str, float]:
+    return DATASET_OPTIONS[recipe.model.family] | recipe.megatron.dataset
+
+
+def without_extension(path: str) -> str:
+    """The prefix of an indexed pair, from itself or the name of either file."""
+    return path[:-4] if path.endswith((".bin", ".idx")) else path
 
 
 def bad_data(message: str) -> TrainingError:

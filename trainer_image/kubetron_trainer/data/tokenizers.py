@@ -1,75 +1,138 @@
 """Turns text into tokens."""
 
-from collections.abc import Callable, Sequence
+import json
+import re
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from kubetron.recipe.data import BYTES_VOCAB_SIZE
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from kubetron.recipe import data
 from kubetron.recipe.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 
+BERT_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
+
 
 @dataclass(frozen=True)
 class Tokenizer:
-    encode: Callable[[list[str]], Sequence[Sequence[int]]]
-    size: int
-    end_of_document: int
-    fingerprint: str
+    rules: tokenizers.Tokenizer | None = None
+    """None for bytes."""
+    size: int = data.BYTES_VOCAB_SIZE
+    end_of_document: int = data.BYTES_VOCAB_SIZE - 1
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if self.rules is None:
+            return [list(text.encode()) for text in texts]
+        return [encoded.ids for encoded in self.rules.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def fingerprint(self) -> str:
+        return sha256(f"{self.end_of_document} {self.rules and self.rules.to_str()}".encode()).hexdigest()
 
 
-BYTES = Tokenizer(
-    encode=lambda texts: [list(text.encode()) for text in texts],
-    size=BYTES_VOCAB_SIZE,
-    end_of_document=BYTES_VOCAB_SIZE - 1,
-    fingerprint="bytes",
-)
-
-
-def load_tokenizer(recipe: Recipe) -> Tokenizer:
-    chosen = recipe.data.tokenizer
-    if chosen.type == "bytes":
-        tokenizer = BYTES
-    elif chosen.type == "huggingface" and chosen.path:
-        tokenizer = _from_hugging_face(chosen.path)
-    else:
-        raise _refusal("data.tokenizer: text needs one; use type bytes, or huggingface with a path")
+def tokenizer_for(recipe: Recipe) -> Tokenizer | None:
+    """None if the run can do without. One that is at hand is checked anyway, but not downloaded for that."""
+    chosen, kind = recipe.data.tokenizer, recipe.data.format
+    reads_ids = recipe.model.family == "bert" or recipe.megatron.dataset.get("eod_mask_loss")
+    if not (kind == "text" or (kind == "indexed" and reads_ids) or (chosen.path and _is_local(chosen.path))):
+        return None
+    tokenizer = load_tokenizer(chosen)
     if tokenizer.size > recipe.model.vocab_size:
-        raise _refusal(
+        raise TrainingError(
+            Cause.BAD_CONFIGURATION,
             f"data.tokenizer has {tokenizer.size} tokens, and model.vocabSize is {recipe.model.vocab_size}; "
-            f"raise model.vocabSize to {tokenizer.size}, or use the model's own tokenizer"
+            f"raise model.vocabSize to {tokenizer.size}, or use the model's own tokenizer",
         )
     return tokenizer
 
 
-def _from_hugging_face(path: str) -> Tokenizer:
-    from transformers import AutoTokenizer  # seconds of importing, which only this type needs
-
-    if Path(path).is_absolute() and not Path(path).is_dir():
-        raise _refusal(f"data.tokenizer.path: there is no folder {path}; check the path and `volumes`")
+def load_tokenizer(chosen: data.Tokenizer) -> Tokenizer:
+    if chosen.type == "bytes":
+        return Tokenizer()
+    path = chosen.path or ""
     try:
-        loaded = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise _refusal(
-            f"data.tokenizer.path: cannot load {path} ({' '.join(str(error).split())[:400]}); "
-            "check the id or folder, and for a gated repository set huggingface.tokenSecretRef"
+        if chosen.type == "wordpiece":
+            rules, end = _wordpiece(path, chosen.lowercase)
+        else:
+            rules, end = _gpt2(path) if chosen.type == "gpt2" else _hugging_face(path)
+    except Exception as error:  # which is all that the library raises for a bad file
+        advice = "and `volumes`" if _is_local(path) else "and if it is gated, huggingface.tokenSecretRef"
+        raise TrainingError(
+            Cause.BAD_CONFIGURATION,
+            f"data.tokenizer.path: cannot load {path} as type {chosen.type} "
+            f"({' '.join(str(error).split())[:400]}); check the path, the type, {advice}",
         ) from error
-    if loaded.eos_token_id is None:
-        raise _refusal(
-            f"data.tokenizer.path: {path} has no token to end a document with; "
-            "set eos_token in its tokenizer_config.json"
-        )
-    vocabulary = loaded.get_vocab()
-    rules = loaded.backend_tokenizer.to_str() if loaded.is_fast else repr(sorted(vocabulary.items()))
-    return Tokenizer(
-        # Not verbose: it would warn that a document is longer than its model's context.
-        encode=lambda texts: loaded(texts, add_special_tokens=False, verbose=False)["input_ids"],
-        size=max(vocabulary.values()) + 1,
-        end_of_document=loaded.eos_token_id,
-        fingerprint=sha256(f"{loaded.eos_token_id} {rules}".encode()).hexdigest(),
-    )
+    return Tokenizer(rules, max(rules.get_vocab().values()) + 1, end)
 
 
-def _refusal(message: str) -> TrainingError:
-    return TrainingError(Cause.BAD_CONFIGURATION, message)
+def _hugging_face(path: str) -> tuple[tokenizers.Tokenizer, int]:
+    rules = tokenizers.Tokenizer.from_file(_require(path, "tokenizer.json"))
+    rules.no_truncation()  # a saved tokenizer may have these on, and would silently cut every document
+    rules.no_padding()
+    folder = str(Path(path).parent.absolute()) if Path(path).is_file() else path
+    for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
+        settings = json.loads(file.read_bytes()) if (file := _find(folder, name)) else {}
+        if end := settings.get("eos_token"):
+            return rules, _id_of(rules, end["content"] if isinstance(end, dict) else end)
+        if isinstance(settings.get("eos_token_id"), int):
+            return rules, settings["eos_token_id"]
+    raise ValueError("no token ends a document: set eos_token in its tokenizer_config.json")
+
+
+def _gpt2(path: str) -> tuple[tokenizers.Tokenizer, int]:
+    vocabulary = _require(path, "vocab.json")
+    beside = Path(path).absolute().with_name(Path(path).name.removesuffix("vocab.json") + "merges.txt")
+    merges = _require(str(beside) if Path(path).is_file() else path, "merges.txt")
+    rules = tokenizers.Tokenizer(models.BPE.from_file(vocabulary, merges))
+    rules.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return rules, _id_of(rules, "<|endoftext|>")
+
+
+def _wordpiece(path: str, lowercase: bool | None) -> tuple[tokenizers.Tokenizer, int]:
+    lines = Path(_require(path, "vocab.txt")).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+    words = {word: number for number, word in enumerate(lines)}
+    if lowercase is None:
+        lowercase = not any(re.fullmatch("[A-Z][a-z]*", word) for word in words)
+    rules = tokenizers.Tokenizer(models.WordPiece(words, unk_token="[UNK]"))
+    rules.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    rules.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return rules, {token: _id_of(rules, token) for token in BERT_TOKENS}["[SEP]"]
+
+
+def _id_of(rules: tokenizers.Tokenizer, token: str) -> int:
+    if (number := rules.token_to_id(token)) is None:
+        raise ValueError(f"its vocabulary has no {token}")
+    return int(number)
+
+
+def _is_local(path: str) -> bool:
+    return path.startswith(("/", ".")) or Path(path).exists()
+
+
+def _require(path: str, name: str) -> str:
+    if (file := _find(path, name)) is None:
+        raise FileNotFoundError(f"there is no {name} there")
+    return str(file)
+
+
+def _find(path: str, name: str) -> Path | None:
+    if _is_local(path):
+        file = Path(path, name) if Path(path).is_dir() else Path(path)
+        return file if file.is_file() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(path, name))
+    except errors.EntryNotFoundError as error:
+        if isinstance(error, errors.LocalEntryNotFoundError) and not _is_known_absent(path, name):
+            raise  # the hub is out of reach
+        return None
+
+
+def _is_known_absent(repository: str, name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return try_to_load_from_cache(repository, name) is not None

@@ -5,7 +5,33 @@ def text(**data):
     return tiny(data={"format": "text", "sources": [{"path": "/a"}], "tokenizer": {"type": "bytes"}} | data)
 
 
+def bert(**sections):
+    return tiny(model={"family": "bert"}, **sections)
+
+
+A = [{"path": "/a"}]
+EOD = {"megatron": {"dataset": {"eod_mask_loss": True}}}
+
 CASES = [
+    (tiny(data={"blendFile": "/a"}), "spec.data.format: mock would ignore data.blendFile"),
+    (text(train=A), "spec.data.train: data.sources names the data too"),
+    (text(blendFile="/a"), "spec.data.blendFile: data.sources names the data too"),
+    (text(sources=[], test=A), "spec.data.train: it is required beside data.test"),
+    (text(sources=[], train=A, split=[1, 1, 1]), "spec.data.split: with data.train each split"),
+    (text(sources=[], blendFile="/a.json", split=[1, 1, 1]), "spec.data.split: with data.blendFile each"),
+    (text(sources=[], train=A, validation=[{}]), "spec.data.validation[0]: it needs either"),
+    (text(format="indexed", sources=[{"sample": "pydoc"}]), "spec.data.sources[0].sample: it is text"),
+    (text(sources=[], train=A) | {"evaluation": {"testBatches": 1}}, "spec.evaluation.testBatches: "),
+    (text(tokenizer={"type": "bytes", "lowercase": True}), "spec.data.tokenizer.lowercase: "),
+    (bert(data={"format": "indexed", "sources": A}), "spec.data.tokenizer.type: BERT masks whole words"),
+    (bert(training={"sequenceLength": 4}), "spec.training.sequenceLength: it leaves BERT no room"),
+    (bert(**EOD), "spec.megatron.dataset.eod_mask_loss: the bert family's data has no such setting"),
+    (tiny(**EOD), "spec.megatron.dataset.eod_mask_loss: no token is known to end a document"),
+    (tiny(megatron={"dataset": {"eod_mask_loss": 1}}), "spec.megatron.dataset.eod_mask_loss: 1 is not"),
+    (
+        bert(megatron={"dataset": {"masking_probability": 15}}),
+        "spec.megatron.dataset.masking_probability: 15",
+    ),
     (tiny(data={"sources": [{"path": "/a"}]}), "spec.data.format: mock would ignore data.sources"),
     (text(sources=[]), "spec.data.sources: format text has nothing to read"),
     (text(sources=[{}]), "spec.data.sources[0]: it needs either path or sample"),

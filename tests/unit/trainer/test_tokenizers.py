@@ -1,0 +1,64 @@
+import json
+
+import pytest
+from tokenizers import ByteLevelBPETokenizer
+
+from kubetron.recipe.data import Tokenizer
+from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.data.tokenizers import load_tokenizer
+
+TEXT = "Hello, hello  wörld!\n"
+WORDS = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "##s", "!"]
+
+
+def load(kind, path, **options):
+    return load_tokenizer(Tokenizer(type=kind, path=str(path), **options))
+
+
+@pytest.fixture
+def trained(tmp_path):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([TEXT] * 3, show_progress=False, special_tokens=["<s>", "<|endoftext|>"])
+    tokenizer.save_model(str(tmp_path))
+    tokenizer.save_model(str(tmp_path), "gpt2")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", ["", "gpt2-vocab.json"])
+def test_gpt2_reads_a_folder_or_a_vocabulary_with_its_merges_beside_it(name, trained, tmp_path):
+    loaded = load("gpt2", tmp_path / name)
+    assert loaded.encode([TEXT]) == [trained.encode(TEXT).ids]
+    assert (loaded.size, loaded.end_of_document) == (trained.get_vocab_size(), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("tokenizer_config.json", {"eos_token": "<|endoftext|>"}),
+        ("special_tokens_map.json", {"eos_token": {"content": "<|endoftext|>"}}),
+        ("config.json", {"eos_token_id": 1}),
+    ],
+)
+def test_hugging_face_finds_the_end_token_wherever_it_is_named(name, settings, trained, tmp_path):
+    with pytest.raises(TrainingError, match="no token ends a document"):
+        load("huggingface", tmp_path)
+    (tmp_path / name).write_text(json.dumps(settings))
+    assert load("huggingface", tmp_path / "tokenizer.json").end_of_document == 1
+
+
+@pytest.mark.parametrize(
+    ("extra", "lowercase", "ids"),
+    [([], None, [4, 5, 6]), ([], False, [0, 6]), (["Café"], False, [7, 5, 6]), (["A"], None, [0, 6])],
+)
+def test_wordpiece_lowercases_as_asked_or_else_as_its_vocabulary_is(extra, lowercase, ids, tmp_path):
+    (tmp_path / "vocab.txt").write_text("\r\n".join(WORDS + extra), encoding="utf-8-sig")
+    assert load("wordpiece", tmp_path, lowercase=lowercase).encode(["Cafés!"]) == [ids]
+
+
+def test_missing_files_and_tokens_are_named(tmp_path):
+    with pytest.raises(TrainingError, match=r"there is no vocab\.json"):
+        load("gpt2", tmp_path)
+    (tmp_path / "vocab.txt").write_text("\n".join(WORDS[:3]))
+    with pytest.raises(TrainingError, match=r"has no \[MASK\]"):
+        load("wordpiece", tmp_path)

@@ -1,0 +1,115 @@
+"""Rank 0's work on real data: it checks or tokenizes the files, then splits, blends and indexes them."""
+
+import shutil
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from kubetron.recipe.data import SplitName
+from kubetron.recipe.spec import Recipe
+from kubetron_trainer import generations, seeds, storage
+from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.data.blend import Blend, Stream
+from kubetron_trainer.data.blend_file import Entry, entries_by_split
+from kubetron_trainer.data.corpus import tokenize_sources
+from kubetron_trainer.data.epochs import Epochs, TokenRange
+from kubetron_trainer.data.masked import MaskedEpochs, masking
+from kubetron_trainer.data.samples import Splits, bad_data, dataset_options
+from kubetron_trainer.data.token_files import TokenFile, inspect
+from kubetron_trainer.data.tokenizers import Tokenizer, tokenizer_for
+from kubetron_trainer.data.tokenizing import Encoder
+
+FOLDER = "data"
+SWITCHES = {"validation": "evaluation.everySteps", "test": "evaluation.testBatches"}
+
+
+def build_splits(assignment: Assignment) -> Splits:
+    """They hold no open file, so they can be sent to the other ranks."""
+    recipe, cache = assignment.recipe, assignment.folder.absolute() / FOLDER
+    training, batches = recipe.training, _batches_read(recipe)
+    entries = {name: listed for name, listed in entries_by_split(recipe.data).items() if batches[name]}
+    for name in (name for name, listed in entries.items() if not listed):
+        raise bad_data(f"data.blendFile: {recipe.data.blend_file} has no {name} data; add it{_way_out(name)}")
+    _remove_drafts(assignment, cache)
+    tokenizer = tokenizer_for(recipe)
+    files = _token_files(recipe, [entry for listed in entries.values() for entry in listed], tokenizer, cache)
+    masks = masking(recipe, tokenizer) if tokenizer and recipe.model.family == "bert" else None
+    eod = tokenizer.end_of_document if tokenizer and dataset_options(recipe).get("eod_mask_loss") else None
+    maker = _Maker(recipe, files, cache / "indices", masks, eod)
+    blends = {name: maker.blend(name, listed) for name, listed in entries.items()}
+    for name, blend in blends.items():
+        blend.build_indices((batches[name] + 1) * training.global_batch_size)  # one is read ahead
+    mix = [(files[entry.source.path].digest, entry.source.weight, entry.shares) for entry in entries["train"]]
+    short = dataset_options(recipe).get("short_sequence_probability")
+    order = sha256(repr((mix, training.seed, training.sequence_length, short)).encode()).hexdigest()[:16]
+    return Splits(blends["train"], blends.get("validation"), order, blends.get("test"))
+
+
+def _batches_read(recipe: Recipe) -> dict[SplitName, int]:
+    evaluation = recipe.evaluation
+    validation = evaluation.batches if evaluation.every_steps else 0
+    return {"train": recipe.training.steps, "validation": validation, "test": evaluation.test_batches}
+
+
+def _way_out(split: SplitName) -> str:
+    return f", or set {SWITCHES[split]}: 0" if split in SWITCHES else ""
+
+
+def _remove_drafts(assignment: Assignment, cache: Path) -> None:
+    with storage.writing(cache):
+        generations.ensure_newest(assignment.folder, assignment.generation)
+        for folder in cache.glob(".draft-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in cache.glob("indices/.draft-*"):
+            file.unlink(missing_ok=True)
+
+
+def _token_files(
+    recipe: Recipe, entries: list[Entry], tokenizer: Tokenizer | None, cache: Path
+) -> dict[str | None, TokenFile]:
+    by_path, is_bert = {entry.source.path: entry for entry in entries}, recipe.model.family == "bert"
+    if recipe.data.format == "text":
+        assert tokenizer
+        encoder = Encoder(tokenizer, sentences=is_bert)
+        files = tokenize_sources(list(by_path.values()), encoder, recipe.data.text_field, cache)
+        return dict(zip(by_path, files, strict=True))
+    size = tokenizer.size if tokenizer and is_bert else recipe.model.vocab_size  # masking looks up each word
+    return {path: inspect(str(path), entry.field, size) for path, entry in by_path.items()}
+
+
+@dataclass(frozen=True)
+class _Maker:
+    recipe: Recipe
+    files: dict[str | None, TokenFile]
+    cache: Path
+    masking: Any
+    unlearned_token: int | None
+
+    def blend(self, split: SplitName, entries: list[Entry]) -> Blend:
+        streams = [self._stream(split, index, entry) for index, entry in enumerate(entries)]
+        pairs = zip(entries, streams, strict=True)
+        return Blend(
+            streams, [entry.source.weight or each.samples_per_epoch for entry, each in pairs], self.cache
+        )
+
+    def _stream(self, split: SplitName, index: int, entry: Entry) -> Stream:
+        file, length = self.files[entry.source.path], self.recipe.training.sequence_length
+        part = TokenRange(file, *(round(share * file.tokens) for share in entry.shares))
+        seed = seeds.derive(self.recipe.training.seed, split, index)
+        stream: Stream
+        if self.masking:
+            stream = MaskedEpochs(part, self.cache, seed, self.masking)
+            need = "a document of sentences, two for style huggingface (see `data prepare --sentences`)"
+        else:
+            stream, need = Epochs(part, self.cache, seed, length, self.unlearned_token), str(length + 1)
+        if not stream.samples_per_epoch:
+            giver, share = (
+                ("its list", "") if entry.shares == (0, 1) else ("data.split", " or raise that share")
+            )
+            raise bad_data(
+                f"{giver} gives {split} {part.end - part.start} tokens of {entry.field} "
+                f"({entry.source.path or entry.source.sample}), and one sample needs {need}; "
+                f"add text{share}{_way_out(split)}"
+            )
+        return stream

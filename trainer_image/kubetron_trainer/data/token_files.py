@@ -1,0 +1,140 @@
+"""A .bin and .idx pair: checked once by rank 0, then opened by each rank when it first reads from it."""
+
+import resource
+from bisect import bisect_left
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from numpy.typing import NDArray
+
+from kubetron_trainer.data.samples import bad_data, without_extension
+from kubetron_trainer.data.writer import HEADER, MAGIC, TYPES
+
+OPEN_FILES = 4096  # of each kind, which keeps any blend within Linux's 65,530 mappings
+PROBES, PROBE_BYTES = 16, 1 << 14
+_AGAIN = "copy or prepare both files again"
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    prefix: str
+    tokens: int
+    vocab_size: int
+    digest: str
+    """Of the content, so it stays the same when the files are only touched or moved."""
+    stamp: int
+    """When the index was written."""
+
+    @property
+    def dataset(self) -> IndexedDataset:
+        """Hold on to it while using its arrays: they are unmapped with it."""
+        return _open(self.prefix, self.stamp)
+
+    def start_of(self, sequence: int) -> int:
+        """In tokens. Like `first_from`, it touches a few pages of an index that may have billions of rows."""
+        dataset = self.dataset
+        if sequence == len(dataset):
+            return self.tokens
+        return int(dataset.index.sequence_pointers[sequence]) // int(dataset.index.dtype_size)
+
+    def first_from(self, token: int) -> int:
+        """The first sequence that starts at that token or after it."""
+        return bisect_left(range(len(self.dataset)), token, key=self.start_of)
+
+    def read(self, sequence: int, offset: int = 0, length: int | None = None) -> NDArray[np.int64]:
+        dataset = self.dataset
+        try:
+            return self.checked(dataset.get(sequence, offset, length))
+        except ValueError as error:
+            raise bad_data(f"{self.prefix}.idx points outside its .bin; {_AGAIN}") from error
+
+    def checked(self, ids: NDArray[Any]) -> NDArray[np.int64]:
+        """On a GPU, a wrong id would be an assert in a kernel, or with TP a silent row of zeros."""
+        is_right = (ids >= 0) & (ids < self.vocab_size) & (ids == np.floor(ids))
+        if not is_right.all():
+            raise bad_data(
+                f"{self.prefix}.bin holds the token {ids[~is_right][0]}, and the vocabulary has "
+                f"{self.vocab_size}; check model.vocabSize and data.tokenizer against what made the file"
+            )
+        return ids.astype(np.int64)
+
+
+def inspect(path: str, field: str, vocab_size: int) -> TokenFile:
+    """Reads a few pages of each file, however large. `read` checks the other tokens as they are used."""
+    prefix = path if Path(f"{path}.idx").exists() else without_extension(path)
+    data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+    try:
+        dtype, size = _described_by(index)
+        if (found := data.stat().st_size) != size:
+            raise bad_data(
+                f"{field}: {data} has {found:,} bytes, and its index describes {size:,}; "
+                f"it is cut short or belongs to another index, so {_AGAIN}"
+            )
+        probes = _probe(data)
+        digest = sha256(b"%d %b %b" % (size, probes, _probe(index))).hexdigest()[:16]
+        file = TokenFile(prefix, size // dtype.itemsize, vocab_size, digest, index.stat().st_mtime_ns)
+    except OSError as error:
+        hint = "name a pair in that folder" if Path(path).is_dir() else "check that `volumes` mounts it"
+        raise bad_data(
+            f"{field}: cannot read {error.filename} ({error.strerror}); "
+            f"the path must be the prefix of a .bin and an .idx file: {hint}"
+        ) from error
+    file.checked(np.frombuffer(probes, dtype))
+    return file
+
+
+def _described_by(index: Path) -> tuple[np.dtype[Any], int]:
+    """The type of the tokens, and their size in bytes."""
+    with index.open("rb") as stream:
+        magic, version, code, sequences, boundaries = HEADER.unpack(
+            stream.read(HEADER.size).ljust(HEADER.size, b"\0")
+        )
+        if (magic, version) != (MAGIC, 1) or code not in TYPES:
+            raise bad_data(f"{index} is not an index of Megatron's; make one with `kubetron data prepare`")
+        size = HEADER.size + 12 * sequences + 8 * boundaries
+        if index.stat().st_size < size:
+            raise bad_data(f"{index} is cut short: it should have {size:,} bytes; {_AGAIN}")
+
+        def number_before(end: int, width: int) -> int:
+            stream.seek(end - width)
+            return int.from_bytes(stream.read(width), "little", signed=True)
+
+        length = number_before(HEADER.size + 4 * sequences, 4)
+        pointer = number_before(HEADER.size + 12 * sequences, 8)
+        dtype = np.dtype(TYPES[code])
+        if not sequences or not pointer + length:
+            raise bad_data(f"{index} describes no tokens; remove it from the data")
+        if number_before(size, 8) != sequences:
+            raise bad_data(f"{index} is damaged: its documents do not cover its sequences; {_AGAIN}")
+        return dtype, pointer + length * dtype.itemsize
+
+
+def _probe(path: Path) -> bytes:
+    pages = -(-path.stat().st_size // PROBE_BYTES)
+    found = b""
+    with path.open("rb") as stream:
+        for page in sorted({(pages - 1) * probe // (PROBES - 1) for probe in range(PROBES)}):
+            stream.seek(page * PROBE_BYTES)
+            found += stream.read(PROBE_BYTES)
+    return found
+
+
+@lru_cache(OPEN_FILES)
+def _open(prefix: str, stamp: int) -> IndexedDataset:
+    try:
+        return IndexedDataset(prefix)
+    except (OSError, AssertionError, ValueError) as error:
+        raise bad_data(f"cannot open {prefix} ({error}); check that every node sees those files") from error
+
+
+def allow_many_open_files() -> None:
+    """Each mapping holds a descriptor, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS names a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
