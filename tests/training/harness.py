@@ -35,6 +35,22 @@ TINY = {
     "schedule": {"decaySteps": 10},
     "logging": {"tensorboard": False},
 }
+# The bias moves fast enough to change the routing within a step.
+EXPERTS = {
+    "model": {
+        "layers": 2,
+        "moe": {
+            "experts": 4,
+            "topK": 2,
+            "score": "sigmoid",
+            "expertBias": True,
+            "biasUpdateRate": 0.03,
+            "balancing": "seqAuxLoss",
+            "auxLossScale": 0.01,
+            "sharedFfnHiddenSize": 16,
+        },
+    }
+}
 
 
 def recipe_of(*changes, ranks=1, base=TINY):

@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 
@@ -7,7 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from kubetron.report import Activity, Cause
 from kubetron_trainer.checkpoints import catalog
-from tests.training.harness import RankError, in_worker, run
+from kubetron_trainer.worker import train
+from tests.training.harness import EXPERTS, RankError, in_worker, run
 
 DROPOUT = {"model": {"hiddenDropout": 0.1, "attentionDropout": 0.1}}
 
@@ -88,13 +90,37 @@ def test_a_stop_at_the_last_step_is_a_finished_run(tmp_path):
         ({"type": "constant"}, [0, 1, 1, 1, 1, 1, 1]),
         ({"type": "linear"}, [0, 1, 0.8, 0.6, 0.4, 0.2, 0.2]),
         ({"type": "wsd", "cooldownSteps": 2}, [0, 1, 1, 1, 0.6, 0.2, 0.2]),
+        ({"type": "cosine"}, [0, *(0.6 + 0.4 * math.cos(math.pi * done / 4) for done in range(5)), 0.2]),
     ],
-    ids=["constant", "linear", "wsd"],
+    ids=["constant", "linear", "wsd", "cosine"],
 )
 def test_each_step_logs_the_rate_that_its_schedule_gave_it(schedule, shares, tmp_path):
     common = {"warmupSteps": 1, "decaySteps": 5, "minLrRatio": 0.2}
     finished = run(tmp_path, {"training": {"steps": 7}, "schedule": common | schedule})
     assert finished.column("lr") == pytest.approx([0.01 * share for share in shares])
+
+
+def test_auxiliary_losses_are_logged_and_evaluation_adds_nothing_to_them(baseline, tmp_path):
+    predicting = {"model": {"mtp": {"layers": 1}}}
+    watched = run(tmp_path, EXPERTS, predicting, evaluated(1), {"logging": {"tensorboard": True}})
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for name in ("auxLoss", "mtpLoss"):
+        assert watched.column(name) == baseline(EXPERTS, predicting).column(name)
+        assert [event.value for event in board.Scalars(name)] == pytest.approx(watched.column(name))
+
+
+def train_and_note_collections(assignment, link):
+    """The steps in which Python collected, from the first step's end on."""
+    steps = []
+    gc.callbacks.append(lambda phase, _: phase == "start" and link.polls and steps.append(link.polls))
+    train(assignment, link)
+    return steps
+
+
+def test_garbage_is_collected_at_the_steps_asked_for_and_at_no_other(tmp_path):
+    assert run(tmp_path, {"training": {"gcEverySteps": 2}}, work=train_and_note_collections).results == [
+        [2, 4]
+    ]
 
 
 def test_padding_stays_out_of_the_softmax(tmp_path):

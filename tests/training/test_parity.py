@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.training.harness import difference, run
+from kubetron.rules import check
+from tests.training.harness import difference, recipe_of, run
 
 TOLERANCE = 1e-4
 EVALUATED = {"evaluation": {"everySteps": 2, "batches": 2}}
@@ -34,6 +35,7 @@ LAYOUTS = {
     "dp2-plain-optimizer": (2, {"optimizer": {"distributed": False}}),
     "dp2-overlap": (2, OVERLAP),
     "dp2-pp2-vp2-overlap": (4, INTERLEAVED, OVERLAP),
+    "dp2-pp2-vp2-aligned-gather": (4, INTERLEAVED, OVERLAP, {"communication": {"alignParamGather": True}}),
     "micro-batch-4": (1, {"training": {"microBatchSize": 4}}),
     "tp2-sp-pp2-vp2-cp2-overlap": (8, INTERLEAVED, split(tensor=2, sequence=True, context=2), OVERLAP),
 }
@@ -106,9 +108,13 @@ def test_bf16_follows_fp32_to_its_own_precision(changes, baseline, tmp_path):
     assert rounded.column("loss") != pytest.approx(exact.column("loss"), abs=1e-5)
 
 
-def test_a_module_that_the_kernels_cannot_recompute_is_kept_with_a_warning(baseline, tmp_path):
-    kept = run(tmp_path, recompute(granularity="selective", modules=["layernorm"]))
-    assert "cannot recompute layernorm" in kept.links[0].warnings[0]
+def test_a_module_that_the_kernels_cannot_recompute_is_kept_with_one_warning(baseline, tmp_path):
+    settings = recompute(granularity="selective", modules=["layernorm"])
+    (warning,) = check(recipe_of(settings))
+    assert warning.is_warning
+    assert "recomputation of layernorm" in warning.message
+    kept = run(tmp_path, settings)
+    assert kept.links[0].warnings == []
     assert kept.metrics == baseline().metrics
 
 

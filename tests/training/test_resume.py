@@ -4,7 +4,7 @@ import pytest
 
 from kubetron.report import Progress, SavedCheckpoint
 from kubetron_trainer.checkpoints import catalog
-from tests.training.harness import difference, run
+from tests.training.harness import EXPERTS, difference, run
 
 HALF = {"training": {"steps": 2}}
 BF16 = {"training": {"precision": "bf16"}}
@@ -36,8 +36,12 @@ def test_resume_is_exact_with_dropout_across_epochs_when_steps_is_raised(tmp_pat
 
 @pytest.mark.parametrize(
     "changes",
-    [[BF16, OVERLAP, {"checkpoint": {"async": False}}], [BF16, PLAIN_OPTIMIZER]],
-    ids=["bf16-overlap", "bf16-plain-optimizer"],
+    [
+        [BF16, OVERLAP, {"checkpoint": {"async": False}}],
+        [BF16, PLAIN_OPTIMIZER],
+        [BF16, EXPERTS, split(expert=2)],
+    ],
+    ids=["bf16-overlap", "bf16-plain-optimizer", "bf16-ep2"],
 )
 def test_a_stop_that_one_rank_hears_saves_all_ranks_and_resumes_exactly(changes, tmp_path):
     stopped = run(tmp_path / "run", DROPOUT, *changes, ranks=2, stop={1: 2})
@@ -65,19 +69,24 @@ def test_a_checkpoint_resumes_at_other_layouts_and_with_either_optimizer(baselin
     assert difference(resumed, baseline(tied, {"training": {"steps": len(journey)}})) < 1e-4
 
 
-def use_small_buckets(assignment):
-    from dataclasses import replace
-
-    from kubetron_trainer.models import build
-
-    ours = build.ddp_config
-    build.ddp_config = lambda recipe: replace(ours(recipe), bucket_size=2000)
-
-
 def test_optimizer_state_survives_padded_buckets_that_are_cut_in_mid_row(baseline, tmp_path):
     batch = {"training": {"globalBatchSize": 3}}
-    run(tmp_path, batch, HALF, OVERLAP, ranks=3, before=use_small_buckets)
+    run(tmp_path, batch, HALF, OVERLAP, {"megatron": {"ddp": {"bucket_size": 2000}}}, ranks=3)
     assert difference(run(tmp_path, batch), baseline(batch)) < 1e-4
+
+
+def test_experts_and_their_bias_resume_at_other_layouts(baseline, tmp_path):
+    journey = [
+        (4, [split(expert=2)]),  # two copies of each expert, and four of the rest
+        (2, [split(tensor=2, expert=2, expertTensor=1), PLAIN_OPTIMIZER]),
+        (2, [split(tensor=2)]),
+        (2, [split(pipeline=2)]),
+        (1, []),
+    ]
+    for steps, (ranks, changes) in enumerate(journey, start=1):
+        resumed = run(tmp_path, EXPERTS, *changes, {"training": {"steps": steps}}, ranks=ranks)
+        assert resumed.told(Progress)[0].step == steps - 1
+    assert difference(resumed, baseline(EXPERTS, {"training": {"steps": len(journey)}})) < 1e-4
 
 
 def test_a_bf16_checkpoint_resumes_in_fp32_from_the_exact_weights(tmp_path):

@@ -108,6 +108,16 @@ def test_a_truncated_shard_sends_the_run_back_to_the_checkpoint_before(baseline,
     assert saved(tmp_path) == names(2) + names(4, generation=2)
 
 
+def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again_from_nothing(tmp_path):
+    run(tmp_path, HALF)
+    (shard,) = catalog.newest(tmp_path).path.glob("*.distcp")
+    shard.unlink()
+    with pytest.raises(RankError, match=f"every checkpoint is damaged.*{shard} is missing") as failure:
+        run(tmp_path)
+    assert failure.value.cause == Cause.STORAGE_ERROR
+    assert saved(tmp_path) == names(2)
+
+
 def test_a_shard_of_the_right_size_that_cannot_be_read_is_an_error(tmp_path):
     run(tmp_path, HALF)
     (shard,) = catalog.newest(tmp_path).path.glob("*.distcp")

@@ -79,7 +79,7 @@ def _pipeline_layout(recipe: Recipe, spec: Json) -> Proposals:
 
 def _parallelism(recipe: Recipe, spec: Json) -> Proposals:
     sizes, has_experts = recipe.parallelism, recipe.model.moe.experts > 0
-    if sizes.tensor == 1 or has_experts:
+    if sizes.tensor == 1 or has_experts or recipe.model.mla.kv_rank:
         yield "parallelism.sequence", sizes.tensor > 1
     if not has_experts:
         yield "parallelism.expert", 1
@@ -97,14 +97,16 @@ def _speed_options(recipe: Recipe, spec: Json) -> Proposals:
     if not (is_distributed and communication.overlap_grad_reduce):
         gathers = False
         yield "communication.overlapParamGather", False
-    if not gathers:
+    if not gathers or recipe.parallelism.virtual_pipeline == 1:
         yield "communication.alignParamGather", False
     if not recipe.parallelism.sequence:
         yield "communication.tensorOverlap", False
-    if recipe.parallelism.pipeline == 1:
+    if recipe.parallelism.pipeline == 1 or recipe.model.mtp.layers:
         yield "communication.deferEmbeddingGrad", False
     if not is_distributed or recipe.has_torch_kernels or recipe.training.precision in ("fp16", "fp32"):
         yield "optimizer.precisionAware", False
+    if recipe.optimizer.precision_aware and is_set(spec, "optimizer.precisionAware"):
+        yield "communication.gradReduceInFp32", False
 
 
 def _evaluation(recipe: Recipe, spec: Json) -> Proposals:

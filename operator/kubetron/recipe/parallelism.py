@@ -25,7 +25,8 @@ class Parallelism(Section):
     expert_tensor: Count = Field(default_factory=lambda sizes: sizes.get("tensor", 1))
     """Ranks that share each expert's matrices (ETP). Default: tensor."""
     fsdp: bool = False
-    """Whether data-parallel ranks also share the weights and gradients, with Megatron FSDP."""
+    """Whether data-parallel ranks also share the weights and gradients, with Megatron FSDP. It cannot have a
+    pipeline or fp16, and always overlaps its traffic."""
 
 
 class Communication(Section):
@@ -36,7 +37,8 @@ class Communication(Section):
     overlap_param_gather: bool = False
     """Whether the distributed optimizer gathers weights during the forward pass."""
     align_param_gather: bool = False
-    """Whether all pipeline ranks gather at the same time. It needs overlapParamGather."""
+    """Whether all pipeline ranks gather at the same time. It needs overlapParamGather and an interleaved
+    pipeline."""
     tensor_overlap: bool = False
     """Whether tensor-parallel traffic overlaps the matrix products. It needs sequence parallelism and
     Transformer Engine."""

@@ -62,8 +62,8 @@ class Training(Section):
     recompute: Recompute = Recompute()
     """Trades computation for activation memory."""
     check_nan: bool = True
-    """Whether a loss or gradient that is not finite fails the run. Otherwise that step's update is skipped,
-    with a warning."""
+    """Whether a loss or gradient that is not finite fails the run. Otherwise an update from such gradients
+    is skipped, with a warning. fp16 always skips. 20 skips in a row, at its lowest scale, fail the run."""
     gc_every_steps: CountOrZero = 0
     """Steps between garbage collections, which all ranks then make together; 0 leaves it to Python."""
     seed: Count = 1234
@@ -87,7 +87,7 @@ class Optimizer(Section):
     """Whether data-parallel ranks share the optimizer's state."""
     precision_aware: bool = False
     """Whether gradients and Adam's moments are kept in bf16, to save memory. It needs the distributed
-    optimizer and Transformer Engine."""
+    optimizer and Transformer Engine, and turns communication.gradReduceInFp32 off unless that is set."""
 
 
 class Schedule(Section):
@@ -130,7 +130,8 @@ class Checkpoint(Section):
     keep_last: Count | Literal["all"] = 2
     """How many checkpoints to keep, or `all`."""
     keep_best: CountOrZero = 0
-    """How many more to keep: those with the lowest `monitor`."""
+    """How many checkpoints with the lowest `monitor` to keep as well. An evaluation that ranks among them
+    is saved."""
     monitor: Literal["validationLoss", "trainLoss"] = "validationLoss"
     """What makes a checkpoint one of the best."""
     async_: bool = Field(True, alias="async")

@@ -5,6 +5,7 @@ The rules use this when the kernels are known beforehand, and the trainer when i
 
 from collections.abc import Iterator
 
+from kubetron.recipe import megatron
 from kubetron.recipe.merge import merge
 from kubetron.recipe.spec import Recipe
 
@@ -12,11 +13,14 @@ RECOMPUTED_BY_IT_ALONE = ("layernorm", "moe_act", "mla_up_proj")
 
 
 def essential_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Doing without these would change the results."""
+    """Doing without these would change the results, or ignore what was asked for by name."""
     if recipe.training.precision == "fp8":
         yield "training.precision", "fp8"
     if recipe.optimizer.precision_aware:
         yield "optimizer.precisionAware", "a precision-aware optimizer"
+    for section, name, value in recipe.megatron.entries():
+        if value is not False and "transformerEngine" in megatron.config(section).open.get(name, ()):
+            yield f"megatron.{section}.{name}", name
 
 
 def droppable_options(recipe: Recipe) -> Iterator[tuple[str, str]]:

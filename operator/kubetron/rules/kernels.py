@@ -17,6 +17,21 @@ def kernels_suit_the_device(recipe: Recipe) -> Problems:
 
 
 @rule
+def transformer_engine_splits_only_16_bit_attention(recipe: Recipe) -> Problems:
+    """Its only attention in fp32 is the unfused one, which has no context parallelism."""
+    if (
+        recipe.training.precision == "fp32"
+        and recipe.parallelism.context > 1
+        and not recipe.has_torch_kernels
+    ):
+        yield Problem(
+            "training.precision",
+            "Transformer Engine has no context-parallel attention in fp32",
+            "use bf16, or set training.kernels: torch",
+        )
+
+
+@rule
 def torch_kernels_have_what_is_asked(recipe: Recipe) -> Problems:
     if not recipe.has_torch_kernels:
         return

@@ -81,6 +81,12 @@ def options_have_what_they_need(recipe: Recipe) -> Problems:
             "communication.overlapParamGather",
             links.overlap_param_gather,
         ),
+        (
+            "communication.alignParamGather",
+            links.align_param_gather,
+            "parallelism.virtualPipeline above 1",
+            sizes.virtual_pipeline > 1,
+        ),
         ("communication.tensorOverlap", links.tensor_overlap, "parallelism.sequence", sizes.sequence),
         (
             "communication.deferEmbeddingGrad",
@@ -106,6 +112,34 @@ def options_have_what_they_need(recipe: Recipe) -> Problems:
     for field, is_on, needed, is_met in needs:
         if is_on and not is_met:
             yield Problem(field, f"it needs {needed}", "turn it off, or set that")
+
+
+@rule
+def options_are_not_in_conflict(recipe: Recipe) -> Problems:
+    model, sizes, defers = recipe.model, recipe.parallelism, recipe.communication.defer_embedding_grad
+    fsdp, deferral = ("parallelism.fsdp", sizes.fsdp), ("communication.deferEmbeddingGrad", defers)
+    conflicts = [
+        (*fsdp, sizes.pipeline > 1, "parallelism.pipeline", "its mesh of devices has no place for stages"),
+        (*fsdp, recipe.training.precision == "fp16", "fp16", "it cannot unscale sharded gradients"),
+        (*deferral, model.mtp.layers, "model.mtp", "it expects one pass through the output layer"),
+        (*deferral, model.family == "bert", "BERT", "only decoders keep the activations for it"),
+    ]
+    for field, is_on, is_present, other, reason in conflicts:
+        if is_on and is_present:
+            yield Problem(
+                field, f"Megatron cannot combine it with {other}: {reason}", "do without one of them"
+            )
+
+
+@rule
+def prediction_layers_are_recomputed_singly(recipe: Recipe) -> Problems:
+    recompute = recipe.training.recompute
+    if recipe.model.mtp.layers and recompute.method == "uniform" and (recompute.layers or 1) > 1:
+        yield Problem(
+            "training.recompute.layers",
+            f"with model.mtp, layers cannot be recomputed in groups of {recompute.layers}",
+            "use 1",
+        )
 
 
 @rule

@@ -7,7 +7,7 @@ file that the marker lists is there at its size.
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -15,21 +15,12 @@ from pathlib import Path
 from kubetron.report import Cause, Record, SavedCheckpoint, now
 from kubetron_trainer import files, generations
 from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.checkpoints.position import Position
 
 FOLDER = "checkpoints"
 MARKER = "kubetron.json"
 FORMAT_VERSION = 1
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
-
-
-class Position(Record):
-    """How far a run has come. With the weights and Adam's moments, it is all that a resume needs."""
-
-    step: int = 0
-    samples: int = 0
-    data_order: str = ""
-    loss: float | None = None
-    validation_loss: float | None = None
 
 
 class Marker(Record):
@@ -111,7 +102,14 @@ def commit(run_folder: Path, generation: int, position: Position, sizes: dict[st
     return Checkpoint(path, marker)
 
 
-def prune(run_folder: Path, generation: int, step: int, keep: int) -> None:
+def best(run_folder: Path, monitor: str, count: int) -> dict[Path, float]:
+    """The whole checkpoints with the lowest scores. The older wins a tie."""
+    whole = [found for found in survey(run_folder) if isinstance(found, Checkpoint)] if count else []
+    scores = [(score, it.path) for it in whole if (score := it.marker.position.score(monitor)) is not None]
+    return {path: score for score, path in sorted(scores)[:count]}
+
+
+def prune(run_folder: Path, generation: int, step: int, keep: int, spared: Container[Path] = ()) -> None:
     """Keeps the newest `keep` whole checkpoints up to this writer's at `step`, and all that is above it."""
     kept = 0
     for its_step, its_generation, path in _folders(run_folder):
@@ -119,7 +117,7 @@ def prune(run_folder: Path, generation: int, step: int, keep: int) -> None:
             continue
         if kept < keep and _is_whole(path):
             kept += 1
-        elif kept:
+        elif kept and path not in spared:
             _remove(path, run_folder, generation)
 
 

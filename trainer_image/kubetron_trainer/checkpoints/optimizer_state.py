@@ -6,14 +6,14 @@ Here each rank describes the range that it holds, and saves and loads it where i
 """
 
 from collections.abc import Iterable, Iterator
-from math import prod
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, MegatronOptimizer
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from kubetron_trainer.checkpoints.boxes import boxes
+from kubetron_trainer.checkpoints.ranges import describe
 from kubetron_trainer.models.shards import Weight
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -22,64 +22,61 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 def optimizer_shards(optimizer: ChainedOptimizer, weights: Iterable[Weight]) -> Iterator[ShardedTensor]:
     shards_of = {weight.tensor: weight.shards for weight in weights}
     for part in _parts(optimizer):
-        is_distributed = isinstance(part, DistributedOptimizer)
-        for parameter, main, start in _held(part):
-            state = {"param": main} | {name: part.optimizer.state[main][name] for name in MOMENTS}
-            for name, values in state.items():
-                yield from _describe(
-                    name, values.detach().view(-1), start, shards_of[parameter], is_distributed
+        for parameter, updated, start in _held(part):
+            for name, values in _state(part.optimizer, updated).items():
+                yield from describe(
+                    f"optimizer.state.{name}.",
+                    values._local_tensor if isinstance(values, DTensor) else values,
+                    start,
+                    shards_of[parameter],
+                    is_only_copy=isinstance(part, DistributedOptimizer),
                 )
 
 
 def allocate_state(optimizer: ChainedOptimizer, steps_taken: int) -> None:
-    """Makes the state that Adam would make in its first step, for a checkpoint to be loaded into."""
+    """Makes the state that Adam would make in its first update, which a save or a load may come before."""
     for part in _parts(optimizer):
         adam = part.optimizer
-        part.init_state_fn(adam, part.config)
+        if part.config.use_precision_aware_optimizer:
+            # Megatron's init_state_fn leaves out an argument that Transformer Engine 2.17 requires.
+            for updated in (tensor for tensor in part.get_parameters() if not adam.state[tensor]):
+                adam.initialize_state(updated, store_param_remainders=False)
+        else:
+            part.init_state_fn(adam, part.config)
         for group in adam.param_groups:
             if not isinstance(adam, torch.optim.Adam):  # Transformer Engine's and Apex's count by group
                 group["step"] = steps_taken
                 continue
-            for main in group["params"]:
+            for updated in group["params"]:
                 # A tensor each: Adam adds 1 for every parameter, so a shared one would race ahead.
-                adam.state[main]["step"] = torch.tensor(float(steps_taken))
+                adam.state[updated]["step"] = torch.tensor(float(steps_taken))
 
 
 def _parts(optimizer: ChainedOptimizer) -> list[MegatronOptimizer]:
     return [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
 
 
+def _state(adam: torch.optim.Optimizer, updated: Tensor) -> dict[str, Tensor]:
+    """A precision-aware Adam is given the bf16 weights, and keeps the fp32 ones in its own state.
+
+    Its bf16 moments have no scale, unlike fp16 and FP8 ones, so they too can be read and written in place.
+    """
+    state = adam.state[updated]
+    exact = updated if updated.dtype == torch.float32 else state["master_param"]
+    return {"param": exact} | {name: state[name] for name in MOMENTS}
+
+
 def _held(part: MegatronOptimizer) -> Iterator[tuple[Tensor, Tensor, int]]:
-    """Each parameter, the fp32 values of it that Adam updates on this rank, and where in it they start."""
-    groups = part.optimizer.param_groups
-    if isinstance(part, DistributedOptimizer):
+    """Each parameter, the values of it that Adam updates on this rank, and where in it they start."""
+    if not isinstance(part, DistributedOptimizer):
+        halves = (parameter for group in getattr(part, "float16_groups", []) for parameter in group)
+        parameter_of = {parameter.main_param: parameter for parameter in halves}
+        for main in part.get_parameters():
+            yield parameter_of.get(main, main), main, 0
+    elif part.ddp_config.use_megatron_fsdp:
+        for main in part.get_parameters():
+            yield main.orig_param, main, main.megatron_fsdp_slice.start
+    else:
         for parameter, (group, place) in part.model_param_group_index_map.items():
             start = part._get_model_param_range_map(parameter)["param"].start
-            yield parameter, groups[group]["params"][place], start
-        return
-    halves = (parameter for group in getattr(part, "float16_groups", []) for parameter in group)
-    parameter_of = {parameter.main_param: parameter for parameter in halves}
-    for main in (main for group in groups for main in group["params"]):
-        yield parameter_of.get(main, main), main, 0
-
-
-def _describe(
-    name: str, values: Tensor, start: int, shards: list[ShardedTensor], is_distributed: bool
-) -> Iterator[ShardedTensor]:
-    """`values` are the elements of a flattened parameter from `start` on; `shards` cover all of it."""
-    for shard in shards:
-        shape = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
-        pipeline_copy, tensor_copy, data_copy = shard.replica_id
-        for box in boxes(shape, max(start, 0), min(start + len(values), prod(shape))):
-            yield ShardedTensor(
-                key=f"optimizer.state.{name}.{shard.key}",
-                data=values[box.start - start :][: prod(box.shape)].view(box.shape),
-                dtype=values.dtype,
-                local_shape=box.shape,
-                global_shape=shard.global_shape,
-                global_offset=tuple(map(sum, zip(shard.global_offset, box.corner, strict=True))),
-                axis_fragmentations=None,  # the shards are of uneven sizes
-                replica_id=(pipeline_copy, tensor_copy, 0 if is_distributed else data_copy),
-                allow_shape_mismatch=shard.allow_shape_mismatch,
-            )
-        start -= prod(shape)
+            yield parameter, part.optimizer.param_groups[group]["params"][place], start

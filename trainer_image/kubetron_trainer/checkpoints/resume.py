@@ -7,34 +7,60 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 from torch.distributed.checkpoint.api import CheckpointException
 
+from kubetron.recipe.section import differences
 from kubetron.report import Cause
 from kubetron_trainer import storage
 from kubetron_trainer.assignment import Assignment, Link, TrainingError
 from kubetron_trainer.checkpoints import catalog
 from kubetron_trainer.checkpoints.catalog import Checkpoint
+from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state, optimizer_shards
-from kubetron_trainer.models.shards import weights
+from kubetron_trainer.models.fsdp import ShardedChunk
 
 
 def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
     """Only one rank may call it: another could see the folder at another moment."""
-    with storage.writing(assignment.folder / catalog.FOLDER):
+    folder = assignment.folder / catalog.FOLDER
+    damages: list[catalog.DamagedError] = []
+    with storage.writing(folder):
         catalog.remove_unfinished(assignment.folder, assignment.generation)
         for found in catalog.survey(assignment.folder):
             if isinstance(found, Checkpoint):
+                for damage in damages:
+                    link.warn(f"a damaged checkpoint is passed over: {damage}")
+                _ensure_same_architecture(found, assignment)
                 return found
-            link.warn(f"a damaged checkpoint is passed over: {found}")
+            damages.append(found)
+    if damages:
+        raise TrainingError(
+            Cause.STORAGE_ERROR,
+            f"every checkpoint is damaged, and in the newest {damages[0]}; "
+            f"restore one, or move {folder} away to train from the start",
+        )
     return None
+
+
+def _ensure_same_architecture(checkpoint: Checkpoint, assignment: Assignment) -> None:
+    saved, asked = checkpoint.marker.position.architecture, assignment.recipe.megatron.architecture()
+    for name, before, after in differences(saved, asked):
+        raise TrainingError(
+            Cause.FOLDER_MISMATCH,
+            f"{checkpoint.path} was trained with megatron.transformer.{name} {before}, and not {after}; "
+            "undo the edit, or use another storage.path",
+        )
 
 
 def load(checkpoint: Checkpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer) -> None:
     """Adam's settings are not in a checkpoint, so the recipe's always hold."""
-    _load_in_place([shard for weight in weights(chunks) for shard in weight.shards], checkpoint)
+    held = layout(chunks)
+    _load_in_place(list(model_shards(chunks, held)), checkpoint)
     # Second, because in fp32 Adam's copy is the weights themselves, and is the exact one of the two.
-    allocate_state(optimizer, steps_taken=checkpoint.step)
-    _load_in_place(list(optimizer_shards(optimizer, weights(chunks))), checkpoint)
+    allocate_state(optimizer, steps_taken=checkpoint.step - checkpoint.marker.position.skipped_steps)
+    _load_in_place(list(optimizer_shards(optimizer, held)), checkpoint)
     for chunk in chunks:
-        if chunk.ddp_config.use_distributed_optimizer:
+        if isinstance(chunk, ShardedChunk):
+            chunk.module.install_optimized_model_weights()
+        elif chunk.ddp_config.use_distributed_optimizer:
             chunk.start_param_sync(force_sync=True)
 
 

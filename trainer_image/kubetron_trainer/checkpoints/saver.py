@@ -1,6 +1,7 @@
 """The life of a save: begun on all ranks, written beside training, then committed by rank 0."""
 
 import time
+from pathlib import Path
 
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
@@ -9,10 +10,10 @@ from kubetron.report import Cause
 from kubetron_trainer import generations, storage
 from kubetron_trainer.assignment import Assignment, Link, TrainingError
 from kubetron_trainer.checkpoints import catalog
-from kubetron_trainer.checkpoints.catalog import Position
+from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
+from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.checkpoints.writer import Writer, save_strategy
-from kubetron_trainer.models.shards import weights
 
 
 class Saver:
@@ -41,14 +42,19 @@ class Saver:
         """On this rank."""
         return self._pending is not None and self._pending[1].is_writing
 
+    def would_rank(self, position: Position) -> bool:
+        """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
+        with storage.writing(self._assignment.folder / catalog.FOLDER):
+            score, rivals = position.score(self._settings.monitor), self._best().values()
+        return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
+
     def begin(self, position: Position) -> None:
         self.finish()
         folder, generation = self._assignment.folder, self._assignment.generation
         if self._assignment.rank == 0:
             generations.ensure_newest(folder, generation)
-        held = list(weights(self._chunks))
-        shards = [shard for weight in held for shard in weight.shards]
-        shards += optimizer_shards(self._optimizer, held)
+        held = layout(self._chunks)
+        shards = [*model_shards(self._chunks, held), *optimizer_shards(self._optimizer, held)]
         path = catalog.path_for(folder, position.step, generation)
         self._pending = position, Writer(shards, path, self._strategy)
         self._last_begun = time.monotonic()
@@ -75,4 +81,7 @@ class Saver:
             self._link.tell(checkpoint.as_news())
             print(f"saved {checkpoint.path}", flush=True)
             if self._settings.keep_last != "all":
-                catalog.prune(folder, generation, position.step, self._settings.keep_last)
+                catalog.prune(folder, generation, position.step, self._settings.keep_last, self._best())
+
+    def _best(self) -> dict[Path, float]:
+        return catalog.best(self._assignment.folder, self._settings.monitor, self._settings.keep_best)

@@ -15,9 +15,22 @@ def choose_kernels(recipe: Recipe, warn: Callable[[str], None]) -> tuple[Kernels
     """The kernels, and the recipe as they will run it."""
     if not recipe.has_torch_kernels:  # otherwise the rules have said all this
         if TransformerEngineKernels.is_installed():
-            return TransformerEngineKernels(), recipe
+            kernels = TransformerEngineKernels()
+            return kernels, _without_what_needs_apex(recipe, kernels, warn)
         _fall_back(recipe, warn)
     return TorchKernels(), without_droppable_options(recipe)
+
+
+def _without_what_needs_apex(recipe: Recipe, kernels: Kernels, warn: Callable[[str], None]) -> Recipe:
+    communication = recipe.communication
+    if not communication.defer_embedding_grad or kernels.settings(recipe)["gradient_accumulation_fusion"]:
+        return recipe
+    warn(
+        "the image lacks Apex's fused weight gradient, so communication.deferEmbeddingGrad is dropped; "
+        "results do not change"
+    )
+    undeferred = communication.model_copy(update={"defer_embedding_grad": False})
+    return recipe.model_copy(update={"communication": undeferred})
 
 
 def _fall_back(recipe: Recipe, warn: Callable[[str], None]) -> None:

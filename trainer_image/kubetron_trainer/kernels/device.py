@@ -49,6 +49,7 @@ def stay_on_cpu() -> None:
     for library in GPU_LIBRARIES:
         sys.modules[library] = None  # type: ignore[assignment]  # Python's way to make an import fail
 
-    from kubetron_trainer.kernels import cpu
+    from kubetron_trainer.kernels import cpu, cpu_fsdp
 
     cpu.adapt_torch()
+    cpu_fsdp.adapt_torch()

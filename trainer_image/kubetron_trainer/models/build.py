@@ -8,8 +8,11 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.models.config import naming_refusals
 from kubetron_trainer.models.families import family
+from kubetron_trainer.models.fsdp import ShardedChunk, fsdp_settings
 from kubetron_trainer.models.initialize import initialize
+from kubetron_trainer.models.passthrough import decoded
 from kubetron_trainer.models.shards import weights
 
 
@@ -17,7 +20,7 @@ def build_model(
     recipe: Recipe, config: TransformerConfig, kernels: Kernels, device: torch.device
 ) -> list[DistributedDataParallel]:
     chunks = [chunk.to(device) for chunk in bare_chunks(recipe, config, kernels)]
-    if config.bf16:
+    if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
     initialize(weights(chunks), recipe, config)
     return _data_parallel(chunks, config, ddp_config(recipe))
@@ -34,12 +37,17 @@ def bare_chunks(recipe: Recipe, config: TransformerConfig, kernels: Kernels) -> 
 
 
 def ddp_config(recipe: Recipe) -> DistributedDataParallelConfig:
-    return DistributedDataParallelConfig(
-        use_distributed_optimizer=recipe.optimizer.distributed,
-        grad_reduce_in_fp32=recipe.communication.grad_reduce_in_fp32,
-        overlap_grad_reduce=recipe.communication.overlap_grad_reduce,
-        overlap_param_gather=recipe.communication.overlap_param_gather,
-    )
+    communication = recipe.communication
+    with naming_refusals("data parallelism"):
+        return DistributedDataParallelConfig(
+            use_distributed_optimizer=recipe.optimizer.distributed,
+            grad_reduce_in_fp32=communication.grad_reduce_in_fp32,
+            overlap_grad_reduce=communication.overlap_grad_reduce,
+            overlap_param_gather=communication.overlap_param_gather,
+            align_param_gather=communication.align_param_gather,
+            **(fsdp_settings(recipe) if recipe.parallelism.fsdp else {}),
+            **decoded(recipe.megatron.ddp),
+        )
 
 
 def _data_parallel(
@@ -49,8 +57,10 @@ def _data_parallel(
     side_stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side_stream):
         wrapped = [
+            ShardedChunk(config, settings, chunk)
+            if settings.use_megatron_fsdp
             # Later chunks reduce while earlier ones still compute, so small buckets would gain them nothing.
-            DistributedDataParallel(config, settings, chunk, disable_bucketing=index > 0)
+            else DistributedDataParallel(config, settings, chunk, disable_bucketing=index > 0)
             for index, chunk in enumerate(chunks)
         ]
     torch.cuda.current_stream().wait_stream(side_stream)

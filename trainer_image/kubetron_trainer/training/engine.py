@@ -1,5 +1,6 @@
 """One rank's model and optimizer, and the passes that Megatron's pipeline schedules run through them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,13 +11,18 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
+from kubetron.parallelism.grid import microbatches
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import seeds
+from kubetron_trainer.checkpoints.optimizer_state import allocate_state
 from kubetron_trainer.data.batches import MicroBatch
+from kubetron_trainer.kernels import tensor_overlap
 from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.models.auxiliary import take_auxiliary_losses
 from kubetron_trainer.models.build import build_model
 from kubetron_trainer.models.config import transformer_config
 from kubetron_trainer.models.families import family
+from kubetron_trainer.training.loss_scale import LossScaler
 from kubetron_trainer.training.optimizer import build_optimizer, build_scheduler
 
 
@@ -29,8 +35,13 @@ class Loss(NamedTuple):
 
 class Update(NamedTuple):
     loss: Loss
+    auxiliary_losses: dict[str, float]
     grad_norm: float
     lr: float
+    is_skipped: bool
+    loss_scale: float | None
+    """That the step used, in fp16."""
+    scale_could_fall: bool
 
 
 class Engine:
@@ -38,32 +49,50 @@ class Engine:
         self._recipe = recipe
         self._config = config = transformer_config(recipe, kernels)
         self._seed_dropout(step=0)  # the layers look for Megatron's RNG tracker as they are built
+        if config.tp_comm_overlap:
+            tensor_overlap.allocate_buffers(recipe.training, config)
         self.chunks = build_model(recipe, config, kernels, device)
         self.optimizer = build_optimizer(recipe, self.chunks)
+        allocate_state(self.optimizer, steps_taken=0)
+        self.scaler = LossScaler(self.optimizer) if config.fp16 else None
         self._scheduler = build_scheduler(recipe, self.optimizer)
         config.grad_scale_func = self.optimizer.scale_loss
         config.finalize_model_grads_func = finalize_model_grads
-        if recipe.communication.overlap_grad_reduce:
+        communication, is_sharded = recipe.communication, recipe.parallelism.fsdp
+        if communication.overlap_grad_reduce and not is_sharded:  # FSDP overlaps by itself
             config.no_sync_func = _one_or_list([chunk.no_sync for chunk in self.chunks])
             config.grad_sync_func = _one_or_list([chunk.start_grad_sync for chunk in self.chunks])
-        self._overlaps_gather = recipe.communication.overlap_param_gather
+        if communication.align_param_gather:
+            config.param_sync_func = [chunk.start_param_sync for chunk in self.chunks]
+        self._overlaps_gather = communication.overlap_param_gather and not is_sharded
 
     def train(self, step: int, batch: list[MicroBatch]) -> Update:
-        """Nothing but the weights and Adam's state is carried from one step to the next."""
+        """Nothing but the weights, Adam's state and the scales of fp16 and FP8 is carried from one step to the next."""
         self._seed_dropout(step)
         self._scheduler.step(step - 1 - self._scheduler.num_steps)
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
         losses = self._run_schedule(batch, forward_only=False)
-        _, grad_norm, _ = self.optimizer.step()
-        return Update(_total(losses), float(grad_norm), self._scheduler.get_lr({}))
+        is_applied, grad_norm, _ = self.optimizer.step()
+        update = Update(
+            loss=_total(losses),
+            auxiliary_losses=take_auxiliary_losses(self._recipe, len(batch)),
+            grad_norm=math.inf if grad_norm is None else float(grad_norm),  # None after an overflow
+            lr=self._scheduler.get_lr({}),
+            is_skipped=not is_applied,
+            loss_scale=self.scaler.state.scale if self.scaler else None,
+            scale_could_fall=bool(self.scaler and self.scaler.can_fall),
+        )
+        if self.scaler:
+            self.scaler.update(overflowed=not math.isfinite(update.grad_norm))
+        return update
 
     def evaluate(self, batches: Iterator[list[MicroBatch]]) -> Loss:
         with self._evaluating(), torch.no_grad():
-            return _total(
-                [loss for batch in batches for loss in self._run_schedule(batch, forward_only=True)]
-            )
+            losses = [loss for batch in batches for loss in self._run_schedule(batch, forward_only=True)]
+        take_auxiliary_losses(self._recipe, microbatches(self._recipe))  # or the next step would report them
+        return _total(losses)
 
     def gather_weights(self) -> None:
         """With an overlapped gather, an update reaches the other replicas only in the next forward pass."""

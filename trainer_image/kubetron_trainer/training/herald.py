@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from kubetron.report import Activity, Progress, now
 from kubetron_trainer.assignment import Assignment, Link
-from kubetron_trainer.checkpoints.catalog import Position
+from kubetron_trainer.checkpoints.position import Position
 
 QUIET_SECONDS = 2
 PACE_STEPS = 20
@@ -28,12 +28,16 @@ class Herald:
             self._link.tell(activity)
         self._activity = activity
 
+    def warn(self, message: str) -> None:
+        if self._link:
+            self._link.warn(message)
+
     def stepped(self, position: Position, seconds: float) -> None:
         self._step_seconds.append(seconds)
         if time.monotonic() - self._last_told >= QUIET_SECONDS:
             self.reached(position)
 
-    def reached(self, position: Position) -> None:
+    def reached(self, position: Position, test_loss: float | None = None) -> None:
         if not self._link:
             return
         training, speed, eta = self._training, None, None
@@ -48,6 +52,7 @@ class Herald:
                 steps=training.steps,
                 loss=position.loss,
                 validation_loss=position.validation_loss,
+                test_loss=test_loss,
                 tokens_per_second=speed,
                 eta=eta,
             )

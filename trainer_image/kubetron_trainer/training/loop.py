@@ -1,18 +1,22 @@
 """The training loop. Every branch in it depends only on values that all ranks share."""
 
+import gc
 import math
 import time
+from functools import partial
+from typing import NoReturn
 
 from kubetron.report import Activity, Cause
 from kubetron_trainer import generations
 from kubetron_trainer.assignment import Assignment, Link, TrainingError
-from kubetron_trainer.checkpoints.catalog import Position
+from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.checkpoints.saver import Saver
 from kubetron_trainer.data.batches import Batches
-from kubetron_trainer.data.samples import Splits
+from kubetron_trainer.data.samples import Samples, Splits
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.herald import Herald
 from kubetron_trainer.training.metrics import MetricsLog, StepMetrics
+from kubetron_trainer.training.skips import Skips, finite
 from kubetron_trainer.training.world import Tally, World
 
 
@@ -28,32 +32,42 @@ class Loop:
         position: Position,
     ) -> None:
         self._assignment, self._link, self._world, self._herald = assignment, link, world, herald
-        self._engine, self._position = engine, position
+        self._engine, self._splits, self._position = engine, splits, position
         self._recipe = recipe = assignment.recipe
         self._batches = Batches(splits.train, recipe, world.device)
-        self._validation = Batches(splits.validation, recipe, world.device) if splits.validation else None
         self._saver = Saver(assignment, link, engine.chunks, engine.optimizer)
+        self._skips = Skips(recipe.training, herald.warn, self._fail)
         self._log = MetricsLog(recipe, assignment.folder, position.step + 1) if world.is_rank_0 else None
 
     def run(self) -> bool:
         """Whether it reached the last step."""
+        finished = self._position.step >= self._recipe.training.steps or self._train()
+        if finished and self._splits.test and self._recipe.evaluation.test_batches:
+            self._test(self._splits.test)
+        if self._log:
+            self._log.close()
+        return finished
+
+    def _train(self) -> bool:
         recipe = self._recipe
+        validation = self._splits.validation if recipe.evaluation.every_steps else None
+        if recipe.training.gc_every_steps:
+            gc.disable()  # a rank that collects on its own holds up all the others
         while True:
             metrics, tally = self._step()
             step, is_last = metrics.step, metrics.step == recipe.training.steps
             is_stopping = tally.stop_requests > 0 and not is_last
-            evaluates = recipe.evaluation.every_steps > 0 and (
-                is_last or _falls_on(step, recipe.evaluation.every_steps)
-            )
+            evaluates = validation is not None and (is_last or _falls_on(step, recipe.evaluation.every_steps))
             if is_stopping and evaluates:  # the grace period may be too short for both
                 self._save(wait=True)
-            if evaluates:
-                metrics = metrics.model_copy(update={"validation_loss": self._evaluate()})
-            if evaluates or is_last or _falls_on(step, recipe.logging.every_steps):
+            if validation and evaluates:
+                metrics = metrics.model_copy(update={"validation_loss": self._validate(validation)})
+            if evaluates or is_last or metrics.skipped or _falls_on(step, recipe.logging.every_steps):
                 self._record(metrics)
             if is_last or is_stopping:
                 break
-            if tally.overdue_clocks or _falls_on(step, recipe.checkpoint.every_steps):
+            is_due = tally.overdue_clocks or _falls_on(step, recipe.checkpoint.every_steps)
+            if is_due or (evaluates and self._is_among_the_best()):
                 self._save(wait=not recipe.checkpoint.async_)
             elif not tally.busy_writers:
                 self._saver.finish()
@@ -61,44 +75,64 @@ class Loop:
         self._herald.reached(self._position)
         if not (is_stopping and evaluates):
             self._save(wait=True)
-        if self._log:
-            self._log.close()
         return is_last
 
     def _step(self) -> tuple[StepMetrics, Tally]:
         self._herald.now_doing(Activity.TRAINING)
-        started, step, samples = time.perf_counter(), self._position.step + 1, self._position.samples
-        update = self._engine.train(step, self._batches.starting_at(samples))
-        # Added to the loss, a gradient norm that is not finite on one rank is not finite on any.
+        started, before, step = time.perf_counter(), self._position, self._position.step + 1
+        update = self._engine.train(step, self._batches.starting_at(before.samples))
         tally = self._world.sum(
             Tally(
-                loss=update.loss.total + 0 * update.grad_norm,
+                loss=update.loss.total,
                 tokens=update.loss.tokens,
+                spoiled_gradients=not math.isfinite(update.grad_norm),
                 stop_requests=self._link.stop_requested,
                 overdue_clocks=self._saver.is_overdue,
                 busy_writers=self._saver.is_writing,
             )
         )
-        self._ensure_finite(tally.mean_loss, f"the loss or the gradient norm of step {step}")
+        loss = finite(tally.mean_loss)
+        self._skips.judge_step(step, update, is_finite=loss is not None and not tally.spoiled_gradients)
+        if _falls_on(step, self._recipe.training.gc_every_steps):
+            gc.collect()
         seconds = time.perf_counter() - started
-        samples += self._recipe.training.global_batch_size
-        self._advance(step=step, samples=samples, loss=tally.mean_loss)
-        self._herald.stepped(self._position, seconds)
-        metrics = StepMetrics(
-            step=step, loss=tally.mean_loss, grad_norm=update.grad_norm, lr=update.lr, step_seconds=seconds
+        self._advance(
+            step=step,
+            skipped_steps=before.skipped_steps + update.is_skipped,
+            samples=before.samples + self._recipe.training.global_batch_size,
+            loss_scale=self._engine.scaler.state if self._engine.scaler else None,
+            loss=loss,
         )
-        return metrics, tally
+        self._herald.stepped(self._position, seconds)
+        return StepMetrics.of(step, loss, update, seconds), tally
 
-    def _evaluate(self) -> float:
-        assert self._validation
+    def _validate(self, samples: Samples) -> float | None:
+        loss = self._evaluate(samples, self._recipe.evaluation.batches, "validation")
+        self._advance(validation_loss=loss, validated_step=self._position.step)
+        return loss
+
+    def _test(self, samples: Samples) -> None:
+        """After the last save, so that a fault here costs no training: the next start tests again."""
+        loss = self._evaluate(samples, self._recipe.evaluation.test_batches, "test")
+        if self._log:
+            generations.ensure_newest(self._assignment.folder, self._assignment.generation)
+            self._log.write(self._log.last_of(self._position.step).model_copy(update={"test_loss": loss}))
+        self._herald.reached(self._position, test_loss=loss)
+
+    def _evaluate(self, samples: Samples, count: int, split: str) -> float | None:
         self._herald.now_doing(Activity.EVALUATING)
         size = self._recipe.training.global_batch_size
-        starts = range(0, self._recipe.evaluation.batches * size, size)
-        mine = self._engine.evaluate(map(self._validation.starting_at, starts))
+        batches = Batches(samples, self._recipe, self._world.device)
+        mine = self._engine.evaluate(map(batches.starting_at, range(0, count * size, size)))
         loss = self._world.sum(Tally(mine.total, mine.tokens)).mean_loss
-        self._ensure_finite(loss, f"the validation loss after step {self._position.step}")
-        self._advance(validation_loss=loss)
-        return loss
+        return self._skips.judge_loss(loss, f"the {split} loss after step {self._position.step}")
+
+    def _is_among_the_best(self) -> bool:
+        settings = self._recipe.checkpoint
+        if not settings.keep_best or settings.monitor != "validationLoss":
+            return False
+        self._saver.finish()  # it is one of the rivals
+        return self._world.decide_on_rank_0(partial(self._saver.would_rank, self._position))
 
     def _record(self, metrics: StepMetrics) -> None:
         if self._log:
@@ -113,19 +147,13 @@ class Loop:
         if wait:
             self._saver.finish()
 
-    def _advance(self, **changes: float) -> None:
+    def _advance(self, **changes: object) -> None:
         self._position = self._position.model_copy(update=changes)
 
-    def _ensure_finite(self, value: float, subject: str) -> None:
-        if math.isfinite(value):
-            return
+    def _fail(self, message: str) -> NoReturn:
         self._saver.finish()  # what is being written is an earlier step, and good
         self._world.sum(Tally())  # or another rank's error could end rank 0 before it has committed
-        raise TrainingError(
-            Cause.NON_FINITE_LOSS,
-            f"{subject} is not finite; lower optimizer.lr, raise schedule.warmupSteps, "
-            "or look at the data and the devices",
-        )
+        raise TrainingError(Cause.NON_FINITE_LOSS, message)
 
 
 def _falls_on(step: int, every_steps: int) -> bool:

@@ -2,33 +2,65 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import ConfigDict
 
 from kubetron.recipe.spec import Recipe
 from kubetron.report import Record
 from kubetron_trainer import storage
+from kubetron_trainer.training.engine import Update
+from kubetron_trainer.training.skips import finite
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 FILE = "metrics.jsonl"
 TAIL_BYTES = 4096  # many lines
+CONSOLE = {
+    "loss": "loss {:.4f}",
+    "grad_norm": "grad norm {:.3f}",
+    "lr": "lr {:.2e}",
+    "loss_scale": "loss scale {:g}",
+    "skipped": "skipped",
+    "step_seconds": "{:.2f} s",
+    "validation_loss": "validation loss {:.4f}",
+    "test_loss": "test loss {:.4f}",
+}
 
 
 class StepMetrics(Record):
+    """A value that is not finite is left out. The further keys are the model's auxiliary losses."""
+
+    model_config = ConfigDict(extra="allow")
+
     step: int
-    loss: float
-    grad_norm: float
-    lr: float
-    step_seconds: float
+    loss: float | None = None
+    grad_norm: float | None = None
+    lr: float | None = None
+    loss_scale: float | None = None
+    skipped: Literal[True] | None = None
+    step_seconds: float | None = None
     validation_loss: float | None = None
+    test_loss: float | None = None
+
+    @classmethod
+    def of(cls, step: int, loss: float | None, update: Update, seconds: float) -> Self:
+        return cls(
+            step=step,
+            loss=loss,
+            grad_norm=finite(update.grad_norm),
+            lr=update.lr,
+            loss_scale=update.loss_scale,
+            skipped=update.is_skipped or None,
+            step_seconds=seconds,
+            **{name: finite(value) for name, value in update.auxiliary_losses.items()},
+        )
 
     def describe(self, steps: int) -> str:
-        line = (
-            f"step {self.step:>{len(str(steps))}}/{steps}  loss {self.loss:.4f}  "
-            f"grad norm {self.grad_norm:.3f}  lr {self.lr:.2e}  {self.step_seconds:.2f} s"
-        )
-        return line if self.validation_loss is None else f"{line}  validation loss {self.validation_loss:.4f}"
+        values = ((form, getattr(self, name)) for name, form in CONSOLE.items())
+        words = [form.format(value) for form, value in values if value is not None]
+        return "  ".join([f"step {self.step:>{len(str(steps))}}/{steps}", *words])
 
 
 class MetricsLog:
@@ -53,6 +85,12 @@ class MetricsLog:
                 for name, value in metrics.model_dump(exclude={"step"}, exclude_none=True).items():
                     self._board.add_scalar(name, value, metrics.step)
         print(metrics.describe(self._steps), flush=True)
+
+    def last_of(self, step: int) -> StepMetrics:
+        """The line that stands for a step, whichever generation wrote it."""
+        with storage.writing(self._path), self._path.open("rb") as file:
+            lines = [line for line in file if line.startswith(b'{"step":%d,' % step)]
+        return StepMetrics.model_validate_json(lines[-1]) if lines else StepMetrics(step=step)
 
     def close(self) -> None:
         if self._board:

@@ -1,32 +1,80 @@
 """Megatron's AdamW and its learning-rate schedule, set up from a recipe."""
 
+import math
+from typing import Any
+
+import torch
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from kubetron.recipe.spec import Recipe
-from kubetron_trainer.models.config import DTYPES
+from kubetron_trainer.models.config import DTYPES, naming_refusals
+from kubetron_trainer.models.passthrough import decoded
 
 
 def optimizer_config(recipe: Recipe) -> OptimizerConfig:
     adam = recipe.optimizer
-    return OptimizerConfig(
-        lr=adam.lr,
-        min_lr=adam.lr * recipe.schedule.min_lr_ratio,
-        adam_beta1=adam.beta1,
-        adam_beta2=adam.beta2,
-        adam_eps=adam.epsilon,
-        weight_decay=adam.weight_decay,
-        clip_grad=adam.clip_grad,
-        bf16=recipe.training.precision == "bf16",
-        params_dtype=DTYPES[recipe.training.precision],
-        use_distributed_optimizer=adam.distributed,
-        overlap_param_gather=recipe.communication.overlap_param_gather,
-    )
+    with naming_refusals("optimizer"):
+        return OptimizerConfig(
+            lr=adam.lr,
+            min_lr=adam.lr * recipe.schedule.min_lr_ratio,
+            adam_beta1=adam.beta1,
+            adam_beta2=adam.beta2,
+            adam_eps=adam.epsilon,
+            weight_decay=adam.weight_decay,
+            clip_grad=adam.clip_grad,
+            use_distributed_optimizer=adam.distributed,
+            overlap_param_gather=recipe.communication.overlap_param_gather,
+            **_precision(recipe) | _precision_aware(recipe) | decoded(recipe.megatron.optimizer),
+        )
+
+
+def _precision(recipe: Recipe) -> dict[str, Any]:
+    training, scale = recipe.training, recipe.training.loss_scale
+    dtype = DTYPES[training.precision]
+    return {
+        "params_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "fp8_recipe": training.fp8.scaling if training.precision == "fp8" else None,
+        "initial_loss_scale": scale.initial,
+        "min_loss_scale": scale.minimum,
+        "loss_scale_window": scale.growth_interval,
+        "hysteresis": scale.hysteresis,
+    }
+
+
+def _precision_aware(recipe: Recipe) -> dict[str, Any]:
+    if not recipe.optimizer.precision_aware:
+        return {}
+    return {
+        "use_precision_aware_optimizer": True,
+        "main_grads_dtype": torch.float32 if recipe.communication.grad_reduce_in_fp32 else torch.bfloat16,
+        "exp_avg_dtype": torch.bfloat16,
+        "exp_avg_sq_dtype": torch.bfloat16,
+        # Otherwise it keeps only the 16 bits that a bf16 weight lacks, which no other optimizer could load.
+        "store_param_remainders": False,
+    }
+
+
+class SkippingOptimizer(ChainedOptimizer):  # type: ignore[misc]
+    """Makes no update from gradients that are not finite. Megatron does that only in fp16."""
+
+    def get_grad_norm(self) -> Any:
+        self._grad_norm = super().get_grad_norm()
+        return self._grad_norm
+
+    def step_with_ready_grads(self) -> bool:
+        return math.isfinite(self._grad_norm) and bool(super().step_with_ready_grads())
 
 
 def build_optimizer(recipe: Recipe, chunks: list[DistributedDataParallel]) -> ChainedOptimizer:
-    return get_megatron_optimizer(optimizer_config(recipe), chunks, use_gloo_process_groups=False)
+    built = get_megatron_optimizer(optimizer_config(recipe), chunks, use_gloo_process_groups=False)
+    parts = built.chained_optimizers if isinstance(built, ChainedOptimizer) else [built]  # FSDP's is not
+    # Skipping makes the host wait for the norm before it launches the update. A run that will fail need not.
+    fails_instead = recipe.training.check_nan and recipe.training.precision != "fp16"
+    return ChainedOptimizer(parts) if fails_instead else SkippingOptimizer(parts)
 
 
 def build_scheduler(recipe: Recipe, optimizer: ChainedOptimizer) -> OptimizerParamScheduler:

@@ -1,15 +1,18 @@
 """Takes a rank from nothing to its first step: the checkpoint, the data, the model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from kubetron.parallelism.grid import Grid
+from kubetron.recipe.spec import Recipe
 from kubetron.report import Activity
 from kubetron_trainer.assignment import Assignment, Link
 from kubetron_trainer.checkpoints import resume
-from kubetron_trainer.checkpoints.catalog import Checkpoint, Position
+from kubetron_trainer.checkpoints.catalog import Checkpoint
+from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.data.formats import open_splits
 from kubetron_trainer.kernels.choice import choose_kernels
 from kubetron_trainer.training.engine import Engine
@@ -23,7 +26,8 @@ def run(assignment: Assignment, link: Link, device: torch.device) -> bool:
     checkpoint = world.decide_on_rank_0(partial(resume.pick, assignment, link))
     if checkpoint and world.is_rank_0:
         link.tell(checkpoint.as_news())
-    if checkpoint and checkpoint.step >= assignment.recipe.training.steps:
+    recipe = assignment.recipe
+    if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
         herald.reached(checkpoint.marker.position)
         finished = True
     else:
@@ -35,9 +39,7 @@ def run(assignment: Assignment, link: Link, device: torch.device) -> bool:
 def _prepare(
     assignment: Assignment, link: Link, world: World, herald: Herald, checkpoint: Checkpoint | None
 ) -> Loop:
-    recipe = assignment.recipe
-    warn = link.warn if world.is_rank_0 else lambda message: None
-    kernels, recipe = choose_kernels(recipe, warn)
+    kernels, recipe = choose_kernels(assignment.recipe, herald.warn)
     assignment = replace(assignment, recipe=recipe)
 
     herald.now_doing(Activity.PREPARING_DATA)
@@ -50,15 +52,29 @@ def _prepare(
             f"training {origin}: {Grid.of(recipe)} on {world.device.type}, {kernels.name} kernels", flush=True
         )
     engine = Engine(recipe, kernels, world.device)
-    position = Position(data_order=splits.order)
+    position = Position(data_order=splits.order, architecture=recipe.megatron.architecture())
     if checkpoint:
         resume.load(checkpoint, engine.chunks, engine.optimizer)
-        if checkpoint.marker.position.data_order != splits.order:
-            warn(
-                f"the data, training.seed or training.sequenceLength changed after step {checkpoint.step}; "
-                f"training goes on at sample {checkpoint.marker.position.samples} of the new order, "
-                "so some text may be repeated or passed over"
-            )
-        position = checkpoint.marker.position.model_copy(update={"data_order": splits.order})
+        saved = checkpoint.marker.position
+        if engine.scaler and saved.loss_scale:
+            engine.scaler.resume(saved.loss_scale)
+        for message in _inexactness(recipe, saved, splits.order):
+            herald.warn(message)
+        position = saved.model_copy(update={"data_order": splits.order})
     herald.reached(position)
     return Loop(assignment, link, world, herald, engine, splits, position)
+
+
+def _inexactness(recipe: Recipe, saved: Position, data_order: str) -> Iterator[str]:
+    """How a resumed run will differ from an unbroken one."""
+    if saved.data_order != data_order:
+        yield (
+            f"the data, training.seed or training.sequenceLength changed after step {saved.step}; "
+            f"training goes on at sample {saved.samples} of the new order, "
+            "so some text may be repeated or passed over"
+        )
+    if recipe.training.precision == "fp8" and recipe.training.fp8.scaling == "delayed":
+        yield (
+            f"FP8's delayed scales are not in a checkpoint, and start afresh after step {saved.step}; "
+            "training.fp8.scaling tensorwise and blockwise keep no state"
+        )

@@ -25,6 +25,7 @@ class Tally:
 
     loss: float = 0
     tokens: float = 0
+    spoiled_gradients: float = 0
     stop_requests: float = 0
     overdue_clocks: float = 0
     busy_writers: float = 0

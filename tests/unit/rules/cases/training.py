@@ -1,4 +1,4 @@
-from tests.support.recipes import tiny
+from tests.support.recipes import on, tiny
 
 
 def in_fp8(device="gpu", **training):
@@ -40,4 +40,25 @@ CASES = [
     (tiny(communication={"deferEmbeddingGrad": True}), "spec.communication.deferEmbeddingGrad: it needs"),
     (tiny(parallelism={"fsdp": True}, optimizer={"distributed": False}), "spec.parallelism.fsdp: it needs"),
     (tiny(checkpoint={"keepBest": 1}), "spec.checkpoint.keepBest: it needs evaluation.everySteps"),
+    (on(2, fsdp=True, pipeline=2), "spec.parallelism.fsdp: Megatron cannot combine it with parallelism.pipe"),
+    (
+        on(2, training={"precision": "fp16"}, fsdp=True),
+        "spec.parallelism.fsdp: Megatron cannot combine it with fp16",
+    ),
+    (
+        on(2, {"mtp": {"layers": 1}}, pipeline=2) | {"communication": {"deferEmbeddingGrad": True}},
+        "spec.communication.deferEmbeddingGrad: Megatron cannot combine it with model.mtp",
+    ),
+    (
+        on(1, {"mtp": {"layers": 1}}, {"recompute": {"granularity": "full", "layers": 2}}),
+        "spec.training.recompute.layers: with model.mtp",
+    ),
+    (
+        tiny(communication={"overlapGradReduce": True, "overlapParamGather": True, "alignParamGather": True}),
+        "spec.communication.alignParamGather: it needs parallelism.virtualPipeline",
+    ),
+    (
+        tiny(resources={"device": "gpu", "devicesPerNode": 2}, parallelism={"context": 2}),
+        "spec.training.precision: Transformer Engine has no context-parallel attention in fp32",
+    ),
 ]

@@ -1,0 +1,63 @@
+"""Megatron FSDP gives the numbers of one rank, and shares its checkpoints with every other layout."""
+
+import pytest
+
+from kubetron.report import Progress
+from tests.training.harness import EXPERTS, difference, run
+
+TOLERANCE = 1e-4
+EVALUATED = {"evaluation": {"everySteps": 2, "batches": 2}}
+BF16 = {"training": {"precision": "bf16"}}
+TIED = {"model": {"tiedEmbeddings": True}}
+RECOMPUTED = {"training": {"recompute": {"granularity": "full"}}}
+DEEPSEEK = {
+    "model": {
+        "kvHeads": 4,
+        "mla": {"qRank": 16, "kvRank": 16, "ropeHeadDim": 4},
+        "mtp": {"layers": 1},
+        "moe": {"denseLayers": 1},
+    }
+}
+
+
+def sharded(**sizes):
+    return {"parallelism": {"fsdp": True} | sizes}
+
+
+LAYOUTS = {
+    "fsdp2": (2, [], [sharded()]),
+    "fsdp-cp2-tied-recomputed": (2, [TIED], [sharded(context=2), RECOMPUTED]),
+    "fsdp2-tp2-sp": (4, [], [sharded(tensor=2, sequence=True)]),
+    "fsdp-deepseek-tp2-ep2": (4, [EXPERTS, DEEPSEEK], [sharded(tensor=2, expert=2, expertTensor=1)]),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_sharded_layout_matches_the_single_rank(name, baseline, tmp_path):
+    ranks, model, layout = LAYOUTS[name]
+    gap = difference(run(tmp_path, EVALUATED, *model, *layout, ranks=ranks), baseline(EVALUATED, *model))
+    print(f"gap of {name}: {gap:.1e}")
+    assert gap < TOLERANCE
+
+
+def test_a_run_resumes_with_fsdp_switched_on_or_off(baseline, tmp_path):
+    journey = [(2, sharded(expert=2)), (1, {}), (4, sharded(tensor=2)), (2, sharded()), (1, {})]
+    for steps, (ranks, layout) in enumerate(journey, start=1):
+        resumed = run(tmp_path, EXPERTS, layout, {"training": {"steps": steps}}, ranks=ranks)
+        assert resumed.told(Progress)[0].step == steps - 1
+    assert difference(resumed, baseline(EXPERTS, {"training": {"steps": len(journey)}})) < TOLERANCE
+
+
+def test_a_sharded_run_in_bf16_resumes_exactly(tmp_path):
+    changes = [BF16, EVALUATED, TIED, sharded()]
+    run(tmp_path / "resumed", *changes, ranks=2, stop={0: 1})
+    resumed = run(tmp_path / "resumed", *changes, ranks=2)
+    assert resumed.metrics == run(tmp_path / "unbroken", *changes, ranks=2).metrics
+
+
+def test_bf16_gradients_of_norms_are_still_summed_over_tensor_ranks(tmp_path):
+    changes = [BF16, {"communication": {"gradReduceInFp32": False}, "training": {"steps": 1}}]
+    layout = {"parallelism": {"tensor": 2, "sequence": True}}
+    whole = run(tmp_path / "whole", *changes, layout, ranks=2)
+    cut = run(tmp_path / "cut", *changes, layout, sharded(), ranks=2)
+    assert cut.column("gradNorm") == pytest.approx(whole.column("gradNorm"), rel=1e-3)

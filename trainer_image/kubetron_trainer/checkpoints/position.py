@@ -1,0 +1,34 @@
+"""What a checkpoint's marker says of the run. It imports no torch."""
+
+from kubetron.recipe.section import Json
+from kubetron.report import Record
+
+
+class LossScale(Record):
+    scale: float
+    good_steps: int
+    """Since the last overflow or doubling."""
+    overflows_left: int
+    """Until the scale halves."""
+
+
+class Position(Record):
+    """How far a run has come. With the weights and Adam's moments, it is all that a resume needs."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    """Those that made no update, and that Adam has not counted."""
+    samples: int = 0
+    data_order: str = ""
+    architecture: Json = {}  # noqa: RUF012  # pydantic copies it
+    """What `megatron.transformer` adds to `model`."""
+    loss_scale: LossScale | None = None
+    loss: float | None = None
+    validation_loss: float | None = None
+    validated_step: int | None = None
+
+    def score(self, monitor: str) -> float | None:
+        """What ranks a checkpoint among the best: only a value that was measured at its own step."""
+        if monitor == "trainLoss":
+            return self.loss
+        return self.validation_loss if self.validated_step == self.step else None
