@@ -1,8 +1,9 @@
-"""What can be known of a GPU recipe without a GPU: its configuration, and its model on the meta device."""
+"""What can be known of a GPU recipe without a GPU: the configuration that reaches Megatron."""
 
 import pytest
 
-from tests.training.harness import in_worker, recipe_of
+from tests.training.harness import RankError, in_worker, recipe_of
+from tests.training.miniatures import moe
 
 
 def preset(name, *changes):
@@ -22,9 +23,11 @@ def configure(recipe, has_transformer_engine):
         transformer_engine.HAVE_TE = True
         rope_utils.fused_apply_rotary_pos_emb = object()
     warnings = []
-    config = transformer_config(recipe, choose_kernels(recipe, warnings.append))
+    kernels, recipe = choose_kernels(recipe, warnings.append)
+    config = transformer_config(recipe, kernels)
     fields = vars(optimizer_config(recipe)) | vars(ddp_config(recipe)) | vars(config)
-    return {name: value for name, value in fields.items() if isinstance(value, int | float | str)}, warnings
+    plain = int | float | str | list
+    return {name: value for name, value in fields.items() if isinstance(value, plain)}, warnings
 
 
 def test_405b_reaches_megatron_with_transformer_engine_and_its_fusions():
@@ -68,56 +71,41 @@ def test_a_gpu_run_on_torch_kernels_is_warned_unless_it_asked_for_them(kernels, 
     assert ["no Transformer Engine" in warning for warning in warnings] == [True] * warns
 
 
-def count_parameters(recipe):
-    """The elements of each tensor of a checkpoint, and the layers of each chunk, over all pipeline ranks."""
-    import torch
-    from megatron.core import parallel_state, tensor_parallel
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+def configure_with_expert_kernels(recipe, has_deepep):
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.core.transformer.moe import moe_utils
 
-    from kubetron.parallelism.grid import Grid
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
-    from kubetron_trainer.models.build import bare_chunks
-    from kubetron_trainer.models.config import transformer_config
-    from kubetron_trainer.models.shards import weights
-    from kubetron_trainer.training.world import make_groups
+    from kubetron_trainer.kernels import transformer_engine
 
-    grid, kernels, sizes, layers = Grid.of(recipe), TorchKernels(), {}, []
-    torch.cuda.current_device = lambda: torch.device("meta")
-    for rank in range(0, grid.world, grid.world // grid.pipeline):
-        torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=grid.world)
-        make_groups(grid)
-        tensor_parallel.model_parallel_cuda_manual_seed(0)
-        with torch.device("meta"):
-            chunks = bare_chunks(recipe, transformer_config(recipe, kernels), kernels)
-        layers += [len(chunk.decoder.layers) for chunk in chunks]
-        for shard in (shard for weight in weights(chunks) for shard in weight.shards):
-            rows = recipe.model.vocab_size if shard.allow_shape_mismatch else shard.global_shape[0]
-            sizes[shard.key] = rows * torch.Size(shard.global_shape[1:]).numel()
-        parallel_state.destroy_model_parallel()
-        torch.distributed.destroy_process_group()
-    return sizes, layers
+    for name in dir(moe_utils):
+        if name.startswith("fused_"):
+            setattr(moe_utils, name, object())
+    OptimizerConfig.__post_init__ = lambda self: None  # it would import Transformer Engine's Adam
+    transformer_engine.find_spec = {"deep_ep": has_deepep}.get
+    return configure(recipe, True)
 
 
-@pytest.mark.parametrize(
-    ("name", "published"), [("llama3_8b", 8_030_261_248), ("llama31_405b", 405_853_388_800)]
-)
-def test_a_preset_builds_at_full_size_under_transformer_engines_checkpoint_keys(name, published):
-    recipe = preset(name)
-    sizes, layers = in_worker(count_parameters, recipe)
-    assert sum(sizes.values()) == published
-    assert sum(layers) == recipe.model.layers
-    assert max(layers) - min(layers) <= 1
-    assert {key.removeprefix("decoder.layers.") for key in sizes} == {
-        "embedding.word_embeddings.weight",
-        "self_attention.linear_qkv.layer_norm_weight",
-        "self_attention.linear_qkv.weight",
-        "self_attention.linear_proj.weight",
-        "mlp.linear_fc1.layer_norm_weight",
-        "mlp.linear_fc1.weight",
-        "mlp.linear_fc2.weight",
-        "decoder.final_layernorm.weight",
-        "output_layer.weight",
+def test_deepseek_v3s_speed_options_reach_megatron():
+    modules = {"training": {"recompute": {"modules": ["moe_act", "mla_up_proj"]}}}
+    recipe = preset("deepseek_v3", moe(dispatcher="flex"), modules)
+    fields, warnings = in_worker(configure_with_expert_kernels, recipe, True)
+    expected = {
+        "moe_grouped_gemm": True,
+        "moe_permute_fusion": True,
+        "moe_shared_expert_overlap": True,
+        "moe_token_dispatcher_type": "flex",
+        "recompute_modules": ["moe_act", "mla_up_proj"],
+        "apply_rope_fusion": False,
+        "expert_model_parallel_size": 64,
+        "expert_tensor_parallel_size": 1,
     }
+    assert {name: fields[name] for name in expected} == expected
+    assert warnings == []
+
+
+def test_the_flex_dispatcher_is_refused_in_an_image_without_deepep():
+    with pytest.raises(RankError, match="the image has no DeepEP"):
+        in_worker(configure_with_expert_kernels, preset("qwen3_30b_a3b", moe(dispatcher="flex")), False)
 
 
 def last_mock_batch(recipe):

@@ -1,10 +1,12 @@
-"""The single-rank run against code that shares nothing with it: transformers' Llama and torch's AdamW."""
+"""The single-rank run against code that shares nothing with it: transformers' models and torch's AdamW."""
 
 import math
 
 import pytest
 
 from tests.training.harness import run
+from tests.training.miniatures import DEEPSEEK, MIXTRAL, QWEN, moe
+from tests.training.twins import twin
 
 LLAMA_31 = {
     "model": {"rope": {"base": 500_000, "scaling": {"type": "llama3", "factor": 8}}, "normEpsilon": 1e-3},
@@ -15,7 +17,7 @@ LLAMA_31 = {
 TIED_UNCLIPPED = {"model": {"tiedEmbeddings": True}, "optimizer": {"clipGrad": 0}}
 
 
-def initial_weights(assignment):
+def initial_model(assignment):
     import torch
 
     from kubetron_trainer.kernels.plain_torch import TorchKernels
@@ -24,58 +26,50 @@ def initial_weights(assignment):
 
     device = World(assignment, torch.device("cpu")).device
     (chunk,) = Engine(assignment.recipe, TorchKernels(), device).chunks
-    return {name: parameter.detach() for name, parameter in chunk.module.named_parameters()}
+    return chunk.module
 
 
-def as_llama(ours, model):
-    embedding = ours["embedding.word_embeddings.weight"]
-    theirs = {
-        "model.embed_tokens": embedding[: model.vocab_size],
-        "model.norm": ours["decoder.final_layernorm.weight"],
-        "lm_head": ours.get("output_layer.weight", embedding)[: model.vocab_size],
+def initial_weights(assignment):
+    return {
+        name: value for name, value in initial_model(assignment).state_dict().items() if value is not None
     }
-    for index in range(model.layers):
-        prefix = f"decoder.layers.{index}."
-        layer = {name.removeprefix(prefix).removesuffix(".weight"): value for name, value in ours.items()}
-        groups = layer["self_attention.linear_qkv"].view(model.kv_heads, -1, model.hidden_size)
-        query, key, value = groups.split([groups.size(1) - 2 * model.head_dim, *[model.head_dim] * 2], 1)
-        gate, up = layer["mlp.linear_fc1"].chunk(2)
-        parts = {
-            "input_layernorm": layer["input_layernorm"],
-            "self_attn.q_proj": query.flatten(0, 1),
-            "self_attn.k_proj": key.flatten(0, 1),
-            "self_attn.v_proj": value.flatten(0, 1),
-            "self_attn.o_proj": layer["self_attention.linear_proj"],
-            "post_attention_layernorm": layer["pre_mlp_layernorm"],
-            "mlp.gate_proj": gate,
-            "mlp.up_proj": up,
-            "mlp.down_proj": layer["mlp.linear_fc2"],
-        }
-        theirs |= {f"model.layers.{index}.{name}": value for name, value in parts.items()}
-    return {f"{name}.weight": value for name, value in theirs.items()}
 
 
-def build_llama(model):
-    from transformers import LlamaConfig, LlamaForCausalLM
+def logit_gap(assignment, link):
+    import torch
 
-    rope = {"rope_type": "default", "rope_theta": model.rope.base}
-    if model.rope.scaling.type == "llama3":
-        rope |= {"rope_type": "llama3", "factor": model.rope.scaling.factor}
-        rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-    config = LlamaConfig(
-        vocab_size=model.vocab_size,
-        hidden_size=model.hidden_size,
-        intermediate_size=model.ffn_hidden_size,
-        num_hidden_layers=model.layers,
-        num_attention_heads=model.attention_heads,
-        num_key_value_heads=model.kv_heads,
-        rms_norm_eps=model.norm_epsilon,
-        tie_word_embeddings=model.tied_embeddings,
-        max_position_embeddings=131_072,
-        rope_parameters=rope,
-        attn_implementation="eager",
-    )
-    return LlamaForCausalLM(config)
+    ours, model = initial_model(assignment).eval(), assignment.recipe.model
+    torch.manual_seed(0)
+    tokens = torch.randint(model.vocab_size, (2, 96))
+    with torch.no_grad():
+        for value in ours.state_dict().values():
+            if value is not None and value.ndim == 1:  # norms and the expert bias all start alike
+                value += torch.randn_like(value) / 5
+        theirs = twin(model, ours.state_dict())
+        return (ours(tokens, None, None)[..., : model.vocab_size] - theirs(tokens).logits).abs().max().item()
+
+
+UNPREDICTING = {"model": {"mtp": {"layers": 0}}}
+TWINS = {
+    "llama": [LLAMA_31],
+    "qwen3": [QWEN],
+    "qwen3-moe": [QWEN, moe(experts=8, topK=3, ffnHiddenSize=12)],
+    "qwen3-moe-softmax-first": [QWEN, moe(experts=8, topK=3, preSoftmax=True)],
+    "mixtral": [MIXTRAL],
+    "deepseek-v3": [DEEPSEEK, UNPREDICTING],
+    "deepseek-whole-queries-no-yarn": [
+        DEEPSEEK,
+        UNPREDICTING,
+        {"model": {"mla": {"qRank": 0}, "rope": {"scaling": {"type": "none"}}}},
+    ],
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_a_model_gives_the_logits_of_transformers(name, tmp_path):
+    (gap,) = run(tmp_path, *TWINS[name], work=logit_gap).results
+    print(f"gap to the logits of {name}: {gap:.1e}")
+    assert gap < 2e-5
 
 
 def cosine_share(done, schedule):
@@ -91,8 +85,7 @@ def train_reference(assignment, link):
     from kubetron_trainer.data.mock import mock_splits
 
     recipe, settings = assignment.recipe, assignment.recipe.optimizer
-    llama = build_llama(recipe.model)
-    llama.load_state_dict(as_llama(initial_weights(assignment), recipe.model))
+    llama = twin(recipe.model, initial_weights(assignment))
     groups = [
         {"params": [weight for weight in llama.parameters() if weight.ndim == axes], "weight_decay": decay}
         for axes, decay in ((1, 0), (2, settings.weight_decay))

@@ -51,8 +51,12 @@ class _Share:
         table = self.vocab_size * model.hidden_size // self.tensor
         has_table = "E" in parts or "m" in parts  # prediction layers keep a copy of the embedding
         count += table * has_table + self._bert_embeddings() * ("E" in parts)
+        # Prediction layers read the decoder's output, so its last norm then stays with its last layer.
+        has_last_layer = first_layer < first_layer + parts.count("t") == model.layers
+        if has_last_layer if model.mtp.layers else "L" in parts:
+            count += self._head()
         if "L" in parts:
-            count += self._head() + table * (not (model.tied_embeddings and has_table))
+            count += table * (not (model.tied_embeddings and has_table))
         return count
 
     def _layer(self, index: int) -> int:

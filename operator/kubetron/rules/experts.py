@@ -88,14 +88,34 @@ def routing_options_agree(recipe: Recipe) -> Problems:
         yield Problem(
             "model.moe.expertBias", "it needs sigmoid scores", "set it to false, or score to sigmoid"
         )
-    if moe.pad_to_capacity and not moe.capacity_factor:
-        yield Problem(
-            "model.moe.padToCapacity", "there is no capacity", "set it to false, or set capacityFactor"
-        )
-    if moe.pad_to_capacity and moe.dispatcher == "flex":
-        yield Problem(
-            "model.moe.padToCapacity", "DeepEP cannot pad", "set it to false, or dispatcher to alltoall"
-        )
     if moe.shared_expert_overlap and (moe.dispatcher == "allgather" or not moe.shared_ffn_hidden_size):
         message = "it needs shared experts, and the alltoall or flex dispatcher"
         yield Problem("model.moe.sharedExpertOverlap", message, "set it to false")
+    ranks = recipe.parallelism.expert * recipe.parallelism.expert_tensor
+    if moe.dispatcher == "flex" and ranks == 1 and not recipe.has_torch_kernels:
+        message = "DeepEP sends tokens between ranks, and each rank holds all the experts"
+        yield Problem("model.moe.dispatcher", message, "use alltoall, or raise parallelism.expert")
+
+
+@rule
+def experts_can_be_padded(recipe: Recipe) -> Problems:
+    moe = recipe.model.moe
+    if not (moe.experts and moe.pad_to_capacity):
+        return
+    obstacles = [
+        (not moe.capacity_factor, "there is no capacity", "set capacityFactor"),
+        (
+            moe.capacity_factor * moe.top_k > moe.experts,
+            "the capacity is more than all the tokens",
+            f"capacityFactor to at most experts / topK = {moe.experts} / {moe.top_k}",
+        ),
+        (moe.dispatcher == "flex", "DeepEP cannot pad", "dispatcher to alltoall"),
+        (
+            moe.expert_bias,
+            "padded experts look equally busy, so their bias would never move",
+            "expertBias to false",
+        ),
+    ]
+    for applies, message, other_fix in obstacles:
+        if applies:
+            yield Problem("model.moe.padToCapacity", message, f"set it to false, or {other_fix}")

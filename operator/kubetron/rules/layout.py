@@ -101,6 +101,27 @@ def sequence_parallelism_has_tensor_ranks(recipe: Recipe) -> Problems:
 
 
 @rule
+def latent_attention_suits_the_layout(recipe: Recipe) -> Problems:
+    model, sizes, scaling = recipe.model, recipe.parallelism, recipe.model.rope.scaling
+    if not model.mla.kv_rank:
+        return
+    if sizes.tensor > 1 and not sizes.sequence and not model.moe.experts:  # experts have a rule of their own
+        message = (
+            f"without it, latent attention's gradients are wrong on {sizes.tensor} tensor-parallel ranks"
+        )
+        yield Problem("parallelism.sequence", message, "set it to true")
+    # Megatron prepares the positions of that context as it builds the layer, and splits them like a sequence.
+    if scaling.type == "yarn" and sizes.context > 1 and scaling.original_context % (2 * sizes.context):
+        fitting = [1, *(size // 2 for size in divisors(scaling.original_context) if size % 2 == 0)]
+        yield Problem(
+            "parallelism.context",
+            f"YaRN's original context of {scaling.original_context} is not a multiple of"
+            f" 2 x context = 2 x {sizes.context} = {2 * sizes.context}",
+            f"use {nearest(sorted(set(fitting)), sizes.context)}",
+        )
+
+
+@rule
 def sequence_divides_over_its_ranks(recipe: Recipe) -> Problems:
     sizes, length = recipe.parallelism, recipe.training.sequence_length
     needs = {}

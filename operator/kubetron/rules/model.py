@@ -96,6 +96,9 @@ def bert_is_a_plain_encoder(recipe: Recipe) -> Problems:
     for field, is_set in foreign.items():
         if is_set:
             yield Problem(field, "the bert family does not offer this", "remove it")
+    if model.bert.style == "huggingface" and "layernorm" in (recipe.training.recompute.modules or ()):
+        message = "layernorm cannot be recomputed: this style's norms come after their blocks"
+        yield Problem("training.recompute.modules", message, "remove it")
     if length > model.bert.max_positions:
         yield Problem(
             "training.sequenceLength",

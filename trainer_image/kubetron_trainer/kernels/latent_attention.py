@@ -11,7 +11,7 @@ from torch import Tensor
 class LatentAttention(MLASelfAttention):  # type: ignore[misc]
     def _resolve_qk_norm_config(self, submodules: MLASelfAttentionSubmodules) -> dict[str, Any]:
         """Builds what the spec says. Megatron would add a norm to queries that are not compressed."""
-        return vars(submodules)
+        return dict(vars(submodules))
 
     def _qkv_down_projection(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         """Splits the result by token, as Transformer Engine's is.

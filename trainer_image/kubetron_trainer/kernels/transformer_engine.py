@@ -34,9 +34,9 @@ class TransformerEngineKernels:
             "transformer_impl": "transformer_engine",
             "apply_rope_fusion": not recipe.model.mla.kv_rank,  # latent attention's is experimental
             "bias_dropout_fusion": True,
-            "bias_activation_fusion": recipe.model.activation == "swiglu",  # the fused GELU needs a bias
+            "bias_activation_fusion": recipe.model.activation == "swiglu",  # the fused GELU approximates
             # Megatron's own fusion, since Transformer Engine's is unstable. It rounds gradients to bf16.
-            "cross_entropy_loss_fusion": recipe.training.precision == "bf16",
+            "cross_entropy_loss_fusion": recipe.training.precision in ("bf16", "fp8"),
             "cross_entropy_fusion_impl": "native",
             # The output layer is Megatron's own, and takes this kernel from Apex.
             "gradient_accumulation_fusion": find_spec("fused_weight_gradient_mlp_cuda") is not None,

@@ -29,7 +29,7 @@ def loss_with_predictions(
     `states` are the decoder's and then each prediction layer's, joined along the sequence.
     """
     depth = config.mtp_num_layers
-    # As one batch, since a deferred gradient counts on the output layer running once a micro-batch.
+    # As one batch, so that the output layer and its collectives run once.
     losses = loss_of(torch.cat(states.chunk(1 + depth), dim=1), torch.cat([labels, _ahead(labels, depth)]))
     main, further = losses[: len(labels)], losses[len(labels) :]
     mask = _ahead(mask, depth)

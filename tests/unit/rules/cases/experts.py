@@ -35,5 +35,14 @@ CASES = [
     (sparse(expertBias=True), "spec.model.moe.expertBias: it needs sigmoid"),
     (sparse(padToCapacity=True), "spec.model.moe.padToCapacity: there is no capacity"),
     (sparse(padToCapacity=True, capacityFactor=1, dispatcher="flex"), "spec.model.moe.padToCapacity: DeepEP"),
+    (sparse(padToCapacity=True, capacityFactor=5), "spec.model.moe.padToCapacity: the capacity is more"),
+    (
+        sparse(padToCapacity=True, capacityFactor=1, score="sigmoid", expertBias=True),
+        "spec.model.moe.padToCapacity: padded experts look equally busy",
+    ),
+    (
+        {"preset": "mixtral_8x7b", "model": {"moe": {"dispatcher": "flex"}}, "parallelism": {"expert": 1}},
+        "spec.model.moe.dispatcher: DeepEP sends tokens between ranks",
+    ),
     (sparse(sharedExpertOverlap=True), "spec.model.moe.sharedExpertOverlap: "),
 ]

@@ -1,6 +1,7 @@
 from tests.support.recipes import on
 
 LAYOUT = "spec.parallelism.pipelineLayout"
+RECOMPUTED_NORMS = {"granularity": "selective", "modules": ["layernorm"]}
 CASES = [
     (
         {"preset": "llama31_405b", "resources": {"nodes": 40}},
@@ -72,7 +73,25 @@ CASES = [
     (on(1, expertTensor=2), "spec.parallelism.expertTensor: 1 x 1 = 1 devices is not a multiple"),
     (on(1, {"moe": {"topK": 4}}), "spec.model.moe: its options would have no effect"),
     (on(1, {"mla": {"kvRank": 8}, "kvHeads": 2}), "spec.model.kvHeads: latent attention"),
+    (
+        on(2, {"mla": {"kvRank": 8}}, tensor=2, sequence=False),
+        "spec.parallelism.sequence: without it, latent",
+    ),
+    (
+        on(
+            3,
+            {"mla": {"kvRank": 8}, "rope": {"scaling": {"type": "yarn"}}},
+            {"sequenceLength": 12},
+            context=3,
+        ),
+        "spec.parallelism.context: YaRN's original context of 4096 is not a multiple of 2 x context = 2 x 3"
+        " = 6; use 2 or 4",
+    ),
     (on(1, {"rope": {"scaling": {"type": "yarn"}}}), "spec.model.rope.scaling.type: ordinary attention"),
     (on(2, {"family": "bert"}, context=2), "spec.parallelism.context: the bert family"),
+    (
+        on(1, {"family": "bert", "bert": {"style": "huggingface"}}, {"recompute": RECOMPUTED_NORMS}),
+        "spec.training.recompute.modules: layernorm cannot be recomputed: this style",
+    ),
     (on(1, {"family": "bert", "bert": {"maxPositions": 8}}), "spec.training.sequenceLength: 16 is more"),
 ]

@@ -1,0 +1,41 @@
+"""Megatron's own model for any rank of any recipe, on the meta device. Call these inside a worker."""
+
+from contextlib import contextmanager
+
+
+@contextmanager
+def as_rank(recipe, rank):
+    import torch
+    from megatron.core import parallel_state, tensor_parallel
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    from kubetron.parallelism.grid import Grid
+    from kubetron_trainer.training.world import make_groups
+
+    grid = Grid.of(recipe)
+    torch.cuda.current_device = lambda: torch.device("meta")
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=grid.world)
+    try:
+        make_groups(grid)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        yield
+    finally:
+        parallel_state.destroy_model_parallel()
+        torch.distributed.destroy_process_group()
+
+
+def meta_chunks(recipe):
+    import torch
+
+    from kubetron.recipe.transformer_engine import without_droppable_options
+    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.models.build import bare_chunks
+    from kubetron_trainer.models.config import transformer_config
+
+    recipe, kernels = without_droppable_options(recipe), TorchKernels()
+    with torch.device("meta"):
+        return bare_chunks(recipe, transformer_config(recipe, kernels), kernels)
+
+
+def elements(chunks):
+    return sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters())
