@@ -10,11 +10,13 @@ INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
 def spec(launch: Launch) -> Json:
     """It only keeps N pods alive and replaces a lost one alone; the launchers decide when to give up."""
     nodes = launch.recipe.resources.nodes
+    template = pod_template(launch, INDEX_LABEL)
+    template["spec"]["restartPolicy"] = "Never"
     return {
         "completionMode": "Indexed",
         "completions": nodes,
         "parallelism": nodes,
         "backoffLimitPerIndex": INT32_MAX,  # per index, or each lost pod would double the wait for the next
         "podReplacementPolicy": "Failed",  # never two pods with one index
-        "template": pod_template(launch, index_label=INDEX_LABEL, restart_policy="Never"),
+        "template": template,
     }

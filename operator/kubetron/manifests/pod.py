@@ -16,11 +16,10 @@ USER_ID = 65532
 GRACE_SECONDS = 600  # a pod leaves as soon as it has saved, which for a large model takes minutes
 
 
-def pod_template(launch: Launch, *, index_label: str, restart_policy: str) -> Json:
+def pod_template(launch: Launch, index_label: str) -> Json:
     """`index_label` is where the workload's controller writes the pod's index, which is its node rank."""
     volumes, mounts = _volumes(launch)
     spec = {
-        "restartPolicy": restart_policy,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": GRACE_SECONDS,

@@ -10,7 +10,7 @@ CONTAINER = "pytorch"  # Kubeflow insists
 
 def spec(launch: Launch) -> Json:
     """Workers only: a Master would shift every rank. Under `Never`, a lost pod would fail the job."""
-    template = pod_template(launch, index_label=INDEX_LABEL, restart_policy="OnFailure")
+    template = pod_template(launch, INDEX_LABEL)
     template["spec"]["containers"][0]["name"] = CONTAINER
     worker = {"replicas": launch.recipe.resources.nodes, "restartPolicy": "OnFailure", "template": template}
     return {"pytorchReplicaSpecs": {"Worker": worker}}

@@ -136,6 +136,7 @@ def test_a_pytorchjob_has_only_workers_and_the_service_finds_the_first():
     ((role, replicas),) = made["PyTorchJob"]["spec"]["pytorchReplicaSpecs"].items()
     assert (role, replicas["replicas"], replicas["restartPolicy"]) == ("Worker", 2, "OnFailure")
     assert replicas["template"]["spec"]["containers"][0]["name"] == "pytorch"
+    assert "restartPolicy" not in replicas["template"]["spec"]  # Kubeflow's warning would hide real ones
     assert made["Service"]["spec"]["selector"]["training.kubeflow.org/replica-index"] == "0"
 
 
