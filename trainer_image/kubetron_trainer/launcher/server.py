@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from kubetron.report import REPORT_PATH, Cause, Fault
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.launcher import folder
+from kubetron_trainer.launcher.chronicle import storage_fault
 from kubetron_trainer.launcher.hiccups import despite_hiccups
-from kubetron_trainer.launcher.leader import Leader, Peer, storage_fault
+from kubetron_trainer.launcher.leader import Leader, Peer
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, ToMember
 from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.launcher.tasks import in_background
@@ -62,15 +63,15 @@ async def _take_folder(seat: Seat, leader: Leader, held: ExitStack) -> None:
             busy = f"another run is using {seat.folder}"
             if time.monotonic() >= deadline:
                 raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {folder.OTHER_FOLDER}")
-            leader.warn(f"{busy}; this one waits for it to end")
+            leader.chronicle.warn(f"{busy}; this one waits for it to end")
             await asyncio.sleep(1)
         held.enter_context(lock)
         despite_hiccups(folder.take, seat.folder, seat.launch)
         leader.begin()
     except TrainingError as error:
-        leader.fail(Fault(cause=error.cause, message=str(error)), may_write=False)
+        leader.end(Fault(cause=error.cause, message=str(error)), may_write=False)
     except OSError as error:
-        leader.fail(storage_fault(seat, error), may_write=False)
+        leader.end(storage_fault(seat, error), may_write=False)
 
 
 async def _converse(leader: Leader, request: web.Request) -> web.WebSocketResponse:
