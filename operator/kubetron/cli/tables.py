@@ -18,12 +18,11 @@ def short(count: float) -> str:
 
 
 def presets_table(presets: list[Json]) -> Table:
-    table = _table("Name", "Parameters", "Nodes", "Layout", "Description")
+    table = _table("Name", "Parameters", "Nodes", "Layout", "Variant")
     for preset in presets:
         nodes = f"{preset['nodes']} x {preset['devicesPerNode']}"
-        table.add_row(
-            preset["name"], short(preset["parameters"]), nodes, preset["layout"], preset["description"]
-        )
+        tuned = ", ".join(name for name in preset["variants"] if name != "default")
+        table.add_row(preset["name"], short(preset["parameters"]), nodes, preset["layout"], tuned)
     return table
 
 
@@ -51,7 +50,9 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
 
 def _contents(stage: Stage) -> str:
     layers = f"{' + '.join(map(str, stage.layers))} layers"
-    return ", ".join(["embedding"] * stage.embedding + [layers] + ["loss"] * stage.loss)
+    return ", ".join(
+        ["embedding"] * stage.embedding + [layers] + ["MTP"] * stage.mtp_layers + ["loss"] * stage.loss
+    )
 
 
 def _table(*columns: str) -> Table:

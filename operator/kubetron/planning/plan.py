@@ -14,6 +14,7 @@ class Stage(Record):
 
     layers: list[int]
     embedding: bool
+    mtp_layers: int
     loss: bool
     parameters: int
 
@@ -53,6 +54,7 @@ def _stage(recipe: Recipe, rank: int) -> Stage:
     return Stage(
         layers=[chunk.count("t") for chunk in chunks],
         embedding="E" in chunks[0],
+        mtp_layers=chunks[-1].count("m"),
         loss="L" in chunks[-1],
         parameters=rank_parameters(recipe, rank),
     )
