@@ -69,8 +69,8 @@ def prepare(
             "overwrite": overwrite,
         }
     )
-    module = ["-P", "-m", "kubetron_trainer.data.prepare"]
-    os.execv(sys.executable, [sys.executable, *module, settings.model_dump_json(by_alias=True), *inputs])
+    arguments = ["-P", "-m", "kubetron_trainer.data.prepare", settings.model_dump_json(by_alias=True)]
+    os.execv(sys.executable, [sys.executable, *arguments, *map(str, inputs)])
 
 
 def _cores() -> int:

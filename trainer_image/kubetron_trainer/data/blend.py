@@ -53,4 +53,5 @@ class Blend:
         streams = np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
         places = np.concatenate([np.arange(count, dtype=np.int32) for count in self._counts])
         due = (places + 0.5) / self._counts[streams]
-        return np.stack([streams, places], axis=1)[due.argsort(kind="stable")]
+        order = due.argsort(kind="stable")
+        return np.stack([streams[order], places[order]], axis=1)

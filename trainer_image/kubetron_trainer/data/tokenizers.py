@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 from hashlib import sha256
+from http import HTTPStatus
 from pathlib import Path
 
 import tokenizers
@@ -122,17 +123,17 @@ def _find(path: str, name: str) -> Path | None:
     if _is_local(path):
         file = Path(path, name) if Path(path).is_dir() else Path(path)
         return file if file.is_file() else None
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
         return Path(hf_hub_download(path, name))
-    except errors.EntryNotFoundError as error:
-        if isinstance(error, errors.LocalEntryNotFoundError) and not _is_known_absent(path, name):
-            raise  # the hub is out of reach
-        return None
-
-
-def _is_known_absent(repository: str, name: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    return try_to_load_from_cache(repository, name) is not None
+    except errors.LocalEntryNotFoundError as error:
+        # A mirror's plain 404 comes this way too. An outage must not pass for a file that is absent.
+        status = (
+            error.__cause__.response.status_code if isinstance(error.__cause__, errors.HfHubHTTPError) else 0
+        )
+        if status != HTTPStatus.NOT_FOUND and try_to_load_from_cache(path, name) is None:
+            raise
+    except errors.EntryNotFoundError:
+        pass
+    return None
