@@ -78,6 +78,11 @@ def test_overflowing_on_and_on_at_the_lowest_scale_is_a_failure(tmp_path):
     assert failure.value.cause == Cause.NON_FINITE_LOSS
 
 
+def test_a_run_that_ends_before_its_scale_has_fallen_says_that_it_learned_nothing(tmp_path):
+    (warning,) = run(tmp_path, fp16(2)).links[0].warnings
+    assert warning.startswith("every step was skipped")
+
+
 def test_without_the_check_a_spoiled_step_is_skipped_on_every_rank_with_a_warning(baseline, tmp_path):
     spoiled = run(tmp_path, UNCHECKED, {"logging": {"everySteps": 3}}, ranks=2, before=spoil_a_norm)
     assert spoiled.column("step") == [2, 3, 4]

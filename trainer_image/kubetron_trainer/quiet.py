@@ -12,6 +12,8 @@ WARNINGS = (
     r"MimoModelConfig is experimental",
     r"If you are using transformer_engine as the transformer implementation",
     r"`sequence_parallel` is set to `True`, but tensor model parallel size is 1",  # of experts, with ETP 1
+    # Multi-token prediction uses its copy of the embedding late.
+    r"The next bucket's parameter all-gather operation has already been dispatched",
     # torch, on the way that Megatron calls it.
     r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated",
     r"barrier\(\): using the device under current context",

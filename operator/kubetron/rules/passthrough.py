@@ -60,6 +60,7 @@ def _conditions(recipe: Recipe) -> dict[str, tuple[bool, str]]:
         "qkNorm": (model.qk_norm, "model.qkNorm"),
         "experts": (model.moe.experts > 0, "model.moe.experts"),
         "capacity": (model.moe.capacity_factor > 0, "model.moe.capacityFactor"),
+        "noSharedOverlap": (not model.moe.shared_expert_overlap, "model.moe.sharedExpertOverlap off"),
         "flex": (model.moe.dispatcher == "flex", "model.moe.dispatcher flex"),
         "tensor": (sizes.tensor > 1, "parallelism.tensor above 1"),
         "sequence": (sizes.sequence, "parallelism.sequence"),

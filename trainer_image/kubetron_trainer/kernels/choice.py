@@ -13,7 +13,8 @@ from kubetron_trainer.kernels.transformer_engine import TransformerEngineKernels
 
 def choose_kernels(recipe: Recipe, warn: Callable[[str], None]) -> tuple[Kernels, Recipe]:
     """The kernels, and the recipe as they will run it."""
-    if not recipe.has_torch_kernels:  # otherwise the rules have said all this
+    # Where the torch kernels are certain, the rules have said all this.
+    if not recipe.has_torch_kernels or recipe.training.kernels == "transformerEngine":
         if TransformerEngineKernels.is_installed():
             kernels = TransformerEngineKernels()
             return kernels, _without_what_needs_apex(recipe, kernels, warn)

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -46,6 +47,7 @@ def stay_on_cpu() -> None:
         raise RuntimeError("megatron.core was imported before the CPU adaptation")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.filterwarnings("ignore", ".* CUDA_DEVICE_MAX_CONNECTIONS to 1")
+    _stop_preempting()
     for library in GPU_LIBRARIES:
         sys.modules[library] = None  # type: ignore[assignment]  # Python's way to make an import fail
 
@@ -53,3 +55,9 @@ def stay_on_cpu() -> None:
 
     cpu.adapt_torch()
     cpu_fsdp.adapt_torch()
+
+
+def _stop_preempting() -> None:
+    """A gloo thread that wakes and preempts a lock's holder then spins on that lock."""
+    with suppress(AttributeError, OSError):  # not Linux, or not allowed
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

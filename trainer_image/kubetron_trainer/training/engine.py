@@ -67,7 +67,7 @@ class Engine:
         self._overlaps_gather = communication.overlap_param_gather and not is_sharded
 
     def train(self, step: int, batch: list[MicroBatch]) -> Update:
-        """Nothing but the weights, Adam's state and the scales of fp16 and FP8 is carried from one step to the next."""
+        """Only the weights, Adam's state and the scales of fp16 and FP8 carry from one step to the next."""
         self._seed_dropout(step)
         self._scheduler.step(step - 1 - self._scheduler.num_steps)
         for chunk in self.chunks:

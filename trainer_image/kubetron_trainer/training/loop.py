@@ -42,6 +42,8 @@ class Loop:
     def run(self) -> bool:
         """Whether it reached the last step."""
         finished = self._position.step >= self._recipe.training.steps or self._train()
+        if finished:
+            self._skips.judge_run(self._position)
         if finished and self._splits.test and self._recipe.evaluation.test_batches:
             self._test(self._splits.test)
         if self._log:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from kubetron.recipe.training import Training
+from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.training.engine import Update
 
 PATIENCE_STEPS = 20
@@ -34,6 +35,10 @@ class Skips:
             f"{steps} all overflowed at the lowest loss scale, {update.loss_scale:g}; "
             f"use training.precision bf16, lower training.lossScale.minimum, {ADVICE}"
         )
+
+    def judge_run(self, position: Position) -> None:
+        if position.skipped_steps == position.step:
+            self._warn("every step was skipped, so the weights are the initial ones; see metrics.jsonl")
 
     def judge_loss(self, loss: float, subject: str) -> float | None:
         if not math.isfinite(loss):

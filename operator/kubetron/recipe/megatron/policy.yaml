@@ -2,7 +2,7 @@
 # rules/passthrough.py says what each need means. Among the patterns, the first that matches stands.
 transformer:
   open:
-    activation_func_clamp_value: [gpt, swiglu, unfusedActivation]
+    activation_func_clamp_value: [gpt, swiglu, unfusedActivation, noSharedOverlap]
     add_qkv_bias: [gpt, plainAttention]
     apply_rope_fusion: [transformerEngine, gpt]
     attention_backend: [transformerEngine]
