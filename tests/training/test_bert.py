@@ -43,6 +43,10 @@ LAYOUTS = {
     "vpp": (2, {"parallelism": {"pipeline": 2, "virtualPipeline": 2}}),
     "pp": (3, {"parallelism": {"pipeline": 3}}),  # a middle stage needs the padding mask too
     "dp": (2, {"communication": {"overlapGradReduce": True, "overlapParamGather": True}}),
+    "selective": (
+        1,
+        {"training": {"recompute": {"granularity": "selective", "modules": ["core_attn", "mlp"]}}},
+    ),
     "micro-batch": (1, {"training": {"microBatchSize": 4, "recompute": {"granularity": "full"}}}),
 }
 

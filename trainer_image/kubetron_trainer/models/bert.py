@@ -43,6 +43,10 @@ class Bert(BertModel):  # type: ignore[misc]
                 vp_stage=chunk,
             )
         self.unpadded_vocab_size = model.vocab_size
+        for layer in (layer for layer in self.encoder.layers if layer.recompute_mlp):
+            # The block returns its bias. As a checkpoint's output, that parameter would become the result
+            # of the block that uses it, and the backward pass would never end.
+            layer.mlp.register_forward_hook(lambda _, __, output: (output[0], output[1].clone()))
         if is_hugging_face and self.pre_process:
             embedding = self.embedding
             embedding.layernorm = layer_norm(config)
