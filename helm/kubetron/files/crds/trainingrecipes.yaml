@@ -556,7 +556,7 @@ spec:
                   fsdp:
                     type: boolean
                     description: 'Whether data-parallel ranks also share the weights and gradients, with Megatron
-                      FSDP. Default: false.'
+                      FSDP. It cannot have a pipeline or fp16, and always overlaps its traffic. Default: false.'
               training:
                 type: object
                 description: The length, batch and precision of training.
@@ -679,8 +679,9 @@ spec:
                         description: 'With `full`: the layer count for `method`. Default: 1.'
                   checkNan:
                     type: boolean
-                    description: 'Whether a loss or gradient that is not finite fails the run. Otherwise that step''s
-                      update is skipped, with a warning. Default: true.'
+                    description: 'Whether a loss or gradient that is not finite fails the run. Otherwise an update
+                      from such gradients is skipped, with a warning. fp16 always skips. 20 skips in a row, at its
+                      lowest scale, fail the run. Default: true.'
                   gcEverySteps:
                     maximum: 2147483647
                     minimum: 0
@@ -732,7 +733,8 @@ spec:
                   precisionAware:
                     type: boolean
                     description: 'Whether gradients and Adam''s moments are kept in bf16, to save memory. It needs
-                      the distributed optimizer and Transformer Engine. Default: false.'
+                      the distributed optimizer and Transformer Engine, and turns communication.gradReduceInFp32
+                      off unless that is set. Default: false.'
               schedule:
                 type: object
                 description: The learning rate over time.
@@ -788,8 +790,8 @@ spec:
                       false.'
                   alignParamGather:
                     type: boolean
-                    description: 'Whether all pipeline ranks gather at the same time. It needs overlapParamGather.
-                      Default: false.'
+                    description: 'Whether all pipeline ranks gather at the same time. It needs overlapParamGather
+                      and an interleaved pipeline. Default: false.'
                   tensorOverlap:
                     type: boolean
                     description: 'Whether tensor-parallel traffic overlaps the matrix products. It needs sequence
@@ -845,20 +847,23 @@ spec:
                     enum:
                     - mock
                     - text
+                    - indexed
                     type: string
                     description: '`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines,
-                      tokenized once and cached in the run''s folder. Default: mock.'
+                      tokenized once and cached in the run''s folder. `indexed` is Megatron''s .bin and .idx files,
+                      which are only read. Default: mock.'
                   sources:
                     maxItems: 10000
                     type: array
-                    description: Where the data is.
+                    description: Where the data is. `split` divides each source.
                     items:
                       type: object
                       properties:
                         path:
                           minLength: 1
                           type: string
-                          description: A file, or a folder of files, as the trainer sees it.
+                          description: 'As the trainer sees it. With `text`: a file, or a folder of files. With
+                            `indexed`: the prefix of a .bin and .idx pair, or either file.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -871,6 +876,83 @@ spec:
                             size.
                           minimum: 0
                           exclusiveMinimum: true
+                  train:
+                    maxItems: 10000
+                    type: array
+                    description: 'In place of `sources` and `split`: the sources to train on.'
+                    items:
+                      type: object
+                      properties:
+                        path:
+                          minLength: 1
+                          type: string
+                          description: 'As the trainer sees it. With `text`: a file, or a folder of files. With
+                            `indexed`: the prefix of a .bin and .idx pair, or either file.'
+                        sample:
+                          type: string
+                          description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
+                            which every image has.'
+                          enum:
+                          - pydoc
+                        weight:
+                          type: number
+                          description: This source's share of the samples. With no weights, sources count by their
+                            size.
+                          minimum: 0
+                          exclusiveMinimum: true
+                  validation:
+                    maxItems: 10000
+                    type: array
+                    description: 'Beside `train`: the sources to evaluate on.'
+                    items:
+                      type: object
+                      properties:
+                        path:
+                          minLength: 1
+                          type: string
+                          description: 'As the trainer sees it. With `text`: a file, or a folder of files. With
+                            `indexed`: the prefix of a .bin and .idx pair, or either file.'
+                        sample:
+                          type: string
+                          description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
+                            which every image has.'
+                          enum:
+                          - pydoc
+                        weight:
+                          type: number
+                          description: This source's share of the samples. With no weights, sources count by their
+                            size.
+                          minimum: 0
+                          exclusiveMinimum: true
+                  test:
+                    maxItems: 10000
+                    type: array
+                    description: 'Beside `train`: the sources to evaluate on once training has ended.'
+                    items:
+                      type: object
+                      properties:
+                        path:
+                          minLength: 1
+                          type: string
+                          description: 'As the trainer sees it. With `text`: a file, or a folder of files. With
+                            `indexed`: the prefix of a .bin and .idx pair, or either file.'
+                        sample:
+                          type: string
+                          description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
+                            which every image has.'
+                          enum:
+                          - pydoc
+                        weight:
+                          type: number
+                          description: This source's share of the samples. With no weights, sources count by their
+                            size.
+                          minimum: 0
+                          exclusiveMinimum: true
+                  blendFile:
+                    minLength: 1
+                    type: string
+                    description: 'In place of `sources`: a file of paths, each perhaps after its weight. A .json
+                      file has such a list for each of train, valid and test, and also takes the place of `split`.'
                   textField:
                     minLength: 1
                     type: string
@@ -893,13 +975,20 @@ spec:
                         - none
                         - bytes
                         - huggingface
+                        - gpt2
+                        - wordpiece
                         type: string
-                        description: '`bytes` needs no files and has 257 tokens. `none` is for mock data. Default:
-                          none.'
+                        description: '`huggingface` reads tokenizer.json, `gpt2` vocab.json and merges.txt, and
+                          `wordpiece` vocab.txt. `bytes` needs no files and has 257 tokens. `none` is for mock and
+                          indexed data. Default: none.'
                       path:
                         minLength: 1
                         type: string
-                        description: 'With `huggingface`: a hub id or a folder.'
+                        description: 'Where those files are: a hub id, a folder, or the first of them.'
+                      lowercase:
+                        type: boolean
+                        description: 'With `wordpiece`: whether text loses its capitals and accents. Default: if
+                          the vocabulary has no capitals.'
               checkpoint:
                 type: object
                 description: When to save, and what to keep.
@@ -920,7 +1009,8 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: 'How many more to keep: those with the lowest `monitor`. Default: 0.'
+                    description: 'How many checkpoints with the lowest `monitor` to keep as well. An evaluation
+                      that ranks among them is saved. Default: 0.'
                   monitor:
                     enum:
                     - validationLoss
@@ -1120,6 +1210,7 @@ spec:
                         enum:
                         - WorkerError
                         - WorkerKilled
+                        - ContainerCrashed
                         - PodLost
                         - Interrupted
                         - OutOfMemory
