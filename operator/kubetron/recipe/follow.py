@@ -31,7 +31,7 @@ NO_HISTORY = History()
 
 def follow(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Recipe:
     # In this order, since each reads what those before it have settled.
-    for propose in (_model, _pipeline_layout, _parallelism, _speed_options, _evaluation):
+    for propose in (_model, _pipeline, _parallelism, _speed_options, _evaluation):
         recipe = _with(
             recipe, ((path, value) for path, value in propose(recipe, spec) if not is_set(spec, path))
         )
@@ -71,9 +71,11 @@ def _model(recipe: Recipe, spec: Json) -> Proposals:
         yield "model.moe.sharedExpertOverlap", False
 
 
-def _pipeline_layout(recipe: Recipe, spec: Json) -> Proposals:
+def _pipeline(recipe: Recipe, spec: Json) -> Proposals:
+    if recipe.parallelism.fsdp:
+        yield "parallelism.pipeline", 1
     deciding = ("parallelism.pipeline", "parallelism.virtualPipeline", "model.layers", "model.mtp.layers")
-    if any(is_set(spec, path) for path in deciding):
+    if recipe.parallelism.fsdp or any(is_set(spec, path) for path in deciding):
         yield "parallelism.pipelineLayout", "auto"
 
 

@@ -71,3 +71,14 @@ def test_turning_a_part_off_drops_all_that_the_preset_said_of_it():
         0,
         "none",
     )
+
+
+def test_fsdp_takes_the_place_of_a_presets_pipeline():
+    spec = {"preset": "deepseek_v3", "parallelism": {"fsdp": True}}
+    assert make_plan(recipe_of(spec)).layout == "tp2 ep64 etp1 dp512"
+
+
+def test_the_flex_dispatchers_backend_can_be_chosen():
+    passed = {"transformer": {"moe_flex_dispatcher_backend": "hybridep"}}
+    spec = {"preset": "deepseek_v3", "model": {"moe": {"dispatcher": "flex"}}, "megatron": passed}
+    assert launch_of(spec).warnings == []

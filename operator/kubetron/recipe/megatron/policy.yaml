@@ -27,6 +27,7 @@ transformer:
     fp8_margin: [fp8, delayedScaling]
     gradient_accumulation_fusion: [transformerEngine]
     microbatch_group_size_per_vp_stage: [interleaving]
+    moe_flex_dispatcher_backend: [transformerEngine, flex]
     moe_flex_dispatcher_num_sms: [transformerEngine, flex]
     moe_input_jitter_eps: [experts]
     moe_router_force_load_balancing: [experts]
