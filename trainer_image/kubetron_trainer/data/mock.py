@@ -21,8 +21,13 @@ def mock_splits(recipe: Recipe) -> Splits:
         return MockMaskedSamples(text, **dataset_options(recipe)) if recipe.model.family == "bert" else text
 
     train, validation, test = map(stream, SPLITS)
+    order, options = f"mock-{seed}-{length}", [float(value) for value in dataset_options(recipe).values()]
     return Splits(
-        train, validation, f"mock-{seed}-{length}", test if recipe.evaluation.test_batches else None
+        train,
+        validation,
+        order,
+        test if recipe.evaluation.test_batches else None,
+        validation_order=f"{order}-{options}" if recipe.evaluation.every_steps else "",
     )
 
 

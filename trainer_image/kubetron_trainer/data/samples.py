@@ -31,6 +31,10 @@ class Splits:
     """Changes whenever an index of `train` comes to mean another sample."""
     test: Samples | None = None
     """None when evaluation.testBatches is 0."""
+    validation_order: str = ""
+    """Like `order`, for `validation`. Empty when evaluation is off."""
+    vocabulary: str = ""
+    """A digest of what each id stands for. Empty for mock and indexed data, which are not tokenized."""
 
 
 def dataset_options(recipe: Recipe) -> dict[str, float]:

@@ -40,10 +40,14 @@ def build_splits(assignment: Assignment) -> Splits:
     blends = {name: maker.blend(name, listed) for name, listed in entries.items()}
     for name, blend in blends.items():
         blend.build_indices((batches[name] + 1) * training.global_batch_size)  # one is read ahead
-    mix = [(files[entry.source.path].digest, entry.source.weight, entry.shares) for entry in entries["train"]]
-    short = dataset_options(recipe).get("short_sequence_probability")
-    order = sha256(repr((mix, training.seed, training.sequence_length, short)).encode()).hexdigest()[:16]
-    return Splits(blends["train"], blends.get("validation"), order, blends.get("test"))
+    return Splits(
+        blends["train"],
+        blends.get("validation"),
+        maker.order("train", entries["train"]),
+        blends.get("test"),
+        validation_order=maker.order("validation", entries["validation"]) if "validation" in entries else "",
+        vocabulary=tokenizer.vocabulary() if tokenizer and recipe.data.format == "text" else "",
+    )
 
 
 def _batches_read(recipe: Recipe) -> dict[SplitName, int]:
@@ -92,6 +96,14 @@ class _Maker:
         return Blend(
             streams, [entry.source.weight or each.samples_per_epoch for entry, each in pairs], self.cache
         )
+
+    def order(self, split: SplitName, entries: list[Entry]) -> str:
+        training, options = self.recipe.training, dataset_options(self.recipe)
+        mix = [(self.files[entry.source.path].digest, entry.source.weight, entry.shares) for entry in entries]
+        causes = [mix, training.seed, training.sequence_length, options.get("short_sequence_probability")]
+        if split != "train":  # its losses are compared with each other, so which tokens count matters too
+            causes.append([float(value) for value in options.values()])
+        return sha256(repr(tuple(causes)).encode()).hexdigest()[:16]
 
     def _stream(self, split: SplitName, index: int, entry: Entry) -> Stream:
         file, length = self.files[entry.source.path], self.recipe.training.sequence_length

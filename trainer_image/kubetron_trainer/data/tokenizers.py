@@ -33,6 +33,11 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return sha256(f"{self.end_of_document} {self.rules and self.rules.to_str()}".encode()).hexdigest()
 
+    def vocabulary(self) -> str:
+        """Of what each id stands for. Unlike `fingerprint`, no release of the library changes it."""
+        words = sorted(self.rules.get_vocab().items()) if self.rules else None
+        return sha256(json.dumps([words, self.end_of_document]).encode()).hexdigest()[:16]
+
 
 def tokenizer_for(recipe: Recipe) -> Tokenizer | None:
     """None if the run can do without. One that is at hand is checked anyway, but not downloaded for that."""
