@@ -1,6 +1,6 @@
 """Asks the cluster why pods have not started. Only events and claims can tell."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from kubetron.controller.api import Api
 from kubetron.controller.observation import Clues
@@ -8,6 +8,9 @@ from kubetron.controller.records import Pod, Trouble, Workload
 from kubetron.manifests import jobset, kinds, names
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.section import Json
+from kubetron.report import now
+
+KUBELET_PATIENCE = timedelta(seconds=20)  # its first try at a new claim or ConfigMap often fails
 
 
 async def gather_clues(api: Api, launch: Launch, workload: Workload, gang: list[Pod]) -> Clues:
@@ -26,8 +29,13 @@ async def gather_clues(api: Api, launch: Launch, workload: Workload, gang: list[
     idle = [pod for pod in gang if not pod.running_since]
     if any(not pod.node for pod in idle):
         unbound_claim = await _unbound_claim(api, launch)
-    elif idle and not idle[0].trouble:
-        pod_event = await _last_warning(api, namespace, f"uid={idle[0].uid}", ignore="FailedScheduling")
+    elif idle and not idle[0].trouble and now() - idle[0].created > KUBELET_PATIENCE:
+        pod_event = await _last_event(
+            api, namespace, f"involvedObject.uid={idle[0].uid},reason!=FailedScheduling"
+        )
+        pod_event = (
+            pod_event if pod_event and pod_event.reason.startswith("Failed") else None
+        )  # not `Pulling`
     return Clues(workload_event, pod_event, unbound_claim)
 
 
@@ -49,9 +57,9 @@ async def _unbound_claim(api: Api, launch: Launch) -> str | None:
 
 
 async def _last_warning(
-    api: Api, namespace: str, subject: str, since: datetime | None = None, ignore: str = "-"
+    api: Api, namespace: str, subject: str, since: datetime | None = None
 ) -> Trouble | None:
-    return await _last_event(api, namespace, f"involvedObject.{subject},type=Warning,reason!={ignore}", since)
+    return await _last_event(api, namespace, f"involvedObject.{subject},type=Warning", since)
 
 
 async def _last_event(
