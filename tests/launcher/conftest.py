@@ -4,7 +4,6 @@ import asyncio
 import json
 import multiprocessing
 import os
-import socket
 from urllib.request import urlopen
 
 import pytest
@@ -12,6 +11,7 @@ import pytest
 from kubetron.report import Report
 from kubetron_trainer.launcher.launch import launch
 from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.ports import free_port
 from tests.support.recipes import OWNER, ROOT, launch_of, tiny
 from tests.support.waiting import wait_for
 
@@ -25,8 +25,7 @@ class Gang:
     def __init__(self, root):
         self.root, self.folder, self.processes = root, root / "run", []
         self.script, self.spec, self.owner = {}, tiny(resources={"nodes": 2}), OWNER
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
 
     def start(self, index):
         launch = launch_of(self.spec, owner=self.owner)

@@ -3,7 +3,6 @@
 import json
 import multiprocessing
 import os
-import socket
 import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
@@ -14,6 +13,7 @@ from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.report import Progress
 from kubetron_trainer import generations
 from kubetron_trainer.assignment import Assignment, TrainingError
+from kubetron_trainer.ports import free_port
 from kubetron_trainer.worker import train
 
 PATIENCE_SECONDS = 240
@@ -125,8 +125,7 @@ def in_worker(function, *args):
 def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_method="forkserver"):
     folder.mkdir(parents=True, exist_ok=True)
     generation = generations.claim_first(folder)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     calls = [
         (_rank, (Assignment(recipe, folder, generation, rank, rank, ranks), port, stop or {}, before, work))
         for rank in range(ranks)

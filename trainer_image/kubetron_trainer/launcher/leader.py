@@ -1,6 +1,5 @@
 """The leader's decisions: when a generation opens, how it ended, and when the run is over."""
 
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,6 +24,7 @@ from kubetron_trainer.launcher.protocol import (
 )
 from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.launcher.verdict import root_cause
+from kubetron_trainer.ports import free_port
 
 TRACEBACK = "traceback.txt"
 BEFORE_THE_FIRST_STEP = (Activity.STARTING, Activity.PREPARING_DATA, Activity.LOADING)
@@ -133,7 +133,7 @@ class Leader:
         self._joined.clear()
         self._generation = Generation(working=set(members), members=members)
         self.chronicle.generation_opened()
-        start = Start(generation=self._number, store_port=_free_port())
+        start = Start(generation=self._number, store_port=free_port())
         for member in members:
             member.send(start)
 
@@ -186,8 +186,3 @@ class Leader:
         self._farewell = farewell
         for member in {*self._joined.values(), *(self._generation.members if self._generation else ())}:
             member.send(farewell)
-
-
-def _free_port() -> int:
-    with socket.create_server(("", 0)) as probe:
-        return int(probe.getsockname()[1])
