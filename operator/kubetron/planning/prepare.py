@@ -11,7 +11,7 @@ from kubetron.recipe.runtime import BACKENDS, Backend
 from kubetron.recipe.section import Json
 from kubetron.rules import check
 from kubetron.rules.edits import decay_kept_from_before, forbidden_edits
-from kubetron.rules.presets import presets_wishes
+from kubetron.rules.wishes import unmet_wishes
 
 
 def prepare(
@@ -28,7 +28,7 @@ def prepare(
     # Much else follows from a forbidden edit, and would only distract from it.
     if history.launched and (forbidden := list(forbidden_edits(history.launched, recipe))):
         raise RecipeError(forbidden)
-    problems = [*check(recipe), *claim_holds_the_checkpoints(recipe), *presets_wishes(recipe, spec, basis)]
+    problems = [*check(recipe), *claim_holds_the_checkpoints(recipe), *unmet_wishes(recipe, spec, basis)]
     problems += decay_kept_from_before(recipe, spec, history)
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKENDS if backend in backends and wanted in ("auto", backend)]

@@ -63,8 +63,7 @@ def _model(recipe: Recipe, spec: Json) -> Proposals:
         yield from (("model.qkNorm", True), ("model.kvHeads", model.attention_heads))
     elif model.rope.scaling.type == "yarn":
         yield "model.rope.scaling", {}
-    if moe.groups == 1:
-        yield "model.moe.groupTopK", 1
+    yield "model.moe.groupTopK", min(moe.group_top_k, moe.groups, moe.top_k)
     if not moe.capacity_factor:
         yield "model.moe.padToCapacity", False
     if not moe.shared_ffn_hidden_size or moe.dispatcher == "allgather":
@@ -103,7 +102,7 @@ def _speed_options(recipe: Recipe, spec: Json) -> Proposals:
         yield "communication.alignParamGather", False
     if not recipe.parallelism.sequence:
         yield "communication.tensorOverlap", False
-    if recipe.parallelism.pipeline == 1 or recipe.model.mtp.layers:
+    if recipe.parallelism.pipeline == 1 or recipe.model.mtp.layers or communication.overlap_grad_reduce:
         yield "communication.deferEmbeddingGrad", False
     if not is_distributed or recipe.has_torch_kernels or recipe.training.precision in ("fp16", "fp32"):
         yield "optimizer.precisionAware", False
@@ -112,14 +111,10 @@ def _speed_options(recipe: Recipe, spec: Json) -> Proposals:
 
 
 def _evaluation(recipe: Recipe, spec: Json) -> Proposals:
-    evaluates = recipe.evaluation.every_steps > 0
     if not recipe.data.has_split("validation"):
-        evaluates = False
         yield "evaluation.everySteps", 0
     if not recipe.data.has_split("test"):
         yield "evaluation.testBatches", 0
-    if not evaluates and recipe.checkpoint.monitor == "validationLoss":
-        yield "checkpoint.keepBest", 0
 
 
 def _schedule(recipe: Recipe, history: History) -> Proposals:

@@ -43,7 +43,7 @@ class Communication(Section):
     """Whether tensor-parallel traffic overlaps the matrix products. It needs sequence parallelism and
     Transformer Engine."""
     defer_embedding_grad: bool = False
-    """Whether the output layer's weight gradient waits for the pipeline's flush. It needs a pipeline and
-    Transformer Engine."""
+    """Whether the output layer's weight gradient waits for the pipeline's flush. It needs a pipeline,
+    no overlapGradReduce, and Transformer Engine."""
     defer_limit: CountOrZero = 0
     """The most microbatches to defer it for; 0 is all."""

@@ -7,6 +7,7 @@ from pydantic import Field
 from kubetron import __version__
 from kubetron.recipe.data import Data
 from kubetron.recipe.model import Model
+from kubetron.recipe.origin import InitFrom
 from kubetron.recipe.parallelism import Communication, Parallelism
 from kubetron.recipe.passthrough import Megatron
 from kubetron.recipe.runtime import (
@@ -71,6 +72,8 @@ class Recipe(Platform):
     """The devices to train on."""
     model: Model
     """The architecture. It cannot be edited after launch."""
+    init_from: InitFrom = InitFrom()
+    """What to start from in place of random weights. Once the run has a checkpoint, it goes on from that."""
     parallelism: Parallelism = Parallelism()
     """How the work is split. Data parallelism takes the devices that are left."""
     training: Training

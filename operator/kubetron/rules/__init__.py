@@ -8,6 +8,7 @@ from kubetron.rules import (
     kernels,
     layout,
     model,
+    origin,
     passthrough,
     pipeline,
     pods,
@@ -16,7 +17,9 @@ from kubetron.rules import (
 )
 from kubetron.rules.rule import rules_in
 
-RULES = rules_in(model, layout, experts, pipeline, training, kernels, data, passthrough, storage, pods)
+RULES = rules_in(
+    model, layout, experts, pipeline, training, kernels, origin, data, passthrough, storage, pods
+)
 
 
 def check(recipe: Recipe) -> list[Problem]:

@@ -64,7 +64,7 @@ def router_has_enough_to_choose_from(recipe: Recipe) -> Problems:
     elif moe.group_top_k > min(moe.groups, moe.top_k):
         yield Problem(
             "model.moe.groupTopK",
-            f"{moe.group_top_k} is more than the {moe.groups} groups, or the {moe.top_k} experts of a token",
+            f"{moe.group_top_k} exceeds the lesser of the {moe.groups} groups and topK, {moe.top_k}",
             f"use at most {min(moe.groups, moe.top_k)}",
         )
     elif moe.top_k > reachable:

@@ -1,5 +1,6 @@
 """Training options must agree with each other."""
 
+from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.training import Fp8, LossScale
@@ -60,12 +61,7 @@ def options_suit_the_precision(recipe: Recipe) -> Problems:
 
 @rule
 def options_have_what_they_need(recipe: Recipe) -> Problems:
-    links, sizes, adam, checkpoint = (
-        recipe.communication,
-        recipe.parallelism,
-        recipe.optimizer,
-        recipe.checkpoint,
-    )
+    links, sizes, adam = recipe.communication, recipe.parallelism, recipe.optimizer
     distributed = ("optimizer.distributed", adam.distributed)
     needs = [
         ("communication.overlapParamGather", links.overlap_param_gather, *distributed),
@@ -102,12 +98,6 @@ def options_have_what_they_need(recipe: Recipe) -> Problems:
             "training.precision bf16 or fp8",
             recipe.training.precision in ("bf16", "fp8"),
         ),
-        (
-            "checkpoint.keepBest",
-            checkpoint.keep_best and checkpoint.monitor == "validationLoss",
-            "evaluation.everySteps",
-            recipe.evaluation.every_steps > 0,
-        ),
     ]
     for field, is_on, needed, is_met in needs:
         if is_on and not is_met:
@@ -122,6 +112,12 @@ def options_are_not_in_conflict(recipe: Recipe) -> Problems:
         (*fsdp, sizes.pipeline > 1, "parallelism.pipeline", "its mesh of devices has no place for stages"),
         (*fsdp, recipe.training.precision == "fp16", "fp16", "it cannot unscale sharded gradients"),
         (*deferral, model.mtp.layers, "model.mtp", "it expects one pass through the output layer"),
+        (
+            *deferral,
+            recipe.communication.overlap_grad_reduce,
+            "communication.overlapGradReduce",
+            "it would reduce the gradient before the deferred part is added",
+        ),
         (*deferral, model.family == "bert", "BERT", "only decoders keep the activations for it"),
     ]
     for field, is_on, is_present, other, reason in conflicts:
@@ -129,6 +125,17 @@ def options_are_not_in_conflict(recipe: Recipe) -> Problems:
             yield Problem(
                 field, f"Megatron cannot combine it with {other}: {reason}", "do without one of them"
             )
+
+
+@rule
+def more_than_one_microbatch_is_deferred(recipe: Recipe) -> Problems:
+    links = recipe.communication
+    if links.defer_embedding_grad and Grid.of(recipe).data and 1 in (links.defer_limit, microbatches(recipe)):
+        yield Problem(
+            "communication.deferEmbeddingGrad",
+            "Megatron cannot defer just one microbatch",
+            "turn it off, or raise deferLimit and the batch",
+        )
 
 
 @rule

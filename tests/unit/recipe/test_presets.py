@@ -48,6 +48,18 @@ def test_a_variant_lies_over_its_preset_and_under_the_recipe():
     assert recipe.training.gc_every_steps == 7
 
 
+def test_a_presets_deferred_gradients_wait_until_the_overlapped_reduction_is_off():
+    spec = {"preset": "llama31_405b", "variant": "performance"}
+    assert not recipe_of(spec).communication.defer_embedding_grad
+    assert recipe_of(
+        spec | {"communication": {"overlapGradReduce": False}}
+    ).communication.defer_embedding_grad
+
+
+def test_turning_evaluation_off_does_not_give_up_the_best_checkpoints():
+    assert recipe_of({"preset": "llama3_8b", "evaluation": {"everySteps": 0}}).checkpoint.keep_best == 10
+
+
 def test_a_variant_that_a_preset_lacks_draws_a_warning():
     (warning,) = launch_of({"preset": "qwen3_8b", "variant": "performance"}).warnings
     assert warning.startswith("spec.variant: qwen3_8b has no performance settings")

@@ -7,6 +7,7 @@ file that the marker lists is there at its size.
 import json
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -102,11 +103,13 @@ def commit(run_folder: Path, generation: int, position: Position, sizes: dict[st
     return Checkpoint(path, marker)
 
 
-def best(run_folder: Path, monitor: str, count: int) -> dict[Path, float]:
-    """The whole checkpoints with the lowest scores. The older wins a tie."""
-    whole = [found for found in survey(run_folder) if isinstance(found, Checkpoint)] if count else []
-    scores = [(score, it.path) for it in whole if (score := it.marker.position.score(monitor)) is not None]
-    return {path: score for score, path in sorted(scores)[:count]}
+def best(run_folder: Path, monitor: str, count: int) -> dict[str, dict[Path, float]]:
+    """For each yardstick, the whole checkpoints with the lowest scores. The older wins a tie."""
+    scores: defaultdict[str, list[tuple[float, Path]]] = defaultdict(list)
+    for found in survey(run_folder) if count else ():
+        if isinstance(found, Checkpoint) and (score := found.marker.position.score(monitor)) is not None:
+            scores[found.marker.position.yardstick(monitor)].append((score, found.path))
+    return {key: {path: score for score, path in sorted(ranked)[:count]} for key, ranked in scores.items()}
 
 
 def prune(run_folder: Path, generation: int, step: int, keep: int, spared: Container[Path] = ()) -> None:

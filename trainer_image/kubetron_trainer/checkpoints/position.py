@@ -20,6 +20,12 @@ class Position(Record):
     """Those that made no update, and that Adam has not counted."""
     samples: int = 0
     data_order: str = ""
+    vocabulary: str = ""
+    """A digest of the tokenizer's, where the run tokenizes text."""
+    validation_set: str = ""
+    """A digest of the samples that an evaluation reads. Only losses on the same ones compare."""
+    origin: Json = {}  # noqa: RUF012
+    """The recipe's `initFrom`, as it was when the run began."""
     architecture: Json = {}  # noqa: RUF012  # pydantic copies it
     """What `megatron.transformer` adds to `model`."""
     loss_scale: LossScale | None = None
@@ -32,3 +38,7 @@ class Position(Record):
         if monitor == "trainLoss":
             return self.loss
         return self.validation_loss if self.validated_step == self.step else None
+
+    def yardstick(self, monitor: str) -> str:
+        """Scores compare only where this is equal."""
+        return "" if monitor == "trainLoss" else self.validation_set

@@ -1,5 +1,7 @@
 """Picks the checkpoint to go on from, and loads it."""
 
+from collections.abc import Callable
+
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
@@ -52,11 +54,22 @@ def _ensure_same_architecture(checkpoint: Checkpoint, assignment: Assignment) ->
 
 def load(checkpoint: Checkpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer) -> None:
     """Adam's settings are not in a checkpoint, so the recipe's always hold."""
+    steps_taken = checkpoint.step - checkpoint.marker.position.skipped_steps
+    load_part(checkpoint, chunks, optimizer, steps_taken, lambda shard: True)
+
+
+def load_part(
+    checkpoint: Checkpoint,
+    chunks: list[DistributedDataParallel],
+    optimizer: ChainedOptimizer,
+    steps_taken: int,
+    is_wanted: Callable[[ShardedTensor], bool],
+) -> None:
     held = layout(chunks)
-    _load_in_place(list(model_shards(chunks, held)), checkpoint)
+    _load_in_place(list(filter(is_wanted, model_shards(chunks, held))), checkpoint)
     # Second, because in fp32 Adam's copy is the weights themselves, and is the exact one of the two.
-    allocate_state(optimizer, steps_taken=checkpoint.step - checkpoint.marker.position.skipped_steps)
-    _load_in_place(list(optimizer_shards(optimizer, held)), checkpoint)
+    allocate_state(optimizer, steps_taken)
+    _load_in_place(list(filter(is_wanted, optimizer_shards(optimizer, held))), checkpoint)
     for chunk in chunks:
         if isinstance(chunk, ShardedChunk):
             chunk.module.install_optimized_model_weights()

@@ -45,7 +45,8 @@ class Saver:
     def would_rank(self, position: Position) -> bool:
         """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
         with storage.writing(self._assignment.folder / catalog.FOLDER):
-            score, rivals = position.score(self._settings.monitor), self._best().values()
+            rivals = self._best().get(position.yardstick(self._settings.monitor), {}).values()
+        score = position.score(self._settings.monitor)
         return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
 
     def begin(self, position: Position) -> None:
@@ -81,7 +82,8 @@ class Saver:
             self._link.tell(checkpoint.as_news())
             print(f"saved {checkpoint.path}", flush=True)
             if self._settings.keep_last != "all":
-                catalog.prune(folder, generation, position.step, self._settings.keep_last, self._best())
+                spared = {path for ranked in self._best().values() for path in ranked}
+                catalog.prune(folder, generation, position.step, self._settings.keep_last, spared)
 
-    def _best(self) -> dict[Path, float]:
+    def _best(self) -> dict[str, dict[Path, float]]:
         return catalog.best(self._assignment.folder, self._settings.monitor, self._settings.keep_best)

@@ -38,8 +38,10 @@ class TransformerEngineKernels:
             # Megatron's own fusion, since Transformer Engine's is unstable. It rounds gradients to bf16.
             "cross_entropy_loss_fusion": recipe.training.precision in ("bf16", "fp8"),
             "cross_entropy_fusion_impl": "native",
-            # The output layer is Megatron's own, and takes this kernel from Apex.
-            "gradient_accumulation_fusion": find_spec("fused_weight_gradient_mlp_cuda") is not None,
+            # The output layer is Megatron's own, and takes this kernel from Apex. Under FSDP it overwrites
+            # the gradient, which loses micro-batches where a rank is its own group, and a tied embedding's.
+            "gradient_accumulation_fusion": not recipe.parallelism.fsdp
+            and find_spec("fused_weight_gradient_mlp_cuda") is not None,
         }
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:

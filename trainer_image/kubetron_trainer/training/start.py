@@ -1,20 +1,18 @@
 """Takes a rank from nothing to its first step: the checkpoint, the data, the model."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from kubetron.parallelism.grid import Grid
-from kubetron.recipe.spec import Recipe
 from kubetron.report import Activity
 from kubetron_trainer.assignment import Assignment, Link
-from kubetron_trainer.checkpoints import resume
+from kubetron_trainer.checkpoints import origin, resume
 from kubetron_trainer.checkpoints.catalog import Checkpoint
-from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.data.formats import open_splits
 from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.training import continuity
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.herald import Herald
 from kubetron_trainer.training.loop import Loop
@@ -37,44 +35,36 @@ def run(assignment: Assignment, link: Link, device: torch.device) -> bool:
 
 
 def _prepare(
-    assignment: Assignment, link: Link, world: World, herald: Herald, checkpoint: Checkpoint | None
+    assignment: Assignment, link: Link, world: World, herald: Herald, own: Checkpoint | None
 ) -> Loop:
     kernels, recipe = choose_kernels(assignment.recipe, herald.warn)
     assignment = replace(assignment, recipe=recipe)
+    source = own or world.decide_on_rank_0(partial(origin.pick, assignment))
 
     herald.now_doing(Activity.PREPARING_DATA)
     splits = open_splits(assignment, world.decide_on_rank_0)
+    position = continuity.first_position(recipe, splits)
+    if source and (own or recipe.init_from.strict):
+        world.decide_on_rank_0(partial(continuity.ensure_same_vocabulary, source, position))
 
     herald.now_doing(Activity.LOADING)
     if world.is_rank_0:
-        origin = f"from {checkpoint.path}" if checkpoint else "from the start"
+        start = f"from {source.path}" if source else "from the start"
         print(
-            f"training {origin}: {Grid.of(recipe)} on {world.device.type}, {kernels.name} kernels", flush=True
+            f"training {start}: {Grid.of(recipe)} on {world.device.type}, {kernels.name} kernels", flush=True
         )
     engine = Engine(recipe, kernels, world.device)
-    position = Position(data_order=splits.order, architecture=recipe.megatron.architecture())
-    if checkpoint:
-        resume.load(checkpoint, engine.chunks, engine.optimizer)
-        saved = checkpoint.marker.position
+    if source and (own or recipe.init_from.load == "all"):
+        resume.load(source, engine.chunks, engine.optimizer)
+        saved = source.marker.position
+        if not own:
+            saved = saved.model_copy(update={"origin": position.origin})
         if engine.scaler and saved.loss_scale:
             engine.scaler.resume(saved.loss_scale)
-        for message in _inexactness(recipe, saved, splits.order):
+        for message in continuity.inexactness(recipe, saved, position):
             herald.warn(message)
-        position = saved.model_copy(update={"data_order": splits.order})
+        position = continuity.carried_on(saved, position)
+    elif source:
+        origin.load_weights(source, engine.chunks, engine.optimizer, link.warn)
     herald.reached(position)
     return Loop(assignment, link, world, herald, engine, splits, position)
-
-
-def _inexactness(recipe: Recipe, saved: Position, data_order: str) -> Iterator[str]:
-    """How a resumed run will differ from an unbroken one."""
-    if saved.data_order != data_order:
-        yield (
-            f"the data, training.seed or training.sequenceLength changed after step {saved.step}; "
-            f"training goes on at sample {saved.samples} of the new order, "
-            "so some text may be repeated or passed over"
-        )
-    if recipe.training.precision == "fp8" and recipe.training.fp8.scaling == "delayed":
-        yield (
-            f"FP8's delayed scales are not in a checkpoint, and start afresh after step {saved.step}; "
-            "training.fp8.scaling tensorwise and blockwise keep no state"
-        )

@@ -508,6 +508,32 @@ spec:
                         minimum: 1
                         type: integer
                         description: 'Learned position embeddings, and so the longest sequence. Default: 512.'
+              initFrom:
+                type: object
+                description: What to start from in place of random weights. Once the run has a checkpoint, it goes
+                  on from that.
+                properties:
+                  checkpoint:
+                    minLength: 1
+                    type: string
+                    description: Another run's folder, which is only read. In a pod, a relative path is on the run's
+                      own volume.
+                  step:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'The step of its checkpoint; 0 takes the newest. Default: 0.'
+                  load:
+                    enum:
+                    - weights
+                    - all
+                    type: string
+                    description: '`weights` starts at step 0 with a new optimizer. `all` also takes Adam''s state,
+                      the step and the place in the data. Default: weights.'
+                  strict:
+                    type: boolean
+                    description: 'Whether another architecture or vocabulary is refused. Otherwise the weights whose
+                      names and shapes match are loaded, and a warning names the rest. Default: true.'
               parallelism:
                 type: object
                 description: How the work is split. Data parallelism takes the devices that are left.
@@ -799,7 +825,7 @@ spec:
                   deferEmbeddingGrad:
                     type: boolean
                     description: 'Whether the output layer''s weight gradient waits for the pipeline''s flush. It
-                      needs a pipeline and Transformer Engine. Default: false.'
+                      needs a pipeline, no overlapGradReduce, and Transformer Engine. Default: false.'
                   deferLimit:
                     maximum: 2147483647
                     minimum: 0

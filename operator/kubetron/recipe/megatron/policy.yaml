@@ -25,7 +25,7 @@ transformer:
     fp8_amax_history_len: [fp8, delayedScaling]
     fp8_dot_product_attention: [fp8]
     fp8_margin: [fp8, delayedScaling]
-    gradient_accumulation_fusion: [transformerEngine]
+    gradient_accumulation_fusion: [transformerEngine, noFsdp]
     microbatch_group_size_per_vp_stage: [interleaving]
     moe_flex_dispatcher_backend: [transformerEngine, flex]
     moe_flex_dispatcher_num_sms: [transformerEngine, flex]

@@ -6,11 +6,9 @@ spec:
     initStd: 0.02
 variants:
   performance:
-    training: {gcEverySteps: 100}
     communication:
-      gradReduceInFp32: false
       alignParamGather: true
-      # These two wait for a recipe that adds sequence parallelism or a pipeline.
+      # These wait for a recipe whose layout allows them.
       tensorOverlap: true
       deferEmbeddingGrad: true
       deferLimit: 50

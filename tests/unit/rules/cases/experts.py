@@ -26,7 +26,7 @@ CASES = [
     (sparse({"tensor": 2, "sequence": False}), "spec.parallelism.sequence: each of the 2"),
     (sparse(denseLayers=4), "spec.model.moe.denseLayers: 4 dense layers leave none"),
     (sparse(groups=3), "spec.model.moe.groups: 8 experts cannot form 3 equal groups; use 2 or 4"),
-    (sparse(groups=2, groupTopK=3), "spec.model.moe.groupTopK: 3 is more than the 2 groups"),
+    (sparse(groups=2, groupTopK=3), "spec.model.moe.groupTopK: 3 exceeds the lesser of the 2 groups"),
     (
         sparse(groups=4, topK=3),
         "spec.model.moe.topK: 3 is more than experts / groups x groupTopK = 8 / 4 x 1",

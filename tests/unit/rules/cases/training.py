@@ -39,7 +39,16 @@ CASES = [
     (tiny(communication={"tensorOverlap": True}), "spec.communication.tensorOverlap: it needs"),
     (tiny(communication={"deferEmbeddingGrad": True}), "spec.communication.deferEmbeddingGrad: it needs"),
     (tiny(parallelism={"fsdp": True}, optimizer={"distributed": False}), "spec.parallelism.fsdp: it needs"),
-    (tiny(checkpoint={"keepBest": 1}), "spec.checkpoint.keepBest: it needs evaluation.everySteps"),
+    (
+        on(2, pipeline=2) | {"communication": {"deferEmbeddingGrad": True, "overlapGradReduce": True}},
+        "spec.communication.deferEmbeddingGrad: Megatron cannot combine it with communication.overlap",
+    ),
+    (
+        on(2, pipeline=2) | {"communication": {"deferEmbeddingGrad": True, "deferLimit": 1}},
+        "spec.communication.deferEmbeddingGrad: Megatron cannot defer just one",
+    ),
+    (tiny(initFrom={"step": 3}), "spec.initFrom: its options would have no effect"),
+    (tiny(initFrom={"checkpoint": "/a", "load": "all", "strict": False}), "spec.initFrom.strict: "),
     (on(2, fsdp=True, pipeline=2), "spec.parallelism.fsdp: Megatron cannot combine it with parallelism.pipe"),
     (
         on(2, training={"precision": "fp16"}, fsdp=True),
