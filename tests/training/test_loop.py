@@ -1,15 +1,19 @@
 import gc
 import json
 import math
+import sys
+import threading
+import time
 
 import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from kubetron.report import Activity, Cause
+from kubetron_trainer import generations
 from kubetron_trainer.checkpoints import catalog
 from kubetron_trainer.worker import train
-from tests.training.harness import EXPERTS, RankError, in_worker, run
+from tests.training.harness import EXPERTS, RankError, in_worker, read_metrics, run
 
 DROPOUT = {"model": {"hiddenDropout": 0.1, "attentionDropout": 0.1}}
 
@@ -59,6 +63,103 @@ def test_a_line_torn_by_a_crash_does_not_spoil_the_next(baseline, tmp_path):
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step":3,"lo' + "\0" * 10_000)
     assert run(tmp_path).metrics == baseline().metrics
+
+
+def before_each_call(owner, name, hook):
+    function = getattr(owner, name)
+
+    def hooked(*args):
+        hook(*args)
+        return function(*args)
+
+    setattr(owner, name, hooked)
+
+
+def train_on_a_slow_volume(assignment, link):
+    """No line is written until step 3 has begun. Gives the steps that were in the file at each commit."""
+    from kubetron_trainer.training.engine import Engine
+    from kubetron_trainer.training.metrics import MetricsLog
+
+    is_ahead, logged = threading.Event(), []
+
+    def stall(*_):
+        assert is_ahead.wait(30), "a step waited for a line"
+        time.sleep(0.3)
+
+    before_each_call(Engine, "train", lambda _, step, batch: step == 3 and is_ahead.set())
+    before_each_call(MetricsLog, "_write", stall)
+    before_each_call(catalog, "commit", lambda *_: logged.append(steps_logged(assignment.folder)))
+    train(assignment, link)
+    return logged
+
+
+def steps_logged(folder):
+    return [line["step"] for line in read_metrics(folder)]
+
+
+def test_steps_run_ahead_of_a_slow_volume_but_a_checkpoint_waits_for_its_lines(tmp_path):
+    saving = {"checkpoint": {"everySteps": 3, "async": False}}
+    assert run(tmp_path, saving, work=train_on_a_slow_volume).results == [[[1, 2, 3], [1, 2, 3, 4]]]
+
+
+def test_a_stop_at_an_evaluated_step_has_its_line_before_the_save_and_its_loss_before_the_end(tmp_path):
+    stopped = run(tmp_path, evaluated(3), stop={0: 3}, work=train_on_a_slow_volume)
+    assert stopped.results == [[[1, 2, 3]]]
+    assert "validationLoss" in stopped.metrics[-1]
+
+
+def lose_the_volume_for_line_2(assignment):
+    from kubetron_trainer.training.metrics import MetricsLog
+
+    def aim(log, metrics):
+        log._path = assignment.folder / ("gone/metrics.jsonl" if metrics.step == 2 else "metrics.jsonl")
+
+    before_each_call(MetricsLog, "_write", aim)
+
+
+def be_replaced_before_line_2(assignment):
+    from kubetron_trainer.training.metrics import MetricsLog
+
+    def replace(_, metrics):
+        if metrics.step == 2:
+            generations.claim_first(assignment.folder)
+
+    before_each_call(MetricsLog, "_write", replace)
+
+
+@pytest.mark.parametrize("steps", [2, 100_000], ids=["at-the-end", "midway"])
+@pytest.mark.parametrize(
+    ("mishap", "words"),
+    [(lose_the_volume_for_line_2, "cannot write"), (be_replaced_before_line_2, "SupersededError")],
+)
+def test_a_line_that_cannot_be_written_fails_the_run_and_nothing_follows_it(mishap, words, steps, tmp_path):
+    with pytest.raises(RankError, match=words):
+        run(tmp_path, {"training": {"steps": steps}}, before=mishap)
+    assert steps_logged(tmp_path) == [1]
+    assert catalog.newest(tmp_path) is None
+
+
+def train_and_count_reads(assignment, link):
+    """How often each step's tensors are read by the trainer's own code. On a GPU each read is a wait."""
+    import torch
+
+    reads = []
+
+    def note(_):
+        caller = sys._getframe(2).f_globals["__name__"]
+        # The CPU adaptation only passes on Megatron's calls.
+        if caller.startswith("kubetron_trainer.") and caller != "kubetron_trainer.kernels.cpu":
+            reads.append(link.polls)
+
+    for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
+        before_each_call(torch.Tensor, name, note)
+    train(assignment, link)
+    return [reads.count(step) for step in (1, 2, 3)]
+
+
+def test_a_step_reads_the_device_once_for_all_its_losses_and_flags(tmp_path):
+    counted = run(tmp_path, EXPERTS, {"model": {"mtp": {"layers": 1}}}, work=train_and_count_reads)
+    assert counted.results == [[1, 1, 1]]
 
 
 def test_evaluation_does_not_disturb_training(baseline, tmp_path):

@@ -4,25 +4,40 @@ import torch
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
-from kubetron.parallelism.grid import Grid
+from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.recipe.spec import Recipe
 
 BALANCING = {"auxLoss": "load_balancing_loss", "seqAuxLoss": "seq_load_balancing_loss"}
 
 
-def take_auxiliary_losses(recipe: Recipe, microbatches: int) -> dict[str, float]:
-    """Their means, before any weight, since the last call. Every rank calls this, and gets the same.
+def take_auxiliary_sums(recipe: Recipe) -> list[torch.Tensor]:
+    """Over this rank's layers since the last call, as scalars on the device.
 
-    Routers add nothing in an evaluation, after which this only serves to start afresh.
+    Megatron's own reports make several collectives for each. Routers add nothing in an evaluation,
+    after which this only serves to start afresh.
     """
-    model, moe, grid = recipe.model, recipe.model.moe, Grid.of(recipe)
-    balances = moe.experts and moe.balancing != "none" and moe.aux_loss_scale
-    if not (balances or moe.z_loss_scale or model.mtp.layers):
+    model, moe = recipe.model, recipe.model.moe
+    if not (_balances(recipe) or moe.z_loss_scale or model.mtp.layers):
+        return []
+    routers = get_moe_metrics_tracker()
+    tracked = {name: entry.values for name, entry in routers.metrics.items()} | MTPLossLoggingHelper.tracker
+    nothing = torch.zeros(1, device=torch.cuda.current_device())
+    names = (BALANCING.get(moe.balancing, ""), "z_loss", "loss_values", "total_values")
+    sums = [tracked.get(name, nothing).sum(dtype=torch.float64) for name in names]
+    routers.clear()
+    MTPLossLoggingHelper.clean_metrics_in_tracker()
+    return sums
+
+
+def auxiliary_losses(recipe: Recipe, sums: list[float]) -> dict[str, float]:
+    """Their means, before any weight, from a step's sums added over all ranks."""
+    if not sums:
         return {}
-    balance, z, predicted, tokens = _take_sums(BALANCING.get(moe.balancing, ""))
-    passes = (model.layers - moe.dense_layers + model.mtp.layers) * microbatches * grid.data
+    model, moe, grid = recipe.model, recipe.model.moe, Grid.of(recipe)
+    balance, z, predicted, tokens = sums
+    passes = (model.layers - moe.dense_layers + model.mtp.layers) * microbatches(recipe) * grid.data
     losses = {}
-    if balances:
+    if _balances(recipe):
         losses["auxLoss"] = balance / passes
     if moe.z_loss_scale:  # each rank has the mean over its own tokens
         losses["zLoss"] = z / (passes * grid.tensor * grid.context)
@@ -31,14 +46,6 @@ def take_auxiliary_losses(recipe: Recipe, microbatches: int) -> dict[str, float]
     return losses
 
 
-def _take_sums(balancing: str) -> list[float]:
-    """Over all layers and ranks, in one collective where Megatron's own reports make several for each."""
-    routers = get_moe_metrics_tracker()
-    tracked = {name: entry.values for name, entry in routers.metrics.items()} | MTPLossLoggingHelper.tracker
-    nothing = torch.zeros(1, device=torch.cuda.current_device())
-    names = (balancing, "z_loss", "loss_values", "total_values")
-    sums = torch.stack([tracked.get(name, nothing).sum(dtype=torch.float64) for name in names])
-    routers.clear()
-    MTPLossLoggingHelper.clean_metrics_in_tracker()
-    torch.distributed.all_reduce(sums)
-    return sums.tolist()
+def _balances(recipe: Recipe) -> bool:
+    moe = recipe.model.moe
+    return bool(moe.experts and moe.balancing != "none" and moe.aux_loss_scale)

@@ -11,14 +11,13 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from kubetron.parallelism.grid import microbatches
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state
 from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.kernels import tensor_overlap
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.models.auxiliary import take_auxiliary_losses
+from kubetron_trainer.models.auxiliary import take_auxiliary_sums
 from kubetron_trainer.models.build import build_model
 from kubetron_trainer.models.config import transformer_config
 from kubetron_trainer.models.families import family
@@ -29,14 +28,16 @@ from kubetron_trainer.training.optimizer import build_optimizer, build_scheduler
 class Loss(NamedTuple):
     """Summed over tokens. Each token is counted on exactly one rank."""
 
-    total: float
-    tokens: float
+    total: Tensor
+    tokens: Tensor
 
 
 class Update(NamedTuple):
+    """Its tensors are scalars on the device, which nothing has yet waited for."""
+
     loss: Loss
-    auxiliary_losses: dict[str, float]
-    grad_norm: float
+    auxiliary_sums: list[Tensor]
+    grad_norm: Tensor
     lr: float
     is_skipped: bool
     loss_scale: float | None
@@ -46,7 +47,7 @@ class Update(NamedTuple):
 
 class Engine:
     def __init__(self, recipe: Recipe, kernels: Kernels, device: torch.device) -> None:
-        self._recipe = recipe
+        self._recipe, self._device = recipe, device
         self._config = config = transformer_config(recipe, kernels)
         self._seed_dropout(step=0)  # the layers look for Megatron's RNG tracker as they are built
         if config.tp_comm_overlap:
@@ -76,9 +77,9 @@ class Engine:
         losses = self._run_schedule(batch, forward_only=False)
         is_applied, grad_norm, _ = self.optimizer.step()
         update = Update(
-            loss=_total(losses),
-            auxiliary_losses=take_auxiliary_losses(self._recipe, len(batch)),
-            grad_norm=math.inf if grad_norm is None else float(grad_norm),  # None after an overflow
+            loss=self._total(losses),
+            auxiliary_sums=take_auxiliary_sums(self._recipe),
+            grad_norm=self._scalar(math.inf if grad_norm is None else grad_norm),  # None after an overflow
             lr=self._scheduler.get_lr({}),
             is_skipped=not is_applied,
             loss_scale=self.scaler.state.scale if self.scaler else None,
@@ -91,8 +92,8 @@ class Engine:
     def evaluate(self, batches: Iterator[list[MicroBatch]]) -> Loss:
         with self._evaluating(), torch.no_grad():
             losses = [loss for batch in batches for loss in self._run_schedule(batch, forward_only=True)]
-        take_auxiliary_losses(self._recipe, microbatches(self._recipe))  # or the next step would report them
-        return _total(losses)
+        take_auxiliary_sums(self._recipe)  # or the next step would report them
+        return self._total(losses)
 
     def gather_weights(self) -> None:
         """With an overlapped gather, an update reaches the other replicas only in the next forward pass."""
@@ -133,11 +134,16 @@ class Engine:
         )
         return losses
 
+    def _total(self, losses: list[Tensor]) -> Loss:
+        if not losses or parallel_state.get_tensor_model_parallel_rank() > 0:
+            return Loss(self._scalar(0), self._scalar(0))
+        return Loss(*torch.stack(losses).double().sum(0))
 
-def _total(losses: list[Tensor]) -> Loss:
-    if not losses or parallel_state.get_tensor_model_parallel_rank() > 0:
-        return Loss(0, 0)
-    return Loss(*torch.stack(losses).double().sum(0).tolist())
+    def _scalar(self, value: float | Tensor) -> Tensor:
+        """Megatron gives the norm as a tensor where it has a kernel to clip by one."""
+        if isinstance(value, Tensor):
+            return value.reshape(())
+        return torch.full((), value, dtype=torch.float64, device=self._device)
 
 
 def _one_or_list[T](for_each_chunk: list[T]) -> T | list[T]:

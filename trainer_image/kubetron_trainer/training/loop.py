@@ -1,13 +1,11 @@
 """The training loop. Every branch in it depends only on values that all ranks share."""
 
 import gc
-import math
 import time
 from functools import partial
 from typing import NoReturn
 
 from kubetron.report import Activity, Cause
-from kubetron_trainer import generations
 from kubetron_trainer.assignment import Assignment, Link, TrainingError
 from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.checkpoints.saver import Saver
@@ -15,6 +13,7 @@ from kubetron_trainer.data.batches import Batches
 from kubetron_trainer.data.samples import Samples, Splits
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.herald import Herald
+from kubetron_trainer.training.measures import agree_on_loss, agree_on_step
 from kubetron_trainer.training.metrics import MetricsLog, StepMetrics
 from kubetron_trainer.training.skips import Skips, finite
 from kubetron_trainer.training.world import Tally, World
@@ -31,23 +30,25 @@ class Loop:
         splits: Splits,
         position: Position,
     ) -> None:
-        self._assignment, self._link, self._world, self._herald = assignment, link, world, herald
+        self._link, self._world, self._herald = link, world, herald
         self._engine, self._splits, self._position = engine, splits, position
         self._recipe = recipe = assignment.recipe
         self._batches = Batches(splits.train, recipe, world.device)
         self._saver = Saver(assignment, link, engine.chunks, engine.optimizer)
         self._skips = Skips(recipe.training, herald.warn, self._fail)
-        self._log = MetricsLog(recipe, assignment.folder, position.step + 1) if world.is_rank_0 else None
+        self._log = MetricsLog(assignment, position.step + 1)
 
     def run(self) -> bool:
         """Whether it reached the last step."""
-        finished = self._position.step >= self._recipe.training.steps or self._train()
-        if finished:
-            self._skips.judge_run(self._position)
-        if finished and self._splits.test and self._recipe.evaluation.test_batches:
-            self._test(self._splits.test)
-        if self._log:
-            self._log.close()
+        try:
+            finished = self._position.step >= self._recipe.training.steps or self._train()
+            if finished:
+                self._skips.judge_run(self._position)
+            if finished and self._splits.test and self._recipe.evaluation.test_batches:
+                self._test(self._splits.test)
+        finally:
+            self._log.wait()
+        self._log.close()
         return finished
 
     def _train(self) -> bool:
@@ -61,6 +62,7 @@ class Loop:
             is_stopping = tally.stop_requests > 0 and not is_last
             evaluates = validation is not None and (is_last or _falls_on(step, recipe.evaluation.every_steps))
             if is_stopping and evaluates:  # the grace period may be too short for both
+                self._record(metrics)
                 self._save(wait=True)
             if validation and evaluates:
                 metrics = metrics.model_copy(update={"validation_loss": self._validate(validation)})
@@ -80,21 +82,14 @@ class Loop:
         return is_last
 
     def _step(self) -> tuple[StepMetrics, Tally]:
+        self._log.check()
         self._herald.now_doing(Activity.TRAINING)
         started, before, step = time.perf_counter(), self._position, self._position.step + 1
         update = self._engine.train(step, self._batches.starting_at(before.samples))
-        tally = self._world.sum(
-            Tally(
-                loss=update.loss.total,
-                tokens=update.loss.tokens,
-                spoiled_gradients=not math.isfinite(update.grad_norm),
-                stop_requests=self._link.stop_requested,
-                overdue_clocks=self._saver.is_overdue,
-                busy_writers=self._saver.is_writing,
-            )
-        )
-        loss = finite(tally.mean_loss)
-        self._skips.judge_step(step, update, is_finite=loss is not None and not tally.spoiled_gradients)
+        mine = Tally(self._link.stop_requested, self._saver.is_overdue, self._saver.is_writing)
+        tally, measures = agree_on_step(self._world, self._recipe, update, mine)
+        loss = finite(measures.loss)
+        self._skips.judge_step(step, update, is_finite=loss is not None and not measures.is_spoiled)
         if _falls_on(step, self._recipe.training.gc_every_steps):
             gc.collect()
         seconds = time.perf_counter() - started
@@ -106,7 +101,7 @@ class Loop:
             loss=loss,
         )
         self._herald.stepped(self._position, seconds)
-        return StepMetrics.of(step, loss, update, seconds), tally
+        return StepMetrics.of(step, measures, update, seconds), tally
 
     def _validate(self, samples: Samples) -> float | None:
         loss = self._evaluate(samples, self._recipe.evaluation.batches, "validation")
@@ -116,9 +111,8 @@ class Loop:
     def _test(self, samples: Samples) -> None:
         """After the last save, so that a fault here costs no training: the next start tests again."""
         loss = self._evaluate(samples, self._recipe.evaluation.test_batches, "test")
-        if self._log:
-            generations.ensure_newest(self._assignment.folder, self._assignment.generation)
-            self._log.write(self._log.last_of(self._position.step).model_copy(update={"test_loss": loss}))
+        self._log.add_test_loss(self._position.step, loss)
+        self._log.flush()
         self._herald.reached(self._position, test_loss=loss)
 
     def _evaluate(self, samples: Samples, count: int, split: str) -> float | None:
@@ -126,7 +120,7 @@ class Loop:
         size = self._recipe.training.global_batch_size
         batches = Batches(samples, self._recipe, self._world.device)
         mine = self._engine.evaluate(map(batches.starting_at, range(0, count * size, size)))
-        loss = self._world.sum(Tally(mine.total, mine.tokens)).mean_loss
+        loss = agree_on_loss(self._world, mine)
         return self._skips.judge_loss(loss, f"the {split} loss after step {self._position.step}")
 
     def _is_among_the_best(self) -> bool:
@@ -137,14 +131,13 @@ class Loop:
         return self._world.decide_on_rank_0(partial(self._saver.would_rank, self._position))
 
     def _record(self, metrics: StepMetrics) -> None:
-        if self._log:
-            generations.ensure_newest(self._assignment.folder, self._assignment.generation)
-            self._log.write(metrics)
+        self._log.write(metrics)
         self._herald.reached(self._position)
 
     def _save(self, *, wait: bool) -> None:
         self._herald.now_doing(Activity.SAVING)
         self._engine.gather_weights()
+        self._log.flush()  # a run that resumes from here never writes these lines again
         self._saver.begin(self._position)
         if wait:
             self._saver.finish()
@@ -154,6 +147,7 @@ class Loop:
 
     def _fail(self, message: str) -> NoReturn:
         self._saver.finish()  # what is being written is an earlier step, and good
+        self._log.wait()
         self._world.sum(Tally())  # or another rank's error could end rank 0 before it has committed
         raise TrainingError(Cause.NON_FINITE_LOSS, message)
 

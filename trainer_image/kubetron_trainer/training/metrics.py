@@ -1,15 +1,18 @@
 """metrics.jsonl, TensorBoard and the line on the console."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import ConfigDict
 
-from kubetron.recipe.spec import Recipe
 from kubetron.report import Record
-from kubetron_trainer import storage
+from kubetron_trainer import generations, storage
+from kubetron_trainer.assignment import Assignment
 from kubetron_trainer.training.engine import Update
+from kubetron_trainer.training.measures import Measures
+from kubetron_trainer.training.scribe import Scribe
 from kubetron_trainer.training.skips import finite
 
 if TYPE_CHECKING:
@@ -45,16 +48,16 @@ class StepMetrics(Record):
     test_loss: float | None = None
 
     @classmethod
-    def of(cls, step: int, loss: float | None, update: Update, seconds: float) -> Self:
+    def of(cls, step: int, measures: Measures, update: Update, seconds: float) -> Self:
         return cls(
             step=step,
-            loss=loss,
-            grad_norm=finite(update.grad_norm),
+            loss=finite(measures.loss),
+            grad_norm=finite(measures.grad_norm),
             lr=update.lr,
             loss_scale=update.loss_scale,
             skipped=update.is_skipped or None,
             step_seconds=seconds,
-            **{name: finite(value) for name, value in update.auxiliary_losses.items()},
+            **{name: finite(value) for name, value in measures.auxiliary_losses.items()},
         )
 
     def describe(self, steps: int) -> str:
@@ -64,9 +67,15 @@ class StepMetrics(Record):
 
 
 class MetricsLog:
-    def __init__(self, recipe: Recipe, run_folder: Path, first_step: int) -> None:
-        self._path, self._steps = run_folder / FILE, recipe.training.steps
+    """Writes beside training. Silent on all ranks but 0."""
+
+    def __init__(self, assignment: Assignment, first_step: int) -> None:
+        recipe, run_folder = assignment.recipe, assignment.folder
+        self._assignment, self._path, self._steps = assignment, run_folder / FILE, recipe.training.steps
+        self._scribe = Scribe()
         self._board: SummaryWriter | None = None
+        if assignment.rank > 0:
+            return
         with storage.writing(run_folder):
             drop_torn_line(self._path)
             if recipe.logging.tensorboard:
@@ -78,23 +87,46 @@ class MetricsLog:
                 )
 
     def write(self, metrics: StepMetrics) -> None:
+        if self._assignment.rank == 0:
+            self._scribe.submit(partial(self._write, metrics))
+
+    def add_test_loss(self, step: int, loss: float | None) -> None:
+        if self._assignment.rank == 0:
+            self.flush()
+            self.write(self._last_of(step).model_copy(update={"test_loss": loss}))
+
+    def check(self) -> None:
+        """Raises the error of an earlier write, and waits for none."""
+        self._scribe.raise_failure()
+
+    def wait(self) -> None:
+        """For a run that is failing already, whose own error must stand."""
+        self._scribe.wait()
+
+    def flush(self) -> None:
+        self.wait()
+        self.check()
+
+    def close(self) -> None:
+        self.flush()
+        if self._board:
+            self._board.close()
+
+    def _write(self, metrics: StepMetrics) -> None:
+        generations.ensure_newest(self._assignment.folder, self._assignment.generation)
         with storage.writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(metrics.model_dump_json(exclude_none=True) + "\n")
         if self._board:
             with storage.writing(Path(self._board.log_dir)):
                 for name, value in metrics.model_dump(exclude={"step"}, exclude_none=True).items():
                     self._board.add_scalar(name, value, metrics.step)
-        print(metrics.describe(self._steps), flush=True)
+        print(metrics.describe(self._steps) + "\n", end="", flush=True)  # whole, beside other threads' lines
 
-    def last_of(self, step: int) -> StepMetrics:
+    def _last_of(self, step: int) -> StepMetrics:
         """The line that stands for a step, whichever generation wrote it."""
         with storage.writing(self._path), self._path.open("rb") as file:
             lines = [line for line in file if line.startswith(b'{"step":%d,' % step)]
         return StepMetrics.model_validate_json(lines[-1]) if lines else StepMetrics(step=step)
-
-    def close(self) -> None:
-        if self._board:
-            self._board.close()
 
 
 def drop_torn_line(path: Path) -> None:

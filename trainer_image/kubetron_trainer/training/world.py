@@ -23,16 +23,9 @@ RANK_0_PATIENCE = timedelta(days=14)  # tokenizing takes as long as the corpus i
 class Tally:
     """What a rank brings to the end of a step. Summed over all ranks, it is what they act on."""
 
-    loss: float = 0
-    tokens: float = 0
-    spoiled_gradients: float = 0
     stop_requests: float = 0
     overdue_clocks: float = 0
     busy_writers: float = 0
-
-    @property
-    def mean_loss(self) -> float:
-        return self.loss / max(self.tokens, 1)
 
 
 class World:
@@ -57,9 +50,16 @@ class World:
         return cast(T, pickle.loads(self._store.get(key)))
 
     def sum(self, mine: Tally) -> Tally:
-        values = torch.tensor(astuple(mine), dtype=torch.float64, device=self.device)
+        return self.sum_with(mine)[0]
+
+    def sum_with(self, mine: Tally, *riders: torch.Tensor) -> tuple[Tally, list[float]]:
+        """Also sums scalars that are still on the device, in the same collective and the same wait."""
+        # Filled there: a copy from the host would first wait for the device.
+        flags = [torch.full((), flag, dtype=torch.float64, device=self.device) for flag in astuple(mine)]
+        values = torch.stack([*flags, *(rider.double() for rider in riders)])
         dist.all_reduce(values)
-        return Tally(*values.tolist())
+        sums = values.tolist()
+        return Tally(*sums[: len(flags)]), sums[len(flags) :]
 
     def leave(self) -> None:
         self.sum(Tally())  # no rank says that it is done before rank 0 has committed

@@ -1,0 +1,39 @@
+"""What a step measured, over all ranks. It rides on their agreement, and so adds no wait of its own."""
+
+from typing import NamedTuple
+
+import torch
+
+from kubetron.recipe.spec import Recipe
+from kubetron_trainer.models.auxiliary import auxiliary_losses
+from kubetron_trainer.training.engine import Loss, Update
+from kubetron_trainer.training.world import Tally, World
+
+
+class Measures(NamedTuple):
+    loss: float
+    grad_norm: float
+    is_spoiled: bool
+    """Whether any rank's gradient norm is not finite."""
+    auxiliary_losses: dict[str, float]
+
+
+def agree_on_step(world: World, recipe: Recipe, update: Update, mine: Tally) -> tuple[Tally, Measures]:
+    norm = update.grad_norm
+    tally, (total, tokens, grad_norm, spoiled, *auxiliary) = world.sum_with(
+        mine,
+        *update.loss,
+        norm if world.is_rank_0 else torch.zeros_like(norm),
+        ~norm.isfinite(),
+        *update.auxiliary_sums,
+    )
+    return tally, Measures(_mean(total, tokens), grad_norm, spoiled > 0, auxiliary_losses(recipe, auxiliary))
+
+
+def agree_on_loss(world: World, mine: Loss) -> float:
+    _, (total, tokens) = world.sum_with(Tally(), *mine)
+    return _mean(total, tokens)
+
+
+def _mean(total: float, tokens: float) -> float:
+    return total / max(tokens, 1)
