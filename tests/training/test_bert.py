@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -123,3 +124,18 @@ def test_samples_of_indexed_sentences_are_pairs_that_each_epoch_masks_afresh(tmp
 def test_files_without_sentences_are_refused_where_pairs_are_needed(tmp_path):
     with pytest.raises(RankError, match="data prepare --sentences"):
         in_worker(read_masked, prepared(tmp_path), tmp_path, [0])
+
+
+def mask_long_samples(recipe, folder):
+    stream = open_here(recipe, folder).train
+    start = time.process_time()
+    samples = [stream[index] for index in range(100)]
+    seconds = (time.process_time() - start) / len(samples)
+    return seconds, *(sum(each[name].sum().item() for each in samples) for name in ("loss_mask", "is_text"))
+
+
+def test_long_samples_have_the_share_of_masks_that_was_asked_for(tmp_path):
+    recipe = recipe_of(pydoc(tmp_path), {"training": {"sequenceLength": 512}}, base=SHRUNKEN)
+    seconds, masked, tokens = in_worker(mask_long_samples, recipe, tmp_path)
+    print(f"{seconds * 1000:.0f} ms for a sample of {tokens / 100:.0f} tokens")
+    assert masked / tokens == pytest.approx(0.15, abs=0.01)

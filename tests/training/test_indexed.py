@@ -1,6 +1,7 @@
 """The `indexed` format, on files that Megatron's own builder wrote."""
 
 import json
+import os
 import resource
 from collections import Counter
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from kubetron.report import Cause
 from tests.training.harness import RankError, difference, in_worker, recipe_of, run
-from tests.training.test_text import END, open_here, samples
+from tests.training.test_text import END, described, open_here, samples
 
 
 def build_with_megatron(prefix, documents, dtype):
@@ -91,7 +92,7 @@ def read_many_files(folder, count):
 
 
 def test_a_blend_may_have_more_files_than_a_process_starts_with_descriptors(tmp_path):
-    assert in_worker(read_many_files, tmp_path, 200) == list(range(200))
+    assert sorted(in_worker(read_many_files, tmp_path, 200)) == list(range(200))
 
 
 def only_rank_0_builds(assignment):
@@ -159,3 +160,67 @@ def test_a_wrong_token_that_the_first_look_misses_is_named_when_it_is_read(tmp_p
     assert samples(tmp_path, changes, []) == []
     with pytest.raises(RankError, match="holds the token 777"):
         samples(tmp_path, changes, range(9))
+
+
+def shares_of_the_shards(folder, weights):
+    from kubetron_trainer.data.blend import Blend
+
+    class Named(int):
+        def __getitem__(self, index):
+            return self
+
+    blend = Blend([Named(number) for number in range(len(weights))], weights, folder)
+    return [sum(blend[batch * 512 + row] > 0 for row in range(512)) / 512 for batch in range(40)]
+
+
+def test_many_small_shards_take_their_share_of_every_batch(tmp_path):
+    shares = in_worker(shares_of_the_shards, tmp_path, [0.7] + [0.0003] * 1000)
+    assert shares == pytest.approx([0.3] * 40, abs=0.01)
+
+
+def test_a_pair_that_is_trained_on_is_not_evaluated_on_under_another_name(tmp_path):
+    write(tmp_path / "data" / "a", [range(40)])
+    (tmp_path / "link").symlink_to(tmp_path / "data")
+    (tmp_path / "blend.json").write_text(json.dumps({"train": "data/a", "test": "link/a.idx"}))
+    changes = indexed(blendFile=str(tmp_path / "blend.json")) | {"evaluation": {"testBatches": 1}}
+    with pytest.raises(RankError, match=r"a\.bin is test data, and .*train\[0\] trains on it") as failure:
+        samples(tmp_path, changes, [])
+    assert failure.value.cause == Cause.BAD_DATA
+
+
+def read_after_a_change(recipe, folder, documents):
+    from kubetron_trainer.data import token_files
+
+    stream = open_here(recipe, folder).train
+    token_files._open.cache_clear()  # as on a rank that has not yet read from it
+    build_with_megatron(folder / "a", [[document] for document in documents], "uint16")
+    os.utime(folder / "a.bin", (0, 0))
+    return stream[0]["tokens"].tolist()
+
+
+@pytest.mark.parametrize("documents", [[range(10), range(10, 20)], [range(1, 21)], [range(90)]])
+def test_a_pair_that_is_replaced_during_a_run_is_refused_but_not_a_copy(documents, tmp_path):
+    recipe = recipe_of(indexed(train=[write(tmp_path / "a", [range(20)])]))
+    assert in_worker(read_after_a_change, recipe, tmp_path, [range(20)]) == list(range(16))
+    with pytest.raises(RankError, match="not the files that this run started with") as failure:
+        in_worker(read_after_a_change, recipe, tmp_path, documents)
+    assert failure.value.cause == Cause.BAD_DATA
+
+
+def test_a_file_of_sentences_draws_a_warning_for_a_gpt_model(tmp_path):
+    recipe = recipe_of(indexed(train=[write(tmp_path / "a", [range(20), range(20)])]))
+    assert in_worker(described, recipe, tmp_path, "warnings") == ()
+    in_worker(build_with_megatron, tmp_path / "a", [[range(20), range(20)]], "uint16")
+    (warning,) = in_worker(described, recipe, tmp_path, "warnings")
+    assert "a.idx has its documents split into sentences" in warning
+
+
+def test_the_validation_order_follows_the_validation_data_alone(tmp_path):
+    a, b, c = (write(tmp_path / name, [[number] * 40]) for number, name in enumerate("abc"))
+
+    def order(train, validation, every=1):
+        changes = indexed(train=[train], validation=[validation]) | {"evaluation": {"everySteps": every}}
+        return in_worker(described, recipe_of(changes), tmp_path, "validation_order")
+
+    assert order(a, c) == order(b, c) != order(a, b)
+    assert order(a, c, every=0) == ""

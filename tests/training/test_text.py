@@ -40,6 +40,10 @@ def open_here(recipe, folder):
     return open_splits(Assignment(recipe, folder, 1, 0, 0, 1), lambda decide: decide())
 
 
+def described(recipe, folder, name):
+    return getattr(open_here(recipe, folder), name)
+
+
 def read_samples(recipe, folder, split, indices):
     stream = getattr(open_here(recipe, folder), split)
     return [[*stream[index]["tokens"].tolist(), stream[index]["labels"][-1].item()] for index in indices]
@@ -171,3 +175,20 @@ def test_bad_data_fails_the_run_with_its_place(name, content, words, tmp_path):
         run(tmp_path, text(tmp_path / name), ranks=2)
     assert failure.value.cause == Cause.BAD_DATA
     assert failure.value.rank == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("blend.json", '{"train": "all", "valid": "all/b.txt"}'), ("blend.txt", "all all/b.txt")],
+)
+def test_a_file_in_a_folder_that_is_trained_on_is_not_evaluated_on(name, content, tmp_path):
+    for letter in "ab":
+        write(tmp_path / "all" / f"{letter}.txt", letter * 2000)
+    changes = text(blendFile=str(write(tmp_path / name, content)), split=[98, 1, 1])
+    with pytest.raises(RankError, match=r"b\.txt is validation data, and .* trains on it"):
+        samples(tmp_path, changes, [])
+
+
+def test_only_text_has_a_vocabulary(tmp_path):
+    assert in_worker(described, recipe_of(text({"sample": "pydoc"})), tmp_path, "vocabulary")
+    assert not in_worker(described, recipe_of(), tmp_path, "vocabulary")

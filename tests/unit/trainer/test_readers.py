@@ -77,3 +77,20 @@ def test_a_bad_file_is_named_with_its_line(name, content, words, tmp_path):
     with pytest.raises(TrainingError, match=words) as failure:
         read(tmp_path / name, content)
     assert failure.value.cause == Cause.BAD_DATA
+
+
+@pytest.mark.parametrize("name", ["part-00000", "a.jsonl.00", "a.jl", "a.txt"])
+@pytest.mark.parametrize("passage", [5, 20, 1000])
+def test_json_lines_is_known_by_its_content_under_any_name(name, passage, tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "PASSAGE_CHARACTERS", passage)
+    assert read(tmp_path / name, b"\n" + RECORDS) == read(tmp_path / "b.jsonl", RECORDS)
+
+
+def test_records_under_another_name_and_with_another_key_are_refused(tmp_path):
+    with pytest.raises(TrainingError, match="part-0, line 1: the record has no 'text'"):
+        read(tmp_path / "part-0", b'{"body": "a"}\n{"body": "b"}\n')
+
+
+@pytest.mark.parametrize("text", ["{a, b} is a set\n", '{"a": 1}\nis JSON\n', '{\n"text": "a"\n}'])
+def test_text_may_start_with_a_brace(text, tmp_path):
+    assert read(tmp_path / "a.txt", text.encode()) == [Passage(text)]

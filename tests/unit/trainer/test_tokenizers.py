@@ -62,3 +62,14 @@ def test_missing_files_and_tokens_are_named(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join(WORDS[:3]))
     with pytest.raises(TrainingError, match=r"has no \[MASK\]"):
         load("wordpiece", tmp_path)
+
+
+def test_the_vocabulary_digest_follows_the_ids_and_not_how_they_were_stored(trained, tmp_path):
+    def digest(end):
+        (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": end}))
+        return load("huggingface", tmp_path).vocabulary()
+
+    assert digest(0) != digest(1) == load("gpt2", tmp_path).vocabulary()
+    words = json.loads((tmp_path / "vocab.json").read_text())
+    (tmp_path / "vocab.json").write_text(json.dumps(words | {"a": words["b"], "b": words["a"]}))
+    assert load("gpt2", tmp_path).vocabulary() != digest(1)

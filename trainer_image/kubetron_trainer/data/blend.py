@@ -12,6 +12,8 @@ from kubetron_trainer.data.samples import Sample, Samples
 
 SHORTEST_PERIOD = 1 << 18
 PERIOD_PER_STREAM = 2048
+PATTERN_VERSION = 2  # raise it when the same weights would give another pattern
+GOLDEN_RATIO = 0.6180339887498949
 
 
 class Stream(Samples, Protocol):
@@ -46,12 +48,14 @@ class Blend:
         return sample
 
     def _load_pattern(self) -> NDArray[Any]:
-        return cached(self._cache, ("blend", self._counts.tolist()), self._build_pattern)
+        return cached(self._cache, ("blend", PATTERN_VERSION, self._counts.tolist()), self._build_pattern)
 
     def _build_pattern(self) -> NDArray[Any]:
         """A stream and a place in it for each sample. Megatron's builder tries every stream for each."""
         streams = np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
         places = np.concatenate([np.arange(count, dtype=np.int32) for count in self._counts])
-        due = (places + 0.5) / self._counts[streams]
+        # With one phase for all, small streams of like weight would all fall due in the same few batches.
+        phases = (0.5 + GOLDEN_RATIO * np.arange(len(self._counts))) % 1
+        due = (places + phases[streams]) / self._counts[streams]
         order = due.argsort(kind="stable")
         return np.stack([streams[order], places[order]], axis=1)

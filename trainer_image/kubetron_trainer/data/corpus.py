@@ -14,7 +14,7 @@ from kubetron_trainer.data.samples import bad_data
 from kubetron_trainer.data.token_files import TokenFile, inspect
 from kubetron_trainer.data.tokenizing import Encoder, tokenize
 
-FORMAT_VERSION = 2  # part of each key: raise it when the same text would give other files
+FORMAT_VERSION = 3  # part of each key: raise it when the same text would give other files
 
 
 def tokenize_sources(entries: list[Entry], encoder: Encoder, text_field: str, cache: Path) -> list[TokenFile]:

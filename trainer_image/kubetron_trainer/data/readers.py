@@ -6,13 +6,14 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from kubetron_trainer.data.samples import bad_data
 
-JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jl", ".jsonlines")
 PASSAGE_CHARACTERS = 1 << 19
 # Bytes that are not UTF-8 are read as lone surrogates, so that the error can name their line.
 _UNDECODED = re.compile("[\ud800-\udfff]")
@@ -54,7 +55,7 @@ def read_passages(
         with io.BufferedReader(_CountedFile(file, advance), 1 << 18) as raw:
             content = gzip.GzipFile(fileobj=raw) if name.endswith(".gz") else raw
             stream = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
-            for passage in _records(stream, file, text_field) if is_json_lines else _plain_text(stream, file):
+            for passage in (_records if is_json_lines else _by_content)(stream, file, text_field):
                 has_text = has_text or bool(passage.text.strip())
                 yield passage
     except (OSError, EOFError, zlib.error) as error:
@@ -63,22 +64,41 @@ def read_passages(
         raise bad_data(f"{file} has no text; remove it from data.sources, or from its folder")
 
 
-def _plain_text(stream: TextIO, file: Path) -> Iterator[Passage]:
+def _by_content(stream: TextIO, file: Path, text_field: str) -> Iterator[Passage]:
+    """Shards of JSON Lines often have names such as part-00000."""
+    start = _next_passage(stream)
+    if start.lstrip().startswith("{"):
+        start += "" if start.endswith("\n") else stream.readline()
+        first, *second = map(_object_in, islice(filter(str.strip, io.StringIO(start)), 2))
+        if first and (text_field in first or any(second)):
+            return _records(chain(io.StringIO(start), stream), file, text_field)
+    return _plain_text(start, stream, file)
+
+
+def _object_in(line: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _next_passage(stream: TextIO) -> str:
+    return stream.read(PASSAGE_CHARACTERS) + stream.readline(PASSAGE_CHARACTERS)
+
+
+def _plain_text(start: str, stream: TextIO, file: Path) -> Iterator[Passage]:
     """The file is one document, cut at line ends."""
-
-    def read() -> str:
-        return stream.read(PASSAGE_CHARACTERS) + stream.readline(PASSAGE_CHARACTERS)
-
-    line, text = 1, read()
+    line, text = 1, start
     while text:
         _ensure_text(text, file, line)
-        following = read()
+        following = _next_passage(stream)
         yield Passage(text, ends_document=not following)
         line, text = line + text.count("\n"), following
 
 
-def _records(stream: TextIO, file: Path, text_field: str) -> Iterator[Passage]:
-    for number, line in enumerate(stream, start=1):
+def _records(lines: Iterable[str], file: Path, text_field: str) -> Iterator[Passage]:
+    for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
         _ensure_text(line, file, number)

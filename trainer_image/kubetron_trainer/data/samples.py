@@ -35,6 +35,8 @@ class Splits:
     """Like `order`, for `validation`. Empty when evaluation is off."""
     vocabulary: str = ""
     """A digest of what each id stands for. Empty for mock and indexed data, which are not tokenized."""
+    warnings: tuple[str, ...] = ()
+    """About data that can be read, but is probably not what was meant."""
 
 
 def dataset_options(recipe: Recipe) -> dict[str, float]:

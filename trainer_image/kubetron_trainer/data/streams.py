@@ -1,6 +1,7 @@
 """Rank 0's work on real data: it checks or tokenizes the files, then splits, blends and indexes them."""
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -10,10 +11,11 @@ from kubetron.recipe.data import SplitName
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import generations, seeds, storage
 from kubetron_trainer.assignment import Assignment
-from kubetron_trainer.data.blend import Blend, Stream
+from kubetron_trainer.data.blend import PATTERN_VERSION, Blend, Stream
 from kubetron_trainer.data.blend_file import Entry, entries_by_split
 from kubetron_trainer.data.corpus import tokenize_sources
 from kubetron_trainer.data.epochs import Epochs, TokenRange
+from kubetron_trainer.data.leaks import ensure_held_out
 from kubetron_trainer.data.masked import MaskedEpochs, masking
 from kubetron_trainer.data.samples import Splits, bad_data, dataset_options
 from kubetron_trainer.data.token_files import TokenFile, inspect
@@ -31,6 +33,7 @@ def build_splits(assignment: Assignment) -> Splits:
     entries = {name: listed for name, listed in entries_by_split(recipe.data).items() if batches[name]}
     for name in (name for name, listed in entries.items() if not listed):
         raise bad_data(f"data.blendFile: {recipe.data.blend_file} has no {name} data; add it{_way_out(name)}")
+    ensure_held_out(entries, is_indexed=recipe.data.format == "indexed")
     _remove_drafts(assignment, cache)
     tokenizer = tokenizer_for(recipe)
     files = _token_files(recipe, [entry for listed in entries.values() for entry in listed], tokenizer, cache)
@@ -47,6 +50,18 @@ def build_splits(assignment: Assignment) -> Splits:
         blends.get("test"),
         validation_order=maker.order("validation", entries["validation"]) if "validation" in entries else "",
         vocabulary=tokenizer.vocabulary() if tokenizer and recipe.data.format == "text" else "",
+        warnings=() if masks else _sentence_warnings(files.values()),
+    )
+
+
+def _sentence_warnings(files: Iterable[TokenFile]) -> tuple[str, ...]:
+    prefixes = [file.prefix for file in files if file.has_sentences]
+    if not prefixes:
+        return ()
+    others = f" (as have {len(prefixes) - 1:,} more)" * (len(prefixes) > 1)
+    return (
+        f"{prefixes[0]}.idx has its documents split into sentences{others}, and the gpt family reads those "
+        "in a shuffled order; prepare the text without --sentences or --split-sentences",
     )
 
 
@@ -101,6 +116,8 @@ class _Maker:
         training, options = self.recipe.training, dataset_options(self.recipe)
         mix = [(self.files[entry.source.path].digest, entry.source.weight, entry.shares) for entry in entries]
         causes = [mix, training.seed, training.sequence_length, options.get("short_sequence_probability")]
+        if len(entries) > 1:
+            causes.append(PATTERN_VERSION)
         if split != "train":  # its losses are compared with each other, so which tokens count matters too
             causes.append([float(value) for value in options.values()])
         return sha256(repr(tuple(causes)).encode()).hexdigest()[:16]

@@ -5,7 +5,6 @@ from bisect import bisect_left
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,10 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from numpy.typing import NDArray
 
 from kubetron_trainer.data.samples import bad_data, without_extension
+from kubetron_trainer.data.stamps import Stamp, probe
 from kubetron_trainer.data.writer import HEADER, MAGIC, TYPES
 
 OPEN_FILES = 4096  # of each kind, which keeps any blend within Linux's 65,530 mappings
-PROBES, PROBE_BYTES = 16, 1 << 14
 _AGAIN = "copy or prepare both files again"
 
 
@@ -28,8 +27,9 @@ class TokenFile:
     vocab_size: int
     digest: str
     """Of the content, so it stays the same when the files are only touched or moved."""
-    stamp: int
-    """When the index was written."""
+    stamp: Stamp
+    has_sentences: bool
+    """Whether it has more sequences than documents."""
 
     @property
     def dataset(self) -> IndexedDataset:
@@ -65,20 +65,24 @@ class TokenFile:
         return ids.astype(np.int64)
 
 
+def prefix_of(path: str) -> str:
+    return path if Path(f"{path}.idx").exists() else without_extension(path)
+
+
 def inspect(path: str, field: str, vocab_size: int) -> TokenFile:
     """Reads a few pages of each file, however large. `read` checks the other tokens as they are used."""
-    prefix = path if Path(f"{path}.idx").exists() else without_extension(path)
+    prefix = prefix_of(path)
     data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     try:
-        dtype, size = _described_by(index)
+        stamp = Stamp.of(prefix)  # first, so that any change from here on is seen
+        dtype, size, has_sentences = _described_by(index)
         if (found := data.stat().st_size) != size:
             raise bad_data(
                 f"{field}: {data} has {found:,} bytes, and its index describes {size:,}; "
                 f"it is cut short or belongs to another index, so {_AGAIN}"
             )
-        probes = _probe(data)
-        digest = sha256(b"%d %b %b" % (size, probes, _probe(index))).hexdigest()[:16]
-        file = TokenFile(prefix, size // dtype.itemsize, vocab_size, digest, index.stat().st_mtime_ns)
+        probes = probe(data)
+        file = TokenFile(prefix, size // dtype.itemsize, vocab_size, stamp.digest, stamp, has_sentences)
     except OSError as error:
         hint = "name a pair in that folder" if Path(path).is_dir() else "check that `volumes` mounts it"
         raise bad_data(
@@ -89,8 +93,8 @@ def inspect(path: str, field: str, vocab_size: int) -> TokenFile:
     return file
 
 
-def _described_by(index: Path) -> tuple[np.dtype[Any], int]:
-    """The type of the tokens, and their size in bytes."""
+def _described_by(index: Path) -> tuple[np.dtype[Any], int, bool]:
+    """The type of the tokens, their size in bytes, and whether sequences outnumber documents."""
     with index.open("rb") as stream:
         magic, version, code, sequences, boundaries = HEADER.unpack(
             stream.read(HEADER.size).ljust(HEADER.size, b"\0")
@@ -112,25 +116,22 @@ def _described_by(index: Path) -> tuple[np.dtype[Any], int]:
             raise bad_data(f"{index} describes no tokens; remove it from the data")
         if number_before(size, 8) != sequences:
             raise bad_data(f"{index} is damaged: its documents do not cover its sequences; {_AGAIN}")
-        return dtype, pointer + length * dtype.itemsize
-
-
-def _probe(path: Path) -> bytes:
-    pages = -(-path.stat().st_size // PROBE_BYTES)
-    found = b""
-    with path.open("rb") as stream:
-        for page in sorted({(pages - 1) * probe // (PROBES - 1) for probe in range(PROBES)}):
-            stream.seek(page * PROBE_BYTES)
-            found += stream.read(PROBE_BYTES)
-    return found
+        return dtype, pointer + length * dtype.itemsize, sequences > boundaries - 1
 
 
 @lru_cache(OPEN_FILES)
-def _open(prefix: str, stamp: int) -> IndexedDataset:
+def _open(prefix: str, stamp: Stamp) -> IndexedDataset:
     try:
-        return IndexedDataset(prefix)
+        dataset = IndexedDataset(prefix)
+        is_same = stamp.fits(prefix)
     except (OSError, AssertionError, ValueError) as error:
         raise bad_data(f"cannot open {prefix} ({error}); check that every node sees those files") from error
+    if not is_same:
+        raise bad_data(
+            f"{prefix}.bin and .idx are not the files that this run started with; "
+            "leave them unchanged while it runs, and the same on every node"
+        )
+    return dataset
 
 
 def allow_many_open_files() -> None:

@@ -22,6 +22,19 @@ CASES = [
     (text(sources=[], train=A, validation=[{}]), "spec.data.validation[0]: it needs either"),
     (text(format="indexed", sources=[{"sample": "pydoc"}]), "spec.data.sources[0].sample: it is text"),
     (text(sources=[], train=A) | {"evaluation": {"testBatches": 1}}, "spec.evaluation.testBatches: "),
+    *(
+        (
+            text(format=kind, sources=[], train=[{"path": "/b"}, trained], **{split: [held_out]}),
+            f"spec.data.{split}[0]: it shares data with data.train[1]",
+        )
+        for kind, split, trained, held_out in [
+            ("text", "validation", {"path": "/a/"}, {"path": "/c/../a"}),
+            ("text", "validation", {"path": "/a"}, {"path": "/a/x/y.txt"}),
+            ("text", "test", {"path": "/a/y.txt"}, {"path": "/a"}),
+            ("text", "test", {"sample": "pydoc"}, {"sample": "pydoc"}),
+            ("indexed", "test", {"path": "/a.bin"}, {"path": "/a"}),
+        ]
+    ),
     (text(tokenizer={"type": "bytes", "lowercase": True}), "spec.data.tokenizer.lowercase: "),
     (bert(data={"format": "indexed", "sources": A}), "spec.data.tokenizer.type: BERT masks whole words"),
     (bert(training={"sequenceLength": 4}), "spec.training.sequenceLength: it leaves BERT no room"),
