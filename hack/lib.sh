@@ -38,6 +38,14 @@ locked() {
   ) 9>"$1"
 }
 
+# when_changed FOLDER FINGERPRINT COMMAND...: the stamp comes last, so an interrupted step runs again.
+when_changed() {
+  local stamp=$1/.kubetron-stamp wanted=$2
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  "${@:3}"
+  echo "$wanted" >"$stamp"
+}
+
 fingerprint() { cat "$@" | sha256sum | cut -c-16; }
 
 [[ $OSTYPE == linux* ]] || die "these scripts need Linux"

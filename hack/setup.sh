@@ -6,14 +6,6 @@
 #   setup.sh kubernetes   .tools/kubernetes: the servers, for a cluster in private namespaces
 source "$(dirname "$0")/lib.sh"
 
-# when_changed FOLDER FINGERPRINT COMMAND...: the stamp comes last, so an interrupted step runs again.
-when_changed() {
-  local stamp=$1/.kubetron-stamp wanted=$2
-  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
-  "${@:3}"
-  echo "$wanted" >"$stamp"
-}
-
 install_installers() {
   local python=$TOOLS/installers/bin/python
   say "installing uv and py-rattler"

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-fast, test-training, test-cluster]
+        target: [test-fast, test-training, test-cluster, test-te]
     env:
       KUBETRON_DRIVER: kind
       KUBETRON_CONTROLLERS: "1"

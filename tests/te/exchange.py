@@ -1,0 +1,116 @@
+"""One side of an exchange of checkpoints: a shrunken preset on one rank, with its tensors on the CPU."""
+
+from contextlib import contextmanager
+from unittest.mock import Mock
+
+import torch
+
+from kubetron.recipe.merge import merge
+from kubetron_trainer import generations
+from kubetron_trainer.assignment import Assignment, Link
+from kubetron_trainer.checkpoints import catalog, resume
+from kubetron_trainer.checkpoints.position import Position
+from kubetron_trainer.checkpoints.saver import Saver
+from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.training.engine import Engine
+from tests.support.recipes import recipe_of
+from tests.te.ranks import rank_of
+
+STEP = 7
+SHRUNKEN = {
+    "resources": {"nodes": 1, "devicesPerNode": 1},
+    "parallelism": {"tensor": 1, "sequence": False, "pipeline": 1, "context": 1, "expert": 1},
+    "model": {"layers": 2, "hiddenSize": 64, "ffnHiddenSize": 96, "attentionHeads": 8, "vocabSize": 300},
+}
+EXPERTS = {"experts": 4, "topK": 2, "ffnHiddenSize": 32}
+MODELS = {
+    "llama": {"preset": "llama3_8b", "model": {"kvHeads": 2}},
+    "qwen3-moe": {"preset": "qwen3_30b_a3b", "model": {"moe": EXPERTS}},
+    "deepseek-v3": {
+        "preset": "deepseek_v3",
+        "model": {
+            "mla": {"qRank": 32, "kvRank": 32},
+            "moe": EXPERTS | {"sharedFfnHiddenSize": 32, "denseLayers": 1, "groups": 2, "groupTopK": 1},
+        },
+    },
+    "megatron-bert": {"preset": "bert_110m"},
+    "huggingface-bert": {"preset": "bert_110m", "model": {"bert": {"style": "huggingface"}}},
+}
+# Under Transformer Engine, DeepSeek-V3 keeps its precision-aware optimizer.
+KERNELS = {
+    "transformerEngine": {"training": {"kernels": "transformerEngine"}},
+    "torch": {"training": {"kernels": "torch"}, "optimizer": {"precisionAware": False}},
+}
+
+
+def save(model, kernels, folder):
+    """Saves random values, and returns them."""
+    folder.mkdir(parents=True)
+    with _engine(model, kernels) as (recipe, engine):
+        _randomize(engine)
+        assignment = Assignment(recipe, folder, generations.claim_first(folder), 0, 0, 1)
+        saver = Saver(assignment, Mock(Link), engine.chunks, engine.optimizer)
+        saver.begin(Position(step=STEP))
+        saver.finish()
+        return _values(engine)
+
+
+def load(model, kernels, folder):
+    """The values that a new model has after it resumes, and the steps that its Adam has counted."""
+    with _engine(model, kernels) as (_, engine):
+        resume.load(catalog.newest(folder), engine.chunks, engine.optimizer)
+        return _values(engine), _steps(engine, kernels)
+
+
+@contextmanager
+def _engine(model, kernels):
+    chosen, recipe = choose_kernels(recipe_of(merge(merge(MODELS[model], SHRUNKEN), KERNELS[kernels])), print)
+    assert chosen.name == kernels
+    with rank_of(recipe):
+        yield recipe, Engine(recipe, chosen, torch.device("cpu"))
+
+
+@torch.no_grad()
+def _randomize(engine):
+    for _, bias in _router_biases(engine):
+        bias.normal_()
+    for _, parameter, part in _parameters(engine):
+        exact, *moments = torch.rand(3, parameter.numel())
+        first, second = (
+            moment.bfloat16().float() for moment in moments
+        )  # as a precision-aware Adam has them
+        parameter.copy_(exact.view_as(parameter))
+        part._set_main_param_and_optimizer_states(
+            parameter, {"param": exact, "exp_avg": first, "exp_avg_sq": second, "step": None}
+        )
+
+
+def _values(engine):
+    """By the modules' own names and Megatron's accessors, so that nothing rests on a checkpoint's keys."""
+    values = {name: bias.clone() for name, bias in _router_biases(engine)}
+    for name, parameter, part in _parameters(engine):
+        state = part._get_main_param_and_optimizer_states(parameter)
+        values[name] = parameter.detach().clone()
+        values |= {
+            f"{name}/{kind}": state[kind].detach().clone() for kind in ("param", "exp_avg", "exp_avg_sq")
+        }
+    return values
+
+
+def _parameters(engine):
+    for name, parameter in engine.chunks[0].named_parameters():
+        (part,) = (
+            p for p in engine.optimizer.chained_optimizers if parameter in p.model_param_group_index_map
+        )
+        yield name, parameter, part
+
+
+def _router_biases(engine):
+    return [(name, bias) for name, bias in engine.chunks[0].named_buffers() if name.endswith("expert_bias")]
+
+
+def _steps(engine, kernels):
+    adams = [part.optimizer for part in engine.optimizer.chained_optimizers]
+    if kernels == "torch":
+        return {int(state["step"]) for adam in adams for state in adam.state.values()}
+    return {group["step"] for adam in adams for group in adam.param_groups}

@@ -1,0 +1,89 @@
+"""Models and optimizers at full size, on the meta device."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from megatron.core.fp8_utils import get_fp8_context
+from transformer_engine.common import recipe as te_recipes
+from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
+from transformer_engine.pytorch.optimizers import FusedAdam
+from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+from kubetron.planning.parameters import rank_parameters
+from kubetron.recipe import presets
+from kubetron_trainer.checkpoints.model_state import layout, model_shards
+from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
+from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.training.engine import Engine
+from tests.support.recipes import recipe_of
+from tests.te.gpu import BLACKWELL, overlap_buffers
+from tests.te.ranks import rank_of
+
+SPLIT = {"parallelism": {"tensor": 2, "sequence": True, "pipeline": 2}}
+HUGGING_FACE_BERT = {"preset": "bert_110m", "model": {"bert": {"style": "huggingface"}}}
+SPECS = {
+    **{name: {"preset": name} for name in presets.names()},
+    **{
+        f"{name}-{variant}": {"preset": name, "variant": variant}
+        for name in presets.names()
+        for variant in presets.load(name).variants
+    },
+    "bert_110m-split": {"preset": "bert_110m"} | SPLIT,
+    "bert_110m-huggingface": HUGGING_FACE_BERT,
+    "bert_110m-huggingface-split": HUGGING_FACE_BERT | SPLIT,
+}
+ENDS = [
+    pytest.param(recipe, rank, id=f"{name}-rank{rank}")
+    for name, recipe in zip(SPECS, map(recipe_of, SPECS.values()), strict=True)
+    for rank in sorted({0, recipe.parallelism.pipeline - 1})
+]
+FP8_RECIPES = {
+    "delayed": te_recipes.DelayedScaling,
+    "tensorwise": te_recipes.Float8CurrentScaling,
+    "blockwise": te_recipes.Float8BlockScaling,
+    "mxfp8": te_recipes.MXFP8BlockScaling,
+}
+
+
+@contextmanager
+def built(gpu, recipe, pipeline_rank=0):
+    kernels, recipe = choose_kernels(recipe, print)
+    with rank_of(recipe, pipeline_rank), gpu.without_memory() as device:
+        yield Engine(recipe, kernels, device)
+
+
+def size(tensors):
+    return sum(tensor.numel() for tensor in tensors)
+
+
+@pytest.mark.parametrize(("recipe", "pipeline_rank"), ENDS)
+def test_a_preset_builds_as_planned_and_a_checkpoint_would_hold_all_of_it(gpu, recipe, pipeline_rank):
+    with overlap_buffers() as initialize_ub, built(gpu, recipe, pipeline_rank) as engine:
+        held = layout(engine.chunks)
+        saved_weights = size(shard.data for shard in model_shards(engine.chunks, held))
+        saved_state = size(shard.data for shard in optimizer_shards(engine.optimizer, held))
+    model, parts = torch.nn.ModuleList(engine.chunks), engine.optimizer.chained_optimizers
+    router_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("expert_bias")]
+
+    assert any(isinstance(module, TransformerEngineBaseModule) for module in model.modules())
+    assert {type(part.optimizer) for part in parts} == {FusedAdam}
+    assert size(model.parameters()) == rank_parameters(recipe, pipeline_rank)
+    assert saved_weights == size(model.parameters()) + size(router_biases)
+    assert saved_state == 3 * size(engine.optimizer.get_parameters()) > 0
+    assert initialize_ub.call_count == recipe.communication.tensor_overlap
+
+
+@pytest.mark.parametrize("encoding", ["hybrid", "e4m3"])
+@pytest.mark.parametrize("scaling", FP8_RECIPES)
+def test_an_fp8_recipe_reaches_transformer_engine(gpu, monkeypatch, scaling, encoding):
+    monkeypatch.setattr(gpu, "generation", BLACKWELL)
+    training = {"precision": "fp8", "fp8": {"scaling": scaling, "format": encoding}}
+    recipe = recipe_of({"preset": "llama32_1b", "training": training})
+
+    with built(gpu, recipe) as engine, get_fp8_context(engine.chunks[0].config):
+        assert FP8GlobalStateManager.is_fp8_enabled()
+        active = FP8GlobalStateManager.get_fp8_recipe()
+
+    assert isinstance(active, FP8_RECIPES[scaling])
+    assert active.fp8_format == te_recipes.Format[encoding.upper()]
