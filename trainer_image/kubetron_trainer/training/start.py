@@ -43,6 +43,8 @@ def _prepare(
 
     herald.now_doing(Activity.PREPARING_DATA)
     splits = open_splits(assignment, world.decide_on_rank_0)
+    for message in splits.warnings:
+        herald.warn(message)
     position = continuity.first_position(recipe, splits)
     if source and (own or recipe.init_from.strict):
         world.decide_on_rank_0(partial(continuity.ensure_same_vocabulary, source, position))
