@@ -97,6 +97,9 @@ class Engine:
 
     def gather_weights(self) -> None:
         """With an overlapped gather, an update reaches the other replicas only in the next forward pass."""
+        if self._recipe.parallelism.fsdp:  # it gathers ahead, and none may be in flight at a save or the end
+            for chunk in self.chunks:
+                chunk.synchronize_param_gather()
         if self._overlaps_gather:
             self.optimizer.prepare_model_params_for_param_sync()
             for chunk in self.chunks:
