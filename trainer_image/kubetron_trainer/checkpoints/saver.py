@@ -80,7 +80,7 @@ class Saver:
                     f"{damage} just after it was written; `storage` must be one volume that all nodes share",
                 ) from None
             self._link.tell(checkpoint.as_news())
-            print(f"saved {checkpoint.path}", flush=True)
+            print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
             if self._settings.keep_last != "all":
                 spared = {path for ranked in self._best().values() for path in ranked}
                 catalog.prune(folder, generation, position.step, self._settings.keep_last, spared)
