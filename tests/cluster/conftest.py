@@ -1,9 +1,11 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.support.cluster import WORKLOAD_RESOURCES, has_backend, kubectl
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -13,10 +15,17 @@ def upstream_crds(chart):
     folder = os.environ.get("KUBETRON_UPSTREAM_CRDS")
     if missing and not folder:
         pytest.skip("neither the cluster nor KUBETRON_UPSTREAM_CRDS has the JobSet and PyTorchJob CRDs")
-    for backend in missing:
-        (definition,) = Path(folder, backend).glob("*.yaml")
-        kubectl("apply", "--server-side", "-f", definition)
-        kubectl("wait", "--for=condition=Established", f"crd/{WORKLOAD_RESOURCES[backend]}")
-    yield
-    for backend in missing:
-        kubectl("delete", "crd", WORKLOAD_RESOURCES[backend])
+    try:
+        for backend in missing:
+            (definition,) = Path(folder, backend).glob("*.yaml")
+            kubectl("apply", "--server-side", "-f", definition)
+            # Not `kubectl wait`, which fails on a CRD that has no conditions yet.
+            wait_for(partial(is_served, backend))
+        yield
+    finally:
+        for backend in missing:
+            kubectl("delete", "crd", WORKLOAD_RESOURCES[backend], "--ignore-not-found")
+
+
+def is_served(backend):
+    return kubectl("get", WORKLOAD_RESOURCES[backend], check=False).returncode == 0
