@@ -120,6 +120,45 @@ spec:
                     - job
                     description: 'The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob,
                       else a plain Job. Default: auto.'
+                  placer:
+                    type: string
+                    enum:
+                    - auto
+                    - kubetron
+                    - kueue
+                    - scheduler
+                    description: 'Who admits the pods and chooses their nodes. `auto` is `kueue` for a recipe that
+                      has the label `kueue.x-k8s.io/queue-name`, else `kubetron`. `scheduler` holds no pod back,
+                      as autoscaled pools need. Default: auto.'
+                  keepWithin:
+                    type: object
+                    description: Hard limits, as levels of the profile's topology. The run waits until they can
+                      be met.
+                    properties:
+                      tensor:
+                        minLength: 1
+                        type: string
+                        description: The level that no tensor-parallel group may leave.
+                      context:
+                        minLength: 1
+                        type: string
+                        description: The same, for context-parallel groups.
+                      expert:
+                        minLength: 1
+                        type: string
+                        description: The same, for expert-parallel groups.
+                      data:
+                        minLength: 1
+                        type: string
+                        description: The same, for data-parallel groups.
+                      pipeline:
+                        minLength: 1
+                        type: string
+                        description: The same, for pipelines.
+                      all:
+                        minLength: 1
+                        type: string
+                        description: The same, for the whole run.
               recovery:
                 type: object
                 description: What happens after a fault.
@@ -130,6 +169,23 @@ spec:
                     type: integer
                     description: 'Restarts allowed since the last new checkpoint. Evictions and lost pods are free.
                       Default: 3.'
+                  stallSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'How long training may go without finishing a step before the workers are restarted.
+                      Default: 600.'
+                  nodeLossSeconds:
+                    maximum: 86400
+                    minimum: 5
+                    type: integer
+                    description: 'How long a node or pod may be silent before its pod is replaced. Default: 60.'
+                  gangSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'How long some pods may hold their devices while others are missing. Then all queue
+                      again. Default: 900.'
               podTemplate:
                 type: object
                 description: A strategic merge over Kubetron's pod, whose container is named `trainer`.
@@ -140,10 +196,12 @@ spec:
                 description: A ready-made recipe to start from; `kubetron presets` lists them. Without one, `model`
                   gives the whole architecture.
               task:
-                type: string
-                description: 'The kind of training. Default: pretrain.'
                 enum:
                 - pretrain
+                - finetune
+                type: string
+                description: '`finetune` takes the preset''s fine-tuning settings, and starts from `initFrom`. Default:
+                  pretrain.'
               variant:
                 enum:
                 - default
@@ -534,6 +592,15 @@ spec:
                     type: boolean
                     description: 'Whether another architecture or vocabulary is refused. Otherwise the weights whose
                       names and shapes match are loaded, and a warning names the rest. Default: true.'
+              peft:
+                type: object
+                description: An adapter to train in place of the weights.
+                properties:
+                  method:
+                    type: string
+                    description: '`none` trains every weight. Default: none.'
+                    enum:
+                    - none
               parallelism:
                 type: object
                 description: How the work is split. Data parallelism takes the devices that are left.
@@ -1055,6 +1122,31 @@ spec:
                     description: 'What to do about an earlier run''s checkpoints in the folder: `auto` goes on from
                       the newest, `never` refuses to start if there is one, `required` refuses to start if there
                       is none. Default: auto.'
+              export:
+                type: object
+                description: What to write for serving once training ends.
+                properties:
+                  format:
+                    type: string
+                    description: '`none` exports nothing. Default: none.'
+                    enum:
+                    - none
+              checks:
+                type: object
+                description: How strict admission is.
+                properties:
+                  memory:
+                    enum:
+                    - refuse
+                    - warn
+                    type: string
+                    description: 'What becomes of a recipe that clearly cannot fit its GPU. Default: refuse.'
+              activeDeadlineSeconds:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: 'How long the run may hold its devices. Then it saves and fails, until this is raised.
+                  0 is no limit. Default: 0.'
               megatron:
                 type: object
                 description: Any other setting, by Megatron's own name.

@@ -11,6 +11,8 @@ import typer
 from kubetron import __version__
 from kubetron.cli import data
 from kubetron.cli.errors import UsageError
+from kubetron.cli.options import FILE_HELP, File, Format, Output, Overrides
+from kubetron.cli.plan import plan
 
 app = typer.Typer(
     help="Train Megatron models from one short YAML file.",
@@ -22,24 +24,11 @@ app = typer.Typer(
 app.add_typer(data.app, name="data")
 
 
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-
-
 class BackendChoice(StrEnum):
     AUTO = "auto"
     JOBSET = "jobset"
     PYTORCHJOB = "pytorchjob"
     JOB = "job"
-
-
-FILE_HELP = "A TrainingRecipe, perhaps beside its TrainingProfile; - is standard input."
-File = Annotated[str, typer.Argument(metavar="FILE", help=FILE_HELP)]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="PATH=VALUE", help="Override a field of the spec.")
-]
-Output = Annotated[Format, typer.Option("--output", "-o", help="How to print it.")]
 
 
 def _print_version(is_asked: bool) -> None:
@@ -85,25 +74,7 @@ def validate(
         print(f"{name} is valid")
 
 
-@app.command()
-def plan(file: File, overrides: Overrides = None, output: Output = Format.TABLE) -> None:
-    """Show what a recipe amounts to, without running it."""
-    from rich.console import Console
-
-    from kubetron.cli.launches import check_one
-    from kubetron.cli.tables import plan_view
-    from kubetron.planning.plan import make_plan
-
-    launch = check_one(file, overrides or [])
-    planned = make_plan(launch.recipe)
-    if output is Format.JSON:
-        print(
-            json.dumps(
-                planned.to_json() | {"warnings": launch.warnings, "spec": launch.recipe.to_json()}, indent=2
-            )
-        )
-    else:
-        Console().print(plan_view(launch, planned))
+app.command()(plan)
 
 
 @app.command()

@@ -5,11 +5,14 @@ from typing import Literal
 from pydantic import Field
 
 from kubetron import __version__
+from kubetron.recipe.checks import Checks
 from kubetron.recipe.data import Data
+from kubetron.recipe.export import Export
 from kubetron.recipe.model import Model
 from kubetron.recipe.origin import InitFrom
 from kubetron.recipe.parallelism import Communication, Parallelism
 from kubetron.recipe.passthrough import Megatron
+from kubetron.recipe.peft import Peft
 from kubetron.recipe.runtime import (
     Device,
     EnvVar,
@@ -21,6 +24,7 @@ from kubetron.recipe.runtime import (
     Volume,
 )
 from kubetron.recipe.section import CountOrZero, Json, ObjectName, Section, Text
+from kubetron.recipe.topology import Level
 from kubetron.recipe.training import Checkpoint, Evaluation, Logging, Optimizer, Schedule, Training
 
 GROUP = "kubetron.dev"
@@ -56,8 +60,8 @@ class Recipe(Platform):
     preset: Text | None = None
     """A ready-made recipe to start from; `kubetron presets` lists them. Without one, `model` gives the
     whole architecture."""
-    task: Literal["pretrain"] = "pretrain"
-    """The kind of training."""
+    task: Literal["pretrain", "finetune"] = "pretrain"
+    """`finetune` takes the preset's fine-tuning settings, and starts from `initFrom`."""
     variant: Literal["default", "performance"] = "default"
     """`performance` adds the preset's tuned settings, where it has some."""
     profile: ObjectName = DEFAULT_PROFILE
@@ -74,6 +78,8 @@ class Recipe(Platform):
     """The architecture. It cannot be edited after launch."""
     init_from: InitFrom = InitFrom()
     """What to start from in place of random weights. Once the run has a checkpoint, it goes on from that."""
+    peft: Peft = Peft()
+    """An adapter to train in place of the weights."""
     parallelism: Parallelism = Parallelism()
     """How the work is split. Data parallelism takes the devices that are left."""
     training: Training
@@ -92,6 +98,12 @@ class Recipe(Platform):
     """What to train on."""
     checkpoint: Checkpoint = Checkpoint()
     """When to save, and what to keep."""
+    export: Export = Export()
+    """What to write for serving once training ends."""
+    checks: Checks = Checks()
+    """How strict admission is."""
+    active_deadline_seconds: CountOrZero = 0
+    """How long the run may hold its devices. Then it saves and fails, until this is raised. 0 is no limit."""
     megatron: Megatron = Megatron()
     """Any other setting, by Megatron's own name."""
 
@@ -118,5 +130,7 @@ class ProfileDefaults(Platform):
 class Profile(Section):
     """What a platform team sets once for all runs."""
 
+    topology: list[Level] = Field([], max_length=8)
+    """The levels of the network, widest first. The last, `node`, is implied."""
     defaults: ProfileDefaults = ProfileDefaults()
     """How to run, never what to train. They override a preset, and a recipe overrides them."""

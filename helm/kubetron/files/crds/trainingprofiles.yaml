@@ -34,6 +34,24 @@ spec:
             type: object
             description: What a platform team sets once for all runs.
             properties:
+              topology:
+                maxItems: 8
+                type: array
+                description: The levels of the network, widest first. The last, `node`, is implied.
+                items:
+                  type: object
+                  properties:
+                    name:
+                      minLength: 1
+                      type: string
+                      description: What recipes and the status call it, such as `leaf`.
+                    nodeLabel:
+                      minLength: 1
+                      type: string
+                      description: The node label whose value names a domain of this level.
+                  required:
+                  - name
+                  - nodeLabel
               defaults:
                 type: object
                 description: How to run, never what to train. They override a preset, and a recipe overrides them.
@@ -124,6 +142,45 @@ spec:
                         - job
                         description: 'The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob,
                           else a plain Job. Default: auto.'
+                      placer:
+                        type: string
+                        enum:
+                        - auto
+                        - kubetron
+                        - kueue
+                        - scheduler
+                        description: 'Who admits the pods and chooses their nodes. `auto` is `kueue` for a recipe
+                          that has the label `kueue.x-k8s.io/queue-name`, else `kubetron`. `scheduler` holds no
+                          pod back, as autoscaled pools need. Default: auto.'
+                      keepWithin:
+                        type: object
+                        description: Hard limits, as levels of the profile's topology. The run waits until they
+                          can be met.
+                        properties:
+                          tensor:
+                            minLength: 1
+                            type: string
+                            description: The level that no tensor-parallel group may leave.
+                          context:
+                            minLength: 1
+                            type: string
+                            description: The same, for context-parallel groups.
+                          expert:
+                            minLength: 1
+                            type: string
+                            description: The same, for expert-parallel groups.
+                          data:
+                            minLength: 1
+                            type: string
+                            description: The same, for data-parallel groups.
+                          pipeline:
+                            minLength: 1
+                            type: string
+                            description: The same, for pipelines.
+                          all:
+                            minLength: 1
+                            type: string
+                            description: The same, for the whole run.
                   recovery:
                     type: object
                     description: What happens after a fault.
@@ -134,6 +191,24 @@ spec:
                         type: integer
                         description: 'Restarts allowed since the last new checkpoint. Evictions and lost pods are
                           free. Default: 3.'
+                      stallSeconds:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'How long training may go without finishing a step before the workers are restarted.
+                          Default: 600.'
+                      nodeLossSeconds:
+                        maximum: 86400
+                        minimum: 5
+                        type: integer
+                        description: 'How long a node or pod may be silent before its pod is replaced. Default:
+                          60.'
+                      gangSeconds:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'How long some pods may hold their devices while others are missing. Then all
+                          queue again. Default: 900.'
                   podTemplate:
                     type: object
                     description: A strategic merge over Kubetron's pod, whose container is named `trainer`.
