@@ -14,6 +14,7 @@ from pydantic.alias_generators import to_camel
 FORMAT_VERSION = 1
 LEADER_PORT = 29400
 REPORT_PATH = "/report"
+MAX_LISTED = 64  # of absent members, and of suspect nodes
 
 
 def now() -> datetime:
@@ -45,11 +46,13 @@ class Identity(Record):
 class Activity(StrEnum):
     JOINING = "Joining"
     STARTING = "Starting"
+    DOWNLOADING = "Downloading"
     PREPARING_DATA = "PreparingData"
     LOADING = "Loading"
     TRAINING = "Training"
     EVALUATING = "Evaluating"
     SAVING = "Saving"
+    EXPORTING = "Exporting"
 
 
 class Outcome(StrEnum):
@@ -58,12 +61,14 @@ class Outcome(StrEnum):
 
 
 class Cause(StrEnum):
-    """Why the workers stopped. docs/troubleshooting.md has an entry for each."""
+    """Why the workers stopped. docs/failures.md has an entry for each."""
 
     WORKER_ERROR = "WorkerError"
     WORKER_KILLED = "WorkerKilled"
+    STALLED = "Stalled"
     CONTAINER_CRASHED = "ContainerCrashed"
     POD_LOST = "PodLost"
+    NODE_LOST = "NodeLost"
     INTERRUPTED = "Interrupted"
     OUT_OF_MEMORY = "OutOfMemory"
     NON_FINITE_LOSS = "NonFiniteLoss"
@@ -72,15 +77,17 @@ class Cause(StrEnum):
     NO_DEVICE = "NoDevice"
     STORAGE_ERROR = "StorageError"
     FOLDER_MISMATCH = "FolderMismatch"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
 
     @property
     def is_free(self) -> bool:
         """Not the run's doing, so not charged to recovery.maxRestarts."""
-        return self in (Cause.POD_LOST, Cause.INTERRUPTED)
+        return self in (Cause.POD_LOST, Cause.NODE_LOST, Cause.INTERRUPTED)
 
     @property
     def is_retried(self) -> bool:
-        return self.is_free or self in (Cause.WORKER_ERROR, Cause.WORKER_KILLED, Cause.STORAGE_ERROR)
+        charged = (Cause.WORKER_ERROR, Cause.WORKER_KILLED, Cause.STALLED, Cause.STORAGE_ERROR)
+        return self.is_free or self in charged
 
 
 class Progress(Record):
@@ -130,8 +137,20 @@ class Fault(Record):
 class Restarts(Record):
     count: int = 0
     """How often the workers have been restarted after a fault."""
+    by_cause: dict[str, int] = Field({})
+    """The same count, for each cause."""
+    lost_steps: int = 0
+    """Steps that were made and had to be made again."""
     last: Fault | None = None
     """The latest fault, whether or not a restart followed."""
+
+
+class Absence(Record):
+    """A member that had joined, went silent without saying goodbye, and is not back."""
+
+    index: int
+    seconds: float
+    """Since it was last heard."""
 
 
 class Report(Record):
@@ -145,3 +164,11 @@ class Report(Record):
     checkpoint: SavedCheckpoint | None = None
     restarts: Restarts = Restarts()
     warnings: list[str] = Field([])
+    kept_seconds: float = 0
+    """Time spent in steps that are kept, over all launches of this UID."""
+    absent: list[Absence] = Field([])
+    """A follower's report has index 0 here, while it has lost its leader."""
+    suspect_nodes: list[str] = Field([])
+    """Nodes that are blamed for repeated faults."""
+    export: str | None = None
+    """The folder of the finished export."""
