@@ -2,9 +2,19 @@
 
 from typing import Literal
 
-from kubetron.recipe.section import Section
+from pydantic import Field
+
+from kubetron.recipe.section import Count, Section
 
 
 class Export(Section):
-    format: Literal["none"] = "none"
-    """`none` exports nothing."""
+    format: Literal["none", "huggingface"] = "none"
+    """`huggingface` writes safetensors, config and tokenizer to `export/` in the run's folder."""
+    lora: Literal["merged", "adapter"] = "merged"
+    """`merged` is a whole model. `adapter` is the adapter alone, in PEFT's format."""
+    source: Literal["last"] = Field("last", alias="from")
+    """The checkpoint to export."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """The type of the weights. `auto` is the one that they were trained in."""
+    shard_size_mib: Count = Field(2048, alias="shardSizeMiB")
+    """The largest file, unless one tensor is larger. An exporting worker holds one file in memory."""

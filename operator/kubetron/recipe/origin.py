@@ -6,8 +6,14 @@ from kubetron.recipe.section import CountOrZero, Section, Text
 
 
 class InitFrom(Section):
+    huggingface: Text | None = None
+    """A hub id, or a folder with config.json and safetensors, which is only read. A folder begins with `/` or
+    `.`; in a pod, a relative one is on the run's own volume."""
+    revision: Text | None = None
+    """The hub id's branch, tag or commit. Default: main. A run keeps the commit that it first found."""
     checkpoint: Text | None = None
-    """Another run's folder, which is only read. In a pod, a relative path is on the run's own volume."""
+    """In place of `huggingface`: another run's folder, which is only read. In a pod, a relative path is on
+    the run's own volume."""
     step: CountOrZero = 0
     """The step of its checkpoint; 0 takes the newest."""
     load: Literal["weights", "all"] = "weights"

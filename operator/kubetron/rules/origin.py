@@ -9,10 +9,9 @@ from kubetron.rules.rule import Problems, rule
 @rule
 def origin_is_named(recipe: Recipe) -> Problems:
     origin = recipe.init_from
-    if origin != InitFrom() and not origin.checkpoint:
-        yield Problem(
-            "initFrom", "its options would have no effect", "set initFrom.checkpoint, or remove them"
-        )
+    if origin != InitFrom() and not (origin.checkpoint or origin.huggingface):
+        fix = "set initFrom.huggingface or checkpoint, or remove them"
+        yield Problem("initFrom", "its options would have no effect", fix)
     elif origin.load == "all" and not origin.strict:
         yield Problem(
             "initFrom.strict", "part of a run cannot be continued", "set it to true, or load to weights"
