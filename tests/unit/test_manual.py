@@ -30,7 +30,7 @@ def test_the_example_is_valid_with_no_warning(name, tmp_path):
 
 
 def test_every_reason_has_an_entry_for_the_person_on_call():
-    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    page = (ROOT / "docs" / "failures.md").read_text()
     assert [reason for reason in [*Reason, *Cause] if f"`{reason}`" not in page] == []
 
 

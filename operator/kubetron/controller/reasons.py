@@ -1,4 +1,4 @@
-"""Every reason that the operator gives. docs/troubleshooting.md has an entry for each.
+"""Every reason that the operator gives. docs/failures.md has an entry for each.
 
 A failed run's reason is the launcher's `Cause`, or one of the last group here.
 """

@@ -40,6 +40,8 @@ def _convert(node: Json, definitions: Json, *, in_list: bool) -> Json:
         # Elsewhere a preset or a profile may supply what is required.
         if in_list and node.get("required"):
             schema["required"] = node["required"]
+    elif isinstance(node.get("additionalProperties"), dict):
+        schema["additionalProperties"] = _convert(node["additionalProperties"], definitions, in_list=in_list)
     elif node.get("type") == "object":
         schema["x-kubernetes-preserve-unknown-fields"] = True
     return schema

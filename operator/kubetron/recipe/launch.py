@@ -6,10 +6,13 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, Field
 
+from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import Basis
 from kubetron.recipe.runtime import Backend
 from kubetron.recipe.section import Json, Section
-from kubetron.recipe.spec import API_VERSION, RECIPE_KIND, Recipe
+from kubetron.recipe.spec import API_VERSION, RECIPE_KIND, Profile, Recipe
+from kubetron.recipe.topology import Level
+from kubetron.report import Identity
 
 LAUNCH_FILE = "launch.json"
 
@@ -51,6 +54,14 @@ class Launch(Section):
     @classmethod
     def parse(cls, text: str) -> Self:
         return cls.model_validate_json(text)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(uid=self.owner.uid, hash=self.hash, attempt=self.recipe.attempt)
+
+    @property
+    def levels(self) -> list[Level]:
+        return Profile.model_validate(merge({}, self.basis.profile)).topology
 
     def serialize(self) -> str:
         return json.dumps(self.to_json(), indent=1, ensure_ascii=False)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kubetron.recipe.section import Count, CountOrZero, Json, ObjectName, Section, Text
+from kubetron.recipe.section import Json, ObjectName, Section, Text
 from kubetron.recipe.topology import KeepWithin
 
 MAX_NODES = 100_000  # the most that an Indexed Job allows
@@ -87,14 +87,3 @@ class Scheduling(Section):
     `kueue.x-k8s.io/queue-name`, else `kubetron`. `scheduler` holds no pod back, as autoscaled pools need."""
     keep_within: KeepWithin = KeepWithin()
     """Hard limits, as levels of the profile's topology. The run waits until they can be met."""
-
-
-class Recovery(Section):
-    max_restarts: CountOrZero = 3
-    """Restarts allowed since the last new checkpoint. Evictions and lost pods are free."""
-    stall_seconds: Count = 600
-    """How long training may go without finishing a step before the workers are restarted."""
-    node_loss_seconds: int = Field(60, ge=5, le=86400)
-    """How long a node or pod may be silent before its pod is replaced."""
-    gang_seconds: Count = 900
-    """How long some pods may hold their devices while others are missing. Then all queue again."""

@@ -13,11 +13,11 @@ from kubetron.recipe.origin import InitFrom
 from kubetron.recipe.parallelism import Communication, Parallelism
 from kubetron.recipe.passthrough import Megatron
 from kubetron.recipe.peft import Peft
+from kubetron.recipe.recovery import Recovery
 from kubetron.recipe.runtime import (
     Device,
     EnvVar,
     HuggingFace,
-    Recovery,
     Resources,
     Scheduling,
     Storage,
