@@ -1,0 +1,65 @@
+"""The groups of ranks that talk, by the dimension that users know them under, and the pods that they tie."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from kubetron.parallelism.grid import Grid
+from kubetron.recipe.spec import Recipe
+
+type Axis = Literal["tensor", "context", "expert", "data", "pipeline"]
+type Blocks = list[list[int]]
+
+AXES: tuple[Axis, ...] = ("tensor", "context", "expert", "data", "pipeline")
+
+
+def gradient_groups(grid: Grid) -> list[range]:
+    """Context-parallel ranks hold the same weights, so they reduce gradients with the data-parallel ones."""
+    stage = grid.world // grid.pipeline
+    return [
+        range(first + offset, first + stage, grid.tensor)
+        for first in range(0, grid.world, stage)
+        for offset in range(grid.tensor)
+    ]
+
+
+def rank_groups(recipe: Recipe, axis: str) -> list[range]:
+    """Those of more than one rank. `axis` is any field of keepWithin."""
+    grid, has_experts = Grid.of(recipe), recipe.model.moe.experts > 0
+    match axis:
+        case "tensor":
+            groups = grid.groups("tensor") + grid.groups("expert_tensor") * has_experts
+        case "data":
+            groups = gradient_groups(grid) + grid.groups("expert_data") * has_experts
+        case "context" | "expert" | "pipeline":
+            groups = grid.groups(axis)
+        case _:
+            groups = [range(grid.world)]
+    return [group for group in dict.fromkeys(groups) if len(group) > 1]
+
+
+def pod_groups(recipe: Recipe, axis: str) -> Blocks:
+    """The pods of each group that has several, once each."""
+    devices = recipe.resources.devices_per_node
+    pods = (tuple(dict.fromkeys(rank // devices for rank in group)) for group in rank_groups(recipe, axis))
+    return [list(group) for group in dict.fromkeys(pods) if len(group) > 1]
+
+
+def blocks(pods: int, groups: Iterable[Sequence[int]]) -> Blocks:
+    """The smallest sets of pods, all of one size, that cut none of `groups`."""
+    block_of = [[pod] for pod in range(pods)]
+    for first, *others in groups:
+        for pod in others:
+            kept, joining = block_of[first], block_of[pod]
+            if kept is not joining:
+                kept, joining = (kept, joining) if len(kept) >= len(joining) else (joining, kept)
+                kept += joining
+                for member in joining:
+                    block_of[member] = kept
+    found = sorted(sorted(block) for pod, block in enumerate(block_of) if block[0] == pod)
+    # They differ only where the dense and the expert grid share no rhythm.
+    return found if len(set(map(len, found))) == 1 else [list(range(pods))]
+
+
+def enclosing_span(pods: int, groups: Iterable[Sequence[int]]) -> int:
+    """The fewest consecutive pods, dividing `pods`, whose runs cut none of `groups`."""
+    return len(blocks(pods, (range(min(group), max(group) + 1) for group in groups))[0])

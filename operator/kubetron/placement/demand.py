@@ -1,0 +1,39 @@
+"""What a run asks of the cluster."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from kubetron.placement.graph import Graph
+from kubetron.placement.matching import REQUIRED, NodeFilter
+from kubetron.placement.resources import Amounts, pod_requests
+from kubetron.recipe.pod_template import items_at
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
+from kubetron.recipe.topology import HOSTNAME_LABEL, Level
+
+
+@dataclass(frozen=True)
+class Demand:
+    recipe: Recipe
+    levels: Sequence[Level]
+    requests: Amounts
+    """Of each pod."""
+    filter: NodeFilter
+    is_one_to_a_node: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe, pod_spec: Json, levels: Sequence[Level]) -> Self:
+        apart = items_at(pod_spec, "affinity", "podAntiAffinity", REQUIRED)
+        is_one_to_a_node = any(term.get("topologyKey") == HOSTNAME_LABEL for term in apart)
+        return cls(recipe, levels, pod_requests(pod_spec), NodeFilter(pod_spec), is_one_to_a_node)
+
+    @property
+    def pods(self) -> int:
+        return self.recipe.resources.nodes
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Made only once there is room, so that a shortage is cheap to find."""
+        return Graph.of(self.recipe)

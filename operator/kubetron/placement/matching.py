@@ -1,0 +1,77 @@
+"""Whether the scheduler would let a pod onto a node, whatever runs there."""
+
+import operator
+from collections.abc import Mapping
+
+from kubetron.placement.cluster import Node, Taint
+from kubetron.recipe.pod_template import items_at
+from kubetron.recipe.section import Json
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+COMPARISONS = {"Gt": operator.gt, "Lt": operator.lt}
+
+
+class NodeFilter:
+    def __init__(self, pod_spec: Json) -> None:
+        self._selector = pod_spec.get("nodeSelector") or {}
+        self._tolerations = items_at(pod_spec, "tolerations")
+        self._terms = [
+            (items_at(term, "matchExpressions"), items_at(term, "matchFields"))
+            for term in items_at(pod_spec, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
+        ]
+
+    def objection(self, node: Node) -> str | None:
+        """Why not, in words that follow a count of nodes."""
+        if any(node.labels.get(key) != value for key, value in self._selector.items()):
+            return "outside the nodeSelector"
+        if self._terms and not any(_meets(node, *term) for term in self._terms):
+            return "outside the node affinity"
+        if not node.is_ready:
+            return "not ready"
+        if node.is_cordoned:
+            return "cordoned"
+        for taint in node.taints:
+            if taint.effect != "PreferNoSchedule" and not any(_bears(t, taint) for t in self._tolerations):
+                return f"tainted {taint.key}"
+        return None
+
+
+def _meets(node: Node, expressions: list[Json], fields: list[Json]) -> bool:
+    return (
+        bool(expressions or fields)  # an empty term matches no node
+        and all(_holds(expression, node.labels) for expression in expressions)
+        and all(_holds(field, {"metadata.name": node.name}) for field in fields)
+    )
+
+
+def _holds(requirement: Json, labels: Mapping[str, str]) -> bool:
+    value, values = labels.get(requirement.get("key", "")), requirement.get("values") or []
+    match requirement.get("operator"):
+        case "In":
+            return value in values
+        case "NotIn":
+            return value not in values
+        case "Exists":
+            return value is not None
+        case "DoesNotExist":
+            return value is None
+        case other:
+            return len(values) == 1 and _compares(value, str(other), values[0])
+
+
+def _bears(toleration: Json, taint: Taint) -> bool:
+    if (toleration.get("effect") or taint.effect) != taint.effect:
+        return False
+    if (toleration.get("key") or taint.key) != taint.key:
+        return False
+    kind, value = toleration.get("operator") or "Equal", toleration.get("value") or ""
+    return kind == "Exists" or (
+        value == taint.value if kind == "Equal" else _compares(taint.value, kind, value)
+    )
+
+
+def _compares(value: str | None, kind: str, bound: str) -> bool:
+    try:
+        return kind in COMPARISONS and bool(COMPARISONS[kind](int(value or ""), int(bound)))
+    except ValueError:
+        return False

@@ -1,0 +1,65 @@
+"""Kubernetes' arithmetic of resources."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import lru_cache
+from math import ceil
+
+from kubetron.recipe.pod_template import items_at
+from kubetron.recipe.section import Json
+
+type Amounts = Mapping[str, int]
+"""Every resource in thousandths."""
+
+ONE = 1000
+HOST_PORT = "host port "  # begins the name of a resource of which each node has one
+
+QUANTITY = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:[eE]([-+]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?")
+SUFFIXES = {suffix: Fraction(1000) ** power for power, suffix in enumerate("num kMGTPE", -3)} | {
+    f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)
+}
+
+
+@lru_cache(maxsize=4096)
+def thousandths(quantity: str) -> int:
+    if not (match := QUANTITY.fullmatch(quantity.strip())):
+        raise ValueError(f"{quantity!r} is not a quantity")
+    number, exponent, suffix = match.groups()
+    return ceil(Fraction(number) * Fraction(10) ** int(exponent or 0) * SUFFIXES[suffix or " "] * ONE)
+
+
+def amounts(quantities: Json | None) -> dict[str, int]:
+    return {name: thousandths(str(quantity)) for name, quantity in (quantities or {}).items()}
+
+
+def pod_requests(pod_spec: Json) -> Amounts:
+    """What the scheduler sets aside for the pod. Raises ValueError for a malformed quantity."""
+    on_host = bool(pod_spec.get("hostNetwork"))
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in items_at(pod_spec, "initContainers"):
+        if container.get("restartPolicy") == "Always":  # a sidecar stays, beside all that start after it
+            running += _requests(container) + _host_ports(container, on_host)
+        else:
+            peak |= running + _requests(container)
+    for container in items_at(pod_spec, "containers"):
+        running += _requests(container) + _host_ports(container, on_host)
+    own = pod_spec.get("resources") or {}
+    total = Counter(amounts(own.get("limits")) | dict(running | peak) | amounts(own.get("requests")))
+    total += Counter(amounts(pod_spec.get("overhead")), pods=ONE)
+    return {name: ONE if name.startswith(HOST_PORT) else amount for name, amount in total.items()}
+
+
+def _requests(container: Json) -> Counter[str]:
+    resources = container.get("resources") or {}
+    return Counter(amounts(resources.get("limits")) | amounts(resources.get("requests")))
+
+
+def _host_ports(container: Json, on_host: bool) -> Counter[str]:
+    return Counter(
+        f"{HOST_PORT}{number}/{port.get('protocol') or 'TCP'}"
+        for port in items_at(container, "ports")
+        if (number := port.get("hostPort") or (on_host and port.get("containerPort")))
+    )

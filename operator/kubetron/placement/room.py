@@ -1,0 +1,93 @@
+"""How many of a run's pods each node can take, and why the others can take none."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kubetron.placement.cluster import Cluster, Node
+from kubetron.placement.demand import Demand
+from kubetron.placement.resources import HOST_PORT, ONE, Amounts
+from kubetron.planning.gpus import PRODUCT_LABEL
+
+type Seats = list[tuple[Node, int]]
+"""Nodes, each with the number of pods that it has room for."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    pools: dict[str, Seats]
+    """By the kind of GPU, which is empty where it is unknown or does not matter."""
+    ruled_out: Counter[str]
+
+
+def eligible(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
+    """Those that could take a pod if nothing else ran on them."""
+    return [node for node in nodes if not demand.filter.objection(node) and _room(demand, node, {})[0]]
+
+
+def survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> Survey:
+    """`fixed` has the node of each pod that is placed already."""
+    found = Survey({}, Counter())
+    taken, avoided = {node.name for node in fixed}, set(avoid)
+    kinds = {gpu_kind(demand, node) for node in fixed if node.allocatable}
+    for node in cluster.nodes:
+        room, reason = 0, demand.filter.objection(node)
+        if not reason:
+            room, reason = _room(demand, node, cluster.used.get(node.name, {}))
+        if room and node.name in avoided:
+            room, reason = 0, "avoided by this run"
+        elif room and kinds and gpu_kind(demand, node) not in kinds:
+            room, reason = 0, "with another kind of GPU"
+        elif room and demand.is_one_to_a_node and node.name in taken:
+            room, reason = 0, "holding another of its pods"
+        if room:
+            found.pools.setdefault(gpu_kind(demand, node), []).append((node, room))
+        else:
+            found.ruled_out[reason] += 1
+    return found
+
+
+def gpu_kind(demand: Demand, node: Node) -> str:
+    return node.labels.get(PRODUCT_LABEL, "") if demand.recipe.resources.on_gpu else ""
+
+
+def total(seats: Iterable[tuple[Node, int]]) -> int:
+    return sum(room for _, room in seats)
+
+
+def spread(seats: Seats, pods: int, holding: Mapping[str, int]) -> list[Seats]:
+    """The seats for pods that request no device: no node takes another pod while one has fewer.
+
+    The second choice, for keepWithin's sake, leaves open which nodes take the last round.
+    """
+
+    def up_to(most: int) -> Seats:
+        return [(node, max(0, min(room, most - holding.get(node.name, 0)))) for node, room in seats]
+
+    rounds = 1
+    while total(up_to(rounds)) < pods:
+        rounds += 1
+    if rounds == 1:
+        return [up_to(1)]
+    even, extra = [], pods - total(up_to(rounds - 1))
+    for (node, least), (_, most) in sorted(zip(up_to(rounds - 1), up_to(rounds), strict=True), key=_name):
+        even.append((node, most if extra else least))
+        extra -= even[-1][1] - least
+    return [even, up_to(rounds)]
+
+
+def _name(pair: tuple[tuple[Node, int], tuple[Node, int]]) -> str:
+    return pair[0][0].name
+
+
+def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:
+    """The pods that fit, or none and the reason."""
+    room, scarce = 1 if demand.is_one_to_a_node else demand.pods, ""
+    device = demand.recipe.resources.resource_name
+    for name, wanted in demand.requests.items():
+        has = ONE if name.startswith(HOST_PORT) else node.allocatable.get(name, 0)
+        fit = max(0, has - used.get(name, 0)) // wanted
+        room = min(room, fit)
+        if not fit and (not scarce or name == device):
+            scarce = f"short of free {name}" if has >= wanted else f"without enough {name}"
+    return room, scarce
