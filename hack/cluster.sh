@@ -9,6 +9,11 @@
 #   cluster.sh status       succeed if the cluster is running
 #   cluster.sh down         remove it, with its volumes
 #
+#   cluster.sh kubelet NODE off|on   stop a node's kubelet, while its containers live on; or start it
+#   cluster.sh network NODE off|on   cut a node off from the others and from the control plane; or mend that
+#   cluster.sh power NODE off|on     end all that runs on a node, without a word to its peers; or boot it
+#   cluster.sh signal NAMESPACE POD RANK SIGNAL   signal a trainer's worker, and print the Unix time
+#
 # KUBETRON_CLUSTER names the cluster (default: dev). Clusters of different names run side by side.
 # KUBETRON_DRIVER chooses `kind` or `namespaces` for a new one.
 source "$(dirname "$0")/lib.sh"
@@ -20,6 +25,10 @@ export KUBETRON_CLUSTER=${KUBETRON_CLUSTER:-dev}
 STATE=$KUBETRON_CACHE/clusters/$KUBETRON_CLUSTER
 export KUBECONFIG=$STATE/kubeconfig KUBECACHEDIR=$STATE/kubectl-cache
 IMAGES=(kubetron-operator kubetron-trainer)
+API_QPS=1000 # of the controllers and the scheduler, which by default make and bind 20 pods a second
+# For tests that make a thousand Node objects: these two would have each of them patched again.
+CONTROLLERS='*,-ttl'
+DISABLED_ADMISSION=TaintNodesByCondition
 
 choose_driver() {
   if [[ -f $STATE/driver ]]; then
@@ -40,6 +49,7 @@ case $DRIVER in
   namespaces) source "$ROOT/hack/cluster/namespaces.sh" ;;
   *) die "KUBETRON_DRIVER must be kind or namespaces, not '$DRIVER'" ;;
 esac
+source "$ROOT/hack/cluster/faults.sh"
 source "$ROOT/hack/cluster/gpus.sh"
 source "$ROOT/hack/cluster/network.sh"
 source "$ROOT/hack/cluster/volumes.sh"
@@ -91,6 +101,7 @@ up() {
   driver::start "$nodes"
   create_volumes
   advertise_gpus
+  label_nodes
   trap - EXIT
   say "the cluster is up after $SECONDS s"
 }
@@ -110,7 +121,8 @@ down() {
 }
 
 case ${1:-} in
-  images | up | load | reload | run | status | down) "$@" ;;
+  images | up | load | reload | run | status | down | signal) "$@" ;;
+  kubelet | network | power) switch "$@" ;;
   help | -h | --help) usage ;;
   *) usage >&2 && exit 2 ;;
 esac

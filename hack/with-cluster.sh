@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a command in a fresh cluster of two nodes that hold both images, and removes the cluster afterwards.
+# Runs a command in a fresh cluster of seven nodes that hold both images, and removes the cluster afterwards.
 #
 #   with-cluster.sh CMD...
 #
@@ -16,7 +16,7 @@ cluster=$ROOT/hack/cluster.sh
 trap '"$cluster" down' EXIT
 "$cluster" down
 "$cluster" images
-"$cluster" up 2
+"$cluster" up 7
 "$cluster" load
 if [[ ${KUBETRON_CONTROLLERS:-} == 1 ]]; then "$ROOT/hack/install-controllers.sh"; fi
 "$cluster" run "$@"

@@ -28,7 +28,9 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
-      - name: Make room for a copy of the trainer image on each node
+      - name: Make room for seven nodes, each with a copy of the trainer image
         if: matrix.target == 'test-cluster'
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+        run: |
+          sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache
+          sudo sysctl fs.inotify.max_user_instances=1024 fs.inotify.max_user_watches=524288
       - run: make ${{ matrix.target }}

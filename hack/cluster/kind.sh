@@ -11,7 +11,23 @@ kind_node() {
 
 kind_config() {
   local i
-  printf 'apiVersion: kind.x-k8s.io/v1alpha4\nkind: Cluster\nnodes:\n'
+  printf 'apiVersion: kind.x-k8s.io/v1alpha4\nkind: Cluster\n'
+  cat <<END
+networking: {podSubnet: 10.128.0.0/12} # a /24 for each of a thousand Node objects
+kubeadmConfigPatches:
+- |
+  kind: ClusterConfiguration
+  apiServer:
+    extraArgs: {disable-admission-plugins: $DISABLED_ADMISSION}
+  controllerManager:
+    extraArgs:
+      controllers: "$CONTROLLERS,bootstrapsigner,tokencleaner"
+      kube-api-qps: "$API_QPS"
+      kube-api-burst: "$API_QPS"
+  scheduler:
+    extraArgs: {kube-api-qps: "$API_QPS", kube-api-burst: "$API_QPS"}
+nodes:
+END
   kind_node control-plane
   for ((i = 0; i < $1; i++)); do kind_node worker; done
 }
@@ -67,4 +83,29 @@ driver::build() { docker build --quiet --tag "localhost/$1:dev" --file "$2" "${@
 driver::load() {
   local name
   for name; do kind load docker-image --name "$KIND_NAME" "localhost/$name:dev"; done
+}
+
+driver::has_node() { [[ $1 == "$KIND_NAME"-worker* ]] && docker container inspect "$1" &>/dev/null; }
+
+driver::kubelet() { docker exec "$1" systemctl "$([[ $2 == on ]] && echo start || echo stop)" kubelet; }
+
+driver::network() {
+  if [[ $2 == on ]]; then
+    docker exec "$1" nft 'add table inet cut; delete table inet cut'
+  else
+    docker exec "$1" nft 'add table inet cut
+      add chain inet cut inward { type filter hook prerouting priority -400; }
+      add chain inet cut outward { type filter hook postrouting priority 400; }
+      add rule inet cut inward iifname eth0 drop
+      add rule inet cut outward oifname eth0 drop'
+  fi
+}
+
+driver::power() {
+  if [[ $2 == on ]]; then
+    docker start "$1" >/dev/null
+  elif [[ $(docker container inspect --format '{{.State.Running}}' "$1") == true ]]; then
+    driver::network "$1" off # first, or the dying processes would close their connections politely
+    docker kill "$1" >/dev/null
+  fi
 }

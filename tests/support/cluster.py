@@ -8,6 +8,7 @@ from tests.support.recipes import ROOT, resource
 from tests.support.waiting import wait_for
 
 OPERATOR_NAMESPACE = "kubetron"
+ROLE_LABEL = "test.kubetron.dev/role"  # `operator` on the first node, and `breakable` on the other real ones
 WORKLOAD_RESOURCES = {
     "job": "jobs",
     "jobset": "jobsets.jobset.x-k8s.io",
@@ -30,6 +31,7 @@ def kubectl(*words, **options):
 def install_chart(*flags):
     images = {"image": "localhost/kubetron-operator", "trainerImage": "localhost/kubetron-trainer"}
     values = {name: {"repository": repository, "tag": "dev"} for name, repository in images.items()}
+    values["nodeSelector"] = {ROLE_LABEL: "operator"}
     chart = ROOT / "helm" / "kubetron"
     options = ["--namespace", OPERATOR_NAMESPACE, "--create-namespace", "--wait", "--values", "-", *flags]
     command("helm", "upgrade", "--install", "kubetron", chart, *options, stdin=values)

@@ -81,6 +81,11 @@ create_host_cgroups() {
   while read -r _ tree; do new_cgroup "$tree/$1"; done <"$STATE/cgroups"
 }
 
+remove_host_cgroups() {
+  local tree
+  while read -r _ tree; do remove_cgroup "$tree/$1"; done <"$STATE/cgroups"
+}
+
 # Moves the calling shell into the host's cgroups.
 join_host_cgroups() {
   local tree folder

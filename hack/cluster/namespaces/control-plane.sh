@@ -14,6 +14,7 @@ start_api_server() {
     --service-cluster-ip-range "$SERVICE_NETWORK" \
     --authorization-mode Node,RBAC \
     --enable-admission-plugins NodeRestriction,OwnerReferencesPermissionEnforcement \
+    --disable-admission-plugins "$DISABLED_ADMISSION" \
     --enable-aggregator-routing \
     --allow-privileged \
     --client-ca-file "$PKI/ca.crt" \
@@ -35,11 +36,14 @@ start_controllers() {
     --kubeconfig "$PKI/manager.conf" \
     --leader-elect=false \
     --secure-port 0 \
+    --controllers "$CONTROLLERS" \
+    --kube-api-qps "$API_QPS" --kube-api-burst "$API_QPS" \
     --use-service-account-credentials \
     --service-account-private-key-file "$PKI/service-accounts.key" \
     --root-ca-file "$PKI/ca.crt" \
     --flex-volume-plugin-dir /run/flexvolume
-  start_daemon control-plane kube-scheduler --kubeconfig "$PKI/scheduler.conf" --leader-elect=false --secure-port 0
+  start_daemon control-plane kube-scheduler --kubeconfig "$PKI/scheduler.conf" --leader-elect=false --secure-port 0 \
+    --kube-api-qps "$API_QPS" --kube-api-burst "$API_QPS"
   await 120 "the controller manager" kube get serviceaccount default
 }
 

@@ -20,12 +20,22 @@ on() {
   PATH=$TOOLS/kubernetes/bin:$PATH:/usr/sbin:/sbin nsenter --target "$pid" --net --mount --pid --uts --cgroup -- "${@:2}"
 }
 
+# What outlives this script must not keep its caller's files open, such as a lock or a pipe.
+close_inherited_files() {
+  local file descriptor
+  for file in "/proc/$BASHPID"/fd/*; do
+    descriptor=${file##*/}
+    ((descriptor <= 2)) || exec {descriptor}>&-
+  done
+}
+
 start_host() {
   local folder=$STATE/hosts/$1 parent pid
   mkdir -p "$folder"/{lib,log}
   create_host_cgroups "$1"
   (
     join_host_cgroups "$1"
+    close_inherited_files
     exec setsid unshare --net --mount --pid --uts --cgroup --fork --kill-child --mount-proc catatonit -P
   ) </dev/null &>"$folder/log/init.log" &
   parent=$!
@@ -57,13 +67,21 @@ start_daemon() {
   shift
   (
     join_host_cgroups "$host"
+    close_inherited_files
     # shellcheck disable=SC2016 # the inner shell expands these
     on "$host" setsid --fork sh -c 'echo $$ >"/run/$0.pid"; exec "$@"' "$name" "$@"
   ) </dev/null &>>"$STATE/hosts/$host/log/$name.log"
 }
 
+# daemon_running HOST PROGRAM
+daemon_running() {
+  # shellcheck disable=SC2016 # the inner shell expands these
+  on "$1" sh -ec 'grep -qsx "$0" "/proc/$(cat "/run/$0.pid")/comm"' "$2"
+}
+
 # stop_daemon HOST PROGRAM
 stop_daemon() {
+  daemon_running "$@" || return 0
   # shellcheck disable=SC2016 # the inner shell expands these
   on "$1" sh -ec 'pid=$(cat "/run/$0.pid"); kill "$pid"; while [ -d "/proc/$pid" ]; do sleep 0.1; done' "$2"
 }

@@ -12,9 +12,9 @@ connect_node() {
   nsenter --target "$(host_pid "$node")" --net \
     ip link add eth0 type veth peer name "$node" netns "$(host_pid control-plane)"
   on control-plane ip link set "$node" master br0 up
-  on control-plane ip route add "$pods" via "$ip"
+  on control-plane ip route replace "$pods" via "$ip"
   # The control plane has no kube-proxy, and borrows that of the first node.
-  if (($1 == 1)); then on control-plane ip route add "$SERVICE_NETWORK" via "$ip"; fi
+  if (($1 == 1)); then on control-plane ip route replace "$SERVICE_NETWORK" via "$ip"; fi
   on "$node" ip address add "$ip/24" dev eth0
   on "$node" ip link set eth0 up
   on "$node" ip route add "$NETWORK" via "$CONTROL_PLANE_IP"
