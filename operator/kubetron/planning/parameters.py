@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from kubetron.parallelism.grid import padded_vocab_size
-from kubetron.parallelism.pipeline import stages
+from kubetron.parallelism.pipeline import stages, stages_of_rank
 from kubetron.recipe.model import Model
+from kubetron.recipe.peft import SPLIT_BY_INPUT, adaptable
 from kubetron.recipe.spec import Recipe
 
 BERT_TOKEN_TYPES = 2
@@ -17,8 +18,43 @@ def total_parameters(recipe: Recipe) -> int:
     return _Share(model, model.vocab_size).stage("E" + "t" * model.layers + "L", first_layer=0) + biases
 
 
+def stored_parameters(recipe: Recipe) -> int:
+    """What a checkpoint holds: an adapter alone, or the whole model with its prediction layers."""
+    model = recipe.model
+    predictors = model.mtp.layers * _Share(model, model.vocab_size).prediction_layer()
+    return adapter_parameters(recipe) or total_parameters(recipe) + predictors
+
+
+def adapter_parameters(recipe: Recipe) -> int:
+    return recipe.model.layers * _adapters_of_a_layer(recipe, tensor=1)
+
+
+def rank_adapter_parameters(recipe: Recipe, pipeline_rank: int) -> int:
+    layers = sum(parts.count("t") for parts in stages_of_rank(recipe, pipeline_rank))
+    return layers * _adapters_of_a_layer(recipe, recipe.parallelism.tensor)
+
+
+def rank_trained_parameters(recipe: Recipe, pipeline_rank: int) -> int:
+    """Those that have gradients and optimizer state."""
+    return (rank_adapter_parameters if recipe.peft.is_on else rank_parameters)(recipe, pipeline_rank)
+
+
+def _adapters_of_a_layer(recipe: Recipe, tensor: int) -> int:
+    """The matrix on the side where its layer is split is split likewise, and the other is whole."""
+    width = 0
+    for target, (inputs, outputs) in adaptable(recipe.model).items():
+        if not recipe.peft.is_on or target not in (recipe.peft.targets or ()):
+            continue
+        if target in SPLIT_BY_INPUT:
+            width += inputs // tensor + outputs
+        else:
+            is_whole = target.endswith("down_proj") and not recipe.has_torch_kernels
+            width += inputs + outputs // (1 if is_whole else tensor)
+    return width * recipe.peft.rank
+
+
 def rank_parameters(recipe: Recipe, pipeline_rank: int) -> int:
-    """What one device of that pipeline rank holds."""
+    """What one device of that pipeline rank holds, apart from adapters."""
     sizes = recipe.parallelism
     latent = sizes.tensor if recipe.has_torch_kernels else 1
     share = _Share(
@@ -47,7 +83,7 @@ class _Share:
     def stage(self, parts: str, first_layer: int) -> int:
         model = self.model
         count = sum(self._layer(first_layer + index) for index in range(parts.count("t")))
-        count += parts.count("m") * self._prediction_layer()
+        count += parts.count("m") * self.prediction_layer()
         table = self.vocab_size * model.hidden_size // self.tensor
         has_table = "E" in parts or "m" in parts  # prediction layers keep a copy of the embedding
         count += table * has_table + self._bert_embeddings() * ("E" in parts)
@@ -95,7 +131,7 @@ class _Share:
         shared = self._feed_forward(moe.shared_ffn_hidden_size, self.tensor)
         return routed + shared + moe.experts * self.model.hidden_size
 
-    def _prediction_layer(self) -> int:
+    def prediction_layer(self) -> int:
         hidden = self.model.hidden_size
         return (
             self._layer(self.model.layers - 1) + 3 * self._norm(hidden) + 2 * hidden * hidden // self.tensor

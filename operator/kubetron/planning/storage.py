@@ -3,7 +3,7 @@
 import re
 from math import ceil
 
-from kubetron.planning.parameters import total_parameters
+from kubetron.planning.parameters import adapter_parameters, stored_parameters, total_parameters
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems
@@ -17,7 +17,17 @@ def checkpoint_bytes(recipe: Recipe) -> int:
     """The weights, with an fp32 copy and Adam's two moments."""
     weight = 4 if recipe.training.precision == "fp32" else 2
     moment = 2 if recipe.optimizer.precision_aware else 4
-    return total_parameters(recipe) * (weight + 4 + 2 * moment)
+    return stored_parameters(recipe) * (weight + 4 + 2 * moment)
+
+
+def _other_bytes(recipe: Recipe) -> int:
+    """A download from the hub, and two exports: an old one goes only after a new one is whole."""
+    origin, export, parameters = recipe.init_from.huggingface, recipe.export, total_parameters(recipe)
+    is_download = origin is not None and not origin.startswith(("/", "."))
+    download = is_download * parameters * (4 if recipe.model.family == "bert" else 2)
+    exported = (export.lora == "adapter" and adapter_parameters(recipe)) or parameters
+    width = 4 if "fp32" in (recipe.training.precision, export.precision) else 2
+    return download + (export.format != "none") * 2 * exported * width
 
 
 def _checkpoints_at_once(recipe: Recipe) -> int:
@@ -27,7 +37,8 @@ def _checkpoints_at_once(recipe: Recipe) -> int:
 
 
 def _needed_size(recipe: Recipe) -> str:
-    return f"{ceil((checkpoint_bytes(recipe) * _checkpoints_at_once(recipe) + SPARE_BYTES) / GIB)}Gi"
+    checkpoints = checkpoint_bytes(recipe) * _checkpoints_at_once(recipe)
+    return f"{ceil((checkpoints + _other_bytes(recipe) + SPARE_BYTES) / GIB)}Gi"
 
 
 def with_claim_size(recipe: Recipe, launched: Recipe | None) -> Recipe:
@@ -42,12 +53,14 @@ def claim_holds_the_checkpoints(recipe: Recipe) -> Problems:
     size, each = recipe.storage.size, checkpoint_bytes(recipe)
     if size is None:
         return
-    room, keeps_all = int(_bytes(size) // each), recipe.checkpoint.keep_last == "all"
+    other, keeps_all = _other_bytes(recipe), recipe.checkpoint.keep_last == "all"
+    room = int(max(0, _bytes(size) - other) // each)
     if room < (_most_saves(recipe) if keeps_all else _checkpoints_at_once(recipe)):
         need = "all are kept" if keeps_all else f"{_checkpoints_at_once(recipe)} are there during a save"
+        beside = f" beside {other / GIB:,.1f} GiB of downloads and exports" * bool(other)
         yield Problem(
             "storage.size",
-            f"{size} holds {room} checkpoints of {each / GIB:,.1f} GiB, and {need}",
+            f"{size} holds {room} checkpoints of {each / GIB:,.1f} GiB{beside}, and {need}",
             "make the claim larger, or lower checkpoint.keepLast or keepBest",
             is_warning=True,
         )
@@ -55,6 +68,8 @@ def claim_holds_the_checkpoints(recipe: Recipe) -> Problems:
 
 def _most_saves(recipe: Recipe) -> int:
     steps, checkpoint = recipe.training.steps, recipe.checkpoint
+    if not steps:  # they follow from epochs
+        return ASSUMED_KEPT_WITH_ALL
     if checkpoint.every_minutes:  # no one knows yet how long a step takes
         return steps
     return ceil(steps / (checkpoint.every_steps or steps))

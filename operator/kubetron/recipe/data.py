@@ -21,8 +21,8 @@ SPLITS: tuple[SplitName, ...] = ("train", "validation", "test")
 
 class Source(Section):
     path: Text | None = None
-    """As the trainer sees it. With `text`: a file, or a folder of files. With `indexed`: the prefix of a
-    .bin and .idx pair, or either file."""
+    """As the trainer sees it. A file, or a folder of files. With `indexed`: the prefix of a .bin and .idx
+    pair, or either file."""
     sample: Literal["pydoc"] | None = None
     """In place of `path`: `pydoc` is the text of Python's language reference, which every image has."""
     weight: Positive | None = None
@@ -45,9 +45,11 @@ class Tokenizer(Section):
 
 
 class Data(Section):
-    format: Literal["mock", "text", "indexed"] = "mock"
+    format: Literal["mock", "text", "indexed", "squad", "chat"] = "mock"
     """`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines, tokenized
-    once and cached in the run's folder. `indexed` is Megatron's .bin and .idx files, which are only read."""
+    once and cached in the run's folder. `indexed` is Megatron's .bin and .idx files, which are only read.
+    `squad` is questions on passages, from the hub if no source is given, and `chat` is conversations. With
+    those two, only the answers are learned."""
     sources: list[Source] = Field([], max_length=MAX_SOURCES)
     """Where the data is. `split` divides each source."""
     train: list[Source] = Field([], max_length=MAX_SOURCES)
@@ -63,8 +65,20 @@ class Data(Section):
     """The key that holds the text in a JSON Lines record."""
     split: list[NonNegative] = Field([98, 1, 1], min_length=3, max_length=3)
     """The shares of each source for training, validation and test."""
+    packing: bool = False
+    """With `squad` or `chat`: whether a sequence holds as many examples as fit, and not one. No example
+    attends to another."""
     tokenizer: Tokenizer = Tokenizer()
-    """Turns text into tokens. It cannot be edited after launch."""
+    """Turns text into tokens. Default: that of initFrom.huggingface. It cannot be edited after launch."""
+
+    @property
+    def has_examples(self) -> bool:
+        """Prompts with their answers, each of its own length, and not a stream of text."""
+        return self.format in ("squad", "chat")
+
+    @property
+    def is_on_the_hub(self) -> bool:
+        return self.format == "squad" and not (self.sources or self.blend_file or any(self.lists.values()))
 
     @property
     def lists(self) -> dict[SplitName, list[Source]]:
@@ -75,6 +89,8 @@ class Data(Section):
         return (self.blend_file or "").lower().endswith(".json")
 
     def has_split(self, name: SplitName) -> bool:
+        if self.is_on_the_hub:
+            return name != "test"  # which its authors keep to themselves
         if any(self.lists.values()):
             return bool(self.lists[name])
         return self.has_json_blend or self.split[SPLITS.index(name)] > 0  # only the trainer sees the file

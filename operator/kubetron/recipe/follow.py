@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubetron.recipe import layout_string
+from kubetron.recipe.peft import adaptable
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.validation import validate
@@ -31,12 +32,19 @@ NO_HISTORY = History()
 
 def follow(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Recipe:
     # In this order, since each reads what those before it have settled.
-    for propose in (_model, _pipeline, _parallelism, _speed_options, _evaluation):
+    for propose in (_model, _data, _pipeline, _parallelism, _speed_options, _evaluation, _export):
         recipe = _with(
             recipe, ((path, value) for path, value in propose(recipe, spec) if not is_set(spec, path))
         )
-    recipe = _with(recipe, _schedule(recipe, history))
+    if not recipe.training.epochs:
+        recipe = _with(recipe, _schedule(recipe, history))
     return _with(recipe, _blanks(recipe, folder, history))
+
+
+def with_steps(recipe: Recipe, steps: int, history: History) -> Recipe:
+    """For the trainer, once the data has shown how many steps `epochs` comes to."""
+    recipe = _with(recipe, iter([("training.steps", steps)]))
+    return _with(recipe, _schedule(recipe, history))
 
 
 def is_set(spec: Json, path: str) -> bool:
@@ -68,6 +76,16 @@ def _model(recipe: Recipe, spec: Json) -> Proposals:
         yield "model.moe.padToCapacity", False
     if not moe.shared_ffn_hidden_size or moe.dispatcher == "allgather":
         yield "model.moe.sharedExpertOverlap", False
+
+
+def _data(recipe: Recipe, spec: Json) -> Proposals:
+    if not recipe.data.has_examples:
+        yield "data.packing", False
+    if origin := recipe.init_from.huggingface:
+        kind = "wordpiece" if recipe.model.family == "bert" else "huggingface"
+        yield "data.tokenizer.type", kind
+        if recipe.data.tokenizer.has_files or not is_set(spec, "data.tokenizer.type"):
+            yield "data.tokenizer.path", origin
 
 
 def _pipeline(recipe: Recipe, spec: Json) -> Proposals:
@@ -102,7 +120,8 @@ def _speed_options(recipe: Recipe, spec: Json) -> Proposals:
         yield "communication.alignParamGather", False
     if not recipe.parallelism.sequence:
         yield "communication.tensorOverlap", False
-    if recipe.parallelism.pipeline == 1 or recipe.model.mtp.layers or communication.overlap_grad_reduce:
+    has_rival = recipe.model.mtp.layers or communication.overlap_grad_reduce or recipe.peft.is_on
+    if recipe.parallelism.pipeline == 1 or has_rival:
         yield "communication.deferEmbeddingGrad", False
     if not is_distributed or recipe.has_torch_kernels or recipe.training.precision in ("fp16", "fp32"):
         yield "optimizer.precisionAware", False
@@ -117,6 +136,11 @@ def _evaluation(recipe: Recipe, spec: Json) -> Proposals:
         yield "evaluation.testBatches", 0
 
 
+def _export(recipe: Recipe, spec: Json) -> Proposals:
+    if is_set(spec, "export"):
+        yield "export.format", "huggingface"
+
+
 def _schedule(recipe: Recipe, history: History) -> Proposals:
     """Here 0 is how a user says "unset". A run that is extended keeps the decay that it began."""
     schedule = recipe.schedule
@@ -124,6 +148,8 @@ def _schedule(recipe: Recipe, history: History) -> Proposals:
     if not decay_steps:
         end = recipe.training.steps - schedule.constant_steps
         decay_steps = max(min(end, history.decay_steps or end), schedule.warmup_steps + 1)
+        if recipe.training.epochs:  # no rule could check that the cooldown fits
+            decay_steps = max(decay_steps, schedule.warmup_steps + schedule.cooldown_steps)
         yield "schedule.decaySteps", decay_steps
     if schedule.type == "wsd" and not schedule.cooldown_steps:
         yield "schedule.cooldownSteps", max(1, min(decay_steps // 10, decay_steps - schedule.warmup_steps))
@@ -141,6 +167,8 @@ def _blanks(recipe: Recipe, folder: str, history: History) -> Proposals:
         yield "model.moe.ffnHiddenSize", moe.ffn_hidden_size or recipe.model.ffn_hidden_size
     if (mla := recipe.model.mla).kv_rank:
         yield "model.mla.valueHeadDim", mla.value_head_dim or recipe.model.head_dim
+    if recipe.peft.is_on:
+        yield "peft.targets", recipe.peft.targets or list(adaptable(recipe.model))
     if recipe.resources.on_gpu:
         yield "resources.resourceName", recipe.resources.resource_name or "nvidia.com/gpu"
     yield "storage.path", storage.path or folder

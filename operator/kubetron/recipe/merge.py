@@ -1,5 +1,6 @@
 """Lays one set of values over another: preset, then profile, then recipe."""
 
+from itertools import permutations
 from typing import Any
 
 from kubetron.recipe.pod_template import strategic_merge
@@ -11,6 +12,8 @@ MERGE_KEYS = {"env": "name", "volumes": "mountPath"}
 # For a section with alternatives: the field that chooses, and the fields that go with a choice.
 ALTERNATIVES = {
     "data": ("format", {"sources", "train", "validation", "test", "blendFile", "textField"}),
+    "peft": ("method", {"rank", "alpha", "dropout", "targets"}),
+    "initFrom": ("huggingface", {"revision"}),
     "data.tokenizer": ("type", {"path", "lowercase"}),
     "model.rope.scaling": ("type", {"factor", "originalContext", "mscale"}),
     "training": ("precision", {"fp8", "lossScale"}),
@@ -19,13 +22,22 @@ ALTERNATIVES = {
 }
 # Sections that a 0 in one field turns off as a whole.
 SWITCHES = {"model.moe": "experts", "model.mla": "kvRank", "model.mtp": "layers"}
+# For a section with two ways to say one thing: the fields that choose each way, and all that go with it.
 NEW_CLAIM_FIELDS = {"size", "storageClassName", "accessMode"}
+RIVALS = {
+    "storage": [({"claimName"}, {"claimName"}), (NEW_CLAIM_FIELDS, NEW_CLAIM_FIELDS)],
+    "training": [({"steps"}, {"steps"}), ({"epochs"}, {"epochs"})],
+    "initFrom": [
+        ({"huggingface"}, {"huggingface", "revision"}),
+        ({"checkpoint"}, {"checkpoint", "step", "load"}),
+    ],
+}
 
 
 def merge(base: Json, override: Json, path: str = "") -> Json:
     """Values of a wrong type pass through unmerged, for the schema to refuse."""
     override = {key: value for key, value in override.items() if value is not None}  # as kubectl does
-    outdated = _outdated_fields(base, override, path)
+    outdated = _outdated_fields(base, override, path) | _outdone_fields(override, path)
     merged = {key: value for key, value in base.items() if key not in outdated}
     for key, value in override.items():
         merged[key] = _merge_value(merged.get(key), value, f"{path}.{key}".lstrip("."))
@@ -46,10 +58,6 @@ def _merge_value(base: Any, override: Any, path: str) -> Any:
 
 def _outdated_fields(base: Json, override: Json, path: str) -> set[str]:
     """What belonged to an alternative that the override turns away from."""
-    if path == "storage":
-        if "claimName" in override:
-            return NEW_CLAIM_FIELDS
-        return {"claimName"} if NEW_CLAIM_FIELDS & override.keys() else set()
     if path == "resources" and override.get("device") == "cpu" != base.get("device", "cpu"):
         return {"resourceName"}
     if path in SWITCHES and override.get(SWITCHES[path]) == 0:
@@ -58,6 +66,14 @@ def _outdated_fields(base: Json, override: Json, path: str) -> set[str]:
         chooser, dependents = ALTERNATIVES[path]
         if chooser in override and override[chooser] != base.get(chooser):
             return dependents
+    return set()
+
+
+def _outdone_fields(override: Json, path: str) -> set[str]:
+    """What belonged to the other of two ways."""
+    for (choosers, _), (_, others) in permutations(RIVALS.get(path, []), 2):
+        if any(override.get(name) for name in choosers):
+            return others
     return set()
 
 

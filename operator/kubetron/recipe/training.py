@@ -42,8 +42,11 @@ class Recompute(Section):
 
 
 class Training(Section):
-    steps: Count
-    """Optimizer steps in all. Raising it reopens a finished run."""
+    steps: CountOrZero = 0
+    """Optimizer steps in all; 0 leaves it to `epochs`. Raising it reopens a finished run."""
+    epochs: float = Field(0, ge=0, le=1_000_000)
+    """In place of `steps`: passes over the training data, such as 3 or 0.5, rounded up to a whole step.
+    Raising it reopens a finished run."""
     global_batch_size: Count
     """Sequences in one step, over all devices."""
     micro_batch_size: Count = 1
@@ -96,7 +99,7 @@ class Schedule(Section):
     warmup_steps: CountOrZero = 0
     """Steps over which the rate rises from 0."""
     decay_steps: CountOrZero = 0
-    """The step at which the rate reaches its minimum. 0 takes training.steps less constantSteps; a run
+    """The step at which the rate reaches its minimum. 0 takes the run's steps less constantSteps; a run
     that is extended keeps the value that it had."""
     constant_steps: CountOrZero = 0
     """Steps at the minimum rate that end the run, when decaySteps is 0."""
@@ -110,7 +113,7 @@ class Evaluation(Section):
     every_steps: CountOrZero = 0
     """Steps between evaluations on the validation split, with one more at the last step; 0 is off."""
     batches: Count = 32
-    """Global batches in one evaluation."""
+    """Global batches in one evaluation. With `squad` or `chat` data it ends sooner if the examples do."""
     test_batches: CountOrZero = 0
     """Global batches of the test split to evaluate once training has ended; 0 is off."""
 

@@ -22,7 +22,7 @@ def sources_are_named_one_way(recipe: Recipe) -> Problems:
             f"mock would ignore data.{ways[0]} and train on noise",
             "use text or indexed, or remove the sources",
         )
-    elif data.format != "mock" and not ways:
+    elif data.format != "mock" and not ways and not data.is_on_the_hub:
         yield Problem(
             "data.sources", f"format {data.format} has nothing to read", "add one, as [{path: /data/web}]"
         )

@@ -150,10 +150,23 @@ def prediction_layers_are_recomputed_singly(recipe: Recipe) -> Problems:
 
 
 @rule
+def length_is_given_once(recipe: Recipe) -> Problems:
+    training = recipe.training
+    if not (training.steps or training.epochs):
+        yield Problem("training.steps", "it is required", "set it or training.epochs, or name a preset")
+    elif training.steps and training.epochs:
+        yield Problem("training.epochs", "training.steps gives the run's length too", "keep one of them")
+    elif training.epochs and recipe.data.format == "mock":
+        yield Problem("training.epochs", "mock data has no end", "use training.steps")
+
+
+@rule
 def schedule_phases_fit(recipe: Recipe) -> Problems:
     schedule, steps = recipe.schedule, recipe.training.steps
     after_warmup = schedule.decay_steps - schedule.warmup_steps
-    if after_warmup <= 0:
+    if not schedule.decay_steps:
+        pass  # it follows from epochs, and the trainer makes it long enough
+    elif after_warmup <= 0:
         yield Problem(
             "schedule.decaySteps",
             f"step {schedule.decay_steps} is within the {schedule.warmup_steps} warm-up steps",
@@ -172,7 +185,7 @@ def schedule_phases_fit(recipe: Recipe) -> Problems:
             f"a {schedule.type} schedule has no cooldown",
             "remove it, or use type wsd",
         )
-    if schedule.warmup_steps > steps:
+    if schedule.warmup_steps > steps > 0:
         yield Problem(
             "schedule.warmupSteps",
             f"the run ends at step {steps} of a {schedule.warmup_steps}-step warm-up, below the peak rate",
