@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from kubetron.report import Activity, Cause
 from kubetron_trainer import generations
+from kubetron_trainer.assignment import Pulse
 from kubetron_trainer.checkpoints import catalog
 from kubetron_trainer.worker import train
 from tests.training.harness import EXPERTS, RankError, in_worker, read_metrics, run
@@ -55,7 +56,8 @@ def be_impatient(assignment):
 def test_progress_is_told_by_the_clock_between_logged_steps_and_only_by_rank_0(tmp_path):
     finished = run(tmp_path, {"logging": {"everySteps": 100}}, ranks=2, before=be_impatient)
     assert {news.step for news in finished.told()} == {0, 1, 2, 3, 4}
-    assert finished.links[1].news == []
+    assert {type(news) for news in finished.links[1].news} == {Pulse}
+    assert {pulse.step for pulse in finished.links[1].news} == {None, 0, 1, 2, 3, 4}
 
 
 def test_a_line_torn_by_a_crash_does_not_spoil_the_next(baseline, tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from kubetron.recipe.spec import Recipe
-from kubetron.report import Activity, Cause, Progress, SavedCheckpoint
+from kubetron.report import Activity, Cause, Progress, Record, SavedCheckpoint
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,31 @@ class Assignment:
     world_size: int
 
 
+class Pulse(Record):
+    """Every rank's sign of progress: it has begun another activity, or has made a step."""
+
+    activity: Activity
+    step: int | None = None
+    """The last one done. A generation's first is the one that it goes on from."""
+    trained_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+
+
+type Tidings = Pulse | Activity | Progress | SavedCheckpoint | Exported
+
+
 class Link(Protocol):
-    """A worker's line to its launcher. It passes on what rank 0 tells, and every rank's warnings."""
+    """A worker's line to its launcher. It passes on what rank 0 tells, and all pulses and warnings."""
 
     @property
     def stop_requested(self) -> bool:
         """Whether this rank was asked to save and stop. Other ranks may not have been."""
 
-    def tell(self, news: Activity | Progress | SavedCheckpoint) -> None: ...
+    def tell(self, news: Tidings) -> None: ...
 
     def warn(self, message: str) -> None: ...
 
@@ -35,6 +52,7 @@ class Link(Protocol):
 class TrainingError(Exception):
     """A failure whose cause is known. The message names what to change."""
 
-    def __init__(self, cause: Cause, message: str) -> None:
+    def __init__(self, cause: Cause, message: str, *, is_final: bool = False) -> None:
+        """`is_final` says that a retry cannot mend this one, though others of its cause are retried."""
         super().__init__(message)
-        self.cause = cause
+        self.cause, self.is_final = cause, is_final

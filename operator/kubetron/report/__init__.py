@@ -74,6 +74,7 @@ class Cause(StrEnum):
     NON_FINITE_LOSS = "NonFiniteLoss"
     BAD_DATA = "BadData"
     BAD_CONFIGURATION = "BadConfiguration"
+    DOWNLOAD_FAILED = "DownloadFailed"
     NO_DEVICE = "NoDevice"
     STORAGE_ERROR = "StorageError"
     FOLDER_MISMATCH = "FolderMismatch"
@@ -86,8 +87,13 @@ class Cause(StrEnum):
 
     @property
     def is_retried(self) -> bool:
-        charged = (Cause.WORKER_ERROR, Cause.WORKER_KILLED, Cause.STALLED, Cause.STORAGE_ERROR)
-        return self.is_free or self in charged
+        return self.is_free or self in (
+            Cause.WORKER_ERROR,
+            Cause.WORKER_KILLED,
+            Cause.STALLED,
+            Cause.STORAGE_ERROR,
+            Cause.DOWNLOAD_FAILED,
+        )
 
 
 class Progress(Record):
@@ -114,6 +120,8 @@ class SavedCheckpoint(Record):
     """Its folder, as the trainer sees it."""
     time: datetime
     """When it was complete."""
+    trained_seconds: float = 0
+    """The time that its steps took."""
 
 
 class Fault(Record):

@@ -41,7 +41,12 @@ class Checkpoint:
         return self.marker.position.step
 
     def as_news(self) -> SavedCheckpoint:
-        return SavedCheckpoint(step=self.step, path=str(self.path), time=self.marker.time)
+        return SavedCheckpoint(
+            step=self.step,
+            path=str(self.path),
+            time=self.marker.time,
+            trained_seconds=round(self.marker.position.trained_seconds, 3),
+        )
 
 
 class DamagedError(Exception):

@@ -19,6 +19,10 @@ class Position(Record):
     skipped_steps: int = 0
     """Those that made no update, and that Adam has not counted."""
     samples: int = 0
+    trained_seconds: float = 0
+    """The time that these steps took."""
+    decay_steps: int = 0
+    """Of the schedule so far. With `epochs`, no recipe holds it."""
     data_order: str = ""
     vocabulary: str = ""
     """A digest of the tokenizer's, where the run tokenizes text."""
@@ -28,6 +32,12 @@ class Position(Record):
     """The recipe's `initFrom`, as it was when the run began."""
     architecture: Json = {}  # noqa: RUF012  # pydantic copies it
     """What `megatron.transformer` adds to `model`."""
+    adapter: Json = {}  # noqa: RUF012
+    """The shape of `peft`, in a checkpoint that holds only an adapter."""
+    base_digest: str = ""
+    """Of the frozen weights beneath that adapter."""
+    base_step: int = 0
+    """Of the checkpoint that they came from, with initFrom.checkpoint."""
     loss_scale: LossScale | None = None
     loss: float | None = None
     validation_loss: float | None = None

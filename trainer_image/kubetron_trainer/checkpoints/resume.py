@@ -18,6 +18,7 @@ from kubetron_trainer.checkpoints.catalog import Checkpoint
 from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state, optimizer_shards
 from kubetron_trainer.models.fsdp import ShardedChunk
+from kubetron_trainer.models.shards import Weight
 
 
 def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
@@ -38,6 +39,7 @@ def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
             Cause.STORAGE_ERROR,
             f"every checkpoint is damaged, and in the newest {damages[0]}; "
             f"restore one, or move {folder} away to train from the start",
+            is_final=True,
         )
     return None
 
@@ -64,8 +66,10 @@ def load_part(
     optimizer: ChainedOptimizer,
     steps_taken: int,
     is_wanted: Callable[[ShardedTensor], bool],
+    held: list[Weight] | None = None,
 ) -> None:
-    held = layout(chunks)
+    """`held` is by default what a checkpoint of this model holds."""
+    held = layout(chunks) if held is None else held
     _load_in_place(list(filter(is_wanted, model_shards(chunks, held))), checkpoint)
     # Second, because in fp32 Adam's copy is the weights themselves, and is the exact one of the two.
     allocate_state(optimizer, steps_taken)

@@ -1,11 +1,12 @@
-"""What rank 0 tells its launcher."""
+"""What a rank tells its launcher."""
 
 import time
 from collections import deque
 from datetime import timedelta
+from pathlib import Path
 
 from kubetron.report import Activity, Progress, now
-from kubetron_trainer.assignment import Assignment, Link
+from kubetron_trainer.assignment import Assignment, Exported, Link, Pulse
 from kubetron_trainer.checkpoints.position import Position
 
 QUIET_SECONDS = 2
@@ -14,19 +15,29 @@ LONGEST_ETA_SECONDS = 100 * 365 * 86_400  # further dates overflow
 
 
 class Herald:
-    """Silent on the other ranks."""
+    """Every rank tells its pulse, by which a stall is found. Only rank 0 tells the rest."""
 
     def __init__(self, assignment: Assignment, link: Link) -> None:
         self._link = link if assignment.rank == 0 else None
+        self._tell_pulse = link.tell
+        self._position: Position | None = None
         self._training = assignment.recipe.training
         self._activity = Activity.STARTING
         self._step_seconds: deque[float] = deque(maxlen=PACE_STEPS)
         self._last_told = time.monotonic()
 
     def now_doing(self, activity: Activity) -> None:
-        if self._link and activity != self._activity:
-            self._link.tell(activity)
+        """Starts that activity's deadline."""
+        if activity == self._activity:
+            return
         self._activity = activity
+        self._pulse()
+        if self._link:
+            self._link.tell(activity)
+
+    def exported(self, folder: Path) -> None:
+        if self._link:
+            self._link.tell(Exported(folder))
 
     def warn(self, message: str) -> None:
         if self._link:
@@ -34,10 +45,12 @@ class Herald:
 
     def stepped(self, position: Position, seconds: float) -> None:
         self._step_seconds.append(seconds)
+        self._stand_at(position)
         if time.monotonic() - self._last_told >= QUIET_SECONDS:
             self.reached(position)
 
     def reached(self, position: Position, test_loss: float | None = None) -> None:
+        self._stand_at(position)
         if not self._link:
             return
         training, speed, eta = self._training, None, None
@@ -58,3 +71,13 @@ class Herald:
             )
         )
         self._last_told = time.monotonic()
+
+    def _stand_at(self, position: Position) -> None:
+        before, self._position = self._position, position
+        if before is None or before.step != position.step:
+            self._pulse()
+
+    def _pulse(self) -> None:
+        at = self._position
+        step, seconds = (at.step, at.trained_seconds) if at else (None, 0)
+        self._tell_pulse(Pulse(activity=self._activity, step=step, trained_seconds=seconds))

@@ -97,6 +97,7 @@ class Loop:
             step=step,
             skipped_steps=before.skipped_steps + update.is_skipped,
             samples=before.samples + self._recipe.training.global_batch_size,
+            trained_seconds=before.trained_seconds + seconds,
             loss_scale=self._engine.scaler.state if self._engine.scaler else None,
             loss=loss,
         )
