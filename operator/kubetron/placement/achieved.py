@@ -1,20 +1,31 @@
-"""What a placement amounts to, whoever made it."""
+"""What a placement amounts to, whoever made it. `nodes` always has the node of each pod index."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
-from kubetron.parallelism.groups import AXES
+from kubetron.parallelism.groups import AXES, rank_groups
 from kubetron.placement.cluster import Node
+from kubetron.placement.demand import Demand
+from kubetron.placement.graph import Graph
+from kubetron.placement.layout import cost_of
+from kubetron.placement.limits import hard_limits
+from kubetron.placement.search import Search
+from kubetron.placement.shortage import counted
+from kubetron.placement.tree import path
 from kubetron.recipe.spec import Recipe
-from kubetron.recipe.topology import Level
+from kubetron.recipe.topology import Level, level_names
 from kubetron.report import Record
+
+CLEARLY_BETTER = 0.9
 
 
 class Spread(Record):
     widest: str
     """The narrowest level that holds each of the groups: `node`, one of the topology, or `cluster`."""
     split_groups: int
-    """Groups that span more than one domain of the topology's narrowest level."""
+    """Groups that leave a domain of the narrowest level that the nodes are labeled with, or else a node."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,86 @@ class Achieved:
     dimensions: dict[str, Spread]
     warnings: list[str]
     is_rank_order_lost: bool
+    """Whether the same nodes in another order would be clearly better."""
 
 
 def assess(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> Achieved:
-    return Achieved({axis: Spread(widest="cluster", split_groups=0) for axis in AXES}, [], False)
+    names, paths = level_names(levels), [path(node, levels) for node in nodes]
+    depths = {axis: _group_depths(recipe, axis, paths) for axis in (*AXES, "all")}
+    narrowest = narrowest_depth(levels, nodes)
+    dimensions: dict[str, Spread] = {
+        axis: Spread(
+            widest=names[min(depths[axis], default=-1)], split_groups=_wider(depths[axis], narrowest)
+        )
+        for axis in AXES
+    }
+    warnings = []
+    nvlink = next((depth for depth, level in enumerate(levels, 1) if level.nvlink), len(levels) + 1)
+    if count := _wider(depths["tensor"], nvlink):
+        warnings.append(
+            f"tensor parallelism crosses the network in {counted(count, 'group')}, which is far slower"
+            " than NVLink; lower parallelism.tensor, or keep it within an NVLink level of the topology"
+        )
+    for axis, level in recipe.scheduling.keep_within.limits.items():
+        if count := _wider(depths[axis], names.index(level)):
+            warnings.append(f"keepWithin {{{axis}: {level}}} is broken by {counted(count, 'group')}")
+    widths = {axis: len(levels) + 1 - min(found, default=len(levels) + 1) for axis, found in depths.items()}
+    return Achieved(dimensions, warnings, _is_order_lost(recipe, levels, nodes, widths))
+
+
+def narrowest_depth(levels: Sequence[Level], nodes: Sequence[Node]) -> int:
+    """Of the level at which groups count as split."""
+    labeled = [
+        at for at, level in enumerate(levels, 1) if any(level.node_label in node.labels for node in nodes)
+    ]
+    return max(labeled, default=len(levels) + 1)
+
+
+def crossing_bytes(graph: Graph, levels: Sequence[Level], nodes: Sequence[Node]) -> dict[str, dict[str, int]]:
+    """For each level and dimension, the bytes of a step that pass from one of its domains to another."""
+    paths, crossing = [path(node, levels) for node in nodes], {}
+    for depth, name in enumerate(level_names(levels)[1:], 1):
+        domains = [found[:depth] for found in paths]
+        crossing[name] = {
+            str(axis): sum(sent for one, other, sent in links if domains[one] != domains[other])
+            for axis, links in graph.by_axis.items()
+        }
+    return crossing
+
+
+def _group_depths(recipe: Recipe, axis: str, paths: Sequence[tuple[str, ...]]) -> Counter[int]:
+    """How many groups have their narrowest common domain at each depth."""
+    devices, depths = recipe.resources.devices_per_node, Counter[int]()
+    for ranks in rank_groups(recipe, axis):
+        found = [paths[pod] for pod in {rank // devices for rank in ranks}]
+        pairs = enumerate(zip(min(found), max(found), strict=True))
+        depths[next((depth for depth, (one, other) in pairs if one != other), len(found[0]))] += 1
+    return depths
+
+
+def _wider(depths: Counter[int], than: int) -> int:
+    return sum(count for depth, count in depths.items() if depth < than)
+
+
+def _is_order_lost(
+    recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node], widths: dict[str, int]
+) -> bool:
+    demand = Demand.of(recipe, {}, levels)
+    by_name, counts = {node.name: node for node in nodes}, Counter(node.name for node in nodes)
+    search = Search(demand, [(by_name[name], count) for name, count in counts.items()], {})
+    if not demand.graph.axes or not search.can_keep(hard_limits(demand)):
+        return False
+    tree, best = search.tree, search.solve(is_quick=True)
+    first_seats = {node.name: node.seats.start for node in tree.domains[-1]}
+    seats = [first_seats[node.name] for node in nodes]
+    if best.width < widths[demand.graph.axes[0]]:
+        return True
+    # Domains that each hold one stretch of ranks are in rank order, even if a cleverer one exists.
+    is_in_order = all(
+        len(stretches := [domain for domain, _ in groupby(tree.around(seat, depth) for seat in seats)])
+        == len(set(stretches))
+        for depth in range(1, tree.depth + 1)
+    )
+    cost = cost_of(tree, demand.graph.links, [tree.codes[seat] for seat in seats])
+    floor = tree.least_distance * sum(sent for *_, sent in demand.graph.links)
+    return not is_in_order and best.cost - floor < CLEARLY_BETTER * (cost - floor)

@@ -1,10 +1,11 @@
 """What a run asks of the cluster."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
+from kubetron.parallelism.groups import Blocks, pod_groups
 from kubetron.placement.graph import Graph
 from kubetron.placement.matching import REQUIRED, NodeFilter
 from kubetron.placement.resources import Amounts, pod_requests
@@ -22,6 +23,7 @@ class Demand:
     """Of each pod."""
     filter: NodeFilter
     is_one_to_a_node: bool
+    _groups: dict[str, Blocks] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, recipe: Recipe, pod_spec: Json, levels: Sequence[Level]) -> Self:
@@ -32,6 +34,12 @@ class Demand:
     @property
     def pods(self) -> int:
         return self.recipe.resources.nodes
+
+    def groups(self, axis: str) -> Blocks:
+        """The pods of each group that has several. `axis` is any field of keepWithin."""
+        if axis not in self._groups:
+            self._groups[axis] = pod_groups(self.recipe, axis)
+        return self._groups[axis]
 
     @cached_property
     def graph(self) -> Graph:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import combinations
 from typing import Self
 
-from kubetron.parallelism.groups import AXES, Axis, Blocks, pod_groups
+from kubetron.parallelism.groups import AXES, Axis
 from kubetron.parallelism.traffic import Flow, Weights, flows, layer_counts
 from kubetron.planning.parameters import rank_parameters
 from kubetron.recipe.spec import Recipe
@@ -21,8 +21,6 @@ class Graph:
     pods: int
     stages: int
     by_axis: dict[Axis, list[Link]]
-    groups: dict[str, Blocks]
-    """For each field of keepWithin, the pods of its groups."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
@@ -31,8 +29,7 @@ class Graph:
             for pair, sent in _between_pods(flow, recipe.resources.devices_per_node):
                 sums[flow.axis][pair] += sent
         links = {axis: [(*pair, round(sent)) for pair, sent in sums[axis].items()] for axis in AXES}
-        groups = {axis: pod_groups(recipe, axis) for axis in (*AXES, "all")}
-        return cls(recipe.resources.nodes, recipe.parallelism.pipeline, links, groups)
+        return cls(recipe.resources.nodes, recipe.parallelism.pipeline, links)
 
     @cached_property
     def axes(self) -> list[Axis]:

@@ -9,6 +9,8 @@ from kubetron.placement.demand import Demand
 from kubetron.placement.resources import HOST_PORT, ONE, Amounts
 from kubetron.planning.gpus import PRODUCT_LABEL
 
+MOST_ROOM = 16  # counted even for a smaller run, to tell an empty node from one that is partly used
+
 type Seats = list[tuple[Node, int]]
 """Nodes, each with the number of pods that it has room for."""
 
@@ -82,7 +84,7 @@ def _name(pair: tuple[tuple[Node, int], tuple[Node, int]]) -> str:
 
 def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:
     """The pods that fit, or none and the reason."""
-    room, scarce = 1 if demand.is_one_to_a_node else demand.pods, ""
+    room, scarce = 1 if demand.is_one_to_a_node else max(demand.pods, MOST_ROOM), ""
     device = demand.recipe.resources.resource_name
     for name, wanted in demand.requests.items():
         has = ONE if name.startswith(HOST_PORT) else node.allocatable.get(name, 0)

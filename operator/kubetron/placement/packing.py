@@ -1,0 +1,96 @@
+"""Chooses seats by counting alone, for pods that come in blocks of one size at each depth."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kubetron.placement.tree import Domain, Tree
+
+type Grains = tuple[int, ...]
+"""For each depth, how many consecutive pods must share a domain. Each divides the one before."""
+
+
+class _Choice(NamedTuple):
+    """The lesser is the better."""
+
+    tolls: int
+    """Of every domain that it touches."""
+    evenness: int
+    """Seven and one cut less of a group than four and four."""
+    fit: tuple[int, ...]
+    """The free seats around it, from the narrowest domain that holds it outward."""
+    shares: list[tuple[Domain, int]]
+
+
+class Packing:
+    """Equal blocks that nest make counting exact: no choice of seats for one block can shut another out."""
+
+    def __init__(self, tree: Tree, grains: Grains, taken: Sequence[int] = ()) -> None:
+        self._tree, self._grains = tree, grains
+        self._taken = set(taken)
+        self._free = {domain: len(domain.seats) for domains in tree.domains for domain in domains}
+        self._room = dict(self._free)
+        self._choices: dict[Domain, dict[int, _Choice]] = {}
+        for depth in range(tree.depth - 1, -1, -1):
+            if grains[depth + 1] > 1:
+                for domain in tree.domains[depth]:
+                    self._room[domain] = sum(map(self._usable, domain.children))
+        for seat in taken:
+            self._subtract(tree.node_at[seat], 1)
+
+    def room(self, domain: Domain) -> int:
+        """The pods that it can still take, in whole blocks of every greater depth."""
+        return self._room[domain]
+
+    def take(self, domain: Domain, count: int) -> list[int]:
+        """Seats in as few and as tight domains as will do, in the order that keeps the blocks whole."""
+        seats: list[int] = []
+        for node, share in list(self._by_node(domain, count)):
+            seats += [seat for seat in node.seats if seat not in self._taken][:share]
+            self._subtract(node, share)
+        self._taken.update(seats)
+        return seats
+
+    def _usable(self, domain: Domain) -> int:
+        room = self._room[domain]
+        return room - room % self._grains[domain.depth]
+
+    def _subtract(self, node: Domain, count: int) -> None:
+        domain: Domain | None = node
+        lost = count
+        while domain:
+            before = self._usable(domain)
+            self._free[domain] -= count
+            self._room[domain] -= lost
+            self._choices.pop(domain, None)
+            lost, domain = before - self._usable(domain), domain.above
+
+    def _by_node(self, domain: Domain, count: int) -> Iterator[tuple[Domain, int]]:
+        if not domain.children:
+            yield domain, count
+            return
+        for child, share in self._choose(domain, count).shares:
+            yield from self._by_node(child, share)
+
+    def _choose(self, domain: Domain, count: int) -> _Choice:
+        known = self._choices.setdefault(domain, {})
+        if count not in known:
+            known[count] = self._divide(domain, count)
+        return known[count]
+
+    def _divide(self, domain: Domain, count: int) -> _Choice:
+        """The largest children whole, until the rest fits into one; then the one that it fits best."""
+        tolls, evenness, fit = self._tree.tolls[domain.depth], -count * count, (self._free[domain],)
+        if len(domain.seats) == len(domain.children) and domain.depth == self._tree.depth - 1:
+            free = [(node, 1) for node in domain.children if self._free[node]]  # a shortcut: all are alike
+            return _Choice(tolls + count * self._tree.tolls[-1], evenness - count, fit, free[:count])
+        usable = {child: room for child in domain.children if (room := self._usable(child))}
+        shares: list[tuple[Domain, int]] = []
+        while count and usable:
+            share = min(count, max(usable.values()))
+            fitting = (child for child, room in usable.items() if room >= share)
+            child = min(fitting, key=lambda child: self._choose(child, share)[:3])
+            inner = self._choose(child, share)
+            tolls, evenness, count = tolls + inner.tolls, evenness + inner.evenness, count - share
+            shares.append((child, share))
+            del usable[child]
+        return _Choice(tolls, evenness, (*inner.fit, *fit) if len(shares) == 1 else fit, shares)
