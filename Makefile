@@ -5,7 +5,7 @@ export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 # The tiers compete for cores, so they run one at a time even under -j.
 .NOTPARALLEL:
-.PHONY: help demo demo-down test test-fast test-training test-cluster test-te lint format generate constraints setup
+.PHONY: help demo demo-down test test-fast test-training test-cluster test-te test-gpu lint format generate constraints setup
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
@@ -16,7 +16,7 @@ demo: setup ## Start a cluster and train a small Llama on two nodes
 demo-down: ## Remove the demo's cluster, with its checkpoints
 	@KUBETRON_CLUSTER=demo hack/cluster.sh down
 
-test: test-fast test-training test-cluster ## Run every check, and every test but test-te
+test: test-fast test-training test-cluster ## Run every check, and every test but test-te and test-gpu
 
 test-fast: lint ## Lint, then the unit and chart tests
 	$(BIN)/pytest tests/unit tests/chart
@@ -29,6 +29,9 @@ test-cluster: setup ## Test the operator and whole runs on a fresh cluster
 
 test-te: ## Build every preset and exchange checkpoints with the real Transformer Engine, with no GPU
 	hack/te.sh pytest -W ignore::DeprecationWarning tests/te
+
+test-gpu: setup ## Train on this machine's GPU
+	$(BIN)/pytest tests/gpu
 
 lint: setup ## Check style, types, import layers, shell scripts and workflows
 	$(BIN)/ruff check

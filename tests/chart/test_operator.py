@@ -43,16 +43,22 @@ def test_the_role_grants_this_and_no_more(chart: Chart) -> None:
         for resource in rule["resources"]
     ]
     assert sorted(granted) == [
-        ("configmaps", "get list create delete"),
+        ("configmaps", "get list create update delete"),
         ("events", "list create"),
         ("jobs.batch", "get create delete"),
         ("jobsets.jobset.x-k8s.io", "get create delete"),
+        ("leases.coordination.k8s.io", "get"),
         ("namespaces", "get"),
+        ("nodes", "get list watch"),
         ("persistentvolumeclaims", "get create"),
-        ("pods", "get list watch"),
+        ("persistentvolumes", "get"),
+        ("pods", "get list watch patch delete"),
+        ("priorityclasses.scheduling.k8s.io", "list"),
         ("pytorchjobs.kubeflow.org", "get create delete"),
         ("services", "get create"),
+        ("storageclasses.storage.k8s.io", "get"),
         ("trainingprofiles.kubetron.dev", "get list watch"),
         ("trainingrecipes.kubetron.dev", "get list watch"),
         ("trainingrecipes/status.kubetron.dev", "update"),
+        ("workloads.kueue.x-k8s.io", "list"),
     ]

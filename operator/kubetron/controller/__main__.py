@@ -10,29 +10,38 @@ import kopf
 
 from kubetron.controller.api import Api
 from kubetron.controller.cache import Cache
+from kubetron.controller.gangs.dispatcher import Dispatcher
+from kubetron.controller.gangs.register import Register
 from kubetron.controller.launches import Launches
 from kubetron.controller.leaders import Leaders
+from kubetron.controller.placing import Placing
 from kubetron.controller.reconciler import Reconciler
 from kubetron.controller.watches import Watches
 from kubetron.controller.work_queue import WorkQueue
 
 WORKERS = 16
+THREADS = 2 * WORKERS
 
 
 async def operate(health_endpoint: str | None) -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(WORKERS + 1))
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
-        api, cache, leaders = Api(connections=WORKERS + 1), Cache(), Leaders(session)
-        queue = WorkQueue(Reconciler(api, cache, Launches(api), leaders))
-        watches = Watches(api, cache, queue, leaders)
+        api, cache, leaders, queue = Api(connections=THREADS), Cache(), Leaders(session), WorkQueue()
+        dispatcher = Dispatcher(cache, Register(api), notify=queue.add)
+        reconciler = Reconciler(api, cache, Launches(api), leaders, Placing(api, cache, dispatcher))
+        watches = Watches(api, cache, queue, leaders, dispatcher)
         registry, settings = kopf.OperatorRegistry(), _kopf_settings()
         watches.register(registry, settings)
         kopf.on.login(registry=registry)(kopf.login_via_client)
-        await (
-            watches.relist()
-        )  # first, or a run whose pods are not yet known would look as if it had lost them
-        background = [tasks.create_task(queue.serve()) for _ in range(WORKERS)]
-        background.append(tasks.create_task(watches.relist_forever()))
+        # First, or a run whose pods and nodes are not yet known would look as if it had lost them.
+        await watches.relist()
+        await dispatcher.restore()
+        loops = [
+            dispatcher.serve(),
+            watches.relist_forever(),
+            *(queue.serve(reconciler) for _ in range(WORKERS)),
+        ]
+        background = [tasks.create_task(loop) for loop in loops]
         await kopf.operator(
             registry=registry,
             settings=settings,

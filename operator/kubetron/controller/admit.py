@@ -47,7 +47,7 @@ def _basis(resource: RecipeResource, frozen: Launch | None, profile: Json | None
     return frozen.basis.model_copy(update={"profile": profile}) if frozen else basis
 
 
-def should_launch(resource: RecipeResource, wanted: Launch) -> bool:
+def should_launch(resource: RecipeResource, wanted: Launch, frozen: Launch | None) -> bool:
     """Whether `wanted` takes over now. Only a user's edit ever reopens a run that has ended."""
     status = resource.status
     if resource.is_suspended:
@@ -57,4 +57,7 @@ def should_launch(resource: RecipeResource, wanted: Launch) -> bool:
     if wanted.hash == status.launch.hash or wanted.spec_digest == status.launch.spec_digest:
         return False
     steps_done = status.progress.step if status.progress else 0
-    return status.phase == "Failed" or wanted.recipe.training.steps > steps_done
+    recipe, before = wanted.recipe, (frozen or wanted).recipe
+    is_longer = recipe.training.steps > steps_done or recipe.training.epochs > before.training.epochs
+    wants_export = recipe.export.format != "none" and recipe.export != before.export
+    return status.phase == "Failed" or is_longer or wants_export

@@ -10,11 +10,13 @@ import kubernetes.config
 from kubernetes.client.exceptions import ApiException
 from kubernetes.dynamic import DynamicClient
 
-from kubetron.manifests.kinds import Kind
+from kubetron.manifests.kinds import JOB, JOBSET, PYTORCHJOB, Kind
 from kubetron.recipe.section import Json
 
 TIMEOUT_SECONDS = 30
 PAGE_SIZE = 500
+OWNERS = (JOB, JOBSET, PYTORCHJOB)
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 
 class ApiError(Exception):
@@ -61,15 +63,30 @@ class Api:
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
         return await self._request("POST", _path(Kind.of(body), body["metadata"]["namespace"]), body, **query)
 
+    async def replace(self, body: Json) -> Json:
+        metadata = body["metadata"]
+        return await self._request(
+            "PUT", f"{_path(Kind.of(body), metadata['namespace'])}/{metadata['name']}", body
+        )
+
+    async def patch(self, kind: Kind, namespace: str, name: str, strategic_patch: Json) -> Json:
+        return await self._request("PATCH", f"{_path(kind, namespace)}/{name}", strategic_patch)
+
     async def replace_status(self, body: Json) -> Json:
         metadata = body["metadata"]
         return await self._request(
             "PUT", f"{_path(Kind.of(body), metadata['namespace'])}/{metadata['name']}/status", body
         )
 
-    async def delete(self, kind: Kind, namespace: str, name: str, uid: str) -> None:
-        """The object stays until all that it owns has gone."""
-        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Foreground"}
+    async def delete(
+        self, kind: Kind, namespace: str, name: str, uid: str | None = None, *, by_force: bool = False
+    ) -> None:
+        """A workload stays until its pods have gone."""
+        options: Json = {"preconditions": {"uid": uid}} if uid else {}
+        if kind in OWNERS:
+            options["propagationPolicy"] = "Foreground"
+        if by_force:
+            options["gracePeriodSeconds"] = 0
         try:
             await self._request("DELETE", f"{_path(kind, namespace)}/{name}", options)
         except ApiError as error:
@@ -92,6 +109,7 @@ class Api:
                 path,
                 body,
                 query_params=list(query.items()),
+                content_type=STRATEGIC_PATCH if method == "PATCH" else "application/json",
                 serializer=lambda _, parsed: parsed,
                 _request_timeout=TIMEOUT_SECONDS,
             )

@@ -1,11 +1,24 @@
 """What the watches have seen. All of it can be listed again from the cluster."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from kubetron.controller.records import Pod, RecipeResource
+from kubetron.controller.pod_records import Pod, Tenant
+from kubetron.controller.records import RecipeResource
+from kubetron.placement.cluster import Node
 from kubetron.report import Report
+
+
+@dataclass
+class Listing:
+    """Nodes are keyed by name, the rest by UID."""
+
+    recipes: dict[str, RecipeResource] = field(default_factory=dict)
+    pods: dict[str, Pod] = field(default_factory=dict)
+    tenants: dict[str, Tenant] = field(default_factory=dict)
+    nodes: dict[str, Node] = field(default_factory=dict)
 
 
 class Cache:
@@ -14,11 +27,16 @@ class Cache:
     def __init__(self) -> None:
         self.recipes: dict[str, RecipeResource] = {}
         self.departed: dict[str, Report] = {}
+        self.tenants: dict[str, Tenant] = {}
+        self.nodes: dict[str, Node] = {}
         self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._touched: set[str] | None = None
 
     def pods_of(self, recipe_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(recipe_uid, {}).values())
+
+    def recipes_on(self, node: str) -> set[str]:
+        return {uid for uid, pods in self._pods.items() if any(pod.node == node for pod in pods.values())}
 
     def put_recipe(self, resource: RecipeResource) -> None:
         self._touch(resource.owner.uid)
@@ -33,6 +51,11 @@ class Cache:
         self._touch(pod.uid)
         self._pods[pod.recipe_uid][pod.uid] = pod
 
+    def update_pod(self, before: Pod, after: Pod) -> None:
+        """With the answer to a write, unless the watch has been quicker."""
+        if self._pods.get(before.recipe_uid, {}).get(before.uid) is before:
+            self.put_pod(after)
+
     def drop_pod(self, pod: Pod) -> None:
         self._touch(pod.uid)
         siblings = self._pods[pod.recipe_uid]
@@ -43,30 +66,57 @@ class Cache:
         if pod.report and pod.index == 0 and pod.recipe_uid in self.recipes:
             self.departed[pod.recipe_uid] = pod.report
 
+    def set_tenant(self, pod_uid: str, tenant: Tenant | None) -> bool:
+        """Whether that is a change."""
+        return self._set(self.tenants, pod_uid, tenant)
+
+    def set_node(self, name: str, node: Node | None) -> bool:
+        """Whether that is a change."""
+        return self._set(self.nodes, name, node)
+
     @contextmanager
-    def listing(self) -> Iterator[None]:
-        """While the cluster is listed, notes what the watches bring, which is newer than the list."""
-        self._touched = set()
+    def listing(self) -> Iterator[Listing]:
+        """To be filled from lists, since a watch that reconnects never says what was deleted meanwhile.
+
+        What the watches bring in the meantime is newer than the lists, and stands.
+        """
+        listed, self._touched = Listing(), set()
         try:
-            yield
+            yield listed
+            newer = set(self._touched)
         finally:
             self._touched = None
+        pods = {uid: pod for siblings in self._pods.values() for uid, pod in siblings.items()}
+        _adopt(self.recipes, listed.recipes, newer, self.put_recipe, self.drop_recipe)
+        _adopt(pods, listed.pods, newer, self.put_pod, lambda uid: self.drop_pod(pods[uid]))
+        self.tenants = _merged(self.tenants, listed.tenants, newer)
+        self.nodes = _merged(self.nodes, listed.nodes, newer)
 
-    def replace(self, recipes: Iterable[RecipeResource], pods: Iterable[Pod]) -> None:
-        """Within `listing`. A watch that reconnects never says what was deleted meanwhile; this does."""
-        newer = set(self._touched or ())
-        listed_recipes = {resource.owner.uid: resource for resource in recipes}
-        listed_pods = {pod.uid: pod for pod in pods}
-        for uid in self.recipes.keys() - listed_recipes.keys() - newer:
-            self.drop_recipe(uid)
-        for pod in [pod for siblings in self._pods.values() for pod in siblings.values()]:
-            if pod.uid not in listed_pods and pod.uid not in newer:
-                self.drop_pod(pod)
-        for uid in listed_recipes.keys() - newer:
-            self.put_recipe(listed_recipes[uid])
-        for uid in listed_pods.keys() - newer:
-            self.put_pod(listed_pods[uid])
+    def _set[T](self, records: dict[str, T], key: str, record: T | None) -> bool:
+        self._touch(key)
+        before = records.pop(key, None)
+        if record is not None:
+            records[key] = record
+        return before != record
 
-    def _touch(self, uid: str) -> None:
+    def _touch(self, key: str) -> None:
         if self._touched is not None:
-            self._touched.add(uid)
+            self._touched.add(key)
+
+
+def _adopt[T](
+    known: Iterable[str],
+    listed: Mapping[str, T],
+    newer: set[str],
+    put: Callable[[T], None],
+    drop: Callable[[str], None],
+) -> None:
+    for key in set(known) - listed.keys() - newer:
+        drop(key)
+    for key in listed.keys() - newer:
+        put(listed[key])
+
+
+def _merged[T](known: Mapping[str, T], listed: Mapping[str, T], newer: set[str]) -> dict[str, T]:
+    kept = {key: known[key] for key in newer if key in known}
+    return {key: record for key, record in listed.items() if key not in newer} | kept

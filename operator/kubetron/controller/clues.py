@@ -1,76 +1,65 @@
-"""Asks the cluster why pods have not started. Only events and claims can tell."""
+"""Asks the cluster what the watches do not tell: why pods have not started, and when a node fell silent."""
 
-from datetime import datetime, timedelta
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 
 from kubetron.controller.api import Api
+from kubetron.controller.events import last_event
+from kubetron.controller.kueue import ask_kueue
 from kubetron.controller.observation import Clues
-from kubetron.controller.records import Pod, Trouble, Workload
+from kubetron.controller.pod_records import Pod, Trouble
+from kubetron.controller.records import Workload
+from kubetron.controller.volumes import survey_volumes
 from kubetron.manifests import jobset, kinds, names
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.section import Json
+from kubetron.recipe.pod_template import items_at
 from kubetron.report import now
 
 KUBELET_PATIENCE = timedelta(seconds=20)  # its first try at a new claim or ConfigMap often fails
+NODE_LEASES = "kube-node-lease"
+LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
 async def gather_clues(api: Api, launch: Launch, workload: Workload, gang: list[Pod]) -> Clues:
-    namespace, name = launch.owner.namespace, names.base_name(launch.owner)
+    namespace = launch.owner.namespace
+    if workload.is_suspended:
+        return Clues(held_by_kueue=await ask_kueue(api, namespace, workload.uid))
     if any(pod.is_deleting for pod in gang):
         home = await api.get(kinds.NAMESPACE, None, namespace)
         if home is None or "deletionTimestamp" in home["metadata"]:
             return Clues(is_namespace_ending=True)
     workload_event = pod_event = unbound_claim = None
     if len(gang) < launch.recipe.resources.nodes:
-        workload_event = await _last_warning(api, namespace, f"uid={workload.uid}")
-        if launch.backend == "jobset" and not workload_event:
-            workload_event = await _last_warning(
-                api, namespace, f"name={jobset.job_name(name)}", workload.created
-            )
+        workload_event = await _workload_warning(api, launch, workload)
     idle = [pod for pod in gang if not pod.running_since]
-    if any(not pod.node for pod in idle):
-        unbound_claim = await _unbound_claim(api, launch)
+    if any(not pod.node and not pod.is_gated for pod in idle):
+        unbound_claim = (await survey_volumes(api, launch)).unbound
     elif idle and not idle[0].trouble and now() - idle[0].created > KUBELET_PATIENCE:
-        pod_event = await _last_event(
-            api, namespace, f"involvedObject.uid={idle[0].uid},reason!=FailedScheduling"
-        )
-        pod_event = (
-            pod_event if pod_event and pod_event.reason.startswith("Failed") else None
-        )  # not `Pulling`
+        event = await last_event(api, namespace, f"involvedObject.uid={idle[0].uid},reason!=FailedScheduling")
+        pod_event = event if event and event.reason.startswith("Failed") else None  # not `Pulling`
     return Clues(workload_event, pod_event, unbound_claim)
 
 
-async def _unbound_claim(api: Api, launch: Launch) -> str | None:
+async def _workload_warning(api: Api, launch: Launch, workload: Workload) -> Trouble | None:
     namespace = launch.owner.namespace
-    for name in dict.fromkeys(
-        [names.claim_name(launch), *(volume.claim_name for volume in launch.recipe.volumes)]
-    ):
-        claim = await api.get(kinds.CLAIM, namespace, name)
-        if claim is None:
-            return f"there is no PersistentVolumeClaim {name} in namespace {namespace}; create it"
-        if claim.get("status", {}).get("phase") != "Bound":
-            spec = claim["spec"]
-            wish = f"{spec['resources']['requests']['storage']}, {', '.join(spec['accessModes'])}"
-            # The binder files some of its complaints as Normal events.
-            event = await _last_event(api, namespace, f"involvedObject.uid={claim['metadata']['uid']}")
-            return f"claim {name} ({wish}) is not bound" + (f": {event.message}" if event else "")
-    return None
+    warning = await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
+    if warning or launch.backend != "jobset":
+        return warning
+    job = jobset.job_name(names.base_name(launch.owner))
+    return await last_event(api, namespace, f"involvedObject.name={job},type=Warning", workload.created)
 
 
-async def _last_warning(
-    api: Api, namespace: str, subject: str, since: datetime | None = None
-) -> Trouble | None:
-    return await _last_event(api, namespace, f"involvedObject.{subject},type=Warning", since)
-
-
-async def _last_event(
-    api: Api, namespace: str, selector: str, since: datetime | None = None
-) -> Trouble | None:
-    events = [event async for event in api.list(kinds.EVENT, namespace, fieldSelector=selector)]
-    last = max(events, key=_time, default=None)
-    if last is None or (since and _time(last) < since):
-        return None
-    return Trouble(last.get("reason", ""), last.get("message", ""))
-
-
-def _time(event: Json) -> datetime:
-    return datetime.fromisoformat(event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])
+async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, datetime]:
+    """From the API server and not the cache, since pods are deleted by force on this word."""
+    found = {}
+    for name in node_names:
+        conditions = items_at(await api.get(kinds.NODE, None, name), "status", "conditions")
+        ready = next((condition for condition in conditions if condition["type"] == "Ready"), {})
+        if ready.get("status") == "True":
+            continue
+        since = ready.get("lastTransitionTime")
+        # Kubernetes takes most of a minute to call a silent node Unknown; its lease has the true time.
+        if ready.get("status") == "Unknown" and (lease := await api.get(kinds.LEASE, NODE_LEASES, name)):
+            since = lease["spec"].get("renewTime") or since
+        found[name] = datetime.fromisoformat(since) if since else LONG_AGO
+    return found

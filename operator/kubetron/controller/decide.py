@@ -2,37 +2,35 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 
+from kubetron.controller.course import find_state
+from kubetron.controller.figures import fault_fields, with_progress
+from kubetron.controller.losses import avoided_nodes, find_losses
+from kubetron.controller.news import Event, find_news, placement_warnings
 from kubetron.controller.observation import Observation
+from kubetron.controller.orders import Order, find_orders
 from kubetron.controller.reasons import MAX_MESSAGE_LENGTH, Reason, Why
-from kubetron.controller.state import Action, State, find_state
+from kubetron.controller.state import Action, State
 from kubetron.controller.status import (
     Condition,
     ConditionType,
     LaunchReference,
     PlanSummary,
     Status,
+    Tenure,
     Truth,
     WorkloadReference,
 )
+from kubetron.controller.tenure import clocked, seconds_left
 from kubetron.manifests.names import base_name
 from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.parallelism.grid import Grid
+from kubetron.placement.achieved import Spread
 from kubetron.planning.parameters import total_parameters
 from kubetron.recipe.section import Json
-from kubetron.report import Progress, Restarts
 
-PROGRESS_INTERVAL = timedelta(seconds=30)
-TRAINING_POLL_SECONDS = 10
+STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2
-
-
-@dataclass(frozen=True)
-class Event:
-    reason: str
-    message: str
-    is_warning: bool
 
 
 @dataclass(frozen=True)
@@ -40,21 +38,29 @@ class Decision:
     status: Status
     events: list[Event]
     action: Action
+    orders: list[Order]
     look_again_seconds: float | None
 
 
 def decide(seen: Observation) -> Decision:
     state, before = find_state(seen), seen.resource.status
-    refusal = seen.admission.refusal
+    refusal, losses = seen.admission.refusal, find_losses(seen)
     fields = {
         "observed_generation": seen.resource.generation,
         "phase": state.phase,
         "message": (refusal or state.why).message[:MAX_MESSAGE_LENGTH],
         "conditions": list(_conditions(seen, state)),
+        "placement": _placement(seen),
+        "tenure": _tenure(seen, state),
+        "avoided_nodes": avoided_nodes(seen, losses),
     }
-    status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen, state))
-    status = _with_progress(seen, status, is_transition=status != before)
-    return Decision(status, _events(before, status, state, refusal), state.action, _look_again(seen, state))
+    status = before.model_copy(update=fields | _launch_fields(seen) | fault_fields(seen, state))
+    status = with_progress(seen, status, is_transition=status != before)
+    events, orders = (
+        list(find_news(seen, status, state.why)),
+        find_orders(seen, losses, wants_pods=state.wants_pods),
+    )
+    return Decision(status, events, state.action, orders, _look_again(seen, state))
 
 
 def _conditions(seen: Observation, state: State) -> Iterator[Condition]:
@@ -77,13 +83,18 @@ def _verdicts(seen: Observation, state: State) -> Iterator[tuple[ConditionType, 
     else:
         yield "Validated", "True", Why(Reason.VALID, "the recipe passes every check")
     if state.is_scheduled:
-        yield "Scheduled", "True", Why(Reason.PODS_SCHEDULED, "every pod has a node")
+        remarks = ["every pod has a node", *(event.message for event in placement_warnings(seen))]
+        yield "Scheduled", "True", Why(Reason.PODS_SCHEDULED, "; ".join(remarks))
     else:
         yield "Scheduled", "False", state.why
     if state.why.reason is Reason.LEADER_UNREACHABLE:
         yield "Running", "Unknown", state.why
     else:
-        yield "Running", "True" if state.why.reason is Reason.TRAINING else "False", state.why
+        yield (
+            "Running",
+            "True" if state.why.reason in (Reason.TRAINING, Reason.EXPORTING) else "False",
+            state.why,
+        )
     reopened = Why(Reason.REOPENED, "an edit reopened the run")
     lapses: dict[ConditionType, Why] = {
         "Suspended": Why(Reason.RESUMED, "the run is not suspended"),
@@ -113,75 +124,44 @@ def _launch_fields(seen: Observation) -> Json:
         kept = earlier.warnings if is_same_launch else []
         fields["warnings"] = list(dict.fromkeys([*described.warnings, *kept, *heard]))
     if launch := seen.admission.in_force:
+        if seen.resource.status.launch and seen.resource.status.launch.hash != launch.hash:
+            fields["export"] = None
         fields["launch"] = LaunchReference(hash=launch.hash, spec_digest=launch.spec_digest)
         kind = WORKLOAD_TYPES[launch.backend].kind
         fields["workload"] = WorkloadReference(kind=kind.name, name=base_name(launch.owner))
     return fields
 
 
-def _fault_fields(seen: Observation, state: State) -> Json:
-    known = [seen.resource.status.restarts, *(report.restarts for report in seen.reports)]
-    if state.fault:
-        return {"restarts": Restarts(count=max(restarts.count for restarts in known), last=state.fault)}
-    faulted = [
-        (restarts.last.time, restarts.count, restarts) for restarts in reversed(known) if restarts.last
-    ]
-    return {"restarts": max(faulted, key=lambda entry: entry[:2])[2]} if faulted else {}
+def _placement(seen: Observation) -> dict[str, Spread]:
+    """It stays through the replacement of a pod, and after the end."""
+    status = seen.resource.status
+    if seen.achieved:
+        return dict(seen.achieved.dimensions)
+    return {} if seen.is_vacated and not (status.has_ended or seen.result) else status.placement
 
 
-def _with_progress(seen: Observation, status: Status, *, is_transition: bool) -> Status:
-    """A transition is written at once and takes progress along; progress alone waits its turn."""
-    progress, checkpoint = status.progress, status.checkpoint
-    for report in seen.reports:
-        # A leader that is running knows best, even when it has had to go back. A note left by one that
-        # has gone may be older than the status.
-        is_authority = report is seen.leader_report or report is seen.result
-        if report.progress and (is_authority or not progress or report.progress.step > progress.step):
-            progress = _rounded(report.progress)
-        if report.checkpoint and (is_authority or not checkpoint or report.checkpoint.step > checkpoint.step):
-            checkpoint = report.checkpoint
-    if (progress, checkpoint) == (status.progress, status.checkpoint):
-        return status
-    is_due = status.progress_time is None or seen.now - status.progress_time >= PROGRESS_INTERVAL
-    if not (is_due or is_transition or status.phase != "Running"):
-        return status
-    return status.model_copy(
-        update={"progress": progress, "checkpoint": checkpoint, "progress_time": seen.now}
+def _tenure(seen: Observation, state: State) -> Tenure:
+    tenure = clocked(seen)
+    is_counting = state.is_incomplete and not state.release
+    return tenure.model_copy(
+        update={
+            "incomplete_since": (tenure.incomplete_since or seen.now) if is_counting else None,
+            "release": None if state.why.reason is Reason.TRAINING else state.release or tenure.release,
+        }
     )
-
-
-def _rounded(progress: Progress) -> Progress:
-    """kubectl prints every digit that it is given. metrics.jsonl has them all."""
-    return progress.model_copy(
-        update={name: round(value, 4) for name, value in progress if isinstance(value, float)}
-    )
-
-
-def _events(before: Status, after: Status, state: State, refusal: Why | None) -> list[Event]:
-    events = []
-    old, new = before.condition("Validated"), after.condition("Validated")
-    if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):
-        events.append(Event(new.reason, new.message, is_warning=refusal is not None))
-    events += [
-        Event("CheckRecipe", text, is_warning=True) for text in after.warnings if text not in before.warnings
-    ]
-    fault = after.restarts.last
-    if fault and after.restarts.count > before.restarts.count:
-        events.append(Event("Restarted", f"{fault.cause}: {fault}", is_warning=True))
-    was = before.condition("Running")
-    if state.why != refusal and (was is None or was.reason != state.why.reason):
-        events.append(Event(state.why.reason.value, state.why.message, state.why.is_trouble))
-    return events
 
 
 def _look_again(seen: Observation, state: State) -> float | None:
-    refusal = seen.admission.refusal
-    if state.is_settled:
+    refusal, launch, reason = seen.admission.refusal, seen.admission.in_force, state.why.reason
+    if state.is_settled or (seen.verdict and state.phase == "Queued" and not state.is_incomplete):
         # What the API server refused, it may accept later, and no watch would say so.
-        return (
-            TRAINING_POLL_SECONDS
-            if refusal and refusal.reason in (Reason.REJECTED, Reason.NAME_IN_USE)
-            else None
+        is_passing = refusal and refusal.reason in (Reason.REJECTED, Reason.NAME_IN_USE)
+        return STEADY_POLL_SECONDS if is_passing else None
+    if reason is Reason.TRAINING and launch:
+        left = seconds_left(seen, launch)
+        return min(
+            STEADY_POLL_SECONDS, launch.recipe.recovery.node_loss_seconds / 3, left or STEADY_POLL_SECONDS
         )
-    is_steady = state.why.reason is Reason.TRAINING or (state.why.is_trouble and state.phase == "Pending")
-    return TRAINING_POLL_SECONDS if is_steady else CHANGING_POLL_SECONDS
+    is_stuck = state.why.is_trouble and state.phase == "Pending" and state.action is not Action.STOP
+    is_steady = (is_stuck or reason is Reason.WAITING_FOR_KUEUE) and not state.release
+    return STEADY_POLL_SECONDS if is_steady else CHANGING_POLL_SECONDS

@@ -1,8 +1,8 @@
 """Why the pods have not started, from what the cluster says. Pure."""
 
 from kubetron.controller.observation import Clues
+from kubetron.controller.pod_records import Pod
 from kubetron.controller.reasons import Reason, Why
-from kubetron.controller.records import Pod
 
 IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 MOUNT_REASONS = {"FailedMount", "FailedAttachVolume"}
@@ -15,7 +15,7 @@ def why_not_scheduled(gang: list[Pod], nodes: int, clues: Clues) -> Why | None:
     tally = f"{len(gang) - len(waiting)} of {nodes} pods have a node"
     if len(gang) < nodes and clues.workload_event:
         return Why(Reason.CREATE_FAILED, f"{len(gang)} of {nodes} pods exist: {clues.workload_event.message}")
-    if clues.unbound_claim and any(pod.trouble and "persistentvolume" in _squeeze(pod) for pod in waiting):
+    if clues.unbound_claim and any(map(waits_for_a_claim, waiting)):
         return Why(Reason.CLAIM_UNBOUND, clues.unbound_claim)
     for pod in waiting:
         if pod.trouble and pod.trouble.reason == "Unschedulable":
@@ -25,9 +25,9 @@ def why_not_scheduled(gang: list[Pod], nodes: int, clues: Clues) -> Why | None:
     return Why(Reason.WAITING_FOR_PODS, tally)
 
 
-def _squeeze(pod: Pod) -> str:
+def waits_for_a_claim(pod: Pod) -> bool:
     """The scheduler spells persistent volumes in three ways."""
-    return pod.trouble.message.lower().replace(" ", "") if pod.trouble else ""
+    return pod.trouble is not None and "persistentvolume" in pod.trouble.message.lower().replace(" ", "")
 
 
 def why_not_started(gang: list[Pod], clues: Clues) -> Why | None:

@@ -10,6 +10,7 @@ from kubetron.controller.reasons import Reason, RefusedError
 from kubetron.controller.records import RecipeResource
 from kubetron.manifests import kinds, names
 from kubetron.manifests.render import config_map, render
+from kubetron.manifests.scheduling import Route, Scheduling
 from kubetron.manifests.workload import WORKLOAD_TYPES, workload
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
 from kubetron.recipe.runtime import Backend
@@ -34,7 +35,7 @@ class Launches:
             profile = await self._api.get(kinds.PROFILE, None, resource.profile)
             profile_spec = None if profile is None else profile.get("spec") or {}
             wanted = admit(resource, frozen, profile_spec, await self._backends(resource))
-            if wanted is frozen or not should_launch(resource, wanted):
+            if wanted is frozen or not should_launch(resource, wanted, frozen):
                 return replace(admission, wanted=wanted)
             await self._rehearse(wanted)
             await self._ensure(config_map(wanted), Reason.REJECTED)
@@ -42,9 +43,9 @@ class Launches:
             return replace(admission, refusal=error.why)
         return Admission(in_force=wanted, wanted=wanted)
 
-    async def start(self, launch: Launch, *, has_checkpoint: bool) -> None:
+    async def start(self, launch: Launch, scheduling: Scheduling, *, has_checkpoint: bool) -> None:
         """Raises RefusedError."""
-        for body in render(launch):
+        for body in render(launch, scheduling):
             # An empty claim in place of a lost one would send the run back to step 0 without a word.
             if not (has_checkpoint and kinds.Kind.of(body) == kinds.CLAIM):
                 await self._ensure(body, Reason.CREATE_FAILED)
@@ -85,7 +86,7 @@ class Launches:
         Always as a Job too: the other kinds accept pod templates from which no pod can be made.
         """
         for backend in dict.fromkeys(["job", launch.backend]):
-            body = workload(launch.model_copy(update={"backend": backend}))
+            body = workload(launch.model_copy(update={"backend": backend}), Scheduling(Route("scheduler")))
             body["metadata"]["name"] = f"rehearsal-{launch.hash}"
             try:
                 await self._api.create(body, dry_run=True)

@@ -1,13 +1,21 @@
 """Everything that `decide` knows about one recipe at one moment."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
+from kubetron.controller.gangs.tickets import Verdict
+from kubetron.controller.pod_records import Pod, Trouble
 from kubetron.controller.reasons import Why
-from kubetron.controller.records import Pod, RecipeResource, Trouble, Workload
+from kubetron.controller.records import RecipeResource, Workload
+from kubetron.manifests.scheduling import Route
+from kubetron.placement.achieved import Achieved
 from kubetron.recipe.launch import Launch
-from kubetron.report import Identity, Report
+from kubetron.recipe.runtime import Placer
+from kubetron.report import Activity, Report
+
+STEPPING = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Clues:
     pod_event: Trouble | None = None
     unbound_claim: str | None = None
     is_namespace_ending: bool = False
+    held_by_kueue: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,18 +48,50 @@ class Observation:
     departed: Report | None = None
     """The last words of pods that have been deleted."""
     leader_report: Report | None = None
+    follower_report: Report | None = None
+    """From a launcher that has lost its leader."""
     clues: Clues = Clues()
+    unready_nodes: Mapping[str, datetime] = field(default_factory=dict)
+    """Since when, for those that have a pod of this run."""
+    left_out: tuple[str, ...] = ()
+    """Nodes that keep faulting and that the run can do without, where another placer chooses."""
+    verdict: Verdict | None = None
+    achieved: Achieved | None = None
     obstacle: Why | None = None
-    """Why the attempt to start, just now, failed."""
+    """Why the run cannot start, apart from the queue."""
 
     @cached_property
     def live_pods(self) -> list[Pod]:
         return [pod for pod in self.pods if not pod.has_ended]
 
     @cached_property
+    def route(self) -> Route | None:
+        launch = self.admission.in_force
+        return Route.of(launch, self.resource.labels) if launch else None
+
+    @property
+    def placer(self) -> Placer | None:
+        if self.workload and self.workload.route_digest is None:  # made before there were placers
+            return "scheduler"
+        return self.route.placer if self.route else None
+
+    @cached_property
     def has_current_workload(self) -> bool:
-        launch, workload = self.admission.in_force, self.workload
-        return bool(launch and workload and workload.launch_hash == launch.hash and not workload.is_deleting)
+        launch, workload, route = self.admission.in_force, self.workload, self.route
+        if not (launch and workload and route) or workload.is_deleting:
+            return False
+        is_as_asked = workload.launch_hash == launch.hash and workload.route_digest in (None, route.digest)
+        return is_as_asked and not any(pod.node in self.left_out for pod in self.live_pods)
+
+    @property
+    def is_vacated(self) -> bool:
+        """No pod is on a node, and none is about to be made."""
+        workload = self.workload
+        return not self.live_pods and (workload is None or workload.is_complete or workload.is_suspended)
+
+    @property
+    def is_stepping(self) -> bool:
+        return self.leader_report is not None and self.leader_report.activity in STEPPING
 
     @cached_property
     def gang(self) -> list[Pod]:
@@ -70,8 +111,4 @@ class Observation:
     def result(self) -> Report | None:
         launch = self.admission.in_force
         endings = (report for report in self.reports if report.outcome)
-        return next((report for report in endings if launch and report.identity == identity_of(launch)), None)
-
-
-def identity_of(launch: Launch) -> Identity:
-    return Identity(uid=launch.owner.uid, hash=launch.hash, attempt=launch.recipe.attempt)
+        return next((report for report in endings if launch and report.identity == launch.identity), None)

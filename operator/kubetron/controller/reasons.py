@@ -17,6 +17,12 @@ class Reason(StrEnum):
     PROFILE_NOT_FOUND = "ProfileNotFound"
     REJECTED = "Rejected"
 
+    WAITING_FOR_NODES = "WaitingForNodes"
+    WAITING_IN_LINE = "WaitingInLine"
+    WAITING_FOR_KUEUE = "WaitingForKueue"
+    CANNOT_FIT = "CannotFit"
+    GANG_INCOMPLETE = "GangIncomplete"
+
     WAITING_FOR_PODS = "WaitingForPods"
     PODS_SCHEDULED = "PodsScheduled"
     NAME_IN_USE = "NameInUse"
@@ -29,7 +35,9 @@ class Reason(StrEnum):
     MOUNT_FAILED = "MountFailed"
     CONTAINER_FAILED = "ContainerFailed"
     TRAINING = "Training"
+    EXPORTING = "Exporting"
     RECOVERING = "Recovering"
+    POD_SILENT = "PodSilent"
     LAUNCHERS_MISSING = "LaunchersMissing"
     LEADER_UNREACHABLE = "LeaderUnreachable"
 
@@ -45,10 +53,14 @@ class Reason(StrEnum):
 
 ROUTINE_REASONS = {
     Reason.VALID,
+    Reason.WAITING_FOR_NODES,
+    Reason.WAITING_IN_LINE,
+    Reason.WAITING_FOR_KUEUE,
     Reason.WAITING_FOR_PODS,
     Reason.PODS_SCHEDULED,
     Reason.STARTING,
     Reason.TRAINING,
+    Reason.EXPORTING,
     Reason.STOPPING,
     Reason.SUSPENDED,
     Reason.RESUMED,

@@ -1,28 +1,29 @@
 """One pass over one recipe: observe, decide, act."""
 
-import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from http import HTTPStatus
 
 from kubetron.controller.api import Api, ApiError
 from kubetron.controller.cache import Cache
-from kubetron.controller.clues import gather_clues
-from kubetron.controller.decide import Decision, Event, decide
+from kubetron.controller.clues import gather_clues, unready_since
+from kubetron.controller.course import find_state
+from kubetron.controller.decide import Decision, decide
+from kubetron.controller.events import record_event
 from kubetron.controller.launches import Launches
 from kubetron.controller.leaders import Leaders
 from kubetron.controller.observation import Observation
+from kubetron.controller.placing import Placing
+from kubetron.controller.pod_records import Pod
+from kubetron.controller.pods import PodCare
 from kubetron.controller.reasons import RefusedError
 from kubetron.controller.records import RecipeResource, Workload
 from kubetron.controller.state import Action
-from kubetron.manifests import kinds, names
+from kubetron.manifests import kinds
 from kubetron.manifests.workload import WORKLOAD_TYPES
-from kubetron.recipe.launch import Owner
 from kubetron.report import now
 
 STALE_RETRY_SECONDS = 0.5
-MAX_EVENT_LENGTH = 1024
-
-logger = logging.getLogger(__name__)
 
 
 class StaleError(Exception):
@@ -30,13 +31,17 @@ class StaleError(Exception):
 
 
 class Reconciler:
-    def __init__(self, api: Api, cache: Cache, launches: Launches, leaders: Leaders) -> None:
+    def __init__(
+        self, api: Api, cache: Cache, launches: Launches, leaders: Leaders, placing: Placing
+    ) -> None:
         self._api, self._cache, self._launches, self._leaders = api, cache, launches, leaders
+        self._placing, self._pods = placing, PodCare(api, cache)
 
     async def __call__(self, uid: str) -> float | None:
         resource = self._cache.recipes.get(uid)
         if resource is None or resource.is_deleting:
             self._launches.forget(uid)
+            self._placing.leave_queue(uid, is_vacated=True)  # its pods count for as long as they last
             return None
         try:
             return await self._reconcile(resource)
@@ -59,6 +64,7 @@ class Reconciler:
             await self._confirm(resource)
             kind, name = _workload_of(resource)
             await self._api.delete(kind, resource.owner.namespace, name, seen.workload.uid)
+        await self._pods.carry_out(resource.owner.namespace, decision.orders)
         return decision.look_again_seconds
 
     async def _observe(self, resource: RecipeResource) -> Observation:
@@ -66,15 +72,32 @@ class Reconciler:
         admission = await self._launches.admission(resource)
         workload = await self._workload(resource)
         pods = self._cache.pods_of(uid)
-        leader = max((pod for pod in pods if pod.index == 0), key=lambda pod: pod.created, default=None)
-        departed = self._cache.departed.get(uid)
-        seen = Observation(resource, admission, now(), workload, pods, departed)
-        if resource.status.has_ended:
-            return seen
-        seen = replace(seen, leader_report=await self._leaders.report(leader) if leader else None)
-        if admission.in_force and workload and seen.has_current_workload:
-            seen = replace(seen, clues=await gather_clues(self._api, admission.in_force, workload, seen.gang))
+        leader, follower = (None, None) if resource.status.has_ended else await self._leaders.reports(pods)
+        unready = await unready_since(self._api, self._doubtful_nodes(pods))
+        seen = Observation(
+            resource,
+            admission,
+            now(),
+            workload,
+            pods,
+            self._cache.departed.get(uid),
+            leader,
+            follower,
+            unready_nodes=unready,
+        )
+        if (launch := admission.in_force) and not resource.status.has_ended:
+            seen = replace(seen, left_out=await self._placing.left_out(seen, launch))
+            if workload and seen.has_current_workload:
+                clues = await gather_clues(self._api, launch, workload, seen.gang)
+                seen = replace(seen, clues=clues, achieved=await self._placing.achieved(seen, launch))
+        if launch and seen.placer == "kubetron" and find_state(seen).wants_pods:
+            return await self._placing.join_queue(seen, launch)
+        self._placing.leave_queue(uid, is_vacated=seen.is_vacated)
         return seen
+
+    def _doubtful_nodes(self, pods: Iterable[Pod]) -> set[str]:
+        names = {pod.node for pod in pods if pod.node and (pod.is_deleting or not pod.has_ended)}
+        return {name for name in names if not ((node := self._cache.nodes.get(name)) and node.is_ready)}
 
     async def _workload(self, resource: RecipeResource) -> Workload | None:
         if resource.status.workload is None:
@@ -86,12 +109,14 @@ class Reconciler:
 
     async def _start(self, seen: Observation) -> Decision | None:
         """Returns another decision if the cluster refuses."""
-        assert seen.admission.in_force is not None
+        launch = seen.admission.in_force
+        assert launch is not None
+        scheduling = await self._placing.scheduling(seen, launch)
         await self._confirm(seen.resource)
         self._cache.departed.pop(seen.resource.owner.uid, None)
         try:
             await self._launches.start(
-                seen.admission.in_force, has_checkpoint=bool(seen.resource.status.checkpoint)
+                launch, scheduling, has_checkpoint=bool(seen.resource.status.checkpoint)
             )
         except RefusedError as error:
             return decide(replace(seen, obstacle=error.why))
@@ -114,31 +139,8 @@ class Reconciler:
         if self._cache.recipes.get(owner.uid) is resource:  # unless the watch has been quicker
             self._cache.put_recipe(updated)
         for event in decision.events:
-            await self._record(owner, event)
+            await record_event(self._api, owner, event)
         return updated
-
-    async def _record(self, owner: Owner, event: Event) -> None:
-        logger.info("%s/%s %s: %s", owner.namespace, owner.name, event.reason, event.message)
-        time = now().isoformat()
-        body = kinds.EVENT.new(
-            {"generateName": f"{names.base_name(owner)}-", "namespace": owner.namespace},
-            involvedObject={
-                "apiVersion": kinds.RECIPE.api_version,
-                "kind": kinds.RECIPE.name,
-                **owner.to_json(),
-            },
-            type="Warning" if event.is_warning else "Normal",
-            reason=event.reason,
-            message=event.message[:MAX_EVENT_LENGTH],
-            source={"component": "kubetron"},
-            firstTimestamp=time,
-            lastTimestamp=time,
-            count=1,
-        )
-        try:
-            await self._api.create(body)
-        except ApiError as error:  # the status says the same
-            logger.warning("Cannot record an event for %s/%s: %s", owner.namespace, owner.name, error)
 
     async def _confirm(self, resource: RecipeResource) -> None:
         """Pods are never started or stopped on the word of the cache alone."""

@@ -5,9 +5,12 @@ from typing import Literal
 
 from pydantic import Field
 
+from kubetron.placement.achieved import Spread
 from kubetron.report import Progress, Record, Restarts, SavedCheckpoint
 
-type Phase = Literal["Pending", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"]
+type Phase = Literal[
+    "Pending", "Queued", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"
+]
 type ConditionType = Literal["Validated", "Scheduled", "Running", "Suspended", "Succeeded", "Failed"]
 type Truth = Literal["True", "False", "Unknown"]
 
@@ -48,6 +51,57 @@ class LaunchReference(Record):
     """The hash of the spec that it was resolved from."""
 
 
+class AvoidedNode(Record):
+    name: str
+    """The node."""
+    reason: Literal["NodeLost", "NodeRefused", "RepeatedFaults"]
+    """`RepeatedFaults` lasts as long as the run, the others for ten minutes."""
+    message: str
+    """What happened."""
+    time: datetime
+    """When it was noticed."""
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.reason == "RepeatedFaults"
+
+
+class Release(Record):
+    message: str
+    """What was missing."""
+    workload: str | None = None
+    """The UID of the workload that was given up."""
+    retry_time: datetime
+    """When the run queues again."""
+    failures: int = 0
+    """How often in a row it had nodes and could not start on them. Each doubles the pause."""
+    queued_time: datetime | None = None
+    """Since the last such failure, this and not its age is its place in the queue."""
+
+
+class Tenure(Record):
+    seconds: int = 0
+    """For how long pods held nodes, up to `since`."""
+    since: datetime | None = None
+    """Since when they do now."""
+    attempt: int = 0
+    """The attempt that activeDeadlineSeconds is counted for."""
+    earlier_attempts_seconds: int = 0
+    """The time held before that attempt."""
+    incomplete_since: datetime | None = None
+    """Since when some pods are missing, for recovery.gangSeconds."""
+    release: Release | None = None
+    """Set from when an incomplete gang lets go until the run trains."""
+
+    def held_seconds(self, now: datetime) -> int:
+        return self.seconds + (max(0, int((now - self.since).total_seconds())) if self.since else 0)
+
+
+class ExportReference(Record):
+    path: str
+    """Its folder, as the trainer sees it."""
+
+
 class Status(Record):
     observed_generation: int = 0
     """The generation of the spec that this describes."""
@@ -67,14 +121,24 @@ class Status(Record):
     """The frozen recipe that is in force."""
     workload: WorkloadReference | None = None
     """What keeps the pods alive."""
+    placement: dict[str, Spread] = Field({})
+    """How far the groups of each dimension are spread, from where the pods really are."""
     progress: Progress | None = None
     """How far training has come. It is refreshed every 30 seconds."""
     progress_time: datetime | None = None
     """When `progress` was last refreshed."""
     checkpoint: SavedCheckpoint | None = None
     """The newest whole checkpoint."""
+    export: ExportReference | None = None
+    """The exported model."""
     restarts: Restarts = Restarts()
     """Faults so far."""
+    goodput: float | None = None
+    """The share of the time holding devices that went into steps that were kept."""
+    tenure: Tenure = Tenure()
+    """The run's hold on its devices."""
+    avoided_nodes: list[AvoidedNode] = Field([])
+    """Nodes that the run keeps off while it has a choice."""
 
     @property
     def has_ended(self) -> bool:

@@ -1,16 +1,14 @@
 """An Indexed Job, which needs no add-on."""
 
-from kubetron.manifests.pod import pod_template
-from kubetron.recipe.launch import Launch
 from kubetron.recipe.section import INT32_MAX, Json
 
 INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
+TRACKING_FINALIZER = "batch.kubernetes.io/job-tracking"
+SUSPEND = {"suspend": True}
 
 
-def spec(launch: Launch) -> Json:
+def spec(template: Json, nodes: int) -> Json:
     """It only keeps N pods alive and replaces a lost one alone; the launchers decide when to give up."""
-    nodes = launch.recipe.resources.nodes
-    template = pod_template(launch, INDEX_LABEL)
     template["spec"]["restartPolicy"] = "Never"
     return {
         "completionMode": "Indexed",

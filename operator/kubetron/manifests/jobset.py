@@ -1,16 +1,17 @@
 """A JobSet of one Indexed Job."""
 
 from kubetron.manifests import job
-from kubetron.recipe.launch import Launch
 from kubetron.recipe.section import Json
 
 REPLICATED_JOB = "node"
 
 
-def spec(launch: Launch) -> Json:
+def spec(template: Json, nodes: int) -> Json:
     return {
         "network": {"enableDNSHostnames": False},  # only the leader needs a name, and it has our Service
-        "replicatedJobs": [{"name": REPLICATED_JOB, "replicas": 1, "template": {"spec": job.spec(launch)}}],
+        "replicatedJobs": [
+            {"name": REPLICATED_JOB, "replicas": 1, "template": {"spec": job.spec(template, nodes)}}
+        ],
     }
 
 

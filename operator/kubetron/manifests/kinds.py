@@ -13,7 +13,7 @@ class Kind:
 
     @property
     def plural(self) -> str:
-        return f"{self.name.lower()}s"
+        return self.name.lower() + ("es" if self.name.endswith("s") else "s")
 
     @classmethod
     def of(cls, body: Json) -> "Kind":
@@ -29,8 +29,14 @@ CLAIM = Kind("v1", "PersistentVolumeClaim")
 CONFIG_MAP = Kind("v1", "ConfigMap")
 EVENT = Kind("v1", "Event")
 NAMESPACE = Kind("v1", "Namespace")
+NODE = Kind("v1", "Node")
 POD = Kind("v1", "Pod")
 SERVICE = Kind("v1", "Service")
+VOLUME = Kind("v1", "PersistentVolume")
+LEASE = Kind("coordination.k8s.io/v1", "Lease")
+PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass")
+STORAGE_CLASS = Kind("storage.k8s.io/v1", "StorageClass")
+KUEUE_WORKLOADS = (Kind("kueue.x-k8s.io/v1beta2", "Workload"), Kind("kueue.x-k8s.io/v1beta1", "Workload"))
 JOB = Kind("batch/v1", "Job")
 JOBSET = Kind("jobset.x-k8s.io/v1alpha2", "JobSet")
 PYTORCHJOB = Kind("kubeflow.org/v1", "PyTorchJob")

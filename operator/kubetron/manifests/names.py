@@ -10,6 +10,7 @@ MANAGED_BY = {"app.kubernetes.io/managed-by": "kubetron"}
 RECIPE_LABEL = f"{GROUP}/recipe"
 UID_LABEL = f"{GROUP}/recipe-uid"
 LAUNCH_LABEL = f"{GROUP}/launch"
+ASSIGNMENT_LABEL = f"{GROUP}/assignment-of"
 RECIPE_ANNOTATION = f"{GROUP}/recipe-name"
 
 # JobSet appends `-node-0-<index>-<5 letters>`, and the whole must be a DNS-1035 label.
@@ -27,6 +28,11 @@ def base_name(owner: Owner) -> str:
 
 def config_map_name(owner: Owner, launch_hash: str) -> str:
     return f"{base_name(owner)}-{launch_hash}"
+
+
+def assignment_name(owner: Owner) -> str:
+    """With the UID in it, so that it is never what an earlier recipe of this name has left."""
+    return f"{base_name(owner)}-nodes-{digest(owner.uid)[:8]}"
 
 
 def service_name(owner: Owner) -> str:

@@ -1,5 +1,7 @@
 """Which nodes a pod may take."""
 
+from collections.abc import Sequence
+
 from kubetron.manifests import names
 from kubetron.planning.gpus import GPUS, PRODUCT_LABEL
 from kubetron.recipe.launch import Launch
@@ -32,9 +34,22 @@ def require_devices(pod: Json, resources: Resources) -> None:
             {"key": PRODUCT_LABEL, "operator": "In", "values": list(gpu.products)},
             {"key": PRODUCT_LABEL, "operator": "DoesNotExist"},
         ]
-        terms = [
-            term | {"matchExpressions": [*items_at(term, "matchExpressions"), alternative]}
-            for term in items_at(pod, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms") or [{}]
-            for alternative in alternatives
-        ]
-        pod |= strategic_merge(pod, {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}})
+        require_one_of(pod, [{"matchExpressions": [alternative]} for alternative in alternatives])
+
+
+def require_one_of(pod: Json, alternatives: Sequence[Json]) -> None:
+    """Node selector terms, on top of those that the pod has."""
+    terms = [
+        {key: [*items_at(term, key), *items_at(alternative, key)] for key in term | alternative}
+        for term in required_terms(pod) or [{}]
+        for alternative in alternatives
+    ]
+    pod |= strategic_merge(pod, node_affinity(terms))
+
+
+def required_terms(pod: Json) -> list[Json]:
+    return items_at(pod, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
+
+
+def node_affinity(terms: list[Json]) -> Json:
+    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}

@@ -70,6 +70,8 @@ def _environment(launch: Launch, index_label: str) -> list[Json]:
     pod_fields = {
         pod_contract.NODE_RANK_VARIABLE: f"metadata.labels['{index_label}']",
         pod_contract.NODE_NAME_VARIABLE: "spec.nodeName",
+        pod_contract.POD_UID_VARIABLE: "metadata.uid",
+        pod_contract.POD_ADDRESS_VARIABLE: "status.podIP",
     }
     ours: list[Json] = [{"name": name, "value": value} for name, value in values.items()]
     ours += [

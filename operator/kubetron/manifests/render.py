@@ -1,16 +1,35 @@
 """Everything that a launch needs in the cluster."""
 
+from collections.abc import Mapping, Sequence
+
 from kubetron.manifests import kinds, names
+from kubetron.manifests.scheduling import Route, Scheduling
 from kubetron.manifests.workload import WORKLOAD_TYPES, workload
+from kubetron.placement import kueue
+from kubetron.placement.cluster import Node
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
 from kubetron.recipe.section import Json
 from kubetron.report import LEADER_PORT
 
 
-def render(launch: Launch) -> list[Json]:
+def scheduling_for(
+    launch: Launch, labels: Mapping[str, str], nodes: Sequence[Node] = (), left_out: Sequence[str] = ()
+) -> Scheduling:
+    """`labels` are the recipe's, and `nodes` those that its pods could take, where that is known."""
+    route = Route.of(launch, labels)
+    annotations = kueue.annotations(launch.recipe, launch.levels, nodes) if route.placer == "kueue" else {}
+    return Scheduling(route, annotations, left_out)
+
+
+def render(launch: Launch, scheduling: Scheduling | None = None) -> list[Json]:
     """In the order in which to create them."""
     claims = [] if launch.recipe.storage.claim_name else [claim(launch)]
-    return [config_map(launch), *claims, service(launch), workload(launch)]
+    return [
+        config_map(launch),
+        *claims,
+        service(launch),
+        workload(launch, scheduling or scheduling_for(launch, {})),
+    ]
 
 
 def config_map(launch: Launch) -> Json:

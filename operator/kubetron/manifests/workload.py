@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kubetron.manifests import job, jobset, kinds, names, pytorchjob
+from kubetron.manifests.pod import pod_template
+from kubetron.manifests.scheduling import Scheduling
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.runtime import Backend
 from kubetron.recipe.section import Json
@@ -13,17 +15,31 @@ from kubetron.recipe.section import Json
 class WorkloadType:
     kind: kinds.Kind
     index_label: str
-    spec: Callable[[Launch], Json]
+    spec: Callable[[Json, int], Json]
+    suspend: Json
 
 
 WORKLOAD_TYPES: dict[Backend, WorkloadType] = {
-    "jobset": WorkloadType(kinds.JOBSET, job.INDEX_LABEL, jobset.spec),
-    "pytorchjob": WorkloadType(kinds.PYTORCHJOB, pytorchjob.INDEX_LABEL, pytorchjob.spec),
-    "job": WorkloadType(kinds.JOB, job.INDEX_LABEL, job.spec),
+    "jobset": WorkloadType(kinds.JOBSET, job.INDEX_LABEL, jobset.spec, job.SUSPEND),
+    "pytorchjob": WorkloadType(kinds.PYTORCHJOB, pytorchjob.INDEX_LABEL, pytorchjob.spec, pytorchjob.SUSPEND),
+    "job": WorkloadType(kinds.JOB, job.INDEX_LABEL, job.spec, job.SUSPEND),
 }
 
 
-def workload(launch: Launch) -> Json:
-    chosen = WORKLOAD_TYPES[launch.backend]
-    metadata = names.owned_metadata(launch.owner, names.base_name(launch.owner), names.launch_labels(launch))
-    return chosen.kind.new(metadata, spec=chosen.spec(launch))
+def pod_spec(launch: Launch) -> Json:
+    """What a placer has to find room for."""
+    spec: Json = pod_template(launch, WORKLOAD_TYPES[launch.backend].index_label)["spec"]
+    return spec
+
+
+def workload(launch: Launch, scheduling: Scheduling) -> Json:
+    chosen, route = WORKLOAD_TYPES[launch.backend], scheduling.route
+    spec = chosen.spec(
+        scheduling.apply(pod_template(launch, chosen.index_label)), launch.recipe.resources.nodes
+    )
+    if route.placer == "kueue":  # or with no Kueue to suspend it, it would run outside every quota
+        spec |= chosen.suspend
+    labels = names.launch_labels(launch) | route.labels
+    return chosen.kind.new(
+        names.owned_metadata(launch.owner, names.base_name(launch.owner), labels), spec=spec
+    )

@@ -4,12 +4,14 @@ from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.rules import (
     data,
+    examples,
     experts,
     kernels,
     layout,
     model,
     origin,
     passthrough,
+    peft,
     pipeline,
     pods,
     storage,
@@ -18,7 +20,19 @@ from kubetron.rules import (
 from kubetron.rules.rule import rules_in
 
 RULES = rules_in(
-    model, layout, experts, pipeline, training, kernels, origin, data, passthrough, storage, pods
+    model,
+    layout,
+    experts,
+    pipeline,
+    training,
+    kernels,
+    origin,
+    data,
+    examples,
+    peft,
+    passthrough,
+    storage,
+    pods,
 )
 
 

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 from kubetron.controller import work_queue
 from kubetron.controller.cache import Cache
-from kubetron.controller.records import Pod
+from kubetron.controller.pod_records import Pod, Tenant
 
 
 def pod(uid, node=None):
@@ -14,12 +14,22 @@ def test_a_list_removes_what_a_watch_missed_but_yields_to_what_it_brings_meanwhi
     cache = Cache()
     for uid in ("missed", "deleted", "bound"):
         cache.put_pod(pod(uid))
-    with cache.listing():
+    with cache.listing() as listed:
         cache.drop_pod(pod("deleted"))
         cache.put_pod(pod("bound", "n1"))
         cache.put_pod(pod("new"))
-        cache.replace([], [pod("deleted"), pod("bound"), pod("unseen")])
+        listed.pods = {uid: pod(uid) for uid in ("deleted", "bound", "unseen")}
     assert set(cache.pods_of("recipe")) == {pod("bound", "n1"), pod("new"), pod("unseen")}
+
+
+def test_a_list_never_brings_back_room_that_a_watch_has_seen_taken_or_freed():
+    cache, tenant = Cache(), Tenant("n1", {"nvidia.com/gpu": 8000})
+    cache.set_tenant("missed", tenant)
+    with cache.listing() as listed:
+        cache.set_tenant("new", tenant)
+        cache.set_tenant("deleted", None)
+        listed.tenants = {"deleted": tenant, "unseen": tenant}
+    assert cache.tenants.keys() == {"new", "unseen"}
 
 
 def serve_until(work, passes):
@@ -35,8 +45,8 @@ def serve_until(work, passes):
                 if count == passes:
                     done.set()
 
-        queue = work_queue.WorkQueue(counted)
-        workers = [asyncio.create_task(queue.serve()) for _ in range(4)]
+        queue = work_queue.WorkQueue()
+        workers = [asyncio.create_task(queue.serve(counted)) for _ in range(4)]
         queue.add("key")
         await asyncio.wait_for(done.wait(), 10)
         await asyncio.sleep(0.05)

@@ -1,66 +1,22 @@
 """The decision, on a virtual clock."""
 
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from kubetron.controller.admit import should_launch
-from kubetron.controller.decide import decide
-from kubetron.controller.observation import Admission, Observation, identity_of
-from kubetron.controller.records import Crash, Pod, RecipeResource, Trouble, Workload
+from kubetron.controller.pod_records import Crash, Trouble
 from kubetron.controller.state import Action
-from kubetron.controller.status import Status
-from kubetron.report import Activity, Cause, Fault, Outcome, Progress, Report, Restarts, SavedCheckpoint
-from tests.support.recipes import OWNER, launch_of, tiny
+from kubetron.report import Activity, Outcome, Restarts, SavedCheckpoint
+from tests.support.recipes import launch_of, tiny
+from tests.unit.controller.runs import FAULT, START, Run, ended
 
-START = datetime(2026, 1, 1, tzinfo=UTC)
-SPEC = tiny(resources={"nodes": 2}, training={"steps": 100})
-LAUNCH = launch_of(SPEC)
-WORKLOAD = Workload("w", OWNER.uid, LAUNCH.hash, START)
-PODS = tuple(
-    Pod(f"p{i}", f"u{i}", OWNER.uid, LAUNCH.hash, i, START, f"n{i}", running_since=START) for i in (0, 1)
-)
-FAULT = Fault(cause=Cause.OUT_OF_MEMORY, message="no room", rank=1, node="n1", time=START)
-
-
-def report(step=1, **fields):
-    defaults = {"identity": identity_of(LAUNCH), "activity": Activity.TRAINING}
-    return Report(progress=Progress(step=step, steps=100), **defaults | fields)
-
-
-def ended(pods, last_words):
-    return tuple(
-        replace(pod, has_ended=True, running_since=None, exit_code=0, report=last_words) for pod in pods
-    )
-
-
-class Run:
-    """Feeds each decision's status into the next."""
-
-    def __init__(self):
-        self.resource = RecipeResource(OWNER, "1", 1, SPEC, Status())
-        self.launch, self.now = LAUNCH, START
-
-    def see(self, after=0, workload=WORKLOAD, pods=PODS, **facts):
-        self.now += timedelta(seconds=after)
-        admission = Admission(self.launch, self.launch)
-        decision = decide(Observation(self.resource, admission, self.now, workload, pods, **facts))
-        self.resource = replace(self.resource, status=decision.status)
-        return decision
-
-    def edit(self, **spec):
-        self.resource = replace(
-            self.resource, spec=tiny(**SPEC | spec), generation=self.resource.generation + 1
-        )
-        return launch_of(self.resource.spec)
+SPEC, WORKLOAD, PODS, report = Run().resource.spec, Run().workload, Run().pods, Run().report
 
 
 @pytest.fixture
 def run():
-    training = Run()
-    training.see(leader_report=report())
-    return training
+    return Run().training()
 
 
 def test_a_run_goes_through_its_phases_with_an_event_for_each():
@@ -129,7 +85,7 @@ def test_finished_pods_stay_for_their_logs(run):
 
 
 def test_the_result_of_another_launch_is_not_believed(run):
-    stale = report(100, outcome=Outcome.SUCCEEDED, identity=identity_of(launch_of(tiny(attempt=7))))
+    stale = report(100, outcome=Outcome.SUCCEEDED, identity=launch_of(tiny(attempt=7)).identity)
     assert run.see(departed=stale, leader_report=report()).status.phase == "Running"
 
 
@@ -196,9 +152,9 @@ def test_a_failed_workload_fails_the_run(run):
 def test_which_edits_reopen_a_run_that_has_ended(run, outcome, edit, reopens):
     run.see(pods=ended(PODS, report(100, outcome=outcome, restarts=Restarts(last=FAULT))))
     wanted = run.edit(**edit)
-    assert should_launch(run.resource, wanted) == reopens
+    assert should_launch(run.resource, wanted, run.launch) == reopens
 
 
 def test_a_changed_profile_never_reopens_a_failed_run(run):
     run.see(pods=ended(PODS, report(outcome=Outcome.FAILED, restarts=Restarts(last=FAULT))))
-    assert not should_launch(run.resource, launch_of(SPEC, {"defaults": {"image": "newer:2"}}))
+    assert not should_launch(run.resource, launch_of(SPEC, {"defaults": {"image": "newer:2"}}), run.launch)

@@ -42,13 +42,26 @@ spec:
                   type: object
                   properties:
                     name:
+                      maxLength: 63
                       minLength: 1
                       type: string
                       description: What recipes and the status call it, such as `leaf`.
                     nodeLabel:
-                      minLength: 1
+                      maxLength: 317
+                      pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
                       type: string
                       description: The node label whose value names a domain of this level.
+                    nvlink:
+                      type: boolean
+                      description: 'Whether NVLink joins the nodes of one domain, as in a GB200 rack. Default: false.'
+                    cost:
+                      maximum: 1000000
+                      type: number
+                      description: 'What a byte pays to leave a domain of this level, where leaving NVLink costs
+                        1. Default: 1 with `nvlink`; otherwise 2 for the narrowest level, and twice as much for
+                        each wider one.'
+                      minimum: 0
+                      exclusiveMinimum: true
                   required:
                   - name
                   - nodeLabel
@@ -160,7 +173,8 @@ spec:
                           tensor:
                             minLength: 1
                             type: string
-                            description: The level that no tensor-parallel group may leave.
+                            description: 'The level that no tensor-parallel group may leave: one of the profile''s
+                              topology, `node`, or `cluster`, which lifts a profile''s limit.'
                           context:
                             minLength: 1
                             type: string
@@ -172,7 +186,7 @@ spec:
                           data:
                             minLength: 1
                             type: string
-                            description: The same, for data-parallel groups.
+                            description: The same, for the groups that exchange gradients.
                           pipeline:
                             minLength: 1
                             type: string
@@ -209,6 +223,47 @@ spec:
                         type: integer
                         description: 'How long some pods may hold their devices while others are missing. Then all
                           queue again. Default: 900.'
+                      deadlines:
+                        type: object
+                        description: The seconds that each activity other than a step may take before the workers
+                          count as stalled.
+                        properties:
+                          start:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: 'From the start of the workers until they have found each other. The first
+                              step may take as long. Default: 1800.'
+                          download:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: 'Fetching the weights of `initFrom`. Default: 14400.'
+                          data:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: 'Tokenizing and indexing the data. Default: 86400.'
+                          load:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: 'Building the model and loading a checkpoint. Default: 3600.'
+                          evaluation:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: 'One evaluation. Default: 3600.'
+                          save:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: 'One save, also one that is written beside training. Default: 3600.'
+                          export:
+                            maximum: 2147483647
+                            minimum: 1
+                            type: integer
+                            description: 'The export. Default: 14400.'
                   podTemplate:
                     type: object
                     description: A strategic merge over Kubetron's pod, whose container is named `trainer`.

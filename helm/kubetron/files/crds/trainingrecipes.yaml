@@ -138,7 +138,8 @@ spec:
                       tensor:
                         minLength: 1
                         type: string
-                        description: The level that no tensor-parallel group may leave.
+                        description: 'The level that no tensor-parallel group may leave: one of the profile''s topology,
+                          `node`, or `cluster`, which lifts a profile''s limit.'
                       context:
                         minLength: 1
                         type: string
@@ -150,7 +151,7 @@ spec:
                       data:
                         minLength: 1
                         type: string
-                        description: The same, for data-parallel groups.
+                        description: The same, for the groups that exchange gradients.
                       pipeline:
                         minLength: 1
                         type: string
@@ -186,6 +187,47 @@ spec:
                     type: integer
                     description: 'How long some pods may hold their devices while others are missing. Then all queue
                       again. Default: 900.'
+                  deadlines:
+                    type: object
+                    description: The seconds that each activity other than a step may take before the workers count
+                      as stalled.
+                    properties:
+                      start:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'From the start of the workers until they have found each other. The first
+                          step may take as long. Default: 1800.'
+                      download:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Fetching the weights of `initFrom`. Default: 14400.'
+                      data:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Tokenizing and indexing the data. Default: 86400.'
+                      load:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Building the model and loading a checkpoint. Default: 3600.'
+                      evaluation:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'One evaluation. Default: 3600.'
+                      save:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'One save, also one that is written beside training. Default: 3600.'
+                      export:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'The export. Default: 14400.'
               podTemplate:
                 type: object
                 description: A strategic merge over Kubetron's pod, whose container is named `trainer`.
@@ -571,11 +613,21 @@ spec:
                 description: What to start from in place of random weights. Once the run has a checkpoint, it goes
                   on from that.
                 properties:
+                  huggingface:
+                    minLength: 1
+                    type: string
+                    description: A hub id, or a folder with config.json and safetensors, which is only read. A folder
+                      begins with `/` or `.`; in a pod, a relative one is on the run's own volume.
+                  revision:
+                    minLength: 1
+                    type: string
+                    description: 'The hub id''s branch, tag or commit. Default: main. A run keeps the commit that
+                      it first found.'
                   checkpoint:
                     minLength: 1
                     type: string
-                    description: Another run's folder, which is only read. In a pod, a relative path is on the run's
-                      own volume.
+                    description: 'In place of `huggingface`: another run''s folder, which is only read. In a pod,
+                      a relative path is on the run''s own volume.'
                   step:
                     maximum: 2147483647
                     minimum: 0
@@ -597,10 +649,49 @@ spec:
                 description: An adapter to train in place of the weights.
                 properties:
                   method:
-                    type: string
-                    description: '`none` trains every weight. Default: none.'
                     enum:
+                    - lora
                     - none
+                    type: string
+                    description: '`lora` freezes the weights of `initFrom`, and trains two thin matrices beside
+                      each target. `none` trains every weight. A preset''s fine-tuning takes `lora`. It cannot be
+                      edited after launch. Default: none.'
+                  rank:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'The inner width of the two matrices. It cannot be edited after launch. Default:
+                      32.'
+                  alpha:
+                    type: number
+                    description: 'Their product is scaled by alpha / rank. It cannot be edited after launch. Default:
+                      32.0.'
+                    minimum: 0
+                    exclusiveMinimum: true
+                  dropout:
+                    minimum: 0
+                    type: number
+                    description: 'Dropout on the adapter''s input. Default: 0.0.'
+                    maximum: 1
+                    exclusiveMaximum: true
+                  targets:
+                    minItems: 1
+                    type: array
+                    description: 'The linear layers to adapt, by Megatron''s names. Default: those of attention,
+                      and in a model without experts linear_fc1 and linear_fc2 too. They cannot be edited after
+                      launch.'
+                    items:
+                      enum:
+                      - linear_qkv
+                      - linear_q_proj
+                      - linear_q_down_proj
+                      - linear_q_up_proj
+                      - linear_kv_down_proj
+                      - linear_kv_up_proj
+                      - linear_proj
+                      - linear_fc1
+                      - linear_fc2
+                      type: string
               parallelism:
                 type: object
                 description: How the work is split. Data parallelism takes the devices that are left.
@@ -656,9 +747,16 @@ spec:
                 properties:
                   steps:
                     maximum: 2147483647
-                    minimum: 1
+                    minimum: 0
                     type: integer
-                    description: Optimizer steps in all. Raising it reopens a finished run.
+                    description: 'Optimizer steps in all; 0 leaves it to `epochs`. Raising it reopens a finished
+                      run. Default: 0.'
+                  epochs:
+                    maximum: 1000000
+                    minimum: 0
+                    type: number
+                    description: 'In place of `steps`: passes over the training data, such as 3 or 0.5, rounded
+                      up to a whole step. Raising it reopens a finished run. Default: 0.'
                   globalBatchSize:
                     maximum: 2147483647
                     minimum: 1
@@ -850,8 +948,8 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: 'The step at which the rate reaches its minimum. 0 takes training.steps less constantSteps;
-                      a run that is extended keeps the value that it had. Default: 0.'
+                    description: 'The step at which the rate reaches its minimum. 0 takes the run''s steps less
+                      constantSteps; a run that is extended keeps the value that it had. Default: 0.'
                   constantSteps:
                     maximum: 2147483647
                     minimum: 0
@@ -912,7 +1010,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Global batches in one evaluation. Default: 32.'
+                    description: 'Global batches in one evaluation. With `squad` or `chat` data it ends sooner if
+                      the examples do. Default: 32.'
                   testBatches:
                     maximum: 2147483647
                     minimum: 0
@@ -941,10 +1040,13 @@ spec:
                     - mock
                     - text
                     - indexed
+                    - squad
+                    - chat
                     type: string
                     description: '`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines,
                       tokenized once and cached in the run''s folder. `indexed` is Megatron''s .bin and .idx files,
-                      which are only read. Default: mock.'
+                      which are only read. `squad` is questions on passages, from the hub if no source is given,
+                      and `chat` is conversations. With those two, only the answers are learned. Default: mock.'
                   sources:
                     maxItems: 10000
                     type: array
@@ -955,8 +1057,8 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. With `text`: a file, or a folder of files. With
-                            `indexed`: the prefix of a .bin and .idx pair, or either file.'
+                          description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
+                            prefix of a .bin and .idx pair, or either file.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -979,8 +1081,8 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. With `text`: a file, or a folder of files. With
-                            `indexed`: the prefix of a .bin and .idx pair, or either file.'
+                          description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
+                            prefix of a .bin and .idx pair, or either file.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1003,8 +1105,8 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. With `text`: a file, or a folder of files. With
-                            `indexed`: the prefix of a .bin and .idx pair, or either file.'
+                          description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
+                            prefix of a .bin and .idx pair, or either file.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1027,8 +1129,8 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. With `text`: a file, or a folder of files. With
-                            `indexed`: the prefix of a .bin and .idx pair, or either file.'
+                          description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
+                            prefix of a .bin and .idx pair, or either file.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1059,9 +1161,14 @@ spec:
                     items:
                       minimum: 0
                       type: number
+                  packing:
+                    type: boolean
+                    description: 'With `squad` or `chat`: whether a sequence holds as many examples as fit, and
+                      not one. No example attends to another. Default: false.'
                   tokenizer:
                     type: object
-                    description: Turns text into tokens. It cannot be edited after launch.
+                    description: 'Turns text into tokens. Default: that of initFrom.huggingface. It cannot be edited
+                      after launch.'
                     properties:
                       type:
                         enum:
@@ -1127,10 +1234,41 @@ spec:
                 description: What to write for serving once training ends.
                 properties:
                   format:
-                    type: string
-                    description: '`none` exports nothing. Default: none.'
                     enum:
                     - none
+                    - huggingface
+                    type: string
+                    description: '`huggingface` writes safetensors, config and tokenizer to `export/` in the run''s
+                      folder. Default: none.'
+                  lora:
+                    enum:
+                    - merged
+                    - adapter
+                    type: string
+                    description: '`merged` is a whole model. `adapter` is the adapter alone, in PEFT''s format.
+                      Default: merged.'
+                  from:
+                    enum:
+                    - last
+                    - best
+                    type: string
+                    description: 'The checkpoint to export. `best` has the lowest checkpoint.monitor, and needs
+                      checkpoint.keepBest. Default: last.'
+                  precision:
+                    enum:
+                    - auto
+                    - bf16
+                    - fp16
+                    - fp32
+                    type: string
+                    description: 'The type of the weights. `auto` is the one that they were trained in. Default:
+                      auto.'
+                  shardSizeMiB:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'The largest file, unless one tensor is larger. An exporting worker holds one file
+                      in memory. Default: 2048.'
               checks:
                 type: object
                 description: How strict admission is.
@@ -1176,6 +1314,7 @@ spec:
               phase:
                 enum:
                 - Pending
+                - Queued
                 - Starting
                 - Running
                 - Recovering
@@ -1269,6 +1408,20 @@ spec:
                   name:
                     type: string
                     description: Its name, which is also its pods' `kubetron.dev/recipe` label.
+              placement:
+                type: object
+                description: How far the groups of each dimension are spread, from where the pods really are.
+                additionalProperties:
+                  type: object
+                  properties:
+                    widest:
+                      type: string
+                      description: 'The narrowest level that holds each of the groups: `node`, one of the topology,
+                        or `cluster`.'
+                    splitGroups:
+                      type: integer
+                      description: Groups that leave a domain of the narrowest level that the nodes are labeled
+                        with, or else a node.
               progress:
                 type: object
                 description: How far training has come. It is refreshed every 30 seconds.
@@ -1313,6 +1466,16 @@ spec:
                     format: date-time
                     type: string
                     description: When it was complete.
+                  trainedSeconds:
+                    type: number
+                    description: 'The time that its steps took. Default: 0.'
+              export:
+                type: object
+                description: The exported model.
+                properties:
+                  path:
+                    type: string
+                    description: Its folder, as the trainer sees it.
               restarts:
                 type: object
                 description: Faults so far.
@@ -1320,6 +1483,14 @@ spec:
                   count:
                     type: integer
                     description: 'How often the workers have been restarted after a fault. Default: 0.'
+                  byCause:
+                    type: object
+                    description: The same count, for each cause.
+                    additionalProperties:
+                      type: integer
+                  lostSteps:
+                    type: integer
+                    description: 'Steps that were made and had to be made again. Default: 0.'
                   last:
                     type: object
                     description: The latest fault, whether or not a restart followed.
@@ -1328,16 +1499,20 @@ spec:
                         enum:
                         - WorkerError
                         - WorkerKilled
+                        - Stalled
                         - ContainerCrashed
                         - PodLost
+                        - NodeLost
                         - Interrupted
                         - OutOfMemory
                         - NonFiniteLoss
                         - BadData
                         - BadConfiguration
+                        - DownloadFailed
                         - NoDevice
                         - StorageError
                         - FolderMismatch
+                        - DeadlineExceeded
                         type: string
                         description: The kind of fault.
                       message:
@@ -1353,6 +1528,80 @@ spec:
                         format: date-time
                         type: string
                         description: When it happened.
+              goodput:
+                type: number
+                description: The share of the time holding devices that went into steps that were kept.
+              tenure:
+                type: object
+                description: The run's hold on its devices.
+                properties:
+                  seconds:
+                    type: integer
+                    description: 'For how long pods held nodes, up to `since`. Default: 0.'
+                  since:
+                    format: date-time
+                    type: string
+                    description: Since when they do now.
+                  attempt:
+                    type: integer
+                    description: 'The attempt that activeDeadlineSeconds is counted for. Default: 0.'
+                  earlierAttemptsSeconds:
+                    type: integer
+                    description: 'The time held before that attempt. Default: 0.'
+                  incompleteSince:
+                    format: date-time
+                    type: string
+                    description: Since when some pods are missing, for recovery.gangSeconds.
+                  release:
+                    type: object
+                    description: Set from when an incomplete gang lets go until the run trains.
+                    properties:
+                      message:
+                        type: string
+                        description: What was missing.
+                      workload:
+                        type: string
+                        description: The UID of the workload that was given up.
+                      retryTime:
+                        format: date-time
+                        type: string
+                        description: When the run queues again.
+                      failures:
+                        type: integer
+                        description: 'How often in a row it had nodes and could not start on them. Each doubles
+                          the pause. Default: 0.'
+                      queuedTime:
+                        format: date-time
+                        type: string
+                        description: Since the last such failure, this and not its age is its place in the queue.
+              avoidedNodes:
+                type: array
+                description: Nodes that the run keeps off while it has a choice.
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      description: The node.
+                    reason:
+                      enum:
+                      - NodeLost
+                      - NodeRefused
+                      - RepeatedFaults
+                      type: string
+                      description: '`RepeatedFaults` lasts as long as the run, the others for ten minutes.'
+                    message:
+                      type: string
+                      description: What happened.
+                    time:
+                      format: date-time
+                      type: string
+                      description: When it was noticed.
+                  required:
+                  - name
+                  - reason
+                  - message
+                  - time
             description: What the operator has observed.
         required:
         - spec

@@ -1,0 +1,91 @@
+"""What is taken on each node: by bound pods, and by assignments whose pods are not bound yet. Pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from kubetron.controller.gangs.tickets import Assignment
+from kubetron.controller.pod_records import Tenant
+from kubetron.placement.cluster import Amounts, Cluster, Node
+from kubetron.placement.demand import Demand
+from kubetron.placement.solver import eligible
+
+type Usage = defaultdict[str, Counter[str]]
+
+POD_SLOTS = "pods"
+
+
+class Capacity:
+    def __init__(self, nodes: Sequence[Node], tenants: Iterable[Tenant], runs: Collection[str]) -> None:
+        """`runs` are the UIDs of the recipes that the queue looks after."""
+        self.nodes = nodes
+        self._bound: defaultdict[str, Usage] = defaultdict(_no_usage)
+        self._lasting, self._used = _no_usage(), _no_usage()
+        self._taken: dict[str, Usage] = {}
+        for tenant in tenants:
+            if tenant.recipe_uid and tenant.recipe_uid in runs:
+                self._bound[tenant.recipe_uid][tenant.node].update(tenant.requests)
+                continue
+            self._used[tenant.node].update(tenant.requests)
+            if tenant.is_lasting:
+                self._lasting[tenant.node].update(tenant.requests)
+        for uid in list(self._bound):
+            self.assign(uid, None)
+
+    def assign(self, uid: str, assignment: Assignment | None) -> None:
+        """A pod and the promise made to it count once, whichever the watches show first."""
+        taken = _usage_of(assignment.nodes, assignment.requests) if assignment else _no_usage()
+        for node, amounts in self._bound[uid].items():
+            taken[node] |= amounts
+        for node, amounts in self._taken.get(uid, {}).items():
+            self._used[node].subtract(amounts)
+        _add(self._used, taken)
+        self._taken[uid] = taken
+
+    def as_it_is(self) -> Cluster:
+        return Cluster(self.nodes, self._used)
+
+    def once_runs_end(self) -> Cluster:
+        """Pods that the queue did not admit may stay for ever, so nobody is held back on their account."""
+        return Cluster(self.nodes, self._lasting)
+
+    def as_if_on(self, uid: str, nodes: Iterable[str], requests: Amounts) -> Cluster:
+        """With a run's pods on those nodes and on no others."""
+        now, then = self._taken.get(uid, _no_usage()), _usage_of(nodes, requests)
+        empty: Counter[str] = Counter()
+        changed = {
+            node: self._used[node] - now.get(node, empty) + then.get(node, empty) for node in {*now, *then}
+        }
+        return Cluster(self.nodes, self._used | changed)
+
+
+class HeldBack:
+    """The room that runs ahead in the queue are waiting for."""
+
+    def __init__(self) -> None:
+        self._amounts: defaultdict[str, dict[str, int]] = defaultdict(dict)
+
+    def add(self, demand: Demand, nodes: Sequence[Node]) -> None:
+        """Only what it requests, so that a run which needs none of that still passes."""
+        wanted = demand.requests.keys() - {POD_SLOTS}
+        for node in eligible(demand, nodes):
+            self._amounts[node.name] |= {name: node.allocatable.get(name, 0) for name in wanted}
+
+    def on_top_of(self, cluster: Cluster) -> Cluster:
+        held = {node: {**cluster.used.get(node, {}), **amounts} for node, amounts in self._amounts.items()}
+        return Cluster(cluster.nodes, {**cluster.used, **held})
+
+
+def _no_usage() -> Usage:
+    return defaultdict(Counter)
+
+
+def _usage_of(nodes: Iterable[str], requests: Amounts) -> Usage:
+    usage = _no_usage()
+    for node in nodes:
+        usage[node].update(requests)
+    return usage
+
+
+def _add(total: Usage, more: Usage) -> None:
+    for node, amounts in more.items():
+        total[node].update(amounts)

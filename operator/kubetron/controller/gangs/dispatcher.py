@@ -1,0 +1,151 @@
+"""The one loop that hands out nodes. A run hears of its nodes only once they are on record."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from kubetron.controller.api import ApiError
+from kubetron.controller.cache import Cache
+from kubetron.controller.gangs.register import Register
+from kubetron.controller.gangs.tickets import Assignment, Seats, Ticket, Verdict
+from kubetron.controller.gangs.turns import Round, Snapshot
+from kubetron.controller.reasons import Reason, Why
+
+MIN_PAUSE_SECONDS = 0.05
+RETRY_SECONDS = 2
+ROLL_CALL_SECONDS = 30
+
+logger = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    def __init__(self, cache: Cache, register: Register, notify: Callable[[str], None]) -> None:
+        """`notify` is called with the UID of each recipe that has a new verdict."""
+        self._cache, self._register, self._notify = cache, register, notify
+        self._tickets: dict[str, Ticket] = {}
+        self._verdicts: dict[str, Verdict] = {}
+        self._assignments: dict[str, Assignment] = {}
+        self._recorded: dict[str, Assignment | None] = {}  # None while a write's outcome is unknown
+        self._vacated: set[str] = set()
+        self._unheard: set[str] = set()
+        self._is_stirred = asyncio.Event()
+
+    async def restore(self) -> None:
+        """Once the cache is filled, and before any recipe is reconciled."""
+        for assignment in await self._register.read():
+            resource = self._cache.recipes.get(assignment.owner.uid)
+            if resource and resource.owner == assignment.owner:
+                self._assignments[assignment.owner.uid] = self._recorded[assignment.owner.uid] = assignment
+        self._unheard = set(self._cache.recipes)
+
+    def post(self, ticket: Ticket) -> Verdict | None:
+        """None until a round has seen this very ticket."""
+        uid = ticket.owner.uid
+        self._unheard.discard(uid)
+        self._vacated.discard(uid)
+        if self._tickets.get(uid) != ticket:
+            self._tickets[uid] = ticket
+            self.stir()
+        verdict = self._verdicts.get(uid)
+        return verdict if verdict and verdict.ticket == ticket else None
+
+    def withdraw(self, uid: str, *, is_vacated: bool) -> None:
+        """A run keeps its nodes until it has vacated them."""
+        self._unheard.discard(uid)
+        self._verdicts.pop(uid, None)
+        had_ticket = self._tickets.pop(uid, None) is not None
+        if is_vacated and (had_ticket or uid in self._assignments):  # a round may be granting it one now
+            self._vacated.add(uid)
+        if had_ticket or uid in self._vacated:
+            self.stir()
+
+    def stir(self) -> None:
+        self._is_stirred.set()
+
+    async def serve(self) -> None:
+        # After a restart the queue is rebuilt in no order, and whoever came back first must not jump it.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ROLL_CALL_SECONDS):
+                while self._unheard:
+                    await asyncio.sleep(MIN_PAUSE_SECONDS)
+        while True:
+            await self._is_stirred.wait()
+            self._is_stirred.clear()
+            started = time.process_time()
+            try:
+                await self.play_round()
+            except Exception:
+                logger.exception("A round of the queue failed; trying again in %d s", RETRY_SECONDS)
+                self._stir_later()
+            # The solver's thread shares the interpreter with the watches, which need their half.
+            await asyncio.sleep(max(MIN_PAUSE_SECONDS, time.process_time() - started))
+
+    async def play_round(self) -> None:
+        if self._is_at_rest():
+            return
+        snapshot = self._snapshot()
+        played = await asyncio.to_thread(lambda: Round(snapshot).play())
+        # Erased before anything is written, so that the record never has two runs on one device.
+        for uid, assignment in self._assignments.items():
+            if uid not in played.assignments:
+                self._recorded[uid] = None
+                self._verdicts.pop(uid, None)
+                await self._register.erase(assignment.owner)
+                del self._recorded[uid]
+        self._assignments = played.assignments
+        self._vacated &= self._assignments.keys()
+        for uid, verdict in played.verdicts.items():
+            verdict = await self._record(verdict)
+            if uid in self._tickets and self._verdicts.get(uid) != verdict:
+                self._verdicts[uid] = verdict
+                self._notify(uid)
+
+    async def _record(self, verdict: Verdict) -> Verdict:
+        uid = verdict.ticket.owner.uid
+        assignment = self._assignments.get(uid)
+        if assignment is None or self._recorded.get(uid) == assignment:
+            return verdict
+        self._recorded[uid] = None
+        try:
+            await self._register.write(assignment)
+        except ApiError as error:  # one namespace's quota must not stop the queue
+            self._stir_later()
+            return replace(
+                verdict, nodes=(), obstacle=Why(Reason.CREATE_FAILED, f"cannot record its nodes: {error}")
+            )
+        self._recorded[uid] = assignment
+        return verdict
+
+    def _is_at_rest(self) -> bool:
+        """Every pod in the cluster stirs the loop, and while all runs are seated none of them matters."""
+        for uid, ticket in self._tickets.items():
+            verdict = self._verdicts.get(uid)
+            if verdict is None or verdict.ticket != ticket or verdict.obstacle:
+                return False
+            if self._seats(ticket) != dict(enumerate(verdict.nodes)) or ticket.suspects & {*verdict.nodes}:
+                return False
+        return not self._vacated & self._assignments.keys()
+
+    def _snapshot(self) -> Snapshot:
+        kept = {uid: held for uid, held in self._assignments.items() if uid not in self._vacated}
+        return Snapshot(
+            nodes=sorted(self._cache.nodes.values(), key=lambda node: node.name),
+            tenants=list(self._cache.tenants.values()),
+            tickets=dict(self._tickets),
+            assignments=kept,
+            seats={uid: self._seats(ticket) for uid, ticket in self._tickets.items()},
+        )
+
+    def _seats(self, ticket: Ticket) -> Seats:
+        return {
+            pod.index: pod.node
+            for pod in self._cache.pods_of(ticket.owner.uid)
+            if pod.node and pod.launch_hash == ticket.launch_hash and not (pod.has_ended or pod.is_deleting)
+            if 0 <= pod.index < ticket.demand.pods
+        }
+
+    def _stir_later(self) -> None:
+        asyncio.get_running_loop().call_later(RETRY_SECONDS, self.stir)

@@ -1,0 +1,62 @@
+"""New nodes for the pods of a gang that have lost theirs. Pure."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from kubetron.controller.gangs.capacity import Capacity
+from kubetron.controller.gangs.tickets import Seats, Ticket
+from kubetron.placement.solver import Shortage, eligible, place
+
+
+def repair(
+    ticket: Ticket, promised: Sequence[str], seats: Seats, capacity: Capacity
+) -> tuple[str, ...] | Shortage:
+    """Moves as few pods as it can. `promised` is empty if the record of the assignment was lost."""
+    uid, demand = ticket.owner.uid, ticket.demand
+    sound = dict(_sound(ticket, promised, seats, capacity))
+    liked = {
+        index: node
+        for index, node in sound.items()
+        if node not in (ticket.suspects if seats.get(index) == node else ticket.shunned)
+    }
+    # A pod that sits on a shunned node is no reason to avoid it: `avoid` is only for those that move.
+    attempts = [(liked, ticket.shunned), (sound, ticket.shunned), (sound, frozenset())]
+    # Under keepWithin a domain with no spare can take no replacement, though the whole run may fit elsewhere.
+    attempts += product([{}], [ticket.shunned, frozenset()])
+    shortages = []
+    for number, (fixed, avoid) in enumerate(attempts):
+        if len(fixed) == demand.pods:
+            return tuple(fixed[index] for index in range(demand.pods))
+        if (fixed, avoid) not in attempts[:number]:
+            cluster = capacity.as_if_on(uid, fixed.values(), demand.requests)
+            found = place(demand, cluster, fixed=fixed, avoid=avoid)
+            if not isinstance(found, Shortage):
+                return tuple(found.nodes)
+            shortages.append(found)
+    return shortages[-1]
+
+
+def _sound(
+    ticket: Ticket, promised: Sequence[str], seats: Seats, capacity: Capacity
+) -> Iterator[tuple[int, str]]:
+    """The pods that are on their nodes, and those that still could be."""
+    wanted = dict(enumerate(promised)) or seats
+    seated = {index: node for index, node in wanted.items() if seats.get(index) == node}
+    yield from seated.items()
+    vacant = {index: node for index, node in wanted.items() if index not in seated}
+    if not vacant:
+        return
+    requests, names = ticket.demand.requests, set(vacant.values())
+    used = capacity.as_if_on(ticket.owner.uid, seated.values(), requests).used
+    room = {
+        node.name: min(
+            (node.allocatable.get(name, 0) - used.get(node.name, {}).get(name, 0)) // amount
+            for name, amount in requests.items()
+            if amount
+        )
+        for node in eligible(ticket.demand, [node for node in capacity.nodes if node.name in names])
+    }
+    for index, node in vacant.items():
+        if room.get(node, 0) > 0:
+            room[node] -= 1
+            yield index, node

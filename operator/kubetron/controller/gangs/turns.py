@@ -1,0 +1,111 @@
+"""One round of the queue: who keeps their nodes, who gets some, and why the rest wait. Pure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kubetron.controller.gangs.capacity import Capacity, HeldBack
+from kubetron.controller.gangs.repair import repair
+from kubetron.controller.gangs.tickets import Assignment, Seats, Ticket, Verdict
+from kubetron.controller.pod_records import Tenant
+from kubetron.controller.reasons import Reason, Why
+from kubetron.placement.cluster import Cluster, Node
+from kubetron.placement.solver import Shortage, find_shortage, place
+
+GROWING_POOLS = "if the pool grows on demand, set scheduling.placer to scheduler"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Its maps are keyed by the recipe's UID."""
+
+    nodes: Sequence[Node]
+    tenants: Sequence[Tenant]
+    tickets: Mapping[str, Ticket]
+    assignments: Mapping[str, Assignment]
+    seats: Mapping[str, Seats]
+
+
+class Round:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.assignments = dict(snapshot.assignments)
+        self.verdicts: dict[str, Verdict] = {}
+        self._snapshot = snapshot
+        self._capacity = Capacity(snapshot.nodes, snapshot.tenants, {*snapshot.tickets, *self.assignments})
+        self._held_back = HeldBack()
+        self._ahead = 0
+        for uid, assignment in self.assignments.items():
+            self._capacity.assign(uid, assignment)
+
+    def play(self) -> "Round":
+        """Broken gangs come first, since the rest of their devices stand idle; then edited runs."""
+        tickets = sorted(self._snapshot.tickets.values(), key=lambda ticket: ticket.turn)
+        for ticket in tickets:
+            held = self.assignments.get(ticket.owner.uid)
+            if ticket.has_workload or (held and held.launch_hash == ticket.launch_hash):
+                self._keep(ticket, held.nodes if held and held.launch_hash == ticket.launch_hash else ())
+        for ticket in tickets:
+            if ticket.owner.uid not in self.verdicts and (held := self.assignments.get(ticket.owner.uid)):
+                self._trade_in(ticket, held)
+        for ticket in tickets:
+            if ticket.owner.uid not in self.verdicts:
+                self._take_turn(ticket)
+        return self
+
+    def _keep(self, ticket: Ticket, promised: tuple[str, ...]) -> None:
+        uid = ticket.owner.uid
+        found = repair(ticket, promised, self._snapshot.seats.get(uid, {}), self._capacity)
+        if not isinstance(found, Shortage):
+            self._grant(ticket, found)
+        elif ticket.has_workload:
+            self._wait(ticket, found, promised)
+        else:
+            self._revoke(uid)
+
+    def _trade_in(self, ticket: Ticket, held: Assignment) -> None:
+        """An edit does not cost a run its place, unless it now asks for more."""
+        self._revoke(ticket.owner.uid)
+        if held.covers(ticket.demand):
+            self._admit(ticket, self._capacity.as_it_is())
+
+    def _take_turn(self, ticket: Ticket) -> None:
+        cluster = self._capacity.as_it_is()
+        if shortage := find_shortage(ticket.demand, cluster):
+            self._wait(ticket, shortage)
+        elif not self._admit(ticket, self._held_back.on_top_of(cluster)):
+            message = f"it fits, but {self._ahead} run(s) ahead of it in the queue wait for the same nodes"
+            self.verdicts[ticket.owner.uid] = Verdict(ticket, obstacle=Why(Reason.WAITING_IN_LINE, message))
+            self._hold_back(ticket)
+
+    def _admit(self, ticket: Ticket, cluster: Cluster) -> bool:
+        for avoid in dict.fromkeys([ticket.shunned, frozenset[str]()]):
+            found = place(ticket.demand, cluster, avoid=avoid)
+            if not isinstance(found, Shortage):
+                self._grant(ticket, tuple(found.nodes))
+                return True
+        return False
+
+    def _wait(self, ticket: Ticket, shortage: Shortage, nodes: tuple[str, ...] = ()) -> None:
+        if lasting := find_shortage(ticket.demand, self._capacity.once_runs_end()):
+            message = f"even with no other run here it {lasting.message}; {GROWING_POOLS}"
+            why = Why(Reason.CANNOT_FIT, message)
+        else:
+            why = Why(Reason.WAITING_FOR_NODES, shortage.message)
+            self._hold_back(ticket)
+        self.verdicts[ticket.owner.uid] = Verdict(ticket, nodes, why)
+
+    def _hold_back(self, ticket: Ticket) -> None:
+        """Or a stream of small runs would keep a large one waiting for ever."""
+        self._held_back.add(ticket.demand, self._capacity.nodes)
+        self._ahead += 1
+
+    def _grant(self, ticket: Ticket, nodes: tuple[str, ...]) -> None:
+        uid = ticket.owner.uid
+        assignment = Assignment(ticket.owner, ticket.launch_hash, nodes, ticket.demand.requests)
+        if assignment != self.assignments.get(uid):
+            self.assignments[uid] = assignment
+            self._capacity.assign(uid, assignment)
+        self.verdicts[uid] = Verdict(ticket, nodes)
+
+    def _revoke(self, uid: str) -> None:
+        del self.assignments[uid]
+        self._capacity.assign(uid, None)

@@ -1,0 +1,98 @@
+"""Which pods are lost with their nodes, and which nodes a run should keep off. Pure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+from kubetron.controller.diagnose import waits_for_a_claim
+from kubetron.controller.observation import Observation
+from kubetron.controller.pod_records import Pod
+from kubetron.controller.status import AvoidedNode
+from kubetron.recipe.recovery import Recovery
+from kubetron.report import MAX_LISTED
+
+AVOIDANCE = timedelta(minutes=10)  # of a node that may well be mended by then
+SCHEDULER_PATIENCE = timedelta(seconds=20)
+
+
+@dataclass(frozen=True)
+class Loss:
+    pod: Pod
+    message: str
+
+
+def find_losses(seen: Observation) -> list[Loss]:
+    launch = seen.admission.in_force
+    patience = (launch.recipe.recovery if launch else Recovery()).node_loss_seconds
+    losses = [
+        Loss(pod, f"pod {pod.name} on node {pod.node} has been silent for {patience} s, and is given up")
+        for pod, seconds in silent_pods(seen)
+        if seconds >= patience
+    ]
+    losses += _pods_on_dead_nodes(seen, patience)
+    return list({loss.pod.uid: loss for loss in losses}.values())
+
+
+def _pods_on_dead_nodes(seen: Observation, patience: int) -> list[Loss]:
+    losses = [
+        Loss(pod, f"node {pod.node} has not been ready for {patience} s, so pod {pod.name} is given up")
+        for pod in seen.pods
+        if (since := seen.unready_nodes.get(pod.node or "")) and (pod.is_deleting or not pod.has_ended)
+        if (seen.now - since).total_seconds() >= patience
+    ]
+    # Most nodes gone while steps go on is the control plane's fault, and no reason to stop training.
+    is_outage = len({loss.pod.node for loss in losses}) > max(1, len({pod.node for pod in seen.gang}) / 2)
+    return [] if is_outage and seen.is_stepping and seen.has_current_workload else losses
+
+
+def silent_pods(seen: Observation) -> Iterator[tuple[Pod, float]]:
+    """Those that other launchers no longer hear, and for how many seconds."""
+    launch, leader, orphan = seen.admission.in_force, seen.leader_report, seen.follower_report
+    # A leader that hears nobody, while others live and do not hear it, is the one that is cut off.
+    report = orphan if orphan and (leader is None or leader.joined <= 1) else leader
+    if report is None or launch is None or report.identity != launch.identity:
+        return
+    pods = {pod.index: pod for pod in seen.gang}
+    for absence in report.absent:
+        pod = pods.get(absence.index)
+        # A pod that started during the silence is the replacement.
+        if pod and pod.running_since and absence.seconds < (seen.now - pod.running_since).total_seconds():
+            yield pod, absence.seconds
+
+
+def avoided_nodes(seen: Observation, losses: list[Loss]) -> list[AvoidedNode]:
+    known = seen.resource.status.avoided_nodes
+    suspects = [entry.name for entry in known if entry.is_suspect]
+    if seen.leader_report and seen.leader_report.identity.uid == seen.resource.owner.uid:
+        suspects = list(dict.fromkeys([*suspects, *seen.leader_report.suspect_nodes]))
+    entries = [
+        *(entry for entry in known if entry.is_suspect),
+        *(
+            AvoidedNode(
+                name=name, reason="RepeatedFaults", message=f"node {name} keeps faulting", time=seen.now
+            )
+            for name in suspects
+        ),
+        *(entry for entry in known if seen.now - entry.time < AVOIDANCE or seen.resource.status.has_ended),
+        *(
+            AvoidedNode(name=loss.pod.node or "", reason="NodeLost", message=loss.message, time=seen.now)
+            for loss in losses
+        ),
+        *_refusals(seen),
+    ]
+    first = {entry.name: entry for entry in reversed(entries)}
+    return [first[name] for name in dict.fromkeys(entry.name for entry in entries)][-MAX_LISTED:]
+
+
+def _refusals(seen: Observation) -> Iterator[AvoidedNode]:
+    """Nodes that the scheduler or the kubelet turned down, for a reason that the solver cannot see."""
+    is_crowded = any(pod.is_deleting for pod in seen.live_pods)  # by the run's own pods, on their way out
+    for pod in seen.gang:
+        if not (pod.pinned_to and pod.trouble) or pod.is_deleting:
+            continue
+        is_unschedulable = not pod.node and not is_crowded and not waits_for_a_claim(pod)
+        is_overdue = is_unschedulable and seen.now - pod.created >= SCHEDULER_PATIENCE
+        is_rejected = pod.has_ended and pod.exit_code is None and seen.now - pod.created < AVOIDANCE
+        if is_overdue or is_rejected:
+            message = f"node {pod.pinned_to} did not take pod {pod.name}: {pod.trouble.message[:200]}"
+            yield AvoidedNode(name=pod.pinned_to, reason="NodeRefused", message=message, time=seen.now)

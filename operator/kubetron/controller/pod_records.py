@@ -1,0 +1,178 @@
+"""Slim records of pods: the runs' own, and what every pod takes up on its node."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Self
+
+from pydantic import ValidationError
+
+from kubetron.manifests import names, pytorchjob
+from kubetron.manifests.job import TRACKING_FINALIZER
+from kubetron.manifests.nodes import required_terms
+from kubetron.manifests.scheduling import GATE, NODE_ANNOTATION
+from kubetron.manifests.workload import WORKLOAD_TYPES
+from kubetron.placement.cluster import Amounts, pod_requests
+from kubetron.recipe.pod_contract import CONTAINER, INTERRUPTED_EXIT_CODE
+from kubetron.recipe.section import Json
+from kubetron.report import Report
+
+MAX_LOG_TAIL = 1000
+CRASH_REASONS = ("Error", "OOMKilled", "StartError")
+ENDED = ("Succeeded", "Failed")
+
+
+@dataclass(frozen=True, slots=True)
+class Tenant:
+    """Any pod that has room on a node, or is about to."""
+
+    node: str
+    requests: Amounts
+    recipe_uid: str | None = None
+    is_lasting: bool = True
+    """Neither admitted by the queue nor on its way out."""
+
+    @classmethod
+    def of(cls, body: Json) -> Self | None:
+        metadata, status = body["metadata"], body.get("status", {})
+        recipe_uid = metadata.get("labels", {}).get(names.UID_LABEL)
+        pinned_to = _pinned_to(metadata) if recipe_uid else None
+        node = body["spec"].get("nodeName") or status.get("nominatedNodeName") or pinned_to
+        if not node or status.get("phase") in ENDED:
+            return None
+        is_lasting = not pinned_to and "deletionTimestamp" not in metadata
+        return cls(node, pod_requests(body["spec"]), recipe_uid, is_lasting)
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """A reason and a message in Kubernetes' words."""
+
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Crash:
+    """The launcher's container died by itself, so no launcher could count it."""
+
+    time: datetime
+    count: int
+    is_out_of_memory: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    name: str
+    uid: str
+    recipe_uid: str
+    launch_hash: str
+    index: int
+    created: datetime
+    node: str | None = None
+    address: str | None = None
+    is_deleting: bool = False
+    has_ended: bool = False
+    """It holds no device any more."""
+    running_since: datetime | None = None
+    """Set while its launcher runs."""
+    exit_code: int | None = None
+    report: Report | None = None
+    """What its launcher left as the termination message."""
+    trouble: Trouble | None = None
+    crash: Crash | None = None
+    gated_terms: list[Json] | None = None
+    """Its required node affinity, while it is behind Kubetron's gate."""
+    pinned_to: str | None = None
+    is_tracked: bool = False
+    """By the Job controller's finalizer."""
+    bound: datetime | None = None
+    finished: datetime | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        return self.gated_terms is not None
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+        labels = metadata.get("labels", {})
+        index = next((labels[t.index_label] for t in WORKLOAD_TYPES.values() if t.index_label in labels), "")
+        containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+        trainer: Json = next((c for c in containers if c["name"] in (CONTAINER, pytorchjob.CONTAINER)), {})
+        state = trainer.get("state", {})
+        report = _parse_report(_last_exit(trainer).get("message", ""))
+        return cls(
+            name=metadata["name"],
+            uid=metadata["uid"],
+            recipe_uid=labels.get(names.UID_LABEL, ""),
+            launch_hash=labels.get(names.LAUNCH_LABEL, ""),
+            index=int(index) if index.isdecimal() else -1,
+            created=datetime.fromisoformat(metadata["creationTimestamp"]),
+            node=spec.get("nodeName"),
+            address=status.get("podIP"),
+            is_deleting="deletionTimestamp" in metadata,
+            has_ended=status.get("phase") in ENDED,
+            running_since=_time(state.get("running", {}).get("startedAt")),
+            exit_code=state.get("terminated", {}).get("exitCode"),
+            report=report,
+            trouble=None if report else _trouble(status, containers),
+            crash=None if report or "deletionTimestamp" in metadata else _crash(status, trainer),
+            gated_terms=required_terms(spec) if {"name": GATE} in spec.get("schedulingGates", []) else None,
+            pinned_to=_pinned_to(metadata),
+            is_tracked=TRACKING_FINALIZER in metadata.get("finalizers", []),
+            bound=_time(_scheduling(status).get("lastTransitionTime")) if spec.get("nodeName") else None,
+            finished=_time(state.get("terminated", {}).get("finishedAt")),
+        )
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None
+
+
+def _pinned_to(metadata: Json) -> str | None:
+    node: str | None = metadata.get("annotations", {}).get(NODE_ANNOTATION)
+    return node
+
+
+def _scheduling(status: Json) -> Json:
+    return next((item for item in status.get("conditions", []) if item["type"] == "PodScheduled"), {})
+
+
+def _last_exit(container: Json) -> Json:
+    exits: list[Json | None] = [container.get(key, {}).get("terminated") for key in ("state", "lastState")]
+    return exits[0] or exits[1] or {}
+
+
+def _parse_report(message: str) -> Report | None:
+    try:
+        return Report.model_validate_json(message)
+    except ValidationError:  # the tail of a log, or nothing
+        return None
+
+
+def _crash(status: Json, trainer: Json) -> Crash | None:
+    exited = _last_exit(trainer)
+    is_disrupted = any(item["type"] == "DisruptionTarget" for item in status.get("conditions", []))
+    was_asked = exited.get("exitCode") in (0, INTERRUPTED_EXIT_CODE)
+    if is_disrupted or was_asked or exited.get("reason") not in CRASH_REASONS or not exited.get("finishedAt"):
+        return None
+    # Kubeflow restarts a container in its pod, where the Job controller makes another pod.
+    count = max(1, trainer.get("restartCount", 0) + ("running" not in trainer.get("state", {})))
+    return Crash(datetime.fromisoformat(exited["finishedAt"]), count, exited["reason"] == "OOMKilled")
+
+
+def _trouble(status: Json, containers: list[Json]) -> Trouble | None:
+    if (condition := _scheduling(status)).get("status") == "False":
+        is_news = condition.get("reason") != "SchedulingGated"
+        return Trouble(condition.get("reason", ""), condition.get("message", "")) if is_news else None
+    if status.get("phase") == "Failed" and status.get("reason"):  # the kubelet refused or evicted it
+        return Trouble(status["reason"], status.get("message", ""))
+    for container in containers:
+        state, exited = container.get("state", {}), _last_exit(container)
+        if "running" not in state and exited.get("exitCode"):
+            tail = exited.get("message", "").strip()[-MAX_LOG_TAIL:]
+            message = f"container {container['name']} exited with code {exited['exitCode']}"
+            return Trouble(exited.get("reason", "Error"), f"{message}: {tail}" if tail else message)
+        if (waiting := state.get("waiting", {})).get("message"):
+            return Trouble(waiting.get("reason", ""), waiting["message"])
+    return None

@@ -1,0 +1,69 @@
+"""Nodes and tickets for the queue's tests."""
+
+from datetime import timedelta
+
+from kubetron.controller.gangs.tickets import Ticket
+from kubetron.controller.gangs.turns import Round, Snapshot
+from kubetron.controller.pod_records import Tenant
+from kubetron.manifests.workload import pod_spec
+from kubetron.placement.cluster import Node
+from kubetron.placement.demand import Demand
+from kubetron.recipe.launch import Owner
+from tests.support.recipes import launch_of, tiny
+from tests.unit.controller.runs import START
+
+GPU = "nvidia.com/gpu"
+PROFILE = {"topology": [{"name": "rack", "nodeLabel": "rack"}]}
+
+
+def node(name, *, is_cordoned=False, **labels):
+    """In the rack that its name begins with."""
+    status = {
+        "allocatable": {GPU: "8", "cpu": "64", "memory": "1Ti", "pods": "110"},
+        "conditions": [{"type": "Ready", "status": "True"}],
+    }
+    metadata = {"name": name, "labels": {"rack": name[0], "kubernetes.io/hostname": name} | labels}
+    return Node.of({"metadata": metadata, "spec": {"unschedulable": is_cordoned}, "status": status})
+
+
+def stranger(node_name, gpus=8, **fields):
+    return Tenant(node_name, {GPU: 1000 * gpus, "pods": 1000}, **fields)
+
+
+def ticket(name, nodes, *, gpus=8, age=0, priority=0, spec=None, **fields):
+    resources = {"nodes": nodes, "devicesPerNode": gpus or 1, "resourceName": GPU if gpus else None}
+    owner = Owner(name=name, namespace="team", uid=name)
+    sections = {"resources": resources, "training": {"globalBatchSize": nodes * 8 * (gpus or 1)}} | (
+        spec or {}
+    )
+    launch = launch_of(tiny(**sections), PROFILE, owner)
+    demand = Demand.of(launch.recipe, pod_spec(launch), launch.levels)
+    return Ticket(owner, launch.hash, demand, "", priority, START - timedelta(minutes=age), **fields)
+
+
+class Queue:
+    """Feeds each round's assignments into the next."""
+
+    def __init__(self, names):
+        self.nodes = {name: node(name) for name in names.split()}
+        self.strangers, self.assignments, self.seats = [], {}, {}
+
+    def play(self, *tickets):
+        own = [
+            Tenant(name, self.assignments[uid].requests, uid, is_lasting=False)
+            for uid, seats in self.seats.items()
+            for name in seats.values()
+        ]
+        by_uid = {ticket.owner.uid: ticket for ticket in tickets}
+        nodes = [self.nodes[name] for name in sorted(self.nodes)]
+        played = Round(Snapshot(nodes, self.strangers + own, by_uid, self.assignments, self.seats)).play()
+        self.assignments = played.assignments
+        return played.verdicts
+
+    def bind(self, uid):
+        self.seats[uid] = dict(enumerate(self.assignments[uid].nodes))
+        return self.assignments[uid].nodes
+
+    def end(self, uid):
+        del self.assignments[uid]
+        self.seats.pop(uid, None)

@@ -1,0 +1,151 @@
+"""Queueing, letting go, the deadline and goodput, on a virtual clock."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from kubetron.controller.gangs.tickets import Verdict
+from kubetron.controller.kueue import explain
+from kubetron.controller.observation import Clues
+from kubetron.controller.orders import Pin, Remove
+from kubetron.controller.pod_records import Trouble
+from kubetron.controller.reasons import Reason, Why
+from kubetron.controller.state import Action
+from kubetron.report import Outcome
+from tests.unit.controller.gangs import ticket
+from tests.unit.controller.runs import START, Run, ended
+
+GRANTED = Verdict(ticket("first", 2), ("n0", "n1"))
+SHORT = replace(GRANTED, obstacle=Why(Reason.WAITING_FOR_NODES, "needs 2 nodes, 1 has them"))
+NOTHING = {"workload": None, "pods": ()}
+
+
+def gated(pod):
+    return replace(pod, node=None, running_since=None, gated_terms=[])
+
+
+def test_a_run_starts_only_on_a_verdict_and_one_that_waits_is_left_alone():
+    run = Run(placer="kubetron")
+    assert run.see(**NOTHING).action is Action.NONE
+    queued = run.see(verdict=SHORT, **NOTHING)
+    assert (queued.status.phase, queued.status.message) == ("Queued", "needs 2 nodes, 1 has them")
+    assert (queued.action, queued.look_again_seconds) == (Action.NONE, None)
+    assert run.see(3600, **NOTHING).status == queued.status  # as after a restart of the operator
+    assert run.see(verdict=GRANTED, **NOTHING).action is Action.START
+
+
+def test_no_pod_is_released_until_all_exist():
+    run = Run(placer="kubetron")
+    pods = tuple(map(gated, run.pods))
+    assert run.see(pods=pods[:1], verdict=GRANTED).orders == []
+    assert run.see(pods=pods, verdict=SHORT).orders == []
+    run = Run(placer="kubetron")
+    assert run.see(pods=pods, verdict=GRANTED).orders == [Pin(pods[0], "n0"), Pin(pods[1], "n1")]
+
+
+def test_a_pod_that_is_pinned_to_a_node_it_no_longer_has_is_replaced():
+    run = Run(placer="kubetron")
+    pods = (run.pods[0], replace(run.pods[1], node=None, running_since=None, pinned_to="taken"))
+    assert run.see(pods=pods, verdict=GRANTED).orders == [Remove(pods[1])]
+
+
+def test_a_gang_with_no_spare_lets_go_after_gang_seconds_and_keeps_its_place():
+    run = Run(placer="kubetron").training()
+    broken = {"pods": (run.pods[0], gated(run.pods[1])), "verdict": SHORT}
+    actions = [run.see(after, **broken).action for after in (0, 899, 1, 0)]
+    assert actions == [Action.NONE] * 3 + [Action.STOP]
+    again = run.see(1, verdict=GRANTED, **NOTHING)
+    assert (again.action, again.status.tenure.release.queued_time) == (Action.START, None)
+
+
+def test_a_run_that_cannot_start_on_its_nodes_goes_to_the_back_for_longer_each_time():
+    run, pauses = Run(placer="kubetron"), []
+    pods = tuple(replace(pod, running_since=None, trouble=Trouble("ErrImagePull", "no")) for pod in run.pods)
+    for attempt in range(3):
+        run.workload = replace(run.workload, uid=f"w{attempt}")
+        for after in (1000, 900, 0):
+            run.see(after, pods=pods, verdict=GRANTED)
+        waiting = run.see(**NOTHING)
+        release = waiting.status.tenure.release
+        assert (waiting.status.phase, release.queued_time) == ("Queued", run.now)
+        assert "ErrImagePull" in waiting.status.message
+        pauses.append((release.retry_time - run.now).seconds)
+    assert pauses == [15, 30, 60]
+    run.workload = replace(run.workload, uid="good")
+    assert run.see(60, leader_report=run.report(), verdict=GRANTED).status.tenure.release is None
+
+
+def test_nodes_stay_promised_for_a_minute_at_most_to_a_run_that_can_make_no_pod():
+    run = Run(placer="kubetron")
+    refused = {"pods": (), "verdict": GRANTED, "clues": Clues(Trouble("FailedCreate", "exceeded quota"))}
+    assert [bool(run.see(after, **refused).status.tenure.release) for after in (0, 59, 1)] == [
+        False,
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("placer", "bound", "lets_go"), [("scheduler", 1, True), ("scheduler", 0, False), ("kueue", 1, False)]
+)
+def test_under_another_placer_only_devices_held_in_vain_are_let_go(placer, bound, lets_go):
+    run = Run(placer=placer)
+    pods = tuple(
+        pod if pod.index < bound else replace(pod, node=None, running_since=None) for pod in run.pods
+    )
+    run.see(pods=pods)
+    assert bool(run.see(900, pods=pods).status.tenure.release) == lets_go
+
+
+def test_preemption_by_kueue_is_a_free_suspend_with_its_reason():
+    run = Run(placer="kueue").training()
+    conditions = [
+        {"type": "QuotaReserved", "status": "False", "message": "insufficient quota"},
+        {"type": "Evicted", "status": "True", "message": "Preempted to accommodate a workload"},
+    ]
+    told = explain([{"metadata": {"creationTimestamp": ""}, "status": {"conditions": conditions}}])
+    held = {"workload": replace(run.workload, is_suspended=True), "clues": Clues(held_by_kueue=told)}
+    decision = run.see(86400, pods=(), **held)
+    assert (decision.status.phase, decision.action, decision.status.restarts.count) == (
+        "Queued",
+        Action.NONE,
+        0,
+    )
+    assert decision.status.message == "Kueue: Preempted to accommodate a workload; insufficient quota"
+
+
+def test_another_queue_relaunches_but_a_workload_from_before_placers_is_left_running():
+    run = Run().training()
+    assert run.see(workload=replace(run.workload, route_digest="kueue")).action is Action.STOP
+    run = Run(placer="auto")
+    old = run.see(workload=replace(run.workload, route_digest=None), leader_report=run.report())
+    assert (old.status.phase, old.action) == ("Running", Action.NONE)
+
+
+def test_the_deadline_counts_only_time_on_nodes_and_fails_the_run_once_it_has_saved():
+    run = Run(activeDeadlineSeconds=100).training()
+    run.edit(suspend=True)
+    run.see(60, **NOTHING)
+    run.edit(suspend=False)
+    run.see(5000, **NOTHING)
+    run.pods = tuple(replace(pod, bound=run.now) for pod in run.pods)
+    assert [run.see(after, leader_report=run.report()).action for after in (39, 1)] == [
+        Action.NONE,
+        Action.STOP,
+    ]
+    assert run.see(5, **NOTHING).status.condition("Failed").reason == "DeadlineExceeded"
+
+    run.launch = run.edit(optimizer={"lr": 0.1})
+    assert run.see(**NOTHING).status.phase == "Failed"
+    run.launch = run.edit(attempt=1)
+    assert run.see(**NOTHING).action is Action.START
+
+
+def test_goodput_is_kept_time_over_held_time_even_if_the_operator_saw_none_of_it():
+    run = Run()
+    result = run.report(100, outcome=Outcome.SUCCEEDED, kept_seconds=75)
+    pods = tuple(replace(pod, finished=START + timedelta(seconds=100)) for pod in ended(run.pods, result))
+    status = run.see(9999, pods=pods).status
+    assert (status.goodput, status.tenure.seconds) == (0.75, 100)
+    assert run.see(60, pods=pods).status == status
