@@ -1,6 +1,7 @@
 import pytest
 
-from tests.training.harness import run
+from tests.training.harness import in_worker, run
+from tests.training.published import CONFIGS, Published, logits_in_transformers, publish_all
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +15,17 @@ def baseline(tmp_path_factory):
         return runs[repr(changes)]
 
     return run_once
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    """A tiny model of each family, in a folder that transformers wrote."""
+    root = tmp_path_factory.mktemp("published")
+    in_worker(publish_all, root)
+    return {kind: Published(root / kind) for kind in CONFIGS}
+
+
+@pytest.fixture(scope="session")
+def published_logits(published):
+    logits = in_worker(logits_in_transformers, *(model.expected for model in published.values()))
+    return dict(zip(published, logits, strict=True))

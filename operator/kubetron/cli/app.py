@@ -11,6 +11,8 @@ import typer
 from kubetron import __version__
 from kubetron.cli import data
 from kubetron.cli.errors import UsageError
+from kubetron.cli.export import export
+from kubetron.cli.new import new
 from kubetron.cli.options import FILE_HELP, File, Format, Output, Overrides
 from kubetron.cli.plan import plan
 
@@ -58,6 +60,9 @@ def presets(output: Output = Format.TABLE) -> None:
         print(json.dumps(describe_presets(), indent=2))
     else:
         Console().print(presets_table(describe_presets()))
+
+
+app.command()(new)
 
 
 @app.command()
@@ -108,6 +113,9 @@ def run(
     from kubetron.cli.launches import check_one
 
     local.run(check_one(file, overrides or [], local.history_in(output)), output)
+
+
+app.command()(export)
 
 
 def main() -> None:

@@ -1,9 +1,15 @@
-"""`initFrom` must name something, and ask for what can be had."""
+"""`initFrom` must name one thing and ask for what can be had, and `export` must have somewhere to go."""
 
+import re
+
+from kubetron.huggingface.hub import is_folder
+from kubetron.huggingface.writing import model_type, obstacles
+from kubetron.recipe.export import Export
 from kubetron.recipe.origin import InitFrom
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules import experts, model
+from kubetron.rules.rule import Problems, rule, rules_in
 
 
 @rule
@@ -12,7 +18,52 @@ def origin_is_named(recipe: Recipe) -> Problems:
     if origin != InitFrom() and not (origin.checkpoint or origin.huggingface):
         fix = "set initFrom.huggingface or checkpoint, or remove them"
         yield Problem("initFrom", "its options would have no effect", fix)
+    elif origin.checkpoint and origin.huggingface:
+        yield Problem("initFrom", "it names both huggingface and checkpoint", "remove one")
     elif origin.load == "all" and not origin.strict:
         yield Problem(
             "initFrom.strict", "part of a run cannot be continued", "set it to true, or load to weights"
+        )
+
+
+@rule
+def origins_options_fit_its_kind(recipe: Recipe) -> Problems:
+    origin, name = recipe.init_from, recipe.init_from.huggingface
+    if origin.revision and (origin.checkpoint or (name and is_folder(name))):
+        yield Problem("initFrom.revision", "only a hub id has revisions", "remove it")
+    if not name or origin.checkpoint:
+        return
+    if re.match(r"\w+://", name):
+        fix = "give the hub id alone, as in meta-llama/Llama-3.1-8B, or a folder"
+        yield Problem("initFrom.huggingface", "it cannot be a URL", fix)
+    if origin.step:
+        yield Problem("initFrom.step", "Hugging Face's weights have no steps", "remove it, or use revision")
+    if origin.load == "all":
+        yield Problem("initFrom.load", "Hugging Face's files hold only weights", "remove it")
+    if recipe.model.family == "bert" and recipe.model.bert.style != "huggingface":
+        yield Problem("model.bert.style", "Hugging Face's weights are of the other style", "use huggingface")
+
+
+@rule
+def export_has_what_it_asks_for(recipe: Recipe) -> Problems:
+    export = recipe.export
+    if export.format == "none":
+        return
+    if export.lora != Export().lora and not recipe.peft.is_on:
+        yield Problem("export.lora", "this run trains no adapter", "remove it, or set peft.method to lora")
+    if export.source == "best" and not recipe.checkpoint.keep_best:
+        yield Problem(
+            "export.from", "the best checkpoint is not kept", "set checkpoint.keepBest, or use last"
+        )
+
+
+@rule
+def transformers_can_hold_the_export(recipe: Recipe) -> Problems:
+    if recipe.export.format == "none" or any(any(other(recipe)) for other in rules_in(model, experts)):
+        return
+    if found := list(obstacles(recipe)):
+        yield Problem(
+            "export.format",
+            f"transformers' {model_type(recipe.model)} cannot hold {', '.join(found)}",
+            "change that, or set export.format to none",
         )

@@ -1,0 +1,68 @@
+"""`kubetron export`: the trainer's exporter, as a process of its own."""
+
+import os
+import sys
+from enum import StrEnum
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kubetron.cli.errors import UsageError
+
+
+class Lora(StrEnum):
+    MERGED = "merged"
+    ADAPTER = "adapter"
+
+
+class Source(StrEnum):
+    LAST = "last"
+    BEST = "best"
+
+
+class Precision(StrEnum):
+    AUTO = "auto"
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP32 = "fp32"
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, which holds checkpoints/.")],
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: export/ in RUN.")] = None,
+    lora: Annotated[Lora | None, typer.Option(help="A whole model, or the adapter for PEFT.")] = None,
+    source: Annotated[Source | None, typer.Option("--from", help="Which checkpoint.")] = None,
+    step: Annotated[int | None, typer.Option(min=1, metavar="N", help="In place of --from.")] = None,
+    precision: Annotated[Precision | None, typer.Option(help="auto is that of training.")] = None,
+    shard_size_mib: Annotated[
+        int | None, typer.Option(min=1, max=2**20, metavar="N", help="The largest file.")
+    ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where an adapter's frozen weights are now.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where the run's tokenizer is now.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
+) -> None:
+    """Write a checkpoint for transformers and vLLM. Defaults come from the run's `export`."""
+    from kubetron.recipe.export import ExportRequest
+
+    if step and source:
+        raise UsageError("--step and --from both choose the checkpoint; give one")
+    if missing := [name for name in ("torch", "megatron", "safetensors") if find_spec(name) is None]:
+        raise UsageError(f"this needs {' and '.join(missing)}; install Kubetron with its [trainer] extra")
+    settings = {"lora": lora, "from": source, "precision": precision, "shardSizeMiB": shard_size_mib}
+    request = ExportRequest(
+        run=str(run),
+        output=str(output or run / "export"),
+        settings=settings,
+        step=step or 0,
+        base=base,
+        tokenizer=tokenizer,
+        overwrite=overwrite,
+    )
+    arguments = ["-P", "-m", "kubetron_trainer.export", request.model_dump_json()]
+    os.execv(sys.executable, [sys.executable, *arguments])

@@ -1,0 +1,127 @@
+"""A model's files at one commit of the hub, or in a folder. No error from here holds the token."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import Self
+
+PATIENCE_SECONDS = 60
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
+TOKEN_SETTING = "huggingface.tokenSecretRef (outside a cluster, HF_TOKEN)"
+
+
+class RefusedError(Exception):
+    """Asking again would not help. The message says what to change."""
+
+
+class UnreachableError(Exception):
+    """Asking again may help."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    """A hub id, or a folder's path."""
+    files: frozenset[str]
+    commit: str | None = None
+    """None for a folder."""
+    cache: Path | None = None
+    """None for the hub library's own."""
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self:
+        try:
+            return cls(str(folder), frozenset(entry.name for entry in folder.iterdir()))
+        except OSError as error:
+            fix = "give the folder that holds config.json"
+            raise RefusedError(f"cannot read {folder} ({error.strerror}); {fix}") from None
+
+    @classmethod
+    def on_hub(cls, name: str, revision: str | None = None, cache: Path | None = None) -> Self:
+        from huggingface_hub import HfApi, constants, try_to_load_from_cache
+
+        if constants.HF_HUB_OFFLINE:
+            config = try_to_load_from_cache(name, "config.json", cache, revision)
+            if not isinstance(config, str):
+                raise RefusedError(f"{name} is not in the cache; unset HF_HUB_OFFLINE, or give a folder")
+            snapshot = Path(config).parent
+            return cls(name, cls.in_folder(snapshot).files, snapshot.name, cache)
+        with _asking_for(name):
+            info = HfApi().model_info(name, revision=revision or "main", timeout=PATIENCE_SECONDS)
+        return cls(name, frozenset(file.rfilename for file in info.siblings or []), info.sha, cache)
+
+    def fetch(self, file: str) -> Path:
+        """A file is in the cache whole or not at all, and of several processes only one downloads it."""
+        if file not in self.files:
+            raise RefusedError(f"{self.name} has no {file}; check that it holds the whole model")
+        if self.commit is None:
+            return Path(self.name, file)
+        from huggingface_hub import hf_hub_download
+
+        with _asking_for(self.name):
+            return Path(hf_hub_download(self.name, file, revision=self.commit, cache_dir=self.cache))
+
+
+def is_folder(name: str) -> bool:
+    """By its spelling alone. A name that could be a hub id may be a folder too, where one exists."""
+    return name.startswith(("/", "."))
+
+
+def open_repository(name: str, revision: str | None, root: Path, cache: Path | None = None) -> Repository:
+    """`root` is where a relative folder lies."""
+    if not is_folder(name) and not (root / name / "config.json").is_file():
+        return Repository.on_hub(name, revision, cache)
+    if revision:
+        raise RefusedError(f"{root / name} is a folder, and has no revision {revision}; remove the revision")
+    return Repository.in_folder(root / name)
+
+
+@contextmanager
+def _asking_for(name: str) -> Iterator[None]:
+    from huggingface_hub import get_token
+
+    token = get_token()
+    if token and not (token.isascii() and token.isprintable()):  # the HTTP client would quote it in its error
+        raise RefusedError(f"the token has characters that no token has; check {TOKEN_SETTING}")
+    try:
+        yield
+    except Exception as error:  # the library lets those of its HTTP and Xet clients through
+        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+            raise
+        if refusal := _refusal(error, name, has_token=bool(token)):
+            raise RefusedError(refusal) from None
+        words = " ".join(f"{type(error).__name__}: {error.__cause__ or error}".split())
+        reason = words.replace(token, "***") if token else words
+        endpoint = os.environ.get("HF_ENDPOINT", "the hub").rpartition("@")[2]
+        raise UnreachableError(
+            f"cannot download {name} from {endpoint} ({reason[:300]}); check the network, or give a folder"
+        ) from None
+
+
+def _refusal(error: Exception, name: str, *, has_token: bool) -> str | None:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.HFValidationError):
+        return f"{name!r} is neither a hub id nor a folder; begin a folder with / or ./"
+    answer = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+    if not isinstance(answer, errors.HfHubHTTPError):
+        return None
+    if isinstance(answer, errors.RevisionNotFoundError):
+        return f"{name} has no such revision; give one of its branches, tags or commits"
+    if isinstance(answer, errors.GatedRepoError):
+        if has_token:
+            return (
+                f"{name} is gated, and the token has no access; accept its terms, or change {TOKEN_SETTING}"
+            )
+        return f"{name} is gated; accept its terms on the hub, and set {TOKEN_SETTING}"
+    status = answer.response.status_code
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+        return (
+            f"the hub has no model {name}, or keeps it private (HTTP {status}); "
+            f"check the id, and {'check' if has_token else 'set'} {TOKEN_SETTING}"
+        )
+    return None

@@ -1,0 +1,81 @@
+"""`kubetron export`: one process, which needs no GPU."""
+
+import shutil
+import signal
+import sys
+from pathlib import Path
+from uuid import uuid4
+
+from kubetron.recipe.export import ExportRequest
+from kubetron.recipe.merge import merge
+from kubetron.recipe.problems import RecipeError
+from kubetron.recipe.spec import Recipe
+from kubetron.recipe.stored import RECIPE_FILE, spec_in
+from kubetron.recipe.validation import validate
+from kubetron_trainer import storage
+from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.export import folder, steps
+from kubetron_trainer.export.job import Job, choose_checkpoint, refusal
+from kubetron_trainer.huggingface import download, pin
+from kubetron_trainer.huggingface.pretrained import Warn
+
+
+def export(request: ExportRequest, warn: Warn) -> Job:
+    run_folder, target = Path(request.run).absolute(), Path(request.output).resolve()
+    recipe = _recipe(request, run_folder)
+    with download.blaming("export"):
+        recipe = pin.with_its_tokenizer(recipe, run_folder)
+        checkpoint = choose_checkpoint(recipe, run_folder, warn, request.step)
+        if folder.marker_in(target) and not request.overwrite:
+            raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
+    job = Job(recipe, run_folder, checkpoint, folder.draft_for(target, uuid4().hex[:8]))
+    try:
+        job = steps.begin(job, warn)
+        steps.complete(job, [steps.write(job, 0, 1)])
+        with storage.writing(target):
+            folder.publish(job, target)
+    finally:
+        shutil.rmtree(job.draft, ignore_errors=True)
+    return job
+
+
+def _recipe(request: ExportRequest, run_folder: Path) -> Recipe:
+    try:
+        spec = merge(spec_in(run_folder), {"export": request.settings | {"format": "huggingface"}})
+        if request.tokenizer:
+            kind = spec["data"]["tokenizer"]["type"]
+            spec["data"]["tokenizer"] |= {
+                "type": kind.replace("none", "huggingface"),
+                "path": request.tokenizer,
+            }
+        if request.base:
+            is_a_run = Path(request.base, catalog.FOLDER).is_dir()
+            spec["initFrom"] = {"checkpoint" if is_a_run else "huggingface": request.base}
+        recipe = validate(Recipe, spec)
+    except OSError as error:
+        raise refusal(f"cannot read {error.filename} ({error.strerror}); give a run's folder") from None
+    except (ValueError, KeyError, RecipeError) as error:
+        raise refusal(f"{run_folder / RECIPE_FILE} is damaged, or of a newer Kubetron ({error})") from None
+    if not recipe.peft.is_on and (request.base or recipe.export.lora == "adapter"):
+        raise refusal("this run trained every weight, and has no adapter; leave out --lora and --base")
+    return recipe
+
+
+def _warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def main() -> None:
+    request = ExportRequest.model_validate_json(sys.argv[1])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        job = export(request, _warn)
+    except TrainingError as error:
+        hints = {"initFrom": "--base", "data.tokenizer": "--tokenizer"}
+        options = [option for field, option in hints.items() if str(error).startswith(field)]
+        sys.exit(f"{error}{''.join(f' (if it has moved, pass {option})' for option in options)}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    print(f"exported step {job.checkpoint.step} to {request.output}")

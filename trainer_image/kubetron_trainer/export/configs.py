@@ -1,0 +1,55 @@
+"""config.json and generation_config.json."""
+
+import json
+from pathlib import Path
+
+from kubetron.huggingface.writing import write_config
+from kubetron.recipe.section import Json
+from kubetron_trainer import files
+from kubetron_trainer.export.job import Job
+from kubetron_trainer.export.tokenizer import is_the_origins
+from kubetron_trainer.huggingface import pin
+from kubetron_trainer.huggingface.weights import CONFIG
+
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def write_configs(job: Job, end_of_document: int | None) -> None:
+    """The config comes last, since without it nothing takes the folder for a model."""
+    recipe, origin = job.recipe, job.run_folder / pin.FOLDER
+    theirs, generation = _read(origin / CONFIG), _read(origin / pin.GENERATION_CONFIG)
+    ids = dict.fromkeys(TOKEN_IDS)  # null, or transformers would assume those of the family's first model
+    if end_of_document is None or is_the_origins(recipe, job.run_folder):
+        ids |= {name: theirs.get(name) for name in TOKEN_IDS}
+    else:
+        generation = {name: value for name, value in generation.items() if name not in TOKEN_IDS}
+    if job.model.family != "bert":
+        ids["eos_token_id"] = _with(ids["eos_token_id"], end_of_document)
+        generation = {name: value for name, value in ids.items() if value is not None} | generation
+        generation["eos_token_id"] = _with(generation.get("eos_token_id"), end_of_document)
+        generation.pop("_from_model_config", None)
+        _write(job.draft / pin.GENERATION_CONFIG, generation)
+    context = max(theirs.get("max_position_embeddings") or 0, recipe.training.sequence_length)
+    dtype = str(job.dtype).removeprefix("torch.")
+    _write(
+        job.draft / CONFIG, write_config(job.model, context) | ids | {"torch_dtype": dtype, "dtype": dtype}
+    )
+
+
+def _with(ends: int | list[int] | None, trained: int | None) -> int | list[int] | None:
+    """Generation must also stop at the token that ended each text in training."""
+    listed = [ends] if isinstance(ends, int) else ends or []
+    if trained is None or trained in listed:
+        return ends
+    return [*listed, trained] if listed else trained
+
+
+def _read(path: Path) -> Json:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):  # transformers too does without one that is broken
+        return {}
+
+
+def _write(path: Path, fields: Json) -> None:
+    files.write_atomically(path, json.dumps(fields, indent=2, sort_keys=True) + "\n")

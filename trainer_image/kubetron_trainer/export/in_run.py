@@ -1,0 +1,55 @@
+"""The export at the end of a run. All ranks share the writing, so that their devices soon go free."""
+
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch.distributed as dist
+
+from kubetron_trainer import generations, storage
+from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.data.formats import OnRankZero
+from kubetron_trainer.export import folder, steps
+from kubetron_trainer.export.job import Job, choose_checkpoint
+from kubetron_trainer.export.tensor_files import Share
+from kubetron_trainer.export.tokenizer import write_tokenizer
+from kubetron_trainer.huggingface.pretrained import Warn
+
+
+def rehearse(assignment: Assignment) -> None:
+    """What would stop the export stops the run before it trains. Only rank 0 calls it."""
+    if assignment.recipe.export.format != "none":
+        with storage.writing(assignment.folder), TemporaryDirectory(dir=assignment.folder) as scratch:
+            folder.marker_in(assignment.folder / folder.FOLDER)
+            write_tokenizer(assignment.recipe, assignment.folder, Path(scratch))
+
+
+def export(assignment: Assignment, on_rank_0: OnRankZero, warn: Warn) -> Path:
+    """All ranks call it, once the last step is saved."""
+    target = assignment.folder / folder.FOLDER
+    if job := on_rank_0(partial(_begin, assignment, target, warn)):
+        shares: list[Any] = [None] * assignment.world_size
+        dist.all_gather_object(shares, steps.write(job, assignment.rank, assignment.world_size))
+        on_rank_0(partial(_end, assignment, job, shares, target))
+    return target
+
+
+def _begin(assignment: Assignment, target: Path, warn: Warn) -> Job | None:
+    """None if this very export is there already."""
+    recipe, draft = assignment.recipe, folder.draft_for(target, f"gen-{assignment.generation}")
+    with storage.writing(target):
+        generations.ensure_newest(assignment.folder, assignment.generation)
+        folder.remove_drafts(target, "gen-*")
+        job = Job(recipe, assignment.folder, choose_checkpoint(recipe, assignment.folder, warn), draft)
+        if folder.marker_in(target) == folder.marker_for(job):
+            return None
+    return steps.begin(job, warn)
+
+
+def _end(assignment: Assignment, job: Job, shares: list[Share], target: Path) -> None:
+    steps.complete(job, shares)
+    with storage.writing(target):
+        generations.ensure_newest(assignment.folder, assignment.generation)
+        folder.publish(job, target)
+    print(f"exported step {job.checkpoint.step} to {target}", flush=True)

@@ -1,0 +1,95 @@
+"""The three steps of an export: one process begins it, any number write, and the first ends it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from pickle import UnpicklingError
+
+from safetensors import SafetensorError
+
+from kubetron.huggingface.writing import LATENT_NORM_EPSILON, model_type, obstacles
+from kubetron.report import Cause
+from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.checkpoints import init_from
+from kubetron_trainer.checkpoints.base_digest import as_text
+from kubetron_trainer.export.adapter import write_adapter
+from kubetron_trainer.export.configs import write_configs
+from kubetron_trainer.export.job import Job, refusal
+from kubetron_trainer.export.tensor_files import Share, TensorFiles
+from kubetron_trainer.export.tokenizer import write_tokenizer
+from kubetron_trainer.huggingface import download
+from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weights
+
+
+def begin(job: Job, warn: Warn) -> Job:
+    """Returns the job with its base."""
+    recipe = job.recipe
+    if found := list(obstacles(recipe)):
+        raise refusal(f"transformers' {model_type(recipe.model)} cannot hold {', '.join(found)}")
+    for message in _caveats(job):
+        warn(f"export: {message}")
+    with _naming_failures(job.draft):
+        if not recipe.peft.is_on:
+            TensorFiles(job).ensure_nothing_is_left_out()
+        elif not job.is_adapter:
+            job = replace(job, base=init_from.find(recipe, job.run_folder, job.checkpoint))
+            if isinstance(job.base, Pretrained):
+                check_weights(job.base, recipe, warn)
+        job.draft.mkdir(parents=True)
+    return job
+
+
+def write(job: Job, writer: int, writers: int) -> Share:
+    if job.is_adapter:
+        return Share({})
+    with _naming_failures(job.draft):
+        return TensorFiles(job).write(writer, writers)
+
+
+def complete(job: Job, shares: list[Share]) -> None:
+    if (
+        job.base
+        and as_text(sum(share.base_digest for share in shares)) != job.checkpoint.marker.position.base_digest
+    ):
+        raise refusal(
+            f"{job.base.path} holds other weights than the adapter was trained on; restore them, "
+            "or export the adapter alone"
+        )
+    with _naming_failures(job.draft):
+        for name, size in (file for share in shares for file in share.sizes.items()):
+            if (job.draft / name).stat().st_size != size:
+                raise OSError(f"{name} is not the size that was written")
+        end_of_document = write_tokenizer(job.recipe, job.run_folder, job.draft)
+        if job.is_adapter:
+            write_adapter(job)
+        else:
+            TensorFiles(job).write_index()
+            write_configs(job, end_of_document)
+
+
+def _caveats(job: Job) -> Iterator[str]:
+    model = job.recipe.model
+    if job.recipe.data.tokenizer.type == "none":
+        yield "it has no tokenizer, since data.tokenizer.type is none"
+    if model.mtp.layers != job.model.mtp.layers:
+        yield f"the prediction layers are left out, since {model_type(model)} has none"
+    if model.mla.kv_rank and model.norm_epsilon != LATENT_NORM_EPSILON:
+        yield f"transformers' latent norms have an epsilon of {LATENT_NORM_EPSILON}, not model.normEpsilon"
+    if job.is_adapter and not job.recipe.init_from.huggingface:
+        yield "the adapter names no base model; export the run in initFrom.checkpoint to get it"
+
+
+@contextmanager
+def _naming_failures(draft: Path) -> Iterator[None]:
+    with download.blaming("export"):
+        try:
+            yield
+        except SafetensorError as error:
+            raise TrainingError(
+                Cause.STORAGE_ERROR, f"export: cannot write in {draft} ({error}); make room"
+            ) from None
+        except (UnpicklingError, EOFError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
+                raise
+            raise refusal(f"the checkpoint is damaged ({str(error)[:200]}); export another step") from None

@@ -1,0 +1,84 @@
+"""The safetensors of a whole model. Each writer plans all of the files alike, and writes its share."""
+
+import json
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kubetron_trainer import files
+from kubetron_trainer.export.job import Job, refusal
+from kubetron_trainer.export.sources import Merged, Trained, dtype_of, split
+from kubetron_trainer.export.stored import StoredTensors
+from kubetron_trainer.huggingface.names import copies_of, tensors_of
+from kubetron_trainer.huggingface.weights import INDEX
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one writer has done."""
+
+    sizes: dict[str, int]
+    base_digest: int = 0
+
+
+class TensorFiles:
+    def __init__(self, job: Job) -> None:
+        self._job, self._tensors, self._copies = job, tensors_of(job.model), copies_of(job.model)
+        self._plan = split_state_dict_into_shards_factory(
+            {key: key for key in self._tensors},
+            get_storage_size=self._bytes,
+            filename_pattern="model{suffix}.safetensors",
+            max_shard_size=job.recipe.export.shard_size_mib * 2**20,
+        )
+
+    def write(self, writer: int, writers: int) -> Share:
+        mine = list(self._plan.filename_to_tensors.items())[writer::writers]
+        if not mine:
+            return Share({})
+        source = Merged(self._job) if self._job.base else Trained(self._job)
+        sizes = {name: save(self._contents(keys, source), self._job.draft / name) for name, keys in mine}
+        return Share(sizes, source.base_digest)
+
+    def write_index(self) -> None:
+        if self._plan.is_sharded:
+            places = {
+                name: file for key, file in self._plan.tensor_to_filename.items() for name in self._names(key)
+            }
+            index = {"metadata": {"total_size": self._plan.metadata["total_size"]}, "weight_map": places}
+            files.write_atomically(self._job.draft / INDEX, json.dumps(index, indent=2))
+
+    def ensure_nothing_is_left_out(self) -> None:
+        stored = StoredTensors(self._job.checkpoint.path).names()
+        if left_out := sorted(key for key in stored - self._tensors.keys() if not key.startswith("mtp.")):
+            raise refusal(
+                f"{self._job.checkpoint.path} has {left_out[0]}, which has no place in transformers"
+            )
+
+    def _contents(self, keys: list[str], source: Merged | Trained) -> dict[str, Tensor]:
+        contents = {}
+        for key in keys:
+            contents |= split(self._tensors[key], source.read(key, self._tensors[key]))
+        return contents | {
+            copy: contents[name].clone() for copy, name in self._copies.items() if name in contents
+        }
+
+    def _names(self, key: str) -> list[str]:
+        parts = self._tensors[key].parts
+        return [*parts, *(copy for copy, name in self._copies.items() if name in parts)]
+
+    def _bytes(self, key: str) -> int:
+        tensor = self._tensors[key]
+        times = 1 + len(self._names(key)) - len(tensor.parts)
+        return times * prod(tensor.shape) * dtype_of(key, self._job.dtype).itemsize
+
+
+def save(tensors: dict[str, Tensor], path: Path) -> int:
+    """Returns the file's size."""
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library's is 0600, which a server could not read
+    files.sync(path)
+    return path.stat().st_size

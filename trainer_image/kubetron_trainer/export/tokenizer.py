@@ -1,0 +1,91 @@
+"""A run's tokenizer as the files that transformers reads."""
+
+import json
+import shutil
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from kubetron.huggingface.hub import Repository, open_repository
+from kubetron.recipe import data
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
+from kubetron_trainer.data.tokenizers import BERT_TOKENS, load_tokenizer
+from kubetron_trainer.huggingface import download, pin
+
+RULES, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+GENERIC_CLASS = "PreTrainedTokenizerFast"  # which follows tokenizer.json to the letter
+END = "<|endoftext|>"
+
+
+def is_the_origins(recipe: Recipe, run_folder: Path) -> bool:
+    """`recipe` has been through `pin.with_its_tokenizer`."""
+    return recipe.data.tokenizer.path == str(run_folder.absolute() / pin.FOLDER)
+
+
+def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> int | None:
+    """Returns the id that ends a document, or None if the run has no tokenizer."""
+    chosen = recipe.data.tokenizer
+    if chosen.type == "none":
+        return None
+    loaded = load_tokenizer(chosen)
+    rules = loaded.rules or _bytes()
+    if is_the_origins(recipe, run_folder):
+        _copy(Repository.in_folder(run_folder / pin.FOLDER), target)
+        return loaded.end_of_document
+    if chosen.type == "huggingface":
+        settings = _copy_own(Path(chosen.path or ""), target)
+    else:
+        settings = _for_bert(rules) if chosen.type == "wordpiece" else _for_bytes(rules)
+        rules.save(str(target / RULES))
+    if not settings.get("eos_token") and recipe.model.family != "bert":
+        settings["eos_token"] = rules.id_to_token(loaded.end_of_document)
+    settings.setdefault("tokenizer_class", GENERIC_CLASS)
+    (target / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
+    return loaded.end_of_document
+
+
+def _copy(source: Repository, target: Path) -> None:
+    for name in source.files.intersection(download.TOKENIZER_FILES):
+        shutil.copyfile(source.fetch(name), target / name)
+
+
+def _copy_own(path: Path, target: Path) -> Json:
+    """`path` is a hub id, a folder or the file of rules. Returns its settings."""
+    with download.blaming("data.tokenizer.path"):
+        if path.exists():
+            _copy(Repository.in_folder(path if path.is_dir() else path.parent), target)
+        else:
+            _copy(open_repository(str(path), None, Path.cwd()), target)
+    if path.is_file():
+        shutil.copyfile(path, target / RULES)
+    return json.loads((target / SETTINGS).read_bytes()) if (target / SETTINGS).exists() else {}
+
+
+def _for_bytes(rules: tokenizers.Tokenizer) -> Json:
+    rules.decoder = decoders.ByteLevel()
+    return {}
+
+
+def _for_bert(rules: tokenizers.Tokenizer) -> Json:
+    rules.decoder = decoders.WordPiece()
+    separator, first = ((token, rules.token_to_id(token) or 0) for token in ("[SEP]", "[CLS]"))
+    rules.post_processor = processors.BertProcessing(separator, first)
+    roles = zip(("unk", "cls", "sep", "mask", "pad"), (*BERT_TOKENS, "[PAD]"), strict=True)
+    return {
+        "tokenizer_class": "BertTokenizer",
+        "do_lower_case": rules.normalizer.lowercase,
+        **{f"{role}_token": token if rules.token_to_id(token) is not None else None for role, token in roles},
+    }
+
+
+def _bytes() -> tokenizers.Tokenizer:
+    """Byte-level BPE without merges. It spells a printable byte as itself, and the rest in order from 256."""
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(letter for letter in alphabet if ord(letter) > 255))
+    letters = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    vocabulary = {letter: byte for byte, letter in enumerate(letters)} | {END: data.BYTES_VOCAB_SIZE - 1}
+    rules = tokenizers.Tokenizer(models.BPE(vocabulary, []))
+    rules.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return rules

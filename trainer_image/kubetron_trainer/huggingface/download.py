@@ -1,0 +1,80 @@
+"""Brings a model's files to the volume. It imports no torch."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError
+from kubetron.recipe.pod_contract import STORAGE_MOUNT
+from kubetron.report import Cause
+from kubetron_trainer import files
+from kubetron_trainer.assignment import TrainingError
+
+SHARED_CACHE = ".cache/huggingface"
+CONNECTIONS = 8
+ABANDONED_SECONDS = 600
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *(
+        "tokenizer.model",
+        "vocab.json",
+        "merges.txt",
+        "vocab.txt",
+        "chat_template.jinja",
+        "chat_template.json",
+    ),
+)
+
+
+def root_for(run_folder: Path) -> Path:
+    """Where a recipe's relative paths begin."""
+    return Path(STORAGE_MOUNT) if run_folder.is_relative_to(STORAGE_MOUNT) else Path.cwd()
+
+
+def cache_for(run_folder: Path) -> Path | None:
+    """Runs on one volume share a cache. Elsewhere, or given HF_HUB_CACHE, it is the hub library's own."""
+    is_ours = run_folder.is_relative_to(STORAGE_MOUNT) and "HF_HUB_CACHE" not in os.environ
+    return Path(STORAGE_MOUNT, SHARED_CACHE) if is_ours else None
+
+
+def fetch_all(repository: Repository, names: Iterable[str]) -> list[Path]:
+    names = sorted(set(names))
+    if repository.commit is None:
+        return [repository.fetch(name) for name in names]
+    _remove_abandoned(repository.fetch("config.json").parents[2] / "blobs")
+    pool, paths = ThreadPoolExecutor(CONNECTIONS), []
+    try:
+        for path in pool.map(repository.fetch, names):
+            files.sync(path)  # the library does not, and a crash could leave a file of zeros under its name
+            paths.append(path)
+            print(
+                f"{repository.name}: {path.name} is in the cache ({len(paths)} of {len(names)})", flush=True
+            )
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return paths
+
+
+def _remove_abandoned(blobs: Path) -> None:
+    """A download that was killed leaves its part behind, and is not resumed."""
+    for part in blobs.glob("*.incomplete"):
+        with suppress(OSError):  # another run's download has just ended, or the cache is read-only
+            if time.time() - part.stat().st_mtime > ABANDONED_SECONDS:
+                part.unlink()
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
+    """Gives each failure the cause that says whether a restart could mend it."""
+    try:
+        yield
+    except RefusedError as error:
+        raise TrainingError(Cause.BAD_CONFIGURATION, f"{field}: {error}") from None
+    except UnreachableError as error:
+        raise TrainingError(Cause.DOWNLOAD_FAILED, f"{field}: {error}") from None
+    except OSError as error:
+        message = f"{field}: {error}; check that the volume is readable, writable and has room (storage.size)"
+        raise TrainingError(Cause.STORAGE_ERROR, message) from error
