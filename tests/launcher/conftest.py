@@ -1,6 +1,5 @@
 """Real launchers, as processes on loopback, around a scripted worker."""
 
-import asyncio
 import json
 import multiprocessing
 import os
@@ -9,7 +8,7 @@ from urllib.request import urlopen
 import pytest
 
 from kubetron.report import Report
-from kubetron_trainer.launcher.launch import launch
+from kubetron_trainer.launcher.command import run
 from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.ports import free_port
 from tests.support.recipes import OWNER, ROOT, launch_of, tiny
@@ -18,7 +17,7 @@ from tests.support.waiting import wait_for
 
 def _pod(seat, script):
     os.environ.update(SCRIPT=json.dumps(script), PYTHONPATH=str(ROOT))
-    os._exit(asyncio.run(launch(seat)))
+    os._exit(run(seat))
 
 
 class Gang:

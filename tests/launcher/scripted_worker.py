@@ -9,6 +9,14 @@ from kubetron.report import Activity, Cause, Progress, SavedCheckpoint, now
 from kubetron_trainer.assignment import TrainingError
 
 
+def warm_up(on_gpu):
+    pass
+
+
+def record_collectives(assignment):
+    return 0
+
+
 def train(assignment, link):
     script, rank, generation = json.loads(os.environ["SCRIPT"]), assignment.rank, assignment.generation
     cues = (f"{generation}/{rank}", f"*/{rank}", f"{generation}/*", "*/*")

@@ -1,17 +1,53 @@
 """One rank, from its start to its end. Megatron is imported only once the device is ready for it."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
 from kubetron_trainer.assignment import Assignment, Link, TrainingError
-from kubetron_trainer.kernels.device import claim_device
+from kubetron_trainer.kernels.device import claim_device, stay_on_cpu
 
 SAVE_MEMORY = (
     "lower training.microBatchSize, set training.recompute.granularity, "
     "or raise parallelism.tensor, pipeline or context"
 )
+SLOW_IMPORTS = (
+    "kubetron_trainer.training.start",
+    # torch and Megatron import these in the middle of the first step or save.
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.utils.tensorboard",
+    "megatron.core.dist_checkpointing.strategies.filesystem_async",
+    "megatron.core.models.mimo",
+)
+
+
+@cache
+def warm_up(*, on_gpu: bool) -> None:
+    """Does the imports ahead of an assignment. It takes no device, so it can wait beside a running worker."""
+    quiet.hide_noise()
+    gc.disable()  # imports make many objects and free few, so collecting among them is wasted
+    try:
+        if not on_gpu:
+            stay_on_cpu()
+        elif not import_module("torch").cuda.is_available():
+            return  # `train` will say so
+        for name in SLOW_IMPORTS:
+            import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def record_collectives(assignment: Assignment) -> int:
+    """In a stall: keeps the flight recorder's trace, and counts the collectives that this rank waits for."""
+    from kubetron_trainer.training import flight_recorder
+
+    return flight_recorder.keep(assignment)
 
 
 def train(assignment: Assignment, link: Link) -> bool:
@@ -24,8 +60,10 @@ def train(assignment: Assignment, link: Link) -> bool:
     quiet.hide_noise()
     device = claim_device(assignment)
 
+    from kubetron_trainer.training.numa import bind_near
     from kubetron_trainer.training.start import run
 
+    bind_near(device)
     with _naming_out_of_memory():
         return run(assignment, link, device)
 

@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import NoReturn
 from uuid import uuid4
 
-import yaml
-
 from kubetron.cli.errors import UsageError
 from kubetron.manifests.environment import default_variables
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.storage import GIB
-from kubetron.recipe import yaml_io
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.spec import Recipe
+from kubetron.recipe.stored import spec_in
 
 TRAINING_BYTES_PER_PARAMETER = 16  # weights, gradients and Adam's moments, before any activation
 WORKER_BYTES = 100 * 2**20
@@ -29,12 +27,10 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 def history_in(folder: Path) -> History:
     """So that raising `steps` keeps the decay schedule, as it does in a cluster."""
     try:
-        (stored,) = yaml_io.load_all((folder / "recipe.yaml").read_bytes())
+        decay_steps = int(spec_in(folder)["schedule"]["decaySteps"])
         has_trained = any((folder / "checkpoints").iterdir())
-        return (
-            History(decay_steps=int(stored["spec"]["schedule"]["decaySteps"])) if has_trained else NO_HISTORY
-        )
-    except (OSError, yaml.YAMLError, LookupError, TypeError, ValueError):  # the launcher judges the folder
+        return History(decay_steps=decay_steps) if has_trained else NO_HISTORY
+    except (OSError, LookupError, TypeError, ValueError):  # the launcher judges the folder
         return NO_HISTORY
 
 

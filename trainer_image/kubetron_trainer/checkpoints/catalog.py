@@ -129,10 +129,11 @@ def prune(run_folder: Path, generation: int, step: int, keep: int, spared: Conta
             _remove(path, run_folder, generation)
 
 
-def remove_unfinished(run_folder: Path, generation: int) -> None:
+def remove_unfinished(run_folder: Path, generation: int, *, even_its_own: bool = False) -> None:
     """Earlier generations can no longer commit what they began."""
     for _, its_generation, path in _folders(run_folder):
-        if its_generation < generation and MARKER not in (entry.name for entry in path.iterdir()):
+        is_over = its_generation < generation or (even_its_own and its_generation == generation)
+        if is_over and MARKER not in (entry.name for entry in path.iterdir()):
             _remove(path, run_folder, generation)
 
 

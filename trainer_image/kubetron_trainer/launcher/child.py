@@ -1,43 +1,74 @@
-"""The first code in a worker's process: it ties the worker to its launcher, then trains."""
+"""The first code in a worker's process: it ties the worker to its launcher, imports, waits, then trains."""
 
+import faulthandler
 import importlib
 import os
 import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Literal
 
 from kubetron.report import Activity, Cause, Fault, Progress, SavedCheckpoint
-from kubetron_trainer.assignment import Assignment, TrainingError
+from kubetron_trainer.assignment import Assignment, Exported, Pulse, Tidings, TrainingError
 from kubetron_trainer.launcher.protocol import Done, News
 
 MAX_MESSAGE_LENGTH = 1500
 MAX_TRACEBACK_LENGTH = 2**16
+STACK_SIGNAL = signal.SIGUSR2
+
+
+@dataclass(frozen=True)
+class Begin:
+    assignment: Assignment
+    store_host: str
+    store_port: int
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """The answer to "inspect"."""
+
+    unfinished: int
+
+
+type Order = Begin | Literal["stop", "inspect"]
 
 
 class PipeLink:
     def __init__(self, pipe: Connection, rank: int) -> None:
         self.stop_requested = False
+        self.beginning: SimpleQueue[Begin] = SimpleQueue()
+        self.count_unfinished: Callable[[], int] = lambda: 0
         self._pipe, self._rank = pipe, rank
         self._sending = threading.Lock()
 
-    def tell(self, news: Activity | Progress | SavedCheckpoint) -> None:
-        if self._rank != 0:
-            return
+    def tell(self, news: Tidings) -> None:
         match news:
+            case Pulse():
+                self.send(News(pulse=news))
+            case _ if self._rank != 0:
+                pass
             case Activity():
                 self.send(News(activity=news))
             case Progress():
                 self.send(News(progress=news))
             case SavedCheckpoint():
                 self.send(News(checkpoint=news))
+            case Exported():
+                self.send(News(export=_as_text(str(news.folder))))
 
     def warn(self, message: str) -> None:
         self.send(News(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
 
-    def send(self, message: News | Done) -> None:
+    def send(self, message: News | Done | Collectives) -> None:
         with self._sending:
             self._pipe.send(message)
 
@@ -45,41 +76,68 @@ class PipeLink:
         self.stop_requested = True
 
     def listen(self) -> None:
-        """The launcher only ever says "stop". If it dies, so do this worker and all that it started."""
+        """If the launcher dies, so do this worker and all that it started."""
         with suppress(EOFError, OSError):
             while True:
-                self._pipe.recv()
-                self.request_stop()
+                match self._pipe.recv():
+                    case Begin() as begin:
+                        self.beginning.put(begin)
+                    case "stop":
+                        self.request_stop()
+                    case "inspect":  # it writes to the volume, which may be what hangs
+                        threading.Thread(target=self._inspect, daemon=True).start()
         os.killpg(0, signal.SIGKILL)
 
+    def _inspect(self) -> None:
+        self.send(Collectives(self.count_unfinished()))
 
-def run(module: str, assignment: Assignment, variables: dict[str, str], pipe: Connection) -> None:
+
+def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, stacks: Connection) -> None:
+    """`module` has `warm_up`, `train` and `record_collectives`, as kubetron_trainer.worker does."""
     os.setsid()
     os.environ.update(variables)
-    link = PipeLink(pipe, assignment.rank)
+    rank = int(variables["RANK"])
+    _name_process(f"standby-{rank}")
+    link = PipeLink(pipe, rank)
+    faulthandler.enable(stacks.fileno())  # a crash in native code then leaves a stack too
+    faulthandler.register(STACK_SIGNAL, stacks.fileno())
     signal.signal(signal.SIGTERM, link.request_stop)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     listener = threading.Thread(target=link.listen, daemon=True)
     listener.start()
+    link.tell(Pulse(activity=Activity.STARTING))
     try:
-        answer = Done(finished=importlib.import_module(module).train(assignment, link))
+        trainer = importlib.import_module(module)
+        trainer.warm_up(on_gpu=on_gpu)
+        begin = link.beginning.get()
+        _name_process(f"rank-{rank}")
+        os.environ.update(MASTER_ADDR=begin.store_host, MASTER_PORT=str(begin.store_port))
+        link.count_unfinished = partial(trainer.record_collectives, begin.assignment)
+        answer = Done(finished=trainer.train(begin.assignment, link))
     except BaseException as error:
-        answer = _failure(error, assignment.rank)
-    sys.stdout.flush()
-    sys.stderr.flush()
+        answer = _failure(error, rank)
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     link.send(answer)
     # Waits to be killed. If it left now, its peers' connection errors would compete with the real one.
     listener.join()
 
 
+def _name_process(name: str) -> None:
+    """As `top` shows it."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+
+
 def _failure(error: BaseException, rank: int) -> Done:
     if isinstance(error, TrainingError):
-        cause, message = error.cause, str(error)
+        cause, message, is_final = error.cause, str(error), error.is_final
     else:
-        cause, message = Cause.WORKER_ERROR, traceback.format_exception_only(error)[0].strip()
-    fault = Fault(cause=cause, message=_as_text(message)[:MAX_MESSAGE_LENGTH], rank=rank)
-    return Done(
-        fault=fault, traceback=_as_text("".join(traceback.format_exception(error)))[-MAX_TRACEBACK_LENGTH:]
-    )
+        cause, message, is_final = Cause.WORKER_ERROR, traceback.format_exception_only(error)[0], False
+    fault = Fault(cause=cause, message=_as_text(message.strip())[:MAX_MESSAGE_LENGTH], rank=rank)
+    text = _as_text("".join(traceback.format_exception(error)))
+    return Done(fault=fault, is_final=is_final, traceback=text[-MAX_TRACEBACK_LENGTH:])
 
 
 def _as_text(message: str) -> str:

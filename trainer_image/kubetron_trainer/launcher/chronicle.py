@@ -1,92 +1,138 @@
 """What the leader knows of the run: its report, its faults, and at last its result."""
 
 import logging
-import os
-from contextlib import suppress
+import time
+from collections.abc import Collection
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Report
-from kubetron_trainer.launcher import folder
+from kubetron_trainer.launcher.archive import Archive
 from kubetron_trainer.launcher.hiccups import despite_hiccups
 from kubetron_trainer.launcher.ledger import Ledger
-from kubetron_trainer.launcher.protocol import End, News
+from kubetron_trainer.launcher.protocol import End, Join, News
 from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.launcher.verdict import MAY_BE_ECHOES, as_interruption
 
 MAX_WARNINGS = 10
+STEP_KEEPING_SECONDS = 10  # if every pod is lost at once, only the ledger knows how far they had come
+EXCUSE_SECONDS = 5  # a worker can die of an eviction before its launcher hears of it
 
 logger = logging.getLogger(__name__)
 
 
 class Chronicle:
-    def __init__(self, seat: Seat) -> None:
-        self._seat = seat
-        self._ledger = Ledger(identity=seat.identity)
+    def __init__(self, seat: Seat, archive: Archive) -> None:
+        self.ledger = Ledger(identity=seat.identity)
+        self._seat, self._archive = seat, archive
         self._report = Report(identity=seat.identity)
+        self._live_seconds: float | None = None  # once this generation has told where it goes on from
+        self._lost_leader: Fault | None = None
+        self._stored_at = self._excusable_until = 0.0
+
+    @property
+    def activity(self) -> Activity:
+        return self._report.activity
 
     @property
     def report(self) -> Report:
-        return self._report.model_copy(update={"restarts": self._ledger.restarts})
+        """Any thread may ask."""
+        ledger = self.ledger
+        trained = max(self._live_seconds or 0, ledger.saved_seconds)
+        kept = 0 if ledger.step is None else round(max(0, trained - ledger.inherited_seconds), 3)
+        return self._report.model_copy(
+            update={"restarts": ledger.restarts, "kept_seconds": kept, "suspect_nodes": self.suspects}
+        )
+
+    @property
+    def suspects(self) -> list[str]:
+        return self.ledger.suspects(self._seat.recovery) if self._seat.is_pod else []
 
     def load(self) -> None:
-        self._ledger = despite_hiccups(Ledger.load, self._seat.folder, self._seat.identity)
-        if node := self._ledger.leader_node:
-            self.generation_closed(Fault(cause=Cause.POD_LOST, message="pod 0 was lost", node=node))
+        self.ledger = ledger = despite_hiccups(Ledger.load, self._seat.folder, self._seat.identity)
+        if ledger.leader_node:
+            self._lost_leader = Fault(cause=Cause.POD_LOST, message="pod 0 was lost", node=ledger.leader_node)
+            self.generation_closed(self._lost_leader)
+        elif ledger.witness_node:
+            self._update(recovering=True)
+            self._keep(ledger.with_last_restart_for(silence(0, ledger.witness_node)).but(witness_node=None))
 
-    def generation_opened(self) -> None:
+    def generation_opened(self, joins: Collection[Join]) -> None:
+        ledger = self.ledger.but(leader_node=self._seat.node, witness_node=None)
+        if steps := [join.step for join in joins if join.step is not None and ledger.step is not None]:
+            ledger = ledger.reaching(max(steps))
+        if self._lost_leader and any(join.leader_fell_silent for join in joins):
+            ledger = ledger.with_last_restart_for(silence(0, self._lost_leader.node))
+        self._lost_leader = None
         self._update(activity=Activity.STARTING)
-        self._keep(self._ledger.with_leader(self._seat.node))
+        self._keep(ledger)
 
     def generation_closed(self, fault: Fault | None) -> None:
         """With another to follow."""
+        ledger, self._live_seconds = self.ledger.but(leader_node=None), None
+        self._excusable_until = time.monotonic() + EXCUSE_SECONDS if fault else 0
         if fault:
             logger.warning("restarting after %s: %s", fault.cause, fault)
+            witness = self._seat.node if fault.cause is Cause.NODE_LOST else None
+            ledger = ledger.with_restart(fault).but(witness_node=witness)
         self._update(activity=Activity.JOINING, recovering=True)
-        self._keep((self._ledger.with_restart(fault) if fault else self._ledger).with_leader(None))
+        self._keep(ledger)
 
-    def allows_restart(self, fault: Fault) -> bool:
-        return self._ledger.allows_restart(fault, self._seat.launch.recipe.recovery.max_restarts)
+    def pod_is_leaving(self, join: Join) -> None:
+        ledger, last = self.ledger, self.ledger.restarts.last
+        is_fresh = time.monotonic() < self._excusable_until
+        if last and last.cause in MAY_BE_ECHOES and is_fresh and join.node not in self.suspects:
+            ledger = ledger.with_last_restart_for(as_interruption(last))
+        self._keep(ledger.but(witness_node=None) if join.index == 0 else ledger)
 
     def note(self, news: News) -> None:
+        if news.pulse and news.pulse.step is not None:
+            self._stand_at(news.pulse.step, news.pulse.trained_seconds)
         if news.activity:
             self._update(activity=news.activity)
         if news.activity is Activity.TRAINING:
             self._update(recovering=False)
         if news.progress:
             self._update(progress=news.progress)
-        if news.checkpoint:
-            self._update(checkpoint=news.checkpoint)
-            self._keep(self._ledger.with_checkpoint(news.checkpoint.step))
+        if saved := news.checkpoint:
+            self._update(checkpoint=saved)
+            self._keep(self.ledger.with_checkpoint(saved.step, saved.trained_seconds))
+        if news.export:
+            self._update(export=news.export)
         if news.warning:
             self.warn(news.warning)
 
     def warn(self, warning: str) -> None:
-        if warning not in self._report.warnings and len(self._report.warnings) < MAX_WARNINGS:
+        if warning not in self._report.warnings:
             logger.warning("warning: %s", warning)
-            self._update(warnings=[*self._report.warnings, warning])
+            self._update(warnings=[*self._report.warnings, warning][-MAX_WARNINGS:])
 
-    def end(self, failure: Fault | None, *, may_write: bool) -> End:
+    def end(self, failure: Fault | None) -> End:
+        ledger, self._live_seconds = self.ledger.but(leader_node=None, witness_node=None), None
+        if failure and ledger.step is not None:
+            ledger = ledger.going_back_to(ledger.checkpoint_step, ledger.saved_seconds)
+        self.ledger = ledger.with_failure(failure) if failure else ledger
         self._update(outcome=Outcome.FAILED if failure else Outcome.SUCCEEDED)
-        self._ledger = (self._ledger.with_failure(failure) if failure else self._ledger).with_leader(None)
-        is_stored = False
-        if may_write:
-            try:
-                despite_hiccups(folder.write_result, self._seat.folder, self.report)
-                is_stored = True
-                self._ledger.store(self._seat.folder)
-            except OSError as error:
-                logger.error("cannot write to %s: %s", self._seat.folder, error)
+        is_stored = self._archive.keep_result(self.report)
+        self._archive.keep(self.ledger.store)
         return End(report=self.report, is_stored=is_stored)
+
+    def _stand_at(self, step: int, seconds: float) -> None:
+        if self._live_seconds is None:
+            self._keep(self.ledger.going_back_to(step, seconds))
+        elif step != self.ledger.step:
+            self._excusable_until = 0
+            is_due = time.monotonic() - self._stored_at >= STEP_KEEPING_SECONDS
+            self._keep(self.ledger.reaching(step), is_urgent=is_due)
+        self._live_seconds = seconds
 
     def _update(self, **fields: object) -> None:
         self._report = self._report.model_copy(update=fields)
 
-    def _keep(self, ledger: Ledger) -> None:
-        if ledger != self._ledger:
-            self._ledger = ledger
-            with suppress(OSError):  # a full volume is the workers' to report; the count lives on in memory
-                ledger.store(self._seat.folder)
+    def _keep(self, ledger: Ledger, *, is_urgent: bool = True) -> None:
+        before, self.ledger = self.ledger, ledger
+        if is_urgent and ledger != before:
+            self._archive.keep(ledger.store)
+            self._stored_at = time.monotonic()
 
 
-def storage_fault(seat: Seat, error: OSError) -> Fault:
-    fix = f"the volume needs room, and must be writable by user {os.getuid()}"
-    message = f"cannot write to {seat.folder}: {error}; {fix}"
-    return Fault(cause=Cause.STORAGE_ERROR, message=message, node=seat.node)
+def silence(index: int, node: str | None) -> Fault:
+    return Fault(cause=Cause.NODE_LOST, message=f"pod {index} went silent", node=node)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from kubetron import __version__
 from kubetron.recipe.launch import Launch
-from kubetron_trainer.launcher.launch import launch
+from kubetron_trainer.launcher.reserve import Reserve
 from kubetron_trainer.launcher.seat import Seat
 
 
@@ -29,7 +29,16 @@ def main() -> int:
         fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
         sys.exit(f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator")
     if arguments.output:
-        return asyncio.run(launch(Seat.alone(frozen, arguments.output)))
+        return run(Seat.alone(frozen, arguments.output))
     seat = Seat.in_pod(frozen)
     os.environ.setdefault("HF_HOME", str(seat.folder / "cache" / "huggingface"))  # a restart needs no hub
-    return asyncio.run(launch(seat))
+    return run(seat)
+
+
+def run(seat: Seat) -> int:
+    reserve = Reserve(seat)
+    reserve.fill()  # the workers' imports are most of a pod's start, so they begin before the rest of ours
+
+    from kubetron_trainer.launcher.launch import launch
+
+    return asyncio.run(launch(seat, reserve))

@@ -9,6 +9,7 @@ from kubetron_trainer.launcher.protocol import End
 from kubetron_trainer.launcher.seat import Seat
 
 MAX_TERMINATION_BYTES = 4096  # the kubelet cuts what is longer
+KEPT_SUSPECTS = 4
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,11 @@ def conclude(seat: Seat, end: End | None, latest: Report | None) -> int:
 def termination_message(report: Report) -> bytes:
     while len(message := report.model_dump_json(exclude_none=True).encode()) > MAX_TERMINATION_BYTES:
         fault = report.restarts.last
-        if report.warnings:
+        if report.absent:
+            report = report.model_copy(update={"absent": []})
+        elif len(report.suspect_nodes) > KEPT_SUSPECTS:
+            report = report.model_copy(update={"suspect_nodes": report.suspect_nodes[:KEPT_SUSPECTS]})
+        elif report.warnings:
             report = report.model_copy(update={"warnings": report.warnings[:-1]})
         elif fault and fault.message:
             fault = fault.model_copy(update={"message": fault.message[: len(fault.message) // 2]})
@@ -37,7 +42,7 @@ def termination_message(report: Report) -> bytes:
                 update={"restarts": report.restarts.model_copy(update={"last": fault})}
             )
         else:
-            return report.model_dump_json(exclude_none=True, exclude={"checkpoint"}).encode()
+            return report.model_dump_json(exclude_none=True, exclude={"checkpoint", "export"}).encode()
     return message
 
 

@@ -12,12 +12,13 @@ from kubetron.recipe.data import Tokenizer
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.model import Model
 from kubetron.recipe.section import Json, differences
+from kubetron.recipe.stored import RECIPE_FILE
 from kubetron.report import FORMAT_VERSION, Cause, Identity, Record, Report
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints import catalog
 from kubetron_trainer.files import write_atomically
 
-MARKER, RECIPE, RESULT, LOCK = "run.json", "recipe.yaml", "result.json", ".lock"
+MARKER, RECIPE, RESULT, LOCK = "run.json", RECIPE_FILE, "result.json", ".lock"
 OTHER_FOLDER = "use another --output, or a new recipe with another storage.path"
 
 

@@ -1,16 +1,17 @@
-"""The leader's decisions: when a generation opens, how it ended, and when the run is over."""
+"""The leader's decisions: when a generation opens, how it ended, and when the run is over.
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
+They wait for the volume, so all but `report` run on one thread beside the event loop.
+"""
+
+import time
 
 from kubetron.report import Activity, Cause, Fault, Report
-from kubetron_trainer import generations
-from kubetron_trainer.files import write_atomically
-from kubetron_trainer.launcher.chronicle import Chronicle, storage_fault
-from kubetron_trainer.launcher.hiccups import despite_hiccups
+from kubetron_trainer.generations import SupersededError
+from kubetron_trainer.launcher import budget
+from kubetron_trainer.launcher.archive import Archive, storage_fault
+from kubetron_trainer.launcher.chronicle import Chronicle, silence
+from kubetron_trainer.launcher.generation import Generation
 from kubetron_trainer.launcher.protocol import (
-    Abort,
     Dismiss,
     Done,
     End,
@@ -19,170 +20,194 @@ from kubetron_trainer.launcher.protocol import (
     News,
     Rejoin,
     Start,
+    Stop,
+    Timeliness,
     ToLeader,
-    ToMember,
 )
+from kubetron_trainer.launcher.roll import Peer, Roll
+from kubetron_trainer.launcher.roster import Roster
 from kubetron_trainer.launcher.seat import Seat
-from kubetron_trainer.launcher.verdict import root_cause
+from kubetron_trainer.launcher.verdict import MAY_BE_ECHOES
 from kubetron_trainer.ports import free_port
 
-TRACEBACK = "traceback.txt"
-BEFORE_THE_FIRST_STEP = (Activity.STARTING, Activity.PREPARING_DATA, Activity.LOADING)
-
-
-@dataclass(eq=False)
-class Peer:
-    """One member's connection."""
-
-    send: Callable[[ToMember], None]
-    join: Join | None = None
-
-
-@dataclass
-class Generation:
-    working: set[Peer]
-    members: set[Peer]
-    answers: list[Done] = field(default_factory=list)
-    someone_is_leaving: bool = False
-    is_aborted: bool = False
-    is_abandoned: bool = False
-    """Aborted with nothing wrong, so whatever the workers raise as they die is no fault."""
+WITH_STEPS_TO_SAVE = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
+LAST_WORDS_SECONDS = 2  # for word of an eviction, before a crash fails the run
 
 
 class Leader:
     def __init__(self, seat: Seat) -> None:
-        self.chronicle = Chronicle(seat)
         self.is_superseded = False
         self._seat = seat
-        self._joined: dict[int, Peer] = {}
-        self._number: int | None = None
+        self._archive, self._roll, self._roster = Archive(seat.folder), Roll(), Roster()
+        self.chronicle = Chronicle(seat, self._archive)
         self._generation: Generation | None = None
         self._farewell: End | Dismiss | None = None
+        self._expiry: Fault | None = None
+        self._opens_at = 0.0
+        self._closes_at: float | None = None
 
     @property
     def report(self) -> Report:
-        joined = len(self._generation.members if self._generation else self._joined)
-        return self.chronicle.report.model_copy(update={"joined": joined})
+        joined = len(self._roll.seated if self._generation else self._roll.ready)
+        return self.chronicle.report.model_copy(update={"joined": joined, "absent": self._roll.absent})
 
     def begin(self) -> None:
         """Once the folder is this run's."""
-        self._number = despite_hiccups(generations.claim_first, self._seat.folder)
+        seat = self._seat
+        self._archive.claim_first()
+        self._keep_roster(Roster.load(seat.folder).with_leader(seat.identity, seat.pod, seat.address))
         self.chronicle.load()
-        self._open_if_complete()
+        self._advance()
 
-    def end(self, failure: Fault | None, *, may_write: bool = True) -> None:
-        self._dismiss_all(self.chronicle.end(failure, may_write=may_write))
+    def end(self, failure: Fault | None) -> None:
+        self._dismiss_all(self.chronicle.end(failure))
+
+    def expire(self, fault: Fault) -> None:
+        """Has the workers save, and then fails the run."""
+        self._expiry = fault
+        if self._generation:
+            self._wind_down(self._generation)
+            self._generation.tell_all(Stop())
+        self._advance()
+
+    def retire(self) -> None:
+        if not self._farewell:
+            self._dismiss_all(Dismiss(reason="pod 0 is leaving", is_final=False))
+
+    def tick(self) -> None:
+        try:
+            if self._archive.generation and not self._farewell:
+                self._archive.ensure_newest()
+        except SupersededError as error:
+            self._give_way(error)
+        self._advance()
 
     def hear(self, peer: Peer, message: ToLeader) -> None:
         generation = self._generation
         if isinstance(message, Join):
-            self._admit(peer, message)
-        elif generation is None or peer not in generation.members:
-            if isinstance(message, Leaving):
-                self.lose(peer)
-        elif isinstance(message, News):
-            self.chronicle.note(message)
-        elif isinstance(message, Leaving):
-            generation.someone_is_leaving = True
-            if self.chronicle.report.activity in BEFORE_THE_FIRST_STEP and not generation.is_aborted:
-                generation.is_abandoned = True  # there is nothing to save, so nothing to wait for
-                self._abort(generation)
-        else:
-            self._collect(generation, peer, message)
-
-    def lose(self, peer: Peer) -> None:
-        if peer.join is None:
+            peer.join = message
+            self._admit(peer)
+        elif self._farewell or not self._roll.has(peer):
             return
-        if self._joined.get(peer.join.index) is peer:
-            del self._joined[peer.join.index]
-        if self._generation:
-            fault = Fault(
-                cause=Cause.POD_LOST, message=f"pod {peer.join.index} was lost", node=peer.join.node
-            )
-            self._collect(self._generation, peer, Done(fault=fault))
+        elif isinstance(message, Leaving):
+            self._let_go(peer)
+        elif generation and peer in generation.members:
+            match message:
+                case News():
+                    self.chronicle.note(message)
+                case Timeliness():
+                    generation.note(peer, message)
+                case Done():
+                    generation.collect(peer, message)
+        self._advance()
 
-    def _admit(self, peer: Peer, join: Join) -> None:
+    def lose(self, peer: Peer, last_heard: float, *, fell_silent: bool) -> None:
+        if self._farewell or not self._roll.has(peer):
+            return
+        self._roll.unseat(peer, last_heard)
+        if self._generation and peer in self._generation.members:
+            index, node = peer.join.index, peer.join.node
+            vanished = Fault(cause=Cause.POD_LOST, message=f"pod {index} was lost", node=node)
+            self._generation.lose(peer, silence(index, node) if fell_silent else vanished)
+        self._advance()
+
+    def _admit(self, peer: Peer) -> None:
+        join, rival = peer.join, self._roll.seated.get(peer.join.index)
+        replaced = Dismiss(reason=f"a newer pod has index {join.index}", is_final=True)
         if join.identity != self._seat.identity or not 0 <= join.index < self._seat.members:
             peer.send(Dismiss(reason="that leader belongs to another launch", is_final=False))
-            return
-        if self._farewell:
-            peer.send(self._farewell)
-            return
-        present = [*self._joined.values(), *(self._generation.working if self._generation else ())]
-        rival = next((p for p in present if p is not peer and p.join and p.join.index == join.index), None)
-        replaced = Dismiss(reason=f"a newer pod has index {join.index}", is_final=True)
-        if rival and rival.join and rival.join.started > join.started:
+        elif self._farewell:
+            self._bid_farewell(peer, self._farewell)
+        elif self._roster.has_replaced(join.index, join.pod) or (rival and rival.join.started > join.started):
             peer.send(replaced)
-            return
-        if rival:
-            rival.send(replaced)
-            self.lose(rival)
-        peer.join = join
-        self._joined[join.index] = peer
-        self._open_if_complete()
+        else:
+            if rival and rival is not peer:
+                rival.send(replaced)
+                self.lose(rival, time.monotonic(), fell_silent=join.leader_fell_silent)
+            self._roll.seat(peer)
+            if self._farewell:  # losing the rival has ended the run
+                self._bid_farewell(peer, self._farewell)
 
-    def _open_if_complete(self) -> None:
-        if (
-            self._number is None
-            or self._generation
-            or self._farewell
-            or len(self._joined) < self._seat.members
-        ):
-            return
-        members = set(self._joined.values())
-        self._joined.clear()
-        self._generation = Generation(working=set(members), members=members)
-        self.chronicle.generation_opened()
-        start = Start(generation=self._number, store_port=free_port())
-        for member in members:
-            member.send(start)
+    def _let_go(self, peer: Peer) -> None:
+        peer.said_goodbye, self._opens_at = True, 0
+        self.chronicle.pod_is_leaving(peer.join)
+        if self._generation and peer in self._generation.members:
+            self._wind_down(self._generation)
+        else:
+            self._roll.unseat(peer, time.monotonic())
+            peer.send(Dismiss(reason="leaving", is_final=True))
 
-    def _collect(self, generation: Generation, peer: Peer, answer: Done) -> None:
-        if peer not in generation.working:
-            return
-        generation.working.remove(peer)
-        generation.answers.append(answer)
-        if not generation.working:
-            self._close(generation)
-        elif answer.fault and not generation.is_aborted:
-            self._abort(generation)
+    def _wind_down(self, generation: Generation) -> None:
+        generation.someone_is_leaving = True
+        if self.chronicle.activity not in WITH_STEPS_TO_SAVE:
+            generation.abandon()
 
-    def _abort(self, generation: Generation) -> None:
-        generation.is_aborted = True
-        for member in generation.working:
-            member.send(Abort())
+    def _advance(self) -> None:
+        if self._farewell or not self._archive.generation:
+            return
+        if self._generation:
+            if self._generation.is_over:
+                self._close(self._generation)
+        elif self._expiry:
+            self.end(self._expiry)
+        elif len(self._roll.ready) == self._seat.members and time.monotonic() >= self._opens_at:
+            self._open()
+
+    def _open(self) -> None:
+        self._generation = generation = Generation(self._roll.ready)
+        self._roll.ready.clear()
+        joins = [peer.join for peer in generation.members]
+        self._keep_roster(self._roster.with_holders({join.index: join.pod for join in joins}))
+        self.chronicle.generation_opened(joins)
+        generation.tell_all(Start(generation=self._archive.generation, store_port=free_port()))
 
     def _close(self, generation: Generation) -> None:
-        assert self._number is not None
-        answers = [] if generation.is_abandoned else generation.answers
-        cause = root_cause(answers, someone_is_leaving=generation.someone_is_leaving)
-        fault = cause.fault if cause else None
-        if cause and cause.traceback:
-            with suppress(OSError):
-                write_atomically(
-                    generations.path(self._seat.folder, self._number) / TRACEBACK, cause.traceback
-                )
-        unwritable = None
+        cause = generation.cause() or Done()
+        fault, ledger = cause.fault, self.chronicle.ledger
+        is_fatal = fault and (cause.is_final or not budget.allows_restart(self._seat, ledger, fault))
+        if fault and is_fatal and fault.cause in MAY_BE_ECHOES:
+            self._closes_at = self._closes_at or time.monotonic() + LAST_WORDS_SECONDS
+            if time.monotonic() < self._closes_at:
+                return
+        self._closes_at, failure = None, fault if is_fatal else self._expiry
+        if fault and fault.cause is Cause.STORAGE_ERROR:
+            self._archive.make_room()
+        if cause.traceback:
+            self._archive.keep_traceback(cause.traceback)
         try:
-            # At once, and even if none follows: it fences any worker of this one that lives on.
-            self._number = despite_hiccups(generations.claim_after, self._seat.folder, self._number)
-        except generations.SupersededError as error:
-            self.is_superseded = True
-            self._dismiss_all(Dismiss(reason=str(error), is_final=False))
+            self._archive.claim_next()  # even if none follows: it fences any worker that lives on
+        except SupersededError as error:
+            self._give_way(error)
             return
         except OSError as error:
-            unwritable = storage_fault(self._seat, error)
-        if all(answer.finished for answer in generation.answers):
-            self.end(None)
-        elif failure := (fault if fault and not self.chronicle.allows_restart(fault) else unwritable):
-            self.end(failure)
-        else:
-            self._generation = None
-            self.chronicle.generation_closed(fault)
-            for member in generation.members:
-                member.send(Rejoin())
+            failure = failure or storage_fault(self._seat, error)
+        if generation.has_finished or failure:
+            self.end(None if generation.has_finished else failure)
+            return
+        self._generation = None
+        for member in generation.members:
+            member.send(Rejoin())
+        self.chronicle.generation_closed(fault)
+        if fault:
+            self._opens_at = time.monotonic() + budget.seconds_to_move(
+                self._seat, self.chronicle.ledger, fault
+            )
+
+    def _keep_roster(self, roster: Roster) -> None:
+        if self._seat.is_pod and roster != self._roster:
+            self._roster = roster
+            self._archive.keep(roster.store)
+
+    def _give_way(self, error: SupersededError) -> None:
+        self.is_superseded = True
+        self._dismiss_all(Dismiss(reason=str(error), is_final=False))
 
     def _dismiss_all(self, farewell: End | Dismiss) -> None:
         self._farewell = farewell
-        for member in {*self._joined.values(), *(self._generation.members if self._generation else ())}:
-            member.send(farewell)
+        for member in self._roll.seated.values():
+            self._bid_farewell(member, farewell)
+
+    def _bid_farewell(self, peer: Peer, farewell: End | Dismiss) -> None:
+        """The leader's own member has no other leader to look for."""
+        is_own = isinstance(farewell, Dismiss) and peer.join.index == 0
+        peer.send(farewell.model_copy(update={"is_final": True}) if is_own else farewell)

@@ -1,15 +1,19 @@
-"""A run's faults, kept on the volume so that a new leader goes on with the same count and budget."""
+"""A run's faults and kept time, on the volume so that a new leader goes on with the same counts."""
 
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
-from kubetron.report import FORMAT_VERSION, Fault, Identity, Record, Restarts
+from kubetron.recipe.recovery import Recovery
+from kubetron.report import FORMAT_VERSION, MAX_LISTED, Cause, Fault, Identity, Record, Restarts
 from kubetron_trainer.files import write_atomically
+from kubetron_trainer.launcher.verdict import blamed_node
 
 FILE = "faults.json"
+FAULTS_TO_SUSPECT = (2, 3)  # the fewer for a small budget, so that a restart is left to use elsewhere
 
 
 class Ledger(Record):
@@ -18,40 +22,81 @@ class Ledger(Record):
     restarts: Restarts = Restarts()
     charged: int = 0
     """Faults that count against recovery.maxRestarts."""
+    blame: dict[str, int] = Field({})
+    """Faults by node. No checkpoint clears them."""
     checkpoint_step: int = 0
+    step: int | None = None
+    """The furthest that was made and has not been counted as lost."""
+    inherited_seconds: float = 0
+    """The time of the steps that another run had made, when this one first began to train."""
+    saved_seconds: float = 0
+    """The time of the steps in the newest checkpoint."""
     leader_node: str | None = None
     """Set while a generation is open, so that the next leader knows when this one was lost."""
+    witness_node: str | None = None
+    """Of a leader that has found others silent. If it is replaced, it was the one that was cut off."""
 
     @classmethod
     def load(cls, folder: Path, identity: Identity) -> Self:
-        """An edit or a new attempt keeps the count and gets a new budget."""
+        """An edit or a new attempt keeps the totals and gets a new budget."""
         with suppress(FileNotFoundError, ValidationError):
             stored = cls.model_validate_json((folder / FILE).read_bytes())
             if stored.identity == identity:
                 return stored
             if stored.identity.uid == identity.uid:
-                return cls(identity=identity, restarts=stored.restarts)
+                blame = stored.blame if stored.identity.attempt == identity.attempt else {}
+                return stored.but(
+                    identity=identity, charged=0, blame=blame, leader_node=None, witness_node=None
+                )
         return cls(identity=identity)
 
     def store(self, folder: Path) -> None:
         write_atomically(folder / FILE, self.model_dump_json(indent=2, exclude_none=True) + "\n")
 
-    def allows_restart(self, fault: Fault, max_restarts: int) -> bool:
-        return fault.cause.is_free or (fault.cause.is_retried and self.charged < max_restarts)
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+    def suspects(self, recovery: Recovery) -> list[str]:
+        fewest, most = FAULTS_TO_SUSPECT
+        enough = min(max(fewest, recovery.max_restarts), most)
+        return [node for node, faults in Counter(self.blame).most_common(MAX_LISTED) if faults >= enough]
 
     def with_restart(self, fault: Fault) -> Self:
-        restarts = Restarts(count=self.restarts.count + 1, last=fault)
-        return self.model_copy(
-            update={"restarts": restarts, "charged": self.charged + (not fault.cause.is_free)}
-        )
+        return self._counting(fault, 1)
+
+    def with_last_restart_for(self, fault: Fault) -> Self:
+        """Once a truer cause is known."""
+        last = self.restarts.last
+        return (self._counting(last, -1) if last else self).with_restart(fault)
 
     def with_failure(self, fault: Fault) -> Self:
-        return self.model_copy(update={"restarts": Restarts(count=self.restarts.count, last=fault)})
+        return self.but(restarts=self.restarts.model_copy(update={"last": fault}))
 
-    def with_checkpoint(self, step: int) -> Self:
-        if step <= self.checkpoint_step:
-            return self
-        return self.model_copy(update={"checkpoint_step": step, "charged": 0})
+    def with_checkpoint(self, step: int, seconds: float) -> Self:
+        charged = 0 if step > self.checkpoint_step else self.charged
+        return self.but(checkpoint_step=step, saved_seconds=seconds, charged=charged)
 
-    def with_leader(self, node: str | None) -> Self:
-        return self.model_copy(update={"leader_node": node})
+    def reaching(self, step: int) -> Self:
+        return self.but(step=max(step, self.step or 0))
+
+    def going_back_to(self, step: int, seconds: float) -> Self:
+        lost = self.restarts.lost_steps + max(0, (self.step or 0) - step)
+        return self.but(
+            restarts=self.restarts.model_copy(update={"lost_steps": lost}),
+            step=step,
+            checkpoint_step=step,
+            saved_seconds=seconds,
+            inherited_seconds=min(seconds, self.inherited_seconds if self.step is not None else seconds),
+        )
+
+    def _counting(self, fault: Fault, times: int) -> Self:
+        by_cause, blame = Counter(self.restarts.by_cause), Counter(self.blame)
+        by_cause[fault.cause.value] += times
+        if node := blamed_node(fault):
+            blame[node] += times * (max(FAULTS_TO_SUSPECT) if fault.cause is Cause.NO_DEVICE else 1)
+        restarts = {"count": self.restarts.count + times, "by_cause": dict(+by_cause), "last": fault}
+        return self.but(
+            restarts=self.restarts.model_copy(update=restarts),
+            charged=max(0, self.charged + times * (not fault.cause.is_free)),
+            blame=dict(+blame),
+        )

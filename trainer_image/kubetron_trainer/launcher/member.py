@@ -2,59 +2,61 @@
 
 import asyncio
 import logging
-import random
 import time
-from collections.abc import Callable
-from contextlib import suppress
 
 import aiohttp
-from yarl import URL
 
-from kubetron.report import Cause
-from kubetron_trainer.launcher.folder import read_result
+from kubetron.report import Cause, Report
+from kubetron_trainer.launcher.line import Line
 from kubetron_trainer.launcher.protocol import (
-    JOIN_PATH,
-    TO_MEMBER,
     Abort,
     Dismiss,
+    Done,
     End,
     Join,
     Leaving,
     Rejoin,
     Start,
-    ToLeader,
+    Stop,
     ToMember,
 )
+from kubetron_trainer.launcher.reserve import Reserve
+from kubetron_trainer.launcher.roll import absence
+from kubetron_trainer.launcher.search import Search
 from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.launcher.tasks import in_background
-from kubetron_trainer.launcher.workers import Workers, process_context
-
-CONNECT_SECONDS = 5
-RETRY_SECONDS = (0.2, 1.0)  # both jittered, so that thousands of members do not call at once
-HEARTBEAT_SECONDS = (30.0, 40.0)  # aiohttp then waits half as long for the answer
+from kubetron_trainer.launcher.workers import Workers
 
 logger = logging.getLogger(__name__)
 
 
 class Member:
-    def __init__(self, seat: Seat, is_leader_stale: Callable[[], bool] = lambda: False) -> None:
-        self._seat, self._is_leader_stale = seat, is_leader_stale
-        self._context = process_context(seat)
-        self._join = Join(identity=seat.identity, index=seat.index, node=seat.node, started=time.time())
-        self._outbox: asyncio.Queue[ToLeader] = asyncio.Queue()
+    def __init__(self, seat: Seat, reserve: Reserve) -> None:
+        self._seat, self._reserve, self._search = seat, reserve, Search(seat)
+        self._join = Join(
+            identity=seat.identity, index=seat.index, node=seat.node, pod=seat.pod, started=time.time()
+        )
+        self._line: Line[ToMember] | None = None
         self._workers: Workers | None = None
         self._running: asyncio.Task[None] | None = None
+        self._leaderless_since: float | None = None
         self._idle_exit = asyncio.Event()
         self._is_leaving = False
+
+    @property
+    def report(self) -> Report:
+        since = None if self._line else self._leaderless_since
+        return Report(identity=self._seat.identity, absent=[] if since is None else [absence(0, since)])
 
     def leave(self) -> None:
         """Has the gang save and stop, and then makes `run` return."""
         self._is_leaving = True
-        if self._workers:
-            self._outbox.put_nowait(Leaving())
-            self._workers.request_stop()
-        else:
+        if self._line:
+            self._line.send(Leaving())
+        elif not self._workers:
             self._idle_exit.set()
+        if self._workers:
+            self._workers.request_stop()
 
     async def run(self) -> End | None:
         """Returns None if the pod must go before the run has an outcome."""
@@ -69,79 +71,77 @@ class Member:
             await asyncio.wait([attending])
 
     async def _attend_until_the_end(self) -> End | None:
-        seat, last_complaint = self._seat, ""
+        complaints: set[str] = set()
         while not self._is_leaving:
-            if result := read_result(seat.folder, seat.identity):
-                return End(report=result, is_stored=True)
-            try:
-                farewell = await self._attend()
-            except (aiohttp.ClientError, OSError) as error:
-                farewell = Dismiss(reason=f"waiting for the leader: {error}", is_final=False)
+            self._reserve.fill()
+            farewell = await self._search.word_on_the_volume(self._leaderless_since) or await self._attend()
             if isinstance(farewell, End):
                 return farewell
-            if farewell and farewell.reason != last_complaint:
-                logger.info("%s", last_complaint := farewell.reason)
-            if (farewell and farewell.is_final) or self._is_leader_stale():
+            if farewell.reason not in complaints and not self._is_leaving:
+                complaints.add(farewell.reason)
+                logger.info("%s", farewell.reason)
+            if farewell.is_final or self._is_leaving:
                 break
-            await asyncio.sleep(0 if self._is_leaving else random.uniform(*RETRY_SECONDS))
+            await self._search.pause()
         return None
 
-    async def _attend(self) -> End | Dismiss | None:
-        """One connection. Each has a new session, so the leader's name is resolved again."""
-        url = URL.build(
-            scheme="http", host=self._seat.leader_host, port=self._seat.leader_port, path=JOIN_PATH
-        )
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=CONNECT_SECONDS)) as session,
-            session.ws_connect(url, heartbeat=random.uniform(*HEARTBEAT_SECONDS)) as connection,
-        ):
-            leader_address = connection.get_extra_info("peername", [self._seat.leader_host])[0]
-            self._outbox = asyncio.Queue()
-            self._outbox.put_nowait(self._join)
-            delivery = in_background(self._deliver(connection))
-            try:
-                async for frame in connection:
-                    if frame.type is not aiohttp.WSMsgType.TEXT:
-                        break
-                    message = TO_MEMBER.validate_json(frame.data)
+    async def _attend(self) -> End | Dismiss:
+        """One connection."""
+        try:
+            async with self._search.connect() as (line, leader_address):
+                self._line = line
+                line.send(self._join)
+                async for message in line:
                     if isinstance(message, End | Dismiss):
+                        self._leaderless_since = None
                         return message
-                    await self._obey(message, leader_address)
-            finally:
-                await self._kill_workers()  # a member that is cut off must not train on
-                delivery.cancel()
-        return None
+                    await self._obey(message, line, leader_address)
+                self._leaderless_since = line.last_heard
+                self._amend_join(leader_fell_silent=line.fell_silent)
+                how = "went silent" if line.fell_silent else "has gone"
+                return Dismiss(reason=f"the leader {how}", is_final=False)
+        except (aiohttp.ClientError, OSError) as error:
+            return Dismiss(reason=f"waiting for the leader: {str(error) or 'no answer'}", is_final=False)
+        finally:
+            self._line = None
+            await self._kill_workers()  # a member that is cut off must not train on
 
-    async def _deliver(self, connection: aiohttp.ClientWebSocketResponse[bool]) -> None:
-        with suppress(ConnectionError):
-            while True:
-                await connection.send_str((await self._outbox.get()).model_dump_json())
-
-    async def _obey(self, message: ToMember, leader_address: str) -> None:
+    async def _obey(self, message: ToMember, line: Line[ToMember], leader_address: str) -> None:
         match message:
+            case Start() if self._is_leaving:
+                line.send(Done())
             case Start():
                 ranks = self._seat.ranks
                 logger.info("generation %d: starting ranks %d to %d", message.generation, ranks[0], ranks[-1])
-                self._workers = Workers(self._seat, self._context, self._outbox.put_nowait)
-                self._running = in_background(self._run_workers(self._workers, message, leader_address))
+                self._amend_join(leader_fell_silent=False)
+                self._workers = workers = Workers(self._seat, self._reserve, line.send)
+                self._running = in_background(_run_workers(workers, message, line, leader_address))
+            case Stop() if self._workers:
+                self._workers.request_stop()
             case Abort() if self._workers:
-                self._workers.abort()
+                self._workers.abort(wants_sightings=message.wants_sightings)
             case Rejoin():
                 await self._kill_workers()
                 if self._is_leaving:
                     self._idle_exit.set()
                 else:
-                    self._outbox.put_nowait(self._join)
-
-    async def _run_workers(self, workers: Workers, start: Start, leader_address: str) -> None:
-        answer = await workers.run(start, leader_address)
-        if answer.fault and answer.fault.cause is Cause.WORKER_ERROR:
-            logger.error("%s\n%s", answer.fault, answer.traceback)
-        self._outbox.put_nowait(answer)
+                    self._reserve.fill()
+                    line.send(self._join)
 
     async def _kill_workers(self) -> None:
         if self._workers and self._running:
             self._workers.abort()
             await asyncio.wait([self._running])
             await self._workers.kill()
+            self._amend_join(step=self._workers.step)
         self._workers = self._running = None
+
+    def _amend_join(self, **changes: object) -> None:
+        self._join = self._join.model_copy(update=changes)
+
+
+async def _run_workers(workers: Workers, start: Start, line: Line[ToMember], leader_address: str) -> None:
+    answer = await workers.run(start, leader_address)
+    if answer.fault and answer.traceback and answer.fault.cause in (Cause.WORKER_ERROR, Cause.WORKER_KILLED):
+        logger.error("%s\n%s", answer.fault, answer.traceback)
+    line.send(answer)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from kubetron.report import Activity, Fault, Identity, Progress, Record, Report, SavedCheckpoint
+from kubetron_trainer.assignment import Pulse
 
 JOIN_PATH = "/join"
 
@@ -14,16 +15,44 @@ class Join(Record):
     identity: Identity
     index: int
     node: str
+    pod: str
     started: float
     """Of two pods with one index, the later wins."""
+    step: int | None = None
+    """The last that its workers made. A new leader counts the lost steps from it."""
+    leader_fell_silent: bool = False
+    """Whether that is how it lost the leader before."""
 
 
 class News(Record):
     kind: Literal["news"] = "news"
+    pulse: Pulse | None = None
     activity: Activity | None = None
     progress: Progress | None = None
     checkpoint: SavedCheckpoint | None = None
+    export: str | None = None
     warning: str | None = None
+
+
+class Timeliness(Record):
+    """Sent when it changes. Overdue: no worker here is within the deadline of what it is doing."""
+
+    kind: Literal["timeliness"] = "timeliness"
+    state: Literal["onTime", "overdue", "frozen"]
+
+
+class Sighting(Record):
+    """One rank, as it was found in a stall."""
+
+    rank: int
+    node: str
+    lateness: str
+    """What it has not done, and for how long."""
+    is_frozen: bool = False
+    is_waiting: bool = False
+    """For other ranks."""
+    frames: list[str] = Field([])
+    """Of its main thread, the innermost first."""
 
 
 class Leaving(Record):
@@ -38,7 +67,10 @@ class Done(Record):
     kind: Literal["done"] = "done"
     finished: bool = False
     fault: Fault | None = None
+    is_final: bool = False
+    """A retry cannot mend the fault, whatever its cause."""
     traceback: str = ""
+    sightings: list[Sighting] = Field([])
 
 
 class Start(Record):
@@ -47,13 +79,22 @@ class Start(Record):
     store_port: int
 
 
+class Stop(Record):
+    """Have the workers save and stop."""
+
+    kind: Literal["stop"] = "stop"
+
+
 class Abort(Record):
-    """Kill the workers, and answer with Done."""
+    """Give up on the workers, and answer with Done."""
 
     kind: Literal["abort"] = "abort"
+    wants_sightings: bool = False
 
 
 class Rejoin(Record):
+    """Kill the workers, and join again."""
+
     kind: Literal["rejoin"] = "rejoin"
 
 
@@ -71,8 +112,8 @@ class Dismiss(Record):
     """Otherwise it may be the leader that is stale, and the member should look for another."""
 
 
-type ToLeader = Join | News | Leaving | Done
-type ToMember = Start | Abort | Rejoin | End | Dismiss
+type ToLeader = Join | News | Timeliness | Leaving | Done
+type ToMember = Start | Stop | Abort | Rejoin | End | Dismiss
 
 TO_LEADER: TypeAdapter[ToLeader] = TypeAdapter(Annotated[ToLeader, Field(discriminator="kind")])
 TO_MEMBER: TypeAdapter[ToMember] = TypeAdapter(Annotated[ToMember, Field(discriminator="kind")])

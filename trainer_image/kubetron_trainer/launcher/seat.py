@@ -2,15 +2,18 @@
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+from uuid import uuid4
 
 from kubetron.recipe import pod_contract
 from kubetron.recipe.launch import Launch
+from kubetron.recipe.recovery import Recovery
 from kubetron.report import LEADER_PORT, Identity
 
 TRAINING_MODULE = "kubetron_trainer.worker"
+SILENCE_SECONDS = (3.0, 20.0)  # the least and the most
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Seat:
     is_pod: bool
     termination_log: Path = Path("/dev/termination-log")
     training_module: str = TRAINING_MODULE
+    pod: str = field(default_factory=lambda: str(uuid4()))
+    """Stays the same when the pod's container is restarted."""
+    address: str | None = None
+    report_port: int | None = None
+    """Where a follower answers the operator."""
 
     @classmethod
     def in_pod(cls, launch: Launch) -> Self:
@@ -38,6 +46,9 @@ class Seat:
             leader_host=os.environ[pod_contract.LEADER_VARIABLE],
             leader_port=LEADER_PORT,
             is_pod=True,
+            pod=os.environ.get(pod_contract.POD_UID_VARIABLE) or str(uuid4()),
+            address=os.environ.get(pod_contract.POD_ADDRESS_VARIABLE),
+            report_port=LEADER_PORT,
         )
 
     @classmethod
@@ -47,7 +58,17 @@ class Seat:
 
     @property
     def identity(self) -> Identity:
-        return Identity(uid=self.launch.owner.uid, hash=self.launch.hash, attempt=self.launch.recipe.attempt)
+        return self.launch.identity
+
+    @property
+    def recovery(self) -> Recovery:
+        return self.launch.recipe.recovery
+
+    @property
+    def silence_seconds(self) -> float:
+        """After which the other end counts as lost: well before the operator replaces a silent pod."""
+        least, most = SILENCE_SECONDS
+        return min(max(least, self.recovery.node_loss_seconds / 3), most)
 
     @property
     def ranks(self) -> range:

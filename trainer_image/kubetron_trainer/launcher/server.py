@@ -1,97 +1,141 @@
-"""The leader on the network: members join over WebSockets, and the operator asks for the report."""
+"""Launchers on the network: members join the leader over WebSockets, and the operator asks for reports."""
 
 import asyncio
+import resource
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 
-from aiohttp import WSMsgType, web
-from pydantic import ValidationError
+from aiohttp import web
 
-from kubetron.report import REPORT_PATH, Cause, Fault
+from kubetron.report import REPORT_PATH, Cause, Fault, Report
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.launcher import folder
-from kubetron_trainer.launcher.chronicle import storage_fault
+from kubetron_trainer.launcher.archive import storage_fault
 from kubetron_trainer.launcher.hiccups import despite_hiccups
-from kubetron_trainer.launcher.leader import Leader, Peer
-from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, ToMember
+from kubetron_trainer.launcher.leader import Leader
+from kubetron_trainer.launcher.line import Line
+from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, Join
+from kubetron_trainer.launcher.roll import Peer
 from kubetron_trainer.launcher.seat import Seat
-from kubetron_trainer.launcher.tasks import in_background
+from kubetron_trainer.launcher.tasks import Desk, from_any_thread, in_background
 
-SILENCE_SECONDS = 60  # members ping far more often
 FOLDER_PATIENCE_SECONDS = 600  # a deleted recipe's pods may still be saving
+TICK_SECONDS = 0.5
+PARTING_SECONDS = 2  # for the members to read the last message
 
 
 @asynccontextmanager
 async def lead(seat: Seat) -> AsyncIterator[tuple[Leader, int]]:
     """Serves while the context lasts. Gives the leader and its port."""
-    leader = Leader(seat)
+    leader, desk = Leader(seat), Desk()
+    allow_many_connections()
+    join = web.get(JOIN_PATH, partial(_converse, seat, leader, desk))
+    with ExitStack() as held, _listen(seat, seat.leader_port) as listener:
+        async with _serve(listener, lambda: leader.report, join, backlog=max(128, seat.members)):
+            governing = in_background(_govern(seat, leader, desk, held))
+            try:
+                yield leader, listener.getsockname()[1]
+            finally:
+                governing.cancel()
+                await desk.ask(leader.retire)
 
-    async def report(_: web.Request) -> web.Response:
-        return web.json_response(leader.report.to_json())
 
-    async def join(request: web.Request) -> web.WebSocketResponse:
-        return await _converse(leader, request)
+@asynccontextmanager
+async def answer_for_follower(seat: Seat, report: Callable[[], Report]) -> AsyncIterator[None]:
+    """Only followers can tell the operator that pod 0 is silent. Training does without it."""
+    listener = None
+    if seat.report_port:
+        with suppress(OSError):
+            listener = _listen(seat, seat.report_port)
+    if listener is None:
+        yield
+        return
+    with listener:
+        async with _serve(listener, report):
+            yield
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit is 1,024 open files."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+@asynccontextmanager
+async def _serve(
+    listener: socket.socket, report: Callable[[], Report], *routes: web.RouteDef, backlog: int = 128
+) -> AsyncIterator[None]:
+    async def answer(_: web.Request) -> web.Response:
+        return web.json_response(report().to_json())
 
     application = web.Application()
-    application.add_routes([web.get(REPORT_PATH, report), web.get(JOIN_PATH, join)])
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=2)
+    application.add_routes([web.get(REPORT_PATH, answer), *routes])
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=PARTING_SECONDS)
     await runner.setup()
-    with ExitStack() as held, _listen(seat) as listener:
-        await web.SockSite(runner, listener, backlog=max(128, seat.members)).start()
-        opening = in_background(_take_folder(seat, leader, held))
-        try:
-            yield leader, listener.getsockname()[1]
-        finally:
-            opening.cancel()
-            await runner.cleanup()
-
-
-def _listen(seat: Seat) -> socket.socket:
-    if not seat.is_pod:
-        return socket.create_server((seat.leader_host, seat.leader_port))
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", seat.leader_port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", seat.leader_port))
-
-
-async def _take_folder(seat: Seat, leader: Leader, held: ExitStack) -> None:
-    deadline = time.monotonic() + (FOLDER_PATIENCE_SECONDS if seat.is_pod else 0)
+    await web.SockSite(runner, listener, backlog=backlog).start()
     try:
-        while (lock := despite_hiccups(folder.try_lock, seat.folder, seat.identity.uid)) is None:
-            busy = f"another run is using {seat.folder}"
-            if time.monotonic() >= deadline:
-                raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {folder.OTHER_FOLDER}")
-            leader.chronicle.warn(f"{busy}; this one waits for it to end")
-            await asyncio.sleep(1)
-        held.enter_context(lock)
-        despite_hiccups(folder.take, seat.folder, seat.launch)
-        leader.begin()
-    except TrainingError as error:
-        leader.end(Fault(cause=error.cause, message=str(error)), may_write=False)
-    except OSError as error:
-        leader.end(storage_fault(seat, error), may_write=False)
-
-
-async def _converse(leader: Leader, request: web.Request) -> web.WebSocketResponse:
-    connection = web.WebSocketResponse(receive_timeout=SILENCE_SECONDS, compress=False)
-    await connection.prepare(request)
-    outbox: asyncio.Queue[ToMember] = asyncio.Queue()
-    peer = Peer(outbox.put_nowait)
-
-    async def deliver() -> None:
-        with suppress(ConnectionError):
-            while True:
-                await connection.send_str((await outbox.get()).model_dump_json())
-
-    delivery = in_background(deliver())
-    try:
-        with suppress(TimeoutError, ConnectionError, ValidationError):
-            async for frame in connection:
-                if frame.type is WSMsgType.TEXT:
-                    leader.hear(peer, TO_LEADER.validate_json(frame.data))
+        yield
     finally:
-        delivery.cancel()
-        leader.lose(peer)
+        await runner.cleanup()
+
+
+def _listen(seat: Seat, port: int) -> socket.socket:
+    if not seat.is_pod:
+        return socket.create_server((seat.leader_host, port))
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
+async def _govern(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> None:
+    # In a cluster the operator keeps this deadline, which there spans all pods that a run has had.
+    if not seat.is_pod and (seconds := seat.launch.recipe.active_deadline_seconds):
+        message = f"activeDeadlineSeconds ({seconds}) have passed; run it again to go on"
+        expiry = partial(Fault, cause=Cause.DEADLINE_EXCEEDED, message=message)
+        asyncio.get_running_loop().call_later(seconds, lambda: desk.post(leader.expire, expiry()))
+    try:
+        await _take_folder(seat, leader, desk, held)
+        await desk.ask(leader.begin)
+    except TrainingError as error:
+        desk.post(leader.end, Fault(cause=error.cause, message=str(error)))
+    except OSError as error:
+        desk.post(leader.end, storage_fault(seat, error))
+    while True:
+        await asyncio.sleep(TICK_SECONDS)
+        await desk.ask(leader.tick)
+
+
+async def _take_folder(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> None:
+    deadline = time.monotonic() + (FOLDER_PATIENCE_SECONDS if seat.is_pod else 0)
+    try_lock = partial(despite_hiccups, folder.try_lock, seat.folder, seat.identity.uid)
+    while (lock := await desk.ask(try_lock)) is None:
+        busy = f"another run is using {seat.folder}"
+        if time.monotonic() >= deadline:
+            raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {folder.OTHER_FOLDER}")
+        desk.post(leader.chronicle.warn, f"{busy}; this one waits for it to end")
+        await asyncio.sleep(1)
+    held.enter_context(lock)
+    await desk.ask(partial(despite_hiccups, folder.take, seat.folder, seat.launch))
+
+
+async def _converse(seat: Seat, leader: Leader, desk: Desk, request: web.Request) -> web.WebSocketResponse:
+    connection = web.WebSocketResponse(compress=False)
+    await connection.prepare(request)
+    peer = None
+    with Line(connection, TO_LEADER, seat.silence_seconds) as line:
+        try:
+            async for message in line:
+                if peer is None and isinstance(message, Join):
+                    peer = Peer(from_any_thread(line.send), message)
+                if peer:
+                    desk.post(leader.hear, peer, message)
+        finally:
+            if peer:
+                desk.post(leader.lose, peer, line.last_heard, fell_silent=line.fell_silent)
+    if line.fell_silent and request.transport:
+        request.transport.abort()  # a polite close would wait for an answer
     return connection

@@ -1,149 +1,156 @@
 """One generation's worker processes in one pod."""
 
 import asyncio
-import multiprocessing
-import multiprocessing.forkserver
-import os
-import signal
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from multiprocessing.context import ForkServerContext, SpawnContext
-from multiprocessing.process import BaseProcess
+from functools import partial
 
 from kubetron.report import Cause, Fault
 from kubetron_trainer.assignment import Assignment
-from kubetron_trainer.launcher import child
-from kubetron_trainer.launcher.protocol import Done, News, Start
-from kubetron_trainer.launcher.seat import TRAINING_MODULE, Seat
+from kubetron_trainer.launcher import stacks
+from kubetron_trainer.launcher.child import Begin
+from kubetron_trainer.launcher.process import Worker
+from kubetron_trainer.launcher.protocol import Done, News, Sighting, Start, Timeliness
+from kubetron_trainer.launcher.reserve import Reserve
+from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.launcher.tasks import in_thread
 from kubetron_trainer.launcher.verdict import root_cause
+from kubetron_trainer.launcher.watch import Watch
 
-POLL_SECONDS = 0.05
-
-type Context = SpawnContext | ForkServerContext
-
-
-def process_context(seat: Seat) -> Context:
-    """Importing Megatron touches CUDA, which does not survive a fork; CPU workers can share one import."""
-    if seat.launch.recipe.resources.on_gpu:
-        return multiprocessing.get_context("spawn")
-    context = multiprocessing.get_context("forkserver")
-    preload = "kubetron_trainer.preload" if seat.training_module == TRAINING_MODULE else seat.training_module
-    context.set_forkserver_preload([child.__name__, preload])
-    multiprocessing.forkserver.ensure_running()  # it imports while the members join
-    return context
-
-
-@dataclass
-class Worker:
-    rank: int
-    process: BaseProcess
-    pipe: Connection
-    answer: Done | None = None
-    was_told_to_stop: bool = False
-
-    def messages(self) -> Iterator[News | Done]:
-        with suppress(EOFError, OSError):
-            while self.pipe.poll():
-                yield self.pipe.recv()
+LOOK_SECONDS = 0.25
+POLL_SECONDS = 0.01
+INSPECTION_SECONDS = 5  # a rank that holds the interpreter's lock never answers
+DYING_SECONDS = 300
 
 
 class Workers:
-    def __init__(self, seat: Seat, context: Context, on_news: Callable[[News], None]) -> None:
-        self._seat, self._context, self._on_news = seat, context, on_news
+    def __init__(self, seat: Seat, reserve: Reserve, send: Callable[[News | Timeliness], None]) -> None:
+        self._seat, self._reserve, self._send = seat, reserve, send
         self._workers: list[Worker] = []
-        self._answers: list[Done] = []
-        self._should_stop = self._should_abort = False
+        self._watches = {rank: Watch(seat.recovery, time.monotonic()) for rank in seat.ranks}
+        self._answers: dict[int, Done] = {}
+        self._timeliness, self._judged_at = Timeliness(state="onTime"), 0.0
+        self._stirred = asyncio.Event()
+        self._should_stop = self._should_abort = self._wants_sightings = False
+
+    @property
+    def step(self) -> int | None:
+        steps = (watch.pulse.step for watch in self._watches.values())
+        return max((step for step in steps if step is not None), default=None)
 
     def request_stop(self) -> None:
         """Save, then stop."""
         self._should_stop = True
+        for worker in self._workers:
+            worker.tell("stop")
 
-    def abort(self) -> None:
-        self._should_abort = True
+    def abort(self, *, wants_sightings: bool = False) -> None:
+        self._should_abort, self._wants_sightings = True, wants_sightings
+        self._stirred.set()
 
     async def run(self, start: Start, store_host: str) -> Done:
         """Returns once all have answered, one has failed, or `abort` is called. They live until `kill`."""
-        try:
-            for rank in self._seat.ranks:
-                if not self._should_abort:
-                    await asyncio.to_thread(self._start, rank, start, store_host)
-        except (OSError, EOFError) as error:
-            fault = Fault(
-                cause=Cause.WORKER_ERROR, message=f"cannot start a worker: {error!r}", node=self._seat.node
-            )
-            return Done(fault=fault)
         while True:
             is_last_look = self._should_abort
-            for worker in self._workers:
-                self._attend(worker)
-            if cause := root_cause(self._answers, someone_is_leaving=False):
-                assert cause.fault is not None
-                return cause.model_copy(
-                    update={"fault": cause.fault.model_copy(update={"node": self._seat.node})}
-                )
+            try:
+                if not (self._workers or is_last_look):
+                    self._begin(start, store_host)
+            except (OSError, EOFError) as error:
+                return self._on_this_node(Done(fault=_cannot_start(error)))
+            self._attend()
+            if cause := root_cause(self._answers.values(), someone_is_leaving=False):
+                return self._on_this_node(cause)
             if len(self._answers) == len(self._seat.ranks):
-                return Done(finished=all(answer.finished for answer in self._answers))
+                return Done(finished=all(answer.finished for answer in self._answers.values()))
             if is_last_look:
-                return Done()
-            await asyncio.sleep(POLL_SECONDS)
+                return Done(sightings=await self._inspect() if self._wants_sightings else [])
+            self._judge_timeliness()
+            await self._rest()
 
     async def kill(self) -> None:
         for worker in self._workers:
-            assert worker.process.pid is not None
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.process.pid, signal.SIGKILL)
-            worker.process.kill()  # it may be too young to have a group of its own
-        for worker in self._workers:
-            await asyncio.to_thread(worker.process.join)  # its GPU memory is free only then
-            worker.pipe.close()
+            worker.kill()
+        for worker in self._workers:  # its GPU memory is free only once it has gone
+            await asyncio.wrap_future(in_thread(partial(worker.process.join, DYING_SECONDS)))
+            if worker.process.is_alive():
+                raise RuntimeError(f"rank {worker.rank} cannot be killed; check its node's GPUs and mounts")
         self._workers.clear()
 
-    def _start(self, rank: int, start: Start, store_host: str) -> None:
+    def _begin(self, start: Start, store_host: str) -> None:
         seat, recipe = self._seat, self._seat.launch.recipe
-        local_rank, world_size = rank - seat.ranks.start, recipe.resources.devices
-        variables = {
-            "RANK": rank,
-            "LOCAL_RANK": local_rank,
-            "WORLD_SIZE": world_size,
-            "LOCAL_WORLD_SIZE": len(seat.ranks),
-            "MASTER_ADDR": store_host,
-            "MASTER_PORT": start.store_port,
-        }
-        assignment = Assignment(recipe, seat.folder, start.generation, rank, local_rank, world_size)
-        ours, theirs = self._context.Pipe()
-        with theirs:
-            arguments = (seat.training_module, assignment, {k: str(v) for k, v in variables.items()}, theirs)
-            process = self._context.Process(target=child.run, args=arguments, name=f"rank-{rank}")
-            process.start()
-        self._workers.append(Worker(rank, process, ours))
+        self._workers = self._reserve.take()
+        for local_rank, worker in enumerate(self._workers):
+            place = (worker.rank, local_rank, recipe.resources.devices)
+            assignment = Assignment(recipe, seat.folder, start.generation, *place)
+            worker.tell(Begin(assignment, store_host, start.store_port))
+        if self._should_stop:
+            self.request_stop()
 
-    def _attend(self, worker: Worker) -> None:
-        if worker.answer:
+    def _attend(self) -> None:
+        for worker in self._unanswered():
+            watch = self._watches[worker.rank]
+            for news in worker.news():
+                if news.pulse:
+                    watch.hear(news.pulse, time.monotonic())
+                if worker.rank == 0 or news.warning:
+                    self._send(news)
+            if worker.answer:
+                self._answers[worker.rank] = worker.answer
+            elif watch.has_stepped:  # no sooner, so that its imports do not slow this start
+                self._reserve.fill()
+
+    def _judge_timeliness(self) -> None:
+        now, watches = time.monotonic(), self._watches
+        if now - self._judged_at < LOOK_SECONDS:
             return
-        exit_code = worker.process.exitcode  # before its last words are read, so that none is missed
-        for message in worker.messages():
-            if isinstance(message, Done):
-                worker.answer = message
-            else:
-                self._on_news(message)
-        if worker.answer is None and exit_code is not None:
-            worker.answer = Done(
-                fault=Fault(cause=Cause.WORKER_KILLED, message=_death(exit_code), rank=worker.rank)
-            )
-        if worker.answer:
-            self._answers.append(worker.answer)
-        elif self._should_stop and not worker.was_told_to_stop:
-            worker.was_told_to_stop = True
-            with suppress(OSError):
-                worker.pipe.send("stop")
+        self._judged_at = now
+        frozen = [
+            watches[worker.rank].has_been_frozen_too_long(now, is_frozen=worker.is_frozen)
+            for worker in self._unanswered()
+        ]
+        is_overdue = all(watches[rank].is_overdue(now) for rank in watches if rank not in self._answers)
+        timeliness = Timeliness(state="frozen" if any(frozen) else "overdue" if is_overdue else "onTime")
+        if timeliness != self._timeliness:
+            self._timeliness = timeliness
+            self._send(timeliness)
+
+    async def _inspect(self) -> list[Sighting]:
+        now, node = time.monotonic(), self._seat.node
+        late = {rank: watch.lateness(now) for rank, watch in self._watches.items()}
+        asked = {worker: worker.is_frozen for worker in self._unanswered()}
+        if not self._workers:
+            return [Sighting(rank=rank, node=node, lateness=lateness) for rank, lateness in late.items()]
+        for worker in sorted(asked, key=asked.__getitem__):  # the frozen last, since they set the rest going
+            worker.ask_for_stack()
+        while time.monotonic() < now + INSPECTION_SECONDS and not all(w.collectives for w in asked):
+            await asyncio.sleep(POLL_SECONDS)
+            self._attend()
+        return [
+            stacks.sighting(worker, node, late[worker.rank], is_frozen=is_frozen)
+            for worker, is_frozen in asked.items()
+        ]
+
+    async def _rest(self) -> None:
+        """Until a worker speaks or dies."""
+        loop = asyncio.get_running_loop()
+        ends = [end for w in self._unanswered() for end in (w.pipe.fileno(), w.process.sentinel)]
+        for end in ends:
+            loop.add_reader(end, self._stirred.set)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stirred.wait(), LOOK_SECONDS if ends else POLL_SECONDS)
+        for end in ends:
+            loop.remove_reader(end)
+        self._stirred.clear()
+
+    def _unanswered(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.rank not in self._answers]
+
+    def _on_this_node(self, failure: Done) -> Done:
+        assert failure.fault is not None
+        fault = failure.fault.model_copy(update={"node": self._seat.node})
+        return failure.model_copy(update={"fault": fault})
 
 
-def _death(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"the worker exited with code {exit_code} before training had ended"
-    hint = (
-        ", as happens when the node or the container is out of memory" if exit_code == -signal.SIGKILL else ""
-    )
-    return f"the worker was killed by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
+def _cannot_start(error: Exception) -> Fault:
+    return Fault(cause=Cause.WORKER_ERROR, message=f"cannot start a worker: {error!r}")

@@ -1,0 +1,66 @@
+"""The leader's writes to the run's folder. None is made once another leader has taken over."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from kubetron.report import Cause, Fault, Report
+from kubetron_trainer import generations
+from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.files import write_atomically
+from kubetron_trainer.launcher import folder
+from kubetron_trainer.launcher.hiccups import despite_hiccups
+from kubetron_trainer.launcher.seat import Seat
+
+TRACEBACK = "traceback.txt"
+
+logger = logging.getLogger(__name__)
+
+
+class Archive:
+    def __init__(self, run_folder: Path) -> None:
+        self.generation = 0
+        """The one that is open or opens next. 0 while the folder is not this leader's."""
+        self._folder = run_folder
+
+    def claim_first(self) -> None:
+        self.generation = despite_hiccups(generations.claim_first, self._folder)
+
+    def claim_next(self) -> None:
+        self.generation = despite_hiccups(generations.claim_after, self._folder, self.generation)
+
+    def ensure_newest(self) -> None:
+        with suppress(OSError):
+            generations.ensure_newest(self._folder, self.generation)
+
+    def keep(self, write: Callable[[Path], None]) -> None:
+        """A full volume is the workers' to report, and what was to be written lives on in memory."""
+        if self.generation:
+            with suppress(OSError, generations.SupersededError):
+                generations.ensure_newest(self._folder, self.generation)
+                write(self._folder)
+
+    def keep_traceback(self, text: str) -> None:
+        self.keep(lambda root: write_atomically(generations.path(root, self.generation) / TRACEBACK, text))
+
+    def make_room(self) -> None:
+        """After a save has filled the volume, so that the fault can still be written down."""
+        self.keep(lambda root: catalog.remove_unfinished(root, self.generation, even_its_own=True))
+
+    def keep_result(self, result: Report) -> bool:
+        if not self.generation:
+            return False
+        try:
+            despite_hiccups(folder.write_result, self._folder, result)
+        except OSError as error:
+            logger.error("cannot write to %s: %s", self._folder, error)
+            return False
+        return True
+
+
+def storage_fault(seat: Seat, error: OSError) -> Fault:
+    fix = f"the volume needs room, and must be writable by user {os.getuid()}"
+    message = f"cannot write to {seat.folder}: {error}; {fix}"
+    return Fault(cause=Cause.STORAGE_ERROR, message=message, node=seat.node)

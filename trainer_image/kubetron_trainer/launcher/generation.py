@@ -1,0 +1,75 @@
+"""One start of all workers, as the leader follows it until every member has answered."""
+
+from collections.abc import Iterable
+
+from kubetron.report import Fault
+from kubetron_trainer.launcher.protocol import Abort, Done, Timeliness, ToMember
+from kubetron_trainer.launcher.roll import Peer
+from kubetron_trainer.launcher.stalls import explain
+from kubetron_trainer.launcher.verdict import root_cause
+
+
+class Generation:
+    def __init__(self, members: Iterable[Peer]) -> None:
+        self.members = set(members)
+        self.someone_is_leaving = False
+        self._working, self._on_time = set(self.members), set(self.members)
+        self._answers: list[Done] = []
+        self._is_aborted = self._is_abandoned = False
+
+    @property
+    def is_over(self) -> bool:
+        return not self._working
+
+    @property
+    def has_finished(self) -> bool:
+        return all(answer.finished for answer in self._answers)
+
+    def cause(self) -> Done | None:
+        if self._is_abandoned:
+            return None
+        stall = explain([sighting for answer in self._answers for sighting in answer.sightings])
+        answers = [stall, *self._answers] if stall else self._answers
+        return root_cause(answers, someone_is_leaving=self.someone_is_leaving)
+
+    def tell_all(self, message: ToMember) -> None:
+        for member in self._working:
+            member.send(message)
+
+    def collect(self, peer: Peer, answer: Done) -> None:
+        if peer not in self._working:
+            return
+        self._working.remove(peer)
+        self._on_time.discard(peer)
+        self._answers.append(answer)
+        if answer.fault:
+            self._abort(Abort())
+        elif not self._on_time:
+            self._abort(Abort(wants_sightings=True))
+
+    def lose(self, peer: Peer, fault: Fault) -> None:
+        if peer in self._working:
+            self.collect(peer, Done(fault=fault))
+        elif self._is_aborted:  # its workers went first
+            self._answers.append(Done(fault=fault))
+
+    def note(self, peer: Peer, timeliness: Timeliness) -> None:
+        """Ranks wait for one another, so there is a stall only once none is within its deadline."""
+        if peer not in self._working:
+            return
+        if timeliness.state == "onTime":
+            self._on_time.add(peer)
+        else:
+            self._on_time.discard(peer)
+        if timeliness.state == "frozen" or not self._on_time:
+            self._abort(Abort(wants_sightings=True))
+
+    def abandon(self) -> None:
+        """Aborts with nothing wrong, so whatever the workers raise as they die is no fault."""
+        self._is_abandoned |= not self._is_aborted
+        self._abort(Abort())
+
+    def _abort(self, order: Abort) -> None:
+        if not self._is_aborted:
+            self._is_aborted = True
+            self.tell_all(order)

@@ -1,0 +1,47 @@
+"""Which pods have held each index, kept on the volume so that a replaced pod can tell, and stays out."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, ValidationError
+
+from kubetron.report import FORMAT_VERSION, Identity, Record
+from kubetron_trainer.files import write_atomically
+
+FILE = "roster.json"
+REMEMBERED = 4  # pods for each index
+
+
+class Roster(Record):
+    format_version: int = FORMAT_VERSION
+    identity: Identity | None = None
+    leader_address: str | None = None
+    """A new leader is found by this sooner than by its name, which resolvers cache."""
+    pods: dict[int, list[str]] = Field({})
+    """By index. The last holds it."""
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        with suppress(OSError, ValidationError):
+            return cls.model_validate_json((folder / FILE).read_bytes())
+        return cls()
+
+    def store(self, folder: Path) -> None:
+        write_atomically(folder / FILE, self.model_dump_json(exclude_none=True) + "\n")
+
+    def has_replaced(self, index: int, pod: str) -> bool:
+        return pod in self.pods.get(index, [])[:-1]
+
+    def with_leader(self, identity: Identity, pod: str, address: str | None) -> Self:
+        return self.with_holders({0: pod}).model_copy(
+            update={"identity": identity, "leader_address": address}
+        )
+
+    def with_holders(self, holders: dict[int, str]) -> Self:
+        changes = {
+            index: [*before, pod][-REMEMBERED:]
+            for index, pod in holders.items()
+            if pod not in (before := self.pods.get(index, []))
+        }
+        return self.model_copy(update={"pods": self.pods | changes})
