@@ -13,6 +13,14 @@ trainerImage:
 
 # The TrainingProfile named `default`: how recipes run in this cluster, unless they say otherwise.
 profile:
+  # The network's levels, widest first: ready-made ones (gke, eks, coreweave, coreweave-backend, topograph,
+  # topograph-0.5, nvlink), your own, or both.
+  topology: []
+  # topology: gke
+  # topology: [eks, nvlink]
+  # topology:
+  #   - {name: spine, nodeLabel: example.com/spine}
+  #   - {name: leaf, nodeLabel: example.com/rack}
   defaults: {}
   # defaults:
   #   resources: {device: H100, devicesPerNode: 8}

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from tests.chart.helm import Chart, Object, RefusedError
+from kubetron.recipe.resolve import validate_profile
+from tests.chart.helm import CHART, Chart, Object, RefusedError
 
 TRAINER_IMAGE = {"trainerImage": {"repository": "team/trainer", "tag": "26.10"}}
 
@@ -60,3 +61,47 @@ def test_the_profile_is_made_after_its_crd(chart: Chart) -> None:
     metadata = chart.one("TrainingProfile")["metadata"]
     assert metadata["name"] == "default"
     assert {"post-install", "post-upgrade"} <= set(metadata["annotations"]["helm.sh/hook"].split(","))
+
+
+RACK = {"name": "rack", "nodeLabel": "example.com/rack", "cost": 2.5}
+
+
+def topology_of(chart: Chart, topology: object) -> list[Object]:
+    return chart.one("TrainingProfile", {"profile": {"topology": topology}})["spec"]["topology"]
+
+
+@pytest.mark.parametrize("name", yaml.safe_load((CHART / "files/topologies.yaml").read_text()))
+def test_a_ready_made_topology_is_valid_and_ends_in_a_leaf_or_nvlink(chart: Chart, name: str) -> None:
+    levels = topology_of(chart, name)
+    validate_profile({"topology": levels})
+    assert levels[-1]["name"] == ("nvlink" if name == "nvlink" else "leaf")
+
+
+def test_ready_made_levels_mix_with_ones_own(chart: Chart) -> None:
+    levels = topology_of(chart, ["gke", RACK, "nvlink"])
+    assert [level["name"] for level in levels] == ["spine", "leaf", "rack", "nvlink"]
+    assert levels[2] == RACK
+
+
+def test_there_is_no_topology_by_default(chart: Chart) -> None:
+    assert "topology" not in chart.one("TrainingProfile")["spec"]
+
+
+@pytest.mark.parametrize(
+    ("topology", "message"),
+    [
+        ("GKE", "GKE is not ready-made; there are coreweave,"),
+        (["gke", "eks"], "the name spine is taken"),
+        (["nvlink", "gke"], "spine lies inside nvlink"),
+        ([RACK | {"name": "node"}], "the name node is taken"),
+        ([RACK, RACK | {"name": "row"}], "two levels read example.com/rack"),
+        ([{"name": "rack"}], "nodeLabel"),
+        ([RACK | {"nodeLabel": "rack=a"}], "nodeLabel"),
+        ([RACK | {"cost": 0}], "cost"),
+    ],
+)
+def test_a_topology_that_the_operator_would_refuse_is_refused(
+    chart: Chart, topology: object, message: str
+) -> None:
+    with pytest.raises(RefusedError, match=re.escape(message)):
+        topology_of(chart, topology)

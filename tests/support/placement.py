@@ -69,6 +69,7 @@ def run_of(pods, devices=8, keep_within=None, experts=0, **parallelism):
         "parallelism": {"sequence": parallelism.get("tensor", 1) > 1, **parallelism},
         "training": {"steps": 10, "globalBatchSize": pods * devices * 8, "sequenceLength": 6144},
         "scheduling": {"keepWithin": keep_within},
+        "checks": {"memory": "warn"},
     }
 
 

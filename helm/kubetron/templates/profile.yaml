@@ -16,5 +16,9 @@ metadata:
     helm.sh/hook: post-install,post-upgrade,post-rollback
     helm.sh/hook-delete-policy: before-hook-creation
 spec:
+  {{- with include "kubetron.topology" . | fromJsonArray }}
+  topology:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
   defaults:
     {{- toYaml $defaults | nindent 4 }}

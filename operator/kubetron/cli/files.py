@@ -15,7 +15,9 @@ from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import suggest
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import API_VERSION, DEFAULT_PROFILE, GROUP, PROFILE_KIND, RECIPE_KIND
+from kubetron.recipe.topology import LABEL_KEY
 
+LABEL_VALUE = r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?"
 DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 TOP_LEVEL_FIELDS = ("apiVersion", "kind", "metadata", "spec", "status")
 
@@ -25,6 +27,7 @@ class RecipeDocument:
     source: str
     owner: Owner
     spec: Json
+    labels: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def read(paths: list[str], overrides: list[str]) -> Documents:
     found = Documents([], {})
     changes = _combine_overrides(overrides)
     for path in paths:
-        source = "standard input" if path == "-" else path
+        source = source_name(path)
         count = len(found.recipes) + len(found.profiles)
         for document in _objects(source, _load(source, path)):
             _add(found, source, document, changes)
@@ -54,11 +57,20 @@ def read(paths: list[str], overrides: list[str]) -> Documents:
     return found
 
 
+def source_name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_bytes(path: str, fix: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"{source_name(path)}: {error.strerror}; {fix}") from None
+
+
 def _load(source: str, path: str) -> list[Any]:
     try:
-        return yaml_io.load_all(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
-    except OSError as error:
-        raise UsageError(f"{source}: {error.strerror}; give a recipe file, or - for standard input") from None
+        return yaml_io.load_all(read_bytes(path, "give a recipe file, or - for standard input"))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{source}{line}: {error.problem}; mend the YAML") from None
@@ -91,7 +103,22 @@ def _add(found: Documents, source: str, document: Json, changes: Json) -> None:
         return
     spec = merge(spec, changes)
     owner = Owner(name=metadata["name"], namespace=metadata.get("namespace") or "default", uid="")
-    found.recipes.append(RecipeDocument(source, owner, spec))
+    found.recipes.append(RecipeDocument(source, owner, spec, _labels(source, metadata)))
+
+
+def _labels(source: str, metadata: Json) -> dict[str, str]:
+    labels = metadata.get("labels") or {}
+    if not isinstance(labels, dict):
+        raise UsageError(f"{source}: metadata.labels: it is not a map; write it as {{key: value}}")
+    for key, value in labels.items():
+        if not (isinstance(key, str) and re.fullmatch(LABEL_KEY, key)):
+            raise UsageError(
+                f"{source}: metadata.labels: {key!r} is not a legal key; write it as prefix/name"
+            )
+        if not (isinstance(value, str) and re.fullmatch(LABEL_VALUE, value)):
+            fix = "use up to 63 letters, digits, hyphens, dots and underscores, in quotes"
+            raise UsageError(f"{source}: metadata.labels.{key}: {value!r} is not a legal value; {fix}")
+    return labels
 
 
 def _check_envelope(source: str, document: Json) -> None:

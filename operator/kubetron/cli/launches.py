@@ -1,18 +1,31 @@
 """From files to checked launches, by the path that the operator takes."""
 
 import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from kubetron.cli import files
 from kubetron.cli.errors import UsageError
+from kubetron.manifests.scheduling import Route
+from kubetron.planning.gpus import labelled_mib
 from kubetron.planning.prepare import prepare
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.resolve import find_basis, validate_profile
-from kubetron.recipe.spec import PROFILE_KIND, RECIPE_KIND
+from kubetron.recipe.resolve import find_basis, resolve, validate_profile
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
+from kubetron.rules.placement import limits_that_kueue_tightens
+
+if TYPE_CHECKING:
+    from kubetron.cli.dumps import Dump
+
+type NodeLabels = Sequence[Mapping[str, str]]
 
 
-def check_all(documents: files.Documents, history: History = NO_HISTORY) -> list[Launch]:
+def check_all(
+    documents: files.Documents, history: History = NO_HISTORY, nodes: NodeLabels = ()
+) -> list[Launch]:
     """Raises UsageError with the errors of every document. Warnings go to standard error."""
     launches, errors = [], []
     for name, profile in documents.profiles.items():
@@ -22,8 +35,7 @@ def check_all(documents: files.Documents, history: History = NO_HISTORY) -> list
             errors.append(f"{PROFILE_KIND} {name} is not valid:\n{error}")
     for document in [] if errors else documents.recipes:
         try:
-            basis = find_basis(document.spec, documents.profile_of(document))
-            launches.append(prepare(document.owner, document.spec, basis, history=history))
+            launches.append(_prepare(document, documents.profile_of(document), history, nodes))
         except RecipeError as error:
             errors.append(f"{document.source}: {document.owner.name} is not valid:\n{error}")
     for warning in (warning for launch in launches for warning in launch.warnings):
@@ -34,7 +46,28 @@ def check_all(documents: files.Documents, history: History = NO_HISTORY) -> list
 
 
 def check_one(path: str, overrides: list[str], history: History = NO_HISTORY) -> Launch:
+    return check_one_labelled(path, overrides, history)[0]
+
+
+def check_one_labelled(
+    path: str, overrides: list[str], history: History = NO_HISTORY, dump: "Dump | None" = None
+) -> tuple[Launch, dict[str, str]]:
+    """With the recipe's labels. A profile in the file counts before one in the cluster's `dump`."""
     documents = files.read([path], overrides)
     if len(documents.recipes) != 1:
         raise UsageError(f"{path}: it holds {len(documents.recipes)} {RECIPE_KIND}s; give a file with one")
-    return check_all(documents, history)[0]
+    (document,) = documents.recipes
+    if dump and (name := str(document.spec.get("profile") or DEFAULT_PROFILE)) in dump.profiles:
+        documents.profiles.setdefault(name, dump.profiles[name])
+    return check_all(documents, history, dump.node_labels if dump else ())[0], document.labels
+
+
+def _prepare(document: files.RecipeDocument, profile: Json, history: History, nodes: NodeLabels) -> Launch:
+    owner, spec, gpu_mib = document.owner, document.spec, None
+    basis = find_basis(spec, profile)
+    if nodes:
+        gpu_mib = labelled_mib(resolve(spec, basis, folder=owner.default_folder).resources.device, nodes)
+    launch = prepare(owner, spec, basis, history=history, gpu_mib=gpu_mib)
+    if launch.recipe.scheduling.placer == "auto" and Route.of(launch, document.labels).placer == "kueue":
+        launch.warnings.extend(map(str, limits_that_kueue_tightens(launch.recipe, launch.levels)))
+    return launch

@@ -1,25 +1,86 @@
 """`kubetron plan`: the dry run."""
 
 import json
+import sys
+from typing import TYPE_CHECKING, Annotated
 
+import typer
+
+from kubetron.cli.errors import UsageError
 from kubetron.cli.options import File, Format, Output, Overrides
 
+if TYPE_CHECKING:
+    from kubetron.cli.dumps import Dump
+    from kubetron.placement.preview import Preview
+    from kubetron.placement.solver import Shortage
+    from kubetron.recipe.launch import Launch
 
-def plan(file: File, overrides: Overrides = None, output: Output = Format.TABLE) -> None:
+DUMP_HELP = (
+    "Also place it in this cluster: the output of `kubectl get nodes,pods,trainingprofiles -A -o json`."
+)
+DumpFile = Annotated[str | None, typer.Option("--cluster", metavar="DUMP", help=DUMP_HELP)]
+
+
+def plan(
+    file: File, overrides: Overrides = None, cluster: DumpFile = None, output: Output = Format.TABLE
+) -> None:
     """Show what a recipe amounts to, without running it."""
     from rich.console import Console
 
-    from kubetron.cli.launches import check_one
+    from kubetron.cli.dumps import Dump, read_dump
+    from kubetron.cli.launches import check_one_labelled
+    from kubetron.cli.placement_view import PlacementView
     from kubetron.cli.tables import plan_view
+    from kubetron.manifests.scheduling import Route
+    from kubetron.placement.preview import Preview
+    from kubetron.planning.gpus import labelled_mib
     from kubetron.planning.plan import make_plan
 
-    launch = check_one(file, overrides or [])
-    planned = make_plan(launch.recipe)
+    if file == cluster == "-":
+        raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
+    dump = Dump() if cluster is None else read_dump(cluster)
+    launch, labels = check_one_labelled(file, overrides or [], dump=dump)
+    planned = make_plan(launch.recipe, labelled_mib(launch.recipe.resources.device, dump.node_labels))
+    placed = None if cluster is None else _place(launch, dump)
+    warnings = _warnings(placed, Route.of(launch, labels).placer) if isinstance(placed, Preview) else []
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
     if output is Format.JSON:
-        print(
-            json.dumps(
-                planned.to_json() | {"warnings": launch.warnings, "spec": launch.recipe.to_json()}, indent=2
+        found = planned.to_json() | {"warnings": launch.warnings + warnings, "spec": launch.recipe.to_json()}
+        if placed:
+            found["placement"] = (
+                placed.to_json() if isinstance(placed, Preview) else {"shortage": placed.message}
             )
-        )
+        print(json.dumps(found, indent=2))
     else:
         Console().print(plan_view(launch, planned))
+        if isinstance(placed, Preview):
+            Console().print("", PlacementView(placed))
+    if placed and not isinstance(placed, Preview):
+        raise UsageError(f"{launch.owner.name} would wait in this cluster: {placed.message}")
+
+
+def _place(launch: "Launch", dump: "Dump") -> "Preview | Shortage":
+    from kubetron.manifests.workload import pod_spec
+    from kubetron.placement.demand import Demand
+    from kubetron.placement.preview import preview
+
+    try:
+        demand = Demand.of(launch.recipe, pod_spec(launch), launch.levels)
+    except ValueError as error:
+        raise UsageError(f"spec.podTemplate: {error}; write it as in a Pod") from None
+    return preview(demand, dump.cluster_for(launch.owner))
+
+
+def _warnings(placed: "Preview", placer: str) -> list[str]:
+    warnings, levels = list(placed.achieved.warnings), placed.demand.levels
+    if not levels and placed.demand.graph.axes:
+        warnings.append("no topology is given, so all nodes count as equally near; add the TrainingProfile")
+    warnings += [
+        f"no node has the label {level.node_label} of the level {level.name}; check the profile's topology"
+        for level in levels
+        if not level.nvlink and not any(level.node_label in node.labels for node in placed.cluster.nodes)
+    ]
+    if placer != "kubetron":
+        warnings.append(f"this is the placement of the placer kubetron; {placer} will make its own")
+    return warnings

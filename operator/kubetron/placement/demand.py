@@ -9,6 +9,7 @@ from kubetron.parallelism.groups import Blocks, pod_groups
 from kubetron.placement.graph import Graph
 from kubetron.placement.matching import REQUIRED, NodeFilter
 from kubetron.placement.resources import Amounts, pod_requests
+from kubetron.planning.memory.estimate import memory_by_rank
 from kubetron.recipe.pod_template import items_at
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
@@ -27,9 +28,15 @@ class Demand:
 
     @classmethod
     def of(cls, recipe: Recipe, pod_spec: Json, levels: Sequence[Level]) -> Self:
+        """Raises ValueError for a pod that the API server would refuse too."""
         apart = items_at(pod_spec, "affinity", "podAntiAffinity", REQUIRED)
         is_one_to_a_node = any(term.get("topologyKey") == HOSTNAME_LABEL for term in apart)
-        return cls(recipe, levels, pod_requests(pod_spec), NodeFilter(pod_spec), is_one_to_a_node)
+        try:
+            return cls(recipe, levels, pod_requests(pod_spec), NodeFilter(pod_spec), is_one_to_a_node)
+        except (AttributeError, TypeError):
+            raise ValueError(
+                "its resources, nodeSelector or affinity has a field of the wrong type"
+            ) from None
 
     @property
     def pods(self) -> int:
@@ -40,6 +47,12 @@ class Demand:
         if axis not in self._groups:
             self._groups[axis] = pod_groups(self.recipe, axis)
         return self._groups[axis]
+
+    @cached_property
+    def gpu_bytes(self) -> float:
+        """The least memory that its GPUs may have."""
+        is_strict = self.recipe.resources.on_gpu and self.recipe.checks.memory == "refuse"
+        return max(memory.total for memory in memory_by_rank(self.recipe)) if is_strict else 0
 
     @cached_property
     def graph(self) -> Graph:

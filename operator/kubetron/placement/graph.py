@@ -9,7 +9,7 @@ from typing import Self
 
 from kubetron.parallelism.groups import AXES, Axis
 from kubetron.parallelism.traffic import Flow, Weights, flows, layer_counts
-from kubetron.planning.parameters import rank_parameters
+from kubetron.planning.parameters import rank_trained_parameters
 from kubetron.recipe.spec import Recipe
 
 type Link = tuple[int, int, int]
@@ -32,10 +32,14 @@ class Graph:
         return cls(recipe.resources.nodes, recipe.parallelism.pipeline, links)
 
     @cached_property
+    def totals(self) -> dict[Axis, int]:
+        """The bytes that pass between pods, for each dimension whose groups span them."""
+        return {axis: sum(sent for *_, sent in links) for axis, links in self.by_axis.items() if links}
+
+    @cached_property
     def axes(self) -> list[Axis]:
-        """Those whose groups span pods, by the bytes that they send between pods: the heaviest first."""
-        totals = {axis: sum(sent for *_, sent in links) for axis, links in self.by_axis.items() if links}
-        return sorted(totals, key=lambda axis: -totals[axis])
+        """Those dimensions, the heaviest first."""
+        return sorted(self.totals, key=lambda axis: -self.totals[axis])
 
     @cached_property
     def links(self) -> list[Link]:
@@ -76,5 +80,8 @@ def _trained_weights(recipe: Recipe) -> list[Weights]:
     model, sizes = recipe.model, recipe.parallelism
     matrices = 3 if model.activation == "swiglu" else 2
     per_expert = matrices * model.hidden_size * model.moe.ffn_hidden_size // sizes.expert_tensor
+    per_expert *= not recipe.peft.is_on  # experts take no adapters
     routed = [layers * per_expert * model.moe.experts // sizes.expert for layers in layer_counts(recipe)[1]]
-    return [Weights(rank_parameters(recipe, rank) - count, count) for rank, count in enumerate(routed)]
+    return [
+        Weights(rank_trained_parameters(recipe, rank) - count, count) for rank, count in enumerate(routed)
+    ]

@@ -7,18 +7,15 @@ from functools import cached_property
 from typing import Self
 
 from kubetron.parallelism.groups import Blocks, blocks
+from kubetron.parallelism.slices import Limit, kept_within
 from kubetron.placement.demand import Demand
 from kubetron.placement.packing import Grains
 from kubetron.placement.tree import Tree
-from kubetron.recipe.topology import level_names
-
-type Limit = tuple[str, int]
-"""A field of keepWithin, and a depth."""
 
 
 def hard_limits(demand: Demand) -> list[Limit]:
-    names, limits = level_names(demand.levels), demand.recipe.scheduling.keep_within.limits
-    return [(axis, names.index(level)) for axis, level in limits.items() if demand.groups(axis)]
+    """Those of keepWithin whose groups span pods."""
+    return [(axis, depth) for axis, depth in kept_within(demand.recipe, demand.levels) if demand.groups(axis)]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from kubetron.placement.cluster import Node, Taint
 from kubetron.recipe.pod_template import items_at
@@ -11,18 +12,24 @@ REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 COMPARISONS = {"Gt": operator.gt, "Lt": operator.lt}
 
 
+class _Requirement(NamedTuple):
+    key: str
+    operator: str
+    values: tuple[str, ...]
+
+
 class NodeFilter:
     def __init__(self, pod_spec: Json) -> None:
-        self._selector = pod_spec.get("nodeSelector") or {}
+        self._selector = tuple((pod_spec.get("nodeSelector") or {}).items())
         self._tolerations = items_at(pod_spec, "tolerations")
         self._terms = [
-            (items_at(term, "matchExpressions"), items_at(term, "matchFields"))
+            (_requirements(term, "matchExpressions"), _requirements(term, "matchFields"))
             for term in items_at(pod_spec, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
         ]
 
     def objection(self, node: Node) -> str | None:
         """Why not, in words that follow a count of nodes."""
-        if any(node.labels.get(key) != value for key, value in self._selector.items()):
+        if any(node.labels.get(key) != value for key, value in self._selector):
             return "outside the nodeSelector"
         if self._terms and not any(_meets(node, *term) for term in self._terms):
             return "outside the node affinity"
@@ -36,7 +43,16 @@ class NodeFilter:
         return None
 
 
-def _meets(node: Node, expressions: list[Json], fields: list[Json]) -> bool:
+def _requirements(term: Json, kind: str) -> list[_Requirement]:
+    return [
+        _Requirement(
+            str(found.get("key")), str(found.get("operator")), tuple(map(str, found.get("values") or []))
+        )
+        for found in items_at(term, kind)
+    ]
+
+
+def _meets(node: Node, expressions: list[_Requirement], fields: list[_Requirement]) -> bool:
     return (
         bool(expressions or fields)  # an empty term matches no node
         and all(_holds(expression, node.labels) for expression in expressions)
@@ -44,9 +60,9 @@ def _meets(node: Node, expressions: list[Json], fields: list[Json]) -> bool:
     )
 
 
-def _holds(requirement: Json, labels: Mapping[str, str]) -> bool:
-    value, values = labels.get(requirement.get("key", "")), requirement.get("values") or []
-    match requirement.get("operator"):
+def _holds(requirement: _Requirement, labels: Mapping[str, str]) -> bool:
+    value, values = labels.get(requirement.key), requirement.values
+    match requirement.operator:
         case "In":
             return value in values
         case "NotIn":
@@ -56,7 +72,7 @@ def _holds(requirement: Json, labels: Mapping[str, str]) -> bool:
         case "DoesNotExist":
             return value is None
         case other:
-            return len(values) == 1 and _compares(value, str(other), values[0])
+            return len(values) == 1 and _compares(value, other, values[0])
 
 
 def _bears(toleration: Json, taint: Taint) -> bool:
@@ -64,7 +80,7 @@ def _bears(toleration: Json, taint: Taint) -> bool:
         return False
     if (toleration.get("key") or taint.key) != taint.key:
         return False
-    kind, value = toleration.get("operator") or "Equal", toleration.get("value") or ""
+    kind, value = str(toleration.get("operator") or "Equal"), str(toleration.get("value") or "")
     return kind == "Exists" or (
         value == taint.value if kind == "Equal" else _compares(taint.value, kind, value)
     )

@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.resources import HOST_PORT, ONE, Amounts
-from kubetron.planning.gpus import PRODUCT_LABEL
+from kubetron.placement.tree import natural
+from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.recipe.spec import Recipe
 
 MOST_ROOM = 16  # counted even for a smaller run, to tell an empty node from one that is partly used
 
@@ -24,33 +27,43 @@ class Survey:
 
 def eligible(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
     """Those that could take a pod if nothing else ran on them."""
-    return [node for node in nodes if not demand.filter.objection(node) and _room(demand, node, {})[0]]
+    too_small = _too_small(demand, nodes)
+    return [
+        node
+        for node in nodes
+        if not demand.filter.objection(node)
+        and node.labels.get(MEMORY_LABEL) not in too_small
+        and _room(demand, node, {})[0]
+    ]
 
 
 def survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> Survey:
     """`fixed` has the node of each pod that is placed already."""
     found = Survey({}, Counter())
     taken, avoided = {node.name for node in fixed}, set(avoid)
-    kinds = {gpu_kind(demand, node) for node in fixed if node.allocatable}
+    kinds = {gpu_kind(demand.recipe, node) for node in fixed if node.allocatable}
+    too_small = _too_small(demand, cluster.nodes)
     for node in cluster.nodes:
-        room, reason = 0, demand.filter.objection(node)
+        room, reason = 0, demand.filter.objection(node) or ""
         if not reason:
             room, reason = _room(demand, node, cluster.used.get(node.name, {}))
         if room and node.name in avoided:
             room, reason = 0, "avoided by this run"
-        elif room and kinds and gpu_kind(demand, node) not in kinds:
+        elif room and not kinds and node.labels.get(MEMORY_LABEL) in too_small:
+            room, reason = 0, "with too little GPU memory"
+        elif room and kinds and gpu_kind(demand.recipe, node) not in kinds:
             room, reason = 0, "with another kind of GPU"
         elif room and demand.is_one_to_a_node and node.name in taken:
             room, reason = 0, "holding another of its pods"
         if room:
-            found.pools.setdefault(gpu_kind(demand, node), []).append((node, room))
+            found.pools.setdefault(gpu_kind(demand.recipe, node), []).append((node, room))
         else:
             found.ruled_out[reason] += 1
     return found
 
 
-def gpu_kind(demand: Demand, node: Node) -> str:
-    return node.labels.get(PRODUCT_LABEL, "") if demand.recipe.resources.on_gpu else ""
+def gpu_kind(recipe: Recipe, node: Node) -> str:
+    return node.labels.get(PRODUCT_LABEL, "") if recipe.resources.on_gpu else ""
 
 
 def total(seats: Iterable[tuple[Node, int]]) -> int:
@@ -60,26 +73,27 @@ def total(seats: Iterable[tuple[Node, int]]) -> int:
 def spread(seats: Seats, pods: int, holding: Mapping[str, int]) -> list[Seats]:
     """The seats for pods that request no device: no node takes another pod while one has fewer.
 
-    The second choice, for keepWithin's sake, leaves open which nodes take the last round.
+    A second choice, for keepWithin's sake, leaves open which nodes take the last round.
     """
+    seats = sorted(seats, key=lambda seat: natural(seat[0].name))
 
     def up_to(most: int) -> Seats:
         return [(node, max(0, min(room, most - holding.get(node.name, 0)))) for node, room in seats]
 
-    rounds = 1
-    while total(up_to(rounds)) < pods:
-        rounds += 1
+    rounds = next(rounds for rounds in count(1) if total(up_to(rounds)) >= pods)
     if rounds == 1:
         return [up_to(1)]
     even, extra = [], pods - total(up_to(rounds - 1))
-    for (node, least), (_, most) in sorted(zip(up_to(rounds - 1), up_to(rounds), strict=True), key=_name):
+    for (node, least), (_, most) in zip(up_to(rounds - 1), up_to(rounds), strict=True):
         even.append((node, most if extra else least))
         extra -= even[-1][1] - least
     return [even, up_to(rounds)]
 
 
-def _name(pair: tuple[tuple[Node, int], tuple[Node, int]]) -> str:
-    return pair[0][0].name
+def _too_small(demand: Demand, nodes: Sequence[Node]) -> set[str]:
+    """Values of the memory label, never the largest: the recipe's checks have judged it by that."""
+    sizes = {size for node in nodes if (size := node.labels.get(MEMORY_LABEL, "")).isdecimal()}
+    return {size for size in sorted(sizes, key=int)[:-1] if int(size) * 2**20 < demand.gpu_bytes}
 
 
 def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:

@@ -11,12 +11,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kubetron.parallelism.groups import blocks
+from kubetron.parallelism.slices import Limit
 from kubetron.placement.annealing import anneal
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.drafts import draft, fill_in
 from kubetron.placement.layout import Layout
-from kubetron.placement.limits import Limit, Nesting, hard_limits
+from kubetron.placement.limits import Nesting, hard_limits
 from kubetron.placement.orders import orders
 from kubetron.placement.packing import Packing
 from kubetron.placement.room import Seats

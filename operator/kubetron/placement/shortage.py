@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from kubetron.parallelism.slices import Limit
 from kubetron.placement.demand import Demand
-from kubetron.placement.limits import Limit, Nesting, hard_limits
+from kubetron.placement.limits import Nesting, hard_limits
 from kubetron.placement.resources import ONE
 from kubetron.placement.room import Survey, total
 from kubetron.placement.search import Search

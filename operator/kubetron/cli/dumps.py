@@ -1,0 +1,96 @@
+"""Reads the output of `kubectl get nodes,pods -A -o json`."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kubetron.cli.errors import UsageError
+from kubetron.cli.files import read_bytes, source_name
+from kubetron.manifests.names import RECIPE_ANNOTATION
+from kubetron.manifests.scheduling import NODE_ANNOTATION
+from kubetron.placement.cluster import Amounts, Cluster, Node, pod_requests
+from kubetron.placement.resources import ONE
+from kubetron.recipe.launch import Owner
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import PROFILE_KIND
+
+FIX = "make it with: kubectl get nodes,pods,trainingprofiles -A -o json"
+USUAL_PODS = 110 * ONE
+
+
+@dataclass(frozen=True)
+class _Tenant:
+    node: str
+    requests: Amounts
+    recipe: tuple[str, str | None]
+    """Its namespace, and the name of its recipe if it is a trainer."""
+
+
+@dataclass(frozen=True)
+class Dump:
+    nodes: dict[str, Node] = field(default_factory=dict)
+    tenants: list[_Tenant] = field(default_factory=list)
+    profiles: dict[str, Json] = field(default_factory=dict)
+
+    @property
+    def node_labels(self) -> list[Mapping[str, str]]:
+        return [node.labels for node in self.nodes.values()]
+
+    def cluster_for(self, owner: Owner) -> Cluster:
+        """A recipe that is running already does not stand in its own way."""
+        used: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for tenant in self.tenants:
+            if tenant.recipe != (owner.namespace, owner.name):
+                used[tenant.node].update(tenant.requests)
+        return Cluster(list(self.nodes.values()), dict(used))
+
+
+def read_dump(path: str) -> Dump:
+    source, dump = source_name(path), Dump()
+    try:
+        document = json.loads(read_bytes(path, FIX))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{source}: it is not JSON ({error}); {FIX}") from None
+    items = document.get("items", [document]) if isinstance(document, dict) else None
+    if not isinstance(items, list):
+        raise UsageError(f"{source}: it is not a list of Kubernetes objects; {FIX}")
+    listed = str(document.get("kind")).removesuffix("List")  # the items of a NodeList name no kind
+    for index, item in enumerate(items):
+        try:
+            _add(dump, item.get("kind") or listed, item)
+        except KeyError as error:
+            raise UsageError(f"{source}: {_name(index, item)} has no {error.args[0]}; {FIX}") from None
+        except ValueError as error:
+            raise UsageError(f"{source}: {_name(index, item)}: {error}; {FIX}") from None
+        except (AttributeError, TypeError):
+            raise UsageError(f"{source}: {_name(index, item)} has a field of the wrong type; {FIX}") from None
+    if not dump.nodes:
+        raise UsageError(f"{source}: there is no Node in it; {FIX}")
+    return dump
+
+
+def _add(dump: Dump, kind: str, item: Json) -> None:
+    if kind == "Node":
+        node = Node.of(item)
+        if not isinstance(node.name, str) or node.name in dump.nodes:
+            raise ValueError("its name is not text, or is another node's too")
+        # A sketch of a cluster that is yet to be bought need not say how many pods a node takes.
+        dump.nodes[node.name] = replace(node, allocatable={"pods": USUAL_PODS, **node.allocatable})
+    elif kind == "Pod":
+        metadata, spec = item.get("metadata") or {}, item["spec"]
+        annotations = metadata.get("annotations") or {}
+        name = spec.get("nodeName") or annotations.get(NODE_ANNOTATION)
+        if name and (item.get("status") or {}).get("phase") not in ("Succeeded", "Failed"):
+            recipe = metadata.get("namespace") or "default", annotations.get(RECIPE_ANNOTATION)
+            dump.tenants.append(_Tenant(str(name), pod_requests(spec), recipe))
+    elif kind == PROFILE_KIND:
+        dump.profiles[item["metadata"]["name"]] = dict(item.get("spec") or {})
+
+
+def _name(index: int, item: Any) -> str:
+    metadata = item.get("metadata") if isinstance(item, dict) else None
+    return f"item {index}" + (
+        f" ({metadata['name']})" if isinstance(metadata, dict) and "name" in metadata else ""
+    )

@@ -1,0 +1,79 @@
+"""What a recipe asks of its placer. Unlike other rules, these need the profile's topology."""
+
+from collections.abc import Sequence
+
+from kubetron.parallelism.groups import blocks, pod_groups
+from kubetron.parallelism.slices import kept_within, slice_sizes
+from kubetron.recipe.pod_template import items_at
+from kubetron.recipe.problems import Problem, suggest
+from kubetron.recipe.spec import Recipe
+from kubetron.recipe.topology import CLUSTER, HOSTNAME_LABEL, Level, level_names
+from kubetron.rules.rule import Problems
+
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+def placement_problems(recipe: Recipe, levels: Sequence[Level]) -> Problems:
+    """For a recipe that has passed the other rules."""
+    if errors := list(_limits_can_be_kept(recipe, levels)):
+        yield from errors
+    elif recipe.scheduling.placer == "kueue":
+        yield from limits_that_kueue_tightens(recipe, levels)
+    elif recipe.scheduling.placer != "scheduler":
+        yield from _constraints_that_are_not_weighed(recipe)
+
+
+def _limits_can_be_kept(recipe: Recipe, levels: Sequence[Level]) -> Problems:
+    names = level_names(levels)
+    for axis, level in recipe.scheduling.keep_within.limits.items():
+        field = f"scheduling.keepWithin.{axis}"
+        if level not in names:
+            fix = suggest(level, names)
+            if not levels:
+                fix = f"give the TrainingProfile a topology (for the command, put it in the file), or {fix}"
+            yield Problem(field, f"the profile {recipe.profile} has no level {level!r}", fix)
+        elif recipe.scheduling.placer == "scheduler" and pod_groups(recipe, axis):
+            message = "the scheduler places one pod at a time, and cannot keep a group together"
+            yield Problem(field, message, f"set it to {CLUSTER}, or use the placer kubetron or kueue")
+
+
+def limits_that_kueue_tightens(recipe: Recipe, levels: Sequence[Level]) -> Problems:
+    pods, limits, names = recipe.resources.nodes, kept_within(recipe, levels), level_names(levels)
+    sizes = slice_sizes(recipe, levels, limits)
+    for axis, depth in limits:
+        groups = (group for other, at in limits if at >= depth for group in pod_groups(recipe, other))
+        if pod_groups(recipe, axis) and (needed := len(blocks(pods, groups)[0])) < sizes[depth]:
+            message = (
+                f"Kueue keeps only consecutive pods together, so {sizes[depth]} must share a {names[depth]}"
+                f" where {needed} would do"
+            )
+            fix = "if the run then waits, widen the limit or use the placer kubetron"
+            yield Problem(f"scheduling.keepWithin.{axis}", message, fix, is_warning=True)
+
+
+def _constraints_that_are_not_weighed(recipe: Recipe) -> Problems:
+    spec = recipe.pod_template.get("spec") or {}
+    spreads = items_at(spec, "topologySpreadConstraints")
+    apart = items_at(spec, "affinity", "podAntiAffinity", REQUIRED)
+    binding = {
+        "affinity.podAffinity": items_at(spec, "affinity", "podAffinity", REQUIRED),
+        "affinity.podAntiAffinity": [term for term in apart if term.get("topologyKey") != HOSTNAME_LABEL],
+        "topologySpreadConstraints": [
+            rule for rule in spreads if rule.get("whenUnsatisfiable") != "ScheduleAnyway"
+        ],
+        "resourceClaims": items_at(spec, "resourceClaims"),
+    }
+    wishes = {
+        f"affinity.{kind}": items_at(spec, "affinity", kind, PREFERRED)
+        for kind in ("nodeAffinity", "podAffinity", "podAntiAffinity")
+    } | {"topologySpreadConstraints": spreads}
+    for field in binding | wishes:
+        if binding.get(field):
+            message = "Kubetron chooses nodes without regard to it, so the scheduler may refuse them"
+        elif wishes.get(field):
+            message = "a preference has no effect once Kubetron has chosen the nodes"
+        else:
+            continue
+        fix = "name the suitable nodes with a nodeSelector, or set scheduling.placer to scheduler"
+        yield Problem(f"podTemplate.spec.{field}", message, fix, is_warning=True)
