@@ -18,6 +18,7 @@ def _describe(name: str) -> Json:
         "name": name,
         "description": presets.load(name).description,
         "variants": ["default", *presets.load(name).variants],
+        "tasks": ["pretrain", *["finetune"] * presets.has_fine_tuning(name)],
         "parameters": plan.parameters,
         "nodes": recipe.resources.nodes,
         "devicesPerNode": recipe.resources.devices_per_node,

@@ -42,8 +42,18 @@ def find_basis(spec: Json, profile: Json) -> Basis:
         return Basis(preset={}, profile=profile)
     if name not in presets.names():
         raise RecipeError([Problem("preset", f"there is no preset {name!r}", suggest(name, presets.names()))])
-    preset = presets.load(name)
+    preset = _fine_tuning(name, spec) if spec.get("task") == "finetune" else presets.load(name)
     return Basis(preset=preset.spec, variants=preset.variants, profile=profile)
+
+
+def _fine_tuning(name: str, spec: Json) -> presets.Preset:
+    """Neither the task nor the method can be edited after launch, so a run's basis needs no other."""
+    if not presets.has_fine_tuning(name):
+        fix = "remove it: initFrom alone starts the preset from trained weights"
+        raise RecipeError([Problem("task", f"{name} has no fine-tuning settings", fix)])
+    peft = spec.get("peft")
+    is_full = isinstance(peft, dict) and peft.get("method") == "none"
+    return presets.load_fine_tuning(name, "none" if is_full else "lora")
 
 
 def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HISTORY) -> Recipe:

@@ -43,8 +43,9 @@ def each_source_is_one_thing(recipe: Recipe) -> Problems:
             field = f"data.{name}[{index}]"
             if bool(source.path) == bool(source.sample):
                 yield Problem(field, "it needs either path or sample", "give one of them")
-            elif source.sample and data.format == "indexed":
-                yield Problem(f"{field}.sample", "it is text, not indexed files", "use format text")
+            elif source.sample and data.format not in ("text", "mock"):
+                kind = "examples" if data.has_examples else "indexed files"
+                yield Problem(f"{field}.sample", f"it is text, not {kind}", "use format text")
             if is_weighted and not source.weight:
                 yield Problem(f"{field}.weight", "other sources have a weight", "give all one, or none")
 

@@ -6,11 +6,22 @@ from kubetron.recipe.section import Json, differences
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems
 
-FIXED_FIELDS = ("preset", "model", "megatron.transformer", "data.tokenizer", "storage", "scheduling.backend")
+FIXED_FIELDS = (
+    "preset",
+    "task",
+    "model",
+    "peft",
+    "megatron.transformer",
+    "data.tokenizer",
+    "storage",
+    "scheduling.backend",
+)
 
 
 def forbidden_edits(launched: Recipe, edited: Recipe) -> Problems:
     for path, before, after in differences(_comparable(launched), _comparable(edited)):
+        if path.startswith("peft.") and "unset" in (before, after):
+            continue  # peft.method has changed, which says it all
         if any(path == field or path.startswith(f"{field}.") for field in FIXED_FIELDS):
             yield Problem(
                 path,
@@ -33,4 +44,5 @@ def decay_kept_from_before(recipe: Recipe, spec: Json, history: History) -> Prob
 
 def _comparable(recipe: Recipe) -> Json:
     passed_through = {"transformer": recipe.megatron.architecture()}
-    return recipe.to_json() | {"model": recipe.model.fingerprint(), "megatron": passed_through}
+    fingerprints = {"model": recipe.model.fingerprint(), "peft": recipe.peft.fingerprint()}
+    return recipe.to_json() | fingerprints | {"megatron": passed_through}

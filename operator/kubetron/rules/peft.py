@@ -28,7 +28,12 @@ def adapter_suits_the_run(recipe: Recipe) -> Problems:
     obstacles = [
         ("peft.method", recipe.model.family == "bert", "LoRA is for the gpt family", "use none"),
         ("model.mtp.layers", recipe.model.mtp.layers, "LoRA does not train prediction layers", "use 0"),
-        ("parallelism.fsdp", recipe.parallelism.fsdp, "it cannot hold frozen weights", "turn it off"),
+        (
+            "parallelism.fsdp",
+            recipe.parallelism.fsdp,
+            "Kubetron does not shard frozen weights",
+            "turn it off",
+        ),
         (
             "communication.deferEmbeddingGrad",
             recipe.communication.defer_embedding_grad,

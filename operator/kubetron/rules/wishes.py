@@ -11,6 +11,7 @@ from kubetron.rules.rule import Problems
 def unmet_wishes(recipe: Recipe, spec: Json, basis: Basis) -> Problems:
     if recipe.variant != "default" and recipe.variant not in basis.variants:
         message = f"{recipe.preset or 'a recipe with no preset'} has no {recipe.variant} settings"
+        message += " for fine-tuning" * (recipe.task == "finetune")
         yield Problem("variant", message, "it runs as the default does", is_warning=True)
     ranks_by_validation = recipe.checkpoint.monitor == "validationLoss"
     if is_set(spec, "checkpoint.keepBest") and ranks_by_validation and not recipe.evaluation.every_steps:

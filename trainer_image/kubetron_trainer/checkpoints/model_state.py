@@ -11,6 +11,18 @@ from kubetron_trainer.models.shards import Weight, weights
 
 
 def layout(chunks: list[DistributedDataParallel]) -> list[Weight]:
+    """What a checkpoint holds: all the weights, or under LoRA the adapters alone."""
+    held = _all_weights(chunks)
+    is_frozen = any(not parameter.requires_grad for chunk in chunks for parameter in chunk.parameters())
+    return [weight for weight in held if weight.is_adapter] if is_frozen else held
+
+
+def base_layout(chunks: list[DistributedDataParallel]) -> list[Weight]:
+    """What `initFrom` fills: all the weights but the adapters."""
+    return [weight for weight in _all_weights(chunks) if not weight.is_adapter]
+
+
+def _all_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
     """By the keys of the model itself, before which a data-parallel wrapper would put `module.`."""
     return [
         weight

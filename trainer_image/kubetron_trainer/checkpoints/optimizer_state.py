@@ -22,7 +22,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 def optimizer_shards(optimizer: ChainedOptimizer, weights: Iterable[Weight]) -> Iterator[ShardedTensor]:
     shards_of = {weight.tensor: weight.shards for weight in weights}
     for part in _parts(optimizer):
-        for parameter, updated, start in _held(part):
+        for parameter, updated, start in (held for held in _held(part) if held[0] in shards_of):
             for name, values in _state(part.optimizer, updated).items():
                 yield from describe(
                     f"optimizer.state.{name}.",
@@ -49,7 +49,7 @@ def allocate_state(optimizer: ChainedOptimizer, steps_taken: int) -> None:
                 continue
             for updated in group["params"]:
                 # A tensor each: Adam adds 1 for every parameter, so a shared one would race ahead.
-                adam.state[updated]["step"] = torch.tensor(float(steps_taken))
+                adam.state[updated]["step"] = torch.tensor(float(steps_taken), device=updated.device)
 
 
 def _parts(optimizer: ChainedOptimizer) -> list[MegatronOptimizer]:

@@ -32,6 +32,11 @@ class Blend:
         self._counts = (shares / shares.sum() * period).round().clip(min=1).astype(np.int64)
         self._pattern: NDArray[Any] | None = None
 
+    @property
+    def samples_per_epoch(self) -> int:
+        """As many as its streams hold. With weights, that repeats some and leaves others unread."""
+        return sum(stream.samples_per_epoch for stream in self._streams)
+
     def build_indices(self, samples: int) -> None:
         pattern = self._load_pattern()
         periods, rest = divmod(samples, len(pattern))

@@ -15,6 +15,7 @@ JSON_KEYS: dict[str, SplitName] = {
     "validation": "validation",
     "test": "test",
 }
+SWITCHES = {"validation": "evaluation.everySteps", "test": "evaluation.testBatches"}
 FORM = "write a weight before every path, or before none"
 
 
@@ -37,6 +38,11 @@ def entries_by_split(data: Data) -> dict[SplitName, list[Entry]]:
         name: [entry._replace(shares=(cuts[index], cuts[index + 1])) for entry in entries]
         for index, name in enumerate(SPLITS)
     }
+
+
+def way_out(split: SplitName) -> str:
+    """The end of a fix, for a split that has no data."""
+    return f", or set {SWITCHES[split]}: 0" if split in SWITCHES else ""
 
 
 def _listed(name: str, sources: list[Source]) -> list[Entry]:

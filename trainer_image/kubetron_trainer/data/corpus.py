@@ -39,8 +39,14 @@ def _open(entry: Entry, text_field: str) -> tuple[object, Iterable[Passage]]:
 
         passages = [Passage(topics[name]) for name in sorted(topics)]
         return passages, passages
+    found, stamps = stamped_files(entry)
+    return (text_field, stamps), (passage for file in found for passage in read_passages(file, text_field))
+
+
+def stamped_files(entry: Entry) -> tuple[list[Path], list[tuple[str, int, int]]]:
+    """A source's files, and what tells them from any others without a read."""
     try:
-        found = {file: file.stat() for file in list_files(Path(entry.source.path))}
+        found = {file: file.stat() for file in list_files(Path(entry.source.path or ""))}
     except OSError as error:
         raise bad_data(
             f"{entry.field}: cannot read {error.filename} ({error.strerror}); "
@@ -48,8 +54,7 @@ def _open(entry: Entry, text_field: str) -> tuple[object, Iterable[Passage]]:
         ) from error
     if not found:
         raise bad_data(f"{entry.field}: the folder {entry.source.path} has no files; check the path")
-    stamps = [(str(file), status.st_size, status.st_mtime_ns) for file, status in found.items()]
-    return (text_field, stamps), (passage for file in found for passage in read_passages(file, text_field))
+    return list(found), [(str(file), status.st_size, status.st_mtime_ns) for file, status in found.items()]
 
 
 def _write(passages: Iterable[Passage], encoder: Encoder, folder: Path) -> None:

@@ -7,6 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -14,10 +15,11 @@ from typing import Any, NamedTuple, TextIO
 from kubetron_trainer.data.samples import bad_data
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jl", ".jsonlines")
+GZIP_MAGIC = b"\x1f\x8b"
 PASSAGE_CHARACTERS = 1 << 19
 # Bytes that are not UTF-8 are read as lone surrogates, so that the error can name their line.
-_UNDECODED = re.compile("[\ud800-\udfff]")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+UNDECODED = re.compile("[\ud800-\udfff]")
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Passage(NamedTuple):
@@ -44,22 +46,27 @@ class _CountedFile(io.FileIO):
         return count
 
 
+@contextmanager
+def open_text(file: Path, advance: Callable[[int], None] = lambda count: None) -> Iterator[TextIO]:
+    try:
+        with io.BufferedReader(_CountedFile(file, advance), 1 << 18) as raw:
+            is_zipped = file.name.lower().endswith(".gz") or raw.peek(2).startswith(GZIP_MAGIC)
+            content = gzip.GzipFile(fileobj=raw) if is_zipped else raw
+            yield io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
+    except (OSError, EOFError, zlib.error) as error:
+        raise bad_data(f"cannot read {file}: {error}; repair the file or remove it") from error
+
+
 def read_passages(
     file: Path, text_field: str, advance: Callable[[int], None] = lambda count: None
 ) -> Iterator[Passage]:
     """`advance` is told of the file's bytes as they are read."""
-    name = file.name.lower()
-    is_json_lines = name.removesuffix(".gz").endswith(JSON_LINES_SUFFIXES)
+    is_json_lines = file.name.lower().removesuffix(".gz").endswith(JSON_LINES_SUFFIXES)
     has_text = False
-    try:
-        with io.BufferedReader(_CountedFile(file, advance), 1 << 18) as raw:
-            content = gzip.GzipFile(fileobj=raw) if name.endswith(".gz") else raw
-            stream = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
-            for passage in (_records if is_json_lines else _by_content)(stream, file, text_field):
-                has_text = has_text or bool(passage.text.strip())
-                yield passage
-    except (OSError, EOFError, zlib.error) as error:
-        raise bad_data(f"cannot read {file}: {error}; repair the file or remove it") from error
+    with open_text(file, advance) as stream:
+        for passage in (_records if is_json_lines else _by_content)(stream, file, text_field):
+            has_text = has_text or bool(passage.text.strip())
+            yield passage
     if not has_text:
         raise bad_data(f"{file} has no text; remove it from data.sources, or from its folder")
 
@@ -69,13 +76,13 @@ def _by_content(stream: TextIO, file: Path, text_field: str) -> Iterator[Passage
     start = _next_passage(stream)
     if start.lstrip().startswith("{"):
         start += "" if start.endswith("\n") else stream.readline()
-        first, *second = map(_object_in, islice(filter(str.strip, io.StringIO(start)), 2))
+        first, *second = map(object_in, islice(filter(str.strip, io.StringIO(start)), 2))
         if first and (text_field in first or any(second)):
             return _records(chain(io.StringIO(start), stream), file, text_field)
     return _plain_text(start, stream, file)
 
 
-def _object_in(line: str) -> dict[str, Any] | None:
+def object_in(line: str) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
@@ -91,24 +98,28 @@ def _plain_text(start: str, stream: TextIO, file: Path) -> Iterator[Passage]:
     """The file is one document, cut at line ends."""
     line, text = 1, start
     while text:
-        _ensure_text(text, file, line)
+        ensure_text(text, file, line)
         following = _next_passage(stream)
         yield Passage(text, ends_document=not following)
         line, text = line + text.count("\n"), following
 
 
 def _records(lines: Iterable[str], file: Path, text_field: str) -> Iterator[Passage]:
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        _ensure_text(line, file, number)
-        # Files that were joined with `cat` have a byte order mark at each seam.
-        text = _text_of(line.removeprefix("\ufeff"), text_field, f"{file}, line {number}")
-        if text:
+    for place, record in json_lines(lines, file):
+        if text := _text_of(record, text_field, place):
             yield Passage(text)
 
 
-def _text_of(line: str, text_field: str, place: str) -> str:
+def json_lines(lines: Iterable[str], file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record, after its place."""
+    for number, line in enumerate(lines, start=1):
+        # Files that were joined with `cat` have a byte order mark at each seam.
+        if (line := line.removeprefix("\ufeff")).strip():
+            ensure_text(line, file, number)
+            yield (place := f"{file}, line {number}"), _record_in(line, place)
+
+
+def _record_in(line: str, place: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -116,6 +127,10 @@ def _text_of(line: str, text_field: str, place: str) -> str:
         raise bad_data(f"{place}: not JSON ({reason}); write one whole object on each line") from None
     if not isinstance(record, dict):
         raise bad_data(f"{place}: the record is not a JSON object; write one object on each line")
+    return record
+
+
+def _text_of(record: dict[str, Any], text_field: str, place: str) -> str:
     if text_field not in record:
         keys = ", ".join(list(record)[:10]) or "none"
         raise bad_data(f"{place}: the record has no {text_field!r} (its keys: {keys}); set data.textField")
@@ -125,13 +140,13 @@ def _text_of(line: str, text_field: str, place: str) -> str:
             f"{place}: {text_field!r} is {json.dumps(text)[:40]}, not a string; "
             "repair the record, or set data.textField"
         )
-    if _UNDECODED.search(text):
+    if UNDECODED.search(text):
         raise bad_data(f"{place}: {text_field!r} holds half of a surrogate pair; repair the record")
     return text
 
 
-def _ensure_text(text: str, file: Path, first_line: int) -> None:
-    if found := _NOT_TEXT.search(text):
+def ensure_text(text: str, file: Path, first_line: int) -> None:
+    if found := NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
         sign = " (it has a NUL, as UTF-16 and binary files do)" if found[0] == "\0" else ""
         raise bad_data(f"{file}, line {line}: not UTF-8 text{sign}; convert the file to UTF-8, or remove it")

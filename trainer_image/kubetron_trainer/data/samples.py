@@ -1,6 +1,7 @@
 """What every data format provides."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import TYPE_CHECKING, Protocol
 
 from kubetron.recipe.data import DATASET_OPTIONS
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 
 type Sample = dict[str, Tensor]
 """`tokens`, `labels` and `loss_mask`, each as long as a sequence. BERT's also have `is_text`, which is
-false on padding, `types`, and one `is_swapped` for the order of their two parts."""
+false on padding, `types`, and one `is_swapped` for the order of their two parts. Those of examples have no
+padding, and come with the `lengths` of the examples that they hold."""
 
 
 class Samples(Protocol):
@@ -37,6 +39,12 @@ class Splits:
     """A digest of what each id stands for. Empty for mock and indexed data, which are not tokenized."""
     warnings: tuple[str, ...] = ()
     """About data that can be read, but is probably not what was meant."""
+    samples_per_epoch: int = 0
+    """In one pass over `train`. 0 for mock data, which has no end."""
+
+
+def samples_in(epochs: float, samples_per_epoch: int) -> int:
+    return max(1, ceil(round(epochs * samples_per_epoch, 6)))  # 1.1 x 100 is a hair above 110
 
 
 def dataset_options(recipe: Recipe) -> dict[str, float]:

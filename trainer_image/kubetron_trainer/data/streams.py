@@ -7,14 +7,16 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kubetron.recipe.data import SplitName
+from kubetron.recipe.data import SPLITS, SplitName
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import generations, seeds, storage
 from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.data import squad
 from kubetron_trainer.data.blend import PATTERN_VERSION, Blend, Stream
-from kubetron_trainer.data.blend_file import Entry, entries_by_split
+from kubetron_trainer.data.blend_file import Entry, entries_by_split, way_out
 from kubetron_trainer.data.corpus import tokenize_sources
 from kubetron_trainer.data.epochs import Epochs, TokenRange
+from kubetron_trainer.data.example_splits import example_splits
 from kubetron_trainer.data.leaks import ensure_held_out
 from kubetron_trainer.data.masked import MaskedEpochs, masking
 from kubetron_trainer.data.samples import Splits, bad_data, dataset_options
@@ -23,19 +25,17 @@ from kubetron_trainer.data.tokenizers import Tokenizer, tokenizer_for
 from kubetron_trainer.data.tokenizing import Encoder
 
 FOLDER = "data"
-SWITCHES = {"validation": "evaluation.everySteps", "test": "evaluation.testBatches"}
 
 
 def build_splits(assignment: Assignment) -> Splits:
     """They hold no open file, so they can be sent to the other ranks."""
     recipe, cache = assignment.recipe, assignment.folder.absolute() / FOLDER
     training, batches = recipe.training, _batches_read(recipe)
-    entries = {name: listed for name, listed in entries_by_split(recipe.data).items() if batches[name]}
-    for name in (name for name, listed in entries.items() if not listed):
-        raise bad_data(f"data.blendFile: {recipe.data.blend_file} has no {name} data; add it{_way_out(name)}")
-    ensure_held_out(entries, is_indexed=recipe.data.format == "indexed")
+    entries = _entries(recipe, [name for name in SPLITS if name == "train" or batches[name]], cache)
     _remove_drafts(assignment, cache)
     tokenizer = tokenizer_for(recipe)
+    if tokenizer and recipe.data.has_examples:
+        return example_splits(recipe, entries, tokenizer, cache)
     files = _token_files(recipe, [entry for listed in entries.values() for entry in listed], tokenizer, cache)
     masks = masking(recipe, tokenizer) if tokenizer and recipe.model.family == "bert" else None
     eod = tokenizer.end_of_document if tokenizer and dataset_options(recipe).get("eod_mask_loss") else None
@@ -51,7 +51,18 @@ def build_splits(assignment: Assignment) -> Splits:
         validation_order=maker.order("validation", entries["validation"]) if "validation" in entries else "",
         vocabulary=tokenizer.vocabulary() if tokenizer and recipe.data.format == "text" else "",
         warnings=() if masks else _sentence_warnings(files.values()),
+        samples_per_epoch=blends["train"].samples_per_epoch,
     )
+
+
+def _entries(recipe: Recipe, splits: list[SplitName], cache: Path) -> dict[SplitName, list[Entry]]:
+    if recipe.data.is_on_the_hub:
+        return {name: [squad.from_the_hub(name, cache / "hub")] for name in splits}
+    entries = {name: listed for name, listed in entries_by_split(recipe.data).items() if name in splits}
+    for name in (name for name, listed in entries.items() if not listed):
+        raise bad_data(f"data.blendFile: {recipe.data.blend_file} has no {name} data; add it{way_out(name)}")
+    ensure_held_out(entries, is_indexed=recipe.data.format == "indexed")
+    return entries
 
 
 def _sentence_warnings(files: Iterable[TokenFile]) -> tuple[str, ...]:
@@ -69,10 +80,6 @@ def _batches_read(recipe: Recipe) -> dict[SplitName, int]:
     evaluation = recipe.evaluation
     validation = evaluation.batches if evaluation.every_steps else 0
     return {"train": recipe.training.steps, "validation": validation, "test": evaluation.test_batches}
-
-
-def _way_out(split: SplitName) -> str:
-    return f", or set {SWITCHES[split]}: 0" if split in SWITCHES else ""
 
 
 def _remove_drafts(assignment: Assignment, cache: Path) -> None:
@@ -139,6 +146,6 @@ class _Maker:
             raise bad_data(
                 f"{giver} gives {split} {part.end - part.start} tokens of {entry.field} "
                 f"({entry.source.path or entry.source.sample}), and one sample needs {need}; "
-                f"add text{share}{_way_out(split)}"
+                f"add text{share}{way_out(split)}"
             )
         return stream

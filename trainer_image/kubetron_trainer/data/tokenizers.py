@@ -4,7 +4,6 @@ import json
 import re
 from dataclasses import dataclass
 from hashlib import sha256
-from http import HTTPStatus
 from pathlib import Path
 
 import tokenizers
@@ -14,6 +13,14 @@ from kubetron.recipe import data
 from kubetron.recipe.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.data.tokenizer_files import (
+    is_local,
+    naming_faults,
+    require,
+    settings_of,
+    special_tokens,
+    text_beside,
+)
 
 BERT_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
@@ -24,11 +31,22 @@ class Tokenizer:
     """None for bytes."""
     size: int = data.BYTES_VOCAB_SIZE
     end_of_document: int = data.BYTES_VOCAB_SIZE - 1
+    opening: tuple[int, ...] = ()
+    """What transformers puts before a prompt."""
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         if self.rules is None:
             return [list(text.encode()) for text in texts]
         return [encoded.ids for encoded in self.rules.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_spans(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Also the characters that each token came from."""
+        if self.rules is None:
+            return [
+                (list(text.encode()), [(at, at + 1) for at, each in enumerate(text) for _ in each.encode()])
+                for text in texts
+            ]
+        return [(each.ids, each.offsets) for each in self.rules.encode_batch(texts, add_special_tokens=False)]
 
     def fingerprint(self) -> str:
         return sha256(f"{self.end_of_document} {self.rules and self.rules.to_str()}".encode()).hexdigest()
@@ -43,7 +61,8 @@ def tokenizer_for(recipe: Recipe) -> Tokenizer | None:
     """None if the run can do without. One that is at hand is checked anyway, but not downloaded for that."""
     chosen, kind = recipe.data.tokenizer, recipe.data.format
     reads_ids = recipe.model.family == "bert" or recipe.megatron.dataset.get("eod_mask_loss")
-    if not (kind == "text" or (kind == "indexed" and reads_ids) or (chosen.path and _is_local(chosen.path))):
+    is_needed = kind not in ("mock", "indexed") or (kind == "indexed" and reads_ids)
+    if not (is_needed or (chosen.path and is_local(chosen.path))):
         return None
     tokenizer = load_tokenizer(chosen)
     if tokenizer.size > recipe.model.vocab_size:
@@ -59,28 +78,29 @@ def load_tokenizer(chosen: data.Tokenizer) -> Tokenizer:
     if chosen.type == "bytes":
         return Tokenizer()
     path = chosen.path or ""
-    try:
+    with naming_faults(path, chosen.type):
         if chosen.type == "wordpiece":
             rules, end = _wordpiece(path, chosen.lowercase)
         else:
             rules, end = _gpt2(path) if chosen.type == "gpt2" else _hugging_face(path)
-    except Exception as error:  # which is all that the library raises for a bad file
-        advice = "and `volumes`" if _is_local(path) else "and if it is gated, huggingface.tokenSecretRef"
-        raise TrainingError(
-            Cause.BAD_CONFIGURATION,
-            f"data.tokenizer.path: cannot load {path} as type {chosen.type} "
-            f"({' '.join(str(error).split())[:400]}); check the path, the type, {advice}",
-        ) from error
-    return Tokenizer(rules, max(rules.get_vocab().values()) + 1, end)
+        opening = _opening(rules, path) if chosen.type == "huggingface" else ()
+    return Tokenizer(rules, max(rules.get_vocab().values()) + 1, end, opening)
+
+
+def _opening(rules: tokenizers.Tokenizer, path: str) -> tuple[int, ...]:
+    probe, settings = rules.encode("a"), settings_of(path)
+    added = tuple(probe.ids[: probe.sequence_ids.index(0)]) if 0 in probe.sequence_ids else ()
+    if not added and settings.get("add_bos_token") and (first := special_tokens(settings).get("bos_token")):
+        return (_id_of(rules, first),)
+    return added
 
 
 def _hugging_face(path: str) -> tuple[tokenizers.Tokenizer, int]:
-    rules = tokenizers.Tokenizer.from_file(_require(path, "tokenizer.json"))
+    rules = tokenizers.Tokenizer.from_file(require(path, "tokenizer.json"))
     rules.no_truncation()  # a saved tokenizer may have these on, and would silently cut every document
     rules.no_padding()
-    folder = str(Path(path).parent.absolute()) if Path(path).is_file() else path
     for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
-        settings = json.loads(file.read_bytes()) if (file := _find(folder, name)) else {}
+        settings = json.loads(text_beside(path, name) or "{}")
         if end := settings.get("eos_token"):
             return rules, _id_of(rules, end["content"] if isinstance(end, dict) else end)
         if isinstance(settings.get("eos_token_id"), int):
@@ -89,16 +109,16 @@ def _hugging_face(path: str) -> tuple[tokenizers.Tokenizer, int]:
 
 
 def _gpt2(path: str) -> tuple[tokenizers.Tokenizer, int]:
-    vocabulary = _require(path, "vocab.json")
+    vocabulary = require(path, "vocab.json")
     beside = Path(path).absolute().with_name(Path(path).name.removesuffix("vocab.json") + "merges.txt")
-    merges = _require(str(beside) if Path(path).is_file() else path, "merges.txt")
+    merges = require(str(beside) if Path(path).is_file() else path, "merges.txt")
     rules = tokenizers.Tokenizer(models.BPE.from_file(vocabulary, merges))
     rules.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return rules, _id_of(rules, "<|endoftext|>")
 
 
 def _wordpiece(path: str, lowercase: bool | None) -> tuple[tokenizers.Tokenizer, int]:
-    lines = Path(_require(path, "vocab.txt")).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+    lines = Path(require(path, "vocab.txt")).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
     words = {word: number for number, word in enumerate(lines)}
     if lowercase is None:
         lowercase = not any(re.fullmatch("[A-Z][a-z]*", word) for word in words)
@@ -112,33 +132,3 @@ def _id_of(rules: tokenizers.Tokenizer, token: str) -> int:
     if (number := rules.token_to_id(token)) is None:
         raise ValueError(f"its vocabulary has no {token}")
     return int(number)
-
-
-def _is_local(path: str) -> bool:
-    return path.startswith(("/", ".")) or Path(path).exists()
-
-
-def _require(path: str, name: str) -> str:
-    if (file := _find(path, name)) is None:
-        raise FileNotFoundError(f"there is no {name} there")
-    return str(file)
-
-
-def _find(path: str, name: str) -> Path | None:
-    if _is_local(path):
-        file = Path(path, name) if Path(path).is_dir() else Path(path)
-        return file if file.is_file() else None
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        return Path(hf_hub_download(path, name))
-    except errors.LocalEntryNotFoundError as error:
-        # A mirror's plain 404 comes this way too. An outage must not pass for a file that is absent.
-        status = (
-            error.__cause__.response.status_code if isinstance(error.__cause__, errors.HfHubHTTPError) else 0
-        )
-        if status != HTTPStatus.NOT_FOUND and try_to_load_from_cache(path, name) is None:
-            raise
-    except errors.EntryNotFoundError:
-        pass
-    return None

@@ -3,6 +3,7 @@
 Shapes are [sequence, batch, heads, head width], as Megatron passes them.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 import torch
@@ -12,6 +13,8 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, 
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
+
+from kubetron_trainer.kernels.packed import Packed
 
 
 class CausalAttention(nn.Module):
@@ -28,32 +31,60 @@ class CausalAttention(nn.Module):
         self.sequence_parallel = config.sequence_parallel
         self.context_group = pg_collection.cp
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: None, **_: object) -> Tensor:
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: None,
+        packed_seq_params: Packed | None = None,
+        **_: object,
+    ) -> Tensor:
+        """Packed examples come as one row, with no batch axis. Each is attended to alone, with no mask."""
+        lengths = [len(query)]
+        if packed_seq_params:
+            query, key, value = query[:, None], key[:, None], value[:, None]
+            lengths = [length // self.context_group.size() for length in packed_seq_params.lengths]
+        keys, values = self._whole_sequences(key, lengths), self._whole_sequences(value, lengths)
+        outputs = list(map(self._attend_mine, _split(query, lengths), keys, values))
+        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return output[:, 0] if packed_seq_params else output
+
+    def _attend_mine(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.context_group.size() == 1:
             return self._attend(query, key, value)
         # The sequence is cut into 2 x CP parts, and rank r holds the r-th from each end.
-        key, value = self._whole_sequence(key), self._whole_sequence(value)
         part, rank = len(query) // 2, self.context_group.rank()
         ends = (part * (rank + 1), len(key) - part * rank)
         halves = zip(query.chunk(2), ends, strict=True)
         return torch.cat([self._attend(half, key[:end], value[:end]) for half, end in halves])
 
-    def _whole_sequence(self, mine: Tensor) -> Tensor:
+    def _whole_sequences(self, mine: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+        if self.context_group.size() == 1:
+            return _split(mine, lengths)
         gathered = gather_from_sequence_parallel_region(mine.contiguous(), group=self.context_group)
-        parts = gathered.chunk(2 * self.context_group.size())
-        return torch.cat([*parts[::2], *reversed(parts[1::2])])
+        by_rank = [_split(share, lengths) for share in gathered.chunk(self.context_group.size())]
+        halves = [
+            zip(*(share.chunk(2) for share in shares), strict=True) for shares in zip(*by_rank, strict=True)
+        ]
+        return [torch.cat([*fronts, *reversed(backs)]) for fronts, backs in halves]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """The queries are those of the last positions that `key` covers."""
         mask = causal_lower_right(len(query), len(key)) if len(query) < len(key) else None
-        # Not `enable_gqa`: with it, fp32 on a GPU takes the kernel that holds all the scores.
-        if (sharing := query.size(2) // key.size(2)) > 1:
+        # In fp32 or with a mask, `enable_gqa` takes the kernel that holds all the scores.
+        shares = mask is None and query.dtype != torch.float32
+        if not shares and (sharing := query.size(2) // key.size(2)) > 1:
             key, value = key.repeat_interleave(sharing, dim=2), value.repeat_interleave(sharing, dim=2)
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         dropout = self.dropout if self.training else 0.0
         # Tensor ranks hold different heads, so need different masks. With SP Megatron has forked already.
         with get_cuda_rng_tracker().fork() if dropout and not self.sequence_parallel else nullcontext():
             output = F.scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal=mask is None, scale=self.scale
+                query, key, value, mask, dropout, is_causal=mask is None, scale=self.scale, enable_gqa=shares
             )
         return output.permute(2, 0, 1, 3).flatten(2)
+
+
+def _split(rows: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    return rows.split(lengths) if len(lengths) > 1 else [rows]  # a split's backward pass copies

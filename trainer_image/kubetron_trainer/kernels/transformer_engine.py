@@ -1,5 +1,6 @@
 """Megatron's Transformer Engine layers, with the fusions that change nothing but speed."""
 
+from collections.abc import Container
 from importlib.util import find_spec
 from typing import Any
 
@@ -35,9 +36,6 @@ class TransformerEngineKernels:
             "apply_rope_fusion": not recipe.model.mla.kv_rank,  # latent attention's is experimental
             "bias_dropout_fusion": True,
             "bias_activation_fusion": recipe.model.activation == "swiglu",  # the fused GELU approximates
-            # Megatron's own fusion, since Transformer Engine's is unstable. It rounds gradients to bf16.
-            "cross_entropy_loss_fusion": recipe.training.precision in ("bf16", "fp8"),
-            "cross_entropy_fusion_impl": "native",
             # The output layer is Megatron's own, and takes this kernel from Apex. Under FSDP it overwrites
             # the gradient, which loses micro-batches where a rank is its own group, and a tied embedding's.
             "gradient_accumulation_fusion": not recipe.parallelism.fsdp
@@ -52,3 +50,23 @@ class TransformerEngineKernels:
     def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
         last = get_gpt_decoder_layer_specs(config, use_transformer_engine=True)[-1]
         return get_mtp_layer_spec(mend_latent_attention(last), use_transformer_engine=True)
+
+
+def separate_norms(layer: ModuleSpec, linears: Container[str]) -> None:
+    """Takes the norm out of each of those that has one fused in, so that an adapter can read its output.
+
+    In a checkpoint the norm keeps its fused name. A layer of the torch kernels has nothing to take out.
+    """
+    parts = layer.submodules
+    attention, mlp = parts.self_attention.submodules, parts.mlp.keywords["submodules"]
+    for owner, linear, norm_owner, norm in (
+        (attention, "self_attention.linear_qkv", parts, "input_layernorm"),
+        (attention, "self_attention.linear_q_up_proj", attention, "self_attention.q_layernorm"),
+        (attention, "self_attention.linear_kv_up_proj", attention, "self_attention.kv_layernorm"),
+        (mlp, "mlp.linear_fc1", parts, "pre_mlp_layernorm"),
+    ):
+        name = linear.rpartition(".")[2]
+        if name in linears and getattr(owner, name) is transformer_engine.TELayerNormColumnParallelLinear:
+            setattr(owner, name, transformer_engine.TEColumnParallelLinear)
+            setattr(norm_owner, norm.rpartition(".")[2], transformer_engine.TENorm)
+            parts.sharded_state_dict_keys_map |= {f"{norm}.": f"{linear}.layer_norm_"}

@@ -18,6 +18,7 @@ from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.kernels.loss import token_losses
 from kubetron_trainer.models.bert_layers import encoder, layer_norm
 
 
@@ -63,6 +64,8 @@ class Bert(BertModel):  # type: ignore[misc]
         first_token = self.pg_collection.tp.rank() * logits.size(-1)
         # Hidden from autograd, which would copy the logits: the gradient at -inf is zero by itself.
         logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
+        if not self.config.cross_entropy_loss_fusion:
+            return token_losses(logits, labels, self.pg_collection.tp)
         losses: Tensor = super().compute_language_model_loss(labels, logits)
         return losses
 

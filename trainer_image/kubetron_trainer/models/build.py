@@ -12,6 +12,7 @@ from kubetron_trainer.models.config import naming_refusals
 from kubetron_trainer.models.families import family
 from kubetron_trainer.models.fsdp import ShardedChunk, fsdp_settings
 from kubetron_trainer.models.initialize import initialize
+from kubetron_trainer.models.lora import add_adapters
 from kubetron_trainer.models.passthrough import decoded
 from kubetron_trainer.models.shards import weights
 
@@ -31,6 +32,8 @@ def bare_chunks(recipe: Recipe, config: TransformerConfig, kernels: Kernels) -> 
     chunks = [
         family(recipe).chunk(recipe, config, kernels, chunk if count > 1 else None) for chunk in range(count)
     ]
+    for chunk in chunks if recipe.peft.is_on else ():
+        add_adapters(chunk, recipe)
     for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     return list(chunks)

@@ -17,7 +17,11 @@ from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.kernels.loss import token_losses
+from kubetron_trainer.kernels.packed import Packed
+from kubetron_trainer.kernels.transformer_engine import separate_norms
 from kubetron_trainer.models.prediction import loss_with_predictions
+from kubetron_trainer.models.routing import route_around_padding
 
 
 class Gpt(GPTModel):  # type: ignore[misc]
@@ -28,9 +32,15 @@ class Gpt(GPTModel):  # type: ignore[misc]
     ) -> None:
         model = recipe.model
         predictors = [kernels.prediction_layer(config) for _ in range(model.mtp.layers)]
+        decoder = kernels.decoder(config, chunk)
+        for layer in decoder.layer_specs:
+            if recipe.peft.is_on:
+                separate_norms(layer, recipe.peft.targets or ())
+            if recipe.data.has_examples:
+                route_around_padding(layer)
         super().__init__(
             config,
-            kernels.decoder(config, chunk),
+            decoder,
             vocab_size=padded_vocab_size(recipe),
             max_sequence_length=recipe.training.sequence_length,
             share_embeddings_and_output_weights=model.tied_embeddings,
@@ -52,8 +62,20 @@ class Gpt(GPTModel):  # type: ignore[misc]
         first_token = self.pg_collection.tp.rank() * logits.size(-1)
         # Hidden from autograd, which would copy the logits: the gradient at -inf is zero by itself.
         logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
+        if not self.config.cross_entropy_loss_fusion:
+            return token_losses(logits, labels, self.pg_collection.tp)
         losses: Tensor = super().compute_language_model_loss(labels, logits)
         return losses
+
+    def _preprocess(self, *, padding_mask: Tensor | None, **inputs: Any) -> Any:
+        """Only routers read the mask. Megatron splits it by token on the first stage alone."""
+        if not self.config.num_moe_experts:
+            padding_mask = None
+        elif padding_mask is not None and self.config.sequence_parallel and not self.pre_process:
+            padding_mask = padding_mask.chunk(self.pg_collection.tp.size(), dim=1)[
+                self.pg_collection.tp.rank()
+            ]
+        return super()._preprocess(padding_mask=padding_mask, **inputs)
 
     def _postprocess(self, **inputs: Any) -> Any:
         if not self.mtp_process:
@@ -77,10 +99,18 @@ class Gpt(GPTModel):  # type: ignore[misc]
         return self
 
 
-def forward_step(batch: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable[..., Any]]:
-    micro_batch = next(batch)  # empty on the pipeline's inner ranks
-    tokens, labels, mask = map(micro_batch.get, ("tokens", "labels", "loss_mask"))
-    output = chunk(tokens, None, None, labels=labels, loss_mask=mask)
+def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+    micro_batch = next(batch)  # empty on the pipeline's inner ranks, unless it holds examples
+    tokens, labels, mask, padding = map(micro_batch.get, ("tokens", "labels", "loss_mask", "is_padding"))
+    packed = None
+    if "ends" in micro_batch:
+        has_fused_rope = chunk.config.apply_rope_fusion
+        packed = Packed.of(
+            micro_batch["ends_on_host"], micro_batch["ends"], restarts_positions=has_fused_rope
+        )
+    output = chunk(
+        tokens, None, None, labels=labels, loss_mask=mask, packed_seq_params=packed, padding_mask=padding
+    )
     return output, partial(_sum_loss, micro_batch)
 
 

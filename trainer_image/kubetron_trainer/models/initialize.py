@@ -4,7 +4,9 @@ Each matrix of the whole model is cut into tiles, and each tile is drawn from a 
 draws only the tiles that its shards touch, one at a time.
 """
 
+import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import product
 
 import torch
@@ -13,6 +15,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import seeds
+from kubetron_trainer.models import adapter_keys
 from kubetron_trainer.models.shards import Weight
 
 TILE = 1024
@@ -25,11 +28,16 @@ def initialize(weights: Iterable[Weight], recipe: Recipe, config: TransformerCon
         if shard.data.ndim == 1:
             shard.data.fill_(0 if shard.key.endswith("bias") else 1)
             continue
+        if shard.key.endswith(adapter_keys.UP):  # so that the adapter starts by changing nothing
+            shard.data.zero_()
+            continue
         is_residual = shard.key.endswith(RESIDUAL_PROJECTIONS)
         rows, columns = shard.global_shape[-2:]
         if shard.allow_shape_mismatch:  # Megatron's mark on what has a row for each token, and padding
             rows = recipe.model.vocab_size
         draw = config.output_layer_init_method if is_residual else config.init_method
+        if shard.key.endswith(adapter_keys.DOWN):  # Xavier's
+            draw = partial(torch.nn.init.normal_, std=math.sqrt(2 / (rows + columns)))
         _fill(shard, rows, columns, draw, recipe.training.seed)
 
 

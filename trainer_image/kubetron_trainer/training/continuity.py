@@ -16,13 +16,18 @@ def first_position(recipe: Recipe, splits: Splits) -> Position:
         data_order=splits.order,
         vocabulary=splits.vocabulary,
         validation_set=splits.validation_order and f"{splits.validation_order}-{evaluated}",
+        decay_steps=recipe.schedule.decay_steps,
         origin=recipe.init_from.to_json(),
         architecture=recipe.megatron.architecture(),
     )
 
 
 def carried_on(saved: Position, first: Position) -> Position:
-    changes = {"data_order": first.data_order, "validation_set": first.validation_set}
+    changes = {
+        "data_order": first.data_order,
+        "validation_set": first.validation_set,
+        "decay_steps": first.decay_steps,
+    }
     return saved.model_copy(update=changes | {"vocabulary": first.vocabulary or saved.vocabulary})
 
 
@@ -49,7 +54,7 @@ def inexactness(recipe: Recipe, saved: Position, first: Position) -> Iterator[st
             f"evaluation reads other samples after step {saved.step}, so its losses do not compare with "
             "those before; checkpoint.keepBest keeps the best of each"
         )
-    if saved.origin != first.origin:
+    if saved.origin != first.origin and not recipe.peft.is_on:  # whose base is checked by its content
         yield f"initFrom has changed, and has no effect: the run goes on from its own step {saved.step}"
     if recipe.training.precision == "fp8" and recipe.training.fp8.scaling == "delayed":
         yield (

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ from kubetron.recipe.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state
 from kubetron_trainer.data.batches import MicroBatch
+from kubetron_trainer.data.example_batches import learned_share
 from kubetron_trainer.kernels import tensor_overlap
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.auxiliary import take_auxiliary_sums
@@ -74,6 +77,10 @@ class Engine:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
+        if self._recipe.data.has_examples and self._recipe.model.moe.experts:
+            # Routers weigh their losses by all tokens, and the sum is then divided by the learned ones alone.
+            share = learned_share(batch)
+            self._config.moe_grad_scale_func = partial(self.optimizer.scale_loss, share)
         losses = self._run_schedule(batch, forward_only=False)
         is_applied, grad_norm, _ = self.optimizer.step()
         update = Update(
@@ -91,7 +98,8 @@ class Engine:
 
     def evaluate(self, batches: Iterator[list[MicroBatch]]) -> Loss:
         with self._evaluating(), torch.no_grad():
-            losses = [loss for batch in batches for loss in self._run_schedule(batch, forward_only=True)]
+            filled = takewhile(bool, batches)  # held-out examples may end before the batches do
+            losses = [loss for batch in filled for loss in self._run_schedule(batch, forward_only=True)]
         take_auxiliary_sums(self._recipe)  # or the next step would report them
         return self._total(losses)
 
@@ -126,16 +134,24 @@ class Engine:
         tensor_parallel.model_parallel_cuda_manual_seed(seed)  # which gives each tensor rank a stream too
 
     def _run_schedule(self, batch: list[MicroBatch], *, forward_only: bool) -> list[Tensor]:
+        rows, length = self._shape_of(batch[0])
         losses: list[Tensor] = get_forward_backward_func()(
             forward_step_func=family(self._recipe).forward_step,
             data_iterator=_one_or_list([iter(batch) for _ in self.chunks]),
             model=self.chunks,
             num_microbatches=len(batch),
-            seq_length=self._recipe.training.sequence_length,
-            micro_batch_size=self._recipe.training.micro_batch_size,
+            seq_length=length,
+            micro_batch_size=rows,
             forward_only=forward_only,
         )
         return losses
+
+    def _shape_of(self, micro_batch: MicroBatch) -> tuple[int, int]:
+        """What a pipeline sends, before it is split over context ranks."""
+        if not self._recipe.data.has_examples:
+            return self._recipe.training.micro_batch_size, self._recipe.training.sequence_length
+        rows, length = micro_batch["tokens"].shape
+        return rows, length * self._recipe.parallelism.context
 
     def _total(self, losses: list[Tensor]) -> Loss:
         if not losses or parallel_state.get_tensor_model_parallel_rank() > 0:

@@ -1,0 +1,8 @@
+extends: qwen3_30b_a3b
+spec:
+  initFrom: {huggingface: Qwen/Qwen3-235B-A22B}
+  resources: {nodes: 8}
+lora:
+  parallelism: {pipeline: 4}
+none:
+  parallelism: {pipeline: 16}

@@ -1,0 +1,5 @@
+extends: common
+spec:
+  initFrom: {huggingface: Qwen/Qwen3-8B}
+none:
+  parallelism: {tensor: 4}

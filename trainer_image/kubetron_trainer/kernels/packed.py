@@ -1,0 +1,27 @@
+"""Where the examples of a packed row begin and end, as Megatron's layers and both attentions take it."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+
+@dataclass
+class Packed(PackedSeqParams):  # type: ignore[misc]
+    lengths: tuple[int, ...] = ()
+    """On the host, so that no layer waits for the device to learn them."""
+
+    @classmethod
+    def of(cls, on_host: Tensor, on_device: Tensor, *, restarts_positions: bool) -> Self:
+        """Both tensors hold 0 and then each example's end, before context ranks split them.
+
+        Rotary attention sees only the distance between two positions, so they need not restart at each
+        example. Where they run on through the row, they can be applied to all of it at once.
+        """
+        lengths = tuple(end - start for start, end in pairwise(on_host.tolist()))
+        positions = max(lengths) if restarts_positions else sum(lengths)
+        return cls(
+            "thd", on_device, on_device, max_seqlen_q=positions, max_seqlen_kv=positions, lengths=lengths
+        )  # type: ignore[call-arg]

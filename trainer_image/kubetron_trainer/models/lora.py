@@ -1,0 +1,80 @@
+"""LoRA: beside a frozen linear layer W, two thin matrices that add (alpha / rank) x B A to it.
+
+Of the two, the one on the side where W is split over the tensor ranks is split in the same way. So only
+activations as thin as the adapter's rank pass between ranks.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor, nn
+
+from kubetron.recipe.peft import SPLIT_BY_INPUT, Peft, Target, adaptable
+from kubetron.recipe.spec import Recipe
+
+
+def add_adapters(chunk: MegatronModule, recipe: Recipe) -> None:
+    """Freezes all that the chunk holds, and gives each target an adapter."""
+    chunk.requires_grad_(False)
+    widths, sizes = adaptable(recipe.model), recipe.parallelism
+    for name, module in list(chunk.named_modules()):
+        if isinstance(module, TopKRouter):
+            module.frozen_expert_bias = True
+        if (target := name.rpartition(".")[2]) in (recipe.peft.targets or ()):
+            is_split = module.weight.shape[::-1] != widths[target]
+            module.lora = Adapter(module.weight, target, recipe.peft, is_split, sizes.sequence)
+            module.register_forward_hook(_add_adapter)
+    if chunk.pre_process and chunk.decoder.layers:
+        # A block that is recomputed has no backward pass unless its input needs a gradient.
+        chunk.embedding.register_forward_hook(lambda _, __, states: states.requires_grad_())
+
+
+def _add_adapter(linear: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+    output, bias = result
+    return output + linear.lora(*inputs), bias
+
+
+class Adapter(nn.Module):
+    def __init__(
+        self, weight: Tensor, target: Target, peft: Peft, is_split: bool, sequence_parallel: bool
+    ) -> None:
+        super().__init__()
+        self.a = nn.Parameter(weight.new_empty(peft.rank, weight.size(1)))
+        self.b = nn.Parameter(weight.new_empty(weight.size(0), peft.rank))
+        self.scale, self.dropout, self.sequence_parallel = peft.scale, peft.dropout, sequence_parallel
+        self.splits_input = is_split and target in SPLIT_BY_INPUT
+        self.splits_output = is_split and target not in SPLIT_BY_INPUT
+        for matrix, axis, is_part in ((self.a, 1, self.splits_input), (self.b, 0, self.splits_output)):
+            tensor_parallel.set_tensor_model_parallel_attributes(matrix, is_part, axis if is_part else -1, 1)
+            # A whole matrix then sees other tokens on each rank, and Megatron sums its gradients.
+            matrix.sequence_parallel = sequence_parallel and not is_part  # type: ignore[attr-defined]
+
+    def forward(self, states: Tensor) -> Tensor:
+        return F.linear(self._shared(F.linear(self._dropped(states), self.a)) * self.scale, self.b)
+
+    def _dropped(self, states: Tensor) -> Tensor:
+        if not (self.dropout and self.training):
+            return states
+        # Ranks that hold other columns need other masks. With SP Megatron has forked already.
+        forks = self.splits_input and not self.sequence_parallel
+        with tensor_parallel.get_cuda_rng_tracker().fork() if forks else nullcontext():
+            return F.dropout(states, self.dropout)
+
+    def _shared(self, thin: Tensor) -> Tensor:
+        """Passes between the ranks as the frozen layer's own input or output does."""
+        if self.splits_input and self.sequence_parallel:
+            exchange = tensor_parallel.reduce_scatter_to_sequence_parallel_region
+        elif self.splits_input:
+            exchange = tensor_parallel.reduce_from_tensor_model_parallel_region
+        elif self.splits_output and self.sequence_parallel:
+            exchange = tensor_parallel.gather_from_sequence_parallel_region
+        elif self.splits_output:
+            exchange = tensor_parallel.copy_to_tensor_model_parallel_region
+        else:
+            return thin
+        shared: Tensor = exchange(thin, group=parallel_state.get_tensor_model_parallel_group())
+        return shared
