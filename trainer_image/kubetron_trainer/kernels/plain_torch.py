@@ -14,13 +14,17 @@ from torch import nn
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.kernels.attention import CausalAttention
 from kubetron_trainer.kernels.latent_attention import mend_latent_attention
+from kubetron_trainer.kernels.rotary import RotaryAttention
 
 
 class TorchKernels:
     name = "torch"
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
-        return {"transformer_impl": "local"}
+        return {
+            "transformer_impl": "local",
+            "bias_activation_fusion": recipe.model.activation == "swiglu",  # the fused GELU approximates
+        }
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
         block = get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=chunk)
@@ -47,6 +51,8 @@ def _adapt(layer: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = norm
     attention.core_attention = CausalAttention
+    if not config.multi_latent_attention:
+        parts.self_attention.module = RotaryAttention
     if config.qk_layernorm and config.multi_latent_attention:
         attention.q_layernorm = attention.kv_layernorm = norm
     elif config.qk_layernorm:

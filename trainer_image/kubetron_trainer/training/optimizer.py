@@ -9,6 +9,7 @@ from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig, get_megat
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from kubetron.recipe.spec import Recipe
+from kubetron_trainer.kernels.update import fuse_update
 from kubetron_trainer.models.config import DTYPES, naming_refusals
 from kubetron_trainer.models.passthrough import decoded
 
@@ -72,6 +73,7 @@ class SkippingOptimizer(ChainedOptimizer):  # type: ignore[misc]
 def build_optimizer(recipe: Recipe, chunks: list[DistributedDataParallel]) -> ChainedOptimizer:
     built = get_megatron_optimizer(optimizer_config(recipe), chunks, use_gloo_process_groups=False)
     parts = built.chained_optimizers if isinstance(built, ChainedOptimizer) else [built]  # FSDP's is not
+    fuse_update(parts)
     # Skipping makes the host wait for the norm before it launches the update. A run that will fail need not.
     fails_instead = recipe.training.check_nan and recipe.training.precision != "fp16"
     return ChainedOptimizer(parts) if fails_instead else SkippingOptimizer(parts)
