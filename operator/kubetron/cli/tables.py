@@ -4,6 +4,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from kubetron.cli.memory_bars import memory_bars, memory_summary
+from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import Plan, Stage
 from kubetron.planning.storage import GIB
 from kubetron.recipe.launch import Launch
@@ -29,15 +31,19 @@ def presets_table(presets: list[Json]) -> Table:
 def plan_view(launch: Launch, plan: Plan) -> RenderableType:
     recipe = launch.recipe
     model, resources, training = recipe.model, recipe.resources, recipe.training
+    peft, length = recipe.peft, f"{training.steps:,} steps, {short(plan.tokens)} tokens"
+    adapter = f"LoRA of rank {peft.rank} on {', '.join(peft.targets or ())}"
     facts = {
         "Recipe": launch.owner.name + (f", from {recipe.preset}" if recipe.preset else ""),
         "Model": f"{plan.parameters:,} parameters, {model.layers} layers of width {model.hidden_size}",
+        **({"Adapter": f"{adapter}: {adapter_parameters(recipe):,} parameters"} if peft.is_on else {}),
         "Devices": f"{resources.nodes} x {resources.devices_per_node} = {plan.devices} {resources.device}",
         "Layout": plan.layout,
         "Step": f"{plan.microbatches} microbatches x {training.micro_batch_size} x dp{plan.data_parallel}"
         f" = {training.global_batch_size} sequences, {short(plan.tokens_per_step)} tokens",
-        "Run": f"{training.steps:,} steps, {short(plan.tokens)} tokens of {recipe.data.format} data",
+        "Run": f"{f'{training.epochs:g} epochs' if training.epochs else length} of {recipe.data.format} data",
         "Checkpoint": f"{plan.checkpoint_bytes / GIB:,.2f} GiB",
+        "Memory": memory_summary(plan),
     }
     summary = Table.grid(padding=(0, 2))
     for name, fact in facts.items():
@@ -45,7 +51,7 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
     stages = _table("Pipeline rank", "Holds", "Parameters on a device")
     for rank, stage in enumerate(plan.stages):
         stages.add_row(str(rank), _contents(stage), f"{stage.parameters:,}")
-    return Group(summary, "", stages)
+    return Group(summary, "", stages, "", memory_bars(plan))
 
 
 def _contents(stage: Stage) -> str:

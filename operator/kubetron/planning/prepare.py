@@ -1,16 +1,22 @@
 """The one path from a user's spec to a launch. The command and the controller both take it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
+from kubetron.planning.gpus import capacity_of, labelled_mib
+from kubetron.planning.memory.verdict import fits_the_gpu
 from kubetron.planning.storage import claim_holds_the_checkpoints, with_claim_size
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, Owner, digest, spec_digest
+from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, either
 from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.runtime import BACKENDS, Backend
 from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Profile, Recipe
 from kubetron.rules import check
 from kubetron.rules.edits import decay_kept_from_before, forbidden_edits
+from kubetron.rules.placement import placement_problems
 from kubetron.rules.wishes import unmet_wishes
 
 
@@ -21,8 +27,13 @@ def prepare(
     *,
     backends: Collection[Backend] = BACKENDS,
     history: History = NO_HISTORY,
+    node_labels: Iterable[Mapping[str, str]] = (),
+    gpu_mib: int | None = None,
 ) -> Launch:
-    """Resolves and checks. `backends` are those on offer. Raises RecipeError with every error at once."""
+    """Resolves and checks. Raises RecipeError with every error at once.
+
+    `backends` are those on offer, and `node_labels` tell how much memory the cluster's GPUs have.
+    """
     recipe = resolve(spec, basis, folder=owner.default_folder, history=history)
     recipe = with_claim_size(recipe, history.launched)
     # Much else follows from a forbidden edit, and would only distract from it.
@@ -30,6 +41,13 @@ def prepare(
         raise RecipeError(forbidden)
     problems = [*check(recipe), *claim_holds_the_checkpoints(recipe), *unmet_wishes(recipe, spec, basis)]
     problems += decay_kept_from_before(recipe, spec, history)
+    # The arithmetic means nothing for a layout that the rules refuse.
+    if _passes(problems):
+        problems += _misplaced(recipe, basis)
+    if _passes(problems) and recipe.resources.on_gpu:
+        device = recipe.resources.device
+        capacity = capacity_of(device, gpu_mib or labelled_mib(device, node_labels))
+        problems += fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, spec, basis))
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKENDS if backend in backends and wanted in ("auto", backend)]
     if not usable:
@@ -47,3 +65,19 @@ def prepare(
         spec_digest=spec_digest(spec),
         warnings=list(map(str, problems)),
     )
+
+
+def _rewritten(spec: Json, basis: Basis, changes: Json) -> Recipe | None:
+    try:
+        recipe = resolve(merge(spec, changes), basis, folder="rewritten")
+    except RecipeError:
+        return None
+    return recipe if _passes(check(recipe)) and _passes(_misplaced(recipe, basis)) else None
+
+
+def _misplaced(recipe: Recipe, basis: Basis) -> Iterable[Problem]:
+    return placement_problems(recipe, Profile.model_validate(merge({}, basis.profile)).topology)
+
+
+def _passes(problems: Iterable[Problem]) -> bool:
+    return all(problem.is_warning for problem in problems)

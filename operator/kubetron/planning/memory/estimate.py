@@ -1,0 +1,89 @@
+"""Each pipeline rank at its fullest: in a backward pass, in the update, or while the model is built."""
+
+from dataclasses import astuple, dataclass, replace
+
+from kubetron.planning.memory import buffers, state
+from kubetron.planning.memory.cost import Cost
+from kubetron.planning.memory.schedule import in_flight
+from kubetron.planning.memory.shapes import Shapes
+from kubetron.planning.memory.stage import stage_costs
+from kubetron.recipe.spec import Recipe
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes that torch has allocated on one device."""
+
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    activations: float = 0
+    experts: float = 0
+    """What routers and routed experts keep for the backward pass."""
+    logits: float = 0
+    communication: float = 0
+    scratch: float = 0
+    """Workspaces, what is being recomputed, and gradients on their way back."""
+
+    @property
+    def total(self) -> float:
+        return float(sum(astuple(self)))
+
+
+def memory_by_rank(recipe: Recipe) -> list[Memory]:
+    """For a recipe that has passed the rules."""
+    shapes = Shapes(recipe)
+    costs, ranks = stage_costs(shapes), recipe.parallelism.pipeline
+    return [_peak(shapes, rank, costs[rank::ranks]) for rank in range(ranks)]
+
+
+def peak_bytes(recipe: Recipe) -> float:
+    return max(memory.total for memory in memory_by_rank(recipe))
+
+
+def _peak(shapes: Shapes, rank: int, chunks: list[Cost]) -> Memory:
+    held = state.holding(shapes, rank)
+    resting = Memory(
+        weights=state.weight_bytes(shapes, held) + buffers.fp8_weight_bytes(shapes, held),
+        gradients=state.gradient_bytes(shapes, held),
+        optimizer=state.optimizer_bytes(shapes, held),
+        scratch=buffers.workspace_bytes(shapes, held),
+    )
+    passing = max((_held(chunks, *moment) for moment in in_flight(shapes.recipe, rank)), key=_size)
+    moments = [
+        replace(
+            resting,
+            activations=passing.activations,
+            experts=passing.experts,
+            logits=passing.logits,
+            communication=buffers.communication_bytes(shapes, held),
+            scratch=resting.scratch + passing.scratch + shapes.stream,  # the residual's gradient
+        ),
+        replace(resting, gradients=resting.gradients + state.widened_gradient_bytes(shapes, held)),
+        _while_building(shapes, held),
+    ]
+    return max(moments, key=lambda memory: memory.total)
+
+
+def _held(chunks: list[Cost], counts: list[int], running: int) -> Cost:
+    pairs = list(zip(counts, chunks, strict=True))
+    return Cost(
+        sum(count * cost.activations for count, cost in pairs),
+        sum(count * cost.experts for count, cost in pairs),
+        sum(count * cost.logits for count, cost in pairs),
+        chunks[running].scratch,
+    )
+
+
+def _size(cost: Cost) -> float:
+    return cost.kept + cost.scratch
+
+
+def _while_building(shapes: Shapes, held: state.Holding) -> Memory:
+    """The weights are made whole, and then copied: into FSDP's shards, or chunk by chunk into one buffer."""
+    whole = held.parameters * shapes.width
+    if shapes.sizes.fsdp:
+        return Memory(weights=whole)
+    buffer = max(held.trained - held.routed, min(held.trained, held.routed)) / shapes.sizes.virtual_pipeline
+    copy = buffer * shapes.width * shapes.recipe.optimizer.distributed
+    return Memory(weights=whole, gradients=state.gradient_bytes(shapes, held), scratch=copy)

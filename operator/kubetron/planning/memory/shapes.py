@@ -1,0 +1,60 @@
+"""The sizes of one micro-batch's tensors on one device, and what the simplest operations keep of them."""
+
+from kubetron.recipe.peft import Target
+from kubetron.recipe.spec import Recipe
+
+FP32 = 4
+
+
+class Shapes:
+    """`split` and `whole` give elements. The others give bytes."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        training, sizes = recipe.training, recipe.parallelism
+        self.recipe, self.model, self.sizes = recipe, recipe.model, sizes
+        self.width = FP32 if training.precision == "fp32" else 2
+        self.is_fp8 = training.precision == "fp8"
+        self.on_gpu = recipe.resources.on_gpu
+        self.has_engine = not recipe.has_torch_kernels
+        self.tokens = training.micro_batch_size * training.sequence_length / sizes.context
+        self.own_tokens = self.tokens / (sizes.tensor if sizes.sequence else 1)
+        self.hidden = self.whole(self.model.hidden_size)
+        self.stream = self.hidden * self.width
+        # Transformer Engine adds each weight's gradient straight into the gradient buffer.
+        fuses = recipe.megatron.transformer.get("gradient_accumulation_fusion", not sizes.fsdp)
+        self.fuses_weight_gradients = self.has_engine and bool(fuses)
+
+    def split(self, columns: float) -> float:
+        """Of a tensor whose columns the tensor ranks share."""
+        return self.tokens * columns / self.sizes.tensor
+
+    def whole(self, columns: float) -> float:
+        """Of one whose columns they do not."""
+        return self.own_tokens * columns
+
+    def recomputes(self, module: str) -> bool:
+        return module in (self.recipe.training.recompute.modules or ())
+
+    def norm(self, elements: float) -> float:
+        if self.on_gpu or self.model.norm == "layernorm":
+            return elements * self.width
+        # The CPU has no kernel for RMSNorm. Its steps keep the input and, for the weight, the result.
+        return elements * FP32 * (1 if self.recipe.peft.is_on else 2)
+
+    def dropout(self, elements: float, probability: float) -> float:
+        return elements * (1 if self.on_gpu else self.width) if probability else 0
+
+    def linear(self, elements: float, *names: Target, is_kept: bool = False) -> float:
+        """The input of linear layers. `is_kept` says that something else keeps it anyway."""
+        peft, shared = self.recipe.peft, 0 if is_kept else elements * self.width
+        if not peft.is_on:
+            return elements * max(1, len(names)) if self.is_fp8 else shared
+        adapters = sum(name in (peft.targets or ()) for name in names)
+        thin = adapters * self.tokens * peft.rank * self.width
+        if peft.dropout:
+            return thin + adapters * (elements * self.width + self.dropout(elements, peft.dropout))
+        return thin + shared * bool(adapters)
+
+    def weight_gradient(self, parameters: float) -> float:
+        """Of one micro-batch, until it is added to the gradient buffer."""
+        return 0 if self.fuses_weight_gradients or self.recipe.peft.is_on else parameters * self.width

@@ -1,0 +1,81 @@
+"""What each stage of the pipeline costs one micro-batch."""
+
+from collections.abc import Iterable
+from itertools import batched
+
+from kubetron.parallelism.grid import padded_vocab_size
+from kubetron.parallelism.pipeline import stages
+from kubetron.planning.memory import feed_forward
+from kubetron.planning.memory.attention import attention
+from kubetron.planning.memory.cost import Cost
+from kubetron.planning.memory.shapes import FP32, Shapes
+
+
+def stage_costs(shapes: Shapes) -> list[Cost]:
+    model, first_half = shapes.model, attention(shapes)
+    dense = first_half + feed_forward.dense(shapes)
+    sparse = first_half + feed_forward.with_experts(shapes) if model.moe.experts else dense
+    costs, first = [], 0
+    for parts in stages(shapes.recipe):
+        numbers = range(first, first + parts.count("t"))
+        stretches = [_embedding(shapes)] * ("E" in parts)
+        stretches += [_block(shapes, [dense if n < model.moe.dense_layers else sparse for n in numbers])]
+        stretches += [_prediction_layer(shapes, sparse)] * parts.count("m")
+        stretches += [_loss(shapes)] * ("L" in parts)
+        costs.append(_in_turn(stretches))
+        first = numbers.stop
+    return costs
+
+
+def table_parameters(shapes: Shapes) -> int:
+    return padded_vocab_size(shapes.recipe) * shapes.model.hidden_size // shapes.sizes.tensor
+
+
+def _in_turn(stretches: Iterable[Cost]) -> Cost:
+    return sum(stretches, Cost())
+
+
+def _block(shapes: Shapes, layers: list[Cost]) -> Cost:
+    recompute, inputs = shapes.recipe.training.recompute, shapes.stream
+    if recompute.granularity != "full":
+        return _in_turn(layers)
+    if shapes.recipe.megatron.transformer.get("distribute_saved_activations"):
+        inputs /= shapes.sizes.tensor
+    count = recompute.layers or 1
+    if recompute.method == "block":
+        return _in_turn([*(layer.recomputed(inputs) for layer in layers[:count]), *layers[count:]])
+    return _in_turn(_in_turn(group).recomputed(inputs) for group in batched(layers, count))
+
+
+def _embedding(shapes: Shapes) -> Cost:
+    """Its gradient is as large as the table. A tied table's other gradient is added to it."""
+    model = shapes.model
+    kept = shapes.dropout(shapes.hidden, model.hidden_dropout)
+    if model.family == "bert" and model.bert.style == "huggingface":
+        kept += shapes.norm(shapes.hidden)
+    copies = 0 if shapes.recipe.peft.is_on else 1 + (model.tied_embeddings and shapes.sizes.pipeline == 1)
+    return Cost(kept, scratch=copies * table_parameters(shapes) * shapes.width)
+
+
+def _prediction_layer(shapes: Shapes, layer: Cost) -> Cost:
+    recompute, norm = shapes.recipe.training.recompute, shapes.norm(shapes.hidden)
+    cost = Cost(2 * norm + shapes.linear(2 * shapes.hidden)) + layer + Cost(norm)
+    if recompute.granularity == "full" and recompute.method != "block":
+        cost = cost.recomputed(2 * shapes.stream)
+    return _embedding(shapes) + cost
+
+
+def _loss(shapes: Shapes) -> Cost:
+    """The gradient of the logits is written over them."""
+    model, recipe, heads = shapes.model, shapes.recipe, 1 + shapes.model.mtp.layers
+    kept = shapes.norm(shapes.hidden) + heads * shapes.stream * (not recipe.peft.is_on)
+    elements = heads * shapes.split(padded_vocab_size(recipe))
+    logits = elements * shapes.width
+    scratch = heads * shapes.tokens * model.hidden_size * shapes.width
+    scratch += shapes.weight_gradient(table_parameters(shapes))
+    if model.family == "bert":  # a dense layer, its GELU and a norm come first, and a bias after
+        kept += 2 * shapes.stream + shapes.norm(shapes.hidden) * (model.bert.style == "megatron")
+        scratch = max(scratch, logits)
+    if recipe.megatron.transformer.get("cross_entropy_loss_fusion"):  # Megatron's, which keeps them in fp32
+        logits, scratch = elements * FP32, max(scratch, logits)
+    return Cost(kept, logits=logits, scratch=scratch)

@@ -1,0 +1,53 @@
+"""Refuses a recipe that cannot fit its GPU, and warns of one that may not."""
+
+from dataclasses import asdict
+
+from kubetron.planning.gpus import GPUS, Capacity
+from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
+from kubetron.planning.memory.remedy import Rewrite, nearest_fit
+from kubetron.planning.storage import GIB
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.spec import Recipe
+from kubetron.rules.rule import Problems
+
+# The estimate is of what torch allocates. Its allocator holds more than that, and CUDA and NCCL have their own.
+FRAGMENTATION = 1.03
+OUTSIDE_TORCH = 1.5 * GIB
+COMFORTABLE = 0.9  # the share of the GPU that a suggested recipe takes at most
+
+
+def is_close(peak: float, capacity: float) -> bool:
+    return peak * FRAGMENTATION + OUTSIDE_TORCH > capacity
+
+
+def fits_the_gpu(recipe: Recipe, capacity: Capacity, launched: Recipe | None, rewrite: Rewrite) -> Problems:
+    rank, memory = max(enumerate(memory_by_rank(recipe)), key=lambda pair: pair[1].total)
+    if not is_close(memory.total, capacity.bytes):
+        return
+    where = f"pipeline rank {rank}" if recipe.parallelism.pipeline > 1 else "each device"
+    needs = f"{where} needs about {memory.total / GIB:,.1f} GiB ({_breakdown(memory)})"
+    if memory.total <= capacity.bytes:
+        message = f"{needs}, which leaves little of {capacity} for CUDA, NCCL and fragmentation"
+    else:
+        message = f"{needs}, more than {capacity}"
+    most = max(gpu.mib for gpu in GPUS.values()) * 2**20 if capacity.is_assumed else capacity.bytes
+    # A run that was admitted is not ended by a later release's arithmetic.
+    is_admitted = (
+        launched is not None and launched.checks == recipe.checks and peak_bytes(launched) >= memory.total
+    )
+    is_refused = memory.total > most and recipe.checks.memory == "refuse" and not is_admitted
+    room = min(COMFORTABLE * capacity.bytes, (capacity.bytes - OUTSIDE_TORCH) / FRAGMENTATION)
+    fixes = [_nearest(recipe, room, rewrite)]
+    fixes += ["name your GPU in resources.device"] * capacity.is_assumed
+    fixes += ["set checks.memory: warn to try anyway"] * is_refused
+    yield Problem("resources", message, "; or ".join(fixes), is_warning=not is_refused)
+
+
+def _breakdown(memory: Memory) -> str:
+    return ", ".join(f"{name} {size / GIB:,.1f}" for name, size in asdict(memory).items() if size >= GIB / 20)
+
+
+def _nearest(recipe: Recipe, room: float, rewrite: Rewrite) -> str:
+    if remedy := nearest_fit(recipe, room, rewrite):
+        return f"it needs {remedy.peak / GIB:,.1f} GiB with {remedy}"
+    return "shorten training.sequenceLength, or spread the model over more devices"
