@@ -1,12 +1,15 @@
 """Takes the trainer's place, to fail on cue. `SCRIPT` maps "generation/rank" to what that worker does."""
 
+import ctypes
 import json
 import os
 import signal
 import time
 
 from kubetron.report import Activity, Cause, Progress, SavedCheckpoint, now
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.assignment import Pulse, TrainingError
+
+state = {"unfinished": 0}
 
 
 def warm_up(on_gpu):
@@ -14,35 +17,98 @@ def warm_up(on_gpu):
 
 
 def record_collectives(assignment):
-    return 0
+    return state["unfinished"]
 
 
 def train(assignment, link):
     script, rank, generation = json.loads(os.environ["SCRIPT"]), assignment.rank, assignment.generation
     cues = (f"{generation}/{rank}", f"*/{rank}", f"{generation}/*", "*/*")
     act = next((script[cue] for cue in cues if cue in script), "finish")
-    link.tell(Activity.PREPARING_DATA if act == "prepare" else Activity.TRAINING)
+    activity = Activity.PREPARING_DATA if act == "prepare" else Activity.TRAINING
+    link.tell(activity)
+    for step in [None] if act == "prepare" else range(4):
+        link.tell(Pulse(activity=activity, step=step, trained_seconds=step or 0))
     link.tell(Progress(step=generation, steps=9))
-    facts = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")} | {"pid": os.getpid()}
+    facts = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
     draft = assignment.folder / f".{generation}-{rank}"
-    draft.write_text(json.dumps(facts))
+    draft.write_text(json.dumps(facts | {"pid": os.getpid()}))
     draft.rename(assignment.folder / f"started-{generation}-{rank}")
-    if act == "warn":
-        link.warn("caf\udce9.txt")
-        return True
-    if act == "save and raise":
-        link.tell(SavedCheckpoint(step=generation, path="somewhere", time=now()))
-    if act.endswith("raise"):
-        raise ValueError("a bug")
-    if act == "bad data":
-        raise TrainingError(Cause.BAD_DATA, "line 3 is not JSON")
-    if act == "die":
-        os.kill(os.getpid(), signal.SIGKILL)
-    if act == "exit":
-        os._exit(0)
+    if act in ACTS:
+        return ACTS[act](assignment, link)
     stop = assignment.folder / f"stop-{generation}"  # as the ranks' reduction would
-    while act == "prepare" or (act == "train" and not stop.exists()):
+    state["unfinished"] = 1
+    while act == "prepare" or not stop.exists():
         if link.stop_requested:
             stop.touch()
         time.sleep(0.01)
-    return act == "finish"
+    return act == "train, then save slowly" and not save_slowly(assignment, link)
+
+
+def warn(assignment, link):
+    link.warn("caf\udce9.txt")
+    return True
+
+
+def save(assignment, link):
+    link.tell(SavedCheckpoint(step=assignment.generation, path="somewhere", time=now()))
+
+
+def raise_error(assignment, link):
+    raise ValueError("a bug")
+
+
+def refuse_data(assignment, link):
+    raise TrainingError(Cause.BAD_DATA, "line 3 is not JSON")
+
+
+def spin_and_log(assignment, link):
+    while True:
+        print("still here", flush=True)
+        link.warn("still here")
+        time.sleep(0.1)
+
+
+def freeze(assignment, link):
+    link.tell(Pulse(activity=Activity.SAVING, step=3))
+    os.kill(os.getpid(), signal.SIGSTOP)
+    time.sleep(600)
+
+
+def save_slowly(assignment, link):
+    link.tell(Activity.SAVING)
+    link.tell(Pulse(activity=Activity.SAVING, step=3))
+    time.sleep(float(os.environ["SAVE_SECONDS"]))
+    save(assignment, link)
+    return True
+
+
+def dawdle(assignment, link):
+    for activity in (Activity.DOWNLOADING, Activity.LOADING, Activity.SAVING, Activity.EXPORTING):
+        link.tell(Pulse(activity=activity, step=3))
+        time.sleep(1.5)
+    (assignment.folder / f"stop-{assignment.generation}").touch()
+    return True
+
+
+def wait_for_rank_0(assignment, link):
+    while not (assignment.folder / f"stop-{assignment.generation}").exists():
+        time.sleep(0.01)
+    return True
+
+
+ACTS = {
+    "finish": lambda *_: True,
+    "warn": warn,
+    "raise": raise_error,
+    "save and raise": lambda *both: save(*both) or raise_error(*both),
+    "bad data": refuse_data,
+    "die": lambda *_: os.kill(os.getpid(), signal.SIGKILL),
+    "exit": lambda *_: os._exit(0),
+    "exit 137": lambda *_: os._exit(137),
+    "segfault": lambda *_: ctypes.string_at(0),
+    "spin": spin_and_log,
+    "freeze": freeze,
+    "save slowly": save_slowly,
+    "dawdle": dawdle,
+    "wait": wait_for_rank_0,
+}

@@ -5,12 +5,9 @@ import psutil
 import pytest
 
 from kubetron.report import Cause, Outcome
+from tests.launcher.gang import is_gone
 from tests.support.recipes import tiny
 from tests.support.waiting import wait_for
-
-
-def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"], ids=["forked", "spawned"])
@@ -38,6 +35,42 @@ def test_one_crash_restarts_every_rank_in_place_and_counts_once(gang, act, cause
     assert (result.outcome, result.restarts.count) == (Outcome.SUCCEEDED, 1)
     assert (fault.cause, fault.rank, fault.node) == (cause, 1, "node1")
     assert words in fault.message
+    assert result.restarts.by_cause == {cause: 1}
+
+
+def test_a_crash_in_native_code_leaves_its_stack(gang):
+    gang.spec["resources"]["nodes"] = 1
+    assert "signal 11" in gang.run({"1/0": "segfault"}).restarts.last.message
+    assert "in string_at" in (gang.folder / "generations/1/traceback.txt").read_text()
+
+
+def test_a_worker_that_always_exits_137_fails_the_run_at_its_budget(gang):
+    gang.spec = tiny(recovery={"maxRestarts": 1})
+    result = gang.run({"*/*": "exit 137"})
+    assert (result.outcome, result.restarts.count) == (Outcome.FAILED, 1)
+    assert "exited with code 137" in result.restarts.last.message
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"], ids=["forked", "spawned"])
+def test_a_restart_takes_workers_that_were_started_ahead(gang, device):
+    gang.spec = tiny(resources={"device": device})
+    (pod,) = gang.start_all({"1/0": "train"})
+    first = gang.worker(1, 0)["pid"]
+    standby = wait_for(lambda: gang.named(pod, "standby-0"), interval=0.02)
+    assert gang.named(pod, "rank-0") == first
+    os.kill(first, signal.SIGKILL)
+    assert gang.finish(pod) == [0]
+    assert gang.worker(2, 0)["pid"] == standby
+
+
+def test_sigterm_to_every_process_of_a_pod_is_still_a_clean_stop(gang):
+    gang.spec = tiny()
+    (pod,) = gang.start_all({"1/0": "train"})
+    gang.worker(1, 0)
+    for process in [*psutil.Process(pod.pid).children(recursive=True), pod]:
+        process.terminate()
+    assert gang.finish(pod) == [143]
+    assert pod.last_words().restarts.count == 0
 
 
 def test_the_run_fails_at_its_budget_and_keeps_the_traceback(gang):

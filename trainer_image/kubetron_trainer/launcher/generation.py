@@ -1,5 +1,7 @@
 """One start of all workers, as the leader follows it until every member has answered."""
 
+import math
+import time
 from collections.abc import Iterable
 
 from kubetron.report import Fault
@@ -7,6 +9,7 @@ from kubetron_trainer.launcher.protocol import Abort, Done, Timeliness, ToMember
 from kubetron_trainer.launcher.roll import Peer
 from kubetron_trainer.launcher.stalls import explain
 from kubetron_trainer.launcher.verdict import root_cause
+from kubetron_trainer.launcher.watch import PARTING_SECONDS
 
 
 class Generation:
@@ -16,6 +19,7 @@ class Generation:
         self._working, self._on_time = set(self.members), set(self.members)
         self._answers: list[Done] = []
         self._is_aborted = self._is_abandoned = False
+        self._answered_at = -math.inf
 
     @property
     def is_over(self) -> bool:
@@ -42,10 +46,9 @@ class Generation:
         self._working.remove(peer)
         self._on_time.discard(peer)
         self._answers.append(answer)
+        self._answered_at = time.monotonic()
         if answer.fault:
             self._abort(Abort())
-        elif not self._on_time:
-            self._abort(Abort(wants_sightings=True))
 
     def lose(self, peer: Peer, fault: Fault) -> None:
         if peer in self._working:
@@ -54,14 +57,18 @@ class Generation:
             self._answers.append(Done(fault=fault))
 
     def note(self, peer: Peer, timeliness: Timeliness) -> None:
-        """Ranks wait for one another, so there is a stall only once none is within its deadline."""
         if peer not in self._working:
             return
         if timeliness.state == "onTime":
             self._on_time.add(peer)
         else:
             self._on_time.discard(peer)
-        if timeliness.state == "frozen" or not self._on_time:
+        if timeliness.state == "frozen":
+            self._abort(Abort(wants_sightings=True))
+
+    def abort_if_stalled(self) -> None:
+        """Ranks wait for one another, so there is a stall only once none is within its deadline."""
+        if self._working and not self._on_time and time.monotonic() - self._answered_at > PARTING_SECONDS:
             self._abort(Abort(wants_sightings=True))
 
     def abandon(self) -> None:

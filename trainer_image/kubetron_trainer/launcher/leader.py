@@ -7,25 +7,13 @@ import time
 
 from kubetron.report import Activity, Cause, Fault, Report
 from kubetron_trainer.generations import SupersededError
-from kubetron_trainer.launcher import budget
+from kubetron_trainer.launcher import budget, protocol
 from kubetron_trainer.launcher.archive import Archive, storage_fault
 from kubetron_trainer.launcher.chronicle import Chronicle, silence
+from kubetron_trainer.launcher.door import Door
 from kubetron_trainer.launcher.generation import Generation
-from kubetron_trainer.launcher.protocol import (
-    Dismiss,
-    Done,
-    End,
-    Join,
-    Leaving,
-    News,
-    Rejoin,
-    Start,
-    Stop,
-    Timeliness,
-    ToLeader,
-)
+from kubetron_trainer.launcher.protocol import Dismiss, Done, Join, Leaving, News, Timeliness, ToLeader
 from kubetron_trainer.launcher.roll import Peer, Roll
-from kubetron_trainer.launcher.roster import Roster
 from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.launcher.verdict import MAY_BE_ECHOES
 from kubetron_trainer.ports import free_port
@@ -38,10 +26,10 @@ class Leader:
     def __init__(self, seat: Seat) -> None:
         self.is_superseded = False
         self._seat = seat
-        self._archive, self._roll, self._roster = Archive(seat.folder), Roll(), Roster()
+        self._archive, self._roll = Archive(seat.folder), Roll()
+        self._door = Door(seat, self._archive, self._roll)
         self.chronicle = Chronicle(seat, self._archive)
         self._generation: Generation | None = None
-        self._farewell: End | Dismiss | None = None
         self._expiry: Fault | None = None
         self._opens_at = 0.0
         self._closes_at: float | None = None
@@ -53,30 +41,29 @@ class Leader:
 
     def begin(self) -> None:
         """Once the folder is this run's."""
-        seat = self._seat
         self._archive.claim_first()
-        self._keep_roster(Roster.load(seat.folder).with_leader(seat.identity, seat.pod, seat.address))
+        self._door.announce_leader()
         self.chronicle.load()
         self._advance()
 
     def end(self, failure: Fault | None) -> None:
-        self._dismiss_all(self.chronicle.end(failure))
+        self._door.shut(self.chronicle.end(failure))
 
     def expire(self, fault: Fault) -> None:
         """Has the workers save, and then fails the run."""
         self._expiry = fault
         if self._generation:
             self._wind_down(self._generation)
-            self._generation.tell_all(Stop())
+            self._generation.tell_all(protocol.Stop())
         self._advance()
 
     def retire(self) -> None:
-        if not self._farewell:
-            self._dismiss_all(Dismiss(reason="pod 0 is leaving", is_final=False))
+        if not self._door.is_shut:
+            self._door.shut(Dismiss(reason="pod 0 is leaving", is_final=False))
 
     def tick(self) -> None:
         try:
-            if self._archive.generation and not self._farewell:
+            if self._archive.generation and not self._door.is_shut:
                 self._archive.ensure_newest()
         except SupersededError as error:
             self._give_way(error)
@@ -87,7 +74,7 @@ class Leader:
         if isinstance(message, Join):
             peer.join = message
             self._admit(peer)
-        elif self._farewell or not self._roll.has(peer):
+        elif self._door.is_shut or not self._roll.has(peer):
             return
         elif isinstance(message, Leaving):
             self._let_go(peer)
@@ -102,7 +89,7 @@ class Leader:
         self._advance()
 
     def lose(self, peer: Peer, last_heard: float, *, fell_silent: bool) -> None:
-        if self._farewell or not self._roll.has(peer):
+        if self._door.is_shut or not self._roll.has(peer):
             return
         self._roll.unseat(peer, last_heard)
         if self._generation and peer in self._generation.members:
@@ -113,20 +100,13 @@ class Leader:
 
     def _admit(self, peer: Peer) -> None:
         join, rival = peer.join, self._roll.seated.get(peer.join.index)
-        replaced = Dismiss(reason=f"a newer pod has index {join.index}", is_final=True)
-        if join.identity != self._seat.identity or not 0 <= join.index < self._seat.members:
-            peer.send(Dismiss(reason="that leader belongs to another launch", is_final=False))
-        elif self._farewell:
-            self._bid_farewell(peer, self._farewell)
-        elif self._roster.has_replaced(join.index, join.pod) or (rival and rival.join.started > join.started):
-            peer.send(replaced)
+        if rival and rival is not peer and not self._door.refusal(join):
+            rival.send(protocol.replaced(join.index))
+            self.lose(rival, time.monotonic(), fell_silent=join.leader_fell_silent)
+        if refusal := self._door.refusal(join):  # asked again: losing the rival may have ended the run
+            peer.send(refusal)
         else:
-            if rival and rival is not peer:
-                rival.send(replaced)
-                self.lose(rival, time.monotonic(), fell_silent=join.leader_fell_silent)
             self._roll.seat(peer)
-            if self._farewell:  # losing the rival has ended the run
-                self._bid_farewell(peer, self._farewell)
 
     def _let_go(self, peer: Peer) -> None:
         peer.said_goodbye, self._opens_at = True, 0
@@ -143,9 +123,10 @@ class Leader:
             generation.abandon()
 
     def _advance(self) -> None:
-        if self._farewell or not self._archive.generation:
+        if self._door.is_shut or not self._archive.generation:
             return
         if self._generation:
+            self._generation.abort_if_stalled()
             if self._generation.is_over:
                 self._close(self._generation)
         elif self._expiry:
@@ -157,9 +138,9 @@ class Leader:
         self._generation = generation = Generation(self._roll.ready)
         self._roll.ready.clear()
         joins = [peer.join for peer in generation.members]
-        self._keep_roster(self._roster.with_holders({join.index: join.pod for join in joins}))
+        self._door.record(joins)
         self.chronicle.generation_opened(joins)
-        generation.tell_all(Start(generation=self._archive.generation, store_port=free_port()))
+        generation.tell_all(protocol.Start(generation=self._archive.generation, store_port=free_port()))
 
     def _close(self, generation: Generation) -> None:
         cause = generation.cause() or Done()
@@ -186,28 +167,13 @@ class Leader:
             return
         self._generation = None
         for member in generation.members:
-            member.send(Rejoin())
+            member.send(protocol.Rejoin())
         self.chronicle.generation_closed(fault)
         if fault:
             self._opens_at = time.monotonic() + budget.seconds_to_move(
                 self._seat, self.chronicle.ledger, fault
             )
 
-    def _keep_roster(self, roster: Roster) -> None:
-        if self._seat.is_pod and roster != self._roster:
-            self._roster = roster
-            self._archive.keep(roster.store)
-
     def _give_way(self, error: SupersededError) -> None:
         self.is_superseded = True
-        self._dismiss_all(Dismiss(reason=str(error), is_final=False))
-
-    def _dismiss_all(self, farewell: End | Dismiss) -> None:
-        self._farewell = farewell
-        for member in self._roll.seated.values():
-            self._bid_farewell(member, farewell)
-
-    def _bid_farewell(self, peer: Peer, farewell: End | Dismiss) -> None:
-        """The leader's own member has no other leader to look for."""
-        is_own = isinstance(farewell, Dismiss) and peer.join.index == 0
-        peer.send(farewell.model_copy(update={"is_final": True}) if is_own else farewell)
+        self._door.shut(Dismiss(reason=str(error), is_final=False))

@@ -112,6 +112,10 @@ class Dismiss(Record):
     """Otherwise it may be the leader that is stale, and the member should look for another."""
 
 
+def replaced(index: int) -> Dismiss:
+    return Dismiss(reason=f"a newer pod has index {index}", is_final=True)
+
+
 type ToLeader = Join | News | Timeliness | Leaving | Done
 type ToMember = Start | Stop | Abort | Rejoin | End | Dismiss
 

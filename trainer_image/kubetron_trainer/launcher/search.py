@@ -12,7 +12,7 @@ from yarl import URL
 
 from kubetron_trainer.launcher.folder import read_result
 from kubetron_trainer.launcher.line import Line
-from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_MEMBER, Dismiss, End, ToMember
+from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_MEMBER, Dismiss, End, ToMember, replaced
 from kubetron_trainer.launcher.roster import Roster
 from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.launcher.tasks import in_thread
@@ -51,7 +51,7 @@ class Search:
         seat, (turn, is_by_address) = self._seat, divmod(next(self._attempts), 2)
         host = self._posted_address if is_by_address and self._posted_address else seat.leader_host
         url = URL.build(scheme="http", host=host, port=seat.leader_port, path=JOIN_PATH)
-        patience = CONNECT_SECONDS[turn % len(CONNECT_SECONDS)]
+        patience = CONNECT_SECONDS[0 if is_by_address else turn % len(CONNECT_SECONDS)]
         timeout = aiohttp.ClientTimeout(total=ANSWER_SECONDS, connect=patience)
         # Leaving the session drops the connection. A polite close would wait for a leader that may be dead.
         async with aiohttp.ClientSession(timeout=timeout) as session:
@@ -71,5 +71,5 @@ def word_on_the_volume(seat: Seat, roster: Roster) -> End | Dismiss | None:
     if result := read_result(seat.folder, seat.identity):
         return End(report=result, is_stored=True)
     if roster.has_replaced(seat.index, seat.pod):
-        return Dismiss(reason=f"a newer pod has index {seat.index}", is_final=True)
+        return replaced(seat.index)
     return None

@@ -1,13 +1,17 @@
-"""Reads what Python's fault handler wrote of a stalled worker."""
+"""Finds out where the workers are in a stall."""
 
+import asyncio
 import linecache
 import re
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kubetron_trainer.launcher.process import Worker
 from kubetron_trainer.launcher.protocol import Sighting
 
 MAX_FRAMES = 40
+PATIENCE_SECONDS = 5  # a rank that holds the interpreter's lock writes its stack, and never answers
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _WAITING_CALL = re.compile(r"\.(wait|synchronize|tolist|item|barrier)\(")
 
@@ -27,7 +31,21 @@ class Frame(NamedTuple):
         return "/torch/distributed/" in self.file or bool(_WAITING_CALL.search(source))
 
 
-def sighting(worker: Worker, node: str, lateness: str, *, is_frozen: bool) -> Sighting:
+async def inspect(
+    workers: list[Worker], node: str, lateness: dict[int, str], read_pipes: Callable[[], None]
+) -> list[Sighting]:
+    frozen = {worker for worker in workers if worker.is_frozen}
+    for worker in sorted(workers, key=frozen.__contains__):  # the frozen last, since they set the rest going
+        worker.ask_for_stack()
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline and not all(w.collectives and w.dump() for w in workers):
+        await asyncio.sleep(0.02)
+        read_pipes()
+    await asyncio.sleep(0.1)  # a stack comes in many small writes
+    return [_sighting(w, node, lateness[w.rank], is_frozen=w in frozen) for w in workers]
+
+
+def _sighting(worker: Worker, node: str, lateness: str, *, is_frozen: bool) -> Sighting:
     frames = _main_thread(worker.dump())
     is_in_a_collective = bool(worker.collectives and worker.collectives.unfinished)
     return Sighting(

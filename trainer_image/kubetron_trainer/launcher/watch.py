@@ -4,6 +4,7 @@ from kubetron.recipe.recovery import Recovery
 from kubetron.report import Activity
 from kubetron_trainer.assignment import Pulse
 
+PARTING_SECONDS = 5  # once one rank has ended, for those that have long waited for it to end too
 DEADLINES = {
     Activity.STARTING: ("start", "starting"),
     Activity.DOWNLOADING: ("download", "the download"),
@@ -21,12 +22,19 @@ class Watch:
         self.has_stepped = False
         self._recovery = recovery
         self._since = self._last_awake = now
+        self._ended_at: float | None = None
 
     def hear(self, pulse: Pulse, now: float) -> None:
         self.has_stepped |= self.pulse.step is not None and pulse.step != self.pulse.step
         self.pulse, self._since = pulse, now
 
+    def end(self, now: float) -> None:
+        self._ended_at = now
+
     def is_overdue(self, now: float) -> bool:
+        """Whether this rank gives the others no more reason to wait."""
+        if self._ended_at is not None:
+            return now - self._ended_at > PARTING_SECONDS
         return now - self._since > self._deadline()[0]
 
     def has_been_frozen_too_long(self, now: float, *, is_frozen: bool) -> bool:

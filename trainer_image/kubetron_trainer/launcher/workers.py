@@ -20,7 +20,6 @@ from kubetron_trainer.launcher.watch import Watch
 
 LOOK_SECONDS = 0.25
 POLL_SECONDS = 0.01
-INSPECTION_SECONDS = 5  # a rank that holds the interpreter's lock never answers
 DYING_SECONDS = 300
 
 
@@ -97,6 +96,7 @@ class Workers:
                     self._send(news)
             if worker.answer:
                 self._answers[worker.rank] = worker.answer
+                watch.end(time.monotonic())
             elif watch.has_stepped:  # no sooner, so that its imports do not slow this start
                 self._reserve.fill()
 
@@ -109,7 +109,7 @@ class Workers:
             watches[worker.rank].has_been_frozen_too_long(now, is_frozen=worker.is_frozen)
             for worker in self._unanswered()
         ]
-        is_overdue = all(watches[rank].is_overdue(now) for rank in watches if rank not in self._answers)
+        is_overdue = all(watch.is_overdue(now) for watch in watches.values())
         timeliness = Timeliness(state="frozen" if any(frozen) else "overdue" if is_overdue else "onTime")
         if timeliness != self._timeliness:
             self._timeliness = timeliness
@@ -118,18 +118,9 @@ class Workers:
     async def _inspect(self) -> list[Sighting]:
         now, node = time.monotonic(), self._seat.node
         late = {rank: watch.lateness(now) for rank, watch in self._watches.items()}
-        asked = {worker: worker.is_frozen for worker in self._unanswered()}
         if not self._workers:
             return [Sighting(rank=rank, node=node, lateness=lateness) for rank, lateness in late.items()]
-        for worker in sorted(asked, key=asked.__getitem__):  # the frozen last, since they set the rest going
-            worker.ask_for_stack()
-        while time.monotonic() < now + INSPECTION_SECONDS and not all(w.collectives for w in asked):
-            await asyncio.sleep(POLL_SECONDS)
-            self._attend()
-        return [
-            stacks.sighting(worker, node, late[worker.rank], is_frozen=is_frozen)
-            for worker, is_frozen in asked.items()
-        ]
+        return await stacks.inspect(self._unanswered(), node, late, self._attend)
 
     async def _rest(self) -> None:
         """Until a worker speaks or dies."""

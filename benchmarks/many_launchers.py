@@ -1,0 +1,153 @@
+"""How long one real leader takes to form a generation of up to 2,048 simulated launchers, on loopback."""
+
+import argparse
+import asyncio
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median
+
+import aiohttp
+
+from kubetron.planning.prepare import prepare
+from kubetron.recipe.launch import Owner
+from kubetron.recipe.resolve import find_basis
+from kubetron.report import REPORT_PATH, Cause, Fault, Report
+from kubetron_trainer.launcher.line import Line
+from kubetron_trainer.launcher.protocol import (
+    JOIN_PATH,
+    TO_MEMBER,
+    Abort,
+    Done,
+    Join,
+    Rejoin,
+    Start,
+    ToMember,
+)
+from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.launcher.server import allow_many_connections, lead
+
+SPEC = {"preset": "llama3_8b", "recovery": {"maxRestarts": 1000}}
+
+
+class Crowd:
+    """Members with the real connections and heartbeats, and no workers."""
+
+    def __init__(self, seat: Seat, session: aiohttp.ClientSession) -> None:
+        self._seat, self._session = seat, session
+        self._lines: dict[int, Line[ToMember]] = {}
+        self._started: defaultdict[int, int] = defaultdict(int)
+        self._formed: asyncio.Queue[int] = asyncio.Queue()
+
+    async def next_generation(self) -> int:
+        """Once every member has been told to start."""
+        return await self._formed.get()
+
+    def crash(self, index: int) -> None:
+        self._lines[index].send(Done(fault=Fault(cause=Cause.WORKER_ERROR, message="simulated", rank=index)))
+
+    async def report(self) -> Report:
+        async with self._session.get(REPORT_PATH) as response:
+            return Report.model_validate_json(await response.read())
+
+    async def take_part(self, index: int) -> None:
+        seat = self._seat
+        join = Join(identity=seat.identity, index=index, node=f"node-{index}", pod=f"pod-{index}", started=0)
+        with Line(await self._session.ws_connect(JOIN_PATH), TO_MEMBER, seat.silence_seconds) as line:
+            self._lines[index] = line
+            line.send(join)
+            async for message in line:
+                match message:
+                    case Start(generation=number):
+                        self._started[number] += 1
+                        if self._started[number] == seat.members:
+                            self._formed.put_nowait(number)
+                    case Abort():
+                        line.send(Done())
+                    case Rejoin():
+                        line.send(join)
+        raise ConnectionError(f"member {index} has lost the leader")
+
+
+@asynccontextmanager
+async def crowd(seat: Seat, port: int) -> AsyncIterator[Crowd]:
+    allow_many_connections()
+    async with (
+        aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)) as session,
+        asyncio.TaskGroup() as group,
+    ):
+        members = Crowd(seat, session)
+        tasks = [group.create_task(members.take_part(index)) for index in range(seat.members)]
+        yield members
+        for task in tasks:
+            task.cancel()
+
+
+def leaders_seat(folder: Path, members: int) -> Seat:
+    launch = prepare(Owner(name="crowd", namespace="benchmark", uid="crowd"), SPEC, find_basis(SPEC, {}))
+    return replace(Seat.alone(launch, folder), members=members, is_pod=True, pod="pod-0")
+
+
+def _lead(seat: Seat, pipe: Connection) -> None:
+    async def serve() -> None:
+        async with lead(seat) as (_, port):
+            pipe.send(port)
+            await asyncio.Event().wait()
+
+    logging.disable()
+    asyncio.run(serve())
+
+
+async def _time(seat: Seat, port: int, restarts: int, idle_seconds: float) -> tuple[float, float]:
+    began = time.perf_counter()
+    async with crowd(seat, port) as members:
+        await members.next_generation()
+        first, later = time.perf_counter() - began, []
+        for _ in range(restarts):
+            began = time.perf_counter()
+            members.crash(seat.members - 1)
+            await members.next_generation()
+            later.append(time.perf_counter() - began)
+        await asyncio.sleep(idle_seconds)
+        report = await members.report()
+    if (report.joined, report.restarts.count, report.absent) != (seat.members, restarts, []):
+        raise SystemExit(f"the leader did not hold all {seat.members}: {report}")
+    return first, median(later)
+
+
+def measure(members: int, restarts: int, idle_seconds: float) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        seat, (ours, theirs) = leaders_seat(Path(folder), members), multiprocessing.Pipe()
+        leader = multiprocessing.get_context("fork").Process(target=_lead, args=(seat, theirs))
+        leader.start()
+        try:
+            return asyncio.run(_time(seat, ours.recv(), restarts, idle_seconds))
+        finally:
+            leader.kill()
+            leader.join()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[128, 256, 512, 1024, 2048])
+    parser.add_argument("--restarts", type=int, default=5)
+    parser.add_argument("--hold", type=float, default=25, help="seconds that the largest gang must then idle")
+    arguments = parser.parse_args()
+    print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    print("launchers  first generation  each (ms)  after a crash  each (ms)")
+    for size in arguments.sizes:
+        first, later = measure(size, arguments.restarts, arguments.hold * (size == max(arguments.sizes)))
+        print(f"{size:9}  {first:14.2f} s  {first / size * 1e3:9.2f}", end="")
+        print(f"  {later:11.2f} s  {later / size * 1e3:9.2f}")
+
+
+if __name__ == "__main__":
+    main()

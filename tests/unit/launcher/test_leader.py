@@ -1,0 +1,235 @@
+"""The leader's decisions and counts, with no process and no network."""
+
+import errno
+import time
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+
+from kubetron.report import Activity, Cause, Fault, Outcome, SavedCheckpoint, now
+from kubetron_trainer import generations
+from kubetron_trainer.assignment import Pulse
+from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.launcher.leader import Leader
+from kubetron_trainer.launcher.protocol import Abort, Done, Join, Leaving, News, Start, Stop, Timeliness
+from kubetron_trainer.launcher.roll import Peer
+from kubetron_trainer.launcher.seat import Seat
+from tests.support.recipes import OWNER, launch_of, tiny
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = Mock(return_value=1000.0)
+    monkeypatch.setattr(time, "monotonic", clock)
+    return clock
+
+
+class Run:
+    """A leader and two members that have joined it. A step takes two seconds."""
+
+    def __init__(self, folder, owner=OWNER, step=None, **spec):
+        launch = launch_of(tiny(resources={"nodes": 2}, **spec), owner=owner)
+        self.seat = replace(Seat.alone(launch, folder), members=2, node="node0", is_pod=True)
+        self.leader = Leader(self.seat)
+        self.leader.begin()
+        joins = [
+            Join(identity=launch.identity, index=i, node=f"node{i}", pod=self.seat.pod, started=0, step=step)
+            for i in (0, 1)
+        ]
+        self.peers = [Peer(Mock(), join) for join in joins]
+        self.join()
+
+    @property
+    def report(self):
+        return self.leader.report
+
+    @property
+    def last_order(self):
+        return self.peers[0].send.call_args.args[0]
+
+    def join(self):
+        for peer in self.peers:
+            self.leader.hear(peer, peer.join)
+
+    def train(self, first, last, saving=()):
+        self.leader.hear(self.peers[0], News(activity=Activity.TRAINING))
+        for step in range(first, last + 1):
+            pulse = Pulse(activity=Activity.TRAINING, step=step, trained_seconds=2 * step)
+            self.leader.hear(self.peers[0], News(pulse=pulse))
+            if step in saving:
+                saved = SavedCheckpoint(step=step, path="", time=now(), trained_seconds=2 * step)
+                self.leader.hear(self.peers[0], News(checkpoint=saved))
+
+    def crash(self, cause=Cause.WORKER_KILLED, message="", index=1, **answer):
+        fault = Fault(cause=cause, message=message, rank=index, node=f"node{index}")
+        self.leader.hear(self.peers[index], Done(fault=fault, **answer))
+        self.leader.hear(self.peers[1 - index], Done())
+
+
+def test_steps_past_the_checkpoint_are_kept_until_a_fault_and_then_lost(tmp_path):
+    run = Run(tmp_path)
+    run.train(0, 7, saving=[4])
+    assert run.report.kept_seconds == 14
+    run.crash()
+    assert run.report.kept_seconds == 8
+    run.join()
+    run.train(4, 6)
+    assert (run.report.kept_seconds, run.report.restarts.lost_steps) == (12, 3)
+    run.crash(Cause.NON_FINITE_LOSS)
+    assert (run.report.kept_seconds, run.report.restarts.lost_steps) == (8, 5)
+
+
+def test_going_back_past_a_damaged_checkpoint_loses_its_steps_too(tmp_path):
+    run = Run(tmp_path)
+    run.train(0, 5, saving=[2, 4])
+    run.crash()
+    run.join()
+    run.train(2, 2)
+    assert (run.report.kept_seconds, run.report.restarts.lost_steps) == (4, 3)
+
+
+def test_totals_outlive_the_leader_and_an_edit_but_not_the_recipe(tmp_path):
+    Run(tmp_path).train(0, 7, saving=[4])
+    successor = Run(tmp_path, step=7)
+    successor.train(4, 6, saving=[6])
+    edited = Run(tmp_path, optimizer={"lr": 0.5})
+    edited.train(6, 8, saving=[8])
+    restarts = edited.report.restarts
+    assert (restarts.by_cause, restarts.lost_steps, edited.report.kept_seconds) == ({"PodLost": 1}, 3, 16)
+
+    recreated = Run(tmp_path, OWNER.model_copy(update={"uid": "uid-2"}))
+    recreated.train(8, 9)
+    assert (recreated.report.restarts.count, recreated.report.kept_seconds) == (0, 2)
+
+
+def test_a_ledger_from_before_causes_were_counted_is_carried_on(tmp_path):
+    identity = launch_of(tiny(resources={"nodes": 2})).identity.model_dump_json()
+    old = '"restarts": {"count": 2}, "charged": 2, "checkpointStep": 4'
+    (tmp_path / "faults.json").write_text(f'{{"formatVersion": 1, "identity": {identity}, {old}}}')
+    run = Run(tmp_path)
+    run.crash()
+    assert (run.report.restarts.count, run.leader.chronicle.ledger.charged) == (3, 3)
+
+
+@pytest.mark.parametrize("budget", [0, 1])
+def test_a_crash_just_before_word_of_an_eviction_is_not_charged(tmp_path, budget):
+    run = Run(tmp_path, recovery={"maxRestarts": budget})
+    run.train(0, 1)
+    run.crash(Cause.WORKER_ERROR, index=0)
+    run.leader.hear(run.peers[1], Leaving())
+    assert (run.report.outcome, run.report.restarts.by_cause) == (None, {"Interrupted": 1})
+    assert (run.leader.chronicle.ledger.charged, run.report.absent) == (0, [])
+
+
+def test_a_crash_with_no_eviction_after_it_stands(tmp_path, clock):
+    run = Run(tmp_path, recovery={"maxRestarts": 1})
+    run.crash()
+    run.join()
+    run.train(0, 1)
+    run.crash(index=0)
+    clock.return_value += 3
+    run.leader.tick()
+    assert (run.report.outcome, run.report.restarts.by_cause) == (Outcome.FAILED, {"WorkerKilled": 1})
+
+
+def test_a_node_that_faults_again_and_again_is_suspect_across_checkpoints(tmp_path):
+    run = Run(tmp_path)
+    for step, cause in enumerate([Cause.WORKER_KILLED, Cause.STALLED, Cause.WORKER_ERROR]):
+        assert run.report.suspect_nodes == []
+        run.train(step, step + 1, saving=[step + 1])
+        run.crash(cause, "CUDA error: uncorrectable ECC error encountered")
+        run.join()
+    assert run.report.suspect_nodes == ["node1"]
+    assert isinstance(run.last_order, Start)
+
+
+def test_an_error_of_the_recipe_blames_no_node(tmp_path):
+    run = Run(tmp_path, recovery={"maxRestarts": 9})
+    for _ in range(5):
+        run.crash(Cause.WORKER_ERROR, "CUDA error: device-side assert triggered", index=0)
+        run.join()
+    assert (run.report.restarts.count, run.report.suspect_nodes) == (5, [])
+
+
+def test_the_last_restart_waits_a_while_for_a_suspect_nodes_pod_to_be_moved(tmp_path, clock):
+    run = Run(tmp_path)
+    for _ in range(3):
+        run.crash()
+        run.join()
+    assert (run.report.activity, run.report.suspect_nodes) == (Activity.JOINING, ["node1"])
+    clock.return_value += 31
+    run.leader.tick()
+    assert isinstance(run.last_order, Start)
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_missing_gpu_is_the_nodes_fault_only_in_a_run_that_has_trained(tmp_path, has_trained):
+    run = Run(tmp_path)
+    if has_trained:
+        run.train(0, 1)
+    run.crash(Cause.NO_DEVICE)
+    expected = (None, ["node1"]) if has_trained else (Outcome.FAILED, [])
+    assert (run.report.outcome, run.report.suspect_nodes) == expected
+
+
+def test_a_member_that_waited_long_for_the_one_that_has_just_finished_is_given_a_moment(tmp_path, clock):
+    run = Run(tmp_path)
+    run.leader.hear(run.peers[0], Timeliness(state="overdue"))
+    run.leader.hear(run.peers[1], Done(finished=True))
+    assert isinstance(run.last_order, Start)
+    clock.return_value += 6
+    run.leader.tick()
+    assert run.last_order == Abort(wants_sightings=True)
+
+
+def test_a_storage_error_that_is_final_is_not_retried(tmp_path):
+    run = Run(tmp_path)
+    run.crash(Cause.STORAGE_ERROR, is_final=True)
+    assert (run.report.outcome, run.report.restarts.count) == (Outcome.FAILED, 0)
+
+
+def test_a_leader_that_found_the_others_silent_and_was_replaced_takes_the_blame(tmp_path):
+    run = Run(tmp_path)
+    run.leader.lose(run.peers[1], 0, fell_silent=True)
+    run.leader.hear(run.peers[0], Done())
+    assert run.report.restarts.last.node == "node1"
+    restarts = Run(tmp_path).report.restarts
+    assert (restarts.by_cause, restarts.last.node) == ({"NodeLost": 1}, "node0")
+
+
+def test_a_replaced_leader_no_longer_writes(tmp_path):
+    stale = Run(tmp_path)
+    Run(tmp_path)
+    before = (tmp_path / "faults.json").read_text()
+    stale.train(0, 3, saving=[3])
+    stale.crash(Cause.BAD_DATA)
+    assert stale.leader.is_superseded
+    assert (tmp_path / "faults.json").read_text() == before
+    assert not (tmp_path / "result.json").exists()
+
+
+def test_at_the_deadline_the_workers_save_before_the_run_fails(tmp_path):
+    run = Run(tmp_path)
+    run.train(0, 2)
+    run.leader.expire(Fault(cause=Cause.DEADLINE_EXCEEDED, message=""))
+    assert (run.last_order, run.report.outcome) == (Stop(), None)
+    run.train(3, 3, saving=[3])
+    for peer in run.peers:
+        run.leader.hear(peer, Done())
+    assert (run.report.outcome, run.report.restarts.lost_steps) == (Outcome.FAILED, 0)
+
+
+def test_the_save_that_filled_the_volume_is_cleared_away_so_that_the_run_can_go_on(tmp_path, monkeypatch):
+    run = Run(tmp_path)
+    unfinished, claim = catalog.path_for(tmp_path, 4, 1), generations.claim_after
+    unfinished.mkdir(parents=True)
+
+    def claim_if_there_is_room(*arguments):
+        if unfinished.exists():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return claim(*arguments)
+
+    monkeypatch.setattr(generations, "claim_after", claim_if_there_is_room)
+    run.crash(Cause.STORAGE_ERROR)
+    assert (run.report.outcome, run.report.restarts.by_cause) == (None, {"StorageError": 1})

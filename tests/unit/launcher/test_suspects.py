@@ -1,0 +1,45 @@
+import pytest
+
+from kubetron.recipe.recovery import Recovery
+from kubetron.report import Activity
+from kubetron_trainer.assignment import Pulse
+from kubetron_trainer.launcher.protocol import Sighting
+from kubetron_trainer.launcher.stalls import explain
+from kubetron_trainer.launcher.watch import Watch
+
+WAITING, ELSEWHERE = {"is_waiting": True, "frames": ["reduce"]}, {"is_waiting": True, "frames": ["receive"]}
+BUSY = {"frames": ["read"]}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "suspect"),
+    [
+        ([WAITING, ELSEWHERE, BUSY, WAITING], 2),
+        ([BUSY, WAITING, WAITING | {"is_frozen": True}], 2),
+        ([WAITING, ELSEWHERE, WAITING], 1),
+        ([BUSY], 0),
+        ([WAITING, WAITING], None),
+        ([WAITING, ELSEWHERE], None),
+        ([BUSY, BUSY, WAITING], None),
+    ],
+)
+def test_a_rank_is_blamed_for_a_stall_only_if_it_stands_out(ranks, suspect):
+    seen = [Sighting(rank=rank, node=f"n{rank}", lateness="", **how) for rank, how in enumerate(ranks)]
+    fault = explain(seen).fault
+    assert (fault.rank, fault.node) == (suspect, None if suspect is None else f"n{suspect}")
+
+
+@pytest.mark.parametrize("activity", sorted(set(Activity) - {Activity.JOINING, Activity.TRAINING}))
+def test_every_activity_has_a_deadline_apart_from_the_steps(activity):
+    watch = Watch(Recovery(stallSeconds=1), now=0)
+    watch.hear(Pulse(activity=activity), now=0)
+    assert (watch.is_overdue(600), watch.is_overdue(10**6)) == (False, True)
+
+
+def test_the_first_step_may_take_as_long_as_the_start():
+    watch = Watch(Recovery(), now=0)
+    watch.hear(Pulse(activity=Activity.TRAINING, step=400), now=0)
+    assert not watch.is_overdue(1700)
+    watch.hear(Pulse(activity=Activity.TRAINING, step=401), now=1700)
+    assert watch.lateness(2301) == "step 402 has not ended in 601 s (recovery.stallSeconds)"
+    assert watch.is_overdue(2301)
