@@ -9,6 +9,7 @@ from importlib import import_module
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
 from kubetron_trainer.assignment import Assignment, Link, TrainingError
+from kubetron_trainer.checkpoints import unreadable
 from kubetron_trainer.kernels.device import claim_device, stay_on_cpu
 
 SAVE_MEMORY = (
@@ -64,7 +65,7 @@ def train(assignment: Assignment, link: Link) -> bool:
     from kubetron_trainer.training.start import run
 
     bind_near(device)
-    with _naming_out_of_memory():
+    with _naming_out_of_memory(), unreadable.noting(assignment):
         return run(assignment, link, device)
 
 

@@ -13,7 +13,7 @@ from kubetron.recipe.section import differences
 from kubetron.report import Cause
 from kubetron_trainer import storage
 from kubetron_trainer.assignment import Assignment, Link, TrainingError
-from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.checkpoints import catalog, unreadable
 from kubetron_trainer.checkpoints.catalog import Checkpoint
 from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state, optimizer_shards
@@ -28,6 +28,8 @@ def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
     with storage.writing(folder):
         catalog.remove_unfinished(assignment.folder, assignment.generation)
         for found in catalog.survey(assignment.folder):
+            if isinstance(found, Checkpoint) and unreadable.is_given_up(found.path, assignment):
+                found = catalog.DamagedError(f"{found.path} has failed to load {unreadable.TRIES} times")
             if isinstance(found, Checkpoint):
                 for damage in damages:
                     link.warn(f"a damaged checkpoint is passed over: {damage}")
@@ -87,8 +89,4 @@ def _load_in_place(shards: list[ShardedTensor], checkpoint: Checkpoint) -> None:
     except (CheckpointException, CheckpointingException, OSError) as error:
         causes = error.failures.values() if isinstance(error, CheckpointException) else [(error, None)]
         reason = "; ".join(str(cause)[:300] for cause, _ in causes)
-        raise TrainingError(
-            Cause.STORAGE_ERROR,
-            f"cannot load {checkpoint.path}: {reason}; check the volume, "
-            "or move that folder away to resume from the checkpoint before it",
-        ) from error
+        raise unreadable.UnreadableError(checkpoint.path, reason) from error

@@ -38,9 +38,23 @@ class Saver:
         return 0 < self._settings.every_minutes * 60 <= time.monotonic() - self._last_begun
 
     @property
+    def is_pending(self) -> bool:
+        return self._pending is not None
+
+    @property
     def is_writing(self) -> bool:
         """On this rank."""
         return self._pending is not None and self._pending[1].is_writing
+
+    def ensure_on_time(self) -> None:
+        """Steps go on beside a write that hangs, so the launcher would never see it."""
+        allowed = self._assignment.recipe.recovery.deadlines.save
+        if self._pending and self.is_writing and time.monotonic() - self._last_begun > allowed:
+            raise TrainingError(
+                Cause.STALLED,
+                f"step {self._pending[0].step} has not been written in {allowed} s "
+                "(recovery.deadlines.save); check the volume, and this node's mount of it",
+            )
 
     def would_rank(self, position: Position) -> bool:
         """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""

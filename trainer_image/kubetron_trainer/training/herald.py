@@ -23,7 +23,7 @@ class Herald:
         self._position: Position | None = None
         self._training = assignment.recipe.training
         self._activity = Activity.STARTING
-        self._step_seconds: deque[float] = deque(maxlen=PACE_STEPS)
+        self._recent: deque[tuple[float, int]] = deque(maxlen=PACE_STEPS)
         self._last_told = time.monotonic()
 
     def now_doing(self, activity: Activity) -> None:
@@ -43,8 +43,8 @@ class Herald:
         if self._link:
             self._link.warn(message)
 
-    def stepped(self, position: Position, seconds: float) -> None:
-        self._step_seconds.append(seconds)
+    def stepped(self, position: Position, seconds: float, tokens: int) -> None:
+        self._recent.append((seconds, tokens))
         self._stand_at(position)
         if time.monotonic() - self._last_told >= QUIET_SECONDS:
             self.reached(position)
@@ -54,9 +54,9 @@ class Herald:
         if not self._link:
             return
         training, speed, eta = self._training, None, None
-        if self._step_seconds:
-            pace = sum(self._step_seconds) / len(self._step_seconds)
-            speed = training.global_batch_size * training.sequence_length / pace
+        if self._recent:
+            seconds, tokens = map(sum, zip(*self._recent, strict=True))
+            pace, speed = seconds / len(self._recent), tokens / seconds
             remaining = min(round(pace * (training.steps - position.step)), LONGEST_ETA_SECONDS)
             eta = now() + timedelta(seconds=remaining)
         self._link.tell(

@@ -12,10 +12,12 @@ from kubetron_trainer.checkpoints.saver import Saver
 from kubetron_trainer.data.batches import Batches
 from kubetron_trainer.data.samples import Samples, Splits
 from kubetron_trainer.training.engine import Engine
+from kubetron_trainer.training.evaluation import CutShortError, evaluate
 from kubetron_trainer.training.herald import Herald
-from kubetron_trainer.training.measures import agree_on_loss, agree_on_step
+from kubetron_trainer.training.measures import agree_on_step
 from kubetron_trainer.training.metrics import MetricsLog, StepMetrics
 from kubetron_trainer.training.skips import Skips, finite
+from kubetron_trainer.training.stragglers import Stragglers
 from kubetron_trainer.training.world import Tally, World
 
 
@@ -36,6 +38,7 @@ class Loop:
         self._batches = Batches(splits.train, recipe, world.device)
         self._saver = Saver(assignment, link, engine.chunks, engine.optimizer)
         self._skips = Skips(recipe.training, herald.warn, self._fail)
+        self._stragglers = Stragglers(world, engine.chunks, link.warn)
         self._log = MetricsLog(assignment, position.step + 1)
 
     def run(self) -> bool:
@@ -61,11 +64,13 @@ class Loop:
             step, is_last = metrics.step, metrics.step == recipe.training.steps
             is_stopping = tally.stop_requests > 0 and not is_last
             evaluates = validation is not None and (is_last or _falls_on(step, recipe.evaluation.every_steps))
-            if is_stopping and evaluates:  # the grace period may be too short for both
-                self._record(metrics)
-                self._save(wait=True)
             if validation and evaluates:
-                metrics = metrics.model_copy(update={"validation_loss": self._validate(validation)})
+                if is_stopping or not self._validate(validation, gives_way=True):
+                    is_stopping = True  # the grace period may be too short for both, so the save is first
+                    self._record(metrics)
+                    self._save(wait=True)
+                    self._validate(validation, gives_way=False)
+                metrics = metrics.model_copy(update={"validation_loss": self._position.validation_loss})
             if evaluates or is_last or metrics.skipped or _falls_on(step, recipe.logging.every_steps):
                 self._record(metrics)
             if is_last or is_stopping:
@@ -74,7 +79,7 @@ class Loop:
             if is_due or (evaluates and self._is_among_the_best()):
                 self._save(wait=not recipe.checkpoint.async_)
             elif not tally.busy_writers:
-                self._saver.finish()
+                self._finish_saving()
 
         self._herald.reached(self._position)
         if not (is_stopping and evaluates):
@@ -83,6 +88,7 @@ class Loop:
 
     def _step(self) -> tuple[StepMetrics, Tally]:
         self._log.check()
+        self._saver.ensure_on_time()
         self._herald.now_doing(Activity.TRAINING)
         started, before, step = time.perf_counter(), self._position, self._position.step + 1
         update = self._engine.train(step, self._batches.starting_at(before.samples))
@@ -101,13 +107,18 @@ class Loop:
             loss_scale=self._engine.scaler.state if self._engine.scaler else None,
             loss=loss,
         )
-        self._herald.stepped(self._position, seconds)
+        self._herald.stepped(self._position, seconds, self._batches.tokens_in(before.samples))
+        self._stragglers.after_step(step)
         return StepMetrics.of(step, measures, update, seconds), tally
 
-    def _validate(self, samples: Samples) -> float | None:
-        loss = self._evaluate(samples, self._recipe.evaluation.batches, "validation")
+    def _validate(self, samples: Samples, *, gives_way: bool) -> bool:
+        """False if it gave way to a request to stop."""
+        try:
+            loss = self._evaluate(samples, self._recipe.evaluation.batches, "validation", gives_way)
+        except CutShortError:
+            return False
         self._advance(validation_loss=loss, validated_step=self._position.step)
-        return loss
+        return True
 
     def _test(self, samples: Samples) -> None:
         """After the last save, so that a fault here costs no training: the next start tests again."""
@@ -116,19 +127,17 @@ class Loop:
         self._log.flush()
         self._herald.reached(self._position, test_loss=loss)
 
-    def _evaluate(self, samples: Samples, count: int, split: str) -> float | None:
+    def _evaluate(self, samples: Samples, count: int, split: str, gives_way: bool = False) -> float | None:
         self._herald.now_doing(Activity.EVALUATING)
-        size = self._recipe.training.global_batch_size
-        batches = Batches(samples, self._recipe, self._world.device)
-        mine = self._engine.evaluate(map(batches.starting_at, range(0, count * size, size)))
-        loss = agree_on_loss(self._world, mine)
+        is_asked = (lambda: self._link.stop_requested) if gives_way else None
+        loss = evaluate(self._recipe, self._world, self._engine, samples, count, is_asked)
         return self._skips.judge_loss(loss, f"the {split} loss after step {self._position.step}")
 
     def _is_among_the_best(self) -> bool:
         settings = self._recipe.checkpoint
         if not settings.keep_best or settings.monitor != "validationLoss":
             return False
-        self._saver.finish()  # it is one of the rivals
+        self._finish_saving()  # it is one of the rivals
         return self._world.decide_on_rank_0(partial(self._saver.would_rank, self._position))
 
     def _record(self, metrics: StepMetrics) -> None:
@@ -143,11 +152,16 @@ class Loop:
         if wait:
             self._saver.finish()
 
+    def _finish_saving(self) -> None:
+        if self._saver.is_pending:
+            self._herald.now_doing(Activity.SAVING)
+            self._saver.finish()
+
     def _advance(self, **changes: object) -> None:
         self._position = self._position.model_copy(update=changes)
 
     def _fail(self, message: str) -> NoReturn:
-        self._saver.finish()  # what is being written is an earlier step, and good
+        self._finish_saving()  # what is being written is an earlier step, and good
         self._log.wait()
         self._world.sum(Tally())  # or another rank's error could end rank 0 before it has committed
         raise TrainingError(Cause.NON_FINITE_LOSS, message)

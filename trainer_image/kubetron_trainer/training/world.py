@@ -1,5 +1,7 @@
 """The ranks of one generation, and how they come to agree."""
 
+import math
+import os
 import pickle
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
@@ -13,9 +15,11 @@ from megatron.core import parallel_state
 from torch.distributed.rendezvous import rendezvous
 
 from kubetron.parallelism.grid import Grid
+from kubetron.recipe.recovery import Recovery
 from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.ports import wait_for_listener
 
-COLLECTIVE_MINUTES = 60  # ranks wait in a collective for the slowest to load or save
+SPARE_MINUTES = 5
 RANK_0_PATIENCE = timedelta(days=14)  # tokenizing takes as long as the corpus is large
 
 
@@ -31,13 +35,17 @@ class Tally:
 class World:
     def __init__(self, assignment: Assignment, device: torch.device) -> None:
         self.device = device
+        self.rank, self.size = assignment.rank, assignment.world_size
         self.is_rank_0 = assignment.rank == 0
         self._decisions = count()
-        timeout = timedelta(minutes=COLLECTIVE_MINUTES)
+        minutes = collective_minutes(assignment.recipe.recovery)
+        timeout = timedelta(minutes=minutes)
+        if not self.is_rank_0:  # torch would sleep for half a second or more after a first refusal
+            wait_for_listener(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         self._store, rank, size = next(rendezvous("env://", timeout=timeout))
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=timeout)
-        make_groups(Grid.of(assignment.recipe))
+        make_groups(Grid.of(assignment.recipe), minutes)
 
     def decide_on_rank_0[T](self, decide: Callable[[], T]) -> T:
         """The others wait on the store, where no collective's watchdog is counting."""
@@ -61,12 +69,26 @@ class World:
         sums = values.tolist()
         return Tally(*sums[: len(flags)]), sums[len(flags) :]
 
+    def gather(self, mine: list[float]) -> torch.Tensor:
+        """A row for each rank, on the host."""
+        rows = torch.zeros(self.size, len(mine), dtype=torch.float64, device=self.device)
+        rows[self.rank] = torch.tensor(mine, dtype=torch.float64)
+        dist.all_reduce(rows)
+        return rows.cpu()
+
     def leave(self) -> None:
         self.sum(Tally())  # no rank says that it is done before rank 0 has committed
         dist.destroy_process_group()
 
 
-def make_groups(grid: Grid) -> None:
+def collective_minutes(recovery: Recovery) -> int:
+    """Longer than any deadline that ranks spend in a collective: the launcher must find a stall first."""
+    limits = recovery.deadlines
+    longest = max(recovery.stall_seconds, *limits.model_dump(exclude={"data", "download"}).values())
+    return min(math.ceil(longest / 60) + SPARE_MINUTES, RANK_0_PATIENCE // timedelta(minutes=1))
+
+
+def make_groups(grid: Grid, timeout_minutes: int = 60) -> None:
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=grid.tensor,
         pipeline_model_parallel_size=grid.pipeline,
@@ -74,6 +96,6 @@ def make_groups(grid: Grid) -> None:
         context_parallel_size=grid.context,
         expert_model_parallel_size=grid.expert,
         expert_tensor_parallel_size=grid.expert_tensor,
-        distributed_timeout_minutes=COLLECTIVE_MINUTES,
+        distributed_timeout_minutes=timeout_minutes,
         create_gloo_process_groups=False,  # they serve only Megatron's gathering of the optimizer's state
     )
