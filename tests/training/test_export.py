@@ -6,7 +6,7 @@ import pytest
 
 from tests.training.harness import difference, in_worker
 from tests.training.miniatures import split
-from tests.training.published import EXPORTED, UNCHANGING, logits_in_transformers, tensors_in
+from tests.training.published import EXPORTED, UNCHANGING, differing, logits_in_transformers
 
 LAYOUTS = {
     "llama": split(tensor=2, sequence=True),
@@ -17,12 +17,6 @@ LAYOUTS = {
     "deepseek_v3": split(tensor=2, expert=2, expertTensor=1),
     "bert": split(tensor=2),
 }
-
-
-def differing(one, other):
-    first, second = tensors_in(one), tensors_in(other)
-    same = {name for name in first.keys() & second.keys() if first[name].equal(second[name])}
-    return sorted((first.keys() | second.keys()) - same)
 
 
 @pytest.fixture(scope="module")

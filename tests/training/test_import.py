@@ -13,36 +13,15 @@ from tests.training.published import (
     UNCHANGING,
     Published,
     logits_in_transformers,
+    logits_of_the_run,
     rewrite,
-    some_tokens,
     tensors_in,
 )
 
 
-def imported_logits(assignment, link):
-    import torch
-
-    from kubetron_trainer.checkpoints import init_from
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
-    from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.world import World
-
-    recipe, device = assignment.recipe, World(assignment, torch.device("cpu")).device
-    engine = Engine(recipe, TorchKernels(), device)
-    base = init_from.pick(assignment, link, None)
-    init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, link.warn)
-    ours, tokens = engine.chunks[0].module.eval(), some_tokens(recipe.model.vocab_size)
-    with torch.no_grad():
-        if recipe.model.family == "bert":
-            logits, _ = ours(tokens, torch.ones_like(tokens).bool(), torch.zeros_like(tokens), None)
-        else:
-            logits = ours(tokens, None, None)
-    return logits[..., : recipe.model.vocab_size].numpy()
-
-
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_an_imported_model_gives_the_logits_of_transformers(kind, published, published_logits, tmp_path):
-    imported = published[kind].run(tmp_path, {"model": {"mtp": {"layers": 0}}}, work=imported_logits)
+    imported = published[kind].run(tmp_path, {"model": {"mtp": {"layers": 0}}}, work=logits_of_the_run)
     assert abs(imported.results[0] - published_logits[kind]).max() < 2e-5
     assert imported.links[0].warnings == []
 
@@ -54,7 +33,7 @@ def test_a_model_from_the_hub_gives_the_logits_of_transformers(name, tmp_path):
     except (UnreachableError, RefusedError) as error:
         pytest.skip(str(error))
     origin = {"initFrom": {"huggingface": name}, "optimizer": {"distributed": False}}
-    imported = Published(folder).run(tmp_path, origin, work=imported_logits)
+    imported = Published(folder).run(tmp_path, origin, work=logits_of_the_run)
     gap = abs(imported.results[0] - in_worker(logits_in_transformers, folder)[0]).max()
     print(f"gap to the logits of {name}: {gap:.1e}")
     assert gap < 1e-4

@@ -91,27 +91,24 @@ def _bert(model: Model) -> Json:
 
 
 def _rope(rope: Rope, context: int) -> Json:
+    """Spelled as Meta's and DeepSeek's own configs have it."""
     scaling, config = rope.scaling, {"rope_theta": float(rope.base)}
     if scaling.type == "none":
         return config
-    yarn = YARN_ROPE | {
-        "original_max_position_embeddings": scaling.original_context,
-        "mscale": scaling.mscale,
-        "mscale_all_dim": scaling.mscale,
-    }
-    details = LLAMA3_ROPE if scaling.type == "llama3" else yarn
-    stretched = int(details["original_max_position_embeddings"] * scaling.factor)
+    details: Json = {"rope_type": "llama3", **LLAMA3_ROPE}
+    if scaling.type == "yarn":
+        details = {
+            "type": "yarn",
+            "original_max_position_embeddings": scaling.original_context,
+            "mscale": scaling.mscale,
+            "mscale_all_dim": scaling.mscale,
+            **YARN_ROPE,
+        }
+    first = details["original_max_position_embeddings"]
     return config | {
-        "rope_scaling": {
-            "rope_type": scaling.type,
-            "type": scaling.type,
-            "factor": scaling.factor,
-            **details,
-        },
+        "rope_scaling": details | {"factor": scaling.factor},
         # Llama 3.2's factor is 32 and its context 16 times the first, so a longer one that is known stands.
-        "max_position_embeddings": context
-        if context > details["original_max_position_embeddings"]
-        else stretched,
+        "max_position_embeddings": context if context > first else int(first * scaling.factor),
     }
 
 

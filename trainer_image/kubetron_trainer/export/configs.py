@@ -14,19 +14,19 @@ from kubetron_trainer.huggingface.weights import CONFIG
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def write_configs(job: Job, end_of_document: int | None) -> None:
+def write_configs(job: Job, ends: list[int]) -> None:
     """The config comes last, since without it nothing takes the folder for a model."""
     recipe, origin = job.recipe, job.run_folder / pin.FOLDER
     theirs, generation = _read(origin / CONFIG), _read(origin / pin.GENERATION_CONFIG)
     ids = dict.fromkeys(TOKEN_IDS)  # null, or transformers would assume those of the family's first model
-    if end_of_document is None or is_the_origins(recipe, job.run_folder):
+    if not ends or is_the_origins(recipe, job.run_folder):
         ids |= {name: theirs.get(name) for name in TOKEN_IDS}
     else:
         generation = {name: value for name, value in generation.items() if name not in TOKEN_IDS}
     if job.model.family != "bert":
-        ids["eos_token_id"] = _with(ids["eos_token_id"], end_of_document)
+        ids["eos_token_id"] = _with(ids["eos_token_id"], ends)
         generation = {name: value for name, value in ids.items() if value is not None} | generation
-        generation["eos_token_id"] = _with(generation.get("eos_token_id"), end_of_document)
+        generation["eos_token_id"] = _with(generation.get("eos_token_id"), ends)
         generation.pop("_from_model_config", None)
         _write(job.draft / pin.GENERATION_CONFIG, generation)
     context = max(theirs.get("max_position_embeddings") or 0, recipe.training.sequence_length)
@@ -36,12 +36,9 @@ def write_configs(job: Job, end_of_document: int | None) -> None:
     )
 
 
-def _with(ends: int | list[int] | None, trained: int | None) -> int | list[int] | None:
-    """Generation must also stop at the token that ended each text in training."""
-    listed = [ends] if isinstance(ends, int) else ends or []
-    if trained is None or trained in listed:
-        return ends
-    return [*listed, trained] if listed else trained
+def _with(theirs: int | list[int] | None, ours: list[int]) -> int | list[int] | None:
+    ends = list(dict.fromkeys([*([theirs] if isinstance(theirs, int) else theirs or []), *ours]))
+    return ends[0] if len(ends) == 1 else ends or None
 
 
 def _read(path: Path) -> Json:

@@ -57,15 +57,12 @@ def complete(job: Job, shares: list[Share]) -> None:
             "or export the adapter alone"
         )
     with _naming_failures(job.draft):
-        for name, size in (file for share in shares for file in share.sizes.items()):
-            if (job.draft / name).stat().st_size != size:
-                raise OSError(f"{name} is not the size that was written")
-        end_of_document = write_tokenizer(job.recipe, job.run_folder, job.draft)
+        ends = write_tokenizer(job.recipe, job.run_folder, job.draft)
         if job.is_adapter:
             write_adapter(job)
         else:
-            TensorFiles(job).write_index()
-            write_configs(job, end_of_document)
+            TensorFiles(job).complete(shares)
+            write_configs(job, ends)
 
 
 def _caveats(job: Job) -> Iterator[str]:

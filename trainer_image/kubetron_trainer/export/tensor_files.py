@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.sources import Merged, Trained, dtype_of, split
 from kubetron_trainer.export.stored import StoredTensors
 from kubetron_trainer.huggingface.names import copies_of, tensors_of
-from kubetron_trainer.huggingface.weights import INDEX
+from kubetron_trainer.huggingface.weights import INDEX, SINGLE_FILE
 
 
 @dataclass(frozen=True)
@@ -28,28 +27,32 @@ class Share:
 class TensorFiles:
     def __init__(self, job: Job) -> None:
         self._job, self._tensors, self._copies = job, tensors_of(job.model), copies_of(job.model)
-        self._plan = split_state_dict_into_shards_factory(
-            {key: key for key in self._tensors},
-            get_storage_size=self._bytes,
-            filename_pattern="model{suffix}.safetensors",
-            max_shard_size=job.recipe.export.shard_size_mib * 2**20,
-        )
+        self.keys_by_file = self._plan(job.recipe.export.shard_size_mib * 2**20)
 
     def write(self, writer: int, writers: int) -> Share:
-        mine = list(self._plan.filename_to_tensors.items())[writer::writers]
+        mine = list(self.keys_by_file.items())[writer::writers]
         if not mine:
             return Share({})
         source = Merged(self._job) if self._job.base else Trained(self._job)
         sizes = {name: save(self._contents(keys, source), self._job.draft / name) for name, keys in mine}
         return Share(sizes, source.base_digest)
 
-    def write_index(self) -> None:
-        if self._plan.is_sharded:
-            places = {
-                name: file for key, file in self._plan.tensor_to_filename.items() for name in self._names(key)
-            }
-            index = {"metadata": {"total_size": self._plan.metadata["total_size"]}, "weight_map": places}
-            files.write_atomically(self._job.draft / INDEX, json.dumps(index, indent=2))
+    def complete(self, shares: list[Share]) -> None:
+        """Writes the index, once every file is here as its writer left it."""
+        sizes = {name: size for share in shares for name, size in share.sizes.items()}
+        for name in self.keys_by_file:
+            if (self._job.draft / name).stat().st_size != sizes[name]:
+                raise OSError(f"{name} is not the size that was written")
+        if SINGLE_FILE in self.keys_by_file:
+            return
+        places = {
+            name: file
+            for file, keys in self.keys_by_file.items()
+            for key in keys
+            for name in self._names(key)
+        }
+        index = {"metadata": {"total_size": sum(map(self._bytes, self._tensors))}, "weight_map": places}
+        files.write_atomically(self._job.draft / INDEX, json.dumps(index, indent=2))
 
     def ensure_nothing_is_left_out(self) -> None:
         stored = StoredTensors(self._job.checkpoint.path).names()
@@ -57,6 +60,22 @@ class TensorFiles:
             raise refusal(
                 f"{self._job.checkpoint.path} has {left_out[0]}, which has no place in transformers"
             )
+
+    def _plan(self, limit: int) -> dict[str, list[str]]:
+        groups: list[list[str]] = []
+        room = 0
+        for key in self._tensors:
+            if (size := self._bytes(key)) > room:
+                groups.append([])
+                room = limit
+            groups[-1].append(key)
+            room -= size
+        if len(groups) == 1:
+            return {SINGLE_FILE: groups[0]}
+        return {
+            f"model-{number:05}-of-{len(groups):05}.safetensors": keys
+            for number, keys in enumerate(groups, 1)
+        }
 
     def _contents(self, keys: list[str], source: Merged | Trained) -> dict[str, Tensor]:
         contents = {}

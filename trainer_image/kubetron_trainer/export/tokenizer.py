@@ -11,6 +11,8 @@ from kubetron.huggingface.hub import Repository, open_repository
 from kubetron.recipe import data
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
+from kubetron_trainer.data.chat import ChatTemplate
+from kubetron_trainer.data.records import Record
 from kubetron_trainer.data.tokenizers import BERT_TOKENS, load_tokenizer
 from kubetron_trainer.huggingface import download, pin
 
@@ -24,16 +26,17 @@ def is_the_origins(recipe: Recipe, run_folder: Path) -> bool:
     return recipe.data.tokenizer.path == str(run_folder.absolute() / pin.FOLDER)
 
 
-def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> int | None:
-    """Returns the id that ends a document, or None if the run has no tokenizer."""
+def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> list[int]:
+    """Returns the ids that ended a text in training, at which generation must stop."""
     chosen = recipe.data.tokenizer
     if chosen.type == "none":
-        return None
+        return []
     loaded = load_tokenizer(chosen)
     rules = loaded.rules or _bytes()
+    ends = [loaded.end_of_document, *(_end_of_turn(rules, chosen) if recipe.data.format == "chat" else [])]
     if is_the_origins(recipe, run_folder):
         _copy(Repository.in_folder(run_folder / pin.FOLDER), target)
-        return loaded.end_of_document
+        return ends
     if chosen.type == "huggingface":
         settings = _copy_own(Path(chosen.path or ""), target)
     else:
@@ -43,7 +46,15 @@ def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> int | Non
         settings["eos_token"] = rules.id_to_token(loaded.end_of_document)
     settings.setdefault("tokenizer_class", GENERIC_CLASS)
     (target / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
-    return loaded.end_of_document
+    return ends
+
+
+def _end_of_turn(rules: tokenizers.Tokenizer, chosen: data.Tokenizer) -> list[int]:
+    """A base model's template may close an answer with a special token that is not its end of sequence."""
+    probe = Record("a trial conversation", {"prompt": "Hello", "completion": "Hello"})
+    *_, example = ChatTemplate.of(chosen.path or "").examples(probe)
+    last = rules.encode(example.text, add_special_tokens=False).ids[-1]
+    return [last] if last in rules.get_added_tokens_decoder() else []
 
 
 def _copy(source: Repository, target: Path) -> None:
