@@ -11,7 +11,9 @@ NOWHERE = {"spec": {"nodeSelector": {"example.com/no-such": "node"}}}
 
 
 def parked(**sections):
-    return tiny(**{"podTemplate": NOWHERE, "scheduling": {"backend": "job"}} | sections)
+    return tiny(
+        **{"podTemplate": NOWHERE, "scheduling": {"backend": "job", "placer": "scheduler"}} | sections
+    )
 
 
 def frozen_recipe(run):

@@ -70,7 +70,11 @@ def test_the_405b_preset_renders_to_objects_that_are_accepted(namespace, upstrea
 @pytest.mark.parametrize(("asked", "made"), [("auto", "jobset"), *((name, name) for name in WORKLOAD_KINDS)])
 def test_the_operator_makes_each_kind_of_workload(namespace, upstream_crds, asked, made):
     run = namespace.submit(
-        {"preset": "llama3_8b", "resources": {"devicesPerNode": 16}, "scheduling": {"backend": asked}}
+        {
+            "preset": "llama3_8b",
+            "resources": {"devicesPerNode": 16},
+            "scheduling": {"backend": asked, "placer": "scheduler"},
+        }
     )
     (workload,) = run.wait(lambda: namespace.list(WORKLOAD_RESOURCES[made]))
     assert workload["metadata"]["ownerReferences"][0]["uid"] == run.body["metadata"]["uid"]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kubetron.recipe.merge import merge
 from tests.support.recipes import tiny
 
 
@@ -39,6 +40,14 @@ CASES = {
     ),
     "too few GPUs": (
         {"resources": {"device": "gpu", "devicesPerNode": 16}, "training": {"globalBatchSize": 16}},
+        ("Scheduled", "CannotFit", "needs 1 node with 16 free GPUs"),
+    ),
+    "too few GPUs for the scheduler": (
+        {
+            "resources": {"device": "gpu", "devicesPerNode": 16},
+            "training": {"globalBatchSize": 16},
+            "scheduling": {"placer": "scheduler"},
+        },
         ("Scheduled", "Unschedulable", "Insufficient nvidia.com/gpu"),
     ),
     "a pod that Pod Security forbids": (
@@ -51,7 +60,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_status_says_why(namespace, backend, case):
     sections, (condition, reason, words) = CASES[case]
-    run = namespace.submit(tiny(scheduling={"backend": backend}, **sections))
+    run = namespace.submit(merge(tiny(scheduling={"backend": backend}), sections))
     run.wait(lambda: words in run.wait_for_condition(condition, "False", reason)["message"])
     run.wait(lambda: ("Warning", reason) in run.events)
 

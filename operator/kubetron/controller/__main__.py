@@ -28,7 +28,7 @@ async def operate(health_endpoint: str | None) -> None:
     async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
         api, cache, leaders, queue = Api(connections=THREADS), Cache(), Leaders(session), WorkQueue()
         dispatcher = Dispatcher(cache, Register(api), notify=queue.add)
-        reconciler = Reconciler(api, cache, Launches(api), leaders, Placing(api, cache, dispatcher))
+        reconciler = Reconciler(api, cache, Launches(api, cache), leaders, Placing(api, cache, dispatcher))
         watches = Watches(api, cache, queue, leaders, dispatcher)
         registry, settings = kopf.OperatorRegistry(), _kopf_settings()
         watches.register(registry, settings)

@@ -1,6 +1,6 @@
 """Which frozen recipe should be in force. Pure."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from kubetron.controller.reasons import Reason, RefusedError
 from kubetron.controller.records import RecipeResource
@@ -19,7 +19,11 @@ def is_unedited(resource: RecipeResource, frozen: Launch) -> bool:
 
 
 def admit(
-    resource: RecipeResource, frozen: Launch | None, profile: Json | None, backends: Collection[Backend]
+    resource: RecipeResource,
+    frozen: Launch | None,
+    profile: Json | None,
+    backends: Collection[Backend],
+    node_labels: Sequence[Mapping[str, str]] = (),
 ) -> Launch:
     """What the spec asks for: `frozen` itself if that is the same run. Raises RefusedError."""
     history = NO_HISTORY
@@ -28,7 +32,9 @@ def admit(
         history = History(frozen.recipe, frozen.recipe.schedule.decay_steps if has_trained else None)
     try:
         basis = _basis(resource, frozen, profile)
-        wanted = prepare(resource.owner, resource.spec, basis, backends=backends, history=history)
+        wanted = prepare(
+            resource.owner, resource.spec, basis, backends=backends, history=history, node_labels=node_labels
+        )
     except RecipeError as error:
         raise RefusedError(Reason.INVALID_RECIPE, str(error)) from None
     return frozen if frozen and frozen.recipe.to_json() == wanted.recipe.to_json() else wanted

@@ -27,7 +27,9 @@ from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.parallelism.grid import Grid
 from kubetron.placement.achieved import Spread
 from kubetron.planning.parameters import total_parameters
+from kubetron.planning.plan import peak_memory_gib
 from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
 
 STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2
@@ -111,10 +113,9 @@ def _verdicts(seen: Observation, state: State) -> Iterator[tuple[ConditionType, 
 def _launch_fields(seen: Observation) -> Json:
     fields: Json = {}
     if described := seen.admission.in_force or seen.admission.wanted:
-        recipe = described.recipe
-        fields["plan"] = PlanSummary(parameters=total_parameters(recipe), layout=str(Grid.of(recipe)))
         earlier = seen.resource.status
         is_same_launch = earlier.launch is not None and earlier.launch.hash == described.hash
+        fields["plan"] = (is_same_launch and earlier.plan) or _summary(described.recipe)
         heard = (
             text
             for report in seen.reports
@@ -130,6 +131,11 @@ def _launch_fields(seen: Observation) -> Json:
         kind = WORKLOAD_TYPES[launch.backend].kind
         fields["workload"] = WorkloadReference(kind=kind.name, name=base_name(launch.owner))
     return fields
+
+
+def _summary(recipe: Recipe) -> PlanSummary:
+    layout, peak = str(Grid.of(recipe)), peak_memory_gib(recipe)
+    return PlanSummary(parameters=total_parameters(recipe), layout=layout, peak_memory_gib=peak)
 
 
 def _placement(seen: Observation) -> dict[str, Spread]:

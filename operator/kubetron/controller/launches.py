@@ -1,10 +1,12 @@
 """Freezes launches in the cluster, and starts them."""
 
+import asyncio
 from dataclasses import replace
 from http import HTTPStatus
 
 from kubetron.controller.admit import admit, is_unedited, should_launch
 from kubetron.controller.api import Api, ApiError
+from kubetron.controller.cache import Cache
 from kubetron.controller.observation import Admission
 from kubetron.controller.reasons import Reason, RefusedError
 from kubetron.controller.records import RecipeResource
@@ -18,8 +20,8 @@ from kubetron.recipe.section import Json
 
 
 class Launches:
-    def __init__(self, api: Api) -> None:
-        self._api = api
+    def __init__(self, api: Api, cache: Cache) -> None:
+        self._api, self._cache = api, cache
         self._frozen: dict[str, Launch] = {}  # by the recipe's UID; their ConfigMaps are immutable
 
     def forget(self, recipe_uid: str) -> None:
@@ -34,7 +36,9 @@ class Launches:
         try:
             profile = await self._api.get(kinds.PROFILE, None, resource.profile)
             profile_spec = None if profile is None else profile.get("spec") or {}
-            wanted = admit(resource, frozen, profile_spec, await self._backends(resource))
+            backends = await self._backends(resource)
+            node_labels = [node.labels for node in self._cache.nodes.values()]
+            wanted = await asyncio.to_thread(admit, resource, frozen, profile_spec, backends, node_labels)
             if wanted is frozen or not should_launch(resource, wanted, frozen):
                 return replace(admission, wanted=wanted)
             await self._rehearse(wanted)

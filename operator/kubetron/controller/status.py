@@ -35,6 +35,8 @@ class PlanSummary(Record):
     """The model's parameters."""
     layout: str
     """The parallel sizes, such as `tp8 pp8 vp2 cp4 dp2`."""
+    peak_memory_gib: float | None = Field(None, alias="peakMemoryGiB")
+    """What the fullest device is predicted to allocate."""
 
 
 class WorkloadReference(Record):

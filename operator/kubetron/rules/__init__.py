@@ -14,6 +14,7 @@ from kubetron.rules import (
     peft,
     pipeline,
     pods,
+    schedule,
     storage,
     training,
 )
@@ -25,6 +26,7 @@ RULES = rules_in(
     experts,
     pipeline,
     training,
+    schedule,
     kernels,
     origin,
     data,

@@ -1387,6 +1387,9 @@ spec:
                   layout:
                     type: string
                     description: The parallel sizes, such as `tp8 pp8 vp2 cp4 dp2`.
+                  peakMemoryGiB:
+                    type: number
+                    description: What the fullest device is predicted to allocate.
               launch:
                 type: object
                 description: The frozen recipe that is in force.
