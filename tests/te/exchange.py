@@ -12,6 +12,7 @@ from kubetron_trainer.checkpoints import catalog, resume
 from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.checkpoints.saver import Saver
 from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.training.adapters import on_this_base
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of
 from tests.te.ranks import rank_of
@@ -36,6 +37,8 @@ MODELS = {
     "megatron-bert": {"preset": "bert_110m"},
     "huggingface-bert": {"preset": "bert_110m", "model": {"bert": {"style": "huggingface"}}},
 }
+LORA = {"task": "finetune", "optimizer": {"distributed": True}}
+MODELS |= {f"{name}-lora": MODELS[name] | LORA for name in ("llama", "qwen3-moe", "deepseek-v3")}
 # Under Transformer Engine, DeepSeek-V3 keeps its precision-aware optimizer.
 KERNELS = {
     "transformerEngine": {"training": {"kernels": "transformerEngine"}},
@@ -60,6 +63,12 @@ def load(model, kernels, folder):
     with _engine(model, kernels) as (_, engine):
         resume.load(catalog.newest(folder), engine.chunks, engine.optimizer)
         return _values(engine), _steps(engine, kernels)
+
+
+def base_digest(model, kernels):
+    """Of the first weights, which follow from their keys and shapes."""
+    with _engine(model, kernels) as (recipe, engine):
+        return on_this_base(Position(), recipe, engine.chunks, None, None).base_digest
 
 
 @contextmanager
@@ -99,6 +108,8 @@ def _values(engine):
 
 def _parameters(engine):
     for name, parameter in engine.chunks[0].named_parameters():
+        if not parameter.requires_grad:
+            continue
         (part,) = (
             p for p in engine.optimizer.chained_optimizers if parameter in p.model_param_group_index_map
         )
@@ -106,7 +117,12 @@ def _parameters(engine):
 
 
 def _router_biases(engine):
-    return [(name, bias) for name, bias in engine.chunks[0].named_buffers() if name.endswith("expert_bias")]
+    routers = [(name, router) for name, router in engine.chunks[0].named_modules() if name.endswith("router")]
+    return [
+        (f"{name}.expert_bias", router.expert_bias)
+        for name, router in routers
+        if router.enable_expert_bias and not router.frozen_expert_bias
+    ]
 
 
 def _steps(engine, kernels):

@@ -18,7 +18,7 @@ RENAMES = {
     r"experts\.(linear_fc\d)\.weight(\d+)": r"experts.local_experts.\2.\1.weight",
 }
 
-pytestmark = pytest.mark.parametrize("model", exchange.MODELS)
+each_model = pytest.mark.parametrize("model", exchange.MODELS)
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,7 @@ def assert_same(under_te, under_torch):
     assert [name for name in under_te if not torch.equal(under_te[name], under_torch[name])] == []
 
 
+@each_model
 def test_the_torch_kernels_resume_from_transformer_engine(model, without_te, tmp_path):
     saved = exchange.save(model, "transformerEngine", tmp_path / "run")
     loaded, steps = without_te(exchange.load, model, "torch", tmp_path / "run")
@@ -48,9 +49,19 @@ def test_the_torch_kernels_resume_from_transformer_engine(model, without_te, tmp
     assert steps == {exchange.STEP}
 
 
+@each_model
 def test_transformer_engine_resumes_from_the_torch_kernels(model, without_te, tmp_path):
     saved = without_te(exchange.save, model, "torch", tmp_path / "run")
     loaded, steps = exchange.load(model, "transformerEngine", tmp_path / "run")
 
     assert_same(loaded, saved)
     assert steps == {exchange.STEP}
+
+
+@pytest.mark.parametrize("model", [name for name in exchange.MODELS if name.endswith("lora")])
+def test_both_kernels_find_the_same_base_beneath_an_adapter(model, without_te):
+    assert (
+        exchange.base_digest(model, "transformerEngine")
+        == without_te(exchange.base_digest, model, "torch")
+        != ""
+    )

@@ -6,11 +6,12 @@ import pytest
 import torch
 from megatron.core.fp8_utils import get_fp8_context
 from transformer_engine.common import recipe as te_recipes
+from transformer_engine.pytorch import Linear
 from transformer_engine.pytorch.module.base import TransformerEngineBaseModule
 from transformer_engine.pytorch.optimizers import FusedAdam
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
-from kubetron.planning.parameters import rank_parameters
+from kubetron.planning.parameters import rank_parameters, rank_trained_parameters
 from kubetron.recipe import presets
 from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
@@ -22,12 +23,30 @@ from tests.te.ranks import rank_of
 
 SPLIT = {"parallelism": {"tensor": 2, "sequence": True, "pipeline": 2}}
 HUGGING_FACE_BERT = {"preset": "bert_110m", "model": {"bert": {"style": "huggingface"}}}
+TUNED = [
+    ("llama31_405b", "lora", "default"),
+    ("llama31_405b", "lora", "performance"),
+    ("llama31_405b", "none", "performance"),
+    ("llama32_1b", "lora", "default"),
+    ("qwen3_30b_a3b", "lora", "default"),
+    ("deepseek_v2_lite", "lora", "default"),
+    ("deepseek_v3", "lora", "default"),
+]
 SPECS = {
     **{name: {"preset": name} for name in presets.names()},
     **{
         f"{name}-{variant}": {"preset": name, "variant": variant}
         for name in presets.names()
         for variant in presets.load(name).variants
+    },
+    **{
+        f"{name}-{method}-{variant}": {
+            "preset": name,
+            "task": "finetune",
+            "variant": variant,
+            "peft": {"method": method},
+        }
+        for name, method, variant in TUNED
     },
     "bert_110m-split": {"preset": "bert_110m"} | SPLIT,
     "bert_110m-huggingface": HUGGING_FACE_BERT,
@@ -68,10 +87,21 @@ def test_a_preset_builds_as_planned_and_a_checkpoint_would_hold_all_of_it(gpu, r
 
     assert any(isinstance(module, TransformerEngineBaseModule) for module in model.modules())
     assert {type(part.optimizer) for part in parts} == {FusedAdam}
-    assert size(model.parameters()) == rank_parameters(recipe, pipeline_rank)
-    assert saved_weights == size(model.parameters()) + size(router_biases)
+    trained = size(parameter for parameter in model.parameters() if parameter.requires_grad)
+    frozen = rank_parameters(recipe, pipeline_rank) if recipe.peft.is_on else 0
+    assert trained == rank_trained_parameters(recipe, pipeline_rank) == size(model.parameters()) - frozen
+    assert saved_weights == trained + (0 if frozen else size(router_biases))
     assert saved_state == 3 * size(engine.optimizer.get_parameters()) > 0
     assert initialize_ub.call_count == recipe.communication.tensor_overlap
+
+
+@pytest.mark.parametrize("preset", ["llama32_1b", "deepseek_v3"])
+def test_no_adapter_reads_its_input_before_a_fused_norm(gpu, preset):
+    with built(gpu, recipe_of({"preset": preset, "task": "finetune"})) as engine:
+        adapted = [module for module in engine.chunks[0].modules() if hasattr(module, "lora")]
+
+    assert adapted
+    assert all(isinstance(module, Linear) for module in adapted)
 
 
 @pytest.mark.parametrize("encoding", ["hybrid", "e4m3"])

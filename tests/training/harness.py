@@ -1,6 +1,5 @@
 """Runs `train` on ranks that are forked from a preloaded server, as the launcher does on the CPU."""
 
-import json
 import multiprocessing
 import os
 import traceback
@@ -15,6 +14,7 @@ from kubetron_trainer import generations
 from kubetron_trainer.assignment import Assignment, TrainingError
 from kubetron_trainer.ports import free_port
 from kubetron_trainer.worker import train
+from tests.support import metrics
 
 PATIENCE_SECONDS = 240
 
@@ -54,6 +54,7 @@ EXPERTS = {
 
 
 def recipe_of(*changes, ranks=1, base=TINY):
+    """Resolved and not checked, so that a test can hand Megatron what the rules refuse."""
     spec = base
     for change in (*changes, {"resources": {"devicesPerNode": ranks}} if base is TINY else {}):
         spec = merge(spec, change)
@@ -104,12 +105,9 @@ class RankError(Exception):
 
 
 def read_metrics(folder):
-    """Each step's last line, without its timing."""
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    by_step = {line["step"]: line for line in lines}
-    return [
-        {name: value for name, value in line.items() if name != "stepSeconds"} for line in by_step.values()
-    ]
+    """Without their timing, so that two runs can be equal."""
+    lines = metrics.read_metrics(folder).values()
+    return [{name: value for name, value in line.items() if name != "stepSeconds"} for line in lines]
 
 
 def run(folder, *changes, ranks=1, stop=None, before=None, work=train, start_method="forkserver"):

@@ -141,6 +141,37 @@ def test_a_bad_record_fails_the_run_by_its_line(tmp_path):
     assert raised.value.cause == Cause.BAD_DATA
 
 
+def ours_and_transformers(recipe, folder, messages):
+    from transformers import AutoTokenizer
+
+    theirs, sample = (
+        AutoTokenizer.from_pretrained(recipe.data.tokenizer.path),
+        open_here(recipe, folder).train[0],
+    )
+    learned = theirs.decode(sample["labels"][sample["loss_mask"] > 0])
+    ids = [sample["tokens"][0].item(), *sample["labels"].tolist()]
+    return ids, theirs.apply_chat_template(messages, return_dict=False), learned
+
+
+def test_a_real_template_gives_the_tokens_of_transformers(tmp_path):
+    turns = [
+        ("user", "Où est Paris ?"),
+        ("assistant", "En France. 🥖"),
+        ("user", "Sûr ?"),
+        ("assistant", "Oui"),
+    ]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    data = {
+        "format": "chat",
+        "train": [{"path": str(write_lines(tmp_path / "chat.jsonl", [{"messages": messages}]))}],
+        "tokenizer": {"type": "huggingface", "path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    }
+    recipe = recipe_of({"data": data, "model": {"vocabSize": 49152}, "training": {"sequenceLength": 128}})
+    ours, theirs, learned = in_worker(ours_and_transformers, recipe, tmp_path, messages)
+    assert ours == theirs[:-1]  # which is the line break after the last turn
+    assert learned == "En France. 🥖<|im_end|>Oui<|im_end|>"
+
+
 def read_from_a_stand_in_hub(recipe, folder):
     import huggingface_hub
     import pyarrow

@@ -1,6 +1,7 @@
 """What a LoRA run keeps, and what it must find again when it resumes."""
 
 import shutil
+from math import prod
 
 import pytest
 
@@ -51,7 +52,7 @@ def test_an_adapter_starts_by_changing_nothing(base, tmp_path):
 def stored_sizes(path):
     from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 
-    return {key: shard.data.numel() for key, shard in load_tensors_metadata(str(path)).items()}
+    return {key: prod(shard.global_shape) for key, shard in load_tensors_metadata(str(path)).items()}
 
 
 def test_a_checkpoint_holds_the_adapter_and_its_optimizer_alone(half_tuned):

@@ -124,7 +124,7 @@ def tokenize_for_longer_than_a_collective_may_take(assignment):
     from kubetron_trainer.data import streams
     from kubetron_trainer.training import world
 
-    world.COLLECTIVE_MINUTES = 0.1
+    world.collective_minutes = lambda recovery: 0.1
     tokenize = streams.tokenize_sources
     streams.tokenize_sources = lambda *arguments: time.sleep(7) or tokenize(*arguments)
 

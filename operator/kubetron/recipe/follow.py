@@ -4,7 +4,7 @@ Each function here proposes values. A proposal stands only where the user's own 
 they wrote is never changed: if it cannot run, a rule says so.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -43,7 +43,7 @@ def follow(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Reci
 
 def with_steps(recipe: Recipe, steps: int, history: History) -> Recipe:
     """For the trainer, once the data has shown how many steps `epochs` comes to."""
-    recipe = _with(recipe, iter([("training.steps", steps)]))
+    recipe = _with(recipe, [("training.steps", steps)])
     return _with(recipe, _schedule(recipe, history))
 
 
@@ -52,7 +52,7 @@ def is_set(spec: Json, path: str) -> bool:
     return section in spec and (not rest or is_set(spec[section], rest))
 
 
-def _with(recipe: Recipe, proposals: Proposals) -> Recipe:
+def _with(recipe: Recipe, proposals: Iterable[tuple[str, Any]]) -> Recipe:
     values = recipe.to_json()
     for path, value in proposals:
         *parents, name = path.split(".")

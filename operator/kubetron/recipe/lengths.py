@@ -11,6 +11,5 @@ def option_for_one_length(recipe: Recipe) -> str | None:
         "communication.tensorOverlap": communication.tensor_overlap,
         "communication.deferEmbeddingGrad": communication.defer_embedding_grad,
         "model.moe.dispatcher": are_experts_split and moe.dispatcher != "alltoall",
-        "model.moe.capacityFactor": moe.experts > 0 and moe.capacity_factor > 0,
     }
     return next((field for field, is_on in options.items() if is_on), None)

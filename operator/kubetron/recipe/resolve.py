@@ -11,6 +11,7 @@ from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.section import Json, Section
 from kubetron.recipe.spec import Profile, Recipe
+from kubetron.recipe.topology import level_problems
 from kubetron.recipe.validation import validate
 
 
@@ -23,7 +24,10 @@ class Basis(Section):
 
 
 def validate_profile(profile: Json) -> None:
-    if validate(Profile, merge({}, profile)).defaults.storage.path:
+    checked = validate(Profile, merge({}, profile))
+    if problems := list(level_problems(checked.topology)):
+        raise RecipeError(problems)
+    if checked.defaults.storage.path:
         message = "every run would share that folder, and one another's checkpoints"
         raise RecipeError([Problem("defaults.storage.path", message, "set it in each recipe, or not at all")])
 

@@ -170,6 +170,8 @@ def dataset_options_are_honored(recipe: Recipe) -> Problems:
                 yield Problem(field, f"{value!r} is not a usable probability", "use one such as 0.15")
         elif not isinstance(value, bool):
             yield Problem(field, f"{value!r} is not true or false", "use one of them")
+        elif value and data.has_examples:
+            yield Problem(field, f"with {data.format} data, only answers are learned", "remove it")
         elif value and (data.format == "mock" or data.tokenizer.type == "none"):
             yield Problem(
                 field, "no token is known to end a document", "remove it, or use real data and a tokenizer"

@@ -25,6 +25,9 @@ def examples_suit_the_model(recipe: Recipe) -> Problems:
         yield Problem("data.tokenizer.type", message, "use huggingface, with a path")
     if recipe.model.mtp.layers and not recipe.peft.is_on:  # LoRA has a rule of its own
         yield Problem("model.mtp.layers", f"prediction layers do not train on {data.format} data", "use 0")
+    if recipe.model.moe.capacity_factor:
+        message = f"the padding of {data.format} data would use up the experts' capacity"
+        yield Problem("model.moe.capacityFactor", message, "use 0")
     if recipe.training.sequence_length < SHORTEST_SEQUENCE:
         message = "it leaves no room for a prompt and its answer"
         yield Problem("training.sequenceLength", message, f"use at least {SHORTEST_SEQUENCE}")

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kubetron.recipe.data import Source, SplitName
+from kubetron.report import Cause
+from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.example import Example
 from kubetron_trainer.data.records import Record
-from kubetron_trainer.data.samples import bad_data
 
 HUB_ID = "rajpurkar/squad"
 NO_ANSWER = "unanswerable"
@@ -68,8 +69,9 @@ def from_the_hub(split: SplitName, cache: Path) -> Entry:
         if not (cache / name).exists():
             hf_hub_download(HUB_ID, name, repo_type="dataset", local_dir=cache)
     except Exception as error:  # the hub's own, and those of whichever HTTP library it uses
-        raise bad_data(
+        raise TrainingError(
+            Cause.DOWNLOAD_FAILED,
             f"data.format: cannot fetch {HUB_ID} from the hub ({' '.join(str(error).split())[:300]}); "
-            "let the pods reach it, or give the files in data.sources"
+            "let the pods reach it, or give the files in data.sources",
         ) from error
     return Entry(HUB_ID, Source(path=str(cache / name)))

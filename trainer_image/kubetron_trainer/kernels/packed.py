@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
+from megatron.core import parallel_state
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
+
+POSITION_STEP = 128  # rotary angles and cuDNN's plans are cached for each longest length
 
 
 @dataclass
@@ -21,7 +24,8 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
         example. Where they run on through the row, they can be applied to all of it at once.
         """
         lengths = tuple(end - start for start, end in pairwise(on_host.tolist()))
-        positions = max(lengths) if restarts_positions else sum(lengths)
+        step = POSITION_STEP * parallel_state.get_context_parallel_world_size()
+        positions = -(-max(lengths) // step) * step if restarts_positions else sum(lengths)
         return cls(
             "thd", on_device, on_device, max_seqlen_q=positions, max_seqlen_kv=positions, lengths=lengths
         )  # type: ignore[call-arg]

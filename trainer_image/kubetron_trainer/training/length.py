@@ -27,12 +27,14 @@ def settle(assignment: Assignment, link: Link, on_rank_0: OnRankZero, own: Check
     done = own.marker.position if own else Position()
     steps = done.step + max(0, ceil((samples - done.samples) / training.global_batch_size))
     recipe = with_steps(recipe, steps, History(decay_steps=done.decay_steps))
-    for message in _schedule_warnings(recipe, done):
+    for message in _schedule_warnings(
+        recipe, 0 if assignment.recipe.schedule.decay_steps else done.decay_steps
+    ):
         herald.warn(message)
     return replace(assignment, recipe=recipe)
 
 
-def _schedule_warnings(recipe: Recipe, done: Position) -> Iterator[str]:
+def _schedule_warnings(recipe: Recipe, kept_decay: int) -> Iterator[str]:
     """As the rules do where they know the steps."""
     training, schedule = recipe.training, recipe.schedule
     length, end = f"training.epochs comes to {training.steps} steps", training.steps - schedule.constant_steps
@@ -41,7 +43,7 @@ def _schedule_warnings(recipe: Recipe, done: Position) -> Iterator[str]:
             f"{length}, which ends within the {schedule.warmup_steps}-step warm-up, below the peak rate; "
             "lower schedule.warmupSteps or training.globalBatchSize"
         )
-    elif done.decay_steps == schedule.decay_steps < end:
+    elif kept_decay == schedule.decay_steps < end:
         yield (
             f"{length}, and the run is at its lowest rate from step {schedule.decay_steps}; "
             f"set schedule.decaySteps to {end} to stretch the decay"

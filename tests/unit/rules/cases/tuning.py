@@ -42,9 +42,15 @@ CASES = [
         tiny(data=SQUAD | {"tokenizer": {"type": "wordpiece", "path": "/a"}}, model={"family": "bert"}),
         "spec.data.format: squad is for the gpt family",
     ),
+    (tiny(data=SQUAD, model={"moe": {"experts": 4, "capacityFactor": 1}}), "spec.model.moe.capacityFactor: "),
+    (
+        tiny(data=SQUAD, megatron={"dataset": {"eod_mask_loss": True}}),
+        "spec.megatron.dataset.eod_mask_loss: with",
+    ),
     (tiny(data={"packing": True}), "spec.data.packing: format mock has no examples to pack"),
     (
-        on(2, {"moe": {"experts": 4, "capacityFactor": 1}}, context=2) | {"data": SQUAD | {"packing": True}},
+        on(2, {"moe": {"experts": 4, "dispatcher": "allgather"}}, context=2, expert=2)
+        | {"data": SQUAD | {"packing": True}},
         "spec.data.packing: over 2 context-parallel ranks packed sequences vary in length",
     ),
 ]

@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.data.chat import ChatTemplate
+from kubetron_trainer.data.records import Record
+
+PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
+PLAIN = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{{ '\n' }}{% endfor %}"
+)
+FORGETFUL = PLAIN.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
+# The system's message moves into the user's last one, and only while that is the last of all.
+WANDERING = PLAIN.replace(
+    "{{ m.content }}", "{{ 'Be brief. ' * (loop.last and m.role == 'user') }}{{ m.content }}"
+)
+
+
+def conversation(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
+
+
+def examples(fields, source=PLAIN):
+    template = ChatTemplate(source + PROMPT, {"bos_token": "^", "eos_token": "$"})
+    found = template.examples(Record("a.jsonl, line 7", fields))
+    return [(each.text, [each.text[slice(*span)] for span in each.answers]) for each in found]
+
+
+def test_each_of_the_assistants_turns_is_learned_to_its_end():
+    assert examples({"messages": conversation("a", "b", "c", "d", "unanswered")}) == [
+        ("^<user>a$\n<assistant>b$\n<user>c$\n<assistant>d$", ["b$", "d$"])
+    ]
+
+
+def test_a_prompt_and_a_completion_are_a_conversation():
+    assert examples({"prompt": "a", "completion": "b"}) == examples({"messages": conversation("a", "b")})
+
+
+def test_turns_in_a_prompt_or_with_no_weight_are_not_learned():
+    *prompt, completion = conversation("a", "b", "c", "d")
+    ((_, learned),) = examples({"prompt": prompt, "completion": [completion]})
+    prompt[1] |= {"weight": 0}
+    assert examples({"messages": [*prompt, completion]})[0][1] == learned == ["d$"]
+
+
+def test_a_turn_that_the_template_later_rewrites_ends_an_example():
+    assert examples({"messages": conversation("a", "hm</think>b", "c", "d")}, FORGETFUL) == [
+        ("^<user>a$\n<assistant>hm</think>b$", ["hm</think>b$"]),
+        ("^<user>a$\n<assistant>b$\n<user>c$\n<assistant>d$", ["d$"]),
+    ]
+
+
+def test_an_answer_follows_the_prompt_that_it_would_be_served_with():
+    assert examples({"prompt": "a", "completion": "yes"}, WANDERING) == [
+        ("^<user>Be brief. a$\n<assistant>yes$", ["yes$"])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"text": "a"}, ": the record has no 'messages' (its keys: text)"),
+        ({"prompt": "a"}, ": the record has no 'completion'"),
+        ({"messages": conversation("a")}, ": it has no assistant's answer"),
+        ({"messages": ["a"]}, ', messages[0]: "a" is not an object'),
+        ({"messages": [{"role": "gpt", "content": "a"}]}, ', messages[0]: "gpt" is not a role'),
+        ({"messages": conversation("a", None)}, ", messages[1]: 'content' is null, not a string"),
+    ],
+)
+def test_a_bad_conversation_is_named_by_its_place(fields, words):
+    with pytest.raises(TrainingError) as raised:
+        examples(fields)
+    assert str(raised.value).startswith(f"a.jsonl, line 7{words}")
+
+
+def test_a_templates_own_refusal_is_passed_on():
+    with pytest.raises(TrainingError, match=r"line 7: the chat template refuses it \(no users\)"):
+        examples({"prompt": "a", "completion": "b"}, "{{ raise_exception('no users') }}")
+
+
+def test_a_template_is_found_in_each_place_where_transformers_keeps_it(tmp_path):
+    def found(**settings):
+        (tmp_path / "tokenizer_config.json").write_text(
+            json.dumps({"eos_token": {"content": "$"}, **settings})
+        )
+        return ChatTemplate.of(str(tmp_path))
+
+    with pytest.raises(TrainingError, match="has no chat template"):
+        found()
+    assert found(chat_template="a") == ChatTemplate("a", {"eos_token": "$"})
+    assert (
+        found(chat_template=[{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}]).source
+        == "b"
+    )
+    (tmp_path / "chat_template.jinja").write_text("c")
+    assert found(chat_template="a").source == "c"

@@ -1,0 +1,51 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kubetron_trainer.data.example import Example, tokens_of
+from kubetron_trainer.data.records import Record
+from kubetron_trainer.data.squad import squad_examples
+from kubetron_trainer.data.tokenizers import Tokenizer
+
+ENDS = [ord("^")], [ord("$")]
+
+
+def cut(example, room, ends=ENDS):
+    """The text that is left, what is learned of it, and its counts."""
+    ((ids, spans),) = Tokenizer().encode_with_spans([example.text])
+    tokens = tokens_of(example, ids, spans, ends, room)
+    text, learned = (bytes(some.tolist()).decode() for some in (tokens.ids, tokens.ids[tokens.is_learned]))
+    return text, learned, tokens.lost_prompt, tokens.lost_answer
+
+
+def question(context, answer):
+    fields = {"context": context, "question": "Q?", "answers": [{"text": answer}]}
+    return next(squad_examples(Record("here", fields)))
+
+
+def test_only_the_answer_and_the_end_are_learned():
+    whole = "^Context: né Question: Q? Answer: né$"
+    assert cut(question("né", "né"), len(whole.encode())) == (whole, " né$", False, False)
+
+
+def test_a_passage_is_cut_around_its_answer():
+    expected = "^Context: ddXYZee Question: Q? Answer: XYZ$"
+    assert cut(question("aabbccddXYZeeffgg", "XYZ"), len(expected)) == (expected, " XYZ$", True, False)
+
+
+def test_a_conversation_loses_its_oldest_turns_but_not_its_first_token():
+    example = Example("^u1A1u2A2u3A3", [(3, 5), (7, 9), (11, 13)])
+    assert cut(example, 7, ([], [])) == ("^A2u3A3", "A2A3", True, False)
+
+
+def test_an_answer_that_cannot_fit_loses_its_end_and_is_counted_apart():
+    assert cut(Example("^promptABCDEFGHIJ", [(7, 17)]), 8, ([], [])) == ("^mptABCD", "ABCD", False, True)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.integers(0, 40), st.integers(1, 30), st.integers(0, 40), st.integers(5, 140))
+def test_an_example_always_fits_and_keeps_an_answer_that_can(before, length, after, room):
+    answer = "X" * length
+    text, learned, _, lost_answer = cut(question("a" * before + answer + "b" * after, answer), room)
+    assert len(text) == min(room, before + 2 * length + after + 33)
+    assert lost_answer == (length + 2 > room - 2 and not learned.endswith("$"))
+    assert learned == f" {answer}$" or (lost_answer and learned.startswith(" X"))
