@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import yaml
 
 from kubetron.recipe.resolve import validate_profile
 from tests.chart.helm import CHART, Chart, Object, RefusedError

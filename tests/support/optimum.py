@@ -9,6 +9,7 @@ from math import inf
 
 from kubetron.placement.tree import path, tolls
 from kubetron.recipe.topology import level_names
+from tests.support.placement import cluster_of, random_demand, random_spines
 
 
 def distance(paid, one, other):
@@ -103,3 +104,14 @@ def _subsets(pods):
         yield subset
         subset = (subset - 1) & pods
     yield 0
+
+
+def small_case(random, most_pods, keep_within=None):
+    """A demand, a cluster with little to spare, and its seats. In some, two pods fit on a node."""
+    pods, per_node = random.choice([n for n in (4, 6, 8, 8, 9, 10, 12) if n <= most_pods]), 1
+    if pods <= 8 and random.random() < 0.2:
+        per_node = 2
+    demand = random_demand(random, pods, 8 // per_node, keep_within)
+    nodes = -(-(pods + random.choice([0, 1, 2, 4, 6])) // per_node)
+    cluster = cluster_of(random_spines(random, nodes, random.choice([3, 5, 7])))
+    return demand, cluster, [*cluster.nodes] * per_node

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 from kubetron.cli import files
 from kubetron.cli.errors import UsageError
 from kubetron.manifests.scheduling import Route
-from kubetron.planning.gpus import labelled_mib
 from kubetron.planning.prepare import prepare
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.resolve import find_basis, resolve, validate_profile
+from kubetron.recipe.resolve import find_basis, validate_profile
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
 from kubetron.rules.placement import limits_that_kueue_tightens
@@ -63,11 +62,8 @@ def check_one_labelled(
 
 
 def _prepare(document: files.RecipeDocument, profile: Json, history: History, nodes: NodeLabels) -> Launch:
-    owner, spec, gpu_mib = document.owner, document.spec, None
-    basis = find_basis(spec, profile)
-    if nodes:
-        gpu_mib = labelled_mib(resolve(spec, basis, folder=owner.default_folder).resources.device, nodes)
-    launch = prepare(owner, spec, basis, history=history, gpu_mib=gpu_mib)
+    basis = find_basis(document.spec, profile)
+    launch = prepare(document.owner, document.spec, basis, history=history, node_labels=nodes)
     if launch.recipe.scheduling.placer == "auto" and Route.of(launch, document.labels).placer == "kueue":
         launch.warnings.extend(map(str, limits_that_kueue_tightens(launch.recipe, launch.levels)))
     return launch

@@ -11,7 +11,8 @@ MOST_MOVED = 32
 WORK_OF_A_PROPOSAL = 40  # in visits to a link
 WORK_PER_POD = 20_000
 MOST_WORK = 1_200_000
-ROUNDS = 4
+MANY_PODS = 384
+ROUNDS = (1, 2, 0.5, 0.1)  # how warm each begins, in shares of one pod's avoidable cost
 COOLING = 0.02
 
 
@@ -21,13 +22,14 @@ def anneal(layout: Layout, partitions: Sequence[Blocks]) -> None:
     if not moves.depths or not moves.loose:
         return
     floor = sum(sent for *_, sent in graph.links) * layout.tree.least_distance
-    work = min(MOST_WORK, WORK_PER_POD * len(moves.loose))
+    # A draft's flaws lie at the edges of domains, and weigh less the larger the run.
+    work = min(WORK_PER_POD * len(moves.loose), MOST_WORK, MOST_WORK * MANY_PODS // len(moves.loose))
     # Heat undoes the draft's structure, which only a search with much work for each pod can rebuild.
     heat = (work / (WORK_PER_POD * len(moves.loose))) ** 2
-    for round_ in range(ROUNDS):
+    for warmth in ROUNDS:
         if layout.cost > floor:
-            temperature = heat * (layout.cost - floor) / graph.pods * (1, 2, 0.5, 0.1)[round_]
-            _cool(layout, moves, temperature, work // ROUNDS)
+            temperature = heat * warmth * (layout.cost - floor) / graph.pods
+            _cool(layout, moves, temperature, work // len(ROUNDS))
 
 
 def _cool(layout: Layout, moves: "_Moves", temperature: float, work: int) -> None:

@@ -1,114 +1,107 @@
-"""First placements, which keep every limit."""
+"""A first placement of a whole run, which keeps every limit.
 
-from collections.abc import Mapping, Sequence
+It pairs a line of pods with a line of seats. The pairing that suits the spines need not suit the leaves of
+one spine, so each domain then drafts its own pods again.
+"""
+
+from collections.abc import Iterator, Sequence
 from math import lcm
+from typing import NamedTuple
 
 from kubetron.placement.graph import Graph, Link
 from kubetron.placement.layout import cost_of
-from kubetron.placement.limits import Nesting, anchor
+from kubetron.placement.limits import Nesting
 from kubetron.placement.orders import divisors
 from kubetron.placement.packing import Grains, Packing
 from kubetron.placement.tree import Domain, Tree
 
-ORDERS_KEPT = 4
+ORDERS_KEPT = 3
+FEW_LINKS = 2000  # up to which every order is tried with every line of seats
 
 
-def draft(tree: Tree, graph: Graph, nesting: Nesting, orders: Sequence[list[int]]) -> list[int]:
-    """A seat for each pod: the best pairing found of a line of pods with a line of seats."""
-    hard, tried = nesting.grains, {}
-
-    def attempt(grains: Grains, lines: Sequence[list[int]]) -> list[list[int]]:
-        seats = _line_of_seats(tree, grains, hard)
-        costs = [_cost(tree, graph.links, order, seats) for order in lines]
-        ranked = sorted(range(len(lines)), key=costs.__getitem__)
-        tried[grains] = costs[ranked[0]], lines[ranked[0]], seats
-        return [lines[index] for index in ranked]
-
-    best, promising = hard, attempt(hard, orders)[:ORDERS_KEPT]
-    is_cheap = len(orders) * len(graph.links) < 20_000
-    for depth in range(tree.depth, 0, -1):
-        largest, base = max(len(domain.seats) for domain in tree.domains[depth]), best
-        for size in divisors(graph.pods):
-            grains = tuple(lcm(grain, size) if at <= depth else grain for at, grain in enumerate(base))
-            if size <= largest and grains not in tried:
-                attempt(grains, orders if is_cheap else promising)
-                best = min(best, grains, key=lambda grains: tried[grains][0])
-    _, order, seats = tried[best]
-    placed = dict(zip(order, seats, strict=True))
-    for depth in range(tree.depth):
-        _reorder(tree, graph, placed, depth, orders)
-    return [placed[pod] for pod in range(graph.pods)]
+class _Pairing(NamedTuple):
+    cost: int
+    pods: Sequence[int]
+    seats: Sequence[int]
 
 
-def _line_of_seats(tree: Tree, grains: Grains, hard: Grains) -> list[int]:
-    """Whole blocks of `grains` while they fit. Then the rest, a block at a time, in what is left over."""
-    pods, packing = hard[0], Packing(tree, grains)
-    seats = packing.take(tree.root, min(pods, packing.room(tree.root)))
-    if len(seats) < pods:
-        packing = Packing(tree, hard, seats)
-        while len(seats) < pods:
-            seats += packing.take(tree.root, grains[1])
-    return seats
+class Draft:
+    def __init__(self, tree: Tree, graph: Graph, nesting: Nesting, group_sizes: Sequence[int]) -> None:
+        self._tree, self._graph, self._nesting, self._group_sizes = tree, graph, nesting, group_sizes
 
+    def seats(self, orders: Sequence[Sequence[int]]) -> list[int]:
+        """For each pod."""
+        placed: dict[int, int] = {}
+        self._settle(self._tree.root, orders, self._graph.links, placed)
+        return [placed[pod] for pod in range(self._graph.pods)]
 
-def _cost(tree: Tree, links: Sequence[Link], order: Sequence[int], seats: Sequence[int]) -> int:
-    return cost_of(tree, links, dict(zip(order, map(tree.codes.__getitem__, seats), strict=True)))
+    def _settle(
+        self, domain: Domain, orders: Sequence[Sequence[int]], links: Sequence[Link], placed: dict[int, int]
+    ) -> None:
+        """`orders` and `links` are those of the domain's pods. Where in it they sit matters to no others."""
+        while len(domain.children) == 1 and domain.children[0].children:
+            (domain,) = domain.children
+        pods = orders[0]
+        if placed and (domain.is_flat or not links):
+            return
+        so_far = [self._pair(links, pods, [placed[pod] for pod in pods])] if placed else []
+        best = min((*so_far, *self._pairings(domain, orders, links)), key=lambda pairing: pairing.cost)
+        placed.update(zip(best.pods, best.seats, strict=True))
+        if all(child.is_flat for child in domain.children):
+            return
+        home = {pod: self._tree.around(placed[pod], domain.depth + 1) for pod in pods}
+        inner = {child: ([list[int]() for _ in orders], list[Link]()) for child in home.values()}
+        for index, order in enumerate(orders):
+            for pod in order:
+                inner[home[pod]][0][index].append(pod)
+        for link in links:
+            if home[link[0]] is home[link[1]]:
+                inner[home[link[0]]][1].append(link)
+        for child, (its_orders, its_links) in inner.items():
+            self._settle(child, its_orders, its_links, placed)
 
+    def _pairings(
+        self, domain: Domain, orders: Sequence[Sequence[int]], links: Sequence[Link]
+    ) -> Iterator[_Pairing]:
+        """The best for each line of seats. Grains are tried a depth at a time, from the narrowest."""
+        hard, count = self._nesting.grains, len(orders[0])
+        lines = list(dict.fromkeys(tuple(self._nesting.gather(order, domain.depth)) for order in orders))
+        seats = self._line_of_seats(domain, count, hard)
+        ranked = sorted((self._pair(links, line, seats) for line in lines), key=lambda pairing: pairing.cost)
+        yield ranked[0]
+        kept = [
+            pairing.pods for pairing in ranked[: None if len(self._graph.links) <= FEW_LINKS else ORDERS_KEPT]
+        ]
+        costs, seen = {hard: ranked[0].cost}, {tuple(seats)}
+        for depth in range(self._tree.depth, domain.depth, -1):
+            base = min(costs, key=costs.__getitem__)
+            for size in self._sizes(depth, count):
+                grains = tuple(lcm(grain, size) if at <= depth else grain for at, grain in enumerate(base))
+                if grains != base and tuple(seats := self._line_of_seats(domain, count, grains)) not in seen:
+                    seen.add(tuple(seats))
+                    best = min(
+                        (self._pair(links, line, seats) for line in kept), key=lambda found: found.cost
+                    )
+                    costs[grains] = best.cost
+                    yield best
 
-def _reorder(
-    tree: Tree, graph: Graph, placed: dict[int, int], depth: int, orders: Sequence[list[int]]
-) -> None:
-    """The order that suits the spines need not suit the leaves, so each domain chooses its own."""
-    home = {pod: tree.around(seat, depth) for pod, seat in placed.items()}
-    inside: dict[Domain, list[Link]] = {}
-    for link in graph.links:
-        if home[link[0]] is home[link[1]]:
-            inside.setdefault(home[link[0]], []).append(link)
-    mixed = {domain for domain in inside if 1 < len(domain.children) < len(domain.seats)}
-    lines: dict[Domain, dict[tuple[int, ...], None]] = {domain: {} for domain in mixed}
-    for order in (list(placed), *orders) if mixed else ():
-        parts: dict[Domain, list[int]] = {}
-        for pod in order:
-            parts.setdefault(home[pod], []).append(pod)
-        for domain in mixed:
-            lines[domain][tuple(parts[domain])] = None
-    for domain, (current, *others) in lines.items():
-        seats = [placed[pod] for pod in current]
-        best = min(current, *others, current, key=lambda line: _cost(tree, inside[domain], line, seats))
-        for pod, seat in zip(best, seats, strict=True):
-            del placed[pod]  # the dict's order is the line of seats, which the next depth needs
-            placed[pod] = seat
+    def _sizes(self, depth: int, count: int) -> list[int]:
+        """A group that no domain holds still counts, because it then gets a turn of its own."""
+        largest = self._tree.largest[depth]
+        sizes = (size for size in divisors(self._graph.pods) if size <= count and largest > 1)
+        return [size for size in sizes if size <= largest or (size in self._group_sizes and size < count)]
 
+    def _line_of_seats(self, domain: Domain, count: int, grains: Grains) -> list[int]:
+        """Whole blocks of `grains` while they fit. Then the rest, a block at a time, in what is left over."""
+        packing, block = Packing(self._tree, grains, within=domain), grains[domain.depth + 1]
+        whole = min(count - count % block, packing.room(domain))
+        seats = packing.take(domain, whole) if whole else []
+        if len(seats) < count:
+            packing = Packing(self._tree, self._nesting.grains, seats, within=domain)
+            while len(seats) < count:
+                seats += packing.take(domain, min(block, count - len(seats)))
+        return seats
 
-def fill_in(tree: Tree, graph: Graph, nesting: Nesting, fixed: Mapping[int, int]) -> list[int] | None:
-    """Seats around the `fixed` ones, or None if the limits leave too few.
-
-    The narrowest blocks go first, since they have the least choice.
-    """
-    packing, placed = Packing(tree, nesting.grains, list(fixed.values())), dict(fixed)
-    grains = (*nesting.grains[1:], 1)
-    for depth in range(tree.depth, -1, -1):
-        for block in nesting.blocks[depth]:
-            if (first := anchor(tree, block, depth, fixed)) is None:
-                continue
-            home = tree.around(fixed[first], depth)
-            loose = nesting.gather(pod for pod in block if pod not in placed)
-            if packing.room(home) < len(loose):
-                return None
-            for start in range(0, len(loose), grains[depth]):
-                part = loose[start : start + grains[depth]]
-                near = _nearest_with_room(tree, graph, packing, home, part, placed)
-                placed |= zip(part, packing.take(near, len(part)), strict=True)
-    return [placed[pod] for pod in range(graph.pods)]
-
-
-def _nearest_with_room(
-    tree: Tree, graph: Graph, packing: Packing, home: Domain, part: list[int], placed: Mapping[int, int]
-) -> Domain:
-    """The narrowest domain in `home` that has both the part's heaviest peer and room for the part."""
-    peers = [(sent, placed[other]) for pod in part for other, sent in graph.peers[pod] if other in placed]
-    _, seat = max((peer for peer in peers if peer[1] in home.seats), default=(0, None))
-    for depth in range(tree.depth, home.depth, -1):
-        if seat is not None and packing.room(near := tree.around(seat, depth)) >= len(part):
-            return near
-    return home
+    def _pair(self, links: Sequence[Link], pods: Sequence[int], seats: Sequence[int]) -> _Pairing:
+        codes = dict(zip(pods, map(self._tree.codes.__getitem__, seats), strict=True))
+        return _Pairing(cost_of(self._tree, links, codes), pods, seats)

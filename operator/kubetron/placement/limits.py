@@ -39,10 +39,10 @@ class Nesting:
     def block_of(self) -> list[dict[int, int]]:
         return [{pod: index for index, block in enumerate(found) for pod in block} for found in self.blocks]
 
-    def gather(self, order: Iterable[int]) -> list[int]:
-        """The pods in that order, except that each block comes whole where its first pod stood."""
+    def gather(self, order: Iterable[int], below: int) -> list[int]:
+        """That order, except that each block of a greater depth comes whole where its first pod stood."""
         pods = list(order)
-        for depth in range(len(self.blocks) - 1, 0, -1):
+        for depth in range(len(self.blocks) - 1, below, -1):
             if len(self.blocks[depth][0]) > 1:
                 gathered: dict[int, list[int]] = {}
                 for pod in pods:

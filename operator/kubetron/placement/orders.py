@@ -8,17 +8,15 @@ from collections.abc import Iterator, Sequence
 
 from kubetron.parallelism.groups import enclosing_span
 from kubetron.placement.demand import Demand
-from kubetron.placement.limits import Nesting
 
 
 def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
-def orders(demand: Demand, nesting: Nesting) -> list[list[int]]:
+def orders(demand: Demand) -> list[tuple[int, ...]]:
     """Rank order comes first, and so wins a tie."""
-    found = (tuple(nesting.gather(order)) for order in _orders(demand))
-    return list(map(list, dict.fromkeys(found)))
+    return list(dict.fromkeys(map(tuple, _orders(demand))))
 
 
 def _orders(demand: Demand) -> Iterator[Sequence[int]]:

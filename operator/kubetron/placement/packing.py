@@ -24,16 +24,14 @@ class _Choice(NamedTuple):
 class Packing:
     """Equal blocks that nest make counting exact: no choice of seats for one block can shut another out."""
 
-    def __init__(self, tree: Tree, grains: Grains, taken: Sequence[int] = ()) -> None:
-        self._tree, self._grains = tree, grains
-        self._taken = set(taken)
-        self._free = {domain: len(domain.seats) for domains in tree.domains for domain in domains}
-        self._room = dict(self._free)
+    def __init__(
+        self, tree: Tree, grains: Grains, taken: Sequence[int] = (), within: Domain | None = None
+    ) -> None:
+        self._tree, self._grains, self._taken = tree, grains, set(taken)
+        self._free: dict[Domain, int] = {}
+        self._room: dict[Domain, int] = {}
         self._choices: dict[Domain, dict[int, _Choice]] = {}
-        for depth in range(tree.depth - 1, -1, -1):
-            if grains[depth + 1] > 1:
-                for domain in tree.domains[depth]:
-                    self._room[domain] = sum(map(self._usable, domain.children))
+        self._count(within or tree.root)
         for seat in taken:
             self._subtract(tree.node_at[seat], 1)
 
@@ -50,6 +48,15 @@ class Packing:
         self._taken.update(seats)
         return seats
 
+    def _count(self, domain: Domain) -> None:
+        for child in domain.children:
+            self._free[child] = self._room[child] = len(child.seats)
+            if child.children:
+                self._count(child)
+        self._free[domain] = self._room[domain] = len(domain.seats)
+        if domain.children and self._grains[domain.depth + 1] > 1:
+            self._room[domain] = sum(map(self._usable, domain.children))
+
     def _usable(self, domain: Domain) -> int:
         room = self._room[domain]
         return room - room % self._grains[domain.depth]
@@ -57,7 +64,7 @@ class Packing:
     def _subtract(self, node: Domain, count: int) -> None:
         domain: Domain | None = node
         lost = count
-        while domain:
+        while domain and domain in self._free:
             before = self._usable(domain)
             self._free[domain] -= count
             self._room[domain] -= lost

@@ -15,11 +15,12 @@ from kubetron.parallelism.slices import Limit
 from kubetron.placement.annealing import anneal
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.drafts import draft, fill_in
+from kubetron.placement.drafts import Draft
 from kubetron.placement.layout import Layout
 from kubetron.placement.limits import Nesting, hard_limits
 from kubetron.placement.orders import orders
 from kubetron.placement.packing import Packing
+from kubetron.placement.replacing import fill_in
 from kubetron.placement.room import Seats
 from kubetron.placement.tidying import tidy
 from kubetron.placement.tree import Tree
@@ -71,15 +72,15 @@ class Search:
         demand, tree, graph = self.demand, self.tree, self.demand.graph
         depth, limits = next((depth, limits) for depth, limits in self._ambitions() if self.can_keep(limits))
         nesting = Nesting.of(demand, limits)
+        groups = [blocks(demand.pods, demand.groups(axis)) for axis in graph.axes]
         seats = fill_in(tree, graph, nesting, self.fixed_seats) if self.fixed else None
-        seats = seats or draft(tree, graph, nesting, orders(demand, nesting))
+        seats = seats or Draft(tree, graph, nesting, [len(found[0]) for found in groups]).seats(
+            orders(demand)
+        )
         layout = Layout(tree, graph, nesting, seats, self.fixed_seats)
         if not is_quick:
-            units = [*nesting.blocks, *(blocks(demand.pods, demand.groups(axis)) for axis in graph.axes)]
-            anneal(
-                layout,
-                [found for at, found in enumerate(units) if len(found[0]) > 1 and found not in units[:at]],
-            )
+            units = [found for found in (*nesting.blocks, *groups) if len(found[0]) > 1]
+            anneal(layout, [found for at, found in enumerate(units) if found not in units[:at]])
             tidy(layout)
         nodes = [tree.node_at[seat].name for seat in layout.seats]
         return Solution(tree.depth - depth, layout.cost, len(tree.codes), nodes)
@@ -92,8 +93,6 @@ class Search:
             for depth in range(tree.depth, 0, -1):
                 homes = {pod: tree.around(seat, depth) for pod, seat in self.fixed_seats.items()}
                 is_split = any(len({homes[pod] for pod in group if pod in homes}) > 1 for group in groups)
-                if not is_split and len(groups[0]) <= max(
-                    len(domain.seats) for domain in tree.domains[depth]
-                ):
+                if not is_split and len(groups[0]) <= tree.largest[depth]:
                     yield depth, [*hard, (axis, depth)]
         yield 0, hard

@@ -48,7 +48,7 @@ def broken_limits(search: Search) -> Shortage:
     nesting, depth = Nesting.of(demand, limits), min(depth for _, depth in limits)
     size, level = nesting.grains[depth], level_names(demand.levels)[depth]
     if size == demand.pods and len(limits) == 1:
-        most = max(len(domain.seats) for domain in search.tree.domains[depth])
+        most = search.tree.largest[depth]
         arithmetic = f"room for {size} pods in one {level}, and the most that one has is {most}"
     else:
         groups, fitting = counted(demand.pods // size, "group"), search.room(nesting) // size

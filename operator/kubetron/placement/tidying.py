@@ -48,7 +48,7 @@ def _sort_within_domains(layout: Layout) -> None:
     pending = [layout.tree.root]
     while pending:
         domain = pending.pop()
-        if domain.children and len(domain.children) < len(domain.seats):
+        if not domain.is_flat:
             pending += domain.children
             continue
         seats = [seat for seat in domain.seats if layout.pod_at[seat] not in layout.fixed]

@@ -39,6 +39,11 @@ class Domain:
     seats: range = range(0)
     children: list["Domain"] = field(default_factory=list)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether all of its seats are equally near one another, for certain."""
+        return len(self.children) in (0, len(self.seats))
+
 
 class Tree:
     """A seat is room for one pod. Those of a domain are consecutive."""
@@ -57,6 +62,8 @@ class Tree:
         self.node_at: list[Domain] = []
         self.root = self._grow(Domain("", 0, 0, None), members)
         self.codes = [node.code for node in self.node_at]
+        self.largest = [max(len(domain.seats) for domain in domains) for domains in self.domains]
+        """The most seats in one domain of each depth."""
 
     @property
     def least_distance(self) -> int:
