@@ -3,16 +3,11 @@
 # hack/images/torch-cpu.Dockerfile makes a base for the CPU.
 ARG BASE_IMAGE=nvcr.io/nvidia/pytorch:26.06-py3
 
+# A stage apart, so that only a change of dependencies installs them again.
 FROM ${BASE_IMAGE} AS requirements
 WORKDIR /src
 COPY pyproject.toml constraints.txt hack/images/requirements.py ./
 RUN python requirements.py /requirements trainer
-
-FROM ${BASE_IMAGE} AS wheel
-RUN python -m pip install --quiet --no-cache-dir --root-user-action ignore hatchling
-WORKDIR /src
-COPY . .
-RUN python -m hatchling build --target wheel --directory /wheel
 
 FROM ${BASE_IMAGE}
 COPY --from=requirements /requirements /opt/kubetron
@@ -28,6 +23,6 @@ ENV HOME=/home/trainer PYTHONUNBUFFERED=1
 WORKDIR /home/trainer
 ENTRYPOINT ["python", "-m", "kubetron_trainer.launcher"]
 
-COPY --from=wheel /wheel /opt/kubetron
-RUN python -m pip install --quiet --no-cache-dir --root-user-action ignore --no-index --no-deps /opt/kubetron/*.whl
+COPY . /opt/kubetron/source
+RUN python -m pip install --quiet --no-cache-dir --root-user-action ignore --no-deps /opt/kubetron/source
 USER 65532:65532

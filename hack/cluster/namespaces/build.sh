@@ -54,7 +54,9 @@ build_python_image() {
 prune_old_builds() {
   local count
   count=$(builder images --quiet --filter dangling=true | wc -l)
-  ((count < 60)) || builder rmi --prune >/dev/null
+  ((count >= 60)) || return 0
+  builder rm --all >/dev/null # what an interrupted build has left keeps its image in use
+  builder rmi --prune >/dev/null
 }
 
 # build_image NAME DOCKERFILE FLAG...
