@@ -1,8 +1,11 @@
 """Drives a real cluster as a user would, with kubectl and helm."""
 
 import json
+import os
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
+from uuid import uuid4
 
 from tests.support.recipes import ROOT, resource
 from tests.support.waiting import wait_for
@@ -15,6 +18,7 @@ WORKLOAD_RESOURCES = {
     "pytorchjob": "pytorchjobs.kubeflow.org",
 }
 WORKLOAD_KINDS = {"job": "Job", "jobset": "JobSet", "pytorchjob": "PyTorchJob"}
+INDEX_LABELS = ("batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")
 
 
 def command(*words, stdin=None, check=True):
@@ -29,6 +33,10 @@ def kubectl(*words, **options):
 
 
 def install_chart(*flags):
+    # What follows deletes and breaks things across the cluster, so it never takes whichever is current.
+    assert "KUBETRON_CLUSTER" in os.environ, (
+        "run this with `make test-cluster`, or inside `hack/cluster.sh run`"
+    )
     images = {"image": "localhost/kubetron-operator", "trainerImage": "localhost/kubetron-trainer"}
     values = {name: {"repository": repository, "tag": "dev"} for name, repository in images.items()}
     values["nodeSelector"] = {ROLE_LABEL: "operator"}
@@ -42,13 +50,49 @@ def restart_operator():
     kubectl("--namespace", OPERATOR_NAMESPACE, "rollout", "status", "deployment/kubetron", "--timeout=120s")
 
 
+@contextmanager
+def operator_down():
+    scale = ["--namespace", OPERATOR_NAMESPACE, "scale", "deployment/kubetron", "--replicas"]
+    kubectl(*scale, "0")
+    try:
+        wait_for(lambda: not Namespace(OPERATOR_NAMESPACE).list("pods"))
+        yield
+    finally:
+        kubectl(*scale, "1")
+
+
 def has_backend(backend):
     return backend == "job" or kubectl("get", "crd", WORKLOAD_RESOURCES[backend], check=False).returncode == 0
+
+
+def pod_index(pod):
+    labels = pod["metadata"]["labels"]
+    return int(next(labels[label] for label in INDEX_LABELS if label in labels))
+
+
+def node_of(pod):
+    return pod["spec"]["nodeName"]
+
+
+def uids(pods):
+    return [pod["metadata"]["uid"] for pod in pods]
 
 
 class Namespace:
     def __init__(self, name):
         self.name = name
+
+    @classmethod
+    @contextmanager
+    def fresh(cls):
+        """At the restricted Pod Security level."""
+        name = f"test-{uuid4().hex[:8]}"
+        metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+        kubectl("create", "-f", "-", stdin={"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        try:
+            yield cls(name)
+        finally:
+            kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
 
     def kubectl(self, *words, **options):
         return kubectl("--namespace", self.name, *words, **options)
@@ -68,6 +112,19 @@ class Namespace:
             "configmaps,services,pvc,jobs", "--selector", "app.kubernetes.io/managed-by=kubetron"
         )
         return {(item["kind"], item["metadata"]["name"]) for item in items}
+
+    def claim(self, name):
+        """Makes a claim, and returns its folder on this machine."""
+        spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+        self.apply(
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
+        )
+        return self.folder_of(name)
+
+    def folder_of(self, claim):
+        """The test cluster's volumes are folders of this machine."""
+        volume = wait_for(lambda: self.get("pvc", claim)["spec"].get("volumeName"))
+        return Path(self.get("pv", volume)["spec"]["hostPath"]["path"])
 
     def submit(self, spec, name="first"):
         self.apply(resource(spec, name))
@@ -106,18 +163,17 @@ class Run:
 
     @property
     def folder(self):
-        """The run's folder on this machine. The test cluster's volumes are host folders."""
-        claim = self.namespace.get("pvc", f"{self.status['workload']['name']}-checkpoints")
-        volume = self.namespace.get("pv", claim["spec"]["volumeName"])
-        return Path(volume["spec"]["hostPath"]["path"], self.namespace.name, self.name)
+        """The run's folder on this machine."""
+        claim = f"{self.status['workload']['name']}-checkpoints"
+        return self.namespace.folder_of(claim) / self.namespace.name / self.name
 
     def edit(self, **spec):
         self.namespace.kubectl(
             "patch", "ktr", self.name, "--type=merge", "--patch", json.dumps({"spec": spec})
         )
 
-    def wait(self, look, seconds=90):
-        return wait_for(look, seconds, describe=self.describe)
+    def wait(self, look, seconds=90, interval=0.25):
+        return wait_for(look, seconds, interval, self.describe)
 
     def wait_for_condition(self, kind, status="True", reason=None, seconds=90):
         """Of the spec as it now is."""
@@ -140,4 +196,5 @@ class Run:
         operator = kubectl(
             "--namespace", OPERATOR_NAMESPACE, "logs", "deployment/kubetron", "--tail=30", check=False
         )
-        return "\n".join([json.dumps(self.status, indent=1), logs.stdout, operator.stdout])
+        pods = self.namespace.kubectl("get", "pods", "--output=wide", check=False)
+        return "\n".join([json.dumps(self.status, indent=1), pods.stdout, logs.stdout, operator.stdout])

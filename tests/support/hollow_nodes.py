@@ -46,7 +46,7 @@ def hollow_node(name, labels=None, capacity=None):
 
 @contextmanager
 def hollow_nodes(nodes):
-    """Makes the nodes, from `hollow_node`. On leaving, removes them with their pods: delete your runs first."""
+    """Takes those of `hollow_node`. On leaving, removes them with their pods: delete your runs first."""
     with config.new_client_from_config() as api:
         kubelets = _Kubelets(api, [node["metadata"]["name"] for node in nodes])
         try:

@@ -1,7 +1,8 @@
 """The test cluster's real nodes, and the ways to break them."""
 
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from tests.support.cluster import ROLE_LABEL, command, kubectl
 from tests.support.recipes import ROOT
@@ -66,6 +67,16 @@ def labelled(labels_by_node):
     finally:
         for node, labels in labels_by_node.items():
             kubectl("label", "node", node, *(f"{key}-" for key in labels))
+
+
+def processes_of(pod):
+    """Their names, as this machine sees them, whatever has become of the pod's kubelet or network."""
+    uid, names = pod["metadata"]["uid"], []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if uid in (process / "cgroup").read_text().replace("_", "-"):  # systemd's names have underscores
+                names.append((process / "comm").read_text().strip())
+    return [name for name in names if name != "pause"]
 
 
 def signal_worker(pod, rank, signal):
