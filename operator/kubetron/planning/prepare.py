@@ -28,7 +28,6 @@ def prepare(
     backends: Collection[Backend] = BACKENDS,
     history: History = NO_HISTORY,
     node_labels: Iterable[Mapping[str, str]] = (),
-    gpu_mib: int | None = None,
 ) -> Launch:
     """Resolves and checks. Raises RecipeError with every error at once.
 
@@ -46,7 +45,7 @@ def prepare(
         problems += _misplaced(recipe, basis)
     if _passes(problems) and recipe.resources.on_gpu:
         device = recipe.resources.device
-        capacity = capacity_of(device, gpu_mib or labelled_mib(device, node_labels))
+        capacity = capacity_of(device, labelled_mib(device, node_labels))
         problems += fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, spec, basis))
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKENDS if backend in backends and wanted in ("auto", backend)]

@@ -1,4 +1,4 @@
-"""The cross entropy of the torch kernels, over a vocabulary that the tensor ranks share.
+"""The cross entropy of both sets of kernels, over a vocabulary that the tensor ranks share.
 
 Megatron's keeps an fp32 copy of the logits, and passes over it many times. This one reads the logits once
 in each direction, computes in fp32 all the same, and writes their gradient over them.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def token_losses(logits: Tensor, labels: Tensor, tensor_group: dist.ProcessGroup) -> Tensor:
-    """`logits` are [sequence, batch, this rank's vocabulary]. `labels` and the result are [batch, sequence]."""
+    """`logits` are [sequence, batch, this rank's vocabulary]. Labels and losses are [batch, sequence]."""
     columns = labels.T.flatten() - tensor_group.rank() * logits.size(-1)
     losses: Tensor = _CrossEntropy.apply(logits.flatten(0, 1), columns, tensor_group)
     return losses.view(logits.shape[:2]).T.contiguous()

@@ -1,4 +1,4 @@
-"""Rotary positions in one pass over the queries and keys. Without Transformer Engine, Megatron makes seven."""
+"""Rotary positions in one pass over the queries and keys. Megatron's plain layers make seven."""
 
 from typing import Any
 

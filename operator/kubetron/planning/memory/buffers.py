@@ -2,6 +2,7 @@
 
 from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
 from kubetron.planning.gpus import GPUS
+from kubetron.planning.memory.cost import Cost
 from kubetron.planning.memory.shapes import Shapes
 from kubetron.planning.memory.stage import table_parameters
 from kubetron.planning.memory.state import Holding, gradient_width
@@ -39,14 +40,14 @@ def fp8_weight_bytes(shapes: Shapes, held: Holding) -> float:
     """Each layer's weights in FP8, and again transposed unless the GPU multiplies them either way."""
     if not shapes.is_fp8:
         return 0
-    gpu, scaling = GPUS.get(shapes.recipe.resources.device), shapes.recipe.training.fp8.scaling
-    needs_one = gpu is not None and gpu.is_blackwell and scaling in ("delayed", "tensorwise")
     if shapes.sizes.fsdp:
         return 0  # they are made from the gathered weights, and go with them
+    gpu, scaling = GPUS.get(shapes.recipe.resources.device), shapes.recipe.training.fp8.scaling
+    needs_one = gpu is not None and gpu.is_blackwell and scaling in ("delayed", "tensorwise")
     return _in_layers(shapes, held) * (1 if needs_one else 2)
 
 
-def communication_bytes(shapes: Shapes, held: Holding) -> float:
+def communication_bytes(shapes: Shapes, held: Holding, passing: Cost) -> float:
     sizes, communication = shapes.sizes, shapes.recipe.communication
     gathered = shapes.tokens * shapes.model.hidden_size * shapes.width
     total = gathered * (sizes.sequence and ("L" in held.parts or not shapes.has_engine))
@@ -55,17 +56,20 @@ def communication_bytes(shapes: Shapes, held: Holding) -> float:
     if communication.defer_embedding_grad and shapes.has_engine and "L" in held.parts:
         waiting = min(microbatches(shapes.recipe), communication.defer_limit or microbatches(shapes.recipe))
         total += waiting * (shapes.stream + shapes.split(padded_vocab_size(shapes.recipe)) * shapes.width)
-    return total + (_gathered_by_fsdp(shapes, held) if sizes.fsdp else 0)
+    return total + (_gathered_by_fsdp(shapes, held, passing) if sizes.fsdp else 0)
 
 
-def _gathered_by_fsdp(shapes: Shapes, held: Holding) -> float:
+def _gathered_by_fsdp(shapes: Shapes, held: Holding, passing: Cost) -> float:
     """The tables stay whole through a pass. Layers are gathered ahead, and their gradients queue."""
     grid = Grid.of(shapes.recipe)
     layers, layer = _in_layers(shapes, held), _in_layers(shapes, held) / held.layers
     unit = shapes.recipe.megatron.ddp.get("suggested_communication_unit_size") or max(FSDP_UNIT, 2 * layer)
     weights = held.parameters - layers + min(layers, layer + unit / 2)
-    gradients = table_parameters(shapes)
-    return (weights * shapes.width + gradients * gradient_width(shapes)) * (grid.data * grid.context > 1)
+    # By the time that the queue is full, the layers in it have freed their activations.
+    table, queue = table_parameters(shapes), min(layers, layer + unit)
+    freed = passing.logits + (passing.activations + passing.experts) * (queue - layer) / layers
+    gradients = max(table * gradient_width(shapes), queue * gradient_width(shapes) - freed)
+    return (weights * shapes.width + gradients) * (grid.data * grid.context > 1)
 
 
 def _in_layers(shapes: Shapes, held: Holding) -> float:

@@ -26,6 +26,11 @@ class Memory:
     """Workspaces, what is being recomputed, and gradients on their way back."""
 
     @property
+    def state(self) -> float:
+        """What no batch changes."""
+        return self.weights + self.gradients + self.optimizer
+
+    @property
     def total(self) -> float:
         return float(sum(astuple(self)))
 
@@ -56,7 +61,7 @@ def _peak(shapes: Shapes, rank: int, chunks: list[Cost]) -> Memory:
             activations=passing.activations,
             experts=passing.experts,
             logits=passing.logits,
-            communication=buffers.communication_bytes(shapes, held),
+            communication=buffers.communication_bytes(shapes, held, passing),
             scratch=resting.scratch + passing.scratch + shapes.stream,  # the residual's gradient
         ),
         replace(resting, gradients=resting.gradients + state.widened_gradient_bytes(shapes, held)),
@@ -80,10 +85,10 @@ def _size(cost: Cost) -> float:
 
 
 def _while_building(shapes: Shapes, held: state.Holding) -> Memory:
-    """The weights are made whole, and then copied: into FSDP's shards, or chunk by chunk into one buffer."""
-    whole = held.parameters * shapes.width
+    """Chunk by chunk, the weights are copied into one buffer. FSDP never holds them whole."""
     if shapes.sizes.fsdp:
-        return Memory(weights=whole)
+        return Memory()
+    whole = held.parameters * shapes.width
     buffer = max(held.trained - held.routed, min(held.trained, held.routed)) / shapes.sizes.virtual_pipeline
     copy = buffer * shapes.width * shapes.recipe.optimizer.distributed
     return Memory(weights=whole, gradients=state.gradient_bytes(shapes, held), scratch=copy)

@@ -37,9 +37,13 @@ def _in_turn(stretches: Iterable[Cost]) -> Cost:
 
 def _block(shapes: Shapes, layers: list[Cost]) -> Cost:
     recompute, inputs = shapes.recipe.training.recompute, shapes.stream
+    tuning = shapes.recipe.megatron.transformer
+    if tuning.get("cpu_offloading") and tuning.get("cpu_offloading_activations", True):
+        on_host = tuning.get("cpu_offloading_num_layers", 0)
+        return _in_turn([*(layer.recomputed(0) for layer in layers[:on_host]), *layers[on_host:]])
     if recompute.granularity != "full":
         return _in_turn(layers)
-    if shapes.recipe.megatron.transformer.get("distribute_saved_activations"):
+    if tuning.get("distribute_saved_activations"):
         inputs /= shapes.sizes.tensor
     count = recompute.layers or 1
     if recompute.method == "block":

@@ -10,7 +10,7 @@ from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems
 
-# The estimate is of what torch allocates. Its allocator holds more than that, and CUDA and NCCL have their own.
+# The estimate is of what torch allocates. Its allocator holds more, and CUDA and NCCL have their own.
 FRAGMENTATION = 1.03
 OUTSIDE_TORCH = 1.5 * GIB
 COMFORTABLE = 0.9  # the share of the GPU that a suggested recipe takes at most
@@ -30,17 +30,21 @@ def fits_the_gpu(recipe: Recipe, capacity: Capacity, launched: Recipe | None, re
         message = f"{needs}, which leaves little of {capacity} for CUDA, NCCL and fragmentation"
     else:
         message = f"{needs}, more than {capacity}"
-    most = max(gpu.mib for gpu in GPUS.values()) * 2**20 if capacity.is_assumed else capacity.bytes
-    # A run that was admitted is not ended by a later release's arithmetic.
-    is_admitted = (
-        launched is not None and launched.checks == recipe.checks and peak_bytes(launched) >= memory.total
-    )
-    is_refused = memory.total > most and recipe.checks.memory == "refuse" and not is_admitted
+    is_refused = recipe.checks.memory == "refuse" and _cannot_fit(recipe, memory, capacity, launched)
     room = min(COMFORTABLE * capacity.bytes, (capacity.bytes - OUTSIDE_TORCH) / FRAGMENTATION)
     fixes = [_nearest(recipe, room, rewrite)]
     fixes += ["name your GPU in resources.device"] * capacity.is_assumed
     fixes += ["set checks.memory: warn to try anyway"] * is_refused
     yield Problem("resources", message, "; or ".join(fixes), is_warning=not is_refused)
+
+
+def _cannot_fit(recipe: Recipe, memory: Memory, capacity: Capacity, launched: Recipe | None) -> bool:
+    """Whatever the unknowns are."""
+    if launched and launched.checks == recipe.checks and peak_bytes(launched) >= memory.total:
+        return False  # a run that was admitted is not ended by a later release's arithmetic
+    may_be_short = recipe.data.has_examples and not recipe.data.packing
+    most = max(gpu.mib for gpu in GPUS.values()) * 2**20 if capacity.is_assumed else capacity.bytes
+    return (memory.state if may_be_short else memory.total) > most
 
 
 def _breakdown(memory: Memory) -> str:
