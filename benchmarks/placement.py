@@ -1,6 +1,6 @@
 """Split groups and bytes across leaves, beside other placers on the same seeded clusters.
 
-Run it as `python -m benchmarks.placement`. Inside the test cluster, --scheduler adds the real default scheduler.
+Run it as `python -m benchmarks.placement`. Inside the test cluster, --scheduler adds the real scheduler.
 """
 
 import argparse

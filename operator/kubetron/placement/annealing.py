@@ -98,7 +98,7 @@ class _Moves:
         while domain.above and len(domain.seats) < len(pods):
             domain = domain.above
         unit = self._units[kind]
-        theirs, free, others = [], [], []
+        theirs, free, others = list[int](), list[int](), list[int]()
         wanted = unit.get(layout.pod_at[seat])
         for near in _window(domain.seats, seat):
             if (sitter := layout.pod_at[near]) == FREE:

@@ -16,6 +16,7 @@ from kubetron.placement.packing import Grains, Packing
 from kubetron.placement.tree import Domain, Tree
 
 ORDERS_KEPT = 3
+MOST_LOOKS = 40_000  # at a domain's children, beyond which leftover blocks take their turns in batches
 FEW_LINKS = 2000  # up to which every order is tried with every line of seats
 
 
@@ -98,6 +99,7 @@ class Draft:
         seats = packing.take(domain, whole) if whole else []
         if len(seats) < count:
             packing = Packing(self._tree, self._nesting.grains, seats, within=domain)
+            block *= 1 + (count - len(seats)) // block * len(domain.children) // MOST_LOOKS
             while len(seats) < count:
                 seats += packing.take(domain, min(block, count - len(seats)))
         return seats

@@ -9,7 +9,7 @@ from kubetron.placement.cluster import Node
 from kubetron.placement.graph import Graph
 from kubetron.placement.packing import Grains, Packing
 from kubetron.placement.resources import ONE
-from kubetron.placement.room import Seats, gpu_kind
+from kubetron.placement.room import Seats, gpu_kind, total
 from kubetron.placement.tree import Tree
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.topology import HOSTNAME_LABEL, Level
@@ -45,10 +45,11 @@ def _narrowest(levels: Sequence[Level], nodes: Sequence[Node]) -> list[int]:
 
 def _derived_sizes(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> Grains | None:
     """keepWithin's, with the heaviest groups that slices can hold in the narrowest level that they fit."""
-    if not nodes or not _narrowest(levels, nodes):
+    pods = recipe.resources.nodes
+    trees = [Tree(levels, seats) for seats in _pools(recipe, nodes) if total(seats) >= pods]
+    if not trees or not _narrowest(levels, nodes):
         return None
-    graph, pods, hard = Graph.of(recipe), recipe.resources.nodes, kept_within(recipe, levels)
-    trees = [Tree(levels, seats) for seats in _pools(recipe, nodes)]
+    graph, hard = Graph.of(recipe), kept_within(recipe, levels)
     for axis in graph.axes:
         if graph.totals[axis] < WORTH_WAITING_FOR * graph.totals[graph.axes[0]]:
             break

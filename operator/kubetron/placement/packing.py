@@ -85,19 +85,29 @@ class Packing:
         return known[count]
 
     def _divide(self, domain: Domain, count: int) -> _Choice:
-        """The largest children whole, until the rest fits into one; then the one that it fits best."""
         tolls, evenness, fit = self._tree.tolls[domain.depth], -count * count, (self._free[domain],)
+        if not domain.children:
+            return _Choice(tolls, evenness, fit, [])
         if len(domain.seats) == len(domain.children) and domain.depth == self._tree.depth - 1:
             free = [(node, 1) for node in domain.children if self._free[node]]  # a shortcut: all are alike
             return _Choice(tolls + count * self._tree.tolls[-1], evenness - count, fit, free[:count])
+        shares = list(self._shares(domain, count))
+        inner = [self._choose(child, share) for child, share in shares]
+        tolls += sum(choice.tolls for choice in inner)
+        evenness += sum(choice.evenness for choice in inner)
+        return _Choice(tolls, evenness, (*inner[0].fit, *fit) if len(inner) == 1 else fit, shares)
+
+    def _shares(self, domain: Domain, count: int) -> Iterator[tuple[Domain, int]]:
+        """The largest children whole, until the rest fits into one; then the one that it fits best."""
         usable = {child: room for child in domain.children if (room := self._usable(child))}
-        shares: list[tuple[Domain, int]] = []
-        while count and usable:
-            share = min(count, max(usable.values()))
-            fitting = (child for child, room in usable.items() if room >= share)
-            child = min(fitting, key=lambda child: self._choose(child, share)[:3])
-            inner = self._choose(child, share)
-            tolls, evenness, count = tolls + inner.tolls, evenness + inner.evenness, count - share
-            shares.append((child, share))
-            del usable[child]
-        return _Choice(tolls, evenness, (*inner.fit, *fit) if len(shares) == 1 else fit, shares)
+        if usable and count > max(usable.values()):
+            for child in sorted(usable, key=lambda child: (-usable[child], self._rank(child, usable[child]))):
+                if count <= usable[child]:
+                    break
+                count -= usable[child]
+                yield child, usable.pop(child)
+        if fitting := [child for child, room in usable.items() if room >= count]:
+            yield min(fitting, key=lambda child: self._rank(child, count)), count
+
+    def _rank(self, domain: Domain, count: int) -> tuple[int, int, tuple[int, ...]]:
+        return self._choose(domain, count)[:3]

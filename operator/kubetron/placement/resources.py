@@ -48,7 +48,7 @@ def pod_requests(pod_spec: Json) -> Amounts:
         running += _requests(container) + _host_ports(container, on_host)
     own = pod_spec.get("resources") or {}
     total = Counter(amounts(own.get("limits")) | dict(running | peak) | amounts(own.get("requests")))
-    total += Counter(amounts(pod_spec.get("overhead")), pods=ONE)
+    total += Counter(amounts(pod_spec.get("overhead")) | {"pods": ONE})
     return {name: ONE if name.startswith(HOST_PORT) else amount for name, amount in total.items()}
 
 

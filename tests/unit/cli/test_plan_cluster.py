@@ -56,10 +56,10 @@ def test_the_drawing_shows_stages_and_split_groups_by_domain(plan):
     first = lines.index("Domain Nodes Pods Stages Expert groups")
     assert lines[first + 1 : first + 6] == [
         "spine s0 2 in all",
-        "leaf l0 ■· 2 1 1*",
-        "leaf l1 ■ 3 1 1*",
+        "leaf l0 ■· 0 0 0*",
+        "leaf l1 ■ 1 0 0*",
         "spine s1 2 in all",
-        "leaf l0 ■■ 0-1 0 0",
+        "leaf l0 ■■ 2-3 1 1",
     ]
     assert any(line.startswith("expert spine 1 - ") for line in lines)
 
