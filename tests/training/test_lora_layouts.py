@@ -33,6 +33,7 @@ CASES = {
     "lora-latent-packed-cp": ([LORA, LATENT, PACKED], 2, [split(context=2), recompute("selective")]),
     "lora-deepseek-tp-ep": ([LORA, *V3], 2, [split(tensor=2, expert=2, expertTensor=1)]),
     "lora-deepseek-ep": ([LORA, *V3], 2, [split(expert=2)]),
+    "lora-deepseek-etp-over-replicas": ([LORA, *V3], 2, [split(expertTensor=2)]),
     "full-deepseek-cp-recomputed": (V3, 2, [split(context=2), recompute("full")]),
     "full-mixtral-packed-tp-pp": ([MIXTRAL, PACKED], 4, [split(tensor=2, pipeline=2)]),
 }

@@ -11,5 +11,8 @@ def option_for_one_length(recipe: Recipe) -> str | None:
         "communication.tensorOverlap": communication.tensor_overlap,
         "communication.deferEmbeddingGrad": communication.defer_embedding_grad,
         "model.moe.dispatcher": are_experts_split and moe.dispatcher != "alltoall",
+        # An expert is then split over several replicas, and gloo gathers only equal shares.
+        "parallelism.expertTensor": are_experts_split
+        and sizes.tensor * sizes.context % sizes.expert_tensor > 0,
     }
     return next((field for field, is_on in options.items() if is_on), None)

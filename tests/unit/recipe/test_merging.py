@@ -78,6 +78,7 @@ def test_a_presets_options_follow_the_sizes_that_a_user_sets():
         "preset": "llama31_405b",
         "parallelism": {"tensor": 1, "pipeline": 1},
         "optimizer": {"distributed": False},
+        "checks": {"memory": "warn"},
     }
     recipe = recipe_of(spec | {"data": {"split": [1, 0, 0]}})
     assert (recipe.parallelism.sequence, recipe.parallelism.virtual_pipeline) == (False, 1)
