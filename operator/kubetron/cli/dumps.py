@@ -1,6 +1,7 @@
 """Reads the output of `kubectl get nodes,pods -A -o json`."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from kubetron.recipe.section import Json
 from kubetron.recipe.spec import PROFILE_KIND
 
 FIX = "make it with: kubectl get nodes,pods,trainingprofiles -A -o json"
+KIND = r"[A-Z][A-Za-z0-9]*"
 USUAL_PODS = 110 * ONE
 
 
@@ -56,7 +58,7 @@ def read_dump(path: str) -> Dump:
     items = document.get("items", [document]) if isinstance(document, dict) else None
     if not isinstance(items, list):
         raise UsageError(f"{source}: it is not a list of Kubernetes objects; {FIX}")
-    listed = str(document.get("kind")).removesuffix("List")  # the items of a NodeList name no kind
+    listed = str(document.get("kind", "")).removesuffix("List")  # the items of a NodeList name no kind
     for index, item in enumerate(items):
         try:
             _add(dump, item.get("kind") or listed, item)
@@ -87,6 +89,8 @@ def _add(dump: Dump, kind: str, item: Json) -> None:
             dump.tenants.append(_Tenant(str(name), pod_requests(spec), recipe))
     elif kind == PROFILE_KIND:
         dump.profiles[item["metadata"]["name"]] = dict(item.get("spec") or {})
+    elif not re.fullmatch(KIND, kind) or kind.capitalize() in ("Node", "Pod"):
+        raise ValueError(f"{kind!r} is not a kind")  # to pass it over would lose a node, or free a busy one
 
 
 def _name(index: int, item: Any) -> str:

@@ -74,9 +74,8 @@ class Search:
         nesting = Nesting.of(demand, limits)
         groups = [blocks(demand.pods, demand.groups(axis)) for axis in graph.axes]
         seats = fill_in(tree, graph, nesting, self.fixed_seats) if self.fixed else None
-        seats = seats or Draft(tree, graph, nesting, [len(found[0]) for found in groups]).seats(
-            orders(demand)
-        )
+        sizes = [len(found[0]) for found in groups]
+        seats = seats or Draft(tree, graph, nesting, sizes).seats(orders(demand))
         layout = Layout(tree, graph, nesting, seats, self.fixed_seats)
         if not is_quick:
             units = [found for found in (*nesting.blocks, *groups) if len(found[0]) > 1]

@@ -106,12 +106,14 @@ def test_a_bad_label_is_refused(plan, labels):
         (listing(*NODES)[:-9], "it is not JSON"),
         ("[1]", "it is not a list of Kubernetes objects"),
         (listing(pod("n0")), "there is no Node in it"),
+        (listing(*NODES, pod("n0") | {"kind": None}), "item 5 (p): '' is not a kind"),
+        (listing(*NODES, pod("n0") | {"kind": "POD"}), "item 5 (p): 'POD' is not a kind"),
         (listing(7), "item 0 has a field of the wrong type"),
         (listing({"kind": "Node", "metadata": {}}), "item 0 has no name"),
         (listing(NODES[0], NODES[0]), f"item 1 ({NAMES[0]}): its name"),
         (listing(NODES[0], pod("n0", gpus="many")), "item 1 (p): 'many' is not a quantity"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_dump_is_refused_with_the_command_that_makes_a_good_one(plan, dump, words):
     code, printed, _ = plan(dump)
