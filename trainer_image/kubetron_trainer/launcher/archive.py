@@ -1,9 +1,11 @@
 """The leader's writes to the run's folder. None is made once another leader has taken over."""
 
+import errno
 import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from kubetron.report import Cause, Fault, Report
@@ -29,7 +31,15 @@ class Archive:
         self.generation = despite_hiccups(generations.claim_first, self._folder)
 
     def claim_next(self) -> None:
-        self.generation = despite_hiccups(generations.claim_after, self._folder, self.generation)
+        claim = partial(despite_hiccups, generations.claim_after, self._folder, self.generation)
+        try:
+            self.generation = claim()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # Ahead of the fence only here, where no worker has the room to commit it either.
+            self.keep(partial(catalog.remove_unfinished, generation=self.generation, even_its_own=True))
+            self.generation = claim()
 
     def ensure_newest(self) -> None:
         with suppress(OSError):
@@ -46,8 +56,7 @@ class Archive:
         self.keep(lambda root: write_atomically(generations.path(root, self.generation) / TRACEBACK, text))
 
     def make_room(self) -> None:
-        """After a save has filled the volume, so that the fault can still be written down."""
-        self.keep(lambda root: catalog.remove_unfinished(root, self.generation, even_its_own=True))
+        self.keep(partial(catalog.remove_unfinished, generation=self.generation))
 
     def keep_result(self, result: Report) -> bool:
         if not self.generation:

@@ -151,8 +151,6 @@ class Leader:
             if time.monotonic() < self._closes_at:
                 return
         self._closes_at, failure = None, fault if is_fatal else self._expiry
-        if fault and fault.cause is Cause.STORAGE_ERROR:
-            self._archive.make_room()
         if cause.traceback:
             self._archive.keep_traceback(cause.traceback)
         try:
@@ -162,17 +160,21 @@ class Leader:
             return
         except OSError as error:
             failure = failure or storage_fault(self._seat, error)
+        if fault and fault.cause is Cause.STORAGE_ERROR:
+            self._archive.make_room()  # so that the fault can be written down
         if generation.has_finished or failure:
             self.end(None if generation.has_finished else failure)
-            return
+        else:
+            self._restart(generation, fault)
+
+    def _restart(self, generation: Generation, fault: Fault | None) -> None:
         self._generation = None
         for member in generation.members:
             member.send(protocol.Rejoin())
         self.chronicle.generation_closed(fault)
         if fault:
-            self._opens_at = time.monotonic() + budget.seconds_to_move(
-                self._seat, self.chronicle.ledger, fault
-            )
+            pause = budget.seconds_to_move(self._seat, self.chronicle.ledger, fault)
+            self._opens_at = time.monotonic() + pause
 
     def _give_way(self, error: SupersededError) -> None:
         self.is_superseded = True
