@@ -14,8 +14,10 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import aiohttp
+import psutil
 
 from kubetron.planning.prepare import prepare
 from kubetron.recipe.launch import Owner
@@ -36,6 +38,13 @@ from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.launcher.server import allow_many_connections, lead
 
 SPEC = {"preset": "llama3_8b", "recovery": {"maxRestarts": 1000}}
+
+
+class Seconds(NamedTuple):
+    first: float
+    after_a_crash: float
+    leaders_work: float
+    """Its processor time in one restart, which other work on the machine changes least."""
 
 
 class Crowd:
@@ -106,30 +115,32 @@ def _lead(seat: Seat, pipe: Connection) -> None:
     asyncio.run(serve())
 
 
-async def _time(seat: Seat, port: int, restarts: int, idle_seconds: float) -> tuple[float, float]:
+async def _time(seat: Seat, port: int, leader: psutil.Process, restarts: int, idle_seconds: float) -> Seconds:
     began = time.perf_counter()
     async with crowd(seat, port) as members:
         await members.next_generation()
         first, later = time.perf_counter() - began, []
+        work = -sum(leader.cpu_times()[:2])
         for _ in range(restarts):
             began = time.perf_counter()
             members.crash(seat.members - 1)
             await members.next_generation()
             later.append(time.perf_counter() - began)
+        work += sum(leader.cpu_times()[:2])
         await asyncio.sleep(idle_seconds)
         report = await members.report()
     if (report.joined, report.restarts.count, report.absent) != (seat.members, restarts, []):
         raise SystemExit(f"the leader did not hold all {seat.members}: {report}")
-    return first, median(later)
+    return Seconds(first, median(later), work / restarts)
 
 
-def measure(members: int, restarts: int, idle_seconds: float) -> tuple[float, float]:
+def measure(members: int, restarts: int, idle_seconds: float) -> Seconds:
     with tempfile.TemporaryDirectory() as folder:
         seat, (ours, theirs) = leaders_seat(Path(folder), members), multiprocessing.Pipe()
         leader = multiprocessing.get_context("fork").Process(target=_lead, args=(seat, theirs))
         leader.start()
         try:
-            return asyncio.run(_time(seat, ours.recv(), restarts, idle_seconds))
+            return asyncio.run(_time(seat, ours.recv(), psutil.Process(leader.pid), restarts, idle_seconds))
         finally:
             leader.kill()
             leader.join()
@@ -142,11 +153,12 @@ def main() -> None:
     parser.add_argument("--hold", type=float, default=25, help="seconds that the largest gang must then idle")
     arguments = parser.parse_args()
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
-    print("launchers  first generation  each (ms)  after a crash  each (ms)")
+    print("launchers  first generation  after a crash  leader's CPU  for each launcher")
     for size in arguments.sizes:
-        first, later = measure(size, arguments.restarts, arguments.hold * (size == max(arguments.sizes)))
-        print(f"{size:9}  {first:14.2f} s  {first / size * 1e3:9.2f}", end="")
-        print(f"  {later:11.2f} s  {later / size * 1e3:9.2f}")
+        first, later, work = measure(
+            size, arguments.restarts, arguments.hold * (size == max(arguments.sizes))
+        )
+        print(f"{size:9}  {first:14.2f} s  {later:11.2f} s  {work:10.2f} s  {work / size * 1e3:14.2f} ms")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import resource
 from dataclasses import replace
@@ -18,6 +19,7 @@ from tests.support.waiting import wait_for
 
 
 def _pod(seat, script):
+    multiprocessing.forkserver._forkserver.__init__()  # forgets the one that training tests have started
     os.environ.update(SCRIPT=json.dumps(script), PYTHONPATH=str(ROOT), LAUNCHER=str(os.getpid()))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

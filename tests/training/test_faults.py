@@ -1,0 +1,134 @@
+"""Kills in the middle of a save, writes that hang, stops during an evaluation, and slow ranks."""
+
+import os
+import time
+from functools import partial
+
+import pytest
+
+from kubetron.report import Activity, Cause, SavedCheckpoint
+from kubetron_trainer import files
+from kubetron_trainer.checkpoints import catalog
+from tests.training.harness import RankError, run
+
+EVERY_STEP = {"checkpoint": {"everySteps": 1, "keepLast": 1, "async": False}}
+
+
+def die_at(point, assignment):
+    """In the second save, or in the pruning that follows it."""
+    import shutil
+
+    from kubetron_trainer.checkpoints.writer import Writer
+
+    owner, name, call = {
+        "before the shards": (Writer, "_write", 2),
+        "before the index": (Writer, "finish", 2),
+        "before the marker": (files, "write_atomically", 2),
+        "before pruning": (catalog, "prune", 2),
+        "while pruning": (shutil, "rmtree", 1),
+    }[point]
+    original, calls = getattr(owner, name), []
+
+    def deadly(*args, **kwargs):
+        calls.append(args)
+        return os._exit(137) if len(calls) == call else original(*args, **kwargs)
+
+    setattr(owner, name, deadly)
+
+
+@pytest.mark.parametrize(
+    ("point", "step"),
+    [
+        ("before the shards", 1),
+        ("before the index", 1),
+        ("before the marker", 1),
+        ("before pruning", 2),
+        ("while pruning", 2),
+    ],
+)
+def test_a_kill_at_any_point_of_a_save_needs_no_cleaning_up(point, step, baseline, tmp_path):
+    with pytest.raises(EOFError):
+        run(tmp_path, EVERY_STEP, before=partial(die_at, point))
+    resumed = run(tmp_path, EVERY_STEP)
+    assert resumed.told(SavedCheckpoint)[0].step == step
+    assert resumed.metrics == baseline().metrics
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000004-gen-2"]
+
+
+def test_a_checkpoint_that_fails_to_load_twice_is_passed_over(baseline, tmp_path):
+    run(tmp_path, {"checkpoint": {"everySteps": 1}, "training": {"steps": 3}})
+    (shard,) = catalog.newest(tmp_path).path.glob("*.distcp")
+    shard.write_bytes(bytes(shard.stat().st_size))
+    for _ in range(2):
+        with pytest.raises(RankError, match="cannot load"):
+            run(tmp_path)
+    resumed = run(tmp_path)
+    assert resumed.told(SavedCheckpoint)[0].step == 2
+    assert "has failed to load 2 times" in resumed.links[0].warnings[0]
+    assert resumed.metrics == baseline().metrics
+
+
+def hang_in_the_first_write(assignment):
+    from kubetron_trainer.checkpoints.saver import Saver
+    from kubetron_trainer.checkpoints.writer import Writer
+
+    Saver.is_overdue = property(lambda saver: not saver.is_pending)
+    Writer._write = lambda *_: time.sleep(600)
+
+
+def test_a_write_that_hangs_beside_training_has_a_deadline(tmp_path):
+    endless = {"training": {"steps": 10**6}, "recovery": {"deadlines": {"save": 1}}}
+    with pytest.raises(RankError, match="step 1 has not been written in 1 s") as failure:
+        run(tmp_path, endless, before=hang_in_the_first_write)
+    assert failure.value.cause == Cause.STALLED
+
+
+def take_every_evaluation_for_long(assignment):
+    from kubetron_trainer.training import evaluation
+
+    evaluation.BRIEF_SECONDS = 0
+
+
+def test_a_stop_during_a_long_evaluation_saves_at_once(tmp_path):
+    evaluated = {"evaluation": {"everySteps": 2, "batches": 3}, "parallelism": {"pipeline": 2}}
+    stopped = run(tmp_path / "run", evaluated, ranks=2, stop={1: 3}, before=take_every_evaluation_for_long)
+    assert stopped.told(Activity)[-3:] == [Activity.EVALUATING, Activity.SAVING, Activity.EVALUATING]
+    assert (stopped.results, catalog.newest(stopped.folder).step) == ([False, False], 2)
+    resumed = run(tmp_path / "run", evaluated, ranks=2)
+    assert resumed.metrics == run(tmp_path / "unbroken", evaluated, ranks=2).metrics
+
+
+def pace_attention(seconds, assignment):
+    """On a clock that only attention moves, so that a busy machine changes nothing."""
+    from types import SimpleNamespace
+
+    from kubetron_trainer.training import stragglers
+
+    clock, watch = [0.0], stragglers.Stragglers.__init__
+
+    def attend(*_):
+        clock[0] += seconds[assignment.rank]
+
+    def watch_paced(self, world, chunks, warn):
+        watch(self, world, chunks, warn)
+        for name, module in chunks[0].named_modules():
+            if name.endswith("core_attention"):
+                module.register_forward_pre_hook(attend)
+
+    stragglers.Stragglers.__init__ = watch_paced
+    stragglers.time = SimpleNamespace(perf_counter=lambda: clock[0], monotonic=time.monotonic)
+    stragglers.WINDOW_STEPS, stragglers.WINDOW_SECONDS = 1, 0
+    os.environ["KUBETRON_NODE_NAME"] = f"node{assignment.rank}"
+
+
+@pytest.mark.parametrize("layout", [{}, {"tensor": 2}, {"pipeline": 2}], ids=str)
+def test_a_steadily_slower_rank_is_named_once(layout, tmp_path):
+    slow = run(tmp_path, {"parallelism": layout}, ranks=2, before=partial(pace_attention, [1, 3]))
+    (warning,) = slow.links[0].warnings + slow.links[1].warnings
+    assert warning.startswith("rank 1 on node1 steadily takes 3.0 times as long")
+
+
+def test_a_stage_with_more_layers_is_not_slow(tmp_path):
+    uneven = {"parallelism": {"pipeline": 2, "pipelineLayout": "Et|tttL"}}
+    finished = run(tmp_path, uneven, ranks=2, before=partial(pace_attention, [1, 1]))
+    assert [link.warnings for link in finished.links] == [[], []]
