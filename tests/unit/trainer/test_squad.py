@@ -29,6 +29,7 @@ FORMS = {
     "original.json": json.dumps(NESTED).encode(),
     "indented.json": json.dumps(NESTED, indent=2).encode(),
     "list.json": json.dumps(FLAT, indent=2).encode(),
+    "list-called.jsonl": json.dumps(FLAT).encode(),
     "flat.jsonl": "\n".join(LINES).encode(),
     "lines-called.json": "\n".join(LINES).encode(),
     "windows.jsonl": ("\r\n" + "\r\n\r\n".join(LINES) + "\r\n").encode("utf-8-sig"),

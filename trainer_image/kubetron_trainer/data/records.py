@@ -55,10 +55,9 @@ def _json_records(stream: TextIO, file: Path) -> Iterator[Record]:
         filled += [line] * bool(line.strip())
         if len(filled) == 2:
             break
-    has_lines = file.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
-    if len(filled) == 2 and object_in(filled[0]) is not None:
-        has_lines = True
-    if has_lines:
+    is_named_so = file.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+    starts_so = len(filled) == 2 and object_in(filled[0]) is not None
+    if starts_so or (is_named_so and not start.lstrip().startswith("[")):
         yield from map(Record._make, json_lines(chain(io.StringIO(start), stream), file))
     elif filled:
         yield from _document(start + stream.read(), file)
