@@ -12,6 +12,7 @@ WARNINGS = (
     r"MimoModelConfig is experimental",
     r"If you are using transformer_engine as the transformer implementation",
     r"`sequence_parallel` is set to `True`, but tensor model parallel size is 1",  # of experts, with ETP 1
+    r"There are still pending all-gather tasks",  # FSDP gathers ahead of a save or an evaluation
     # Multi-token prediction uses its copy of the embedding late.
     r"The next bucket's parameter all-gather operation has already been dispatched",
     # torch, on the way that Megatron calls it.

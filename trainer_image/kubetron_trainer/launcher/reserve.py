@@ -5,6 +5,7 @@ import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
+import sys
 from concurrent.futures import Future
 from multiprocessing.context import ForkServerContext, SpawnContext
 
@@ -21,7 +22,7 @@ class Reserve:
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         self._next: Future[list[Worker]] | None = None
-        multiprocessing.resource_tracker.ensure_running()  # first, as it unblocks the signals
+        _start_resource_tracker()  # first, as it unblocks the signals
         # Slurm signals every process of a job. The fork server inherits this mask, and so lives on.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         self._context = _context(seat)
@@ -64,6 +65,13 @@ class Reserve:
             process = self._context.Process(target=child.run, args=arguments)
             process.start()
         return Worker(rank, process, ours, stacks)
+
+
+def _start_resource_tracker() -> None:
+    """Workers always end by being killed, so the semaphores that it then clears away are no leak."""
+    sys.warnoptions.append("ignore:resource_tracker")  # which it is started with
+    multiprocessing.resource_tracker.ensure_running()
+    sys.warnoptions.pop()
 
 
 def _context(seat: Seat) -> SpawnContext | ForkServerContext:
