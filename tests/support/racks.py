@@ -8,7 +8,12 @@ from tests.support.hollow_nodes import ON_HOLLOW_NODES, hollow_node, hollow_node
 from tests.support.recipes import tiny
 
 SPINE, RACK = "test.kubetron.dev/spine", "test.kubetron.dev/rack"
-TWO_NODE_EXPERTS = {"model": {"moe": {"experts": 16, "topK": 4}}, "parallelism": {"expert": 16}}
+# The batch is large enough for the experts' traffic to outweigh the gradients'.
+TWO_NODE_EXPERTS = {
+    "training": {"globalBatchSize": 3072},
+    "model": {"moe": {"experts": 16, "topK": 4}},
+    "parallelism": {"expert": 16},
+}
 PROFILE = {
     "apiVersion": "kubetron.dev/v1alpha1",
     "kind": "TrainingProfile",

@@ -14,6 +14,7 @@ from kubetron.recipe.launch import Launch
 from kubetron.report import Activity, Report
 
 LAUNCHER_START_TIME = timedelta(seconds=60)
+STEPPING = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
 ACTIVITY_WORDS = {
     Activity.STARTING: "the workers are starting",
     Activity.DOWNLOADING: "downloading the first weights",
@@ -26,15 +27,14 @@ def active_state(seen: Observation, launch: Launch) -> State:
     nodes, previous = launch.recipe.resources.nodes, seen.resource.status.phase
     has_trained = previous in ("Running", "Recovering")
     if why := why_not_scheduled(seen.gang, nodes, seen.clues):
-        shortage = seen.verdict.obstacle if seen.verdict else None
-        return State("Recovering" if has_trained else "Pending", shortage or why, is_incomplete=True)
+        return State("Recovering" if has_trained else "Pending", seen.shortage or why, is_incomplete=True)
     waiting: Phase = "Recovering" if has_trained else "Starting"
     if why := why_not_started(seen.gang, seen.clues) or _silence(seen, launch):
         return State(waiting, why, is_scheduled=True, is_incomplete=True)
     report = seen.leader_report
     if report is None or report.identity != launch.identity:
         return _unheard(seen, previous if has_trained else "Starting")
-    if seen.is_stepping:
+    if report.activity in STEPPING:
         return State("Running", Why(Reason.TRAINING, f"training on {nodes} pod(s)"), is_scheduled=True)
     if report.activity is Activity.EXPORTING:
         return State("Running", Why(Reason.EXPORTING, "writing the export"), is_scheduled=True)

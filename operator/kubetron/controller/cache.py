@@ -32,6 +32,10 @@ class Cache:
         self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._touched: set[str] | None = None
 
+    @property
+    def is_dark(self) -> bool:
+        return sum(not node.is_ready for node in self.nodes.values()) > max(1, len(self.nodes) / 2)
+
     def pods_of(self, recipe_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(recipe_uid, {}).values())
 

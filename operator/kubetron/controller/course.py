@@ -5,7 +5,7 @@ from dataclasses import replace
 from kubetron.controller.activity import active_state
 from kubetron.controller.endings import ended_before, ended_now
 from kubetron.controller.observation import Observation
-from kubetron.controller.reasons import Reason, Why
+from kubetron.controller.reasons import SHORTAGES, Reason, Why
 from kubetron.controller.state import Action, State
 from kubetron.controller.status import Phase, Release
 from kubetron.controller.tenure import overdue_release, seconds_left
@@ -88,22 +88,12 @@ def _unusable_workload(seen: Observation) -> State | None:
 
 
 def _absent(seen: Observation, launch: Launch) -> State:
-    verdict, is_queued = seen.verdict, seen.placer == "kubetron"
-    if is_queued and verdict is None:
-        return State("Pending", seen.obstacle) if seen.obstacle else _awaiting_verdict(seen)
-    if verdict and verdict.obstacle:
-        is_promised = verdict.obstacle.reason is Reason.CREATE_FAILED
-        return State("Queued", verdict.obstacle, is_incomplete=is_promised)
+    is_queued = seen.placer == "kubetron"
+    if (shortage := seen.shortage) and not seen.obstacle:
+        return State("Queued", shortage, is_incomplete=shortage.reason not in SHORTAGES)
     why = seen.obstacle or Why(
         Reason.WAITING_FOR_PODS, f"0 of {launch.recipe.resources.nodes} pods have a node"
     )
+    if is_queued and seen.verdict is None:
+        return State("Pending", why)
     return State("Pending", why, Action.START, is_incomplete=is_queued)
-
-
-def _awaiting_verdict(seen: Observation) -> State:
-    """The last word stands, so that an operator that restarts writes nothing."""
-    status = seen.resource.status
-    condition = status.condition("Scheduled")
-    if status.phase == "Queued" and condition:
-        return State("Queued", Why(Reason(condition.reason), condition.message))
-    return State("Pending", Why(Reason.WAITING_FOR_PODS, "looking for nodes"))

@@ -21,7 +21,7 @@ from kubetron.controller.status import (
     Truth,
     WorkloadReference,
 )
-from kubetron.controller.tenure import clocked, seconds_left
+from kubetron.controller.tenure import clocked, incomplete_since, seconds_left
 from kubetron.manifests.names import base_name
 from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.parallelism.grid import Grid
@@ -151,7 +151,7 @@ def _tenure(seen: Observation, state: State) -> Tenure:
     is_counting = state.is_incomplete and not state.release
     return tenure.model_copy(
         update={
-            "incomplete_since": (tenure.incomplete_since or seen.now) if is_counting else None,
+            "incomplete_since": incomplete_since(seen) if is_counting else None,
             "release": None if state.why.reason is Reason.TRAINING else state.release or tenure.release,
         }
     )

@@ -42,7 +42,7 @@ class Launches:
             if wanted is frozen or not should_launch(resource, wanted, frozen):
                 return replace(admission, wanted=wanted)
             await self._rehearse(wanted)
-            await self._ensure(config_map(wanted), Reason.REJECTED)
+            await self._ensure(config_map(wanted, frozen), Reason.REJECTED)
         except RefusedError as error:
             return replace(admission, refusal=error.why)
         return Admission(in_force=wanted, wanted=wanted)

@@ -29,20 +29,27 @@ def find_losses(seen: Observation) -> list[Loss]:
         for pod, seconds in silent_pods(seen)
         if seconds >= patience
     ]
+    losses += [
+        Loss(pod, f"pod {pod.name} on node {pod.node} does not stop, and is given up")
+        for pod in seen.live_pods
+        if pod.node and pod.due and (seen.now - pod.due).total_seconds() >= patience
+    ]
     losses += _pods_on_dead_nodes(seen, patience)
     return list({loss.pod.uid: loss for loss in losses}.values())
 
 
 def _pods_on_dead_nodes(seen: Observation, patience: int) -> list[Loss]:
-    losses = [
-        Loss(pod, f"node {pod.node} has not been ready for {patience} s, so pod {pod.name} is given up")
+    report = seen.leader_report
+    is_whole = report and report.joined == len(seen.gang) and not report.absent
+    # If most nodes go dark while the launchers hear each other, it is the control plane that ails.
+    if seen.is_cluster_dark and is_whole and seen.has_current_workload:
+        return []
+    return [
+        Loss(pod, f"node {pod.node} is gone, or not ready for {patience} s; pod {pod.name} is given up")
         for pod in seen.pods
         if (since := seen.unready_nodes.get(pod.node or "")) and (pod.is_deleting or not pod.has_ended)
         if (seen.now - since).total_seconds() >= patience
     ]
-    # Most nodes gone while steps go on is the control plane's fault, and no reason to stop training.
-    is_outage = len({loss.pod.node for loss in losses}) > max(1, len({pod.node for pod in seen.gang}) / 2)
-    return [] if is_outage and seen.is_stepping and seen.has_current_workload else losses
 
 
 def silent_pods(seen: Observation) -> Iterator[tuple[Pod, float]]:
@@ -81,7 +88,7 @@ def avoided_nodes(seen: Observation, losses: list[Loss]) -> list[AvoidedNode]:
         *_refusals(seen),
     ]
     first = {entry.name: entry for entry in reversed(entries)}
-    return [first[name] for name in dict.fromkeys(entry.name for entry in entries)][-MAX_LISTED:]
+    return [first[name] for name in dict.fromkeys(entry.name for entry in entries)][:MAX_LISTED]
 
 
 def _refusals(seen: Observation) -> Iterator[AvoidedNode]:

@@ -7,15 +7,13 @@ from functools import cached_property
 
 from kubetron.controller.gangs.tickets import Verdict
 from kubetron.controller.pod_records import Pod, Trouble
-from kubetron.controller.reasons import Why
+from kubetron.controller.reasons import SHORTAGES, Reason, Why
 from kubetron.controller.records import RecipeResource, Workload
 from kubetron.manifests.scheduling import Route
 from kubetron.placement.achieved import Achieved
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.runtime import Placer
-from kubetron.report import Activity, Report
-
-STEPPING = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
+from kubetron.report import Report
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,8 @@ class Observation:
     clues: Clues = Clues()
     unready_nodes: Mapping[str, datetime] = field(default_factory=dict)
     """Since when, for those that have a pod of this run."""
+    is_cluster_dark: bool = False
+    """Most of all nodes are not ready."""
     left_out: tuple[str, ...] = ()
     """Nodes that keep faulting and that the run can do without, where another placer chooses."""
     verdict: Verdict | None = None
@@ -90,8 +90,18 @@ class Observation:
         return not self.live_pods and (workload is None or workload.is_complete or workload.is_suspended)
 
     @property
-    def is_stepping(self) -> bool:
-        return self.leader_report is not None and self.leader_report.activity in STEPPING
+    def shortage(self) -> Why | None:
+        """The queue's last word stands until it has a new one, so that a restart writes nothing."""
+        if self.verdict:
+            return self.verdict.obstacle
+        return self.earlier_shortage if self.placer == "kubetron" else None
+
+    @property
+    def earlier_shortage(self) -> Why | None:
+        condition = self.resource.status.condition("Scheduled")
+        if condition and condition.reason in SHORTAGES:
+            return Why(Reason(condition.reason), condition.message)
+        return None
 
     @cached_property
     def gang(self) -> list[Pod]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from kubetron.controller.api import Api
 from kubetron.controller.cache import Cache
+from kubetron.controller.gangs.capacity import Capacity
 from kubetron.controller.gangs.dispatcher import Dispatcher
 from kubetron.controller.gangs.tickets import Ticket
 from kubetron.controller.observation import Observation
@@ -16,7 +17,6 @@ from kubetron.manifests.render import scheduling_for
 from kubetron.manifests.scheduling import Scheduling
 from kubetron.manifests.workload import pod_spec
 from kubetron.placement.achieved import Achieved, assess
-from kubetron.placement.cluster import Cluster
 from kubetron.placement.demand import Demand
 from kubetron.placement.solver import eligible, find_shortage
 from kubetron.recipe.launch import Launch, digest
@@ -68,13 +68,20 @@ class Placing:
             self._achieved.pop(uid, None)
 
     async def left_out(self, seen: Observation, launch: Launch) -> tuple[str, ...]:
-        """Another placer can only be forbidden a node, so it is only if the cluster has enough others."""
+        """Another placer can only be forbidden a node, so it is only while there is room elsewhere."""
         suspects = tuple(entry.name for entry in seen.resource.status.avoided_nodes if entry.is_suspect)
-        if not suspects or seen.placer == "kubetron":
+        matters = seen.workload is None or any(pod.node in suspects for pod in seen.live_pods)
+        if not (suspects and matters) or seen.placer == "kubetron":
             return ()
-        cluster = Cluster(list(self._cache.nodes.values()), {})
-        demand = Demand.of(launch.recipe, pod_spec(launch), launch.levels)
-        return () if await asyncio.to_thread(find_shortage, demand, cluster, avoid=suspects) else suspects
+        uid, nodes, tenants = launch.owner.uid, [*self._cache.nodes.values()], [*self._cache.tenants.values()]
+
+        def has_room() -> bool:
+            cluster = Capacity(nodes, tenants, {uid}).as_if_on(uid, [], {})
+            return not find_shortage(
+                Demand.of(launch.recipe, pod_spec(launch), launch.levels), cluster, avoid=suspects
+            )
+
+        return suspects if await asyncio.to_thread(has_room) else ()
 
     async def scheduling(self, seen: Observation, launch: Launch) -> Scheduling:
         nodes = list(self._cache.nodes.values()) if seen.placer == "kueue" else []

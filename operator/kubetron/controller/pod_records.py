@@ -29,7 +29,7 @@ class Tenant:
     requests: Amounts
     recipe_uid: str | None = None
     is_lasting: bool = True
-    """Neither admitted by the queue nor on its way out."""
+    """Neither a run's nor on its way out."""
 
     @classmethod
     def of(cls, body: Json) -> Self | None:
@@ -39,8 +39,11 @@ class Tenant:
         node = body["spec"].get("nodeName") or status.get("nominatedNodeName") or pinned_to
         if not node or status.get("phase") in ENDED:
             return None
-        is_lasting = not pinned_to and "deletionTimestamp" not in metadata
-        return cls(node, pod_requests(body["spec"]), recipe_uid, is_lasting)
+        is_lasting = not recipe_uid and "deletionTimestamp" not in metadata
+        try:
+            return cls(node, pod_requests(body["spec"]), recipe_uid, is_lasting)
+        except ValueError:  # an absurd quantity; the scheduler still has the last word on that node
+            return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +90,8 @@ class Pod:
     """By the Job controller's finalizer."""
     bound: datetime | None = None
     finished: datetime | None = None
+    due: datetime | None = None
+    """When its grace period ends, once it is being deleted."""
 
     @property
     def is_gated(self) -> bool:
@@ -121,6 +126,7 @@ class Pod:
             pinned_to=_pinned_to(metadata),
             is_tracked=TRACKING_FINALIZER in metadata.get("finalizers", []),
             bound=_time(_scheduling(status).get("lastTransitionTime")) if spec.get("nodeName") else None,
+            due=_time(metadata.get("deletionTimestamp")),
             finished=_time(state.get("terminated", {}).get("finishedAt")),
         )
 

@@ -1,6 +1,7 @@
 """Carries out the orders for single pods."""
 
 import asyncio
+import logging
 from http import HTTPStatus
 
 from kubetron.controller.api import Api, ApiError
@@ -13,6 +14,8 @@ from kubetron.manifests.scheduling import pin
 from kubetron.recipe.section import Json
 
 CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is released
+
+logger = logging.getLogger(__name__)
 
 
 class PodCare:
@@ -52,5 +55,6 @@ class PodCare:
                 HTTPStatus.UNPROCESSABLE_ENTITY,
             ):
                 raise
+            logger.info("Cannot patch pod %s/%s: %s", namespace, pod.name, error)
             return
         self._cache.update_pod(pod, Pod.of(patched))

@@ -51,6 +51,7 @@ class Reason(StrEnum):
     NO_RESULT = "NoResult"
 
 
+SHORTAGES = {Reason.WAITING_FOR_NODES, Reason.WAITING_IN_LINE, Reason.CANNOT_FIT}
 ROUTINE_REASONS = {
     Reason.VALID,
     Reason.WAITING_FOR_NODES,

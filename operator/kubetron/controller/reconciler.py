@@ -16,7 +16,7 @@ from kubetron.controller.observation import Observation
 from kubetron.controller.placing import Placing
 from kubetron.controller.pod_records import Pod
 from kubetron.controller.pods import PodCare
-from kubetron.controller.reasons import RefusedError
+from kubetron.controller.reasons import Reason, RefusedError, Why
 from kubetron.controller.records import RecipeResource, Workload
 from kubetron.controller.state import Action
 from kubetron.manifests import kinds
@@ -84,6 +84,7 @@ class Reconciler:
             leader,
             follower,
             unready_nodes=unready,
+            is_cluster_dark=bool(unready) and self._cache.is_dark,
         )
         if (launch := admission.in_force) and not resource.status.has_ended:
             seen = replace(seen, left_out=await self._placing.left_out(seen, launch))
@@ -120,6 +121,8 @@ class Reconciler:
             )
         except RefusedError as error:
             return decide(replace(seen, obstacle=error.why))
+        except ApiError as error:  # a webhook that is down, say: the status must tell, and the nodes go free
+            return decide(replace(seen, obstacle=Why(Reason.CREATE_FAILED, f"cannot start the run: {error}")))
         return None
 
     async def _publish(self, resource: RecipeResource, decision: Decision) -> RecipeResource:

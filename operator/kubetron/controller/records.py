@@ -60,12 +60,14 @@ class Workload:
     failure: str | None = None
     route_digest: str | None = None
     is_suspended: bool = False
+    suspended_at: datetime | None = None
 
     @classmethod
     def of(cls, body: Json) -> Self:
         metadata, labels = body["metadata"], body["metadata"].get("labels", {})
         conditions = (body.get("status") or {}).get("conditions") or []
-        holding = {item["type"]: item.get("message", "") for item in conditions if item["status"] == "True"}
+        holding = {item["type"]: item for item in conditions if item["status"] == "True"}
+        suspended_at = holding.get("Suspended", {}).get("lastTransitionTime")
         return cls(
             uid=metadata["uid"],
             recipe_uid=labels.get(names.UID_LABEL),
@@ -73,7 +75,8 @@ class Workload:
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             is_deleting="deletionTimestamp" in metadata,
             is_complete=bool(holding.keys() & COMPLETE),
-            failure=holding.get("Failed"),
+            failure=holding["Failed"].get("message", "") if "Failed" in holding else None,
             route_digest=labels.get(ROUTE_LABEL),
             is_suspended=bool(body["spec"].get("runPolicy", body["spec"]).get("suspend")),
+            suspended_at=datetime.fromisoformat(suspended_at) if suspended_at else None,
         )

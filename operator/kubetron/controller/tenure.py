@@ -1,15 +1,14 @@
 """A run's hold on its devices: for how long, to what use, and when a gang must let go. Pure."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from kubetron.controller.observation import Observation
-from kubetron.controller.reasons import Reason, Why
+from kubetron.controller.reasons import SHORTAGES, Why
 from kubetron.controller.status import Release, Tenure
 from kubetron.recipe.launch import Launch
 
 EMPTY_HANDED_PATIENCE = 60  # seconds for which nodes stay promised to a run that cannot make or bind a pod
 FIRST_HOLD_OFF = 15
-SHORTAGES = (Reason.WAITING_FOR_NODES, Reason.CANNOT_FIT)
 
 
 def clocked(seen: Observation) -> Tenure:
@@ -21,8 +20,7 @@ def clocked(seen: Observation) -> Tenure:
     if tenure.since is None and not status.has_ended and (holding or (seen.result and bound)):
         tenure = tenure.model_copy(update={"since": min(holding or bound)})
     if tenure.since and not holding:
-        until = max((pod.finished for pod in seen.gang if pod.finished and seen.result), default=seen.now)
-        changes |= {"since": None, "seconds": tenure.held_seconds(until)}
+        changes |= {"since": None, "seconds": tenure.held_seconds(_vacated_at(seen))}
     if launch and status.launch and launch.hash != status.launch.hash:
         changes["release"] = None
     if launch and launch.recipe.attempt != tenure.attempt:
@@ -31,6 +29,20 @@ def clocked(seen: Observation) -> Tenure:
             "earlier_attempts_seconds": tenure.held_seconds(seen.now),
         }
     return tenure.model_copy(update=changes)
+
+
+def _vacated_at(seen: Observation) -> datetime:
+    if seen.result:
+        return max((pod.finished for pod in seen.gang if pod.finished), default=seen.now)
+    if seen.workload and seen.workload.suspended_at and not seen.departed:
+        return seen.workload.suspended_at
+    return max((pod.created for pod in seen.live_pods), default=seen.now)  # the replacements, not yet bound
+
+
+def incomplete_since(seen: Observation) -> datetime:
+    """A spare that comes late gets the whole of gangSeconds to start."""
+    has_just_got_a_spare = seen.earlier_shortage and not seen.shortage
+    return (None if has_just_got_a_spare else seen.resource.status.tenure.incomplete_since) or seen.now
 
 
 def seconds_left(seen: Observation, launch: Launch) -> float | None:
@@ -55,9 +67,11 @@ def overdue_release(seen: Observation, launch: Launch, why: Why) -> Release | No
     # Kueue has a timeout of its own, and the scheduler has promised nothing to pods that it has not bound.
     if seen.placer == "kueue" or (seen.placer == "scheduler" and not is_holding):
         return None
+    if seen.placer == "kubetron" and seen.verdict is None:
+        return None
     if not is_holding and (is_shortage or why.is_trouble):
         patience = 0 if is_shortage else min(patience, EMPTY_HANDED_PATIENCE)
-    if (seen.now - (tenure.incomplete_since or seen.now)).total_seconds() < patience:
+    if (seen.now - incomplete_since(seen)).total_seconds() < patience:
         return None
     earlier = tenure.release or Release(message="", retry_time=seen.now)
     fields = {"message": why.message, "workload": seen.workload.uid if seen.workload else None}

@@ -32,10 +32,10 @@ def render(launch: Launch, scheduling: Scheduling | None = None) -> list[Json]:
     ]
 
 
-def config_map(launch: Launch) -> Json:
+def config_map(launch: Launch, stored_before: Launch | None = None) -> Json:
     name = names.config_map_name(launch.owner, launch.hash)
     metadata = names.owned_metadata(launch.owner, name, names.launch_labels(launch))
-    return kinds.CONFIG_MAP.new(metadata, immutable=True, data={LAUNCH_FILE: launch.serialize()})
+    return kinds.CONFIG_MAP.new(metadata, immutable=True, data={LAUNCH_FILE: launch.serialize(stored_before)})
 
 
 def claim(launch: Launch) -> Json:

@@ -63,8 +63,12 @@ class Launch(Section):
     def levels(self) -> list[Level]:
         return Profile.model_validate(merge({}, self.basis.profile)).topology
 
-    def serialize(self) -> str:
-        return json.dumps(self.to_json(), indent=1, ensure_ascii=False)
+    def serialize(self, stored_before: "Launch | None" = None) -> str:
+        """A run keeps its image through an upgrade, and a trainer refuses fields that it does not know."""
+        values = self.to_json()
+        if stored_before and stored_before.recipe.image == self.recipe.image:
+            _drop_new_defaults(values["recipe"], self.recipe, stored_before.recipe)
+        return json.dumps(values, indent=1, ensure_ascii=False)
 
     def as_resource(self) -> Json:
         """A TrainingRecipe that repeats this launch whatever the presets become."""
@@ -74,3 +78,12 @@ class Launch(Section):
             "metadata": {"name": self.owner.name},
             "spec": self.recipe.to_json(),
         }
+
+
+def _drop_new_defaults(values: Json, section: Section, before: Section) -> None:
+    for name, field in type(section).model_fields.items():
+        key, value, earlier = field.alias or name, getattr(section, name), getattr(before, name)
+        if name not in before.model_fields_set and value == earlier:
+            values.pop(key, None)
+        elif isinstance(value, Section) and isinstance(earlier, Section):
+            _drop_new_defaults(values[key], value, earlier)

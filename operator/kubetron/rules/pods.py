@@ -10,6 +10,7 @@ from kubetron.recipe.pod_contract import (
     STORAGE_MOUNT,
     STORAGE_VOLUME,
     WORKER_VARIABLES,
+    WORKERS_VARIABLE,
 )
 from kubetron.recipe.pod_template import DIRECTIVE, items_at
 from kubetron.recipe.problems import Problem
@@ -89,7 +90,7 @@ def pod_template_leaves_kubetrons_parts(recipe: Recipe) -> Problems:
 
 
 def _is_kubetrons(variable: str) -> bool:
-    return variable in WORKER_VARIABLES or variable.startswith("KUBETRON_")
+    return variable in WORKER_VARIABLES or (variable.startswith("KUBETRON_") and variable != WORKERS_VARIABLE)
 
 
 def _is_kubetrons_mount(path: PurePosixPath) -> bool:

@@ -9,6 +9,7 @@ from kubetron.manifests.workload import pod_spec
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand
 from kubetron.recipe.launch import Owner
+from kubetron.recipe.merge import merge
 from tests.support.recipes import launch_of, tiny
 from tests.unit.controller.runs import START
 
@@ -33,10 +34,8 @@ def stranger(node_name, gpus=8, **fields):
 def ticket(name, nodes, *, gpus=8, age=0, priority=0, spec=None, **fields):
     resources = {"nodes": nodes, "devicesPerNode": gpus or 1, "resourceName": GPU if gpus else None}
     owner = Owner(name=name, namespace="team", uid=name)
-    sections = {"resources": resources, "training": {"globalBatchSize": nodes * 8 * (gpus or 1)}} | (
-        spec or {}
-    )
-    launch = launch_of(tiny(**sections), PROFILE, owner)
+    sized = tiny(resources=resources, training={"globalBatchSize": nodes * 8 * (gpus or 1)})
+    launch = launch_of(merge(sized, spec or {}), PROFILE, owner)
     demand = Demand.of(launch.recipe, pod_spec(launch), launch.levels)
     return Ticket(owner, launch.hash, demand, "", priority, START - timedelta(minutes=age), **fields)
 

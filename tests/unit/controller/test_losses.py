@@ -1,6 +1,7 @@
 """Dead nodes, silent pods and nodes that keep faulting, on a virtual clock."""
 
 from dataclasses import replace
+from datetime import timedelta
 
 from kubetron.controller.orders import Remove, Untrack
 from kubetron.controller.pod_records import Trouble
@@ -35,10 +36,25 @@ def test_a_dead_node_does_not_hold_up_a_suspend():
     assert forced(run.see(60, pods=stuck, unready_nodes={"n1": START})) == ["p1"]
 
 
-def test_a_control_plane_that_loses_every_node_stops_no_run_that_is_making_steps():
-    run, all_nodes = Run(4).training(), {f"n{index}": START for index in range(4)}
-    assert forced(run.see(600, unready_nodes=all_nodes, leader_report=run.report())) == []
-    assert len(forced(run.see(unready_nodes=all_nodes))) == 4
+def test_a_control_plane_that_loses_most_nodes_stops_no_run_whose_launchers_hear_each_other():
+    run = Run(4).training()
+    dark = {"unready_nodes": {f"n{index}": START for index in range(4)}, "is_cluster_dark": True}
+    assert forced(run.see(600, leader_report=run.report(activity=Activity.LOADING, joined=4), **dark)) == []
+    assert len(forced(run.see(**dark))) == 4
+
+
+def test_a_pod_that_outstays_its_grace_period_on_a_ready_node_is_given_up():
+    run = Run().training()
+    run.edit(suspend=True)
+    stuck = (replace(run.pods[1], is_deleting=True, due=START + timedelta(seconds=600)),)
+    assert [forced(run.see(after, pods=stuck)) for after in (659, 1)] == [[], ["p1"]]
+
+
+def test_more_refused_nodes_than_the_status_lists_cause_no_further_writes():
+    run, refused = Run(placer="kubetron"), Trouble("Unschedulable", "no")
+    pod = replace(run.pods[0], node=None, running_since=None, trouble=refused)
+    pods = tuple(replace(pod, index=index, pinned_to=f"n{index}") for index in range(128))
+    assert run.see(30, pods=pods).status == run.see(2, pods=pods).status
 
 
 def test_a_silent_pod_is_named_and_then_given_up_though_its_node_is_ready():

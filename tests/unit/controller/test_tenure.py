@@ -149,3 +149,19 @@ def test_goodput_is_kept_time_over_held_time_even_if_the_operator_saw_none_of_it
     status = run.see(9999, pods=pods).status
     assert (status.goodput, status.tenure.seconds) == (0.75, 100)
     assert run.see(60, pods=pods).status == status
+
+
+def test_a_spare_that_comes_late_has_time_to_start():
+    run = Run(placer="kubetron").training()
+    pods = (run.pods[0], gated(run.pods[1]))
+    verdicts = [(0, SHORT), (880, SHORT), (1, GRANTED), (100, GRANTED), (5000, None)]
+    assert not any(
+        run.see(after, pods=pods, verdict=verdict).status.tenure.release for after, verdict in verdicts
+    )
+
+
+def test_time_after_a_preemption_that_the_operator_missed_is_not_counted():
+    run = Run(placer="kueue", activeDeadlineSeconds=1000).training()
+    preempted = replace(run.workload, is_suspended=True, suspended_at=START + timedelta(seconds=100))
+    status = run.see(50_000, workload=preempted, pods=()).status
+    assert (status.phase, status.tenure.seconds) == ("Queued", 100)

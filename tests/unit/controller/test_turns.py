@@ -144,6 +144,26 @@ def test_a_run_whose_record_was_lost_keeps_the_nodes_that_its_pods_are_on():
     assert queue.play(run)["run"].nodes == ("b2", "a1")
 
 
+def test_a_promise_to_pods_on_the_hosts_network_is_kept_when_other_nodes_come_free():
+    queue, run = Queue("a1 a2 a3"), ticket("run", 2, spec={"podTemplate": {"spec": {"hostNetwork": True}}})
+    before = queue.play(run)["run"].nodes
+    queue.nodes |= {name: node(name) for name in ("b1", "b2")}
+    assert queue.play(run)["run"].nodes == before
+
+
+def test_a_waiting_run_holds_back_no_kind_of_gpu_of_which_there_are_too_few_for_it():
+    queue, on_gpus = Queue(""), {"resources": {"device": "gpu"}}
+    queue.nodes = {name: node(name, **{"nvidia.com/gpu.product": name[0]}) for name in ("a1", "a2", "b1")}
+    running, _ = started(queue, ticket("running", 2, spec=on_gpus))
+    verdicts = queue.play(running, ticket("large", 2, age=5, spec=on_gpus), ticket("small", 1, spec=on_gpus))
+    assert verdicts["small"].nodes == ("b1",)
+
+
+def test_a_run_that_breaks_the_solver_stops_no_other():
+    broken = replace(ticket("broken", 1, age=5), demand=None)
+    assert reasons(Queue("a1").play(broken, ticket("good", 1))) == {"broken": Reason.CANNOT_FIT, "good": None}
+
+
 TICKETS = [ticket(f"r{i}", 1 + i % 4, gpus=(8, 4, 2)[i % 3], age=i, priority=i % 2) for i in range(8)]
 STEPS = st.tuples(st.sampled_from(["submit", "bind", "lose", "end"]), st.sampled_from(TICKETS))
 

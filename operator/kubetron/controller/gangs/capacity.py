@@ -7,11 +7,12 @@ from kubetron.controller.gangs.tickets import Assignment
 from kubetron.controller.pod_records import Tenant
 from kubetron.placement.cluster import Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.solver import eligible
+from kubetron.placement.room import survey, total
 
 type Usage = defaultdict[str, Counter[str]]
 
 POD_SLOTS = "pods"
+ALL_OF_IT = 2**100
 
 
 class Capacity:
@@ -45,7 +46,7 @@ class Capacity:
         return Cluster(self.nodes, self._used)
 
     def once_runs_end(self) -> Cluster:
-        """Pods that the queue did not admit may stay for ever, so nobody is held back on their account."""
+        """Pods that are not Kubetron's may stay for ever, so nobody is held back on their account."""
         return Cluster(self.nodes, self._lasting)
 
     def as_if_on(self, uid: str, nodes: Iterable[str], requests: Amounts) -> Cluster:
@@ -64,11 +65,12 @@ class HeldBack:
     def __init__(self) -> None:
         self._amounts: defaultdict[str, dict[str, int]] = defaultdict(dict)
 
-    def add(self, demand: Demand, nodes: Sequence[Node]) -> None:
-        """Only what it requests, so that a run which needs none of that still passes."""
-        wanted = demand.requests.keys() - {POD_SLOTS}
-        for node in eligible(demand, nodes):
-            self._amounts[node.name] |= {name: node.allocatable.get(name, 0) for name in wanted}
+    def add(self, demand: Demand, emptied: Cluster) -> None:
+        """Only what it requests, in the pools that are large enough for it, so that other runs still pass."""
+        wanted = dict.fromkeys(demand.requests.keys() - {POD_SLOTS}, ALL_OF_IT)
+        for pool in survey(demand, emptied, [], ()).pools.values():
+            for node, _ in pool if total(pool) >= demand.pods else ():
+                self._amounts[node.name] |= wanted
 
     def on_top_of(self, cluster: Cluster) -> Cluster:
         held = {node: {**cluster.used.get(node, {}), **amounts} for node, amounts in self._amounts.items()}
@@ -86,6 +88,6 @@ def _usage_of(nodes: Iterable[str], requests: Amounts) -> Usage:
     return usage
 
 
-def _add(total: Usage, more: Usage) -> None:
+def _add(usage: Usage, more: Usage) -> None:
     for node, amounts in more.items():
-        total[node].update(amounts)
+        usage[node].update(amounts)

@@ -28,7 +28,7 @@ class Dispatcher:
         self._tickets: dict[str, Ticket] = {}
         self._verdicts: dict[str, Verdict] = {}
         self._assignments: dict[str, Assignment] = {}
-        self._recorded: dict[str, Assignment | None] = {}  # None while a write's outcome is unknown
+        self._recorded: dict[str, Assignment] = {}
         self._vacated: set[str] = set()
         self._unheard: set[str] = set()
         self._is_stirred = asyncio.Event()
@@ -91,10 +91,7 @@ class Dispatcher:
         # Erased before anything is written, so that the record never has two runs on one device.
         for uid, assignment in self._assignments.items():
             if uid not in played.assignments:
-                self._recorded[uid] = None
-                self._verdicts.pop(uid, None)
-                await self._register.erase(assignment.owner)
-                del self._recorded[uid]
+                await self._erase(assignment)
         self._assignments = played.assignments
         self._vacated &= self._assignments.keys()
         for uid, verdict in played.verdicts.items():
@@ -103,12 +100,24 @@ class Dispatcher:
                 self._verdicts[uid] = verdict
                 self._notify(uid)
 
+    async def _erase(self, assignment: Assignment) -> None:
+        uid = assignment.owner.uid
+        self._recorded.pop(uid, None)
+        self._verdicts.pop(uid, None)
+        try:
+            await self._register.erase(assignment.owner)
+        except ApiError as error:
+            if not error.is_refusal:
+                raise
+            # One namespace's policy must not stop the queue. After a restart the run gives it up again.
+            logger.warning("Cannot erase the assignment of %s: %s", assignment.owner.default_folder, error)
+
     async def _record(self, verdict: Verdict) -> Verdict:
         uid = verdict.ticket.owner.uid
         assignment = self._assignments.get(uid)
         if assignment is None or self._recorded.get(uid) == assignment:
             return verdict
-        self._recorded[uid] = None
+        self._recorded.pop(uid, None)  # a write that fails may still have happened
         try:
             await self._register.write(assignment)
         except ApiError as error:  # one namespace's quota must not stop the queue

@@ -5,7 +5,9 @@ from itertools import product
 
 from kubetron.controller.gangs.capacity import Capacity
 from kubetron.controller.gangs.tickets import Seats, Ticket
-from kubetron.placement.solver import Shortage, eligible, place
+from kubetron.placement.cluster import Cluster
+from kubetron.placement.room import survey
+from kubetron.placement.solver import Shortage, place
 
 
 def repair(
@@ -46,16 +48,10 @@ def _sound(
     vacant = {index: node for index, node in wanted.items() if index not in seated}
     if not vacant:
         return
-    requests, names = ticket.demand.requests, set(vacant.values())
-    used = capacity.as_if_on(ticket.owner.uid, seated.values(), requests).used
-    room = {
-        node.name: min(
-            (node.allocatable.get(name, 0) - used.get(node.name, {}).get(name, 0)) // amount
-            for name, amount in requests.items()
-            if amount
-        )
-        for node in eligible(ticket.demand, [node for node in capacity.nodes if node.name in names])
-    }
+    uid, demand, names = ticket.owner.uid, ticket.demand, set(vacant.values())
+    used = capacity.as_if_on(uid, seated.values(), demand.requests).used
+    found = survey(demand, Cluster([node for node in capacity.nodes if node.name in names], used), [], ())
+    room = {node.name: count for pool in found.pools.values() for node, count in pool}
     for index, node in vacant.items():
         if room.get(node, 0) > 0:
             room[node] -= 1

@@ -1,6 +1,6 @@
 """One round of the queue: who keeps their nodes, who gets some, and why the rest wait. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kubetron.controller.gangs.capacity import Capacity, HeldBack
@@ -39,20 +39,26 @@ class Round:
     def play(self) -> "Round":
         """Broken gangs come first, since the rest of their devices stand idle; then edited runs."""
         tickets = sorted(self._snapshot.tickets.values(), key=lambda ticket: ticket.turn)
-        for ticket in tickets:
-            held = self.assignments.get(ticket.owner.uid)
-            if ticket.has_workload or (held and held.launch_hash == ticket.launch_hash):
-                self._keep(ticket, held.nodes if held and held.launch_hash == ticket.launch_hash else ())
-        for ticket in tickets:
-            if ticket.owner.uid not in self.verdicts and (held := self.assignments.get(ticket.owner.uid)):
-                self._trade_in(ticket, held)
-        for ticket in tickets:
-            if ticket.owner.uid not in self.verdicts:
-                self._take_turn(ticket)
+        for step in (self._keep, self._trade_in, self._take_turn):
+            for ticket in tickets:
+                if ticket.owner.uid not in self.verdicts:
+                    self._isolated(step, ticket)
         return self
 
-    def _keep(self, ticket: Ticket, promised: tuple[str, ...]) -> None:
-        uid = ticket.owner.uid
+    def _isolated(self, step: Callable[[Ticket], None], ticket: Ticket) -> None:
+        try:
+            step(ticket)
+        except Exception as error:  # one recipe must not stop the queue for all
+            why = Why(
+                Reason.CANNOT_FIT, f"placing it failed with {error!r}; set scheduling.placer to scheduler"
+            )
+            self.verdicts[ticket.owner.uid] = Verdict(ticket, obstacle=why)
+
+    def _keep(self, ticket: Ticket) -> None:
+        uid, held = ticket.owner.uid, self.assignments.get(ticket.owner.uid)
+        promised = held.nodes if held and held.launch_hash == ticket.launch_hash else ()
+        if not (promised or ticket.has_workload):
+            return
         found = repair(ticket, promised, self._snapshot.seats.get(uid, {}), self._capacity)
         if not isinstance(found, Shortage):
             self._grant(ticket, found)
@@ -61,11 +67,12 @@ class Round:
         else:
             self._revoke(uid)
 
-    def _trade_in(self, ticket: Ticket, held: Assignment) -> None:
+    def _trade_in(self, ticket: Ticket) -> None:
         """An edit does not cost a run its place, unless it now asks for more."""
-        self._revoke(ticket.owner.uid)
-        if held.covers(ticket.demand):
-            self._admit(ticket, self._capacity.as_it_is())
+        if held := self.assignments.get(ticket.owner.uid):
+            self._revoke(ticket.owner.uid)
+            if held.covers(ticket.demand):
+                self._admit(ticket, self._capacity.as_it_is())
 
     def _take_turn(self, ticket: Ticket) -> None:
         cluster = self._capacity.as_it_is()
@@ -95,7 +102,7 @@ class Round:
 
     def _hold_back(self, ticket: Ticket) -> None:
         """Or a stream of small runs would keep a large one waiting for ever."""
-        self._held_back.add(ticket.demand, self._capacity.nodes)
+        self._held_back.add(ticket.demand, self._capacity.once_runs_end())
         self._ahead += 1
 
     def _grant(self, ticket: Ticket, nodes: tuple[str, ...]) -> None:
