@@ -1,7 +1,8 @@
 import pytest
 
 from tests.training.harness import in_worker, run
-from tests.training.published import CONFIGS, Published, logits_in_transformers, publish_all
+from tests.training.published import CONFIGS, Published, publish_all
+from tests.training.served import logits_in_transformers
 
 
 @pytest.fixture(scope="session")

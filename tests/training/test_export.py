@@ -6,7 +6,8 @@ import pytest
 
 from tests.training.harness import difference, in_worker
 from tests.training.miniatures import split
-from tests.training.published import EXPORTED, UNCHANGING, differing, logits_in_transformers
+from tests.training.published import EXPORTED, UNCHANGING, differing
+from tests.training.served import logits_in_transformers
 
 LAYOUTS = {
     "llama": split(tensor=2, sequence=True),

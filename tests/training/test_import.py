@@ -4,19 +4,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models
 
 from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError
 from kubetron.report import Cause
+from tests.support.vocabulary import write_wordpiece
 from tests.training.harness import RankError, in_worker, run_recipe
-from tests.training.published import (
-    CONFIGS,
-    UNCHANGING,
-    Published,
-    logits_in_transformers,
-    logits_of_the_run,
-    rewrite,
-    tensors_in,
-)
+from tests.training.published import CONFIGS, EXPORTED, UNCHANGING, Published, rewrite, tensors_in
+from tests.training.served import logits_in_transformers, logits_of_the_run
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
@@ -98,7 +93,7 @@ def test_weights_that_their_own_config_does_not_describe_are_refused(kind, words
 
 def test_a_lenient_start_keeps_the_tokens_that_both_vocabularies_have(published, tmp_path):
     larger = {"model": {"vocabSize": 210}, "initFrom": {"strict": False}}
-    lenient = published["llama"].run(tmp_path, larger, UNCHANGING, {"export": {"format": "huggingface"}})
+    lenient = published["llama"].run(tmp_path, larger, UNCHANGING, EXPORTED)
     assert "2 weights start afresh: model.embed_tokens.weight, lm_head.weight" in "".join(
         lenient.links[0].warnings
     )
@@ -130,3 +125,17 @@ def test_a_run_that_has_saved_no_longer_needs_its_origin(published, tmp_path):
     model.run(tmp_path / "run", stop={0: 2})
     shutil.rmtree(model.folder)
     assert run_recipe(tmp_path / "run", recipe, 1).metrics == unbroken.metrics
+
+
+def test_a_bert_keeps_its_own_tokenizer_from_import_to_export_and_refuses_another(published, tmp_path):
+    model = copy_of(published["bert"], tmp_path)
+    other = write_wordpiece(tmp_path)
+    words = (tmp_path / "vocab.txt").read_text().split()
+    words[-2:] = words[-1], words[-2]
+    rules = Tokenizer(
+        models.WordPiece({word: number for number, word in enumerate(words)}, unk_token="[UNK]")
+    )
+    rules.save(str(model.folder / "tokenizer.json"))  # and no vocab.txt, as transformers 5 saves it
+    assert f"its token {min(words[-2:])!r} shows" in refusal(model, tmp_path, {"data": {"tokenizer": other}})
+    model.run(tmp_path / "run", UNCHANGING, EXPORTED)
+    assert (tmp_path / "run" / "export" / "vocab.txt").read_text().split() == words

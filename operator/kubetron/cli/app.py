@@ -92,12 +92,14 @@ def render(
     ] = None,
 ) -> None:
     """Print, as YAML, the objects that the operator would make."""
-    from kubetron.cli.launches import check_one
+    from kubetron.cli.launches import check_one_labelled
     from kubetron.manifests.render import render as render_launch
+    from kubetron.manifests.render import scheduling_for
     from kubetron.recipe import yaml_io
 
     chosen = [f"scheduling.backend={backend}"] if backend else []
-    print(yaml_io.dump_all(render_launch(check_one(file, [*(overrides or []), *chosen]))), end="")
+    launch, labels = check_one_labelled(file, [*(overrides or []), *chosen])
+    print(yaml_io.dump_all(render_launch(launch, scheduling_for(launch, labels))), end="")
 
 
 @app.command()

@@ -95,7 +95,7 @@ def _decoder(config: Json) -> Json:
         return fields | _deepseek(config)
     fields |= {
         "kvHeads": config.get("num_key_value_heads") or heads,
-        "headDim": config.get("head_dim") or config["hidden_size"] // heads,
+        **({"headDim": config["head_dim"]} if config.get("head_dim") else {}),
         "qkNorm": kind.startswith("qwen3"),
     }
     if kind in ("mixtral", "qwen3_moe"):

@@ -40,6 +40,7 @@ def _pin(assignment: Assignment, link: Link, own: Checkpoint | None) -> Data:
             pretrained.check_config(repository, recipe, link.warn)
             generations.ensure_newest(folder, assignment.generation)
             pin.write(folder, recipe.init_from, repository)
+            pretrained.check_tokenizer(folder / pin.FOLDER, recipe, link.warn)
         elif own is None and pin.read(folder):  # an edit has dropped that model before the first save
             pin.remove(folder)
         return pin.with_its_tokenizer(recipe, folder).data

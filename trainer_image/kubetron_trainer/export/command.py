@@ -27,6 +27,7 @@ def export(request: ExportRequest, warn: Warn) -> Job:
     with download.blaming("export"):
         recipe = pin.with_its_tokenizer(recipe, run_folder)
         checkpoint = choose_checkpoint(recipe, run_folder, warn, request.step)
+        folder.ensure_replaceable(target, recipe, run_folder)
         if folder.marker_in(target) and not request.overwrite:
             raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
     job = Job(recipe, run_folder, checkpoint, folder.draft_for(target, uuid4().hex[:8]))

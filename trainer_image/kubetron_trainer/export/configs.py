@@ -14,9 +14,9 @@ from kubetron_trainer.huggingface.weights import CONFIG
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def write_configs(job: Job, ends: list[int]) -> None:
+def write_configs(job: Job) -> None:
     """The config comes last, since without it nothing takes the folder for a model."""
-    recipe, origin = job.recipe, job.run_folder / pin.FOLDER
+    recipe, ends, origin = job.recipe, job.ends, job.run_folder / pin.FOLDER
     theirs, generation = _read(origin / CONFIG), _read(origin / pin.GENERATION_CONFIG)
     ids = dict.fromkeys(TOKEN_IDS)  # null, or transformers would assume those of the family's first model
     if not ends or is_the_origins(recipe, job.run_folder):
@@ -36,7 +36,7 @@ def write_configs(job: Job, ends: list[int]) -> None:
     )
 
 
-def _with(theirs: int | list[int] | None, ours: list[int]) -> int | list[int] | None:
+def _with(theirs: int | list[int] | None, ours: tuple[int, ...]) -> int | list[int] | None:
     ends = list(dict.fromkeys([*([theirs] if isinstance(theirs, int) else theirs or []), *ours]))
     return ends[0] if len(ends) == 1 else ends or None
 

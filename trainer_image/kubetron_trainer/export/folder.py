@@ -7,9 +7,11 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
 from kubetron.report import Record
 from kubetron_trainer import files
 from kubetron_trainer.export.job import Job, refusal
+from kubetron_trainer.huggingface.download import root_for
 
 FOLDER, MARKER = "export", "kubetron.json"
 
@@ -35,6 +37,13 @@ def marker_in(target: Path) -> Marker | None:
         return Marker.model_validate_json((target / MARKER).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValidationError):
         raise refusal(f"{target} is there, and is not an export of Kubetron's; move it away") from None
+
+
+def ensure_replaceable(target: Path, recipe: Recipe, run_folder: Path) -> None:
+    marker_in(target)
+    base = recipe.init_from.huggingface
+    if recipe.peft.is_on and base and (root_for(run_folder) / base).resolve() == target.resolve():
+        raise refusal(f"{target} holds the weights that the adapter needs; move them, or export elsewhere")
 
 
 def draft_for(target: Path, owner: str) -> Path:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from kubetron.report import Cause
 from kubetron_trainer import generations, storage
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.assignment import Assignment, TrainingError
 from kubetron_trainer.data.formats import OnRankZero
 from kubetron_trainer.export import folder, steps
 from kubetron_trainer.export.job import Job, choose_checkpoint
@@ -19,10 +20,17 @@ from kubetron_trainer.huggingface.pretrained import Warn
 
 def rehearse(assignment: Assignment) -> None:
     """What would stop the export stops the run before it trains. Only rank 0 calls it."""
-    if assignment.recipe.export.format != "none":
-        with storage.writing(assignment.folder), TemporaryDirectory(dir=assignment.folder) as scratch:
-            folder.marker_in(assignment.folder / folder.FOLDER)
-            write_tokenizer(assignment.recipe, assignment.folder, Path(scratch))
+    recipe, target = assignment.recipe, assignment.folder / folder.FOLDER
+    if recipe.export.format == "none":
+        return
+    draft = folder.draft_for(target, "gen-trial-")
+    with storage.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
+        folder.ensure_replaceable(target, recipe, assignment.folder)
+        try:
+            write_tokenizer(recipe, assignment.folder, Path(scratch))
+        except TrainingError as error:
+            if error.cause is not Cause.DOWNLOAD_FAILED:  # an outage need not keep the devices waiting
+                raise
 
 
 def export(assignment: Assignment, on_rank_0: OnRankZero, warn: Warn) -> Path:
@@ -40,6 +48,7 @@ def _begin(assignment: Assignment, target: Path, warn: Warn) -> Job | None:
     recipe, draft = assignment.recipe, folder.draft_for(target, f"gen-{assignment.generation}")
     with storage.writing(target):
         generations.ensure_newest(assignment.folder, assignment.generation)
+        folder.ensure_replaceable(target, recipe, assignment.folder)
         folder.remove_drafts(target, "gen-*")
         job = Job(recipe, assignment.folder, choose_checkpoint(recipe, assignment.folder, warn), draft)
         if folder.marker_in(target) == folder.marker_for(job):

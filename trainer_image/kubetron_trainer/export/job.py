@@ -27,6 +27,8 @@ class Job:
     """Where the files are until all of them are whole."""
     base: Checkpoint | Pretrained | None = None
     """The frozen weights to merge an adapter into."""
+    ends: tuple[int, ...] = ()
+    """The ids at which generation must stop."""
 
     @property
     def model(self) -> Model:

@@ -23,21 +23,20 @@ from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weig
 
 
 def begin(job: Job, warn: Warn) -> Job:
-    """Returns the job with its base."""
+    """Does all that can be refused before the long part, and returns the job with what it found."""
     recipe = job.recipe
     if found := list(obstacles(recipe)):
         raise refusal(f"transformers' {model_type(recipe.model)} cannot hold {', '.join(found)}")
     for message in _caveats(job):
         warn(f"export: {message}")
     with _naming_failures(job.draft):
-        if not recipe.peft.is_on:
-            TensorFiles(job).ensure_nothing_is_left_out()
-        elif not job.is_adapter:
+        TensorFiles(job).ensure_nothing_is_left_out()
+        if recipe.peft.is_on and not job.is_adapter:
             job = replace(job, base=init_from.find(recipe, job.run_folder, job.checkpoint))
             if isinstance(job.base, Pretrained):
                 check_weights(job.base, recipe, warn)
         job.draft.mkdir(parents=True)
-    return job
+        return replace(job, ends=tuple(write_tokenizer(recipe, job.run_folder, job.draft)))
 
 
 def write(job: Job, writer: int, writers: int) -> Share:
@@ -48,21 +47,18 @@ def write(job: Job, writer: int, writers: int) -> Share:
 
 
 def complete(job: Job, shares: list[Share]) -> None:
-    if (
-        job.base
-        and as_text(sum(share.base_digest for share in shares)) != job.checkpoint.marker.position.base_digest
-    ):
+    digest = as_text(sum(share.base_digest for share in shares))
+    if job.base and digest != job.checkpoint.marker.position.base_digest:
         raise refusal(
             f"{job.base.path} holds other weights than the adapter was trained on; restore them, "
             "or export the adapter alone"
         )
     with _naming_failures(job.draft):
-        ends = write_tokenizer(job.recipe, job.run_folder, job.draft)
         if job.is_adapter:
             write_adapter(job)
         else:
             TensorFiles(job).complete(shares)
-            write_configs(job, ends)
+            write_configs(job)
 
 
 def _caveats(job: Job) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The safetensors of a whole model. Each writer plans all of the files alike, and writes its share."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -14,6 +15,7 @@ from kubetron_trainer.export.sources import Merged, Trained, dtype_of, split
 from kubetron_trainer.export.stored import StoredTensors
 from kubetron_trainer.huggingface.names import copies_of, tensors_of
 from kubetron_trainer.huggingface.weights import INDEX, SINGLE_FILE
+from kubetron_trainer.models.adapter_keys import adapted_weight, is_adapter
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class TensorFiles:
         files.write_atomically(self._job.draft / INDEX, json.dumps(index, indent=2))
 
     def ensure_nothing_is_left_out(self) -> None:
-        stored = StoredTensors(self._job.checkpoint.path).names()
+        names = StoredTensors(self._job.checkpoint.path).names()
+        stored = {adapted_weight(name) if is_adapter(name) else name for name in names}
         if left_out := sorted(key for key in stored - self._tensors.keys() if not key.startswith("mtp.")):
             raise refusal(
                 f"{self._job.checkpoint.path} has {left_out[0]}, which has no place in transformers"
@@ -98,6 +101,7 @@ class TensorFiles:
 def save(tensors: dict[str, Tensor], path: Path) -> int:
     """Returns the file's size."""
     save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # the library's is 0600, which a server could not read
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(path.parent.stat().st_mode & 0o666)  # the library's 0600 would keep a server out
     files.sync(path)
     return path.stat().st_size

@@ -15,8 +15,9 @@ from kubetron_trainer.data.chat import ChatTemplate
 from kubetron_trainer.data.records import Record
 from kubetron_trainer.data.tokenizers import BERT_TOKENS, load_tokenizer
 from kubetron_trainer.huggingface import download, pin
+from kubetron_trainer.huggingface.vocabulary import RULES, add_word_list
 
-RULES, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+SETTINGS = "tokenizer_config.json"
 GENERIC_CLASS = "PreTrainedTokenizerFast"  # which follows tokenizer.json to the letter
 END = "<|endoftext|>"
 
@@ -42,6 +43,7 @@ def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> list[int]
     else:
         settings = _for_bert(rules) if chosen.type == "wordpiece" else _for_bytes(rules)
         rules.save(str(target / RULES))
+        add_word_list(target)
     if not settings.get("eos_token") and recipe.model.family != "bert":
         settings["eos_token"] = rules.id_to_token(loaded.end_of_document)
     settings.setdefault("tokenizer_class", GENERIC_CLASS)

@@ -15,6 +15,7 @@ from kubetron.recipe.spec import Recipe
 from kubetron.report import Record
 from kubetron_trainer import files
 from kubetron_trainer.huggingface import download
+from kubetron_trainer.huggingface.vocabulary import add_word_list
 
 FOLDER, MARKER = "origin", "kubetron.json"
 FORMAT_VERSION = 1
@@ -62,6 +63,7 @@ def write(run_folder: Path, origin: InitFrom, repository: Repository) -> None:
     folder.mkdir(exist_ok=True)
     for source in sources:
         files.sync(shutil.copyfile(source, folder / source.name))
+    add_word_list(folder)
     pin = Pin(
         name=origin.huggingface or "",
         revision=origin.revision,

@@ -8,9 +8,12 @@ from kubetron.huggingface.hub import RefusedError, Repository
 from kubetron.huggingface.reading import ConfigError, parse, read_architecture
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.huggingface import bert_names, download, matching
+from kubetron_trainer.huggingface.vocabulary import misread_token
 from kubetron_trainer.huggingface.weights import CONFIG, INDEX, SINGLE_FILE, Weights, read_index
 
 type Warn = Callable[[str], None]
+
+MATCH_IT = "match `model` to it (`kubetron new --from-hf` prints it)"
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,15 @@ def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
         warn(f"initFrom: {len(unmatched)} weights start afresh: {matching.listed(list(unmatched))}")
 
 
-def _object(message: str, recipe: Recipe, warn: Warn) -> None:
+def check_tokenizer(folder: Path, recipe: Recipe, warn: Warn) -> None:
+    """`folder` has the model's own. Under other ids its weights would train without an error, and badly."""
+    chosen, name = recipe.data.tokenizer, recipe.init_from.huggingface
+    if chosen.path != name and (token := misread_token(folder, chosen)):
+        message = f"{name} has another vocabulary than data.tokenizer, as its token {token!r} shows"
+        _object(message, recipe, warn, "remove data.tokenizer")
+
+
+def _object(message: str, recipe: Recipe, warn: Warn, fix: str = MATCH_IT) -> None:
     if recipe.init_from.strict:
-        raise RefusedError(
-            f"{message}; match `model` to it (`kubetron new --from-hf` prints it), "
-            "or set initFrom.strict to false"
-        )
+        raise RefusedError(f"{message}; {fix}, or set initFrom.strict to false")
     warn(f"initFrom: {message}")
