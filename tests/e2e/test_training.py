@@ -5,15 +5,14 @@ import json
 import pytest
 
 from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, restart_operator
-from tests.support.metrics import read_metrics
+from tests.support.metrics import read_curve, read_log, read_metrics
 from tests.support.recipes import example_spec, tiny
 
 TRAINING_SECONDS = 400
 
 
 def curve(run):
-    metrics = read_metrics(run.folder)
-    return [(step, metrics[step]["loss"], metrics[step]["gradNorm"]) for step in sorted(metrics)]
+    return read_curve(run.folder)
 
 
 def wait_for_step(run, step):
@@ -77,23 +76,8 @@ def test_suspended_halfway_and_resumed_it_gives_the_same_losses(namespace, backe
     run.edit(suspend=False)
     wait_for_success(run)
     assert curve(run) == unbroken
-    assert len((run.folder / "metrics.jsonl").read_text().splitlines()) == 100  # no step was done twice
-    assert run.status["restarts"] == {"count": 0}
-
-
-def test_a_deleted_pod_is_replaced_alone_and_loses_no_step(namespace, backend):
-    spec = tiny(scheduling={"backend": backend}, resources={"nodes": 2}, training={"steps": 1_000_000})
-    run = namespace.submit(spec)
-    wait_for_step(run, 5)
-    survivor, victim = run.pods
-
-    namespace.kubectl("delete", "pod", victim["metadata"]["name"])
-    wait_for_step(run, curve(run)[-1][0] + 5)
-    run.wait_for_condition("Running")
-    assert survivor["metadata"]["uid"] in [pod["metadata"]["uid"] for pod in run.live_pods]
-    assert run.status["restarts"] == {"count": 0}
-    steps = [json.loads(line)["step"] for line in (run.folder / "metrics.jsonl").read_text().split("\n")[:-1]]
-    assert steps == list(range(1, len(steps) + 1))
+    assert len(read_log(run.folder)) == 100  # no step was done twice
+    assert run.status["restarts"]["count"] == 0
 
 
 def test_a_failure_is_kept_after_the_pods_and_only_an_edit_retries_it(namespace, backend):

@@ -71,7 +71,7 @@ def pod_index(pod):
 
 
 def node_of(pod):
-    return pod["spec"]["nodeName"]
+    return pod["spec"].get("nodeName")
 
 
 def uids(pods):

@@ -1,0 +1,34 @@
+import math
+
+import pytest
+
+from tests.support.cluster import Namespace
+from tests.support.subject import train_unbroken
+
+ROUND_STEPS = 200
+
+
+@pytest.fixture(scope="session")
+def unbroken_curve(chart):
+    """Gives that many steps of a Subject that met no fault. It trains again only for more than it has."""
+    curve = []
+
+    def first(steps):
+        if len(curve) < steps:
+            with Namespace.fresh() as namespace:
+                curve[:] = train_unbroken(namespace, math.ceil(steps / ROUND_STEPS) * ROUND_STEPS)
+        return curve[:steps]
+
+    return first
+
+
+@pytest.fixture
+def assert_unbroken(unbroken_curve):
+    """Ends a run, and checks that each of its losses and gradient norms is that of an unbroken run."""
+
+    def check(run):
+        curve = run.curve
+        run.namespace.kubectl("delete", "ktr", run.name, "--wait=false")
+        assert curve == unbroken_curve(curve[-1][0])
+
+    return check

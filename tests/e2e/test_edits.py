@@ -1,0 +1,67 @@
+"""One run, edited again and again."""
+
+import pytest
+
+from tests.support.cluster import uids
+from tests.support.metrics import read_metrics
+from tests.support.subject import Subject, train_unbroken
+
+# Dropout draws by rank, so only without it does another layout give the same losses.
+PLAIN = {"model": {"hiddenDropout": 0.0, "attentionDropout": 0.0}, "resources": {"nodes": 1}}
+PATIENCE_SECONDS = 240
+
+
+def relaunch(run, **edit):
+    before = uids(run.pods)
+    with run.restarting():
+        run.edit(**edit)
+    run.wait_for_condition("Running")
+    assert not set(uids(run.pods)) & set(before)
+    return run.status["plan"]["layout"], len(run.pods)
+
+
+def test_a_run_goes_on_from_its_last_step_through_every_edit(namespace, backend):
+    run = Subject(namespace, scheduling={"backend": backend}, **PLAIN).start().advance(10)
+
+    assert relaunch(run, resources={"nodes": 2}) == ("dp2", 2)
+    image = run.pods[0]["status"]["containerStatuses"][0]["imageID"]  # another name for the only one at hand
+    assert relaunch(run, parallelism={"pipeline": 2}, image=image) == ("pp2 dp1", 2)
+    assert [pod["spec"]["containers"][0]["image"] for pod in run.pods] == [image] * 2
+
+    run.edit(activeDeadlineSeconds=1)
+    run.wait_for_condition("Failed", reason="DeadlineExceeded")
+    run.wait(lambda: not run.live_pods)
+    curve = run.curve
+    run.wait(lambda: run.status["checkpoint"]["step"] == len(curve))
+    reference = train_unbroken(namespace, len(curve), **PLAIN)
+    assert [*zip(*curve, strict=True)] == [
+        pytest.approx(column, rel=1e-3) for column in zip(*reference, strict=True)
+    ]
+
+    last = len(curve) + 3
+    shrunk = {"resources": {"nodes": 1}, "parallelism": {"pipeline": 1}}
+    run.edit(activeDeadlineSeconds=3600, optimizer={"lr": 1e-4}, training={"steps": last}, **shrunk)
+    run.wait_for_condition("Succeeded", seconds=PATIENCE_SECONDS)
+    metrics = read_metrics(run.folder)
+    assert metrics[len(curve) + 1]["lr"] == pytest.approx(metrics[len(curve)]["lr"] / 10, rel=0.01)
+    assert (list(metrics), run.repeated_steps, run.restarts["count"]) == ([*range(1, last + 1)], 0, 0)
+
+
+def test_a_new_recipe_goes_on_in_an_old_folder_unless_it_is_of_another_model(namespace, backend):
+    def create(**sections):
+        namespace.kubectl("delete", "ktr", "first", "--cascade=foreground", "--ignore-not-found")
+        return Subject(namespace, scheduling={"backend": backend}, resources={"nodes": 1}, **sections).start()
+
+    def files(run):
+        return {path: path.read_bytes() for path in run.folder.glob("checkpoints/*/*")}
+
+    create().advance()
+    stranger = create(model={"layers": 4})
+    saved, reached = files(stranger), stranger.step
+    refusal = stranger.wait_for_condition("Failed", reason="FolderMismatch")
+    assert "model.layers is 2 there and 4 here" in refusal["message"]
+    assert files(stranger) == saved
+
+    heir = create(training={"steps": reached + 3})
+    heir.wait_for_condition("Succeeded", seconds=PATIENCE_SECONDS)
+    assert (heir.step, heir.repeated_steps) == (reached + 3, 0)
