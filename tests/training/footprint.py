@@ -53,7 +53,7 @@ class _Saved:
 def measure(recipe, pipeline_rank=0):
     import torch
 
-    engine, batches = _start(recipe, pipeline_rank)
+    engine, batches = start_rank(recipe, pipeline_rank)
     parameters = [parameter for chunk in engine.chunks for parameter in chunk.parameters()]
     if recipe.resources.on_gpu:  # the first step compiles, and tries kernels on copies of their inputs
         while_building = torch.cuda.max_memory_allocated()
@@ -73,7 +73,7 @@ def measure(recipe, pipeline_rank=0):
     return Footprint(_bytes(parameters), _bytes(gradients), _bytes(state), saved.most, peak)
 
 
-def _start(recipe, pipeline_rank):
+def start_rank(recipe, pipeline_rank):
     import torch
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -76,7 +76,7 @@ def _copies(shapes: Shapes) -> bool:
     if shapes.has_engine:
         return shapes.recipe.megatron.transformer.get("cp_comm_type") == "a2a"
     is_batch_first = shapes.on_gpu and shapes.width == FP32 and shapes.recipe.training.micro_batch_size > 1
-    return shapes.sizes.context > 1 or is_batch_first
+    return shapes.sizes.context > 1 or shapes.recipe.data.packing or is_batch_first
 
 
 def _in_steps(shapes: Shapes, queries: float, outputs: float) -> float:
