@@ -20,6 +20,7 @@ from tests.support.hollow_nodes import ON_HOLLOW_NODES, hollow_node, hollow_node
 from tests.support.placement import GPU, LEVELS, demand_of, node_bodies, nodes_of
 from tests.support.waiting import wait_for
 
+PATIENCE = 180  # seconds
 SPINES = [[18, 16, 16, 14], [16, 16, 12, 12], [20, 18, 16, 14], [16, 14, 12, 10]]
 # A preset, its nodes, and the share of the cluster that others have taken.
 RUNS = [
@@ -74,10 +75,11 @@ def scheduler(demand, free):
 
     kubectl("create", "-n", "default", "-f", "-", stdin=job | {"spec": counts | {"template": {"spec": pod}}})
     try:
-        return [by_name[node_of(pod)] for pod in sorted(wait_for(bound, interval=1), key=pod_index)]
+        pods = wait_for(bound, seconds=PATIENCE, interval=2)
+        return [by_name[node_of(pod)] for pod in sorted(pods, key=pod_index)]
     finally:
         kubectl("delete", "-n", "default", "job", "placement")
-        wait_for(lambda: not namespace.list("pods"), seconds=120, interval=1)
+        wait_for(lambda: not namespace.list("pods"), seconds=PATIENCE, interval=2)
 
 
 def compare(preset, pods, busy, nodes, placers, seeds):
@@ -102,7 +104,7 @@ def compare(preset, pods, busy, nodes, placers, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--scheduler", action="store_true")
     arguments = parser.parse_args()
     bodies = [

@@ -57,7 +57,7 @@ def report_optimum(seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["time", "optimum"])
-    parser.add_argument("--seeds", type=int, default=300)
+    parser.add_argument("--seeds", type=int, default=200)
     arguments = parser.parse_args()
     if arguments.only != "optimum":
         report_time()
