@@ -85,7 +85,7 @@ def save_slowly(assignment, link):
 def dawdle(assignment, link):
     for activity in (Activity.DOWNLOADING, Activity.LOADING, Activity.SAVING, Activity.EXPORTING):
         link.tell(Pulse(activity=activity, step=3))
-        time.sleep(1.5)
+        time.sleep(2.5)
     (assignment.folder / f"stop-{assignment.generation}").touch()
     return True
 

@@ -3,10 +3,13 @@
 import os
 import signal
 import socket
+import time
 
 import pytest
 
 from kubetron.report import Cause, Outcome
+from kubetron_trainer.launcher import server
+from kubetron_trainer.launcher.archive import Archive
 from kubetron_trainer.ports import free_port
 from tests.launcher.gang import is_gone
 from tests.support.waiting import wait_for
@@ -14,7 +17,7 @@ from tests.support.waiting import wait_for
 
 @pytest.fixture(autouse=True)
 def impatient(gang):
-    gang.spec["recovery"] = {"nodeLossSeconds": 9, "maxRestarts": 0}
+    gang.spec["recovery"] = {"nodeLossSeconds": 18, "maxRestarts": 0}
 
 
 def test_a_silent_pod_is_named_and_free_and_stops_by_itself_once_it_is_replaced(gang):
@@ -66,12 +69,25 @@ def test_a_leader_that_is_cut_off_stops_its_workers_and_itself_once_the_volume_s
     assert not (gang.folder / "generations/3").exists()
 
 
-def test_a_pod_that_hears_from_no_one_gives_up(gang):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["lost", "evicted"])
+def test_a_pod_that_hears_from_no_one_gives_up(gang, number):
     gang.spec["recovery"] = {"nodeLossSeconds": 5, "gangSeconds": 1}
     leader, follower = gang.start_all({"1/*": "train"})
     gang.worker(1, 1)
-    leader.kill()
+    os.kill(leader.pid, number)
     assert gang.finish(follower) == [143]
+
+
+def test_a_leader_whose_volume_hangs_exits_and_takes_its_workers_along(gang, monkeypatch):
+    hang = gang.root / "hang"
+    monkeypatch.setattr(server, "LEAST_VOLUME_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(Archive, "ensure_newest", lambda _: time.sleep(600 * hang.exists()))
+    gang.spec["resources"]["nodes"], gang.spec["recovery"] = 1, {"stallSeconds": 5}
+    (leader,) = gang.start_all({"*/*": "train"})
+    worker = gang.worker(1, 0)
+    hang.touch()
+    assert gang.finish(leader) == [1]
+    wait_for(lambda: is_gone(worker["pid"]))
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def test_a_rank_that_makes_no_step_is_named_with_its_stack(gang, act, words, fun
 
 
 def test_a_slow_download_load_save_or_export_is_no_stall_even_for_the_ranks_that_wait(gang):
-    gang.spec["recovery"] = {"stallSeconds": 1, "maxRestarts": 0}
+    gang.spec["recovery"] = {"stallSeconds": 2, "maxRestarts": 0}
     assert gang.run({"1/0": "dawdle", "1/1": "wait"}).outcome is Outcome.SUCCEEDED
 
 

@@ -4,6 +4,8 @@ A pod that is cut off from the cluster can live on beside its replacement. So ea
 claims a number by `mkdir`, which is atomic on shared file systems, and only the newest may write.
 """
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 FOLDER = "generations"
@@ -34,6 +36,8 @@ def claim_after(run_folder: Path, generation: int) -> int:
 
 
 def ensure_newest(run_folder: Path, generation: int) -> None:
+    with suppress(FileNotFoundError):  # opening it makes an NFS client check the absences that it has cached
+        os.close(os.open(run_folder / FOLDER, os.O_RDONLY))
     if path(run_folder, generation + 1).exists():
         raise SupersededError(generation)
 

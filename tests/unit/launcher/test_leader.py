@@ -28,7 +28,7 @@ def clock(monkeypatch):
 class Run:
     """A leader and two members that have joined it. A step takes two seconds."""
 
-    def __init__(self, folder, owner=OWNER, step=None, **spec):
+    def __init__(self, folder, owner=OWNER, step=None, was_silent=False, **spec):
         launch = launch_of(tiny(resources={"nodes": 2}, **spec), owner=owner)
         self.seat = replace(Seat.alone(launch, folder), members=2, node="node0", is_pod=True)
         self.leader = Leader(self.seat)
@@ -37,7 +37,9 @@ class Run:
             Join(identity=launch.identity, index=i, node=f"node{i}", pod=self.seat.pod, started=0, step=step)
             for i in (0, 1)
         ]
-        self.peers = [Peer(Mock(), join) for join in joins]
+        self.peers = [
+            Peer(Mock(), join.model_copy(update={"leader_fell_silent": was_silent})) for join in joins
+        ]
         self.join()
 
     @property
@@ -189,13 +191,51 @@ def test_a_storage_error_that_is_final_is_not_retried(tmp_path):
     assert (run.report.outcome, run.report.restarts.count) == (Outcome.FAILED, 0)
 
 
-def test_a_leader_that_found_the_others_silent_and_was_replaced_takes_the_blame(tmp_path):
+@pytest.mark.parametrize(("was_silent", "node"), [(True, "node0"), (False, "node1")])
+def test_a_replaced_leader_takes_the_blame_for_a_silence_only_if_it_was_silent_too(
+    tmp_path, was_silent, node
+):
     run = Run(tmp_path)
     run.leader.lose(run.peers[1], 0, fell_silent=True)
     run.leader.hear(run.peers[0], Done())
     assert run.report.restarts.last.node == "node1"
-    restarts = Run(tmp_path).report.restarts
-    assert (restarts.by_cause, restarts.last.node) == ({"NodeLost": 1}, "node0")
+    restarts = Run(tmp_path, was_silent=was_silent).report.restarts
+    assert (restarts.by_cause, restarts.last.node) == ({"NodeLost": 1}, node)
+
+
+def test_a_new_leader_reports_the_members_of_the_old_one_that_do_not_come(tmp_path, clock):
+    successor = Leader(Run(tmp_path).seat)
+    successor.begin()
+    assert successor.report.absent == []
+    clock.return_value += 25
+    assert [(absence.index, absence.seconds) for absence in successor.report.absent] == [(1, 25)]
+
+
+def test_a_replaced_leader_cannot_end_the_run(tmp_path):
+    stale = Run(tmp_path)
+    Run(tmp_path)
+    stale.leader.end(Fault(cause=Cause.STORAGE_ERROR, message=""))
+    assert (stale.last_order.kind, (tmp_path / "result.json").exists()) == ("dismiss", False)
+
+
+def test_an_outage_of_the_volume_is_waited_out(tmp_path, monkeypatch, clock):
+    run = Run(tmp_path)
+    with monkeypatch.context() as outage:
+        outage.setattr(generations, "claim_after", Mock(side_effect=OSError(errno.EIO, "I/O error")))
+        run.crash(Cause.STORAGE_ERROR)
+        clock.return_value += 300
+        run.leader.tick()
+    run.leader.tick()
+    assert (run.report.outcome, run.report.restarts.count, run.last_order.kind) == (None, 1, "rejoin")
+
+
+def test_going_back_and_forth_between_checkpoints_does_not_renew_the_budget(tmp_path):
+    run = Run(tmp_path)
+    for step in (100, 50, 100, 50):
+        run.leader.hear(run.peers[0], News(checkpoint=SavedCheckpoint(step=step, path="", time=now())))
+        run.crash(Cause.STORAGE_ERROR)
+        run.join()
+    assert run.report.outcome is Outcome.FAILED
 
 
 def test_a_replaced_leader_no_longer_writes(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from kubetron_trainer import generations
 from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.checkpoints import catalog, unreadable
 from kubetron_trainer.checkpoints.catalog import MARKER, Position
 
 
@@ -84,6 +84,36 @@ def test_pruning_spares_the_last_good_checkpoint_when_its_own_is_damaged(tmp_pat
     (save(tmp_path, 2) / "shard").unlink()
     catalog.prune(tmp_path, 1, step=2, keep=1)
     assert catalog.newest(tmp_path).path == good
+
+
+def fail_to_load(path):
+    for generation in (2, 5):
+        (path / f"{catalog.FAILED_LOAD}{generation}").touch()
+
+
+def test_a_checkpoint_that_twice_failed_to_load_is_neither_taken_nor_kept_in_place_of_a_good_one(tmp_path):
+    good = save(tmp_path, 50)
+    fail_to_load(save(tmp_path, 100))
+    unreadable.forgive_if_none_is_left(tmp_path)
+    assert catalog.newest(tmp_path).path == good
+    newer = save(tmp_path, 110)
+    catalog.prune(tmp_path, 1, step=110, keep=2)
+    assert remaining(tmp_path) == {good, newer}
+
+
+def test_checkpoints_that_all_failed_to_load_are_tried_again(tmp_path):
+    for step in (50, 100):
+        fail_to_load(save(tmp_path, step))
+    unreadable.forgive_if_none_is_left(tmp_path)
+    assert catalog.newest(tmp_path).step == 100
+
+
+def test_a_marker_from_before_step_times_were_kept_is_read(tmp_path):
+    position = {"step": 4, "skippedSteps": 0, "samples": 16, "dataOrder": "a1", "origin": {}, "loss": 5.1}
+    old = {"formatVersion": 1, "time": "2026-01-01T00:00:00Z", "position": position, "files": {"shard": 4}}
+    (begin(tmp_path, 4) / MARKER).write_text(json.dumps(old))
+    found = catalog.newest(tmp_path)
+    assert (found.marker.position.samples, found.as_news().trained_seconds) == (16, 0)
 
 
 def test_only_earlier_generations_unfinished_folders_are_removed(tmp_path):

@@ -21,6 +21,8 @@ from kubetron_trainer.checkpoints.position import Position
 FOLDER = "checkpoints"
 MARKER = "kubetron.json"
 FORMAT_VERSION = 1
+FAILED_LOAD = "failed-load-"  # and the generation
+TRIES = 2  # one failure may be the volume's
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
 
 
@@ -51,6 +53,14 @@ class Checkpoint:
 
 class DamagedError(Exception):
     """A checkpoint was committed, and is no longer whole."""
+
+
+class GivenUpError(DamagedError):
+    """Its files all have the right size, and it has failed to load again and again."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} has failed to load {TRIES} times (delete its {FAILED_LOAD}* to try again)")
+        self.path = path
 
 
 def path_for(run_folder: Path, step: int, generation: int) -> Path:
@@ -93,6 +103,8 @@ def read(path: Path) -> Checkpoint | None:
             raise DamagedError(f"{path / name} is missing") from None
         if found != size:
             raise DamagedError(f"{path / name} has {found} bytes in place of {size}")
+    if len(list(path.glob(f"{FAILED_LOAD}*"))) >= TRIES:
+        raise GivenUpError(path)
     return Checkpoint(path, marker)
 
 

@@ -27,9 +27,8 @@ def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
     damages: list[catalog.DamagedError] = []
     with storage.writing(folder):
         catalog.remove_unfinished(assignment.folder, assignment.generation)
+        unreadable.forgive_if_none_is_left(assignment.folder)
         for found in catalog.survey(assignment.folder):
-            if isinstance(found, Checkpoint) and unreadable.is_given_up(found.path, assignment):
-                found = catalog.DamagedError(f"{found.path} has failed to load {unreadable.TRIES} times")
             if isinstance(found, Checkpoint):
                 for damage in damages:
                     link.warn(f"a damaged checkpoint is passed over: {damage}")

@@ -5,11 +5,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kubetron.report import Cause
-from kubetron_trainer import generations
 from kubetron_trainer.assignment import Assignment, TrainingError
-
-FILE = "unreadable.txt"
-TRIES = 2  # one failure may be the volume's
+from kubetron_trainer.checkpoints import catalog
 
 
 class UnreadableError(TrainingError):
@@ -20,21 +17,21 @@ class UnreadableError(TrainingError):
 
 @contextmanager
 def noting(assignment: Assignment) -> Iterator[None]:
-    """For the generations that follow."""
+    """In the checkpoint, where the catalog counts the failures. Another run's folder is only read."""
     try:
         yield
     except UnreadableError as error:
-        with suppress(OSError):
-            (generations.path(assignment.folder, assignment.generation) / FILE).write_bytes(bytes(error.path))
+        if error.path.parent == assignment.folder / catalog.FOLDER:
+            with suppress(OSError):
+                (error.path / f"{catalog.FAILED_LOAD}{assignment.generation}").touch()
         raise
 
 
-def is_given_up(path: Path, assignment: Assignment) -> bool:
-    """Whether the generations just before this one all failed on it."""
-    before = range(assignment.generation - TRIES, assignment.generation)
-    try:
-        return all(
-            (generations.path(assignment.folder, n) / FILE).read_bytes() == bytes(path) for n in before
-        )
-    except FileNotFoundError:
-        return False
+def forgive_if_none_is_left(run_folder: Path) -> None:
+    """When every checkpoint fails, the likelier cause is the image or the volume, which may be mended."""
+    if catalog.newest(run_folder):
+        return
+    for found in catalog.survey(run_folder):
+        if isinstance(found, catalog.GivenUpError):
+            for note in found.path.glob(f"{catalog.FAILED_LOAD}*"):
+                note.unlink()

@@ -31,7 +31,7 @@ class Archive:
         self.generation = despite_hiccups(generations.claim_first, self._folder)
 
     def claim_next(self) -> None:
-        claim = partial(despite_hiccups, generations.claim_after, self._folder, self.generation)
+        claim = partial(generations.claim_after, self._folder, self.generation)
         try:
             self.generation = claim()
         except OSError as error:
@@ -59,10 +59,16 @@ class Archive:
         self.keep(partial(catalog.remove_unfinished, generation=self.generation))
 
     def keep_result(self, result: Report) -> bool:
+        """Raises SupersededError: a stale leader's result would end its successor's run."""
+
+        def write() -> None:
+            generations.ensure_newest(self._folder, self.generation)
+            folder.write_result(self._folder, result)
+
         if not self.generation:
             return False
         try:
-            despite_hiccups(folder.write_result, self._folder, result)
+            despite_hiccups(write)
         except OSError as error:
             logger.error("cannot write to %s: %s", self._folder, error)
             return False

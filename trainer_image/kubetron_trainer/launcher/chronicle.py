@@ -25,7 +25,7 @@ class Chronicle:
         self._seat, self._archive = seat, archive
         self._report = Report(identity=seat.identity)
         self._live_seconds: float | None = None  # once this generation has told where it goes on from
-        self._lost_leader: Fault | None = None
+        self._old_leaders_node: str | None = None  # to blame, if its followers say that it fell silent
         self._stored_at = self._excusable_until = 0.0
 
     @property
@@ -49,19 +49,19 @@ class Chronicle:
     def load(self) -> None:
         self.ledger = ledger = despite_hiccups(Ledger.load, self._seat.folder, self._seat.identity)
         if ledger.leader_node:
-            self._lost_leader = Fault(cause=Cause.POD_LOST, message="pod 0 was lost", node=ledger.leader_node)
-            self.generation_closed(self._lost_leader)
+            self._old_leaders_node = node = ledger.leader_node
+            self.generation_closed(Fault(cause=Cause.POD_LOST, message="pod 0 was lost", node=node))
         elif ledger.witness_node:
             self._update(recovering=True)
-            self._keep(ledger.with_last_restart_for(silence(0, ledger.witness_node)).but(witness_node=None))
+            self._old_leaders_node = ledger.witness_node
 
     def generation_opened(self, joins: Collection[Join]) -> None:
         ledger = self.ledger.but(leader_node=self._seat.node, witness_node=None)
         if steps := [join.step for join in joins if join.step is not None and ledger.step is not None]:
             ledger = ledger.reaching(max(steps))
-        if self._lost_leader and any(join.leader_fell_silent for join in joins):
-            ledger = ledger.with_last_restart_for(silence(0, self._lost_leader.node))
-        self._lost_leader = None
+        if self._old_leaders_node and any(join.leader_fell_silent for join in joins):
+            ledger = ledger.with_last_restart_for(silence(0, self._old_leaders_node))
+        self._old_leaders_node = None
         self._update(activity=Activity.STARTING)
         self._keep(ledger)
 

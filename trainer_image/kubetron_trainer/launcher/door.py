@@ -18,8 +18,12 @@ class Door:
         return self._farewell is not None
 
     def announce_leader(self) -> None:
-        seat = self._seat
-        self._keep(Roster.load(seat.folder).with_leader(seat.identity, seat.pod, seat.address))
+        seat, before = self._seat, Roster.load(self._seat.folder)
+        if before.identity == seat.identity:
+            self._roll.expect(
+                (index for index in before.pods if 0 < index < seat.members), seat.silence_seconds
+            )
+        self._keep(before.with_leader(seat.identity, seat.pod, seat.address))
 
     def record(self, joins: list[Join]) -> None:
         self._keep(self._roster.with_holders({join.index: join.pod for join in joins}))

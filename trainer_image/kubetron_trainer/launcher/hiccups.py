@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 PASSING_ERRORS = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN}
-PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4)  # they hold up the event loop, so stay within a heartbeat's patience
+PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4)
 
 
 def despite_hiccups[**P, T](action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -12,6 +12,7 @@ from kubetron_trainer.launcher.archive import Archive, storage_fault
 from kubetron_trainer.launcher.chronicle import Chronicle, silence
 from kubetron_trainer.launcher.door import Door
 from kubetron_trainer.launcher.generation import Generation
+from kubetron_trainer.launcher.hiccups import PASSING_ERRORS
 from kubetron_trainer.launcher.protocol import Dismiss, Done, Join, Leaving, News, Timeliness, ToLeader
 from kubetron_trainer.launcher.roll import Peer, Roll
 from kubetron_trainer.launcher.seat import Seat
@@ -32,7 +33,7 @@ class Leader:
         self._generation: Generation | None = None
         self._expiry: Fault | None = None
         self._opens_at = 0.0
-        self._closes_at: float | None = None
+        self._over_since: float | None = None
 
     @property
     def report(self) -> Report:
@@ -47,7 +48,10 @@ class Leader:
         self._advance()
 
     def end(self, failure: Fault | None) -> None:
-        self._door.shut(self.chronicle.end(failure))
+        try:
+            self._door.shut(self.chronicle.end(failure))
+        except SupersededError as error:
+            self._give_way(error)
 
     def expire(self, fault: Fault) -> None:
         """Has the workers save, and then fails the run."""
@@ -146,11 +150,11 @@ class Leader:
         cause = generation.cause() or Done()
         fault, ledger = cause.fault, self.chronicle.ledger
         is_fatal = fault and (cause.is_final or not budget.allows_restart(self._seat, ledger, fault))
-        if fault and is_fatal and fault.cause in MAY_BE_ECHOES:
-            self._closes_at = self._closes_at or time.monotonic() + LAST_WORDS_SECONDS
-            if time.monotonic() < self._closes_at:
-                return
-        self._closes_at, failure = None, fault if is_fatal else self._expiry
+        self._over_since = self._over_since or time.monotonic()
+        waited = time.monotonic() - self._over_since
+        if fault and is_fatal and fault.cause in MAY_BE_ECHOES and waited < LAST_WORDS_SECONDS:
+            return
+        failure = fault if is_fatal else self._expiry
         if cause.traceback:
             self._archive.keep_traceback(cause.traceback)
         try:
@@ -159,6 +163,9 @@ class Leader:
             self._give_way(error)
             return
         except OSError as error:
+            if error.errno in PASSING_ERRORS and waited < self._seat.recovery.deadlines.start:
+                self.chronicle.warn(f"the run had to wait for its volume: {error.strerror}")
+                return
             failure = failure or storage_fault(self._seat, error)
         if fault and fault.cause is Cause.STORAGE_ERROR:
             self._archive.make_room()  # so that the fault can be written down
@@ -168,7 +175,7 @@ class Leader:
             self._restart(generation, fault)
 
     def _restart(self, generation: Generation, fault: Fault | None) -> None:
-        self._generation = None
+        self._generation = self._over_since = None
         for member in generation.members:
             member.send(protocol.Rejoin())
         self.chronicle.generation_closed(fault)

@@ -25,6 +25,8 @@ class Ledger(Record):
     blame: dict[str, int] = Field({})
     """Faults by node. No checkpoint clears them."""
     checkpoint_step: int = 0
+    furthest_checkpoint_step: int = 0
+    """Only passing it renews the budget, so going back and forth does not."""
     step: int | None = None
     """The furthest that was made and has not been counted as lost."""
     inherited_seconds: float = 0
@@ -73,8 +75,13 @@ class Ledger(Record):
         return self.but(restarts=self.restarts.model_copy(update={"last": fault}))
 
     def with_checkpoint(self, step: int, seconds: float) -> Self:
-        charged = 0 if step > self.checkpoint_step else self.charged
-        return self.but(checkpoint_step=step, saved_seconds=seconds, charged=charged)
+        furthest = max(self.checkpoint_step, self.furthest_checkpoint_step)
+        return self.but(
+            checkpoint_step=step,
+            furthest_checkpoint_step=max(step, furthest),
+            saved_seconds=seconds,
+            charged=0 if step > furthest else self.charged,
+        )
 
     def reaching(self, step: int) -> Self:
         return self.but(step=max(step, self.step or 0))

@@ -40,12 +40,13 @@ class Member:
         self._workers: Workers | None = None
         self._running: asyncio.Task[None] | None = None
         self._leaderless_since: float | None = None
+        self._leader_said_goodbye = False
         self._idle_exit = asyncio.Event()
         self._is_leaving = False
 
     @property
     def report(self) -> Report:
-        since = None if self._line else self._leaderless_since
+        since = None if self._line or self._leader_said_goodbye else self._leaderless_since
         return Report(identity=self._seat.identity, absent=[] if since is None else [absence(0, since)])
 
     def leave(self) -> None:
@@ -74,7 +75,7 @@ class Member:
         complaints: set[str] = set()
         while not self._is_leaving:
             self._reserve.fill()
-            farewell = await self._search.word_on_the_volume(self._leaderless_since) or await self._attend()
+            farewell = await self._search.reason_to_end(self._leaderless_since) or await self._attend()
             if isinstance(farewell, End):
                 return farewell
             if farewell.reason not in complaints and not self._is_leaving:
@@ -93,10 +94,10 @@ class Member:
                 line.send(self._join)
                 async for message in line:
                     if isinstance(message, End | Dismiss):
-                        self._leaderless_since = None
+                        self._leaderless_since, self._leader_said_goodbye = line.last_heard, True
                         return message
                     await self._obey(message, line, leader_address)
-                self._leaderless_since = line.last_heard
+                self._leaderless_since, self._leader_said_goodbye = line.last_heard, False
                 self._amend_join(leader_fell_silent=line.fell_silent)
                 how = "went silent" if line.fell_silent else "has gone"
                 return Dismiss(reason=f"the leader {how}", is_final=False)

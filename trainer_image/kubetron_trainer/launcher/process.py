@@ -55,6 +55,7 @@ class Worker:
     def news(self) -> Iterator[News]:
         """Sets `answer` once the worker has ended."""
         exit_code = self.process.exitcode  # before its last words are read, so that none is missed
+        dump = self.dump()  # always, or a long one would fill its pipe and block the worker
         with suppress(EOFError, OSError):
             while self.pipe.poll():
                 self.is_listening = True
@@ -67,7 +68,7 @@ class Worker:
                         self.collectives = collectives
         if self.answer is None and exit_code is not None:
             fault = Fault(cause=Cause.WORKER_KILLED, message=_death(exit_code), rank=self.rank)
-            self.answer = Done(fault=fault, traceback=self.dump())
+            self.answer = Done(fault=fault, traceback=dump)
 
     def ask_for_stack(self) -> None:
         """A stopped process writes it first thing as it goes on."""

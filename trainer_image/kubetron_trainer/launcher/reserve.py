@@ -9,12 +9,12 @@ import sys
 from concurrent.futures import Future
 from multiprocessing.context import ForkServerContext, SpawnContext
 
+from kubetron.recipe.pod_contract import WORKERS_VARIABLE
 from kubetron_trainer.launcher import child
 from kubetron_trainer.launcher.process import Worker
 from kubetron_trainer.launcher.seat import TRAINING_MODULE, Seat
 from kubetron_trainer.launcher.tasks import in_thread
 
-START_METHOD_VARIABLE = "KUBETRON_WORKERS"  # `spawn` starts CPU workers as GPU workers are started
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
@@ -76,7 +76,7 @@ def _start_resource_tracker() -> None:
 
 def _context(seat: Seat) -> SpawnContext | ForkServerContext:
     """Importing Megatron touches CUDA, which does not survive a fork; CPU workers can share one import."""
-    if seat.launch.recipe.resources.on_gpu or os.environ.get(START_METHOD_VARIABLE) == "spawn":
+    if seat.launch.recipe.resources.on_gpu or os.environ.get(WORKERS_VARIABLE) == "spawn":
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     preload = "kubetron_trainer.preload" if seat.training_module == TRAINING_MODULE else seat.training_module

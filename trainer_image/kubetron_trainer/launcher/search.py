@@ -35,7 +35,7 @@ class Search:
         mean = RETRY_SECONDS + self._seat.members / CALLS_A_SECOND
         await asyncio.sleep(mean * random.uniform(0.5, 1.5))
 
-    async def word_on_the_volume(self, leaderless_since: float | None) -> End | Dismiss | None:
+    async def reason_to_end(self, leaderless_since: float | None) -> End | Dismiss | None:
         """A pod that is cut off from the volume too gives up once the operator would have."""
         patience = max(self._seat.recovery.gang_seconds, self._seat.recovery.node_loss_seconds)
         if leaderless_since is not None and time.monotonic() - leaderless_since > patience:

@@ -24,7 +24,8 @@ from kubetron_trainer.launcher.tasks import Desk, from_any_thread, in_background
 
 FOLDER_PATIENCE_SECONDS = 600  # a deleted recipe's pods may still be saving
 TICK_SECONDS = 0.5
-PARTING_SECONDS = 2  # for the members to read the last message
+SHUTDOWN_SECONDS = 2  # for the members to read the last message
+LEAST_VOLUME_PATIENCE_SECONDS = 60
 
 
 @asynccontextmanager
@@ -36,11 +37,13 @@ async def lead(seat: Seat) -> AsyncIterator[tuple[Leader, int]]:
     with ExitStack() as held, _listen(seat, seat.leader_port) as listener:
         async with _serve(listener, lambda: leader.report, join, backlog=max(128, seat.members)):
             governing = in_background(_govern(seat, leader, desk, held))
+            guarding = in_background(_exit_if_the_volume_hangs(seat, desk))
             try:
                 yield leader, listener.getsockname()[1]
             finally:
                 governing.cancel()
                 await desk.ask(leader.retire)
+                guarding.cancel()
 
 
 @asynccontextmanager
@@ -74,7 +77,7 @@ async def _serve(
 
     application = web.Application()
     application.add_routes([web.get(REPORT_PATH, answer), *routes])
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=PARTING_SECONDS)
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
     await runner.setup()
     await web.SockSite(runner, listener, backlog=backlog).start()
     try:
@@ -107,6 +110,13 @@ async def _govern(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> No
     while True:
         await asyncio.sleep(TICK_SECONDS)
         await desk.ask(leader.tick)
+
+
+async def _exit_if_the_volume_hangs(seat: Seat, desk: Desk) -> None:
+    """Heartbeats would go on and no decision would be made, so the gang would idle for ever."""
+    patience = max(seat.recovery.stall_seconds, LEAST_VOLUME_PATIENCE_SECONDS)
+    await desk.wait_until_stuck(patience)
+    raise TimeoutError(f"{seat.folder} has not answered in {patience} s; check its mount on {seat.node}")
 
 
 async def _take_folder(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> None:

@@ -33,6 +33,7 @@ class Desk:
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], object]]] = SimpleQueue()
+        self._current: Future[Any] | None = None
         Thread(target=self._work, daemon=True).start()
 
     def post[**P](self, call: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
@@ -42,6 +43,14 @@ class Desk:
     async def ask[**P, T](self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await asyncio.wrap_future(self._submit(partial(call, *args, **kwargs)))
 
+    async def wait_until_stuck(self, seconds: int) -> None:
+        """Returns once one call has lasted that long. A pause of the whole process counts as a second."""
+        waited = 0
+        while waited < seconds:
+            call = self._current
+            await asyncio.sleep(1)
+            waited = waited + 1 if call and not call.done() else 0
+
     def _submit[T](self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         self._calls.put((future, call))
@@ -49,7 +58,8 @@ class Desk:
 
     def _work(self) -> None:
         while True:
-            _fulfil(*self._calls.get())
+            self._current, call = self._calls.get()
+            _fulfil(self._current, call)
 
 
 def from_any_thread[T](call: Callable[[T], None]) -> Callable[[T], None]:

@@ -65,12 +65,9 @@ class Loop:
             is_stopping = tally.stop_requests > 0 and not is_last
             evaluates = validation is not None and (is_last or _falls_on(step, recipe.evaluation.every_steps))
             if validation and evaluates:
-                if is_stopping or not self._validate(validation, gives_way=True):
-                    is_stopping = True  # the grace period may be too short for both, so the save is first
-                    self._record(metrics)
-                    self._save(wait=True)
-                    self._validate(validation, gives_way=False)
-                metrics = metrics.model_copy(update={"validation_loss": self._position.validation_loss})
+                is_stopping = self._validate_or_stop(validation, metrics, is_stopping=is_stopping)
+                loss = self._position.score("validationLoss")
+                metrics = metrics.model_copy(update={"validation_loss": loss})
             if evaluates or is_last or metrics.skipped or _falls_on(step, recipe.logging.every_steps):
                 self._record(metrics)
             if is_last or is_stopping:
@@ -110,6 +107,17 @@ class Loop:
         self._herald.stepped(self._position, seconds, self._batches.tokens_in(before.samples))
         self._stragglers.after_step(step)
         return StepMetrics.of(step, measures, update, seconds), tally
+
+    def _validate_or_stop(self, samples: Samples, metrics: StepMetrics, *, is_stopping: bool) -> bool:
+        """Whether it has saved for a stop. That comes first: the grace period may be too short for both."""
+        if not is_stopping and self._validate(samples, gives_way=True):
+            return False
+        self._record(metrics)
+        self._save(wait=True)
+        is_last = metrics.step == self._recipe.training.steps
+        if is_stopping or is_last:  # or else it has just proved long, and is left out
+            self._validate(samples, gives_way=not is_last)
+        return True
 
     def _validate(self, samples: Samples, *, gives_way: bool) -> bool:
         """False if it gave way to a request to stop."""
