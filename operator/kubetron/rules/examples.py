@@ -34,6 +34,19 @@ def examples_suit_the_model(recipe: Recipe) -> Problems:
 
 
 @rule
+def chat_ends_in_a_token_that_the_model_knows(recipe: Recipe) -> Problems:
+    origin, data = recipe.init_from.huggingface, recipe.data
+    if recipe.peft.is_on and data.format == "chat" and origin and data.tokenizer.path not in (origin, None):
+        yield Problem(
+            "data.tokenizer.path",
+            f"LoRA freezes the output layer, so if {origin} never trained the token that ends a turn in this"
+            " template, it can hardly learn to stop",
+            "start from the instruct model, use peft.method none, or end turns in the base's own end token",
+            is_warning=True,
+        )
+
+
+@rule
 def hub_data_comes_split(recipe: Recipe) -> Problems:
     if recipe.data.is_on_the_hub and recipe.data.split != Data().split:
         yield Problem("data.split", "the hub's SQuAD has its own splits", "remove it, or give data.sources")

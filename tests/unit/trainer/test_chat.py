@@ -23,7 +23,7 @@ def conversation(*contents):
 
 
 def examples(fields, source=PLAIN):
-    template = ChatTemplate(source + PROMPT, {"bos_token": "^", "eos_token": "$"})
+    template = ChatTemplate(source + PROMPT, {"bos_token": "^", "eos_token": "$"}, ("$", "<end>"))
     found = template.examples(Record("a.jsonl, line 7", fields))
     return [(each.text, [each.text[slice(*span)] for span in each.answers]) for each in found]
 
@@ -58,6 +58,27 @@ def test_an_answer_follows_the_prompt_that_it_would_be_served_with():
     ]
 
 
+def test_a_short_answer_is_not_mistaken_for_part_of_what_closes_it():
+    ((_, learned),) = examples(
+        {"prompt": "a", "completion": "d"}, WANDERING.replace("{{ eos_token }}", "<end>")
+    )
+    assert learned == ["d<end>"]
+
+
+def test_where_a_template_closes_no_turn_each_answer_learns_the_end_of_a_document():
+    assert examples({"messages": conversation("a", "b", "c", "d")}, PLAIN.replace("{{ eos_token }}", "")) == [
+        ("^<user>a\n<assistant>b$", ["b$"]),
+        ("^<user>a\n<assistant>b\n<user>c\n<assistant>d$", ["d$"]),
+    ]
+
+
+def test_a_null_is_no_key():
+    messages = [message | {"tool_calls": None} for message in conversation("a", "b")]
+    assert examples({"messages": messages}, PLAIN.replace("m.content", "'tool_calls' in m"))[0][1] == [
+        "False$"
+    ]
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
@@ -85,11 +106,11 @@ def test_a_template_is_found_in_each_place_where_transformers_keeps_it(tmp_path)
         (tmp_path / "tokenizer_config.json").write_text(
             json.dumps({"eos_token": {"content": "$"}, **settings})
         )
-        return ChatTemplate.of(str(tmp_path))
+        return ChatTemplate.of(str(tmp_path), ("$",))
 
     with pytest.raises(TrainingError, match="has no chat template"):
         found()
-    assert found(chat_template="a") == ChatTemplate("a", {"eos_token": "$"})
+    assert found(chat_template="a") == ChatTemplate("a", {"eos_token": "$"}, ("$",))
     assert (
         found(chat_template=[{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}]).source
         == "b"

@@ -4,6 +4,7 @@ import pytest
 from tokenizers import ByteLevelBPETokenizer
 
 from kubetron.recipe.data import Tokenizer
+from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.data.tokenizers import load_tokenizer
 
@@ -73,3 +74,18 @@ def test_the_vocabulary_digest_follows_the_ids_and_not_how_they_were_stored(trai
     words = json.loads((tmp_path / "vocab.json").read_text())
     (tmp_path / "vocab.json").write_text(json.dumps(words | {"a": words["b"], "b": words["a"]}))
     assert load("gpt2", tmp_path).vocabulary() != digest(1)
+
+
+@pytest.mark.parametrize(
+    ("token", "cause"), [("hf_secret", Cause.DOWNLOAD_FAILED), ("hf_secret\x1fx", Cause.BAD_CONFIGURATION)]
+)
+def test_an_outage_is_retried_and_no_error_holds_the_token(token, cause, monkeypatch):
+    def download(*_, **__):
+        raise ConnectionError(f"Bearer {token}")
+
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(TrainingError) as raised:
+        load("huggingface", "team/model")
+    assert raised.value.cause == cause
+    assert "hf_secret" not in str(raised.value)

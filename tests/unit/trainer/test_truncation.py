@@ -32,9 +32,10 @@ def test_a_passage_is_cut_around_its_answer():
     assert cut(question("aabbccddXYZeeffgg", "XYZ"), len(expected)) == (expected, " XYZ$", True, False)
 
 
-def test_a_conversation_loses_its_oldest_turns_but_not_its_first_token():
+def test_a_conversation_loses_its_oldest_turns_and_learns_no_answer_without_its_question():
     example = Example("^u1A1u2A2u3A3", [(3, 5), (7, 9), (11, 13)])
-    assert cut(example, 7, ([], [])) == ("^A2u3A3", "A2A3", True, False)
+    assert cut(example, 7, ([], [])) == ("^A2u3A3", "A3", True, False)
+    assert cut(example, 9, ([], [])) == ("^u2A2u3A3", "A2A3", True, False)
 
 
 def test_an_answer_that_cannot_fit_loses_its_end_and_is_counted_apart():

@@ -13,6 +13,7 @@ from kubetron_trainer.data.readers import UNDECODED
 from kubetron_trainer.data.records import Record
 from kubetron_trainer.data.tokenizer_files import naming_faults, settings_of, special_tokens, text_beside
 
+MARK = "\ue000"  # of Unicode's private use, so in no template
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 type Message = dict[str, Any]
@@ -22,9 +23,11 @@ type Message = dict[str, Any]
 class ChatTemplate:
     source: str
     special_tokens: dict[str, str]
+    stops: tuple[str, ...]
+    """The tokens that can end a turn. A turn that the template ends with none of them gets the first."""
 
     @classmethod
-    def of(cls, path: str) -> Self:
+    def of(cls, path: str, stops: tuple[str, ...]) -> Self:
         with naming_faults(path, "huggingface"):
             settings = settings_of(path)
             source = text_beside(path, "chat_template.jinja") or settings.get("chat_template")
@@ -33,10 +36,10 @@ class ChatTemplate:
         if not source:
             raise TrainingError(
                 Cause.BAD_CONFIGURATION,
-                f"data.tokenizer.path: {path} has no chat template, as is usual for a base model; give the "
-                "tokenizer of its instruct model, or a folder that also holds a chat_template.jinja",
+                f"data.tokenizer.path: {path} has no chat template, as is usual for a base model; start "
+                "from its instruct model, or give a copy of the tokenizer with a chat_template.jinja added",
             )
-        return cls(source, special_tokens(settings))
+        return cls(source, special_tokens(settings), stops)
 
     def examples(self, record: Record) -> Iterator[Example]:
         """One, unless the template rewrites earlier turns, as those that drop old reasoning do.
@@ -59,8 +62,7 @@ class ChatTemplate:
         prompt = self._render(messages[:-1], record, add_generation_prompt=True)
         whole = self._render(messages, record, add_generation_prompt=False).rstrip()
         if not whole.startswith(prompt):
-            content = (messages[-1].get("content") or "").strip()
-            whole = prompt + (whole[whole.rfind(content) :] if content and content in whole else "")
+            whole = prompt + self._last_turn(whole, messages, record)
         if not prompt or len(whole) <= len(prompt):
             raise record.fault(
                 f"the chat template does not show where message {len(messages)} begins",
@@ -68,7 +70,15 @@ class ChatTemplate:
             )
         if UNDECODED.search(whole):
             raise record.fault("it holds half of a surrogate pair")
-        return whole, len(prompt)
+        return whole if whole.endswith(self.stops) else whole + self.stops[0], len(prompt)
+
+    def _last_turn(self, whole: str, messages: list[Message], record: Record) -> str:
+        """From its content on. What closes it is set aside, since a short answer may occur there too."""
+        marked = [*messages[:-1], messages[-1] | {"content": MARK}]
+        _, is_shown, closing = self._render(marked, record, add_generation_prompt=False).rpartition(MARK)
+        content = messages[-1]["content"].strip()
+        start = whole.removesuffix(closing.rstrip()).rfind(content)
+        return whole[start:] if is_shown and start >= 0 else ""
 
     def _render(self, messages: list[Message], record: Record, *, add_generation_prompt: bool) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template  # in Jinja's sandbox
@@ -113,7 +123,7 @@ def _checked(message: Record) -> Message:
     """A template passes in silence over a role that it does not know."""
     if (role := message.get("role", str)) not in ROLES:
         raise message.fault(f"{json.dumps(role)} is not a role", f"use {either(ROLES)}")
-    if message.fields.get("content") is None and message.fields.get("tool_calls"):
-        return message.fields | {"content": ""}
-    message.get("content", str)
-    return message.fields
+    # Exports write a null for each key that any message has, and templates test for the key alone.
+    fields = {key: value for key, value in message.fields.items() if value is not None}
+    only_calls = fields.get("tool_calls") and "content" not in fields
+    return fields | {"content": "" if only_calls else message.get("content", str)}

@@ -47,6 +47,9 @@ def tokens_of(
         kept = np.delete(kept, _spare_of(passage, evidence, len(kept) - room))
     if len(kept) > room:
         kept = _newest(kept, int(within(example.answers[-1]).sum()), room)
+        for earlier in map(within, example.answers[:-1]):
+            if earlier.argmax() <= kept[1]:  # nothing is left of what it answers
+                is_learned &= ~earlier
     whole = np.array([*opening, *ids, *closing], dtype=np.int32)
     lost_answer = bool(kept[-1] < len(whole) - 1)
     return Tokens(whole[kept], is_learned[kept], len(kept) < len(whole) and not lost_answer, lost_answer)

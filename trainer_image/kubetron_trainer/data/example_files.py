@@ -64,7 +64,7 @@ class ExampleTokenizer:
         self._ends = (list(tokenizer.opening), [tokenizer.end_of_document])
         template = None
         if recipe.data.format == "chat":  # whose template writes the special tokens itself
-            template = ChatTemplate.of(recipe.data.tokenizer.path or "")
+            template = ChatTemplate.of(recipe.data.tokenizer.path or "", tokenizer.stops())
             self._examples_in, self._ends = template.examples, ([], [])
         self._rules = [FORMAT_VERSION, tokenizer.fingerprint(), self._ends, self._room, repr(template)]
 

@@ -81,7 +81,7 @@ def _truncation_warnings(files: list[ExampleFile], length: int) -> Iterator[str]
     if prompts := sum(file.lost_prompts for file in files):
         yield (
             f"{prompts:,} of {total:,} examples are longer than training.sequenceLength, {length}, and lose "
-            "part of their prompt, with the answer kept; raise it to keep them whole"
+            "part of their prompt, with the last answer kept; raise it to keep them whole"
         )
     if answers := sum(file.lost_answers for file in files):
         yield (

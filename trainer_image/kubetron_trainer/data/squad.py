@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from kubetron.huggingface.hub import asking_for
 from kubetron.recipe.data import Source, SplitName
-from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.example import Example
 from kubetron_trainer.data.records import Record
+from kubetron_trainer.huggingface.download import blaming
 
 HUB_ID = "rajpurkar/squad"
 NO_ANSWER = "unanswerable"
@@ -65,13 +65,7 @@ def from_the_hub(split: SplitName, cache: Path) -> Entry:
     from huggingface_hub import hf_hub_download
 
     name = f"plain_text/{split}-00000-of-00001.parquet"
-    try:
-        if not (cache / name).exists():
+    if not (cache / name).exists():
+        with blaming("data.sources is empty, so SQuAD comes from the hub"), asking_for(HUB_ID):
             hf_hub_download(HUB_ID, name, repo_type="dataset", local_dir=cache)
-    except Exception as error:  # the hub's own, and those of whichever HTTP library it uses
-        raise TrainingError(
-            Cause.DOWNLOAD_FAILED,
-            f"data.format: cannot fetch {HUB_ID} from the hub ({' '.join(str(error).split())[:300]}); "
-            "let the pods reach it, or give the files in data.sources",
-        ) from error
     return Entry(HUB_ID, Source(path=str(cache / name)))

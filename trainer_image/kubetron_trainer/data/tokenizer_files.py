@@ -6,21 +6,25 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
+from kubetron.huggingface.hub import asking_for
 from kubetron.recipe.section import Json
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.huggingface.download import blaming
 
 
 @contextmanager
 def naming_faults(path: str, kind: str) -> Iterator[None]:
     try:
         yield
+    except TrainingError:
+        raise
     except Exception as error:  # which is all that the library raises for a bad file
-        advice = "and `volumes`" if is_local(path) else "and if it is gated, huggingface.tokenSecretRef"
+        advice = "the type, and `volumes`" if is_local(path) else "and the type"
         raise TrainingError(
             Cause.BAD_CONFIGURATION,
             f"data.tokenizer.path: cannot load {path} as type {kind} "
-            f"({' '.join(str(error).split())[:400]}); check the path, the type, {advice}",
+            f"({' '.join(str(error).split())[:400]}); check the path, {advice}",
         ) from error
 
 
@@ -58,6 +62,11 @@ def _find(path: str, name: str) -> Path | None:
     if is_local(path):
         file = Path(path, name) if Path(path).is_dir() else Path(path)
         return file if file.is_file() else None
+    with blaming("data.tokenizer.path"), asking_for(path):
+        return _download(path, name)
+
+
+def _download(path: str, name: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:

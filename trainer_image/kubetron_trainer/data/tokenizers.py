@@ -48,6 +48,12 @@ class Tokenizer:
             ]
         return [(each.ids, each.offsets) for each in self.rules.encode_batch(texts, add_special_tokens=False)]
 
+    def stops(self) -> tuple[str, ...]:
+        """The text of the end of a document, and then of every token that was added to the vocabulary."""
+        assert self.rules
+        added = sorted(token.content for token in self.rules.get_added_tokens_decoder().values())
+        return self.rules.id_to_token(self.end_of_document) or "", *added
+
     def fingerprint(self) -> str:
         return sha256(f"{self.end_of_document} {self.rules and self.rules.to_str()}".encode()).hexdigest()
 

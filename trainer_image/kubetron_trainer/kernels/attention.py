@@ -12,9 +12,13 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, get_cuda_rng_tracker
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from kubetron_trainer.kernels.packed import Packed
+
+# Not cuDNN's, which stops to build a plan for each length that it has not seen.
+FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class CausalAttention(nn.Module):
@@ -46,7 +50,8 @@ class CausalAttention(nn.Module):
             query, key, value = query[:, None], key[:, None], value[:, None]
             lengths = [length // self.context_group.size() for length in packed_seq_params.lengths]
         keys, values = self._whole_sequences(key, lengths), self._whole_sequences(value, lengths)
-        outputs = list(map(self._attend_mine, _split(query, lengths), keys, values))
+        with sdpa_kernel(FOR_ANY_LENGTH) if packed_seq_params else nullcontext():
+            outputs = list(map(self._attend_mine, _split(query, lengths), keys, values))
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return output[:, 0] if packed_seq_params else output
 

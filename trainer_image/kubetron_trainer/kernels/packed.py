@@ -26,6 +26,8 @@ class Packed(PackedSeqParams):  # type: ignore[misc]
         lengths = tuple(end - start for start, end in pairwise(on_host.tolist()))
         step = POSITION_STEP * parallel_state.get_context_parallel_world_size()
         positions = -(-max(lengths) // step) * step if restarts_positions else sum(lengths)
-        return cls(
-            "thd", on_device, on_device, max_seqlen_q=positions, max_seqlen_kv=positions, lengths=lengths
-        )  # type: ignore[call-arg]
+        packed = cls(lengths=lengths)
+        packed.qkv_format = "thd"
+        packed.cu_seqlens_q = packed.cu_seqlens_kv = on_device
+        packed.max_seqlen_q = packed.max_seqlen_kv = positions
+        return packed

@@ -1,5 +1,7 @@
 """Builds this rank's chunks of the model, in the order that Megatron needs."""
 
+from contextlib import nullcontext
+
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -11,6 +13,7 @@ from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.config import naming_refusals
 from kubetron_trainer.models.families import family
 from kubetron_trainer.models.fsdp import ShardedChunk, fsdp_settings
+from kubetron_trainer.models.hollow import hollow_matrices, initialize_ranges
 from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.lora import add_adapters
 from kubetron_trainer.models.passthrough import decoded
@@ -20,11 +23,16 @@ from kubetron_trainer.models.shards import weights
 def build_model(
     recipe: Recipe, config: TransformerConfig, kernels: Kernels, device: torch.device
 ) -> list[DistributedDataParallel]:
-    chunks = [chunk.to(device) for chunk in bare_chunks(recipe, config, kernels)]
+    with hollow_matrices() if recipe.parallelism.fsdp else nullcontext():
+        chunks = [chunk.to(device) for chunk in bare_chunks(recipe, config, kernels)]
     if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
-    initialize(weights(chunks), recipe, config)
-    return _data_parallel(chunks, config, ddp_config(recipe))
+    if not recipe.parallelism.fsdp:
+        initialize(weights(chunks), recipe, config)
+    wrapped = _data_parallel(chunks, config, ddp_config(recipe))
+    for chunk in wrapped if recipe.parallelism.fsdp else ():
+        initialize_ranges(chunk, recipe, config)
+    return wrapped
 
 
 def bare_chunks(recipe: Recipe, config: TransformerConfig, kernels: Kernels) -> list[MegatronModule]:
@@ -56,15 +64,10 @@ def ddp_config(recipe: Recipe) -> DistributedDataParallelConfig:
 def _data_parallel(
     chunks: list[MegatronModule], config: TransformerConfig, settings: DistributedDataParallelConfig
 ) -> list[DistributedDataParallel]:
-    side_stream = torch.cuda.Stream()  # as in Megatron's own loop; CUDA graphs depend on it
-    side_stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side_stream):
-        wrapped = [
-            ShardedChunk(config, settings, chunk)
-            if settings.use_megatron_fsdp
-            # Later chunks reduce while earlier ones still compute, so small buckets would gain them nothing.
-            else DistributedDataParallel(config, settings, chunk, disable_bucketing=index > 0)
-            for index, chunk in enumerate(chunks)
-        ]
-    torch.cuda.current_stream().wait_stream(side_stream)
-    return wrapped
+    return [
+        ShardedChunk(config, settings, chunk)
+        if settings.use_megatron_fsdp
+        # Later chunks reduce while earlier ones still compute, so small buckets would gain them nothing.
+        else DistributedDataParallel(config, settings, chunk, disable_bucketing=index > 0)
+        for index, chunk in enumerate(chunks)
+    ]

@@ -72,9 +72,8 @@ class Gpt(GPTModel):  # type: ignore[misc]
         if not self.config.num_moe_experts:
             padding_mask = None
         elif padding_mask is not None and self.config.sequence_parallel and not self.pre_process:
-            padding_mask = padding_mask.chunk(self.pg_collection.tp.size(), dim=1)[
-                self.pg_collection.tp.rank()
-            ]
+            group = self.pg_collection.tp
+            padding_mask = padding_mask.chunk(group.size(), dim=1)[group.rank()]
         return super()._preprocess(padding_mask=padding_mask, **inputs)
 
     def _postprocess(self, **inputs: Any) -> Any:

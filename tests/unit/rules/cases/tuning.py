@@ -47,6 +47,12 @@ CASES = [
         tiny(data=SQUAD, megatron={"dataset": {"eod_mask_loss": True}}),
         "spec.megatron.dataset.eod_mask_loss: with",
     ),
+    (
+        # Beside a warning, of the tokenizer.
+        tiny(initFrom={"huggingface": "team/base"}, peft={"method": "lora"}, training={"steps": 0})
+        | {"data": {"format": "chat", "sources": A, "tokenizer": {"path": "team/instruct"}}},
+        "spec.training.steps: it is required",
+    ),
     (tiny(data={"packing": True}), "spec.data.packing: format mock has no examples to pack"),
     (
         on(2, {"moe": {"experts": 4, "dispatcher": "allgather"}}, context=2, expert=2)
