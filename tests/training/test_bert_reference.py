@@ -2,59 +2,24 @@
 
 import pytest
 
+from kubetron.huggingface.writing import write_config
 from kubetron.planning.parameters import rank_parameters, total_parameters
 from tests.training.harness import recipe_of, run, run_recipe
 from tests.training.test_bert import STYLES, bert
-
-OUTER = {
-    "embedding.word_embeddings": "bert.embeddings.word_embeddings",
-    "embedding.position_embeddings": "bert.embeddings.position_embeddings",
-    "embedding.tokentype_embeddings": "bert.embeddings.token_type_embeddings",
-    "embedding.layernorm": "bert.embeddings.LayerNorm",
-    "pooler.dense": "bert.pooler.dense",
-    "binary_head": "cls.seq_relationship",
-    "lm_head.dense": "cls.predictions.transform.dense",
-    "lm_head.layer_norm": "cls.predictions.transform.LayerNorm",
-    "output_layer": "cls.predictions",
-}
-INNER = {
-    "self_attention.linear_proj": "attention.output.dense",
-    "post_attention_layernorm": "attention.output.LayerNorm",
-    "mlp.linear_fc1": "intermediate.dense",
-    "mlp.linear_fc2": "output.dense",
-    "post_mlp_layernorm": "output.LayerNorm",
-}
 
 
 def as_transformers(ours, model):
     from transformers import BertConfig, BertForPreTraining
 
-    weights = {}
+    from kubetron_trainer.export.sources import split
+    from kubetron_trainer.huggingface.bert_names import tensors_of
+
+    weights, tensors = {}, tensors_of(model)
     for name, value in ours.named_parameters():
-        module, kind = name.rsplit(".", 1)
-        if module in OUTER:
-            weights[f"{OUTER[module]}.{kind}"] = value[: model.vocab_size]
-            continue
-        layer, part = module.removeprefix("encoder.layers.").split(".", 1)
-        if part in INNER:
-            weights[f"bert.encoder.layer.{layer}.{INNER[part]}.{kind}"] = value
-            continue
-        thirds = value.unflatten(0, (model.attention_heads, 3, -1)).unbind(1)
-        for role, third in zip(("query", "key", "value"), thirds, strict=True):
-            weights[f"bert.encoder.layer.{layer}.attention.self.{role}.{kind}"] = third.flatten(0, 1)
+        weights |= split(tensors[name], value[: tensors[name].shape[0]])
     weights["cls.predictions.decoder.weight"] = weights["bert.embeddings.word_embeddings.weight"]
     weights["cls.predictions.decoder.bias"] = weights["cls.predictions.bias"]
-    config = BertConfig(
-        vocab_size=model.vocab_size,
-        hidden_size=model.hidden_size,
-        intermediate_size=model.ffn_hidden_size,
-        num_hidden_layers=model.layers,
-        num_attention_heads=model.attention_heads,
-        max_position_embeddings=model.bert.max_positions,
-        layer_norm_eps=model.norm_epsilon,
-        pad_token_id=None,
-        attn_implementation="eager",
-    )
+    config = BertConfig(**write_config(model, 0), pad_token_id=None, attn_implementation="eager")
     theirs = BertForPreTraining(config).eval()
     theirs.load_state_dict(weights)
     return theirs

@@ -7,11 +7,11 @@ import pytest
 from tests.training.harness import difference, in_worker
 from tests.training.miniatures import split
 from tests.training.published import EXPORTED, UNCHANGING, differing
-from tests.training.served import logits_in_transformers
+from tests.training.served import keep_recipe, logits_in_transformers
 
 LAYOUTS = {
     "llama": split(tensor=2, sequence=True),
-    "qwen3": split(pipeline=2),
+    "qwen3": split(pipeline=2, virtualPipeline=2),
     "qwen3_moe": split(tensor=2, expertTensor=2),
     "mixtral": split(expert=2),
     "deepseek_v2": split(fsdp=True),
@@ -43,8 +43,10 @@ def test_transformers_gives_each_export_the_logits_of_its_origin(round_trips, pu
     assert gaps == dict.fromkeys(LAYOUTS, 0)
 
 
-def test_the_origins_context_and_token_ids_are_kept(round_trips):
-    export = round_trips["llama"].folder / "export"
+def test_a_second_stage_still_has_the_first_models_context_and_token_ids(published, round_trips, tmp_path):
+    keep_recipe(first := round_trips["llama"].folder, published["llama"].recipe())
+    published["llama"].run(tmp_path, {"initFrom": {"checkpoint": str(first)}}, UNCHANGING, EXPORTED)
+    export = tmp_path / "export"
     config = json.loads((export / "config.json").read_bytes())
     assert (config["max_position_embeddings"], config["bos_token_id"], config["eos_token_id"]) == (
         131072,

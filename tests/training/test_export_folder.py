@@ -156,3 +156,13 @@ def test_each_type_of_tokenizer_is_served_as_it_was_trained_and_a_chat_stops_at_
         "wordpiece": (True, ["[SEP]"], False),
         "huggingface": (True, ["<|endoftext|>", "<|turn|>"], True),
     }
+
+
+def test_a_tokenizer_that_has_changed_since_training_is_not_exported(tmp_path):
+    data = {
+        "data": {"format": "text", "sources": [{"sample": "pydoc"}], "tokenizer": write_wordpiece(tmp_path)}
+    }
+    keep_recipe(run(tmp_path / "run", data, EXPORTED, {"training": {"steps": 1}}).folder, recipe_of(data))
+    write_wordpiece(tmp_path, size=199)
+    with pytest.raises(RankError, match="another vocabulary than the run was trained with"):
+        in_worker(export_command, tmp_path / "run", tmp_path / "out")

@@ -1,5 +1,6 @@
 """An adapter's export, merged and for PEFT, against the logits of the model that was trained."""
 
+import json
 import shutil
 from functools import partial
 
@@ -21,7 +22,12 @@ LORA = {
     "model": {"mtp": {"layers": 0}},
     "training": {"steps": 2},
 }
-LAYOUTS = {"llama": split(tensor=2), "mixtral": split(pipeline=2), "deepseek_v3": split(expert=2)}
+ADAPTER = {"export": {"format": "huggingface", "lora": "adapter"}}
+LAYOUTS = {
+    "llama": split(tensor=2),
+    "mixtral": split(pipeline=2, virtualPipeline=2),
+    "deepseek_v3": split(expert=2),
+}
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +92,22 @@ def test_an_adapter_over_another_runs_checkpoint_is_merged_and_is_no_base_itself
     assert abs(in_worker(logits_in_transformers, tmp_path / "tuned" / "export")[0] - trained).max() < 2e-5
     with pytest.raises(RankError, match="holds only an adapter; export it merged"):
         run(tmp_path / "third", {"initFrom": {"checkpoint": str(tmp_path / "tuned")}})
+
+
+def test_an_adapter_names_the_base_that_it_was_trained_on_whatever_the_recipe_now_says(
+    tuned, published, tmp_path
+):
+    folder = shutil.copytree(tuned["llama"], tmp_path / "run")
+    edit = {"initFrom": {"huggingface": "/another"}, "data": {"tokenizer": {"type": "none"}}}
+    keep_recipe(folder, published["llama"].recipe(LORA, ADAPTER, edit))
+    _, warnings = in_worker(export_command, folder, tmp_path / "out")
+    config = json.loads((tmp_path / "out" / "adapter_config.json").read_bytes())
+    assert config["base_model_name_or_path"] == str(published["llama"].folder)
+    assert warnings[-1].endswith("which it was trained on, and not today's initFrom")
+
+
+def test_an_adapter_over_a_stretched_rope_is_refused_before_training(published, tmp_path):
+    stretched = {"initFrom": {"strict": False}, "model": {"rope": {"base": 10**6}}}
+    with pytest.raises(RankError, match=r"model.rope.base is 500000 there .*; export it merged"):
+        published["llama"].run(tmp_path, LORA, ADAPTER, stretched)
+    assert not (tmp_path / "checkpoints").exists()

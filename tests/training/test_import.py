@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError
+from kubetron.planning.parameters import total_parameters
 from kubetron.report import Cause
 from tests.support.vocabulary import write_wordpiece
 from tests.training.harness import RankError, in_worker, run_recipe
@@ -139,3 +140,20 @@ def test_a_bert_keeps_its_own_tokenizer_from_import_to_export_and_refuses_anothe
     assert f"its token {min(words[-2:])!r} shows" in refusal(model, tmp_path, {"data": {"tokenizer": other}})
     model.run(tmp_path / "run", UNCHANGING, EXPORTED)
     assert (tmp_path / "run" / "export" / "vocab.txt").read_text().split() == words
+
+
+def values_read(assignment, link):
+    from kubetron_trainer.huggingface.weights import Weights
+    from kubetron_trainer.worker import train
+
+    read, counts = Weights.read, []
+    Weights.read = lambda *arguments: counts.append((values := read(*arguments)).numel()) or values
+    train(assignment, link)
+    return sum(counts)
+
+
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_each_of_two_ranks_reads_about_half_of_the_weights(split, published, tmp_path):
+    frozen = [UNCHANGING, {"peft": {"method": "lora"}}, {"parallelism": {split: 2}}]
+    counts = published["llama"].run(tmp_path, *frozen, ranks=2, work=values_read).results
+    assert max(counts) < 0.6 * total_parameters(published["llama"].recipe()) < sum(counts)

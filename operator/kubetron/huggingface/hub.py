@@ -50,7 +50,7 @@ class Repository:
                 raise RefusedError(f"{name} is not in the cache; unset HF_HUB_OFFLINE, or give a folder")
             snapshot = Path(config).parent
             return cls(name, cls.in_folder(snapshot).files, snapshot.name, cache)
-        with _asking_for(name):
+        with asking_for(name):
             info = HfApi().model_info(name, revision=revision or "main", timeout=PATIENCE_SECONDS)
         return cls(name, frozenset(file.rfilename for file in info.siblings or []), info.sha, cache)
 
@@ -62,7 +62,7 @@ class Repository:
             return Path(self.name, file)
         from huggingface_hub import hf_hub_download
 
-        with _asking_for(self.name):
+        with asking_for(self.name):
             return Path(hf_hub_download(self.name, file, revision=self.commit, cache_dir=self.cache))
 
 
@@ -81,7 +81,7 @@ def open_repository(name: str, revision: str | None, root: Path, cache: Path | N
 
 
 @contextmanager
-def _asking_for(name: str) -> Iterator[None]:
+def asking_for(name: str) -> Iterator[None]:
     from huggingface_hub import get_token
 
     token = get_token()

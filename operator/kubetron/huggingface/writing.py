@@ -105,11 +105,10 @@ def _rope(rope: Rope, context: int) -> Json:
             **YARN_ROPE,
         }
     first = details["original_max_position_embeddings"]
-    return config | {
-        "rope_scaling": details | {"factor": scaling.factor},
-        # Llama 3.2's factor is 32 and its context 16 times the first, so a longer one that is known stands.
-        "max_position_embeddings": context if context > first else int(first * scaling.factor),
-    }
+    # Llama 3.2's factor is 32 and its context 16 times the first, so a longer one that is known stands.
+    if scaling.type == "yarn" or context <= first:
+        context = max(context, int(first * scaling.factor))
+    return config | {"rope_scaling": details | {"factor": scaling.factor}, "max_position_embeddings": context}
 
 
 def _experts(model: Model) -> Json:

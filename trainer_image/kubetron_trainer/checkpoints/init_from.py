@@ -41,8 +41,9 @@ def _pin(assignment: Assignment, link: Link, own: Checkpoint | None) -> Data:
             generations.ensure_newest(folder, assignment.generation)
             pin.write(folder, recipe.init_from, repository)
             pretrained.check_tokenizer(folder / pin.FOLDER, recipe, link.warn)
-        elif own is None and pin.read(folder):  # an edit has dropped that model before the first save
-            pin.remove(folder)
+        elif own is None:
+            other = recipe.init_from.checkpoint
+            pin.inherit(folder, download.root_for(folder) / other if other else None)
         return pin.with_its_tokenizer(recipe, folder).data
 
 

@@ -36,6 +36,11 @@ def export(request: ExportRequest, warn: Warn) -> Job:
         steps.complete(job, [steps.write(job, 0, 1)])
         with storage.writing(target):
             folder.publish(job, target)
+    except TrainingError:
+        if (checkpoint.path / catalog.MARKER).exists():
+            raise
+        fix = "stop the run first, or export a step that it keeps"
+        raise refusal(f"the run pruned step {checkpoint.step} during the export; {fix}") from None
     finally:
         shutil.rmtree(job.draft, ignore_errors=True)
     return job
@@ -51,8 +56,8 @@ def _recipe(request: ExportRequest, run_folder: Path) -> Recipe:
                 "path": request.tokenizer,
             }
         if request.base:
-            is_a_run = Path(request.base, catalog.FOLDER).is_dir()
-            spec["initFrom"] = {"checkpoint" if is_a_run else "huggingface": request.base}
+            kind = "checkpoint" if Path(request.base, catalog.FOLDER).is_dir() else "huggingface"
+            spec = merge(spec, {"initFrom": {kind: request.base}})
         recipe = validate(Recipe, spec)
     except OSError as error:
         raise refusal(f"cannot read {error.filename} ({error.strerror}); give a run's folder") from None
@@ -60,6 +65,8 @@ def _recipe(request: ExportRequest, run_folder: Path) -> Recipe:
         raise refusal(f"{run_folder / RECIPE_FILE} is damaged, or of a newer Kubetron ({error})") from None
     if not recipe.peft.is_on and (request.base or recipe.export.lora == "adapter"):
         raise refusal("this run trained every weight, and has no adapter; leave out --lora and --base")
+    if request.base and recipe.export.lora == "adapter":
+        raise refusal("an adapter alone needs no weights; leave out --base, or pass --lora merged")
     return recipe
 
 

@@ -29,6 +29,8 @@ def write_configs(job: Job) -> None:
         generation["eos_token_id"] = _with(generation.get("eos_token_id"), ends)
         generation.pop("_from_model_config", None)
         _write(job.draft / pin.GENERATION_CONFIG, generation)
+    if job.is_adapter:  # a config would make transformers look for whole weights
+        return
     context = max(theirs.get("max_position_embeddings") or 0, recipe.training.sequence_length)
     dtype = str(job.dtype).removeprefix("torch.")
     _write(

@@ -12,9 +12,11 @@ from kubetron_trainer import generations, storage
 from kubetron_trainer.assignment import Assignment, TrainingError
 from kubetron_trainer.data.formats import OnRankZero
 from kubetron_trainer.export import folder, steps
+from kubetron_trainer.export.adapter import ensure_base_is_unaltered
 from kubetron_trainer.export.job import Job, choose_checkpoint
 from kubetron_trainer.export.tensor_files import Share
 from kubetron_trainer.export.tokenizer import write_tokenizer
+from kubetron_trainer.huggingface import download
 from kubetron_trainer.huggingface.pretrained import Warn
 
 
@@ -26,6 +28,8 @@ def rehearse(assignment: Assignment) -> None:
     draft = folder.draft_for(target, "gen-trial-")
     with storage.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
         folder.ensure_replaceable(target, recipe, assignment.folder)
+        with download.blaming("export"):
+            ensure_base_is_unaltered(recipe, assignment.folder)
         try:
             write_tokenizer(recipe, assignment.folder, Path(scratch))
         except TrainingError as error:

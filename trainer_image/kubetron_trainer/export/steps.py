@@ -13,7 +13,8 @@ from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints import init_from
 from kubetron_trainer.checkpoints.base_digest import as_text
-from kubetron_trainer.export.adapter import write_adapter
+from kubetron_trainer.data.tokenizers import load_tokenizer
+from kubetron_trainer.export.adapter import ensure_base_is_unaltered, trained_on, write_adapter
 from kubetron_trainer.export.configs import write_configs
 from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.tensor_files import Share, TensorFiles
@@ -31,6 +32,8 @@ def begin(job: Job, warn: Warn) -> Job:
         warn(f"export: {message}")
     with _naming_failures(job.draft):
         TensorFiles(job).ensure_nothing_is_left_out()
+        ensure_base_is_unaltered(recipe, job.run_folder)
+        _ensure_same_vocabulary(job)
         if recipe.peft.is_on and not job.is_adapter:
             job = replace(job, base=init_from.find(recipe, job.run_folder, job.checkpoint))
             if isinstance(job.base, Pretrained):
@@ -58,7 +61,13 @@ def complete(job: Job, shares: list[Share]) -> None:
             write_adapter(job)
         else:
             TensorFiles(job).complete(shares)
-            write_configs(job)
+        write_configs(job)
+
+
+def _ensure_same_vocabulary(job: Job) -> None:
+    saved, chosen = job.checkpoint.marker.position.vocabulary, job.recipe.data.tokenizer
+    if saved and chosen.type != "none" and load_tokenizer(chosen).vocabulary() != saved:
+        raise refusal(f"{chosen.path} has another vocabulary than the run was trained with; give its own")
 
 
 def _caveats(job: Job) -> Iterator[str]:
@@ -69,8 +78,10 @@ def _caveats(job: Job) -> Iterator[str]:
         yield f"the prediction layers are left out, since {model_type(model)} has none"
     if model.mla.kv_rank and model.norm_epsilon != LATENT_NORM_EPSILON:
         yield f"transformers' latent norms have an epsilon of {LATENT_NORM_EPSILON}, not model.normEpsilon"
-    if job.is_adapter and not job.recipe.init_from.huggingface:
+    if job.is_adapter and not trained_on(job):
         yield "the adapter names no base model; export the run in initFrom.checkpoint to get it"
+    elif job.is_adapter and trained_on(job) != job.recipe.init_from.huggingface:
+        yield f"the adapter names {trained_on(job)}, which it was trained on, and not today's initFrom"
 
 
 @contextmanager

@@ -73,6 +73,19 @@ def write(run_folder: Path, origin: InitFrom, repository: Repository) -> None:
     files.write_atomically(folder / MARKER, pin.model_dump_json(indent=1))
 
 
+def inherit(run_folder: Path, other_run: Path | None) -> None:
+    """A later stage keeps the first model's context, token ids and tokenizer for its own export."""
+    if other_run and other_run.resolve() == run_folder.resolve():
+        return
+    if read(run_folder):  # of a start that an edit has replaced before the first save
+        remove(run_folder)
+    if other_run and read(other_run):
+        (run_folder / FOLDER).mkdir(exist_ok=True)
+        for name in (*COPIED, MARKER):
+            if (source := other_run / FOLDER / name).exists():
+                files.sync(shutil.copyfile(source, run_folder / FOLDER / name))
+
+
 def remove(run_folder: Path) -> None:
     for name in (MARKER, *COPIED):
         (run_folder / FOLDER / name).unlink(missing_ok=True)

@@ -12,11 +12,20 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kubetron.huggingface.hub import RefusedError
+from kubetron.huggingface.reading import ConfigError, parse
+from kubetron.recipe.section import Json
 from kubetron_trainer.huggingface.bert_names import modernized
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 SCALE_SUFFIX = "_scale_inv"
 ALL = slice(None)
+
+
+def read_config(path: Path) -> Json:
+    try:
+        return parse(path.read_bytes())
+    except ConfigError as error:
+        raise RefusedError(f"{path} {error}; restore it") from None
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -38,7 +47,7 @@ class Weights:
         else:
             files = read_index(folder / INDEX)
         self._places = {modernized(name): (file, name) for name, file in files.items()}
-        quantization = json.loads((folder / CONFIG).read_bytes()).get("quantization_config") or {}
+        quantization = read_config(folder / CONFIG).get("quantization_config") or {}
         self._block = quantization.get("weight_block_size")
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
