@@ -87,7 +87,7 @@ def test_a_cordon_and_a_taken_node_each_move_one_pod_to_the_nearest_spare(namesp
             spoil(spoilt[-1])
             namespace.kubectl("delete", "pod", pod_at(run, 1)["metadata"]["name"], "--wait=false")
             run.wait(lambda: seats(run).get(1) not in (None, *spoilt))
-            assert seats(run)[1].startswith("a"), (before, spoilt, run.describe())
+            assert seats(run)[1].startswith("a")
         assert (seats(run)[0], seats(run)[2]) == (before[0], before[2])
         assert uids([pod_at(run, 0), pod_at(run, 2)]) == survivors
 

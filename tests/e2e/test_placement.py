@@ -4,7 +4,7 @@ import pytest
 
 from kubetron.recipe.merge import merge
 from tests.support.cluster import kubectl, node_of
-from tests.support.kueue import kueue_queue, submit_to_kueue
+from tests.support.kueue import has_kueue, kueue_queue, submit_to_kueue
 from tests.support.metrics import read_metrics
 from tests.support.nodes import ON_BREAKABLE_NODES, breakable_nodes, labelled
 from tests.support.racks import PROFILE, RACK, SPINE, seats, wait_for_seats
@@ -12,6 +12,12 @@ from tests.support.recipes import tiny
 from tests.training.miniatures import DEEPSEEK
 
 TRAINING_SECONDS = 400
+
+
+@pytest.fixture
+def kueue(chart):
+    if not has_kueue():
+        pytest.skip("the cluster has no Kueue")
 
 
 @pytest.fixture
@@ -45,7 +51,7 @@ def test_of_two_runs_that_each_need_every_node_one_trains_while_the_other_holds_
     first, second = namespace.submit(spec), namespace.submit(spec, "second")
     first.wait_for_condition("Running", seconds=TRAINING_SECONDS)
     assert (
-        "needs 2 nodes with 8 free"
+        "needs room for 2 pods, there is room for 0"
         in second.wait_for_condition("Scheduled", "False", "WaitingForNodes")["message"]
     )
     assert (
@@ -59,7 +65,7 @@ def test_of_two_runs_that_each_need_every_node_one_trains_while_the_other_holds_
     assert first.live_pods == []
 
 
-def test_preemption_by_kueue_loses_no_step_and_is_charged_nothing(namespace, racks, backend):
+def test_preemption_by_kueue_loses_no_step_and_is_charged_nothing(kueue, backend, namespace, racks):
     spec = on_whole_nodes(2, scheduling={"backend": backend})
     endless = {"training": {"steps": 100_000}, "recovery": {"maxRestarts": 0}, "logging": {"everySteps": 1}}
     with kueue_queue(namespace, gpus=16, role="breakable"):

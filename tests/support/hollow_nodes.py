@@ -65,6 +65,7 @@ class _Kubelets(threading.Thread):
         self._names, self._removed = names, threading.Event()
 
     def register(self, node):
+        self._renew(node["metadata"]["name"])  # the controller may remember a silent node of this name
         self._core.create_node(node, **RAW).read()
 
     def run(self):

@@ -24,10 +24,12 @@ class Loss:
 def find_losses(seen: Observation) -> list[Loss]:
     launch = seen.admission.in_force
     patience = (launch.recipe.recovery if launch else Recovery()).node_loss_seconds
+    # All of the run's pods on such a node: a new leader would never miss those that it has not met.
+    silent = {pod.node for pod, seconds in silent_pods(seen) if seconds >= patience}
     losses = [
-        Loss(pod, f"pod {pod.name} on node {pod.node} has been silent for {patience} s, and is given up")
-        for pod, seconds in silent_pods(seen)
-        if seconds >= patience
+        Loss(pod, f"node {pod.node} has been silent for {patience} s; pod {pod.name} is given up")
+        for pod in seen.gang
+        if pod.node in silent and pod.running_since
     ]
     losses += [
         Loss(pod, f"pod {pod.name} on node {pod.node} does not stop, and is given up")

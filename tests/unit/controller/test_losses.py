@@ -76,6 +76,12 @@ def test_pod_0_is_given_up_on_the_word_of_a_follower():
     assert forced(run.see(300, follower_report=missing(run, 0))) == ["p0"]
 
 
+def test_a_silent_pod_takes_the_others_on_its_node_along():
+    run = Run(3).training()
+    pods = (*run.pods[:2], replace(run.pods[2], node="n0"))
+    assert forced(run.see(300, pods=pods, follower_report=missing(run, 0))) == ["p0", "p2"]
+
+
 def test_a_leader_that_hears_nobody_is_blamed_only_if_others_live():
     run = Run(3).training()
     alone = missing(run, 1, 2, joined=1)
