@@ -20,7 +20,7 @@ from tests.support.subject import Subject
 
 WORKER = Path(__file__).with_name("torchrun_worker.py")
 IMAGE = "localhost/kubetron-trainer:dev"
-STEPS_BETWEEN = 30
+STEPS_BETWEEN = 10
 # The fault, the pod that it strikes, and how many times faster than the baseline Kubetron is to be.
 CASES = {"a worker is killed": (1, 5), "pod 1 is deleted": (1, 1), "pod 0 is deleted": (0, 1)}
 
@@ -69,6 +69,9 @@ class UnderTorchrun(Subject):
         ).stdout
 
 
+SIDES = {Subject: "Kubetron", UnderTorchrun: "torchrun"}
+
+
 def time_recovery(run: Subject, case: str) -> float:
     pod = run.advance(STEPS_BETWEEN).gang[CASES[case][0]]
     with run.restarting():
@@ -107,8 +110,9 @@ def main() -> None:
         for kind in (UnderTorchrun, Subject) if number % 2 else (Subject, UnderTorchrun):
             for case, seconds in time_each_case(kind, arguments.workers).items():
                 times[kind, case].append(seconds)
+                print(f"round {number + 1}, {SIDES[kind]}: {case}: {seconds:.1f} s", flush=True)
 
-    print(f"{os.cpu_count()} cores, at a load of {os.getloadavg()[1]:.1f} over the last five minutes")
+    print(f"{os.cpu_count()} cores, at a load of {os.getloadavg()[0]:.1f} over the last minute")
     missed = False
     for case, (_, target) in CASES.items():
         ours, theirs = times[Subject, case], times[UnderTorchrun, case]

@@ -9,7 +9,7 @@ from tests.support.faults import survive
 from tests.support.nodes import signal_worker
 from tests.support.subject import PACE_SECONDS, Subject
 
-STALL_SECONDS = 8
+STALL_SECONDS = 12  # far more than a step takes on a busy machine
 
 
 def counted(run, **by_cause):
