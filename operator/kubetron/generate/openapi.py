@@ -40,11 +40,15 @@ def _convert(node: Json, definitions: Json, *, in_list: bool) -> Json:
         # Elsewhere a preset or a profile may supply what is required.
         if in_list and node.get("required"):
             schema["required"] = node["required"]
-    elif isinstance(node.get("additionalProperties"), dict):
-        schema["additionalProperties"] = _convert(node["additionalProperties"], definitions, in_list=in_list)
     elif node.get("type") == "object":
-        schema["x-kubernetes-preserve-unknown-fields"] = True
+        schema |= _map(node.get("additionalProperties"), definitions, in_list=in_list)
     return schema
+
+
+def _map(values: object, definitions: Json, *, in_list: bool) -> Json:
+    if isinstance(values, dict):
+        return {"additionalProperties": _convert(values, definitions, in_list=in_list)}
+    return {"x-kubernetes-preserve-unknown-fields": True}
 
 
 def _flatten(node: Json, definitions: Json) -> Json:

@@ -37,7 +37,8 @@ def tokens_of(
     starts, stops = np.array([*outside[0], *spans, *outside[1]]).T
 
     def within(span: Span) -> NDArray[np.bool_]:
-        return (stops > span[0]) & (starts < span[1])
+        overlaps: NDArray[np.bool_] = (stops > span[0]) & (starts < span[1])
+        return overlaps
 
     is_learned = np.any([within(span) for span in example.answers], axis=0)
     kept = np.arange(len(starts))

@@ -81,7 +81,7 @@ class TensorFiles:
         }
 
     def _contents(self, keys: list[str], source: Merged | Trained) -> dict[str, Tensor]:
-        contents = {}
+        contents: dict[str, Tensor] = {}
         for key in keys:
             contents |= split(self._tensors[key], source.read(key, self._tensors[key]))
         return contents | {

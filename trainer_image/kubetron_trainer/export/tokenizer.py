@@ -34,7 +34,9 @@ def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> list[int]
         return []
     loaded = load_tokenizer(chosen)
     rules = loaded.rules or _bytes()
-    ends = [loaded.end_of_document, *(_end_of_turn(rules, chosen) if recipe.data.format == "chat" else [])]
+    ends = [loaded.end_of_document]
+    if recipe.data.format == "chat":
+        ends += _end_of_turn(rules, ChatTemplate.of(chosen.path or "", loaded.stops()))
     if is_the_origins(recipe, run_folder):
         _copy(Repository.in_folder(run_folder / pin.FOLDER), target)
         return ends
@@ -51,10 +53,10 @@ def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> list[int]
     return ends
 
 
-def _end_of_turn(rules: tokenizers.Tokenizer, chosen: data.Tokenizer) -> list[int]:
+def _end_of_turn(rules: tokenizers.Tokenizer, template: ChatTemplate) -> list[int]:
     """A base model's template may close an answer with a special token that is not its end of sequence."""
     probe = Record("a trial conversation", {"prompt": "Hello", "completion": "Hello"})
-    *_, example = ChatTemplate.of(chosen.path or "").examples(probe)
+    *_, example = template.examples(probe)
     last = rules.encode(example.text, add_special_tokens=False).ids[-1]
     return [last] if last in rules.get_added_tokens_decoder() else []
 

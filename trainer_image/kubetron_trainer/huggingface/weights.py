@@ -48,14 +48,14 @@ class Weights:
             files = read_index(folder / INDEX)
         self._places = {modernized(name): (file, name) for name, file in files.items()}
         quantization = read_config(folder / CONFIG).get("quantization_config") or {}
-        self._block = quantization.get("weight_block_size")
+        self._block: list[int] = quantization.get("weight_block_size") or []
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """It opens every file, which shows that each is whole."""
         by_file = defaultdict(list)
         for name, (file_name, stored) in self._places.items():
             by_file[file_name].append((name, stored))
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for file_name, names in by_file.items():
             with self._open(file_name) as file:
                 shapes |= {name: tuple(file.get_slice(stored).get_shape()) for name, stored in names}
@@ -75,7 +75,7 @@ class Weights:
         if values.is_floating_point() and values.itemsize > 1:
             return values
         scales = name + SCALE_SUFFIX
-        blocks = tuple(-(-size // block) for size, block in zip(shape, self._block or (), strict=False))
+        blocks = tuple(-(-size // block) for size, block in zip(shape, self._block, strict=False))
         if not values.is_floating_point() or not blocks or self.shape(scales) != blocks:
             raise RefusedError(
                 f"{self._folder} has {name} as {values.dtype}, without a scale for each block of "

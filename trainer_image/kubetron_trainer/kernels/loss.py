@@ -14,7 +14,7 @@ from torch import Tensor
 def token_losses(logits: Tensor, labels: Tensor, tensor_group: dist.ProcessGroup) -> Tensor:
     """`logits` are [sequence, batch, this rank's vocabulary]. Labels and losses are [batch, sequence]."""
     columns = labels.T.flatten() - tensor_group.rank() * logits.size(-1)
-    losses: Tensor = _CrossEntropy.apply(logits.flatten(0, 1), columns, tensor_group)
+    losses: Tensor = _CrossEntropy.apply(logits.flatten(0, 1), columns, tensor_group)  # type: ignore[no-untyped-call]
     return losses.view(logits.shape[:2]).T.contiguous()
 
 

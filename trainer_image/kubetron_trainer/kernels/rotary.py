@@ -13,7 +13,8 @@ class RotaryAttention(SelfAttention):  # type: ignore[misc]
         query, key, value, angles, *rest = super()._adjust_key_value_for_inference(*args, **kwargs)
         is_plain = not self.config.rotary_interleaved and self._yarn_concentration_factor == 1
         if angles and is_plain and angles[0].shape == (len(query), 1, 1, query.size(-1)):
-            (query, key), angles = _Rotation.apply(query, key, angles[0]), None
+            query, key = _Rotation.apply(query, key, angles[0])  # type: ignore[no-untyped-call]
+            angles = None
         # As a view, the values would keep the queries and keys from before their rotation in memory.
         return query, key, value.contiguous(), angles, *rest
 

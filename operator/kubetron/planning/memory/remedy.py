@@ -50,7 +50,8 @@ def _in_place(recipe: Recipe) -> Iterator[Changes]:
     yield {"parallelism.sequence": sizes.tensor > 1}
     smaller = (size for size in range(training.micro_batch_size // 2, 0, -1))
     divisor = next((size for size in smaller if training.micro_batch_size % size == 0), 1)
-    yield from ({"training.microBatchSize": size} for size in (divisor, 1))
+    yield {"training.microBatchSize": divisor}
+    yield {"training.microBatchSize": 1}
     yield from _wider(recipe)
     if training.recompute.granularity == "none":
         modules = ["moe" if recipe.model.moe.experts else "mlp"]
@@ -109,7 +110,7 @@ def _pruned(remedy: Remedy, room: float, rewrite: Rewrite) -> Remedy:
 def _applied(changes: Changes, rewrite: Rewrite) -> Remedy | None:
     nested = ({path.partition(".")[0]: {path.partition(".")[2]: value}} for path, value in changes.items())
     recipe = rewrite(reduce(merge, nested, {}))
-    return recipe and Remedy(changes, recipe, peak_bytes(recipe))
+    return Remedy(changes, recipe, peak_bytes(recipe)) if recipe else None
 
 
 def _as_yaml(value: object) -> str:

@@ -61,6 +61,6 @@ def _fine_tuning(name: str, method: str) -> tuple[Json, dict[str, Json]]:
 
 
 def _read(name: str) -> Json:
-    document: Json
-    (document,) = yaml_io.load_all(files(__name__).joinpath(f"{name}.yaml").read_bytes())
+    documents: list[Json] = yaml_io.load_all(files(__name__).joinpath(f"{name}.yaml").read_bytes())
+    (document,) = documents
     return document
