@@ -1,5 +1,7 @@
 """What the libraries allocate for themselves: workspaces, caches and buffers for traffic."""
 
+from math import ceil
+
 from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
 from kubetron.planning.gpus import GPUS
 from kubetron.planning.memory.cost import Cost
@@ -60,15 +62,16 @@ def communication_bytes(shapes: Shapes, held: Holding, passing: Cost) -> float:
 
 
 def _gathered_by_fsdp(shapes: Shapes, held: Holding, passing: Cost) -> float:
-    """The tables stay whole through a pass. Layers are gathered ahead, and their gradients queue."""
+    """The tables and their gradients stay whole. Layers are gathered ahead, and their gradients queue."""
     grid = Grid.of(shapes.recipe)
     layers, layer = _in_layers(shapes, held), _in_layers(shapes, held) / held.layers
     unit = shapes.recipe.megatron.ddp.get("suggested_communication_unit_size") or max(FSDP_UNIT, 2 * layer)
-    weights = held.parameters - layers + min(layers, layer + unit / 2)
+    tables = held.parameters - layers
+    weights = tables + min(layers, layer + unit / 2)
     # By the time that the queue is full, the layers in it have freed their activations.
-    table, queue = table_parameters(shapes), min(layers, layer + unit)
+    queue = min(layers, (ceil(unit / layer) + 1) * layer)
     freed = passing.logits + (passing.activations + passing.experts) * (queue - layer) / layers
-    gradients = max(table * gradient_width(shapes), queue * gradient_width(shapes) - freed)
+    gradients = tables * gradient_width(shapes) + max(0, queue * gradient_width(shapes) - freed)
     return (weights * shapes.width + gradients) * (grid.data * grid.context > 1)
 
 
