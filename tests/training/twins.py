@@ -1,4 +1,9 @@
-"""transformers' model for a recipe, holding our weights. Call these inside a worker."""
+"""transformers' model for a recipe, holding our weights. Call these inside a worker.
+
+The weights go by the modules' own names, so that nothing rests on a checkpoint's keys as an export does.
+"""
+
+from kubetron.huggingface.writing import write_config
 
 
 def twin(model, ours):
@@ -74,65 +79,7 @@ def layer_weights(layer, model):
 def empty_twin(model):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    (kind, settings), scaling = _kind(model), model.rope.scaling
-    config = AutoConfig.for_model(
-        kind,
-        vocab_size=model.vocab_size,
-        hidden_size=model.hidden_size,
-        intermediate_size=model.ffn_hidden_size,
-        num_hidden_layers=model.layers,
-        num_attention_heads=model.attention_heads,
-        num_key_value_heads=model.kv_heads,
-        rms_norm_eps=model.norm_epsilon,
-        tie_word_embeddings=model.tied_embeddings,
-        max_position_embeddings=int(scaling.original_context * scaling.factor),
-        rope_parameters=_rope(model.rope),
-        use_cache=False,
-        **settings,
-    )
+    config = AutoConfig.for_model(**write_config(model, 16), use_cache=False)
     return AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
-
-
-def _kind(model):
-    moe, mla = model.moe, model.mla
-    if mla.kv_rank:
-        return "deepseek_v3", {
-            "q_lora_rank": mla.q_rank or None,
-            "kv_lora_rank": mla.kv_rank,
-            "qk_nope_head_dim": model.head_dim,
-            "qk_rope_head_dim": mla.rope_head_dim,
-            "v_head_dim": mla.value_head_dim,
-            "first_k_dense_replace": moe.dense_layers,
-            "n_routed_experts": moe.experts,
-            "num_experts_per_tok": moe.top_k,
-            "moe_intermediate_size": moe.ffn_hidden_size,
-            "n_shared_experts": moe.shared_ffn_hidden_size // moe.ffn_hidden_size,
-            "n_group": moe.groups,
-            "topk_group": moe.group_top_k,
-            "routed_scaling_factor": moe.top_k_scale,
-        }
-    settings = {"head_dim": model.head_dim}
-    if not moe.experts:
-        return "qwen3" if model.qk_norm else "llama", settings
-    settings["num_experts_per_tok"] = moe.top_k
-    if not model.qk_norm:
-        return "mixtral", settings | {"num_local_experts": moe.experts}
-    settings |= {"moe_intermediate_size": moe.ffn_hidden_size, "norm_topk_prob": not moe.pre_softmax}
-    return "qwen3_moe", settings | {"num_experts": moe.experts}
-
-
-def _rope(rope):
-    scaling = rope.scaling
-    settings = {
-        "none": {"rope_type": "default"},
-        "llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192},
-        "yarn": {
-            "mscale": scaling.mscale,
-            "mscale_all_dim": scaling.mscale,
-            "original_max_position_embeddings": scaling.original_context,
-        },
-    }[scaling.type]
-    stretch = {} if scaling.type == "none" else {"rope_type": scaling.type, "factor": scaling.factor}
-    return {"rope_theta": rope.base} | stretch | settings
