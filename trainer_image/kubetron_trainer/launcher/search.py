@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import count
 
 import aiohttp
@@ -22,6 +22,7 @@ CALLS_A_SECOND = 1000  # that a whole gang makes to its resolver and its leader
 CONNECT_SECONDS = (1, 1, 1, 5)  # mostly short, since the address of a dead pod does not even refuse
 ANSWER_SECONDS = 30
 VOLUME_SECONDS = 2
+CLOSE_SECONDS = 0.1  # the leader may be dead
 
 
 class Search:
@@ -53,11 +54,14 @@ class Search:
         url = URL.build(scheme="http", host=host, port=seat.leader_port, path=JOIN_PATH)
         patience = CONNECT_SECONDS[0 if is_by_address else turn % len(CONNECT_SECONDS)]
         timeout = aiohttp.ClientTimeout(total=ANSWER_SECONDS, connect=patience)
-        # Leaving the session drops the connection. A polite close would wait for a leader that may be dead.
         async with aiohttp.ClientSession(timeout=timeout) as session:
             connection = await session.ws_connect(url)
-            with Line(connection, TO_MEMBER, seat.silence_seconds) as line:
-                yield line, connection.get_extra_info("peername", [host])[0]
+            try:
+                with Line(connection, TO_MEMBER, seat.silence_seconds) as line:
+                    yield line, connection.get_extra_info("peername", [host])[0]
+            finally:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(connection.close(), CLOSE_SECONDS)
 
     def _look(self) -> End | Dismiss | None:
         seat = self._seat

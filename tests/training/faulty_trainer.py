@@ -1,0 +1,45 @@
+"""The real trainer, for real launchers, with faults in rank 1. `SCRIPT` has one for each generation."""
+
+import json
+import os
+import signal
+import time
+
+from kubetron_trainer import worker
+from kubetron_trainer.preload import warm_up
+from kubetron_trainer.worker import record_collectives
+
+__all__ = ["record_collectives", "train", "warm_up"]
+
+
+def spin_and_log():
+    while True:
+        print("still here", flush=True)
+        time.sleep(0.2)
+
+
+def evict():
+    os.kill(int(os.environ["LAUNCHER"]), signal.SIGTERM)
+    os.killpg(0, signal.SIGTERM)
+
+
+FAULTS = {
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP) or time.sleep(600),
+    "spin": spin_and_log,
+    "evict": evict,
+}
+
+
+def train(assignment, link):
+    from kubetron_trainer.training.engine import Engine
+
+    fault, step_once = json.loads(os.environ["SCRIPT"]).get(str(assignment.generation)), Engine.train
+
+    def faulty(engine, step, batch):
+        if fault and (assignment.rank, step) == (1, fault["step"]):
+            FAULTS[fault["kind"]]()
+        return step_once(engine, step, batch)
+
+    Engine.train = faulty
+    return worker.train(assignment, link)
