@@ -37,8 +37,7 @@ def test_405b_reaches_megatron_with_transformer_engine_and_its_fusions():
         "bf16": True,
         "apply_rope_fusion": True,
         "bias_activation_fusion": True,
-        "cross_entropy_loss_fusion": True,
-        "cross_entropy_fusion_impl": "native",
+        "cross_entropy_loss_fusion": False,  # the loss is kernels/loss.py's
         "gradient_accumulation_fusion": False,  # Apex is not here
         "tensor_model_parallel_size": 8,
         "sequence_parallel": True,
@@ -56,9 +55,10 @@ def test_405b_reaches_megatron_with_transformer_engine_and_its_fusions():
     assert warnings == []
 
 
-def test_fp32_does_without_the_fusion_that_rounds_to_bf16():
-    fields, _ = in_worker(configure, preset("llama3_8b", {"training": {"precision": "fp32"}}), True)
-    assert not fields["cross_entropy_loss_fusion"]
+def test_megatrons_fused_loss_can_be_asked_for():
+    asked = {"megatron": {"transformer": {"cross_entropy_loss_fusion": True}}}
+    fields, _ = in_worker(configure, preset("llama3_8b", asked), True)
+    assert (fields["cross_entropy_loss_fusion"], fields["cross_entropy_fusion_impl"]) == (True, "native")
 
 
 @pytest.mark.parametrize(
