@@ -21,7 +21,7 @@ class Condition(Record):
     status: Truth
     """Whether it holds."""
     reason: str
-    """Why, in one word. The troubleshooting page has an entry for each."""
+    """Why, in one word. The failures page has an entry for each."""
     message: str
     """Why, in full."""
     last_transition_time: datetime

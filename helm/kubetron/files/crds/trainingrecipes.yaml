@@ -1354,7 +1354,7 @@ spec:
                       description: Whether it holds.
                     reason:
                       type: string
-                      description: Why, in one word. The troubleshooting page has an entry for each.
+                      description: Why, in one word. The failures page has an entry for each.
                     message:
                       type: string
                       description: Why, in full.
