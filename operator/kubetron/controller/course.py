@@ -26,7 +26,7 @@ def find_state(seen: Observation) -> State:
     if launch is None:
         assert seen.admission.refusal is not None
         return State("Pending", seen.admission.refusal, is_settled=True)
-    if held_up := _out_of_time(seen, launch) or _letting_go(seen) or _unusable_workload(seen):
+    if held_up := _out_of_time(seen, launch) or _letting_go(seen, launch) or _unusable_workload(seen):
         return held_up
     state = active_state(seen, launch) if seen.workload else _absent(seen, launch)
     release = overdue_release(seen, launch, state.why) if state.is_incomplete else None
@@ -52,13 +52,9 @@ def _out_of_time(seen: Observation, launch: Launch) -> State | None:
     return stopping or State("Failed", Why(Cause.DEADLINE_EXCEEDED, message))
 
 
-def _letting_go(seen: Observation) -> State | None:
-    release, reference, launch = (
-        seen.resource.status.tenure.release,
-        seen.resource.status.launch,
-        seen.admission.in_force,
-    )
-    if release is None or not (launch and reference and launch.hash == reference.hash):
+def _letting_go(seen: Observation, launch: Launch) -> State | None:
+    release, reference = seen.resource.status.tenure.release, seen.resource.status.launch
+    if release is None or reference is None or reference.hash != launch.hash:
         return None
     if seen.workload and seen.workload.uid == release.workload:
         return State("Pending", _released(release), Action.STOP)

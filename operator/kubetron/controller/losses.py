@@ -71,9 +71,8 @@ def silent_pods(seen: Observation) -> Iterator[tuple[Pod, float]]:
 
 def avoided_nodes(seen: Observation, losses: list[Loss]) -> list[AvoidedNode]:
     known = seen.resource.status.avoided_nodes
-    suspects = [entry.name for entry in known if entry.is_suspect]
-    if seen.leader_report and seen.leader_report.identity.uid == seen.resource.owner.uid:
-        suspects = list(dict.fromkeys([*suspects, *seen.leader_report.suspect_nodes]))
+    report = seen.leader_report
+    suspects = report.suspect_nodes if report and report.identity.uid == seen.resource.owner.uid else []
     entries = [
         *(entry for entry in known if entry.is_suspect),
         *(
@@ -89,8 +88,10 @@ def avoided_nodes(seen: Observation, losses: list[Loss]) -> list[AvoidedNode]:
         ),
         *_refusals(seen),
     ]
-    first = {entry.name: entry for entry in reversed(entries)}
-    return [first[name] for name in dict.fromkeys(entry.name for entry in entries)][:MAX_LISTED]
+    first: dict[str, AvoidedNode] = {}
+    for entry in entries:
+        first.setdefault(entry.name, entry)
+    return list(first.values())[:MAX_LISTED]
 
 
 def _refusals(seen: Observation) -> Iterator[AvoidedNode]:

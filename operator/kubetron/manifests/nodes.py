@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from kubetron.manifests import names
 from kubetron.planning.gpus import GPUS, PRODUCT_LABEL
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.pod_template import items_at, strategic_merge
+from kubetron.recipe.pod_template import PREFERRED, REQUIRED, items_at, required_terms, strategic_merge
 from kubetron.recipe.runtime import Resources
 from kubetron.recipe.section import Json
-
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+from kubetron.recipe.topology import HOSTNAME_LABEL
 
 
 def spread_over_nodes(launch: Launch) -> Json:
@@ -19,7 +17,7 @@ def spread_over_nodes(launch: Launch) -> Json:
         return {}
     apart = {
         "labelSelector": {"matchLabels": names.launch_labels(launch)},
-        "topologyKey": "kubernetes.io/hostname",
+        "topologyKey": HOSTNAME_LABEL,
     }
     return {"affinity": {"podAntiAffinity": {PREFERRED: [{"weight": 100, "podAffinityTerm": apart}]}}}
 
@@ -45,10 +43,6 @@ def require_one_of(pod: Json, alternatives: Sequence[Json]) -> None:
         for alternative in alternatives
     ]
     pod |= strategic_merge(pod, node_affinity(terms))
-
-
-def required_terms(pod: Json) -> list[Json]:
-    return items_at(pod, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
 
 
 def node_affinity(terms: list[Json]) -> Json:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from kubetron.manifests.nodes import node_affinity, required_terms
+from kubetron.manifests.nodes import node_affinity
 from kubetron.recipe.launch import Launch, digest
-from kubetron.recipe.pod_template import strategic_merge
+from kubetron.recipe.pod_template import required_terms, strategic_merge
 from kubetron.recipe.runtime import Placer
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import GROUP

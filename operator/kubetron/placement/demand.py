@@ -7,10 +7,10 @@ from typing import Self
 
 from kubetron.parallelism.groups import Blocks, pod_groups
 from kubetron.placement.graph import Graph
-from kubetron.placement.matching import REQUIRED, NodeFilter
+from kubetron.placement.matching import NodeFilter
 from kubetron.placement.resources import Amounts, pod_requests
-from kubetron.planning.memory.estimate import memory_by_rank
-from kubetron.recipe.pod_template import items_at
+from kubetron.planning.memory.estimate import peak_bytes
+from kubetron.recipe.pod_template import REQUIRED, items_at
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.topology import HOSTNAME_LABEL, Level
@@ -52,7 +52,7 @@ class Demand:
     def gpu_bytes(self) -> float:
         """The least memory that its GPUs may have."""
         is_strict = self.recipe.resources.on_gpu and self.recipe.checks.memory == "refuse"
-        return max(memory.total for memory in memory_by_rank(self.recipe)) if is_strict else 0
+        return peak_bytes(self.recipe) if is_strict else 0
 
     @cached_property
     def graph(self) -> Graph:

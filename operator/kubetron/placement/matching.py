@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kubetron.placement.cluster import Node, Taint
-from kubetron.recipe.pod_template import items_at
+from kubetron.recipe.pod_template import items_at, required_terms
 from kubetron.recipe.section import Json
 
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 COMPARISONS = {"Gt": operator.gt, "Lt": operator.lt}
 
 
@@ -24,7 +23,7 @@ class NodeFilter:
         self._tolerations = items_at(pod_spec, "tolerations")
         self._terms = [
             (_requirements(term, "matchExpressions"), _requirements(term, "matchFields"))
-            for term in items_at(pod_spec, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
+            for term in required_terms(pod_spec)
         ]
 
     def objection(self, node: Node) -> str | None:

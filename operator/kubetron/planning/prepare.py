@@ -13,7 +13,7 @@ from kubetron.recipe.problems import Problem, RecipeError, either
 from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.runtime import BACKENDS, Backend
 from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Profile, Recipe
+from kubetron.recipe.spec import Recipe
 from kubetron.rules import check
 from kubetron.rules.edits import decay_kept_from_before, forbidden_edits
 from kubetron.rules.placement import placement_problems
@@ -42,7 +42,7 @@ def prepare(
     problems += decay_kept_from_before(recipe, spec, history)
     # The arithmetic means nothing for a layout that the rules refuse.
     if _passes(problems):
-        problems += _misplaced(recipe, basis)
+        problems += placement_problems(recipe, basis.levels)
     if _passes(problems) and recipe.resources.on_gpu:
         device = recipe.resources.device
         capacity = capacity_of(device, labelled_mib(device, node_labels))
@@ -71,11 +71,7 @@ def _rewritten(spec: Json, basis: Basis, changes: Json) -> Recipe | None:
         recipe = resolve(merge(spec, changes), basis, folder="rewritten")
     except RecipeError:
         return None
-    return recipe if _passes(check(recipe)) and _passes(_misplaced(recipe, basis)) else None
-
-
-def _misplaced(recipe: Recipe, basis: Basis) -> Iterable[Problem]:
-    return placement_problems(recipe, Profile.model_validate(merge({}, basis.profile)).topology)
+    return recipe if _passes(check(recipe)) and _passes(placement_problems(recipe, basis.levels)) else None
 
 
 def _passes(problems: Iterable[Problem]) -> bool:

@@ -6,11 +6,10 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import Basis
 from kubetron.recipe.runtime import Backend
 from kubetron.recipe.section import Json, Section
-from kubetron.recipe.spec import API_VERSION, RECIPE_KIND, Profile, Recipe
+from kubetron.recipe.spec import API_VERSION, RECIPE_KIND, Recipe
 from kubetron.recipe.topology import Level
 from kubetron.report import Identity
 
@@ -61,7 +60,7 @@ class Launch(Section):
 
     @property
     def levels(self) -> list[Level]:
-        return Profile.model_validate(merge({}, self.basis.profile)).topology
+        return self.basis.levels
 
     def serialize(self, stored_before: "Launch | None" = None) -> str:
         """A run keeps its image through an upgrade, and a trainer refuses fields that it does not know."""

@@ -5,6 +5,8 @@ from typing import Any
 from kubetron.recipe.section import Json
 
 DIRECTIVE = "$patch"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 # The `patchMergeKey` of each list in core/v1's PodSpec and Container. Other lists replace.
 MERGE_KEYS = {
@@ -78,3 +80,7 @@ def items_at(values: object, *path: str) -> list[Json]:
     for key in path:
         values = values.get(key) if isinstance(values, dict) else None
     return [item for item in values if isinstance(item, dict)] if isinstance(values, list) else []
+
+
+def required_terms(pod: Json) -> list[Json]:
+    return items_at(pod, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")

@@ -11,7 +11,7 @@ from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.section import Json, Section
 from kubetron.recipe.spec import Profile, Recipe
-from kubetron.recipe.topology import level_problems
+from kubetron.recipe.topology import Level, level_problems
 from kubetron.recipe.validation import validate
 
 
@@ -21,6 +21,10 @@ class Basis(Section):
     preset: Json
     variants: dict[str, Json] = Field({})
     profile: Json
+
+    @property
+    def levels(self) -> list[Level]:
+        return Profile.model_validate(merge({}, self.profile)).topology
 
 
 def validate_profile(profile: Json) -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from kubetron.recipe.merge import merge
-from kubetron.rules.placement import PREFERRED, REQUIRED
+from kubetron.recipe.pod_template import PREFERRED, REQUIRED
 from tests.support.placement import TOPOLOGY
 from tests.support.recipes import launch_of, problems_of, tiny
 

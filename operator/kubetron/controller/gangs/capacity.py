@@ -69,7 +69,9 @@ class HeldBack:
         """Only what it requests, in the pools that are large enough for it, so that other runs still pass."""
         wanted = dict.fromkeys(demand.requests.keys() - {POD_SLOTS}, ALL_OF_IT)
         for pool in survey(demand, emptied, [], ()).pools.values():
-            for node, _ in pool if total(pool) >= demand.pods else ():
+            if total(pool) < demand.pods:
+                continue
+            for node, _ in pool:
                 self._amounts[node.name] |= wanted
 
     def on_top_of(self, cluster: Cluster) -> Cluster:

@@ -1,7 +1,6 @@
 """New nodes for the pods of a gang that have lost theirs. Pure."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 
 from kubetron.controller.gangs.capacity import Capacity
 from kubetron.controller.gangs.tickets import Seats, Ticket
@@ -21,10 +20,10 @@ def repair(
         for index, node in sound.items()
         if node not in (ticket.suspects if seats.get(index) == node else ticket.shunned)
     }
-    # A pod that sits on a shunned node is no reason to avoid it: `avoid` is only for those that move.
+    # Each is the pods that stay, and the nodes that those which move must avoid.
     attempts = [(liked, ticket.shunned), (sound, ticket.shunned), (sound, frozenset())]
     # Under keepWithin a domain with no spare can take no replacement, though the whole run may fit elsewhere.
-    attempts += product([{}], [ticket.shunned, frozenset()])
+    attempts += [({}, ticket.shunned), ({}, frozenset())]
     shortages = []
     for number, (fixed, avoid) in enumerate(attempts):
         if len(fixed) == demand.pods:
