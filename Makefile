@@ -50,7 +50,7 @@ generate: setup ## Write the CRDs and the field reference from the schema
 
 constraints: ## Bring constraints.txt in line with pyproject.toml, keeping the pins that still fit
 	@hack/setup.sh tools
-	.tools/bin/uv pip compile --quiet pyproject.toml --extra trainer --group dev --python-version 3.12 \
+	.tools/bin/uv pip compile --quiet pyproject.toml --all-extras --group dev --python-version 3.12 \
 		--python-platform linux --no-annotate --custom-compile-command 'make constraints' --output-file constraints.txt
 
 setup: ## Make .venv and .tools

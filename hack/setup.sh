@@ -48,7 +48,7 @@ fill_venv() {
   say "installing Python packages into .venv (about 5 GB the first time, mostly torch)"
   # Without bytecode, each of the many processes that the tests start would compile torch for itself.
   uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt \
-    --editable '.[trainer]' --group dev || die "cannot install the packages in pyproject.toml from PyPI"
+    --editable '.[trainer,retro]' --group dev || die "cannot install the packages in pyproject.toml from PyPI"
 }
 
 venv() {
