@@ -3,7 +3,6 @@
 import json
 import sys
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,6 +14,7 @@ from kubetron.cli.export import export
 from kubetron.cli.new import new
 from kubetron.cli.options import FILE_HELP, File, Format, Output, Overrides
 from kubetron.cli.plan import plan
+from kubetron.cli.run import run
 
 app = typer.Typer(
     help="Train Megatron models from one short YAML file.",
@@ -102,21 +102,7 @@ def render(
     print(yaml_io.dump_all(render_launch(launch, scheduling_for(launch, labels))), end="")
 
 
-@app.command()
-def run(
-    file: File,
-    output: Annotated[
-        Path, typer.Option(metavar="DIR", help="The run's folder. A run that is there goes on.")
-    ],
-    overrides: Overrides = None,
-) -> None:
-    """Train on this machine, with no Kubernetes. Ctrl-C saves and stops."""
-    from kubetron.cli import local
-    from kubetron.cli.launches import check_one
-
-    local.run(check_one(file, overrides or [], local.history_in(output)), output)
-
-
+app.command()(run)
 app.command()(export)
 
 
