@@ -1,0 +1,1 @@
+"""What the operator tells Prometheus and the log collector."""
