@@ -109,8 +109,20 @@ class Progress(Record):
     """The loss on the test split, once training has ended."""
     tokens_per_second: float | None = None
     """Recent throughput, over all devices."""
+    step_seconds: float | None = None
+    """The mean time of recent steps."""
+    peak_memory_gib: float | None = Field(None, alias="peakMemoryGiB")
+    """The most that any device has allocated since the workers started. On the CPU, the most that any
+    worker has had resident."""
+    gpu: str | None = None
+    """Rank 0's GPU, as its driver names it."""
+    mfu: float | None = None
+    """The model's FLOPs at that throughput, as a share of the GPUs' peak. It needs a GPU that the planner
+    knows."""
     eta: datetime | None = None
     """When training should end, at the recent pace."""
+    loss_curve: str | None = None
+    """Up to 64 samples of the training loss over the whole run, as `step:loss` with spaces between."""
 
 
 class SavedCheckpoint(Record):

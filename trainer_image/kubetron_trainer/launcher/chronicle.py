@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Report
+from kubetron.report.curve import extended
 from kubetron_trainer.launcher.archive import Archive
 from kubetron_trainer.launcher.hiccups import despite_hiccups
 from kubetron_trainer.launcher.ledger import Ledger
@@ -90,8 +91,10 @@ class Chronicle:
             self._update(activity=news.activity)
         if news.activity is Activity.TRAINING:
             self._update(recovering=False)
-        if news.progress:
-            self._update(progress=news.progress)
+        if progress := news.progress:
+            curve = extended(self.ledger.loss_curve, progress.step, progress.loss)
+            self._keep(self.ledger.but(loss_curve=curve), is_urgent=False)
+            self._update(progress=progress.model_copy(update={"loss_curve": curve}))
         if saved := news.checkpoint:
             self._update(checkpoint=saved)
             self._keep(self.ledger.with_checkpoint(saved.step, saved.trained_seconds))

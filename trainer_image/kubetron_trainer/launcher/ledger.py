@@ -33,6 +33,7 @@ class Ledger(Record):
     """The time of the steps that another run had made, when this one first began to train."""
     saved_seconds: float = 0
     """The time of the steps in the newest checkpoint."""
+    loss_curve: str | None = None
     leader_node: str | None = None
     """Set while a generation is open, so that the next leader knows when this one was lost."""
     witness_node: str | None = None

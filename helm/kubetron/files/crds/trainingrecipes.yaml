@@ -320,15 +320,17 @@ spec:
                     enum:
                     - gpt
                     - bert
+                    - retro
                     type: string
                     description: '`gpt` is a decoder-only model: Llama, Qwen, Mixtral or DeepSeek. `bert` is an
-                      encoder with biases and learned positions, for which layernorm, gelu and tied embeddings are
-                      the defaults. Default: gpt.'
+                      encoder with biases and learned positions. `retro` is a decoder with biases that also reads
+                      retrieved text. For those two, layernorm, gelu and tied embeddings are the defaults. Default:
+                      gpt.'
                   layers:
                     maximum: 4096
                     minimum: 1
                     type: integer
-                    description: Transformer layers.
+                    description: Transformer layers. In the `retro` family, those of the decoder.
                   hiddenSize:
                     maximum: 2147483647
                     minimum: 1
@@ -385,7 +387,7 @@ spec:
                       where it is the default, the compressed ones are. Default: false.'
                   rope:
                     type: object
-                    description: Rotary position embeddings, for the `gpt` family.
+                    description: Rotary position embeddings, for the `gpt` and `retro` families.
                     properties:
                       base:
                         maximum: 2147483647
@@ -608,6 +610,53 @@ spec:
                         minimum: 1
                         type: integer
                         description: 'Learned position embeddings, and so the longest sequence. Default: 512.'
+                  retro:
+                    type: object
+                    description: For the `retro` family.
+                    properties:
+                      chunkSize:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Tokens in a chunk. A neighbor has twice as many: a chunk, and the one that
+                          followed it. Default: 64.'
+                      neighbors:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'Neighbors that each chunk reads. Default: 2.'
+                      encoderLayers:
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                        description: 'Layers of the neighbors'' encoder, which are as wide as the decoder''s. Default:
+                          4.'
+                      encoderCrossAttention:
+                        maxItems: 256
+                        type: array
+                        description: 'The encoder''s layers, counted from 0, in which a neighbor attends to the
+                          chunk that retrieved it. Unless it is set, layers beyond the last become the last. Default:
+                          [3].'
+                        items:
+                          maximum: 4095
+                          minimum: 0
+                          type: integer
+                      decoderCrossAttention:
+                        maxItems: 4096
+                        minItems: 1
+                        type: array
+                        description: 'The decoder''s layers, counted from 0, that attend to the neighbors. The encoder
+                          reads the states that enter the first of them. Unless it is set, layers beyond the last
+                          become the last. Default: [3, 5].'
+                        items:
+                          maximum: 4095
+                          minimum: 0
+                          type: integer
+                      rotaryDim:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: 'The most values of a head that rotary positions turn. Default: 32.'
               initFrom:
                 type: object
                 description: What to start from in place of random weights. Once the run has a checkpoint, it goes
@@ -696,6 +745,11 @@ spec:
                 type: object
                 description: How the work is split. Data parallelism takes the devices that are left.
                 properties:
+                  auto:
+                    type: boolean
+                    description: 'Whether the planner picks the fastest layout that fits: every size here, training.microBatchSize
+                      and training.recompute, where the recipe leaves them out. A launched run keeps its layout
+                      while it can. Default: false.'
                   tensor:
                     maximum: 2147483647
                     minimum: 1
@@ -1390,6 +1444,21 @@ spec:
                   peakMemoryGiB:
                     type: number
                     description: What the fullest device is predicted to allocate.
+                  stepSeconds:
+                    type: number
+                    description: The predicted time of a step. A run on the CPU has none.
+                  tokensPerSecond:
+                    type: number
+                    description: The predicted throughput, over all devices.
+                  mfu:
+                    type: number
+                    description: The predicted share of the GPUs' peak FLOPs that goes to the model.
+                  gpu:
+                    type: string
+                    description: The GPU model that those three are for.
+                  hash:
+                    type: string
+                    description: The hash of the resolved recipe that this describes.
               launch:
                 type: object
                 description: The frozen recipe that is in force.
@@ -1447,10 +1516,28 @@ spec:
                   tokensPerSecond:
                     type: number
                     description: Recent throughput, over all devices.
+                  stepSeconds:
+                    type: number
+                    description: The mean time of recent steps.
+                  peakMemoryGiB:
+                    type: number
+                    description: The most that any device has allocated since the workers started. On the CPU, the
+                      most that any worker has had resident.
+                  gpu:
+                    type: string
+                    description: Rank 0's GPU, as its driver names it.
+                  mfu:
+                    type: number
+                    description: The model's FLOPs at that throughput, as a share of the GPUs' peak. It needs a
+                      GPU that the planner knows.
                   eta:
                     format: date-time
                     type: string
                     description: When training should end, at the recent pace.
+                  lossCurve:
+                    type: string
+                    description: Up to 64 samples of the training loss over the whole run, as `step:loss` with spaces
+                      between.
               progressTime:
                 format: date-time
                 type: string
