@@ -27,6 +27,27 @@ profile:
   #   storage: {storageClassName: shared, size: 2Ti}
   #   env: [{name: NCCL_DEBUG, value: WARN}]
 
+# The operator always serves /metrics. These add objects for Prometheus Operator and Grafana, which select them
+# by their labels.
+monitoring:
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+    # Names of alerts in files/alerts.yaml to leave out.
+    without: []
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+# The operator's log.
+logging:
+  format: json
+  level: info
+
 # The rest is for the operator's pod. Settings for the trainers' pods go in profile.defaults.podTemplate.
 resources:
   requests:
