@@ -12,6 +12,7 @@ MAX_SOURCES = 10_000
 DATASET_OPTIONS: dict[str, dict[str, float]] = {
     "gpt": {"eod_mask_loss": False},
     "bert": {"masking_probability": 0.15, "short_sequence_probability": 0.1},
+    "retro": {},
 }
 
 type SplitName = Literal["train", "validation", "test"]
@@ -22,17 +23,21 @@ SPLITS: tuple[SplitName, ...] = ("train", "validation", "test")
 class Source(Section):
     path: Text | None = None
     """As the trainer sees it. A file, or a folder of files. With `indexed`: the prefix of a .bin and .idx
-    pair, or either file."""
+    pair, or either file. With `retro`: a folder that `kubetron data retro-index` wrote."""
     sample: Literal["pydoc"] | None = None
     """In place of `path`: `pydoc` is the text of Python's language reference, which every image has."""
     weight: Positive | None = None
     """This source's share of the samples. With no weights, sources count by their size."""
+    knn_map: Text | None = None
+    """With `retro`, where `path` is the prefix of a NeMo 1 data set: the file of its KNN map."""
+    retrieval_set: Text | None = None
+    """Beside `knnMap`: the prefix of the retrieval data set that the map points into."""
 
 
 class Tokenizer(Section):
     type: Literal["none", "bytes", "huggingface", "gpt2", "wordpiece"] = "none"
     """`huggingface` reads tokenizer.json, `gpt2` vocab.json and merges.txt, and `wordpiece` vocab.txt.
-    `bytes` needs no files and has 257 tokens. `none` is for mock and indexed data."""
+    `bytes` needs no files and has 257 tokens. `none` is for mock, indexed and retro data."""
     path: Text | None = None
     """Where those files are: a hub id, a folder, or the first of them."""
     lowercase: bool | None = None
@@ -45,11 +50,11 @@ class Tokenizer(Section):
 
 
 class Data(Section):
-    format: Literal["mock", "text", "indexed", "squad", "chat"] = "mock"
+    format: Literal["mock", "text", "indexed", "squad", "chat", "retro"] = "mock"
     """`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines, tokenized
     once and cached in the run's folder. `indexed` is Megatron's .bin and .idx files, which are only read.
     `squad` is questions on passages, from the hub if no source is given, and `chat` is conversations. With
-    those two, only the answers are learned."""
+    those two, only the answers are learned. `retro` is text with the neighbors of its chunks."""
     sources: list[Source] = Field([], max_length=MAX_SOURCES)
     """Where the data is. `split` divides each source."""
     train: list[Source] = Field([], max_length=MAX_SOURCES)

@@ -20,7 +20,7 @@ def sources_are_named_one_way(recipe: Recipe) -> Problems:
         yield Problem(
             "data.format",
             f"mock would ignore data.{ways[0]} and train on noise",
-            "use text or indexed, or remove the sources",
+            f"use {'retro' if recipe.model.family == 'retro' else 'text or indexed'}, or remove the sources",
         )
     elif data.format != "mock" and not ways and not data.is_on_the_hub:
         yield Problem(
@@ -43,11 +43,44 @@ def each_source_is_one_thing(recipe: Recipe) -> Problems:
             field = f"data.{name}[{index}]"
             if bool(source.path) == bool(source.sample):
                 yield Problem(field, "it needs either path or sample", "give one of them")
+            elif source.sample and data.format == "retro":
+                yield Problem(f"{field}.sample", "it has no neighbors", "give the path of an index")
             elif source.sample and data.format not in ("text", "mock"):
                 kind = "examples" if data.has_examples else "indexed files"
                 yield Problem(f"{field}.sample", f"it is text, not {kind}", "use format text")
             if is_weighted and not source.weight:
                 yield Problem(f"{field}.weight", "other sources have a weight", "give all one, or none")
+
+
+@rule
+def retro_and_its_data_go_together(recipe: Recipe) -> Problems:
+    family, kind = recipe.model.family, recipe.data.format
+    if family == "retro" and kind in ("text", "indexed"):
+        yield Problem(
+            "data.format",
+            f"{kind} data has no neighbors for the retro family to read",
+            "index the text with `kubetron data retro-index`, and use retro",
+        )
+    elif family != "retro" and kind == "retro":
+        yield Problem("data.format", f"the {family} family reads no neighbors", "use text or indexed")
+
+
+@rule
+def nemo_sources_are_whole(recipe: Recipe) -> Problems:
+    data = recipe.data
+    for name, sources in (("sources", data.sources), *data.lists.items()):
+        for index, source in enumerate(sources):
+            given = ["knnMap"] * bool(source.knn_map) + ["retrievalSet"] * bool(source.retrieval_set)
+            field = f"data.{name}[{index}]"
+            if given and data.format != "retro":
+                yield Problem(f"{field}.{given[0]}", f"format {data.format} has no neighbors", "remove it")
+            elif len(given) == 1:
+                other = "retrievalSet" if source.knn_map else "knnMap"
+                yield Problem(
+                    f"{field}.{other}",
+                    f"it is required beside {given[0]}",
+                    "give both for NeMo's files, or neither for an index of `kubetron data retro-index`",
+                )
 
 
 @rule
@@ -88,7 +121,7 @@ def _read_through(source: Source, data: Data) -> Iterator[str]:
     """The source's own name, then each folder that would include it as a source."""
     if not source.path:
         yield from [f"sample: {source.sample}"] * bool(source.sample)
-    elif data.format == "indexed":
+    elif data.format in ("indexed", "retro"):
         path = posixpath.normpath(source.path)
         yield path[:-4] if path.endswith((".bin", ".idx")) else path
     else:
@@ -163,7 +196,8 @@ def dataset_options_are_honored(recipe: Recipe) -> Problems:
         field = f"megatron.dataset.{name}"
         if name not in DATASET_OPTIONS[family]:
             offered = " or ".join(DATASET_OPTIONS[family])
-            yield Problem(field, f"the {family} family's data has no such setting", f"use {offered}")
+            fix = f"use {offered}" if offered else "remove it"
+            yield Problem(field, f"the {family} family's data has no such setting", fix)
         elif name != "eod_mask_loss":
             is_share = type(value) in (int, float) and 0 <= value < 1
             if not is_share or (name == "masking_probability" and not value):

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kubetron.report import Cause
 from kubetron_trainer import files, storage
 from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.data.token_files import OPEN_FILES
+from kubetron_trainer.data.stamps import OPEN_FILES
 
 FORMAT_VERSION = 1  # part of each name: raise it when the same identity would give another array
 

@@ -5,16 +5,17 @@ from pathlib import Path
 from kubetron.recipe.data import SplitName
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.readers import list_files
+from kubetron_trainer.data.retro.index import MANIFEST
 from kubetron_trainer.data.samples import bad_data
 from kubetron_trainer.data.token_files import prefix_of
 
 
-def ensure_held_out(entries: dict[SplitName, list[Entry]], is_indexed: bool) -> None:
+def ensure_held_out(entries: dict[SplitName, list[Entry]], kind: str) -> None:
     held_out = [(name, entry) for name, listed in entries.items() if name != "train" for entry in listed]
     if not held_out:
         return
     paths = {entry.source.path for listed in entries.values() for entry in listed}
-    files = {path: _files_of(path, is_indexed) for path in paths}
+    files = {path: _files_of(path, kind) for path in paths}
     trained = {file: entry for entry in entries["train"] for file in files[entry.source.path]}
     for name, entry in held_out:
         own = files[entry.source.path]
@@ -29,9 +30,10 @@ def ensure_held_out(entries: dict[SplitName, list[Entry]], is_indexed: bool) -> 
                 )
 
 
-def _files_of(path: str | None, is_indexed: bool) -> list[Path]:
+def _files_of(path: str | None, kind: str) -> list[Path]:
     if path is None:
         return []
+    is_indexed = kind == "indexed" or (kind == "retro" and not Path(path, MANIFEST).exists())
     try:
         named = [Path(f"{prefix_of(path)}.bin")] if is_indexed else list_files(Path(path))
         return [file.resolve(strict=True) for file in named]

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from kubetron.recipe.data import SPLITS
+from kubetron.recipe.retro import Retro
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.data.samples import Sample, Samples, Splits, dataset_options
 
 LONGEST_STRIDE = 3
+MISSING_NEIGHBORS, SHORT_NEIGHBORS = 0.1, 0.1  # as shares of all
 
 
 def mock_splits(recipe: Recipe) -> Splits:
@@ -18,6 +20,8 @@ def mock_splits(recipe: Recipe) -> Splits:
 
     def stream(split: str) -> Samples:
         text = MockSamples(seeds.derive(seed, split), length, recipe.model.vocab_size)
+        if recipe.model.family == "retro":
+            return MockRetroSamples(text, recipe.model.retro)
         return MockMaskedSamples(text, **dataset_options(recipe)) if recipe.model.family == "bert" else text
 
     train, validation, test = map(stream, SPLITS)
@@ -72,3 +76,22 @@ class MockMaskedSamples:
             "types": ((places >= second) & is_text).long(),
             "is_swapped": torch.tensor(is_swapped),
         }
+
+
+@dataclass(frozen=True)
+class MockRetroSamples:
+    """Neighbors count like the text, and tell nothing of it. As in real data, some are short or missing."""
+
+    text: MockSamples
+    retro: Retro
+
+    def __getitem__(self, index: int) -> Sample:
+        random, room = np.random.default_rng([self.text.seed, index, 2]), self.retro.neighbor_length
+        shape = (self.text.sequence_length // self.retro.chunk_size, self.retro.neighbors)
+        strides = random.integers(1, LONGEST_STRIDE, (*shape, room), endpoint=True)
+        starts = random.integers(self.text.vocab_size, size=(*shape, 1))
+        lengths = np.where(random.random(shape) < SHORT_NEIGHBORS, random.integers(1, room, shape), room)
+        mask = np.arange(room) < (lengths * (random.random(shape) >= MISSING_NEIGHBORS))[..., None]
+        neighbors = (starts + strides.cumsum(-1)) % self.text.vocab_size * mask
+        retrieved = {"neighbors": torch.from_numpy(neighbors), "neighbor_mask": torch.from_numpy(mask)}
+        return self.text[index] | retrieved

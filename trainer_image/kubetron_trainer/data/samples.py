@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 type Sample = dict[str, Tensor]
 """`tokens`, `labels` and `loss_mask`, each as long as a sequence. BERT's also have `is_text`, which is
 false on padding, `types`, and one `is_swapped` for the order of their two parts. Those of examples have no
-padding, and come with the `lengths` of the examples that they hold."""
+padding, and come with the `lengths` of the examples that they hold. RETRO's have `neighbors`, of the shape
+[chunks, neighbors, 2 x chunk size], and `neighbor_mask`, which is true on their real tokens."""
 
 
 class Samples(Protocol):

@@ -4,6 +4,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple, Self
 
+OPEN_FILES = 4096  # of each kind, which keeps any blend within Linux's 65,530 mappings
 PROBES, PROBE_BYTES = 16, 1 << 14
 
 

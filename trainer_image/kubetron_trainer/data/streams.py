@@ -19,6 +19,7 @@ from kubetron_trainer.data.epochs import Epochs, TokenRange
 from kubetron_trainer.data.example_splits import example_splits
 from kubetron_trainer.data.leaks import ensure_held_out
 from kubetron_trainer.data.masked import MaskedEpochs, masking
+from kubetron_trainer.data.retro.splits import retro_splits
 from kubetron_trainer.data.samples import Splits, bad_data, dataset_options
 from kubetron_trainer.data.token_files import TokenFile, inspect
 from kubetron_trainer.data.tokenizers import Tokenizer, tokenizer_for
@@ -33,6 +34,8 @@ def build_splits(assignment: Assignment) -> Splits:
     training, batches = recipe.training, _batches_read(recipe)
     entries = _entries(recipe, [name for name in SPLITS if name == "train" or batches[name]], cache)
     _remove_drafts(assignment, cache)
+    if recipe.data.format == "retro":
+        return retro_splits(recipe, entries, batches, cache / "indices")
     tokenizer = tokenizer_for(recipe)
     if tokenizer and recipe.data.has_examples:
         return example_splits(recipe, entries, tokenizer, cache)
@@ -61,7 +64,7 @@ def _entries(recipe: Recipe, splits: list[SplitName], cache: Path) -> dict[Split
     entries = {name: listed for name, listed in entries_by_split(recipe.data).items() if name in splits}
     for name in (name for name, listed in entries.items() if not listed):
         raise bad_data(f"data.blendFile: {recipe.data.blend_file} has no {name} data; add it{way_out(name)}")
-    ensure_held_out(entries, is_indexed=recipe.data.format == "indexed")
+    ensure_held_out(entries, recipe.data.format)
     return entries
 
 

@@ -13,10 +13,9 @@ from megatron.core.datasets.indexed_dataset import IndexedDataset
 from numpy.typing import NDArray
 
 from kubetron_trainer.data.samples import bad_data, without_extension
-from kubetron_trainer.data.stamps import Stamp, probe
+from kubetron_trainer.data.stamps import OPEN_FILES, Stamp, probe
 from kubetron_trainer.data.writer import HEADER, MAGIC, TYPES
 
-OPEN_FILES = 4096  # of each kind, which keeps any blend within Linux's 65,530 mappings
 _AGAIN = "copy or prepare both files again"
 
 
@@ -55,14 +54,18 @@ class TokenFile:
             raise bad_data(f"{self.prefix}.idx points outside its .bin; {_AGAIN}") from error
 
     def checked(self, ids: NDArray[Any]) -> NDArray[np.int64]:
-        """On a GPU, a wrong id would be an assert in a kernel, or with TP a silent row of zeros."""
-        is_right = (ids >= 0) & (ids < self.vocab_size) & (ids == np.floor(ids))
-        if not is_right.all():
-            raise bad_data(
-                f"{self.prefix}.bin holds the token {ids[~is_right][0]}, and the vocabulary has "
-                f"{self.vocab_size}; check model.vocabSize and data.tokenizer against what made the file"
-            )
-        return ids.astype(np.int64)
+        return checked_ids(ids, self.vocab_size, f"{self.prefix}.bin")
+
+
+def checked_ids(ids: NDArray[Any], vocab_size: int, file: Path | str) -> NDArray[np.int64]:
+    """On a GPU, a wrong id would be an assert in a kernel, or with TP a silent row of zeros."""
+    is_right = (ids >= 0) & (ids < vocab_size) & (ids == np.floor(ids))
+    if not is_right.all():
+        raise bad_data(
+            f"{file} holds the token {ids[~is_right][0]}, and the vocabulary has "
+            f"{vocab_size}; check model.vocabSize and data.tokenizer against what made the file"
+        )
+    return ids.astype(np.int64)
 
 
 def prefix_of(path: str) -> str:

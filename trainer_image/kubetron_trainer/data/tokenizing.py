@@ -63,7 +63,7 @@ class Encoder:
 
 def tokenize(passages: Iterable[Passage], encoder: Encoder, prefix: Path, workers: int = 1) -> Totals:
     """Blocks are written in the order of the text, so the files do not depend on `workers`."""
-    batches = _batches(passages)
+    batches = in_batches(passages)
     if workers == 1:
         return write_indexed(map(encoder, batches), prefix, encoder.dtype)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
@@ -73,7 +73,7 @@ def tokenize(passages: Iterable[Passage], encoder: Encoder, prefix: Path, worker
         pool.shutdown(cancel_futures=True)
 
 
-def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+def in_batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
     batch, characters = [], 0
     for passage in passages:
         batch.append(passage)

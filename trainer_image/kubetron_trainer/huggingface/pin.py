@@ -98,6 +98,6 @@ def with_its_tokenizer(recipe: Recipe, run_folder: Path) -> Recipe:
         return recipe
     if set(pin.files).intersection(download.TOKENIZER_FILES):
         chosen = chosen.model_copy(update={"path": str(run_folder.absolute() / FOLDER)})
-    elif recipe.data.format in ("mock", "indexed"):
+    elif recipe.data.format in ("mock", "indexed", "retro"):
         chosen = Tokenizer()  # weights came without one, and none is needed
     return recipe.model_copy(update={"data": recipe.data.model_copy(update={"tokenizer": chosen})})

@@ -128,6 +128,7 @@ spec:
                         type: string
                         description: 'The run''s folder on the volume. Default: `<namespace>/<name>`.'
                       size:
+                        maxLength: 64
                         pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                         type: string
                         description: 'The size of the claim to make. Default: room for the checkpoints kept and

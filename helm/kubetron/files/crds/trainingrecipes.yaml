@@ -93,6 +93,7 @@ spec:
                     type: string
                     description: 'The run''s folder on the volume. Default: `<namespace>/<name>`.'
                   size:
+                    maxLength: 64
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                     type: string
                     description: 'The size of the claim to make. Default: room for the checkpoints kept and one
@@ -1096,11 +1097,13 @@ spec:
                     - indexed
                     - squad
                     - chat
+                    - retro
                     type: string
                     description: '`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines,
                       tokenized once and cached in the run''s folder. `indexed` is Megatron''s .bin and .idx files,
                       which are only read. `squad` is questions on passages, from the hub if no source is given,
-                      and `chat` is conversations. With those two, only the answers are learned. Default: mock.'
+                      and `chat` is conversations. With those two, only the answers are learned. `retro` is text
+                      with the neighbors of its chunks. Default: mock.'
                   sources:
                     maxItems: 10000
                     type: array
@@ -1112,7 +1115,8 @@ spec:
                           minLength: 1
                           type: string
                           description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file.'
+                            prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
+                            data retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1125,6 +1129,16 @@ spec:
                             size.
                           minimum: 0
                           exclusiveMinimum: true
+                        knnMap:
+                          minLength: 1
+                          type: string
+                          description: 'With `retro`, where `path` is the prefix of a NeMo 1 data set: the file
+                            of its KNN map.'
+                        retrievalSet:
+                          minLength: 1
+                          type: string
+                          description: 'Beside `knnMap`: the prefix of the retrieval data set that the map points
+                            into.'
                   train:
                     maxItems: 10000
                     type: array
@@ -1136,7 +1150,8 @@ spec:
                           minLength: 1
                           type: string
                           description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file.'
+                            prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
+                            data retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1149,6 +1164,16 @@ spec:
                             size.
                           minimum: 0
                           exclusiveMinimum: true
+                        knnMap:
+                          minLength: 1
+                          type: string
+                          description: 'With `retro`, where `path` is the prefix of a NeMo 1 data set: the file
+                            of its KNN map.'
+                        retrievalSet:
+                          minLength: 1
+                          type: string
+                          description: 'Beside `knnMap`: the prefix of the retrieval data set that the map points
+                            into.'
                   validation:
                     maxItems: 10000
                     type: array
@@ -1160,7 +1185,8 @@ spec:
                           minLength: 1
                           type: string
                           description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file.'
+                            prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
+                            data retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1173,6 +1199,16 @@ spec:
                             size.
                           minimum: 0
                           exclusiveMinimum: true
+                        knnMap:
+                          minLength: 1
+                          type: string
+                          description: 'With `retro`, where `path` is the prefix of a NeMo 1 data set: the file
+                            of its KNN map.'
+                        retrievalSet:
+                          minLength: 1
+                          type: string
+                          description: 'Beside `knnMap`: the prefix of the retrieval data set that the map points
+                            into.'
                   test:
                     maxItems: 10000
                     type: array
@@ -1184,7 +1220,8 @@ spec:
                           minLength: 1
                           type: string
                           description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file.'
+                            prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
+                            data retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1197,6 +1234,16 @@ spec:
                             size.
                           minimum: 0
                           exclusiveMinimum: true
+                        knnMap:
+                          minLength: 1
+                          type: string
+                          description: 'With `retro`, where `path` is the prefix of a NeMo 1 data set: the file
+                            of its KNN map.'
+                        retrievalSet:
+                          minLength: 1
+                          type: string
+                          description: 'Beside `knnMap`: the prefix of the retrieval data set that the map points
+                            into.'
                   blendFile:
                     minLength: 1
                     type: string
@@ -1233,8 +1280,8 @@ spec:
                         - wordpiece
                         type: string
                         description: '`huggingface` reads tokenizer.json, `gpt2` vocab.json and merges.txt, and
-                          `wordpiece` vocab.txt. `bytes` needs no files and has 257 tokens. `none` is for mock and
-                          indexed data. Default: none.'
+                          `wordpiece` vocab.txt. `bytes` needs no files and has 257 tokens. `none` is for mock,
+                          indexed and retro data. Default: none.'
                       path:
                         minLength: 1
                         type: string

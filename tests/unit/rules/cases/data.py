@@ -9,10 +9,22 @@ def bert(**sections):
     return tiny(model={"family": "bert"}, **sections)
 
 
+def retro(source, **data):
+    model = {"family": "retro", "retro": {"chunkSize": 4, "decoderCrossAttention": [0]}}
+    return tiny(model=model, data={"format": "retro", "sources": [source]} | data)
+
+
 A = [{"path": "/a"}]
 EOD = {"megatron": {"dataset": {"eod_mask_loss": True}}}
 
 CASES = [
+    (retro(A[0], format="indexed"), "spec.data.format: indexed data has no neighbors"),
+    (text(format="retro"), "spec.data.format: the gpt family reads no neighbors"),
+    (retro({"sample": "pydoc"}), "spec.data.sources[0].sample: it has no neighbors"),
+    (retro(A[0] | {"knnMap": "/b"}), "spec.data.sources[0].retrievalSet: it is required beside knnMap"),
+    (retro(A[0] | {"retrievalSet": "/b"}), "spec.data.sources[0].knnMap: it is required beside"),
+    (text(sources=[A[0] | {"knnMap": "/b"}]), "spec.data.sources[0].knnMap: format text has no neighbors"),
+    (retro(A[0]) | EOD, "spec.megatron.dataset.eod_mask_loss: the retro family's data has no such setting"),
     (tiny(data={"blendFile": "/a"}), "spec.data.format: mock would ignore data.blendFile"),
     (text(train=A), "spec.data.train: data.sources names the data too"),
     (text(blendFile="/a"), "spec.data.blendFile: data.sources names the data too"),
