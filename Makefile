@@ -19,12 +19,14 @@ demo-down: ## Remove the demo's cluster, with its checkpoints
 test: test-fast test-training test-cluster ## Run every check, and every test but test-te and test-gpu
 
 test-fast: lint ## Lint, then the unit and chart tests
+	@hack/setup.sh monitoring
 	$(BIN)/pytest tests/unit tests/chart
 
 test-training: setup ## Train with no cluster, from the checkout and from a wheel
 	$(BIN)/pytest tests/launcher tests/training tests/install
 
 test-cluster: setup ## Test the operator and whole runs on a fresh cluster
+	@hack/setup.sh monitoring
 	hack/with-cluster.sh $(BIN)/pytest tests/cluster tests/e2e
 
 test-te: ## Build every preset and exchange checkpoints with the real Transformer Engine, with no GPU

@@ -3,6 +3,7 @@
 #
 #   setup.sh venv         .venv: Python 3.12, Kubetron (editable), the trainer and the development packages
 #   setup.sh tools        .tools/bin: uv, kubectl, helm, kind, actionlint and shellcheck
+#   setup.sh monitoring   .tools/bin: prometheus, promtool and lua, for the tests
 #   setup.sh kubernetes   .tools/kubernetes: the servers, for a cluster in private namespaces
 source "$(dirname "$0")/lib.sh"
 
@@ -31,6 +32,31 @@ from_conda() { when_changed "$TOOLS/$1" "$(fingerprint "$ROOT/hack/conda/$1.txt"
 tools() {
   from_conda clients
   ln -sf ../clients/bin/{kubectl,helm,kind,actionlint,shellcheck} "$TOOLS/bin/"
+}
+
+# conda-forge's Prometheus comes without it. apt gets a state of its own, so this needs no root and starts no service.
+unpack_promtool() {
+  local folder=$TOOLS/promtool
+  local apt=(apt-get -qq -o "Dir::State::Lists=$folder/apt" -o "Dir::Cache=$folder/apt" -o APT::Sandbox::User=root)
+  command -v apt-get >/dev/null || die "the tests need promtool on PATH; it is in each release of Prometheus"
+  say "unpacking promtool from its Debian package"
+  rm -rf "$folder"
+  mkdir -p "$folder/apt/partial"
+  (
+    cd "$folder/apt"
+    "${apt[@]}" update || true # one unreachable source fails it
+    # Up to Debian 12 it is part of the server's package.
+    "${apt[@]}" download promtool 2>/dev/null || "${apt[@]}" download prometheus
+    dpkg-deb --fsys-tarfile ./*.deb | tar --extract --directory "$folder" --strip-components 3 ./usr/bin/promtool
+  ) || die "cannot unpack promtool; put it on PATH yourself"
+  rm -rf "$folder/apt"
+  ln -sf ../promtool/promtool "$TOOLS/bin/"
+}
+
+monitoring() {
+  from_conda monitoring
+  ln -sf ../monitoring/bin/{prometheus,lua} "$TOOLS/bin/"
+  promtool --version &>/dev/null || unpack_promtool
 }
 
 kubernetes() { from_conda kubernetes; }
@@ -65,6 +91,6 @@ main() {
 }
 
 for step in "${@:-help}"; do
-  [[ $step =~ ^(venv|tools|kubernetes)$ ]] || { usage && exit 2; }
+  [[ $step =~ ^(venv|tools|monitoring|kubernetes)$ ]] || { usage && exit 2; }
 done
 locked "$TOOLS/lock" main "$@"
