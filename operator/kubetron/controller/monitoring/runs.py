@@ -25,7 +25,12 @@ FIGURES: dict[str, tuple[str, Read]] = {
         lambda run: (it := run.status.progress) and it.validation_loss,
     ),
     "tokens_per_second": ("Over all devices.", lambda run: (it := run.pace) and it.tokens_per_second),
-    "mfu_ratio": ("Model FLOPs over the devices' peak.", lambda run: getattr(run.pace, "mfu", None)),
+    "mfu_ratio": ("Model FLOPs over the devices' peak.", lambda run: (it := run.pace) and it.mfu),
+    "step_duration_seconds": ("A recent step's time.", lambda run: (it := run.pace) and it.step_seconds),
+    "peak_memory_bytes": (
+        "The most that a device has allocated.",
+        lambda run: (it := run.pace) and it.peak_memory_gib and round(it.peak_memory_gib * 2**30),
+    ),
     "eta_timestamp_seconds": (
         "When training should end.",
         lambda run: it.eta.timestamp() if (it := run.pace) and it.eta else None,
