@@ -42,16 +42,16 @@ class Api:
         self._client = DynamicClient(kubernetes.client.ApiClient(configuration), discoverer=lambda *_: None)
 
     async def serves(self, kind: Kind) -> bool:
-        listing = await self._get(_group_path(kind))
+        listing = await self._get(kind.group_path)
         return listing is not None and any(item["name"] == kind.plural for item in listing["resources"])
 
     async def get(self, kind: Kind, namespace: str | None, name: str) -> Json | None:
-        return await self._get(f"{_path(kind, namespace)}/{name}")
+        return await self._get(f"{kind.path(namespace)}/{name}")
 
     async def list(self, kind: Kind, namespace: str | None = None, **selectors: str) -> AsyncIterator[Json]:
         query = selectors | {"limit": str(PAGE_SIZE)}
         while True:
-            page = await self._request("GET", _path(kind, namespace), None, **query)
+            page = await self._request("GET", kind.path(namespace), None, **query)
             for item in page["items"]:
                 yield item
             if not page["metadata"].get("continue"):
@@ -61,21 +61,21 @@ class Api:
     async def create(self, body: Json, *, dry_run: bool = False) -> Json:
         # Strict, or the server would drop a misspelt field of a podTemplate without a word.
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
-        return await self._request("POST", _path(Kind.of(body), body["metadata"]["namespace"]), body, **query)
+        return await self._request("POST", Kind.of(body).path(body["metadata"]["namespace"]), body, **query)
 
     async def replace(self, body: Json) -> Json:
         metadata = body["metadata"]
         return await self._request(
-            "PUT", f"{_path(Kind.of(body), metadata['namespace'])}/{metadata['name']}", body
+            "PUT", f"{Kind.of(body).path(metadata['namespace'])}/{metadata['name']}", body
         )
 
     async def patch(self, kind: Kind, namespace: str, name: str, strategic_patch: Json) -> Json:
-        return await self._request("PATCH", f"{_path(kind, namespace)}/{name}", strategic_patch)
+        return await self._request("PATCH", f"{kind.path(namespace)}/{name}", strategic_patch)
 
     async def replace_status(self, body: Json) -> Json:
         metadata = body["metadata"]
         return await self._request(
-            "PUT", f"{_path(Kind.of(body), metadata['namespace'])}/{metadata['name']}/status", body
+            "PUT", f"{Kind.of(body).path(metadata['namespace'])}/{metadata['name']}/status", body
         )
 
     async def delete(
@@ -88,7 +88,7 @@ class Api:
         if by_force:
             options["gracePeriodSeconds"] = 0
         try:
-            await self._request("DELETE", f"{_path(kind, namespace)}/{name}", options)
+            await self._request("DELETE", f"{kind.path(namespace)}/{name}", options)
         except ApiError as error:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
@@ -116,15 +116,6 @@ class Api:
         except ApiException as error:
             raise ApiError(error.status, _message(error)) from None
         return response
-
-
-def _group_path(kind: Kind) -> str:
-    return f"/{'apis' if '/' in kind.api_version else 'api'}/{kind.api_version}"
-
-
-def _path(kind: Kind, namespace: str | None) -> str:
-    scope = f"/namespaces/{namespace}" if namespace else ""
-    return f"{_group_path(kind)}{scope}/{kind.plural}"
 
 
 def _message(error: ApiException) -> str:

@@ -15,6 +15,14 @@ class Kind:
     def plural(self) -> str:
         return self.name.lower() + ("es" if self.name.endswith("s") else "s")
 
+    @property
+    def group_path(self) -> str:
+        return f"/{'apis' if '/' in self.api_version else 'api'}/{self.api_version}"
+
+    def path(self, namespace: str | None) -> str:
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{self.group_path}{scope}/{self.plural}"
+
     @classmethod
     def of(cls, body: Json) -> "Kind":
         return cls(body["apiVersion"], body["kind"])
