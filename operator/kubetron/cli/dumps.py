@@ -9,8 +9,8 @@ from typing import Any
 
 from kubetron.cli.errors import UsageError
 from kubetron.cli.files import read_bytes, source_name
+from kubetron.controller.pod_records import occupied_node
 from kubetron.manifests.names import RECIPE_ANNOTATION
-from kubetron.manifests.scheduling import NODE_ANNOTATION
 from kubetron.placement.cluster import Amounts, Cluster, Node, pod_requests
 from kubetron.placement.resources import ONE
 from kubetron.recipe.launch import Owner
@@ -81,12 +81,11 @@ def _add(dump: Dump, kind: str, item: Json) -> None:
         # A sketch of a cluster that is yet to be bought need not say how many pods a node takes.
         dump.nodes[node.name] = replace(node, allocatable={"pods": USUAL_PODS, **node.allocatable})
     elif kind == "Pod":
-        metadata, spec = item.get("metadata") or {}, item["spec"]
-        annotations = metadata.get("annotations") or {}
-        name = spec.get("nodeName") or annotations.get(NODE_ANNOTATION)
-        if name and (item.get("status") or {}).get("phase") not in ("Succeeded", "Failed"):
+        if name := occupied_node(item):
+            metadata = item.get("metadata") or {}
+            annotations = metadata.get("annotations") or {}
             recipe = metadata.get("namespace") or "default", annotations.get(RECIPE_ANNOTATION)
-            dump.tenants.append(_Tenant(str(name), pod_requests(spec), recipe))
+            dump.tenants.append(_Tenant(str(name), pod_requests(item["spec"]), recipe))
     elif kind == PROFILE_KIND:
         dump.profiles[item["metadata"]["name"]] = dict(item.get("spec") or {})
     elif not re.fullmatch(KIND, kind) or kind.capitalize() in ("Node", "Pod"):

@@ -33,12 +33,10 @@ class Tenant:
 
     @classmethod
     def of(cls, body: Json) -> Self | None:
-        metadata, status = body["metadata"], body.get("status", {})
-        recipe_uid = metadata.get("labels", {}).get(names.UID_LABEL)
-        pinned_to = _pinned_to(metadata) if recipe_uid else None
-        node = body["spec"].get("nodeName") or status.get("nominatedNodeName") or pinned_to
-        if not node or status.get("phase") in ENDED:
+        if not (node := occupied_node(body)):
             return None
+        metadata = body["metadata"]
+        recipe_uid = metadata.get("labels", {}).get(names.UID_LABEL)
         is_lasting = not recipe_uid and "deletionTimestamp" not in metadata
         try:
             return cls(node, pod_requests(body["spec"]), recipe_uid, is_lasting)
@@ -129,6 +127,14 @@ class Pod:
             due=_time(metadata.get("deletionTimestamp")),
             finished=_time(state.get("terminated", {}).get("finishedAt")),
         )
+
+
+def occupied_node(body: Json) -> str | None:
+    """Where a pod takes up room: it is bound there, or the scheduler or Kubetron has promised it the node."""
+    metadata, status = body.get("metadata") or {}, body.get("status") or {}
+    pinned_to = _pinned_to(metadata) if (metadata.get("labels") or {}).get(names.UID_LABEL) else None
+    node: str | None = body["spec"].get("nodeName") or status.get("nominatedNodeName") or pinned_to
+    return None if status.get("phase") in ENDED else node
 
 
 def _time(text: str | None) -> datetime | None:
