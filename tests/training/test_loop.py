@@ -35,6 +35,9 @@ def test_logged_evaluated_and_last_steps_get_a_line_in_metrics_and_tensorboard(t
     last = finished.told()[-1]
     assert (last.loss, last.validation_loss) == (lines[-1]["loss"], lines[-1]["validationLoss"])
     assert last.tokens_per_second > 0
+    assert last.step_seconds > 0
+    assert 0.05 < last.peak_memory_gib < 4
+    assert last.gpu is None
     assert last.eta
     assert finished.told(Activity) == [
         *(Activity.STARTING, Activity.PREPARING_DATA, Activity.LOADING),

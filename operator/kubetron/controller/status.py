@@ -37,6 +37,16 @@ class PlanSummary(Record):
     """The parallel sizes, such as `tp8 pp8 vp2 cp4 dp2`."""
     peak_memory_gib: float | None = Field(None, alias="peakMemoryGiB")
     """What the fullest device is predicted to allocate."""
+    step_seconds: float | None = None
+    """The predicted time of a step. A run on the CPU has none."""
+    tokens_per_second: float | None = None
+    """The predicted throughput, over all devices."""
+    mfu: float | None = None
+    """The predicted share of the GPUs' peak FLOPs that goes to the model."""
+    gpu: str | None = None
+    """The GPU model that those three are for."""
+    hash: str | None = None
+    """The hash of the resolved recipe that this describes."""
 
 
 class WorkloadReference(Record):

@@ -6,6 +6,9 @@ from kubetron.recipe.section import Count, CountOrZero, Section
 
 
 class Parallelism(Section):
+    auto: bool = False
+    """Whether the planner picks the fastest layout that fits: every size here, training.microBatchSize and
+    training.recompute, where the recipe leaves them out. A launched run keeps its layout while it can."""
     tensor: Count = 1
     """Ranks that share each layer's matrices (TP)."""
     sequence: bool = False

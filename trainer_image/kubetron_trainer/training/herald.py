@@ -25,6 +25,8 @@ class Herald:
         self._activity = Activity.STARTING
         self._recent: deque[tuple[float, int]] = deque(maxlen=PACE_STEPS)
         self._last_told = time.monotonic()
+        self._gpu: str | None = None
+        self._peak_gib: float | None = None
 
     def now_doing(self, activity: Activity) -> None:
         """Starts that activity's deadline."""
@@ -43,6 +45,9 @@ class Herald:
         if self._link:
             self._link.warn(message)
 
+    def gauged(self, gpu: str | None, peak_gib: float | None) -> None:
+        self._gpu, self._peak_gib = gpu, peak_gib
+
     def stepped(self, position: Position, seconds: float, tokens: int) -> None:
         self._recent.append((seconds, tokens))
         self._stand_at(position)
@@ -53,7 +58,7 @@ class Herald:
         self._stand_at(position)
         if not self._link:
             return
-        training, speed, eta = self._training, None, None
+        training, pace, speed, eta = self._training, None, None, None
         if self._recent:
             seconds, tokens = map(sum, zip(*self._recent, strict=True))
             pace, speed = seconds / len(self._recent), tokens / seconds
@@ -67,6 +72,9 @@ class Herald:
                 validation_loss=position.validation_loss,
                 test_loss=test_loss,
                 tokens_per_second=speed,
+                step_seconds=pace,
+                peak_memory_gib=self._peak_gib,
+                gpu=self._gpu,
                 eta=eta,
             )
         )
