@@ -86,7 +86,7 @@ class _Share:
         count += parts.count("m") * self.prediction_layer()
         table = self.vocab_size * model.hidden_size // self.tensor
         has_table = "E" in parts or "m" in parts  # prediction layers keep a copy of the embedding
-        count += table * has_table + self._bert_embeddings() * ("E" in parts)
+        count += table * has_table + (self._bert_embeddings() + self._retrieval()) * ("E" in parts)
         # Prediction layers read the decoder's output, so its last norm then stays with its last layer.
         has_last_layer = first_layer < first_layer + parts.count("t") == model.layers
         if has_last_layer if model.mtp.layers else "L" in parts:
@@ -108,7 +108,7 @@ class _Share:
         model, hidden = self.model, self.model.hidden_size
         inputs = (model.attention_heads + 2 * model.kv_heads) * model.head_dim // self.tensor
         outputs = model.attention_heads * model.head_dim // self.tensor
-        biases = (inputs + hidden) * (model.family == "bert")
+        biases = (inputs + hidden) * model.has_biases
         return hidden * (inputs + outputs) + biases + 2 * self._norm(model.head_dim) * model.qk_norm
 
     def _latent_attention(self) -> int:
@@ -122,8 +122,9 @@ class _Share:
 
     def _feed_forward(self, width: int, ranks: int) -> int:
         model, hidden = self.model, self.model.hidden_size
-        biases = (width // ranks + hidden) * (model.family == "bert")
-        return (3 if model.activation == "swiglu" else 2) * hidden * width // ranks + biases
+        inputs = 2 if model.activation == "swiglu" else 1
+        biases = (inputs * width // ranks + hidden) * model.has_biases
+        return (inputs + 1) * hidden * width // ranks + biases
 
     def _experts(self) -> int:
         moe = self.model.moe
@@ -143,6 +144,17 @@ class _Share:
             return 0
         types_and_norm = BERT_TOKEN_TYPES * hidden + self._norm(hidden)
         return model.bert.max_positions * hidden + types_and_norm * (model.bert.style == "huggingface")
+
+    def _retrieval(self) -> int:
+        """RETRO's encoder, and the cross-attention on both sides."""
+        model, retro, hidden = self.model, self.model.retro, self.model.hidden_size
+        if model.family != "retro":
+            return 0
+        width, norm = model.attention_heads * model.head_dim // self.tensor, self._norm(hidden)
+        cross_attention = norm + 3 * (hidden + 1) * width + width * hidden
+        readers = len(retro.encoder_cross_attention) + len(retro.decoder_cross_attention)
+        chunk_norm = norm * bool(retro.encoder_cross_attention)
+        return retro.encoder_layers * self._layer(0) + norm + chunk_norm + readers * cross_attention
 
     def _head(self) -> int:
         """All of the last stage but its layers and the output table."""

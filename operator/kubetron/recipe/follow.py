@@ -49,7 +49,7 @@ def with_steps(recipe: Recipe, steps: int, history: History) -> Recipe:
 
 def is_set(spec: Json, path: str) -> bool:
     section, _, rest = path.partition(".")
-    return section in spec and (not rest or is_set(spec[section], rest))
+    return spec.get(section) is not None and (not rest or is_set(spec[section], rest))
 
 
 def _with(recipe: Recipe, proposals: Iterable[tuple[str, Any]]) -> Recipe:
@@ -65,8 +65,15 @@ def _with(recipe: Recipe, proposals: Iterable[tuple[str, Any]]) -> Recipe:
 
 def _model(recipe: Recipe, spec: Json) -> Proposals:
     model, moe = recipe.model, recipe.model.moe
-    if model.family == "bert":
+    if model.family in ("bert", "retro"):
         yield from (("model.norm", "layernorm"), ("model.activation", "gelu"), ("model.tiedEmbeddings", True))
+    if model.family == "retro":
+        retro = model.retro
+        yield (
+            "model.retro.encoderCrossAttention",
+            _within(retro.encoder_cross_attention, retro.encoder_layers),
+        )
+        yield "model.retro.decoderCrossAttention", _within(retro.decoder_cross_attention, model.layers)
     if model.mla.kv_rank:
         yield from (("model.qkNorm", True), ("model.kvHeads", model.attention_heads))
     elif model.rope.scaling.type == "yarn":
@@ -76,6 +83,10 @@ def _model(recipe: Recipe, spec: Json) -> Proposals:
         yield "model.moe.padToCapacity", False
     if not moe.shared_ffn_hidden_size or moe.dispatcher == "allgather":
         yield "model.moe.sharedExpertOverlap", False
+
+
+def _within(indices: list[int], layers: int) -> list[int]:
+    return sorted({min(index, layers - 1) for index in indices})
 
 
 def _data(recipe: Recipe, spec: Json) -> Proposals:

@@ -2,12 +2,14 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from kubetron.recipe.experts import SPEED_OPTIONS, Moe
+from kubetron.recipe.retro import Retro
 from kubetron.recipe.section import Count, CountOrZero, Fraction, Json, NonNegative, Positive, Section
 
 MAX_LAYERS = 4096
+NO_RETRO = Retro()
 
 
 class RopeScaling(Section):
@@ -56,11 +58,12 @@ class Bert(Section):
 
 
 class Model(Section):
-    family: Literal["gpt", "bert"] = "gpt"
+    family: Literal["gpt", "bert", "retro"] = "gpt"
     """`gpt` is a decoder-only model: Llama, Qwen, Mixtral or DeepSeek. `bert` is an encoder with biases and
-    learned positions, for which layernorm, gelu and tied embeddings are the defaults."""
+    learned positions. `retro` is a decoder with biases that also reads retrieved text. For those two,
+    layernorm, gelu and tied embeddings are the defaults."""
     layers: int = Field(ge=1, le=MAX_LAYERS)
-    """Transformer layers."""
+    """Transformer layers. In the `retro` family, those of the decoder."""
     hidden_size: Count
     """The width of the residual stream."""
     ffn_hidden_size: Count
@@ -87,7 +90,7 @@ class Model(Section):
     """Whether each head's queries and keys are normalized, as in Qwen3. With `mla`, where it is the default,
     the compressed ones are."""
     rope: Rope = Rope()
-    """Rotary position embeddings, for the `gpt` family."""
+    """Rotary position embeddings, for the `gpt` and `retro` families."""
     hidden_dropout: Fraction = 0.0
     """Dropout on the embedding and on each block's output."""
     attention_dropout: Fraction = 0.0
@@ -102,6 +105,20 @@ class Model(Section):
     """Multi-token prediction, as in DeepSeek-V3."""
     bert: Bert = Bert()
     """For the `bert` family."""
+    retro: Retro = Retro()
+    """For the `retro` family."""
+
+    @property
+    def has_biases(self) -> bool:
+        return self.family != "gpt"
+
+    @model_serializer(mode="wrap")
+    def _without_unused_retro(self, serialize: SerializerFunctionWrapHandler) -> Json:
+        """So that the other families keep the hashes and stored files that they had before this section."""
+        values: Json = serialize(self)
+        if self.family != "retro" and self.retro == NO_RETRO:
+            values.pop("retro", None)
+        return values
 
     def fingerprint(self) -> Json:
         """All that a run's checkpoints depend on."""

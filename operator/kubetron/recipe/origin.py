@@ -4,6 +4,9 @@ from typing import Literal
 
 from kubetron.recipe.section import CountOrZero, Section, Text
 
+NO_NEMO = "Kubetron cannot read NeMo's .nemo archives, packed or extracted"
+IN_PLACE_OF_NEMO = "give a Kubetron run's folder, or Hugging Face's files for a model that has them"
+
 
 class InitFrom(Section):
     huggingface: Text | None = None

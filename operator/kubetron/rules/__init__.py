@@ -14,6 +14,7 @@ from kubetron.rules import (
     peft,
     pipeline,
     pods,
+    retro,
     schedule,
     storage,
     training,
@@ -22,6 +23,7 @@ from kubetron.rules.rule import rules_in
 
 RULES = rules_in(
     model,
+    retro,
     layout,
     experts,
     pipeline,

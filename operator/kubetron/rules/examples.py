@@ -14,8 +14,9 @@ def examples_suit_the_model(recipe: Recipe) -> Problems:
     data = recipe.data
     if not data.has_examples:
         return
-    if recipe.model.family == "bert":
-        yield Problem("data.format", f"{data.format} is for the gpt family", "use text or indexed")
+    if recipe.model.family != "gpt":
+        fix = "use retro" if recipe.model.family == "retro" else "use text or indexed"
+        yield Problem("data.format", f"{data.format} is for the gpt family", fix)
     elif data.tokenizer.type == "none":
         yield Problem(
             "data.tokenizer.type", f"{data.format} needs a tokenizer", "use huggingface, with a path"

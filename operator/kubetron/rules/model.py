@@ -3,6 +3,7 @@
 from kubetron.recipe.experts import Moe
 from kubetron.recipe.model import Bert, Mla, Mtp, Rope
 from kubetron.recipe.problems import Problem
+from kubetron.recipe.retro import Retro
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.nearest import nearest_divisors, nearest_multiples
 from kubetron.rules.rule import Problems, rule
@@ -53,6 +54,7 @@ def options_belong_to_a_part_that_is_on(recipe: Recipe) -> Problems:
         ("mla", model.mla != Mla() and not model.mla.kv_rank, "mla.kvRank"),
         ("mtp", model.mtp != Mtp() and not model.mtp.layers, "mtp.layers"),
         ("bert", model.bert != Bert() and model.family != "bert", "family to bert"),
+        ("retro", model.retro != Retro() and model.family != "retro", "family to retro"),
     ]
     for name, is_ignored, switch in parts:
         if is_ignored:

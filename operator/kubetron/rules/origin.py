@@ -5,7 +5,7 @@ import re
 from kubetron.huggingface.hub import is_folder
 from kubetron.huggingface.writing import model_type, obstacles
 from kubetron.recipe.export import Export
-from kubetron.recipe.origin import InitFrom
+from kubetron.recipe.origin import IN_PLACE_OF_NEMO, NO_NEMO, InitFrom
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.rules import experts, model
@@ -24,6 +24,14 @@ def origin_is_named(recipe: Recipe) -> Problems:
         yield Problem(
             "initFrom.strict", "part of a run cannot be continued", "set it to true, or load to weights"
         )
+
+
+@rule
+def origin_is_no_nemo_archive(recipe: Recipe) -> Problems:
+    origin = recipe.init_from
+    for field, name in (("checkpoint", origin.checkpoint), ("huggingface", origin.huggingface)):
+        if name and name.rstrip("/").lower().endswith(".nemo"):
+            yield Problem(f"initFrom.{field}", NO_NEMO, IN_PLACE_OF_NEMO)
 
 
 @rule
@@ -59,7 +67,9 @@ def export_has_what_it_asks_for(recipe: Recipe) -> Problems:
 
 @rule
 def transformers_can_hold_the_export(recipe: Recipe) -> Problems:
-    if recipe.export.format == "none" or any(any(other(recipe)) for other in rules_in(model, experts)):
+    if recipe.export.format == "none" or recipe.model.family == "retro":
+        return
+    if any(any(other(recipe)) for other in rules_in(model, experts)):
         return
     if found := list(obstacles(recipe)):
         yield Problem(

@@ -91,7 +91,8 @@ spec:
                   path:
                     minLength: 1
                     type: string
-                    description: 'The run''s folder on the volume. Default: `<namespace>/<name>`.'
+                    description: 'The run''s folder on the volume. Default: `<namespace>/<name>`. On a claim that
+                      the profile names, it must begin with the namespace.'
                   size:
                     maxLength: 64
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
