@@ -6,30 +6,48 @@ import yaml
 
 from kubetron.cli.errors import UsageError
 from kubetron.recipe import yaml_io
+from kubetron.recipe.limits import MAX_SPEC_DEPTH, check_size
+from kubetron.recipe.problems import RecipeError, one_line
 from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
+from kubetron.recipe.validation import refuse_stray_nulls
 
 
 def combine_overrides(overrides: list[str]) -> Json:
     """As one set of values, so that their order cannot make one undo another."""
     combined: Json = {}
     for text in overrides:
-        path, is_assignment, written = text.partition("=")
         try:
-            values = yaml_io.load_all(written)
-        except (yaml.YAMLError, ValueError):
-            values = []
-        if not (is_assignment and path and len(values) == 1):
-            raise UsageError(f"--set {text}: it is not path=value; write it as training.steps=100, in YAML")
-        _assign(combined, path.removeprefix("spec.").split("."), values[0])
+            _lay_over(combined, _values(text))
+        except (RecipeError, ValueError) as error:
+            raise UsageError(one_line(f"--set {text}: {error}")) from None
     return combined
 
 
-def _assign(section: Json, path: list[str], value: Any) -> None:
-    name, *rest = path
-    if not rest and not isinstance(value, dict):
-        section[name] = value
-        return
-    if not isinstance(section.get(name), dict):
-        section[name] = {}
-    for inner, item in [(rest, value)] if rest else (([key], item) for key, item in value.items()):
-        _assign(section[name], inner, item)
+def _values(text: str) -> Json:
+    path, _, written = text.partition("=")
+    names = path.strip().removeprefix("spec.").split(".", MAX_SPEC_DEPTH)
+    try:
+        documents = yaml_io.load_all(written)
+    except yaml.YAMLError as error:
+        raise ValueError(yaml_io.explain(error)) from None
+    if not all(names) or len(documents) != 1:
+        raise ValueError("it is not path=value; write it as training.steps=100, in YAML")
+    if "[" in path:
+        raise ValueError("a list is set whole; write it as env=[{name: A, value: b}]")
+    values: Any = documents[0]
+    for name in reversed(names):
+        values = {name: values}
+    check_size(values)
+    refuse_stray_nulls(Recipe, values)
+    return dict(values)
+
+
+def _lay_over(section: Json, values: Json) -> None:
+    for name, value in values.items():
+        if not isinstance(value, dict):
+            section[name] = value
+            continue
+        if not isinstance(section.get(name), dict):
+            section[name] = {}
+        _lay_over(section[name], value)

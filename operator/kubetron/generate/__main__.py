@@ -1,8 +1,10 @@
 """Run from the repository's root."""
 
+import json
 from pathlib import Path
 
 from kubetron.generate.crds import profile_definition, recipe_definition
+from kubetron.generate.json_schema import editor_schema
 from kubetron.generate.reference import field_reference
 from kubetron.recipe import yaml_io
 
@@ -11,7 +13,10 @@ CRD_FOLDERS = ("crds", "helm/kubetron/files/crds")  # a chart cannot reach outsi
 
 
 def generated_files() -> dict[Path, str]:
-    files = {Path("docs/reference.md"): field_reference()}
+    files = {
+        Path("docs/reference.md"): field_reference(),
+        Path("schema/kubetron.json"): json.dumps(editor_schema(), indent=2) + "\n",
+    }
     for definition in (recipe_definition(), profile_definition()):
         name = f"{definition['spec']['names']['plural']}.yaml"
         files |= {Path(folder, name): NOTICE + yaml_io.dump_all([definition]) for folder in CRD_FOLDERS}

@@ -36,6 +36,11 @@ def profile_definition() -> Json:
     return _definition(kinds.PROFILE, "Cluster", "ktp", {"schema": {"openAPIV3Schema": schema}})
 
 
+def schema_in(definition: Json) -> Json:
+    schema: Json = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    return schema
+
+
 def _resource_schema(description: str, **parts: Json) -> Json:
     envelope = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
     return {"type": "object", "description": description, "properties": envelope | parts}

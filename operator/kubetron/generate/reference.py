@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kubetron.generate.crds import profile_definition, recipe_definition
+from kubetron.generate.crds import profile_definition, recipe_definition, schema_in
 from kubetron.recipe.section import Json
 
 INTRODUCTION = """\
@@ -14,7 +14,7 @@ A default holds where the preset and the profile are silent. [Recipes](recipes.m
 
 
 def field_reference() -> str:
-    recipe, profile = (_properties(definition) for definition in (recipe_definition(), profile_definition()))
+    recipe, profile = (schema_in(crd)["properties"] for crd in (recipe_definition(), profile_definition()))
     defaults = profile["spec"]["properties"]["defaults"]
     shared = ", ".join(f"`{name}`" for name in defaults["properties"] if name != "resources")
     sections = [
@@ -28,11 +28,6 @@ def field_reference() -> str:
         f"A profile may also set {shared}, as in a recipe.\n",
     ]
     return "\n".join(sections)
-
-
-def _properties(definition: Json) -> Json:
-    properties: Json = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
-    return properties
 
 
 def _table(title: str, schema: Json) -> str:

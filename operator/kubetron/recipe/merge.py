@@ -36,7 +36,7 @@ RIVALS = {
 
 def merge(base: Json, override: Json, path: str = "") -> Json:
     """Values of a wrong type pass through unmerged, for the schema to refuse."""
-    override = {key: value for key, value in override.items() if value is not None}  # as kubectl does
+    override = _without_nulls(override)
     outdated = _outdated_fields(base, override, path) | _outdone_fields(override, path)
     merged = {key: value for key, value in base.items() if key not in outdated}
     for key, value in override.items():
@@ -50,10 +50,18 @@ def _merge_value(base: Any, override: Any, path: str) -> Any:
         if path == "podTemplate":
             return strategic_merge(base, override, keep_directives=True)
         return merge(base, override, path)
-    if (key := MERGE_KEYS.get(path)) and _is_list_of_maps(base) and _is_list_of_maps(override):
-        overridden = [item.get(key) for item in override]
-        return [item for item in base if item.get(key) not in overridden] + list(override)
-    return override
+    if not _is_list_of_maps(override):
+        return override
+    items = list(map(_without_nulls, override))
+    if (key := MERGE_KEYS.get(path)) and _is_list_of_maps(base):
+        overridden = {repr(item.get(key)) for item in items}
+        return [item for item in base if repr(item.get(key)) not in overridden] + items
+    return items
+
+
+def _without_nulls(values: Json) -> Json:
+    """As kubectl and the API server leave them."""
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _outdated_fields(base: Json, override: Json, path: str) -> set[str]:

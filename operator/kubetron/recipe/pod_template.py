@@ -56,19 +56,21 @@ def strategic_merge(base: Json, patch: Json, *, keep_directives: bool = False) -
 
 
 def _merge_items(name: str, base: list[Any], patch: list[Any], keep_directives: bool) -> list[Any]:
-    key, merged = MERGE_KEYS[name], list(base)
-    for item in patch:
+    key, merged = MERGE_KEYS[name], dict(enumerate(base))
+    places = {
+        repr(item.get(key)): place for place, item in reversed(merged.items()) if isinstance(item, dict)
+    }
+    for end, item in enumerate(patch, len(base)):
         if not isinstance(item, dict) or key not in item:
-            merged.append(item)  # for the rules, or the API server, to refuse
+            merged[end] = item  # for the rules, or the API server, to refuse
             continue
-        identities = [other.get(key) if isinstance(other, dict) else None for other in merged]
-        index = identities.index(item[key]) if item[key] in identities else len(merged)
-        current = merged[index] if index < len(merged) and name not in WHOLE_ITEMS else {}
+        place = places.setdefault(repr(item[key]), end)
+        current = {} if name in WHOLE_ITEMS else merged.get(place, {})
         if _is_deletion(item) and not keep_directives:
-            del merged[index : index + 1]
+            merged.pop(place, None)
         else:
-            merged[index : index + 1] = [strategic_merge(current, item, keep_directives=keep_directives)]
-    return merged
+            merged[place] = strategic_merge(current, item, keep_directives=keep_directives)
+    return list(merged.values())
 
 
 def _is_deletion(value: Any) -> bool:

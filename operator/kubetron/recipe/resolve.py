@@ -7,12 +7,13 @@ from pydantic import Field
 
 from kubetron.recipe import presets
 from kubetron.recipe.follow import NO_HISTORY, History, follow, is_set
+from kubetron.recipe.limits import check_numbers, check_size
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.section import Json, Section
 from kubetron.recipe.spec import Profile, Recipe
 from kubetron.recipe.topology import Level, level_problems
-from kubetron.recipe.validation import validate
+from kubetron.recipe.validation import refuse_stray_nulls, validate
 
 
 class Basis(Section):
@@ -28,6 +29,8 @@ class Basis(Section):
 
 
 def validate_profile(profile: Json) -> None:
+    check_size(profile)
+    refuse_stray_nulls(Profile, profile)
     checked = validate(Profile, merge({}, profile))
     if problems := list(level_problems(checked.topology)):
         raise RecipeError(problems)
@@ -38,11 +41,12 @@ def validate_profile(profile: Json) -> None:
 
 def find_basis(spec: Json, profile: Json) -> Basis:
     """The preset that `spec` names, with the spec of its TrainingProfile."""
+    check_size(spec)
     try:
         validate_profile(profile)
     except RecipeError as error:
         raise RecipeError(
-            replace(problem, field="profile", message=f"in its {problem.field}, {problem.message}")
+            replace(problem, field="profile", message=f"in its {problem.field or 'spec'}, {problem.message}")
             for problem in error.problems
         ) from None
     name = spec.get("preset")
@@ -66,11 +70,15 @@ def _fine_tuning(name: str, spec: Json) -> presets.Preset:
 
 def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HISTORY) -> Recipe:
     """`folder` is the default of storage.path."""
+    check_size(spec)
+    refuse_stray_nulls(Recipe, spec)
     spec = merge({}, spec)
     defaults = merge({}, basis.profile).get("defaults", {})
     preset = merge(basis.preset, basis.variants.get(str(spec.get("variant")), {}))
     recipe = validate(Recipe, merge(merge(_rescale(preset, defaults, spec), defaults), spec))
-    return follow(recipe, spec, folder=folder, history=history)
+    recipe = follow(recipe, spec, folder=folder, history=history)
+    check_numbers(recipe.to_json())
+    return recipe
 
 
 def _rescale(preset: Json, defaults: Json, spec: Json) -> Json:

@@ -1,5 +1,7 @@
 """How and where a run executes. None of it changes what is trained."""
 
+import posixpath
+from pathlib import PurePosixPath
 from typing import Literal
 
 from pydantic import Field
@@ -8,12 +10,18 @@ from kubetron.recipe.section import Json, ObjectName, Section, Text
 from kubetron.recipe.topology import KeepWithin
 
 MAX_NODES = 100_000  # the most that an Indexed Job allows
+NAMESPACE = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 type Device = Literal["gpu", "cpu", "A100", "H100", "H200", "B200", "GB200", "GB300"]
 type Backend = Literal["jobset", "pytorchjob", "job"]
 type Placer = Literal["kubetron", "kueue", "scheduler"]
 
 BACKENDS: tuple[Backend, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
+
+
+def normal_path(*parts: str) -> PurePosixPath:
+    """Where a path in the pod leads, however it is spelled."""
+    return PurePosixPath("/", posixpath.normpath(posixpath.join("/", *parts)).lstrip("/"))
 
 
 class Resources(Section):
@@ -70,8 +78,9 @@ class Storage(Section):
     claim_name: ObjectName | None = None
     """An existing claim that all pods can mount. Without it a claim is made, which outlives the recipe."""
     path: Text | None = None
-    """The run's folder on the volume. Default: `<namespace>/<name>`."""
-    size: str | None = Field(None, pattern=r"^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$")
+    """The run's folder on the volume. Default: `<namespace>/<name>`. On a claim that the profile names,
+    it must begin with the namespace."""
+    size: str | None = Field(None, max_length=64, pattern=r"^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$")
     """The size of the claim to make. Default: room for the checkpoints kept and one being written."""
     storage_class_name: str | None = None
     """The class of the claim to make. Default: the cluster's."""

@@ -3,13 +3,14 @@
 import re
 import reprlib
 from collections.abc import Iterator
+from functools import cache
 from itertools import groupby
 from typing import Any, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from kubetron.recipe.problems import Problem, RecipeError, suggest
+from kubetron.recipe.problems import Problem, RecipeError, closest, either, folded, suggest
 from kubetron.recipe.section import Json, Section
 
 type Location = tuple[int | str, ...]
@@ -19,15 +20,37 @@ def validate[S: Section](schema: type[S], values: Json) -> S:
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        raise RecipeError(_problems(schema, error.errors())) from None
+        raise RecipeError(_problems(schema, error.errors(include_url=False))) from None
+
+
+def refuse_stray_nulls(schema: type[Section], values: Json) -> None:
+    """Merging drops nulls, and YAML reads `{steps:100}` and `{steps: 1,000}` as keys that have one."""
+    if (error := RecipeError(_stray_nulls(schema, schema, values, ()))).problems:
+        raise error
+
+
+def _stray_nulls(root: type[Section], owner: type[Section], values: Any, path: Location) -> Iterator[Problem]:
+    if isinstance(values, list):
+        for index, item in enumerate(values):
+            yield from _stray_nulls(root, owner, item, (*path, index))
+    elif isinstance(values, dict):
+        fields = _fields(owner)
+        for name, value in values.items():
+            if value is None and name not in fields:
+                yield _unknown_field(root, owner, (*path, name))
+            elif section := fields.get(name):
+                yield from _stray_nulls(root, section, value, (*path, name))
 
 
 def _problems(schema: type[Section], errors: list[ErrorDetails]) -> Iterator[Problem]:
     # A derived default is not computed once a neighbor has failed; only the neighbor is worth a word.
     errors = [error for error in errors if error["type"] != "default_factory_not_called"]
-    for location, group in groupby(errors, key=lambda error: _locate(schema, error["loc"])):
-        path, owner = location
-        yield from _explain(path, owner, list(group))
+    for (path, owner), group in groupby(errors, key=lambda error: _locate(schema, error["loc"])):
+        found = list(group)
+        if found[0]["type"] in ("extra_forbidden", "invalid_key"):
+            yield _unknown_field(schema, owner, path)
+        else:
+            yield Problem(_dotted(path), *_wrong_value(path, found))
 
 
 def _locate(schema: type[Section], location: Location) -> tuple[Location, type[Section]]:
@@ -38,34 +61,59 @@ def _locate(schema: type[Section], location: Location) -> tuple[Location, type[S
         if isinstance(part, str):
             if section is None:
                 return location[:depth], owner
-            owner, section = section, _subsection(section, part)
+            owner, section = section, _fields(section).get(part)
     return location, owner
 
 
-def _subsection(section: type[Section], alias: str) -> type[Section] | None:
-    pending: list[Any] = [field.annotation for field in section.model_fields.values() if field.alias == alias]
-    while pending:
-        annotation = pending.pop()
-        if isinstance(annotation, type) and issubclass(annotation, Section):
-            return annotation
-        pending += get_args(annotation)
-    return None
+@cache
+def _fields(section: type[Section]) -> dict[str, type[Section] | None]:
+    """By the names that users write, each with the section that it holds, alone or in a list."""
+    return {str(field.alias): _section_in(field.annotation) for field in section.model_fields.values()}
 
 
-def _explain(path: Location, owner: type[Section], errors: list[ErrorDetails]) -> Iterator[Problem]:
-    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
-    kind, given = errors[0]["type"], errors[0]["input"]
-    if kind in ("extra_forbidden", "invalid_key"):
-        known = [str(info.alias) for info in owner.model_fields.values()]
-        yield Problem(field, "there is no such field", suggest(str(path[-1]), known))
-    elif kind == "missing":
-        presets_give_it = path[0] in ("model", "training")
-        yield Problem(field, "it is required", "set it, or name a preset" if presets_give_it else "set it")
-    elif kind == "string_type" and isinstance(given, int | float):
-        yield Problem(field, f"{given} is not read as text", "put it in quotes")
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _paths(section: type[Section]) -> Iterator[tuple[str, ...]]:
+    for name, inner in _fields(section).items():
+        yield (name,)
+        yield from ((name, *path) for path in (_paths(inner) if inner else ()))
+
+
+def _dotted(path: Location) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+
+
+def _unknown_field(root: type[Section], owner: type[Section], path: Location) -> Problem:
+    name, known = str(path[-1]), _fields(owner)
+    wanted = folded(name)
+    homes = [home for home in _paths(root) if wanted in (folded(home[-1]), folded("".join(home)))]
+    if ":" in name or "=" in name:
+        fix = "write it as name: value, with a space after the colon"
+    elif name[:1].isdigit():
+        fix = "write numbers with no comma, as in 1000 or 0.5"
+    elif 0 < len(homes) <= 3 and wanted not in map(folded, known):
+        fix = f"did you mean {either('.'.join(('spec', *home)) for home in homes)}?"
     else:
-        wanted = " or ".join(map(_expectation, errors))
-        yield Problem(field, f"{reprlib.repr(given)} is not allowed", f"it should {wanted}")
+        fix = suggest(name, known)
+    return Problem(_dotted(path), "there is no such field", fix)
+
+
+def _wrong_value(path: Location, errors: list[ErrorDetails]) -> tuple[str, str]:
+    kind, given = errors[0]["type"], errors[0]["input"]
+    if kind == "missing":
+        presets_give_it = path[0] in ("model", "training")
+        return "it is required", "set it, or name a preset" if presets_give_it else "set it"
+    if kind == "string_type" and isinstance(given, int | float):
+        return f"{given} is not read as text", "put it in quotes"
+    message = f"{reprlib.repr(given)} is not allowed"
+    listed = " ".join(error["msg"] for error in errors if error["type"] == "literal_error")
+    if isinstance(given, str) and (guess := closest(given, re.findall(r"'([^']*)'", listed))):
+        return message, f"did you mean {guess}?"
+    return message, f"it should {' or '.join(map(_expectation, errors))}"
 
 
 def _expectation(error: ErrorDetails) -> str:

@@ -5,83 +5,86 @@ PyYAML alone reads `1e-4` as text, and writes the text `25921e05` bare, which ku
 
 import json
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import yaml
 
-_TAG = "tag:yaml.org,2002:"
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"[yYnN]|yes|Yes|YES|no|No|NO|true|True|TRUE|false|False|FALSE|on|On|ON|off|Off|OFF",
-    "int": r"[-+]?(0[bB][01_]+|0[oO]?[0-7_]+|0[xX][0-9a-fA-F_]+|0|[1-9][0-9_]*)",
-    "float": r"[-+]?((\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
-    "merge": r"<<",
-}
-_RESOLVERS = [(_TAG + name, re.compile(f"(?:{pattern})$")) for name, pattern in _SCALARS.items()]
+from kubetron.recipe.limits import MAX_FILE_DEPTH
+from kubetron.recipe.yaml_documents import documents_in
+from kubetron.recipe.yaml_scalars import needs_quotes, read_plain
 
-
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers = {None: _RESOLVERS}  # noqa: RUF012
-    bool_values = yaml.SafeLoader.bool_values | {"y": True, "n": False}
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen: set[Hashable] = set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.tag == _TAG + "merge":
-                continue
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-            key.tag = _TAG + "str"  # JSON has no other keys
-        return node
-
-    def construct_integer(self, node: yaml.ScalarNode) -> int:
-        digits = node.value.replace("_", "")
-        return int(digits, 8 if re.fullmatch(r"[-+]?0[0-7]+", digits) else 0)
-
-    def construct_number(self, node: yaml.ScalarNode) -> int | float:
-        number = self.construct_yaml_float(node)
-        return int(number) if number.is_integer() and abs(number) < 2**63 else number
-
-
-_Loader.add_constructor(_TAG + "int", _Loader.construct_integer)
-_Loader.add_constructor(_TAG + "float", _Loader.construct_number)
-
-
-class _Dumper(yaml.SafeDumper):
-    yaml_implicit_resolvers = yaml.SafeDumper.yaml_implicit_resolvers | {None: _RESOLVERS}
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        return self.represent_scalar(_TAG + "str", text, style="|" if "\n" in text else None)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
+_SPACE = re.compile(r"[ \t\r\n]*")
+_LATER_BOM = re.compile(r"^(---.*\n)\ufeff", re.MULTILINE)  # of files that were joined
+_ODD_BREAK = re.compile("[\x85\u2028\u2029]")  # only an escape keeps these as they are
 
 
 def load_all(source: str | bytes) -> list[Any]:
     """Every document that is not empty. Bytes may be UTF-8 or UTF-16. Raises yaml.YAMLError."""
-    with suppress(ValueError):  # JSON may be indented with tabs, and YAML may not
-        source = json.dumps(json.loads(source, object_pairs_hook=_unique), ensure_ascii=False)
-    documents = [document for document in yaml.load_all(source, _Loader) if document is not None]
     try:
-        json.dumps(documents)
-    except (TypeError, ValueError):
-        raise yaml.MarkedYAMLError(
-            problem="a value refers to itself, or has a type that JSON lacks"
-        ) from None
-    return documents
+        data = source.encode() if isinstance(source, str) else source
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise yaml.YAMLError(f"it is not UTF-8: {error}") from None
+    if text.lstrip().startswith("{"):
+        # kubectl tries JSON first too. If that fails, the YAML reader takes it or says where it is wrong.
+        with suppress(ValueError, RecursionError):
+            return list(_json_documents(text))
+    return [document for document in documents_in(_LATER_BOM.sub(r"\1", text)) if document is not None]
+
+
+def explain(error: yaml.YAMLError) -> str:
+    """What `load_all` found wrong, and a fix."""
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return f"{str(error).splitlines()[0]}; save it as YAML in UTF-8"
+    is_tab = "tab character" in str(error) or "cannot start any token" in str(error)
+    usual = "indent with spaces, and quote a value that begins with @, ` or %" if is_tab else "mend the YAML"
+    return f"{error.problem}; {error.note or usual}"
+
+
+def _json_documents(text: str) -> Iterator[Any]:
+    """Unlike YAML, JSON has surrogate pairs, and needs nothing between two documents."""
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_unique, parse_int=_number, parse_float=_number, parse_constant=_number
+    )
+    end = 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        document, end = decoder.raw_decode(text, start)
+        if _depth(document) > MAX_FILE_DEPTH:
+            raise ValueError
+        json.dumps(document, ensure_ascii=False).encode()  # refuses half of a pair
+        yield document
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(mapping := dict(pairs)) < len(pairs):
-        raise ValueError  # the YAML reader says where
+        raise ValueError
     return mapping
+
+
+def _number(text: str) -> Any:
+    if isinstance(number := read_plain(text), str):
+        raise ValueError
+    return number
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=-1)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = '"' if _ODD_BREAK.search(text) else "|" if "\n" in text else "'" * needs_quotes(text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style or None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def dump_all(documents: Iterable[Any]) -> str:

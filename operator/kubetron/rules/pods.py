@@ -14,7 +14,9 @@ from kubetron.recipe.pod_contract import (
 )
 from kubetron.recipe.pod_template import DIRECTIVE, items_at
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.runtime import normal_path
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import GROUP, Recipe
 from kubetron.rules.rule import Problems, rule
 
 
@@ -33,7 +35,7 @@ def variables_are_the_users_to_set(recipe: Recipe) -> Problems:
 
 @rule
 def mounts_do_not_collide(recipe: Recipe) -> Problems:
-    counts = Counter(PurePosixPath(volume.mount_path) for volume in recipe.volumes)
+    counts = Counter(normal_path(volume.mount_path) for volume in recipe.volumes)
     for path, count in counts.items():
         if _is_kubetrons_mount(path):
             yield Problem("volumes", f"Kubetron uses {path} itself", "choose another mountPath")
@@ -85,8 +87,31 @@ def pod_template_leaves_kubetrons_parts(recipe: Recipe) -> Problems:
             continue
         taken = [name for item in items_at(container, "env") if _is_kubetrons(name := str(item.get("name")))]
         mounts = (str(item.get("mountPath")) for item in items_at(container, "volumeMounts"))
-        for name in taken + [mount for mount in mounts if _is_kubetrons_mount(PurePosixPath(mount))]:
+        for name in taken + [mount for mount in mounts if _is_kubetrons_mount(normal_path(mount))]:
             yield Problem(f"{field}.containers", f"{name} is Kubetron's", "remove it")
+
+
+@rule
+def pod_template_stays_in_its_run(recipe: Recipe) -> Problems:
+    metadata = _map_at(recipe.pod_template, "metadata")
+    elsewhere = "a run uses only its own namespace", "remove it"
+    if metadata.get("namespace"):
+        yield Problem("podTemplate.metadata.namespace", *elsewhere)
+    for index, volume in enumerate(items_at(recipe.pod_template, "spec", "volumes")):
+        path = ("ephemeral", "volumeClaimTemplate", "spec", "dataSourceRef")
+        if _map_at(volume, *path).get("namespace"):
+            yield Problem(f"podTemplate.spec.volumes[{index}].{'.'.join(path)}.namespace", *elsewhere)
+    # The operator takes these for its own word on whose a pod is, and which node it was promised.
+    for field in ("labels", "annotations"):
+        for key in _map_at(metadata, field):
+            if key.startswith(f"{GROUP}/"):
+                yield Problem(f"podTemplate.metadata.{field}", f"{key} is Kubetron's", "use another prefix")
+
+
+def _map_at(values: object, *path: str) -> Json:
+    for key in path:
+        values = values.get(key) if isinstance(values, dict) else None
+    return values if isinstance(values, dict) else {}
 
 
 def _is_kubetrons(variable: str) -> bool:

@@ -5,6 +5,9 @@ from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
+LONGEST_NAME = 255
+LONGEST_PATH = 1024  # which leaves room for the files below it
+
 
 @rule
 def claim_is_named_or_made(recipe: Recipe) -> Problems:
@@ -26,6 +29,9 @@ def folder_stays_on_the_volume(recipe: Recipe) -> Problems:
             f"{path!r} is not a folder below the volume's root",
             "use a path such as team/first",
         )
+    elif len(path.encode()) > LONGEST_PATH or max(map(len, path.encode().split(b"/"))) > LONGEST_NAME:
+        fix = f"use at most {LONGEST_PATH:,} bytes, and {LONGEST_NAME} between two slashes"
+        yield Problem("storage.path", "it is too long for a file system", fix)
 
 
 @rule
