@@ -1,7 +1,8 @@
-"""The figures of one run, as Prometheus should see them. Pure. None means no sample."""
+"""The figures of one run, by the names of their metrics. Pure. None means no sample."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from kubetron.controller.pod_records import Pod
@@ -12,75 +13,71 @@ from kubetron.report import Cause, Progress
 
 UNKNOWN_CAUSE = "Other"
 
+type Figures = Iterator[tuple[str, float | None]]
 
-@dataclass(frozen=True)
-class Reading:
-    status: Status
-    recipe: Recipe | None
-    """The resolved one that is in force."""
-    pods: tuple[Pod, ...]
-    now: datetime
 
-    @property
-    def reason(self) -> str:
-        running = self.status.condition("Running")
-        return running.reason if running else ""
+def reason_of(status: Status) -> str:
+    running = status.condition("Running")
+    return running.reason if running else ""
 
-    @property
-    def pace(self) -> Progress | None:
-        """The status keeps the last speed of a run that has stopped, and that must not be summed."""
-        return self.status.progress if self.reason == Reason.TRAINING else None
 
-    @property
-    def live_recipe(self) -> Recipe | None:
-        return None if self.status.has_ended else self.recipe
+def restarts_by_cause(status: Status) -> Counter[str]:
+    """The names come from the user's image, and must not make series without bound."""
+    counts = Counter[str]()
+    for cause, count in status.restarts.by_cause.items():
+        counts[cause if cause in Cause else UNKNOWN_CAUSE] += count
+    return counts
 
-    @property
-    def loss(self) -> float | None:
-        """JSON has no NaN, so a step that is reported without a loss had no finite one."""
-        progress = self.status.progress
-        if progress is None or progress.step == 0:
-            return None
-        return math.nan if progress.loss is None else progress.loss
 
-    @property
-    def devices(self) -> int | None:
-        holding = sum(1 for pod in self.pods if pod.node and not pod.has_ended)
-        return holding * self.recipe.resources.devices_per_node if self.recipe else None
+def status_figures(status: Status, now: datetime) -> Figures:
+    yield "goodput_ratio", status.goodput
+    yield "held_seconds_total", status.tenure.held_seconds(now)
+    yield "restarts_total", status.restarts.count
+    yield "lost_steps_total", status.restarts.lost_steps
+    if status.progress:
+        yield from _progress(status.progress)
+        # The status keeps the last speed of a run that has stopped, and that must not be summed.
+        if reason_of(status) == Reason.TRAINING:
+            yield from _pace(status.progress)
+    if status.checkpoint:
+        yield "checkpoint_step", status.checkpoint.step
+        yield "checkpoint_age_seconds", _age(status.checkpoint.time, now)
+    for condition in status.conditions:
+        since = condition.last_transition_time
+        if condition.type == "Running" and condition.reason in (Reason.TRAINING, Reason.LEADER_UNREACHABLE):
+            # A run that has just resumed is neither stalled nor at risk, however long it was away.
+            saved = status.checkpoint.time if status.checkpoint else since
+            yield "unsaved_seconds", _age(max(since, saved), now)
+            yield "progress_age_seconds", _age(max(since, status.progress_time or since), now)
+        elif status.has_ended and condition.type == status.phase:
+            yield "end_timestamp_seconds", since.timestamp()
 
-    @property
-    def restarts_by_cause(self) -> dict[str, int]:
-        """The names come from the user's image, and must not make series without bound."""
-        counts: dict[str, int] = {}
-        for cause, count in self.status.restarts.by_cause.items():
-            name = cause if cause in Cause else UNKNOWN_CAUSE
-            counts[name] = counts.get(name, 0) + count
-        return counts
 
-    @property
-    def checkpoint_age(self) -> float | None:
-        return self._seconds_since(self.status.checkpoint.time) if self.status.checkpoint else None
+def recipe_figures(recipe: Recipe, status: Status, pods: Iterable[Pod]) -> Figures:
+    holding = sum(1 for pod in pods if pod.node and not pod.has_ended)
+    yield "devices", holding * recipe.resources.devices_per_node
+    if not status.has_ended:
+        yield "stall_limit_seconds", recipe.recovery.stall_seconds
+        yield "checkpoint_interval_seconds", 60 * recipe.checkpoint.every_minutes or None
 
-    @property
-    def unsaved_seconds(self) -> float | None:
-        return self._trained_since(self.status.checkpoint.time if self.status.checkpoint else None)
 
-    @property
-    def progress_age(self) -> float | None:
-        return self._trained_since(self.status.progress_time)
+def _progress(progress: Progress) -> Figures:
+    yield "step", progress.step
+    yield "target_steps", progress.steps
+    yield "validation_loss", progress.validation_loss
+    if progress.step:  # JSON has no NaN, so a step that is reported without a loss had no finite one
+        yield "loss", math.nan if progress.loss is None else progress.loss
 
-    @property
-    def end_time(self) -> float | None:
-        ending = self.status.condition("Succeeded" if self.status.phase == "Succeeded" else "Failed")
-        return ending.last_transition_time.timestamp() if ending and self.status.has_ended else None
 
-    def _trained_since(self, moment: datetime | None) -> float | None:
-        """A run that has just resumed is neither stalled nor at risk, however long it was away."""
-        running = self.status.condition("Running")
-        if running is None or running.reason not in (Reason.TRAINING, Reason.LEADER_UNREACHABLE):
-            return None
-        since = running.last_transition_time
-        return self._seconds_since(max(since, moment or since))
+def _pace(progress: Progress) -> Figures:
+    yield "tokens_per_second", progress.tokens_per_second
+    yield "step_duration_seconds", progress.step_seconds
+    yield "mfu_ratio", progress.mfu
+    if progress.peak_memory_gib:
+        yield "peak_memory_bytes", round(progress.peak_memory_gib * 2**30)
+    if progress.eta:
+        yield "eta_timestamp_seconds", progress.eta.timestamp()
 
-    def _seconds_since(self, moment: datetime) -> float:
-        return max(0, (self.now - moment).total_seconds())  # a node's clock may be ahead
+
+def _age(moment: datetime, now: datetime) -> float:
+    return max(0, (now - moment).total_seconds())  # a node's clock may be ahead

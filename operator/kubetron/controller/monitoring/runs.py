@@ -6,62 +6,42 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kubetron.controller.cache import Cache
-from kubetron.controller.monitoring.readings import Reading
+from kubetron.controller.monitoring.readings import (
+    reason_of,
+    recipe_figures,
+    restarts_by_cause,
+    status_figures,
+)
+from kubetron.controller.records import RecipeResource
 from kubetron.recipe.launch import Launch
 from kubetron.report import now
 
-PREFIX = "kubetron_run_"
-# A scrape adds the operator's own `namespace`, `pod` and `job`.
-LABELS = ["recipe_namespace", "recipe"]
-
-type Read = Callable[[Reading], float | None]
-
-FIGURES: dict[str, tuple[str, Read]] = {
-    "step": ("The last step done.", lambda run: (it := run.status.progress) and it.step),
-    "target_steps": ("Steps in all.", lambda run: (it := run.status.progress) and it.steps),
-    "loss": ("The training loss; NaN if it is not finite.", lambda run: run.loss),
-    "validation_loss": (
-        "The latest validation loss.",
-        lambda run: (it := run.status.progress) and it.validation_loss,
-    ),
-    "tokens_per_second": ("Over all devices.", lambda run: (it := run.pace) and it.tokens_per_second),
-    "mfu_ratio": ("Model FLOPs over the devices' peak.", lambda run: (it := run.pace) and it.mfu),
-    "step_duration_seconds": ("A recent step's time.", lambda run: (it := run.pace) and it.step_seconds),
-    "peak_memory_bytes": (
-        "The most that a device has allocated.",
-        lambda run: (it := run.pace) and it.peak_memory_gib and round(it.peak_memory_gib * 2**30),
-    ),
-    "eta_timestamp_seconds": (
-        "When training should end.",
-        lambda run: it.eta.timestamp() if (it := run.pace) and it.eta else None,
-    ),
-    "goodput_ratio": (
-        "The share of the held time that went into kept steps.",
-        lambda run: run.status.goodput,
-    ),
-    "devices": ("Devices that its pods hold.", lambda run: run.devices),
-    "held_seconds_total": (
-        "Time with any pod on a node.",
-        lambda run: run.status.tenure.held_seconds(run.now),
-    ),
-    "restarts_total": ("Restarts after a fault.", lambda run: run.status.restarts.count),
-    "lost_steps_total": ("Steps that had to be made again.", lambda run: run.status.restarts.lost_steps),
-    "progress_age_seconds": ("Time spent training since the last new step.", lambda run: run.progress_age),
-    "stall_limit_seconds": (
-        "The recipe's recovery.stallSeconds.",
-        lambda run: (it := run.live_recipe) and it.recovery.stall_seconds,
-    ),
-    "checkpoint_step": (
-        "The newest checkpoint's step.",
-        lambda run: (it := run.status.checkpoint) and it.step,
-    ),
-    "checkpoint_age_seconds": ("Time since the newest checkpoint.", lambda run: run.checkpoint_age),
-    "checkpoint_interval_seconds": (
-        "The recipe's checkpoint.everyMinutes, unless that is off.",
-        lambda run: (it := run.live_recipe) and (60 * it.checkpoint.every_minutes or None),
-    ),
-    "unsaved_seconds": ("Training that a fault would lose now.", lambda run: run.unsaved_seconds),
-    "end_timestamp_seconds": ("When it succeeded or failed.", lambda run: run.end_time),
+LABELS = ["recipe_namespace", "recipe"]  # a scrape adds the operator's own `namespace`, `pod` and `job`
+FURTHER_LABELS = {"phase": ["phase", "reason"], "faults_total": ["cause"]}
+MEANINGS = {
+    "phase": "Always 1.",
+    "step": "The last step done.",
+    "target_steps": "Steps in all.",
+    "loss": "The training loss; NaN if it is not finite.",
+    "validation_loss": "The latest validation loss.",
+    "tokens_per_second": "Recent throughput, over all devices.",
+    "step_duration_seconds": "The mean time of recent steps.",
+    "mfu_ratio": "Model FLOPs as a share of the GPUs' peak.",
+    "peak_memory_bytes": "The most that any device has allocated.",
+    "eta_timestamp_seconds": "When training should end.",
+    "devices": "Devices that its pods hold.",
+    "held_seconds_total": "Time with any pod on a node.",
+    "goodput_ratio": "The share of that time that went into kept steps.",
+    "restarts_total": "Restarts after a fault.",
+    "faults_total": "Restarts by cause.",
+    "lost_steps_total": "Steps that had to be made again.",
+    "progress_age_seconds": "Time spent training since the last new step.",
+    "stall_limit_seconds": "The recipe's recovery.stallSeconds.",
+    "checkpoint_step": "The newest checkpoint's step.",
+    "checkpoint_age_seconds": "Time since the newest checkpoint.",
+    "checkpoint_interval_seconds": "The recipe's checkpoint.everyMinutes, unless that is off.",
+    "unsaved_seconds": "Training that a fault would lose now.",
+    "end_timestamp_seconds": "When it succeeded or failed.",
 }
 
 
@@ -73,29 +53,27 @@ class RunCollector(Collector):
         self._cache, self._launch_of = cache, launch_of
 
     def collect(self) -> Iterator[Metric]:
-        runs = self._read().items()
-        phases = GaugeMetricFamily(f"{PREFIX}phase", "Always 1.", labels=[*LABELS, "phase", "reason"])
-        faults = CounterMetricFamily(f"{PREFIX}faults_total", "Restarts by cause.", labels=[*LABELS, "cause"])
-        for names, run in runs:
-            phases.add_metric([*names, run.status.phase, run.reason], 1)
-            for cause, count in run.restarts_by_cause.items():
-                faults.add_metric([*names, cause], count)
-        yield from (phases, faults)
-        for name, (meaning, read) in FIGURES.items():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(PREFIX + name, meaning, labels=LABELS)
-            for names, run in runs:
-                if (value := read(run)) is not None:
-                    family.add_metric(names, value)
-            yield family
+        families, moment = {name: _family(name) for name in MEANINGS}, now()
+        for names, resource in self._recipes().items():
+            uid, status = resource.owner.uid, resource.status
+            families["phase"].add_metric([*names, status.phase, reason_of(status)], 1)
+            for cause, count in restarts_by_cause(status).items():
+                families["faults_total"].add_metric([*names, cause], count)
+            figures = dict(status_figures(status, moment))
+            if launch := self._launch_of(uid):
+                figures.update(recipe_figures(launch.recipe, status, self._cache.pods_of(uid)))
+            for name, value in figures.items():
+                if value is not None:
+                    families[name].add_metric(names, value)
+        yield from families.values()
 
-    def _read(self) -> dict[tuple[str, str], Reading]:
-        """Of two recipes with one name, the newer: the cache can miss a deletion for a while."""
-        moment, readings = now(), {}
-        # Copied, because a scrape has a thread of its own.
-        for resource in sorted(self._cache.recipes.copy().values(), key=lambda it: it.created):
-            owner = resource.owner
-            launch, pods = self._launch_of(owner.uid), self._cache.pods_of(owner.uid)
-            recipe = launch.recipe if launch else None
-            readings[owner.namespace, owner.name] = Reading(resource.status, recipe, pods, moment)
-        return readings
+    def _recipes(self) -> dict[tuple[str, str], RecipeResource]:
+        """Of two with one name, the newer: the cache can miss a deletion for a while."""
+        known = self._cache.recipes.copy()  # a scrape has a thread of its own
+        by_age = sorted(known.values(), key=lambda resource: resource.created)
+        return {(resource.owner.namespace, resource.owner.name): resource for resource in by_age}
+
+
+def _family(name: str) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"kubetron_run_{name}", MEANINGS[name], labels=LABELS + FURTHER_LABELS.get(name, []))
