@@ -9,6 +9,8 @@ import typer
 
 from kubetron import __version__
 from kubetron.cli import data
+from kubetron.cli.cluster.commands import logs, status
+from kubetron.cli.cluster.target import Context, Kubeconfig, Namespace
 from kubetron.cli.errors import UsageError
 from kubetron.cli.export import export
 from kubetron.cli.new import new
@@ -41,11 +43,18 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def _options(
+    invocation: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
 ) -> None:
-    pass
+    if (namespace or context or kubeconfig) and invocation.invoked_subcommand not in ("status", "logs"):
+        raise UsageError(
+            f"{invocation.invoked_subcommand} uses no cluster; remove --namespace, --context and --kubeconfig"
+        )
 
 
 @app.command()
@@ -103,6 +112,8 @@ def render(
 
 
 app.command()(run)
+app.command()(status)
+app.command()(logs)
 app.command()(export)
 
 

@@ -5,19 +5,22 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 from uuid import uuid4
 
+from kubetron.cli.drawing import can_redraw
 from kubetron.cli.errors import UsageError
+from kubetron.cli.progress import run_with_bar
 from kubetron.manifests.environment import default_variables
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.storage import GIB
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.spec import Recipe
-from kubetron.recipe.stored import spec_in
+from kubetron.recipe.stored import RECIPE_FILE, spec_of
 
 TRAINING_BYTES_PER_PARAMETER = 16  # weights, gradients and Adam's moments, before any activation
 WORKER_BYTES = 100 * 2**20
@@ -25,29 +28,41 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def history_in(folder: Path) -> History:
+    with suppress(OSError):  # the launcher judges the folder
+        if any((folder / "checkpoints").iterdir()):
+            return history_of((folder / RECIPE_FILE).read_bytes())
+    return NO_HISTORY
+
+
+def history_of(stored_recipe: str | bytes) -> History:
     """So that raising `steps` keeps the decay schedule, as it does in a cluster."""
     try:
-        decay_steps = int(spec_in(folder)["schedule"]["decaySteps"])
-        has_trained = any((folder / "checkpoints").iterdir())
-        return History(decay_steps=decay_steps) if has_trained else NO_HISTORY
-    except (OSError, LookupError, TypeError, ValueError):  # the launcher judges the folder
+        return History(decay_steps=int(spec_of(stored_recipe)["schedule"]["decaySteps"]))
+    except (LookupError, TypeError, ValueError):
         return NO_HISTORY
 
 
-def run(launch: Launch, folder: Path) -> NoReturn:
-    """Becomes the launcher, so that signals and the exit code are its own."""
-    recipe = launch.recipe
-    variables = _variables(recipe)
+def as_new_run(launch: Launch) -> Launch:
+    """With a new UID, so that an earlier result in the folder is not taken for this run's."""
+    return launch.model_copy(update={"owner": launch.owner.model_copy(update={"uid": str(uuid4())})})
+
+
+def require_trainer() -> None:
     if missing := [name for name in ("torch", "megatron") if find_spec(name) is None]:
         raise UsageError(f"training needs {' and '.join(missing)}; install Kubetron with its [trainer] extra")
+
+
+def run(launch: Launch, folder: Path) -> NoReturn:
+    """Becomes the launcher, so that signals and the exit code are its own, or on a terminal acts for it."""
+    recipe = launch.recipe
+    variables = _variables(recipe)
+    require_trainer()
     if recipe.resources.on_gpu:
         _require_gpus(recipe, variables)
     else:
         _require_memory(recipe)
-    # A new UID each time, so that an earlier result in the folder is not taken for this run's.
-    launch = launch.model_copy(update={"owner": launch.owner.model_copy(update={"uid": str(uuid4())})})
     with tempfile.TemporaryFile() as frozen:
-        frozen.write(launch.serialize().encode())
+        frozen.write(as_new_run(launch).serialize().encode())
         frozen.seek(0)
         os.set_inheritable(frozen.fileno(), True)
         arguments = [
@@ -57,6 +72,8 @@ def run(launch: Launch, folder: Path) -> NoReturn:
             f"/dev/fd/{frozen.fileno()}",
             f"--output={folder}",
         ]
+        if can_redraw() and sys.stderr.isatty():
+            sys.exit(run_with_bar([sys.executable, *arguments], variables, keep_open=frozen.fileno()))
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # until it has handlers
         os.execve(sys.executable, [sys.executable, *arguments], variables)
 

@@ -12,6 +12,7 @@ from kubetron.huggingface.reading import ConfigError, parse, read_architecture
 from kubetron.planning.prepare import prepare
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.launch import Owner
+from kubetron.recipe.merge import merge
 from kubetron.recipe.model import Model
 from kubetron.recipe.problems import RecipeError, suggest
 from kubetron.recipe.resolve import find_basis, resolve
@@ -84,6 +85,18 @@ def for_hugging_face(name: str, revision: str | None) -> str:
         )
     spec = spec + MORE_PRETRAINING if is_bert else "task: finetune\n" + spec + TUNING
     return _file(Path(source).name, f"Goes on from the weights of {Path(source).name}.", spec)
+
+
+def with_changes(text: str, changes: Json) -> str:
+    """Writes anew each section that changes, in the place of its lines or of its commented-out line."""
+    (document,) = yaml_io.load_all(text)
+    head, marker, spec = text.partition("\nspec:\n")
+    changed = merge(document["spec"], changes)
+    for name in changes:
+        section = indent(yaml_io.dump_all([{name: changed[name]}]), "  ") if name in changed else ""
+        old = re.search(rf"^  (# )?{re.escape(name)}:.*\n(    .*\n)*", spec, re.MULTILINE)
+        spec = spec[: old.start()] + section + spec[old.end() :] if old else spec + section
+    return head + marker + spec
 
 
 def problems_in(text: str) -> list[str]:

@@ -1,0 +1,90 @@
+"""`kubetron status` and `kubetron logs`."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from kubetron.cli import completion
+from kubetron.cli.cluster.target import Context, Kubeconfig, Namespace, Target
+
+DELETED_EXIT_CODE = 3
+
+Name = Annotated[
+    str,
+    typer.Argument(metavar="NAME", help="A TrainingRecipe in the cluster.", autocompletion=completion.runs),
+]
+
+
+def status(
+    invocation: typer.Context,
+    name: Name,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", help="Follow it to its end. Exits 0 only if it succeeds.")
+    ] = False,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Show how a run in the cluster is doing, or why it is not."""
+    from kubetron.cli.cluster import runs, screens
+    from kubetron.cli.cluster.server import Server
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a message may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    target = Target.of(invocation)
+    server = Server(target)
+    run = runs.find(server, name)
+    if not watch:
+        screens.show(run, target)
+        return
+    with _until_deleted():
+        if screens.watch(server, run, target).status.phase != "Succeeded":
+            raise typer.Exit(1)
+
+
+def logs(
+    invocation: typer.Context,
+    name: Name,
+    rank: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="Default: the rank that failed, else the one that logs the loss."
+        ),
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the run ends, also with a new pod.")
+    ] = False,
+    tail: Annotated[
+        int | None, typer.Option(min=0, max=2**31, metavar="N", help="Begin with the last N lines.")
+    ] = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Print the log of the rank that matters."""
+    from kubetron.cli.cluster import runs
+    from kubetron.cli.cluster.logs import Log
+    from kubetron.cli.cluster.server import Server
+
+    server = Server(Target.of(invocation))
+    log = Log(server, runs.find(server, name), rank, tail)
+    if not follow:
+        log.print_so_far()
+        return
+    with _until_deleted():
+        log.follow()
+
+
+@contextmanager
+def _until_deleted() -> Iterator[None]:
+    from kubetron.cli.cluster.runs import DeletedError
+
+    try:
+        yield
+    except DeletedError as error:
+        print(error, file=sys.stderr)
+        raise typer.Exit(DELETED_EXIT_CODE) from None

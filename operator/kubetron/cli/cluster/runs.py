@@ -1,0 +1,102 @@
+"""Finds a run by its name, and follows it."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from pydantic import ValidationError
+
+from kubetron import __version__
+from kubetron.cli.cluster.server import QUIET_SECONDS, RETRY_SECONDS, NotFoundError, Server, UnreachableError
+from kubetron.cli.errors import UsageError
+from kubetron.controller.reasons import Reason
+from kubetron.controller.records import RecipeResource
+from kubetron.manifests.kinds import RECIPE
+from kubetron.recipe.problems import suggest
+
+KIND_PREFIX = r"(ktr|trainingrecipes?)(\.kubetron\.dev)?/"  # as `kubectl get -o name` prints it
+MOST_SUGGESTED = 10
+
+
+class DeletedError(Exception):
+    pass
+
+
+def find(server: Server, given: str) -> RecipeResource:
+    name = re.sub(f"^{KIND_PREFIX}", "", given)
+    if re.fullmatch("[a-z0-9][-a-z0-9.]*", name):
+        with suppress(NotFoundError):
+            return _get(server, name)
+    raise UsageError(f"there is no run {name!r} in namespace {server.namespace}; {_other_runs(server, name)}")
+
+
+def refresh(server: Server, run: RecipeResource) -> RecipeResource:
+    """Raises DeletedError, also when another run has taken its name."""
+    with suppress(NotFoundError):
+        if (latest := _get(server, run.owner.name)).owner.uid == run.owner.uid:
+            return latest
+    raise DeletedError(f"{run.owner.name} has been deleted")
+
+
+def is_over(run: RecipeResource) -> bool:
+    """Only an edit would move it. Just after one, the status is still that of before."""
+    status, validated = run.status, run.status.condition("Validated")
+    is_invalid = status.launch is None and validated is not None and validated.reason == Reason.INVALID_RECIPE
+    return status.observed_generation >= run.generation and (status.has_ended or is_invalid)
+
+
+def changes(server: Server, run: RecipeResource) -> Iterator[tuple[RecipeResource, UnreachableError | None]]:
+    """The run until it is over, and with it the error while the cluster cannot be reached."""
+    yield run, None
+    while not is_over(run):
+        try:
+            _wait_for_a_change(server, run)
+        except UnreachableError:
+            time.sleep(RETRY_SECONDS)
+        try:
+            run, trouble = refresh(server, run), None
+        except UnreachableError as error:
+            trouble = error
+        yield run, trouble
+
+
+def _wait_for_a_change(server: Server, run: RecipeResource) -> None:
+    """The watch only wakes us, so one that is dropped or too old loses nothing.
+
+    It starts from no version, since that of a run at rest soon expires, and so first repeats the run.
+    """
+    query = {"fieldSelector": f"metadata.name={run.owner.name}", "timeoutSeconds": str(QUIET_SECONDS // 2)}
+    with closing(server.lines(RECIPE, "", watch="true", **query)) as events:
+        for event in events:
+            if not _repeats(event, run):
+                break
+    time.sleep(RETRY_SECONDS / 10)  # changes come in bursts, and a watch may end as soon as it is opened
+
+
+def _repeats(event: bytes, run: RecipeResource) -> bool:
+    with suppress(ValueError, LookupError, TypeError):
+        parsed = json.loads(event)
+        return parsed["type"] == "ADDED" and parsed["object"]["metadata"]["resourceVersion"] == run.version
+    return False
+
+
+def _get(server: Server, name: str) -> RecipeResource:
+    try:
+        return RecipeResource.of(server.get(RECIPE, name))
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UsageError(
+            f"Kubetron {__version__} cannot read status.{field} of {name}; install the operator's version"
+        ) from None
+
+
+def _other_runs(server: Server, name: str) -> str:
+    names = []
+    with suppress(UsageError):
+        names = server.names(RECIPE)
+    hint = suggest(name, names) if names else ""
+    if hint.endswith("?") or 0 < len(names) <= MOST_SUGGESTED:
+        return hint
+    return "choose a namespace with -n; `kubectl get ktr -A` lists the runs"

@@ -1,0 +1,119 @@
+"""Reads one namespace from the API server, and says what went wrong in a user's terms."""
+
+import json
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from http import HTTPStatus
+from typing import Any
+
+import urllib3
+from kubernetes.client import ApiClient
+from kubernetes.client.exceptions import ApiException
+from kubernetes.dynamic import DynamicClient
+
+from kubetron.cli.cluster import kubeconfig
+from kubetron.cli.cluster.target import Target
+from kubetron.cli.errors import UsageError
+from kubetron.manifests.kinds import Kind
+from kubetron.recipe.section import Json
+
+PATIENCE_SECONDS = 15.0
+QUIET_SECONDS = 60  # a proxy can swallow a stream without closing it, so a quiet one is opened again
+RETRY_SECONDS = 2.0
+ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+
+
+class UnreachableError(UsageError):
+    """It may pass."""
+
+
+class NotFoundError(UsageError):
+    pass
+
+
+class Server:
+    def __init__(self, target: Target, patience_seconds: float = PATIENCE_SECONDS) -> None:
+        configuration, self.namespace = kubeconfig.load(target)
+        if not re.fullmatch("[a-z0-9][-a-z0-9]*", self.namespace):
+            raise UsageError(f"{self.namespace!r} is not a namespace; use lower-case letters, digits and -")
+        configuration.retries = False
+        self._host, self._patience_seconds = configuration.host, patience_seconds
+        self._client = DynamicClient(ApiClient(configuration), discoverer=lambda *_: None)
+
+    def get(self, kind: Kind, name: str) -> Json:
+        return self._read(f"{kind.path(self.namespace)}/{name}", {})
+
+    def items(self, kind: Kind, **selectors: str) -> list[Json]:
+        return list(self._read(kind.path(self.namespace), selectors)["items"])
+
+    def names(self, kind: Kind) -> list[str]:
+        listing = self._read(kind.path(self.namespace), {}, accept=ONLY_METADATA)
+        return [item["metadata"]["name"] for item in listing["items"]]
+
+    def lines(self, kind: Kind, suffix: str, **query: str) -> Generator[bytes]:
+        """Until the server ends the stream, or it falls quiet."""
+        with self._explained(), closing(self._open(kind.path(self.namespace) + suffix, query)) as response:
+            rest = b""
+            try:
+                for chunk in response.stream():
+                    *whole, rest = (rest + chunk).split(b"\n")
+                    yield from whole
+            except urllib3.exceptions.ReadTimeoutError:
+                if "follow" not in query and "watch" not in query:
+                    raise
+                return
+            if rest:
+                yield rest
+
+    def _read(self, path: str, query: dict[str, str], accept: str = "application/json") -> Json:
+        with self._explained():
+            body = _parse(self._open(path, query, accept, self._patience_seconds).data)
+        if not body:
+            raise UnreachableError(f"{self._host} does not answer as Kubernetes does; check the context")
+        return body
+
+    def _open(self, path: str, query: dict[str, str], accept: str = "*/*", quiet: float | None = None) -> Any:
+        return self._client.request(
+            "GET",
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": accept},
+            serialize=False,
+            _request_timeout=(self._patience_seconds, quiet or QUIET_SECONDS),
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiException as error:
+            raise self._refusal(error) from None
+        except urllib3.exceptions.HTTPError as error:
+            raise self._unreachable(error.__cause__ or error) from None
+
+    def _refusal(self, error: ApiException) -> UsageError:
+        answer = _parse(error.body)
+        message = answer.get("message") or error.reason
+        if error.status == HTTPStatus.UNAUTHORIZED:
+            return UsageError(f"{self._host} does not accept your credentials; log in again")
+        if error.status == HTTPStatus.FORBIDDEN:
+            return UsageError(f"{message}; ask for the role view there, or choose a namespace with -n")
+        if error.status == HTTPStatus.NOT_FOUND:
+            if "name" in (answer.get("details") or {}):
+                return NotFoundError(message)
+            fix = "install its chart, or choose a cluster with --context"
+            return UsageError(f"Kubetron is not installed in the cluster at {self._host}; {fix}")
+        return self._unreachable(message)
+
+    def _unreachable(self, problem: object) -> UnreachableError:
+        words = " ".join(str(getattr(problem, "strerror", None) or problem).split())
+        return UnreachableError(f"cannot read from {self._host}: {words}; check `kubectl cluster-info`")
+
+
+def _parse(body: str | bytes | None) -> Json:
+    try:
+        parsed = json.loads(body or "")
+    except ValueError:
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
