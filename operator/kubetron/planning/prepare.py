@@ -17,6 +17,7 @@ from kubetron.recipe.spec import Recipe
 from kubetron.rules import check
 from kubetron.rules.edits import decay_kept_from_before, forbidden_edits
 from kubetron.rules.placement import placement_problems
+from kubetron.rules.tenancy import paths_stay_in_the_namespace
 from kubetron.rules.wishes import unmet_wishes
 
 
@@ -39,6 +40,7 @@ def prepare(
     if history.launched and (forbidden := list(forbidden_edits(history.launched, recipe))):
         raise RecipeError(forbidden)
     problems = [*check(recipe), *claim_holds_the_checkpoints(recipe), *unmet_wishes(recipe, spec, basis)]
+    problems += paths_stay_in_the_namespace(recipe, owner.namespace, basis, history.launched)
     problems += decay_kept_from_before(recipe, spec, history)
     # The arithmetic means nothing for a layout that the rules refuse.
     if _passes(problems):
