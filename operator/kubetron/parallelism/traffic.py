@@ -28,16 +28,34 @@ class Weights(NamedTuple):
     """Those of routed experts, which have their own groups."""
 
 
+class Passes(NamedTuple):
+    """Bytes, in each direction through the model."""
+
+    forward: float
+    backward: float
+
+
 def flows(recipe: Recipe, trained: Sequence[Weights]) -> Iterator[Flow]:
     """`trained` is what has gradients, on each pipeline rank."""
-    grid, volumes = Grid.of(recipe), _Volumes.of(recipe)
+    grid, volumes, count = Grid.of(recipe), Volumes.of(recipe), microbatches(recipe)
     layers, sparse = layer_counts(recipe)
-    gradients = volumes.gradients()
+    gradients = sum(volumes.parameter()) * (count if recipe.parallelism.fsdp else 1)
+    recompute = recipe.training.recompute
+
+    def in_a_step(passes: Passes, module: str, by_stage: list[int]) -> list[float]:
+        forwards = 1 + (recompute.granularity == "full" or module in (recompute.modules or []))
+        return [(forwards * passes.forward + passes.backward) * count * repeats for repeats in by_stage]
+
     kinds: list[tuple[Axis, Pattern, list[range], list[float]]] = [
-        ("tensor", "ring", grid.groups("tensor"), [volumes.tensor() * n for n in layers]),
-        ("tensor", "ring", grid.groups("expert_tensor"), [volumes.expert_tensor() * n for n in sparse]),
-        ("context", "ring", grid.groups("context"), [volumes.context() * n for n in layers]),
-        ("expert", "all-to-all", grid.groups("expert"), [volumes.expert() * n for n in sparse]),
+        ("tensor", "ring", grid.groups("tensor"), in_a_step(volumes.block(), "", [2 * n for n in layers])),
+        ("tensor", "ring", grid.groups("expert_tensor"), in_a_step(volumes.expert_tensor(), "moe", sparse)),
+        (
+            "context",
+            volumes.context_pattern,
+            grid.groups("context"),
+            in_a_step(volumes.context(), "core_attn", layers),
+        ),
+        ("expert", "all-to-all", grid.groups("expert"), in_a_step(volumes.expert(), "moe", sparse)),
         ("data", "ring", gradient_groups(grid), [gradients * weights.dense for weights in trained]),
         ("data", "ring", grid.groups("expert_data"), [gradients * weights.routed for weights in trained]),
     ]
@@ -47,7 +65,11 @@ def flows(recipe: Recipe, trained: Sequence[Weights]) -> Iterator[Flow]:
             if len(ranks) > 1 and gathered:  # a rank does not send its own share
                 yield Flow(axis, pattern, ranks, gathered * (len(ranks) - 1) / len(ranks))
     if grid.pipeline > 1:
-        hop, ends = volumes.pipeline()
+        chunk = volumes.hop() * count
+        hop, ends = (
+            chunk * grid.virtual_pipeline,
+            chunk * (grid.virtual_pipeline - 1) + volumes.shared_table(),
+        )
         for ranks in grid.groups("pipeline"):
             yield from (Flow("pipeline", "ring", ranks[at : at + 2], hop) for at in range(len(ranks) - 1))
             if ends:
@@ -67,20 +89,20 @@ def layer_counts(recipe: Recipe) -> tuple[list[int], list[int]]:
 
 
 @dataclass(frozen=True)
-class _Volumes:
-    """The size of what a group's collectives work on in a step, for one layer or one parameter."""
+class Volumes:
+    """The size of what a group's collectives work on, for one micro-batch in one layer, or one parameter."""
 
     recipe: Recipe
     grid: Grid
     tokens: float
-    """That one rank sees in a step."""
+    """That one rank sees."""
     width: int
     """Bytes in a number."""
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "_Volumes":
+    def of(cls, recipe: Recipe) -> "Volumes":
         grid, training = Grid.of(recipe), recipe.training
-        tokens = microbatches(recipe) * training.micro_batch_size * training.sequence_length / grid.context
+        tokens = training.micro_batch_size * training.sequence_length / grid.context
         return cls(recipe, grid, tokens, 4 if training.precision == "fp32" else 2)
 
     @property
@@ -91,46 +113,58 @@ class _Volumes:
     def gradient_width(self) -> int:
         return 4 if self.recipe.communication.grad_reduce_in_fp32 else self.width
 
-    def forwards(self, module: str) -> int:
-        """How often a module's forward pass runs."""
-        recompute = self.recipe.training.recompute
-        return 1 + (recompute.granularity == "full" or module in (recompute.modules or []))
+    @property
+    def context_pattern(self) -> Pattern:
+        return "all-to-all" if self.recipe.megatron.transformer.get("cp_comm_type") == "a2a" else "ring"
 
-    def tensor(self) -> float:
-        """Two all-reduces each way. Sequence parallelism gathers twice more, for the weights' gradients."""
-        return (4 * (self.forwards("layer") + 1) + 2 * self.recipe.parallelism.sequence) * self.activations
+    def block(self) -> Passes:
+        """Around attention or a feed-forward block: an all-reduce each way, or a gather and a scatter.
 
-    def context(self) -> float:
-        """Keys and values go round in the forward pass, and again with their gradients."""
+        Sequence parallelism gathers once more, for the weights' gradients, and what it gathers may be FP8.
+        """
+        size = self.activations
+        if not self.recipe.parallelism.sequence:
+            return Passes(2 * size, 2 * size)
+        gathered = size / 2 if self.recipe.training.precision == "fp8" else size
+        return Passes(gathered + size, 2 * gathered + size)
+
+    def context(self) -> Passes:
+        """Keys and values go round, and again with their gradients. Or else tokens are traded for heads."""
         model, mla = self.recipe.model, self.recipe.model.mla
         per_head = 2 * model.head_dim
         if mla.kv_rank:
             per_head = model.head_dim + mla.rope_head_dim + mla.value_head_dim
         heads = max(1, (model.attention_heads if mla.kv_rank else model.kv_heads) / self.grid.tensor)
-        return (
-            (self.forwards("core_attn") + 2) * self.grid.context * self.tokens * heads * per_head * self.width
-        )
+        head = self.tokens * per_head * self.width
+        if self.context_pattern == "all-to-all":
+            traded = (heads + model.attention_heads / self.grid.tensor) * head
+            return Passes(traded, traded)
+        return Passes(self.grid.context * heads * head, 2 * self.grid.context * heads * head)
 
-    def expert(self) -> float:
+    def expert(self) -> Passes:
         """Dispatch and combine, each way."""
         moe = self.recipe.model.moe
         copies = self.grid.expert if moe.dispatcher == "allgather" else moe.top_k
-        return 2 * (self.forwards("moe") + 1) * copies * self.activations / self.grid.tensor
+        size = 2 * copies * self.activations / self.grid.tensor
+        return Passes(size, size)
 
-    def expert_tensor(self) -> float:
-        return self.expert() * self.grid.expert_tensor
+    def expert_tensor(self) -> Passes:
+        return Passes(*(size * self.grid.expert_tensor for size in self.expert()))
 
-    def gradients(self) -> float:
+    def parameter(self) -> Passes:
+        """Its weight is gathered and its gradient reduced: once a step, or with FSDP for each micro-batch."""
         if self.recipe.parallelism.fsdp:
-            return (2 * self.width + self.gradient_width) * microbatches(self.recipe)
-        return self.gradient_width + (
-            self.width if self.recipe.optimizer.distributed else self.gradient_width
-        )
+            return Passes(self.width, self.width + self.gradient_width)
+        if self.recipe.optimizer.distributed:
+            return Passes(self.width, self.gradient_width)
+        return Passes(0, 2 * self.gradient_width)
 
-    def pipeline(self) -> tuple[float, float]:
-        """Each way: between neighbors, and between the last rank and the first."""
-        model, grid = self.recipe.model, self.grid
-        chunk = self.activations / (grid.tensor if self.recipe.parallelism.sequence else 1)
-        table = padded_vocab_size(self.recipe) * model.hidden_size / grid.tensor * self.gradient_width
-        is_shared = model.tied_embeddings or model.mtp.layers > 0
-        return chunk * grid.virtual_pipeline, chunk * (grid.virtual_pipeline - 1) + table * is_shared
+    def hop(self) -> float:
+        """From one pipeline stage to the next, and as much back."""
+        return self.activations / (self.grid.tensor if self.recipe.parallelism.sequence else 1)
+
+    def shared_table(self) -> float:
+        """Once a step, each way between the first pipeline rank and the last."""
+        model = self.recipe.model
+        table = padded_vocab_size(self.recipe) * model.hidden_size / self.grid.tensor * self.gradient_width
+        return table * (model.tied_embeddings or model.mtp.layers > 0)

@@ -1,0 +1,7 @@
+"""How long a step takes. docs/step-time.md has the method."""
+
+from kubetron.planning.time.estimate import StepTime, estimate_step
+from kubetron.planning.time.flops import mfu, model_flops
+from kubetron.planning.time.network import Placement
+
+__all__ = ["Placement", "StepTime", "estimate_step", "mfu", "model_flops"]

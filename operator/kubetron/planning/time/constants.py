@@ -1,0 +1,47 @@
+"""What data sheets do not say. benchmarks/fit_time.py fits these to published runs, and writes fitted.json."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+SHARED = "all"
+SAME_CHIP = {"H200": "H100"}
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Efficiencies are shares of the data sheet's rate. The defaults are where the fit starts from."""
+
+    product_efficiency: float = 0.72
+    """Of a large matrix product in 16 bits, at the clock that the GPU sustains."""
+    fp8_efficiency: float = 0.66
+    """The same in FP8."""
+    attention_efficiency: float = 0.55
+    """Of fused attention over a long sequence."""
+    memory_efficiency: float = 0.75
+    nvlink_efficiency: float = 0.7
+    network_efficiency: float = 0.8
+    block_scaling_efficiency: float = 0.93
+    """Of an FP8 product with a scale for each block, against one with a scale for each tensor."""
+    overlap_cost: float = 0.3
+    """The share of its own time by which a collective slows the kernels that it runs beside."""
+    launch_seconds: float = 40e-6
+    """What the host spends on a kernel, Python included."""
+    speed_spread: float = 0.01
+    """The relative standard deviation of GPUs' speeds. A step waits for the slowest."""
+    expert_efficiency: float = 0.8
+    """Of the experts' grouped products, against one product with as many tiles."""
+    dispatch_efficiency: float = 0.7
+    """Of sending tokens to experts, against a ring on the same links."""
+    routing_seconds: float = 500e-6
+    """How long the GPU idles in a layer while the host waits for its experts' token counts."""
+
+
+def constants_from(fitted: dict[str, dict[str, float]], gpu: str) -> Constants:
+    return Constants(**fitted[SHARED] | fitted.get(SAME_CHIP.get(gpu, gpu), {}))
+
+
+@cache
+def constants_of(gpu: str) -> Constants:
+    return constants_from(json.loads(files(__package__).joinpath("fitted.json").read_bytes()), gpu)

@@ -1,0 +1,90 @@
+"""What single kernels cost on one GPU."""
+
+from math import ceil
+
+from kubetron.parallelism.traffic import Volumes
+from kubetron.planning.gpus import Rates
+from kubetron.planning.memory.shapes import FP32, Shapes
+from kubetron.planning.time.constants import Constants
+from kubetron.planning.time.network import Network, Placement
+from kubetron.planning.time.work import Work
+from kubetron.recipe.spec import Recipe
+
+TILE_ROWS, TILE_COLUMNS = 128, 256
+KERNEL_SECONDS = 3e-6  # to start and drain, however little it does
+# Bytes that a cast to FP8 moves for each number: it writes the tensor and its transpose, and may first have
+# to read it for its largest value.
+CAST_BYTES = {"delayed": 4, "tensorwise": 6, "blockwise": 4, "mxfp8": 4}
+
+
+class Device(Shapes):
+    def __init__(
+        self, recipe: Recipe, rates: Rates, constants: Constants, placement: Placement | None
+    ) -> None:
+        super().__init__(recipe)
+        self.rates, self.constants = rates, constants
+        self.network, self.volumes = Network(recipe, rates, constants, placement), Volumes.of(recipe)
+        self.tuning = recipe.megatron.transformer
+        self.peak = 1e12 * (rates.fp32_tflops if self.width == FP32 else rates.tflops)
+        self.bandwidth = rates.memory_gb_s * 1e9 * constants.memory_efficiency
+        self.is_frozen = recipe.peft.is_on
+        scaling = recipe.training.fp8.scaling
+        self.cast_bytes = CAST_BYTES[scaling] * self.is_fp8
+        by_blocks = constants.block_scaling_efficiency if scaling in ("blockwise", "mxfp8") else 1
+        self._fp8_rate = 2 * self.peak * constants.fp8_efficiency * by_blocks
+
+    def moving(self, forward: float, backward: float, kernels: float = 1) -> Work:
+        """Kernels that only read and write, so many bytes in each pass."""
+        ahead = forward / self.bandwidth + kernels * KERNEL_SECONDS
+        back = backward / self.bandwidth + kernels * KERNEL_SECONDS
+        return Work(memory=ahead + back, forward=ahead, launches=2 * kernels)
+
+    def pointwise(self, elements: float, forward: float, backward: float, kernels: float = 1) -> Work:
+        """The same, in reads and writes of a tensor of activations."""
+        size = elements * self.width
+        return self.moving(size * forward, size * backward, kernels)
+
+    def product(
+        self,
+        rows: float,
+        columns: float,
+        depth: float,
+        count: float = 1,
+        *,
+        fp8: bool = False,
+        writes: float = 0,
+    ) -> float:
+        """Seconds for `count` products in one kernel. `writes` is the bytes moved for each result."""
+        rate = self._fp8_rate if fp8 else self.peak * self.constants.product_efficiency
+        # Tiles are whole, and on average the last wave of them leaves half of the multiprocessors idle.
+        area = count * _padded(rows) * _padded(columns)
+        area += self.rates.multiprocessors * TILE_ROWS * TILE_COLUMNS / 2 * min(1, area / 2**22) ** 0.5
+        reading = count * (rows + columns) * depth * (1 if fp8 else self.width) / self.bandwidth
+        writing = count * rows * columns * (writes or self.width) / self.bandwidth
+        return max(2 * area * depth / rate, reading) + writing + KERNEL_SECONDS
+
+    def matrix(
+        self, rows: float, inputs: float, outputs: float, count: float = 1, *, fp8: bool, is_trained: bool
+    ) -> Work:
+        """A linear layer: its product, that for its input's gradient, and that for its weight's."""
+        forward = self.product(rows, outputs, inputs, count, fp8=fp8)
+        backward = self.product(rows, inputs, outputs, count, fp8=fp8)
+        weights = count * inputs * outputs
+        work = Work(products=forward + backward, forward=forward, launches=2, held=weights)
+        if is_trained:
+            sums = 2 * self.volumes.gradient_width
+            writes = sums if self.fuses_weight_gradients else self.width
+            work.products += self.product(inputs, outputs, rows, count, fp8=fp8, writes=writes)
+            work.launches, work.trained = 3, weights
+            if not self.fuses_weight_gradients:
+                work += self.moving(0, weights * (self.width + sums), 0.5)
+        return work
+
+    def overlapped(self, traffic: float, beside: float) -> float:
+        """What traffic adds to the seconds of the kernels that it runs beside."""
+        return max(traffic * self.constants.overlap_cost, traffic - beside)
+
+
+def _padded(size: float) -> float:
+    """Kernels come with tiles down to half the usual height."""
+    return ceil(size / (TILE_ROWS / 2)) * TILE_ROWS / 2

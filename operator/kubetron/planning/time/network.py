@@ -1,0 +1,130 @@
+"""How long a group of ranks takes to exchange bytes, from the links that join them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import gcd, prod
+from typing import Literal, NamedTuple, Self
+
+from kubetron.parallelism.grid import DENSE_ORDER, EXPERT_ORDER, Dimension, Grid
+from kubetron.parallelism.groups import gradient_groups
+from kubetron.planning.gpus import Rates
+from kubetron.planning.time.constants import Constants
+from kubetron.recipe.spec import Recipe
+from kubetron.recipe.topology import Level
+
+type Kind = Dimension | Literal["gradient"]
+
+START_SECONDS = 15e-6
+NVLINK_HOP_SECONDS = 1.5e-6
+NETWORK_HOP_SECONDS = 6e-6
+# Flows collide on a switch's uplinks. No published run says where its nodes were, so this is not fitted.
+SHARE_BEYOND_A_LEVEL = 0.85
+
+
+class Reach(NamedTuple):
+    """How the most scattered group of a kind lies."""
+
+    ranks: int
+    near: int
+    """Those of them that NVLink joins."""
+    levels: int = 0
+    """The levels of switches that it leaves."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where each pod runs, by its index."""
+
+    islands: list[str] | None
+    """Its NVLink domain, where the topology has such a level."""
+    nodes: list[str]
+    switches: list[list[str]]
+    """For each other level, its domain."""
+
+    @classmethod
+    def of(cls, levels: Sequence[Level], nodes: Mapping[str, Mapping[str, str]], pods: Sequence[str]) -> Self:
+        """`nodes` has each node's labels, and `pods` each pod's node."""
+
+        def domains(level: Level) -> list[str]:
+            return [nodes[node].get(level.node_label) or f"~{node}" for node in pods]
+
+        known = [level for level in levels if any(level.node_label in nodes[node] for node in pods)]
+        islands = next((domains(level) for level in known if level.nvlink), None)
+        return cls(islands, list(pods), [domains(level) for level in known if not level.nvlink])
+
+
+class Network:
+    def __init__(
+        self, recipe: Recipe, rates: Rates, constants: Constants, placement: Placement | None
+    ) -> None:
+        self.grid, self.placement = Grid.of(recipe), placement
+        self.devices, self.rack = recipe.resources.devices_per_node, rates.rack_gpus
+        self.nvlink = rates.nvlink_gb_s * 1e9 * constants.nvlink_efficiency
+        self.card = rates.network_gb_s * 1e9 * constants.network_efficiency
+        self._reaches: dict[Kind, Reach] = {}
+
+    def reach(self, kind: Kind) -> Reach:
+        if kind not in self._reaches:
+            self._reaches[kind] = self._placed(kind, self.placement) if self.placement else self._packed(kind)
+        return self._reaches[kind]
+
+    def ring(self, kind: Kind, size: float, calls: float = 1) -> float:
+        """Gathers or scatters `size` bytes in all. Each rank in an NVLink domain lends the ring its card."""
+        ranks, near, _ = reach = self.reach(kind)
+        if ranks == 1 or not size:
+            return 0
+        rate = self.nvlink if near == ranks else min(self.nvlink, near * self._card(reach))
+        hops = (ranks - 1) * NVLINK_HOP_SECONDS + (ranks / near - 1) * NETWORK_HOP_SECONDS
+        return calls * (START_SECONDS + hops) + size * (ranks - 1) / ranks / rate
+
+    def send(self, kind: Kind, size: float, calls: float = 1) -> float:
+        """To a neighbor in the group, over its slowest link."""
+        reach = self.reach(kind)
+        if reach.ranks == 1:
+            return 0
+        if reach.near == reach.ranks:
+            return calls * (START_SECONDS + NVLINK_HOP_SECONDS) + size / self.nvlink
+        return calls * (START_SECONDS + NETWORK_HOP_SECONDS) + size / self._card(reach)
+
+    def all_to_all(self, kind: Kind, size: float, calls: float = 1, far_share: float = 1) -> float:
+        """Each rank has `size` bytes to share out. `far_share` of what is meant for other domains leaves."""
+        ranks, near, _ = reach = self.reach(kind)
+        if ranks == 1:
+            return 0
+        over_nvlink = size * (near - 1) / ranks / self.nvlink
+        over_cards = size * far_share * (ranks - near) / ranks / self._card(reach)
+        hop = NVLINK_HOP_SECONDS if near == ranks else NETWORK_HOP_SECONDS
+        return calls * (START_SECONDS + hop) + max(over_nvlink, over_cards)
+
+    def _card(self, reach: Reach) -> float:
+        return self.card * SHARE_BEYOND_A_LEVEL**reach.levels
+
+    def _packed(self, kind: Kind) -> Reach:
+        """With consecutive ranks in each NVLink domain. A rack is given whole groups where they fit."""
+        grid = self.grid
+        if kind == "gradient":
+            stride, ranks = grid.tensor, grid.context * grid.data
+        else:
+            order = DENSE_ORDER if kind in DENSE_ORDER else EXPERT_ORDER
+            stride = prod(getattr(grid, faster) for faster in order[: order.index(kind)])
+            ranks = getattr(grid, kind)
+        span = stride * ranks
+        if span <= self.rack or self.devices % span == 0:
+            return Reach(ranks, ranks)
+        island = (
+            max(size for size in range(1, self.rack + 1) if span % size == 0) if self.rack else self.devices
+        )
+        return Reach(ranks, max(1, gcd(island, span) // stride))
+
+    def _placed(self, kind: Kind, placement: Placement) -> Reach:
+        packed = self._packed(kind)
+        if packed.ranks == 1:
+            return packed
+        groups = gradient_groups(self.grid) if kind == "gradient" else self.grid.groups(kind)
+        near, levels = packed.ranks, 0
+        for pods in {tuple(rank // self.devices for rank in group) for group in groups}:
+            near = min(near, *Counter((placement.islands or placement.nodes)[pod] for pod in pods).values())
+            levels = max(levels, sum(len({names[pod] for pod in pods}) > 1 for names in placement.switches))
+        is_rack_unknown = self.rack and not placement.islands
+        return Reach(packed.ranks, packed.near if is_rack_unknown else near, levels)

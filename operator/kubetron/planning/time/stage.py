@@ -1,0 +1,128 @@
+"""What each stage of the pipeline costs one micro-batch."""
+
+from kubetron.parallelism.grid import padded_vocab_size
+from kubetron.parallelism.pipeline import stages
+from kubetron.planning.memory.shapes import FP32
+from kubetron.planning.time import feed_forward
+from kubetron.planning.time.attention import cross_attention, self_attention
+from kubetron.planning.time.device import Device
+from kubetron.planning.time.linear import activation, linear, norm
+from kubetron.planning.time.work import Work
+
+SCHEDULE_LAUNCHES = 10  # the sends and receives of a stage, and the start of its backward pass
+SHARPNESS = 4  # of the turn from waiting for the GPU to waiting for the host
+
+
+def stage_works(device: Device) -> list[Work]:
+    """Stages that are alike share one object."""
+    model, recipe = device.model, device.recipe
+    length, is_causal = recipe.training.sequence_length, model.family != "bert"
+    first_half = self_attention(device, device.tokens, length, is_causal=is_causal)
+    dense = first_half + feed_forward.dense(device, device.tokens)
+    sparse = first_half + feed_forward.with_experts(device) if model.moe.experts else dense
+    known: dict[tuple[str, int, int], Work] = {}
+    works, first = [], 0
+    for parts in stages(recipe):
+        count = parts.count("t")
+        plain = min(count, max(0, model.moe.dense_layers - first))
+        reading = [n - first for n in model.retro.decoder_cross_attention if first <= n < first + count]
+        key = parts, plain, first if reading and model.family == "retro" else -1
+        if key not in known:
+            work = _layers(device, dense, plain, sparse, count - plain) + Work(launches=SCHEDULE_LAUNCHES)
+            if model.family == "retro":
+                work += _retrieval(device, reading, first)
+            known[key] = _paced_by_host(device, work + _ends(device, parts, sparse))
+        works.append(known[key])
+        first += count
+    return works
+
+
+def output_layer(device: Device) -> Work:
+    """It stays in 16 bits under FP8."""
+    columns = padded_vocab_size(device.recipe) / device.sizes.tensor
+    hidden = device.model.hidden_size
+    return device.matrix(device.tokens, hidden, columns, fp8=False, is_trained=not device.is_frozen)
+
+
+def _recomputed_layers(device: Device, count: int) -> int:
+    """How many of a stage's layers, from its first on."""
+    recompute = device.recipe.training.recompute
+    if recompute.granularity != "full":
+        return 0
+    return min(count, recompute.layers or 1) if recompute.method == "block" else count
+
+
+def _layers(device: Device, dense: Work, plain: int, sparse: Work, others: int) -> Work:
+    again = _recomputed_layers(device, plain + others)
+    repeated = dense * min(again, plain) + sparse * max(0, again - plain)
+    return dense * plain + sparse * others + Work(recompute=repeated.forward, launches=repeated.launches / 3)
+
+
+def _retrieval(device: Device, reading: list[int], first: int) -> Work:
+    """RETRO's attention to the neighbors in the layers `reading` of a stage, and before the first, their encoder."""
+    retro, length = device.model.retro, device.recipe.training.sequence_length
+    retrieved = device.tokens * retro.retrieved_tokens(length) / length
+    again = _recomputed_layers(device, device.model.layers)
+    chunked = cross_attention(device, device.tokens, retrieved, retro.neighbors * retro.neighbor_length)
+    work = sum((chunked.recomputed(layer < again) for layer in reading), Work())
+    if min(retro.decoder_cross_attention) - first in reading:
+        layer = self_attention(device, retrieved, retro.neighbor_length, is_causal=False)
+        encoder = (layer + feed_forward.dense(device, retrieved)) * retro.encoder_layers
+        looking_back = cross_attention(device, retrieved, device.tokens, retro.chunk_size)
+        encoder += looking_back * len(retro.encoder_cross_attention)
+        work += encoder.recomputed(again > 0) + device.pointwise(
+            retrieved * device.model.hidden_size, 4, 7, 3
+        )
+    return work
+
+
+def _ends(device: Device, parts: str, layer: Work) -> Work:
+    """The embedding, prediction layers and the loss. A stage holds a table once, however often it is used."""
+    model, predictors = device.model, parts.count("m")
+    lookups, losses = ("E" in parts) + predictors, ("L" in parts) * (1 + model.mtp.layers)
+    if not lookups and not losses:
+        return Work()
+    table = padded_vocab_size(device.recipe) * model.hidden_size / device.sizes.tensor
+    work = _embedding(device, table) * lookups + _loss(device) * losses
+    tables = bool(lookups) + bool(losses) - bool(lookups and losses and model.tied_embeddings)
+    work.held, work.trained = tables * table, tables * table * (not device.is_frozen)
+    if predictors:
+        joining = linear(
+            device, "", device.tokens, 2 * model.hidden_size, model.hidden_size / device.sizes.tensor
+        )
+        again = _recomputed_layers(device, 1) > 0 and device.recipe.training.recompute.method != "block"
+        work += (norm(device, device.hidden) * 2 + joining + layer).recomputed(again) * predictors
+    return work
+
+
+def _embedding(device: Device, table: float) -> Work:
+    """Its gradient is a whole table, which is zeroed, filled and added to the buffer."""
+    gradient = table * 2 * (device.width + device.volumes.gradient_width) * (not device.is_frozen)
+    looked_up = device.volumes.activations
+    traffic = device.network.ring("tensor", 2 * looked_up)
+    return device.moving(4 * looked_up, gradient, kernels=4) + Work(tensor=traffic, forward=traffic / 2)
+
+
+def _loss(device: Device) -> Work:
+    model, logits = device.model, device.split(padded_vocab_size(device.recipe))
+    work = norm(device, device.hidden) + output_layer(device)
+    if device.tuning.get("cross_entropy_loss_fusion"):  # Megatron's, which keeps them in fp32
+        work += device.moving(
+            logits * (device.width + 4 * FP32), logits * (device.width + 2 * FP32), kernels=6
+        )
+    else:
+        work += device.pointwise(logits, 2, 2, kernels=4)
+    if model.family == "bert":  # a dense layer, its GELU and a norm come first, and a bias after
+        work += linear(device, "", device.own_tokens, model.hidden_size, model.hidden_size)
+        work += (
+            activation(device, device.hidden) + norm(device, device.hidden) + device.pointwise(logits, 2, 1)
+        )
+    traffic = device.network.ring("tensor", device.volumes.activations, calls=2)
+    return work + Work(tensor=2 * traffic, forward=traffic)
+
+
+def _paced_by_host(device: Device, work: Work) -> Work:
+    """The host runs ahead of the GPU, so the slower of them sets the pace. Kernels differ, which blurs that."""
+    seconds, launching = work.seconds, work.launches * device.constants.launch_seconds
+    waiting = (seconds**SHARPNESS + launching**SHARPNESS) ** (1 / SHARPNESS) - seconds
+    return work + Work(host=waiting, forward=waiting * work.forward / seconds if seconds else 0)
