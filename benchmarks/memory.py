@@ -9,35 +9,20 @@ from collections import defaultdict
 from statistics import mean
 from types import SimpleNamespace
 
-from published import InexpressibleError, Row, gpu_mib, rows, spec_of
+from published import InexpressibleError, Row, gpu_mib, recipe_of, rows, spec_of
 
 from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
 from kubetron.planning.gpus import capacity_of
 from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.planning.storage import GIB
 from kubetron.recipe.merge import merge
-from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.resolve import find_basis, resolve
-from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
-from kubetron.rules import check
 
 COMPARABLE = "max allocated, worst rank"
 TARGET = 0.02
 FULL_RECOMPUTE = {"training": {"recompute": {"granularity": "full"}}}
 HALF_GRADIENTS = {"communication": {"gradReduceInFp32": False}}
 HALF_MOMENTS = {"optimizer": {"precisionAware": True}}
-
-
-def recipe_of(spec: Json) -> Recipe:
-    try:
-        recipe = resolve(spec, find_basis(spec, {}), folder="published")
-        errors = [problem for problem in check(recipe) if not problem.is_warning]
-    except RecipeError as error:
-        errors = error.problems
-    if errors:
-        raise InexpressibleError(f"the rules refuse its {errors[0].field}")
-    return recipe
 
 
 def megatron_gib(recipe: Recipe) -> float:

@@ -8,7 +8,11 @@ from pathlib import Path
 
 from kubetron.planning.gpus import GPUS
 from kubetron.recipe.merge import merge
+from kubetron.recipe.problems import RecipeError
+from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
+from kubetron.rules import check
 
 type Row = dict[str, str]
 
@@ -34,6 +38,13 @@ WITHOUT_PRESET = {
     "llama27b": (32, 4096, 11008, 32, 32, 32000),
     "llama213b": (40, 5120, 13824, 40, 40, 32000),
     "llama270b": (80, 8192, 28672, 64, 8, 32000),
+    "gpt35b": (24, 4096, 16384, 32, 32, 51200),
+    "gpt320b": (44, 6144, 24576, 48, 48, 51200),
+    "nemotron8b": (32, 4096, 16384, 32, 32, 256000),
+    "nemotron22b": (40, 6144, 24576, 48, 48, 256000),
+    "nemotron415b": (32, 6144, 24576, 48, 8, 256000),
+    "nemotron340b": (96, 18432, 73728, 96, 8, 256000),
+    "nemotron4340b": (96, 18432, 73728, 96, 8, 256000),
     "gpt3175b": (96, 12288, 49152, 96, 96, 51200),
 }
 DEEPSEEK_V2 = {
@@ -42,6 +53,8 @@ DEEPSEEK_V2 = {
 }
 # GPT-3's learned positions and biases are left out: they are slight, and no recipe has them.
 GPT_3 = {"norm": "layernorm", "activation": "gelu", "tiedEmbeddings": True}
+# Nemotron's squared ReLU moves as many bytes as a GELU.
+NEMOTRON = {"norm": "layernorm", "activation": "gelu"}
 FP8 = {"FP8": "delayed", "FP8-CS": "tensorwise", "FP8-blockwise": "blockwise", "MXFP8": "mxfp8"}
 MODULES = {"norm": "layernorm", "act": "moe_act", "shared_expert": "shared_experts", "selective": "core_attn"}
 
@@ -62,6 +75,17 @@ def spec_of(row: Row) -> Json:
     return reduce(merge, [_model(row), _resources(row), _training(row), _parallelism(row)])
 
 
+def recipe_of(spec: Json) -> Recipe:
+    try:
+        recipe = resolve(spec, find_basis(spec, {}), folder="published")
+        errors = [problem for problem in check(recipe) if not problem.is_warning]
+    except RecipeError as error:
+        errors = error.problems
+    if errors:
+        raise InexpressibleError(f"the rules refuse its {errors[0].field}")
+    return recipe
+
+
 def gpu_mib(row: Row) -> int | None:
     """Where the card has more memory than its model usually does."""
     return 96 * 1024 if "96GB" in row["gpu"] else None
@@ -80,7 +104,7 @@ def _model(row: Row) -> Json:
     stated = dict(zip(DIMENSIONS.values(), WITHOUT_PRESET.get(name, ()), strict=False)) | stated
     if "hiddenSize" not in stated:
         raise InexpressibleError("the row does not give the architecture, and no preset has it")
-    style = {} if name.startswith("llama") else GPT_3
+    style = {} if name.startswith("llama") else NEMOTRON if name.startswith("nemotron") else GPT_3
     return {"model": {"ffnHiddenSize": 4 * stated["hiddenSize"]} | style | stated}
 
 
