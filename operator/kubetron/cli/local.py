@@ -35,11 +35,13 @@ def history_in(folder: Path) -> History:
 
 
 def history_of(stored_recipe: str | bytes) -> History:
-    """So that raising `steps` keeps the decay schedule, as it does in a cluster."""
-    try:
-        return History(decay_steps=int(spec_of(stored_recipe)["schedule"]["decaySteps"]))
-    except (LookupError, TypeError, ValueError):
-        return NO_HISTORY
+    """So that a run keeps its decay schedule and its chosen layout, as it does in a cluster."""
+    history = NO_HISTORY
+    with suppress(LookupError, TypeError, ValueError):
+        spec = spec_of(stored_recipe)
+        history = History(decay_steps=int(spec["schedule"]["decaySteps"]))
+        history = History(decay_steps=history.decay_steps, stored=Recipe.model_validate(spec))
+    return history
 
 
 def as_new_run(launch: Launch) -> Launch:

@@ -47,6 +47,15 @@ def test_a_starters_comments_are_valid_too(task):
     assert spec_in(text).keys() >= {"resources", "training", "volumes", "huggingface", "export"}
 
 
+def test_set_rewrites_the_sections_that_it_touches_and_keeps_the_other_comments():
+    changes = ["resources.nodes=2", "peft.rank=4", "data.format=squad", "env=[{name: A, value: '1e-4'}]"]
+    text = new("llama3_8b", "--task=finetune", *(f"--set={change}" for change in changes))
+    spec = spec_in(uncommented(text))
+    assert (spec["resources"], spec["peft"]) == ({"nodes": 2}, {"method": "lora", "rank": 4})
+    assert (spec["data"], spec["env"]) == ({"format": "squad"}, [{"name": "A", "value": "1e-4"}])
+    assert "\n  # training: {" in text
+
+
 def test_a_config_becomes_a_recipe_that_tunes_its_model(tmp_path):
     model = recipe_of(tiny(model={"qkNorm": True, "normEpsilon": 1e-6, "rope": {"base": 77}})).model
     folder = folder_with(model, tmp_path)

@@ -75,6 +75,11 @@ def test_finished_pods_and_the_recipes_own_take_no_room(plan):
     assert plan(listing(*NODES[:4], pod(NAMES[0], "Succeeded"), own, pod(None, "Pending")))[0] == 0
 
 
+def test_a_pod_that_the_scheduler_has_nominated_takes_room_as_it_does_for_the_operator(plan):
+    nominated = pod(None) | {"status": {"phase": "Pending", "nominatedNodeName": NAMES[0]}}
+    assert plan(listing(*NODES[:4], nominated))[0] != 0
+
+
 def test_the_profile_may_come_from_the_dump_and_is_missed_if_it_is_nowhere(plan):
     assert "spine s1" in plan(listing(*NODES, PROFILE), documents=[RECIPE])[1]
     assert "no topology is given" in plan(listing(*NODES), documents=[RECIPE])[2]

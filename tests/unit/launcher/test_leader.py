@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kubetron.report import Activity, Cause, Fault, Outcome, SavedCheckpoint, now
+from kubetron.report import Activity, Cause, Fault, Outcome, Progress, SavedCheckpoint, now
 from kubetron_trainer import generations
 from kubetron_trainer.assignment import Pulse
 from kubetron_trainer.checkpoints import catalog
@@ -103,6 +103,19 @@ def test_totals_outlive_the_leader_and_an_edit_but_not_the_recipe(tmp_path):
     recreated = Run(tmp_path, OWNER.model_copy(update={"uid": "uid-2"}))
     recreated.train(8, 9)
     assert (recreated.report.restarts.count, recreated.report.kept_seconds) == (0, 2)
+
+
+def test_the_loss_curve_outlives_the_leader_and_forgets_lost_steps(tmp_path):
+    def tell(run, step, loss):
+        run.leader.hear(run.peers[0], News(progress=Progress(step=step, steps=9, loss=loss)))
+
+    run = Run(tmp_path)
+    for step in (2, 4, 6):
+        tell(run, step, 10 - step)
+    run.train(0, 7, saving=[4])
+    successor = Run(tmp_path, step=7)
+    tell(successor, 5, 5.5)
+    assert successor.report.progress.loss_curve == "2:8 4:6 5:5.5"
 
 
 def test_a_ledger_from_before_causes_were_counted_is_carried_on(tmp_path):

@@ -53,5 +53,8 @@ def _from_files(files: str, name: str | None, configuration: Configuration) -> s
         raise UsageError(f"{files} has no current context; give --context, and {suggest('', contexts)}")
     if name not in contexts:
         raise UsageError(f"there is no context {name!r} in {files}; {suggest(name, contexts)}")
+    configuration.host = ""  # or with no server named, it would ask localhost
     load_kube_config(files, name, configuration)
+    if not configuration.host:
+        raise ConfigException(f"the cluster of the context {name} names no server")
     return str(contexts[name].get("namespace") or "")

@@ -1,0 +1,72 @@
+"""Runs in each phase, as the controller's own decisions leave them."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+from kubetron.controller.decide import decide
+from kubetron.controller.gangs.tickets import Verdict
+from kubetron.controller.observation import Admission, Observation
+from kubetron.controller.reasons import Reason, Why
+from kubetron.report import Activity, Cause, Outcome, Progress, Restarts
+from tests.unit.controller.runs import FAULT, START, Run, ended
+
+CRASH = FAULT.model_copy(update={"cause": Cause.WORKER_ERROR, "message": "it broke", "rank": 3})
+ONE_RESTART = Restarts(count=1, by_cause={"WorkerError": 1}, lost_steps=12, last=CRASH)
+
+
+def unseen():
+    return Run()
+
+
+def refused():
+    run, admission = Run(), Admission(refusal=Why(Reason.INVALID_RECIPE, "spec.model: it is odd; mend it"))
+    run.resource = replace(run.resource, status=decide(Observation(run.resource, admission, START)).status)
+    return run
+
+
+def queued():
+    run = Run(placer="kubetron")
+    run.see(
+        workload=None,
+        pods=(),
+        verdict=Verdict(None, obstacle=Why(Reason.WAITING_FOR_NODES, "1 of 2 are free")),
+    )
+    return run
+
+
+def starting():
+    run = Run()
+    run.see()
+    return run
+
+
+def running(step=40, **fields):
+    run, curve = Run(), "1:5.5 20:3 40:2.5"
+    progress = Progress(step=step, steps=100, loss=2.5, loss_curve=curve, eta=START + timedelta(minutes=72))
+    run.see(leader_report=run.report(**fields).model_copy(update={"progress": progress}))
+    return run
+
+
+def recovering():
+    run = running()
+    run.see(leader_report=run.report(40, activity=Activity.LOADING, recovering=True, restarts=ONE_RESTART))
+    return run
+
+
+def suspended():
+    run = running()
+    run.edit(suspend=True)
+    run.see(workload=None, pods=())
+    return run
+
+
+def succeeded():
+    run = running()
+    run.see(pods=ended(run.pods, run.report(100, outcome=Outcome.SUCCEEDED)))
+    return run
+
+
+def failed(fault=FAULT):
+    run = running()
+    run.see(pods=ended(run.pods, run.report(41, outcome=Outcome.FAILED, restarts=Restarts(last=fault))))
+    return run

@@ -1,0 +1,76 @@
+"""The bar of `kubetron run`, around a scripted launcher."""
+
+import signal
+import sys
+
+import psutil
+
+from kubetron.cli.progress import Pace
+from tests.support.terminal import CTRL_C, on_terminal
+from tests.support.waiting import wait_for
+
+WITH_BAR = """
+import sys
+from kubetron.cli.progress import run_with_bar
+sys.exit(run_with_bar([sys.executable, "-c", sys.argv[1]], {}, keep_open=0))
+"""
+SLOW_TO_SAVE = """
+import os, signal, time
+def save(*_):
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.write(1, b"asked to save\\n")
+signal.signal(signal.SIGINT, save)
+signal.pthread_sigmask(signal.SIG_SETMASK, ())
+print(f"pid {os.getpid()}.\\nstep  4/10  loss 2.5000  lr 1")
+time.sleep(60)
+"""
+
+
+def launcher(script):
+    return on_terminal(sys.executable, "-c", WITH_BAR, script)
+
+
+def test_the_time_left_is_from_the_pace_since_the_last_start():
+    pace = Pace()
+    for now, line in [
+        (0, "step 500/900  loss 3.0000"),
+        (20, "step 510/900  loss 2.0000  lr 1"),
+        (21, "saved"),
+    ]:
+        pace.hear(line, now)
+    assert (pace.__rich__().step, pace.__rich__().remark) == (510, "loss 2.0000  13 min left")
+    pace.hear("kubetron: generation 2: starting ranks 0 to 1", 30)
+    assert pace.__rich__().remark.endswith("starting again")
+    pace.hear("step 501/900  skipped", 500)
+    pace.hear("step 502/900  skipped", 501)
+    assert pace.__rich__().remark == "6 min 38 s left"
+
+
+def test_every_line_and_the_exit_code_are_the_launchers():
+    with launcher(r"import os; os.write(2, b'[/bold] :smile: \xff\nno newline'); exit(7)") as terminal:
+        assert terminal.exit_code() == 7
+    assert "[/bold] :smile: \ufffd\n" in terminal.text
+    assert "no newline\n" in terminal.text
+
+
+def test_ctrl_c_reaches_the_launcher_once_each_time():
+    with launcher(SLOW_TO_SAVE) as terminal:
+        terminal.wait_for("█+░+  4/10  40%  loss 2.5000")
+        terminal.press(CTRL_C)
+        terminal.wait_for("(?s)asked to save.*saving and stopping.*saving and stopping")
+        assert terminal.process.poll() is None
+        terminal.press(CTRL_C)
+        assert terminal.exit_code() == 128 + signal.SIGINT
+
+
+def test_the_launcher_does_not_outlive_a_killed_command():
+    with launcher(SLOW_TO_SAVE) as terminal:
+        child = psutil.Process(int(terminal.wait_for(r"pid (\d+)\.")[1]))
+    wait_for(lambda: has_ended(child), 10)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
