@@ -1,15 +1,21 @@
 """`kubetron data`: the trainer's tools, which run as processes of their own."""
 
+import math
 import os
+import re
 import sys
 from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from kubetron.cli.errors import UsageError
+
+if TYPE_CHECKING:
+    from kubetron.recipe.data import Tokenizer
+    from kubetron.recipe.section import Section
 
 app = typer.Typer(help="Get data ready for training.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -21,23 +27,31 @@ class TokenizerType(StrEnum):
     BYTES = "bytes"
 
 
+class Search(StrEnum):
+    AUTO = "auto"
+    EXACT = "exact"
+    APPROXIMATE = "approximate"
+
+
+Inputs = Annotated[
+    list[Path], typer.Argument(metavar="INPUT...", help="Text or JSON Lines files, or folders of them.")
+]
+TokenizerKind = Annotated[TokenizerType, typer.Option(help="Its type.")]
+TokenizerPath = Annotated[str | None, typer.Option(metavar="PATH", help="Its hub id, folder or file.")]
+Lowercase = Annotated[
+    bool | None, typer.Option("--lowercase/--cased", help="With wordpiece. Default: as the vocabulary is.")
+]
+TextField = Annotated[str, typer.Option(metavar="KEY", help="A JSON record's key for its text.")]
+
+
 @app.command()
 def prepare(
-    inputs: Annotated[
-        list[Path], typer.Argument(metavar="INPUT...", help="Text or JSON Lines files, or folders of them.")
-    ],
+    inputs: Inputs,
     output: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
-    tokenizer: Annotated[TokenizerType, typer.Option(help="Its type.")] = TokenizerType.HUGGINGFACE,
-    tokenizer_path: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Its hub id, folder or file.")
-    ] = None,
-    lowercase: Annotated[
-        bool | None,
-        typer.Option("--lowercase/--cased", help="With wordpiece. Default: as the vocabulary is."),
-    ] = None,
-    text_field: Annotated[
-        str, typer.Option(metavar="KEY", help="A JSON record's key for its text.")
-    ] = "text",
+    tokenizer: TokenizerKind = TokenizerType.HUGGINGFACE,
+    tokenizer_path: TokenizerPath = None,
+    lowercase: Lowercase = None,
+    text_field: TextField = "text",
     sentences: Annotated[bool, typer.Option("--sentences", help="Split into sentences, for BERT.")] = False,
     workers: Annotated[
         int | None, typer.Option(min=1, max=1024, metavar="N", help="Processes. Default: one for each core.")
@@ -45,32 +59,115 @@ def prepare(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are there.")] = False,
 ) -> None:
     """Tokenize text into Megatron's indexed files."""
-    from kubetron.recipe.data import Tokenizer
     from kubetron.recipe.preparation import Preparation
 
-    chosen = Tokenizer(type=tokenizer.value, path=tokenizer_path or None, lowercase=lowercase)
-    if chosen.has_files and not chosen.path:
-        raise UsageError(f"--tokenizer {tokenizer} needs --tokenizer-path; give a hub id or a folder")
-    if chosen.path and not chosen.has_files:
-        raise UsageError(f"--tokenizer {tokenizer} reads no files; remove --tokenizer-path")
+    chosen = _chosen(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and (sentences or lowercase is not None):
         raise UsageError("--sentences, --lowercase and --cased are for BERT; use --tokenizer wordpiece")
     if not Path(output).name or output.endswith("/"):
         raise UsageError(f"--output {output!r} is a folder; add the files' name, as in {Path(output, 'web')}")
-    if missing := [name for name in ("numpy", "tokenizers") if find_spec(name) is None]:
-        raise UsageError(f"this needs {' and '.join(missing)}; install Kubetron with its [trainer] extra")
-    settings = Preparation.model_validate(
-        {
-            "output": output,
-            "tokenizer": chosen,
-            "textField": text_field,
-            "sentences": sentences,
-            "workers": workers or _cores(),
-            "overwrite": overwrite,
-        }
-    )
-    arguments = ["-P", "-m", "kubetron_trainer.data.prepare", settings.model_dump_json(by_alias=True)]
-    os.execv(sys.executable, [sys.executable, *arguments, *map(str, inputs)])
+    _require("trainer", "numpy", "tokenizers")
+    settings = {
+        "output": output,
+        "tokenizer": chosen,
+        "textField": text_field,
+        "sentences": sentences,
+        "workers": workers or _cores(),
+        "overwrite": overwrite,
+    }
+    _become("kubetron_trainer.data.prepare", Preparation.model_validate(settings), inputs)
+
+
+@app.command()
+def retro_index(
+    inputs: Inputs,
+    output: Annotated[str, typer.Option(metavar="DIR", help="The folder of the index.")],
+    encoder: Annotated[
+        str, typer.Option(metavar="MODEL", help="The hub id or folder of a sentence-transformers model.")
+    ],
+    tokenizer: TokenizerKind = TokenizerType.HUGGINGFACE,
+    tokenizer_path: TokenizerPath = None,
+    lowercase: Lowercase = None,
+    text_field: TextField = "text",
+    chunk_size: Annotated[
+        int, typer.Option(min=1, max=8192, metavar="N", help="Tokens, as model.retro.chunkSize.")
+    ] = 64,
+    neighbors: Annotated[
+        int, typer.Option(min=1, max=256, metavar="N", help="Stored for each chunk. Leave some to spare.")
+    ] = 8,
+    split: Annotated[
+        str, typer.Option(metavar="A,B,C", help="As data.split. Only training text is retrieved.")
+    ] = "98,1,1",
+    search: Annotated[Search, typer.Option(help="`auto` is exact for a small corpus.")] = Search.AUTO,
+    probes: Annotated[
+        int, typer.Option(min=1, max=4096, metavar="N", help="Lists that an approximate search reads.")
+    ] = 32,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The encoder's, as cuda:1. Default: a GPU, if any.")
+    ] = None,
+    batch_size: Annotated[
+        int, typer.Option(min=1, max=2048, metavar="N", help="Chunks that the encoder reads at once.")
+    ] = 64,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an index, or unfinished work on other inputs.")
+    ] = False,
+) -> None:
+    """Find the neighbors of each chunk of a corpus, for RETRO. Run it again to resume."""
+    from kubetron.recipe.preparation import Indexing
+
+    chosen = _chosen(tokenizer, tokenizer_path, lowercase)
+    if tokenizer is not TokenizerType.WORDPIECE and lowercase is not None:
+        raise UsageError("--lowercase and --cased are for --tokenizer wordpiece; remove them")
+    for option, value in (("--output", output), ("--encoder", encoder)):
+        if not value.strip():
+            raise UsageError(f"{option} is empty; give it a value")
+    settings = {
+        "output": output,
+        "tokenizer": chosen,
+        "textField": text_field,
+        "encoder": encoder,
+        "chunkSize": chunk_size,
+        "neighbors": neighbors,
+        "trainingShare": _training_share(split),
+        "search": search.value,
+        "probes": probes,
+        "batchSize": batch_size,
+        "device": device or None,
+        "overwrite": overwrite,
+    }
+    _require("retro", "faiss", "sentence_transformers")
+    _become("kubetron_trainer.retrieval", Indexing.model_validate(settings), inputs)
+
+
+def _chosen(kind: TokenizerType, path: str | None, lowercase: bool | None) -> "Tokenizer":
+    from kubetron.recipe.data import Tokenizer
+
+    chosen = Tokenizer(type=kind.value, path=path or None, lowercase=lowercase)
+    if chosen.has_files and not chosen.path:
+        raise UsageError(f"--tokenizer {kind} needs --tokenizer-path; give a hub id or a folder")
+    if chosen.path and not chosen.has_files:
+        raise UsageError(f"--tokenizer {kind} reads no files; remove --tokenizer-path")
+    return chosen
+
+
+def _training_share(split: str) -> float:
+    try:
+        shares = [float(word) for word in re.split(r"\s*,\s*|\s+", split.strip("[] "))]
+    except ValueError:
+        shares = []
+    if len(shares) != 3 or not (shares[0] > 0 and min(shares) >= 0 and math.isfinite(sum(shares))):
+        raise UsageError(f"--split {split!r} is not shares for training, validation and test; write 98,1,1")
+    return shares[0] / sum(shares)
+
+
+def _require(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise UsageError(f"this needs {' and '.join(missing)}; install Kubetron with its [{extra}] extra")
+
+
+def _become(module: str, settings: "Section", inputs: list[Path]) -> NoReturn:
+    arguments = ["-P", "-m", module, settings.model_dump_json(by_alias=True), *map(str, inputs)]
+    os.execv(sys.executable, [sys.executable, *arguments])
 
 
 def _cores() -> int:

@@ -1,7 +1,11 @@
-"""What `kubetron data prepare` asks of the trainer."""
+"""What `kubetron data` asks of the trainer."""
+
+from typing import Literal
 
 from kubetron.recipe.data import Tokenizer
 from kubetron.recipe.section import Count, Section
+
+EXACT_CHUNKS = 32_768  # about where an exact search becomes slower than an approximate one
 
 
 class Preparation(Section):
@@ -10,4 +14,19 @@ class Preparation(Section):
     text_field: str
     sentences: bool
     workers: Count
+    overwrite: bool
+
+
+class Indexing(Section):
+    output: str
+    tokenizer: Tokenizer
+    text_field: str
+    encoder: str
+    chunk_size: Count
+    neighbors: Count
+    training_share: float
+    search: Literal["auto", "exact", "approximate"]
+    probes: Count
+    batch_size: Count
+    device: str | None
     overwrite: bool

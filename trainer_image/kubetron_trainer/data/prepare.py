@@ -3,7 +3,9 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,7 +36,7 @@ def prepare(inputs: list[Path], settings: Preparation) -> Totals:
     prefix = Path(without_extension(settings.output))
     data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     _protect([data, index], settings)
-    sizes = [(file, file.stat().st_size) for path in inputs for file in _files_of(path)]
+    sizes = [(file, file.stat().st_size) for path in inputs for file in files_of(path)]
     encoder = Encoder(load_tokenizer(settings.tokenizer), settings.sentences)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
@@ -55,7 +57,7 @@ def prepare(inputs: list[Path], settings: Preparation) -> Totals:
     return totals
 
 
-def _files_of(path: Path) -> list[Path]:
+def files_of(path: Path) -> list[Path]:
     if not (found := list_files(path)):
         raise bad_data(f"the folder {path} has no files; check the path")
     return found
@@ -67,24 +69,31 @@ def _protect(outputs: list[Path], settings: Preparation) -> None:
             raise bad_data(f"{path} exists; choose another --output, or pass --overwrite")
 
 
-def main() -> None:
-    settings = Preparation.model_validate_json(sys.argv[1])
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a worker is one core
+@contextmanager
+def as_a_command(output: str, interrupted: str = "interrupted") -> Iterator[None]:
+    """Ends the process with one line for whatever a user can mend."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        totals = prepare([Path(argument) for argument in sys.argv[2:]], settings)
+        yield
     except TrainingError as error:
         message = str(error)
         for field, option in WORDS.items():
             message = message.replace(field, option)
         sys.exit(message)
     except OSError as error:
-        sys.exit(f"{error.filename or settings.output}: {error.strerror}; check the path and its disk")
+        sys.exit(f"{error.filename or output}: {error.strerror}; check the path and its disk")
     except BrokenExecutor:
         sys.exit("a worker was killed, perhaps for lack of memory; lower --workers")
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        print(interrupted, file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
+
+
+def main() -> None:
+    settings = Preparation.model_validate_json(sys.argv[1])
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a worker is one core
+    with as_a_command(settings.output):
+        totals = prepare([Path(argument) for argument in sys.argv[2:]], settings)
     sentences = f"{totals.sequences:,} sentences, " * settings.sentences
     print(
         f"{without_extension(settings.output)}.bin and .idx: "

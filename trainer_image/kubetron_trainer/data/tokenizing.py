@@ -9,6 +9,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Encoder:
     """Whether a document is a sequence for each sentence, with no token to end it, as BERT reads it."""
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> Literal["uint16", "int32"]:
         return "uint16" if self.tokenizer.size <= 1 << 16 else "int32"
 
     def __call__(self, passages: list[Passage]) -> Block:

@@ -1,0 +1,1 @@
+"""`kubetron data retro-index`: from text to the neighbors of each of its chunks."""

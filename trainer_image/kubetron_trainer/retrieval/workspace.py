@@ -1,0 +1,111 @@
+"""The output folder. Unfinished work lies in a hidden one, and an index counts once it has its manifest."""
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kubetron_trainer import files
+from kubetron_trainer.data.retro import index
+from kubetron_trainer.data.retro.index import MANIFEST, Manifest, Origin
+from kubetron_trainer.data.samples import bad_data
+
+WORK, LOCK = ".work", ".lock"
+ORIGIN = "origin-1.json"  # raise the number when the other files of unfinished work change
+OPTIONS = {
+    "text_digest": "the text of the inputs",
+    "vocabulary": "the tokenizer",
+    "training_share": "--split",
+    "encoder_digest": "the encoder's weights",
+}
+
+
+@contextmanager
+def locked(output: Path) -> Iterator["Workspace"]:
+    output.mkdir(parents=True, exist_ok=True)
+    is_ours = (output / LOCK).exists() or (output / MANIFEST).exists()
+    if not is_ours and any(path.name != "lost+found" for path in output.iterdir()):
+        raise bad_data(f"{output} holds other files; give --output a new or empty folder")
+    with (output / LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise bad_data(f"another command is writing {output}; wait for it, or end it") from None
+        yield Workspace(output)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    output: Path
+
+    @property
+    def work(self) -> Path:
+        return self.output / WORK
+
+    def neighbors(self, probes: int | None) -> Path:
+        return self.work / f"neighbors-{probes or 'exact'}.bin"
+
+    def begin(self, origin: Origin, probes: int, overwrite: bool) -> Manifest | None:
+        """Readies the work for this origin. Gives the manifest of the index if no work is left."""
+        if (unfinished := self._unfinished()) == origin:
+            return self.publish() if (self.work / MANIFEST).exists() else None
+        # Work that has embedded nothing is not worth a refusal, as after a bad record in an input.
+        if unfinished and not overwrite and any(self.work.glob("*.done")):
+            raise self._refusal("unfinished work", _differences(unfinished, origin))
+        if (self.output / MANIFEST).exists() and not overwrite:
+            manifest = index.read_manifest(self.output)
+            other_probes = [f"--probes, which was {manifest.probes}"] * (
+                manifest.probes not in (None, probes)
+            )
+            if changed := _differences(manifest.origin, origin) + other_probes:
+                raise self._refusal("an index", changed)
+            index.open_index(self.output, manifest)
+            self.discard()
+            return manifest
+        self.discard()
+        self.work.mkdir(exist_ok=True)
+        files.write_atomically(self.work / ORIGIN, origin.model_dump_json())
+        return None
+
+    def publish(self) -> Manifest:
+        """It can be cut off anywhere and called again."""
+        manifest = index.read_manifest(self.work)
+        (self.output / MANIFEST).unlink(missing_ok=True)  # first gone and last back, so no mix is ever valid
+        files.sync(self.output)
+        sources = {name: self.work / name for name in (index.TOKENS, index.DOCUMENTS)}
+        for name, source in (sources | {index.NEIGHBORS: self.neighbors(manifest.probes)}).items():
+            if source.exists():
+                source.replace(self.output / name)
+        files.sync(self.output)
+        index.open_index(self.output, manifest)
+        files.write_atomically(self.output / MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True))
+        self.discard()
+        return manifest
+
+    def discard(self) -> None:
+        (self.work / ORIGIN).unlink(missing_ok=True)  # first, so that half of the rest is never resumed
+        shutil.rmtree(self.work, ignore_errors=True)  # NFS keeps a file that is still mapped
+
+    def _unfinished(self) -> Origin | None:
+        try:
+            return Origin.model_validate_json((self.work / ORIGIN).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def _refusal(self, what: str, changed: list[str]) -> Exception:
+        return bad_data(
+            f"{self.output} holds {what} that differs in {' and '.join(changed)}; "
+            "restore that, choose another --output, or pass --overwrite"
+        )
+
+
+def _differences(before: Origin, now: Origin) -> list[str]:
+    return [
+        OPTIONS.get(name) or f"--{name.replace('_', '-')}, which was {value}"
+        for name, value in before
+        if value != getattr(now, name)
+    ]
