@@ -30,6 +30,23 @@ DEEPSEEK = {
         },
     }
 }
+# Four chunks, and positions in half of each head.
+RETRO = {
+    "model": {
+        "family": "retro",
+        "layers": 3,
+        "kvHeads": 4,
+        "retro": {
+            "chunkSize": 4,
+            "encoderLayers": 2,
+            "encoderCrossAttention": [0],
+            "decoderCrossAttention": [1, 2],
+            "rotaryDim": 4,
+        },
+    },
+    "training": {"microBatchSize": 2},
+    "evaluation": {"everySteps": 2, "batches": 1},
+}
 
 
 def moe(**settings):
@@ -38,3 +55,7 @@ def moe(**settings):
 
 def split(**sizes):
     return {"parallelism": sizes}
+
+
+def retro(**settings):
+    return {"model": {"retro": settings}}

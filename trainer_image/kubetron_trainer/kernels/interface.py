@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import nn
 
 from kubetron.recipe.spec import Recipe
 
@@ -17,6 +18,9 @@ class Kernels(Protocol):
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
         """The modules of one of this rank's chunks of layers."""
+
+    def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
+        """The column-parallel and the row-parallel linear layer, with no norm fused in."""
 
     def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
         """The modules of a multi-token prediction layer, which holds one like the decoder's last."""

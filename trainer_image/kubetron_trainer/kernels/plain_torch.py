@@ -4,6 +4,7 @@ from typing import Any
 
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_decoder_layer_specs
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.multi_token_prediction import get_mtp_layer_spec_for_backend
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -29,6 +30,9 @@ class TorchKernels:
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
         block = get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=chunk)
         return TransformerBlockSubmodules([_adapt(layer, config) for layer in block.layer_specs], norm)
+
+    def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
+        return ColumnParallelLinear, RowParallelLinear
 
     def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
         last = get_gpt_decoder_layer_specs(config, False, config.normalization)[-1]

@@ -10,6 +10,7 @@ from megatron.core.transformer.multi_token_prediction import get_mtp_layer_spec
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import nn
 
 from kubetron.recipe.spec import Recipe
 from kubetron.report import Cause
@@ -46,6 +47,9 @@ class TransformerEngineKernels:
         block = get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=chunk)
         block.layer_specs = [mend_latent_attention(layer) for layer in block.layer_specs]
         return block
+
+    def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
+        return transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear
 
     def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
         last = get_gpt_decoder_layer_specs(config, use_transformer_engine=True)[-1]

@@ -26,7 +26,7 @@ def architecture(model: Model) -> dict[str, Any]:
         "layernorm_epsilon": model.norm_epsilon,
         "gated_linear_unit": model.activation == "swiglu",
         "activation_func": {"swiglu": F.silu, "gelu": F.gelu}[model.activation],
-        "add_bias_linear": model.family == "bert",
+        "add_bias_linear": model.has_biases,
         "hidden_dropout": model.hidden_dropout,
         "attention_dropout": model.attention_dropout,
         "init_method_std": model.init_std,

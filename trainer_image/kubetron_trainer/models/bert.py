@@ -20,6 +20,7 @@ from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.kernels.loss import token_losses
 from kubetron_trainer.models.bert_layers import encoder, layer_norm
+from kubetron_trainer.models.recomputed_bias import copy_recomputed_biases
 
 
 class Bert(BertModel):  # type: ignore[misc]
@@ -44,10 +45,7 @@ class Bert(BertModel):  # type: ignore[misc]
                 vp_stage=chunk,
             )
         self.unpadded_vocab_size = model.vocab_size
-        for layer in (layer for layer in self.encoder.layers if layer.recompute_mlp):
-            # The block returns its bias. As a checkpoint's output, that parameter would become the result
-            # of the block that uses it, and the backward pass would never end.
-            layer.mlp.register_forward_hook(lambda _, __, output: (output[0], output[1].clone()))
+        copy_recomputed_biases(self.encoder.layers)
         if is_hugging_face and self.pre_process:
             embedding = self.embedding
             embedding.layernorm = layer_norm(config)

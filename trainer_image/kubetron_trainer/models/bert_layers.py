@@ -1,15 +1,12 @@
 """BERT's layers, in both styles and under both sets of kernels."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
 from megatron.core.extensions import transformer_engine
 from megatron.core.models.bert import bert_layer_specs
-from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -20,6 +17,7 @@ from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
 
 from kubetron_trainer.kernels import plain_torch
+from kubetron_trainer.kernels.padded_attention import PaddedAttention
 
 
 def encoder(config: TransformerConfig, chunk: int | None, *, post_norm: bool) -> TransformerBlockSubmodules:
@@ -71,23 +69,3 @@ class PostNormLayer(TransformerLayer):  # type: ignore[misc]
     def _forward_mlp(self, *args: Any, **kwargs: Any) -> Any:
         states = self.post_mlp_layernorm(super()._forward_mlp(*args, **kwargs))
         return make_viewless_tensor(states, states.requires_grad, keep_graph=True)  # a pipeline frees it
-
-
-class PaddedAttention(nn.Module):
-    """Every token sees every other, but no padding. Shapes are [sequence, batch, heads, head width]."""
-
-    def __init__(self, config: TransformerConfig, softmax_scale: float | None = None, **_: object) -> None:
-        super().__init__()
-        self.scale = softmax_scale
-        self.dropout = config.attention_dropout
-        self.sequence_parallel = config.sequence_parallel
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, is_padding: Tensor, **_: object) -> Tensor:
-        if (sharing := query.size(2) // key.size(2)) > 1:
-            key, value = key.repeat_interleave(sharing, dim=2), value.repeat_interleave(sharing, dim=2)
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        dropout = self.dropout if self.training else 0.0
-        # Tensor ranks hold different heads, so need different masks. With SP Megatron has forked already.
-        with get_cuda_rng_tracker().fork() if dropout and not self.sequence_parallel else nullcontext():
-            output = F.scaled_dot_product_attention(query, key, value, ~is_padding, dropout, scale=self.scale)
-        return output.permute(2, 0, 1, 3).flatten(2)

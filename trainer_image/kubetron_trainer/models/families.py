@@ -8,7 +8,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.models import bert, gpt
+from kubetron_trainer.models import bert, gpt, retro
 
 
 class Family(NamedTuple):
@@ -17,7 +17,11 @@ class Family(NamedTuple):
     """As Megatron's schedules call it."""
 
 
-FAMILIES = {"gpt": Family(gpt.Gpt, gpt.forward_step), "bert": Family(bert.Bert, bert.forward_step)}
+FAMILIES = {
+    "gpt": Family(gpt.Gpt, gpt.forward_step),
+    "bert": Family(bert.Bert, bert.forward_step),
+    "retro": Family(retro.Retro, retro.forward_step),
+}
 
 
 def family(recipe: Recipe) -> Family:

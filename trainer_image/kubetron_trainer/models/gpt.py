@@ -84,9 +84,12 @@ class Gpt(GPTModel):  # type: ignore[misc]
         return loss_with_predictions(self.config, states, inputs["labels"], inputs["loss_mask"], self._loss)
 
     def _loss(self, states: Tensor, labels: Tensor) -> Tensor:
+        return self.compute_language_model_loss(labels, self._logits(states))
+
+    def _logits(self, states: Tensor) -> Tensor:
         tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
-        logits, _ = self.output_layer(states, weight=tied)
-        return self.compute_language_model_loss(labels, logits)
+        logits: Tensor = self.output_layer(states, weight=tied)[0]
+        return logits
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         """Spares the expert bias and its token counts from the cast to 16 bits, which cannot count to 257."""
@@ -110,10 +113,10 @@ def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Calla
     output = chunk(
         tokens, None, None, labels=labels, loss_mask=mask, packed_seq_params=packed, padding_mask=padding
     )
-    return output, partial(_sum_loss, micro_batch)
+    return output, partial(sum_loss, micro_batch)
 
 
-def _sum_loss(micro_batch: MicroBatch, per_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def sum_loss(micro_batch: MicroBatch, per_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Megatron divides the gradients by the tokens of the whole step, and hands back the third value."""
     mask = micro_batch["loss_mask"]
     total, tokens = (per_token.float() * mask).sum(), mask.sum()
