@@ -48,9 +48,8 @@ def test_prometheus_the_log_and_argo_cd_follow_a_run(namespace, prometheus):
 
     run.order("rank-0", "out of memory")
     prometheus.wait_for(f'ALERTS{{{ours}, alertstate="firing"}}')
-    (alert,) = (
-        it for it in prometheus.get("alerts")["alerts"] if it["labels"].get("namespace") == namespace.name
-    )
+    firing = [alert for alert in prometheus.get("alerts")["alerts"] if alert["state"] == "firing"]
+    (alert,) = (alert for alert in firing if alert["labels"].get("namespace") == namespace.name)
     assert alert["annotations"]["summary"] == f"{namespace.name}/first has failed with OutOfMemory"
     assert {rule["health"] for group in prometheus.get("rules")["groups"] for rule in group["rules"]} == {
         "ok"
