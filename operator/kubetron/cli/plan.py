@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 DUMP_HELP = (
     "Also place it in this cluster: the output of `kubectl get nodes,pods,trainingprofiles -A -o json`."
 )
+NULL_ON_THE_CPU = ("stepSeconds", "tokensPerSecondPerDevice")
 DumpFile = Annotated[str | None, typer.Option("--cluster", metavar="DUMP", help=DUMP_HELP)]
 
 
@@ -33,20 +34,24 @@ def plan(
     from kubetron.cli.tables import plan_view
     from kubetron.manifests.scheduling import Route
     from kubetron.placement.preview import Preview
-    from kubetron.planning.gpus import labelled_mib
     from kubetron.planning.plan import make_plan
+    from kubetron.planning.time import Placement
 
     if file == cluster == "-":
         raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
     dump = Dump() if cluster is None else read_dump(cluster)
     launch, labels = check_one_labelled(file, overrides or [], dump=dump)
-    planned = make_plan(launch.recipe, labelled_mib(launch.recipe.resources.device, dump.node_labels))
-    placed = None if cluster is None else _place(launch, dump)
+    placed, placement = None if cluster is None else _place(launch, dump), None
+    if isinstance(placed, Preview):
+        seats = {node.name: node.labels for node in placed.nodes}
+        placement = Placement.of(launch.levels, seats, [node.name for node in placed.nodes])
+    planned = make_plan(launch.recipe, dump.node_labels, placement, launch.runners_up)
     warnings = _warnings(placed, Route.of(launch, labels).placer) if isinstance(placed, Preview) else []
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if output is Format.JSON:
-        found = planned.to_json() | {"warnings": launch.warnings + warnings, "spec": launch.recipe.to_json()}
+        found = dict.fromkeys(NULL_ON_THE_CPU) | planned.to_json()
+        found |= {"warnings": launch.warnings + warnings, "spec": launch.recipe.to_json()}
         if placed:
             found["placement"] = (
                 placed.to_json() if isinstance(placed, Preview) else {"shortage": placed.message}

@@ -5,6 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kubetron.cli.memory_bars import memory_bars, memory_summary
+from kubetron.cli.speed_view import speed_facts, speed_tables
 from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import Plan, Stage
 from kubetron.planning.storage import GIB
@@ -38,12 +39,13 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
         "Model": f"{plan.parameters:,} parameters, {model.layers} layers of width {model.hidden_size}",
         **({"Adapter": f"{adapter}: {adapter_parameters(recipe):,} parameters"} if peft.is_on else {}),
         "Devices": f"{resources.nodes} x {resources.devices_per_node} = {plan.devices} {resources.device}",
-        "Layout": plan.layout,
+        "Layout": plan.layout + ", chosen by parallelism.auto" * recipe.parallelism.auto,
         "Step": f"{plan.microbatches} microbatches x {training.micro_batch_size} x dp{plan.data_parallel}"
         f" = {training.global_batch_size} sequences, {short(plan.tokens_per_step)} tokens",
         "Run": f"{f'{training.epochs:g} epochs' if training.epochs else length} of {recipe.data.format} data",
         "Checkpoint": f"{plan.checkpoint_bytes / GIB:,.2f} GiB",
         "Memory": memory_summary(plan),
+        **speed_facts(recipe, plan),
     }
     summary = Table.grid(padding=(0, 2))
     for name, fact in facts.items():
@@ -51,7 +53,7 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
     stages = _table("Pipeline rank", "Holds", "Parameters on a device")
     for rank, stage in enumerate(plan.stages):
         stages.add_row(str(rank), _contents(stage), f"{stage.parameters:,}")
-    return Group(summary, "", stages, "", memory_bars(plan))
+    return Group(summary, "", stages, "", memory_bars(plan), *speed_tables(recipe, plan))
 
 
 def _contents(stage: Stage) -> str:

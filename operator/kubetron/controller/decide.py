@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kubetron.controller.course import find_state
-from kubetron.controller.figures import fault_fields, with_progress
+from kubetron.controller.figures import fault_fields, plan_summary, with_progress
 from kubetron.controller.losses import avoided_nodes, find_losses
 from kubetron.controller.news import Event, find_news, placement_warnings
 from kubetron.controller.observation import Observation
@@ -15,7 +15,6 @@ from kubetron.controller.status import (
     Condition,
     ConditionType,
     LaunchReference,
-    PlanSummary,
     Status,
     Tenure,
     Truth,
@@ -24,12 +23,8 @@ from kubetron.controller.status import (
 from kubetron.controller.tenure import clocked, incomplete_since, seconds_left
 from kubetron.manifests.names import base_name
 from kubetron.manifests.workload import WORKLOAD_TYPES
-from kubetron.parallelism.grid import Grid
 from kubetron.placement.achieved import Spread
-from kubetron.planning.parameters import total_parameters
-from kubetron.planning.plan import peak_memory_gib
 from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
 
 STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2
@@ -115,7 +110,7 @@ def _launch_fields(seen: Observation) -> Json:
     if described := seen.admission.in_force or seen.admission.wanted:
         earlier = seen.resource.status
         is_same_launch = earlier.launch is not None and earlier.launch.hash == described.hash
-        fields["plan"] = (is_same_launch and earlier.plan) or _summary(described.recipe)
+        fields["plan"] = plan_summary(seen, described)
         heard = (
             text
             for report in seen.reports
@@ -131,11 +126,6 @@ def _launch_fields(seen: Observation) -> Json:
         kind = WORKLOAD_TYPES[launch.backend].kind
         fields["workload"] = WorkloadReference(kind=kind.name, name=base_name(launch.owner))
     return fields
-
-
-def _summary(recipe: Recipe) -> PlanSummary:
-    layout, peak = str(Grid.of(recipe)), peak_memory_gib(recipe)
-    return PlanSummary(parameters=total_parameters(recipe), layout=layout, peak_memory_gib=peak)
 
 
 def _placement(seen: Observation) -> dict[str, Spread]:

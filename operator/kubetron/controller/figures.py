@@ -4,12 +4,38 @@ from datetime import timedelta
 
 from kubetron.controller.observation import Observation
 from kubetron.controller.state import State
-from kubetron.controller.status import ExportReference, Status
+from kubetron.controller.status import ExportReference, PlanSummary, Status
 from kubetron.controller.tenure import goodput
+from kubetron.parallelism.grid import Grid
+from kubetron.planning.hardware import likeliest_gpu, model_named
+from kubetron.planning.parameters import total_parameters
+from kubetron.planning.plan import peak_memory_gib
+from kubetron.planning.speed import speed_of
+from kubetron.planning.time import mfu
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.section import Json
-from kubetron.report import Progress
+from kubetron.report import Progress, Report
 
 PROGRESS_INTERVAL = timedelta(seconds=30)
+
+
+def plan_summary(seen: Observation, launch: Launch) -> PlanSummary:
+    """It is worked out once for each launch."""
+    earlier, recipe = seen.resource.status.plan, launch.recipe
+    if earlier and earlier.hash == launch.hash:
+        return earlier
+    gpu = likeliest_gpu(recipe, (node.labels for node in seen.nodes.values()))
+    speed = speed_of(recipe, gpu)
+    return PlanSummary(
+        parameters=total_parameters(recipe),
+        layout=str(Grid.of(recipe)),
+        peak_memory_gib=peak_memory_gib(recipe),
+        step_seconds=speed.step_seconds,
+        tokens_per_second=speed.tokens_per_second,
+        mfu=speed.mfu,
+        gpu=gpu.model if recipe.resources.on_gpu else None,
+        hash=launch.hash,
+    )
 
 
 def fault_fields(seen: Observation, state: State) -> Json:
@@ -31,7 +57,7 @@ def with_progress(seen: Observation, status: Status, *, is_transition: bool) -> 
         # has gone may be older than the status.
         is_authority = report is seen.leader_report or report is seen.result
         if report.progress and (is_authority or not progress or report.progress.step > progress.step):
-            progress = _rounded(report.progress)
+            progress = _rounded(report.progress.model_copy(update={"mfu": _mfu(seen, report)}))
         if report.checkpoint and (is_authority or not checkpoint or report.checkpoint.step > checkpoint.step):
             checkpoint = report.checkpoint
     if seen.result and seen.result.export:
@@ -46,6 +72,16 @@ def with_progress(seen: Observation, status: Status, *, is_transition: bool) -> 
     return _with_goodput(seen, status).model_copy(
         update={"progress": progress, "checkpoint": checkpoint, "progress_time": seen.now}
     )
+
+
+def _mfu(seen: Observation, report: Report) -> float | None:
+    """On the GPU that the trainer really has. Tokens count, and not steps, since examples may be short."""
+    launch, progress = seen.admission.in_force, report.progress
+    if not (launch and launch.hash == report.identity.hash and progress and progress.tokens_per_second):
+        return None
+    gpu, training = model_named(progress.gpu or ""), launch.recipe.training
+    seconds = training.global_batch_size * training.sequence_length / progress.tokens_per_second
+    return mfu(launch.recipe, gpu, seconds) if gpu else None
 
 
 def _with_goodput(seen: Observation, status: Status) -> Status:

@@ -11,6 +11,7 @@ from kubetron.controller.reasons import SHORTAGES, Reason, Why
 from kubetron.controller.records import RecipeResource, Workload
 from kubetron.manifests.scheduling import Route
 from kubetron.placement.achieved import Achieved
+from kubetron.placement.cluster import Node
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.runtime import Placer
 from kubetron.report import Report
@@ -59,6 +60,8 @@ class Observation:
     achieved: Achieved | None = None
     obstacle: Why | None = None
     """Why the run cannot start, apart from the queue."""
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    """All of the cluster's, whose labels tell a new plan what GPUs there are."""
 
     @cached_property
     def live_pods(self) -> list[Pod]:

@@ -85,6 +85,7 @@ class Reconciler:
             follower,
             unready_nodes=unready,
             is_cluster_dark=bool(unready) and self._cache.is_dark,
+            nodes=self._cache.nodes,
         )
         if (launch := admission.in_force) and not resource.status.has_ended:
             seen = replace(seen, left_out=await self._placing.left_out(seen, launch))

@@ -4,6 +4,7 @@ A stage is a string in the letters of Megatron's layouts: `E` the embedding, `t`
 multi-token prediction layer, `L` the loss. Stage i is chunk i // PP of pipeline rank i % PP.
 """
 
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from kubetron.recipe import layout_string
@@ -16,9 +17,12 @@ def model_parts(recipe: Recipe) -> str:
 
 def stages(recipe: Recipe) -> list[str]:
     sizes = recipe.parallelism
-    if sizes.pipeline_layout != "auto":
-        return layout_string.expand(sizes.pipeline_layout)
-    return balanced_stages(model_parts(recipe), sizes.pipeline, sizes.virtual_pipeline)
+    return list(_stages(sizes.pipeline_layout, model_parts(recipe), sizes.pipeline, sizes.virtual_pipeline))
+
+
+@lru_cache(maxsize=512)  # the search for a layout asks for each split many times
+def _stages(layout: str, parts: str, ranks: int, chunks: int) -> list[str]:
+    return balanced_stages(parts, ranks, chunks) if layout == "auto" else layout_string.expand(layout)
 
 
 def stages_of_rank(recipe: Recipe, pipeline_rank: int) -> list[str]:

@@ -1,16 +1,22 @@
 """The dry run: what `kubetron plan` prints and the status sums up."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from pydantic import Field
 
 from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.parallelism.pipeline import stages, stages_of_rank
-from kubetron.planning.gpus import capacity_of
+from kubetron.planning.gpus import capacity_of, labelled_mib
+from kubetron.planning.hardware import Hardware, likeliest_gpu
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
 from kubetron.planning.parameters import rank_parameters, total_parameters
+from kubetron.planning.search.layout import Layout
+from kubetron.planning.speed import Speed, five_digits, speed_of
 from kubetron.planning.storage import GIB, checkpoint_bytes
+from kubetron.planning.time import Placement, estimate_step
 from kubetron.recipe.layout_string import abbreviate
+from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 from kubetron.report import Record
 
@@ -32,9 +38,22 @@ class PlannedGpu(Record):
     name: str
     memory_gib: float = Field(serialization_alias="memoryGiB")
     assumed: bool
+    model: str
+    """What the speed is predicted for."""
+    model_assumed: bool
 
 
-class Plan(Record):
+class RunnerUp(Record):
+    layout: str
+    step_seconds: float
+    slowdown: float
+    """Against the chosen layout, with neither placed in a cluster."""
+    peak_memory_gib: float = Field(serialization_alias="peakMemoryGiB")
+    spec: Json
+    """The fields that ask for it."""
+
+
+class Plan(Speed):
     parameters: int
     layout: str
     devices: int
@@ -50,16 +69,30 @@ class Plan(Record):
     gpu: PlannedGpu | None
     """What `fits` was judged by. A run on the CPU has none, and fits."""
     fits: bool
+    runners_up: list[RunnerUp]
 
 
-def make_plan(recipe: Recipe, gpu_mib: int | None = None) -> Plan:
-    """`gpu_mib` is the memory of the cluster's GPUs, where it is known."""
+def make_plan(
+    recipe: Recipe,
+    node_labels: Sequence[Mapping[str, str]] = (),
+    placement: Placement | None = None,
+    runners_up: Sequence[Recipe] = (),
+) -> Plan:
+    """`node_labels` tell what GPUs the cluster has, where that is known."""
+    device, hardware = recipe.resources.device, likeliest_gpu(recipe, node_labels)
     grid, training = Grid.of(recipe), recipe.training
     tokens_per_step = training.global_batch_size * training.sequence_length
-    memories, capacity = memory_by_rank(recipe), capacity_of(recipe.resources.device, gpu_mib)
+    memories, capacity = memory_by_rank(recipe), capacity_of(device, labelled_mib(device, node_labels))
     peak = max(memory.total for memory in memories)
-    gpu = PlannedGpu(name=capacity.name, memory_gib=_in_gib(capacity.bytes), assumed=capacity.is_assumed)
+    gpu = PlannedGpu(
+        name=capacity.name,
+        memory_gib=_in_gib(capacity.bytes),
+        assumed=capacity.is_assumed,
+        model=hardware.model,
+        model_assumed=hardware.is_assumed,
+    )
     return Plan(
+        **dict(speed_of(recipe, hardware, placement)),
         parameters=total_parameters(recipe),
         layout=str(grid),
         devices=grid.world,
@@ -73,11 +106,23 @@ def make_plan(recipe: Recipe, gpu_mib: int | None = None) -> Plan:
         peak_memory_gib=_in_gib(peak),
         gpu=gpu if recipe.resources.on_gpu else None,
         fits=peak <= capacity.bytes or not recipe.resources.on_gpu,
+        runners_up=[_runner_up(other, recipe, hardware) for other in runners_up],
     )
 
 
 def peak_memory_gib(recipe: Recipe) -> float:
     return _in_gib(peak_bytes(recipe))
+
+
+def _runner_up(recipe: Recipe, chosen: Recipe, gpu: Hardware) -> RunnerUp:
+    seconds = estimate_step(recipe, gpu.model).seconds
+    return RunnerUp(
+        layout=str(Grid.of(recipe)),
+        step_seconds=five_digits(seconds),
+        slowdown=five_digits(seconds / estimate_step(chosen, gpu.model).seconds - 1),
+        peak_memory_gib=peak_memory_gib(recipe),
+        spec=Layout.of(recipe).as_spec(),
+    )
 
 
 def _stage(recipe: Recipe, rank: int, memory: Memory) -> Stage:
@@ -94,5 +139,4 @@ def _stage(recipe: Recipe, rank: int, memory: Memory) -> Stage:
 
 
 def _in_gib(size: float) -> float:
-    """To five digits, which a tiny model needs too."""
-    return float(f"{size / GIB:.5g}")
+    return five_digits(size / GIB)

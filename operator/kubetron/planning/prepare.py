@@ -4,7 +4,11 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
 from kubetron.planning.gpus import capacity_of, labelled_mib
+from kubetron.planning.hardware import likeliest_gpu
 from kubetron.planning.memory.verdict import fits_the_gpu
+from kubetron.planning.search.choice import choose
+from kubetron.planning.search.drafts import spec_with
+from kubetron.planning.speed import speed_of
 from kubetron.planning.storage import claim_holds_the_checkpoints, with_claim_size
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, Owner, digest, spec_digest
@@ -34,21 +38,31 @@ def prepare(
 
     `backends` are those on offer, and `node_labels` tell how much memory the cluster's GPUs have.
     """
-    recipe = resolve(spec, basis, folder=owner.default_folder, history=history)
-    recipe = with_claim_size(recipe, history.launched)
+
+    def resolved(spec: Json) -> Recipe:
+        recipe = resolve(spec, basis, folder=owner.default_folder, history=history)
+        return with_claim_size(recipe, history.launched)
+
+    recipe, node_labels = resolved(spec), list(node_labels)
     # Much else follows from a forbidden edit, and would only distract from it.
     if history.launched and (forbidden := list(forbidden_edits(history.launched, recipe))):
         raise RecipeError(forbidden)
-    problems = [*check(recipe), *claim_holds_the_checkpoints(recipe), *unmet_wishes(recipe, spec, basis)]
+    choice = choose(recipe, spec, basis, history, node_labels) if recipe.parallelism.auto else None
+    laid_out = spec_with(spec, choice.layout) if choice else spec
+    recipe = resolved(laid_out) if choice else recipe
+    problems = [*(choice.problems if choice else ()), *check(recipe), *unmet_wishes(recipe, spec, basis)]
     problems += paths_stay_in_the_namespace(recipe, owner.namespace, basis, history.launched)
     problems += decay_kept_from_before(recipe, spec, history)
     # The arithmetic means nothing for a layout that the rules refuse.
     if _passes(problems):
+        speed = speed_of(recipe, likeliest_gpu(recipe, node_labels))
+        problems += claim_holds_the_checkpoints(recipe, speed.run_seconds)
         problems += placement_problems(recipe, basis.levels)
     if _passes(problems) and recipe.resources.on_gpu:
         device = recipe.resources.device
         capacity = capacity_of(device, labelled_mib(device, node_labels))
-        problems += fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, spec, basis))
+        verdict = fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, laid_out, basis))
+        problems += (choice.explained(problem, recipe) if choice else problem for problem in verdict)
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKENDS if backend in backends and wanted in ("auto", backend)]
     if not usable:
@@ -65,6 +79,7 @@ def prepare(
         basis=basis,
         spec_digest=spec_digest(spec),
         warnings=list(map(str, problems)),
+        runners_up=[resolved(spec_with(spec, other)) for other in (choice.runners_up if choice else ())],
     )
 
 

@@ -49,13 +49,13 @@ def with_claim_size(recipe: Recipe, launched: Recipe | None) -> Recipe:
     return recipe.model_copy(update={"storage": recipe.storage.model_copy(update={"size": size})})
 
 
-def claim_holds_the_checkpoints(recipe: Recipe) -> Problems:
+def claim_holds_the_checkpoints(recipe: Recipe, run_seconds: float | None) -> Problems:
     size, each = recipe.storage.size, checkpoint_bytes(recipe)
     if size is None:
         return
     other, keeps_all = _other_bytes(recipe), recipe.checkpoint.keep_last == "all"
     room = int(max(0, _bytes(size) - other) // each)
-    if room < (_most_saves(recipe) if keeps_all else _checkpoints_at_once(recipe)):
+    if room < (_most_saves(recipe, run_seconds) if keeps_all else _checkpoints_at_once(recipe)):
         need = "all are kept" if keeps_all else f"{_checkpoints_at_once(recipe)} are there during a save"
         beside = f" beside {other / GIB:,.1f} GiB of downloads and exports" * bool(other)
         yield Problem(
@@ -66,13 +66,16 @@ def claim_holds_the_checkpoints(recipe: Recipe) -> Problems:
         )
 
 
-def _most_saves(recipe: Recipe) -> int:
+def _most_saves(recipe: Recipe, run_seconds: float | None) -> int:
     steps, checkpoint = recipe.training.steps, recipe.checkpoint
     if not steps:  # they follow from epochs
         return ASSUMED_KEPT_WITH_ALL
-    if checkpoint.every_minutes:  # no one knows yet how long a step takes
+    by_steps = ceil(steps / (checkpoint.every_steps or steps))
+    if not checkpoint.every_minutes:
+        return by_steps
+    if run_seconds is None:  # on the CPU, no one knows how long a step takes
         return steps
-    return ceil(steps / (checkpoint.every_steps or steps))
+    return int(min(steps, by_steps + run_seconds / 60 / checkpoint.every_minutes))
 
 
 def _bytes(quantity: str) -> float:

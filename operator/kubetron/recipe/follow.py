@@ -25,6 +25,8 @@ class History:
     launched: Recipe | None = None
     decay_steps: int | None = None
     """Of the schedule that its checkpoints were trained with."""
+    stored: Recipe | None = None
+    """With no cluster: the recipe in its folder, whose layout `parallelism.auto` keeps."""
 
 
 NO_HISTORY = History()

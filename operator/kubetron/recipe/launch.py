@@ -49,6 +49,8 @@ class Launch(Section):
     basis: Basis
     spec_digest: str
     warnings: list[str] = Field([])
+    runners_up: list[Recipe] = Field([], exclude=True)
+    """With parallelism.auto: the recipe in the next fastest layouts. They are not stored."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

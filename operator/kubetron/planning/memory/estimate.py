@@ -1,6 +1,8 @@
 """Each pipeline rank at its fullest: in a backward pass, in the update, or while the model is built."""
 
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from math import sumprod
 
 from kubetron.planning.memory import buffers, state
 from kubetron.planning.memory.cost import Cost
@@ -32,14 +34,19 @@ class Memory:
 
     @property
     def total(self) -> float:
-        return float(sum(astuple(self)))
+        return float(sum(vars(self).values()))
 
 
 def memory_by_rank(recipe: Recipe) -> list[Memory]:
     """For a recipe that has passed the rules."""
+    return list(memory_of_ranks(recipe, range(recipe.parallelism.pipeline)))
+
+
+def memory_of_ranks(recipe: Recipe, ranks: Iterable[int]) -> Iterator[Memory]:
+    """One at a time, so that a search can stop at the first that does not fit."""
     shapes = Shapes(recipe)
-    costs, ranks = stage_costs(shapes), recipe.parallelism.pipeline
-    return [_peak(shapes, rank, costs[rank::ranks]) for rank in range(ranks)]
+    costs = stage_costs(shapes)
+    return (_peak(shapes, rank, costs[rank :: recipe.parallelism.pipeline]) for rank in ranks)
 
 
 def peak_bytes(recipe: Recipe) -> float:
@@ -54,7 +61,7 @@ def _peak(shapes: Shapes, rank: int, chunks: list[Cost]) -> Memory:
         optimizer=state.optimizer_bytes(shapes, held),
         scratch=buffers.workspace_bytes(shapes, held),
     )
-    passing = max((_held(chunks, *moment) for moment in in_flight(shapes.recipe, rank)), key=_size)
+    passing = _fullest(chunks, in_flight(shapes.recipe, rank))
     moments = [
         replace(
             resting,
@@ -70,7 +77,9 @@ def _peak(shapes: Shapes, rank: int, chunks: list[Cost]) -> Memory:
     return max(moments, key=lambda memory: memory.total)
 
 
-def _held(chunks: list[Cost], counts: list[int], running: int) -> Cost:
+def _fullest(chunks: list[Cost], moments: Iterable[tuple[list[int], int]]) -> Cost:
+    kept = [cost.kept for cost in chunks]
+    counts, running = max(moments, key=lambda moment: sumprod(moment[0], kept) + chunks[moment[1]].scratch)
     pairs = list(zip(counts, chunks, strict=True))
     return Cost(
         sum(count * cost.activations for count, cost in pairs),
@@ -78,10 +87,6 @@ def _held(chunks: list[Cost], counts: list[int], running: int) -> Cost:
         sum(count * cost.logits for count, cost in pairs),
         chunks[running].scratch,
     )
-
-
-def _size(cost: Cost) -> float:
-    return cost.kept + cost.scratch
 
 
 def _while_building(shapes: Shapes, held: state.Holding) -> Memory:

@@ -1,12 +1,12 @@
 """The smallest change that makes a recipe fit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
+from kubetron.planning.effort import Rewrite, rationed
 from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.recipe.merge import merge
-from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 
 MOST_MOVES = 16
@@ -15,8 +15,6 @@ GPUS_ON_FAST_LINKS = 8
 
 type Changes = dict[str, object]
 """Values by the paths of their fields."""
-type Rewrite = Callable[[Json], Recipe | None]
-"""The user's recipe with these fields laid over it, or None if the rules refuse that."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Remedy:
 
 def nearest_fit(recipe: Recipe, room: float, rewrite: Rewrite) -> Remedy | None:
     """Neither the model, the data nor the global batch changes, and nodes are added last."""
-    best = Remedy({}, recipe, peak_bytes(recipe))
+    best, rewrite = Remedy({}, recipe, peak_bytes(recipe)), rationed(recipe, rewrite)
     for _ in range(MOST_MOVES):
         options = list(_tried(best, _in_place(best.recipe), rewrite))
         options = options or list(_tried(best, _on_more_nodes(best.recipe), rewrite))

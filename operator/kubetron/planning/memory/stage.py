@@ -1,6 +1,7 @@
 """What each stage of the pipeline costs one micro-batch."""
 
 from collections.abc import Iterable
+from functools import cache
 from itertools import batched
 
 from kubetron.parallelism.grid import padded_vocab_size
@@ -15,15 +16,18 @@ def stage_costs(shapes: Shapes) -> list[Cost]:
     model, first_half = shapes.model, attention(shapes)
     dense = first_half + feed_forward.dense(shapes)
     sparse = first_half + feed_forward.with_experts(shapes) if model.moe.experts else dense
-    costs, first = [], 0
+
+    @cache  # most stages are alike
+    def cost_of(parts: str, dense_layers: int) -> Cost:
+        layers = [dense if number < dense_layers else sparse for number in range(parts.count("t"))]
+        stretches = [_embedding(shapes) for _ in range(parts.count("E"))] + [_block(shapes, layers)]
+        stretches += [_prediction_layer(shapes, sparse) for _ in range(parts.count("m"))]
+        return _in_turn(stretches + [_loss(shapes) for _ in range(parts.count("L"))])
+
+    costs, dense_layers = [], model.moe.dense_layers
     for parts in stages(shapes.recipe):
-        numbers = range(first, first + parts.count("t"))
-        stretches = [_embedding(shapes)] * ("E" in parts)
-        stretches += [_block(shapes, [dense if n < model.moe.dense_layers else sparse for n in numbers])]
-        stretches += [_prediction_layer(shapes, sparse)] * parts.count("m")
-        stretches += [_loss(shapes)] * ("L" in parts)
-        costs.append(_in_turn(stretches))
-        first = numbers.stop
+        costs.append(cost_of(parts, dense_layers))
+        dense_layers = max(0, dense_layers - parts.count("t"))
     return costs
 
 

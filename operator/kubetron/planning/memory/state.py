@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from kubetron.parallelism.grid import Grid
 from kubetron.parallelism.pipeline import stages
 from kubetron.planning.memory.shapes import FP32, Shapes
-from kubetron.planning.parameters import rank_adapter_parameters, rank_parameters, rank_trained_parameters
+from kubetron.planning.parameters import rank_adapter_parameters, rank_parameters
+from kubetron.recipe.model import Model
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -27,6 +28,10 @@ class Holding:
         return self.parts.count("t") + self.parts.count("m")
 
 
+def expert_parameters(model: Model) -> int:
+    return (3 if model.activation == "swiglu" else 2) * model.hidden_size * model.moe.ffn_hidden_size
+
+
 def holding(shapes: Shapes, rank: int) -> Holding:
     recipe, model, sizes = shapes.recipe, shapes.model, shapes.sizes
     held, sparse_layers, first = "", 0, 0
@@ -36,13 +41,17 @@ def holding(shapes: Shapes, rank: int) -> Holding:
             held += parts
             sparse_layers += max(0, end - max(first, model.moe.dense_layers)) + parts.count("m")
         first = end
-    expert = (3 if model.activation == "swiglu" else 2) * model.hidden_size * model.moe.ffn_hidden_size
+    own, adapters = rank_parameters(recipe, rank), rank_adapter_parameters(recipe, rank)
     return Holding(
         parts=held,
         sparse_layers=sparse_layers * bool(model.moe.experts),
-        parameters=rank_parameters(recipe, rank) + rank_adapter_parameters(recipe, rank),
-        trained=rank_trained_parameters(recipe, rank),
-        routed=sparse_layers * model.moe.experts // sizes.expert * expert // sizes.expert_tensor,
+        parameters=own + adapters,
+        trained=adapters if recipe.peft.is_on else own,
+        routed=sparse_layers
+        * model.moe.experts
+        // sizes.expert
+        * expert_parameters(model)
+        // sizes.expert_tensor,
     )
 
 

@@ -2,9 +2,10 @@
 
 from dataclasses import asdict
 
+from kubetron.planning.effort import Rewrite
 from kubetron.planning.gpus import GPUS, Capacity
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
-from kubetron.planning.memory.remedy import Rewrite, nearest_fit
+from kubetron.planning.memory.remedy import nearest_fit
 from kubetron.planning.storage import GIB
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.spec import Recipe
@@ -16,8 +17,13 @@ OUTSIDE_TORCH = 1.5 * GIB
 COMFORTABLE = 0.9  # the share of the GPU that a suggested recipe takes at most
 
 
+def room_in(capacity: float) -> float:
+    """The highest peak that draws no warning."""
+    return (capacity - OUTSIDE_TORCH) / FRAGMENTATION
+
+
 def is_close(peak: float, capacity: float) -> bool:
-    return peak * FRAGMENTATION + OUTSIDE_TORCH > capacity
+    return peak > room_in(capacity)
 
 
 def fits_the_gpu(recipe: Recipe, capacity: Capacity, launched: Recipe | None, rewrite: Rewrite) -> Problems:
@@ -31,7 +37,7 @@ def fits_the_gpu(recipe: Recipe, capacity: Capacity, launched: Recipe | None, re
     else:
         message = f"{needs}, more than {capacity}"
     is_refused = recipe.checks.memory == "refuse" and _cannot_fit(recipe, memory, capacity, launched)
-    room = min(COMFORTABLE * capacity.bytes, (capacity.bytes - OUTSIDE_TORCH) / FRAGMENTATION)
+    room = min(COMFORTABLE * capacity.bytes, room_in(capacity.bytes))
     fixes = [_nearest(recipe, room, rewrite)]
     fixes += ["name your GPU in resources.device"] * capacity.is_assumed
     fixes += ["set checks.memory: warn to try anyway"] * is_refused

@@ -1,0 +1,1 @@
+"""`parallelism.auto`: the fastest layout that fits."""

@@ -1,0 +1,80 @@
+"""All that the search may choose, as one value."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Self
+
+from pydantic.alias_generators import to_camel
+
+from kubetron.parallelism.grid import Grid
+from kubetron.recipe.follow import is_set
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
+from kubetron.recipe.training import Recompute
+
+IN_TRAINING = ("micro_batch_size", "recompute")
+NOTHING = Recompute()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Its fields have the names of the recipe's."""
+
+    tensor: int = 1
+    sequence: bool = False
+    pipeline: int = 1
+    virtual_pipeline: int = 1
+    pipeline_layout: str = "auto"
+    context: int = 1
+    expert: int = 1
+    expert_tensor: int = 1
+    micro_batch_size: int = 1
+    recompute: Recompute = NOTHING
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        return cls(**{name: getattr(getattr(recipe, _section(name)), name) for name in NAMES})
+
+    def with_values_of(self, other: "Layout", names: frozenset[str]) -> Self:
+        return replace(self, **{name: getattr(other, name) for name in names})
+
+    def as_spec(self) -> Json:
+        spec: Json = {"parallelism": {}, "training": {}}
+        for name, value in (asdict(self) | {"recompute": self.recompute.to_json()}).items():
+            spec[_section(name)][to_camel(name)] = value
+        return spec
+
+    def laid_over(self, recipe: Recipe) -> Recipe:
+        """Far quicker than resolving, but nothing follows the new values."""
+        sizes = dict(vars(self))
+        training = recipe.training.model_copy(update={name: sizes.pop(name) for name in IN_TRAINING})
+        parallelism = recipe.parallelism.model_copy(update=sizes)
+        return recipe.model_copy(update={"parallelism": parallelism, "training": training})
+
+
+NAMES = tuple(field.name for field in fields(Layout))
+
+
+def path_of(name: str) -> str:
+    return f"{_section(name)}.{to_camel(name)}"
+
+
+def pinned_in(spec: Json) -> frozenset[str]:
+    """What the user wrote. A preset's values are not among them."""
+    return frozenset(name for name in NAMES if is_set(spec, path_of(name)))
+
+
+def describe(recompute: Recompute) -> str:
+    if recompute.granularity == "selective":
+        return ", ".join(recompute.modules or ())
+    if recompute.method == "block":
+        return f"{recompute.layers} layer{'s' * (recompute.layers != 1)} a stage"
+    return recompute.granularity
+
+
+def summary(recipe: Recipe) -> str:
+    training = recipe.training
+    return f"{Grid.of(recipe)} (micro-batch {training.micro_batch_size}, recompute: {describe(training.recompute)})"
+
+
+def _section(name: str) -> str:
+    return "training" if name in IN_TRAINING else "parallelism"

@@ -1,0 +1,83 @@
+"""Weighs layouts by time and memory, and counts the work. No clock is read, so the result never varies."""
+
+from dataclasses import replace
+
+from kubetron.planning.memory.estimate import Memory, memory_of_ranks
+from kubetron.planning.memory.shapes import Shapes
+from kubetron.planning.memory.state import expert_parameters, gradient_width
+from kubetron.planning.parameters import total_parameters
+from kubetron.planning.search.drafts import Drafts
+from kubetron.planning.search.layout import NOTHING, Layout
+from kubetron.planning.time import StepTime, estimate_step
+from kubetron.recipe.spec import Recipe
+
+MOST_WORK = 2200  # in estimates of a small model
+UNEVEN_ROUTING = 0.2  # what a busy expert rank is allowed beyond an even share of the tokens
+
+
+def needed_bytes(recipe: Recipe, memory: Memory) -> float:
+    is_uneven = recipe.parallelism.expert > 1 and not recipe.model.moe.capacity_factor
+    return memory.total + UNEVEN_ROUTING * memory.experts * is_uneven
+
+
+class Scales:
+    def __init__(self, drafts: Drafts, recipe: Recipe, gpu: str) -> None:
+        self._drafts, self._gpu, self._layers = drafts, gpu, recipe.model.layers
+        moe = recipe.model.moe
+        self._routed = (self._layers - moe.dense_layers) * moe.experts * expert_parameters(recipe.model)
+        self._shared = total_parameters(recipe) - self._routed
+        shapes = Shapes(recipe)
+        self._width = (shapes.width + gradient_width(shapes) * (not recipe.peft.is_on)) * (
+            not shapes.sizes.fsdp
+        )
+        self._batch, self._devices = recipe.training.global_batch_size, recipe.resources.devices
+        self._pass_seconds: dict[Layout, float] = {}
+        self.work = 0.0
+
+    @property
+    def share_spent(self) -> float:
+        return self.work / MOST_WORK
+
+    def passes(self, layout: Layout) -> bool:
+        passes = self._drafts.passes(layout)
+        self.work += self._drafts.effort * (1 if passes else 0.2)
+        return passes
+
+    def time(self, layout: Layout) -> StepTime:
+        self.work += self._size(layout)
+        return estimate_step(self._drafts.recipe(layout), self._gpu)
+
+    def balanced_seconds(self, outline: Layout, chunks: int) -> float:
+        """With the work shared evenly by the stages, and no update. One estimate serves every pipeline."""
+        whole = replace(outline, pipeline=1, virtual_pipeline=1, pipeline_layout="auto", recompute=NOTHING)
+        one_pass = outline.micro_batch_size * self._devices // (outline.tensor * outline.context)
+        if whole not in self._pass_seconds:
+            self.work += 1
+            recipe = self._drafts.recipe(whole)
+            training = recipe.training.model_copy(update={"global_batch_size": one_pass})
+            time = estimate_step(recipe.model_copy(update={"training": training}), self._gpu)
+            parts = time.parts
+            update = parts["dataTraffic"] + parts["optimizer"]
+            self._pass_seconds[whole] = time.seconds * (1 - update / (time.seconds - parts["stragglers"]))
+        ranks = outline.pipeline
+        return self._pass_seconds[whole] * (self._batch / one_pass + (ranks - 1) / (ranks * chunks))
+
+    def least_bytes(self, layout: Layout) -> float:
+        """The mean rank's weights and gradients, which rule out most layouts of a large model at no cost."""
+        held = self._shared / layout.tensor + self._routed / (layout.expert * layout.expert_tensor)
+        return self._width * held / layout.pipeline
+
+    def bytes(self, layout: Layout, most: float, *, is_glance: bool = False) -> float:
+        """The worst rank's, or those of the first rank found to need more than `most`."""
+        recipe, last, worst = self._drafts.recipe(layout), layout.pipeline - 1, 0.0
+        likeliest = [0, min(1, last), last]
+        ranks = dict.fromkeys(likeliest[:2] if is_glance else [*likeliest, *range(last)])
+        self.work += 1
+        for memory in memory_of_ranks(recipe, ranks):
+            self.work += self._size(layout) / 3
+            if (worst := max(worst, needed_bytes(recipe, memory))) > most:
+                break
+        return worst
+
+    def _size(self, layout: Layout) -> float:
+        return 1 + layout.pipeline * layout.virtual_pipeline / 64 + self._layers / 256

@@ -1,0 +1,164 @@
+"""The layouts that are worth weighing. The rules, not this file, decide which of them can run."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from math import ceil, gcd
+from typing import cast
+
+from kubetron.parallelism.grid import Grid
+from kubetron.planning.search.layout import NOTHING, Layout
+from kubetron.planning.search.reach import Reach, is_within
+from kubetron.planning.search.split import split_by_cost, tail_cost
+from kubetron.recipe import layout_string
+from kubetron.recipe.limits import MAXIMA
+from kubetron.recipe.spec import Recipe
+from kubetron.recipe.training import Recompute, RecomputedModule
+from kubetron.rules.nearest import divisors
+
+MOST_TENSOR = 16
+FEWEST_TOKENS_A_CONTEXT_RANK = 512
+MOST_TOKENS_A_MICROBATCH = 65_536  # matrix products have long reached their full speed
+MOST_PIPELINE = MAXIMA["parallelism.pipeline",]
+MOST_CHUNKS = MAXIMA["parallelism.virtualPipeline",]
+MOST_STAGES = MAXIMA["parallelism.pipeline", "parallelism.virtualPipeline"]
+
+type Rung = Recompute | float
+"""A way to recompute. A number is the share of each stage's layers to recompute whole."""
+
+EVERYTHING = Recompute(granularity="full", method="uniform", layers=1)
+
+
+@dataclass(frozen=True)
+class Space:
+    recipe: Recipe
+    """Its values count where they are pinned."""
+    pinned: frozenset[str]
+    reach: Reach = ()
+
+    @cached_property
+    def given(self) -> Layout:
+        return Layout.of(self.recipe)
+
+    def outlines(self) -> Iterator[Layout]:
+        """Each way to size the dimensions and the micro-batch, those with the smallest replicas first."""
+        training, resources = self.recipe.training, self.recipe.resources
+        plain = Layout().with_values_of(self.given, self.pinned)
+        for tensor, context, pipeline in sorted(
+            self._replicas(), key=lambda s: (s[0] * s[1] * s[2], s[::-1])
+        ):
+            batch = training.global_batch_size * tensor * context * pipeline // resources.devices
+            splits_tokens = tensor > 1 and training.sequence_length % (tensor * context) == 0
+            sequence = self._free("sequence", [splits_tokens])[0]
+            for expert, expert_tensor in self._expert_sizes(tensor, resources.devices // pipeline):
+                grid = Grid(resources.devices, tensor, context, pipeline, 1, expert, expert_tensor)
+                if not is_within(self.reach, grid, resources.devices_per_node):
+                    continue
+                sized = replace(plain, tensor=tensor, sequence=sequence, context=context, pipeline=pipeline)
+                sized = replace(sized, expert=expert, expert_tensor=expert_tensor)
+                yield from (replace(sized, micro_batch_size=n) for n in self._micro_batches(batch, context))
+
+    def chunk_counts(self, outline: Layout) -> list[int]:
+        """Of those that give the longest stage the same length, only the least."""
+        ranks, training, layers = outline.pipeline, self.recipe.training, self.recipe.model.layers
+        if "virtual_pipeline" in self.pinned:
+            return [self.given.virtual_pipeline]
+        if self._pinned_stages:
+            return [self._pinned_stages // ranks]
+        data = self.recipe.resources.devices // (outline.tensor * outline.context * ranks)
+        if ranks == 1 or training.global_batch_size // (data * outline.micro_batch_size) % ranks:
+            return [1]
+        counts = range(min(MOST_CHUNKS, min(MOST_STAGES, layers + 2) // ranks), 0, -1)
+        least = [{ceil(n / (ranks * count)): count for count in counts} for n in (layers, layers + 2)]
+        return sorted({1, *least[0].values(), *least[1].values()})
+
+    def splits(self, outline: Layout, chunks: int) -> list[str]:
+        model, ranks = self.recipe.model, outline.pipeline
+        if "pipeline_layout" in self.pinned or ranks == 1 or ranks * chunks > model.layers + 2:
+            return [outline.pipeline_layout]
+        tail = tail_cost(model, self.recipe.training.sequence_length)
+        return ["auto", split_by_cost(model.layers, model.mtp.layers, tail, ranks, chunks)]
+
+    @cached_property
+    def ladders(self) -> list[list[Rung]]:
+        """Each climbs from the fastest to the smallest. The last rung of the last is the smallest of all."""
+        if "recompute" in self.pinned:
+            return [[self.given.recompute]]
+        cheap, block = self._cheap_modules(), "moe" if self.recipe.model.moe.experts else "mlp"
+        lists = [cheap] * bool(cheap) + [[*(name for name in cheap if name != "moe_act"), block]]
+        selective = [
+            Recompute(granularity="selective", modules=cast(list[RecomputedModule], m)) for m in lists
+        ]
+        return [[NOTHING, *selective], [0.125, 0.25, 0.5, 0.75, EVERYTHING]]
+
+    def completed(self, outline: Layout, rung: Rung, chunks: int, split: str) -> Layout:
+        if isinstance(rung, float):
+            layers = ceil(rung * ceil(self.recipe.model.layers / (outline.pipeline * chunks)))
+            is_all = layers * outline.pipeline * chunks >= self.recipe.model.layers
+            rung = EVERYTHING if is_all else Recompute(granularity="full", method="block", layers=layers)
+        return replace(outline, virtual_pipeline=chunks, pipeline_layout=split, recompute=rung)
+
+    def variants(self, outline: Layout, rung: Rung) -> Iterator[Layout]:
+        for chunks in self.chunk_counts(outline):
+            yield from (
+                self.completed(outline, rung, chunks, split) for split in self.splits(outline, chunks)
+            )
+
+    def _free[T](self, name: str, choices: Iterable[T]) -> list[T]:
+        return [getattr(self.given, name)] if name in self.pinned else list(choices)
+
+    @cached_property
+    def _pinned_stages(self) -> int:
+        if "pipeline_layout" in self.pinned:
+            with suppress(ValueError):  # it is auto, or a rule explains it
+                return len(layout_string.expand(self.given.pipeline_layout))
+        return 0
+
+    def _replicas(self) -> Iterator[tuple[int, int, int]]:
+        model, training, resources = self.recipe.model, self.recipe.training, self.recipe.resources
+        world, length, per_node = resources.devices, training.sequence_length, resources.devices_per_node
+        tensors = [n for n in divisors(model.attention_heads) if not (per_node % n and n % per_node)]
+        contexts = [n for n in divisors(world) if n == 1 or length % (2 * n) == 0]
+        most_ranks = 1 if self.recipe.parallelism.fsdp else min(MOST_PIPELINE, model.layers)
+        for tensor, context, pipeline in product(
+            self._free("tensor", (n for n in tensors if n <= MOST_TENSOR)),
+            self._free(
+                "context", (n for n in contexts if n <= max(2, length / FEWEST_TOKENS_A_CONTEXT_RANK))
+            ),
+            self._free("pipeline", (n for n in divisors(world) if n <= most_ranks)),
+        ):
+            data, spare = divmod(world, tensor * context * pipeline)
+            if not (spare or training.global_batch_size % data or self._pinned_stages % pipeline):
+                yield tensor, context, pipeline
+
+    def _expert_sizes(self, tensor: int, stage: int) -> Iterator[tuple[int, int]]:
+        experts = self.recipe.model.moe.experts
+        for expert, expert_tensor in product(
+            self._free("expert", divisors(experts or 1)),
+            self._free("expert_tensor", divisors(tensor) if experts else [tensor]),
+        ):
+            # Ranks that could each hold whole experts gain nothing by splitting them.
+            is_needless = experts and gcd(experts // expert, expert_tensor) > 1
+            is_chosen = self.pinned & {"expert", "expert_tensor"} or "expert" in dict(self.reach)
+            if stage % (expert * expert_tensor) == 0 and (is_chosen or not is_needless):
+                yield expert, expert_tensor
+
+    def _micro_batches(self, batch: int, context: int) -> Iterator[int]:
+        most = MOST_TOKENS_A_MICROBATCH * context // self.recipe.training.sequence_length
+        # Ranks that could each hold whole sequences gain nothing by splitting them.
+        useful = (n for n in divisors(batch) if "context" in self.pinned or gcd(n, context) == 1)
+        sizes = self._free("micro_batch_size", (n for n in useful if n <= max(1, most)))
+        return (size for size in sizes if batch % size == 0)
+
+    def _cheap_modules(self) -> list[str]:
+        """Those with little arithmetic for what they keep. They are Transformer Engine's alone."""
+        model, training = self.recipe.model, self.recipe.training
+        is_delayed = training.precision == "fp8" and training.fp8.scaling == "delayed"
+        has = {
+            "layernorm": (model.moe.experts or model.mla.kv_rank) and not is_delayed,
+            "moe_act": model.moe.experts and model.moe.grouped_gemm and not is_delayed,
+            "mla_up_proj": model.mla.kv_rank,
+        }
+        return [name for name, is_there in has.items() if is_there and not self.recipe.has_torch_kernels]
