@@ -32,6 +32,9 @@ PRETRAINING = f"""\
 # data: {{format: text, sources: [{{path: /data/web}}], tokenizer: {{type: huggingface, path: /data/words}}}}
 {VOLUMES}{TOKEN}# export: {{format: huggingface}}
 """
+RETRIEVING = f"""\
+# data: {{format: retro, sources: [{{path: /data/web-index}}]}}  # from `kubetron data retro-index`
+{VOLUMES}"""
 MORE_PRETRAINING = f"""\
 data:
   format: text
@@ -59,7 +62,8 @@ def for_preset(name: str, *, is_tuned: bool) -> str:
     about = f"{presets.load(name).description}. " + (
         "" if is_tuned else "Without `data`, it trains on mock tokens."
     )
-    return _file(name, about.strip(), spec + (TUNING if is_tuned else PRETRAINING))
+    pretraining = RETRIEVING if recipe.model.family == "retro" else PRETRAINING
+    return _file(name, about.strip(), spec + (TUNING if is_tuned else pretraining))
 
 
 def for_hugging_face(name: str, revision: str | None) -> str:

@@ -47,6 +47,11 @@ def test_a_starters_comments_are_valid_too(task):
     assert spec_in(text).keys() >= {"resources", "training", "volumes", "huggingface", "export"}
 
 
+def test_retros_starter_suggests_only_what_that_family_can_do():
+    text = uncommented(new("retro"))
+    assert (problems_in(text), spec_in(text)["data"]["format"]) == ([], "retro")
+
+
 def test_set_rewrites_the_sections_that_it_touches_and_keeps_the_other_comments():
     changes = ["resources.nodes=2", "peft.rank=4", "data.format=squad", "env=[{name: A, value: '1e-4'}]"]
     text = new("llama3_8b", "--task=finetune", *(f"--set={change}" for change in changes))

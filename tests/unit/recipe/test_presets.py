@@ -21,6 +21,7 @@ PUBLISHED_PARAMETERS = {
     "qwen3_235b_a22b": 235_093_634_560,
     "qwen3_30b_a3b": 30_532_122_624,
     "qwen3_8b": 8_190_735_360,
+    "retro": 116_570_112,  # counted from its dimensions too
 }
 VARIANTS = [
     (name, variant) for name in presets.names() for variant in ("default", *presets.load(name).variants)
@@ -40,6 +41,16 @@ def test_the_parameter_count_is_the_published_one(preset, published):
 def test_bert_in_hugging_faces_style_has_its_published_count():
     spec = {"preset": "bert_110m", "model": {"bert": {"style": "huggingface"}}}
     assert make_plan(recipe_of(spec)).parameters == 110_106_428
+
+
+def test_retros_cross_attention_follows_a_shallower_model():
+    retro = recipe_of({"preset": "retro", "model": {"layers": 5, "retro": {"encoderLayers": 2}}}).model.retro
+    assert (retro.encoder_cross_attention, retro.decoder_cross_attention) == ([1], [3, 4])
+
+
+def test_only_a_retro_recipe_stores_that_section_so_other_hashes_stay():
+    assert "retro" not in recipe_of({"preset": "llama3_8b"}).to_json()["model"]
+    assert recipe_of({"preset": "retro"}).to_json()["model"]["retro"]["chunkSize"] == 64
 
 
 def test_a_variant_lies_over_its_preset_and_under_the_recipe():
