@@ -51,15 +51,16 @@ class Curve:
     """Of two points or more, in the order of their steps."""
 
     points: Sequence[tuple[int, float]]
+    height: int = CURVE_HEIGHT
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         values = [value for _, value in self.points]
         low, high = min(values), max(values)
-        labels = [f"{high:.4g}", *[""] * (CURVE_HEIGHT - 2), f"{low:.4g}"]
+        labels = [f"{high:.4g}", *[""] * (self.height - 2), f"{low:.4g}"]
         margin, axis = max(map(len, labels)), "|" if options.ascii_only else "│"
         width = max(1, min(CURVE_WIDTH, options.max_width - margin - 2))
         cells = [[0] * width for _ in labels]
-        for x, y in self._dots(2 * width, 4 * CURVE_HEIGHT, low, high):
+        for x, y in self._dots(2 * width, 4 * self.height, low, high):
             cells[y // 4][x // 2] |= DOTS[y % 4][x % 2]
         for label, row in zip(labels, cells, strict=True):
             marks = (("*" if options.ascii_only else chr(BRAILLE + dots)) if dots else " " for dots in row)

@@ -89,11 +89,15 @@ def comparison(status: Status) -> Iterator[tuple[str, str, str]]:
         "Tokens/s": ("tokens_per_second", "{:,.0f}"),
         "MFU": ("mfu", "{:.1%}"),
         "Memory": ("peak_memory_gib", "{:,.2f} GiB"),
+        "GPU": ("gpu", "{}"),
     }
     for name, (field, form) in figures.items():
-        measured, predicted = (getattr(source, field, None) for source in (status.progress, status.plan))
-        if (measured, predicted) != (None, None):
-            yield name, *("-" if value is None else form.format(value) for value in (measured, predicted))
+        values = (getattr(source, field, None) for source in (status.progress, status.plan))
+        measured, predicted = ("" if value is None else form.format(value) for value in values)
+        if name == "Memory" and measured and status.progress and not status.progress.gpu:
+            measured += " resident"  # on the CPU, with all of Python and torch, which the plan does not count
+        if measured or predicted:
+            yield name, measured or "-", predicted or "-"
 
 
 def losses(progress: Progress) -> str:

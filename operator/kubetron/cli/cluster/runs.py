@@ -78,7 +78,8 @@ def _wait_for_a_change(server: Server, run: RecipeResource) -> None:
 def _repeats(event: bytes, run: RecipeResource) -> bool:
     with suppress(ValueError, LookupError, TypeError):
         parsed = json.loads(event)
-        return parsed["type"] == "ADDED" and parsed["object"]["metadata"]["resourceVersion"] == run.version
+        kind, version = parsed["type"], parsed["object"]["metadata"]["resourceVersion"]
+        return (kind, version) == ("ADDED", run.version)
     return False
 
 

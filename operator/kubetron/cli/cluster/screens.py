@@ -15,6 +15,7 @@ from kubetron.controller.records import RecipeResource
 from kubetron.report import now
 
 UNWRAPPED = 10_000  # columns, so that in a pipe a message is one line for grep
+ROOMY = 32  # lines; what a terminal has no room for cannot be drawn again
 
 
 def show(run: RecipeResource, target: Target) -> None:
@@ -38,12 +39,13 @@ def watch(server: Server, run: RecipeResource, target: Target) -> RecipeResource
 
 
 def _redraw(server: Server, run: RecipeResource, target: Target) -> RecipeResource:
+    console = Console()
     notices: list[Text] = []
 
     def draw() -> RenderableType:
-        return Group(*notices, view.page(run, target, now()))
+        return Group(*notices, view.page(run, target, now(), is_cramped=console.height < ROOMY))
 
-    with Live(console=Console(), get_renderable=draw, refresh_per_second=1) as live:
+    with Live(console=console, get_renderable=draw, refresh_per_second=1) as live:
         for latest, trouble in runs.changes(server, run):
             run, notices = latest, [Text(_retrying(trouble), "yellow")] if trouble else []
             live.refresh()

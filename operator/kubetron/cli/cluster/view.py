@@ -11,7 +11,7 @@ from rich.text import Text
 
 from kubetron.cli.cluster import facts
 from kubetron.cli.cluster.target import Target
-from kubetron.cli.drawing import Bar, Curve
+from kubetron.cli.drawing import CURVE_HEIGHT, Bar, Curve
 from kubetron.controller.records import RecipeResource
 from kubetron.controller.status import Phase
 from kubetron.report.curve import points_of
@@ -22,7 +22,7 @@ LABEL_WIDTH = len("Checkpoint")
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def page(run: RecipeResource, target: Target, now: datetime) -> RenderableType:
+def page(run: RecipeResource, target: Target, now: datetime, *, is_cramped: bool = False) -> RenderableType:
     status, color = run.status, COLORS.get(run.status.phase, WAITING_COLOR)
     name = f"{run.owner.namespace}/{run.owner.name}"
     headline = Text.assemble(
@@ -32,7 +32,7 @@ def page(run: RecipeResource, target: Target, now: datetime) -> RenderableType:
     if progress := status.progress:
         parts += ["", Bar(progress.step, progress.steps, facts.time_left(status, now), color)]
         if len(points := points_of(progress.loss_curve)) > 1:
-            parts += ["", Curve(points)]
+            parts += ["", Curve(points, CURVE_HEIGHT // 2 if is_cramped else CURVE_HEIGHT)]
     if details := list(facts.details(status, now)):
         parts += ["", _rows(details)]
     if figures := list(facts.comparison(status)):
@@ -48,10 +48,8 @@ def news(run: RecipeResource) -> list[str]:
     if status.restarts.count and (fault := status.restarts.last) and not facts.ending_fault(status):
         lines.append(f"restart {status.restarts.count}  {fault.cause}: {fault}")
     if progress:
-        loss, left = (
-            facts.losses(progress),
-            status.progress_time and facts.time_left(status, status.progress_time),
-        )
+        loss = facts.losses(progress)
+        left = facts.time_left(status, status.progress_time) if status.progress_time else ""
         words = [f"step {progress.step}/{progress.steps}", loss and f"loss {loss}", left]
         lines.append("  ".join(filter(None, words)))
     if status.checkpoint:

@@ -74,8 +74,10 @@ def test_the_prediction_stands_beside_the_measurement():
     )
     progress = run.resource.status.progress.model_copy(update={"step_seconds": 2.5, "peak_memory_gib": 71.5})
     assert words(run, plan=plan, progress=progress).endswith(
-        "Measured Predicted Step 2.5 s 2 s Tokens/s - 50,000 Memory 71.50 GiB 70.00 GiB"
+        "Measured Predicted Step 2.5 s 2 s Tokens/s - 50,000 Memory 71.50 GiB resident 70.00 GiB"
     )
+    on_gpu = progress.model_copy(update={"gpu": "H200"})
+    assert words(run, plan=plan, progress=on_gpu).endswith("Memory 71.50 GiB 70.00 GiB GPU H200 -")
 
 
 def test_the_placement_is_that_of_the_dimensions_in_use():
