@@ -1,4 +1,4 @@
-"""Runs one launcher: in a pod, or with --output for all ranks on this machine."""
+"""Runs one launcher: in a pod, on a node of a Slurm job, or with --output for all ranks on this machine."""
 
 import os
 import signal

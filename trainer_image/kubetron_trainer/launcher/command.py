@@ -21,6 +21,9 @@ def main() -> int:
         "launch", type=Path, help="a frozen recipe, as the operator or `kubetron run` writes it"
     )
     parser.add_argument("--output", type=Path, help="run every rank on this machine, in this folder")
+    parser.add_argument(
+        "--slurm-leader", metavar="HOST", help="with --output: run as one task of a Slurm job"
+    )
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="kubetron: %(message)s")
     try:
@@ -28,6 +31,8 @@ def main() -> int:
     except ValidationError as error:
         fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
         sys.exit(f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator")
+    if arguments.output and arguments.slurm_leader:
+        return run(Seat.in_slurm_job(frozen, arguments.output, arguments.slurm_leader))
     if arguments.output:
         return run(Seat.alone(frozen, arguments.output))
     seat = Seat.in_pod(frozen)

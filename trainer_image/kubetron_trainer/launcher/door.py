@@ -44,7 +44,7 @@ class Door:
             peer.send(_fitted(farewell, peer.join))
 
     def _keep(self, roster: Roster) -> None:
-        if self._seat.is_pod and roster != self._roster:
+        if not self._seat.is_alone and roster != self._roster:
             self._roster = roster
             self._archive.keep(roster.store)
 

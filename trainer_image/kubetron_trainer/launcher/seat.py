@@ -2,7 +2,7 @@
 
 import os
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 from uuid import uuid4
@@ -14,6 +14,7 @@ from kubetron.report import LEADER_PORT, Identity
 
 TRAINING_MODULE = "kubetron_trainer.worker"
 SILENCE_SECONDS = (3.0, 20.0)  # the least and the most
+SLURM_PORTS = 1000  # jobs may share a node
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Seat:
     leader_port: int
     """0 lets a leader that is the only member take any."""
     is_pod: bool
+    """Whether an operator watches over it, and replaces it."""
     termination_log: Path = Path("/dev/termination-log")
     training_module: str = TRAINING_MODULE
     pod: str = field(default_factory=lambda: str(uuid4()))
@@ -52,9 +54,32 @@ class Seat:
         )
 
     @classmethod
+    def in_slurm_job(cls, launch: Launch, folder: Path, leader_host: str) -> Self:
+        """A job is a run: it keeps its id when it is requeued, and its script can be submitted again."""
+        job = int(os.environ["SLURM_JOB_ID"])
+        owner = launch.owner.model_copy(update={"uid": f"{launch.owner.uid}-{job}"})
+        launch = launch.model_copy(update={"owner": owner})
+        seat = replace(cls.alone(launch, folder), node=os.environ["SLURMD_NODENAME"])
+        if launch.recipe.resources.nodes == 1:
+            return seat
+        return replace(
+            seat,
+            index=int(os.environ["SLURM_PROCID"]),
+            members=launch.recipe.resources.nodes,
+            leader_host=leader_host,
+            leader_port=LEADER_PORT + job % SLURM_PORTS,
+            address=socket.gethostname(),  # Slurm's name for a node need not resolve
+        )
+
+    @classmethod
     def alone(cls, launch: Launch, folder: Path) -> Self:
         """One launcher with the ranks of every node."""
         return cls(launch, folder.absolute(), 0, 1, socket.gethostname(), "127.0.0.1", 0, is_pod=False)
+
+    @property
+    def is_alone(self) -> bool:
+        """Nobody on another machine has to reach it."""
+        return self.members == 1 and not self.is_pod
 
     @property
     def identity(self) -> Identity:

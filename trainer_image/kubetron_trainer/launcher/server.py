@@ -14,6 +14,7 @@ from kubetron.report import REPORT_PATH, Cause, Fault, Report
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.launcher import folder
 from kubetron_trainer.launcher.archive import storage_fault
+from kubetron_trainer.launcher.deadlines import Deadlines
 from kubetron_trainer.launcher.hiccups import despite_hiccups
 from kubetron_trainer.launcher.leader import Leader
 from kubetron_trainer.launcher.line import Line
@@ -87,7 +88,7 @@ async def _serve(
 
 
 def _listen(seat: Seat, port: int) -> socket.socket:
-    if not seat.is_pod:
+    if seat.is_alone:
         return socket.create_server((seat.leader_host, port))
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
@@ -95,11 +96,7 @@ def _listen(seat: Seat, port: int) -> socket.socket:
 
 
 async def _govern(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> None:
-    # In a cluster the operator keeps this deadline, which there spans all pods that a run has had.
-    if not seat.is_pod and (seconds := seat.launch.recipe.active_deadline_seconds):
-        message = f"activeDeadlineSeconds ({seconds}) have passed; run it again to go on"
-        expiry = partial(Fault, cause=Cause.DEADLINE_EXCEEDED, message=message)
-        asyncio.get_running_loop().call_later(seconds, lambda: desk.post(leader.expire, expiry()))
+    deadlines = Deadlines(seat, time.monotonic())
     try:
         await _take_folder(seat, leader, desk, held)
         await desk.ask(leader.begin)
@@ -110,6 +107,8 @@ async def _govern(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> No
     while True:
         await asyncio.sleep(TICK_SECONDS)
         await desk.ask(leader.tick)
+        if fault := deadlines.newly_missed(leader.report.joined, time.monotonic()):
+            desk.post(leader.expire, fault)
 
 
 async def _exit_if_the_volume_hangs(seat: Seat, desk: Desk) -> None:
