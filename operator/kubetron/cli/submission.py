@@ -1,0 +1,93 @@
+"""`kubetron run --slurm`: hands a batch script to sbatch, on this machine or over SSH."""
+
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from kubetron.cli import local
+from kubetron.cli.errors import UsageError
+from kubetron.recipe.follow import NO_HISTORY, History
+from kubetron.recipe.launch import Launch
+from kubetron.slurm import login as programs
+from kubetron.slurm.allocation import job_name, sbatch_options
+from kubetron.slurm.job import Job, JobError
+from kubetron.slurm.script import batch_script
+from kubetron.slurm.variables import gather
+
+SSH_FAILURE = 255
+
+
+@dataclass(frozen=True)
+class Login:
+    """Where sbatch runs."""
+
+    host: str | None
+
+    def __post_init__(self) -> None:
+        if self.host is not None and not re.fullmatch(r"\w[\w.@:/%\[\]-]*", self.host):
+            raise UsageError(f"--host: {self.host!r} is not a host; write HOST, USER@HOST or an SSH alias")
+
+    def locate(self, folder: Path) -> PurePosixPath:
+        if self.host and not folder.is_absolute():
+            raise UsageError(f"--output: {folder} is a folder on {self.host}; give its whole path, from /")
+        return PurePosixPath(folder.absolute())
+
+    def python(self, *, in_container: bool) -> str:
+        if self.host or in_container:
+            return "python3"
+        local.require_trainer()
+        return sys.executable
+
+    def history_in(self, folder: PurePosixPath, *, may_connect: bool) -> History:
+        if not self.host:
+            return local.history_in(Path(folder))
+        if not may_connect:
+            return NO_HISTORY
+        answer = self.execute(programs.print_recipe_if_trained(folder), f"{folder} cannot be read")
+        return local.history_of(answer.partition(programs.RECIPE_FOLLOWS)[2])
+
+    def execute(self, program: str, failure: str) -> str:
+        """Only `bash -s` meets the user's login shell, whatever that is. Errors go to standard error."""
+        command = ["ssh", "-T", "--", self.host, "bash -s"] if self.host else ["bash", "-s"]
+        try:
+            answer = subprocess.run(command, input=program.encode(), stdout=subprocess.PIPE, check=False)
+        except OSError as error:
+            raise UsageError(f"{command[0]} does not start: {error.strerror}; install it") from None
+        if self.host and answer.returncode == SSH_FAILURE:
+            raise UsageError(f"--host: the connection failed; check that `ssh {self.host}` works")
+        if answer.returncode:
+            raise UsageError(f"{failure}; mend the error above")
+        return answer.stdout.decode(errors="replace")
+
+
+def submit(launch: Launch, job: Job, login: Login, *, is_dry_run: bool) -> None:
+    launch = local.as_new_run(launch)
+    try:
+        variables = gather(launch.recipe, job, os.environ)
+        script = batch_script(launch, job, variables)
+    except JobError as error:
+        raise UsageError(str(error)) from None
+    if launch.recipe.volumes:
+        _note("warning: spec.volumes: Slurm has no claims; use the nodes' own paths, or --container-mount")
+    if is_dry_run:
+        print(script, end="")
+        if variables.unwritten:
+            _note(f"The script does not hold {', '.join(variables.unwritten)}; sbatch needs them exported.")
+        return
+    path = job.own_folder / f"{launch.owner.uid[:8]}.sbatch"
+    program = programs.submit(script, path, sbatch_options(launch, job), variables.unwritten)
+    answer = login.execute(program, "the job was not submitted")
+    if not (ids := re.findall(r"^(?:Submitted batch job )?([0-9]+)\b", answer, re.MULTILINE)):
+        raise UsageError(f"sbatch gave no job id for {path}; see whether squeue lists it\n{answer}".strip())
+    there = f"ssh {login.host} " if login.host else ""
+    print(f"Submitted {job_name(launch, job)} as job {ids[-1]}")
+    print(f"  script  {path}")
+    print(f"  log     {job.own_folder / f'{ids[-1]}.log'}")
+    print(f"  stop    {there}scancel {ids[-1]}")
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,1 @@
+"""From a launch to the text of a batch script, and of the commands that submit it. It runs nothing."""

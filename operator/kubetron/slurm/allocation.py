@@ -1,0 +1,92 @@
+"""The options of sbatch: Kubetron's own, and a user's over them."""
+
+import re
+
+from kubetron.recipe.launch import Launch
+from kubetron.slurm.job import Job, JobError
+from kubetron.slurm.time_limit import seconds_to_save
+
+type Options = dict[str, str | None]
+
+_ONE_TASK = "remove it, since each node runs one launcher, which starts the workers"
+RESERVED = {
+    "account": "use --account",
+    "array": "submit each run with an --output of its own",
+    "export": "use --env",
+    "export-file": "use --env",
+    "no-requeue": "use --no-requeue",
+    "nodes": "set resources.nodes",
+    "ntasks": _ONE_TASK,
+    "ntasks-per-node": _ONE_TASK,
+    "partition": "use --partition",
+    "requeue": "remove it, since it is the default",
+    "signal": "use --save-seconds",
+    "time": "use --time",
+    "wrap": "remove it",
+}
+# A default gives way to the options that say the same thing in other terms.
+RIVALS = {
+    "exclusive": {"oversubscribe", "cpus-per-task", "cpus-per-gpu"},
+    "gpus-per-node": {"gres", "gpus", "gpus-per-task"},
+    "mem": {"mem-per-cpu", "mem-per-gpu", "oversubscribe", "cpus-per-task", "cpus-per-gpu"},
+}
+
+
+def job_name(launch: Launch, job: Job) -> str:
+    return f"{launch.owner.name}-{job.tag.removeprefix('-')}" if job.tag else launch.owner.name
+
+
+def sbatch_options(launch: Launch, job: Job) -> list[str]:
+    _check_text(job)
+    theirs = dict(map(_parse, job.sbatch_options))
+    ours = _defaults(launch, job)
+    kept = {name: value for name, value in ours.items() if RIVALS.get(name, set()).isdisjoint(theirs)}
+    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in (kept | theirs).items()]
+
+
+def _defaults(launch: Launch, job: Job) -> Options:
+    resources = launch.recipe.resources
+    wanted = {
+        "account": job.account,
+        "partition": job.partition,
+        "gpus-per-node": str(resources.devices_per_node) if resources.on_gpu else None,
+    }
+    return {
+        "job-name": job_name(launch, job),
+        "nodes": str(resources.nodes),
+        "ntasks-per-node": "1",
+        **{name: value for name, value in wanted.items() if value},
+        "exclusive": None,
+        "mem": "0",  # all of it
+        "time": job.time,
+        "signal": f"B:USR1@{seconds_to_save(job)}",
+        "requeue" if job.requeue else "no-requeue": None,
+        "export": "ALL",
+        "chdir": str(job.working_folder),
+        "output": f"{str(job.own_folder).replace('%', '%%')}/%j.log",
+        "open-mode": "append",  # a requeued job keeps its id
+    }
+
+
+def _parse(text: str) -> tuple[str, str | None]:
+    if not (match := re.fullmatch(r"(?:--)?([a-z][a-z0-9-]+)(?:=(.+))?", text)):
+        raise JobError("--sbatch", f"{text!r} is not one long option", "write it as qos=high or contiguous")
+    if match[1] in RESERVED:
+        raise JobError("--sbatch", f"{match[1]} is not free to set", RESERVED[match[1]])
+    return match[1], match[2]
+
+
+def _check_text(job: Job) -> None:
+    texts = [
+        ("--output", str(job.folder)),
+        ("the current folder", str(job.working_folder)),
+        ("--tag", job.tag),
+        ("--account", job.account),
+        ("--partition", job.partition),
+        *(("--sbatch", option) for option in job.sbatch_options),
+    ]
+    for subject, text in texts:
+        if text and not text.isprintable():
+            raise JobError(subject, f"{text!r} does not fit a line of a batch script", "use printable text")
+    if "\\" in str(job.folder):
+        raise JobError("--output", "Slurm drops backslashes from the path of a log", "choose another folder")
