@@ -5,7 +5,7 @@ export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 # The tiers compete for cores, so they run one at a time even under -j.
 .NOTPARALLEL:
-.PHONY: help demo demo-down test test-fast test-training test-cluster test-te test-gpu lint format generate constraints setup
+.PHONY: help demo demo-down test test-fast test-training test-slurm test-cluster test-te test-gpu lint format generate constraints setup
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
@@ -16,7 +16,7 @@ demo: setup ## Start a cluster and train a small Llama on two nodes
 demo-down: ## Remove the demo's cluster, with its checkpoints
 	@KUBETRON_CLUSTER=demo hack/cluster.sh down
 
-test: test-fast test-training test-cluster ## Run every check, and every test but test-te and test-gpu
+test: test-fast test-training test-slurm test-cluster ## Run every check, and every test but test-te and test-gpu
 
 test-fast: lint ## Lint, then the unit and chart tests
 	@hack/setup.sh monitoring
@@ -24,6 +24,9 @@ test-fast: lint ## Lint, then the unit and chart tests
 
 test-training: setup ## Train with no cluster, from the checkout and from a wheel
 	$(BIN)/pytest tests/launcher tests/training tests/install
+
+test-slurm: setup ## Train under a real Slurm of two nodes; skipped unless root on Debian or Ubuntu
+	hack/slurm.sh --or-skip $(BIN)/pytest tests/slurm
 
 test-cluster: setup ## Test the operator and whole runs on a fresh cluster
 	@hack/setup.sh monitoring
