@@ -24,10 +24,10 @@ PROGRESS = Progress(
     steps=100,
     loss=2.5,
     validation_loss=2.75,
-    tokens_per_second=1000,
+    tokens_per_second=1e8,
     step_seconds=0.5,
     peak_memory_gib=2,
-    mfu=0.41,
+    gpu="NVIDIA H100 80GB HBM3",
     eta=START + timedelta(seconds=500),
 )
 CHECKPOINT = SavedCheckpoint(step=10, path="/runs/10", time=START + timedelta(seconds=60))
@@ -65,14 +65,16 @@ def test_a_run_that_trains_has_these_samples(scrape):
     run = Run(recovery={"stallSeconds": 300}).training()
     restarts = Restarts(count=3, by_cause={"Stalled": 2, "PodLost": 1}, lost_steps=7, last=FAULT)
     tell(run, 100, checkpoint=CHECKPOINT, restarts=restarts, kept_seconds=90)
+    mfu = run.resource.status.progress.mfu
+    assert 0 < mfu < 1
     assert scrape(run, after=5) == {
         "phase Running Training": 1,
         "step": 20,
         "target_steps": 100,
         "loss": 2.5,
         "validation_loss": 2.75,
-        "tokens_per_second": 1000,
-        "mfu_ratio": 0.41,
+        "tokens_per_second": 1e8,
+        "mfu_ratio": mfu,
         "step_duration_seconds": 0.5,
         "peak_memory_bytes": 2 * 2**30,
         "eta_timestamp_seconds": START.timestamp() + 500,
