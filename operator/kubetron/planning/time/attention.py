@@ -10,7 +10,11 @@ USUAL_WIDTH = 256  # of a key and a value together, at which the efficiency hold
 SOFTMAX_WIDTH = 64  # what a score's softmax costs, as so much more width
 BACKWARD = 2.5  # a fused kernel makes the scores again
 DROPOUT_SLOWDOWN = 1.3
-DETERMINISTIC_SLOWDOWN = 1.3
+DETERMINISTIC_SLOWDOWN = 1.3  # of the backward pass, which then sums in a fixed order
+# Portable kernels, such as FlashAttention 2, use none of the instructions that came after the A100's.
+PORTABLE_FLOPS = 660e12
+PORTABLE_EFFICIENCY = 0.55
+PACKED_EXAMPLE = 512  # tokens: a guess, since the planner does not read the data
 
 
 def self_attention(device: Device, tokens: float, length: float, *, is_causal: bool) -> Work:
@@ -22,7 +26,12 @@ def self_attention(device: Device, tokens: float, length: float, *, is_causal: b
     first_norm = norm(device, device.hidden * tokens / device.tokens)
     work = _latent(device) if mla.kv_rank else _plain(device, tokens)
     scores = core(
-        device, tokens * heads, _window(device, length), key_width + value_width, is_causal=is_causal
+        device,
+        tokens * heads,
+        _seen(device, length),
+        key_width + value_width,
+        is_causal=is_causal,
+        is_portable=model.family == "retro" and not is_causal,
     )
     work += _shared_by_context_ranks(device, scores).recomputed(device.recomputes("core_attn"))
     work += linear(device, "linear_proj", tokens, heads * value_width, model.hidden_size)
@@ -37,13 +46,15 @@ def cross_attention(device: Device, tokens: float, sources: float, length: float
     inner = heads * model.head_dim
     work = linear(device, "", tokens, hidden, inner) + linear(device, "", sources, hidden, 2 * inner)
     work += _rotation(device, (tokens + sources) * inner)
-    work += core(device, tokens * heads, length, 2 * model.head_dim, is_causal=False)
+    work += core(device, tokens * heads, length, 2 * model.head_dim, is_causal=False, is_portable=True)
     work += linear(device, "", tokens, inner, hidden)
     first_norm = norm(device, device.hidden * tokens / device.tokens)
     return first_norm + shared_by_tensor_ranks(device, work, tokens) + residual(device, tokens)
 
 
-def core(device: Device, queries: float, length: float, width: int, *, is_causal: bool) -> Work:
+def core(
+    device: Device, queries: float, length: float, width: int, *, is_causal: bool, is_portable: bool = False
+) -> Work:
     """`queries` counts each head's, and `width` is that of a key and a value."""
     drops = device.model.attention_dropout > 0
     if device.tuning.get("attention_backend") in ("unfused", "local"):
@@ -52,7 +63,10 @@ def core(device: Device, queries: float, length: float, width: int, *, is_causal
     calls = device.sizes.context if device.volumes.context_pattern == "ring" and device.has_engine else 1
     keys = (length / 2 if is_causal else length) + 1.5 * BLOCK * calls
     flops = 2 * queries * keys * (width + SOFTMAX_WIDTH) * USUAL_WIDTH / (USUAL_WIDTH + SOFTMAX_WIDTH)
-    forward = flops / (device.peak * device.constants.attention_efficiency) * DROPOUT_SLOWDOWN**drops
+    rate = device.peak * device.constants.attention_efficiency
+    if is_portable or _lacks_cudnn(device):
+        rate = min(rate, PORTABLE_FLOPS * PORTABLE_EFFICIENCY)
+    forward = flops / rate * DROPOUT_SLOWDOWN**drops
     backward = BACKWARD * forward * DETERMINISTIC_SLOWDOWN ** bool(device.tuning.get("deterministic_mode"))
     # Outputs are merged after each call, and the queries' gradients are summed in fp32.
     outputs = queries * width / 2
@@ -60,6 +74,12 @@ def core(device: Device, queries: float, length: float, width: int, *, is_causal
         3 * outputs * device.width * (calls - 1), 3 * outputs * FP32 * calls, 2 * calls - 1
     )
     return Work(attention=forward + backward, forward=forward, launches=4 * calls) + merging
+
+
+def _lacks_cudnn(device: Device) -> bool:
+    if device.has_engine:
+        return bool(device.tuning.get("deterministic_mode"))
+    return device.recipe.data.packing or device.sizes.context > 1 or device.model.family == "bert"
 
 
 def _in_steps(device: Device, queries: float, length: float, width: float) -> Work:
@@ -70,8 +90,10 @@ def _in_steps(device: Device, queries: float, length: float, width: float) -> Wo
     return Work(attention=3 * products + softmax.memory, forward=products + softmax.forward, launches=10)
 
 
-def _window(device: Device, length: float) -> float:
-    """The length of a causal sequence whose queries see as many keys as these do through their window."""
+def _seen(device: Device, length: float) -> float:
+    """The length of a causal sequence whose queries see as many keys as these do."""
+    if device.recipe.data.packing:
+        return min(length, PACKED_EXAMPLE)
     size = device.tuning.get("window_size")
     if not size or not 0 <= size[0] < length or device.tuning.get("window_attn_skip_freq"):
         return length

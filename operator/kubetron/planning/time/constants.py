@@ -20,12 +20,16 @@ class Constants:
     attention_efficiency: float = 0.55
     """Of fused attention over a long sequence."""
     memory_efficiency: float = 0.75
-    nvlink_efficiency: float = 0.7
+    nvlink_efficiency: float = 0.75
     network_efficiency: float = 0.8
     block_scaling_efficiency: float = 0.93
     """Of an FP8 product with a scale for each block, against one with a scale for each tensor."""
     overlap_cost: float = 0.3
     """The share of its own time by which a collective slows the kernels that it runs beside."""
+    tensor_overlap_cost: float = 0.3
+    """The same for tensor-parallel traffic, whose overlap also cuts the products into pieces."""
+    collective_seconds: float = 25e-6
+    """What a collective takes to start and to reach its rate."""
     launch_seconds: float = 40e-6
     """What the host spends on a kernel, Python included."""
     speed_spread: float = 0.01
@@ -33,7 +37,7 @@ class Constants:
     expert_efficiency: float = 0.8
     """Of the experts' grouped products, against one product with as many tiles."""
     dispatch_efficiency: float = 0.7
-    """Of sending tokens to experts, against a ring on the same links."""
+    """Of an all-to-all over the network, against a ring."""
     routing_seconds: float = 500e-6
     """How long the GPU idles in a layer while the host waits for its experts' token counts."""
 

@@ -80,9 +80,9 @@ class Device(Shapes):
                 work += self.moving(0, weights * (self.width + sums), 0.5)
         return work
 
-    def overlapped(self, traffic: float, beside: float) -> float:
+    def overlapped(self, traffic: float, beside: float, cost: float | None = None) -> float:
         """What traffic adds to the seconds of the kernels that it runs beside."""
-        return max(traffic * self.constants.overlap_cost, traffic - beside)
+        return max(traffic * (cost or self.constants.overlap_cost), traffic - beside)
 
 
 def _padded(size: float) -> float:

@@ -56,7 +56,7 @@ def _router(device: Device) -> Work:
     work += device.moving(steps * tokens * moe.experts * FP32, steps * tokens * moe.experts * FP32, steps)
     # All-to-all sorts twice each way: by rank before it, and by local expert after it.
     sorts = 2 if moe.dispatcher == "alltoall" and 1 < device.sizes.expert < moe.experts else 1
-    passes = 2 * sorts * (1.5 if moe.permute_fusion else 3)
+    passes = 2 * sorts * (1 + 1 / moe.top_k if moe.permute_fusion else 3) + 2 * (sorts - 1)
     copies = device.hidden * moe.top_k * _load(device)
     work += device.pointwise(copies, passes, passes, kernels=passes)
     stall = 0 if moe.pad_to_capacity else device.constants.routing_seconds
@@ -91,7 +91,6 @@ def _dispatch(device: Device) -> Work:
     else:
         size = volumes.expert().forward * _load(device)
         between = network.all_to_all("expert", size, calls=2, far_share=_far_share(device))
-        between /= device.constants.dispatch_efficiency
     within = network.ring("expert_tensor", volumes.expert_tensor().forward * _load(device), calls=2)
     launches = 6 * (bool(between) + bool(within))
     return Work(expert=2 * between, tensor=2 * within, forward=between + within, launches=launches)

@@ -59,9 +59,9 @@ def shared_by_tensor_ranks(device: Device, block: Work, tokens: float) -> Work:
     regathers = sizes.sequence and not device.is_frozen
     backward = device.network.ring("tensor", back, calls=3) if regathers else forward
     if device.recipe.communication.tensor_overlap:
-        share = 1 / 2 if device.is_frozen else 1 / 3
-        forward = device.overlapped(forward, block.products * share)
-        backward = device.overlapped(backward, block.products * (1 - share))
+        share, cost = 1 / 2 if device.is_frozen else 1 / 3, device.constants.tensor_overlap_cost
+        forward = device.overlapped(forward, block.products * share, cost)
+        backward = device.overlapped(backward, block.products * (1 - share), cost)
     elif not device.is_frozen:
         waited_for = backward * (back - ahead) / back  # the gather of the output's gradient
         backward = waited_for + device.overlapped(backward - waited_for, block.products / 3)

@@ -15,7 +15,6 @@ from kubetron.recipe.topology import Level
 
 type Kind = Dimension | Literal["gradient"]
 
-START_SECONDS = 15e-6
 NVLINK_HOP_SECONDS = 1.5e-6
 NETWORK_HOP_SECONDS = 6e-6
 # Flows collide on a switch's uplinks. No published run says where its nodes were, so this is not fitted.
@@ -62,6 +61,7 @@ class Network:
         self.devices, self.rack = recipe.resources.devices_per_node, rates.rack_gpus
         self.nvlink = rates.nvlink_gb_s * 1e9 * constants.nvlink_efficiency
         self.card = rates.network_gb_s * 1e9 * constants.network_efficiency
+        self.start, self.dispatch = constants.collective_seconds, constants.dispatch_efficiency
         self._reaches: dict[Kind, Reach] = {}
 
     def reach(self, kind: Kind) -> Reach:
@@ -76,7 +76,7 @@ class Network:
             return 0
         rate = self.nvlink if near == ranks else min(self.nvlink, near * self._card(reach))
         hops = (ranks - 1) * NVLINK_HOP_SECONDS + (ranks / near - 1) * NETWORK_HOP_SECONDS
-        return calls * (START_SECONDS + hops) + size * (ranks - 1) / ranks / rate
+        return calls * (self.start + hops) + size * (ranks - 1) / ranks / rate
 
     def send(self, kind: Kind, size: float, calls: float = 1) -> float:
         """To a neighbor in the group, over its slowest link."""
@@ -84,8 +84,8 @@ class Network:
         if reach.ranks == 1:
             return 0
         if reach.near == reach.ranks:
-            return calls * (START_SECONDS + NVLINK_HOP_SECONDS) + size / self.nvlink
-        return calls * (START_SECONDS + NETWORK_HOP_SECONDS) + size / self._card(reach)
+            return calls * (self.start + NVLINK_HOP_SECONDS) + size / self.nvlink
+        return calls * (self.start + NETWORK_HOP_SECONDS) + size / self._card(reach)
 
     def all_to_all(self, kind: Kind, size: float, calls: float = 1, far_share: float = 1) -> float:
         """Each rank has `size` bytes to share out. `far_share` of what is meant for other domains leaves."""
@@ -93,9 +93,9 @@ class Network:
         if ranks == 1:
             return 0
         over_nvlink = size * (near - 1) / ranks / self.nvlink
-        over_cards = size * far_share * (ranks - near) / ranks / self._card(reach)
+        over_cards = size * far_share * (ranks - near) / ranks / self._card(reach) / self.dispatch
         hop = NVLINK_HOP_SECONDS if near == ranks else NETWORK_HOP_SECONDS
-        return calls * (START_SECONDS + hop) + max(over_nvlink, over_cards)
+        return calls * (self.start + hop) + max(over_nvlink, over_cards)
 
     def _card(self, reach: Reach) -> float:
         return self.card * SHARE_BEYOND_A_LEVEL**reach.levels

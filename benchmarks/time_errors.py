@@ -1,0 +1,133 @@
+"""The planner's step time against published runs, with each model left out of the fit in turn."""
+
+import argparse
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import mean, median
+from typing import NamedTuple
+
+from fit_time import Fit
+from published import recipe_of, spec_of
+from published_times import Run, runs_from_tflops, timed_runs
+
+from kubetron.parallelism.grid import Grid
+from kubetron.planning.time import estimate_step, mfu
+
+TARGET = 0.10
+# What one_gpu.py measured, as docs/benchmarks.md records it.
+OWN_TOKENS_A_SECOND = 60_034
+OWN_RUN = {
+    "preset": "llama32_1b",
+    "resources": {"device": "H200", "devicesPerNode": 1},
+    "training": {"kernels": "torch", "sequenceLength": 4096, "microBatchSize": 2, "globalBatchSize": 16},
+}
+
+
+class Errors(NamedTuple):
+    """Of the time, relative to the published one."""
+
+    run: Run
+    left_out: float
+    shipped: float
+    baseline: float
+
+
+def errors_of(runs: Sequence[Run]) -> list[Errors]:
+    fit, found = Fit(runs), []
+    for model in dict.fromkeys(run.model for run in runs):
+        own, others = [run for run in runs if run.model == model], [run for run in runs if run.model != model]
+        for run, seconds in zip(own, fit.predict(fit.solve(without=model), own), strict=True):
+            found.append(Errors(run, seconds / run.seconds - 1, error(run), usual_mfu_error(run, others)))
+    return found
+
+
+def error(run: Run) -> float:
+    return estimate_step(run.recipe).seconds / run.seconds - 1
+
+
+def usual_mfu_error(run: Run, others: Sequence[Run]) -> float:
+    """The rule of thumb: the median MFU of other models of its kind, on its GPU and at its precision if any ran."""
+
+    def likeness(other: Run) -> tuple[bool, ...]:
+        in_fp8 = [each.recipe.training.precision == "fp8" for each in (run, other)]
+        return other.is_dense == run.is_dense, in_fp8[0] == in_fp8[1], other.gpu == run.gpu
+
+    best = max(map(likeness, others))
+    usual = median(mfu(each.recipe, each.gpu, each.seconds) for each in others if likeness(each) == best)
+    return mfu(run.recipe, run.gpu, run.seconds) / usual - 1
+
+
+def size(errors: Iterable[float]) -> float:
+    return mean(map(abs, errors))
+
+
+def print_table(title: str, found: Sequence[Errors], *keys: Callable[[Run], str]) -> None:
+    print(
+        f"\n{title:24}{'rows':>5}{'left out':>10}{'its bias':>10}{'its worst':>10}{'shipped':>10}{'usual MFU':>10}"
+    )
+    for key in (*keys, lambda _: "all"):
+        groups = defaultdict(list)
+        for errors in found:
+            groups[key(errors.run)].append(errors)
+        for name, group in sorted(groups.items()):
+            _, left_out, shipped, baseline = zip(*group, strict=True)
+            print(
+                f"{name:24}{len(group):5}{size(left_out):10.1%}{mean(left_out):+10.1%}"
+                f"{max(left_out, key=abs):+10.1%}{size(shipped):10.1%}{size(baseline):10.1%}"
+            )
+    models = {errors.run.model for errors in found}
+    each = [size(errors.left_out for errors in found if errors.run.model == model) for model in models]
+    print(f"{'mean of the models':24}{len(each):5}{mean(each):10.1%}")
+
+
+def print_checks(found: Sequence[Errors]) -> None:
+    theirs = {
+        errors.run.row["id"]: float(stated[1]) / 1000 / errors.run.seconds - 1
+        for errors in found
+        if (stated := re.search(r"SimuMax predicts ([\d.]+) ms", errors.run.row["notes"]))
+    }
+    ours = [errors for errors in found if errors.run.row["id"] in theirs]
+    print(
+        f"\nOn SimuMax's {len(ours)} runs: left out {size(errors.left_out for errors in ours):.1%}, "
+        f"shipped {size(errors.shipped for errors in ours):.1%}, SimuMax {size(theirs.values()):.1%}"
+    )
+    dense = [errors.run for errors in found if errors.run.is_dense]
+    plain = [error(Run(run.row, recipe_of(spec_of(run.row)), run.seconds)) for run in dense]
+    print(f"Dense, shipped, with only what the columns state: {size(plain):.1%}, bias {mean(plain):+.1%}")
+    print("\nIn no fit:")
+    converted = defaultdict(list)
+    for run in runs_from_tflops():
+        converted[run.row["group"]].append(error(run))
+    for group, errors in converted.items():
+        each = " ".join(f"{one:+.0%}" for one in errors)
+        print(f"{group:24}{len(errors):5}{size(errors):10.1%}  from TFLOP/s: {each}")
+    own = OWN_TOKENS_A_SECOND / estimate_step(recipe_of(OWN_RUN)).tokens_per_second - 1
+    print(f"{'Kubetron on an H200':24}{1:5}{own:+10.1%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", action="store_true", help="list each row's error, and the rows left out")
+    lists_rows = parser.parse_args().rows
+    runs, unused = timed_runs()
+    for reason, names in sorted(unused.items()):
+        print(f"{len(names):4} not used: {reason}" + f": {' '.join(names)}" * lists_rows)
+    found = errors_of(runs)
+    for run, left_out, shipped, _ in found if lists_rows else ():
+        described = (
+            f"{run.row['id']:28}{run.model:14}{run.gpu:6}{run.row['precision']:7}{Grid.of(run.recipe)!s:32}"
+        )
+        print(f"{described}{run.seconds:8.3f} s, left out {left_out:+7.1%}, shipped {shipped:+7.1%}")
+    dense = [errors for errors in found if errors.run.is_dense]
+    print_table("Dense", dense, lambda run: run.model, lambda run: run.gpu)
+    print_table(
+        "With experts", [errors for errors in found if not errors.run.is_dense], lambda run: run.model
+    )
+    print_checks(found)
+    sys.exit(size(errors.left_out for errors in dense) > TARGET)
+
+
+if __name__ == "__main__":
+    main()
