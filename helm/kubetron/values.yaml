@@ -27,6 +27,24 @@ profile:
   #   storage: {storageClassName: shared, size: 2Ti}
   #   env: [{name: NCCL_DEBUG, value: WARN}]
 
+# The namespaces whose recipes run, and the only ones where the operator may write. Empty means all.
+watchNamespaces: []
+
+# Checks recipes and profiles at `kubectl apply`. It needs no cert-manager, and admits all while it is away.
+webhook:
+  enabled: true
+  # The API server must be able to reach the operator's pods on it.
+  port: 9443
+  namespaceSelector: {}
+
+# For each run: only its own pods, and the operator, may connect to its pods.
+networkPolicy:
+  enabled: true
+
+# Lets those who have Kubernetes' view, edit and admin roles do the same with recipes.
+rbac:
+  aggregate: true
+
 # The operator always serves /metrics. These add objects for Prometheus Operator and Grafana, which select them
 # by their labels.
 monitoring:
@@ -49,6 +67,9 @@ logging:
   level: info
 
 # The rest is for the operator's pod. Settings for the trainers' pods go in profile.defaults.podTemplate.
+# One replica writes; the others stand by, and answer the webhook.
+replicas: 2
+priorityClassName: ""
 resources:
   requests:
     cpu: 100m

@@ -5,15 +5,7 @@ import json
 import pytest
 
 from tests.support.cluster import kubectl, restart_operator
-from tests.support.recipes import tiny
-
-NOWHERE = {"spec": {"nodeSelector": {"example.com/no-such": "node"}}}
-
-
-def parked(**sections):
-    return tiny(
-        **{"podTemplate": NOWHERE, "scheduling": {"backend": "job", "placer": "scheduler"}} | sections
-    )
+from tests.support.recipes import parked
 
 
 def frozen_recipe(run):
@@ -33,6 +25,7 @@ def profile(namespace):
 
 
 def test_a_bad_recipe_gets_every_problem_and_makes_nothing_until_mended(namespace):
+    namespace.bypass_webhook()
     run = namespace.submit(parked(parallelism={"tensor": 3}))
     message = run.wait_for_condition("Validated", "False", "InvalidRecipe")["message"]
     assert "spec.resources.nodes: 1 x 1 = 1 devices" in message
@@ -58,6 +51,7 @@ def test_the_claim_alone_outlives_the_recipe(namespace):
 
 
 def test_a_rejected_pod_template_is_explained_and_makes_nothing(namespace):
+    namespace.bypass_webhook()
     run = namespace.submit(parked(podTemplate={"spec": {"nodeSelektor": {"a": "b"}}}))
     assert "nodeSelektor" in run.wait_for_condition("Validated", "False", "Rejected")["message"]
     assert namespace.made_by_kubetron() == set()
@@ -77,6 +71,7 @@ def test_a_recipe_waits_for_its_profile_and_then_keeps_it(namespace, profile):
 
 
 def test_a_refused_edit_leaves_the_pods_alone_and_suspend_still_works(namespace):
+    namespace.bypass_webhook()
     run = namespace.submit(parked())
     (pod,) = run.wait(lambda: run.pods)
     for edit, reason, words in [

@@ -64,7 +64,7 @@ def test_the_405b_preset_renders_to_objects_that_are_accepted(namespace, upstrea
         "--warnings-as-errors",
     ]  # Pod Security only warns of a Job
     created = namespace.kubectl("create", *flags, "-f", "-", stdin=yaml_io.dump_all(objects)).stdout
-    assert len(created.splitlines()) == len(objects) == 4
+    assert len(created.splitlines()) == len(objects) == 5
 
 
 @pytest.mark.parametrize(("asked", "made"), [("auto", "jobset"), *((name, name) for name in WORKLOAD_KINDS)])

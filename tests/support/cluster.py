@@ -12,6 +12,7 @@ from tests.support.waiting import wait_for
 
 OPERATOR_NAMESPACE = "kubetron"
 ROLE_LABEL = "test.kubetron.dev/role"  # `operator` on the first node, and `breakable` on the other real ones
+UNCHECKED_LABEL = "test.kubetron.dev/unchecked"
 WORKLOAD_RESOURCES = {
     "job": "jobs",
     "jobset": "jobsets.jobset.x-k8s.io",
@@ -32,7 +33,7 @@ def kubectl(*words, **options):
     return command("kubectl", *words, **options)
 
 
-def install_chart(*flags):
+def install_chart(**settings):
     # What follows deletes and breaks things across the cluster, so it never takes whichever is current.
     assert "KUBETRON_CLUSTER" in os.environ, (
         "run this with `make test-cluster`, or inside `hack/cluster.sh run`"
@@ -40,14 +41,31 @@ def install_chart(*flags):
     images = {"image": "localhost/kubetron-operator", "trainerImage": "localhost/kubetron-trainer"}
     values = {name: {"repository": repository, "tag": "dev"} for name, repository in images.items()}
     values["nodeSelector"] = {ROLE_LABEL: "operator"}
+    unchecked = {"key": UNCHECKED_LABEL, "operator": "DoesNotExist"}
+    values["webhook"] = {"namespaceSelector": {"matchExpressions": [unchecked]}}
     chart = ROOT / "helm" / "kubetron"
-    options = ["--namespace", OPERATOR_NAMESPACE, "--create-namespace", "--wait", "--values", "-", *flags]
-    command("helm", "upgrade", "--install", "kubetron", chart, *options, stdin=values)
+    options = ["--namespace", OPERATOR_NAMESPACE, "--create-namespace", "--wait", "--values", "-"]
+    command("helm", "upgrade", "--install", "kubetron", chart, *options, stdin=values | settings)
+    # Helm is content while the last of the old replicas, which may lead, is still on its way out.
+    wait_for(lambda: not any("deletionTimestamp" in pod["metadata"] for pod in operator_pods().values()))
+
+
+def operator_pods():
+    """By name."""
+    pods = Namespace(OPERATOR_NAMESPACE).list("pods", "--selector=app.kubernetes.io/component=operator")
+    return {pod["metadata"]["name"]: pod for pod in pods}
+
+
+def leading_replica():
+    """Its pod's name, or nothing."""
+    return Namespace(OPERATOR_NAMESPACE).get("lease", "kubetron")["spec"].get("holderIdentity")
 
 
 def restart_operator():
-    kubectl("--namespace", OPERATOR_NAMESPACE, "rollout", "restart", "deployment/kubetron")
-    kubectl("--namespace", OPERATOR_NAMESPACE, "rollout", "status", "deployment/kubetron", "--timeout=120s")
+    """A replica that remembers nothing takes over."""
+    before = wait_for(leading_replica)
+    kubectl("--namespace", OPERATOR_NAMESPACE, "delete", "pod", before, "--wait=false", "--ignore-not-found")
+    wait_for(lambda: leading_replica() not in (before, "", None))
 
 
 @contextmanager
@@ -55,10 +73,10 @@ def operator_down():
     scale = ["--namespace", OPERATOR_NAMESPACE, "scale", "deployment/kubetron", "--replicas"]
     kubectl(*scale, "0")
     try:
-        wait_for(lambda: not Namespace(OPERATOR_NAMESPACE).list("pods"))
+        wait_for(lambda: not operator_pods())
         yield
     finally:
-        kubectl(*scale, "1")
+        kubectl(*scale, "2")
 
 
 def has_backend(backend):
@@ -112,6 +130,10 @@ class Namespace:
             "configmaps,services,pvc,jobs", "--selector", "app.kubernetes.io/managed-by=kubetron"
         )
         return {(item["kind"], item["metadata"]["name"]) for item in items}
+
+    def bypass_webhook(self):
+        """As if the operator were away at each `kubectl apply`, to reach the controller's checks."""
+        kubectl("label", "namespace", self.name, f"{UNCHECKED_LABEL}=true")
 
     def claim(self, name):
         """Makes a claim, and returns its folder on this machine."""
@@ -194,7 +216,12 @@ class Run:
             "logs", "--selector=kubetron.dev/recipe", "--tail=20", "--prefix", check=False
         )
         operator = kubectl(
-            "--namespace", OPERATOR_NAMESPACE, "logs", "deployment/kubetron", "--tail=30", check=False
+            "--namespace",
+            OPERATOR_NAMESPACE,
+            "logs",
+            "--selector=app.kubernetes.io/name",
+            "--tail=30",
+            check=False,
         )
         pods = self.namespace.kubectl("get", "pods", "--output=wide", check=False)
         return "\n".join([json.dumps(self.status, indent=1), pods.stdout, logs.stdout, operator.stdout])

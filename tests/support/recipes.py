@@ -27,10 +27,24 @@ def tiny(**sections):
     return merge(TINY, sections)
 
 
+def parked(**sections):
+    """Its pods are made, and never start."""
+    nowhere = {"spec": {"nodeSelector": {"example.com/no-such": "node"}}}
+    return tiny(
+        **{"podTemplate": nowhere, "scheduling": {"backend": "job", "placer": "scheduler"}} | sections
+    )
+
+
 def on(devices, model=None, training=None, **parallelism):
     return tiny(
         resources={"devicesPerNode": devices}, parallelism=parallelism, model=model, training=training
     )
+
+
+def at_path(path, value):
+    for name in reversed(path.split(".")):
+        value = {name: value}
+    return value
 
 
 def example_spec(**sections):

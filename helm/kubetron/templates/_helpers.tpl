@@ -21,3 +21,16 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | 
 {{- $image := first . -}}
 {{ $image.repository }}:{{ $image.tag | default (last .).AppVersion }}
 {{- end }}
+
+{{/* The metadata of one of the chart's objects. Takes a list: the root, and a suffix for the name. */}}
+{{- define "kubetron.metadata" -}}
+name: {{ include "kubetron.name" (first .) }}{{ last . }}
+labels:
+  {{- include "kubetron.labels" (first .) | nindent 2 }}
+{{- end }}
+
+{{/* The same, for an object in the release's namespace. */}}
+{{- define "kubetron.localMetadata" -}}
+namespace: {{ (first .).Release.Namespace | quote }}
+{{ include "kubetron.metadata" . }}
+{{- end }}

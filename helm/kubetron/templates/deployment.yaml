@@ -1,15 +1,13 @@
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "kubetron.name" . }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels:
-    {{- include "kubetron.labels" . | nindent 4 }}
+  {{- include "kubetron.localMetadata" (list . "") | nindent 2 }}
 spec:
-  # Never two at once: there is no leader election. Training goes on while there is none.
-  replicas: 1
+  replicas: {{ hasKey .Values "replicas" | ternary .Values.replicas 1 }}
+  # A new replica is ready before an old one leaves, so an image that cannot start takes nothing down.
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       {{- include "kubetron.selectorLabels" . | nindent 6 }}
@@ -19,53 +17,67 @@ spec:
         {{- include "kubetron.labels" . | nindent 8 }}
     spec:
       serviceAccountName: {{ include "kubetron.name" . }}
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile:
-          type: RuntimeDefault
+      {{- include "kubetron.podFields" . | nindent 6 }}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "kubetron.selectorLabels" . | nindent 14 }}
       containers:
         - name: operator
-          image: {{ include "kubetron.image" (list .Values.image .Chart) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "kubetron.containerFields" . | nindent 10 }}
+          args:
+            - --identity=$(POD_ID)
+            {{- include "kubetron.commonArgs" . | nindent 12 }}
+            {{- if (.Values.webhook).enabled }}
+            - --webhook-port={{ .Values.webhook.port }}
+            {{- end }}
+            {{- if (.Values.networkPolicy).enabled }}
+            - --network-policies
+            {{- end }}
           env:
-            # Without it kopf names itself after the user, who has no passwd entry.
+            # kopf reads it too. Without it kopf names itself after the user, who has no passwd entry.
             - name: POD_ID
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
           ports:
-            - name: health
+            - name: http
               containerPort: 8080
+            {{- if (.Values.webhook).enabled }}
+            - name: webhook
+              containerPort: {{ .Values.webhook.port }}
+            {{- end }}
           startupProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: http}
             periodSeconds: 1
             failureThreshold: 120
           readinessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
             failureThreshold: 6
-          terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
-          {{- with .Values.resources }}
-          resources:
-            {{- toYaml . | nindent 12 }}
-          {{- end }}
           volumeMounts:
             - name: tmp
               mountPath: /tmp
       volumes:
         - name: tmp
           emptyDir: {sizeLimit: 16Mi}
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
-      {{- with get $.Values $field }}
-      {{ $field }}:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- end }}
+{{- if gt (int .Values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "kubetron.localMetadata" (list . "") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "kubetron.selectorLabels" . | nindent 6 }}
+{{- end }}

@@ -1,40 +1,20 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "kubetron.name" . }}
-  namespace: {{ .Release.Namespace | quote }}
-  labels:
-    {{- include "kubetron.labels" . | nindent 4 }}
+  {{- include "kubetron.localMetadata" (list . "") | nindent 2 }}
 ---
+# What the operator needs of the whole cluster.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ include "kubetron.name" . }}
-  labels:
-    {{- include "kubetron.labels" . | nindent 4 }}
+  {{- include "kubetron.metadata" (list . "") | nindent 2 }}
 rules:
   - apiGroups: [kubetron.dev]
     resources: [trainingrecipes, trainingprofiles]
     verbs: [get, list, watch]
-  - apiGroups: [kubetron.dev]
-    resources: [trainingrecipes/status]
-    verbs: [update]
-  # The three kinds of workload. Each is made and deleted whole, never edited.
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [get, create, delete]
-  - apiGroups: [jobset.x-k8s.io]
-    resources: [jobsets]
-    verbs: [get, create, delete]
-  - apiGroups: [kubeflow.org]
-    resources: [pytorchjobs]
-    verbs: [get, create, delete]
-  # Every pod, to know what is free. Only a run's own are pinned, or deleted when their node is lost.
+  # Every pod and node, to know what is free.
   - apiGroups: [""]
-    resources: [pods]
-    verbs: [get, list, watch, patch, delete]
-  - apiGroups: [""]
-    resources: [nodes]
+    resources: [pods, nodes]
     verbs: [get, list, watch]
   # When a node was last heard from.
   - apiGroups: [coordination.k8s.io]
@@ -51,38 +31,81 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [list]
-  # Why Kueue holds a run back.
-  - apiGroups: [kueue.x-k8s.io]
-    resources: [workloads]
-    verbs: [list]
   # To see that a run's namespace is being deleted.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
+  {{- if (.Values.webhook).enabled }}
+  # To publish its certificate.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingwebhookconfigurations]
+    resourceNames: [{{ include "kubetron.name" . }}]
+    verbs: [get, update]
+  {{- end }}
+{{- include "kubetron.bindings" (dict "root" . "role" "" "account" "") }}
+---
+# What it needs in the namespaces that it watches.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "kubetron.metadata" (list . "-runs") | nindent 2 }}
+rules:
+  - apiGroups: [kubetron.dev]
+    resources: [trainingrecipes/status]
+    verbs: [update]
+  # The three kinds of workload. Each is made and deleted whole, never edited.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, create, delete]
+  - apiGroups: [jobset.x-k8s.io]
+    resources: [jobsets]
+    verbs: [get, create, delete]
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs]
+    verbs: [get, create, delete]
+  # A run's pods are pinned, and deleted when their node is lost.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch, delete]
+  # Why Kueue holds a run back.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [list]
   # The frozen recipes, and the nodes promised to each run.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, create, update, delete]
-  # No delete: a claim holds checkpoints, and a Service goes with its recipe.
+  # No delete: a claim holds checkpoints, and the others go with their recipe.
   - apiGroups: [""]
     resources: [services, persistentvolumeclaims]
     verbs: [get, create]
+  {{- if (.Values.networkPolicy).enabled }}
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, create]
+  {{- end }}
   # Read to say why a pod cannot start.
   - apiGroups: [""]
     resources: [events]
     verbs: [list, create]
+{{- include "kubetron.bindings" (dict "root" . "role" "-runs" "account" "" "namespaces" .Values.watchNamespaces) }}
 ---
+# What it needs in its own namespace.
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: ClusterRole
 metadata:
-  name: {{ include "kubetron.name" . }}
-  labels:
-    {{- include "kubetron.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "kubetron.name" . }}
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "kubetron.name" . }}
-    namespace: {{ .Release.Namespace | quote }}
+  {{- include "kubetron.metadata" (list . "-home") | nindent 2 }}
+rules:
+  # `create` cannot be limited by name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "kubetron.name" . }}]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ include "kubetron.name" . }}-webhook]
+    verbs: [get, update]
+{{- include "kubetron.bindings" (dict "root" . "role" "-home" "account" "" "namespaces" (list .Release.Namespace)) }}

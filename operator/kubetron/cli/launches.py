@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from kubetron.cli import files
 from kubetron.cli.errors import UsageError
-from kubetron.manifests.scheduling import Route
+from kubetron.manifests.scheduling import warnings_of
 from kubetron.planning.prepare import prepare
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
@@ -14,7 +14,6 @@ from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import find_basis, validate_profile
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
-from kubetron.rules.placement import limits_that_kueue_tightens
 
 if TYPE_CHECKING:
     from kubetron.cli.dumps import Dump
@@ -64,6 +63,4 @@ def check_one_labelled(
 def _prepare(document: files.RecipeDocument, profile: Json, history: History, nodes: NodeLabels) -> Launch:
     basis = find_basis(document.spec, profile)
     launch = prepare(document.owner, document.spec, basis, history=history, node_labels=nodes)
-    if launch.recipe.scheduling.placer == "auto" and Route.of(launch, document.labels).placer == "kueue":
-        launch.warnings.extend(map(str, limits_that_kueue_tightens(launch.recipe, launch.levels)))
-    return launch
+    return launch.model_copy(update={"warnings": warnings_of(launch, document.labels)})

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 
 import kubernetes.client
@@ -10,6 +11,7 @@ import kubernetes.config
 from kubernetes.client.exceptions import ApiException
 from kubernetes.dynamic import DynamicClient
 
+from kubetron.controller.monitoring.instruments import API_REQUESTS
 from kubetron.manifests.kinds import JOB, JOBSET, PYTORCHJOB, Kind
 from kubetron.recipe.section import Json
 
@@ -30,8 +32,21 @@ class ApiError(Exception):
         return self.status in (400, 403, 404, 413, 422)
 
 
+class NotLeadingError(Exception):
+    """A write was held back, because this replica cannot be sure that it still leads."""
+
+
 class Api:
-    def __init__(self, connections: int) -> None:
+    def __init__(
+        self,
+        connections: int,
+        *,
+        may_write: Callable[[], bool] = lambda: True,
+        timeout_seconds: int = TIMEOUT_SECONDS,
+    ) -> None:
+        """Each has threads of its own, so that a busy one delays no other."""
+        self._threads = ThreadPoolExecutor(connections)
+        self._may_write, self._timeout_seconds = may_write, timeout_seconds
         configuration = kubernetes.client.Configuration()
         try:
             kubernetes.config.load_incluster_config(configuration)
@@ -64,19 +79,13 @@ class Api:
         return await self._request("POST", Kind.of(body).path(body["metadata"]["namespace"]), body, **query)
 
     async def replace(self, body: Json) -> Json:
-        metadata = body["metadata"]
-        return await self._request(
-            "PUT", f"{Kind.of(body).path(metadata['namespace'])}/{metadata['name']}", body
-        )
+        return await self._request("PUT", _path_of(body), body)
 
     async def patch(self, kind: Kind, namespace: str, name: str, strategic_patch: Json) -> Json:
         return await self._request("PATCH", f"{kind.path(namespace)}/{name}", strategic_patch)
 
     async def replace_status(self, body: Json) -> Json:
-        metadata = body["metadata"]
-        return await self._request(
-            "PUT", f"{Kind.of(body).path(metadata['namespace'])}/{metadata['name']}/status", body
-        )
+        return await self._request("PUT", f"{_path_of(body)}/status", body)
 
     async def delete(
         self, kind: Kind, namespace: str, name: str, uid: str | None = None, *, by_force: bool = False
@@ -102,20 +111,34 @@ class Api:
             return None
 
     async def _request(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, self._send, method, path, body, query)
+
+    def _send(self, method: str, path: str, body: Json | None, query: dict[str, str]) -> Json:
+        if method != "GET" and not self._may_write():
+            raise NotLeadingError(f"{method} {path}")
+        status = 0
         try:
-            response: Json = await asyncio.to_thread(
-                self._client.request,
+            response = self._client.request(
                 method,
                 path,
                 body,
                 query_params=list(query.items()),
                 content_type=STRATEGIC_PATCH if method == "PATCH" else "application/json",
-                serializer=lambda _, parsed: parsed,
-                _request_timeout=TIMEOUT_SECONDS,
+                serialize=False,
+                _request_timeout=self._timeout_seconds,
             )
+            status = response.status
+            return dict(json.loads(response.data))
         except ApiException as error:
+            status = error.status
             raise ApiError(error.status, _message(error)) from None
-        return response
+        finally:
+            API_REQUESTS.labels(method, str(status)).inc()
+
+
+def _path_of(body: Json) -> str:
+    return f"{Kind.of(body).path(body['metadata'].get('namespace'))}/{body['metadata']['name']}"
 
 
 def _message(error: ApiException) -> str:

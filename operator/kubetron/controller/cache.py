@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from kubetron.controller.pod_records import Pod, Tenant
 from kubetron.controller.records import RecipeResource
 from kubetron.placement.cluster import Node
+from kubetron.recipe.launch import Owner
 from kubetron.report import Report
 
 
@@ -30,17 +31,22 @@ class Cache:
         self.tenants: dict[str, Tenant] = {}
         self.nodes: dict[str, Node] = {}
         self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
+        self._pods_on: defaultdict[str, dict[str, str]] = defaultdict(dict)  # pod's UID to recipe's
         self._touched: set[str] | None = None
 
     @property
     def is_dark(self) -> bool:
         return sum(not node.is_ready for node in self.nodes.values()) > max(1, len(self.nodes) / 2)
 
+    def owner_of(self, recipe_uid: str) -> Owner | None:
+        resource = self.recipes.get(recipe_uid)
+        return resource.owner if resource else None
+
     def pods_of(self, recipe_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(recipe_uid, {}).values())
 
     def recipes_on(self, node: str) -> set[str]:
-        return {uid for uid, pods in self._pods.items() if any(pod.node == node for pod in pods.values())}
+        return set(self._pods_on.get(node, {}).values())
 
     def put_recipe(self, resource: RecipeResource) -> None:
         self._touch(resource.owner.uid)
@@ -54,6 +60,8 @@ class Cache:
     def put_pod(self, pod: Pod) -> None:
         self._touch(pod.uid)
         self._pods[pod.recipe_uid][pod.uid] = pod
+        if pod.node:
+            self._pods_on[pod.node][pod.uid] = pod.recipe_uid
 
     def update_pod(self, before: Pod, after: Pod) -> None:
         """With the answer to a write, unless the watch has been quicker."""
@@ -66,6 +74,10 @@ class Cache:
         siblings.pop(pod.uid, None)
         if not siblings:
             del self._pods[pod.recipe_uid]
+        if pod.node:
+            self._pods_on[pod.node].pop(pod.uid, None)
+            if not self._pods_on[pod.node]:
+                del self._pods_on[pod.node]
         # A suspended run's last step is told only by a pod that is gone a moment later.
         if pod.report and pod.index == 0 and pod.recipe_uid in self.recipes:
             self.departed[pod.recipe_uid] = pod.report

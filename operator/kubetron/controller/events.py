@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 async def record_event(api: Api, owner: Owner, event: Event) -> None:
-    logger.info("%s/%s %s: %s", owner.namespace, owner.name, event.reason, event.message)
+    logger.log(logging.WARNING if event.is_warning else logging.INFO, "%s: %s", event.reason, event.message)
     time = now().isoformat()
     body = kinds.EVENT.new(
         {"generateName": f"{names.base_name(owner)}-", "namespace": owner.namespace},
@@ -33,7 +33,7 @@ async def record_event(api: Api, owner: Owner, event: Event) -> None:
     try:
         await api.create(body)
     except ApiError as error:  # the status says the same
-        logger.warning("Cannot record an event for %s/%s: %s", owner.namespace, owner.name, error)
+        logger.warning("Cannot record an event: %s", error)
 
 
 async def last_event(

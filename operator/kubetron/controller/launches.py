@@ -20,15 +20,29 @@ from kubetron.recipe.section import Json
 
 
 class Launches:
-    def __init__(self, api: Api, cache: Cache) -> None:
-        self._api, self._cache = api, cache
+    def __init__(self, api: Api, cache: Cache, polled_from: str | None = None) -> None:
+        """`polled_from` is the namespace that each run's NetworkPolicy lets in; None for no policies."""
+        self._api, self._cache, self._polled_from = api, cache, polled_from
         self._frozen: dict[str, Launch] = {}  # by the recipe's UID; their ConfigMaps are immutable
+
+    def frozen(self, recipe_uid: str) -> Launch | None:
+        return self._frozen.get(recipe_uid)
 
     def forget(self, recipe_uid: str) -> None:
         self._frozen.pop(recipe_uid, None)
 
     async def admission(self, resource: RecipeResource) -> Admission:
         """Checks a new or edited spec, and freezes it if it is to take over."""
+        checked, frozen = await self.check(resource), self.frozen(resource.owner.uid)
+        if checked.in_force and checked.in_force is not frozen:
+            try:
+                await self._ensure(config_map(checked.in_force, frozen), Reason.REJECTED)
+            except RefusedError as error:
+                return Admission(in_force=frozen, refusal=error.why)
+        return checked
+
+    async def check(self, resource: RecipeResource) -> Admission:
+        """What `admission` would find. It stores nothing, so the webhook asks it too."""
         frozen = await self._load(resource)
         if frozen and is_unedited(resource, frozen):
             return Admission(in_force=frozen, wanted=frozen)
@@ -42,14 +56,13 @@ class Launches:
             if wanted is frozen or not should_launch(resource, wanted, frozen):
                 return replace(admission, wanted=wanted)
             await self._rehearse(wanted)
-            await self._ensure(config_map(wanted, frozen), Reason.REJECTED)
         except RefusedError as error:
             return replace(admission, refusal=error.why)
         return Admission(in_force=wanted, wanted=wanted)
 
     async def start(self, launch: Launch, scheduling: Scheduling, *, has_checkpoint: bool) -> None:
         """Raises RefusedError."""
-        for body in render(launch, scheduling):
+        for body in render(launch, scheduling, self._polled_from):
             # An empty claim in place of a lost one would send the run back to step 0 without a word.
             if not (has_checkpoint and kinds.Kind.of(body) == kinds.CLAIM):
                 await self._ensure(body, Reason.CREATE_FAILED)
@@ -62,11 +75,12 @@ class Launches:
 
     async def _load(self, resource: RecipeResource) -> Launch | None:
         owner, reference = resource.owner, resource.status.launch
+        known = self._frozen.get(owner.uid)
+        if known and reference and known.hash == reference.hash:
+            return known
+        self.forget(owner.uid)
         if reference is None:
             return None
-        known = self._frozen.get(owner.uid)
-        if known and known.hash == reference.hash:
-            return known
         stored = await self._api.get(
             kinds.CONFIG_MAP, owner.namespace, names.config_map_name(owner, reference.hash)
         )

@@ -35,10 +35,16 @@ type Order = Pin | Remove | Untrack
 def find_orders(seen: Observation, losses: list[Loss], *, wants_pods: bool) -> list[Order]:
     lost = {loss.pod.uid for loss in losses}
     orders: list[Order] = [Remove(loss.pod, by_force=True) for loss in losses]
+    orders += [Remove(pod) for pod in seen.pods if _is_left_over(seen, pod) and pod.uid not in lost]
     if wants_pods:
         orders += [Untrack(pod) for pod in seen.gang if _is_interrupted(pod) and pod.uid not in lost]
         orders += [order for order in _seating(seen) if order.pod.uid not in lost]
     return orders
+
+
+def _is_left_over(seen: Observation, pod: Pod) -> bool:
+    """Nothing would replace it, so its run saves and starts again. One with the result keeps its log."""
+    return pod.is_orphan and not pod.is_deleting and not (pod.has_ended and seen.result)
 
 
 def _is_interrupted(pod: Pod) -> bool:

@@ -8,12 +8,14 @@ from pydantic import ValidationError
 
 from kubetron.manifests import names, pytorchjob
 from kubetron.manifests.job import TRACKING_FINALIZER
-from kubetron.manifests.scheduling import GATE, NODE_ANNOTATION
+from kubetron.manifests.scheduling import GATE
+from kubetron.recipe.pod_contract import NODE_ANNOTATION
 from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.recipe.pod_contract import CONTAINER, INTERRUPTED_EXIT_CODE
 from kubetron.recipe.pod_template import required_terms
 from kubetron.recipe.section import Json
+from kubetron.recipe.spec import RECIPE_KIND
 from kubetron.report import Report
 
 MAX_LOG_TAIL = 1000
@@ -86,6 +88,8 @@ class Pod:
     pinned_to: str | None = None
     is_tracked: bool = False
     """By the Job controller's finalizer."""
+    is_orphan: bool = False
+    """Only its recipe owns it: the chart was uninstalled while it ran."""
     bound: datetime | None = None
     finished: datetime | None = None
     due: datetime | None = None
@@ -123,6 +127,7 @@ class Pod:
             gated_terms=required_terms(spec) if {"name": GATE} in spec.get("schedulingGates", []) else None,
             pinned_to=_pinned_to(metadata),
             is_tracked=TRACKING_FINALIZER in metadata.get("finalizers", []),
+            is_orphan=[owner["kind"] for owner in metadata.get("ownerReferences", [])] == [RECIPE_KIND],
             bound=_time(_scheduling(status).get("lastTransitionTime")) if spec.get("nodeName") else None,
             due=_time(metadata.get("deletionTimestamp")),
             finished=_time(state.get("terminated", {}).get("finishedAt")),

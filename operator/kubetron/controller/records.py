@@ -31,7 +31,7 @@ class RecipeResource:
         metadata = body["metadata"]
         return cls(
             owner=Owner(name=metadata["name"], namespace=metadata["namespace"], uid=metadata["uid"]),
-            version=metadata["resourceVersion"],
+            version=metadata.get("resourceVersion", ""),  # the webhook sees it before it is stored
             generation=metadata["generation"],
             spec=body.get("spec") or {},
             status=Status.model_validate(body.get("status") or {}),

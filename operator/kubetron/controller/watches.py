@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import kopf
+from pydantic import ValidationError
 
 from kubetron.controller.api import PAGE_SIZE, Api
 from kubetron.controller.cache import Cache
@@ -19,31 +21,44 @@ from kubetron.recipe.section import Json
 from kubetron.recipe.spec import GROUP, VERSION
 
 RELIST_SECONDS = 120
+FIRST_RETRY_SECONDS = 2
+SILENCE_SECONDS = 70  # a watch that lives gets a bookmark every minute
 
 logger = logging.getLogger(__name__)
 
 
 class Watches:
     def __init__(
-        self, api: Api, cache: Cache, queue: WorkQueue, leaders: Leaders, dispatcher: Dispatcher
+        self,
+        api: Api,
+        cache: Cache,
+        queue: WorkQueue,
+        leaders: Leaders,
+        dispatcher: Dispatcher,
+        is_watched: Callable[[str], bool],
     ) -> None:
+        """Pods count in every namespace, since they take room; recipes only where `is_watched`."""
         self._api, self._cache, self._queue = api, cache, queue
-        self._leaders, self._dispatcher = leaders, dispatcher
+        self._leaders, self._dispatcher, self._is_watched = leaders, dispatcher, is_watched
+        self.listed = asyncio.Event()
 
-    def register(self, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
+    async def watch_until_signalled(self) -> None:
         """Only `on.event`: kopf's other handlers add finalizers, or copy each object into an annotation."""
-        settings.watching.chunk_size = PAGE_SIZE
+        registry = kopf.OperatorRegistry()
+        kopf.on.login(registry=registry)(kopf.login_via_client)
         kopf.on.event(GROUP, VERSION, kinds.RECIPE.plural, registry=registry)(self._on_recipe)
         kopf.on.event(GROUP, VERSION, kinds.PROFILE.plural, registry=registry)(self._on_profile)
         kopf.on.event("v1", kinds.POD.plural, registry=registry)(self._on_pod)
         kopf.on.event("v1", kinds.NODE.plural, registry=registry)(self._on_node)
+        await kopf.operator(registry=registry, settings=_kopf_settings(), clusterwide=True, standalone=True)
 
     async def relist(self) -> None:
         with self._cache.listing() as listed:
             async for body in self._api.list(kinds.RECIPE):
-                listed.recipes[body["metadata"]["uid"]] = RecipeResource.of(body)
+                if resource := self._read_recipe(body):
+                    listed.recipes[resource.owner.uid] = resource
             async for body in self._api.list(kinds.POD):
-                if _is_ours(body):
+                if self._is_ours(body, listed.recipes):
                     listed.pods[body["metadata"]["uid"]] = Pod.of(body)
                 if tenant := Tenant.of(body):
                     listed.tenants[body["metadata"]["uid"]] = tenant
@@ -56,19 +71,20 @@ class Watches:
 
     async def relist_forever(self) -> None:
         while True:
-            await asyncio.sleep(RELIST_SECONDS)
             try:
                 await self.relist()
+                self.listed.set()
             except Exception:
                 logger.exception("Listing the cluster failed; the watches go on")
+            await asyncio.sleep(RELIST_SECONDS if self.listed.is_set() else FIRST_RETRY_SECONDS)
 
     async def _on_recipe(self, event: Any, **_: Any) -> None:
-        resource = RecipeResource.of(event["object"])
-        if event["type"] == "DELETED":
-            self._cache.drop_recipe(resource.owner.uid)
-        else:
+        uid = event["object"]["metadata"]["uid"]
+        if event["type"] != "DELETED" and (resource := self._read_recipe(event["object"])):
             self._cache.put_recipe(resource)
-        self._queue.add(resource.owner.uid)
+        else:
+            self._cache.drop_recipe(uid)
+        self._queue.add(uid)
 
     async def _on_profile(self, event: Any, **_: Any) -> None:
         for uid, resource in self._cache.recipes.items():
@@ -81,7 +97,7 @@ class Watches:
         body, is_gone = event["object"], event["type"] == "DELETED"
         if self._cache.set_tenant(body["metadata"]["uid"], None if is_gone else Tenant.of(body)):
             self._dispatcher.stir()
-        if not _is_ours(body):
+        if not self._is_ours(body, self._cache.recipes):
             return
         pod = Pod.of(body)
         if is_gone:
@@ -100,6 +116,29 @@ class Watches:
             for uid in self._cache.recipes_on(name):
                 self._queue.add(uid)
 
+    def _read_recipe(self, body: Json) -> RecipeResource | None:
+        metadata = body["metadata"]
+        try:
+            return RecipeResource.of(body) if self._is_watched(metadata["namespace"]) else None
+        except ValidationError:  # one recipe must not keep the operator from starting
+            logger.exception("The status of %s/%s is unreadable", metadata["namespace"], metadata["name"])
+            return None
 
-def _is_ours(pod: Json) -> bool:
-    return names.UID_LABEL in pod["metadata"].get("labels", {})
+    def _is_ours(self, pod: Json, recipes: Mapping[str, RecipeResource]) -> bool:
+        """Anyone can copy a label, but not into another's namespace."""
+        namespace, uid = pod["metadata"]["namespace"], pod["metadata"].get("labels", {}).get(names.UID_LABEL)
+        if resource := recipes.get(uid):
+            return bool(resource.owner.namespace == namespace)
+        return uid is not None and self._is_watched(namespace)
+
+
+def _kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False  # its log lines are not events worth keeping
+    settings.scanning.disabled = True  # it would need to list every CRD and namespace
+    settings.queueing.idle_timeout = 0.1  # until then a task for each object holds its whole body
+    settings.watching.chunk_size = PAGE_SIZE
+    settings.watching.server_timeout = 300
+    settings.watching.connect_timeout = 30
+    settings.watching.inactivity_timeout = SILENCE_SECONDS
+    return settings

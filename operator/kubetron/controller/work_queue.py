@@ -2,7 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+from kubetron.controller.monitoring import logs
+from kubetron.controller.monitoring.instruments import RECONCILES
+from kubetron.recipe.launch import Owner
 
 FIRST_RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 30.0
@@ -13,14 +18,27 @@ logger = logging.getLogger(__name__)
 
 
 class WorkQueue:
-    def __init__(self) -> None:
+    def __init__(self, owner_of: Callable[[str], Owner | None]) -> None:
+        """`owner_of` names a key in the log."""
+        self._owner_of, self._is_open = owner_of, False
         self._ready: asyncio.Queue[str] = asyncio.Queue()
         self._wanted: set[str] = set()
         self._active: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._retry_seconds: dict[str, float] = {}
 
+    def __len__(self) -> int:
+        return self._ready.qsize()
+
+    def open(self, keys: Iterable[str]) -> None:
+        """Until then it takes nothing, since a replica may stand by for months."""
+        self._is_open = True
+        for key in keys:
+            self.add(key)
+
     def add(self, key: str) -> None:
+        if not self._is_open:
+            return
         if timer := self._timers.pop(key, None):
             timer.cancel()
         if key not in self._wanted and key not in self._active:
@@ -33,7 +51,8 @@ class WorkQueue:
             key = await self._ready.get()
             self._wanted.discard(key)
             self._active.add(key)
-            delay = await self._attempt(work, key)
+            with logs.about(self._owner_of(key)):
+                delay = await self._attempt(work, key)
             self._active.discard(key)
             if key in self._wanted:
                 self._ready.put_nowait(key)
@@ -42,9 +61,12 @@ class WorkQueue:
 
     async def _attempt(self, work: Work, key: str) -> float | None:
         wait = self._retry_seconds.pop(key, FIRST_RETRY_SECONDS)
+        started, outcome = time.monotonic(), "ok"
         try:
             return await work(key)
         except Exception:
-            logger.exception("Reconciling %s failed; trying again in %.1f s", key, wait)
-            self._retry_seconds[key] = min(2 * wait, MAX_RETRY_SECONDS)
+            logger.exception("Reconciling failed; trying again in %.1f s", wait)
+            self._retry_seconds[key], outcome = min(2 * wait, MAX_RETRY_SECONDS), "error"
             return wait
+        finally:
+            RECONCILES.labels(outcome).observe(time.monotonic() - started)

@@ -13,7 +13,8 @@ class Kind:
 
     @property
     def plural(self) -> str:
-        return self.name.lower() + ("es" if self.name.endswith("s") else "s")
+        word = self.name.lower()
+        return f"{word[:-1]}ies" if word.endswith("y") else f"{word}es" if word.endswith("s") else f"{word}s"
 
     @property
     def group_path(self) -> str:
@@ -39,9 +40,13 @@ EVENT = Kind("v1", "Event")
 NAMESPACE = Kind("v1", "Namespace")
 NODE = Kind("v1", "Node")
 POD = Kind("v1", "Pod")
+SECRET = Kind("v1", "Secret")
 SERVICE = Kind("v1", "Service")
 VOLUME = Kind("v1", "PersistentVolume")
+DEPLOYMENT = Kind("apps/v1", "Deployment")
 LEASE = Kind("coordination.k8s.io/v1", "Lease")
+NETWORK_POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy")
+WEBHOOKS = Kind("admissionregistration.k8s.io/v1", "ValidatingWebhookConfiguration")
 PRIORITY_CLASS = Kind("scheduling.k8s.io/v1", "PriorityClass")
 STORAGE_CLASS = Kind("storage.k8s.io/v1", "StorageClass")
 KUEUE_WORKLOADS = (Kind("kueue.x-k8s.io/v1beta2", "Workload"), Kind("kueue.x-k8s.io/v1beta1", "Workload"))

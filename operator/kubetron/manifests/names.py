@@ -6,6 +6,8 @@ from kubetron.recipe.launch import Launch, Owner, digest
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import API_VERSION, GROUP, RECIPE_KIND
 
+OPERATOR = "kubetron"  # the chart's name for its objects
+OPERATOR_LABELS = {"app.kubernetes.io/name": OPERATOR, "app.kubernetes.io/component": "operator"}
 MANAGED_BY = {"app.kubernetes.io/managed-by": "kubetron"}
 RECIPE_LABEL = f"{GROUP}/recipe"
 UID_LABEL = f"{GROUP}/recipe-uid"
@@ -37,6 +39,10 @@ def assignment_name(owner: Owner) -> str:
 
 def service_name(owner: Owner) -> str:
     return f"{base_name(owner)}-leader"
+
+
+def policy_name(owner: Owner) -> str:
+    return f"{base_name(owner)}-ranks"
 
 
 def claim_name(launch: Launch) -> str:

@@ -7,7 +7,7 @@ from kubetron.manifests.scheduling import Route, Scheduling
 from kubetron.manifests.workload import WORKLOAD_TYPES, workload
 from kubetron.placement import kueue
 from kubetron.placement.cluster import Node
-from kubetron.recipe.launch import LAUNCH_FILE, Launch
+from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.recipe.section import Json
 from kubetron.report import LEADER_PORT
 
@@ -21,13 +21,17 @@ def scheduling_for(
     return Scheduling(route, annotations, left_out)
 
 
-def render(launch: Launch, scheduling: Scheduling | None = None) -> list[Json]:
-    """In the order in which to create them."""
+def render(
+    launch: Launch, scheduling: Scheduling | None = None, polled_from: str | None = names.OPERATOR
+) -> list[Json]:
+    """In the order in which to create them. `polled_from` is the operator's namespace; None for no policy."""
     claims = [] if launch.recipe.storage.claim_name else [claim(launch)]
+    policies = [network_policy(launch.owner, polled_from)] if polled_from else []
     return [
         config_map(launch),
         *claims,
         service(launch),
+        *policies,
         workload(launch, scheduling or scheduling_for(launch, {})),
     ]
 
@@ -65,3 +69,19 @@ def service(launch: Launch) -> Json:
     return kinds.SERVICE.new(
         names.owned_metadata(launch.owner, names.service_name(launch.owner), labels), spec=spec
     )
+
+
+def network_policy(owner: Owner, operator_namespace: str) -> Json:
+    """Neither NCCL nor the launchers authenticate their peers. What the pods may dial is left open."""
+    labels = names.recipe_labels(owner)
+    run = {"matchLabels": labels}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
+        "podSelector": {"matchLabels": names.OPERATOR_LABELS},
+    }
+    ingress = [
+        {"from": [{"podSelector": run}]},
+        {"from": [operator], "ports": [{"protocol": "TCP", "port": LEADER_PORT}]},
+    ]
+    spec = {"podSelector": run, "policyTypes": ["Ingress"], "ingress": ingress}
+    return kinds.NETWORK_POLICY.new(names.owned_metadata(owner, names.policy_name(owner), labels), spec=spec)

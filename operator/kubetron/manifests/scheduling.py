@@ -6,14 +6,15 @@ from typing import Self
 
 from kubetron.manifests.nodes import node_affinity
 from kubetron.recipe.launch import Launch, digest
+from kubetron.recipe.pod_contract import NODE_ANNOTATION
 from kubetron.recipe.pod_template import required_terms, strategic_merge
 from kubetron.recipe.runtime import Placer
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import GROUP
+from kubetron.rules.placement import limits_that_kueue_tightens
 
 GATE = f"{GROUP}/placement"
 ROUTE_LABEL = f"{GROUP}/route"
-NODE_ANNOTATION = f"{GROUP}/node"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 KUEUE_LABELS = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class", "kueue.x-k8s.io/max-exec-time-seconds")
 
@@ -44,6 +45,13 @@ class Route:
     @property
     def labels(self) -> dict[str, str]:
         return {ROUTE_LABEL: self.digest, **self.queue_labels}
+
+
+def warnings_of(launch: Launch, recipe_labels: Mapping[str, str]) -> list[str]:
+    """The launch's own, and those that follow from its labels."""
+    if launch.recipe.scheduling.placer == "auto" and Route.of(launch, recipe_labels).placer == "kueue":
+        return [*launch.warnings, *map(str, limits_that_kueue_tightens(launch.recipe, launch.levels))]
+    return launch.warnings
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """A snapshot of the cluster: its nodes, and what is in use on them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from sys import intern
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from kubetron.placement.resources import Amounts, amounts, pod_requests
+from kubetron.planning.gpus import MEMORY_LABEL
 from kubetron.recipe.pod_template import items_at
 from kubetron.recipe.section import Json
 
@@ -55,4 +57,12 @@ class Node:
 class Cluster:
     nodes: Sequence[Node]
     used: Mapping[str, Amounts]
-    """By the name of the node."""
+    """By the name of the node. Make another Cluster when it changes."""
+    surveys: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """Kept by `room.survey`, since most runs in a long queue ask the same of each node."""
+
+    @cached_property
+    def gpu_sizes(self) -> list[str]:
+        """The values of the nodes' memory label, the smallest first."""
+        sizes = {node.labels.get(MEMORY_LABEL, "") for node in self.nodes}
+        return sorted(filter(str.isdecimal, sizes), key=int)

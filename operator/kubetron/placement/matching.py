@@ -25,6 +25,7 @@ class NodeFilter:
             (_requirements(term, "matchExpressions"), _requirements(term, "matchFields"))
             for term in required_terms(pod_spec)
         ]
+        self.key = repr((self._selector, self._tolerations, self._terms))
 
     def objection(self, node: Node) -> str | None:
         """Why not, in words that follow a count of nodes."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+from operator import itemgetter
 
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
@@ -27,7 +28,7 @@ class Survey:
 
 def eligible(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
     """Those that could take a pod if nothing else ran on them."""
-    too_small = _too_small(demand, nodes)
+    too_small = _too_small(demand, Cluster(nodes, {}))
     return [
         node
         for node in nodes
@@ -38,11 +39,25 @@ def eligible(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
 
 
 def survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> Survey:
-    """`fixed` has the node of each pod that is placed already."""
+    """`fixed` has the node of each pod that is placed already. The answer is shared: do not change it."""
+    if fixed or avoid:
+        return _survey(demand, cluster, fixed, avoid)
+    resources = demand.recipe.resources
+    question = (
+        (demand.filter.key, *demand.requests.items()),
+        (resources.resource_name, resources.on_gpu, _most_room(demand), *_too_small(demand, cluster)),
+    )
+    if question not in cluster.surveys:
+        cluster.surveys[question] = _survey(demand, cluster, (), ())
+    found: Survey = cluster.surveys[question]
+    return found
+
+
+def _survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> Survey:
     found = Survey({}, Counter())
     taken, avoided = {node.name for node in fixed}, set(avoid)
     kinds = {gpu_kind(demand.recipe, node) for node in fixed if node.allocatable}
-    too_small = _too_small(demand, cluster.nodes)
+    too_small = _too_small(demand, cluster)
     for node in cluster.nodes:
         room, reason = 0, demand.filter.objection(node) or ""
         if not reason:
@@ -67,7 +82,7 @@ def gpu_kind(recipe: Recipe, node: Node) -> str:
 
 
 def total(seats: Iterable[tuple[Node, int]]) -> int:
-    return sum(room for _, room in seats)
+    return sum(map(itemgetter(1), seats))
 
 
 def spread(seats: Seats, pods: int, holding: Mapping[str, int]) -> list[Seats]:
@@ -90,15 +105,18 @@ def spread(seats: Seats, pods: int, holding: Mapping[str, int]) -> list[Seats]:
     return [even, up_to(rounds)]
 
 
-def _too_small(demand: Demand, nodes: Sequence[Node]) -> set[str]:
+def _too_small(demand: Demand, cluster: Cluster) -> list[str]:
     """Values of the memory label, never the largest: the recipe's checks have judged it by that."""
-    sizes = {size for node in nodes if (size := node.labels.get(MEMORY_LABEL, "")).isdecimal()}
-    return {size for size in sorted(sizes, key=int)[:-1] if int(size) * 2**20 < demand.gpu_bytes}
+    return [size for size in cluster.gpu_sizes[:-1] if int(size) * 2**20 < demand.gpu_bytes]
+
+
+def _most_room(demand: Demand) -> int:
+    return 1 if demand.is_one_to_a_node else max(demand.pods, MOST_ROOM)
 
 
 def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:
     """The pods that fit, or none and the reason."""
-    room, scarce = 1 if demand.is_one_to_a_node else max(demand.pods, MOST_ROOM), ""
+    room, scarce = _most_room(demand), ""
     device = demand.recipe.resources.resource_name
     for name, wanted in demand.requests.items():
         has = ONE if name.startswith(HOST_PORT) else node.allocatable.get(name, 0)

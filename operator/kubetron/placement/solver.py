@@ -35,6 +35,10 @@ def find_shortage(
     demand: Demand, cluster: Cluster, *, fixed: Mapping[int, str] = NONE_FIXED, avoid: Collection[str] = ()
 ) -> Shortage | None:
     """What `place` would say, without its search."""
+    if not (fixed or hard_limits(demand)):  # then room is all that counts, and no tree need be built
+        room = survey(demand, cluster, [], avoid)
+        is_enough = any(total(seats) >= demand.pods for seats in room.pools.values())
+        return None if is_enough else too_few_nodes(demand, room, demand.pods)
     found = _searches(demand, cluster, fixed, avoid)
     return found if isinstance(found, Shortage) else None
 

@@ -45,9 +45,9 @@ def serve_until(work, passes):
                 if count == passes:
                     done.set()
 
-        queue = work_queue.WorkQueue()
+        queue = work_queue.WorkQueue(owner_of=lambda _: None)
         workers = [asyncio.create_task(queue.serve(counted)) for _ in range(4)]
-        queue.add("key")
+        queue.open(["key"])
         await asyncio.wait_for(done.wait(), 10)
         await asyncio.sleep(0.05)
         for worker in workers:

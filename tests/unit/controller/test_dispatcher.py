@@ -31,8 +31,8 @@ class Register:
         self.stored.pop(owner.uid, None)
 
 
-async def operator(register):
-    cache = Cache()
+async def operator(register, cache=None):
+    cache = cache or Cache()
     for name in ("a1", "a2"):
         cache.set_node(name, node(name))
     for each in (OLDER, NEWER):
@@ -92,5 +92,24 @@ def test_after_a_restart_the_first_run_to_be_reconciled_does_not_jump_the_queue(
             await asyncio.sleep(0.01)
         serving.cancel()
         assert register.stored.keys() == {"older"}
+
+    asyncio.run(main())
+
+
+def test_a_long_queue_is_reworded_at_a_measured_pace_but_granted_at_once():
+    async def main():
+        cache, waiting = Cache(), [ticket(f"run-{number}", 6) for number in range(200)]
+        dispatcher = await operator(Register(), cache)
+
+        async def with_nodes(*names):
+            for name in names:
+                cache.set_node(name, node(name))
+            await nodes_of(dispatcher, *waiting)
+            return dispatcher.post(waiting[0])
+
+        assert "2 have" in (await with_nodes()).obstacle.message
+        assert "3 have" in (await with_nodes("a3")).obstacle.message
+        assert "3 have" in (await with_nodes("a4")).obstacle.message
+        assert len((await with_nodes("a5", "a6")).nodes) == 6
 
     asyncio.run(main())

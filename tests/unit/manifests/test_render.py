@@ -128,7 +128,7 @@ def test_the_claim_has_no_owner_and_room_for_the_model():
     assert "ownerReferences" not in claim["metadata"]
     assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
     assert int(claim["spec"]["resources"]["requests"]["storage"].removesuffix("Gi")) > 3 * 405e9 * 12 / 2**30
-    assert [body["metadata"]["ownerReferences"][0]["uid"] for body in made.values()] == ["uid-1"] * 3
+    assert [body["metadata"]["ownerReferences"][0]["uid"] for body in made.values()] == ["uid-1"] * 4
 
 
 def test_a_pytorchjob_has_only_workers_and_the_service_finds_the_first():
@@ -154,3 +154,17 @@ def test_any_legal_name_gives_a_legal_jobset_pod_name(name):
 def test_names_that_look_alike_stay_apart():
     names = ["a.b", "a-b", "x" * 60 + "1", "x" * 60 + "2", "1a", "r1a"]
     assert len(set(map(child_name, names))) == len(names)
+
+
+def test_a_run_admits_its_own_pods_and_the_operator_on_one_port():
+    made = {
+        body["kind"]: body for body in render(launch_of(tiny(scheduling={"backend": "job"})), None, "ops")
+    }
+    policy, labels = made["NetworkPolicy"]["spec"], made["Job"]["spec"]["template"]["metadata"]["labels"]
+    assert policy["podSelector"]["matchLabels"].items() <= labels.items()
+    assert policy["podSelector"]["matchLabels"]["kubetron.dev/recipe-uid"] == "uid-1"
+    peers, operator = policy["ingress"]
+    assert peers == {"from": [{"podSelector": policy["podSelector"]}]}
+    assert operator["from"][0]["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "ops"}
+    assert (operator["ports"], policy["policyTypes"]) == ([{"protocol": "TCP", "port": 29400}], ["Ingress"])
+    assert "NetworkPolicy" not in {body["kind"] for body in render(launch_of(tiny()), polled_from=None)}

@@ -7,7 +7,7 @@ from kubetron.controller.gangs.tickets import Assignment
 from kubetron.controller.pod_records import Tenant
 from kubetron.placement.cluster import Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.room import survey, total
+from kubetron.placement.room import Seats, survey, total
 
 type Usage = defaultdict[str, Counter[str]]
 
@@ -29,6 +29,7 @@ class Capacity:
             self._used[tenant.node].update(tenant.requests)
             if tenant.is_lasting:
                 self._lasting[tenant.node].update(tenant.requests)
+        self._now, self._emptied = Cluster(nodes, self._used), Cluster(nodes, self._lasting)
         for uid in list(self._bound):
             self.assign(uid, None)
 
@@ -40,14 +41,14 @@ class Capacity:
         for node, amounts in self._taken.get(uid, {}).items():
             self._used[node].subtract(amounts)
         _add(self._used, taken)
-        self._taken[uid] = taken
+        self._taken[uid], self._now = taken, Cluster(self.nodes, self._used)
 
     def as_it_is(self) -> Cluster:
-        return Cluster(self.nodes, self._used)
+        return self._now
 
     def once_runs_end(self) -> Cluster:
         """Pods that are not Kubetron's may stay for ever, so nobody is held back on their account."""
-        return Cluster(self.nodes, self._lasting)
+        return self._emptied
 
     def as_if_on(self, uid: str, nodes: Iterable[str], requests: Amounts) -> Cluster:
         """With a run's pods on those nodes and on no others."""
@@ -64,17 +65,21 @@ class HeldBack:
 
     def __init__(self) -> None:
         self._amounts: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        self._pools: list[Seats] = []
 
     def add(self, demand: Demand, emptied: Cluster) -> None:
         """Only what it requests, in the pools that are large enough for it, so that other runs still pass."""
         wanted = dict.fromkeys(demand.requests.keys() - {POD_SLOTS}, ALL_OF_IT)
         for pool in survey(demand, emptied, [], ()).pools.values():
-            if total(pool) < demand.pods:
+            if any(pool is held for held in self._pools) or total(pool) < demand.pods:
                 continue
+            self._pools.append(pool)  # runs that ask the same get the same survey
             for node, _ in pool:
                 self._amounts[node.name] |= wanted
 
     def on_top_of(self, cluster: Cluster) -> Cluster:
+        if not self._amounts:
+            return cluster
         held = {node: {**cluster.used.get(node, {}), **amounts} for node, amounts in self._amounts.items()}
         return Cluster(cluster.nodes, {**cluster.used, **held})
 

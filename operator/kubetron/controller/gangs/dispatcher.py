@@ -17,6 +17,7 @@ from kubetron.controller.reasons import Reason, Why
 MIN_PAUSE_SECONDS = 0.05
 RETRY_SECONDS = 2
 ROLL_CALL_SECONDS = 30
+REWORDINGS_PER_SECOND = 5
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,8 @@ class Dispatcher:
         self._vacated: set[str] = set()
         self._unheard: set[str] = set()
         self._is_stirred = asyncio.Event()
+        self._reword_at = 0.0
+        self._reminder: asyncio.TimerHandle | None = None
 
     async def restore(self) -> None:
         """Once the cache is filled, and before any recipe is reconciled."""
@@ -94,11 +97,31 @@ class Dispatcher:
                 await self._erase(assignment)
         self._assignments = played.assignments
         self._vacated &= self._assignments.keys()
+        reworded = []
         for uid, verdict in played.verdicts.items():
             verdict = await self._record(verdict)
-            if uid in self._tickets and self._verdicts.get(uid) != verdict:
-                self._verdicts[uid] = verdict
-                self._notify(uid)
+            if verdict.rewords(self._verdicts.get(uid)):
+                reworded.append(verdict)
+            else:
+                self._tell(verdict)
+        self._reword(reworded)
+
+    def _tell(self, verdict: Verdict) -> None:
+        uid = verdict.ticket.owner.uid
+        if uid in self._tickets and self._verdicts.get(uid) != verdict:
+            self._verdicts[uid] = verdict
+            self._notify(uid)
+
+    def _reword(self, verdicts: list[Verdict]) -> None:
+        """Any pod can change the count of free nodes, which is in the status of every run that waits."""
+        if not verdicts:
+            return
+        if (wait := self._reword_at - time.monotonic()) > 0:
+            self._stir_later(wait)
+            return
+        self._reword_at = time.monotonic() + len(verdicts) / REWORDINGS_PER_SECOND
+        for verdict in verdicts:
+            self._tell(verdict)
 
     async def _erase(self, assignment: Assignment) -> None:
         uid = assignment.owner.uid
@@ -156,5 +179,11 @@ class Dispatcher:
             if 0 <= pod.index < ticket.demand.pods
         }
 
-    def _stir_later(self) -> None:
-        asyncio.get_running_loop().call_later(RETRY_SECONDS, self.stir)
+    def _stir_later(self, seconds: float = RETRY_SECONDS) -> None:
+        """One reminder, the earliest, is enough: the round that it starts sets the next."""
+        loop, known = asyncio.get_running_loop(), self._reminder
+        if known and loop.time() < known.when() <= loop.time() + seconds:
+            return
+        if known:
+            known.cancel()
+        self._reminder = loop.call_later(seconds, self.stir)

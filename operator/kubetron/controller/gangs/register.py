@@ -1,6 +1,7 @@
 """Keeps each assignment in a ConfigMap, so that an operator that restarts promises nothing twice."""
 
 import logging
+from collections.abc import AsyncIterator, Sequence
 from http import HTTPStatus
 from typing import Literal
 
@@ -10,6 +11,7 @@ from kubetron.controller.api import Api, ApiError
 from kubetron.controller.gangs.tickets import Assignment
 from kubetron.manifests import kinds, names
 from kubetron.recipe.launch import Owner
+from kubetron.recipe.section import Json
 from kubetron.report import Record
 
 FILE = "assignment.json"
@@ -27,12 +29,13 @@ class Stored(Record):
 
 
 class Register:
-    def __init__(self, api: Api) -> None:
-        self._api = api
+    def __init__(self, api: Api, namespaces: Sequence[str] = ()) -> None:
+        """No `namespaces` means all."""
+        self._api, self._namespaces = api, namespaces
 
     async def read(self) -> list[Assignment]:
         found = []
-        async for body in self._api.list(kinds.CONFIG_MAP, labelSelector=names.ASSIGNMENT_LABEL):
+        async for body in self._config_maps():
             namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
             try:
                 stored = Stored.model_validate_json(body.get("data", {}).get(FILE, ""))
@@ -67,3 +70,16 @@ class Register:
 
     async def erase(self, owner: Owner) -> None:
         await self._api.delete(kinds.CONFIG_MAP, owner.namespace, names.assignment_name(owner))
+
+    async def _config_maps(self) -> AsyncIterator[Json]:
+        for namespace in [*self._namespaces] or [""]:
+            try:
+                async for body in self._api.list(
+                    kinds.CONFIG_MAP, namespace, labelSelector=names.ASSIGNMENT_LABEL
+                ):
+                    yield body
+            except ApiError as error:
+                if not (namespace and error.is_refusal):
+                    raise
+                # A namespace that is deleted takes the operator's role in it along.
+                logger.warning("Cannot read the assignments in %s: %s", namespace, error)

@@ -56,6 +56,16 @@ class Verdict:
     obstacle: Why | None = None
     """Why it waits, or why a pod that has lost its node has no other."""
 
+    def rewords(self, earlier: "Verdict | None") -> bool:
+        """Only the message differs."""
+        if not (earlier and earlier.obstacle and self.obstacle) or earlier == self:
+            return False
+        return (self.ticket, self.nodes, self.obstacle.reason) == (
+            earlier.ticket,
+            earlier.nodes,
+            earlier.obstacle.reason,
+        )
+
 
 type Seats = Mapping[int, str]
 """The node of each pod index that is bound and is not leaving."""

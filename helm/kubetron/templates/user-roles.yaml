@@ -1,0 +1,25 @@
+{{- $aggregate := (.Values.rbac).aggregate }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "kubetron.metadata" (list . "-view") | nindent 2 }}
+    {{- if $aggregate }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+    {{- end }}
+rules:
+  - apiGroups: [kubetron.dev]
+    resources: [trainingrecipes, trainingrecipes/status, trainingprofiles]
+    verbs: [get, list, watch]
+---
+# Profiles are the platform team's, and the status is the operator's.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "kubetron.metadata" (list . "-edit") | nindent 2 }}
+    {{- if $aggregate }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+    {{- end }}
+rules:
+  - apiGroups: [kubetron.dev]
+    resources: [trainingrecipes]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]

@@ -1,0 +1,44 @@
+"""The operator's flags. The chart sets them from its values."""
+
+import argparse
+import os
+import socket
+from dataclasses import dataclass
+
+from kubetron.controller.monitoring import logs
+
+
+@dataclass(frozen=True)
+class Settings:
+    health: str
+    namespace: str | None
+    """The operator's own. Without one it runs alone: no lease, no webhook and no network policies."""
+    identity: str
+    watch: list[str]
+    webhook_port: int
+    network_policies: bool
+    log_format: str
+    log_level: str
+
+    @property
+    def polled_from(self) -> str | None:
+        return self.namespace if self.network_policies else None
+
+    def watches(self, namespace: str) -> bool:
+        return not self.watch or namespace in self.watch
+
+
+def parse_settings() -> Settings:
+    parser = argparse.ArgumentParser(prog="python -m kubetron.controller", description="Runs the operator.")
+    add = parser.add_argument
+    add("--health", default="http://0.0.0.0:8080/healthz", help="where probes and scrapes ask; '' is off")
+    add("--namespace", help="the chart's; without it there is no lease and no webhook, so run only one")
+    add(
+        "--identity", default=f"{socket.gethostname()}-{os.getpid()}", help="this replica's name in the lease"
+    )
+    add("--watch", action="append", default=[], metavar="NAMESPACE", help="repeat it; the default is all")
+    add("--webhook-port", type=int, default=0, help="the default is no webhook")
+    add("--network-policies", action="store_true", help="make one for each run")
+    add("--log-format", choices=logs.STYLES, default="json")
+    add("--log-level", choices=logs.LEVELS, default="info")
+    return Settings(**vars(parser.parse_args()))

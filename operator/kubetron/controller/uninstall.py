@@ -1,0 +1,71 @@
+"""The chart's last act: lets runs train on without their Jobs, which would block a namespace's deletion.
+
+Kubernetes deletes a namespace's pods before its Jobs, and a Job with backoffLimitPerIndex keeps each deleted
+pod until it has made a replacement, which that namespace forbids. An operator would see to that.
+"""
+
+import asyncio
+import logging
+from http import HTTPStatus
+
+from kubetron.controller.api import Api, ApiError
+from kubetron.controller.monitoring.logs import configure_logging
+from kubetron.controller.pod_records import Pod
+from kubetron.controller.records import Workload
+from kubetron.controller.settings import parse_settings
+from kubetron.manifests import kinds, names
+from kubetron.manifests.scheduling import QUEUE_LABEL
+from kubetron.recipe.section import Json
+
+CONNECTIONS = 16
+
+logger = logging.getLogger(__name__)
+
+
+async def let_go(api: Api, namespace: str) -> None:
+    for kind in (kinds.JOBSET, kinds.JOB):
+        if await api.serves(kind):
+            for body in [body async for body in api.list(kind, namespace, labelSelector=names.UID_LABEL)]:
+                await _hand_over(api, kind, body)
+
+
+async def _hand_over(api: Api, kind: kinds.Kind, body: Json) -> None:
+    """The garbage collector spares a pod that has a second owner."""
+    workload, metadata = Workload.of(body), body["metadata"]
+    owners = [owner for owner in metadata.get("ownerReferences", []) if owner["uid"] == workload.recipe_uid]
+    if not owners or workload.is_complete or workload.is_suspended or workload.is_deleting:
+        return
+    namespace, selector = metadata["namespace"], f"{names.UID_LABEL}={workload.recipe_uid}"
+    pods = [Pod.of(pod) async for pod in api.list(kinds.POD, namespace, labelSelector=selector)]
+    # Half a gang would only idle, and Kueue gives away the quota of a workload that is gone.
+    trains_on = all(pod.node for pod in pods) and QUEUE_LABEL not in metadata["labels"]
+    if trains_on:
+        patch = {"metadata": {"ownerReferences": [owners[0] | {"controller": False}]}}
+        await asyncio.gather(*(_patch(api, namespace, pod, patch) for pod in pods))
+    await api.delete(kind, namespace, metadata["name"], workload.uid)
+    logger.info("%s/%s %s", namespace, owners[0]["name"], "trains on" if trains_on else "saves and stops")
+
+
+async def _patch(api: Api, namespace: str, pod: Pod, patch: Json) -> None:
+    try:
+        await api.patch(kinds.POD, namespace, pod.name, patch)
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+
+
+async def main() -> None:
+    settings = parse_settings()
+    configure_logging(settings.log_format, settings.log_level)
+    api = Api(CONNECTIONS)
+    # `helm template | kubectl apply` runs every hook at once.
+    operator = await api.get(kinds.DEPLOYMENT, settings.namespace, names.OPERATOR)
+    if operator and "deletionTimestamp" not in operator["metadata"]:
+        logger.info("The operator is installed, so there is nothing to do")
+        return
+    for namespace in settings.watch or [""]:
+        await let_go(api, namespace)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

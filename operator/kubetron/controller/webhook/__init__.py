@@ -1,0 +1,1 @@
+"""Refuses at `kubectl apply` what the controller would refuse. The controller checks again."""

@@ -1,0 +1,76 @@
+from tests.chart.helm import Chart, Object
+
+
+def grants(chart: Chart, role: str) -> list[tuple[str, str]]:
+    (found,) = (body for body in chart.render() if (body["kind"], name_of(body)) == ("ClusterRole", role))
+    return sorted(
+        (
+            " ".join([f"{resource}.{group}".rstrip("."), *rule.get("resourceNames", [])]),
+            " ".join(rule["verbs"]),
+        )
+        for rule in found["rules"]
+        for group in rule["apiGroups"]
+        for resource in rule["resources"]
+    )
+
+
+def name_of(body: Object) -> str:
+    return body["metadata"]["name"]
+
+
+def test_of_the_whole_cluster_the_operator_only_reads(chart: Chart) -> None:
+    assert grants(chart, "kubetron") == [
+        ("leases.coordination.k8s.io", "get"),
+        ("namespaces", "get"),
+        ("nodes", "get list watch"),
+        ("persistentvolumes", "get"),
+        ("pods", "get list watch"),
+        ("priorityclasses.scheduling.k8s.io", "list"),
+        ("storageclasses.storage.k8s.io", "get"),
+        ("trainingprofiles.kubetron.dev", "get list watch"),
+        ("trainingrecipes.kubetron.dev", "get list watch"),
+        ("validatingwebhookconfigurations.admissionregistration.k8s.io kubetron", "get update"),
+    ]
+
+
+def test_where_runs_are_it_has_this_and_no_more(chart: Chart) -> None:
+    assert grants(chart, "kubetron-runs") == [
+        ("configmaps", "get list create update delete"),
+        ("events", "list create"),
+        ("jobs.batch", "get create delete"),
+        ("jobsets.jobset.x-k8s.io", "get create delete"),
+        ("networkpolicies.networking.k8s.io", "get create"),
+        ("persistentvolumeclaims", "get create"),
+        ("pods", "patch delete"),
+        ("pytorchjobs.kubeflow.org", "get create delete"),
+        ("services", "get create"),
+        ("trainingrecipes/status.kubetron.dev", "update"),
+        ("workloads.kueue.x-k8s.io", "list"),
+    ]
+
+
+def test_the_only_secret_that_it_reads_is_its_own(chart: Chart) -> None:
+    assert grants(chart, "kubetron-home") == [
+        ("leases.coordination.k8s.io", "create"),
+        ("leases.coordination.k8s.io kubetron", "update"),
+        ("secrets kubetron-webhook", "get update"),
+    ]
+
+
+def test_watched_namespaces_confine_its_writes(chart: Chart) -> None:
+    def bindings(values: Object) -> set[tuple[str, str | None]]:
+        found = [body for body in chart.render(values) if body["kind"].endswith("Binding")]
+        lasting = [body for body in found if "annotations" not in body["metadata"]]
+        return {(body["roleRef"]["name"], body["metadata"].get("namespace")) for body in lasting}
+
+    always = {("kubetron", None), ("kubetron-home", "kubetron")}
+    assert bindings({}) == always | {("kubetron-runs", None)}
+    assert bindings({"watchNamespaces": ["a", "b"]}) == always | {
+        ("kubetron-runs", "a"),
+        ("kubetron-runs", "b"),
+    }
+
+
+def test_the_users_roles_can_stay_out_of_the_built_in_ones(chart: Chart) -> None:
+    assert "aggregate-to" in str(chart.render())
+    assert "aggregate-to" not in str(chart.render({"rbac": {"aggregate": False}}))

@@ -1,0 +1,65 @@
+"""An operator that watches one namespace, beside others that the test starts, pauses and deafens."""
+
+import signal
+
+import pytest
+
+from tests.support.cluster import Namespace, install_chart
+from tests.support.local_operator import local_operator
+from tests.support.recipes import parked, resource
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture(scope="module")
+def watched(chart):
+    with Namespace.fresh() as only:
+        install_chart(watchNamespaces=[only.name])
+        try:
+            yield only
+        finally:
+            install_chart()
+
+
+def test_the_operator_runs_and_may_write_only_where_it_watches(watched, namespace):
+    applied = namespace.kubectl("apply", "-f", "-", stdin=resource(parked()))
+    assert f"Kubetron does not watch {namespace.name}, so this will not run" in applied.stderr
+    run = watched.submit(parked())
+    run.wait(lambda: run.pods)
+    assert "status" not in namespace.get("ktr", "first")
+    may = ["auth", "can-i", "create", "jobs", "--as=system:serviceaccount:kubetron:kubetron"]
+    assert [place.kubectl(*may, check=False).stdout for place in (watched, namespace)] == ["yes\n", "no\n"]
+
+
+def test_a_recipe_is_handled_though_the_watch_was_swallowed(watched, namespace):
+    with local_operator(f"--watch={namespace.name}") as (_, tap):
+        namespace.submit(parked(suspend=True), "before").wait_for_condition("Suspended")
+        wait_for(lambda: len(tap.watches) >= 4)
+        tap.swallow_watches()
+        namespace.submit(parked(suspend=True), "after").wait_for_condition("Suspended", seconds=60)
+
+
+def test_a_paused_leader_is_replaced_and_writes_nothing_when_it_wakes(watched, namespace):
+    def holder():
+        return [lease["spec"]["holderIdentity"] for lease in namespace.list("leases")]
+
+    flags = [f"--watch={namespace.name}", f"--namespace={namespace.name}"]
+    with local_operator(*flags, "--identity=old") as (old, old_tap):
+        wait_for(lambda: holder() == ["old"])
+        with local_operator(*flags, "--identity=new") as (new, _):
+            old.send_signal(signal.SIGSTOP)
+            run = namespace.submit(parked())
+            run.wait(lambda: run.pods)
+            assert holder() == ["new"]
+
+            old_tap.requests.clear()
+            old.send_signal(signal.SIGCONT)
+            assert old.wait(60) == 1
+            # The pause may have caught a renewal on its way, which the API server refuses as stale.
+            assert [
+                line for line in old_tap.requests if not line.startswith("GET") and "/leases/" not in line
+            ] == []
+            assert len(namespace.list("jobs")) == 1
+            assert len(run.events) == len(set(run.events))
+
+            new.terminate()
+            assert (new.wait(60), holder()) == (0, [""])

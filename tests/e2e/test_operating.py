@@ -1,0 +1,83 @@
+"""Runs that train on while the platform team works on the operator."""
+
+from contextlib import contextmanager
+
+from tests.support.cluster import (
+    OPERATOR_NAMESPACE,
+    Namespace,
+    command,
+    install_chart,
+    kubectl,
+    leading_replica,
+    operator_pods,
+    uids,
+)
+from tests.support.recipes import parked, tiny
+from tests.support.subject import Subject
+
+JOB = {"backend": "job"}
+
+
+@contextmanager
+def uninstalled():
+    try:
+        command("helm", "uninstall", "kubetron", "--namespace", OPERATOR_NAMESPACE, "--wait")
+        yield
+    finally:
+        install_chart()
+
+
+def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namespace, assert_unbroken):
+    home = Namespace(OPERATOR_NAMESPACE)
+    run = Subject(namespace).start().advance()
+    pods, replicas, certificate = (
+        uids(run.gang),
+        operator_pods(),
+        home.get("secret", "kubetron-webhook")["data"],
+    )
+
+    install_chart(logging={"level": "debug"}, trainerImage={"repository": "example.com/next"})
+    try:
+        run.wait(lambda: not operator_pods().keys() & replicas.keys())
+        killed = run.wait(leading_replica)
+        home.kubectl("delete", "pod", killed, "--grace-period=0", "--force")
+        run.wait(lambda: leading_replica() not in (killed, ""))
+        step = run.step
+        run.wait(lambda: run.status["progress"]["step"] > step)
+
+        assert (uids(run.gang), run.generation, run.restarts["count"], run.repeated_steps) == (pods, 1, 0, 0)
+        assert home.get("secret", "kubetron-webhook")["data"] == certificate
+        assert_unbroken(run)
+    finally:
+        install_chart()
+
+
+def test_uninstalling_stops_no_run_and_blocks_no_namespace(namespace, assert_unbroken):
+    with Namespace.fresh() as doomed:
+        kept = Subject(namespace, scheduling=JOB).start()
+        live, waiting = (
+            Subject(doomed, scheduling=JOB, resources={"nodes": 1}).start(),
+            doomed.submit(parked(), "idle"),
+        )
+        live.advance(1).wait(lambda: waiting.pods)
+        pods = uids(kept.advance(1).gang)
+        with uninstalled():
+            assert len(doomed.list("ktr")) == 2
+            kubectl("delete", "namespace", doomed.name, "--timeout=120s")
+            assert (uids(kept.advance(8).gang), kept.generation) == (pods, 1)
+            assert list(kept.folder.glob("checkpoints/*"))
+    kept.wait(lambda: kept.gang and not {*uids(kept.gang)} & {*pods})
+    kept.wait_for_restart(1)
+    assert kept.repeated_steps == 0
+    assert_unbroken(kept)
+
+
+def test_a_run_finishes_while_the_chart_is_uninstalled_and_the_status_catches_up(namespace):
+    run = namespace.submit(tiny(scheduling=JOB))
+    run.wait(lambda: any("nodeName" in pod["spec"] for pod in run.pods))
+    with uninstalled():
+        run.wait(lambda: not run.live_pods, seconds=300)
+        assert run.status["phase"] != "Succeeded"
+        namespace.kubectl("delete", "pods", "--all")  # as the pod collector would, with their last words
+    run.wait_for_condition("Succeeded")
+    assert run.status["checkpoint"]["step"] == 4

@@ -1,0 +1,91 @@
+"""The operator as a process of the test's own, which reaches the API server through a tap."""
+
+import json
+import os
+import select
+import socket
+import socketserver
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from tempfile import NamedTemporaryFile
+
+# A silent watch is given up after 70 s, which a test need not sit through.
+IMPATIENT = """
+from kubetron.controller import __main__, watches
+watches.SILENCE_SECONDS = 5
+__main__.main()
+"""
+
+
+class Tap(socketserver.ThreadingTCPServer):
+    """Passes plain HTTP on, and notes the first line of each request."""
+
+    daemon_threads = True
+
+    def __init__(self, upstream_port):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.upstream_port, self.requests, self.watches, self.swallowed = upstream_port, [], set(), set()
+
+    def swallow_watches(self):
+        """Those that are open stay so, and carry nothing more."""
+        self.swallowed |= self.watches
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        tap = self.server
+        with socket.create_connection(("127.0.0.1", tap.upstream_port)) as upstream, suppress(OSError):
+            while True:
+                source = select.select([self.request, upstream], [], [])[0][0]
+                if not (data := source.recv(2**16)):
+                    return
+                if source is self.request:
+                    self._note(data.partition(b"\r\n")[0].decode(errors="replace"))
+                    upstream.sendall(data)
+                elif self not in tap.swallowed:
+                    self.request.sendall(data)
+
+    def _note(self, line):
+        if line.endswith("HTTP/1.1"):
+            self.server.requests.append(line)
+            if "watch=true" in line:
+                self.server.watches.add(self)
+
+
+@contextmanager
+def local_operator(*flags):
+    """Gives its process and its tap."""
+    with _process("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE) as proxy:
+        port = int(proxy.stdout.readline().rpartition(b":")[2])
+        with Tap(port) as tap, NamedTemporaryFile("w") as kubeconfig:
+            threading.Thread(target=tap.serve_forever, daemon=True).start()
+            json.dump(_kubeconfig(f"http://127.0.0.1:{tap.server_address[1]}"), kubeconfig)
+            kubeconfig.flush()
+            environment = os.environ | {"KUBECONFIG": kubeconfig.name}
+            try:
+                with _process(
+                    sys.executable, "-c", IMPATIENT, "--health=", *flags, env=environment
+                ) as process:
+                    yield process, tap
+            finally:
+                tap.shutdown()
+
+
+@contextmanager
+def _process(*words, **options):
+    with subprocess.Popen(words, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _kubeconfig(server):
+    return {
+        "current-context": "tap",
+        "contexts": [{"name": "tap", "context": {"cluster": "tap", "user": "tap"}}],
+        "clusters": [{"name": "tap", "cluster": {"server": server}}],
+        "users": [{"name": "tap", "user": {"token": "unused"}}],
+    }
