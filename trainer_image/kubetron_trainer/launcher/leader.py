@@ -1,4 +1,4 @@
-"""The leader's decisions: when a generation opens, how it ended, and when the run is over.
+"""The leader's decisions: who is let in, when a generation opens, and when it is wound down.
 
 They wait for the volume, so all but `report` run on one thread beside the event loop.
 """
@@ -8,19 +8,17 @@ import time
 from kubetron.report import Activity, Cause, Fault, Report
 from kubetron_trainer.generations import SupersededError
 from kubetron_trainer.launcher import budget, protocol
-from kubetron_trainer.launcher.archive import Archive, storage_fault
+from kubetron_trainer.launcher.aftermath import Aftermath, Finish, Restart
+from kubetron_trainer.launcher.archive import Archive
 from kubetron_trainer.launcher.chronicle import Chronicle, silence
 from kubetron_trainer.launcher.door import Door
 from kubetron_trainer.launcher.generation import Generation
-from kubetron_trainer.launcher.hiccups import PASSING_ERRORS
 from kubetron_trainer.launcher.protocol import Dismiss, Done, Join, Leaving, News, Timeliness, ToLeader
 from kubetron_trainer.launcher.roll import Peer, Roll
 from kubetron_trainer.launcher.seat import Seat
-from kubetron_trainer.launcher.verdict import MAY_BE_ECHOES
 from kubetron_trainer.ports import free_port
 
 WITH_STEPS_TO_SAVE = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
-LAST_WORDS_SECONDS = 2  # for word of an eviction, before a crash fails the run
 
 
 class Leader:
@@ -30,10 +28,10 @@ class Leader:
         self._archive, self._roll = Archive(seat.folder), Roll()
         self._door = Door(seat, self._archive, self._roll)
         self.chronicle = Chronicle(seat, self._archive)
+        self._aftermath = Aftermath(seat, self._archive, self.chronicle)
         self._generation: Generation | None = None
         self._expiry: Fault | None = None
         self._opens_at = 0.0
-        self._over_since: float | None = None
 
     @property
     def report(self) -> Report:
@@ -147,35 +145,19 @@ class Leader:
         generation.tell_all(protocol.Start(generation=self._archive.generation, store_port=free_port()))
 
     def _close(self, generation: Generation) -> None:
-        cause = generation.cause() or Done()
-        fault, ledger = cause.fault, self.chronicle.ledger
-        is_fatal = fault and (cause.is_final or not budget.allows_restart(self._seat, ledger, fault))
-        self._over_since = self._over_since or time.monotonic()
-        waited = time.monotonic() - self._over_since
-        if fault and is_fatal and fault.cause in MAY_BE_ECHOES and waited < LAST_WORDS_SECONDS:
-            return
-        failure = fault if is_fatal else self._expiry
-        if cause.traceback:
-            self._archive.keep_traceback(cause.traceback)
         try:
-            self._archive.claim_next()  # even if none follows: it fences any worker that lives on
+            sequel = self._aftermath.settle(generation, self._expiry)
         except SupersededError as error:
             self._give_way(error)
             return
-        except OSError as error:
-            if error.errno in PASSING_ERRORS and waited < self._seat.recovery.deadlines.start:
-                self.chronicle.warn(f"the run had to wait for its volume: {error.strerror}")
-                return
-            failure = failure or storage_fault(self._seat, error)
-        if fault and fault.cause is Cause.STORAGE_ERROR:
-            self._archive.make_room()  # so that the fault can be written down
-        if generation.has_finished or failure:
-            self.end(None if generation.has_finished else failure)
-        else:
-            self._restart(generation, fault)
+        match sequel:
+            case Finish(failure):
+                self.end(failure)
+            case Restart(fault):
+                self._restart(generation, fault)
 
     def _restart(self, generation: Generation, fault: Fault | None) -> None:
-        self._generation = self._over_since = None
+        self._generation = None
         for member in generation.members:
             member.send(protocol.Rejoin())
         self.chronicle.generation_closed(fault)
