@@ -43,7 +43,7 @@ lint: setup ## Check style, types, import layers, shell scripts and workflows
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run
+	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run operator/kubetron/slurm/batch.sh
 	.tools/bin/actionlint
 
 format: setup ## Format the Python code, and apply ruff's safe fixes

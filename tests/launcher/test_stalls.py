@@ -48,6 +48,13 @@ def test_an_evicted_pod_waits_for_a_save_of_45_seconds(gang, monkeypatch):
     assert leader.is_alive()
 
 
+def test_with_no_operator_a_gang_that_stays_incomplete_fails_and_a_late_node_learns_of_it(gang):
+    gang.spec["recovery"] = {"gangSeconds": 1}
+    assert gang.finish(gang.start(0, is_pod=False)) == [1]
+    assert "only 1 of 2 nodes have joined" in gang.result.restarts.last.message
+    assert gang.finish(gang.start(1, is_pod=False)) == [1]
+
+
 def test_active_deadline_seconds_stops_a_local_run_and_fails_it(gang):
     gang.spec["resources"]["nodes"], gang.spec["activeDeadlineSeconds"] = 1, 2
     gang.script = {"*/*": "train"}

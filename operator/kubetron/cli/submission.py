@@ -75,7 +75,7 @@ def submit(launch: Launch, job: Job, login: Login, *, is_dry_run: bool) -> None:
     if is_dry_run:
         print(script, end="")
         if variables.unwritten:
-            _note(f"The script does not hold {', '.join(variables.unwritten)}; sbatch needs them exported.")
+            _note(f"Left out of the script, and to be exported for sbatch: {', '.join(variables.unwritten)}")
         return
     path = job.own_folder / f"{launch.owner.uid[:8]}.sbatch"
     program = programs.submit(script, path, sbatch_options(launch, job), variables.unwritten)

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154,SC2329 # script.py sets the variables, and drops this line
 note() { echo "kubetron: $*" >&2; }
 
 checkpoints() { printf '%s\n' "$folder"/checkpoints/*/kubetron.json; }

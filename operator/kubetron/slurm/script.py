@@ -31,7 +31,7 @@ def batch_script(launch: Launch, job: Job, variables: Variables) -> str:
         f"launcher=({words_for_bash([*_container_options(job), *_command(job, variables)])})",
         f"launch={for_bash(frozen)}",
         "",
-        files(__package__).joinpath("batch.sh").read_text().removeprefix("# shellcheck shell=bash\n"),
+        files(__package__).joinpath("batch.sh").read_text().partition("\n")[2],
     ]
     return "\n".join(lines)
 

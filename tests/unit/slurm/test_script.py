@@ -1,0 +1,142 @@
+"""What `kubetron run --slurm` writes and refuses. tests/slurm has the script under Slurm."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from kubetron.cli.app import app
+from kubetron.cli.errors import UsageError
+from kubetron.recipe.launch import Launch
+from kubetron.slurm.quoting import words_for_bash
+from kubetron.slurm.time_limit import seconds_in
+from kubetron.slurm.variables import is_secret
+from tests.support.recipes import resource, tiny
+
+GPUS = tiny(resources={"nodes": 2, "devicesPerNode": 4, "device": "H100"})
+
+
+def run(*flags, spec=GPUS, beside=(), folder="/runs/first"):
+    documents = "\n---\n".join(map(json.dumps, [*beside, resource(spec)]))
+    words = ["run", "-", f"--output={folder}", *flags]
+    return CliRunner().invoke(app, words, input=documents, catch_exceptions=False)
+
+
+def script(*flags, **options):
+    return run("--slurm", "--dry-run", *flags, **options).stdout
+
+
+def directives(*flags, **options):
+    lines = script(*flags, **options).splitlines()
+    return {line.removeprefix("#SBATCH --") for line in lines if line.startswith("#SBATCH")}
+
+
+def test_a_job_takes_whole_nodes_with_one_task_and_the_recipes_gpus_on_each():
+    assert directives("--account=lab", "--partition=batch", "--tag=-v2") >= {
+        *("job-name=first-v2", "account=lab", "partition=batch", "time=01:00:00", "requeue"),
+        *("nodes=2", "ntasks-per-node=1", "gpus-per-node=4", "exclusive", "mem=0"),
+    }
+    assert not any("gpus" in option for option in directives(spec=tiny()))
+
+
+@pytest.mark.parametrize(
+    ("option", "displaced"),
+    [
+        ("qos=high", set()),
+        ("gres=gpu:h100:4", {"gpus-per-node=4"}),
+        ("mem=64G", {"mem=0"}),
+        ("cpus-per-task=8", {"exclusive", "mem=0"}),
+    ],
+)
+def test_a_users_option_displaces_the_defaults_that_it_contradicts(option, displaced):
+    assert directives(f"--sbatch=--{option}") == directives() - displaced | {option}
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [("5", 300), ("5:07", 307), ("1:05:07", 3907), ("2-1", 176400), ("2-1:5", 176700), ("UNLIMITED", 0)],
+)
+def test_a_time_reads_as_in_sbatch(time, seconds):
+    assert seconds_in(time) == seconds
+
+
+@pytest.mark.parametrize(("time", "seconds"), [("2", 30), ("10", 120), ("4:00:00", 600), ("0", 600)])
+def test_the_save_gets_a_fifth_of_the_time_within_bounds(time, seconds):
+    assert f"signal=B:USR1@{seconds}" in directives(f"--time={time}")
+
+
+def test_srun_gets_the_container_with_the_runs_folder_mounted(tmp_path):
+    for name, body in {"srun": 'printf "%s\\n" "$@"', "scontrol": "echo n1; echo n2"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    flags = ["--container-image=reg#a/b:1", "--container-mount=/my data", "--container-mount=/a:/b:ro"]
+    text = script(*flags, "--env=NCCL_DEBUG=INFO", folder=tmp_path)
+    job = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    words = subprocess.check_output(["bash", "-c", text], env=job, text=True).splitlines()
+    assert words[words.index("--container-image=reg#a/b:1") + 1 :] == [
+        f"--container-mounts={tmp_path}:{tmp_path},/my data:/my data,/a:/b:ro",
+        "--no-container-entrypoint",
+        *("env", f"HF_HOME={tmp_path}/cache/huggingface", "NCCL_DEBUG=INFO"),
+        *("python3", "-P", "-m", "kubetron_trainer.launcher"),
+        *(f"{tmp_path}/slurm/7.json", f"--output={tmp_path}", "--slurm-leader=n1"),
+    ]
+    assert Launch.parse((tmp_path / "slurm" / "7.json").read_text()).recipe.resources.devices == 8
+
+
+def test_no_secret_is_in_the_script_wherever_it_was_given(monkeypatch):
+    monkeypatch.setenv("PLAIN", "hush-1")
+    profile = resource({"defaults": {"env": [{"name": "WANDB_API_KEY", "value": "hush-2"}]}}, "default")
+    spec = GPUS | {"env": [{"name": "HF_TOKEN", "value": "hush-3"}]}
+    flags = ["--slurm", "--dry-run", "--env=PLAIN", "--env=DB_PASSWORD=hush-4"]
+    answer = run(*flags, spec=spec, beside=[profile | {"kind": "TrainingProfile"}])
+    assert "hush" not in answer.output
+    assert "WANDB_API_KEY, HF_TOKEN, PLAIN, DB_PASSWORD" in answer.stderr
+    assert not is_secret("TOKENIZERS_PARALLELISM")
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=1))
+def test_bash_reads_any_words_back_from_one_line(words):
+    line = words_for_bash(words)
+    assert line.isprintable()
+    printed = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"])
+    assert printed.decode().split("\0")[:-1] == words
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--time=4h", "--time: '4h' is not a time; write minutes"),
+        ("--time=1", "--time: 60 s leave none to train"),
+        ("--save-seconds=0", "--save-seconds: 0 is out of range; use 20 to 65535"),
+        ("--tag=a\nb", "--tag: .* does not fit a line"),
+        ("--sbatch=comment=a\nb", "--sbatch: .* does not fit a line"),
+        ("--sbatch=-N 3", "--sbatch: '-N 3' is not one long option"),
+        ("--sbatch=nodes=3", "--sbatch: nodes is not free to set; set resources.nodes"),
+        ("--env=A B=1", "--env: 'A B' is no name"),
+        ("--env=NEVER_EXPORTED", "--env: NEVER_EXPORTED takes its value from this shell"),
+        (
+            "--set=env=[{name: FROM_A_SECRET, valueFrom: {secretKeyRef: {name: a, key: b}}}]",
+            "spec.env: FROM_",
+        ),
+        ("--container-mount=/data", "add --container-image"),
+        ("--host=-v", "--host: '-v' is not a host"),
+        ("--output=/a\\b", "--output: Slurm drops backslashes"),
+    ],
+)
+def test_bad_input_is_refused_with_its_flag_and_a_fix(flag, message):
+    with pytest.raises(UsageError, match=message):
+        script(flag)
+
+
+def test_a_folder_on_a_login_host_needs_its_whole_path():
+    with pytest.raises(UsageError, match="give its whole path"):
+        script("--host=login", folder="runs/first")
+
+
+def test_an_option_of_slurm_never_starts_a_local_run():
+    with pytest.raises(UsageError, match="--dry-run is for a Slurm job; add --slurm"):
+        run("--dry-run")
