@@ -13,7 +13,7 @@ from published import InexpressibleError, Row, gpu_mib, recipe_of, rows, spec_of
 
 from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
 from kubetron.planning.gpus import capacity_of
-from kubetron.planning.memory.estimate import peak_bytes
+from kubetron.planning.memory.estimate import memory_by_rank, peak_bytes
 from kubetron.planning.storage import GIB
 from kubetron.recipe.merge import merge
 from kubetron.recipe.spec import Recipe
@@ -87,6 +87,7 @@ def compare(measured: list[Row]) -> float:
             errors[name].append(tuple(abs(estimate / real - 1) for estimate in estimates))
         cells = "".join(f"{estimate:9.2f}{estimate / real - 1:+8.1%}" for estimate in estimates)
         print(f"{row['id']:18}{row['model']:18}{Grid.of(recipe)!s:16}{real:9.2f}{cells}")
+    print("No constant is fitted, so each model's error is also its error when it is left out.")
     for name in sorted(errors, key="all".__eq__):
         cells = "".join(f"{mean(column):17.2%}" for column in zip(*errors[name], strict=True))
         print(f"{'mean error':18}{name:18}{f'{len(errors[name])} rows':25}{cells}")
@@ -97,15 +98,19 @@ def admission(row: Row) -> str:
     """What a row leaves unsaid may be set to save memory, one thing after another."""
     spec, words = spec_of(row), "fits as stated"
     allowances = [({}, words)]
-    if not row["recompute"]:
+    # torchtitan's "selective" picks operations by a policy that its rows do not give.
+    if not row["recompute"] or (row["framework"], row["recompute"]) == ("torchtitan", "selective"):
         allowances.append((FULL_RECOMPUTE, "fits with recompute"))
     if "fp32 gradients" not in row["notes"] and row["precision"] != "FP16":
         allowances.append((HALF_GRADIENTS, "fits with that and bf16 gradients"))
         allowances.append((HALF_MOMENTS, "fits with those and bf16 moments"))
     for allowance, words in allowances:
         recipe = recipe_of(spec := merge(spec, allowance))
-        if peak_bytes(recipe) <= capacity_of(recipe.resources.device, gpu_mib(row)).bytes:
+        if peak_bytes(recipe) <= (room := capacity_of(recipe.resources.device, gpu_mib(row)).bytes):
             return words
+        if allowance is FULL_RECOMPUTE:
+            state = max(memory.state for memory in memory_by_rank(recipe)) / GIB
+            print(f"{row['id']}: with fp32 gradients, its state alone is {state:.1f} of {room / GIB:.1f} GiB")
     return "REFUSED"
 
 

@@ -69,6 +69,7 @@ CASES = {
         [{"model": {"layers": 4}}, split(pipeline=1, virtualPipeline=1), EVEN_EXPERTS, batch(128)],
     ),
     "bert_110m": ("bert_110m", 0, [ONE_GPU, batch(64, 32)]),
+    "retro": ("retro", 0, [ONE_GPU, batch(8, 4, precision="bf16")]),
 }
 
 

@@ -5,7 +5,7 @@ import pytest
 from kubetron.planning.memory.estimate import memory_by_rank
 from tests.training.footprint import measure
 from tests.training.harness import in_worker, recipe_of
-from tests.training.miniatures import DEEPSEEK, MIXTRAL, QWEN, moe, split
+from tests.training.miniatures import DEEPSEEK, MIXTRAL, QWEN, RETRO, moe, retro, split
 
 # Wide enough that a token's few scalars, such as its label, are as slight as in a real model.
 BASE = {
@@ -14,10 +14,12 @@ BASE = {
 }
 BF16 = {"training": {"precision": "bf16"}}
 LORA = {"peft": {"method": "lora", "rank": 4}}
+DROPOUT = {"hiddenDropout": 0.1, "attentionDropout": 0.1}
+WIDE_RETRO = [RETRO, retro(chunkSize=16)]
 
 
 def bert(style):
-    dropout = {"hiddenDropout": 0.1, "attentionDropout": 0.1} if style == "megatron" else {}
+    dropout = DROPOUT if style == "megatron" else {}
     return {
         "model": {"family": "bert", "kvHeads": 4, "bert": {"style": style, "maxPositions": 64}, **dropout}
     }
@@ -57,6 +59,10 @@ CASES = {
     "full recompute": (1, 0, [deep(1), recompute("full", method="uniform", layers=2)]),
     "block recompute": (1, 0, [deep(1), recompute("full", method="block", layers=4)]),
     "selective recompute": (1, 0, [DEEPSEEK, recompute("selective", modules=["core_attn", "mlp", "moe"])]),
+    "retro": (1, 0, [BF16, *WIDE_RETRO]),
+    "retro with dropout": (1, 0, [*WIDE_RETRO, {"model": DROPOUT}]),
+    "retro, sequence": (2, 0, [BF16, *WIDE_RETRO, split(tensor=2, sequence=True)]),
+    "retro, block recompute": (1, 0, [*WIDE_RETRO, recompute("full", method="block", layers=1)]),
     "fsdp": (1, 0, [BF16, split(fsdp=True)]),
 }
 

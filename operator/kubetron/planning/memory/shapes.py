@@ -9,14 +9,15 @@ FP32 = 4
 class Shapes:
     """`split` and `whole` give elements. The others give bytes."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, length: int = 0) -> None:
+        """`length` is the tokens of one sample, if they are not those of the sequence."""
         training, sizes = recipe.training, recipe.parallelism
         self.recipe, self.model, self.sizes = recipe, recipe.model, sizes
         self.width = FP32 if training.precision == "fp32" else 2
         self.is_fp8 = training.precision == "fp8"
         self.on_gpu = recipe.resources.on_gpu
         self.has_engine = not recipe.has_torch_kernels
-        self.tokens = training.micro_batch_size * training.sequence_length / sizes.context
+        self.tokens = training.micro_batch_size * (length or training.sequence_length) / sizes.context
         self.own_tokens = self.tokens / (sizes.tensor if sizes.sequence else 1)
         self.hidden = self.whole(self.model.hidden_size)
         self.stream = self.hidden * self.width

@@ -6,13 +6,15 @@ from itertools import batched
 
 from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.parallelism.pipeline import stages
-from kubetron.planning.memory import feed_forward
+from kubetron.planning.memory import feed_forward, retrieval
 from kubetron.planning.memory.attention import attention
 from kubetron.planning.memory.cost import Cost
 from kubetron.planning.memory.shapes import FP32, Shapes
 
 
 def stage_costs(shapes: Shapes) -> list[Cost]:
+    if shapes.model.family == "retro":
+        return [_retro(shapes)]
     model, first_half = shapes.model, attention(shapes)
     dense = first_half + feed_forward.dense(shapes)
     sparse = first_half + feed_forward.with_experts(shapes) if model.moe.experts else dense
@@ -39,20 +41,36 @@ def _in_turn(stretches: Iterable[Cost]) -> Cost:
     return sum(stretches, Cost())
 
 
+def _retro(shapes: Shapes) -> Cost:
+    """The encoder runs just before the first layer that reads it."""
+    encoder, first = retrieval.of_neighbors(shapes), shapes.model.retro.decoder_cross_attention[0]
+    decoder = _as_recomputed(shapes, retrieval.decoder_layers(shapes))
+    encoding = [
+        _embedding(encoder),
+        _block(encoder, retrieval.encoder_layers(shapes)),
+        retrieval.contexts(shapes),
+    ]
+    return _in_turn([_embedding(shapes), *decoder[:first], *encoding, *decoder[first:], _loss(shapes)])
+
+
 def _block(shapes: Shapes, layers: list[Cost]) -> Cost:
+    return _in_turn(_as_recomputed(shapes, layers))
+
+
+def _as_recomputed(shapes: Shapes, layers: list[Cost]) -> list[Cost]:
     recompute, inputs = shapes.recipe.training.recompute, shapes.stream
     tuning = shapes.recipe.megatron.transformer
     if tuning.get("cpu_offloading") and tuning.get("cpu_offloading_activations", True):
         on_host = tuning.get("cpu_offloading_num_layers", 0)
-        return _in_turn([*(layer.recomputed(0) for layer in layers[:on_host]), *layers[on_host:]])
+        return [*(layer.recomputed(0) for layer in layers[:on_host]), *layers[on_host:]]
     if recompute.granularity != "full":
-        return _in_turn(layers)
+        return layers
     if tuning.get("distribute_saved_activations"):
         inputs /= shapes.sizes.tensor
     count = recompute.layers or 1
     if recompute.method == "block":
-        return _in_turn([*(layer.recomputed(inputs) for layer in layers[:count]), *layers[count:]])
-    return _in_turn(_in_turn(group).recomputed(inputs) for group in batched(layers, count))
+        return [*(layer.recomputed(inputs) for layer in layers[:count]), *layers[count:]]
+    return [_in_turn(group).recomputed(inputs) for group in batched(layers, count)]
 
 
 def _embedding(shapes: Shapes) -> Cost:

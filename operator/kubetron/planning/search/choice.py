@@ -10,10 +10,11 @@ from kubetron.parallelism.grid import Grid
 from kubetron.planning.hardware import likeliest_gpu
 from kubetron.planning.memory.estimate import memory_by_rank, peak_bytes
 from kubetron.planning.memory.verdict import room_in
-from kubetron.planning.search.drafts import Drafts, spec_with
+from kubetron.planning.search.drafts import Drafts
 from kubetron.planning.search.fastest import Search
-from kubetron.planning.search.layout import NAMES, Layout, path_of, pinned_in, summary
+from kubetron.planning.search.layout import AUTO, NAMES, Layout, path_of, pinned_in, summary
 from kubetron.planning.search.reach import Reach, is_within, reach_of
+from kubetron.planning.search.refusal import refusal
 from kubetron.planning.search.scales import Scales, needed_bytes
 from kubetron.planning.search.space import Space
 from kubetron.planning.time import estimate_step
@@ -22,9 +23,7 @@ from kubetron.recipe.problems import Problem
 from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
-from kubetron.rules import check
 
-AUTO = "parallelism.auto"
 MOST_OUTLINES = 20_000
 CLEARLY_FASTER = 0.9
 
@@ -118,7 +117,8 @@ def _search(question: str, gpu: str, room: float, reach: Reach) -> Choice:
     # The estimates mean nothing for a model that the rules refuse, so one layout must pass first.
     first = next((layout for layout in plain if scales.share_spent >= 1 or scales.passes(layout)), None)
     if first is None or not drafts.passes(first):
-        return _refusal(space, outlines, spec, basis)
+        layout, problems = refusal(space, outlines, drafts)
+        return Choice(layout, problems=problems)
     if not recipe.resources.on_gpu:
         return Choice(first)
     search = Search(space, scales, room)
@@ -132,23 +132,3 @@ def _strangeness(outline: Layout, given: Layout) -> tuple[int, ...]:
     replica, size = outline.tensor * outline.context * outline.pipeline, outline.micro_batch_size
     experts = outline.expert * outline.expert_tensor
     return replica, outline.pipeline, outline.context, experts, size > given.micro_batch_size, -size
-
-
-def _refusal(space: Space, outlines: Sequence[Layout], spec: Json, basis: Basis) -> Choice:
-    """A layout for the rules to explain: of the first few, that with the fewest errors."""
-    drafts, rung = Drafts(spec, basis), space.ladders[0][0]
-    layouts = [next(space.variants(outline, rung)) for outline in outlines[:: len(outlines) // 8 + 1]]
-    errors = [{error for error in check(drafts.recipe(each)) if not error.is_warning} for each in layouts]
-    if layouts and set.intersection(*errors):  # no layout is to blame
-        return Choice(min(zip(layouts, errors, strict=True), key=lambda pair: len(pair[1]))[0])
-    layout = layouts[0] if layouts else Layout().with_values_of(space.given, space.pinned)
-    recipe = resolve(spec_with(spec, layout), basis, folder="refused")
-    given = [path_of(name) for name in NAMES if name in space.pinned] + ["scheduling.keepWithin"] * bool(
-        space.reach
-    )
-    message = f"no layout shares this model and a batch of {recipe.training.global_batch_size}"
-    message += f" over {recipe.resources.devices} devices" + f" with the given {', '.join(given)}" * bool(
-        given
-    )
-    fix = "leave more to the search, or " * bool(given) + "change resources.nodes or training.globalBatchSize"
-    return Choice(layout, problems=(Problem(AUTO, message, fix),))

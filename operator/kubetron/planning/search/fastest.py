@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from math import inf
 
 from kubetron.planning.search.layout import Layout
@@ -33,6 +33,7 @@ class Search:
         self._turns = count()
         self._best: dict[Layout, Candidate] = {}
         self._to_be_kept = inf
+        self._passed: dict[tuple[Layout, int], bool] = {}
 
     def fastest(self, outlines: Sequence[Layout]) -> list[Candidate]:
         """The best few that pass the rules and fit, no two with the same parallel sizes."""
@@ -52,7 +53,9 @@ class Search:
         for outline in sorted(outlines, key=lambda o: (o.micro_batch_size, scales.least_bytes(o), -o.tensor)):
             if tried == SMALLEST_TRIED or scales.share_spent > end:
                 break
-            if layout := next(self._runnable(outline, self._space.ladders[-1][-1]), None):
+            rungs = (rung for ladder in self._space.ladders[::-1] for rung in ladder[::-1])
+            layouts = (layout for rung in rungs for layout in islice(self._runnable(outline, rung), 1))
+            if layout := next(filter(scales.passes, layouts), None):
                 tried += 1
                 if (size := scales.bytes(layout, least)) < least:
                     least, found = size, layout
@@ -62,8 +65,9 @@ class Search:
         heapq.heappush(self._agenda, (hope, next(self._turns), task))
 
     def _open(self, outline: Layout) -> None:
-        if self._scales.share_spent < WIDENING_ENDS:
-            self._add(self._hope(outline, self._space.ladders[0][0]), partial(self._begin, outline))
+        rung = self._space.ladders[0][0]
+        if self._scales.share_spent < WIDENING_ENDS and any(self._runnable(outline, rung)):
+            self._add(self._hope(outline, rung), partial(self._begin, outline))
 
     def _begin(self, outline: Layout) -> None:
         (first, *rest), *others = ladders = self._space.ladders
@@ -83,9 +87,9 @@ class Search:
         """Records the best variant. It is true if recomputing more could not give a faster one."""
         scales, sizes = self._scales, replace(outline, micro_batch_size=1)
         to_beat = min(self._to_be_kept, self._best[sizes].seconds if sizes in self._best else inf)
-        if not self._may_fit(outline, rung) or next(self._runnable(outline, rung), None) is None:
+        if not self._may_fit(outline, rung):
             return False
-        timed = [Candidate(each, scales.time(each).seconds) for each in self._space.variants(outline, rung)]
+        timed = [Candidate(each, scales.time(each).seconds) for each in self._runnable(outline, rung)]
         for place, candidate in enumerate(sorted(timed, key=lambda candidate: candidate.seconds)):
             if candidate.seconds >= to_beat:
                 return place == 0
@@ -97,7 +101,12 @@ class Search:
         return False
 
     def _runnable(self, outline: Layout, rung: Rung) -> Iterator[Layout]:
-        return filter(self._scales.passes, self._space.variants(outline, rung))
+        """The estimates need sizes that pass the rules. What is recomputed is checked last of all."""
+        for layout in self._space.variants(outline, rung):
+            if (key := (outline, layout.virtual_pipeline)) not in self._passed:
+                self._passed[key] = self._scales.passes(replace(layout, recompute=outline.recompute))
+            if self._passed[key]:
+                yield layout
 
     def _hope(self, outline: Layout, rung: Rung) -> float:
         """Interleaving shrinks the bubble and hides traffic, and leaves the busiest rank's work as it is."""
@@ -111,5 +120,5 @@ class Search:
 
     def _may_fit(self, outline: Layout, rung: Rung) -> bool:
         """Interleaving keeps more micro-batches in flight, and the plain split spares the first rank."""
-        layout, most = next(self._space.variants(outline, rung)), self._room * MEMORY_SLACK
+        layout, most = next(self._runnable(outline, rung)), self._room * MEMORY_SLACK
         return self._scales.bytes(layout, most, is_glance=True) <= most

@@ -11,6 +11,7 @@ from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.training import Recompute
 
+AUTO = "parallelism.auto"
 IN_TRAINING = ("micro_batch_size", "recompute")
 NOTHING = Recompute()
 
@@ -29,6 +30,10 @@ class Layout:
     expert_tensor: int = 1
     micro_batch_size: int = 1
     recompute: Recompute = NOTHING
+
+    def __hash__(self) -> int:
+        """A recompute's list of modules has no hash."""
+        return hash(tuple(value for name, value in vars(self).items() if name != "recompute"))
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
@@ -72,8 +77,8 @@ def describe(recompute: Recompute) -> str:
 
 
 def summary(recipe: Recipe) -> str:
-    training = recipe.training
-    return f"{Grid.of(recipe)} (micro-batch {training.micro_batch_size}, recompute: {describe(training.recompute)})"
+    size, recompute = recipe.training.micro_batch_size, describe(recipe.training.recompute)
+    return f"{Grid.of(recipe)} (micro-batch {size}, recompute: {recompute})"
 
 
 def _section(name: str) -> str:

@@ -118,12 +118,11 @@ class Space:
 
     def _replicas(self) -> Iterator[tuple[int, int, int]]:
         model, training, resources = self.recipe.model, self.recipe.training, self.recipe.resources
-        world, length, per_node = resources.devices, training.sequence_length, resources.devices_per_node
-        tensors = [n for n in divisors(model.attention_heads) if not (per_node % n and n % per_node)]
+        world, length = resources.devices, training.sequence_length
         contexts = [n for n in divisors(world) if n == 1 or length % (2 * n) == 0]
         most_ranks = 1 if self.recipe.parallelism.fsdp else min(MOST_PIPELINE, model.layers)
         for tensor, context, pipeline in product(
-            self._free("tensor", (n for n in tensors if n <= MOST_TENSOR)),
+            self._free("tensor", (n for n in divisors(model.attention_heads) if n <= MOST_TENSOR)),
             self._free(
                 "context", (n for n in contexts if n <= max(2, length / FEWEST_TOKENS_A_CONTEXT_RANK))
             ),
