@@ -16,6 +16,7 @@
 #
 # KUBETRON_CLUSTER names the cluster (default: dev). Clusters of different names run side by side.
 # KUBETRON_DRIVER chooses `kind` or `namespaces` for a new one.
+# KUBETRON_WITHOUT_CONTROLLER names one of Kubernetes' controllers that a new one does not run.
 source "$(dirname "$0")/lib.sh"
 
 export KUBETRON_CLUSTER=${KUBETRON_CLUSTER:-dev}
@@ -27,7 +28,7 @@ export KUBECONFIG=$STATE/kubeconfig KUBECACHEDIR=$STATE/kubectl-cache
 IMAGES=(kubetron-operator kubetron-trainer)
 API_QPS=1000 # of the controllers and the scheduler, which by default make and bind 20 pods a second
 # For tests that make a thousand Node objects: these two would have each of them patched again.
-CONTROLLERS='*,-ttl'
+CONTROLLERS=*,-ttl${KUBETRON_WITHOUT_CONTROLLER:+,-$KUBETRON_WITHOUT_CONTROLLER}
 DISABLED_ADMISSION=TaintNodesByCondition
 
 choose_driver() {

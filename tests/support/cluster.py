@@ -69,14 +69,15 @@ def restart_operator():
 
 
 @contextmanager
-def operator_down():
+def operator_down(replicas=2):
+    """`replicas` come back."""
     scale = ["--namespace", OPERATOR_NAMESPACE, "scale", "deployment/kubetron", "--replicas"]
     kubectl(*scale, "0")
     try:
         wait_for(lambda: not operator_pods())
         yield
     finally:
-        kubectl(*scale, "2")
+        kubectl(*scale, str(replicas))
 
 
 def has_backend(backend):

@@ -28,6 +28,7 @@ from kubetron.recipe.section import Json
 
 STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2
+SLOW_START_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -159,5 +160,13 @@ def _look_again(seen: Observation, state: State) -> float | None:
             STEADY_POLL_SECONDS, launch.recipe.recovery.node_loss_seconds / 3, left or STEADY_POLL_SECONDS
         )
     is_stuck = state.why.is_trouble and state.phase == "Pending" and state.action is not Action.STOP
-    is_steady = (is_stuck or reason is Reason.WAITING_FOR_KUEUE) and not state.release
+    is_steady = (
+        is_stuck or reason is Reason.WAITING_FOR_KUEUE or _is_slow_to_start(seen)
+    ) and not state.release
     return STEADY_POLL_SECONDS if is_steady else CHANGING_POLL_SECONDS
+
+
+def _is_slow_to_start(seen: Observation) -> bool:
+    """There is no launcher to ask, as during a long pull, and the watch will tell when one starts."""
+    waited = [0 if pod.running_since else (seen.now - pod.created).total_seconds() for pod in seen.gang]
+    return min(waited, default=0) > SLOW_START_SECONDS

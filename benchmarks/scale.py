@@ -1,0 +1,174 @@
+"""The operator among 1,000 recipes and 5,000 nodes: its memory, its writes, and its time to bind a gang.
+
+docs/scale.md has the command, which needs a cluster of its own.
+"""
+
+import argparse
+import re
+import statistics
+import subprocess
+import time
+from collections import Counter
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.scale_cluster import CLAIM, add_nodes, add_recipes, bare_job, run_on
+from kubetron.controller.watches import RELIST_SECONDS
+from tests.support.cluster import (
+    OPERATOR_NAMESPACE,
+    Namespace,
+    install_chart,
+    kubectl,
+    leading_replica,
+    operator_down,
+    operator_pods,
+)
+from tests.support.racks import PROFILE
+from tests.support.recipes import resource
+from tests.support.waiting import wait_for
+
+NODES_PER_RECIPE = 5
+SCRAPE_SECONDS = 30
+SETTLED = {"Starting", "Queued", "Suspended"}
+WRITES = {"POST", "PUT", "PATCH", "APPLY", "DELETE"}
+# All that the operator may write, but its lease.
+WRITABLE = {"trainingrecipes", "jobs", "pods", "configmaps", "services", "networkpolicies", "events"}
+WRITABLE |= {"persistentvolumeclaims", "secrets", "validatingwebhookconfigurations"}
+
+
+def samples(path, name):
+    lines = [line for line in kubectl("get", "--raw", path).stdout.splitlines() if line.startswith(name)]
+    return [
+        sample for family in text_string_to_metric_families("\n".join(lines)) for sample in family.samples
+    ]
+
+
+def writes_so_far():
+    """By anyone, as the API server counts them."""
+    counted = samples("/metrics", "apiserver_request_total")
+    return sum(
+        it.value for it in counted if it.labels["verb"] in WRITES and it.labels["resource"] in WRITABLE
+    )
+
+
+def processor_seconds():
+    """Of the operator. Asking is a whole scrape, so the memory figure covers scrapes too."""
+    path = f"/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods/{leading_replica()}:8080/proxy/metrics"
+    return samples(path, "process_cpu_seconds_total")[0].value
+
+
+def peak_mib():
+    status = Namespace(OPERATOR_NAMESPACE).kubectl("exec", leading_replica(), "--", "cat", "/proc/1/status")
+    return int(re.search(r"VmHWM:\s*(\d+)", status.stdout)[1]) / 1024
+
+
+def versions_in(namespace):
+    return set(
+        namespace.kubectl("get", "ktr", "-o=jsonpath={.items[*].metadata.resourceVersion}").stdout.split()
+    )
+
+
+def settle(namespace):
+    """Until every run is placed, queued or suspended, and nothing has been written for ten seconds."""
+    while True:
+        before = writes_so_far()
+        time.sleep(10)
+        if writes_so_far() == before:
+            phases = namespace.kubectl(
+                "get", "ktr", "-o=jsonpath={range .items[*]}{.status.phase},{end}"
+            ).stdout
+            if (counts := Counter(phases.split(",")[:-1])).keys() <= SETTLED:
+                return dict(counts)
+
+
+def fresh_operator():
+    before = leading_replica()
+    Namespace(OPERATOR_NAMESPACE).kubectl("delete", "pod", before)
+    wait_for(lambda: leading_replica() not in (before, ""), seconds=300)
+
+
+def measure_load(namespace, recipes, known):
+    started = time.monotonic()
+    add_recipes(namespace.name, range(known, recipes))
+    phases = settle(namespace)
+    seconds = time.monotonic() - started
+    print(f"{recipes} recipes, {recipes * NODES_PER_RECIPE} nodes: {phases} after {seconds:.0f} s")
+    while_filling, versions = peak_mib(), versions_in(namespace)
+    fresh_operator()
+    time.sleep(SCRAPE_SECONDS)
+    used, writes, started = processor_seconds(), writes_so_far(), time.monotonic()
+    for _ in range(RELIST_SECONDS // SCRAPE_SECONDS):
+        time.sleep(SCRAPE_SECONDS)
+        share = (processor_seconds() - used) / (time.monotonic() - started)
+    peak = max(while_filling, after_restart := peak_mib())
+    print(f"  peak memory {while_filling:.0f} MiB while they came, {after_restart:.0f} MiB after a restart")
+    print(f"  at rest: {writes_so_far() - writes:.0f} writes, {share:.2f} of a core")
+    print(f"  recipes changed since before the restart: {len(versions_in(namespace) - versions)}", flush=True)
+    return peak
+
+
+def seconds_to_bind(namespace, body, pods):
+    """From `kubectl create` until the last pod has a node."""
+    selector = f"--selector=kubetron.dev/recipe={body['metadata']['name']}"
+    watch = ["get", "pods", "--watch", "-o=name", "--field-selector=spec.nodeName!=", selector]
+    with subprocess.Popen(["kubectl", "-n", namespace.name, *watch], stdout=subprocess.PIPE) as watching:
+        started, bound = time.monotonic(), set()
+        namespace.kubectl("create", "-f", "-", stdin=body)
+        while len(bound) < pods:
+            bound.add(next(watching.stdout))
+        seconds = time.monotonic() - started
+        watching.kill()
+    namespace.kubectl("delete", "-f", "-", stdin=body)
+    collection = f"/api/v1/namespaces/{namespace.name}/pods?labelSelector={selector.partition('=')[2]}"
+    wait_for(
+        lambda: not namespace.kubectl("get", "jobs", body["metadata"]["name"], "--ignore-not-found").stdout
+    )
+    kubectl("delete", "--raw", f"{collection}&gracePeriodSeconds=0")
+    wait_for(
+        lambda: not namespace.kubectl("get", "pods", selector, "-o=name").stdout, seconds=300, interval=2
+    )
+    settle(namespace)
+    return seconds
+
+
+def measure_binding(namespace, pods, rounds):
+    ours = []
+    with operator_down(replicas=1):
+        bare = [
+            seconds_to_bind(namespace, bare_job(f"bare-{number}", pods), pods) for number in range(rounds)
+        ]
+    wait_for(lambda: leading_replica() in operator_pods(), seconds=300)
+    settle(namespace)
+    for number in range(rounds):
+        ours.append(
+            seconds_to_bind(namespace, resource(run_on(pods, "llama31_405b"), f"gang-{number}"), pods)
+        )
+    for name, times in [("a bare Job, with no operator", bare), ("a recipe", ours)]:
+        print(f"{pods} pods of {name}: bound in {', '.join(f'{seconds:.1f}' for seconds in times)} s")
+    print(f"  ratio of the medians {statistics.median(ours) / statistics.median(bare):.2f}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipes", type=int, default=1000)
+    parser.add_argument("--pods", type=int, default=1024)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    few, many = arguments.recipes // 10, arguments.recipes
+
+    install_chart(replicas=1)
+    kubectl("apply", "-f", "-", stdin=PROFILE)
+    kubectl("create", "namespace", "scale")
+    namespace = Namespace("scale")
+    namespace.claim(CLAIM)
+    add_nodes(range(few * NODES_PER_RECIPE))
+    small = measure_load(namespace, few, 0)
+    add_nodes(range(few * NODES_PER_RECIPE, many * NODES_PER_RECIPE))
+    settle(namespace)
+    measure_binding(namespace, arguments.pods, arguments.rounds)
+    large = measure_load(namespace, many, few)
+    print(f"ten times the size takes {large / small:.1f} times the memory")
+
+
+if __name__ == "__main__":
+    main()
