@@ -31,7 +31,7 @@ class PlainRetro:
         return self._norm("decoder.final_layernorm", states) @ output[: self.model.vocab_size].T
 
     def _read(self, layer, states, at, encoded):
-        """A token reads the neighbors of the last chunk that is whole, from its place after that chunk's start."""
+        """A token reads the neighbors of the last whole chunk, and counts its place from that chunk."""
         size, token = self.retro.chunk_size, states[at : at + 1]
         chunk = (at + 1) // size - 1
         if chunk < 0 or not encoded[chunk]:

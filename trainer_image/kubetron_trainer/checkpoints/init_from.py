@@ -17,7 +17,7 @@ from kubetron_trainer.checkpoints.catalog import Checkpoint
 from kubetron_trainer.checkpoints.model_state import base_layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
 from kubetron_trainer.data.formats import OnRankZero
-from kubetron_trainer.huggingface import download, loading, matching, pin, pretrained
+from kubetron_trainer.huggingface import download, loading, pin, pretrained
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
 from kubetron_trainer.huggingface.weights import Weights
 
@@ -80,12 +80,19 @@ def load_weights(
         shards = [*model_shards(chunks, held), *optimizer_shards(optimizer, held)]
         with download.blaming(FIELD):
             loading.fill(shards, recipe.model, Weights(base.path))
-    elif unmatched := other_run.load_weights(base, chunks, optimizer):
+        return
+    leftovers = other_run.load_weights(base, chunks, optimizer)
+    if not recipe.init_from.strict:
+        leftovers = leftovers.of_all_stages()
+        if unused := leftovers.unused:
+            names = leftovers.named(unused)
+            warn(f"initFrom: {len(unused)} weights in {base.path} have no place in this model: {names}")
+    if unmatched := leftovers.unmatched:
         message = f"initFrom: {len(unmatched)} weights have no match in {base.path}"
         if recipe.peft.is_on:
             raise TrainingError(
                 Cause.BAD_CONFIGURATION,
-                f"{message}, and LoRA would leave them random: {matching.listed(unmatched)}; "
+                f"{message}, and LoRA would leave them random: {leftovers.named(unmatched)}; "
                 "match `model` to them, or set peft.method to none",
             )
-        warn(f"{message} and start afresh: {matching.listed(unmatched)}")
+        warn(f"{message} and start afresh: {leftovers.named(unmatched)}")

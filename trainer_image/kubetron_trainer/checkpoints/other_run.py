@@ -8,6 +8,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.recipe.model import Model
+from kubetron.recipe.origin import IN_PLACE_OF_NEMO, NO_NEMO
 from kubetron.recipe.problems import either
 from kubetron.recipe.section import differences
 from kubetron.recipe.spec import Recipe
@@ -16,6 +17,7 @@ from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints import catalog, resume
 from kubetron_trainer.checkpoints.catalog import Checkpoint
+from kubetron_trainer.checkpoints.leftovers import Leftovers
 from kubetron_trainer.checkpoints.model_state import base_layout
 from kubetron_trainer.checkpoints.optimizer_state import MOMENTS
 from kubetron_trainer.huggingface.download import root_for
@@ -23,12 +25,16 @@ from kubetron_trainer.huggingface.download import root_for
 # What a new stage of training may change, such as the positions for a longer context.
 FREE_FIELDS = ("rope.", "hiddenDropout", "attentionDropout", "initStd", "mtp.lossScale", "moe.balancing")
 FREE_FIELDS_OF_EXPERTS = ("auxLossScale", "zLossScale", "biasUpdateRate", "capacityFactor", "padToCapacity")
+# In an extracted archive of NeMo 1, and in a checkpoint of NeMo 2.
+NEMO_FILES = ("model_config.yaml", "context/model.yaml")
 
 
 def find(name: str, step: int, run_folder: Path) -> Checkpoint:
     """Step 0 is the newest."""
     folder = root_for(run_folder) / name
     try:
+        if any((folder / sign).exists() for sign in NEMO_FILES):
+            raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
         whole = [found for found in catalog.survey(folder) if isinstance(found, Checkpoint)]
     except OSError as error:
         raise _refusal(f"checkpoint: cannot read {folder} ({error.strerror}); give a run's folder") from None
@@ -87,22 +93,23 @@ def load_weights(
     checkpoint: Checkpoint,
     chunks: list[DistributedDataParallel],
     optimizer: ChainedOptimizer,
-) -> list[str]:
-    """With Adam's exact copy of them, and without its moments. Returns the keys that had no match."""
+) -> Leftovers:
+    """With Adam's exact copy of them, and without its moments."""
     stored = load_tensors_metadata(str(checkpoint.path))
     moments = tuple(f"optimizer.state.{name}." for name in MOMENTS)
+    loaded: set[str] = set()
     unmatched: set[str] = set()
 
     def is_wanted(shard: ShardedTensor) -> bool:
         shape = stored[shard.key].global_shape if shard.key in stored else None
         own_axes = slice(1 if shard.allow_shape_mismatch else 0, None)  # the vocabulary's padding may differ
         matches = shape is not None and tuple(shape[own_axes]) == tuple(shard.global_shape[own_axes])
-        if not matches and not shard.key.startswith("optimizer."):
-            unmatched.add(shard.key)
+        if not shard.key.startswith("optimizer."):
+            (loaded if matches else unmatched).add(shard.key)
         return matches and not shard.key.startswith(moments)
 
     resume.load_part(checkpoint, chunks, optimizer, 0, is_wanted, base_layout(chunks))
-    return sorted(unmatched)
+    return Leftovers({key for key in stored if not key.startswith("optimizer.")}, loaded, unmatched)
 
 
 def _refusal(message: str) -> TrainingError:
