@@ -55,6 +55,7 @@ MODELS = {
         "model": {"family": "bert", "kvHeads": 4, "bert": {"style": "huggingface"}},
         "megatron": {"dataset": {"short_sequence_probability": 0.5}},
     },
+    "retro": {"model": {"family": "retro", "retro": {"chunkSize": 16, "encoderLayers": 2}}},
 }
 
 

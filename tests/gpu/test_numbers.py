@@ -21,6 +21,8 @@ CASES = {
     "deepseek-bf16": ([BF16], 5e-2),
     "bert-fp32": ([FP32], 1e-4),
     "bert-bf16": ([BF16], 5e-2),
+    "retro-fp32": ([FP32], 1e-4),
+    "retro-fp16": ([FP16], 5e-3),
 }
 
 

@@ -48,6 +48,7 @@ SPECS = {
         }
         for name, method, variant in TUNED
     },
+    "retro-split": {"preset": "retro", "parallelism": {"tensor": 2, "sequence": True}},
     "bert_110m-split": {"preset": "bert_110m"} | SPLIT,
     "bert_110m-huggingface": HUGGING_FACE_BERT,
     "bert_110m-huggingface-split": HUGGING_FACE_BERT | SPLIT,
