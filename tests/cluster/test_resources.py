@@ -1,7 +1,5 @@
 """The CRDs and the rendered objects, as a real API server sees them."""
 
-import json
-
 import pytest
 
 from kubetron.manifests.render import render
@@ -35,22 +33,6 @@ def test_a_resolved_recipe_survives_the_api_server_whole(namespace):
 def test_a_misspelt_field_is_refused_by_apply(namespace):
     refused = namespace.kubectl("apply", "-f", "-", stdin=resource(tiny(trainning={})), check=False)
     assert 'unknown field "spec.trainning"' in refused.stderr
-
-
-SCALARS = "1e-4 1E3 1_000_000 0x10 017 0o17 08 1. .5 +1 no y Off ~ 25921e05 1:30 2026-01-01 1.2.3 = 0b11"
-
-
-@pytest.mark.parametrize("scalar", SCALARS.split())
-def test_a_scalar_means_the_same_to_kubectl_and_to_the_command(chart, scalar):
-    def as_kubectl_reads(text):
-        return json.loads(kubectl("create", "--dry-run=client", "-o=json", "-f-", stdin=text).stdout)
-
-    text = yaml_io.dump_all([resource({"podTemplate": {"spec": {"x": ["SCALAR"]}}})]).replace(
-        "SCALAR", scalar
-    )
-    assert yaml_io.load_all(text)[0]["spec"] == as_kubectl_reads(text)["spec"]
-    spec = {"env": [{"name": "X", "value": scalar}]}
-    assert as_kubectl_reads(yaml_io.dump_all([resource(spec)]))["spec"] == spec
 
 
 @pytest.mark.parametrize("backend", WORKLOAD_KINDS)

@@ -1,1 +1,1 @@
-"""Writes the files that follow from the schema: the CRDs, the editors' JSON Schema and the field reference."""
+"""Writes the files that follow from the schema: the CRDs, a JSON Schema and the field reference."""

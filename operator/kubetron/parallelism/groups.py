@@ -1,6 +1,7 @@
 """The groups of ranks that talk, by the dimension that users know them under, and the pods that they tie."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Literal
 
 from kubetron.parallelism.grid import Grid
@@ -24,7 +25,10 @@ def gradient_groups(grid: Grid) -> list[range]:
 
 def rank_groups(recipe: Recipe, axis: str) -> list[range]:
     """Those of more than one rank. `axis` is any field of keepWithin."""
-    grid, has_experts = Grid.of(recipe), recipe.model.moe.experts > 0
+    return _rank_groups(Grid.of(recipe), recipe.model.moe.experts > 0, axis)
+
+
+def _rank_groups(grid: Grid, has_experts: bool, axis: str) -> list[range]:
     match axis:
         case "tensor":
             groups = grid.groups("tensor") + grid.groups("expert_tensor") * has_experts
@@ -39,9 +43,15 @@ def rank_groups(recipe: Recipe, axis: str) -> list[range]:
 
 def pod_groups(recipe: Recipe, axis: str) -> Blocks:
     """The pods of each group that has several, once each."""
-    devices = recipe.resources.devices_per_node
-    pods = (tuple(dict.fromkeys(rank // devices for rank in group)) for group in rank_groups(recipe, axis))
-    return [list(group) for group in dict.fromkeys(pods) if len(group) > 1]
+    has_experts, devices = recipe.model.moe.experts > 0, recipe.resources.devices_per_node
+    return list(map(list, _pod_groups(Grid.of(recipe), has_experts, axis, devices)))
+
+
+@lru_cache(maxsize=len(AXES) + 1)  # each level of a topology asks again, and it visits every rank
+def _pod_groups(grid: Grid, has_experts: bool, axis: str, devices: int) -> list[tuple[int, ...]]:
+    groups = _rank_groups(grid, has_experts, axis)
+    pods = (tuple(dict.fromkeys(rank // devices for rank in group)) for group in groups)
+    return [group for group in dict.fromkeys(pods) if len(group) > 1]
 
 
 def blocks(pods: int, groups: Iterable[Sequence[int]]) -> Blocks:
@@ -62,4 +72,12 @@ def blocks(pods: int, groups: Iterable[Sequence[int]]) -> Blocks:
 
 def enclosing_span(pods: int, groups: Iterable[Sequence[int]]) -> int:
     """The fewest consecutive pods, dividing `pods`, whose runs cut none of `groups`."""
-    return len(blocks(pods, (range(min(group), max(group) + 1) for group in groups))[0])
+    ends: dict[int, int] = {}
+    for group in groups:
+        ends[min(group)] = max(ends.get(min(group), 0), max(group))
+    spans, reached = [], 0
+    for first in sorted(ends):  # each begins where the last ended, since thousands of them may overlap
+        if ends[first] > reached:
+            spans.append(range(max(first, reached), ends[first] + 1))
+            reached = ends[first]
+    return len(blocks(pods, spans)[0])

@@ -18,8 +18,8 @@ MAX_SPEC_DEPTH = 32
 
 # The most that a field, or a product of fields, may be.
 MAXIMA: dict[tuple[str, ...], int] = {
-    ("resources.nodes",): 32_768,
-    ("resources.nodes", "resources.devicesPerNode"): 262_144,
+    ("resources.nodes",): 16_384,
+    ("resources.nodes", "resources.devicesPerNode"): 131_072,
     ("model.layers",): 1_024,
     ("model.hiddenSize",): 2**20,
     ("model.ffnHiddenSize",): 2**22,
@@ -27,6 +27,7 @@ MAXIMA: dict[tuple[str, ...], int] = {
     ("model.vocabSize",): 2**24,
     ("model.moe.experts",): 65_536,
     ("model.moe.capacityFactor",): 65_536,
+    ("model.retro.neighbors",): 1_024,
     ("parallelism.pipeline",): 128,
     ("parallelism.virtualPipeline",): 32,
     ("parallelism.pipeline", "parallelism.virtualPipeline"): 512,
@@ -55,6 +56,10 @@ def check_size(spec: Json) -> None:
         raise RecipeError([problem])
 
 
+def count_values(spec: Json) -> int:
+    return sum(1 for _ in _values_in(spec))
+
+
 def _values_in(spec: Json) -> Iterator[tuple[Any, int, str]]:
     """Each with its depth and the field of the spec that holds it."""
     yield spec, 0, ""
@@ -81,7 +86,7 @@ def check_numbers(values: Json) -> None:
         numbers = [_number_at(values, field) for field in fields]
         if prod(numbers) <= most or problems.keys() & fields:
             continue
-        amount = f"{prod(numbers):,}"
+        amount = f"{prod(numbers):,}".removesuffix(".0")
         if len(fields) > 1:
             names = " x ".join(field.rpartition(".")[2] for field in fields)
             amount = f"{names} = {' x '.join(map(str, numbers))} = {amount}"

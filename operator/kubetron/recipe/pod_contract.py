@@ -11,6 +11,8 @@ POD_ADDRESS_VARIABLE = "KUBETRON_POD_ADDRESS"
 LEADER_VARIABLE = "KUBETRON_LEADER"
 WORKERS_VARIABLE = "KUBETRON_WORKERS"  # the only one that a user may set
 
+NODE_ANNOTATION = "kubetron.dev/node"  # where the operator has pinned the pod
+
 STORAGE_VOLUME = "storage"
 LAUNCH_VOLUME = "launch"
 

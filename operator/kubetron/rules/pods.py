@@ -7,6 +7,7 @@ from kubetron.recipe.pod_contract import (
     CONTAINER,
     LAUNCH_MOUNT,
     LAUNCH_VOLUME,
+    NODE_ANNOTATION,
     STORAGE_MOUNT,
     STORAGE_VOLUME,
     WORKER_VARIABLES,
@@ -16,7 +17,7 @@ from kubetron.recipe.pod_template import DIRECTIVE, items_at
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.runtime import normal_path
 from kubetron.recipe.section import Json
-from kubetron.recipe.spec import GROUP, Recipe
+from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 
@@ -101,11 +102,8 @@ def pod_template_stays_in_its_run(recipe: Recipe) -> Problems:
         path = ("ephemeral", "volumeClaimTemplate", "spec", "dataSourceRef")
         if _map_at(volume, *path).get("namespace"):
             yield Problem(f"podTemplate.spec.volumes[{index}].{'.'.join(path)}.namespace", *elsewhere)
-    # The operator takes these for its own word on whose a pod is, and which node it was promised.
-    for field in ("labels", "annotations"):
-        for key in _map_at(metadata, field):
-            if key.startswith(f"{GROUP}/"):
-                yield Problem(f"podTemplate.metadata.{field}", f"{key} is Kubetron's", "use another prefix")
+    if NODE_ANNOTATION in _map_at(metadata, "annotations"):  # it would hold that node against other runs
+        yield Problem("podTemplate.metadata.annotations", f"{NODE_ANNOTATION} is Kubetron's", "remove it")
 
 
 def _map_at(values: object, *path: str) -> Json:

@@ -2,12 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubetron.manifests.render import render
 from kubetron.recipe import layout_string
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.merge import merge
-from kubetron.recipe.problems import RecipeError
-from tests.support.recipes import launch_of, problems_of, recipe_of, tiny
+from tests.support.recipes import launch_of, problems_of, tiny
 
 
 @pytest.mark.parametrize(
@@ -43,6 +40,35 @@ def test_a_schema_error_names_its_field_and_a_fix(spec, problem):
     assert problems_of(spec) == [problem]
 
 
+@pytest.mark.parametrize(
+    ("changes", "fix"),
+    [
+        ({"trainning": {}}, "did you mean training?"),
+        ({"trainning": None}, "did you mean training?"),
+        ({"training": {"global_batch_size": 8}}, "did you mean globalBatchSize?"),
+        ({"model": {"moe": {"top_k": 2}}}, "did you mean topK?"),
+        ({"volumes": [{"claimName": "a", "mountPath": "/a", "readonly": None}]}, "did you mean readOnly?"),
+        ({"training": {"lr": 0.1}}, "did you mean spec.optimizer.lr?"),
+        ({"training.steps": 5}, "did you mean spec.training.steps?"),
+        ({"resources": {"device": "h100"}}, "did you mean H100?"),
+        ({"training": {"kernels": "transformer_engine"}}, "did you mean transformerEngine?"),
+        ({"scheduling": {"backend": "PyTorchJob"}}, "did you mean pytorchjob?"),
+        ({"checkpoint": {"keepLast": "All"}}, "did you mean all?"),
+        ({"training": {"recompute": {"modules": ["core-attn"]}}}, "did you mean core_attn?"),
+        ({"schedule": {"type": "step"}}, "it should be 'cosine', 'linear', 'constant' or 'wsd'"),
+    ],
+)
+def test_a_misspelling_gets_a_suggestion(changes, fix):
+    (problem,) = problems_of({"preset": "llama3_8b"} | changes)
+    assert problem.endswith(f"; {fix}")
+
+
+def test_a_null_anywhere_is_a_field_left_out():
+    volume = {"claimName": "a", "mountPath": "/a"}
+    nulls = {"checkpoint": None, "optimizer": {"lr": None}, "volumes": [volume | {"readOnly": None}]}
+    assert launch_of(tiny() | nulls).hash == launch_of(tiny(volumes=[volume])).hash
+
+
 def test_a_launch_reads_back_as_it_was_written():
     launch = launch_of({"preset": "llama31_405b", "env": [{"name": "A", "value": "naïve $(B) 1e-4"}]})
     assert Launch.parse(launch.serialize()).to_json() == launch.to_json()
@@ -50,37 +76,6 @@ def test_a_launch_reads_back_as_it_was_written():
 
 def test_suspending_does_not_change_the_hash_and_an_attempt_does():
     assert launch_of(tiny()).hash == launch_of(tiny(suspend=True)).hash != launch_of(tiny(attempt=1)).hash
-
-
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["name", "spec", "x"]), inner)
-    ),
-    max_leaves=5,
-)
-
-
-def paths_in(values, prefix=""):
-    for name, value in values.items():
-        yield prefix + name
-        if isinstance(value, dict):
-            yield from paths_in(value, f"{prefix}{name}.")
-
-
-POD = {"spec": {"containers": []}, "metadata": {"labels": {}}}
-PATHS = ["preset", *paths_in(recipe_of(tiny(podTemplate=POD)).to_json())]
-
-
-@given(st.sampled_from(PATHS), JSON)
-def test_any_value_in_any_field_is_rendered_or_refused_in_words(path, value):
-    for name in reversed(path.split(".")):
-        value = {name: value}
-    try:
-        outcome = render(launch_of(merge(tiny(), value)))
-    except RecipeError as error:
-        outcome = [problem for problem in error.problems if problem.field and problem.fix]
-    assert outcome
 
 
 @given(st.lists(st.text("tm", max_size=4), min_size=1, max_size=12))

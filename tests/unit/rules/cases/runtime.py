@@ -1,5 +1,8 @@
 from tests.support.recipes import tiny
 
+SOURCE = {"kind": "PersistentVolumeClaim", "name": "runs", "namespace": "other"}
+CLONE = {"name": "copy", "ephemeral": {"volumeClaimTemplate": {"spec": {"dataSourceRef": SOURCE}}}}
+
 CASES = [
     (tiny(volumes=[{"claimName": "a", "mountPath": "/runs/team"}]), "spec.volumes: Kubetron uses /runs/team"),
     (
@@ -18,6 +21,20 @@ CASES = [
     *(
         (tiny(storage={"path": path}), "spec.storage.path: ")
         for path in ("../x", "/x", "a/../..", ".", "a\0")
+    ),
+    (tiny(storage={"path": "team/" + "x" * 256}), "spec.storage.path: it is too long"),
+    (
+        tiny(volumes=[{"claimName": "a", "mountPath": "//x/../runs"}]),
+        "spec.volumes: Kubetron uses /runs itself",
+    ),
+    (
+        tiny(podTemplate={"metadata": {"namespace": "other"}}),
+        "spec.podTemplate.metadata.namespace: a run uses",
+    ),
+    (tiny(podTemplate={"spec": {"volumes": [CLONE]}}), "spec.podTemplate.spec.volumes[0].ephemeral."),
+    (
+        tiny(podTemplate={"metadata": {"annotations": {"kubetron.dev/node": "n1"}}}),
+        "spec.podTemplate.metadata.annotations: kubetron.dev/node is Kubetron's",
     ),
     (tiny(storage={"accessMode": "ReadWriteOnce"}, resources={"nodes": 2}), "spec.storage.accessMode: "),
     (tiny(env=[{"name": "RANK", "value": "0"}]), "spec.env: RANK is set by Kubetron"),

@@ -1,0 +1,39 @@
+"""Bounds the work of trying changes to one recipe.
+
+It counts, and reads no clock, so that the command and the operator give the same answer.
+"""
+
+from collections.abc import Callable
+
+from kubetron.recipe.limits import count_values
+from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
+
+MOST_TRIES = 400  # of a small recipe; a large one gets fewer
+
+type Rewrite = Callable[[Json], Recipe | None]
+"""The user's recipe with these fields laid over it, or None if the rules refuse that."""
+
+
+def rationed(recipe: Recipe, rewrite: Rewrite) -> Rewrite:
+    """A `rewrite` that refuses everything once it has done enough."""
+    bulk, left = count_values(recipe.to_json()) / 200, float(MOST_TRIES)
+
+    def attempt(changes: Json) -> Recipe | None:
+        nonlocal left
+        if left < bulk:
+            return None
+        changed = rewrite(changes)
+        left -= bulk + (_arithmetic(changed) if changed else 0)
+        return changed
+
+    return attempt
+
+
+def _arithmetic(recipe: Recipe) -> float:
+    """What its memory and its limits on placement cost to work out, in tries."""
+    sizes = recipe.parallelism
+    group = recipe.megatron.transformer.get("microbatch_group_size_per_vp_stage", sizes.pipeline)
+    moments: int = sizes.pipeline * sizes.virtual_pipeline * group
+    grouped_ranks = recipe.resources.devices * len(recipe.scheduling.keep_within.limits)
+    return moments / 1000 + (grouped_ranks + recipe.model.layers * sizes.pipeline) / 3000
