@@ -31,9 +31,9 @@ def approximate_neighbors(index: Any, queries: Queries, count: int, probes: int)
 
 
 def _search(index: Any, vectors: Vectors, count: int, probes: int, among: Any = None) -> NDArray[np.int64]:
-    faiss.downcast_InvertedLists(index.invlists).prefetch_nthread = 0  # or it starts 32 for each search
-    graph = faiss.SearchParametersHNSW(efSearch=max(GRAPH_BREADTH, 2 * probes))
-    limit = LONGEST_SCAN * LIST_CHUNKS * probes
-    choices = faiss.SearchParametersIVF(nprobe=probes, max_codes=limit, quantizer_params=graph, sel=among)
+    graph, choices = faiss.SearchParametersHNSW(), faiss.SearchParametersIVF()
+    graph.efSearch = max(GRAPH_BREADTH, 2 * probes)
+    choices.nprobe, choices.max_codes = probes, LONGEST_SCAN * LIST_CHUNKS * probes
+    choices.quantizer_params, choices.sel = graph, among
     found: NDArray[np.int64] = index.search(vectors, count, params=choices)[1]
     return found

@@ -44,7 +44,10 @@ def inverted_index(embedded: Embedded, work: Path) -> Any:
             lambda block: quantizer.assign(embedded.read(block), 1),
         )
         _save(_filled(embedded, quantizer, homes[:, 0], work), index)
-    return faiss.read_index(str(index), faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY)
+    opened: Any = faiss.read_index(str(index), faiss.IO_FLAG_ONDISK_SAME_DIR | faiss.IO_FLAG_READ_ONLY)
+    lists: Any = faiss.downcast_InvertedLists(opened.invlists)
+    lists.prefetch_nthread = 0  # or it starts 32 threads for each search
+    return opened
 
 
 def _save(index: Any, path: Path) -> None:
@@ -105,7 +108,7 @@ def _filled(embedded: Embedded, quantizer: Any, homes: NDArray[Any], work: Path)
     # Both files are written through a mapping, where a full disk would be a bare SIGBUS.
     if shutil.disk_usage(work).free < (need := len(homes) * (index.code_size + 2 * NUMBER.itemsize)):
         raise bad_data(f"{work} lacks room for {need:,} bytes of lists; make some, and run the command again")
-    lists = faiss.OnDiskInvertedLists(index.nlist, index.code_size, str(path))
+    lists: Any = faiss.OnDiskInvertedLists(index.nlist, index.code_size, str(path))
     index.replace_invlists(lists, True)
     lists.this.disown()
     with metered("indexing", len(homes)) as advance:

@@ -32,6 +32,10 @@ class Chunks:
     def documents(self) -> int:
         return self.lengths.length
 
+    @property
+    def digests(self) -> tuple[str, str]:
+        return self.tokens.file.digest, self.offsets.file.digest
+
     def first_chunk(self, document: int) -> int:
         return int(self.first_chunks.read()[document]) if document < self.documents else self.count
 
@@ -77,8 +81,7 @@ class Corpus:
 
     @property
     def digests(self) -> list[str]:
-        columns = (self.text.tokens, self.text.offsets, self.database.tokens, self.database.offsets)
-        return [column.file.digest for column in (*columns, self.neighbors)]
+        return [*self.text.digests, *self.database.digests, self.neighbors.file.digest]
 
     def neighbors_of(self, chunk: int) -> list[int]:
         row = self.neighbors.read()[chunk * self.width : (chunk + 1) * self.width]

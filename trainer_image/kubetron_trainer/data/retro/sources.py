@@ -72,7 +72,7 @@ def _ensure_suits(opened: Opened, recipe: Recipe) -> None:
             f"{name} has {corpus.width} neighbors for each chunk, and model.retro.neighbors is "
             f"{model.retro.neighbors}; lower that, or index the text with more"
         )
-    for chunks in {corpus.text: None, corpus.database: None}:
+    for chunks in dict.fromkeys((corpus.text, corpus.database)):
         path = chunks.tokens.file.path
         if chunks.size != model.retro.chunk_size:
             raise bad_data(

@@ -1,6 +1,6 @@
 """Rank 0's work on RETRO's data: it checks the sources, then splits and blends them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from pathlib import Path
 
@@ -11,10 +11,11 @@ from kubetron_trainer.data.blend import PATTERN_VERSION, Blend
 from kubetron_trainer.data.blend_file import Entry, way_out
 from kubetron_trainer.data.retro.chunks import Corpus
 from kubetron_trainer.data.retro.epochs import RetroEpochs
-from kubetron_trainer.data.retro.sources import open_source, shared_vocabulary
+from kubetron_trainer.data.retro.sources import Opened, open_source, shared_vocabulary
 from kubetron_trainer.data.samples import Splits, bad_data
 
 USUAL_EMPTY_SHARE = 0.05
+SURVEYED_SOURCES = 32
 
 
 def retro_splits(
@@ -23,10 +24,12 @@ def retro_splits(
     by_source = {entry.source: entry for listed in entries.values() for entry in listed}
     opened = {source: open_source(entry, recipe) for source, entry in by_source.items()}
     vocabulary = shared_vocabulary(opened.values(), recipe)
-    blends, orders, warnings = {}, {}, []
+    held_out = _held_out(recipe, opened.values())
+    blends, orders = {}, {}
+    warnings: list[str] = []
     for split, listed in entries.items():
         streams = [
-            _stream(recipe, split, index, entry, opened[entry.source].corpus, cache)
+            _stream(recipe, split, index, entry, opened[entry.source].corpus, held_out, cache)
             for index, entry in enumerate(listed)
         ]
         pairs = list(zip(listed, streams, strict=True))
@@ -46,17 +49,30 @@ def retro_splits(
     )
 
 
+def _held_out(recipe: Recipe, sources: Iterable[Opened]) -> dict[tuple[str, str], int]:
+    """The first held-out chunk of each database. No source may retrieve it, or training would see it."""
+    share = recipe.data.split[0] / sum(recipe.data.split)
+    return {
+        corpus.database.digests: corpus.database.first_chunk(corpus.text.cut(share))
+        for entry, corpus, _ in sources
+        if corpus.retrieves_itself and entry.shares != (0, 1)
+    }
+
+
 def _stream(
-    recipe: Recipe, split: SplitName, index: int, entry: Entry, corpus: Corpus, cache: Path
+    recipe: Recipe,
+    split: SplitName,
+    index: int,
+    entry: Entry,
+    corpus: Corpus,
+    held_out: dict[tuple[str, str], int],
+    cache: Path,
 ) -> RetroEpochs:
-    retro, shares, is_divided = recipe.model.retro, recipe.data.split, entry.shares != (0, 1)
-    retrievable = corpus.database.count
-    if is_divided and corpus.retrieves_itself:  # so that no held-out text is seen in training, as a neighbor
-        retrievable = corpus.database.first_chunk(corpus.text.cut(shares[0] / sum(shares)))
+    retro, is_divided = recipe.model.retro, entry.shares != (0, 1)
     stream = RetroEpochs(
         corpus,
         range(*map(corpus.text.cut, entry.shares)),
-        retrievable,
+        held_out.get(corpus.database.digests, corpus.database.count),
         retro,
         recipe.training.sequence_length // retro.chunk_size,
         recipe.model.vocab_size,
@@ -83,7 +99,8 @@ def _order(streams: list[RetroEpochs], weights: list[float]) -> str:
 
 def _scarcity(split: SplitName, pairs: list[tuple[Entry, RetroEpochs]]) -> Iterator[str]:
     """Of the worst source only."""
-    share, path = max((stream.share_of_empty_places(), entry.source.path) for entry, stream in pairs)
+    some = pairs[:: -(-len(pairs) // SURVEYED_SOURCES)]
+    share, path = max((stream.share_of_empty_places(), entry.source.path) for entry, stream in some)
     if share > USUAL_EMPTY_SHARE:
         yield (
             f"about {share:.0%} of the neighbors of the {split} chunks of {path} are missing, held out or "
