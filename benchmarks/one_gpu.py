@@ -11,6 +11,7 @@ from turns import Clock, Side, TrainingLoop, kubetron_loop, recipe_of, warmed_up
 
 from kubetron.parallelism.grid import microbatches
 from kubetron.planning.parameters import total_parameters
+from kubetron.planning.time import model_flops
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.assignment import Assignment
 
@@ -86,14 +87,6 @@ def transformers_loop(assignment: Assignment, clock: Clock) -> None:
         optimizer.zero_grad()
 
 
-def flops_per_token(recipe: Recipe) -> int:
-    """Both passes, with the causal half of attention. A tied embedding counts once, as the output layer."""
-    model = recipe.model
-    looked_up = 0 if model.tied_embeddings else model.vocab_size * model.hidden_size
-    attention = model.layers * model.attention_heads * model.head_dim * recipe.training.sequence_length
-    return 6 * (total_parameters(recipe) - looked_up + attention)
-
-
 def measure(recipe: Recipe, loop: TrainingLoop, turns: int) -> Side:
     """Alone on the device: the two would not fit together."""
     with warmed_up(recipe, loop) as (side,):
@@ -137,12 +130,12 @@ def main() -> None:
     )
 
     print(f"llama32_1b in bf16 on {name}: {size} sequences of {length} tokens a step", flush=True)
-    speeds = []
+    speeds, flops_a_token = [], model_flops(recipe) / (size * length)
     for label, loop in (("Kubetron", kubetron_loop), ("transformers", transformers_loop)):
         side = measure(recipe, loop, arguments.turns)
         rates = [size * length / seconds for seconds in side.wall]
         speeds.append(speed := median(rates))
-        mfu = f"{speed * flops_per_token(recipe) / (peak * 1e12):.1%}" if peak else "needs --peak-tflops"
+        mfu = f"{speed * flops_a_token / (peak * 1e12):.1%}" if peak else "needs --peak-tflops"
         first, *_, last = side.losses.values()
         print(
             f"{label}: {speed:,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), MFU {mfu}, "

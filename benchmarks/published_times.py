@@ -75,7 +75,7 @@ def timed_runs() -> tuple[list[Run], dict[str, list[str]]]:
 
 
 def runs_from_tflops() -> Iterator[Run]:
-    """Dense runs that give TFLOP/s alone. Their time rests on how the source counted, so none is fitted to."""
+    """Dense runs that give TFLOP/s alone. Their time rests on how the source counted, so no fit has them."""
     for row in rows():
         lacks_split = "VP not published" in row["notes"] and row["pp"] != "1"
         if row["group"] not in COUNTED_ATTENTION or row["outcome"] != "ran" or row["check"] or lacks_split:

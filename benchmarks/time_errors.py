@@ -48,7 +48,7 @@ def error(run: Run) -> float:
 
 
 def usual_mfu_error(run: Run, others: Sequence[Run]) -> float:
-    """The rule of thumb: the median MFU of other models of its kind, on its GPU and at its precision if any ran."""
+    """The rule of thumb: the median MFU of other models of its kind, at its precision and on its GPU."""
 
     def likeness(other: Run) -> tuple[bool, ...]:
         in_fp8 = [each.recipe.training.precision == "fp8" for each in (run, other)]
@@ -64,9 +64,7 @@ def size(errors: Iterable[float]) -> float:
 
 
 def print_table(title: str, found: Sequence[Errors], *keys: Callable[[Run], str]) -> None:
-    print(
-        f"\n{title:24}{'rows':>5}{'left out':>10}{'its bias':>10}{'its worst':>10}{'shipped':>10}{'usual MFU':>10}"
-    )
+    print(f"\n{title:24} rows  left out  its bias its worst   shipped usual MFU")
     for key in (*keys, lambda _: "all"):
         groups = defaultdict(list)
         for errors in found:

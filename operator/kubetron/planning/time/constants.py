@@ -1,4 +1,4 @@
-"""What data sheets do not say. benchmarks/fit_time.py fits these to published runs, and writes fitted.json."""
+"""What data sheets do not say. benchmarks/fit_time.py fits these to published runs, into fitted.json."""
 
 import json
 from dataclasses import dataclass

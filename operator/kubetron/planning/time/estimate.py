@@ -83,8 +83,8 @@ def _by_rank(works: list[Work], ranks: int) -> list[Work]:
 
 
 def _pipeline(device: Device, works: list[Work], count: int) -> float:
-    seconds = {id(work): work for work in works}
-    kinds = {key: Stage(work.forward, work.seconds - work.forward) for key, work in seconds.items()}
+    unlike = {id(work): work for work in works}
+    kinds = {key: Stage(work.forward, work.seconds - work.forward) for key, work in unlike.items()}
     stages, ranks = [kinds[id(work)] for work in works], device.sizes.pipeline
     links = device.recipe.communication
     if not links.defer_embedding_grad:

@@ -33,7 +33,7 @@ def linear(device: Device, name: str, rows: float, inputs: float, outputs: float
 
 
 def casts(device: Device, rows: float, inputs: float, outputs: float) -> Work:
-    """To FP8, of the input and of the output's gradient. With SP, whole rows are cast before they are gathered."""
+    """To FP8, of the input and of the output's gradient. With SP, that comes before they are gathered."""
     shared = device.sizes.tensor if device.sizes.sequence else 1
     own = (width / shared if width == device.model.hidden_size else width for width in (inputs, outputs))
     forward, backward = (rows * width * device.cast_bytes for width in own)

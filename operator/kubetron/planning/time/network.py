@@ -36,8 +36,7 @@ class Placement:
     """Where each pod runs, by its index."""
 
     islands: list[str] | None
-    """Its NVLink domain, where the topology has such a level."""
-    nodes: list[str]
+    """Its NVLink domain, where the nodes are labeled with such a level."""
     switches: list[list[str]]
     """For each other level, its domain."""
 
@@ -50,7 +49,7 @@ class Placement:
 
         known = [level for level in levels if any(level.node_label in nodes[node] for node in pods)]
         islands = next((domains(level) for level in known if level.nvlink), None)
-        return cls(islands, list(pods), [domains(level) for level in known if not level.nvlink])
+        return cls(islands, [domains(level) for level in known if not level.nvlink])
 
 
 class Network:
@@ -124,7 +123,7 @@ class Network:
         groups = gradient_groups(self.grid) if kind == "gradient" else self.grid.groups(kind)
         near, levels = packed.ranks, 0
         for pods in {tuple(rank // self.devices for rank in group) for group in groups}:
-            near = min(near, *Counter((placement.islands or placement.nodes)[pod] for pod in pods).values())
+            if placement.islands:
+                near = min(near, *Counter(placement.islands[pod] for pod in pods).values())
             levels = max(levels, sum(len({names[pod] for pod in pods}) > 1 for names in placement.switches))
-        is_rack_unknown = self.rack and not placement.islands
-        return Reach(packed.ranks, packed.near if is_rack_unknown else near, levels)
+        return Reach(packed.ranks, near if placement.islands else packed.near, levels)

@@ -20,17 +20,16 @@ def stage_works(device: Device) -> list[Work]:
     first_half = self_attention(device, device.tokens, length, is_causal=is_causal)
     dense = first_half + feed_forward.dense(device, device.tokens)
     sparse = first_half + feed_forward.with_experts(device) if model.moe.experts else dense
-    known: dict[tuple[str, int, int], Work] = {}
+    known: dict[tuple[str, int], Work] = {}
     works, first = [], 0
     for parts in stages(recipe):
         count = parts.count("t")
         plain = min(count, max(0, model.moe.dense_layers - first))
-        reading = [n - first for n in model.retro.decoder_cross_attention if first <= n < first + count]
-        key = parts, plain, first if reading and model.family == "retro" else -1
+        key = parts, plain
         if key not in known:
             work = _layers(device, dense, plain, sparse, count - plain) + Work(launches=SCHEDULE_LAUNCHES)
             if model.family == "retro":
-                work += _retrieval(device, reading, first)
+                work += _retrieval(device)
             known[key] = _paced_by_host(device, work + _ends(device, parts, sparse))
         works.append(known[key])
         first += count
@@ -58,21 +57,22 @@ def _layers(device: Device, dense: Work, plain: int, sparse: Work, others: int) 
     return dense * plain + sparse * others + Work(recompute=repeated.forward, launches=repeated.launches / 3)
 
 
-def _retrieval(device: Device, reading: list[int], first: int) -> Work:
-    """RETRO's attention to the neighbors in the layers `reading` of a stage, and before the first, their encoder."""
-    retro, length = device.model.retro, device.recipe.training.sequence_length
+def _retrieval(device: Device) -> Work:
+    """RETRO's encoder and cross-attention. It has no pipeline."""
+    model, retro, length = device.model, device.model.retro, device.recipe.training.sequence_length
     retrieved = device.tokens * retro.retrieved_tokens(length) / length
-    again = _recomputed_layers(device, device.model.layers)
-    chunked = cross_attention(device, device.tokens, retrieved, retro.neighbors * retro.neighbor_length)
-    work = sum((chunked.recomputed(layer < again) for layer in reading), Work())
-    if min(retro.decoder_cross_attention) - first in reading:
-        layer = self_attention(device, retrieved, retro.neighbor_length, is_causal=False)
-        encoder = (layer + feed_forward.dense(device, retrieved)) * retro.encoder_layers
-        looking_back = cross_attention(device, retrieved, device.tokens, retro.chunk_size)
-        encoder += looking_back * len(retro.encoder_cross_attention)
-        work += encoder.recomputed(again > 0) + device.pointwise(
-            retrieved * device.model.hidden_size, 4, 7, 3
-        )
+    layer = self_attention(device, retrieved, retro.neighbor_length, is_causal=False)
+    layer += feed_forward.dense(device, retrieved)
+    to_chunk = cross_attention(device, retrieved, device.tokens, retro.chunk_size)
+    to_neighbors = cross_attention(device, device.tokens, retrieved, retro.neighbors * retro.neighbor_length)
+    work = device.pointwise(retrieved * model.hidden_size, 4, 7, kernels=3)  # their embedding and last norm
+    for block, numbers, depth in (
+        (layer, range(retro.encoder_layers), retro.encoder_layers),
+        (to_chunk, retro.encoder_cross_attention, retro.encoder_layers),
+        (to_neighbors, retro.decoder_cross_attention, model.layers),
+    ):
+        again = sum(number < _recomputed_layers(device, depth) for number in numbers)
+        work += block.recomputed() * again + block * (len(numbers) - again)
     return work
 
 
@@ -122,7 +122,7 @@ def _loss(device: Device) -> Work:
 
 
 def _paced_by_host(device: Device, work: Work) -> Work:
-    """The host runs ahead of the GPU, so the slower of them sets the pace. Kernels differ, which blurs that."""
+    """The host runs ahead of the GPU, so the slower sets the pace. Kernels differ, which blurs that."""
     seconds, launching = work.seconds, work.launches * device.constants.launch_seconds
     waiting = (seconds**SHARPNESS + launching**SHARPNESS) ** (1 / SHARPNESS) - seconds
     return work + Work(host=waiting, forward=waiting * work.forward / seconds if seconds else 0)

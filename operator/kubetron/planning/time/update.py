@@ -18,7 +18,7 @@ def data_traffic_seconds(device: Device, rank: Work, count: int) -> float:
         reduce = _exchange(device, rank.trained, rank.trained_routed, reduced - gathered)
         each = device.overlapped(gather, forward) + device.overlapped(gather + reduce, backward)
         return count * each + (gather + reduce) / device.model.layers  # the first gather and the last reduce
-    # Interleaved, a chunk's traffic also has the other chunks' passes over a group of micro-batches beside it.
+    # Interleaved, the traffic also has the other chunks' passes over a group of micro-batches beside it.
     chunks = sizes.virtual_pipeline
     beside = (min(count, sizes.pipeline) * (chunks - 1) + 1) / chunks
     seconds = 0.0
@@ -47,7 +47,7 @@ def optimizer_seconds(device: Device, rank: Work) -> float:
     updated = trained = rank.trained + rank.trained_routed
     if recipe.optimizer.distributed or device.sizes.fsdp:
         updated = rank.trained / (grid.data * grid.context) + rank.trained_routed / grid.expert_data
-    # The gradient is read for its norm, clipped and used. Adam rewrites its state, and the weight is copied out.
+    # The gradient is read for its norm, clipped and used. Adam rewrites its state, which gives the weight.
     if recipe.optimizer.precision_aware:
         each = 4 * gradient + 2 * (FP32 + 2 * device.width) + device.width
     else:
