@@ -50,7 +50,7 @@ format: setup ## Format the Python code, and apply ruff's safe fixes
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-generate: setup ## Write the CRDs and the field reference from the schema
+generate: setup ## Write the CRDs, the JSON Schema and the field reference from the schema
 	$(BIN)/python -m kubetron.generate
 
 constraints: ## Bring constraints.txt in line with pyproject.toml, keeping the pins that still fit

@@ -14,7 +14,9 @@ from kubetron.manifests import kinds, names
 from kubetron.manifests.render import config_map, render
 from kubetron.manifests.scheduling import Route, Scheduling
 from kubetron.manifests.workload import WORKLOAD_TYPES, workload
-from kubetron.recipe.launch import LAUNCH_FILE, Launch
+from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
+from kubetron.recipe.limits import check_numbers
+from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.runtime import Backend
 from kubetron.recipe.section import Json
 
@@ -84,10 +86,8 @@ class Launches:
         stored = await self._api.get(
             kinds.CONFIG_MAP, owner.namespace, names.config_map_name(owner, reference.hash)
         )
-        if stored is None:
-            return None
-        launch = Launch.parse(stored["data"][LAUNCH_FILE])
-        if launch.owner != owner:  # anyone in the namespace can write a ConfigMap
+        launch = stored and _genuine(stored, owner)
+        if not launch:
             return None
         self._frozen[owner.uid] = launch
         return launch
@@ -131,6 +131,16 @@ class Launches:
                 f"{kind.name} {metadata['name']} belongs to something else; delete it, or rename the recipe"
             )
             raise RefusedError(Reason.NAME_IN_USE, message)
+
+
+def _genuine(config_map: Json, owner: Owner) -> Launch | None:
+    """Anyone in the namespace can write a ConfigMap."""
+    launch = Launch.parse(config_map["data"][LAUNCH_FILE])
+    try:
+        check_numbers(launch.recipe)
+    except RecipeError:
+        return None
+    return launch if launch.owner == owner else None
 
 
 def _recipe_uid(body: Json) -> str | None:
