@@ -105,7 +105,7 @@ def takes_a_value(command, flags):
 
 
 def check_value(parameter, value):
-    choices = getattr(parameter.type, "choices", None)
+    choices = parameter.type_descriptor.choices
     if choices and isinstance(value, str) and not PLACEHOLDER.fullmatch(value):
         assert value in choices
     if "--set" in parameter.opts:

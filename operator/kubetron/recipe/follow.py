@@ -55,7 +55,12 @@ def is_set(spec: Json, path: str) -> bool:
 
 
 def _with(recipe: Recipe, proposals: Iterable[tuple[str, Any]]) -> Recipe:
-    values = recipe.to_json()
+    # These may be long, and have been validated, so they are handed on as they are.
+    sources = {name: getattr(recipe.data, name) for name in ("sources", *recipe.data.lists)}
+    bulk: Any = {"env": True, "volumes": True, "pod_template": True, "data": set(sources)}
+    values = recipe.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=bulk)
+    values |= {"env": recipe.env, "volumes": recipe.volumes, "podTemplate": recipe.pod_template}
+    values["data"] |= sources
     for path, value in proposals:
         *parents, name = path.split(".")
         section = values

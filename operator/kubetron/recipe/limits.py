@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from kubetron.recipe.problems import Problem, RecipeError
-from kubetron.recipe.section import Json
+from kubetron.recipe.section import Json, Section
 
 MAX_FILE_BYTES = 16 * 2**20  # a list of a thousand recipes, saved from a cluster
 MAX_FILE_DEPTH = 100
@@ -79,8 +79,10 @@ def _own_bytes(value: Any) -> int:
     return 3 + len(value.encode(errors="replace")) if isinstance(value, str) else 4
 
 
-def check_numbers(values: Json) -> None:
-    """Raises RecipeError. `values` are those of a whole recipe."""
+def check_numbers(recipe: Section) -> None:
+    """Raises RecipeError."""
+    sections = {field.partition(".")[0] for fields in MAXIMA for field in fields}
+    values = recipe.model_dump(by_alias=True, include=sections)
     problems: dict[str, Problem] = {}
     for fields, most in MAXIMA.items():
         numbers = [_number_at(values, field) for field in fields]

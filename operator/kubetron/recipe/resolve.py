@@ -77,7 +77,7 @@ def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HIST
     preset = merge(basis.preset, basis.variants.get(str(spec.get("variant")), {}))
     recipe = validate(Recipe, merge(merge(_rescale(preset, defaults, spec), defaults), spec))
     recipe = follow(recipe, spec, folder=folder, history=history)
-    check_numbers(recipe.to_json())
+    check_numbers(recipe)
     return recipe
 
 

@@ -112,7 +112,7 @@ def _scalar(event: Any) -> Scalar:
         value = read_plain(event.value)
     except ValueError as error:
         raise _refusal(event, str(error), "use one, or put it in quotes") from None
-    if tag and not isinstance(value, _TAGGED_TYPES[tag]):  # type: ignore[arg-type]
+    if tag and not isinstance(value, _TAGGED_TYPES[tag]):
         raise _refusal(event, f"{event.value!r} is no !!{tag}", "remove the tag")
     return value
 

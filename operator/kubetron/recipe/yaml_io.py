@@ -18,6 +18,11 @@ from kubetron.recipe.yaml_scalars import needs_quotes, read_plain
 _SPACE = re.compile(r"[ \t\r\n]*")
 _LATER_BOM = re.compile(r"^(---.*\n)\ufeff", re.MULTILINE)  # of files that were joined
 _ODD_BREAK = re.compile("[\x85\u2028\u2029]")  # only an escape keeps these as they are
+_FIXES = {
+    "tab character": "indent with spaces",
+    "cannot start any token": "indent with spaces, and quote a value that begins with @, ` or %",
+    "mapping values are not allowed": "check the indentation and the line above, and quote any ': '",
+}
 
 
 def load_all(source: str | bytes) -> list[Any]:
@@ -38,8 +43,7 @@ def explain(error: yaml.YAMLError) -> str:
     """What `load_all` found wrong, and a fix."""
     if not isinstance(error, yaml.MarkedYAMLError):
         return f"{str(error).splitlines()[0]}; save it as YAML in UTF-8"
-    is_tab = "tab character" in str(error) or "cannot start any token" in str(error)
-    usual = "indent with spaces, and quote a value that begins with @, ` or %" if is_tab else "mend the YAML"
+    usual = next((fix for words, fix in _FIXES.items() if words in str(error.problem)), "mend the YAML")
     return f"{error.problem}; {error.note or usual}"
 
 
