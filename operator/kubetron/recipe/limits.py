@@ -15,6 +15,7 @@ MAX_FILE_DEPTH = 100
 MAX_SPEC_BYTES = 512 * 2**10  # a launch must fit a ConfigMap, with its preset and profile
 MAX_SPEC_VALUES = 50_000
 MAX_SPEC_DEPTH = 32
+MAX_NODE_CONDITIONS = 256  # each is held against every node of the cluster
 
 # The most that a field, or a product of fields, may be.
 MAXIMA: dict[tuple[str, ...], int] = {

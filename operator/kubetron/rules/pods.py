@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import PurePosixPath
 
+from kubetron.recipe.limits import MAX_NODE_CONDITIONS
 from kubetron.recipe.pod_contract import (
     CONTAINER,
     LAUNCH_MOUNT,
@@ -13,7 +14,7 @@ from kubetron.recipe.pod_contract import (
     WORKER_VARIABLES,
     WORKERS_VARIABLE,
 )
-from kubetron.recipe.pod_template import DIRECTIVE, items_at
+from kubetron.recipe.pod_template import DIRECTIVE, items_at, required_terms
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.runtime import normal_path
 from kubetron.recipe.section import Json
@@ -104,6 +105,18 @@ def pod_template_stays_in_its_run(recipe: Recipe) -> Problems:
             yield Problem(f"podTemplate.spec.volumes[{index}].{'.'.join(path)}.namespace", *elsewhere)
     if NODE_ANNOTATION in _map_at(metadata, "annotations"):  # it would hold that node against other runs
         yield Problem("podTemplate.metadata.annotations", f"{NODE_ANNOTATION} is Kubetron's", "remove it")
+
+
+@rule
+def nodes_are_chosen_by_few_conditions(recipe: Recipe) -> Problems:
+    spec = _map_at(recipe.pod_template, "spec")
+    count = len(items_at(spec, "tolerations")) + len(_map_at(spec, "nodeSelector"))
+    for term in required_terms(spec):
+        count += max(1, len(items_at(term, "matchExpressions")) + len(items_at(term, "matchFields")))
+    if count > MAX_NODE_CONDITIONS:
+        message = f"{count:,} tolerations and conditions on nodes are above Kubetron's limit"
+        fix = f"use at most {MAX_NODE_CONDITIONS}; one condition may list many values"
+        yield Problem("podTemplate.spec", message, fix)
 
 
 def _map_at(values: object, *path: str) -> Json:

@@ -37,6 +37,7 @@ def test_the_manual_states_every_limit():
     sizes = [f"{limits.MAX_FILE_BYTES >> 20} MiB", f"{limits.MAX_SPEC_BYTES >> 10} KiB"]
     counts = [f"{limits.MAX_SPEC_VALUES:,} values", f"{MAX_EXPANDED_LENGTH:,} characters"]
     depths = [f"{limits.MAX_FILE_DEPTH} levels", f"{limits.MAX_SPEC_DEPTH} levels"]
+    counts.append(f"{limits.MAX_NODE_CONDITIONS} in all")
     assert [words for words in sizes + counts + depths if words not in page] == []
 
 
