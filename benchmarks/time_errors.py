@@ -59,8 +59,14 @@ def usual_mfu_error(run: Run, others: Sequence[Run]) -> float:
     return mfu(run.recipe, run.gpu, run.seconds) / usual - 1
 
 
+def era(run: Run) -> str:
+    """With this release, runs with experts became about a third faster at the same layouts."""
+    is_late = run.row["framework"] == "megatron-bridge" and run.row["release"] >= "26.06"
+    return "Bridge 26.06 and later" if is_late else "earlier"
+
+
 def size(errors: Iterable[float]) -> float:
-    return mean(map(abs, errors))
+    return float(mean(map(abs, errors)))
 
 
 def print_table(title: str, found: Sequence[Errors], *keys: Callable[[Run], str]) -> None:
@@ -120,9 +126,8 @@ def main() -> None:
         print(f"{described}{run.seconds:8.3f} s, left out {left_out:+7.1%}, shipped {shipped:+7.1%}")
     dense = [errors for errors in found if errors.run.is_dense]
     print_table("Dense", dense, lambda run: run.model, lambda run: run.gpu)
-    print_table(
-        "With experts", [errors for errors in found if not errors.run.is_dense], lambda run: run.model
-    )
+    sparse = [errors for errors in found if not errors.run.is_dense]
+    print_table("With experts", sparse, lambda run: run.model, era)
     print_checks(found)
     sys.exit(size(errors.left_out for errors in dense) > TARGET)
 

@@ -34,8 +34,8 @@ class Constants:
     """What the host spends on a kernel, Python included."""
     speed_spread: float = 0.01
     """The relative standard deviation of GPUs' speeds. A step waits for the slowest."""
-    expert_efficiency: float = 0.8
-    """Of the experts' grouped products, against one product with as many tiles."""
+    expert_seconds: float = 10e-6
+    """What each expert adds to a grouped product, which Transformer Engine starts one by one."""
     dispatch_efficiency: float = 0.7
     """Of an all-to-all over the network, against a ring."""
     routing_seconds: float = 500e-6

@@ -77,8 +77,8 @@ def _experts(device: Device) -> Work:
             size = rows * together / local * device.cast_bytes
             work += device.moving(size * inputs, size * outputs, kernels=2)
     if moe.grouped_gemm:
-        lost = work.products * (1 / device.constants.expert_efficiency - 1)
-        work += Work(products=lost, forward=lost * work.forward / work.seconds)
+        each_pass = 2 * local * device.constants.expert_seconds
+        work += Work(products=each_pass * (3 - device.is_frozen), forward=each_pass)
     work += activation(device, rows * together / local * inner).recomputed(device.recomputes("moe_act"))
     work *= local / together
     return replace(work, trained=0, held=0, trained_routed=work.trained, held_routed=work.held)
