@@ -67,7 +67,7 @@ def _retrieval(model: Model, length: int) -> tuple[float, float]:
     layer = _attention_weights(model) + _block_weights(model, model.ffn_hidden_size)
     # Queries and outputs are projected on one side, keys and values on the other.
     crossing = (1 + retrieved) * model.hidden_size * _score_width(model)
-    keys = inwards * retro.neighbors * retro.neighbor_length
+    keys: float = inwards * retro.neighbors * retro.neighbor_length
     keys += retrieved * (retro.encoder_layers * retro.neighbor_length + outwards * retro.chunk_size)
     return retrieved * retro.encoder_layers * layer + (inwards + outwards) * crossing, keys * _score_width(
         model
