@@ -34,7 +34,7 @@ MODELS = {
             "moe": EXPERTS | {"sharedFfnHiddenSize": 32, "denseLayers": 1, "groups": 2, "groupTopK": 1},
         },
     },
-    "retro": {"preset": "retro"},
+    "retro": {"preset": "retro", "training": {"precision": "bf16"}},
     "megatron-bert": {"preset": "bert_110m"},
     "huggingface-bert": {"preset": "bert_110m", "model": {"bert": {"style": "huggingface"}}},
 }

@@ -23,6 +23,8 @@ from tests.te.ranks import rank_of
 
 SPLIT = {"parallelism": {"tensor": 2, "sequence": True, "pipeline": 2}}
 HUGGING_FACE_BERT = {"preset": "bert_110m", "model": {"bert": {"style": "huggingface"}}}
+# fp16's loss scale is read as the engine is built, and the meta device has no values.
+RETRO = {"preset": "retro", "training": {"precision": "bf16"}}
 TUNED = [
     ("llama31_405b", "lora", "default"),
     ("llama31_405b", "lora", "performance"),
@@ -48,7 +50,8 @@ SPECS = {
         }
         for name, method, variant in TUNED
     },
-    "retro-split": {"preset": "retro", "parallelism": {"tensor": 2, "sequence": True}},
+    "retro": RETRO,
+    "retro-split": RETRO | {"parallelism": {"tensor": 2, "sequence": True}},
     "bert_110m-split": {"preset": "bert_110m"} | SPLIT,
     "bert_110m-huggingface": HUGGING_FACE_BERT,
     "bert_110m-huggingface-split": HUGGING_FACE_BERT | SPLIT,
