@@ -115,3 +115,4 @@ def test_at_the_time_limit_such_a_run_is_not_requeued(start, flags, on_term, cod
     job.warn_of_time_limit()
     assert job.outcome() == (state, 0)
     assert note in job.log
+    assert "--save-seconds" not in job.log

@@ -22,7 +22,7 @@ def test_a_job_saves_at_its_time_limit_is_requeued_and_ends_with_the_losses_of_a
     job.update("TimeLimit=60")
     assert job.outcome() == ("PENDING", 1), job.log
     (saved,) = job.folder.glob("checkpoints/*")
-    assert saved.name == f"step-{job.steps[-1]:07}-gen-1"
+    assert saved.name == f"step-{job.steps[-1]:08}-gen-1"
     assert job.steps[-1] < 60
 
     (orders / "pace").unlink()

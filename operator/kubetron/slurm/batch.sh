@@ -14,6 +14,7 @@ on_time_limit() {
     kill -KILL "$step"
   } &
   watchdog=$!
+  disown
 }
 
 frozen=$folder/slurm/$SLURM_JOB_ID.json
