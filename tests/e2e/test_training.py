@@ -1,12 +1,15 @@
 """Whole runs: Helm, kubectl, real kubelets and real Megatron."""
 
 import json
+import re
 
 import pytest
 
+from kubetron.report.curve import points_of
 from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, restart_operator
 from tests.support.metrics import read_curve, read_log, read_metrics
 from tests.support.recipes import example_spec, tiny
+from tests.support.viewer import Viewer
 
 TRAINING_SECONDS = 400
 
@@ -39,7 +42,7 @@ def train_unbroken(namespace, backend, unbroken):
     return run
 
 
-def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken):
+def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken, tmp_path):
     run = train_unbroken(namespace, backend, unbroken)
 
     status, losses = run.status, [loss for _, loss, _ in unbroken]
@@ -48,6 +51,7 @@ def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken)
     assert status["workload"]["kind"] == WORKLOAD_KINDS[backend]
     assert status["plan"]["layout"] == "tp2 pp2 dp1"
     assert status["progress"]["loss"] == pytest.approx(losses[-1], abs=1e-4)
+    assert min(status["progress"]["stepSeconds"], status["progress"]["peakMemoryGiB"]) > 0
     assert len({pod["spec"]["nodeName"] for pod in run.pods}) == 2
     assert status["checkpoint"]["step"] == 100
     assert len(list((run.folder / "checkpoints").glob("*/.metadata"))) == 2
@@ -59,11 +63,30 @@ def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken)
     assert {("Normal", "Training"), ("Normal", "Completed")} <= set(run.events)
     assert [event for event in run.events if event[0] == "Warning"] == []
 
+    points, viewer = points_of(status["progress"]["lossCurve"]), Viewer(namespace, tmp_path)
+    assert (len(points) > 1, points[-1][0]) == (True, 100)
+    assert [loss for _, loss in points] == pytest.approx([losses[step - 1] for step, _ in points], rel=1e-4)
+    assert "\nstep 100/100  loss" in viewer.ask("logs", "unbroken").stdout
+    assert "starting ranks 2 to 3" in viewer.ask("logs", "unbroken", "--rank=3").stdout
+    assert "ask for the role view" in viewer.ask("status", "unbroken", "-n", "default", check=False).stderr
 
-def test_suspended_halfway_and_resumed_it_gives_the_same_losses(namespace, backend, unbroken):
+
+def test_suspended_halfway_and_resumed_it_gives_the_same_losses(namespace, backend, unbroken, tmp_path):
     if not unbroken:
         train_unbroken(namespace, backend, unbroken)
     run = namespace.submit(example_spec(scheduling={"backend": backend}, checkpoint={"everySteps": 0}))
+    viewer = Viewer(namespace, tmp_path)
+    with viewer.following("logs", "first", "-f") as log, viewer.following("status", "first", "-w") as story:
+        suspend_and_resume(run, viewer)
+    assert curve(run) == unbroken
+    assert len(read_log(run.folder)) == 100  # no step was done twice
+    assert run.status["restarts"]["count"] == 0
+    steps = [int(step) for step in re.findall(r"(?m)^step +(\d+)/100", log.read_text())]
+    assert (steps[0], steps[-1], steps) == (1, 100, sorted(set(steps)))  # from both pods of rank 0
+    assert re.search(r"(?s)  Running  .*  Suspended  .*/first  Succeeded", story.read_text())
+
+
+def suspend_and_resume(run, viewer):
     wait_for_step(run, 40)
 
     run.edit(suspend=True)
@@ -72,15 +95,13 @@ def test_suspended_halfway_and_resumed_it_gives_the_same_losses(namespace, backe
     assert run.pods == []
     assert stopped_at < 100
     assert run.status["checkpoint"]["step"] == run.status["progress"]["step"] == stopped_at
+    assert f"  {stopped_at}/100  {stopped_at}%\n" in viewer.ask("status", "first").stdout
 
     run.edit(suspend=False)
     wait_for_success(run)
-    assert curve(run) == unbroken
-    assert len(read_log(run.folder)) == 100  # no step was done twice
-    assert run.status["restarts"]["count"] == 0
 
 
-def test_a_failure_is_kept_after_the_pods_and_only_an_edit_retries_it(namespace, backend):
+def test_a_failure_is_kept_after_the_pods_and_only_an_edit_retries_it(namespace, backend, tmp_path):
     data = {"format": "text", "sources": [{"path": "/data/absent.txt"}], "tokenizer": {"type": "bytes"}}
     run = namespace.submit(tiny(scheduling={"backend": backend}, resources={"nodes": 2}, data=data))
     failure = run.wait_for_condition("Failed", reason="BadData", seconds=TRAINING_SECONDS)
@@ -90,6 +111,10 @@ def test_a_failure_is_kept_after_the_pods_and_only_an_edit_retries_it(namespace,
     run.wait(lambda: not run.live_pods)
     status = run.status
     assert (status["restarts"]["count"], status["restarts"]["last"]["rank"]) == (0, 0)
+    viewer = Viewer(namespace, tmp_path)
+    watched, log = viewer.ask("status", "first", "--watch", check=False), viewer.ask("logs", "first")
+    assert (watched.returncode, failure["message"] in watched.stdout) == (1, True)
+    assert ("rank 0, which failed (BadData)" in log.stderr, "/data/absent.txt" in log.stdout) == (True, True)
 
     namespace.kubectl(
         "delete", WORKLOAD_RESOURCES[backend], "first", "--cascade=foreground", "--ignore-not-found"

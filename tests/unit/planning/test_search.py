@@ -9,6 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubetron.cli.local import history_of
+from kubetron.controller.admit import admit
+from kubetron.controller.records import RecipeResource
+from kubetron.controller.status import Status
 from kubetron.parallelism.grid import Grid
 from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.planning.plan import make_plan
@@ -23,8 +26,9 @@ from kubetron.recipe.follow import History
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
+from kubetron.report import now
 from tests.support.layouts import h100, least_seconds, small_case
-from tests.support.recipes import launch_of, problems_of, recipe_of, tiny
+from tests.support.recipes import OWNER, launch_of, problems_of, recipe_of, tiny
 
 AUTO = {"parallelism": {"auto": True}}
 SMALL = {"preset": "llama3_8b", "resources": {"device": "H100"}, "training": {"globalBatchSize": 16}} | AUTO
@@ -211,6 +215,14 @@ def test_a_launched_run_keeps_its_layout_through_an_edit_and_new_labels(labels):
     before, after, warnings = edited(spec, {"optimizer": {"lr": 1e-4}}, node_labels=labels)
     assert before == after != Layout.of(recipe_of(spec, node_labels=labels))
     assert not any("parallelism.auto" in warning for warning in warnings)
+
+
+def test_the_operator_keeps_the_stored_launch_when_a_new_release_would_choose_another(monkeypatch):
+    frozen = Launch.parse(launch_of(SMALL).serialize())
+    monkeypatch.setattr(choice, "_search", lambda *_: choice.Choice(Layout(tensor=8, expert_tensor=8)))
+    spec = merge(SMALL, {"checkpoint": {"everySteps": 7}})
+    wanted = admit(RecipeResource(OWNER, "2", 2, spec, Status(), now()), frozen, {}, ["jobset"])
+    assert (wanted.recipe.checkpoint.every_steps, Layout.of(wanted.recipe)) == (7, Layout.of(frozen.recipe))
 
 
 def test_a_run_with_no_cluster_keeps_the_layout_in_its_folder():
