@@ -69,6 +69,7 @@ def measure(corpus: Path, settings: Indexing) -> tuple[Counter, object, float]:
             used.append(memory())
             time.sleep(0.1)
 
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Faiss prints as its files grow
     clusters.metered = rows.metered = text.metered = timed
     used = [memory()]
     threading.Thread(target=watch, daemon=True).start()
@@ -79,7 +80,7 @@ def measure(corpus: Path, settings: Indexing) -> tuple[Counter, object, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chunks", type=int, default=16_000, help="about so many in the smaller corpus")
+    parser.add_argument("--chunks", type=int, default=10_000, help="about so many in the smaller corpus")
     parser.add_argument("--encoder", help="a hub id or a folder")
     parser.add_argument("--search", default="approximate", choices=["auto", "exact", "approximate"])
     arguments = parser.parse_args()

@@ -24,8 +24,8 @@ from kubetron_trainer.retrieval.rows import blocks, complete_rows
 
 LIST_CHUNKS = 256
 MOST_LISTS = 1 << 20  # their centers are all that is held in memory
-ROUNDS, SAMPLES_PER_LIST = 6, 64
-GRAPH_LINKS, GRAPH_BREADTH = 32, 64
+ROUNDS, SAMPLES_PER_LIST = 5, 40
+GRAPH_LINKS, GRAPH_BREADTH = 16, 24  # a chunk that misses its nearest list is still in a near one
 SCALING_SAMPLES = 16_384
 
 
