@@ -8,23 +8,27 @@ from kubetron.planning.memory.shapes import FP32, Shapes
 
 def decoder_layers(shapes: Shapes) -> list[Cost]:
     retro = shapes.model.retro
-    reader = _cross_attention(shapes, of_neighbors(shapes), retro.neighbors * retro.neighbor_length)
+    core = _core(
+        shapes, of_neighbors(shapes), retro.neighbors * retro.neighbor_length, are_values_a_view=True
+    )
+    reader = _with_projections(shapes, core, copies=True)
     return _layers(shapes, attention(shapes), reader, shapes.model.layers, retro.decoder_cross_attention)
 
 
 def encoder_layers(shapes: Shapes) -> list[Cost]:
     retro, encoder = shapes.model.retro, of_neighbors(shapes)
-    reader = _cross_attention(encoder, shapes, retro.chunk_size)
-    return _layers(
-        encoder, _self_attention(encoder), reader, retro.encoder_layers, retro.encoder_cross_attention
-    )
+    core, is_recomputed = _core(encoder, encoder, retro.neighbor_length), shapes.recomputes("core_attn")
+    core = core.recomputed(3 * _heads(encoder) * shapes.width) if is_recomputed else core
+    first_half = _with_projections(encoder, core, copies=is_recomputed)
+    reader = _with_projections(encoder, _core(encoder, shapes, retro.chunk_size), copies=False)
+    return _layers(encoder, first_half, reader, retro.encoder_layers, retro.encoder_cross_attention)
 
 
 def contexts(shapes: Shapes) -> Cost:
-    """The two norms whose results the cross-attentions read. Their gradients gather meanwhile."""
+    """What the cross-attentions read: the encoder's last norm, and a second norm of the decoder's states."""
     encoder = of_neighbors(shapes)
-    sides = [encoder, *[shapes] * bool(shapes.model.retro.encoder_cross_attention)]
-    return Cost(sum(side.norm(side.hidden) + side.stream for side in sides), scratch=encoder.stream)
+    chunks = shapes.stream * bool(shapes.model.retro.encoder_cross_attention)
+    return Cost(encoder.norm(encoder.hidden) + encoder.stream + chunks, scratch=encoder.stream)
 
 
 def of_neighbors(shapes: Shapes) -> Shapes:
@@ -37,34 +41,25 @@ def _layers(shapes: Shapes, first_half: Cost, reader: Cost, count: int, readers:
     return [reading if index in readers else plain for index in range(count)]
 
 
-def _self_attention(shapes: Shapes) -> Cost:
+def _with_projections(shapes: Shapes, core: Cost, *, copies: bool) -> Cost:
+    """`copies` says that the projection does not read the very tensor that the kernel keeps."""
     model = shapes.model
-    queries = shapes.split(model.attention_heads * model.head_dim)
-    # Unless they are copied for each head, the values are a view that keeps the queries and keys too.
-    beside = 2 * queries * (model.kv_heads == model.attention_heads)
-    core = _core(shapes, queries, model.retro.neighbor_length, beside)
-    if shapes.recomputes("core_attn"):
-        core = core.recomputed((3 * queries + beside) * shapes.width)
-    return _with_projections(shapes, core)
-
-
-def _cross_attention(shapes: Shapes, source: Shapes, span: int) -> Cost:
-    keys = source.split(shapes.model.attention_heads * shapes.model.head_dim)
-    return _with_projections(shapes, _core(shapes, keys, span, beside=keys))
-
-
-def _with_projections(shapes: Shapes, core: Cost) -> Cost:
-    model = shapes.model
-    outputs = shapes.split(model.attention_heads * model.head_dim) * shapes.width
+    # On a GPU, the kernel that takes a mask puts the batch first.
+    is_copied = copies or shapes.on_gpu or model.attention_dropout > 0
+    outputs = _heads(shapes) * shapes.width * is_copied
     before = Cost(shapes.norm(shapes.hidden) + shapes.stream)
     return before + core + Cost(outputs + shapes.dropout(shapes.hidden, model.hidden_dropout))
 
 
-def _core(shapes: Shapes, keys: float, span: int, beside: float) -> Cost:
-    """torch's attention, under both sets of kernels. Each query sees `span` keys."""
-    model = shapes.model
-    queries, rows = shapes.split(model.attention_heads * model.head_dim), shapes.split(model.attention_heads)
-    if model.attention_dropout and not shapes.on_gpu:  # which has no kernel for it
+def _core(shapes: Shapes, source: Shapes, span: int, *, are_values_a_view: bool = False) -> Cost:
+    """torch's attention, under both sets of kernels. Each query sees `span` of the source's keys."""
+    queries, keys, rows = _heads(shapes), _heads(source), shapes.split(shapes.model.attention_heads)
+    if shapes.model.attention_dropout and not shapes.on_gpu:  # which has no kernel for it
         return Cost((queries + 2 * keys + 3 * rows * span) * FP32)
-    gradients = (2 * queries + 2 * keys) * shapes.width + queries * FP32
-    return Cost((2 * queries + 2 * keys + beside) * shapes.width + rows * FP32, scratch=gradients)
+    tensors = (2 * queries + 2 * keys) * shapes.width
+    unturned_keys = keys * shapes.width * are_values_a_view
+    return Cost(tensors + unturned_keys + rows * FP32, scratch=tensors + queries * FP32)
+
+
+def _heads(shapes: Shapes) -> float:
+    return shapes.split(shapes.model.attention_heads * shapes.model.head_dim)
