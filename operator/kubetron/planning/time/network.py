@@ -91,7 +91,8 @@ class Network:
         ranks, near, _ = reach = self.reach(kind)
         if ranks == 1:
             return 0
-        over_nvlink = size * (near - 1) / ranks / self.nvlink
+        # What crosses once for a whole domain is passed on over NVLink there.
+        over_nvlink = size * (near - 1) / (near if far_share < 1 else ranks) / self.nvlink
         over_cards = size * far_share * (ranks - near) / ranks / self._card(reach) / self.dispatch
         hop = NVLINK_HOP_SECONDS if near == ranks else NETWORK_HOP_SECONDS
         return calls * (self.start + hop) + max(over_nvlink, over_cards)
