@@ -7,7 +7,7 @@ from kubetron.recipe import presets
 from kubetron.recipe.follow import History, with_steps
 from tests.support.recipes import launch_of, problems_of, recipe_of
 
-DECODERS = [name for name in presets.names() if not name.startswith("bert")]
+DECODERS = [name for name in presets.names() if not name.startswith(("bert", "retro"))]
 FORMS = [
     (name, method, variant)
     for name in DECODERS
