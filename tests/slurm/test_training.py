@@ -27,7 +27,7 @@ def test_a_job_saves_at_its_time_limit_is_requeued_and_ends_with_the_losses_of_a
 
     (orders / "pace").unlink()
     job.update("TimeLimit=24:00:00")
-    job.update("StartTime=now")
+    job.update("StartTime=now+3")  # Slurm would wait two minutes; with no pause, its launch can fail
     job.wait(lambda: not job.is_requeued)
     assert job.outcome() == ("COMPLETED", 1), job.log
     assert job.steps == list(range(1, 61))
