@@ -36,7 +36,8 @@ def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namesp
         home.get("secret", "kubetron-webhook")["data"],
     )
 
-    install_chart(logging={"level": "debug"}, trainerImage={"repository": "example.com/next"})
+    new_pods = {"resources": {"limits": {"memory": "900Mi"}}}
+    install_chart(**new_pods, trainerImage={"repository": "example.com/next"})
     try:
         run.wait(lambda: not operator_pods().keys() & replicas.keys())
         killed = run.wait(leading_replica)
@@ -47,9 +48,9 @@ def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namesp
 
         assert (uids(run.gang), run.generation, run.restarts["count"], run.repeated_steps) == (pods, 1, 0, 0)
         assert home.get("secret", "kubetron-webhook")["data"] == certificate
-        assert_unbroken(run)
     finally:
-        install_chart()
+        install_chart(**new_pods)
+    assert_unbroken(run)
 
 
 def test_uninstalling_stops_no_run_and_blocks_no_namespace(namespace, assert_unbroken):
