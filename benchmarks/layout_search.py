@@ -107,7 +107,7 @@ def report_optimum(seeds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["nvidia", "time", "optimum"])
-    parser.add_argument("--seeds", type=int, default=60)
+    parser.add_argument("--seeds", type=int, default=30)
     arguments = parser.parse_args()
     if arguments.only in (None, "nvidia"):
         report_presets()

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kubetron.cli.cluster.target import Target
 from kubetron.cli.errors import UsageError
-from kubetron.cli.options import File, Format, Output, Overrides
+from kubetron.cli.options import File, Format, Output, Overrides, RecipeNamespace
 
 if TYPE_CHECKING:
     from kubetron.cli.dumps import Dump
@@ -23,7 +24,12 @@ DumpFile = Annotated[str | None, typer.Option("--cluster", metavar="DUMP", help=
 
 
 def plan(
-    file: File, overrides: Overrides = None, cluster: DumpFile = None, output: Output = Format.TABLE
+    invocation: typer.Context,
+    file: File,
+    overrides: Overrides = None,
+    cluster: DumpFile = None,
+    output: Output = Format.TABLE,
+    namespace: RecipeNamespace = None,
 ) -> None:
     """Show what a recipe amounts to, without running it."""
     from rich.console import Console
@@ -40,7 +46,8 @@ def plan(
     if file == cluster == "-":
         raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
     dump = Dump() if cluster is None else read_dump(cluster)
-    launch, labels = check_one_labelled(file, overrides or [], dump=dump)
+    namespace = Target.of(invocation).namespace
+    launch, labels = check_one_labelled(file, overrides or [], dump=dump, namespace=namespace)
     placed, placement = None if cluster is None else _place(launch, dump), None
     if isinstance(placed, Preview):
         seats = {node.name: node.labels for node in placed.nodes}

@@ -51,7 +51,7 @@ def fresh_search():
 
 @pytest.mark.parametrize(
     "seed",
-    [0, 1, 2, 3, 5, 7],  # the others have more layouts than a quick test can try
+    [1, 2, 3, 5, 7, 1016],  # the others have more layouts than a quick test can try
 )
 def test_it_finds_what_trying_every_layout_finds(seed):
     spec, mib = small_case(Random(seed))

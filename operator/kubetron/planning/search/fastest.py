@@ -119,6 +119,10 @@ class Search:
         return hope * TIME_SLACK if outline.pipeline > 1 else hope
 
     def _may_fit(self, outline: Layout, rung: Rung) -> bool:
-        """Interleaving keeps more micro-batches in flight, and the plain split spares the first rank."""
-        layout, most = next(self._runnable(outline, rung)), self._room * MEMORY_SLACK
-        return self._scales.bytes(layout, most, is_glance=True) <= most
+        """Interleaving keeps more micro-batches in flight. Another split saves a rank about one layer."""
+        most, layer = self._room * MEMORY_SLACK, outline.pipeline / self._space.recipe.model.layers
+        for layout in islice(self._runnable(outline, rung), 2):
+            size = self._scales.bytes(layout, most * (1 + layer), is_glance=True)
+            if not most < size <= most * (1 + layer):
+                return size <= most
+        return False
