@@ -10,13 +10,16 @@ import typer
 from kubetron import __version__
 from kubetron.cli import data
 from kubetron.cli.cluster.commands import logs, status
-from kubetron.cli.cluster.target import Context, Kubeconfig, Namespace
+from kubetron.cli.cluster.target import Context, Kubeconfig, Namespace, Target
 from kubetron.cli.errors import UsageError
 from kubetron.cli.export import export
 from kubetron.cli.new import new
-from kubetron.cli.options import FILE_HELP, File, Format, Output, Overrides
+from kubetron.cli.options import FILE_HELP, File, Format, Output, Overrides, RecipeNamespace
 from kubetron.cli.plan import plan
 from kubetron.cli.run import run
+
+WITH_A_CLUSTER = ("status", "logs")
+WITH_A_NAMESPACE = (*WITH_A_CLUSTER, "validate", "plan", "render")
 
 app = typer.Typer(
     help="Train Megatron models from one short YAML file.",
@@ -51,10 +54,11 @@ def _options(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    if (namespace or context or kubeconfig) and invocation.invoked_subcommand not in ("status", "logs"):
-        raise UsageError(
-            f"{invocation.invoked_subcommand} uses no cluster; remove --namespace, --context and --kubeconfig"
-        )
+    command = invocation.invoked_subcommand
+    if (context or kubeconfig) and command not in WITH_A_CLUSTER:
+        raise UsageError(f"{command} uses no cluster; remove --context and --kubeconfig")
+    if namespace and command not in WITH_A_NAMESPACE:
+        raise UsageError(f"{command} uses no cluster; remove --namespace")
 
 
 @app.command()
@@ -76,14 +80,16 @@ app.command()(new)
 
 @app.command()
 def validate(
+    invocation: typer.Context,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help=FILE_HELP)],
     overrides: Overrides = None,
+    namespace: RecipeNamespace = None,
 ) -> None:
     """Make the operator's checks, with no cluster."""
     from kubetron.cli.files import read
     from kubetron.cli.launches import check_all
 
-    documents = read(files, overrides or [])
+    documents = read(files, overrides or [], Target.of(invocation).namespace)
     for name in [launch.owner.name for launch in check_all(documents)] or documents.profiles:
         print(f"{name} is valid")
 
@@ -93,12 +99,14 @@ app.command()(plan)
 
 @app.command()
 def render(
+    invocation: typer.Context,
     file: File,
     overrides: Overrides = None,
     backend: Annotated[
         BackendChoice | None,
         typer.Option(help="The kind of workload. With no cluster to ask, auto is jobset."),
     ] = None,
+    namespace: RecipeNamespace = None,
 ) -> None:
     """Print, as YAML, the objects that the operator would make."""
     from kubetron.cli.launches import check_one_labelled
@@ -107,7 +115,8 @@ def render(
     from kubetron.recipe import yaml_io
 
     chosen = [f"scheduling.backend={backend}"] if backend else []
-    launch, labels = check_one_labelled(file, [*(overrides or []), *chosen])
+    namespace = Target.of(invocation).namespace
+    launch, labels = check_one_labelled(file, [*(overrides or []), *chosen], namespace=namespace)
     print(yaml_io.dump_all(render_launch(launch, scheduling_for(launch, labels))), end="")
 
 

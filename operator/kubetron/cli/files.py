@@ -1,5 +1,6 @@
 """Reads the files that users would give to `kubectl apply`."""
 
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from kubetron.recipe.launch import Owner
 from kubetron.recipe.limits import MAX_FILE_BYTES
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import one_line, suggest
+from kubetron.recipe.runtime import NAMESPACE
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import DEFAULT_PROFILE, GROUP, PROFILE_KIND, RECIPE_KIND
 
@@ -40,15 +42,17 @@ class Documents:
         return self.profiles.get(name, {})
 
 
-def read(paths: list[str], overrides: list[str]) -> Documents:
+def read(paths: list[str], overrides: list[str], namespace: str | None = None) -> Documents:
     """Objects of other kinds, such as a claim beside the recipe, are passed over."""
+    if namespace and not re.fullmatch(NAMESPACE, namespace):
+        raise _refusal("--namespace", f"{namespace!r} is not a legal name; use lower-case letters, digits, -")
     found = Documents([], {})
     changes = combine_overrides(overrides)
     for path in paths:
         source = source_name(path)
         count = len(found.recipes) + len(found.profiles)
         for document in _objects(source, _load(source, path)):
-            _add(found, source, document, changes)
+            _add(found, source, document, changes, namespace)
         if len(found.recipes) + len(found.profiles) == count:
             raise UsageError(f"{source}: there is no {RECIPE_KIND} in it; see examples/ for the form")
     return found
@@ -91,7 +95,7 @@ def _objects(source: str, documents: list[Any]) -> list[Json]:
     return objects
 
 
-def _add(found: Documents, source: str, document: Json, changes: Json) -> None:
+def _add(found: Documents, source: str, document: Json, changes: Json, namespace: str | None) -> None:
     kind = document["kind"]
     if kind not in (RECIPE_KIND, PROFILE_KIND):
         if str(document.get("apiVersion")).startswith(GROUP):
@@ -103,7 +107,10 @@ def _add(found: Documents, source: str, document: Json, changes: Json) -> None:
     if kind == PROFILE_KIND:
         found.profiles[name_in(metadata)] = spec
         return
-    owner = Owner(name=name_in(metadata), namespace=metadata.get("namespace") or "default", uid="")
+    written = metadata.get("namespace")
+    if namespace and written and namespace != written:
+        raise _refusal(source, f"metadata.namespace: it is {written}, not {namespace}; leave out --namespace")
+    owner = Owner(name=name_in(metadata), namespace=written or namespace or "default", uid="")
     found.recipes.append(RecipeDocument(source, owner, merge(spec, changes), metadata.get("labels") or {}))
 
 

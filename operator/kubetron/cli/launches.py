@@ -48,10 +48,14 @@ def check_one(path: str, overrides: list[str], history: History = NO_HISTORY) ->
 
 
 def check_one_labelled(
-    path: str, overrides: list[str], history: History = NO_HISTORY, dump: "Dump | None" = None
+    path: str,
+    overrides: list[str],
+    history: History = NO_HISTORY,
+    dump: "Dump | None" = None,
+    namespace: str | None = None,
 ) -> tuple[Launch, dict[str, str]]:
     """With the recipe's labels. A profile in the file counts before one in the cluster's `dump`."""
-    documents = files.read([path], overrides)
+    documents = files.read([path], overrides, namespace)
     if len(documents.recipes) != 1:
         raise UsageError(f"{path}: it holds {len(documents.recipes)} {RECIPE_KIND}s; give a file with one")
     (document,) = documents.recipes

@@ -40,6 +40,21 @@ def test_plan_gives_the_promised_keys(kubetron):
     assert "230,080 parameters" in kubetron("plan", EXAMPLE)
 
 
+def test_a_recipe_is_judged_in_the_namespace_that_it_will_be_applied_in(kubetron):
+    profile = resource({"defaults": {"storage": {"claimName": "runs"}}}, "default")
+    recipe = resource(tiny(storage={"path": "team/sweep"}))
+    both = [profile | {"kind": "TrainingProfile"}, recipe]
+    assert "this recipe is in default" in kubetron("validate", "-", stdin=both)
+    assert kubetron("validate", "-", "-n", "team", stdin=both) == "first is valid\n"
+    assert kubetron("-n", "team", "validate", "-", stdin=both) == "first is valid\n"
+    assert "team/sweep" in kubetron("plan", "-", "-n", "team", "-o", "json", stdin=both)
+    rendered = yaml_io.load_all(kubetron("render", "-", "-n", "team", stdin=both))
+    assert {body["metadata"]["namespace"] for body in rendered} == {"team"}
+    assert "'A(' is not a legal name" in kubetron("validate", "-", "-n", "A(", stdin=both)
+    recipe["metadata"]["namespace"] = "lab"
+    assert "it is lab, not team" in kubetron("validate", "-", "-n", "team", stdin=both)
+
+
 def test_the_order_of_overrides_does_not_matter(kubetron):
     overrides = ["--set=training.recompute.layers=2", "--set=training={recompute: {granularity: full}}"]
     recompute = json.loads(kubetron("plan", EXAMPLE, "-o", "json", *overrides))["spec"]["training"][
@@ -51,7 +66,8 @@ def test_the_order_of_overrides_does_not_matter(kubetron):
 @pytest.mark.parametrize(("flags", "kind"), [([], "JobSet"), (["--backend", "pytorchjob"], "PyTorchJob")])
 def test_render_prints_the_objects(kubetron, flags, kind):
     objects = yaml_io.load_all(kubetron("render", EXAMPLE, *flags))
-    assert [body["kind"] for body in objects] == ["ConfigMap", "PersistentVolumeClaim", "Service", kind]
+    beside = ["ConfigMap", "PersistentVolumeClaim", "Service", "NetworkPolicy"]
+    assert [body["kind"] for body in objects] == [*beside, kind]
 
 
 def test_a_profile_beside_the_recipe_applies_and_other_objects_are_passed_over(kubetron):

@@ -42,8 +42,10 @@ def status(
         screens.show(run, target)
         return
     with _until_deleted():
-        if screens.watch(server, run, target).status.phase != "Succeeded":
-            raise typer.Exit(1)
+        ended = screens.watch(server, run, target).status
+    # After a refused edit, the run that succeeded is not the one that was asked for.
+    if ended.phase != "Succeeded" or not ended.holds("Validated"):
+        raise typer.Exit(1)
 
 
 def logs(

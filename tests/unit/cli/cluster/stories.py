@@ -66,6 +66,14 @@ def succeeded():
     return run
 
 
+def succeeded_before_a_refused_edit():
+    run = succeeded()
+    admission = Admission(run.launch, refusal=Why(Reason.INVALID_RECIPE, "spec.model: it is fixed"))
+    run.resource = replace(run.resource, status=decide(Observation(run.resource, admission, START)).status)
+    assert run.resource.status.phase == "Succeeded"
+    return run
+
+
 def failed(fault=FAULT):
     run = running()
     run.see(pods=ended(run.pods, run.report(41, outcome=Outcome.FAILED, restarts=Restarts(last=fault))))

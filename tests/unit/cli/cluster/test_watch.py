@@ -63,11 +63,12 @@ def test_an_outage_is_told_once_and_waited_out(api, ask):
     [
         (lambda: body_of(stories.failed()), 1),
         (lambda: body_of(stories.refused()), 1),
+        (lambda: body_of(stories.succeeded_before_a_refused_edit()), 1),
         (lambda: refusal(403, "forbidden"), 1),
         (lambda: GONE, 3),
         (lambda: body_of(stories.succeeded(), uid="another"), 3),
     ],
-    ids=["failed", "invalid", "forbidden", "deleted", "made again"],
+    ids=["failed", "invalid", "refused edit", "forbidden", "deleted", "made again"],
 )
 def test_the_exit_code_says_how_it_ended(api, ask, ending, code):
     assert watch(api, ask, body_of(stories.suspended()), ending()).returncode == code
