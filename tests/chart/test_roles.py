@@ -71,6 +71,15 @@ def test_watched_namespaces_confine_its_writes(chart: Chart) -> None:
     }
 
 
+def test_an_upgrade_takes_all_roles_from_an_operator_that_knows_no_lease(chart: Chart) -> None:
+    """It ran as `kubetron`, and a rolling update leaves it up beside the new leader."""
+    lasting = [body for body in chart.render() if "annotations" not in body["metadata"]]
+    (deployment,) = (body for body in lasting if body["kind"] == "Deployment")
+    accounts = {name_of(body) for body in lasting if body["kind"] == "ServiceAccount"}
+    bound = {subject["name"] for body in lasting for subject in body.get("subjects", [])}
+    assert accounts == bound == {deployment["spec"]["template"]["spec"]["serviceAccountName"]} != {"kubetron"}
+
+
 def test_the_users_roles_can_stay_out_of_the_built_in_ones(chart: Chart) -> None:
     assert "aggregate-to" in str(chart.render())
     assert "aggregate-to" not in str(chart.render({"rbac": {"aggregate": False}}))

@@ -26,7 +26,7 @@ def test_the_operator_runs_and_may_write_only_where_it_watches(watched, namespac
     run = watched.submit(parked())
     run.wait(lambda: run.pods)
     assert "status" not in namespace.get("ktr", "first")
-    may = ["auth", "can-i", "create", "jobs", "--as=system:serviceaccount:kubetron:kubetron"]
+    may = ["auth", "can-i", "create", "jobs", "--as=system:serviceaccount:kubetron:kubetron-operator"]
     assert [place.kubectl(*may, check=False).stdout for place in (watched, namespace)] == ["yes\n", "no\n"]
 
 

@@ -30,7 +30,4 @@ resources:
 - --namespace={{ .Release.Namespace }}
 - --log-format={{ (.Values.logging).format | default "json" }}
 - --log-level={{ (.Values.logging).level | default "info" }}
-{{- range .Values.watchNamespaces }}
-- --watch={{ . }}
-{{- end }}
 {{- end }}

@@ -16,7 +16,7 @@ spec:
       labels:
         {{- include "kubetron.labels" . | nindent 8 }}
     spec:
-      serviceAccountName: {{ include "kubetron.name" . }}
+      serviceAccountName: {{ include "kubetron.name" . }}-operator
       {{- include "kubetron.podFields" . | nindent 6 }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
@@ -31,6 +31,9 @@ spec:
           args:
             - --identity=$(POD_ID)
             {{- include "kubetron.commonArgs" . | nindent 12 }}
+            {{- range .Values.watchNamespaces }}
+            - --watch={{ . }}
+            {{- end }}
             {{- if (.Values.webhook).enabled }}
             - --webhook-port={{ .Values.webhook.port }}
             {{- end }}

@@ -1,7 +1,8 @@
+# Not `kubetron`: operators that take no lease ran under that name, and must lose their roles before a replica starts.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "kubetron.localMetadata" (list . "") | nindent 2 }}
+  {{- include "kubetron.localMetadata" (list . "-operator") | nindent 2 }}
 ---
 # What the operator needs of the whole cluster.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -42,7 +43,7 @@ rules:
     resourceNames: [{{ include "kubetron.name" . }}]
     verbs: [get, update]
   {{- end }}
-{{- include "kubetron.bindings" (dict "root" . "role" "" "account" "") }}
+{{- include "kubetron.bindings" (dict "root" . "role" "" "account" "-operator") }}
 ---
 # What it needs in the namespaces that it watches.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -88,7 +89,7 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [list, create]
-{{- include "kubetron.bindings" (dict "root" . "role" "-runs" "account" "" "namespaces" .Values.watchNamespaces) }}
+{{- include "kubetron.bindings" (dict "root" . "role" "-runs" "account" "-operator" "namespaces" .Values.watchNamespaces) }}
 ---
 # What it needs in its own namespace.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -108,4 +109,4 @@ rules:
     resources: [secrets]
     resourceNames: [{{ include "kubetron.name" . }}-webhook]
     verbs: [get, update]
-{{- include "kubetron.bindings" (dict "root" . "role" "-home" "account" "" "namespaces" (list .Release.Namespace)) }}
+{{- include "kubetron.bindings" (dict "root" . "role" "-home" "account" "-operator" "namespaces" (list .Release.Namespace)) }}

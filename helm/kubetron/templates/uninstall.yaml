@@ -32,7 +32,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, patch, delete]
-{{- /* Everywhere: a binding in a watched namespace that has since been deleted could not be made. */}}
+{{- /* Everywhere: a namespace that was once watched may still hold Jobs. */}}
 {{- include "kubetron.bindings" (dict "root" . "role" "-uninstall" "account" "-uninstall" "annotations" $first) }}
 ---
 apiVersion: batch/v1

@@ -9,10 +9,9 @@ from pydantic import ValidationError
 from kubetron.manifests import names, pytorchjob
 from kubetron.manifests.job import TRACKING_FINALIZER
 from kubetron.manifests.scheduling import GATE
-from kubetron.recipe.pod_contract import NODE_ANNOTATION
 from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.placement.cluster import Amounts, pod_requests
-from kubetron.recipe.pod_contract import CONTAINER, INTERRUPTED_EXIT_CODE
+from kubetron.recipe.pod_contract import CONTAINER, INTERRUPTED_EXIT_CODE, NODE_ANNOTATION
 from kubetron.recipe.pod_template import required_terms
 from kubetron.recipe.section import Json
 from kubetron.recipe.spec import RECIPE_KIND

@@ -22,10 +22,11 @@ CONNECTIONS = 16
 logger = logging.getLogger(__name__)
 
 
-async def let_go(api: Api, namespace: str) -> None:
+async def let_go(api: Api) -> None:
+    """In every namespace, since one that is no longer watched keeps its Jobs."""
     for kind in (kinds.JOBSET, kinds.JOB):
         if await api.serves(kind):
-            for body in [body async for body in api.list(kind, namespace, labelSelector=names.UID_LABEL)]:
+            for body in [body async for body in api.list(kind, labelSelector=names.UID_LABEL)]:
                 await _hand_over(api, kind, body)
 
 
@@ -38,12 +39,20 @@ async def _hand_over(api: Api, kind: kinds.Kind, body: Json) -> None:
     namespace, selector = metadata["namespace"], f"{names.UID_LABEL}={workload.recipe_uid}"
     pods = [Pod.of(pod) async for pod in api.list(kinds.POD, namespace, labelSelector=selector)]
     # Half a gang would only idle, and Kueue gives away the quota of a workload that is gone.
-    trains_on = all(pod.node for pod in pods) and QUEUE_LABEL not in metadata["labels"]
+    trains_on = _is_whole(pods, body) and QUEUE_LABEL not in metadata["labels"]
     if trains_on:
         patch = {"metadata": {"ownerReferences": [owners[0] | {"controller": False}]}}
         await asyncio.gather(*(_patch(api, namespace, pod, patch) for pod in pods))
     await api.delete(kind, namespace, metadata["name"], workload.uid)
     logger.info("%s/%s %s", namespace, owners[0]["name"], "trains on" if trains_on else "saves and stops")
+
+
+def _is_whole(pods: list[Pod], workload: Json) -> bool:
+    """By index, since a lost pod's replacement may not have been made yet."""
+    spec = workload["spec"]
+    job = spec["replicatedJobs"][0]["template"]["spec"] if "replicatedJobs" in spec else spec
+    sound = (pod for pod in pods if not pod.is_deleting and (not pod.has_ended or pod.exit_code == 0))
+    return {pod.index for pod in sound if pod.node} == set(range(job["completions"]))
 
 
 async def _patch(api: Api, namespace: str, pod: Pod, patch: Json) -> None:
@@ -63,8 +72,7 @@ async def main() -> None:
     if operator and "deletionTimestamp" not in operator["metadata"]:
         logger.info("The operator is installed, so there is nothing to do")
         return
-    for namespace in settings.watch or [""]:
-        await let_go(api, namespace)
+    await let_go(api)
 
 
 if __name__ == "__main__":
