@@ -12,7 +12,7 @@ from kubetron.cli.errors import UsageError
 from kubetron.recipe.follow import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
 from kubetron.slurm import login as programs
-from kubetron.slurm.allocation import job_name, sbatch_options
+from kubetron.slurm.allocation import job_name, log_file, sbatch_options
 from kubetron.slurm.job import Job, JobError
 from kubetron.slurm.script import batch_script
 from kubetron.slurm.variables import gather
@@ -85,7 +85,7 @@ def submit(launch: Launch, job: Job, login: Login, *, is_dry_run: bool) -> None:
     there = f"ssh {login.host} " if login.host else ""
     print(f"Submitted {job_name(launch, job)} as job {ids[-1]}")
     print(f"  script  {path}")
-    print(f"  log     {job.own_folder / f'{ids[-1]}.log'}")
+    print(f"  log     {log_file(job, ids[-1])}")
     print(f"  stop    {there}scancel {ids[-1]}")
 
 

@@ -33,13 +33,19 @@ RIVALS = {
 
 
 def job_name(launch: Launch, job: Job) -> str:
+    if name := _theirs(job).get("job-name"):
+        return name
     return f"{launch.owner.name}-{job.tag.removeprefix('-')}" if job.tag else launch.owner.name
+
+
+def log_file(job: Job, job_id: str) -> str:
+    """A user's own is given as written, since only Slurm can fill in all of a pattern."""
+    return _theirs(job).get("output") or str(job.own_folder / f"{job_id}.log")
 
 
 def sbatch_options(launch: Launch, job: Job) -> list[str]:
     _check_text(job)
-    theirs = dict(map(_parse, job.sbatch_options))
-    ours = _defaults(launch, job)
+    theirs, ours = _theirs(job), _defaults(launch, job)
     kept = {name: value for name, value in ours.items() if RIVALS.get(name, set()).isdisjoint(theirs)}
     return [f"--{name}" if value is None else f"--{name}={value}" for name, value in (kept | theirs).items()]
 
@@ -66,6 +72,10 @@ def _defaults(launch: Launch, job: Job) -> Options:
         "output": f"{str(job.own_folder).replace('%', '%%')}/%j.log",
         "open-mode": "append",  # a requeued job keeps its id
     }
+
+
+def _theirs(job: Job) -> Options:
+    return dict(map(_parse, job.sbatch_options))
 
 
 def _parse(text: str) -> tuple[str, str | None]:

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from kubetron.cli.app import app
 from kubetron.cli.errors import UsageError
+from kubetron.cli.submission import Login
 from kubetron.recipe.launch import Launch
 from kubetron.slurm.quoting import words_for_bash
 from kubetron.slurm.time_limit import seconds_in
@@ -41,6 +42,14 @@ def test_a_job_takes_whole_nodes_with_one_task_and_the_recipes_gpus_on_each():
         *("nodes=2", "ntasks-per-node=1", "gpus-per-node=4", "exclusive", "mem=0"),
     }
     assert not any("gpus" in option for option in directives(spec=tiny()))
+
+
+def test_the_name_and_log_that_are_printed_are_those_that_the_job_has(monkeypatch):
+    monkeypatch.setattr(Login, "execute", lambda *_: "7\n")
+    assert "/runs/first/slurm/7.log" in run("--slurm", "--python=python3").stdout
+    printed = run("--slurm", "--python=python3", "--sbatch=job-name=mine", "--sbatch=output=/logs/a").stdout
+    assert "Submitted mine as job 7" in printed
+    assert "log     /logs/a\n" in printed
 
 
 @pytest.mark.parametrize(
