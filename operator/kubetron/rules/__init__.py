@@ -16,7 +16,9 @@ from kubetron.rules import (
     pods,
     retro,
     schedule,
+    splits,
     storage,
+    tokenizer,
     training,
 )
 from kubetron.rules.rule import rules_in
@@ -32,6 +34,8 @@ RULES = rules_in(
     kernels,
     origin,
     data,
+    splits,
+    tokenizer,
     examples,
     peft,
     passthrough,
