@@ -124,6 +124,20 @@ def test_a_source_does_not_retrieve_what_another_holds_out_of_their_shared_datab
     assert max(max(retrieved_in(sample), default=0) for sample in read if sample["tokens"][0] == 199) == 13
 
 
+def test_neighbors_that_give_away_the_answer_draw_a_warning(tmp_path):
+    def warnings(source):
+        return in_worker(described, recipe_of(retro(train=[source])), tmp_path, "warnings")
+
+    # A larger retrieval set is not known to hold the source, so nothing bars a chunk's own document.
+    larger, selves = [*DOCUMENTS, [1]], [[chunk, *row] for chunk, row in enumerate(NEIGHBORS)]
+    assert not warnings(nemos(tmp_path, NEIGHBORS, larger))
+    (of_a_map,) = warnings(nemos(tmp_path, selves, larger))
+    assert of_a_map.startswith(f"about 100% of the train chunks of {tmp_path}/text retrieve a copy")
+    twins = [[(chunk + 20) % 40, (chunk + 2) % 40] for chunk in range(40)]
+    (of_duplicates,) = warnings(ours(tmp_path, [[number] * 8 for number in range(10)] * 2, twins))
+    assert "about 100% of the train chunks" in of_duplicates
+
+
 def test_both_kinds_blend_by_weight(tmp_path):
     sources = [ours(tmp_path, [[199] * 6] * 20) | {"weight": 3}, nemos(tmp_path) | {"weight": 1}]
     read = samples(tmp_path, retro(train=sources), 40)

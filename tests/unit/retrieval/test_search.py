@@ -34,7 +34,7 @@ def test_an_exact_search_finds_the_nearest_chunks_of_other_documents_in_order(tm
     assert (manifest.recall, manifest.missing, manifest.contents.chunks) == (None, 0, 1520)
 
 
-def test_the_reported_recall_is_the_true_one_and_rises_with_the_probes(tmp_path):
+def test_the_reported_recall_is_the_true_one_and_rises_with_the_probes(tmp_path, capsys):
     corpus, recalls = write_corpus(tmp_path, [10] * 200), []
     for probes in (1, 16):
         manifest = index(corpus, tmp_path / str(probes), search="approximate", probes=probes)
@@ -42,6 +42,7 @@ def test_the_reported_recall_is_the_true_one_and_rises_with_the_probes(tmp_path)
         assert manifest.recall == pytest.approx((found >= true[:, -1:] - 1e-4).mean(), abs=0.04)
         recalls.append(manifest.recall)
     assert recalls[0] < 0.8 < 0.95 < recalls[1]
+    assert "measuring: 100%" in capsys.readouterr().err
 
 
 def test_a_large_corpus_is_searched_approximately_unasked(tmp_path, monkeypatch):

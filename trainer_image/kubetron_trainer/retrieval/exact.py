@@ -1,5 +1,6 @@
 """The true nearest neighbors: every query against every chunk that may be retrieved."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from kubetron_trainer.data.retro.chunks import Chunks
 from kubetron_trainer.retrieval.encoder import Vectors
+from kubetron_trainer.retrieval.meter import metered
 from kubetron_trainer.retrieval.rows import blocks
 
 SCORE_TOLERANCE = 1e-5  # a copy of a true neighbor is as good as that one
@@ -42,7 +44,9 @@ class Embedded:
         return Queries(self.read(rows), firsts[following - 1], stops)
 
 
-def exact_neighbors(embedded: Embedded, queries: Queries, count: int) -> NDArray[np.int64]:
+def exact_neighbors(
+    embedded: Embedded, queries: Queries, count: int, advance: Callable[[int], None] = lambda _: None
+) -> NDArray[np.int64]:
     """Nearest first, and then -1 where the other documents have too few chunks."""
     every = np.arange(len(queries.vectors))
     best = faiss.ResultHeap(len(every), count, keep_max=True)
@@ -52,6 +56,7 @@ def exact_neighbors(embedded: Embedded, queries: Queries, count: int) -> NDArray
         scores = queries.vectors @ embedded.read(block).T
         scores[queries.is_own(chunks)] = -np.inf
         best.add_result_subset(every, scores, chunks)
+        advance(len(chunks))
     best.finalize()
     found: NDArray[np.int64] = best.I
     return found
@@ -63,7 +68,8 @@ def recall(embedded: Embedded, queries: Queries, found: NDArray[np.int64]) -> fl
     def scores(chunks: NDArray[np.int64]) -> Any:
         return np.einsum("qkw,qw->qk", embedded.read(chunks), queries.vectors)
 
-    true = exact_neighbors(embedded, queries, found.shape[1])
+    with metered("measuring", embedded.retrievable) as advance:  # it reads every embedding
+        true = exact_neighbors(embedded, queries, found.shape[1], advance)
     least = np.where(true >= 0, scores(true), np.inf).min(axis=1, keepdims=True)
     hits = (found >= 0) & (scores(found) >= least - SCORE_TOLERANCE)
     return float(hits.sum() / max(1, (true >= 0).sum()))

@@ -20,6 +20,7 @@ from kubetron_trainer.data.shuffle import Shuffle
 from kubetron_trainer.data.token_files import checked_ids
 
 SURVEYED_CHUNKS = 256
+SHORTEST_COPY = 64  # in tokens, unless the document ends first: a shorter stretch recurs by chance
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,19 @@ class RetroEpochs:
             self._cut(cut)
 
     def share_of_empty_places(self) -> float:
-        """How often a chunk lacks a neighbor, judged by some chunks from all over the documents."""
-        text, documents = self.corpus.text, self.documents
-        ends = text.first_chunk(documents.start), text.first_chunk(documents.stop) - 1
-        some = np.linspace(*ends, SURVEYED_CHUNKS).astype(int).tolist()
-        found = sum(len(self._neighbors(chunk, self._barred({text.document_of(chunk)}))) for chunk in some)
-        return 1 - found / (len(some) * self.retro.neighbors)
+        found = sum(len(neighbors) for _, neighbors in self._survey())
+        return 1 - found / (SURVEYED_CHUNKS * self.retro.neighbors)
+
+    def share_of_copies(self) -> float:
+        """How often the nearest neighbor is the chunk with the very tokens that are to be predicted."""
+        text, database, shown = self.corpus.text, self.corpus.database, self.retro.neighbor_length
+        length = max(shown, SHORTEST_COPY)
+        copies = [
+            any(np.array_equal(own, database.starting_at(nearest, length)) for nearest in neighbors[:1])
+            for chunk, neighbors in self._survey()
+            if len(own := text.starting_at(chunk, length)) >= shown
+        ]
+        return sum(copies) / max(1, len(copies))
 
     def __getitem__(self, index: int) -> Sample:
         text, database, size = self.corpus.text, self.corpus.database, self.retro.chunk_size
@@ -87,6 +95,13 @@ class RetroEpochs:
         for chunk in range(place * self.chunks_per_sample, (place + 1) * self.chunks_per_sample):
             at = bisect_right(starts, chunk) - 1
             yield int(order[at]), (chunk - int(starts[at])) * self.retro.chunk_size
+
+    def _survey(self) -> Iterator[tuple[int, list[int]]]:
+        """Some chunks from all over the documents, each with its neighbors."""
+        text, documents = self.corpus.text, self.documents
+        ends = text.first_chunk(documents.start), text.first_chunk(documents.stop) - 1
+        for chunk in np.linspace(*ends, SURVEYED_CHUNKS).astype(int).tolist():
+            yield chunk, self._neighbors(chunk, self._barred({text.document_of(chunk)}))
 
     def _barred(self, documents: set[int]) -> list[range]:
         return [self.corpus.database.chunks_of(each) for each in documents if self.corpus.retrieves_itself]

@@ -14,7 +14,7 @@ from kubetron_trainer.data.retro.epochs import RetroEpochs
 from kubetron_trainer.data.retro.sources import Opened, open_source, shared_vocabulary
 from kubetron_trainer.data.samples import Splits, bad_data
 
-USUAL_EMPTY_SHARE = 0.05
+USUAL_EMPTY_SHARE, USUAL_COPIED_SHARE = 0.05, 0.1
 SURVEYED_SOURCES = 32
 
 
@@ -36,7 +36,7 @@ def retro_splits(
         weights = [entry.source.weight or stream.samples_per_epoch for entry, stream in pairs]
         blends[split], orders[split] = Blend(streams, weights, cache), _order(streams, weights)
         blends[split].build_indices((batches[split] + 1) * recipe.training.global_batch_size)  # one ahead
-        warnings += _scarcity(split, pairs)
+        warnings += _warnings(split, pairs)
     return Splits(
         blends["train"],
         blends.get("validation"),
@@ -97,8 +97,8 @@ def _order(streams: list[RetroEpochs], weights: list[float]) -> str:
     return sha256(repr((mix, weights, PATTERN_VERSION)).encode()).hexdigest()[:16]
 
 
-def _scarcity(split: SplitName, pairs: list[tuple[Entry, RetroEpochs]]) -> Iterator[str]:
-    """Of the worst source only."""
+def _warnings(split: SplitName, pairs: list[tuple[Entry, RetroEpochs]]) -> Iterator[str]:
+    """Each is of the worst source only."""
     some = pairs[:: -(-len(pairs) // SURVEYED_SOURCES)]
     share, path = max((stream.share_of_empty_places(), entry.source.path) for entry, stream in some)
     if share > USUAL_EMPTY_SHARE:
@@ -106,4 +106,11 @@ def _scarcity(split: SplitName, pairs: list[tuple[Entry, RetroEpochs]]) -> Itera
             f"about {share:.0%} of the neighbors of the {split} chunks of {path} are missing, held out or "
             "from their own document, and are masked; index the text with data.split as its --split, "
             "or with more --neighbors"
+        )
+    share, path = max((stream.share_of_copies(), entry.source.path) for entry, stream in some)
+    if share > USUAL_COPIED_SHARE:
+        yield (
+            f"about {share:.0%} of the {split} chunks of {path} retrieve a copy of themselves and of what "
+            f"follows, so the {split} loss will be too low; remove duplicate documents, and keep a chunk's "
+            "own document out of NeMo's map"
         )
