@@ -99,6 +99,19 @@ def test_a_preset_builds_as_planned_and_a_checkpoint_would_hold_all_of_it(gpu, r
     assert initialize_ub.call_count == recipe.communication.tensor_overlap
 
 
+def test_each_of_retros_weights_is_sharded_or_has_its_gradient_summed_over_tensor_ranks():
+    small = {"model": {"hiddenSize": 96, "ffnHiddenSize": 96, "vocabSize": 300}}
+    kernels, recipe = choose_kernels(recipe_of(SPECS["retro-split"] | small), print)
+    with rank_of(recipe):  # on the meta device, Transformer Engine sets neither mark
+        weights = dict(Engine(recipe, kernels, torch.device("cpu")).chunks[0].named_parameters())
+    sharded = {name for name, weight in weights.items() if weight.tensor_model_parallel}
+    summed = {name for name, weight in weights.items() if getattr(weight, "sequence_parallel", False)}
+
+    replicated = {name for name in weights if "norm" in name or name.endswith(("proj.bias", "fc2.bias"))}
+    assert kernels.name == "transformerEngine"
+    assert summed == replicated == set(weights) - sharded
+
+
 @pytest.mark.parametrize("preset", ["llama32_1b", "deepseek_v3"])
 def test_no_adapter_reads_its_input_before_a_fused_norm(gpu, preset):
     with built(gpu, recipe_of({"preset": preset, "task": "finetune"})) as engine:
