@@ -16,6 +16,8 @@ from tests.support.recipes import parked, tiny
 from tests.support.subject import Subject
 
 JOB = {"backend": "job"}
+# Kubernetes looks at a namespace again only after half of its pods' grace period.
+BRISK = {"spec": {"terminationGracePeriodSeconds": 10}}
 
 
 @contextmanager
@@ -37,7 +39,7 @@ def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namesp
     )
 
     new_pods = {"resources": {"limits": {"memory": "900Mi"}}}
-    install_chart(**new_pods, trainerImage={"repository": "example.com/next"})
+    install_chart(**new_pods, trainerImage={"repository": "localhost/next"})
     try:
         run.wait(lambda: not operator_pods().keys() & replicas.keys())
         killed = run.wait(leading_replica)
@@ -57,14 +59,14 @@ def test_uninstalling_stops_no_run_and_blocks_no_namespace(namespace, assert_unb
     with Namespace.fresh() as doomed:
         kept = Subject(namespace, scheduling=JOB).start()
         live, waiting = (
-            Subject(doomed, scheduling=JOB, resources={"nodes": 1}).start(),
+            Subject(doomed, scheduling=JOB, resources={"nodes": 1}, podTemplate=BRISK).start(),
             doomed.submit(parked(), "idle"),
         )
         live.advance(1).wait(lambda: waiting.pods)
         pods = uids(kept.advance(1).gang)
         with uninstalled():
             assert len(doomed.list("ktr")) == 2
-            kubectl("delete", "namespace", doomed.name, "--timeout=120s")
+            kubectl("delete", "namespace", doomed.name, "--timeout=240s")
             assert (uids(kept.advance(8).gang), kept.generation) == (pods, 1)
             assert list(kept.folder.glob("checkpoints/*"))
     kept.wait(lambda: kept.gang and not {*uids(kept.gang)} & {*pods})

@@ -45,6 +45,9 @@ class Cache:
     def pods_of(self, recipe_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(recipe_uid, {}).values())
 
+    def pod_count(self, recipe_uid: str) -> int:
+        return len(self._pods.get(recipe_uid, ()))
+
     def recipes_on(self, node: str) -> set[str]:
         return set(self._pods_on.get(node, {}).values())
 

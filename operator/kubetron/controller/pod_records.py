@@ -33,11 +33,11 @@ class Tenant:
     """Neither a run's nor on its way out."""
 
     @classmethod
-    def of(cls, body: Json) -> Self | None:
+    def of(cls, body: Json, *, is_of_a_run: bool) -> Self | None:
         if not (node := occupied_node(body)):
             return None
         metadata = body["metadata"]
-        recipe_uid = metadata.get("labels", {}).get(names.UID_LABEL)
+        recipe_uid = metadata["labels"][names.UID_LABEL] if is_of_a_run else None
         is_lasting = not recipe_uid and "deletionTimestamp" not in metadata
         try:
             return cls(node, pod_requests(body["spec"]), recipe_uid, is_lasting)

@@ -8,9 +8,10 @@ from typing import Any
 import kopf
 from pydantic import ValidationError
 
-from kubetron.controller.api import PAGE_SIZE, Api
+from kubetron.controller.api import Api
 from kubetron.controller.cache import Cache
 from kubetron.controller.gangs.dispatcher import Dispatcher
+from kubetron.controller.kopf_settings import kopf_settings
 from kubetron.controller.leaders import Leaders
 from kubetron.controller.pod_records import Pod, Tenant
 from kubetron.controller.records import RecipeResource
@@ -22,7 +23,7 @@ from kubetron.recipe.spec import GROUP, VERSION
 
 RELIST_SECONDS = 120
 FIRST_RETRY_SECONDS = 2
-SILENCE_SECONDS = 70  # a watch that lives gets a bookmark every minute
+PAUSE_PER_POD_SECONDS = 0.001  # a pass reads the whole gang, so the events of a large one are gathered
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Watches:
         kopf.on.event(GROUP, VERSION, kinds.PROFILE.plural, registry=registry)(self._on_profile)
         kopf.on.event("v1", kinds.POD.plural, registry=registry)(self._on_pod)
         kopf.on.event("v1", kinds.NODE.plural, registry=registry)(self._on_node)
-        await kopf.operator(registry=registry, settings=_kopf_settings(), clusterwide=True, standalone=True)
+        await kopf.operator(registry=registry, settings=kopf_settings(), clusterwide=True, standalone=True)
 
     async def relist(self) -> None:
         with self._cache.listing() as listed:
@@ -58,9 +59,9 @@ class Watches:
                 if resource := self._read_recipe(body):
                     listed.recipes[resource.owner.uid] = resource
             async for body in self._api.list(kinds.POD):
-                if self._is_ours(body, listed.recipes):
+                if is_ours := self._is_ours(body, listed.recipes):
                     listed.pods[body["metadata"]["uid"]] = Pod.of(body)
-                if tenant := Tenant.of(body):
+                if tenant := Tenant.of(body, is_of_a_run=is_ours):
                     listed.tenants[body["metadata"]["uid"]] = tenant
             async for body in self._api.list(kinds.NODE):
                 listed.nodes[body["metadata"]["name"]] = Node.of(body)
@@ -95,9 +96,12 @@ class Watches:
 
     async def _on_pod(self, event: Any, **_: Any) -> None:
         body, is_gone = event["object"], event["type"] == "DELETED"
-        if self._cache.set_tenant(body["metadata"]["uid"], None if is_gone else Tenant.of(body)):
-            self._dispatcher.stir()
-        if not self._is_ours(body, self._cache.recipes):
+        is_ours = self._is_ours(body, self._cache.recipes)
+        tenant = None if is_gone else Tenant.of(body, is_of_a_run=is_ours)
+        has_changed = self._cache.set_tenant(body["metadata"]["uid"], tenant)
+        if not is_ours:
+            if has_changed:
+                self._dispatcher.stir()
             return
         pod = Pod.of(body)
         if is_gone:
@@ -105,8 +109,9 @@ class Watches:
             self._leaders.forget(pod)
         else:
             self._cache.put_pod(pod)
-        self._dispatcher.stir()
-        self._queue.add(pod.recipe_uid)
+        if is_gone or not self._dispatcher.expects(pod):
+            self._dispatcher.stir()
+        self._queue.add_within(pod.recipe_uid, PAUSE_PER_POD_SECONDS * self._cache.pod_count(pod.recipe_uid))
 
     async def _on_node(self, event: Any, **_: Any) -> None:
         name = event["object"]["metadata"]["name"]
@@ -130,15 +135,3 @@ class Watches:
         if resource := recipes.get(uid):
             return bool(resource.owner.namespace == namespace)
         return uid is not None and self._is_watched(namespace)
-
-
-def _kopf_settings() -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    settings.posting.enabled = False  # its log lines are not events worth keeping
-    settings.scanning.disabled = True  # it would need to list every CRD and namespace
-    settings.queueing.idle_timeout = 0.1  # until then a task for each object holds its whole body
-    settings.watching.chunk_size = PAGE_SIZE
-    settings.watching.server_timeout = 300
-    settings.watching.connect_timeout = 30
-    settings.watching.inactivity_timeout = SILENCE_SECONDS
-    return settings

@@ -45,6 +45,15 @@ class WorkQueue:
             self._ready.put_nowait(key)
         self._wanted.add(key)
 
+    def add_within(self, key: str, seconds: float) -> None:
+        """The earliest of such wishes stands."""
+        loop, timer = asyncio.get_running_loop(), self._timers.get(key)
+        if not self._is_open or (timer and timer.when() <= loop.time() + seconds):
+            return
+        if timer:
+            timer.cancel()
+        self._timers[key] = loop.call_later(seconds, self.add, key)
+
     async def serve(self, work: Work) -> None:
         """One worker. `work` returns the seconds after which it wants to run again, if it does."""
         while True:
@@ -57,7 +66,7 @@ class WorkQueue:
             if key in self._wanted:
                 self._ready.put_nowait(key)
             elif delay is not None:
-                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+                self.add_within(key, delay)
 
     async def _attempt(self, work: Work, key: str) -> float | None:
         wait = self._retry_seconds.pop(key, FIRST_RETRY_SECONDS)

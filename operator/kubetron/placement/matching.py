@@ -19,17 +19,18 @@ class _Requirement(NamedTuple):
 
 class NodeFilter:
     def __init__(self, pod_spec: Json) -> None:
-        self._selector = tuple((pod_spec.get("nodeSelector") or {}).items())
+        self._selector = {**(pod_spec.get("nodeSelector") or {})}
         self._tolerations = items_at(pod_spec, "tolerations")
         self._terms = [
             (_requirements(term, "matchExpressions"), _requirements(term, "matchFields"))
             for term in required_terms(pod_spec)
         ]
+        self._borne: dict[Taint, bool] = {}
         self.key = repr((self._selector, self._tolerations, self._terms))
 
     def objection(self, node: Node) -> str | None:
         """Why not, in words that follow a count of nodes."""
-        if any(node.labels.get(key) != value for key, value in self._selector):
+        if not self._selector.items() <= node.labels.items():
             return "outside the nodeSelector"
         if self._terms and not any(_meets(node, *term) for term in self._terms):
             return "outside the node affinity"
@@ -38,7 +39,10 @@ class NodeFilter:
         if node.is_cordoned:
             return "cordoned"
         for taint in node.taints:
-            if taint.effect != "PreferNoSchedule" and not any(_bears(t, taint) for t in self._tolerations):
+            if taint not in self._borne:
+                is_soft = taint.effect == "PreferNoSchedule"
+                self._borne[taint] = is_soft or any(_bears(t, taint) for t in self._tolerations)
+            if not self._borne[taint]:
                 return f"tainted {taint.key}"
         return None
 
@@ -53,11 +57,13 @@ def _requirements(term: Json, kind: str) -> list[_Requirement]:
 
 
 def _meets(node: Node, expressions: list[_Requirement], fields: list[_Requirement]) -> bool:
-    return (
-        bool(expressions or fields)  # an empty term matches no node
-        and all(_holds(expression, node.labels) for expression in expressions)
-        and all(_holds(field, {"metadata.name": node.name}) for field in fields)
-    )
+    for expression in expressions:  # plain loops, since this runs for every node of every survey
+        if not _holds(expression, node.labels):
+            return False
+    for field in fields:
+        if not _holds(field, {"metadata.name": node.name}):
+            return False
+    return bool(expressions or fields)  # an empty term matches no node
 
 
 def _holds(requirement: _Requirement, labels: Mapping[str, str]) -> bool:

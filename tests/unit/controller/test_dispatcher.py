@@ -1,10 +1,12 @@
 """The queue's loop, with a register that can fail at any write."""
 
 import asyncio
+from dataclasses import replace
 
 from kubetron.controller.api import ApiError
 from kubetron.controller.cache import Cache
 from kubetron.controller.gangs.dispatcher import Dispatcher
+from kubetron.controller.pod_records import Pod
 from kubetron.controller.records import RecipeResource
 from kubetron.controller.status import Status
 from tests.unit.controller.gangs import node, ticket
@@ -111,5 +113,25 @@ def test_a_long_queue_is_reworded_at_a_measured_pace_but_granted_at_once():
         assert "3 have" in (await with_nodes("a3")).obstacle.message
         assert "3 have" in (await with_nodes("a4")).obstacle.message
         assert len((await with_nodes("a5", "a6")).nodes) == 6
+
+    asyncio.run(main())
+
+
+def test_only_a_pod_that_strays_from_its_promise_needs_a_round():
+    async def main():
+        dispatcher = await operator(Register())
+        gated = Pod("pod", "pod-uid", "older", OLDER.launch_hash, 0, START)
+        assert not dispatcher.expects(gated)
+        await nodes_of(dispatcher, OLDER)
+        own, other = dispatcher.post(OLDER).nodes
+        assert all(dispatcher.expects(replace(gated, **it)) for it in ({}, {"pinned_to": own}, {"node": own}))
+        strays = [
+            {"node": other},
+            {"is_deleting": True},
+            {"has_ended": True},
+            {"index": 2},
+            {"launch_hash": ""},
+        ]
+        assert not any(dispatcher.expects(replace(gated, **stray)) for stray in strays)
 
     asyncio.run(main())

@@ -1,7 +1,7 @@
 """What is taken on each node: by bound pods, and by assignments whose pods are not bound yet. Pure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kubetron.controller.gangs.tickets import Assignment
 from kubetron.controller.pod_records import Tenant
@@ -16,7 +16,13 @@ ALL_OF_IT = 2**100
 
 
 class Capacity:
-    def __init__(self, nodes: Sequence[Node], tenants: Iterable[Tenant], runs: Collection[str]) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        tenants: Iterable[Tenant],
+        runs: Collection[str],
+        assignments: Mapping[str, Assignment] | None = None,
+    ) -> None:
         """`runs` are the UIDs of the recipes that the queue looks after."""
         self.nodes = nodes
         self._bound: defaultdict[str, Usage] = defaultdict(_no_usage)
@@ -30,8 +36,8 @@ class Capacity:
             if tenant.is_lasting:
                 self._lasting[tenant.node].update(tenant.requests)
         self._now, self._emptied = Cluster(nodes, self._used), Cluster(nodes, self._lasting)
-        for uid in list(self._bound):
-            self.assign(uid, None)
+        for uid, assignment in (dict.fromkeys(self._bound) | dict(assignments or {})).items():
+            self.assign(uid, assignment)
 
     def assign(self, uid: str, assignment: Assignment | None) -> None:
         """A pod and the promise made to it count once, whichever the watches show first."""

@@ -12,6 +12,7 @@ from kubetron.controller.cache import Cache
 from kubetron.controller.gangs.register import Register
 from kubetron.controller.gangs.tickets import Assignment, Seats, Ticket, Verdict
 from kubetron.controller.gangs.turns import Round, Snapshot
+from kubetron.controller.pod_records import Pod
 from kubetron.controller.reasons import Reason, Why
 
 MIN_PAUSE_SECONDS = 0.05
@@ -64,6 +65,14 @@ class Dispatcher:
             self._vacated.add(uid)
         if had_ticket or uid in self._vacated:
             self.stir()
+
+    def expects(self, pod: Pod) -> bool:
+        """A pod that only takes the room promised to it changes no verdict, and needs no round."""
+        verdict = self._verdicts.get(pod.recipe_uid)
+        if verdict is None or verdict.obstacle or pod.has_ended or pod.is_deleting:
+            return False
+        is_promised = pod.launch_hash == verdict.ticket.launch_hash and 0 <= pod.index < len(verdict.nodes)
+        return is_promised and (pod.node or pod.pinned_to) in (None, verdict.nodes[pod.index])
 
     def stir(self) -> None:
         self._is_stirred.set()

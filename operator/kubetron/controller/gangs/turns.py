@@ -30,11 +30,10 @@ class Round:
         self.assignments = dict(snapshot.assignments)
         self.verdicts: dict[str, Verdict] = {}
         self._snapshot = snapshot
-        self._capacity = Capacity(snapshot.nodes, snapshot.tenants, {*snapshot.tickets, *self.assignments})
+        runs = {*snapshot.tickets, *self.assignments}
+        self._capacity = Capacity(snapshot.nodes, snapshot.tenants, runs, self.assignments)
         self._held_back = HeldBack()
         self._ahead = 0
-        for uid, assignment in self.assignments.items():
-            self._capacity.assign(uid, assignment)
 
     def play(self) -> "Round":
         """Broken gangs come first, since the rest of their devices stand idle; then edited runs."""
