@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import time
 from collections import Counter
+from contextlib import closing
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -107,28 +108,38 @@ def measure_load(namespace, recipes, known):
     return peak
 
 
+def bound_pods(namespace, selector):
+    """Their names, as they come. The API server drops a watch that falls behind."""
+    watch = ["get", "pods", "--watch", "-o=name", "--field-selector=spec.nodeName!=", "--selector", selector]
+    while True:
+        with subprocess.Popen(["kubectl", "-n", namespace.name, *watch], stdout=subprocess.PIPE) as watching:
+            try:
+                yield from watching.stdout
+            finally:
+                watching.kill()
+
+
 def seconds_to_bind(namespace, body, pods):
     """From `kubectl create` until the last pod has a node."""
-    selector = f"--selector=kubetron.dev/recipe={body['metadata']['name']}"
-    watch = ["get", "pods", "--watch", "-o=name", "--field-selector=spec.nodeName!=", selector]
-    with subprocess.Popen(["kubectl", "-n", namespace.name, *watch], stdout=subprocess.PIPE) as watching:
-        started, bound = time.monotonic(), set()
-        namespace.kubectl("create", "-f", "-", stdin=body)
+    name, started, bound = body["metadata"]["name"], time.monotonic(), set()
+    namespace.kubectl("create", "-f", "-", stdin=body)
+    with closing(bound_pods(namespace, f"kubetron.dev/recipe={name}")) as names:
         while len(bound) < pods:
-            bound.add(next(watching.stdout))
-        seconds = time.monotonic() - started
-        watching.kill()
-    namespace.kubectl("delete", "-f", "-", stdin=body)
-    collection = f"/api/v1/namespaces/{namespace.name}/pods?labelSelector={selector.partition('=')[2]}"
-    wait_for(
-        lambda: not namespace.kubectl("get", "jobs", body["metadata"]["name"], "--ignore-not-found").stdout
-    )
-    kubectl("delete", "--raw", f"{collection}&gracePeriodSeconds=0")
-    wait_for(
-        lambda: not namespace.kubectl("get", "pods", selector, "-o=name").stdout, seconds=300, interval=2
-    )
-    settle(namespace)
+            bound.add(next(names))
+    seconds = time.monotonic() - started
+    remove(namespace, body)
     return seconds
+
+
+def remove(namespace, body):
+    """By force, since no kubelet will say that the pods have stopped."""
+    name = body["metadata"]["name"]
+    namespace.kubectl("delete", "--ignore-not-found", "-f", "-", stdin=body)
+    wait_for(lambda: not namespace.kubectl("get", "job", name, "--ignore-not-found").stdout)
+    pods = f"/api/v1/namespaces/{namespace.name}/pods?labelSelector=kubetron.dev/recipe={name}"
+    while '"items":[]' not in kubectl("get", "--raw", f"{pods}&limit=1").stdout:
+        kubectl("delete", "--raw", f"{pods}&gracePeriodSeconds=0", check=False)  # it may time out
+    settle(namespace)
 
 
 def measure_binding(namespace, pods, rounds):
@@ -152,7 +163,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", type=int, default=1000)
     parser.add_argument("--pods", type=int, default=1024)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     few, many = arguments.recipes // 10, arguments.recipes
 

@@ -1,6 +1,7 @@
 """Runs the operator, in a pod or against the current kubeconfig."""
 
 import asyncio
+import gc
 import logging
 import os
 
@@ -9,12 +10,15 @@ from kubetron.controller.monitoring.logs import configure_logging
 from kubetron.controller.replica import operate
 from kubetron.controller.settings import parse_settings
 
+YOUNG_OBJECTS = 100_000  # at the default of 700, parsing a list of pods keeps the collector busy
+
 logger = logging.getLogger(__name__)
 
 
 def main() -> None:
     settings = parse_settings()
     configure_logging(settings.log_format, settings.log_level)
+    gc.set_threshold(YOUNG_OBJECTS)
     try:
         asyncio.run(operate(settings))
     except* DeposedError:

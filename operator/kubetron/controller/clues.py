@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 from kubetron.controller.api import Api
-from kubetron.controller.events import last_event
+from kubetron.controller.events import Warnings, last_event
 from kubetron.controller.kueue import ask_kueue
 from kubetron.controller.observation import Clues
 from kubetron.controller.pod_records import Pod, Trouble
@@ -20,7 +20,9 @@ NODE_LEASES = "kube-node-lease"
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
-async def gather_clues(api: Api, launch: Launch, workload: Workload, gang: list[Pod]) -> Clues:
+async def gather_clues(
+    api: Api, warnings: Warnings, launch: Launch, workload: Workload, gang: list[Pod]
+) -> Clues:
     namespace = launch.owner.namespace
     if workload.is_suspended:
         return Clues(held_by_kueue=await ask_kueue(api, namespace, workload.uid))
@@ -30,23 +32,31 @@ async def gather_clues(api: Api, launch: Launch, workload: Workload, gang: list[
             return Clues(is_namespace_ending=True)
     workload_event = pod_event = unbound_claim = None
     if len(gang) < launch.recipe.resources.nodes:
-        workload_event = await _workload_warning(api, launch, workload)
+        workload_event = await _workload_warning(api, warnings, launch, workload)
     idle = [pod for pod in gang if not pod.running_since]
     if any(not pod.node and not pod.is_gated for pod in idle):
         unbound_claim = (await survey_volumes(api, launch)).unbound
     elif idle and not idle[0].trouble and now() - idle[0].created > KUBELET_PATIENCE:
-        event = await last_event(api, namespace, f"involvedObject.uid={idle[0].uid},reason!=FailedScheduling")
-        pod_event = event if event and event.reason.startswith("Failed") else None  # not `Pulling`
+        pod_event = await _pod_warning(api, warnings, namespace, idle[0])
     return Clues(workload_event, pod_event, unbound_claim)
 
 
-async def _workload_warning(api: Api, launch: Launch, workload: Workload) -> Trouble | None:
-    namespace = launch.owner.namespace
-    warning = await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
-    if warning or launch.backend != "jobset":
-        return warning
-    job = jobset.job_name(names.base_name(launch.owner))
-    return await last_event(api, namespace, f"involvedObject.name={job},type=Warning", workload.created)
+async def _pod_warning(api: Api, warnings: Warnings, namespace: str, pod: Pod) -> Trouble | None:
+    if not await warnings.concern(namespace, pod.uid):
+        return None
+    event = await last_event(api, namespace, f"involvedObject.uid={pod.uid},reason!=FailedScheduling")
+    return event if event and event.reason.startswith("Failed") else None  # not `Pulling`
+
+
+async def _workload_warning(
+    api: Api, warnings: Warnings, launch: Launch, workload: Workload
+) -> Trouble | None:
+    namespace, job = launch.owner.namespace, jobset.job_name(names.base_name(launch.owner))
+    if await warnings.concern(namespace, workload.uid):
+        return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
+    if launch.backend == "jobset" and await warnings.concern(namespace, job):
+        return await last_event(api, namespace, f"involvedObject.name={job},type=Warning", workload.created)
+    return None
 
 
 async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, datetime]:

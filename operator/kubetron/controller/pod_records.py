@@ -161,8 +161,8 @@ def _last_exit(container: Json) -> Json:
 
 def _parse_report(message: str) -> Report | None:
     try:
-        return Report.model_validate_json(message)
-    except ValidationError:  # the tail of a log, or nothing
+        return Report.model_validate_json(message) if message else None
+    except ValidationError:  # the tail of a log
         return None
 
 

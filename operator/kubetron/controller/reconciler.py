@@ -9,7 +9,7 @@ from kubetron.controller.cache import Cache
 from kubetron.controller.clues import gather_clues, unready_since
 from kubetron.controller.course import find_state
 from kubetron.controller.decide import Decision, decide
-from kubetron.controller.events import record_event
+from kubetron.controller.events import Warnings, record_event
 from kubetron.controller.launches import Launches
 from kubetron.controller.leaders import Leaders
 from kubetron.controller.observation import Observation
@@ -36,6 +36,7 @@ class Reconciler:
     ) -> None:
         self._api, self._cache, self._launches, self._leaders = api, cache, launches, leaders
         self._placing, self._pods = placing, PodCare(api, cache)
+        self._warnings = Warnings(api)
 
     async def __call__(self, uid: str) -> float | None:
         resource = self._cache.recipes.get(uid)
@@ -90,7 +91,7 @@ class Reconciler:
         if (launch := admission.in_force) and not resource.status.has_ended:
             seen = replace(seen, left_out=await self._placing.left_out(seen, launch))
             if workload and seen.has_current_workload:
-                clues = await gather_clues(self._api, launch, workload, seen.gang)
+                clues = await gather_clues(self._api, self._warnings, launch, workload, seen.gang)
                 seen = replace(seen, clues=clues, achieved=await self._placing.achieved(seen, launch))
         if launch and seen.placer == "kubetron" and find_state(seen).wants_pods:
             return await self._placing.join_queue(seen, launch)

@@ -77,7 +77,8 @@ class Scheduling:
 def pin(pod_uid: str, terms: Sequence[Json], node: str) -> Json:
     """The strategic patch that releases a gated pod to one node. `terms` may only gain requirements."""
     return {
-        "metadata": {"uid": pod_uid, "annotations": {NODE_ANNOTATION: node}},
+        # Without managedFields, this and every later write of the pod costs the API server far less.
+        "metadata": {"uid": pod_uid, "annotations": {NODE_ANNOTATION: node}, "managedFields": [{}]},
         "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]}
         | node_affinity(_by_name(terms, "In", [node])),
     }
