@@ -4,6 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
 # The tiers compete for cores, so they run one at a time even under -j.
+MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: help demo demo-down test test-fast test-training test-slurm test-cluster test-te test-gpu lint format generate constraints setup
 
@@ -16,7 +17,10 @@ demo: setup ## Start a cluster and train a small Llama on two nodes
 demo-down: ## Remove the demo's cluster, with its checkpoints
 	@KUBETRON_CLUSTER=demo hack/cluster.sh down
 
-test: test-fast test-training test-slurm test-cluster ## Run every check, and every test but test-te and test-gpu
+# The images are built beside the fast tier, which leaves a core free. test-cluster reports any failure.
+test: setup ## Run every check, and every test but test-te and test-gpu
+	@hack/cluster.sh images >/dev/null 2>&1 & $(MAKE) test-fast; status=$$?; wait; exit $$status
+	@$(MAKE) test-training test-slurm test-cluster
 
 test-fast: lint ## Lint, then the unit and chart tests
 	@hack/setup.sh monitoring

@@ -10,10 +10,18 @@ import subprocess
 import time
 from collections import Counter
 from contextlib import closing
+from itertools import count
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.scale_cluster import CLAIM, add_nodes, add_recipes, bare_job, run_on
+from benchmarks.scale_cluster import (
+    CLAIM,
+    add_nodes,
+    add_recipes,
+    gang,
+    job_of_the_same_pods,
+    job_of_the_smallest_pods,
+)
 from kubetron.controller.watches import RELIST_SECONDS
 from tests.support.cluster import (
     OPERATOR_NAMESPACE,
@@ -22,14 +30,13 @@ from tests.support.cluster import (
     kubectl,
     leading_replica,
     operator_down,
-    operator_pods,
 )
 from tests.support.racks import PROFILE
-from tests.support.recipes import resource
 from tests.support.waiting import wait_for
 
 NODES_PER_RECIPE = 5
 SCRAPE_SECONDS = 30
+NUMBERS = count()
 SETTLED = {"Starting", "Queued", "Suspended"}
 WRITES = {"POST", "PUT", "PATCH", "APPLY", "DELETE"}
 # All that the operator may write, but its lease.
@@ -88,9 +95,9 @@ def fresh_operator():
     wait_for(lambda: leading_replica() not in (before, ""), seconds=300)
 
 
-def measure_load(namespace, recipes, known):
+def measure_load(namespace, recipes):
     started = time.monotonic()
-    add_recipes(namespace.name, range(known, recipes))
+    add_recipes(namespace.name, range(recipes))
     phases = settle(namespace)
     seconds = time.monotonic() - started
     print(f"{recipes} recipes, {recipes * NODES_PER_RECIPE} nodes: {phases} after {seconds:.0f} s")
@@ -101,11 +108,9 @@ def measure_load(namespace, recipes, known):
     for _ in range(RELIST_SECONDS // SCRAPE_SECONDS):
         time.sleep(SCRAPE_SECONDS)
         share = (processor_seconds() - used) / (time.monotonic() - started)
-    peak = max(while_filling, after_restart := peak_mib())
-    print(f"  peak memory {while_filling:.0f} MiB while they came, {after_restart:.0f} MiB after a restart")
+    print(f"  peak memory {while_filling:.0f} MiB while they came, {peak_mib():.0f} MiB after a restart")
     print(f"  at rest: {writes_so_far() - writes:.0f} writes, {share:.2f} of a core")
     print(f"  recipes changed since before the restart: {len(versions_in(namespace) - versions)}", flush=True)
-    return peak
 
 
 def bound_pods(namespace, selector):
@@ -143,42 +148,36 @@ def remove(namespace, body):
 
 
 def measure_binding(namespace, pods, rounds):
-    ours = []
-    with operator_down(replicas=1):
-        bare = [
-            seconds_to_bind(namespace, bare_job(f"bare-{number}", pods), pods) for number in range(rounds)
-        ]
-    wait_for(lambda: leading_replica() in operator_pods(), seconds=300)
+    def median_of(make):
+        times = [seconds_to_bind(namespace, make(f"gang-{next(NUMBERS)}", pods), pods) for _ in range(rounds)]
+        print(f"{pods} pods, {make.__name__.replace('_', ' ')}: {', '.join(f'{it:.1f}' for it in times)} s")
+        return statistics.median(times)
+
     settle(namespace)
-    for number in range(rounds):
-        ours.append(
-            seconds_to_bind(namespace, resource(run_on(pods, "llama31_405b"), f"gang-{number}"), pods)
-        )
-    for name, times in [("a bare Job, with no operator", bare), ("a recipe", ours)]:
-        print(f"{pods} pods of {name}: bound in {', '.join(f'{seconds:.1f}' for seconds in times)} s")
-    print(f"  ratio of the medians {statistics.median(ours) / statistics.median(bare):.2f}", flush=True)
+    ours = median_of(gang)
+    with operator_down(replicas=1):
+        for make in (job_of_the_same_pods, job_of_the_smallest_pods):
+            print(f"  the recipe takes {ours / median_of(make):.2f} times as long", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipes", type=int, default=1000)
+    parser.add_argument("measure", choices=["load", "binding"])
+    parser.add_argument("--recipes", type=int, default=1000, help="there are five nodes for each")
     parser.add_argument("--pods", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
-    few, many = arguments.recipes // 10, arguments.recipes
 
     install_chart(replicas=1)
     kubectl("apply", "-f", "-", stdin=PROFILE)
     kubectl("create", "namespace", "scale")
     namespace = Namespace("scale")
     namespace.claim(CLAIM)
-    add_nodes(range(few * NODES_PER_RECIPE))
-    small = measure_load(namespace, few, 0)
-    add_nodes(range(few * NODES_PER_RECIPE, many * NODES_PER_RECIPE))
-    settle(namespace)
-    measure_binding(namespace, arguments.pods, arguments.rounds)
-    large = measure_load(namespace, many, few)
-    print(f"ten times the size takes {large / small:.1f} times the memory")
+    add_nodes(range(arguments.recipes * NODES_PER_RECIPE))
+    if arguments.measure == "load":
+        measure_load(namespace, arguments.recipes)
+    else:
+        measure_binding(namespace, arguments.pods, arguments.rounds)
 
 
 if __name__ == "__main__":

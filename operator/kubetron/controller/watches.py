@@ -23,7 +23,7 @@ from kubetron.recipe.spec import GROUP, VERSION
 
 RELIST_SECONDS = 120
 FIRST_RETRY_SECONDS = 2
-PAUSE_PER_POD_SECONDS = 0.001  # a pass reads the whole gang, so the events of a large one are gathered
+PAUSE_PER_POD_SECONDS = 0.0003  # a pass reads the whole gang, so the events of a large one are gathered
 
 logger = logging.getLogger(__name__)
 
