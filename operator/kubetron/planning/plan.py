@@ -7,8 +7,7 @@ from pydantic import Field
 
 from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.parallelism.pipeline import stages, stages_of_rank
-from kubetron.planning.gpus import capacity_of, labelled_mib
-from kubetron.planning.hardware import Hardware, likeliest_gpu
+from kubetron.planning.hardware import Hardware, largest_gpu, likeliest_gpu
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
 from kubetron.planning.parameters import rank_parameters, total_parameters
 from kubetron.planning.search.layout import Layout
@@ -79,10 +78,10 @@ def make_plan(
     runners_up: Sequence[Recipe] = (),
 ) -> Plan:
     """`node_labels` tell what GPUs the cluster has, where that is known."""
-    device, hardware = recipe.resources.device, likeliest_gpu(recipe, node_labels)
+    hardware, capacity = likeliest_gpu(recipe, node_labels), largest_gpu(recipe, node_labels)
     grid, training = Grid.of(recipe), recipe.training
     tokens_per_step = training.global_batch_size * training.sequence_length
-    memories, capacity = memory_by_rank(recipe), capacity_of(device, labelled_mib(device, node_labels))
+    memories = memory_by_rank(recipe)
     peak = max(memory.total for memory in memories)
     gpu = PlannedGpu(
         name=capacity.name,

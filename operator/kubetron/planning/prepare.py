@@ -3,8 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
-from kubetron.planning.gpus import capacity_of, labelled_mib
-from kubetron.planning.hardware import likeliest_gpu
+from kubetron.planning.hardware import largest_gpu, likeliest_gpu
 from kubetron.planning.memory.verdict import fits_the_gpu
 from kubetron.planning.search.choice import choose
 from kubetron.planning.search.drafts import spec_with
@@ -59,8 +58,7 @@ def prepare(
         problems += claim_holds_the_checkpoints(recipe, speed.run_seconds)
         problems += placement_problems(recipe, basis.levels)
     if _passes(problems) and recipe.resources.on_gpu:
-        device = recipe.resources.device
-        capacity = capacity_of(device, labelled_mib(device, node_labels))
+        capacity = largest_gpu(recipe, node_labels)
         verdict = fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, laid_out, basis))
         problems += (choice.explained(problem, recipe) if choice else problem for problem in verdict)
     wanted = recipe.scheduling.backend

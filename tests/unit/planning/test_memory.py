@@ -130,3 +130,12 @@ def test_an_interleaved_rank_holds_its_warm_up_and_one_more(ranks, chunks, round
     moments = list(in_flight(recipe, rank))
     assert max(sum(held) for held, _ in moments) == 2 * (ranks - rank - 1) + (chunks - 1) * ranks + 1
     assert all(held[running] > 0 for held, running in moments)
+
+
+def test_a_larger_gpu_that_the_node_selector_rules_out_admits_nothing():
+    nodes = [node("NVIDIA-H200", "143771"), node("NVIDIA-H100-80GB-HBM3", "81559") | {"pool": "small"}]
+    assert memory_warnings(LARGE_BATCH, node_labels=nodes) == []
+    selector = {"podTemplate": {"spec": {"nodeSelector": {"pool": "small"}}}}
+    (problem,) = problems_of(LARGE_BATCH | selector, node_labels=nodes)
+    assert "more than the cluster's GPU's 79.6 GiB" in problem
+    assert not make_plan(recipe_of(LARGE_BATCH | selector), nodes).fits
