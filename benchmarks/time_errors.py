@@ -14,8 +14,10 @@ from published_times import Run, runs_from_tflops, timed_runs
 
 from kubetron.parallelism.grid import Grid
 from kubetron.planning.time import estimate_step, mfu
+from kubetron.recipe.merge import merge
 
 TARGET = 0.10
+SWITCHES = ("tensorOverlap", "gradReduceInFp32", "overlapGradReduce", "overlapParamGather")
 # What one_gpu.py measured, as docs/benchmarks.md records it.
 OWN_TOKENS_A_SECOND = 60_034
 OWN_RUN = {
@@ -32,15 +34,26 @@ class Errors(NamedTuple):
     left_out: float
     shipped: float
     baseline: float
+    as_stated: float
+    """Left out, with the recipe's defaults for whatever the row's columns do not state."""
 
 
 def errors_of(runs: Sequence[Run]) -> list[Errors]:
     fit, found = Fit(runs), []
     for model in dict.fromkeys(run.model for run in runs):
         own, others = [run for run in runs if run.model == model], [run for run in runs if run.model != model]
-        for run, seconds in zip(own, fit.predict(fit.solve(without=model), own), strict=True):
-            found.append(Errors(run, seconds / run.seconds - 1, error(run), usual_mfu_error(run, others)))
+        costs, plain = fit.solve(without=model), [as_stated(run) for run in own]
+        for run, tuned, stated in zip(own, fit.predict(costs, own), fit.predict(costs, plain), strict=True):
+            baseline = usual_mfu_error(run, others)
+            found.append(Errors(run, tuned / run.seconds - 1, error(run), baseline, stated / run.seconds - 1))
     return found
+
+
+def as_stated(run: Run, switches: Sequence[str] = ()) -> Run:
+    """Of all that is assumed about the run, only these fields of `communication` stay."""
+    assumed = run.recipe.communication.to_json()
+    spec = merge(spec_of(run.row), {"communication": {name: assumed[name] for name in switches}})
+    return Run(run.row, recipe_of(spec), run.seconds)
 
 
 def error(run: Run) -> float:
@@ -70,16 +83,17 @@ def size(errors: Iterable[float]) -> float:
 
 
 def print_table(title: str, found: Sequence[Errors], *keys: Callable[[Run], str]) -> None:
-    print(f"\n{title:24} rows  left out  its bias its worst   shipped usual MFU")
+    print(f"\n{title:24} rows  left out  its bias its worst   shipped usual MFU as stated  its bias")
     for key in (*keys, lambda _: "all"):
         groups = defaultdict(list)
         for errors in found:
             groups[key(errors.run)].append(errors)
         for name, group in sorted(groups.items()):
-            _, left_out, shipped, baseline = zip(*group, strict=True)
+            _, left_out, shipped, baseline, stated = zip(*group, strict=True)
             print(
                 f"{name:24}{len(group):5}{size(left_out):10.1%}{mean(left_out):+10.1%}"
                 f"{max(left_out, key=abs):+10.1%}{size(shipped):10.1%}{size(baseline):10.1%}"
+                f"{size(stated):10.1%}{mean(stated):+10.1%}"
             )
     models = {errors.run.model for errors in found}
     each = [size(errors.left_out for errors in found if errors.run.model == model) for model in models]
@@ -97,9 +111,10 @@ def print_checks(found: Sequence[Errors]) -> None:
         f"\nOn SimuMax's {len(ours)} runs: left out {size(errors.left_out for errors in ours):.1%}, "
         f"shipped {size(errors.shipped for errors in ours):.1%}, SimuMax {size(theirs.values()):.1%}"
     )
-    dense = [errors.run for errors in found if errors.run.is_dense]
-    plain = [error(Run(run.row, recipe_of(spec_of(run.row)), run.seconds)) for run in dense]
-    print(f"Dense, shipped, with only what the columns state: {size(plain):.1%}, bias {mean(plain):+.1%}")
+    print("\nDense, shipped, as stated and then with one assumed switch after another:")
+    for count in (0, 1, 2, len(SWITCHES)):
+        plain = [error(as_stated(errors.run, SWITCHES[:count])) for errors in found if errors.run.is_dense]
+        print(f"{size(plain):6.1%}, bias {mean(plain):+6.1%}  {' '.join(SWITCHES[:count])}")
     print("\nIn no fit:")
     converted = defaultdict(list)
     for run in runs_from_tflops():
@@ -119,13 +134,13 @@ def main() -> None:
     for reason, names in sorted(unused.items()):
         print(f"{len(names):4} not used: {reason}" + f": {' '.join(names)}" * lists_rows)
     found = errors_of(runs)
-    for run, left_out, shipped, _ in found if lists_rows else ():
+    for run, left_out, shipped, *_ in found if lists_rows else ():
         described = (
             f"{run.row['id']:28}{run.model:14}{run.gpu:6}{run.row['precision']:7}{Grid.of(run.recipe)!s:32}"
         )
         print(f"{described}{run.seconds:8.3f} s, left out {left_out:+7.1%}, shipped {shipped:+7.1%}")
     dense = [errors for errors in found if errors.run.is_dense]
-    print_table("Dense", dense, lambda run: run.model, lambda run: run.gpu)
+    print_table("Dense", dense, lambda run: run.model, lambda run: run.gpu, lambda run: run.row["task"])
     sparse = [errors for errors in found if not errors.run.is_dense]
     print_table("With experts", sparse, lambda run: run.model, era)
     print_checks(found)

@@ -136,6 +136,20 @@ def test_a_draft_is_what_resolving_its_layout_would_give():
         )
 
 
+def test_blocks_priced_for_one_layout_leave_the_time_of_another_as_it_is():
+    spec = {"preset": "deepseek_v2_lite", "model": {"mtp": {"layers": 1}}, "training": {"globalBatchSize": 8}}
+    basis, priced = find_basis(spec, {}), {}
+    space, drafts = Space(resolve(spec, basis, folder="draft"), frozenset()), Drafts(spec, basis)
+    rungs = [*space.ladders[0], 0.25]
+    layouts = [
+        each for outline in space.outlines() for rung in rungs for each in space.variants(outline, rung)
+    ]
+    recipes = [drafts.recipe(layout) for layout in Random(0).sample(layouts, 120) if drafts.passes(layout)]
+    assert len(recipes) > 50
+    for recipe in recipes:
+        assert estimate_step(recipe, priced=priced).parts == estimate_step(recipe).parts
+
+
 def test_the_commonest_gpu_decides_unless_a_node_selector_picks_another():
     spec, nodes = (
         merge(SMALL, {"resources": {"device": "gpu"}}),

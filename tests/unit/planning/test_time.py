@@ -165,6 +165,26 @@ def test_a_product_is_less_efficient_the_smaller_or_thinner_it_is():
     assert shares[-1] < 16 * device.bandwidth / device.peak  # it cannot outrun reading its weights
 
 
+def test_summing_gradients_in_fp32_slows_only_a_product_over_few_tokens():
+    device = device_of(recipe_of(SMALL))
+    many, few = (
+        device.product(8192, 8192, tokens, writes=8) / device.product(8192, 8192, tokens, writes=4)
+        for tokens in (4096, 256)
+    )
+    assert many == 1
+    assert 1.8 < few < 2
+
+
+def test_groups_of_experts_spare_the_network_only_where_there_are_more_nodes_than_a_token_picks():
+    def traffic(ranks, **groups):
+        moe = {"dispatcher": "flex"} | groups
+        return parts(EXPERTS, model={"moe": moe}, parallelism={"expert": ranks})["expertTraffic"]
+
+    assert traffic(16) == traffic(16, groups=1, groupTopK=1)
+    assert traffic(32) == traffic(32, groups=1, groupTopK=1)
+    assert traffic(64) < 0.8 * traffic(64, groups=1, groupTopK=1)
+
+
 def test_a_tiny_micro_batch_waits_for_the_host():
     tiny, large = (
         parts({"preset": "bert_110m"}, training={"globalBatchSize": 1024, "microBatchSize": size})

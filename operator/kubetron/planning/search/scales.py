@@ -8,7 +8,7 @@ from kubetron.planning.memory.state import expert_parameters, gradient_width
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.search.drafts import Drafts
 from kubetron.planning.search.layout import NOTHING, Layout
-from kubetron.planning.time import StepTime, estimate_step
+from kubetron.planning.time import Priced, StepTime, estimate_step, pass_seconds
 from kubetron.recipe.spec import Recipe
 
 MOST_WORK = 2200  # in estimates of a small model
@@ -31,7 +31,8 @@ class Scales:
             not shapes.sizes.fsdp
         )
         self._batch, self._devices = recipe.training.global_batch_size, recipe.resources.devices
-        self._pass_seconds: dict[Layout, float] = {}
+        self._pass_seconds: dict[tuple[int, ...], float] = {}
+        self._priced: Priced = {}
         self.work = 0.0
 
     @property
@@ -45,22 +46,20 @@ class Scales:
 
     def time(self, layout: Layout) -> StepTime:
         self.work += self._size(layout)
-        return estimate_step(self._drafts.recipe(layout), self._gpu)
+        return estimate_step(self._drafts.recipe(layout), self._gpu, priced=self._priced)
 
     def balanced_seconds(self, outline: Layout, chunks: int) -> float:
         """With the work shared evenly by the stages, and no update. One estimate serves every pipeline."""
-        whole = replace(outline, pipeline=1, virtual_pipeline=1, pipeline_layout="auto", recompute=NOTHING)
-        one_pass = outline.micro_batch_size * self._devices // (outline.tensor * outline.context)
-        if whole not in self._pass_seconds:
+        ranks, replica = outline.pipeline, outline.tensor * outline.context
+        key = (replica, outline.tensor, outline.expert, outline.expert_tensor, outline.micro_batch_size)
+        if key not in self._pass_seconds:
             self.work += 1
-            recipe = self._drafts.recipe(whole)
-            training = recipe.training.model_copy(update={"global_batch_size": one_pass})
-            time = estimate_step(recipe.model_copy(update={"training": training}), self._gpu)
-            parts = time.parts
-            update = parts["dataTraffic"] + parts["optimizer"]
-            self._pass_seconds[whole] = time.seconds * (1 - update / (time.seconds - parts["stragglers"]))
-        ranks = outline.pipeline
-        return self._pass_seconds[whole] * (self._batch / one_pass + (ranks - 1) / (ranks * chunks))
+            whole = replace(
+                outline, pipeline=1, virtual_pipeline=1, pipeline_layout="auto", recompute=NOTHING
+            )
+            self._pass_seconds[key] = pass_seconds(self._drafts.recipe(whole), self._gpu, self._priced)
+        passes = self._batch * replica / (outline.micro_batch_size * self._devices)
+        return self._pass_seconds[key] * (passes + (ranks - 1) / (ranks * chunks))
 
     def least_bytes(self, layout: Layout) -> float:
         """The mean rank's weights and gradients, which rule out most layouts of a large model at no cost."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from math import ceil, gcd
 from typing import cast
@@ -31,6 +31,14 @@ type Rung = Recompute | float
 EVERYTHING = Recompute(granularity="full", method="uniform", layers=1)
 
 
+@lru_cache(maxsize=256)
+def _fewest_chunks(layers: int, ranks: int) -> list[int]:
+    """Of the counts that give the longest stage the same length, only the least."""
+    counts = range(min(MOST_CHUNKS, min(MOST_STAGES, layers + 2) // ranks), 0, -1)
+    least = [{ceil(n / (ranks * count)): count for count in counts} for n in (layers, layers + 2)]
+    return sorted({1, *least[0].values(), *least[1].values()})
+
+
 @dataclass(frozen=True)
 class Space:
     recipe: Recipe
@@ -52,17 +60,18 @@ class Space:
             batch = training.global_batch_size * tensor * context * pipeline // resources.devices
             splits_tokens = tensor > 1 and training.sequence_length % (tensor * context) == 0
             sequence = self._free("sequence", [splits_tokens])[0]
+            sized = replace(plain, tensor=tensor, sequence=sequence, context=context, pipeline=pipeline)
+            sizes = list(self._micro_batches(batch, context))
             for expert, expert_tensor in self._expert_sizes(tensor, resources.devices // pipeline):
                 grid = Grid(resources.devices, tensor, context, pipeline, 1, expert, expert_tensor)
-                if not is_within(self.reach, grid, resources.devices_per_node):
-                    continue
-                sized = replace(plain, tensor=tensor, sequence=sequence, context=context, pipeline=pipeline)
-                sized = replace(sized, expert=expert, expert_tensor=expert_tensor)
-                yield from (replace(sized, micro_batch_size=n) for n in self._micro_batches(batch, context))
+                if is_within(self.reach, grid, resources.devices_per_node):
+                    for size in sizes:
+                        yield replace(
+                            sized, expert=expert, expert_tensor=expert_tensor, micro_batch_size=size
+                        )
 
     def chunk_counts(self, outline: Layout) -> list[int]:
-        """Of those that give the longest stage the same length, only the least."""
-        ranks, training, layers = outline.pipeline, self.recipe.training, self.recipe.model.layers
+        ranks, training = outline.pipeline, self.recipe.training
         if "virtual_pipeline" in self.pinned:
             return [self.given.virtual_pipeline]
         if self._pinned_stages:
@@ -70,9 +79,7 @@ class Space:
         data = self.recipe.resources.devices // (outline.tensor * outline.context * ranks)
         if ranks == 1 or training.global_batch_size // (data * outline.micro_batch_size) % ranks:
             return [1]
-        counts = range(min(MOST_CHUNKS, min(MOST_STAGES, layers + 2) // ranks), 0, -1)
-        least = [{ceil(n / (ranks * count)): count for count in counts} for n in (layers, layers + 2)]
-        return sorted({1, *least[0].values(), *least[1].values()})
+        return _fewest_chunks(self.recipe.model.layers, ranks)
 
     def splits(self, outline: Layout, chunks: int) -> list[str]:
         model, ranks = self.recipe.model, outline.pipeline

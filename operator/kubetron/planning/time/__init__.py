@@ -1,7 +1,8 @@
 """How long a step takes. docs/step-time.md has the method."""
 
-from kubetron.planning.time.estimate import StepTime, estimate_step
+from kubetron.planning.time.device import Priced
+from kubetron.planning.time.estimate import StepTime, estimate_step, pass_seconds
 from kubetron.planning.time.flops import mfu, model_flops
 from kubetron.planning.time.network import Placement
 
-__all__ = ["Placement", "StepTime", "estimate_step", "mfu", "model_flops"]
+__all__ = ["Placement", "Priced", "StepTime", "estimate_step", "mfu", "model_flops", "pass_seconds"]

@@ -1,5 +1,6 @@
 """What single kernels cost on one GPU."""
 
+from collections.abc import Callable, Hashable
 from math import ceil
 
 from kubetron.parallelism.traffic import Volumes
@@ -16,12 +17,23 @@ KERNEL_SECONDS = 3e-6  # to start and drain, however little it does
 # to read it for its largest value.
 CAST_BYTES = {"delayed": 4, "tensorwise": 6, "blockwise": 4, "mxfp8": 4}
 
+type Priced = dict[Hashable, Work]
+"""Blocks that have been priced. Recipes that differ only in their layout can share one."""
+
 
 class Device(Shapes):
     def __init__(
-        self, recipe: Recipe, rates: Rates, constants: Constants, placement: Placement | None
+        self,
+        recipe: Recipe,
+        rates: Rates,
+        constants: Constants,
+        placement: Placement | None,
+        priced: Priced | None = None,
     ) -> None:
         super().__init__(recipe)
+        sizes, modules = self.sizes, recipe.training.recompute.modules or ()
+        self._priced = {} if priced is None else priced
+        self._key = (self.tokens, sizes.tensor, sizes.sequence, sizes.context, *modules)
         self.rates, self.constants = rates, constants
         self.network, self.volumes = Network(recipe, rates, constants, placement), Volumes.of(recipe)
         self.tuning = recipe.megatron.transformer
@@ -32,6 +44,12 @@ class Device(Shapes):
         self.cast_bytes = CAST_BYTES[scaling] * self.is_fp8
         by_blocks = constants.block_scaling_efficiency if scaling in ("blockwise", "mxfp8") else 1
         self._fp8_rate = 2 * self.peak * constants.fp8_efficiency * by_blocks
+
+    def once(self, block: Callable[["Device"], Work], *sizes: int) -> Work:
+        """For a block that no pipeline changes. `sizes` are those that it depends on, besides TP and CP."""
+        if (key := (block, sizes, self._key)) not in self._priced:
+            self._priced[key] = block(self)
+        return self._priced[key]
 
     def moving(self, forward: float, backward: float, kernels: float = 1) -> Work:
         """Kernels that only read and write, so many bytes in each pass."""
@@ -61,7 +79,8 @@ class Device(Shapes):
         area += self.rates.multiprocessors * TILE_ROWS * TILE_COLUMNS / 2 * min(1, area / 2**22) ** 0.5
         reading = count * (rows + columns) * depth * (1 if fp8 else self.width) / self.bandwidth
         writing = count * rows * columns * (writes or self.width) / self.bandwidth
-        return max(2 * area * depth / rate, reading) + writing + KERNEL_SECONDS
+        # While one tile is written, others are multiplied.
+        return max(2 * area * depth / rate, reading + writing) + KERNEL_SECONDS
 
     def matrix(
         self, rows: float, inputs: float, outputs: float, count: float = 1, *, fp8: bool, is_trained: bool

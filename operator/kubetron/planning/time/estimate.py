@@ -7,7 +7,7 @@ from kubetron.parallelism.grid import microbatches
 from kubetron.planning.gpus import ASSUMED, GPUS
 from kubetron.planning.time import flops, update
 from kubetron.planning.time.constants import Constants, constants_of
-from kubetron.planning.time.device import Device
+from kubetron.planning.time.device import Device, Priced
 from kubetron.planning.time.network import Placement
 from kubetron.planning.time.schedule import Stage, pipeline_seconds
 from kubetron.planning.time.stage import output_layer, stage_works
@@ -49,10 +49,11 @@ def estimate_step(
     gpu: str | None = None,
     placement: Placement | None = None,
     constants: Constants | None = None,
+    priced: Priced | None = None,
 ) -> StepTime:
     """For a recipe that has passed the rules, on `gpu`, or else its own device, or else the assumed one."""
     name = next(name for name in (gpu, recipe.resources.device, ASSUMED) if name in GPUS)
-    device = Device(recipe, GPUS[name].rates, constants or constants_of(name), placement)
+    device = Device(recipe, GPUS[name].rates, constants or constants_of(name), placement, priced)
     ranks, count = recipe.parallelism.pipeline, microbatches(recipe)
     works = stage_works(device)
     by_rank = _by_rank(works, ranks)
@@ -71,9 +72,18 @@ def estimate_step(
         "dataTraffic": max(update.data_traffic_seconds(device, work, count) for work in by_rank),
         "optimizer": max(update.optimizer_seconds(device, work) for work in by_rank),
     }
-    # The slowest of n normally distributed speeds lies about sqrt(2 ln n) deviations out.
-    spread = device.constants.speed_spread * sqrt(2 * log(recipe.resources.devices))
-    return StepTime(recipe, name, parts | {"stragglers": spread * sum(parts.values())})
+    return StepTime(recipe, name, parts | {"stragglers": _straggling(device) * sum(parts.values())})
+
+
+def pass_seconds(recipe: Recipe, gpu: str, priced: Priced) -> float:
+    """One micro-batch through every stage and back, with no update."""
+    device = Device(recipe, GPUS[gpu].rates, constants_of(gpu), None, priced)
+    return sum(work.seconds for work in stage_works(device)) * (1 + _straggling(device))
+
+
+def _straggling(device: Device) -> float:
+    """The slowest of n normally distributed speeds lies about sqrt(2 ln n) deviations out."""
+    return device.constants.speed_spread * sqrt(2 * log(device.recipe.resources.devices))
 
 
 def _by_rank(works: list[Work], ranks: int) -> list[Work]:
@@ -90,7 +100,7 @@ def _pipeline(device: Device, works: list[Work], count: int) -> float:
     if not links.defer_embedding_grad:
         return pipeline_seconds(stages, ranks, count)
     # The last rank computes the output layer's weight gradients while the others finish.
-    deferred = output_layer(device).products / 3 * min(count, links.defer_limit or count)
+    deferred = device.once(output_layer).products / 3 * min(count, links.defer_limit or count)
     flush = sum(stage.backward for stage in stages[: ranks - 1])
     stages[-1] = Stage(stages[-1].forward, stages[-1].backward - deferred / count)
     return pipeline_seconds(stages, ranks, count) + max(0, deferred - flush)

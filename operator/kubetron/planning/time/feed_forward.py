@@ -18,7 +18,7 @@ def with_experts(device: Device) -> Work:
     moe, traffic = device.model.moe, _dispatch(device)
     block = _router(device) + _experts(device)
     if moe.shared_ffn_hidden_size:
-        shared = _block(device, device.tokens, moe.shared_ffn_hidden_size)
+        shared = device.once(_shared_experts)
         block += shared.recomputed(device.recomputes("shared_experts"))
         if moe.shared_expert_overlap and traffic.seconds:
             traffic *= device.overlapped(traffic.seconds, shared.seconds) / traffic.seconds
@@ -40,6 +40,10 @@ def _block(device: Device, tokens: float, columns: int) -> Work:
     work = linear(device, "linear_fc1", tokens, hidden, _gates(device) * inner)
     work += activation(device, tokens * inner) + linear(device, "linear_fc2", tokens, inner, hidden)
     return shared_by_tensor_ranks(device, work, tokens)
+
+
+def _shared_experts(device: Device) -> Work:
+    return _block(device, device.tokens, device.model.moe.shared_ffn_hidden_size)
 
 
 def _load(device: Device) -> float:
@@ -101,5 +105,7 @@ def _far_share(device: Device) -> float:
     moe, reach = device.model.moe, device.network.reach("expert")
     if moe.dispatcher != "flex":
         return 1
-    domains = max(1, reach.ranks / reach.near * moe.group_top_k / moe.groups)
+    # Each of a token's groups lies in a domain of its own, or over several, while there are enough of them.
+    spanned = reach.ranks / reach.near
+    domains = min(spanned, moe.group_top_k * max(1, spanned / moe.groups))
     return float(domains * (1 - (1 - 1 / domains) ** moe.top_k) / moe.top_k)

@@ -15,11 +15,10 @@ SHARPNESS = 4  # of the turn from waiting for the GPU to waiting for the host
 
 def stage_works(device: Device) -> list[Work]:
     """Stages that are alike share one object."""
-    model, recipe = device.model, device.recipe
-    length, is_causal = recipe.training.sequence_length, model.family != "bert"
-    first_half = self_attention(device, device.tokens, length, is_causal=is_causal)
-    dense = first_half + feed_forward.dense(device, device.tokens)
-    sparse = first_half + feed_forward.with_experts(device) if model.moe.experts else dense
+    model, recipe, sizes = device.model, device.recipe, device.sizes
+    dense = sparse = device.once(_dense_layer)
+    if model.moe.experts:
+        sparse = device.once(_sparse_layer, sizes.expert, sizes.expert_tensor)
     known: dict[tuple[str, int], Work] = {}
     works, first = [], 0
     for parts in stages(recipe):
@@ -43,6 +42,19 @@ def output_layer(device: Device) -> Work:
     return device.matrix(device.tokens, hidden, columns, fp8=False, is_trained=not device.is_frozen)
 
 
+def _attention(device: Device) -> Work:
+    length = device.recipe.training.sequence_length
+    return self_attention(device, device.tokens, length, is_causal=device.model.family != "bert")
+
+
+def _dense_layer(device: Device) -> Work:
+    return device.once(_attention) + feed_forward.dense(device, device.tokens)
+
+
+def _sparse_layer(device: Device) -> Work:
+    return device.once(_attention) + feed_forward.with_experts(device)
+
+
 def _recomputed_layers(device: Device, count: int) -> int:
     """How many of a stage's layers, from its first on."""
     recompute = device.recipe.training.recompute
@@ -52,9 +64,11 @@ def _recomputed_layers(device: Device, count: int) -> int:
 
 
 def _layers(device: Device, dense: Work, plain: int, sparse: Work, others: int) -> Work:
-    again = _recomputed_layers(device, plain + others)
+    work, again = dense * plain + sparse * others, _recomputed_layers(device, plain + others)
+    if not again:
+        return work
     repeated = dense * min(again, plain) + sparse * max(0, again - plain)
-    return dense * plain + sparse * others + Work(recompute=repeated.forward, launches=repeated.launches / 3)
+    return work + Work(recompute=repeated.forward, launches=repeated.launches / 3)
 
 
 def _retrieval(device: Device) -> Work:
@@ -82,22 +96,30 @@ def _ends(device: Device, parts: str, layer: Work) -> Work:
     lookups, losses = ("E" in parts) + predictors, ("L" in parts) * (1 + model.mtp.layers)
     if not lookups and not losses:
         return Work()
-    table = padded_vocab_size(device.recipe) * model.hidden_size / device.sizes.tensor
-    work = _embedding(device, table) * lookups + _loss(device) * losses
+    table = _table(device)
+    work = device.once(_embedding) * lookups + device.once(_loss) * losses
     tables = bool(lookups) + bool(losses) - bool(lookups and losses and model.tied_embeddings)
     work.held, work.trained = tables * table, tables * table * (not device.is_frozen)
     if predictors:
-        joining = linear(
-            device, "", device.tokens, 2 * model.hidden_size, model.hidden_size / device.sizes.tensor
-        )
         again = _recomputed_layers(device, 1) > 0 and device.recipe.training.recompute.method != "block"
-        work += (norm(device, device.hidden) * 2 + joining + layer).recomputed(again) * predictors
+        work += (device.once(_joining) + layer).recomputed(again) * predictors
     return work
 
 
-def _embedding(device: Device, table: float) -> Work:
+def _joining(device: Device) -> Work:
+    """Of the decoder's output and the next token's embedding, before a prediction layer."""
+    hidden = device.model.hidden_size
+    projection = linear(device, "", device.tokens, 2 * hidden, hidden / device.sizes.tensor)
+    return norm(device, device.hidden) * 2 + projection
+
+
+def _table(device: Device) -> float:
+    return padded_vocab_size(device.recipe) * device.model.hidden_size / device.sizes.tensor
+
+
+def _embedding(device: Device) -> Work:
     """Its gradient is a whole table, which is zeroed, filled and added to the buffer."""
-    gradient = table * 2 * (device.width + device.volumes.gradient_width) * (not device.is_frozen)
+    gradient = _table(device) * 2 * (device.width + device.volumes.gradient_width) * (not device.is_frozen)
     looked_up = device.volumes.activations
     traffic = device.network.ring("tensor", 2 * looked_up)
     return device.moving(4 * looked_up, gradient, kernels=4) + Work(tensor=traffic, forward=traffic / 2)

@@ -31,20 +31,18 @@ class Work:
 
     @property
     def seconds(self) -> float:
-        return sum(self._values()[: len(PARTS)])
+        return sum(_SECONDS(self))
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(*map(add, self._values(), other._values()))
+        return Work(*map(add, _VALUES(self), _VALUES(other)))
 
     def __mul__(self, times: float) -> "Work":
-        return Work(*[value * times for value in self._values()])
+        return Work(*[value * times for value in _VALUES(self)])
 
     def recomputed(self, is_on: bool = True) -> "Work":
         """The forward pass runs again, with its traffic and its third of the kernels."""
         return self + Work(recompute=self.forward, launches=self.launches / 3) if is_on else self
 
-    def _values(self) -> tuple[float, ...]:
-        return _VALUES(self)
 
-
+_SECONDS: "attrgetter[tuple[float, ...]]" = attrgetter(*PARTS)
 _VALUES: "attrgetter[tuple[float, ...]]" = attrgetter(*(field.name for field in fields(Work)))
