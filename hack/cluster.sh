@@ -28,7 +28,7 @@ export KUBECONFIG=$STATE/kubeconfig KUBECACHEDIR=$STATE/kubectl-cache
 IMAGES=(kubetron-operator kubetron-trainer)
 API_QPS=1000 # of the controllers and the scheduler, which by default make and bind 20 pods a second
 # For tests that make a thousand Node objects: these two would have each of them patched again.
-CONTROLLERS=*,-ttl${KUBETRON_WITHOUT_CONTROLLER:+,-$KUBETRON_WITHOUT_CONTROLLER}
+CONTROLLERS="*,-ttl${KUBETRON_WITHOUT_CONTROLLER:+,-$KUBETRON_WITHOUT_CONTROLLER}"
 DISABLED_ADMISSION=TaintNodesByCondition
 
 choose_driver() {
