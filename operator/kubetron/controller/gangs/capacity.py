@@ -72,6 +72,7 @@ class HeldBack:
     def __init__(self) -> None:
         self._amounts: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self._pools: list[Seats] = []
+        self._last: tuple[Cluster, Cluster] | None = None
 
     def add(self, demand: Demand, emptied: Cluster) -> None:
         """Only what it requests, in the pools that are large enough for it, so that other runs still pass."""
@@ -80,14 +81,17 @@ class HeldBack:
             if any(pool is held for held in self._pools) or total(pool) < demand.pods:
                 continue
             self._pools.append(pool)  # runs that ask the same get the same survey
+            self._last = None
             for node, _ in pool:
                 self._amounts[node.name] |= wanted
 
     def on_top_of(self, cluster: Cluster) -> Cluster:
         if not self._amounts:
             return cluster
-        held = {node: {**cluster.used.get(node, {}), **amounts} for node, amounts in self._amounts.items()}
-        return Cluster(cluster.nodes, {**cluster.used, **held})
+        if self._last is None or self._last[0] is not cluster:  # else its surveys still hold
+            held = {node: {**cluster.used.get(node, {}), **more} for node, more in self._amounts.items()}
+            self._last = cluster, Cluster(cluster.nodes, {**cluster.used, **held})
+        return self._last[1]
 
 
 def _no_usage() -> Usage:
