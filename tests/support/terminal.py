@@ -4,6 +4,7 @@ import fcntl
 import os
 import pty
 import re
+import signal
 import subprocess
 import termios
 from contextlib import contextmanager, suppress
@@ -41,6 +42,11 @@ class Terminal:
         return b""
 
 
+def _take_the_terminal():
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # tests that run in the background inherit it ignored
+
+
 @contextmanager
 def on_terminal(*command):
     ours, theirs = pty.openpty()
@@ -51,7 +57,7 @@ def on_terminal(*command):
         stdout=theirs,
         stderr=theirs,
         start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        preexec_fn=_take_the_terminal,
     )
     os.close(theirs)
     try:
