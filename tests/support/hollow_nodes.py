@@ -5,10 +5,10 @@ Pods bind to them and stay Pending. A thread does the rest of what the control p
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import cycle, islice
 
 from kubernetes import client, config
 
@@ -50,9 +50,9 @@ def hollow_nodes(nodes):
     with config.new_client_from_config() as api:
         kubelets = _Kubelets(api, [node["metadata"]["name"] for node in nodes])
         try:
+            kubelets.start()  # on a slow machine the first nodes would fall silent before the last had come
             with ThreadPoolExecutor(CONNECTIONS) as pool:
                 list(pool.map(kubelets.register, nodes))
-                kubelets.start()
             yield
         finally:
             kubelets.remove()
@@ -63,16 +63,17 @@ class _Kubelets(threading.Thread):
         super().__init__(daemon=True)
         self._core, self._leases = client.CoreV1Api(api), client.CoordinationV1Api(api)
         self._names, self._removed = names, threading.Event()
+        self._renewed = {}
 
     def register(self, node):
         self._renew(node["metadata"]["name"])  # the controller may remember a silent node of this name
         self._core.create_node(node, **RAW).read()
 
     def run(self):
-        turns, share = cycle(self._names), len(self._names) // RENEWAL_SECONDS + 1
         while not self._removed.wait(1):
-            for name in islice(turns, share):
-                self._renew(name)
+            due = time.monotonic() - RENEWAL_SECONDS
+            with ThreadPoolExecutor(CONNECTIONS) as pool:
+                list(pool.map(self._renew, [name for name, at in self._renewed.copy().items() if at < due]))
             for pod in self._pods():
                 if "deletionTimestamp" in pod["metadata"]:
                     self._finish(pod)
@@ -89,6 +90,7 @@ class _Kubelets(threading.Thread):
             self._finish(pod)
 
     def _renew(self, name):
+        self._renewed[name] = time.monotonic()
         lease = {
             "metadata": {"name": name, "labels": {ROLE_LABEL: "hollow"}},
             "spec": {"renewTime": datetime.now(UTC).isoformat(timespec="microseconds")},
