@@ -14,14 +14,7 @@ from itertools import count
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.scale_cluster import (
-    CLAIM,
-    add_nodes,
-    add_recipes,
-    gang,
-    job_of_the_same_pods,
-    job_of_the_smallest_pods,
-)
+from benchmarks.scale_cluster import CLAIM, add_nodes, add_recipes, bare_job, gang
 from kubetron.controller.watches import RELIST_SECONDS
 from tests.support.cluster import (
     OPERATOR_NAMESPACE,
@@ -156,8 +149,7 @@ def measure_binding(namespace, pods, rounds):
     settle(namespace)
     ours = median_of(gang)
     with operator_down(replicas=1):
-        for make in (job_of_the_same_pods, job_of_the_smallest_pods):
-            print(f"  the recipe takes {ours / median_of(make):.2f} times as long", flush=True)
+        print(f"the recipe takes {ours / median_of(bare_job):.2f} times as long")
 
 
 def main():

@@ -4,11 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kubernetes import client, config
 
-from kubetron.manifests.workload import pod_spec
 from kubetron.recipe.spec import GROUP, VERSION
 from tests.support.hollow_nodes import ON_HOLLOW_NODES, RAW, hollow_node
-from tests.support.racks import PROFILE, RACK, SPINE
-from tests.support.recipes import launch_of, resource
+from tests.support.racks import RACK, SPINE
+from tests.support.recipes import resource
 
 CLAIM = "runs"
 RUN_SIZES = (2, 4, 8, 16, 32)
@@ -42,17 +41,9 @@ def gang(name, pods):
     return resource(run_on(pods, "llama31_405b"), name)
 
 
-def job_of_the_same_pods(name, pods):
-    launch = launch_of(gang(name, pods)["spec"], PROFILE["spec"])
-    return _job(name, pods, pod_spec(launch) | {"restartPolicy": "Never"})
-
-
-def job_of_the_smallest_pods(name, pods):
+def bare_job(name, pods):
     container = {"name": "main", "image": "none", "resources": {"limits": {"nvidia.com/gpu": 8}}}
-    return _job(name, pods, ON_HOLLOW_NODES["spec"] | {"restartPolicy": "Never", "containers": [container]})
-
-
-def _job(name, pods, pod):
+    pod = ON_HOLLOW_NODES["spec"] | {"restartPolicy": "Never", "containers": [container]}
     template = {"metadata": {"labels": {"kubetron.dev/recipe": name}}, "spec": pod}
     spec = {"completionMode": "Indexed", "completions": pods, "parallelism": pods, "template": template}
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
