@@ -260,7 +260,7 @@ def test_preloading_starts_no_thread():
         ({"resources": {"device": "gpu"}}, Cause.NO_DEVICE, "torch finds 0"),
         ({"training": {"kernels": "transformerEngine"}}, Cause.BAD_CONFIGURATION, r"training\.kernels"),
         ({"parallelism": {"sequence": True}}, Cause.BAD_CONFIGURATION, "Megatron refuses"),
-        ({"model": {"hiddenSize": 2**20, "vocabSize": 2**30}}, Cause.OUT_OF_MEMORY, "microBatchSize"),
+        ({"model": {"hiddenSize": 2**20, "vocabSize": 2**24}}, Cause.OUT_OF_MEMORY, "microBatchSize"),
         ({"optimizer": {"lr": 1e30}}, Cause.NON_FINITE_LOSS, r"optimizer\.lr"),
     ],
     ids=["no-gpu", "no-transformer-engine", "bad-model", "out-of-memory", "divergence"],

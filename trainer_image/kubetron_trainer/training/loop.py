@@ -13,7 +13,7 @@ from kubetron_trainer.data.batches import Batches
 from kubetron_trainer.data.samples import Samples, Splits
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.evaluation import CutShortError, evaluate
-from kubetron_trainer.training.gauge import Gauge
+from kubetron_trainer.training.gauge import gpu_name
 from kubetron_trainer.training.herald import Herald
 from kubetron_trainer.training.measures import agree_on_step
 from kubetron_trainer.training.metrics import MetricsLog, StepMetrics
@@ -40,7 +40,7 @@ class Loop:
         self._saver = Saver(assignment, link, engine.chunks, engine.optimizer)
         self._skips = Skips(recipe.training, herald.warn, self._fail)
         self._stragglers = Stragglers(world, engine.chunks, link.warn)
-        self._gauge = Gauge(world)
+        self._gpu = gpu_name(world)
         self._log = MetricsLog(assignment, position.step + 1)
 
     def run(self) -> bool:
@@ -106,8 +106,7 @@ class Loop:
             loss_scale=self._engine.scaler.state if self._engine.scaler else None,
             loss=loss,
         )
-        self._gauge.after_step()
-        self._herald.gauged(self._gauge.gpu, self._gauge.peak_gib)
+        self._herald.gauged(self._gpu, measures.peak_memory_gib)
         self._herald.stepped(self._position, seconds, self._batches.tokens_in(before.samples))
         self._stragglers.after_step(step)
         return StepMetrics.of(step, measures, update, seconds), tally

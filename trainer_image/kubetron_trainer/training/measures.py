@@ -7,6 +7,7 @@ import torch
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.models.auxiliary import auxiliary_losses
 from kubetron_trainer.training.engine import Loss, Update
+from kubetron_trainer.training.gauge import peak_gib_in_own_slot
 from kubetron_trainer.training.world import Tally, World
 
 
@@ -16,18 +17,22 @@ class Measures(NamedTuple):
     is_spoiled: bool
     """Whether any rank's gradient norm is not finite."""
     auxiliary_losses: dict[str, float]
+    peak_memory_gib: float
+    """Of the fullest rank."""
 
 
 def agree_on_step(world: World, recipe: Recipe, update: Update, mine: Tally) -> tuple[Tally, Measures]:
     norm = update.grad_norm
-    tally, (total, tokens, grad_norm, spoiled, *auxiliary) = world.sum_with(
+    tally, (total, tokens, grad_norm, spoiled, *rest) = world.sum_with(
         mine,
         *update.loss,
         norm if world.is_rank_0 else torch.zeros_like(norm),
         ~norm.isfinite(),
+        peak_gib_in_own_slot(world),
         *update.auxiliary_sums,
     )
-    return tally, Measures(_mean(total, tokens), grad_norm, spoiled > 0, auxiliary_losses(recipe, auxiliary))
+    peaks, auxiliary = rest[: world.size], auxiliary_losses(recipe, rest[world.size :])
+    return tally, Measures(_mean(total, tokens), grad_norm, spoiled > 0, auxiliary, max(peaks))
 
 
 def agree_on_loss(world: World, mine: Loss) -> float:

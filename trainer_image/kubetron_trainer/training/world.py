@@ -61,10 +61,10 @@ class World:
         return self.sum_with(mine)[0]
 
     def sum_with(self, mine: Tally, *riders: torch.Tensor) -> tuple[Tally, list[float]]:
-        """Also sums scalars that are still on the device, in the same collective and the same wait."""
+        """Also sums values that are still on the device, in the same collective and the same wait."""
         # Filled there: a copy from the host would first wait for the device.
         flags = [torch.full((), flag, dtype=torch.float64, device=self.device) for flag in astuple(mine)]
-        values = torch.stack([*flags, *(rider.double() for rider in riders)])
+        values = torch.cat([value.double().reshape(-1) for value in (*flags, *riders)])
         dist.all_reduce(values)
         sums = values.tolist()
         return Tally(*sums[: len(flags)]), sums[len(flags) :]
