@@ -1,6 +1,7 @@
 """Takes the trainer's place, to fail on cue. `SCRIPT` maps "generation/rank" to what that worker does."""
 
 import ctypes
+import faulthandler
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import time
 
 from kubetron.report import Activity, Cause, Progress, SavedCheckpoint, now
 from kubetron_trainer.assignment import Pulse, TrainingError
+from kubetron_trainer.launcher.child import STACK_SIGNAL
 
 state = {"unfinished": 0}
 
@@ -68,6 +70,16 @@ def spin_and_log(assignment, link):
         time.sleep(0.1)
 
 
+def sleep_unguarded(assignment, link):
+    """The stack signal kills it every time, and a real worker whose threads run Python only now and then."""
+    faulthandler.unregister(STACK_SIGNAL)
+    time.sleep(600)
+
+
+def hold_the_lock(assignment, link):
+    ctypes.PyDLL(None).system(b"sleep 600")  # unlike CDLL, it keeps the interpreter's lock
+
+
 def freeze(assignment, link):
     link.tell(Pulse(activity=Activity.SAVING, step=3))
     os.kill(os.getpid(), signal.SIGSTOP)
@@ -107,6 +119,8 @@ ACTS = {
     "exit 137": lambda *_: os._exit(137),
     "segfault": lambda *_: ctypes.string_at(0),
     "spin": spin_and_log,
+    "sleep unguarded": sleep_unguarded,
+    "hold the lock": hold_the_lock,
     "freeze": freeze,
     "save slowly": save_slowly,
     "dawdle": dawdle,

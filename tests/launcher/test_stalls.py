@@ -8,7 +8,12 @@ from tests.support.waiting import wait_for
 
 @pytest.mark.parametrize(
     ("act", "words", "function"),
-    [("spin", "step 4 has not ended", "spin_and_log"), ("freeze", "is frozen", "freeze")],
+    [
+        ("spin", "step 4 has not ended", "spin_and_log"),
+        ("sleep unguarded", "is stuck", "sleep_unguarded"),
+        ("hold the lock", "is stuck", "hold_the_lock"),
+        ("freeze", "is frozen", "freeze"),
+    ],
 )
 def test_a_rank_that_makes_no_step_is_named_with_its_stack(gang, act, words, function):
     gang.spec["recovery"] = {"stallSeconds": 2}

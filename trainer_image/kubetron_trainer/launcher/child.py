@@ -34,7 +34,7 @@ class Begin:
 
 @dataclass(frozen=True)
 class Collectives:
-    """The answer to "inspect"."""
+    """The answer to "inspect", sent after the stacks are written."""
 
     unfinished: int
 
@@ -75,7 +75,7 @@ class PipeLink:
     def request_stop(self, *_: object) -> None:
         self.stop_requested = True
 
-    def listen(self) -> None:
+    def listen(self, stacks: Connection) -> None:
         """If the launcher dies, so do this worker and all that it started."""
         with suppress(EOFError, OSError):
             while True:
@@ -84,7 +84,9 @@ class PipeLink:
                         self.beginning.put(begin)
                     case "stop":
                         self.request_stop()
-                    case "inspect":  # it writes to the volume, which may be what hangs
+                    case "inspect":
+                        faulthandler.dump_traceback(stacks.fileno())
+                        # It writes to the volume, which may be what hangs.
                         threading.Thread(target=self._inspect, daemon=True).start()
         os.killpg(0, signal.SIGKILL)
 
@@ -103,7 +105,7 @@ def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, 
     faulthandler.register(STACK_SIGNAL, stacks.fileno())
     signal.signal(signal.SIGTERM, link.request_stop)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    listener = threading.Thread(target=link.listen, daemon=True)
+    listener = threading.Thread(target=link.listen, args=[stacks], daemon=True)
     listener.start()
     link.tell(Pulse(activity=Activity.STARTING))
     try:

@@ -70,9 +70,11 @@ class Worker:
             fault = Fault(cause=Cause.WORKER_KILLED, message=_death(exit_code), rank=self.rank)
             self.answer = Done(fault=fault, traceback=dump)
 
-    def ask_for_stack(self) -> None:
-        """A stopped process writes it first thing as it goes on."""
-        self.tell("inspect")
+    def force_stack(self) -> None:
+        """Only for a worker that cannot answer: the handler may crash one whose other threads run Python.
+
+        A stopped process writes it first thing as it goes on.
+        """
         with suppress(ProcessLookupError):
             if self.is_listening:
                 os.kill(self.pid, STACK_SIGNAL)

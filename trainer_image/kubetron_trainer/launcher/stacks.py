@@ -11,7 +11,7 @@ from kubetron_trainer.launcher.process import Worker
 from kubetron_trainer.launcher.protocol import Sighting
 
 MAX_FRAMES = 40
-PATIENCE_SECONDS = 5  # a rank that holds the interpreter's lock writes its stack, and never answers
+PATIENCE_SECONDS = 2.5  # a rank that holds the interpreter's lock never answers
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _WAITING_CALL = re.compile(r"\.(wait|synchronize|tolist|item|barrier)\(")
 
@@ -34,15 +34,27 @@ class Frame(NamedTuple):
 async def inspect(
     workers: list[Worker], node: str, lateness: dict[int, str], read_pipes: Callable[[], None]
 ) -> list[Sighting]:
-    frozen = {worker for worker in workers if worker.is_frozen}
-    for worker in sorted(workers, key=frozen.__contains__):  # the frozen last, since they set the rest going
-        worker.ask_for_stack()
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while time.monotonic() < deadline and not all(w.collectives and w.dump() for w in workers):
-        await asyncio.sleep(0.02)
-        read_pipes()
+    async def wait_until(is_done: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < deadline and not is_done():
+            await asyncio.sleep(0.02)
+            read_pipes()
+
+    async def ask(asked: list[Worker]) -> None:
+        for worker in asked:
+            worker.tell("inspect")
+        await wait_until(lambda: all(worker.collectives for worker in asked))
+
+    frozen = [worker for worker in workers if worker.is_frozen]
+    await ask([worker for worker in workers if worker not in frozen])  # first: a thaw sets the rest going
+    silent = [worker for worker in workers if not worker.dump()]
+    for worker in silent:
+        worker.force_stack()
+    await wait_until(lambda: all(worker.dump() for worker in silent))
     await asyncio.sleep(0.1)  # a stack comes in many small writes
-    return [_sighting(w, node, lateness[w.rank], is_frozen=w in frozen) for w in workers]
+    sightings = [_sighting(w, node, lateness[w.rank], is_frozen=w in frozen) for w in workers]
+    await ask(frozen)  # for their flight recorders
+    return sightings
 
 
 def _sighting(worker: Worker, node: str, lateness: str, *, is_frozen: bool) -> Sighting:
