@@ -13,9 +13,10 @@ from published import InexpressibleError, Row, gpu_mib, recipe_of, rows, spec_of
 
 from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
 from kubetron.planning.gpus import capacity_of
-from kubetron.planning.memory.estimate import memory_by_rank, peak_bytes
+from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.planning.storage import GIB
 from kubetron.recipe.merge import merge
+from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 
 COMPARABLE = "max allocated, worst rank"
@@ -23,6 +24,12 @@ TARGET = 0.02
 FULL_RECOMPUTE = {"training": {"recompute": {"granularity": "full"}}}
 HALF_GRADIENTS = {"communication": {"gradReduceInFp32": False}}
 HALF_MOMENTS = {"optimizer": {"precisionAware": True}}
+# What NVIDIA's script for a run sets, and its row omits. docs/memory.md names the scripts.
+FROM_SCRIPTS = {
+    "bridge-253": HALF_GRADIENTS,
+    "nemo-002": HALF_GRADIENTS,
+    "nemo-015": HALF_GRADIENTS | HALF_MOMENTS,
+}
 
 
 def megatron_gib(recipe: Recipe) -> float:
@@ -95,23 +102,17 @@ def compare(measured: list[Row]) -> float:
 
 
 def admission(row: Row) -> str:
-    """What a row leaves unsaid may be set to save memory, one thing after another."""
-    spec, words = spec_of(row), "fits as stated"
-    allowances = [({}, words)]
+    def fits(spec: Json) -> bool:
+        recipe = recipe_of(spec)
+        return peak_bytes(recipe) <= capacity_of(recipe.resources.device, gpu_mib(row)).bytes
+
+    spec = merge(spec_of(row), FROM_SCRIPTS.get(row["id"], {}))
+    source = ", with its script's precision" if row["id"] in FROM_SCRIPTS else ""
+    if fits(spec):
+        return f"fits as stated{source}"
     # torchtitan's "selective" picks operations by a policy that its rows do not give.
-    if not row["recompute"] or (row["framework"], row["recompute"]) == ("torchtitan", "selective"):
-        allowances.append((FULL_RECOMPUTE, "fits with recompute"))
-    if "fp32 gradients" not in row["notes"] and row["precision"] != "FP16":
-        allowances.append((HALF_GRADIENTS, "fits with that and bf16 gradients"))
-        allowances.append((HALF_MOMENTS, "fits with those and bf16 moments"))
-    for allowance, words in allowances:
-        recipe = recipe_of(spec := merge(spec, allowance))
-        if peak_bytes(recipe) <= (room := capacity_of(recipe.resources.device, gpu_mib(row)).bytes):
-            return words
-        if allowance is FULL_RECOMPUTE:
-            state = max(memory.state for memory in memory_by_rank(recipe)) / GIB
-            print(f"{row['id']}: with fp32 gradients, its state alone is {state:.1f} of {room / GIB:.1f} GiB")
-    return "REFUSED"
+    is_unsaid = not row["recompute"] or (row["framework"], row["recompute"]) == ("torchtitan", "selective")
+    return f"fits with recompute{source}" if is_unsaid and fits(merge(spec, FULL_RECOMPUTE)) else "REFUSED"
 
 
 def main() -> None:
