@@ -5,7 +5,7 @@ import pytest
 from kubetron.report import SavedCheckpoint
 from tests.training.harness import difference, run
 from tests.training.miniatures import DEEPSEEK, LATENT, MIXTRAL, QWEN, moe, split
-from tests.training.test_reference import initial_model
+from tests.training.plain_loop import initial_model
 
 TOLERANCE = 1e-4
 COMMON = {"training": {"steps": 3}, "evaluation": {"everySteps": 2, "batches": 1}}

@@ -4,7 +4,7 @@ import pytest
 
 from tests.training.harness import run
 from tests.training.miniatures import MIXTRAL
-from tests.training.test_reference import initial_weights
+from tests.training.plain_loop import initial_weights, train_plainly
 from tests.training.tuning import LORA, questions, squad, write_lines
 from tests.training.twins import twin
 
@@ -66,26 +66,10 @@ def objectives(model, moe):
 
 
 def tune_reference(assignment, link):
-    import torch
-
-    recipe, settings, ours = assignment.recipe, assignment.recipe.optimizer, initial_weights(assignment)
+    recipe, ours = assignment.recipe, initial_weights(assignment)
     model = twin(recipe.model, ours)
     model = with_adapters(model, recipe.peft, ours) if recipe.peft.is_on else model
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    groups = [
-        {"params": [weight for weight in trained if (weight.ndim > 1) == decays], "weight_decay": decay}
-        for decays, decay in ((False, 0), (True, settings.weight_decay))
-    ]
-    adam = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), settings.epsilon)
-    lines = []
-    for _ in range(recipe.training.steps):
-        loss, routers = objectives(model, recipe.model.moe)
-        adam.zero_grad()
-        (loss + routers).backward()
-        norm = torch.nn.utils.clip_grad_norm_(trained, settings.clip_grad)
-        lines.append({"loss": loss.item(), "gradNorm": norm.item()})
-        adam.step()
-    return lines
+    return train_plainly(recipe, model.parameters(), lambda _: objectives(model, recipe.model.moe))
 
 
 @pytest.mark.parametrize("changes", [LORA, MIXTRAL], ids=["lora", "all-of-mixtral"])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.training.harness import run
 from tests.training.miniatures import DEEPSEEK, moe
-from tests.training.test_reference import initial_weights
+from tests.training.plain_loop import initial_weights
 from tests.training.twins import empty_twin, layer_weights, prefixed, twin, under
 
 SETTINGS = {

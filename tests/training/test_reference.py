@@ -6,6 +6,7 @@ import pytest
 
 from tests.training.harness import run
 from tests.training.miniatures import DEEPSEEK, MIXTRAL, QWEN, moe
+from tests.training.plain_loop import initial_model, initial_weights, train_plainly
 from tests.training.twins import twin
 
 LLAMA_31 = {
@@ -15,24 +16,6 @@ LLAMA_31 = {
     "schedule": {"warmupSteps": 2, "decaySteps": 5, "minLrRatio": 0.2},
 }
 TIED_UNCLIPPED = {"model": {"tiedEmbeddings": True}, "optimizer": {"clipGrad": 0}}
-
-
-def initial_model(assignment):
-    import torch
-
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
-    from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.world import World
-
-    device = World(assignment, torch.device("cpu")).device
-    (chunk,) = Engine(assignment.recipe, TorchKernels(), device).chunks
-    return chunk.module
-
-
-def initial_weights(assignment):
-    return {
-        name: value for name, value in initial_model(assignment).state_dict().items() if value is not None
-    }
 
 
 def logit_gap(assignment, link):
@@ -72,38 +55,19 @@ def test_a_model_gives_the_logits_of_transformers(name, tmp_path):
     assert gap < 2e-5
 
 
-def cosine_share(done, schedule):
-    if done < schedule.warmup_steps:
-        return done / schedule.warmup_steps
-    progress = min(1, (done - schedule.warmup_steps) / (schedule.decay_steps - schedule.warmup_steps))
-    return schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2
-
-
 def train_reference(assignment, link):
     import torch
 
     from kubetron_trainer.data.mock import mock_splits
 
-    recipe, settings = assignment.recipe, assignment.recipe.optimizer
-    llama = twin(recipe.model, initial_weights(assignment))
-    groups = [
-        {"params": [weight for weight in llama.parameters() if weight.ndim == axes], "weight_decay": decay}
-        for axes, decay in ((1, 0), (2, settings.weight_decay))
-    ]
-    adam = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), settings.epsilon)
-    schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: cosine_share(done, recipe.schedule))
-    samples, size, lines = mock_splits(recipe).train, recipe.training.global_batch_size, []
-    for done in range(recipe.training.steps):
-        batch = [samples[done * size + row] for row in range(size)]
-        tokens, labels = (torch.stack([sample[name] for sample in batch]) for name in ("tokens", "labels"))
-        loss = torch.nn.functional.cross_entropy(llama(tokens).logits.flatten(0, 1), labels.flatten())
-        adam.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(llama.parameters(), settings.clip_grad or math.inf)
-        lines.append({"loss": loss.item(), "gradNorm": norm.item(), "lr": schedule.get_last_lr()[0]})
-        adam.step()
-        schedule.step()
-    return lines
+    recipe = assignment.recipe
+    llama, samples = twin(recipe.model, initial_weights(assignment)), mock_splits(recipe).train
+
+    def losses_of(rows):
+        tokens, labels = (torch.stack([samples[row][name] for row in rows]) for name in ("tokens", "labels"))
+        return [torch.nn.functional.cross_entropy(llama(tokens).logits.flatten(0, 1), labels.flatten())]
+
+    return train_plainly(recipe, llama.parameters(), losses_of)
 
 
 @pytest.mark.parametrize("changes", [LLAMA_31, TIED_UNCLIPPED], ids=["llama-3.1", "tied-unclipped"])

@@ -5,7 +5,7 @@ import pytest
 from kubetron.planning.parameters import total_parameters
 from tests.training.harness import recipe_of, run
 from tests.training.miniatures import RETRO, retro
-from tests.training.test_reference import cosine_share, initial_model, initial_weights
+from tests.training.plain_loop import initial_model, initial_weights, train_plainly
 
 CHUNK, LENGTH = 4, 16
 INPUTS = ("tokens", "neighbors", "neighbor_mask")
@@ -96,26 +96,16 @@ def train_reference(assignment, link):
     from kubetron_trainer.data.mock import mock_splits
     from tests.training.retro_reference import PlainRetro
 
-    recipe, settings = assignment.recipe, assignment.recipe.optimizer
-    plain = PlainRetro(recipe.model, initial_weights(assignment))
-    weights = list(plain.weights.values())
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim == axes], "weight_decay": decay}
-        for axes, decay in ((1, 0), (2, settings.weight_decay))
-    ]
-    adam = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), settings.epsilon)
-    schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: cosine_share(done, recipe.schedule))
-    samples, size, lines = mock_splits(recipe).train, recipe.training.global_batch_size, []
-    for done in range(recipe.training.steps):
-        batch = [samples[done * size + row] for row in range(size)]
+    recipe = assignment.recipe
+    plain, samples = PlainRetro(recipe.model, initial_weights(assignment)), mock_splits(recipe).train
+
+    def losses_of(rows):
+        batch = [samples[row] for row in rows]
         logits = torch.cat([plain.logits(*(sample[name] for name in INPUTS)) for sample in batch])
-        loss = torch.nn.functional.cross_entropy(logits, torch.cat([sample["labels"] for sample in batch]))
-        adam.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(weights, settings.clip_grad)
-        lines.append({"loss": loss.item(), "gradNorm": norm.item()})
-        adam.step()
-        schedule.step()
+        return [torch.nn.functional.cross_entropy(logits, torch.cat([sample["labels"] for sample in batch]))]
+
+    weights = plain.weights.values()
+    lines = train_plainly(recipe, weights, losses_of)
     padding = (256 - recipe.model.vocab_size) * recipe.model.hidden_size * (2 - recipe.model.tied_embeddings)
     return lines, sum(weight.numel() for weight in weights) - padding
 
