@@ -46,6 +46,7 @@ def test_an_evicted_pod_waits_for_a_save_of_45_seconds(gang, monkeypatch):
     gang.spec["recovery"] = {"stallSeconds": 20, "maxRestarts": 0}
     leader, evicted = gang.start_all({"1/*": "train, then save slowly"})
     gang.worker(1, 0), gang.worker(1, 1)
+    wait_for(lambda: gang.report().progress)  # until the leader hears of training, there is nothing to save
     evicted.terminate()
     assert wait_for(lambda: evicted.exitcode, seconds=120) == 143
     report = gang.report()
