@@ -1,6 +1,5 @@
 """BERT, in Hugging Face's style or in Megatron's."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -18,12 +17,12 @@ from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.kernels.loss import token_losses
 from kubetron_trainer.models.bert_layers import encoder, layer_norm
 from kubetron_trainer.models.recomputed_bias import copy_recomputed_biases
+from kubetron_trainer.models.unpadded_loss import UnpaddedLoss
 
 
-class Bert(BertModel):  # type: ignore[misc]
+class Bert(UnpaddedLoss, BertModel):  # type: ignore[misc]
     """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
 
     def __init__(
@@ -56,16 +55,6 @@ class Bert(BertModel):  # type: ignore[misc]
 
     def forward(self, tokens: Tensor, is_text: Tensor, types: Tensor, labels: Tensor | None) -> Any:
         return super().forward(tokens, is_text, types if self.add_binary_head else None, labels)
-
-    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
-        """Keeps the vocabulary's padding, which grows with TP, out of the softmax."""
-        first_token = self.pg_collection.tp.rank() * logits.size(-1)
-        # Hidden from autograd, which would copy the logits: the gradient at -inf is zero by itself.
-        logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
-        if not self.config.cross_entropy_loss_fusion:
-            return token_losses(logits, labels, self.pg_collection.tp)
-        losses: Tensor = super().compute_language_model_loss(labels, logits)
-        return losses
 
 
 def forward_step(batch: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:

@@ -1,6 +1,5 @@
 """Decoder-only models."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
@@ -17,14 +16,14 @@ from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.spec import Recipe
 from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.kernels.loss import token_losses
 from kubetron_trainer.kernels.packed import Packed
 from kubetron_trainer.kernels.transformer_engine import separate_norms
 from kubetron_trainer.models.prediction import loss_with_predictions
 from kubetron_trainer.models.routing import route_around_padding
+from kubetron_trainer.models.unpadded_loss import UnpaddedLoss
 
 
-class Gpt(GPTModel):  # type: ignore[misc]
+class Gpt(UnpaddedLoss, GPTModel):  # type: ignore[misc]
     """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
 
     def __init__(
@@ -56,16 +55,6 @@ class Gpt(GPTModel):  # type: ignore[misc]
         self.unpadded_vocab_size = model.vocab_size
         if self.mtp_process and model.tied_embeddings:
             self.output_layer.weight = None  # the prediction layers' copy of the embedding serves
-
-    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
-        """Keeps the vocabulary's padding, which grows with TP, out of the softmax."""
-        first_token = self.pg_collection.tp.rank() * logits.size(-1)
-        # Hidden from autograd, which would copy the logits: the gradient at -inf is zero by itself.
-        logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
-        if not self.config.cross_entropy_loss_fusion:
-            return token_losses(logits, labels, self.pg_collection.tp)
-        losses: Tensor = super().compute_language_model_loss(labels, logits)
-        return losses
 
     def _preprocess(self, *, padding_mask: Tensor | None, **inputs: Any) -> Any:
         """Only routers read the mask. Megatron splits it by token on the first stage alone."""
