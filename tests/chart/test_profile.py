@@ -51,11 +51,25 @@ def test_user_text_stays_text(chart: Chart, text: str) -> None:
         ({"env": [{"name": "A", "value": 1}]}, "profile.defaults.env[0].value: expected string, got number"),
         ({"env": {"A": "1"}}, "profile.defaults.env: expected array, got object"),
         ({"scheduling": {"backend": "slurm"}}, "profile.defaults.scheduling.backend: expected one of"),
+        ({"storage": {"size": "2TB"}}, "profile.defaults.storage.size: expected the form"),
+        ({"storage": {"claimName": "c" * 254}}, "claimName: expected at most 253 characters"),
+        ({"storage": {"path": "shared"}}, "profile.defaults.storage.path: every run would share"),
+        ({"resources": {"resourceName": ""}}, "resourceName: it is empty"),
+        ({"resources": {"devicesPerNode": 0}}, "devicesPerNode: expected at least 1, got 0"),
+        ({"resources": {"devicesPerNode": 129}}, "devicesPerNode: expected at most 128"),
+        ({"resources": {"devicesPerNode": 1.5}}, "devicesPerNode: expected a whole number"),
+        ({"volumes": [{"claimName": "data"}]}, "profile.defaults.volumes[0].mountPath: it is required"),
     ],
 )
 def test_defaults_that_the_crd_lacks_are_refused(chart: Chart, defaults: Object, message: str) -> None:
     with pytest.raises(RefusedError, match=re.escape(message)):
         chart.render(with_defaults(defaults))
+
+
+def test_a_new_profile_shows_in_an_object_that_is_no_hook_and_restarts_nothing(chart: Chart) -> None:
+    before, after = chart.one("Deployment"), chart.one("Deployment", TRAINER_IMAGE)
+    assert before["metadata"] != after["metadata"]
+    assert before["spec"] == after["spec"]
 
 
 def test_the_profile_is_made_after_its_crd(chart: Chart) -> None:

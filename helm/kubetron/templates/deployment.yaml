@@ -2,6 +2,9 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "kubetron.localMetadata" (list . "") | nindent 2 }}
+  annotations:
+    {{- /* Argo CD leaves hooks out of its diff, and would not sync a change of the profile alone. */}}
+    kubetron.dev/profile-checksum: {{ include (print .Template.BasePath "/profile.yaml") . | sha256sum | quote }}
 spec:
   replicas: {{ hasKey .Values "replicas" | ternary .Values.replicas 1 }}
   # A new replica is ready before an old one leaves, so an image that cannot start takes nothing down.

@@ -3,7 +3,10 @@
 
 {{- $crd := .Files.Get "files/crds/trainingprofiles.yaml" | fromYaml }}
 {{- $schema := (first $crd.spec.versions).schema.openAPIV3Schema.properties.spec.properties.defaults }}
-{{- include "kubetron.check" (dict "value" $defaults "schema" $schema "path" "profile.defaults") -}}
+{{- include "kubetron.check" (dict "value" $defaults "schema" $schema "path" "profile.defaults") }}
+{{- if dig "storage" "path" "" $defaults }}
+  {{- fail "profile.defaults.storage.path: every run would share that folder; set it in each recipe, or not at all" }}
+{{- end -}}
 
 apiVersion: kubetron.dev/v1alpha1
 kind: TrainingProfile

@@ -1,4 +1,4 @@
-# Not `kubetron`: operators that take no lease ran under that name, and must lose their roles before a replica starts.
+{{- /* Not `kubetron`: an operator of that name takes no lease, and must lose its roles before a replica starts. */ -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
