@@ -9,6 +9,7 @@ from kubetron.slurm.time_limit import seconds_to_save
 type Options = dict[str, str | None]
 
 _ONE_TASK = "remove it, since each node runs one launcher, which starts the workers"
+_GPU_GRES = re.compile(r"(^|,)(gres[:/])?gpu(:|,|$)")
 RESERVED = {
     "account": "use --account",
     "array": "submit each run with an --output of its own",
@@ -46,7 +47,8 @@ def log_file(job: Job, job_id: str) -> str:
 def sbatch_options(launch: Launch, job: Job) -> list[str]:
     _check_text(job)
     theirs, ours = _theirs(job), _defaults(launch, job)
-    kept = {name: value for name, value in ours.items() if RIVALS.get(name, set()).isdisjoint(theirs)}
+    stated = {name for name, value in theirs.items() if name != "gres" or _GPU_GRES.search(value or "")}
+    kept = {name: value for name, value in ours.items() if RIVALS.get(name, set()).isdisjoint(stated)}
     return [f"--{name}" if value is None else f"--{name}={value}" for name, value in (kept | theirs).items()]
 
 
