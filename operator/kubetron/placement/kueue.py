@@ -8,9 +8,9 @@ from kubetron.placement.achieved import narrowest_depth
 from kubetron.placement.cluster import Node
 from kubetron.placement.graph import Graph
 from kubetron.placement.packing import Grains, Packing
-from kubetron.placement.resources import ONE
 from kubetron.placement.room import Seats, gpu_kind, total
 from kubetron.placement.tree import Tree
+from kubetron.recipe.quantities import ONE
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.topology import HOSTNAME_LABEL, Level
 

@@ -1,33 +1,16 @@
 """Kubernetes' arithmetic of resources."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
-from fractions import Fraction
-from functools import lru_cache
-from math import ceil
 
 from kubetron.recipe.pod_template import items_at
+from kubetron.recipe.quantities import ONE, thousandths
 from kubetron.recipe.section import Json
 
 type Amounts = Mapping[str, int]
 """Every resource in thousandths."""
 
-ONE = 1000
 HOST_PORT = "host port "  # begins the name of a resource of which each node has one
-
-QUANTITY = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:[eE]([-+]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?")
-SUFFIXES = {suffix: Fraction(1000) ** power for power, suffix in enumerate("num kMGTPE", -3)} | {
-    f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)
-}
-
-
-@lru_cache(maxsize=4096)
-def thousandths(quantity: str) -> int:
-    if not (match := QUANTITY.fullmatch(quantity.strip())):
-        raise ValueError(f"{quantity!r} is not a quantity")
-    number, exponent, suffix = match.groups()
-    return ceil(Fraction(number) * Fraction(10) ** int(exponent or 0) * SUFFIXES[suffix or " "] * ONE)
 
 
 def amounts(quantities: Json | None) -> dict[str, int]:

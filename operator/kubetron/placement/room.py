@@ -8,9 +8,10 @@ from operator import itemgetter
 
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.resources import HOST_PORT, ONE, Amounts
+from kubetron.placement.resources import HOST_PORT, Amounts
 from kubetron.placement.tree import natural
 from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.recipe.quantities import ONE
 from kubetron.recipe.spec import Recipe
 
 MOST_ROOM = 16  # counted even for a smaller run, to tell an empty node from one that is partly used

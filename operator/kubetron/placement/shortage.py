@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from kubetron.parallelism.slices import Limit
 from kubetron.placement.demand import Demand
 from kubetron.placement.limits import Nesting, hard_limits
-from kubetron.placement.resources import ONE
 from kubetron.placement.room import Survey, total
 from kubetron.placement.search import Search
+from kubetron.recipe.quantities import ONE
 from kubetron.recipe.topology import level_names
 
 MOST_REASONS = 5

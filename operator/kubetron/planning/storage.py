@@ -1,10 +1,10 @@
 """How much of the volume a run needs."""
 
-import re
 from math import ceil
 
 from kubetron.planning.parameters import adapter_parameters, stored_parameters, total_parameters
 from kubetron.recipe.problems import Problem
+from kubetron.recipe.quantities import ONE, thousandths
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems
 
@@ -54,7 +54,7 @@ def claim_holds_the_checkpoints(recipe: Recipe, run_seconds: float | None) -> Pr
     if size is None:
         return
     other, keeps_all = _other_bytes(recipe), recipe.checkpoint.keep_last == "all"
-    room = int(max(0, _bytes(size) - other) // each)
+    room = int(max(0, thousandths(size) / ONE - other) // each)
     if room < (_most_saves(recipe, run_seconds) if keeps_all else _checkpoints_at_once(recipe)):
         need = "all are kept" if keeps_all else f"{_checkpoints_at_once(recipe)} are there during a save"
         beside = f" beside {other / GIB:,.1f} GiB of downloads and exports" * bool(other)
@@ -76,9 +76,3 @@ def _most_saves(recipe: Recipe, run_seconds: float | None) -> int:
     if run_seconds is None:  # on the CPU, no one knows how long a step takes
         return steps
     return int(min(steps, by_steps + run_seconds / 60 / checkpoint.every_minutes))
-
-
-def _bytes(quantity: str) -> float:
-    number, prefix, is_binary = re.split(r"([kKMGTP]|$)", quantity, maxsplit=1)
-    power = "KMGTP".index(prefix.upper()) + 1 if prefix else 0
-    return float(number) * float(1024 if is_binary else 1000) ** power

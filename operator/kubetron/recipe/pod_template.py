@@ -77,11 +77,22 @@ def _is_deletion(value: Any) -> bool:
     return isinstance(value, dict) and value.get(DIRECTIVE) == "delete"
 
 
+def map_at(values: object, *path: str) -> Json:
+    """The map at `path` of a template, whose shape no one has checked yet."""
+    found = _value_at(values, path)
+    return found if isinstance(found, dict) else {}
+
+
 def items_at(values: object, *path: str) -> list[Json]:
-    """The maps in the list at `path` of a template, whose shape no one has checked yet."""
+    """Likewise, the maps in the list there."""
+    found = _value_at(values, path)
+    return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []
+
+
+def _value_at(values: object, path: tuple[str, ...]) -> object:
     for key in path:
         values = values.get(key) if isinstance(values, dict) else None
-    return [item for item in values if isinstance(item, dict)] if isinstance(values, list) else []
+    return values
 
 
 def required_terms(pod: Json) -> list[Json]:

@@ -13,6 +13,7 @@ from kubetron.rules import (
     passthrough,
     peft,
     pipeline,
+    pod_needs,
     pods,
     retro,
     schedule,
@@ -41,6 +42,7 @@ RULES = rules_in(
     passthrough,
     storage,
     pods,
+    pod_needs,
 )
 
 

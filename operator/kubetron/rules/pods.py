@@ -3,7 +3,6 @@
 from collections import Counter
 from pathlib import PurePosixPath
 
-from kubetron.recipe.limits import MAX_NODE_CONDITIONS
 from kubetron.recipe.pod_contract import (
     CONTAINER,
     LAUNCH_MOUNT,
@@ -14,10 +13,9 @@ from kubetron.recipe.pod_contract import (
     WORKER_VARIABLES,
     WORKERS_VARIABLE,
 )
-from kubetron.recipe.pod_template import DIRECTIVE, items_at, required_terms
+from kubetron.recipe.pod_template import DIRECTIVE, items_at, map_at
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.runtime import normal_path
-from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
@@ -95,34 +93,16 @@ def pod_template_leaves_kubetrons_parts(recipe: Recipe) -> Problems:
 
 @rule
 def pod_template_stays_in_its_run(recipe: Recipe) -> Problems:
-    metadata = _map_at(recipe.pod_template, "metadata")
+    metadata = map_at(recipe.pod_template, "metadata")
     elsewhere = "a run uses only its own namespace", "remove it"
     if metadata.get("namespace"):
         yield Problem("podTemplate.metadata.namespace", *elsewhere)
     for index, volume in enumerate(items_at(recipe.pod_template, "spec", "volumes")):
         path = ("ephemeral", "volumeClaimTemplate", "spec", "dataSourceRef")
-        if _map_at(volume, *path).get("namespace"):
+        if map_at(volume, *path).get("namespace"):
             yield Problem(f"podTemplate.spec.volumes[{index}].{'.'.join(path)}.namespace", *elsewhere)
-    if NODE_ANNOTATION in _map_at(metadata, "annotations"):  # it would hold that node against other runs
+    if NODE_ANNOTATION in map_at(metadata, "annotations"):  # it would hold that node against other runs
         yield Problem("podTemplate.metadata.annotations", f"{NODE_ANNOTATION} is Kubetron's", "remove it")
-
-
-@rule
-def nodes_are_chosen_by_few_conditions(recipe: Recipe) -> Problems:
-    spec = _map_at(recipe.pod_template, "spec")
-    count = len(items_at(spec, "tolerations")) + len(_map_at(spec, "nodeSelector"))
-    for term in required_terms(spec):
-        count += max(1, len(items_at(term, "matchExpressions")) + len(items_at(term, "matchFields")))
-    if count > MAX_NODE_CONDITIONS:
-        message = f"{count:,} tolerations and conditions on nodes are above Kubetron's limit"
-        fix = f"use at most {MAX_NODE_CONDITIONS}; one condition may list many values"
-        yield Problem("podTemplate.spec", message, fix)
-
-
-def _map_at(values: object, *path: str) -> Json:
-    for key in path:
-        values = values.get(key) if isinstance(values, dict) else None
-    return values if isinstance(values, dict) else {}
 
 
 def _is_kubetrons(variable: str) -> bool:

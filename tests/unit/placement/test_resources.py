@@ -1,7 +1,7 @@
 import pytest
 
 from kubetron.placement.cluster import Node, pod_requests
-from kubetron.placement.resources import thousandths
+from kubetron.recipe.quantities import thousandths
 from tests.support.placement import node_body
 
 

@@ -8,6 +8,7 @@ import pytest
 from kubetron.recipe.follow import History
 from kubetron.rules import RULES
 from tests.support.recipes import launch_of, on, problems_of, recipe_of, tiny
+from tests.unit.rules.cases.pod_needs import limited_to
 
 SUBJECTS = sorted(path.stem for path in Path(__file__).with_name("cases").glob("*.py"))
 CASES = [case for name in SUBJECTS for case in import_module(f"tests.unit.rules.cases.{name}").CASES]
@@ -54,6 +55,12 @@ def test_an_option_for_speed_alone_may_be_edited():
 
 def test_fewer_key_value_heads_than_tensor_ranks_are_legal():
     assert recipe_of(on(4, {"kvHeads": 2}, tensor=4)).parallelism.tensor == 4
+
+
+def test_devices_that_no_worker_would_use_draw_a_warning():
+    assert launch_of(limited_to({"nvidia.com/gpu": "2"})).warnings == []
+    (warning,) = launch_of(limited_to({"nvidia.com/gpu": 8})).warnings
+    assert "6 devices would idle" in warning
 
 
 def test_a_short_run_and_a_small_claim_draw_warnings():

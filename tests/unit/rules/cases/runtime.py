@@ -36,10 +36,6 @@ CASES = [
         tiny(podTemplate={"metadata": {"annotations": {"kubetron.dev/node": "n1"}}}),
         "spec.podTemplate.metadata.annotations: kubetron.dev/node is Kubetron's",
     ),
-    (
-        tiny(podTemplate={"spec": {"tolerations": [{"operator": "Exists"}] * 257}}),
-        "spec.podTemplate.spec: 257 tolerations and conditions on nodes",
-    ),
     (tiny(storage={"accessMode": "ReadWriteOnce"}, resources={"nodes": 2}), "spec.storage.accessMode: "),
     (tiny(env=[{"name": "RANK", "value": "0"}]), "spec.env: RANK is set by Kubetron"),
     (tiny(env=[{"name": "A"}, {"name": "A"}]), "spec.env: A is set 2 times"),

@@ -1,0 +1,21 @@
+"""Kubernetes' quantities, such as 500m and 2Ti."""
+
+import re
+from fractions import Fraction
+from functools import lru_cache
+from math import ceil
+
+ONE = 1000
+
+QUANTITY = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:[eE]([-+]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?")
+SUFFIXES = {suffix: Fraction(1000) ** power for power, suffix in enumerate("num kMGTPE", -3)} | {
+    f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)
+}
+
+
+@lru_cache(maxsize=4096)
+def thousandths(quantity: str) -> int:
+    if not (match := QUANTITY.fullmatch(quantity.strip())):
+        raise ValueError(f"{quantity!r} is not a quantity")
+    number, exponent, suffix = match.groups()
+    return ceil(Fraction(number) * Fraction(10) ** int(exponent or 0) * SUFFIXES[suffix or " "] * ONE)
