@@ -131,3 +131,5 @@ def main() -> None:
         app()
     except UsageError as error:
         sys.exit(str(error))
+    except OSError as error:  # a full disk, say, or a current folder that was deleted
+        sys.exit(f"{error.filename or 'kubetron'}: {error.strerror or error}")

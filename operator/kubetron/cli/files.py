@@ -50,11 +50,13 @@ def read(paths: list[str], overrides: list[str], namespace: str | None = None) -
     changes = combine_overrides(overrides)
     for path in paths:
         source = source_name(path)
-        count = len(found.recipes) + len(found.profiles)
-        for document in _objects(source, _load(source, path)):
+        documents = _objects(source, _load(source, path))
+        for document in documents:
             _add(found, source, document, changes, namespace)
-        if len(found.recipes) + len(found.profiles) == count:
+        if not any(document["kind"] in (RECIPE_KIND, PROFILE_KIND) for document in documents):
             raise UsageError(f"{source}: there is no {RECIPE_KIND} in it; see examples/ for the form")
+    if changes and not found.recipes:
+        raise _refusal("--set", f"it changes a {RECIPE_KIND}, and none is given; edit a profile in its file")
     return found
 
 
@@ -105,7 +107,8 @@ def _add(found: Documents, source: str, document: Json, changes: Json, namespace
         raise _refusal(source, problem)
     metadata, spec = document["metadata"], document.get("spec") or {}
     if kind == PROFILE_KIND:
-        found.profiles[name_in(metadata)] = spec
+        if found.profiles.setdefault(name := name_in(metadata), spec) != spec:
+            raise _refusal(source, f"there are two different {PROFILE_KIND}s named {name!r}; keep one")
         return
     written = metadata.get("namespace")
     if namespace and written and namespace != written:

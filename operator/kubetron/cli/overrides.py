@@ -12,6 +12,8 @@ from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.validation import refuse_stray_nulls
 
+MAPS_WITH_DOTTED_KEYS = {"annotations", "labels", "limits", "nodeSelector", "overhead", "requests"}
+
 
 def combine_overrides(overrides: list[str]) -> Json:
     """As one set of values, so that their order cannot make one undo another."""
@@ -25,12 +27,14 @@ def combine_overrides(overrides: list[str]) -> Json:
 
 
 def _values(text: str) -> Json:
-    path, _, written = text.partition("=")
-    names = path.strip().removeprefix("spec.").split(".", MAX_SPEC_DEPTH)
+    path, has_value, written = text.partition("=")
+    names = _names(path.strip().removeprefix("spec."))
     try:
         documents = yaml_io.load_all(written)
     except yaml.YAMLError as error:
         raise ValueError(yaml_io.explain(error)) from None
+    if has_value and not documents:
+        raise ValueError("--set cannot unset a field; give a value, or take the field out of the file")
     if not all(names) or len(documents) != 1:
         raise ValueError("it is not path=value; write it as training.steps=100, in YAML")
     if "[" in path:
@@ -41,6 +45,14 @@ def _values(text: str) -> Json:
     check_size(values)
     refuse_stray_nulls(Recipe, values)
     return dict(values)
+
+
+def _names(path: str) -> list[str]:
+    names = path.split(".", MAX_SPEC_DEPTH)
+    for depth, name in enumerate(names[:-1], 1):
+        if name in MAPS_WITH_DOTTED_KEYS and names[0] == "podTemplate":
+            return [*names[:depth], ".".join(names[depth:])]
+    return names
 
 
 def _lay_over(section: Json, values: Json) -> None:

@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -127,6 +128,15 @@ def test_a_bad_recipe_exits_1_with_its_problems_on_standard_error():
         "\nspec.model.kvHeads: 4 attention heads cannot be shared evenly by 3 key-value heads; use 2 or 4"
         in done.stderr
     )
+
+
+def test_a_full_disk_gets_one_line():
+    command = [sys.executable, "-c", "from kubetron.cli.app import main; main()", "plan", EXAMPLE]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert done.returncode
+    assert done.stderr.startswith("kubetron: No space left on device")
+    assert "Traceback" not in done.stderr
 
 
 def test_run_refuses_a_model_that_this_machine_cannot_hold(kubetron, tmp_path):

@@ -83,6 +83,7 @@ def test_an_override_is_read_as_the_file_would_be(check):
     [
         ("training.steps", "it is not path=value"),
         ("training..steps=1", "it is not path=value"),
+        ("training.steps=null", "--set cannot unset a field"),
         ("env[0].value=a", "a list is set whole"),
         ("training={steps: 1, steps: 2}", "steps is given twice"),
         ("training={steps:100}", "with a space after the colon"),
@@ -92,3 +93,21 @@ def test_an_override_is_read_as_the_file_would_be(check):
 def test_a_bad_override_gets_a_fix(check, override, words):
     with pytest.raises(UsageError, match=re.escape(words)):
         check(RECIPE, override)
+
+
+def test_an_override_keeps_the_dots_of_a_label(check):
+    (launch,) = check(RECIPE, "podTemplate.spec.nodeSelector.nvidia.com/gpu.product=H100")
+    assert launch.recipe.pod_template == {"spec": {"nodeSelector": {"nvidia.com/gpu.product": "H100"}}}
+
+
+def profile(devices):
+    head = HEAD.replace("TrainingRecipe", "TrainingProfile") + "metadata: {name: default}\n"
+    return head + f"spec: {{defaults: {{resources: {{devicesPerNode: {devices}}}}}}}\n---\n"
+
+
+def test_nothing_is_called_valid_that_was_passed_over(check):
+    assert check(profile(8) + profile(8) + RECIPE)
+    with pytest.raises(UsageError, match="two different TrainingProfiles named 'default'"):
+        check(profile(0) + profile(8) + RECIPE)
+    with pytest.raises(UsageError, match="--set: it changes a TrainingRecipe, and none is given"):
+        check(profile(8), "training.steps=1")
