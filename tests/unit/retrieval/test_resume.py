@@ -88,6 +88,15 @@ def test_other_settings_are_refused_unless_they_overwrite(words, start, what, co
     assert written(tmp_path / "out") == written(tmp_path / "fresh")
 
 
+def test_another_case_is_another_tokenizer(corpus, tmp_path):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nword\nWord\n")
+    wordpiece = {"type": "wordpiece", "path": str(tmp_path / "vocab.txt")}
+    index(corpus, tmp_path / "out", tokenizer=wordpiece | {"lowercase": False})
+    index(corpus, tmp_path / "out", tokenizer=wordpiece)  # which its capitals imply
+    with pytest.raises(TrainingError, match="differs in --lowercase or --cased;"):
+        index(corpus, tmp_path / "out", tokenizer=wordpiece | {"lowercase": True})
+
+
 def test_a_copy_of_the_text_resumes_and_one_other_letter_does_not(corpus, tmp_path, capsys):
     interrupt(corpus, tmp_path / "out")
     shutil.copy(corpus, tmp_path / "copy.jsonl")

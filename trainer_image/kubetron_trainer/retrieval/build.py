@@ -37,6 +37,7 @@ def build_index(
         origin = Origin(
             text_digest=text_digest(sizes),
             vocabulary=tokenizer.vocabulary(),
+            lowercase=getattr(tokenizer.rules and tokenizer.rules.normalizer, "lowercase", None),
             encoder_digest=encoder.digest,
             **settings.model_dump(include=set(Origin.model_fields)),
         )

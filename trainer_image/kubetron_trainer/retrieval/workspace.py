@@ -19,6 +19,7 @@ ORIGIN = "origin-1.json"  # raise the number when the other files of unfinished 
 OPTIONS = {
     "text_digest": "the text of the inputs",
     "vocabulary": "the tokenizer",
+    "lowercase": "--lowercase or --cased",
     "training_share": "--split",
     "encoder_digest": "the encoder's weights",
 }

@@ -41,6 +41,7 @@ class Origin(Record):
     text_digest: str
     text_field: str
     vocabulary: str
+    lowercase: bool | None = None
     chunk_size: int
     neighbors: PositiveInt
     training_share: float
