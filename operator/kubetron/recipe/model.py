@@ -112,6 +112,11 @@ class Model(Section):
     def has_biases(self) -> bool:
         return self.family != "gpt"
 
+    @property
+    def gates(self) -> int:
+        """The matrices that lead into a feed-forward block's activation."""
+        return 2 if self.activation == "swiglu" else 1
+
     @model_serializer(mode="wrap")
     def _without_unused_retro(self, serialize: SerializerFunctionWrapHandler) -> Json:
         """So that the other families keep the hashes and stored files that they had before this section."""

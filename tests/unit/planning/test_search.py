@@ -35,6 +35,12 @@ SMALL = {"preset": "llama3_8b", "resources": {"device": "H100"}, "training": {"g
 H200 = {PRODUCT_LABEL: "NVIDIA-H200", MEMORY_LABEL: "143771"}
 
 
+def with_experts(preset, nodes, batch):
+    """A batch with many divisors has many micro-batches that look fast and do not fit."""
+    sizes = {"resources": {"nodes": nodes}, "training": {"globalBatchSize": batch}}
+    return merge(SMALL, {"preset": preset} | sizes)
+
+
 def edited(spec, edit, **options):
     """The layouts before and after, and the warnings."""
     before = recipe_of(spec)
@@ -218,9 +224,28 @@ def test_on_the_cpu_it_takes_as_many_replicas_as_the_batch_allows(batch, layout,
 
 
 @pytest.mark.usefixtures("fresh_search")
-def test_a_search_that_runs_out_of_work_still_gives_a_layout_that_fits(monkeypatch):
-    monkeypatch.setattr(scales, "MOST_WORK", 60)
-    assert launch_of(merge(SMALL, {"preset": "llama3_70b"})).warnings == []
+def test_a_search_that_runs_out_of_work_says_so_and_gives_a_fair_layout_that_fits(monkeypatch):
+    spec = with_experts("qwen3_235b_a22b", 32, 4096)
+    best = estimate_step(recipe_of(spec)).seconds
+    choice._search.cache_clear()
+    monkeypatch.setattr(scales, "MOST_WORK", 1000)
+    launch = launch_of(spec)
+    assert launch.warnings == [str(choice.CUT_SHORT)]
+    assert estimate_step(launch.recipe).seconds < 1.5 * best
+
+
+@pytest.mark.parametrize(
+    ("preset", "nodes", "batch", "pins"),
+    [
+        ("deepseek_v3", 128, 15_360, {"tensor": 2, "expert": 8}),
+        ("qwen3_235b_a22b", 24, 3840, {"tensor": 1, "expert": 8}),
+    ],
+)
+def test_among_thousands_of_outlines_no_narrower_search_finds_a_faster_one(preset, nodes, batch, pins):
+    spec = with_experts(preset, nodes, batch)
+    launch, narrowed = launch_of(spec), recipe_of(merge(spec, {"parallelism": pins}))
+    assert launch.warnings == []
+    assert estimate_step(launch.recipe).seconds <= estimate_step(narrowed).seconds
 
 
 @pytest.mark.parametrize("labels", [[H200], h100(40_960)], ids=["larger", "smaller"])

@@ -29,7 +29,7 @@ class Holding:
 
 
 def expert_parameters(model: Model) -> int:
-    return (3 if model.activation == "swiglu" else 2) * model.hidden_size * model.moe.ffn_hidden_size
+    return (model.gates + 1) * model.hidden_size * model.moe.ffn_hidden_size
 
 
 def holding(shapes: Shapes, rank: int) -> Holding:
@@ -79,6 +79,10 @@ def gradient_bytes(shapes: Shapes, held: Holding) -> float:
 
 
 def optimizer_bytes(shapes: Shapes, held: Holding) -> float:
+    return updated_parameters(shapes, held) * optimizer_width(shapes)
+
+
+def optimizer_width(shapes: Shapes) -> int:
     """Adam's two moments, and its exact copy of weights that have 16 bits."""
     recipe, moments = shapes.recipe, 2 * FP32
     if recipe.optimizer.precision_aware:
@@ -87,7 +91,7 @@ def optimizer_bytes(shapes: Shapes, held: Holding) -> float:
         ]
         moments = sum(WIDTHS.get(name, 1) for name in types)
     has_copy = shapes.width < FP32 or shapes.sizes.fsdp
-    return updated_parameters(shapes, held) * (moments + FP32 * has_copy)
+    return moments + FP32 * has_copy
 
 
 def widened_gradient_bytes(shapes: Shapes, held: Holding) -> float:

@@ -26,6 +26,12 @@ from kubetron.recipe.spec import Recipe
 
 MOST_OUTLINES = 20_000
 CLEARLY_FASTER = 0.9
+CUT_SHORT = Problem(
+    AUTO,
+    "there were too many layouts to weigh them all, so a faster one may exist",
+    "narrow the search with training.microBatchSize, parallelism.tensor or parallelism.expert",
+    is_warning=True,
+)
 
 
 @dataclass(frozen=True)
@@ -122,9 +128,11 @@ def _search(question: str, gpu: str, room: float, reach: Reach) -> Choice:
     if not recipe.resources.on_gpu:
         return Choice(first)
     search = Search(space, scales, room)
-    if layouts := [candidate.layout for candidate in search.fastest(outlines)]:
-        return Choice(layouts[0], tuple(layouts[1:]))
-    return Choice(search.smallest(outlines) or first, is_last_resort=True)
+    layouts = [candidate.layout for candidate in search.fastest(outlines)]
+    doubts = (CUT_SHORT,) if search.is_cut_short or len(outlines) == MOST_OUTLINES else ()
+    if layouts:
+        return Choice(layouts[0], tuple(layouts[1:]), doubts)
+    return Choice(search.smallest(outlines) or first, problems=doubts, is_last_resort=True)
 
 
 def _strangeness(outline: Layout, given: Layout) -> tuple[int, ...]:

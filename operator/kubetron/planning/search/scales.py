@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from kubetron.planning.memory.estimate import Memory, memory_of_ranks
 from kubetron.planning.memory.shapes import Shapes
-from kubetron.planning.memory.state import expert_parameters, gradient_width
+from kubetron.planning.memory.state import expert_parameters, gradient_width, optimizer_width
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.search.drafts import Drafts
 from kubetron.planning.search.layout import NOTHING, Layout
 from kubetron.planning.time import Priced, StepTime, estimate_step, pass_seconds
 from kubetron.recipe.spec import Recipe
 
-MOST_WORK = 2200  # in estimates of a small model
+MOST_WORK = 12_000  # in estimates of a small model
 UNEVEN_ROUTING = 0.2  # what a busy expert rank is allowed beyond an even share of the tokens
 
 
@@ -30,6 +30,7 @@ class Scales:
         self._width = (shapes.width + gradient_width(shapes) * (not recipe.peft.is_on)) * (
             not shapes.sizes.fsdp
         )
+        self._optimizer_bytes = total_parameters(recipe) * optimizer_width(shapes) * (not recipe.peft.is_on)
         self._batch, self._devices = recipe.training.global_batch_size, recipe.resources.devices
         self._pass_seconds: dict[tuple[int, ...], float] = {}
         self._priced: Priced = {}
@@ -62,9 +63,9 @@ class Scales:
         return self._pass_seconds[key] * (passes + (ranks - 1) / (ranks * chunks))
 
     def least_bytes(self, layout: Layout) -> float:
-        """The mean rank's weights and gradients, which rule out most layouts of a large model at no cost."""
+        """The mean rank's state, which rules out most layouts of a large model at no cost."""
         held = self._shared / layout.tensor + self._routed / (layout.expert * layout.expert_tensor)
-        return self._width * held / layout.pipeline
+        return self._width * held / layout.pipeline + self._optimizer_bytes / self._devices
 
     def bytes(self, layout: Layout, most: float, *, is_glance: bool = False) -> float:
         """The worst rank's, or those of the first rank found to need more than `most`."""
