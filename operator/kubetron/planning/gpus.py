@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 MEMORY_LABEL = "nvidia.com/gpu.memory"
+COUNT_LABEL = "nvidia.com/gpu.count"
 ASSUMED = "H100"
 
 
@@ -51,6 +52,8 @@ GPUS = {
     "GB200": Gpu(("NVIDIA-GB200",), 189_471, Rates(2500, 80, 152, 8000, 900, 50, 72), is_blackwell=True),
     "GB300": Gpu(("NVIDIA-GB300",), 284_208, Rates(2500, 80, 152, 8000, 900, 100, 72), is_blackwell=True),
 }
+# The products whose memory is not their model's usual one.
+OTHER_MIB = {"NVIDIA-A100-SXM4-40GB": 40_960, "NVIDIA-A100-PCIE-40GB": 40_960, "NVIDIA-H100-NVL": 95_830}
 
 
 @dataclass(frozen=True)

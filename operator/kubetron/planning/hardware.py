@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from kubetron.planning.gpus import (
     ASSUMED,
+    COUNT_LABEL,
     GPUS,
+    OTHER_MIB,
     PRODUCT_LABEL,
     Capacity,
     capacity_of,
@@ -33,12 +35,28 @@ def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Hardware:
     kinds = Counter((mib, labels.get(PRODUCT_LABEL, "")) for labels, mib in sized)
     mib, product = max(sorted(kinds), key=kinds.__getitem__, default=(None, ""))
     model = labelled_model(device, [{PRODUCT_LABEL: product}] if product else [*selected, selector])
-    return Hardware(model or ASSUMED, capacity_of(model or device, mib).bytes, is_assumed=model is None)
+    capacity = capacity_of(model or device, mib or OTHER_MIB.get(selector.get(PRODUCT_LABEL, "")))
+    return Hardware(model or ASSUMED, capacity.bytes, is_assumed=model is None)
 
 
 def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Capacity:
-    device = recipe.resources.device
-    return capacity_of(device, labelled_mib(device, _selected(recipe, node_labels)))
+    device, selector = recipe.resources.device, _node_selector(recipe)
+    if mib := labelled_mib(device, _selected(recipe, node_labels)):
+        return capacity_of(device, mib)
+    if (product := selector.get(PRODUCT_LABEL)) in OTHER_MIB:
+        return Capacity(product, OTHER_MIB[product] * 2**20)
+    return capacity_of(labelled_model(device, [selector]) or device)
+
+
+def smallest_bytes(recipe: Recipe, node_labels: NodeLabels) -> int:
+    """0 if no label tells."""
+    sizes = (labelled_mib(recipe.resources.device, [labels]) for labels in _selected(recipe, node_labels))
+    return min(filter(None, sizes), default=0) * 2**20
+
+
+def on_model(recipe: Recipe, model: str) -> Recipe:
+    """As if it had named that GPU."""
+    return recipe.model_copy(update={"resources": recipe.resources.model_copy(update={"device": model})})
 
 
 def model_named(name: str) -> str | None:
@@ -47,8 +65,16 @@ def model_named(name: str) -> str | None:
 
 
 def _selected(recipe: Recipe, node_labels: NodeLabels) -> list[Mapping[str, str]]:
-    selector = _node_selector(recipe)
-    return [labels for labels in node_labels if selector.items() <= labels.items()]
+    """Less the nodes with too few GPUs for one pod, unless all have too few, as when they are shared."""
+    selector, wanted = _node_selector(recipe), recipe.resources.devices_per_node
+    selected = [labels for labels in node_labels if selector.items() <= labels.items()]
+    roomy = [labels for labels in selected if not 0 < _gpu_count(labels) < wanted]
+    return roomy if any(map(_gpu_count, roomy)) else selected
+
+
+def _gpu_count(labels: Mapping[str, str]) -> int:
+    count = labels.get(COUNT_LABEL, "")
+    return int(count) if count.isdecimal() else 0
 
 
 def _node_selector(recipe: Recipe) -> dict[str, str]:

@@ -5,6 +5,7 @@ from functools import partial
 
 from kubetron.planning.hardware import largest_gpu, likeliest_gpu
 from kubetron.planning.memory.verdict import fits_the_gpu
+from kubetron.planning.mismatches import mismatches
 from kubetron.planning.search.choice import choose
 from kubetron.planning.search.drafts import spec_with
 from kubetron.planning.speed import speed_of
@@ -61,6 +62,7 @@ def prepare(
         capacity = largest_gpu(recipe, node_labels)
         verdict = fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, laid_out, basis))
         problems += (choice.explained(problem, recipe) if choice else problem for problem in verdict)
+        problems += mismatches(recipe, node_labels)
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKENDS if backend in backends and wanted in ("auto", backend)]
     if not usable:

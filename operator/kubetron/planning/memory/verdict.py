@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from kubetron.planning.effort import Rewrite
 from kubetron.planning.gpus import GPUS, Capacity
+from kubetron.planning.hardware import on_model
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
 from kubetron.planning.memory.remedy import nearest_fit
 from kubetron.planning.storage import GIB
@@ -50,6 +51,9 @@ def _cannot_fit(recipe: Recipe, memory: Memory, capacity: Capacity, launched: Re
         return False  # a run that was admitted is not ended by a later release's arithmetic
     may_be_short = recipe.data.has_examples and not recipe.data.packing
     most = max(gpu.mib for gpu in GPUS.values()) * 2**20 if capacity.is_assumed else capacity.bytes
+    if recipe.resources.device not in GPUS and most > GPUS["H200"].mib * 2**20:
+        # Only Blackwell has so much, and it keeps fewer copies of weights in FP8.
+        memory = max(memory_by_rank(on_model(recipe, "B200")), key=lambda memory: memory.total)
     return (memory.state if may_be_short else memory.total) > most
 
 
