@@ -78,8 +78,7 @@ def _between_pods(flow: Flow, devices: int) -> Iterator[tuple[tuple[int, int], f
 
 def _trained_weights(recipe: Recipe) -> list[Weights]:
     model, sizes = recipe.model, recipe.parallelism
-    matrices = 3 if model.activation == "swiglu" else 2
-    per_expert = matrices * model.hidden_size * model.moe.ffn_hidden_size // sizes.expert_tensor
+    per_expert = (model.gates + 1) * model.hidden_size * model.moe.ffn_hidden_size // sizes.expert_tensor
     per_expert *= not recipe.peft.is_on  # experts take no adapters
     routed = [layers * per_expert * model.moe.experts // sizes.expert for layers in layer_counts(recipe)[1]]
     return [

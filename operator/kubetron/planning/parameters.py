@@ -122,9 +122,8 @@ class _Share:
 
     def _feed_forward(self, width: int, ranks: int) -> int:
         model, hidden = self.model, self.model.hidden_size
-        inputs = 2 if model.activation == "swiglu" else 1
-        biases = (inputs * width // ranks + hidden) * model.has_biases
-        return (inputs + 1) * hidden * width // ranks + biases
+        biases = (model.gates * width // ranks + hidden) * model.has_biases
+        return (model.gates + 1) * hidden * width // ranks + biases
 
     def _experts(self) -> int:
         moe = self.model.moe

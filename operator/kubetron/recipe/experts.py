@@ -53,3 +53,8 @@ class Moe(Section):
     """Whether tokens are sorted by a fused kernel. It needs Transformer Engine."""
     shared_expert_overlap: bool = False
     """Whether the shared experts compute while tokens are being dispatched."""
+
+    @property
+    def load(self) -> float:
+        """The share of the chosen tokens that an expert computes, padding included."""
+        return self.capacity_factor if self.pad_to_capacity else min(1, self.capacity_factor or 1)

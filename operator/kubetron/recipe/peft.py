@@ -66,6 +66,6 @@ def adaptable(model: Model) -> dict[Target, tuple[int, int]]:
         layers["linear_qkv"] = hidden, (heads + 2 * model.kv_heads) * model.head_dim
         layers["linear_proj"] = heads * model.head_dim, hidden
     if not model.moe.experts:
-        layers["linear_fc1"] = hidden, model.ffn_hidden_size * (2 if model.activation == "swiglu" else 1)
+        layers["linear_fc1"] = hidden, model.ffn_hidden_size * model.gates
         layers["linear_fc2"] = model.ffn_hidden_size, hidden
     return layers

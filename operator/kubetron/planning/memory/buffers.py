@@ -34,7 +34,7 @@ def _stand_in_gradients(shapes: Shapes, held: Holding) -> float:
     columns = model.ffn_hidden_size / sizes.tensor * (held.layers > held.sparse_layers)
     if held.sparse_layers:
         columns += moe.shared_ffn_hidden_size / sizes.tensor + moe.ffn_hidden_size / sizes.expert_tensor
-    layers = sum(attention) + (3 if model.activation == "swiglu" else 2) * model.hidden_size * columns
+    layers = sum(attention) + (model.gates + 1) * model.hidden_size * columns
     return (layers * bool(held.layers) + table_parameters(shapes) * ("L" in held.parts)) * shapes.width
 
 

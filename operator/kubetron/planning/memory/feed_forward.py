@@ -40,7 +40,7 @@ def _block(shapes: Shapes, columns: int) -> Cost:
     model, inner = shapes.model, shapes.split(columns)
     if not inner:
         return Cost()
-    gates, matrix = _gates(shapes), columns * model.hidden_size / shapes.sizes.tensor
+    gates, matrix = shapes.model.gates, columns * model.hidden_size / shapes.sizes.tensor
     gathered = shapes.tokens * model.hidden_size * shapes.width
     scratch = max(
         inner * shapes.width + shapes.weight_gradient(matrix),
@@ -50,20 +50,15 @@ def _block(shapes: Shapes, columns: int) -> Cost:
     return Cost(_activation(shapes, inner) + shapes.linear(inner, "linear_fc2"), scratch=scratch)
 
 
-def _gates(shapes: Shapes) -> int:
-    return 2 if shapes.model.activation == "swiglu" else 1
-
-
 def _activation(shapes: Shapes, inner: float) -> float:
     is_fused = shapes.recipe.megatron.transformer.get("bias_activation_fusion", True)
-    return (_gates(shapes) if is_fused else _gates(shapes) ** 2) * inner * shapes.width
+    return (shapes.model.gates if is_fused else shapes.model.gates**2) * inner * shapes.width
 
 
 def _routed(shapes: Shapes) -> Cost:
     """With the tokens shared evenly over the ranks."""
     model, moe, sizes = shapes.model, shapes.model.moe, shapes.sizes
-    share = moe.capacity_factor if moe.pad_to_capacity else min(1, moe.capacity_factor or 1)
-    rows = shapes.own_tokens * moe.top_k * share * sizes.expert_tensor
+    rows = shapes.own_tokens * moe.top_k * moe.load * sizes.expert_tensor
     inputs, inner = rows * model.hidden_size, rows * moe.ffn_hidden_size / sizes.expert_tensor
     kept = shapes.linear(inputs) + _activation(shapes, inner) + rows * (FP32 + 2 * INDEX)
     if not (shapes.has_engine and shapes.recomputes("moe_act")):
@@ -75,7 +70,7 @@ def _routed(shapes: Shapes) -> Cost:
     if moe.dispatcher == "allgather":
         in_transit += 2 * shapes.stream * sizes.expert * sizes.expert_tensor
     return Cost(
-        experts=kept + _router(shapes), scratch=max(in_transit, _gates(shapes) * inner * shapes.width)
+        experts=kept + _router(shapes), scratch=max(in_transit, shapes.model.gates * inner * shapes.width)
     )
 
 

@@ -11,7 +11,7 @@ def tail_cost(model: Model, sequence_length: int) -> float:
     """Of the loss and the prediction layers, in layers. Only matrix products are counted."""
     moe, width = model.moe, model.attention_heads * model.head_dim
     inner = moe.top_k * moe.ffn_hidden_size + moe.shared_ffn_hidden_size
-    columns = (3 if model.activation == "swiglu" else 2) * (inner if moe.experts else model.ffn_hidden_size)
+    columns = (model.gates + 1) * (inner if moe.experts else model.ffn_hidden_size)
     columns += 2 * width + (0 if model.mla.kv_rank else 2 * model.kv_heads * model.head_dim)
     loss = model.vocab_size / (columns + sequence_length * width / model.hidden_size)
     return loss + model.mtp.layers * (1 + loss)

@@ -31,25 +31,15 @@ def _with_norm_and_residual(device: Device, block: Work, tokens: float) -> Work:
     return first + block + residual(device, tokens)
 
 
-def _gates(device: Device) -> int:
-    return 2 if device.model.activation == "swiglu" else 1
-
-
 def _block(device: Device, tokens: float, columns: int) -> Work:
     hidden, inner = device.model.hidden_size, columns / device.sizes.tensor
-    work = linear(device, "linear_fc1", tokens, hidden, _gates(device) * inner)
+    work = linear(device, "linear_fc1", tokens, hidden, device.model.gates * inner)
     work += activation(device, tokens * inner) + linear(device, "linear_fc2", tokens, inner, hidden)
     return shared_by_tensor_ranks(device, work, tokens)
 
 
 def _shared_experts(device: Device) -> Work:
     return _block(device, device.tokens, device.model.moe.shared_ffn_hidden_size)
-
-
-def _load(device: Device) -> float:
-    """The share of the chosen tokens that an expert computes, padding included."""
-    moe = device.model.moe
-    return moe.capacity_factor if moe.pad_to_capacity else min(1, moe.capacity_factor or 1)
 
 
 def _router(device: Device) -> Work:
@@ -61,7 +51,7 @@ def _router(device: Device) -> Work:
     # All-to-all sorts twice each way: by rank before it, and by local expert after it.
     sorts = 2 if moe.dispatcher == "alltoall" and 1 < device.sizes.expert < moe.experts else 1
     passes = 2 * sorts * (1 + 1 / moe.top_k if moe.permute_fusion else 3) + 2 * (sorts - 1)
-    copies = device.hidden * moe.top_k * _load(device)
+    copies = device.hidden * moe.top_k * device.model.moe.load
     work += device.pointwise(copies, passes, passes, kernels=passes)
     stall = 0 if moe.pad_to_capacity else device.constants.routing_seconds
     return work + Work(host=stall, forward=stall)
@@ -70,10 +60,10 @@ def _router(device: Device) -> Work:
 def _experts(device: Device) -> Work:
     model, moe, sizes = device.model, device.model.moe, device.sizes
     local, inner = moe.experts // sizes.expert, moe.ffn_hidden_size / sizes.expert_tensor
-    rows = device.own_tokens * moe.top_k * _load(device) * sizes.expert_tensor
+    rows = device.own_tokens * moe.top_k * device.model.moe.load * sizes.expert_tensor
     together = local if moe.grouped_gemm else 1
     work = Work()
-    for inputs, outputs in ((model.hidden_size, _gates(device) * inner), (inner, model.hidden_size)):
+    for inputs, outputs in ((model.hidden_size, device.model.gates * inner), (inner, model.hidden_size)):
         work += device.matrix(
             rows / local, inputs, outputs, together, fp8=device.is_fp8, is_trained=not device.is_frozen
         )
@@ -93,9 +83,9 @@ def _dispatch(device: Device) -> Work:
     if moe.dispatcher == "allgather":
         between = network.ring("expert", volumes.expert().forward, calls=2)
     else:
-        size = volumes.expert().forward * _load(device)
+        size = volumes.expert().forward * device.model.moe.load
         between = network.all_to_all("expert", size, calls=2, far_share=_far_share(device))
-    within = network.ring("expert_tensor", volumes.expert_tensor().forward * _load(device), calls=2)
+    within = network.ring("expert_tensor", volumes.expert_tensor().forward * device.model.moe.load, calls=2)
     launches = 6 * (bool(between) + bool(within))
     return Work(expert=2 * between, tensor=2 * within, forward=between + within, launches=launches)
 

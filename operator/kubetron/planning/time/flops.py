@@ -41,7 +41,7 @@ def _score_width(model: Model) -> int:
 
 
 def _block_weights(model: Model, columns: int) -> float:
-    return (3 if model.activation == "swiglu" else 2) * model.hidden_size * columns
+    return (model.gates + 1) * model.hidden_size * columns
 
 
 def _feed_forward_weights(model: Model) -> float:
