@@ -60,3 +60,16 @@ def test_reducing_in_bf16_does_not_lose_the_sum_of_norms_gradients_over_tensor_r
     changes = [BF16, {"training": {"steps": 1}}, sharded(tensor=2, sequence=True)]
     in_bf16 = run(tmp_path / "bf16", *changes, {"communication": {"gradReduceInFp32": False}}, ranks=2)
     assert difference(in_bf16, run(tmp_path / "fp32", *changes, ranks=2)) < 1e-6
+
+
+def gloo_threads(assignment, link):
+    import torch
+
+    from kubetron_trainer.training.world import World
+
+    World(assignment, torch.device("cpu"))
+    return torch.distributed.new_group()._get_backend(torch.device("cpu")).options._threads
+
+
+def test_on_the_cpu_a_group_has_one_thread_since_two_corrupt_the_heap(tmp_path):
+    assert run(tmp_path, sharded(), ranks=2, work=gloo_threads).results == [1, 1]
