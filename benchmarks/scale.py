@@ -14,7 +14,7 @@ from itertools import count
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.scale_cluster import CLAIM, add_nodes, add_recipes, bare_job, gang
+from benchmarks.scale_cluster import CLAIM, add_nodes, add_recipes, bare_job, gang, job_of_the_same_pods
 from kubetron.controller.watches import RELIST_SECONDS
 from tests.support.cluster import (
     OPERATOR_NAMESPACE,
@@ -149,7 +149,8 @@ def measure_binding(namespace, pods, rounds):
     settle(namespace)
     ours = median_of(gang)
     with operator_down(replicas=1):
-        print(f"the recipe takes {ours / median_of(bare_job):.2f} times as long")
+        for baseline in (bare_job, job_of_the_same_pods):
+            print(f"  the recipe takes {ours / median_of(baseline):.2f} times as long", flush=True)
 
 
 def main():

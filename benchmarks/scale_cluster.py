@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kubernetes import client, config
 
+from kubetron.manifests.render import render
 from kubetron.recipe.spec import GROUP, VERSION
 from tests.support.hollow_nodes import ON_HOLLOW_NODES, RAW, hollow_node
-from tests.support.racks import RACK, SPINE
-from tests.support.recipes import resource
+from tests.support.racks import PROFILE, RACK, SPINE
+from tests.support.recipes import OWNER, launch_of, resource
 
 CLAIM = "runs"
 RUN_SIZES = (2, 4, 8, 16, 32)
@@ -47,6 +48,13 @@ def bare_job(name, pods):
     template = {"metadata": {"labels": {"kubetron.dev/recipe": name}}, "spec": pod}
     spec = {"completionMode": "Indexed", "completions": pods, "parallelism": pods, "template": template}
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
+
+
+def job_of_the_same_pods(name, pods):
+    """The recipe's own Job, which the scheduler places with no regard to the topology."""
+    spec = run_on(pods, "llama31_405b", scheduling={"backend": "job", "placer": "scheduler"})
+    job = render(launch_of(spec, PROFILE["spec"], OWNER.model_copy(update={"name": name})))[-1]
+    return job | {"metadata": {"name": name}}
 
 
 def add_nodes(numbers):
