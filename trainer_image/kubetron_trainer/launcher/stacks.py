@@ -50,7 +50,8 @@ async def inspect(
     silent = [worker for worker in workers if not worker.dump()]
     for worker in silent:
         worker.force_stack()
-    await wait_until(lambda: all(worker.dump() for worker in silent))
+    # The others may still be writing their flight recorders to a slow volume.
+    await wait_until(lambda: all(w.dump() if w in silent else w.collectives for w in workers))
     await asyncio.sleep(0.1)  # a stack comes in many small writes
     sightings = [_sighting(w, node, lateness[w.rank], is_frozen=w in frozen) for w in workers]
     await ask(frozen)  # for their flight recorders
