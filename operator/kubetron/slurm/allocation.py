@@ -9,7 +9,7 @@ from kubetron.slurm.time_limit import seconds_to_save
 type Options = dict[str, str | None]
 
 _ONE_TASK = "remove it, since each node runs one launcher, which starts the workers"
-_GPU_GRES = re.compile(r"(^|,)(gres[:/])?gpu(:|,|$)")
+_GPU_GRES = re.compile(r"(^|,)(gres[:/])?(gpu|mps|shard)(:|,|$)")
 RESERVED = {
     "account": "use --account",
     "array": "submit each run with an --output of its own",

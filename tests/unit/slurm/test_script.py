@@ -58,6 +58,7 @@ def test_the_name_and_log_that_are_printed_are_those_that_the_job_has(monkeypatc
         ("qos=high", set()),
         ("gres=gpu:h100:4", {"gpus-per-node=4"}),
         ("gres=tmpspace:100G,gpu:4", {"gpus-per-node=4"}),
+        ("gres=shard:4", {"gpus-per-node=4"}),
         ("gres=tmpspace:100G", set()),
         ("mem=64G", {"mem=0"}),
         ("cpus-per-task=8", {"exclusive", "mem=0"}),
