@@ -58,7 +58,8 @@ def resources_are_quantities_that_suit_the_workers(recipe: Recipe) -> Problems:
                     except ValueError as error:
                         yield Problem(f"{field}.{name}", str(error), "write it as 8, 500m, 100G or 100Gi")
                         continue
-                    if (container.get("name"), name) == (CONTAINER, recipe.resources.resource_name):
+                    is_device = (container.get("name"), name) == (CONTAINER, recipe.resources.resource_name)
+                    if is_device and not items_at(container, "resources", "claims"):  # which bring their own
                         yield from _devices_suit(amount / ONE, recipe, f"{field}.{name}")
 
 

@@ -63,6 +63,12 @@ def test_devices_that_no_worker_would_use_draw_a_warning():
     assert "6 devices would idle" in warning
 
 
+def test_devices_may_come_from_a_resource_claim():
+    spec = limited_to({"nvidia.com/gpu": 0})
+    spec["podTemplate"]["spec"]["containers"][0]["resources"]["claims"] = [{"name": "gpus"}]
+    assert launch_of(spec).warnings == []
+
+
 def test_a_short_run_and_a_small_claim_draw_warnings():
     claim, warm_up = sorted(
         launch_of({"preset": "llama3_8b", "training": {"steps": 9}, "storage": {"size": "100G"}}).warnings,
