@@ -8,6 +8,7 @@ from kubetron.planning.gpus import (
     ASSUMED,
     COUNT_LABEL,
     GPUS,
+    MEMORY_LABEL,
     OTHER_MIB,
     PRODUCT_LABEL,
     Capacity,
@@ -31,8 +32,7 @@ def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Hardware:
     """The commonest, and not the largest: a layout that only one odd node could hold would wait for ever."""
     device, selector = recipe.resources.device, _node_selector(recipe)
     selected = _selected(recipe, node_labels)
-    sized = [(labels, mib) for labels in selected if (mib := labelled_mib(device, [labels]))]
-    kinds = Counter((mib, labels.get(PRODUCT_LABEL, "")) for labels, mib in sized)
+    kinds = _kinds(device, selected)
     mib, product = max(sorted(kinds), key=kinds.__getitem__, default=(None, ""))
     model = labelled_model(device, [{PRODUCT_LABEL: product}] if product else [*selected, selector])
     capacity = capacity_of(model or device, mib or OTHER_MIB.get(selector.get(PRODUCT_LABEL, "")))
@@ -50,8 +50,8 @@ def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Capacity:
 
 def smallest_bytes(recipe: Recipe, node_labels: NodeLabels) -> int:
     """0 if no label tells."""
-    sizes = (labelled_mib(recipe.resources.device, [labels]) for labels in _selected(recipe, node_labels))
-    return min(filter(None, sizes), default=0) * 2**20
+    kinds = _kinds(recipe.resources.device, _selected(recipe, node_labels))
+    return min((mib for mib, _ in kinds), default=0) * 2**20
 
 
 def on_model(recipe: Recipe, model: str) -> Recipe:
@@ -62,6 +62,16 @@ def on_model(recipe: Recipe, model: str) -> Recipe:
 def model_named(name: str) -> str | None:
     """From a driver's name for a GPU, which its product label repeats with hyphens."""
     return next((model for model, gpu in GPUS.items() if name.replace(" ", "-") in gpu.products), None)
+
+
+def _kinds(device: str, node_labels: NodeLabels) -> Counter[tuple[int, str]]:
+    """The nodes with that device, by memory and product. Thousands of nodes are of a few kinds."""
+    written = Counter((labels.get(MEMORY_LABEL, ""), labels.get(PRODUCT_LABEL, "")) for labels in node_labels)
+    kinds: Counter[tuple[int, str]] = Counter()
+    for (memory, product), count in written.items():
+        if mib := labelled_mib(device, [{MEMORY_LABEL: memory, PRODUCT_LABEL: product}]):
+            kinds[mib, product] += count
+    return kinds
 
 
 def _selected(recipe: Recipe, node_labels: NodeLabels) -> list[Mapping[str, str]]:
