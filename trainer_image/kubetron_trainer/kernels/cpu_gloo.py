@@ -15,7 +15,7 @@ def adapt_torch() -> None:
     gloo: Any = dist.ProcessGroupGloo
     construct = gloo.__init__
 
-    def with_one_thread(self: Any, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    def with_one_thread(self: Any, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         """`new_group` passes no options on to gloo."""
         options, interfaces = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
         devices = [gloo.create_device(interface=name) for name in interfaces if name]
