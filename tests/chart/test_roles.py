@@ -1,6 +1,10 @@
 from tests.chart.helm import Chart, Object
 
 
+def is_hook(body: Object) -> bool:
+    return "helm.sh/hook" in body["metadata"].get("annotations", {})
+
+
 def grants(chart: Chart, role: str) -> list[tuple[str, str]]:
     (found,) = (body for body in chart.render() if (body["kind"], name_of(body)) == ("ClusterRole", role))
     return sorted(
@@ -60,7 +64,7 @@ def test_the_only_secret_that_it_reads_is_its_own(chart: Chart) -> None:
 def test_watched_namespaces_confine_its_writes(chart: Chart) -> None:
     def bindings(values: Object) -> set[tuple[str, str | None]]:
         found = [body for body in chart.render(values) if body["kind"].endswith("Binding")]
-        lasting = [body for body in found if "annotations" not in body["metadata"]]
+        lasting = [body for body in found if not is_hook(body)]
         return {(body["roleRef"]["name"], body["metadata"].get("namespace")) for body in lasting}
 
     always = {("kubetron", None), ("kubetron-home", "kubetron")}
@@ -73,7 +77,7 @@ def test_watched_namespaces_confine_its_writes(chart: Chart) -> None:
 
 def test_an_upgrade_takes_all_roles_from_an_operator_that_knows_no_lease(chart: Chart) -> None:
     """It ran as `kubetron`, and a rolling update leaves it up beside the new leader."""
-    lasting = [body for body in chart.render() if "annotations" not in body["metadata"]]
+    lasting = [body for body in chart.render() if not is_hook(body)]
     (deployment,) = (body for body in lasting if body["kind"] == "Deployment")
     accounts = {name_of(body) for body in lasting if body["kind"] == "ServiceAccount"}
     bound = {subject["name"] for body in lasting for subject in body.get("subjects", [])}
