@@ -16,7 +16,7 @@ from kubetron.manifests.kinds import JOB, JOBSET, PYTORCHJOB, Kind
 from kubetron.recipe.section import Json
 
 TIMEOUT_SECONDS = 30
-PAGE_SIZE = 500
+PAGE_SIZE = 200  # a page of GPU nodes is some megabytes of JSON, and several times that once parsed
 OWNERS = (JOB, JOBSET, PYTORCHJOB)
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
