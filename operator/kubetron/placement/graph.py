@@ -9,6 +9,7 @@ from typing import Self
 
 from kubetron.parallelism.groups import AXES, Axis
 from kubetron.parallelism.traffic import Flow, Weights, flows, layer_counts
+from kubetron.planning.memory.state import expert_parameters
 from kubetron.planning.parameters import rank_trained_parameters
 from kubetron.recipe.spec import Recipe
 
@@ -78,7 +79,7 @@ def _between_pods(flow: Flow, devices: int) -> Iterator[tuple[tuple[int, int], f
 
 def _trained_weights(recipe: Recipe) -> list[Weights]:
     model, sizes = recipe.model, recipe.parallelism
-    per_expert = (model.gates + 1) * model.hidden_size * model.moe.ffn_hidden_size // sizes.expert_tensor
+    per_expert = expert_parameters(model) // sizes.expert_tensor
     per_expert *= not recipe.peft.is_on  # experts take no adapters
     routed = [layers * per_expert * model.moe.experts // sizes.expert for layers in layer_counts(recipe)[1]]
     return [

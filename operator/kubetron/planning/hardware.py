@@ -16,6 +16,7 @@ from kubetron.planning.gpus import (
     labelled_mib,
     labelled_model,
 )
+from kubetron.recipe.pod_template import map_at
 from kubetron.recipe.spec import Recipe
 
 type NodeLabels = Iterable[Mapping[str, str]]
@@ -88,6 +89,5 @@ def _gpu_count(labels: Mapping[str, str]) -> int:
 
 
 def _node_selector(recipe: Recipe) -> dict[str, str]:
-    spec = recipe.pod_template.get("spec")
-    selector = spec.get("nodeSelector") if isinstance(spec, dict) else None
-    return {k: v for k, v in selector.items() if isinstance(v, str)} if isinstance(selector, dict) else {}
+    selector = map_at(recipe.pod_template, "spec", "nodeSelector")
+    return {key: value for key, value in selector.items() if isinstance(value, str)}

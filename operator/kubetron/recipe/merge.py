@@ -3,7 +3,7 @@
 from itertools import permutations
 from typing import Any
 
-from kubetron.recipe.pod_template import strategic_merge
+from kubetron.recipe.pod_template import is_list_of_maps, strategic_merge
 from kubetron.recipe.section import Json
 
 # Lists that merge item by item, and the key that identifies an item. Other lists replace.
@@ -50,10 +50,10 @@ def _merge_value(base: Any, override: Any, path: str) -> Any:
         if path == "podTemplate":
             return strategic_merge(base, override, keep_directives=True)
         return merge(base, override, path)
-    if not _is_list_of_maps(override):
+    if not is_list_of_maps(override):
         return override
     items = list(map(_without_nulls, override))
-    if (key := MERGE_KEYS.get(path)) and _is_list_of_maps(base):
+    if (key := MERGE_KEYS.get(path)) and is_list_of_maps(base):
         overridden = {repr(item.get(key)) for item in items}
         return [item for item in base if repr(item.get(key)) not in overridden] + items
     return items
@@ -83,7 +83,3 @@ def _outdone_fields(override: Json, path: str) -> set[str]:
         if any(override.get(name) for name in choosers):
             return others
     return set()
-
-
-def _is_list_of_maps(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)

@@ -1,6 +1,6 @@
 """Kubernetes' strategic merge, for pod templates. The Python client has none, and it must work offline."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from kubetron.recipe.section import Json
 
@@ -75,6 +75,10 @@ def _merge_items(name: str, base: list[Any], patch: list[Any], keep_directives: 
 
 def _is_deletion(value: Any) -> bool:
     return isinstance(value, dict) and value.get(DIRECTIVE) == "delete"
+
+
+def is_list_of_maps(value: object) -> TypeGuard[list[Json]]:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
 
 
 def map_at(values: object, *path: str) -> Json:

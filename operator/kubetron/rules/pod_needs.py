@@ -2,9 +2,17 @@
 
 from kubetron.recipe.limits import MAX_NODE_CONDITIONS
 from kubetron.recipe.pod_contract import CONTAINER
-from kubetron.recipe.pod_template import DIRECTIVE, REQUIRED, items_at, map_at, required_terms
+from kubetron.recipe.pod_template import (
+    DIRECTIVE,
+    REQUIRED,
+    is_list_of_maps,
+    items_at,
+    map_at,
+    required_terms,
+)
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.quantities import ONE, thousandths
+from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
@@ -27,8 +35,7 @@ def conditions_on_nodes_have_their_shape(recipe: Recipe) -> Problems:
 
 
 def _is_a_list(value: object, field: str) -> Problems:
-    is_list_of_maps = isinstance(value, list) and all(isinstance(item, dict) for item in value)
-    if not (is_list_of_maps or value is None or value == {DIRECTIVE: "delete"}):
+    if not (is_list_of_maps(value) or value is None or value == {DIRECTIVE: "delete"}):
         yield Problem(field, "it is not a list of maps", "begin each item with -")
 
 
@@ -48,19 +55,24 @@ def nodes_are_chosen_by_few_conditions(recipe: Recipe) -> Problems:
 def resources_are_quantities_that_suit_the_workers(recipe: Recipe) -> Problems:
     for kind in ("initContainers", "containers"):
         for index, container in enumerate(items_at(recipe.pod_template, "spec", kind)):
-            for bound in ("requests", "limits"):
-                field = f"{SPEC}.{kind}[{index}].resources.{bound}"
-                for name, quantity in map_at(container, "resources", bound).items():
-                    if name == DIRECTIVE or isinstance(quantity, dict | None):
-                        continue
-                    try:
-                        amount = thousandths(str(quantity))
-                    except ValueError as error:
-                        yield Problem(f"{field}.{name}", str(error), "write it as 8, 500m, 100G or 100Gi")
-                        continue
-                    is_device = (container.get("name"), name) == (CONTAINER, recipe.resources.resource_name)
-                    if is_device and not items_at(container, "resources", "claims"):  # which bring their own
-                        yield from _devices_suit(amount / ONE, recipe, f"{field}.{name}")
+            yield from _resources_of(container, recipe, f"{SPEC}.{kind}[{index}].resources")
+
+
+def _resources_of(container: Json, recipe: Recipe, section: str) -> Problems:
+    # A resource claim brings devices of its own.
+    counts_devices = container.get("name") == CONTAINER and not items_at(container, "resources", "claims")
+    for bound in ("requests", "limits"):
+        for name, quantity in map_at(container, "resources", bound).items():
+            if name == DIRECTIVE or isinstance(quantity, dict | None):
+                continue
+            field = f"{section}.{bound}.{name}"
+            try:
+                amount = thousandths(str(quantity))
+            except ValueError as error:
+                yield Problem(field, str(error), "write it as 8, 500m, 100G or 100Gi")
+                continue
+            if counts_devices and name == recipe.resources.resource_name:
+                yield from _devices_suit(amount / ONE, recipe, field)
 
 
 def _devices_suit(devices: float, recipe: Recipe, field: str) -> Problems:

@@ -13,7 +13,7 @@ from kubetron.recipe.pod_contract import (
     WORKER_VARIABLES,
     WORKERS_VARIABLE,
 )
-from kubetron.recipe.pod_template import DIRECTIVE, items_at, map_at
+from kubetron.recipe.pod_template import DIRECTIVE, is_list_of_maps, items_at, map_at
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.runtime import normal_path
 from kubetron.recipe.spec import Recipe
@@ -63,7 +63,7 @@ def pod_template_is_a_pod_template(recipe: Recipe) -> Problems:
 
 def _containers(containers: object) -> Problems:
     field = "podTemplate.spec.containers"
-    if not isinstance(containers, list) or not all(isinstance(container, dict) for container in containers):
+    if not is_list_of_maps(containers):
         yield Problem(field, "it is not a list of containers", f"write [{{name: {CONTAINER}, ...}}]")
         return
     for container in containers:

@@ -23,14 +23,14 @@ def needed_bytes(recipe: Recipe, memory: Memory) -> float:
 class Scales:
     def __init__(self, drafts: Drafts, recipe: Recipe, gpu: str) -> None:
         self._drafts, self._gpu, self._layers = drafts, gpu, recipe.model.layers
-        moe = recipe.model.moe
+        moe, total = recipe.model.moe, total_parameters(recipe)
         self._routed = (self._layers - moe.dense_layers) * moe.experts * expert_parameters(recipe.model)
-        self._shared = total_parameters(recipe) - self._routed
+        self._shared = total - self._routed
         shapes = Shapes(recipe)
         self._width = (shapes.width + gradient_width(shapes) * (not recipe.peft.is_on)) * (
             not shapes.sizes.fsdp
         )
-        self._optimizer_bytes = total_parameters(recipe) * optimizer_width(shapes) * (not recipe.peft.is_on)
+        self._optimizer_bytes = total * optimizer_width(shapes) * (not recipe.peft.is_on)
         self._batch, self._devices = recipe.training.global_batch_size, recipe.resources.devices
         self._pass_seconds: dict[tuple[int, ...], float] = {}
         self._priced: Priced = {}

@@ -28,10 +28,8 @@ class Sieve:
 
     def may_fit(self, outline: Layout, rung: Rung) -> bool:
         """A larger micro-batch never needs less, so one answer settles others."""
-        size, known = (
-            outline.micro_batch_size,
-            self._fitting[replace(outline, micro_batch_size=1), repr(rung)],
-        )
+        size = outline.micro_batch_size
+        known = self._fitting[replace(outline, micro_batch_size=1), repr(rung)]
         for other, fits in known.items():
             if (other >= size) if fits else (other <= size):
                 return fits
