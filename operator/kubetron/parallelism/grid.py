@@ -80,3 +80,8 @@ def microbatches(recipe: Recipe) -> int:
 def padded_vocab_size(recipe: Recipe) -> int:
     multiple = VOCAB_MULTIPLE * recipe.parallelism.tensor
     return -(-recipe.model.vocab_size // multiple) * multiple
+
+
+def table_parameters(recipe: Recipe) -> int:
+    """One tensor rank's share of the embedding, or of the output layer."""
+    return padded_vocab_size(recipe) // recipe.parallelism.tensor * recipe.model.hidden_size

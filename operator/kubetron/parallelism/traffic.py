@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
+from kubetron.parallelism.grid import Grid, microbatches, table_parameters
 from kubetron.parallelism.groups import Axis, gradient_groups
 from kubetron.parallelism.pipeline import stages
 from kubetron.recipe.spec import Recipe
@@ -166,5 +166,5 @@ class Volumes:
     def shared_table(self) -> float:
         """Once a step, each way between the first pipeline rank and the last."""
         model = self.recipe.model
-        table = padded_vocab_size(self.recipe) * model.hidden_size / self.grid.tensor * self.gradient_width
+        table = table_parameters(self.recipe) * self.gradient_width
         return table * (model.tied_embeddings or model.mtp.layers > 0)

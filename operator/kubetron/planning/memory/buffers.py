@@ -2,11 +2,10 @@
 
 from math import ceil
 
-from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
+from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size, table_parameters
 from kubetron.planning.gpus import GPUS
 from kubetron.planning.memory.cost import Cost
 from kubetron.planning.memory.shapes import Shapes
-from kubetron.planning.memory.stage import table_parameters
 from kubetron.planning.memory.state import Holding, gradient_width
 from kubetron.recipe.peft import adaptable
 
@@ -35,7 +34,7 @@ def _stand_in_gradients(shapes: Shapes, held: Holding) -> float:
     if held.sparse_layers:
         columns += moe.shared_ffn_hidden_size / sizes.tensor + moe.ffn_hidden_size / sizes.expert_tensor
     layers = sum(attention) + (model.gates + 1) * model.hidden_size * columns
-    return (layers * bool(held.layers) + table_parameters(shapes) * ("L" in held.parts)) * shapes.width
+    return (layers * bool(held.layers) + table_parameters(shapes.recipe) * ("L" in held.parts)) * shapes.width
 
 
 def fp8_weight_bytes(shapes: Shapes, held: Holding) -> float:
@@ -78,4 +77,4 @@ def _gathered_by_fsdp(shapes: Shapes, held: Holding, passing: Cost) -> float:
 def _in_layers(shapes: Shapes, held: Holding) -> float:
     has_embedding, has_output = "E" in held.parts or "m" in held.parts, "L" in held.parts
     tables = max(has_embedding, has_output) if shapes.model.tied_embeddings else has_embedding + has_output
-    return held.parameters - tables * table_parameters(shapes)
+    return held.parameters - tables * table_parameters(shapes.recipe)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 from itertools import batched
 
-from kubetron.parallelism.grid import padded_vocab_size
+from kubetron.parallelism.grid import padded_vocab_size, table_parameters
 from kubetron.parallelism.pipeline import stages
 from kubetron.planning.memory import feed_forward, retrieval
 from kubetron.planning.memory.attention import attention
@@ -31,10 +31,6 @@ def stage_costs(shapes: Shapes) -> list[Cost]:
         costs.append(cost_of(parts, dense_layers))
         dense_layers = max(0, dense_layers - parts.count("t"))
     return costs
-
-
-def table_parameters(shapes: Shapes) -> int:
-    return padded_vocab_size(shapes.recipe) * shapes.model.hidden_size // shapes.sizes.tensor
 
 
 def _in_turn(stretches: Iterable[Cost]) -> Cost:
@@ -80,7 +76,7 @@ def _embedding(shapes: Shapes) -> Cost:
     if model.family == "bert" and model.bert.style == "huggingface":
         kept += shapes.norm(shapes.hidden)
     copies = 0 if shapes.recipe.peft.is_on else 1 + (model.tied_embeddings and shapes.sizes.pipeline == 1)
-    return Cost(kept, scratch=copies * table_parameters(shapes) * shapes.width)
+    return Cost(kept, scratch=copies * table_parameters(shapes.recipe) * shapes.width)
 
 
 def _prediction_layer(shapes: Shapes, layer: Cost) -> Cost:
@@ -98,7 +94,7 @@ def _loss(shapes: Shapes) -> Cost:
     elements = heads * shapes.split(padded_vocab_size(recipe))
     logits = elements * shapes.width
     scratch = heads * shapes.tokens * model.hidden_size * shapes.width
-    scratch += shapes.weight_gradient(table_parameters(shapes))
+    scratch += shapes.weight_gradient(table_parameters(shapes.recipe))
     if model.family == "bert":  # a dense layer, its GELU and a norm come first, and a bias after
         kept += 2 * shapes.stream + shapes.norm(shapes.hidden) * (model.bert.style == "megatron")
         scratch = max(scratch, logits)

@@ -1,6 +1,6 @@
 """What each stage of the pipeline costs one micro-batch."""
 
-from kubetron.parallelism.grid import padded_vocab_size
+from kubetron.parallelism.grid import padded_vocab_size, table_parameters
 from kubetron.parallelism.pipeline import stages
 from kubetron.planning.memory.shapes import FP32
 from kubetron.planning.time import feed_forward
@@ -96,7 +96,7 @@ def _ends(device: Device, parts: str, layer: Work) -> Work:
     lookups, losses = ("E" in parts) + predictors, ("L" in parts) * (1 + model.mtp.layers)
     if not lookups and not losses:
         return Work()
-    table = _table(device)
+    table = table_parameters(device.recipe)
     work = device.once(_embedding) * lookups + device.once(_loss) * losses
     tables = bool(lookups) + bool(losses) - bool(lookups and losses and model.tied_embeddings)
     work.held, work.trained = tables * table, tables * table * (not device.is_frozen)
@@ -113,13 +113,10 @@ def _joining(device: Device) -> Work:
     return norm(device, device.hidden) * 2 + projection
 
 
-def _table(device: Device) -> float:
-    return padded_vocab_size(device.recipe) * device.model.hidden_size / device.sizes.tensor
-
-
 def _embedding(device: Device) -> Work:
     """Its gradient is a whole table, which is zeroed, filled and added to the buffer."""
-    gradient = _table(device) * 2 * (device.width + device.volumes.gradient_width) * (not device.is_frozen)
+    widths = 2 * (device.width + device.volumes.gradient_width)
+    gradient = table_parameters(device.recipe) * widths * (not device.is_frozen)
     looked_up = device.volumes.activations
     traffic = device.network.ring("tensor", 2 * looked_up)
     return device.moving(4 * looked_up, gradient, kernels=4) + Work(tensor=traffic, forward=traffic / 2)
