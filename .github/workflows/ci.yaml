@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-fast, test-training, test-cluster, test-te]
+        target: [test-fast, test-training, test-slurm, test-cluster, test-te]
     env:
       KUBETRON_DRIVER: kind
       KUBETRON_CONTROLLERS: "1"
@@ -33,4 +33,5 @@ jobs:
         run: |
           sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache
           sudo sysctl fs.inotify.max_user_instances=1024 fs.inotify.max_user_watches=524288
-      - run: make ${{ matrix.target }}
+      # Slurm's daemons need root, and its tests are skipped without.
+      - run: ${{ matrix.target == 'test-slurm' && 'sudo --preserve-env' || '' }} make ${{ matrix.target }}
