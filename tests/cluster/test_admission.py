@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.cluster import kubectl, restart_operator
+from tests.support.cluster import kubectl, operator_down, restart_operator, uids
 from tests.support.recipes import parked
 
 
@@ -126,6 +126,24 @@ def test_an_operator_restart_writes_nothing(namespace):
     restart_operator()
     namespace.submit(parked(suspend=True), "witness").wait_for_condition("Suspended")
     assert run.body["metadata"]["resourceVersion"] == version
+
+
+def test_a_launch_that_cannot_be_read_is_explained_and_its_pods_are_left_alone(namespace):
+    run = namespace.submit(parked())
+    pods = uids(run.wait(lambda: run.pods))
+    name = f"first-{run.status['launch']['hash']}"
+    later = json.loads(namespace.get("configmap", name)["data"]["launch.json"]) | {"formatVersion": 2}
+    with operator_down():
+        namespace.kubectl("delete", "configmap", name)
+        namespace.kubectl("create", "configmap", name, f"--from-literal=launch.json={json.dumps(later)}")
+    message = run.wait_for_condition("Validated", "False", "LaunchUnreadable")["message"]
+    assert f"ConfigMap {name}" in message
+    assert "formatVersion" in message
+
+    namespace.kubectl("delete", "configmap", name)
+    run.wait_for_condition("Validated")
+    assert frozen_recipe(run) == later["recipe"]
+    assert uids(run.pods) == pods
 
 
 def test_a_namespace_with_a_live_run_can_be_deleted(namespace):

@@ -29,6 +29,8 @@ from kubetron.recipe.section import Json
 STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2
 SLOW_START_SECONDS = 30
+# Their causes may go away with no edit, and no watch would say so.
+PASSING_REFUSALS = (Reason.REJECTED, Reason.NAME_IN_USE, Reason.LAUNCH_UNREADABLE)
 
 
 @dataclass(frozen=True)
@@ -151,9 +153,7 @@ def _tenure(seen: Observation, state: State) -> Tenure:
 def _look_again(seen: Observation, state: State) -> float | None:
     refusal, launch, reason = seen.admission.refusal, seen.admission.in_force, state.why.reason
     if state.is_settled or (seen.verdict and state.phase == "Queued" and not state.is_incomplete):
-        # What the API server refused, it may accept later, and no watch would say so.
-        is_passing = refusal and refusal.reason in (Reason.REJECTED, Reason.NAME_IN_USE)
-        return STEADY_POLL_SECONDS if is_passing else None
+        return STEADY_POLL_SECONDS if refusal and refusal.reason in PASSING_REFUSALS else None
     if reason is Reason.TRAINING and launch:
         left = seconds_left(seen, launch)
         return min(

@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import replace
 from http import HTTPStatus
 
+from pydantic import ValidationError
+
 from kubetron.controller.admit import admit, is_unedited, should_launch
 from kubetron.controller.api import Api, ApiError
 from kubetron.controller.cache import Cache
@@ -45,7 +47,10 @@ class Launches:
 
     async def check(self, resource: RecipeResource) -> Admission:
         """What `admission` would find. It stores nothing, so the webhook asks it too."""
-        frozen = await self._load(resource)
+        try:
+            frozen = await self._load(resource)
+        except RefusedError as error:
+            return Admission(refusal=error.why)
         if frozen and is_unedited(resource, frozen):
             return Admission(in_force=frozen, wanted=frozen)
         admission = Admission(in_force=frozen)
@@ -135,12 +140,25 @@ class Launches:
 
 def _genuine(config_map: Json, owner: Owner) -> Launch | None:
     """Anyone in the namespace can write a ConfigMap."""
-    launch = Launch.parse(config_map["data"][LAUNCH_FILE])
+    try:
+        launch = Launch.parse(config_map.get("data", {}).get(LAUNCH_FILE, ""))
+    except ValidationError as error:
+        raise RefusedError(Reason.LAUNCH_UNREADABLE, _unreadable(config_map, error)) from None
     try:
         check_numbers(launch.recipe)
     except RecipeError:
         return None
     return launch if launch.owner == owner else None
+
+
+def _unreadable(config_map: Json, error: ValidationError) -> str:
+    first = error.errors()[0]
+    where = ".".join(map(str, first["loc"])) or LAUNCH_FILE
+    return (
+        f"ConfigMap {config_map['metadata']['name']}, which holds this run's frozen recipe, cannot be read"
+        f" ({where}: {first['msg']}); if a later Kubetron wrote it, upgrade again;"
+        " or delete it, and the spec is resolved afresh"
+    )
 
 
 def _recipe_uid(body: Json) -> str | None:

@@ -16,6 +16,7 @@ class Reason(StrEnum):
     INVALID_RECIPE = "InvalidRecipe"
     PROFILE_NOT_FOUND = "ProfileNotFound"
     REJECTED = "Rejected"
+    LAUNCH_UNREADABLE = "LaunchUnreadable"
 
     WAITING_FOR_NODES = "WaitingForNodes"
     WAITING_IN_LINE = "WaitingInLine"
