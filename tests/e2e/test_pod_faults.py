@@ -1,4 +1,4 @@
-"""Pods come late or are taken away. With no restart to spend, any that was charged would fail the run."""
+"""Pods come late, are taken away or freeze."""
 
 import json
 import time
@@ -21,6 +21,7 @@ def pod_0_without_a_name(namespace):
 
 
 def test_a_late_pod_0_evictions_and_a_drain_cost_no_restart_and_no_step(namespace, backend, assert_unbroken):
+    """With no restart to spend, any that was charged would fail the run."""
     run = Subject(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 0})
     run.order("hold-pod-0")
     run.start().wait(lambda: [pod["status"]["phase"] for pod in run.pods] == ["Running"] * 2)
@@ -49,3 +50,14 @@ def test_a_late_pod_0_evictions_and_a_drain_cost_no_restart_and_no_step(namespac
     assert uids(run.gang[:1]) == uids([moved])
     assert set(run.restarts["byCause"]) <= {"Interrupted"}
     assert_unbroken(run)
+
+
+def test_a_frozen_launcher_with_no_peer_is_replaced_and_the_run_resumes(namespace):
+    run = Subject(namespace, resources={"nodes": 1}, recovery={"stallSeconds": 30, "maxRestarts": 1})
+    run.order("launcher")
+    frozen_at = run.start().advance(30).step
+    with run.restarting():
+        run.withdraw("launcher")
+    run.wait(lambda: run.restarts["byCause"] == {"PodLost": 1})
+    run.wait_for_condition("Running")
+    assert run.repeated_steps < frozen_at

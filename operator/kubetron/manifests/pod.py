@@ -4,16 +4,18 @@ from pathlib import PurePosixPath
 
 from kubetron.manifests import names
 from kubetron.manifests.environment import default_variables
+from kubetron.manifests.liveness import probe_a_lone_launcher
 from kubetron.manifests.nodes import require_devices, spread_over_nodes
 from kubetron.recipe import pod_contract
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
 from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, LAUNCH_VOLUME, STORAGE_MOUNT, STORAGE_VOLUME
-from kubetron.recipe.pod_template import strategic_merge
+from kubetron.recipe.pod_template import items_at, strategic_merge
 from kubetron.recipe.section import Json
 from kubetron.report import LEADER_PORT
 
 USER_ID = 65532
 GRACE_SECONDS = 600  # a pod leaves as soon as it has saved, which for a large model takes minutes
+COMMAND = ["python", "-m", "kubetron_trainer.launcher", f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"]
 
 
 def pod_template(launch: Launch, index_label: str) -> Json:
@@ -37,6 +39,7 @@ def pod_template(launch: Launch, index_label: str) -> Json:
     }
     template = strategic_merge({"metadata": {}, "spec": spec}, launch.recipe.pod_template)
     require_devices(template["spec"], launch.recipe.resources)
+    probe_a_lone_launcher(items_at(template, "spec", "containers"), launch.recipe, COMMAND)
     if template["spec"].get("hostNetwork"):  # or the leader's name would not resolve
         template["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     # Last, because the operator finds its pods by these.
@@ -52,7 +55,7 @@ def _container(launch: Launch, index_label: str) -> Json:
     container: Json = {
         "name": CONTAINER,
         "image": launch.recipe.image,
-        "command": ["python", "-m", "kubetron_trainer.launcher", f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"],
+        "command": list(COMMAND),
         "env": _environment(launch, index_label),
         "ports": [{"name": "launcher", "containerPort": LEADER_PORT}],
         "terminationMessagePolicy": "FallbackToLogsOnError",

@@ -4,10 +4,14 @@ pace          the seconds to sleep before each step
 rank-N        a fault for that rank's next step, one of FAULTS. It is removed once it has struck
 always-rank-N the same, for every step
 hold-pod-N    while it exists, that pod's launcher does not start
+launcher      if it exists at the launcher's start, the launcher freezes once it is removed
 """
 
+import ctypes
 import os
+import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from importlib.machinery import PathFinder
@@ -54,6 +58,14 @@ def misbehave():
         FAULTS[fault]()
 
 
+def freeze_on_order():
+    """As a deadlock would. No process inside a container can send SIGSTOP to its first one."""
+    while (ORDERS / "launcher").exists():
+        time.sleep(0.2)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    ctypes.PyDLL(None).sleep(3600)  # PyDLL keeps the GIL
+
+
 class EngineFinder:
     """Wraps the engine's step when the trainer imports it: Megatron must not be imported any earlier."""
 
@@ -74,5 +86,7 @@ class EngineFinder:
 
 
 sys.meta_path.insert(0, EngineFinder)
+if os.getpid() == 1 and (ORDERS / "launcher").exists():
+    threading.Thread(target=freeze_on_order, daemon=True).start()
 while (ORDERS / f"hold-pod-{os.environ.get('KUBETRON_NODE_RANK')}").exists():
     time.sleep(0.2)

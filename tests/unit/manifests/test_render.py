@@ -48,6 +48,18 @@ def test_a_cpu_pod_requests_nothing_unless_a_resource_is_named():
     assert named["containers"][0]["resources"]["limits"] == {"example.com/slot": "1"}
 
 
+def test_the_kubelet_probes_only_a_launcher_that_has_no_peer():
+    def probe(spec, **trainer):
+        template = {"podTemplate": {"spec": {"containers": [{"name": "trainer", **trainer}]}}}
+        return pod_of(spec | template)["containers"][0].get("livenessProbe")
+
+    alone = probe(tiny(recovery={"stallSeconds": 900}))
+    assert alone["periodSeconds"] * alone["failureThreshold"] == 900
+    assert probe(tiny(resources={"nodes": 2})) is None
+    assert probe(tiny(), command=["sleep", "infinity"]) is None
+    assert probe(tiny(), livenessProbe={"exec": {"command": ["true"]}}) == {"exec": {"command": ["true"]}}
+
+
 def test_a_users_variable_replaces_a_default_and_the_token_stays_in_its_secret():
     spec = {"preset": "llama3_8b", "env": [{"name": "NCCL_DEBUG", "value": "INFO"}]}
     pod = pod_of(spec | {"huggingface": {"tokenSecretRef": {"name": "hub"}}})
