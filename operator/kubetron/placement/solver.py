@@ -54,8 +54,8 @@ def _searches(
     if not pools:
         return too_few_nodes(demand, found, wanted)
     limits, searches = hard_limits(demand), []
+    has_devices = demand.requests.get(demand.recipe.resources.resource_name or "")
     for seats in sorted(pools, key=total):
-        has_devices = demand.recipe.resources.resource_name
         choices = [seats] if has_devices else spread(seats, wanted, Counter(fixed.values()))
         tries = [Search(demand, choice, held) for choice in choices]
         searches += [search for search in tries if search.can_keep(limits)][:1]

@@ -129,6 +129,12 @@ def test_pods_without_devices_spread_while_nodes_last(pods, shares):
     assert sorted(Counter(placement.nodes).values()) == shares
 
 
+def test_pods_that_take_their_gpus_from_a_claim_go_one_to_a_node():
+    trainer = {"resources": {"limits": {GPU: 0}, "claims": [{"name": "gpus"}]}}
+    demand = demand_of({"preset": "llama3_8b", "resources": {"nodes": 4}}, containers=[trainer])
+    assert len(set(place(demand, cluster_of([[5]])).nodes)) == 4
+
+
 def test_a_replaced_pod_without_devices_takes_an_empty_node():
     placement = place(demand_of(tiny(resources={"nodes": 2})), cluster_of([[1, 1]]), fixed={1: "n0"})
     assert placement.nodes == ["n1", "n0"]
