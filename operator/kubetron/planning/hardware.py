@@ -31,7 +31,7 @@ class Hardware(NamedTuple):
 
 def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Hardware:
     """The commonest, and not the largest: a layout that only one odd node could hold would wait for ever."""
-    device, selector = recipe.resources.device, _node_selector(recipe)
+    device, selector = recipe.resources.device, node_selector(recipe)
     selected = _selected(recipe, node_labels)
     kinds = _kinds(device, selected)
     mib, product = max(sorted(kinds), key=kinds.__getitem__, default=(None, ""))
@@ -41,7 +41,7 @@ def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Hardware:
 
 
 def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Capacity:
-    device, selector = recipe.resources.device, _node_selector(recipe)
+    device, selector = recipe.resources.device, node_selector(recipe)
     if mib := labelled_mib(device, _selected(recipe, node_labels)):
         return capacity_of(device, mib)
     if (product := selector.get(PRODUCT_LABEL)) in OTHER_MIB:
@@ -77,7 +77,7 @@ def _kinds(device: str, node_labels: NodeLabels) -> Counter[tuple[int, str]]:
 
 def _selected(recipe: Recipe, node_labels: NodeLabels) -> list[Mapping[str, str]]:
     """Less the nodes with too few GPUs for one pod, unless all have too few, as when they are shared."""
-    selector, wanted = _node_selector(recipe), recipe.resources.devices_per_node
+    selector, wanted = node_selector(recipe), recipe.resources.devices_per_node
     selected = [labels for labels in node_labels if selector.items() <= labels.items()]
     roomy = [labels for labels in selected if not 0 < _gpu_count(labels) < wanted]
     return roomy if any(map(_gpu_count, roomy)) else selected
@@ -88,6 +88,6 @@ def _gpu_count(labels: Mapping[str, str]) -> int:
     return int(count) if count.isdecimal() else 0
 
 
-def _node_selector(recipe: Recipe) -> dict[str, str]:
+def node_selector(recipe: Recipe) -> dict[str, str]:
     selector = map_at(recipe.pod_template, "spec", "nodeSelector")
     return {key: value for key, value in selector.items() if isinstance(value, str)}

@@ -40,6 +40,17 @@ def test_fp8_on_nodes_that_lack_it_draws_a_warning():
     assert warnings_about("training.precision", LLAMA | FP8, [node("H100")]) == []
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [(FP8, "an A100 has no FP8"), ({"resources": {"device": "H100"}}, "no node can match")],
+)
+def test_a_selected_product_that_cannot_run_the_recipe_is_refused(change, words):
+    selector = {"podTemplate": {"spec": {"nodeSelector": {PRODUCT_LABEL: GPUS["A100"].products[0]}}}}
+    assert recipe_of(LLAMA | selector | {"resources": {"device": "A100"}}).resources.device == "A100"
+    (problem,) = problems_of(LLAMA | selector | change)
+    assert words in problem
+
+
 def test_fp8_that_fits_only_with_blackwells_single_copy_is_not_refused_there():
     spec = {
         "preset": "llama3_8b",
