@@ -131,6 +131,12 @@ def test_a_changed_order_of_the_data_is_a_warning(tmp_path):
     assert "goes on at sample 8" in warning
 
 
+def test_a_changed_decay_is_a_warning(tmp_path):
+    run(tmp_path, HALF)
+    (warning,) = run(tmp_path, {"schedule": {"decaySteps": 20}}).links[0].warnings
+    assert "decaySteps was 10 up to step 2 and is now 20" in warning
+
+
 def test_a_run_that_is_past_its_steps_finishes_without_training(tmp_path):
     first = run(tmp_path)
     lines = (tmp_path / "metrics.jsonl").read_text()

@@ -157,7 +157,7 @@ def _unreadable(config_map: Json, error: ValidationError) -> str:
     return (
         f"ConfigMap {config_map['metadata']['name']}, which holds this run's frozen recipe, cannot be read"
         f" ({where}: {first['msg']}); if a later Kubetron wrote it, upgrade again;"
-        " or delete it, and the spec is resolved afresh"
+        " or copy its schedule.decaySteps to the spec and delete it, and the spec is resolved afresh"
     )
 
 

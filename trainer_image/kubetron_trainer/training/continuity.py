@@ -54,6 +54,11 @@ def inexactness(recipe: Recipe, saved: Position, first: Position) -> Iterator[st
             f"evaluation reads other samples after step {saved.step}, so its losses do not compare with "
             "those before; checkpoint.keepBest keeps the best of each"
         )
+    if saved.decay_steps not in (0, first.decay_steps) and recipe.schedule.type != "constant":
+        yield (
+            f"schedule.decaySteps was {saved.decay_steps} up to step {saved.step} and is now "
+            f"{first.decay_steps}, so the learning rate may jump; set it to {saved.decay_steps} if unintended"
+        )
     if saved.origin != first.origin and not recipe.peft.is_on:  # whose base is checked by its content
         yield f"initFrom has changed, and has no effect: the run goes on from its own step {saved.step}"
     if recipe.training.precision == "fp8" and recipe.training.fp8.scaling == "delayed":
