@@ -12,7 +12,8 @@ from kubetron.recipe.section import Json
 from kubetron.recipe.spec import Recipe
 from kubetron.recipe.validation import refuse_stray_nulls
 
-MAPS_WITH_DOTTED_KEYS = {"annotations", "labels", "limits", "nodeSelector", "overhead", "requests"}
+MAPS_OF_TEXT = {"annotations", "labels", "nodeSelector"}
+MAPS_WITH_DOTTED_KEYS = MAPS_OF_TEXT | {"limits", "overhead", "requests"}
 
 
 def combine_overrides(overrides: list[str]) -> Json:
@@ -40,6 +41,8 @@ def _values(text: str) -> Json:
     if "[" in path:
         raise ValueError("a list is set whole; write it as env=[{name: A, value: b}]")
     values: Any = documents[0]
+    if isinstance(values, bool | int | float) and MAPS_OF_TEXT.intersection(names[-2:-1]):
+        values = written.strip()
     for name in reversed(names):
         values = {name: values}
     check_size(values)

@@ -9,8 +9,9 @@ from kubetron.manifests.nodes import require_devices, spread_over_nodes
 from kubetron.recipe import pod_contract
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
 from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, LAUNCH_VOLUME, STORAGE_MOUNT, STORAGE_VOLUME
-from kubetron.recipe.pod_template import items_at, strategic_merge
+from kubetron.recipe.pod_template import items_at, map_at, strategic_merge
 from kubetron.recipe.section import Json
+from kubetron.recipe.spec import Recipe
 from kubetron.report import LEADER_PORT
 
 USER_ID = 65532
@@ -62,9 +63,21 @@ def _container(launch: Launch, index_label: str) -> Json:
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
     if resources.resource_name:
-        devices = {resources.resource_name: str(resources.devices_per_node)}
+        devices = {resources.resource_name: _device_count(launch.recipe)}
         container["resources"] = {"requests": devices, "limits": devices}
     return container
+
+
+def _device_count(recipe: Recipe) -> str:
+    """Kubernetes wants the request and the limit equal, and a podTemplate may give only one of them."""
+    given = (
+        map_at(container, "resources", bound).get(recipe.resources.resource_name or "")
+        for container in items_at(recipe.pod_template, "spec", "containers")
+        if container.get("name") == CONTAINER
+        for bound in ("limits", "requests")
+    )
+    counts = (count for count in given if isinstance(count, int | float | str))
+    return str(next(counts, recipe.resources.devices_per_node))
 
 
 def _environment(launch: Launch, index_label: str) -> list[Json]:

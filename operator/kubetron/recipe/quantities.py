@@ -7,7 +7,9 @@ from math import ceil
 
 ONE = 1000
 
-QUANTITY = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:[eE]([-+]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?")
+QUANTITY = re.compile(
+    r"\+?(\d{1,64}(?:\.\d{0,64})?|\.\d{1,64})(?:[eE]([-+]?\d{1,2})|([KMGTPE]i|[numkMGTPE]))?"
+)
 SUFFIXES = {suffix: Fraction(1000) ** power for power, suffix in enumerate("num kMGTPE", -3)} | {
     f"{letter}i": Fraction(1024) ** power for power, letter in enumerate("KMGTPE", 1)
 }

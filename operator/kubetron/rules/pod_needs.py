@@ -59,8 +59,7 @@ def resources_are_quantities_that_suit_the_workers(recipe: Recipe) -> Problems:
 
 
 def _resources_of(container: Json, recipe: Recipe, section: str) -> Problems:
-    # A resource claim brings devices of its own.
-    counts_devices = container.get("name") == CONTAINER and not items_at(container, "resources", "claims")
+    devices: dict[str, float] = {}
     for bound in ("requests", "limits"):
         for name, quantity in map_at(container, "resources", bound).items():
             if name == DIRECTIVE or isinstance(quantity, dict | None):
@@ -71,8 +70,14 @@ def _resources_of(container: Json, recipe: Recipe, section: str) -> Problems:
             except ValueError as error:
                 yield Problem(field, str(error), "write it as 8, 500m, 100G or 100Gi")
                 continue
-            if counts_devices and name == recipe.resources.resource_name:
-                yield from _devices_suit(amount / ONE, recipe, field)
+            if container.get("name") == CONTAINER and name == recipe.resources.resource_name:
+                devices[field] = amount / ONE
+    if len(set(devices.values())) > 1:
+        yield Problem(section, "the request and the limit of a device must be equal", "give only the limit")
+    elif devices:
+        field, count = devices.popitem()
+        if count or not items_at(container, "resources", "claims"):  # which bring devices of their own
+            yield from _devices_suit(count, recipe, field)
 
 
 def _devices_suit(devices: float, recipe: Recipe, field: str) -> Problems:

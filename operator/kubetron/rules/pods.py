@@ -77,6 +77,18 @@ def _containers(containers: object) -> Problems:
 
 
 @rule
+def labels_and_annotations_are_text(recipe: Recipe) -> Problems:
+    for section, name in (("metadata", "labels"), ("metadata", "annotations"), ("spec", "nodeSelector")):
+        field, values = f"podTemplate.{section}.{name}", map_at(recipe.pod_template, section).get(name)
+        if not isinstance(values, dict | None):
+            yield Problem(field, "it is not a map", "write it as {key: value}")
+            continue
+        for key, value in (values or {}).items():
+            if not (isinstance(value, str | None) or value == {DIRECTIVE: "delete"}):
+                yield Problem(f"{field}.{key}", "it is not text", "put it in quotes")
+
+
+@rule
 def pod_template_leaves_kubetrons_parts(recipe: Recipe) -> Problems:
     field, template = "podTemplate.spec", recipe.pod_template
     for volume in items_at(template, "spec", "volumes"):

@@ -100,6 +100,12 @@ def test_an_override_keeps_the_dots_of_a_label(check):
     assert launch.recipe.pod_template == {"spec": {"nodeSelector": {"nvidia.com/gpu.product": "H100"}}}
 
 
+@pytest.mark.parametrize("value", ["false", "1.10"])
+def test_an_override_of_an_annotation_stays_text(check, value):
+    (launch,) = check(RECIPE, f"podTemplate.metadata.annotations.example.com/mesh={value}")
+    assert launch.recipe.pod_template == {"metadata": {"annotations": {"example.com/mesh": value}}}
+
+
 def profile(devices):
     head = HEAD.replace("TrainingRecipe", "TrainingProfile") + "metadata: {name: default}\n"
     return head + f"spec: {{defaults: {{resources: {{devicesPerNode: {devices}}}}}}}\n---\n"

@@ -126,6 +126,6 @@ def test_a_bad_dump_is_refused_with_the_command_that_makes_a_good_one(plan, dump
     assert code.endswith("-A -o json")
 
 
-@pytest.mark.parametrize("template", ["nodeSelector=[a]", "overhead.cpu=lots", "resources=3"])
+@pytest.mark.parametrize("template", ["overhead.cpu=lots", "resources=3"])
 def test_a_malformed_pod_template_is_refused(plan, template):
     assert plan(listing(*NODES), "--set", f"podTemplate.spec.{template}")[0].startswith("spec.podTemplate")

@@ -48,6 +48,14 @@ def test_a_cpu_pod_requests_nothing_unless_a_resource_is_named():
     assert named["containers"][0]["resources"]["limits"] == {"example.com/slot": "1"}
 
 
+@pytest.mark.parametrize(("bound", "count"), [("limits", 0), ("limits", 16), ("requests", "16")])
+def test_a_count_of_devices_in_the_pod_template_is_both_the_request_and_the_limit(bound, count):
+    resources = {bound: {"nvidia.com/gpu": count}, "claims": [{"name": "gpus"}]}
+    template = {"spec": {"containers": [{"name": "trainer", "resources": resources}]}}
+    made = pod_of({"preset": "llama3_8b", "podTemplate": template})["containers"][0]["resources"]
+    assert int(made["requests"]["nvidia.com/gpu"]) == int(made["limits"]["nvidia.com/gpu"]) == int(count)
+
+
 def test_the_kubelet_probes_only_a_launcher_that_has_no_peer():
     def probe(spec, **trainer):
         template = {"podTemplate": {"spec": {"containers": [{"name": "trainer", **trainer}]}}}

@@ -64,9 +64,7 @@ def test_devices_that_no_worker_would_use_draw_a_warning():
 
 
 def test_devices_may_come_from_a_resource_claim():
-    spec = limited_to({"nvidia.com/gpu": 0})
-    spec["podTemplate"]["spec"]["containers"][0]["resources"]["claims"] = [{"name": "gpus"}]
-    assert launch_of(spec).warnings == []
+    assert launch_of(limited_to({"nvidia.com/gpu": 0}, claims=[{"name": "gpus"}])).warnings == []
 
 
 def test_a_short_run_and_a_small_claim_draw_warnings():

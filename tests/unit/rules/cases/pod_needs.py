@@ -13,8 +13,8 @@ def requiring(required):
     return with_pod(affinity={"nodeAffinity": {REQUIRED: required}})
 
 
-def limited_to(limits):
-    pod = with_pod(containers=[{"name": "trainer", "resources": {"limits": limits}}])
+def limited_to(limits, **resources):
+    pod = with_pod(containers=[{"name": "trainer", "resources": {"limits": limits, **resources}}])
     return pod | {"resources": {"device": "gpu", "devicesPerNode": 2}}
 
 
@@ -35,4 +35,18 @@ CASES = [
         limited_to({"nvidia.com/gpu": 1}),
         "spec.podTemplate.spec.containers[0].resources.limits.nvidia.com/gpu: the pod has 2 workers, and",
     ),
+    (
+        limited_to({"nvidia.com/gpu": 1}, claims=[{"name": "channel"}]),
+        "spec.podTemplate.spec.containers[0].resources.limits.nvidia.com/gpu: the pod has 2 workers, and",
+    ),
+    (
+        limited_to({"nvidia.com/gpu": 4}, requests={"nvidia.com/gpu": 2}),
+        "spec.podTemplate.spec.containers[0].resources: the request and the limit of a device must be equal",
+    ),
+    (
+        limited_to({"nvidia.com/gpu": "9" * 400}),
+        "spec.podTemplate.spec.containers[0].resources.limits.nvidia.com/gpu: '999",
+    ),
+    (with_pod(nodeSelector=["a"]), "spec.podTemplate.spec.nodeSelector: it is not a map"),
+    (with_pod(nodeSelector={"spot": True}), "spec.podTemplate.spec.nodeSelector.spot: it is not text"),
 ]
