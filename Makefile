@@ -17,9 +17,9 @@ demo: setup ## Start a cluster and train a small Llama on two nodes
 demo-down: ## Remove the demo's cluster, with its checkpoints
 	@KUBETRON_CLUSTER=demo hack/cluster.sh down
 
-# The images are built beside the fast tier, which leaves a core free. test-cluster reports any failure.
+# The images are built beside the fast tier, which leaves a core free. If that fails, test-cluster tries again.
 test: setup ## Run every check, and every test but test-te and test-gpu
-	@hack/cluster.sh images >/dev/null 2>&1 & $(MAKE) test-fast; status=$$?; wait; exit $$status
+	@hack/cluster.sh images >.tools/images.log 2>&1 & $(MAKE) test-fast; status=$$?; wait; exit $$status
 	@$(MAKE) test-training test-slurm test-cluster
 
 test-fast: lint ## Lint, then the unit and chart tests
