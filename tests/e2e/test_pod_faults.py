@@ -53,7 +53,12 @@ def test_a_late_pod_0_evictions_and_a_drain_cost_no_restart_and_no_step(namespac
 
 
 def test_a_frozen_launcher_with_no_peer_is_replaced_and_the_run_resumes(namespace):
-    run = Subject(namespace, resources={"nodes": 1}, recovery={"stallSeconds": 30, "maxRestarts": 1})
+    run = Subject(
+        namespace,
+        resources={"nodes": 1},
+        recovery={"stallSeconds": 30, "maxRestarts": 1},
+        podTemplate={"spec": {"terminationGracePeriodSeconds": 5}},
+    )
     run.order("launcher")
     frozen_at = run.start().advance(30).step
     with run.restarting():

@@ -16,13 +16,13 @@ def probe_a_lone_launcher(containers: list[Json], recipe: Recipe, command: list[
     """The operator cannot judge this: behind a network policy it hears nothing of a healthy run either."""
     if recipe.resources.nodes > 1:
         return
+    # No grace period of the probe's own: in a Job the kubelet stops the whole pod, and would ignore it.
     probe = {
         "httpGet": {"path": REPORT_PATH, "port": LEADER_PORT},
         "initialDelaySeconds": START_SECONDS,
         "periodSeconds": PERIOD_SECONDS,
         "timeoutSeconds": PERIOD_SECONDS,
         "failureThreshold": max(LEAST_FAILURES, math.ceil(recipe.recovery.stall_seconds / PERIOD_SECONDS)),
-        "terminationGracePeriodSeconds": PERIOD_SECONDS,  # a frozen launcher orders no save
     }
     for container in containers:
         # Another command may be someone's `sleep`, to look around in the pod.
