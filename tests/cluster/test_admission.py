@@ -140,6 +140,7 @@ def test_a_launch_that_cannot_be_read_is_explained_and_its_pods_are_left_alone(n
     assert f"ConfigMap {name}" in message
     assert "formatVersion" in message
 
+    run.edit(schedule={"decaySteps": later["recipe"]["schedule"]["decaySteps"]})
     namespace.kubectl("delete", "configmap", name)
     run.wait_for_condition("Validated")
     assert frozen_recipe(run) == later["recipe"]

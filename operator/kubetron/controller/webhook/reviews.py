@@ -87,7 +87,8 @@ class Reviews:
         found = await Launches(self._api, self._cache).check(resource)
         if found.refusal is None:
             return Ruling(warnings=warnings_of(found.wanted, resource.labels) if found.wanted else ())
-        if found.refusal.reason is Reason.PROFILE_NOT_FOUND:  # it may be the next document of the file
+        # The profile may be the next document of the file, and mending a launch may take an edit.
+        if found.refusal.reason in (Reason.PROFILE_NOT_FOUND, Reason.LAUNCH_UNREADABLE):
             return Ruling(warnings=[found.refusal.message])
         return Ruling(refusal=found.refusal.message)
 
