@@ -63,4 +63,4 @@ def _answer(question, fake):
         caller = sys._getframe(1).f_globals["__name__"]
         return (fake if caller.startswith(("megatron.", "transformer_engine.")) else real)(*args, **kwargs)
 
-    setattr(torch.cuda, question, answer)
+    patch.object(torch.cuda, question, answer).start()

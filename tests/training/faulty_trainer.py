@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from unittest.mock import patch
 
 from kubetron_trainer import worker
 from kubetron_trainer.preload import warm_up
@@ -41,5 +42,5 @@ def train(assignment, link):
             FAULTS[fault["kind"]]()
         return step_once(engine, step, batch)
 
-    Engine.train = faulty
+    patch.object(Engine, "train", faulty).start()
     return worker.train(assignment, link)

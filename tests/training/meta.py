@@ -1,6 +1,7 @@
 """Megatron's own model for any rank of any recipe, on the meta device. Call these inside a worker."""
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
 
 @contextmanager
@@ -13,7 +14,7 @@ def as_rank(recipe, rank):
     from kubetron_trainer.training.world import make_groups
 
     grid = Grid.of(recipe)
-    torch.cuda.current_device = lambda: torch.device("meta")
+    patch.object(torch.cuda, "current_device", lambda: torch.device("meta")).start()
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=grid.world)
     try:
         make_groups(grid)

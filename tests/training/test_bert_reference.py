@@ -1,5 +1,7 @@
 """BERT against transformers' BertForPreTraining, and against the planner's count of its parameters."""
 
+from unittest.mock import patch
+
 import pytest
 
 from kubetron.huggingface.writing import write_config
@@ -82,7 +84,7 @@ def count_parameters(assignment, link):
     World(assignment, torch.device("cpu"))
     config = transformer_config(assignment.recipe, TorchKernels())
     config.init_model_with_meta_device = True
-    torch.cuda.current_device = lambda: "meta"
+    patch.object(torch.cuda, "current_device", lambda: "meta").start()
     with torch.device("meta"):
         (chunk,) = bare_chunks(assignment.recipe, config, TorchKernels())
     assert all(parameter.is_meta for parameter in chunk.parameters())

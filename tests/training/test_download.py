@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
+from unittest.mock import patch
 
 import pytest
 
@@ -44,10 +45,15 @@ class Client:
         from huggingface_hub import constants, hf_api
 
         os.environ["HF_TOKEN"] = self.token
-        constants.HF_TOKEN_PATH, constants.HF_HUB_CACHE = str(self.cache / "no-token"), str(self.cache)
-        constants.ENDPOINT = hf_api.api.endpoint = self.url
-        constants.HUGGINGFACE_CO_URL_TEMPLATE = self.url + "/{repo_id}/resolve/{revision}/{filename}"
-        constants.HF_HUB_OFFLINE = False
+        patch.multiple(
+            constants,
+            HF_TOKEN_PATH=str(self.cache / "no-token"),
+            HF_HUB_CACHE=str(self.cache),
+            ENDPOINT=self.url,
+            HUGGINGFACE_CO_URL_TEMPLATE=self.url + "/{repo_id}/resolve/{revision}/{filename}",
+            HF_HUB_OFFLINE=False,
+        ).start()
+        patch.object(hf_api.api, "endpoint", self.url).start()
         if self.dies_when:
             self.dies_when.write_text(str(os.getpid()))
 

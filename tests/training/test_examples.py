@@ -1,6 +1,7 @@
 """Training on prompts and answers: packing, epochs, and evaluation on a set that ends."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 
@@ -184,7 +185,7 @@ def read_from_a_stand_in_hub(recipe, folder):
         (local_dir / name).parent.mkdir(parents=True, exist_ok=True)
         write_table(pyarrow.Table.from_pylist(list(questions(5))), local_dir / name)
 
-    huggingface_hub.hf_hub_download = download
+    patch.object(huggingface_hub, "hf_hub_download", download).start()
     return [open_here(recipe, folder).samples_per_epoch for _ in range(2)], asked
 
 

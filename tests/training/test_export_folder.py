@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -67,7 +68,7 @@ def test_export_added_to_a_finished_run_has_its_ranks_write_shards_that_transfor
 def die_before_the_config(assignment):
     from kubetron_trainer.export import steps
 
-    steps.write_configs = lambda *_: os._exit(1)
+    patch.object(steps, "write_configs", lambda *_: os._exit(1)).start()
 
 
 def test_a_kill_leaves_the_earlier_export_and_the_next_start_replaces_it(folder, finished):

@@ -3,6 +3,7 @@
 import os
 import time
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
@@ -33,7 +34,7 @@ def die_at(point, assignment):
         calls.append(args)
         return os._exit(137) if len(calls) == call else original(*args, **kwargs)
 
-    setattr(owner, name, deadly)
+    patch.object(owner, name, deadly).start()
 
 
 @pytest.mark.parametrize(
@@ -72,8 +73,8 @@ def hang_in_the_first_write(assignment):
     from kubetron_trainer.checkpoints.saver import Saver
     from kubetron_trainer.checkpoints.writer import Writer
 
-    Saver.is_overdue = property(lambda saver: not saver.is_pending)
-    Writer._write = lambda *_: time.sleep(600)
+    patch.object(Saver, "is_overdue", property(lambda saver: not saver.is_pending)).start()
+    patch.object(Writer, "_write", lambda *_: time.sleep(600)).start()
 
 
 def test_a_write_that_hangs_beside_training_has_a_deadline(tmp_path):
@@ -86,7 +87,7 @@ def test_a_write_that_hangs_beside_training_has_a_deadline(tmp_path):
 def take_every_evaluation_for_long(assignment):
     from kubetron_trainer.training import evaluation
 
-    evaluation.BRIEF_SECONDS = 0
+    patch.object(evaluation, "BRIEF_SECONDS", 0).start()
 
 
 def test_a_stop_during_a_long_evaluation_saves_at_once(tmp_path):
@@ -117,9 +118,9 @@ def pace_attention(seconds, assignment):
             if name.endswith("core_attention"):
                 module.register_forward_pre_hook(attend)
 
-    stragglers.Stragglers.__init__ = watch_paced
-    stragglers.time = SimpleNamespace(perf_counter=lambda: clock[0], monotonic=time.monotonic)
-    stragglers.WINDOW_STEPS, stragglers.WINDOW_SECONDS = 1, 0
+    patch.object(stragglers.Stragglers, "__init__", watch_paced).start()
+    paced_time = SimpleNamespace(perf_counter=lambda: clock[0], monotonic=time.monotonic)
+    patch.multiple(stragglers, time=paced_time, WINDOW_STEPS=1, WINDOW_SECONDS=0).start()
     os.environ["KUBETRON_NODE_NAME"] = f"node{assignment.rank}"
 
 

@@ -1,5 +1,7 @@
 """What can be known of a GPU recipe without a GPU: the configuration that reaches Megatron."""
 
+from unittest.mock import patch
+
 import pytest
 
 from tests.training.harness import RankError, in_worker, recipe_of
@@ -20,8 +22,8 @@ def configure(recipe, has_transformer_engine):
     from kubetron_trainer.training.optimizer import optimizer_config
 
     if has_transformer_engine:  # a configuration only asks whether these are there
-        transformer_engine.HAVE_TE = True
-        rope_utils.fused_apply_rotary_pos_emb = object()
+        patch.object(transformer_engine, "HAVE_TE", True).start()
+        patch.object(rope_utils, "fused_apply_rotary_pos_emb", object()).start()
     warnings = []
     kernels, recipe = choose_kernels(recipe, warnings.append)
     config = transformer_config(recipe, kernels)
@@ -79,9 +81,10 @@ def configure_with_expert_kernels(recipe, has_deepep):
 
     for name in dir(moe_utils):
         if name.startswith("fused_"):
-            setattr(moe_utils, name, object())
-    OptimizerConfig.__post_init__ = lambda self: None  # it would import Transformer Engine's Adam
-    transformer_engine.find_spec = {"deep_ep": has_deepep}.get
+            patch.object(moe_utils, name, object()).start()
+    # It would import Transformer Engine's Adam.
+    patch.object(OptimizerConfig, "__post_init__", lambda self: None).start()
+    patch.object(transformer_engine, "find_spec", {"deep_ep": has_deepep}.get).start()
     return configure(recipe, True)
 
 

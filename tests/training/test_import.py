@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from tokenizers import Tokenizer, models
@@ -147,8 +148,14 @@ def values_read(assignment, link):
     from kubetron_trainer.worker import train
 
     read, counts = Weights.read, []
-    Weights.read = lambda *arguments: counts.append((values := read(*arguments)).numel()) or values
-    train(assignment, link)
+
+    def counted(*arguments):
+        values = read(*arguments)
+        counts.append(values.numel())
+        return values
+
+    with patch.object(Weights, "read", counted):
+        train(assignment, link)
     return sum(counts)
 
 

@@ -5,6 +5,7 @@ import os
 import resource
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -99,7 +100,7 @@ def only_rank_0_builds(assignment):
     from kubetron_trainer.data import indices
 
     if assignment.rank:
-        indices._save = None
+        patch.object(indices, "_save", None).start()
 
 
 def test_rank_0_builds_indices_once_in_the_runs_folder_and_nothing_is_downloaded(tmp_path):

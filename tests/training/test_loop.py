@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 import time
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -53,7 +54,7 @@ def test_logged_evaluated_and_last_steps_get_a_line_in_metrics_and_tensorboard(t
 def be_impatient(assignment):
     from kubetron_trainer.training import herald
 
-    herald.QUIET_SECONDS = 0
+    patch.object(herald, "QUIET_SECONDS", 0).start()
 
 
 def test_progress_is_told_by_the_clock_between_logged_steps_and_only_by_rank_0(tmp_path):
@@ -77,7 +78,7 @@ def before_each_call(owner, name, hook):
         hook(*args)
         return function(*args)
 
-    setattr(owner, name, hooked)
+    patch.object(owner, name, hooked).start()
 
 
 def train_on_a_slow_volume(assignment, link):
@@ -117,7 +118,8 @@ def lose_the_volume_for_line_2(assignment):
     from kubetron_trainer.training.metrics import MetricsLog
 
     def aim(log, metrics):
-        log._path = assignment.folder / ("gone/metrics.jsonl" if metrics.step == 2 else "metrics.jsonl")
+        name = "gone/metrics.jsonl" if metrics.step == 2 else "metrics.jsonl"
+        patch.object(log, "_path", assignment.folder / name).start()
 
     before_each_call(MetricsLog, "_write", aim)
 

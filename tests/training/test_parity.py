@@ -1,5 +1,7 @@
 """The same recipe gives the same numbers at every layout. `-rP` shows the gaps."""
 
+from unittest.mock import patch
+
 import pytest
 
 from kubetron.rules import check
@@ -66,7 +68,7 @@ def test_layernorm_and_gelu_match_under_sequence_parallelism(baseline, tmp_path)
 def shrink_tiles(assignment):
     from kubetron_trainer.models import initialize
 
-    initialize.TILE = 10
+    patch.object(initialize, "TILE", 10).start()
 
 
 def test_initial_weights_match_where_shards_cut_through_tiles(tmp_path):
@@ -121,8 +123,8 @@ def test_a_module_that_the_kernels_cannot_recompute_is_kept_with_one_warning(bas
 def batch_pipeline_sends(assignment):
     from kubetron_trainer.models import config
 
-    ours = config._parallelism
-    config._parallelism = lambda recipe: ours(recipe) | {"batch_p2p_comm": True, "overlap_p2p_comm": False}
+    ours, batched = config._parallelism, {"batch_p2p_comm": True, "overlap_p2p_comm": False}
+    patch.object(config, "_parallelism", lambda recipe: ours(recipe) | batched).start()
 
 
 def test_batched_sends_would_spoil_an_interleaved_pipeline(baseline, tmp_path):

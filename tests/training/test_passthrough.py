@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -55,7 +56,7 @@ def configured(recipe, names):
     from kubetron_trainer.models.config import transformer_config
     from kubetron_trainer.training import optimizer
 
-    optimizer.OptimizerConfig.__post_init__ = lambda config: None
+    patch.object(optimizer.OptimizerConfig, "__post_init__", lambda config: None).start()
     configs = {
         "transformer": transformer_config(recipe, TorchKernels()),
         "ddp": ddp_config(recipe),

@@ -1,5 +1,7 @@
 """A run that is stopped and resumed gives the numbers of an unbroken one."""
 
+from unittest.mock import patch
+
 import pytest
 
 from kubetron.report import Progress, SavedCheckpoint
@@ -101,7 +103,7 @@ def forget_adams_step_count(assignment):
     from kubetron_trainer.checkpoints import resume
 
     ours = resume.allocate_state
-    resume.allocate_state = lambda optimizer, steps_taken: ours(optimizer, 0)
+    patch.object(resume, "allocate_state", lambda optimizer, steps_taken: ours(optimizer, 0)).start()
 
 
 def test_a_wrong_step_count_in_adam_would_show_in_these_tests(baseline, tmp_path):

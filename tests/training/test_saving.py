@@ -2,6 +2,7 @@ import os
 import resource
 import signal
 import time
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -36,7 +37,7 @@ def hurry_rank_1s_clock(assignment):
     from kubetron_trainer.checkpoints.saver import Saver
 
     if assignment.rank == 1:
-        Saver.is_overdue = True
+        patch.object(Saver, "is_overdue", True).start()
 
 
 def test_all_ranks_save_when_the_clock_of_one_says_so(tmp_path):
@@ -59,7 +60,7 @@ def write_slowly(assignment):
         time.sleep(1.5)
         write(*args)
 
-    Writer._write = after_a_wait
+    patch.object(Writer, "_write", after_a_wait).start()
 
 
 def test_a_save_holds_its_own_step_though_training_goes_on_beside_it(baseline, tmp_path):
@@ -87,7 +88,7 @@ def train_under_sigterm(assignment, link):
         time.sleep(0.2)
         write(*args)
 
-    Writer._write = after_a_signal
+    patch.object(Writer, "_write", after_a_signal).start()
     return train(assignment, link), len(psutil.Process().children())
 
 
@@ -149,7 +150,7 @@ def be_replaced_while_writing(assignment):
         write(*args)
         generations.claim_first(assignment.folder)
 
-    Writer._write = then_be_replaced
+    patch.object(Writer, "_write", then_be_replaced).start()
 
 
 def test_a_writer_that_was_replaced_neither_commits_nor_prunes(tmp_path):
@@ -171,7 +172,7 @@ def spoil_step_3(assignment):
             engine.chunks[0].module.decoder.final_layernorm.weight.register_hook(lambda grad: grad / 0)
         return step_once(engine, step, batch)
 
-    Engine.train = spoiled
+    patch.object(Engine, "train", spoiled).start()
 
 
 def test_a_step_that_is_not_finite_is_neither_logged_nor_saved_but_the_save_before_it_is(tmp_path):

@@ -1,6 +1,7 @@
 """Steps that make no update: overflows in fp16, and with `checkNan` off, gradients that are not finite."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 
@@ -29,7 +30,7 @@ def _spoil_step_2(assignment, name):
             hook.remove()
         return update
 
-    Engine.train = spoiled
+    patch.object(Engine, "train", spoiled).start()
 
 
 def spoil_a_norm(assignment):

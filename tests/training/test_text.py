@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import yaml
@@ -124,9 +125,9 @@ def tokenize_for_longer_than_a_collective_may_take(assignment):
     from kubetron_trainer.data import streams
     from kubetron_trainer.training import world
 
-    world.collective_minutes = lambda recovery: 0.1
+    patch.object(world, "collective_minutes", lambda recovery: 0.1).start()
     tokenize = streams.tokenize_sources
-    streams.tokenize_sources = lambda *arguments: time.sleep(7) or tokenize(*arguments)
+    patch.object(streams, "tokenize_sources", lambda *args: time.sleep(7) or tokenize(*args)).start()
 
 
 def test_other_ranks_outwait_the_tokenizing_and_read_the_same_text(tmp_path):
