@@ -7,7 +7,7 @@ import sys
 import time
 from itertools import islice
 
-from kubetron.recipe.recovery import Recovery
+from kubetron.recipe.schema.runtime import Recovery
 from kubetron_trainer.launcher.ledger import FILE as LEDGER_FILE
 from kubetron_trainer.launcher.ledger import Ledger
 from tests.support.cluster import WORKLOAD_KINDS, Namespace, install_chart, node_of

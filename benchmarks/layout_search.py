@@ -16,12 +16,12 @@ from published_times import recipe_as_run
 from kubetron.planning.prepare import prepare
 from kubetron.planning.search.layout import summary
 from kubetron.planning.time import estimate_step
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import Basis, find_basis
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 OWNER = Owner(name="search", namespace="benchmark", uid="search")
 AUTO = {"parallelism": {"auto": True}}

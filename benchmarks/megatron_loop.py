@@ -7,7 +7,7 @@ from itertools import count
 from turns import Clock
 
 from kubetron.parallelism.grid import microbatches
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.assignment import Assignment
 from kubetron_trainer.kernels.device import claim_device
 

@@ -15,9 +15,9 @@ from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
 from kubetron.planning.gpus import capacity_of
 from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.planning.storage import GIB
+from kubetron.recipe.base import Json
 from kubetron.recipe.merge import merge
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 COMPARABLE = "max allocated, worst rank"
 TARGET = 0.02

@@ -12,7 +12,7 @@ from turns import Clock, Side, TrainingLoop, kubetron_loop, recipe_of, warmed_up
 from kubetron.parallelism.grid import microbatches
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.time import model_flops
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.assignment import Assignment
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from functools import reduce
 from pathlib import Path
 
 from kubetron.planning.gpus import GPUS
+from kubetron.recipe.base import Json
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import find_basis, resolve
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import check
 
 type Row = dict[str, str]

@@ -9,9 +9,9 @@ from functools import reduce
 from published import InexpressibleError, Row, recipe_of, rows, spec_of
 
 from kubetron.planning.time import model_flops
+from kubetron.recipe.base import Json
 from kubetron.recipe.merge import merge
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 MEGATRON = ("megatron-lm", "megatron-bridge", "nemo")
 # NVIDIA's performance recipes overlap all traffic that they can, and reduce gradients in 16 bits.

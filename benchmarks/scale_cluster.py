@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from kubernetes import client, config
 
 from kubetron.manifests.render import render
-from kubetron.recipe.spec import GROUP, VERSION
+from kubetron.recipe.schema.spec import GROUP, VERSION
 from tests.support.hollow_nodes import ON_HOLLOW_NODES, RAW, hollow_node
 from tests.support.racks import PROFILE, RACK, SPINE
 from tests.support.recipes import OWNER, launch_of, resource

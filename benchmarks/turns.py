@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import generations, worker
 from kubetron_trainer.assignment import Assignment
 from kubetron_trainer.launcher.child import PipeLink

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from kubetron.report.curve import points_of
+from kubetron.report import points_of
 from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, restart_operator
 from tests.support.metrics import read_curve, read_log, read_metrics
 from tests.support.recipes import example_spec, tiny

@@ -8,7 +8,7 @@ from functools import partial, reduce
 from math import inf
 
 from kubetron.placement.tree import path, tolls
-from kubetron.recipe.topology import level_names
+from kubetron.recipe.schema.runtime import level_names
 from tests.support.placement import cluster_of, random_demand, random_spines
 
 

@@ -6,7 +6,7 @@ from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.topology import Level
+from kubetron.recipe.schema.runtime import Level
 from tests.support.recipes import recipe_of
 
 GPU = "nvidia.com/gpu"

@@ -10,7 +10,7 @@ from kubetron.recipe.launch import Owner
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import find_basis
-from kubetron.recipe.spec import API_VERSION, RECIPE_KIND
+from kubetron.recipe.schema.spec import API_VERSION, RECIPE_KIND
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "tiny-llama.yaml"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kubetron.recipe import data
+from kubetron.recipe.schema import data
 from kubetron_trainer.data.retro import index
 from kubetron_trainer.data.tokenizers import Tokenizer
 

@@ -78,7 +78,7 @@ def start_rank(recipe, pipeline_rank):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from kubetron.parallelism.grid import Grid
-    from kubetron.recipe.transformer_engine import without_droppable_options
+    from kubetron.recipe.features import without_droppable_options
     from kubetron_trainer import quiet
     from kubetron_trainer.data.batches import Batches
     from kubetron_trainer.data.mock import mock_splits

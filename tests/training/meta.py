@@ -28,7 +28,7 @@ def as_rank(recipe, rank):
 def meta_chunks(recipe):
     import torch
 
-    from kubetron.recipe.transformer_engine import without_droppable_options
+    from kubetron.recipe.features import without_droppable_options
     from kubetron_trainer.kernels.plain_torch import TorchKernels
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config

@@ -24,7 +24,7 @@ def save_encoder(folder):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
-    from kubetron.recipe.data import Tokenizer
+    from kubetron.recipe.schema.data import Tokenizer
     from kubetron_trainer.data.tokenizers import load_tokenizer
 
     words = StaticEmbedding(load_tokenizer(Tokenizer(**write_wordpiece(folder))).rules, embedding_dim=16)

@@ -17,7 +17,7 @@ from kubetron.controller.reasons import Reason
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
 from kubetron.report import Cause
 from tests.support.manual import PAGES, blocks, commands

@@ -14,8 +14,8 @@ import typer
 from kubetron.cli.errors import UsageError
 
 if TYPE_CHECKING:
-    from kubetron.recipe.data import Tokenizer
-    from kubetron.recipe.section import Section
+    from kubetron.recipe.base import Section
+    from kubetron.recipe.schema.data import Tokenizer
 
 app = typer.Typer(help="Get data ready for training.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -140,7 +140,7 @@ def retro_index(
 
 
 def _chosen(kind: TokenizerType, path: str | None, lowercase: bool | None) -> "Tokenizer":
-    from kubetron.recipe.data import Tokenizer
+    from kubetron.recipe.schema.data import Tokenizer
 
     chosen = Tokenizer(type=kind.value, path=path or None, lowercase=lowercase)
     if chosen.has_files and not chosen.path:

@@ -12,10 +12,10 @@ from kubetron.cli.files import read_bytes, source_name
 from kubetron.controller.pod_records import occupied_node
 from kubetron.manifests.names import RECIPE_ANNOTATION
 from kubetron.placement.cluster import Amounts, Cluster, Node, pod_requests
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.quantities import ONE
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import PROFILE_KIND
+from kubetron.recipe.schema.spec import PROFILE_KIND
 
 FIX = "make it with: kubectl get nodes,pods,trainingprofiles -A -o json"
 KIND = r"[A-Z][A-Za-z0-9]*"

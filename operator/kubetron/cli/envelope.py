@@ -5,11 +5,10 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from kubetron.recipe.base import Json
 from kubetron.recipe.problems import closest, suggest
-from kubetron.recipe.runtime import NAMESPACE
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import API_VERSION
-from kubetron.recipe.topology import LABEL_KEY
+from kubetron.recipe.schema.runtime import LABEL_KEY, NAMESPACE
+from kubetron.recipe.schema.spec import API_VERSION
 
 LABEL_VALUE = r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?"
 NAME_PART = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"

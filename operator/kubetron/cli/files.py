@@ -12,13 +12,13 @@ from kubetron.cli.envelope import envelope_problems, name_in
 from kubetron.cli.errors import UsageError
 from kubetron.cli.overrides import combine_overrides
 from kubetron.recipe import yaml_io
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.limits import MAX_FILE_BYTES
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import one_line, suggest
-from kubetron.recipe.runtime import NAMESPACE
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import DEFAULT_PROFILE, GROUP, PROFILE_KIND, RECIPE_KIND
+from kubetron.recipe.schema.runtime import NAMESPACE
+from kubetron.recipe.schema.spec import DEFAULT_PROFILE, GROUP, PROFILE_KIND, RECIPE_KIND
 
 
 @dataclass(frozen=True)

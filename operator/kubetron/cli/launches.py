@@ -8,12 +8,12 @@ from kubetron.cli import files
 from kubetron.cli.errors import UsageError
 from kubetron.manifests.scheduling import warnings_of
 from kubetron.planning.prepare import prepare
-from kubetron.recipe.follow import NO_HISTORY, History
+from kubetron.recipe.base import Json
+from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import find_basis, validate_profile
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
+from kubetron.recipe.schema.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
 
 if TYPE_CHECKING:
     from kubetron.cli.dumps import Dump

@@ -17,10 +17,9 @@ from kubetron.cli.progress import run_with_bar
 from kubetron.manifests.environment import default_variables
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.storage import GIB
-from kubetron.recipe.follow import NO_HISTORY, History
-from kubetron.recipe.launch import Launch
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.stored import RECIPE_FILE, spec_of
+from kubetron.recipe.defaults import NO_HISTORY, History
+from kubetron.recipe.launch import RECIPE_FILE, Launch, spec_of
+from kubetron.recipe.schema.spec import Recipe
 
 TRAINING_BYTES_PER_PARAMETER = 16  # weights, gradients and Adam's moments, before any activation
 WORKER_BYTES = 100 * 2**20

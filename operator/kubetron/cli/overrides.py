@@ -6,10 +6,10 @@ import yaml
 
 from kubetron.cli.errors import UsageError
 from kubetron.recipe import yaml_io
+from kubetron.recipe.base import Json
 from kubetron.recipe.limits import MAX_SPEC_DEPTH, check_size
 from kubetron.recipe.problems import RecipeError, one_line
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import refuse_stray_nulls
 
 MAPS_OF_TEXT = {"annotations", "labels", "nodeSelector"}

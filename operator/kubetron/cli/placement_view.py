@@ -12,7 +12,7 @@ from rich.text import Text
 from kubetron.placement.achieved import narrowest_depth
 from kubetron.placement.preview import Preview
 from kubetron.placement.tree import UNLABELED, natural, path
-from kubetron.recipe.topology import level_names
+from kubetron.recipe.schema.runtime import level_names
 
 WIDEST_BAR = 24
 STYLES = ("green", "", "dim")

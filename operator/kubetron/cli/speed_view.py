@@ -8,8 +8,8 @@ from rich.text import Text
 
 from kubetron.planning.plan import Plan
 from kubetron.planning.search.layout import describe
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.training import Recompute
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.training import Recompute
 
 CELLS = 40
 SLIGHT = 0.005

@@ -11,13 +11,13 @@ from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError,
 from kubetron.huggingface.reading import ConfigError, parse, read_architecture
 from kubetron.planning.prepare import prepare
 from kubetron.recipe import presets, yaml_io
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.merge import merge
-from kubetron.recipe.model import Model
 from kubetron.recipe.problems import RecipeError, suggest
 from kubetron.recipe.resolve import find_basis, resolve
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import API_VERSION, RECIPE_KIND, Recipe
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.spec import API_VERSION, RECIPE_KIND, Recipe
 
 VOLUMES = "# volumes: [{claimName: data, mountPath: /data, readOnly: true}]\n"
 TOKEN = "# huggingface: {tokenSecretRef: {name: hf, key: token}}  # for a gated model or tokenizer\n"

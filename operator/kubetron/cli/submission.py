@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from kubetron.cli import local
 from kubetron.cli.errors import UsageError
-from kubetron.recipe.follow import NO_HISTORY, History
+from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
 from kubetron.slurm import login as programs
 from kubetron.slurm.allocation import job_name, log_file, sbatch_options

@@ -9,8 +9,8 @@ from kubetron.cli.speed_view import speed_facts, speed_tables
 from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import Plan, Stage
 from kubetron.planning.storage import GIB
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.section import Json
 
 
 def short(count: float) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from kubetron.controller.reasons import Reason, RefusedError
 from kubetron.controller.records import RecipeResource
 from kubetron.planning.prepare import prepare
-from kubetron.recipe.follow import NO_HISTORY, History
+from kubetron.recipe.base import Json
+from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, spec_digest
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import Basis, find_basis
-from kubetron.recipe.runtime import Backend
-from kubetron.recipe.section import Json
+from kubetron.recipe.schema.runtime import Backend
 
 
 def is_unedited(resource: RecipeResource, frozen: Launch) -> bool:

@@ -13,7 +13,7 @@ from kubernetes.dynamic import DynamicClient
 
 from kubetron.controller.monitoring.instruments import API_REQUESTS
 from kubetron.manifests.kinds import JOB, JOBSET, PYTORCHJOB, Kind
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 TIMEOUT_SECONDS = 30
 PAGE_SIZE = 200  # a page of GPU nodes is some megabytes of JSON, and several times that once parsed

@@ -24,7 +24,7 @@ from kubetron.controller.tenure import clocked, incomplete_since, seconds_left
 from kubetron.manifests.names import base_name
 from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.placement.achieved import Spread
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2

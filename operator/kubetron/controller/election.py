@@ -12,7 +12,7 @@ from http import HTTPStatus
 
 from kubetron.controller.api import Api, ApiError
 from kubetron.manifests import kinds, names
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 from kubetron.report import now
 
 LEASE_SECONDS = 15

@@ -8,8 +8,8 @@ from kubetron.controller.api import Api, ApiError
 from kubetron.controller.news import Event
 from kubetron.controller.pod_records import Trouble
 from kubetron.manifests import kinds, names
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
-from kubetron.recipe.section import Json
 from kubetron.report import now
 
 MAX_EVENT_LENGTH = 1024

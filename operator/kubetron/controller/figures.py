@@ -12,8 +12,8 @@ from kubetron.planning.parameters import total_parameters
 from kubetron.planning.plan import peak_memory_gib
 from kubetron.planning.speed import speed_of
 from kubetron.planning.time import mfu
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.section import Json
 from kubetron.report import Progress, Report
 
 PROGRESS_INTERVAL = timedelta(seconds=30)

@@ -3,8 +3,8 @@
 from kubetron.controller.api import Api
 from kubetron.manifests import kinds
 from kubetron.manifests.scheduling import QUEUE_LABEL
+from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import items_at
-from kubetron.recipe.section import Json
 
 JOB_UID_LABEL = "kueue.x-k8s.io/job-uid"
 # Why it lost its place, then why it has no new one.

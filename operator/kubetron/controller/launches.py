@@ -16,11 +16,11 @@ from kubetron.manifests import kinds, names
 from kubetron.manifests.render import config_map, render
 from kubetron.manifests.scheduling import Route, Scheduling
 from kubetron.manifests.workload import WORKLOAD_TYPES, workload
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.recipe.limits import check_numbers
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.runtime import Backend
-from kubetron.recipe.section import Json
+from kubetron.recipe.schema.runtime import Backend
 
 
 class Launches:

@@ -8,7 +8,7 @@ from kubetron.controller.diagnose import waits_for_a_claim
 from kubetron.controller.observation import Observation
 from kubetron.controller.pod_records import Pod
 from kubetron.controller.status import AvoidedNode
-from kubetron.recipe.recovery import Recovery
+from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import MAX_LISTED
 
 AVOIDANCE = timedelta(minutes=10)  # of a node that may well be mended by then

@@ -13,7 +13,7 @@ from kubetron.manifests.scheduling import Route
 from kubetron.placement.achieved import Achieved
 from kubetron.placement.cluster import Node
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.runtime import Placer
+from kubetron.recipe.schema.runtime import Placer
 from kubetron.report import Report
 
 

@@ -19,8 +19,8 @@ from kubetron.manifests.workload import pod_spec
 from kubetron.placement.achieved import Achieved, assess
 from kubetron.placement.demand import Demand
 from kubetron.placement.solver import eligible, find_shortage
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
-from kubetron.recipe.section import Json
 
 
 @dataclass(frozen=True)

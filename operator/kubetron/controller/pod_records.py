@@ -11,10 +11,10 @@ from kubetron.manifests.job import TRACKING_FINALIZER
 from kubetron.manifests.scheduling import GATE
 from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.placement.cluster import Amounts, pod_requests
+from kubetron.recipe.base import Json
 from kubetron.recipe.pod_contract import CONTAINER, INTERRUPTED_EXIT_CODE, NODE_ANNOTATION
 from kubetron.recipe.pod_template import required_terms
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import RECIPE_KIND
+from kubetron.recipe.schema.spec import RECIPE_KIND
 from kubetron.report import Report
 
 MAX_LOG_TAIL = 1000

@@ -11,7 +11,7 @@ from kubetron.controller.pod_records import Pod
 from kubetron.manifests import kinds
 from kubetron.manifests.job import TRACKING_FINALIZER
 from kubetron.manifests.scheduling import pin
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is released
 

@@ -7,9 +7,9 @@ from typing import Self
 from kubetron.controller.status import Status
 from kubetron.manifests import names
 from kubetron.manifests.scheduling import ROUTE_LABEL, kueue_labels
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import DEFAULT_PROFILE
+from kubetron.recipe.schema.spec import DEFAULT_PROFILE
 
 COMPLETE = {"Complete", "Completed", "Succeeded"}  # one word for each kind
 

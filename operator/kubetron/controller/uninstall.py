@@ -15,7 +15,7 @@ from kubetron.controller.records import Workload
 from kubetron.controller.settings import parse_settings
 from kubetron.manifests import kinds, names
 from kubetron.manifests.scheduling import QUEUE_LABEL
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 CONNECTIONS = 16
 

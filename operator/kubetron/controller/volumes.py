@@ -6,9 +6,9 @@ from kubetron.controller.api import Api
 from kubetron.controller.events import last_event
 from kubetron.manifests import kinds, names
 from kubetron.manifests.workload import pod_spec
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import items_at
-from kubetron.recipe.section import Json
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from kubetron.controller.records import RecipeResource
 from kubetron.controller.work_queue import WorkQueue
 from kubetron.manifests import kinds, names
 from kubetron.placement.cluster import Node
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import GROUP, VERSION
+from kubetron.recipe.base import Json
+from kubetron.recipe.schema.spec import GROUP, VERSION
 
 RELIST_SECONDS = 120
 FIRST_RETRY_SECONDS = 2

@@ -3,8 +3,8 @@
 from kubetron.controller.status import Status
 from kubetron.generate.openapi import structural_schema
 from kubetron.manifests import kinds
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import GROUP, VERSION, Profile, Recipe
+from kubetron.recipe.base import Json
+from kubetron.recipe.schema.spec import GROUP, VERSION, Profile, Recipe
 
 AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
 RECIPE_COLUMNS: list[Json] = [

@@ -1,10 +1,10 @@
 """The JSON Schema that editors check and complete a file with."""
 
 from kubetron.generate.crds import profile_definition, recipe_definition, schema_in
+from kubetron.recipe.base import Json
 from kubetron.recipe.limits import MAXIMA
 from kubetron.recipe.presets import names
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import API_VERSION, PROFILE_KIND, RECIPE_KIND
+from kubetron.recipe.schema.spec import API_VERSION, PROFILE_KIND, RECIPE_KIND
 
 
 def editor_schema() -> Json:

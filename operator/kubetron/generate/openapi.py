@@ -4,7 +4,7 @@ import json
 
 from pydantic import BaseModel
 
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 LIMITS = ("minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems")
 KEPT_KEYWORDS = ("type", "format", "enum", "pattern", *LIMITS)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kubetron.generate.crds import profile_definition, recipe_definition, schema_in
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 INTRODUCTION = """\
 # Field reference

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from kubetron.recipe.model import Model
-from kubetron.recipe.section import Json, differences
+from kubetron.recipe.base import Json, differences
+from kubetron.recipe.schema.model import Model
 
 ROUTING = (
     *("experts", "topK", "ffnHiddenSize", "sharedFfnHiddenSize", "denseLayers"),

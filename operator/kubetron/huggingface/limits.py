@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 # Keys that may be absent, or else must have one of these values.
 type Allowed = dict[str, tuple[Any, ...]]

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 
 from kubetron.huggingface.limits import rope_of, unsupported
-from kubetron.recipe.model import Model
+from kubetron.recipe.base import Json
 from kubetron.recipe.problems import RecipeError, either
-from kubetron.recipe.section import Json
+from kubetron.recipe.schema.model import Model
 from kubetron.recipe.validation import validate
 
 # What transformers assumes of a key that is absent, for each `model_type` that can be read.

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from kubetron.huggingface.comparison import mismatches
 from kubetron.huggingface.limits import LLAMA3_ROPE, YARN_ROPE
 from kubetron.huggingface.reading import read_architecture
-from kubetron.recipe.model import Model, Mtp, Rope
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.base import Json
+from kubetron.recipe.schema.model import Model, Mtp, Rope
+from kubetron.recipe.schema.spec import Recipe
 
 CLASSES = {
     "llama": "LlamaForCausalLM",

@@ -1,7 +1,7 @@
 """The variables that workers get by default, in a pod and under `kubetron run` alike."""
 
 from kubetron.planning.gpus import GPUS
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 
 def default_variables(recipe: Recipe) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """An Indexed Job, which needs no add-on."""
 
-from kubetron.recipe.section import INT32_MAX, Json
+from kubetron.recipe.base import INT32_MAX, Json
 
 INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
 TRACKING_FINALIZER = "batch.kubernetes.io/job-tracking"

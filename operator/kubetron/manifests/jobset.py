@@ -1,7 +1,7 @@
 """A JobSet of one Indexed Job."""
 
 from kubetron.manifests import job
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 REPLICATED_JOB = "node"
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import API_VERSION, PROFILE_KIND, RECIPE_KIND
+from kubetron.recipe.base import Json
+from kubetron.recipe.schema.spec import API_VERSION, PROFILE_KIND, RECIPE_KIND
 
 
 @dataclass(frozen=True)

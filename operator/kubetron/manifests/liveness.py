@@ -2,9 +2,9 @@
 
 import math
 
+from kubetron.recipe.base import Json
 from kubetron.recipe.pod_contract import CONTAINER
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import LEADER_PORT, REPORT_PATH
 
 PERIOD_SECONDS = 10

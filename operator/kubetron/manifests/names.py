@@ -2,9 +2,9 @@
 
 import re
 
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, Owner, digest
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import API_VERSION, GROUP, RECIPE_KIND
+from kubetron.recipe.schema.spec import API_VERSION, GROUP, RECIPE_KIND
 
 OPERATOR = "kubetron"  # the chart's name for its objects
 OPERATOR_LABELS = {"app.kubernetes.io/name": OPERATOR, "app.kubernetes.io/component": "operator"}

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from kubetron.manifests import names
 from kubetron.planning.gpus import GPUS, PRODUCT_LABEL
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import PREFERRED, REQUIRED, items_at, required_terms, strategic_merge
-from kubetron.recipe.runtime import Resources
-from kubetron.recipe.section import Json
-from kubetron.recipe.topology import HOSTNAME_LABEL
+from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Resources
 
 
 def spread_over_nodes(launch: Launch) -> Json:

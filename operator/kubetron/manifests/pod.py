@@ -7,11 +7,11 @@ from kubetron.manifests.environment import default_variables
 from kubetron.manifests.liveness import probe_a_lone_launcher
 from kubetron.manifests.nodes import require_devices, spread_over_nodes
 from kubetron.recipe import pod_contract
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
 from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, LAUNCH_VOLUME, STORAGE_MOUNT, STORAGE_VOLUME
 from kubetron.recipe.pod_template import items_at, map_at, strategic_merge
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import LEADER_PORT
 
 USER_ID = 65532

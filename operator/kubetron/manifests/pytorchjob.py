@@ -1,6 +1,6 @@
 """A Kubeflow PyTorchJob."""
 
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 INDEX_LABEL = "training.kubeflow.org/replica-index"
 CONTAINER = "pytorch"  # Kubeflow insists

@@ -7,8 +7,8 @@ from kubetron.manifests.scheduling import Route, Scheduling
 from kubetron.manifests.workload import WORKLOAD_TYPES, workload
 from kubetron.placement import kueue
 from kubetron.placement.cluster import Node
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
-from kubetron.recipe.section import Json
 from kubetron.report import LEADER_PORT
 
 

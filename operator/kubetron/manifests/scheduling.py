@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from kubetron.manifests.nodes import node_affinity
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
 from kubetron.recipe.pod_contract import NODE_ANNOTATION
 from kubetron.recipe.pod_template import required_terms, strategic_merge
-from kubetron.recipe.runtime import Placer
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import GROUP
+from kubetron.recipe.schema.runtime import Placer
+from kubetron.recipe.schema.spec import GROUP
 from kubetron.rules.placement import limits_that_kueue_tightens
 
 GATE = f"{GROUP}/placement"

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from kubetron.manifests import job, jobset, kinds, names, pytorchjob
 from kubetron.manifests.pod import pod_template
 from kubetron.manifests.scheduling import Scheduling
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.runtime import Backend
-from kubetron.recipe.section import Json
+from kubetron.recipe.schema.runtime import Backend
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Literal, Self
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 VOCAB_MULTIPLE = 128
 

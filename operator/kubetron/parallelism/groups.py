@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Literal
 
 from kubetron.parallelism.grid import Grid
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 type Axis = Literal["tensor", "context", "expert", "data", "pipeline"]
 type Blocks = list[list[int]]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from kubetron.parallelism.groups import enclosing_span, pod_groups
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.topology import Level, level_names
+from kubetron.recipe.schema.runtime import Level, level_names
+from kubetron.recipe.schema.spec import Recipe
 
 MOST_LAYERS = 3  # that Kueue takes
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from kubetron.parallelism.grid import Grid, microbatches, table_parameters
 from kubetron.parallelism.groups import Axis, gradient_groups
 from kubetron.parallelism.pipeline import stages
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 type Pattern = Literal["ring", "all-to-all"]
 

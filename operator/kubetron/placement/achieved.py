@@ -14,8 +14,8 @@ from kubetron.placement.limits import hard_limits
 from kubetron.placement.search import Search
 from kubetron.placement.shortage import counted
 from kubetron.placement.tree import path
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.topology import Level, level_names
+from kubetron.recipe.schema.runtime import Level, level_names
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 
 CLEARLY_BETTER = 0.9

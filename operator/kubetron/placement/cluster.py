@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from kubetron.placement.resources import Amounts, amounts, pod_requests
 from kubetron.planning.gpus import MEMORY_LABEL
+from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import items_at
-from kubetron.recipe.section import Json
 
 __all__ = ["Amounts", "Cluster", "Node", "Taint", "pod_requests"]
 

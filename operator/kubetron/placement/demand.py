@@ -10,10 +10,10 @@ from kubetron.placement.graph import Graph
 from kubetron.placement.matching import NodeFilter
 from kubetron.placement.resources import Amounts, pod_requests
 from kubetron.planning.memory.estimate import peak_bytes
+from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import REQUIRED, items_at
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.topology import HOSTNAME_LABEL, Level
+from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level
+from kubetron.recipe.schema.spec import Recipe
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from kubetron.parallelism.groups import AXES, Axis
 from kubetron.parallelism.traffic import Flow, Weights, flows, layer_counts
 from kubetron.planning.memory.state import expert_parameters
 from kubetron.planning.parameters import rank_trained_parameters
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 type Link = tuple[int, int, int]
 """Two pods, and the bytes that pass between them in a step. Whole numbers, so that equal costs are equal."""

@@ -11,8 +11,8 @@ from kubetron.placement.packing import Grains, Packing
 from kubetron.placement.room import Seats, gpu_kind, total
 from kubetron.placement.tree import Tree
 from kubetron.recipe.quantities import ONE
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.topology import HOSTNAME_LABEL, Level
+from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level
+from kubetron.recipe.schema.spec import Recipe
 
 PREFIX = "kueue.x-k8s.io/podset-"
 WORTH_WAITING_FOR = 0.25  # of the heaviest dimension's bytes

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kubetron.placement.cluster import Node, Taint
+from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import items_at, required_terms
-from kubetron.recipe.section import Json
 
 COMPARISONS = {"Gt": operator.gt, "Lt": operator.lt}
 

@@ -7,7 +7,7 @@ from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.room import survey
 from kubetron.placement.solver import Shortage, place
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import items_at
 from kubetron.recipe.quantities import ONE, thousandths
-from kubetron.recipe.section import Json
 
 type Amounts = Mapping[str, int]
 """Every resource in thousandths."""

@@ -12,7 +12,7 @@ from kubetron.placement.resources import HOST_PORT, Amounts
 from kubetron.placement.tree import natural
 from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.recipe.quantities import ONE
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 MOST_ROOM = 16  # counted even for a smaller run, to tell an empty node from one that is partly used
 

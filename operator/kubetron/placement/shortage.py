@@ -8,7 +8,7 @@ from kubetron.placement.limits import Nesting, hard_limits
 from kubetron.placement.room import Survey, total
 from kubetron.placement.search import Search
 from kubetron.recipe.quantities import ONE
-from kubetron.recipe.topology import level_names
+from kubetron.recipe.schema.runtime import level_names
 
 MOST_REASONS = 5
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
 from kubetron.placement.cluster import Node
-from kubetron.recipe.topology import Level
+from kubetron.recipe.schema.runtime import Level
 
 UNLABELED = "~"  # in no label's value
 TOLL_UNIT = 1000

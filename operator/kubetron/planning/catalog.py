@@ -2,8 +2,8 @@
 
 from kubetron.planning.plan import make_plan
 from kubetron.recipe import presets
+from kubetron.recipe.base import Json
 from kubetron.recipe.resolve import find_basis, resolve
-from kubetron.recipe.section import Json
 
 
 def describe_presets() -> list[Json]:

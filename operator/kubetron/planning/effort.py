@@ -5,9 +5,9 @@ It counts, and reads no clock, so that the command and the operator give the sam
 
 from collections.abc import Callable
 
+from kubetron.recipe.base import Json
 from kubetron.recipe.limits import count_values
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 MOST_TRIES = 400  # of a small recipe; a large one gets fewer
 

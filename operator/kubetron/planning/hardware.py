@@ -17,7 +17,7 @@ from kubetron.planning.gpus import (
     labelled_model,
 )
 from kubetron.recipe.pod_template import map_at
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 type NodeLabels = Iterable[Mapping[str, str]]
 

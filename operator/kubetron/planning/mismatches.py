@@ -7,7 +7,7 @@ from kubetron.planning.hardware import largest_gpu, likeliest_gpu, node_selector
 from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.planning.storage import GIB
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.kernels import fp8_suits_the_gpu_and_the_shapes
 from kubetron.rules.rule import Problems
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.parallelism.pipeline import stages, stages_of_rank
-from kubetron.recipe.model import Model
-from kubetron.recipe.peft import SPLIT_BY_INPUT, adaptable
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.finetune import SPLIT_BY_INPUT, adaptable
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.spec import Recipe
 
 BERT_TOKEN_TYPES = 2
 

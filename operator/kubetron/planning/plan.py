@@ -14,9 +14,9 @@ from kubetron.planning.search.layout import Layout
 from kubetron.planning.speed import Speed, five_digits, speed_of
 from kubetron.planning.storage import GIB, checkpoint_bytes
 from kubetron.planning.time import Placement, estimate_step
+from kubetron.recipe.base import Json
 from kubetron.recipe.layout_string import abbreviate
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 
 

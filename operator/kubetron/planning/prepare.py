@@ -10,14 +10,14 @@ from kubetron.planning.search.choice import choose
 from kubetron.planning.search.drafts import spec_with
 from kubetron.planning.speed import speed_of
 from kubetron.planning.storage import claim_holds_the_checkpoints, with_claim_size
-from kubetron.recipe.follow import NO_HISTORY, History
+from kubetron.recipe.base import Json
+from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, Owner, digest, spec_digest
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, either
 from kubetron.recipe.resolve import Basis, resolve
-from kubetron.recipe.runtime import BACKENDS, Backend
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.runtime import BACKENDS, Backend
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import check
 from kubetron.rules.edits import decay_kept_from_before, forbidden_edits
 from kubetron.rules.placement import placement_problems

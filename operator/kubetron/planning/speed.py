@@ -2,7 +2,7 @@
 
 from kubetron.planning.hardware import Hardware
 from kubetron.planning.time import Placement, estimate_step
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 
 

@@ -5,7 +5,7 @@ from math import ceil
 from kubetron.planning.parameters import adapter_parameters, stored_parameters, total_parameters
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.quantities import ONE, thousandths
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems
 
 GIB = 2**30

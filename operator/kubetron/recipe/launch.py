@@ -1,19 +1,28 @@
-"""A resolved recipe, frozen for one launch. The operator stores it in a ConfigMap, and launchers read it."""
+"""A resolved recipe, frozen for one launch, and the copy of it in a run's folder.
+
+A resolved recipe, frozen for one launch. The operator stores it in a ConfigMap, and launchers read it.
+
+The resolved recipe that a run keeps in its folder.
+"""
 
 import json
 from hashlib import sha256
+from pathlib import Path
 from typing import Literal, Self
 
+import yaml
 from pydantic import ConfigDict, Field
 
+from kubetron.recipe import yaml_io
+from kubetron.recipe.base import Json, Section
 from kubetron.recipe.resolve import Basis
-from kubetron.recipe.runtime import Backend
-from kubetron.recipe.section import Json, Section
-from kubetron.recipe.spec import API_VERSION, RECIPE_KIND, Recipe
-from kubetron.recipe.topology import Level
+from kubetron.recipe.schema.runtime import Backend, Level
+from kubetron.recipe.schema.spec import API_VERSION, RECIPE_KIND, Recipe
 from kubetron.report import Identity
 
 LAUNCH_FILE = "launch.json"
+
+RECIPE_FILE = "recipe.yaml"
 
 
 def digest(value: object) -> str:
@@ -88,3 +97,17 @@ def _drop_new_defaults(values: Json, section: Section, before: Section) -> None:
             values.pop(key, None)
         elif isinstance(value, Section) and isinstance(earlier, Section):
             _drop_new_defaults(values[key], value, earlier)
+
+
+def spec_in(run_folder: Path) -> Json:
+    """Raises OSError, or ValueError if the file is not a recipe."""
+    path = run_folder / RECIPE_FILE
+    return spec_of(path.read_bytes(), str(path))
+
+
+def spec_of(source: str | bytes, origin: str = RECIPE_FILE) -> Json:
+    try:
+        (resource,) = yaml_io.load_all(source)
+        return dict(resource["spec"])
+    except (yaml.YAMLError, LookupError, TypeError) as error:
+        raise ValueError(f"{origin} is not a recipe") from error

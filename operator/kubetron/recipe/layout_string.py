@@ -2,7 +2,7 @@
 
 import re
 
-from kubetron.recipe.model import MAX_LAYERS
+from kubetron.recipe.schema.model import MAX_LAYERS
 
 MAX_EXPANDED_LENGTH = 4 * MAX_LAYERS
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
+from kubetron.recipe.base import Json, Section
 from kubetron.recipe.problems import Problem, RecipeError
-from kubetron.recipe.section import Json, Section
 
 MAX_FILE_BYTES = 16 * 2**20  # a list of a thousand recipes, saved from a cluster
 MAX_FILE_DEPTH = 100

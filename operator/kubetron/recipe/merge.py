@@ -3,8 +3,8 @@
 from itertools import permutations
 from typing import Any
 
+from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import is_list_of_maps, strategic_merge
-from kubetron.recipe.section import Json
 
 # Lists that merge item by item, and the key that identifies an item. Other lists replace.
 MERGE_KEYS = {"env": "name", "volumes": "mountPath"}

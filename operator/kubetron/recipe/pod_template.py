@@ -2,7 +2,7 @@
 
 from typing import Any, TypeGuard
 
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 DIRECTIVE = "$patch"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

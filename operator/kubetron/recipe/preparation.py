@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from kubetron.recipe.data import Tokenizer
-from kubetron.recipe.section import Count, Section
+from kubetron.recipe.base import Count, Section
+from kubetron.recipe.schema.data import Tokenizer
 
 EXACT_CHUNKS = 32_768  # about where an exact search becomes slower than an approximate one
 

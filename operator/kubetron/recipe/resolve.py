@@ -6,13 +6,13 @@ from math import ceil
 from pydantic import Field
 
 from kubetron.recipe import presets
-from kubetron.recipe.follow import NO_HISTORY, History, follow, is_set
+from kubetron.recipe.base import Json, Section
+from kubetron.recipe.defaults import NO_HISTORY, History, follow, is_set
 from kubetron.recipe.limits import check_numbers, check_size
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, suggest
-from kubetron.recipe.section import Json, Section
-from kubetron.recipe.spec import Profile, Recipe
-from kubetron.recipe.topology import Level, level_problems
+from kubetron.recipe.schema.runtime import Level, level_problems
+from kubetron.recipe.schema.spec import Profile, Recipe
 from kubetron.recipe.validation import refuse_stray_nulls, validate
 
 

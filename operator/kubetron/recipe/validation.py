@@ -10,8 +10,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from kubetron.recipe.base import Json, Section
 from kubetron.recipe.problems import Problem, RecipeError, closest, either, folded, suggest
-from kubetron.recipe.section import Json, Section
 
 type Location = tuple[int | str, ...]
 

@@ -1,5 +1,14 @@
 """Reads and writes YAML as kubectl does, so that a file means the same to both.
 
+What kubectl makes of a YAML value that has no quotes.
+
+Builds plain data from a YAML parser's events, within limits.
+
+PyYAML's own builder recurses without a limit, cannot tell how far aliases expand, and differs from kubectl
+on keys, tags and anchors. Its C parser is libyaml, of which kubectl's is a port.
+
+Reads and writes YAML as kubectl does, so that a file means the same to both.
+
 PyYAML alone reads `1e-4` as text, and writes the text `25921e05` bare, which kubectl reads as a number.
 """
 
@@ -7,13 +16,26 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from math import isfinite
 from typing import Any
 
 import yaml
 
-from kubetron.recipe.limits import MAX_FILE_DEPTH
-from kubetron.recipe.yaml_documents import documents_in
-from kubetron.recipe.yaml_scalars import needs_quotes, read_plain
+from kubetron.recipe.base import Json
+from kubetron.recipe.limits import MAX_FILE_BYTES, MAX_FILE_DEPTH
+
+_TRUE = ("y", "yes", "true", "on")
+_FALSE = ("n", "no", "false", "off")
+_NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
+_OCTAL = re.compile(r"[-+]?0[0-7]+")
+_PREFIXED = re.compile(r"[-+]?0([bB][01]+|[oO][0-7]+|[xX][0-9a-fA-F]+)")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG = "tag:yaml.org,2002:"
+_TAGGED_TYPES = {"null": type(None), "bool": bool, "int": int, "float": int | float}
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _LATER_BOM = re.compile(r"^(---.*\n)\ufeff", re.MULTILINE)  # of files that were joined
@@ -23,6 +45,157 @@ _FIXES = {
     "cannot start any token": "indent with spaces, and quote a value that begins with @, ` or %",
     "mapping values are not allowed": "check the indentation and the line above, and quote any ': '",
 }
+
+type Scalar = str | bool | int | float | None
+_WORDS: dict[str, Scalar] = {
+    spelling: value
+    for words, value in ((_TRUE, True), (_FALSE, False), (("", "~", "null"), None))
+    for word in words
+    for spelling in (word, word.capitalize(), word.upper())
+}
+
+
+def read_plain(text: str) -> Scalar:
+    """Dates and `1:30` stay text. Raises ValueError for `.inf` and `.nan`, which JSON lacks."""
+    if text in _WORDS:
+        return _WORDS[text]
+    if text[0] not in "+-.0123456789":
+        return text
+    if _NOT_FINITE.fullmatch(text):
+        raise ValueError(f"{text} is not a finite number")
+    digits = text.replace("_", "")
+    for pattern, base in ((_OCTAL, 8), (_PREFIXED, 0), (_INTEGER, 10)):
+        if pattern.fullmatch(digits) and -(2**63) <= (whole := int(digits, base)) < 2**64:
+            return whole if whole < 2**63 else float(whole)
+    with suppress(ValueError):  # after a leading dot, an underscore must stand between digits
+        if _FLOAT.fullmatch(digits) and isfinite(number := float(text if text[0] == "." else digits)):
+            return int(number) if number.is_integer() and abs(number) < 2**63 else number
+    return text
+
+
+def needs_quotes(text: str) -> bool:
+    return bool(_NOT_FINITE.fullmatch(text)) or read_plain(text) != text
+
+
+@dataclass(frozen=True)
+class _Anchored:
+    value: Any
+    size: int
+    depth: int
+
+
+def documents_in(text: str) -> list[Any]:
+    """Raises yaml.YAMLError, whose `note` may be a fix."""
+    return list(_Builder(yaml.parse(text, _PARSER)).documents())
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, _Anchored | None] = {}  # None while the value is being read
+        self._size = 0  # about the length of the file, had its aliases been written out
+        self._deepest = 0
+
+    def documents(self) -> Iterator[Any]:
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                self._anchors.clear()
+                yield self._value(next(self._events), 0)
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            anchored = self._anchored(event)
+            self._count(event, anchored.size, depth + anchored.depth)
+            return anchored.value
+        size_before, deepest_before, self._deepest = self._size, self._deepest, depth
+        self._count(event, 1 + len(getattr(event, "value", "")), depth)
+        if event.anchor:
+            self._anchors[event.anchor] = None
+        value: Any
+        if isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(depth + 1)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(item, depth + 1) for item in self._children()]
+        else:
+            value = _scalar(event)
+        if event.anchor:
+            self._anchors[event.anchor] = _Anchored(value, self._size - size_before, self._deepest - depth)
+        self._deepest = max(self._deepest, deepest_before)
+        return value
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _anchored(self, event: Any) -> _Anchored:
+        if event.anchor not in self._anchors:
+            fix = f"write &{event.anchor} earlier in this document, or put the value in quotes"
+            raise _refusal(event, f"*{event.anchor} refers to no anchor", fix)
+        if anchored := self._anchors[event.anchor]:
+            return anchored
+        raise _refusal(event, f"*{event.anchor} refers to itself", "write the value out")
+
+    def _count(self, event: Any, size: int, depth: int) -> None:
+        self._size, self._deepest = self._size + size, max(self._deepest, depth)
+        if depth > MAX_FILE_DEPTH:
+            raise _refusal(event, f"it is nested more than {MAX_FILE_DEPTH} levels deep", "flatten it")
+        if self._size > MAX_FILE_BYTES:
+            problem = f"with its aliases written out, it is larger than {MAX_FILE_BYTES >> 20} MiB"
+            raise _refusal(event, problem, "repeat less")
+
+    def _mapping(self, depth: int) -> Json:
+        mapping: Json = {}
+        written = set()
+        for event in self._children():
+            key = _key(event, self._value(event, depth))
+            value = self._value(next(self._events), depth)
+            if key == "<<" and isinstance(event, yaml.ScalarEvent) and event.implicit[0]:
+                mapping |= _merged(event, value, mapping)
+            elif key in written:
+                raise _refusal(event, f"{key} is given twice", "keep one")
+            else:
+                written.add(key)
+                mapping[key] = value
+        return mapping
+
+
+def _scalar(event: Any) -> Scalar:
+    tag = (event.tag or "").removeprefix(_TAG)
+    if tag == "binary":
+        raise _refusal(event, "!!binary is not supported", "write the text itself")
+    if tag not in _TAGGED_TYPES and (tag or event.style):
+        return str(event.value)
+    try:
+        value = read_plain(event.value)
+    except ValueError as error:
+        raise _refusal(event, str(error), "use one, or put it in quotes") from None
+    if tag and not isinstance(value, _TAGGED_TYPES[tag]):
+        raise _refusal(event, f"{event.value!r} is no !!{tag}", "remove the tag")
+    return value
+
+
+def _key(event: Any, value: Any) -> str:
+    if value is None or isinstance(value, dict | list):
+        fix = "put it in quotes; if it is a template's {{ placeholder }}, render the file first"
+        raise _refusal(event, "a key is not text", fix)
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _merged(event: Any, value: Any, earlier: Json) -> Json:
+    merged: Json = {}
+    for source in reversed(value) if isinstance(value, list) else [value]:
+        if not isinstance(source, dict):
+            raise _refusal(event, "<< can only merge maps", "give it the alias of one, as in <<: *common")
+        merged |= source
+    # YAML says that the earlier value stands, and kubectl takes the later one without a word.
+    for key, item in merged.items():
+        if earlier.get(key, item) != item:
+            raise _refusal(event, f"{key} is given twice, and kubectl would take that of <<", "put << first")
+    return merged
+
+
+def _refusal(event: Any, problem: str, fix: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark, note=fix)
 
 
 def load_all(source: str | bytes) -> list[Any]:

@@ -1,7 +1,7 @@
 """What makes a recipe runnable. Each file holds the rules of one subject."""
 
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import (
     data,
     examples,

@@ -1,8 +1,8 @@
 """The data's sources must be fully named, and its format and options must suit the model."""
 
-from kubetron.recipe.data import DATASET_OPTIONS, Data
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import DATASET_OPTIONS, Data
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 

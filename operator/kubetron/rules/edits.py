@@ -1,9 +1,9 @@
 """What may not change once a run has launched, and what does not."""
 
-from kubetron.recipe.follow import History, is_set
+from kubetron.recipe.base import Json, differences
+from kubetron.recipe.defaults import History, is_set
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.section import Json, differences
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems
 
 FIXED_FIELDS = (

@@ -1,9 +1,9 @@
 """What data of prompts and answers needs, whose sequences differ in length."""
 
-from kubetron.recipe.data import Data
-from kubetron.recipe.lengths import option_for_one_length
+from kubetron.recipe.features import option_for_one_length
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import Data
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 SHORTEST_SEQUENCE = 4

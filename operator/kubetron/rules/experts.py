@@ -1,7 +1,7 @@
 """The experts must divide over their ranks, and the router must have enough to choose from."""
 
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.nearest import nearest_divisors
 from kubetron.rules.rule import Problems, rule
 

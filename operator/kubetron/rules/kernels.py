@@ -1,8 +1,8 @@
 """What needs Transformer Engine. Without it, an option for speed is dropped and any other is refused."""
 
+from kubetron.recipe.features import droppable_options, essential_options
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.transformer_engine import droppable_options, essential_options
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 

@@ -3,9 +3,9 @@
 from math import gcd, lcm
 
 from kubetron.parallelism.grid import Grid
-from kubetron.recipe.model import Model
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.nearest import divisors, nearest, nearest_multiples
 from kubetron.rules.rule import Problems, rule
 

@@ -1,10 +1,8 @@
 """The architecture must make sense at any layout."""
 
-from kubetron.recipe.experts import Moe
-from kubetron.recipe.model import Bert, Mla, Mtp, Rope
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.retro import Retro
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.model import Bert, Mla, Moe, Mtp, Retro, Rope
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.nearest import nearest_divisors, nearest_multiples
 from kubetron.rules.rule import Problems, rule
 

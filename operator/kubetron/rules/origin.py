@@ -4,10 +4,9 @@ import re
 
 from kubetron.huggingface.hub import is_folder
 from kubetron.huggingface.writing import model_type, obstacles
-from kubetron.recipe.export import Export
-from kubetron.recipe.origin import IN_PLACE_OF_NEMO, NO_NEMO, InitFrom
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, Export, InitFrom
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import experts, model
 from kubetron.rules.rule import Problems, rule, rules_in
 

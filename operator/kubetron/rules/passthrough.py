@@ -5,9 +5,9 @@ from typing import Any
 
 from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.recipe import megatron
-from kubetron.recipe.megatron.values import expectation
+from kubetron.recipe.megatron import expectation
 from kubetron.recipe.problems import Problem, suggest
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 

@@ -1,8 +1,8 @@
 """Fine-tuning needs weights to start from, and an adapter needs layers that it can go beside."""
 
-from kubetron.recipe.peft import Peft, adaptable
 from kubetron.recipe.problems import Problem, either
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.finetune import Peft, adaptable
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 

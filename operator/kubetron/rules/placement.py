@@ -6,8 +6,8 @@ from kubetron.parallelism.groups import blocks, pod_groups
 from kubetron.parallelism.slices import kept_within, slice_sizes
 from kubetron.recipe.pod_template import PREFERRED, REQUIRED, items_at
 from kubetron.recipe.problems import Problem, suggest
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.topology import CLUSTER, HOSTNAME_LABEL, Level, level_names
+from kubetron.recipe.schema.runtime import CLUSTER, HOSTNAME_LABEL, Level, level_names
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems
 
 

@@ -1,5 +1,6 @@
 """What a podTemplate asks of its nodes. Kubetron adds to these fields, so a slip in one would be lost."""
 
+from kubetron.recipe.base import Json
 from kubetron.recipe.limits import MAX_NODE_CONDITIONS
 from kubetron.recipe.pod_contract import CONTAINER
 from kubetron.recipe.pod_template import (
@@ -12,8 +13,7 @@ from kubetron.recipe.pod_template import (
 )
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.quantities import ONE, thousandths
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 SPEC = "podTemplate.spec"

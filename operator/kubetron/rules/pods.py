@@ -15,8 +15,8 @@ from kubetron.recipe.pod_contract import (
 )
 from kubetron.recipe.pod_template import DIRECTIVE, is_list_of_maps, items_at, map_at
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.runtime import normal_path
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.runtime import normal_path
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 

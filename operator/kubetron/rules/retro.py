@@ -3,7 +3,7 @@
 from math import lcm
 
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.nearest import divisors, nearest, nearest_multiples
 from kubetron.rules.rule import Problems, rule
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 type Problems = Iterator[Problem]
 

@@ -1,7 +1,7 @@
 """A run needs one length, and the phases of its schedule must fit in it."""
 
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 

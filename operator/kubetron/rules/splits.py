@@ -3,9 +3,9 @@
 import posixpath
 from collections.abc import Iterator
 
-from kubetron.recipe.data import Data, Source
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import Data, Source
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 

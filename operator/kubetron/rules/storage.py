@@ -2,7 +2,7 @@
 
 from kubetron.recipe.merge import NEW_CLAIM_FIELDS
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 LONGEST_NAME = 255

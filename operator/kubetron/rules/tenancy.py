@@ -13,8 +13,8 @@ from kubetron.recipe.merge import merge
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.resolve import Basis
-from kubetron.recipe.runtime import NAMESPACE, normal_path
-from kubetron.recipe.spec import Profile, Recipe
+from kubetron.recipe.schema.runtime import NAMESPACE, normal_path
+from kubetron.recipe.schema.spec import Profile, Recipe
 from kubetron.rules.rule import Problems
 
 type NamedPaths = Iterator[tuple[str, PurePosixPath]]

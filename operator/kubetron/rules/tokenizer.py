@@ -1,8 +1,8 @@
 """The tokenizer must be fully named, and suit the model."""
 
-from kubetron.recipe.data import BYTES_VOCAB_SIZE
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems, rule
 
 SHORTEST_BERT_SEQUENCE = 8  # three special tokens, and enough of two sentences to mask one token

@@ -2,8 +2,8 @@
 
 from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.training import Fp8, LossScale
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.training import Fp8, LossScale
 from kubetron.rules.rule import Problems, rule
 
 

@@ -1,10 +1,10 @@
 """Warnings for what a user would expect and does not get, that depend on who set a field."""
 
-from kubetron.recipe.follow import is_set
+from kubetron.recipe.base import Json
+from kubetron.recipe.defaults import is_set
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.resolve import Basis
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.rule import Problems
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from kubetron.cli.drawing import Bar, Curve, duration
-from kubetron.report.curve import MAX_POINTS, extended, points_of
+from kubetron.report import MAX_POINTS, extended, points_of
 
 
 def drawn(picture, width=80, encoding="utf-8"):

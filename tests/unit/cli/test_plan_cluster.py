@@ -8,7 +8,7 @@ import pytest
 from kubetron.cli.app import main
 from kubetron.manifests.names import RECIPE_ANNOTATION
 from kubetron.recipe import yaml_io
-from kubetron.recipe.spec import API_VERSION
+from kubetron.recipe.schema.spec import API_VERSION
 from tests.support.placement import GPU, TOPOLOGY, node_bodies, run_of
 from tests.support.recipes import resource
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kubetron.recipe.recovery import Recovery
+from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import Activity
 from kubetron_trainer.assignment import Pulse
 from kubetron_trainer.launcher.protocol import Sighting

@@ -3,7 +3,7 @@ import pytest
 from kubetron.manifests.render import scheduling_for
 from kubetron.manifests.scheduling import GATE, QUEUE_LABEL, pin
 from kubetron.manifests.workload import workload
-from kubetron.recipe.runtime import BACKENDS
+from kubetron.recipe.schema.runtime import BACKENDS
 from tests.support.recipes import launch_of, tiny
 
 PROFILE = {"topology": [{"name": "rack", "nodeLabel": "example.com/rack"}]}

@@ -7,7 +7,7 @@ import pytest
 from kubetron.parallelism.groups import AXES
 from kubetron.placement.cluster import Node
 from kubetron.placement.kueue import PREFIX, annotations
-from kubetron.recipe.topology import level_names
+from kubetron.recipe.schema.runtime import level_names
 from tests.support.placement import (
     LEVELS,
     TOPOLOGY,

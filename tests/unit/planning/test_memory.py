@@ -9,7 +9,7 @@ from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL, labelled_mib
 from kubetron.planning.memory.schedule import in_flight
 from kubetron.planning.plan import make_plan, peak_memory_gib
 from kubetron.recipe import presets
-from kubetron.recipe.follow import History
+from kubetron.recipe.defaults import History
 from kubetron.recipe.merge import merge
 from tests.support.recipes import launch_of, on, problems_of, recipe_of, tiny
 

@@ -22,7 +22,7 @@ from kubetron.planning.search.space import Space
 from kubetron.planning.search.split import split_by_cost
 from kubetron.planning.time import estimate_step
 from kubetron.recipe import layout_string, yaml_io
-from kubetron.recipe.follow import History
+from kubetron.recipe.defaults import History
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve

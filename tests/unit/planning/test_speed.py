@@ -13,7 +13,7 @@ from kubetron.planning.gpus import PRODUCT_LABEL
 from kubetron.planning.plan import make_plan
 from kubetron.recipe import yaml_io
 from kubetron.recipe.merge import merge
-from kubetron.recipe.spec import API_VERSION
+from kubetron.recipe.schema.spec import API_VERSION
 from kubetron.report import Progress
 from tests.support.placement import TOPOLOGY, node_bodies
 from tests.support.recipes import launch_of, recipe_of, resource, tiny

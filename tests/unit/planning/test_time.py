@@ -16,7 +16,7 @@ from kubetron.planning.time.device import Device
 from kubetron.planning.time.stage import stage_works
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
-from kubetron.recipe.topology import Level
+from kubetron.recipe.schema.runtime import Level
 from kubetron.rules import check
 from tests.support.recipes import ROOT
 

@@ -4,7 +4,7 @@ from kubetron.manifests.render import render
 from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import make_plan
 from kubetron.recipe import presets
-from kubetron.recipe.follow import History, with_steps
+from kubetron.recipe.defaults import History, with_steps
 from tests.support.recipes import launch_of, problems_of, recipe_of
 
 DECODERS = [name for name in presets.names() if not name.startswith(("bert", "retro"))]

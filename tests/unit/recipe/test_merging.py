@@ -1,4 +1,4 @@
-from kubetron.recipe.follow import History
+from kubetron.recipe.defaults import History
 from kubetron.recipe.pod_template import strategic_merge
 from tests.support.recipes import problems_of, recipe_of, tiny
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kubetron.recipe.follow import History
+from kubetron.recipe.defaults import History
 from kubetron.rules import RULES
 from tests.support.recipes import launch_of, on, problems_of, recipe_of, tiny
 from tests.unit.rules.cases.pod_needs import limited_to

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kubetron.recipe.follow import History
+from kubetron.recipe.defaults import History
 from tests.support.recipes import launch_of, problems_of, recipe_of, tiny
 
 PROFILE = {"defaults": {"storage": {"claimName": "runs"}}}

@@ -1,6 +1,6 @@
 import pytest
 
-from kubetron.recipe.data import Data
+from kubetron.recipe.schema.data import Data
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.data.blend_file import entries_by_split
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 
-from kubetron.recipe.data import Tokenizer
+from kubetron.recipe.schema.data import Tokenizer
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.data.tokenizers import load_tokenizer

@@ -7,8 +7,8 @@ from pathlib import Path
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
-from kubetron.recipe.data import Data
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import Data
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import generations
 from kubetron_trainer.assignment import Assignment, Link, TrainingError

@@ -7,12 +7,12 @@ from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
-from kubetron.recipe.model import Model
-from kubetron.recipe.origin import IN_PLACE_OF_NEMO, NO_NEMO
+from kubetron.recipe.base import differences
+from kubetron.recipe.launch import spec_in
 from kubetron.recipe.problems import either
-from kubetron.recipe.section import differences
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.stored import spec_in
+from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints import catalog, resume

@@ -1,6 +1,6 @@
 """What a checkpoint's marker says of the run. It imports no torch."""
 
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 from kubetron.report import Record
 
 

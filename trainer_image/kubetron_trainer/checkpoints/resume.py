@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 from torch.distributed.checkpoint.api import CheckpointException
 
-from kubetron.recipe.section import differences
+from kubetron.recipe.base import differences
 from kubetron.report import Cause
 from kubetron_trainer import storage
 from kubetron_trainer.assignment import Assignment, Link, TrainingError

@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from megatron.core.utils import get_batch_on_this_cp_rank
 
 from kubetron.parallelism.grid import Grid, microbatches
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.example_batches import ExampleShaper, has_ended
 from kubetron_trainer.data.samples import Sample, Samples
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from kubetron.recipe.data import SPLITS, Data, Source, SplitName
+from kubetron.recipe.schema.data import SPLITS, Data, Source, SplitName
 from kubetron_trainer.data.samples import bad_data
 
 JSON_KEYS: dict[str, SplitName] = {

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor
 
-from kubetron.recipe.lengths import option_for_one_length
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.features import option_for_one_length
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.samples import Sample, Samples
 
 ROWS = ("tokens", "labels", "loss_mask")

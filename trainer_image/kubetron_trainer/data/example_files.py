@@ -14,7 +14,7 @@ from uuid import uuid4
 import numpy as np
 from numpy.typing import NDArray
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import files, storage
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.chat import ChatTemplate

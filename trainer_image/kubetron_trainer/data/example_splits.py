@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 
-from kubetron.recipe.data import SPLITS, SplitName
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import SPLITS, SplitName
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.data.blend import PATTERN_VERSION, Blend
 from kubetron_trainer.data.blend_file import Entry, way_out

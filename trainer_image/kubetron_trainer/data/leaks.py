@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kubetron.recipe.data import SplitName
+from kubetron.recipe.schema.data import SplitName
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.readers import list_files
 from kubetron_trainer.data.retro.index import MANIFEST

@@ -17,7 +17,7 @@ from megatron.core.datasets.masked_dataset import MaskedWordPieceDataset
 from megatron.core.datasets.utils import Split
 from numpy.typing import NDArray
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.data.epochs import TokenRange
 from kubetron_trainer.data.indices import cached

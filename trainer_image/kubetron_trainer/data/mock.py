@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kubetron.recipe.data import SPLITS
-from kubetron.recipe.retro import Retro
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import SPLITS
+from kubetron.recipe.schema.model import Retro
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.data.samples import Sample, Samples, Splits, dataset_options
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from math import ceil
 from typing import TYPE_CHECKING, Protocol
 
-from kubetron.recipe.data import DATASET_OPTIONS
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import DATASET_OPTIONS
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 

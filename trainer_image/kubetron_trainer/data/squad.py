@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kubetron.huggingface.hub import asking_for
-from kubetron.recipe.data import Source, SplitName
+from kubetron.recipe.schema.data import Source, SplitName
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.example import Example
 from kubetron_trainer.data.records import Record

@@ -7,8 +7,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kubetron.recipe.data import SPLITS, SplitName
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import SPLITS, SplitName
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import generations, seeds, storage
 from kubetron_trainer.assignment import Assignment
 from kubetron_trainer.data import squad

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from kubetron.huggingface.hub import asking_for
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.huggingface.download import blaming

@@ -9,8 +9,8 @@ from pathlib import Path
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from kubetron.recipe import data
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema import data
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.data.tokenizer_files import (

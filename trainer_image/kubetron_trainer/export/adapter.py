@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from kubetron.huggingface.reading import read_architecture
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import files
 from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.sources import Adapters, cast, split

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 from uuid import uuid4
 
-from kubetron.recipe.export import ExportRequest
+from kubetron.recipe.launch import RECIPE_FILE, spec_in
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.stored import RECIPE_FILE, spec_in
+from kubetron.recipe.schema.finetune import ExportRequest
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
 from kubetron_trainer import storage
 from kubetron_trainer.assignment import TrainingError

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from kubetron.huggingface.writing import write_config
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 from kubetron_trainer import files
 from kubetron_trainer.export.job import Job
 from kubetron_trainer.export.tokenizer import is_the_origins

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.base import Json
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 from kubetron_trainer import files
 from kubetron_trainer.export.job import Job, refusal

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from kubetron.huggingface.writing import exported
-from kubetron.recipe.model import Model
 from kubetron.recipe.problems import either
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints import catalog

@@ -8,9 +8,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 from kubetron.huggingface.hub import Repository, open_repository
-from kubetron.recipe import data
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.base import Json
+from kubetron.recipe.schema import data
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.chat import ChatTemplate
 from kubetron_trainer.data.records import Record
 from kubetron_trainer.data.tokenizers import BERT_TOKENS, load_tokenizer

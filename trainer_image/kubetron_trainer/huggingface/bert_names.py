@@ -1,6 +1,6 @@
 """BERT's tensors, in the `huggingface` style, with the names of BertForPreTraining."""
 
-from kubetron.recipe.model import Model
+from kubetron.recipe.schema.model import Model
 from kubetron_trainer.huggingface.fused import Fused
 
 EMBEDDING, OUTPUT = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
-from kubetron.recipe.model import Model
+from kubetron.recipe.schema.model import Model
 from kubetron_trainer.huggingface.fused import Fused, numbered, stacked_axes
 from kubetron_trainer.huggingface.matching import fitting_rows
 from kubetron_trainer.huggingface.names import tensors_of

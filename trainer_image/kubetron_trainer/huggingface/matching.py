@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from kubetron.huggingface.comparison import mismatches
 from kubetron.huggingface.reading import Architecture
-from kubetron.recipe.model import Model
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.huggingface import bert_names, names
 from kubetron_trainer.huggingface.fused import Fused
 from kubetron_trainer.huggingface.weights import SCALE_SUFFIX, Weights

@@ -4,7 +4,7 @@ Their names are those of the files on the hub, which transformers and vLLM both 
 """
 
 from kubetron.huggingface.writing import model_type
-from kubetron.recipe.model import Model
+from kubetron.recipe.schema.model import Model
 from kubetron_trainer.huggingface import bert_names
 from kubetron_trainer.huggingface.fused import Fused
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from kubetron.huggingface.hub import RefusedError, Repository, open_repository
-from kubetron.recipe.data import Tokenizer
-from kubetron.recipe.origin import InitFrom
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.data import Tokenizer
+from kubetron.recipe.schema.finetune import InitFrom
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 from kubetron_trainer import files
 from kubetron_trainer.huggingface import download

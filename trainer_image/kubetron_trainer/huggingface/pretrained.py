@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kubetron.huggingface.hub import RefusedError, Repository
 from kubetron.huggingface.reading import ConfigError, parse, read_architecture
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.huggingface import bert_names, download, matching
 from kubetron_trainer.huggingface.vocabulary import misread_token
 from kubetron_trainer.huggingface.weights import CONFIG, INDEX, SINGLE_FILE, Weights, read_index

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kubetron.huggingface.hub import RefusedError
 from kubetron.huggingface.reading import ConfigError, parse
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 from kubetron_trainer.huggingface.bert_names import modernized
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.transformer_engine import droppable_options, essential_options, without_droppable_options
+from kubetron.recipe.features import droppable_options, essential_options, without_droppable_options
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.kernels.interface import Kernels

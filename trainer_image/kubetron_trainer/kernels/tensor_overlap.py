@@ -2,7 +2,7 @@
 
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from kubetron.recipe.training import Training
+from kubetron.recipe.schema.training import Training
 
 
 def allocate_buffers(training: Training, config: TransformerConfig) -> None:

@@ -12,7 +12,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import nn
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.kernels.latent_attention import mend_latent_attention

@@ -4,8 +4,7 @@ import logging
 import time
 from collections.abc import Collection
 
-from kubetron.report import Activity, Cause, Fault, Outcome, Report
-from kubetron.report.curve import extended
+from kubetron.report import Activity, Cause, Fault, Outcome, Report, extended
 from kubetron_trainer.launcher.archive import Archive
 from kubetron_trainer.launcher.hiccups import despite_hiccups
 from kubetron_trainer.launcher.ledger import Ledger

@@ -8,11 +8,10 @@ from typing import IO
 from pydantic import ValidationError
 
 from kubetron.recipe import yaml_io
-from kubetron.recipe.data import Tokenizer
-from kubetron.recipe.launch import Launch
-from kubetron.recipe.model import Model
-from kubetron.recipe.section import Json, differences
-from kubetron.recipe.stored import RECIPE_FILE
+from kubetron.recipe.base import Json, differences
+from kubetron.recipe.launch import RECIPE_FILE, Launch
+from kubetron.recipe.schema.data import Tokenizer
+from kubetron.recipe.schema.model import Model
 from kubetron.report import FORMAT_VERSION, Cause, Identity, Record, Report
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints import catalog

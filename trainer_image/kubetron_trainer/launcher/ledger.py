@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import Field, ValidationError
 
-from kubetron.recipe.recovery import Recovery
+from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import FORMAT_VERSION, MAX_LISTED, Cause, Fault, Identity, Record, Restarts
 from kubetron_trainer.files import write_atomically
 from kubetron_trainer.launcher.verdict import blamed_node

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from kubetron.recipe import pod_contract
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.recovery import Recovery
+from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import LEADER_PORT, Identity
 
 TRAINING_MODULE = "kubetron_trainer.worker"

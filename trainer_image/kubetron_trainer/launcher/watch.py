@@ -1,6 +1,6 @@
 """Whether one rank is within the deadline of what it is doing. Only its pulse counts, never its output."""
 
-from kubetron.recipe.recovery import Recovery
+from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import Activity
 from kubetron_trainer.assignment import Pulse
 

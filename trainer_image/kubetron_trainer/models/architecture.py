@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
-from kubetron.recipe.model import Model
+from kubetron.recipe.schema.model import Model
 
 BALANCING = {"auxLoss": "aux_loss", "seqAuxLoss": "seq_aux_loss", "none": "none"}
 

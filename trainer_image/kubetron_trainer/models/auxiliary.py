@@ -5,7 +5,7 @@ from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 from kubetron.parallelism.grid import Grid, microbatches
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 BALANCING = {"auxLoss": "load_balancing_loss", "seqAuxLoss": "seq_load_balancing_loss"}
 

@@ -8,9 +8,8 @@ import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.parallelism import pipeline
-from kubetron.recipe.parallelism import Communication
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.training import Recompute, Training
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.training import Communication, Recompute, Training
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.kernels.interface import Kernels

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models import bert, gpt, retro
 

@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
 from kubetron.parallelism.grid import padded_vocab_size
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.kernels.packed import Packed

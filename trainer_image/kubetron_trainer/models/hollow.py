@@ -11,7 +11,7 @@ import torch
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import nn
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.models.fsdp import ShardedChunk
 from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.shards import Weight

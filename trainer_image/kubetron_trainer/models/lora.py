@@ -13,8 +13,8 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
-from kubetron.recipe.peft import SPLIT_BY_INPUT, Peft, Target, adaptable
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.finetune import SPLIT_BY_INPUT, Peft, Target, adaptable
+from kubetron.recipe.schema.spec import Recipe
 
 
 def add_adapters(chunk: MegatronModule, recipe: Recipe) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from megatron.core.transformer.enums import AttnBackend
 
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 
 def decoded(values: Json) -> dict[str, Any]:

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.distributed import DistributedDataParallel
 
-from kubetron.recipe.section import differences
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.base import differences
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints.base_digest import as_text, part_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints.catalog import Checkpoint

@@ -13,7 +13,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state
 from kubetron_trainer.data.batches import MicroBatch

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.batches import Batches, MicroBatch
 from kubetron_trainer.data.samples import Samples
 from kubetron_trainer.training.engine import Engine

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
 
-from kubetron.recipe.follow import History, with_steps
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.defaults import History, with_steps
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
 from kubetron_trainer.assignment import Assignment, Link
 from kubetron_trainer.checkpoints.catalog import Checkpoint

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.models.auxiliary import auxiliary_losses
 from kubetron_trainer.training.engine import Loss, Update
 from kubetron_trainer.training.gauge import peak_gib_in_own_slot

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NoReturn
 
-from kubetron.recipe.training import Training
+from kubetron.recipe.schema.training import Training
 from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.training.engine import Update
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from kubetron.parallelism.grid import Grid
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
 from kubetron_trainer.assignment import Assignment, Link
 from kubetron_trainer.checkpoints import init_from, resume

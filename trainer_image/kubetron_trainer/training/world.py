@@ -15,7 +15,7 @@ from megatron.core import parallel_state
 from torch.distributed.rendezvous import rendezvous
 
 from kubetron.parallelism.grid import Grid
-from kubetron.recipe.recovery import Recovery
+from kubetron.recipe.schema.runtime import Recovery
 from kubetron_trainer.assignment import Assignment
 from kubetron_trainer.ports import wait_for_listener
 

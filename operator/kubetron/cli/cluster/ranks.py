@@ -11,9 +11,9 @@ from kubetron.controller.pod_records import Pod
 from kubetron.controller.records import RecipeResource
 from kubetron.manifests import kinds, names, pytorchjob
 from kubetron.manifests.workload import WORKLOAD_TYPES
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE
 from kubetron.recipe.pod_contract import CONTAINER
-from kubetron.recipe.section import Json
 
 
 @dataclass(frozen=True)

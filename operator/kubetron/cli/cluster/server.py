@@ -16,7 +16,7 @@ from kubetron.cli.cluster import kubeconfig
 from kubetron.cli.cluster.target import Target
 from kubetron.cli.errors import UsageError
 from kubetron.manifests.kinds import Kind
-from kubetron.recipe.section import Json
+from kubetron.recipe.base import Json
 
 PATIENCE_SECONDS = 15.0
 QUIET_SECONDS = 60  # a proxy can swallow a stream without closing it, so a quiet one is opened again

@@ -14,7 +14,7 @@ from kubetron.cli.cluster.target import Target
 from kubetron.cli.drawing import CURVE_HEIGHT, Bar, Curve
 from kubetron.controller.records import RecipeResource
 from kubetron.controller.status import Phase
-from kubetron.report.curve import points_of
+from kubetron.report import points_of
 
 COLORS: dict[Phase, str] = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Suspended": "blue"}
 WAITING_COLOR = "yellow"

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from kubetron.controller.api import Api, ApiError
 from kubetron.controller.gangs.tickets import Assignment
 from kubetron.manifests import kinds, names
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
-from kubetron.recipe.section import Json
 from kubetron.report import Record
 
 FILE = "assignment.json"

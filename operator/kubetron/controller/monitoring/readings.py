@@ -8,7 +8,7 @@ from datetime import datetime
 from kubetron.controller.pod_records import Pod
 from kubetron.controller.reasons import Reason
 from kubetron.controller.status import Status
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause, Progress
 
 UNKNOWN_CAUSE = "Other"

@@ -18,10 +18,10 @@ from kubetron.controller.records import RecipeResource
 from kubetron.controller.settings import Settings
 from kubetron.manifests import kinds
 from kubetron.manifests.scheduling import warnings_of
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner, spec_digest
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import validate_profile
-from kubetron.recipe.section import Json
 
 DEADLINE_SECONDS = 8  # the chart has the API server wait for 10
 UNCHECKED = "Kubetron could not check this now; its Validated condition will tell"

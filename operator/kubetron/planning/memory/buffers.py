@@ -7,7 +7,7 @@ from kubetron.planning.gpus import GPUS
 from kubetron.planning.memory.cost import Cost
 from kubetron.planning.memory.shapes import Shapes
 from kubetron.planning.memory.state import Holding, gradient_width
-from kubetron.recipe.peft import adaptable
+from kubetron.recipe.schema.finetune import adaptable
 
 WORKSPACE = 32 * 2**20  # cuBLAS has one for each thread and stream
 FSDP_UNIT = 10**9  # the parameters that Megatron FSDP lets be in transit, unless two layers have more

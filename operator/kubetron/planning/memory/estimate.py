@@ -9,7 +9,7 @@ from kubetron.planning.memory.cost import Cost
 from kubetron.planning.memory.schedule import in_flight
 from kubetron.planning.memory.shapes import Shapes
 from kubetron.planning.memory.stage import stage_costs
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import reduce
 from kubetron.planning.effort import Rewrite, rationed
 from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.recipe.merge import merge
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 MOST_MOVES = 16
 WORTHWHILE = 0.97  # a move must leave no more than this of the peak

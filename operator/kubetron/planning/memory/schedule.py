@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kubetron.parallelism.grid import microbatches
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 
 def in_flight(recipe: Recipe, rank: int) -> Iterator[tuple[list[int], int]]:

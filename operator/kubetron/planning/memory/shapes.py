@@ -1,7 +1,7 @@
 """The sizes of one micro-batch's tensors on one device, and what the simplest operations keep of them."""
 
-from kubetron.recipe.peft import Target
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.finetune import Target
+from kubetron.recipe.schema.spec import Recipe
 
 FP32 = 4
 

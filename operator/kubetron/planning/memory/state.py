@@ -6,7 +6,7 @@ from kubetron.parallelism.grid import Grid
 from kubetron.parallelism.pipeline import stages
 from kubetron.planning.memory.shapes import FP32, Shapes
 from kubetron.planning.parameters import rank_adapter_parameters, rank_parameters
-from kubetron.recipe.model import Model
+from kubetron.recipe.schema.model import Model
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
 

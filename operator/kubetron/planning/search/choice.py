@@ -18,11 +18,11 @@ from kubetron.planning.search.refusal import refusal
 from kubetron.planning.search.scales import Scales, needed_bytes
 from kubetron.planning.search.space import Space
 from kubetron.planning.time import estimate_step
-from kubetron.recipe.follow import History
+from kubetron.recipe.base import Json
+from kubetron.recipe.defaults import History
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.resolve import Basis, resolve
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 MOST_OUTLINES = 20_000
 CLEARLY_FASTER = 0.9

@@ -1,11 +1,11 @@
 """The user's recipe with a layout in it, made and checked quickly enough to try thousands."""
 
 from kubetron.planning.search.layout import Layout
+from kubetron.recipe.base import Json
 from kubetron.recipe.limits import count_values
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import Basis, resolve
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import RULES
 
 USUAL_VALUES = 300

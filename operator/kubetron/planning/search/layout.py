@@ -6,10 +6,10 @@ from typing import Self
 from pydantic.alias_generators import to_camel
 
 from kubetron.parallelism.grid import Grid
-from kubetron.recipe.follow import is_set
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.training import Recompute
+from kubetron.recipe.base import Json
+from kubetron.recipe.defaults import is_set
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.training import Recompute
 
 AUTO = "parallelism.auto"
 IN_TRAINING = ("micro_batch_size", "recompute")

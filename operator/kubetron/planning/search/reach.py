@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from math import ceil
 
 from kubetron.parallelism.grid import Grid
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.topology import NODE, Level
+from kubetron.recipe.schema.runtime import NODE, Level
+from kubetron.recipe.schema.spec import Recipe
 
 type Reach = tuple[tuple[str, int], ...]
 

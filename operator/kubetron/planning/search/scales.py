@@ -9,7 +9,7 @@ from kubetron.planning.parameters import total_parameters
 from kubetron.planning.search.drafts import Drafts
 from kubetron.planning.search.layout import NOTHING, Layout
 from kubetron.planning.time import Priced, StepTime, estimate_step, pass_seconds
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 MOST_WORK = 12_000  # in estimates of a small model
 UNEVEN_ROUTING = 0.2  # what a busy expert rank is allowed beyond an even share of the tokens

@@ -14,8 +14,8 @@ from kubetron.planning.search.reach import Reach, is_within
 from kubetron.planning.search.split import split_by_cost, tail_cost
 from kubetron.recipe import layout_string
 from kubetron.recipe.limits import MAXIMA
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.training import Recompute, RecomputedModule
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.training import Recompute, RecomputedModule
 from kubetron.rules.nearest import divisors
 
 MOST_TENSOR = 16

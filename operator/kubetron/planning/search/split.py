@@ -4,7 +4,7 @@ but the embedding costs almost nothing, and the loss of a small model as much as
 from functools import lru_cache
 
 from kubetron.recipe.layout_string import abbreviate
-from kubetron.recipe.model import Model
+from kubetron.recipe.schema.model import Model
 
 
 def tail_cost(model: Model, sequence_length: int) -> float:

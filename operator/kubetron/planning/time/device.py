@@ -9,7 +9,7 @@ from kubetron.planning.memory.shapes import FP32, Shapes
 from kubetron.planning.time.constants import Constants
 from kubetron.planning.time.network import Network, Placement
 from kubetron.planning.time.work import Work
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 TILE_ROWS, TILE_COLUMNS = 128, 256
 KERNEL_SECONDS = 3e-6  # to start and drain, however little it does

@@ -12,7 +12,7 @@ from kubetron.planning.time.network import Placement
 from kubetron.planning.time.schedule import Stage, pipeline_seconds
 from kubetron.planning.time.stage import output_layer, stage_works
 from kubetron.planning.time.work import Work
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """The arithmetic that a model asks for, whatever the layout and the kernels: the numerator of MFU."""
 
 from kubetron.planning.gpus import GPUS
-from kubetron.recipe.model import Model
-from kubetron.recipe.peft import adaptable
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.finetune import adaptable
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.spec import Recipe
 
 ATTENTION = ("linear_q", "linear_kv", "linear_proj")
 

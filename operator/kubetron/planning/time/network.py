@@ -10,8 +10,8 @@ from kubetron.parallelism.grid import DENSE_ORDER, EXPERT_ORDER, Dimension, Grid
 from kubetron.parallelism.groups import gradient_groups
 from kubetron.planning.gpus import Rates
 from kubetron.planning.time.constants import Constants
-from kubetron.recipe.spec import Recipe
-from kubetron.recipe.topology import Level
+from kubetron.recipe.schema.runtime import Level
+from kubetron.recipe.schema.spec import Recipe
 
 type Kind = Dimension | Literal["gradient"]
 

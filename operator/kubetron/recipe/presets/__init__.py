@@ -12,8 +12,8 @@ from functools import cache
 from importlib.resources import files
 
 from kubetron.recipe import yaml_io
+from kubetron.recipe.base import Json
 from kubetron.recipe.merge import merge
-from kubetron.recipe.section import Json
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kubetron.recipe.retro import Retro
+from kubetron.recipe.schema.model import Retro
 from kubetron_trainer import seeds
 from kubetron_trainer.data.epochs import CUTS
 from kubetron_trainer.data.indices import cached

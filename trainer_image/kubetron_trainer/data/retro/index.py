@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from kubetron.recipe.data import Tokenizer
+from kubetron.recipe.schema.data import Tokenizer
 from kubetron.report import Record
 from kubetron_trainer import files
 from kubetron_trainer.data.retro.chunks import Chunks, Corpus, chunks_in

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kubetron.recipe import data
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema import data
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.retro.chunks import Corpus
 from kubetron_trainer.data.retro.index import MANIFEST, Manifest, open_index, read_manifest

@@ -1,31 +1,41 @@
-"""The spec of a TrainingRecipe, and of the TrainingProfile that a platform team puts beneath it."""
+"""The spec of a TrainingRecipe, and of the TrainingProfile that a platform team puts beneath it.
+
+What admission does about a recipe that is predicted to fail.
+
+The spec of a TrainingRecipe, and of the TrainingProfile that a platform team puts beneath it.
+"""
 
 from typing import Literal
 
 from pydantic import Field
 
 from kubetron import __version__
-from kubetron.recipe.checks import Checks
-from kubetron.recipe.data import Data
-from kubetron.recipe.export import Export
-from kubetron.recipe.model import Model
-from kubetron.recipe.origin import InitFrom
-from kubetron.recipe.parallelism import Communication, Parallelism
-from kubetron.recipe.passthrough import Megatron
-from kubetron.recipe.peft import Peft
-from kubetron.recipe.recovery import Recovery
-from kubetron.recipe.runtime import (
+from kubetron.recipe.base import CountOrZero, Json, ObjectName, Section, Text
+from kubetron.recipe.schema.data import Data
+from kubetron.recipe.schema.finetune import Export, InitFrom, Peft
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.runtime import (
     Device,
     EnvVar,
     HuggingFace,
+    Level,
+    Recovery,
     Resources,
     Scheduling,
     Storage,
     Volume,
 )
-from kubetron.recipe.section import CountOrZero, Json, ObjectName, Section, Text
-from kubetron.recipe.topology import Level
-from kubetron.recipe.training import Checkpoint, Evaluation, Logging, Optimizer, Schedule, Training
+from kubetron.recipe.schema.training import (
+    Checkpoint,
+    Communication,
+    Evaluation,
+    Logging,
+    Megatron,
+    Optimizer,
+    Parallelism,
+    Schedule,
+    Training,
+)
 
 GROUP = "kubetron.dev"
 VERSION = "v1alpha1"
@@ -33,6 +43,11 @@ API_VERSION = f"{GROUP}/{VERSION}"
 RECIPE_KIND = "TrainingRecipe"
 PROFILE_KIND = "TrainingProfile"
 DEFAULT_PROFILE = "default"
+
+
+class Checks(Section):
+    memory: Literal["refuse", "warn"] = "refuse"
+    """What becomes of a recipe that clearly cannot fit its GPU."""
 
 
 class Platform(Section):

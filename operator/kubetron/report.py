@@ -1,9 +1,15 @@
 """What launchers tell the operator: over HTTP while they run, and in result.json when they end.
 
+What launchers tell the operator: over HTTP while they run, and in result.json when they end.
+
 An operator and a trainer image may be of different releases, so unknown keys are ignored and new ones
 need a default.
+
+A loss curve that is small enough for a status: `step:loss` pairs, on one line.
 """
 
+import math
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
@@ -15,6 +21,8 @@ FORMAT_VERSION = 1
 LEADER_PORT = 29400
 REPORT_PATH = "/report"
 MAX_LISTED = 64  # of absent members, and of suspect nodes
+
+MAX_POINTS = 64
 
 
 def now() -> datetime:
@@ -192,3 +200,27 @@ class Report(Record):
     """Nodes that are blamed for repeated faults."""
     export: str | None = None
     """The folder of the finished export."""
+
+
+type Point = tuple[int, float]
+
+
+def points_of(curve: str | None) -> list[Point]:
+    """The text comes from a user's image, so what is not a point is passed over."""
+    points: dict[int, float] = {}
+    for pair in (curve or "").split():
+        step, _, loss = pair.partition(":")
+        with suppress(ValueError):
+            points[int(step)] = float(loss)
+    return sorted((step, loss) for step, loss in points.items() if math.isfinite(loss))
+
+
+def extended(curve: str | None, step: int, loss: float | None) -> str | None:
+    """Ends at `step`, so a run that has gone back to a checkpoint forgets the steps that it lost."""
+    points = [point for point in points_of(curve) if point[0] < step]
+    if loss is not None:
+        points.append((step, loss))
+    while len(points) > MAX_POINTS:
+        # The point that leaves the smallest gap, which keeps both ends and spaces the rest about evenly.
+        del points[min(range(1, len(points) - 1), key=lambda at: points[at + 1][0] - points[at - 1][0])]
+    return " ".join(f"{step}:{loss:.5g}" for step, loss in points) or None

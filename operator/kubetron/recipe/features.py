@@ -1,13 +1,17 @@
-"""A recipe's options that only Transformer Engine has, each as its field and its value in words.
+"""Which of a recipe's options need Transformer Engine, or one length for every micro-batch.
+
+A recipe's options that only Transformer Engine has, each as its field and its value in words.
 
 The rules use this when the kernels are known beforehand, and the trainer when it depends on the image.
+
+Whether a run's micro-batches may be shorter than its sequenceLength.
 """
 
 from collections.abc import Iterator
 
 from kubetron.recipe import megatron
 from kubetron.recipe.merge import merge
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.schema.spec import Recipe
 
 RECOMPUTED_BY_IT_ALONE = ("layernorm", "moe_act", "mla_up_proj")
 
@@ -48,3 +52,18 @@ def without_droppable_options(recipe: Recipe) -> Recipe:
         "training": {"recompute": {"modules": kept} if kept else {"granularity": "none"}} if modules else {},
     }
     return Recipe.model_validate(merge(recipe.to_json(), plain))
+
+
+def option_for_one_length(recipe: Recipe) -> str | None:
+    """The field of an option whose buffers or collectives need every micro-batch to have the same shape."""
+    moe, sizes, communication = recipe.model.moe, recipe.parallelism, recipe.communication
+    are_experts_split = moe.experts > 0 and sizes.expert * sizes.expert_tensor > 1
+    options = {
+        "communication.tensorOverlap": communication.tensor_overlap,
+        "communication.deferEmbeddingGrad": communication.defer_embedding_grad,
+        "model.moe.dispatcher": are_experts_split and moe.dispatcher != "alltoall",
+        # An expert is then split over several replicas, and gloo gathers only equal shares.
+        "parallelism.expertTensor": are_experts_split
+        and sizes.tensor * sizes.context % sizes.expert_tensor > 0,
+    }
+    return next((field for field, is_on in options.items() if is_on), None)

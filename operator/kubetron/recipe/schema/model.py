@@ -1,14 +1,105 @@
-"""The architecture. A run's checkpoints belong to it, so it cannot be edited after launch."""
+"""The schema of `model`: the architecture, with its experts and its retrieval.
 
-from typing import Literal
+Mixture-of-experts layers.
+
+What RETRO adds to a decoder: an encoder for retrieved text, and attention to it.
+
+The architecture. A run's checkpoints belong to it, so it cannot be edited after launch.
+"""
+
+from typing import Annotated, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
-from kubetron.recipe.experts import SPEED_OPTIONS, Moe
-from kubetron.recipe.retro import Retro
-from kubetron.recipe.section import Count, CountOrZero, Fraction, Json, NonNegative, Positive, Section
+from kubetron.recipe.base import Count, CountOrZero, Fraction, Json, NonNegative, Positive, Section
+
+# How the experts are computed, and not what they compute: a checkpoint does not depend on these.
+SPEED_OPTIONS = {"dispatcher", "grouped_gemm", "permute_fusion", "shared_expert_overlap"}
+
+MAX_ENCODER_LAYERS = 256
+
+LayerIndex = Annotated[int, Field(ge=0, le=4095)]
 
 MAX_LAYERS = 4096
+
+
+class Moe(Section):
+    experts: CountOrZero = 0
+    """Routed experts in each MoE layer; 0 is a dense model."""
+    top_k: Count = 2
+    """Experts that each token goes to."""
+    ffn_hidden_size: CountOrZero = 0
+    """The inner width of an expert. 0 takes model.ffnHiddenSize."""
+    shared_ffn_hidden_size: CountOrZero = 0
+    """The inner width of the shared experts together, which see every token; 0 is none."""
+    dense_layers: CountOrZero = 0
+    """Layers at the start that have no experts."""
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    """How the router scores the experts. Sigmoid scores are normalized over the chosen ones."""
+    pre_softmax: bool = False
+    """Whether the softmax is over all experts, and not only the chosen ones."""
+    groups: Count = 1
+    """Groups of experts, of which the router first picks `groupTopK`; 1 is off."""
+    group_top_k: Count = 1
+    """Groups that a token's experts may come from."""
+    top_k_scale: Positive = 1.0
+    """A factor on the routed experts' weights."""
+    router_in_fp32: bool = False
+    """Whether the router computes in fp32."""
+    expert_bias: bool = False
+    """Whether a bias on each expert's score, nudged at every step, balances the load."""
+    bias_update_rate: Positive = 1e-3
+    """The size of that nudge."""
+    balancing: Literal["auxLoss", "seqAuxLoss", "none"] = "auxLoss"
+    """An auxiliary loss that balances the load over each micro-batch, or over each sequence."""
+    aux_loss_scale: NonNegative = 0.01
+    """Its weight."""
+    z_loss_scale: NonNegative = 0.0
+    """The weight of a loss that keeps the router's logits small; 0 is off."""
+    capacity_factor: NonNegative = 0.0
+    """An expert drops tokens beyond this multiple of an even share; 0 drops none."""
+    pad_to_capacity: bool = False
+    """Whether each expert's input is padded to that capacity, which makes its shapes static."""
+    dispatcher: Literal["alltoall", "allgather", "flex"] = "alltoall"
+    """How tokens reach their experts. `flex` needs DeepEP in the image."""
+    grouped_gemm: bool = False
+    """Whether a rank's experts run in one kernel. It needs Transformer Engine."""
+    permute_fusion: bool = False
+    """Whether tokens are sorted by a fused kernel. It needs Transformer Engine."""
+    shared_expert_overlap: bool = False
+    """Whether the shared experts compute while tokens are being dispatched."""
+
+    @property
+    def load(self) -> float:
+        """The share of the chosen tokens that an expert computes, padding included."""
+        return self.capacity_factor if self.pad_to_capacity else min(1, self.capacity_factor or 1)
+
+
+class Retro(Section):
+    chunk_size: Count = 64
+    """Tokens in a chunk. A neighbor has twice as many: a chunk, and the one that followed it."""
+    neighbors: Count = 2
+    """Neighbors that each chunk reads."""
+    encoder_layers: int = Field(4, ge=1, le=MAX_ENCODER_LAYERS)
+    """Layers of the neighbors' encoder, which are as wide as the decoder's."""
+    encoder_cross_attention: list[LayerIndex] = Field([3], max_length=MAX_ENCODER_LAYERS)
+    """The encoder's layers, counted from 0, in which a neighbor attends to the chunk that retrieved it.
+    Unless it is set, layers beyond the last become the last."""
+    decoder_cross_attention: list[LayerIndex] = Field([3, 5], min_length=1, max_length=4096)
+    """The decoder's layers, counted from 0, that attend to the neighbors. The encoder reads the states that
+    enter the first of them. Unless it is set, layers beyond the last become the last."""
+    rotary_dim: Count = 32
+    """The most values of a head that rotary positions turn."""
+
+    @property
+    def neighbor_length(self) -> int:
+        return 2 * self.chunk_size
+
+    def retrieved_tokens(self, sequence_length: int) -> int:
+        """What the encoder reads for one sequence."""
+        return sequence_length // self.chunk_size * self.neighbors * self.neighbor_length
+
+
 NO_RETRO = Retro()
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kubetron.recipe.section import NonNegative, Positive, Section, Text
+from kubetron.recipe.base import NonNegative, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000

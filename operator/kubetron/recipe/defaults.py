@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kubetron.recipe import layout_string
-from kubetron.recipe.peft import adaptable
-from kubetron.recipe.section import Json
-from kubetron.recipe.spec import Recipe
+from kubetron.recipe.base import Json
+from kubetron.recipe.schema.finetune import adaptable
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
 
 type Proposals = Iterator[tuple[str, Any]]

@@ -1,11 +1,41 @@
-"""Training a small adapter over frozen weights."""
+"""The schema of `initFrom`, `peft` and `export`.
+
+Where a run's first weights come from.
+
+Training a small adapter over frozen weights.
+
+The model that a finished run leaves for serving.
+"""
 
 from typing import Literal
 
 from pydantic import Field
 
-from kubetron.recipe.model import Model
-from kubetron.recipe.section import Count, Fraction, Json, Positive, Section
+from kubetron.recipe.base import Count, CountOrZero, Fraction, Json, Positive, Section, Text
+from kubetron.recipe.schema.model import Model
+
+NO_NEMO = "Kubetron cannot read NeMo's .nemo archives, packed or extracted"
+IN_PLACE_OF_NEMO = "give a Kubetron run's folder, or Hugging Face's files for a model that has them"
+
+
+class InitFrom(Section):
+    huggingface: Text | None = None
+    """A hub id, or a folder with config.json and safetensors, which is only read. A folder begins with `/` or
+    `.`; in a pod, a relative one is on the run's own volume."""
+    revision: Text | None = None
+    """The hub id's branch, tag or commit. Default: main. A run keeps the commit that it first found."""
+    checkpoint: Text | None = None
+    """In place of `huggingface`: another run's folder, which is only read. In a pod, a relative path is on
+    the run's own volume."""
+    step: CountOrZero = 0
+    """The step of its checkpoint; 0 takes the newest."""
+    load: Literal["weights", "all"] = "weights"
+    """`weights` starts at step 0 with a new optimizer. `all` also takes Adam's state, the step and the place
+    in the data."""
+    strict: bool = True
+    """Whether another architecture or vocabulary is refused. Otherwise the weights whose names and shapes
+    match are loaded, and a warning names the rest."""
+
 
 type Target = Literal[
     "linear_qkv",
@@ -69,3 +99,29 @@ def adaptable(model: Model) -> dict[Target, tuple[int, int]]:
         layers["linear_fc1"] = hidden, model.ffn_hidden_size * model.gates
         layers["linear_fc2"] = model.ffn_hidden_size, hidden
     return layers
+
+
+class Export(Section):
+    format: Literal["none", "huggingface"] = "none"
+    """`huggingface` writes safetensors, config and tokenizer to `export/` in the run's folder."""
+    lora: Literal["merged", "adapter"] = "merged"
+    """`merged` is a whole model. `adapter` is the adapter alone, in PEFT's format."""
+    source: Literal["last", "best"] = Field("last", alias="from")
+    """The checkpoint to export. `best` has the lowest checkpoint.monitor, and needs checkpoint.keepBest."""
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    """The type of the weights. `auto` is the one that they were trained in."""
+    shard_size_mib: Count = Field(2048, alias="shardSizeMiB")
+    """The largest file, unless one tensor is larger. An exporting worker holds one file in memory."""
+
+
+class ExportRequest(Section):
+    """What `kubetron export` asks of the trainer."""
+
+    run: str
+    output: str
+    settings: Json
+    """Fields of Export, to lay over the run's own."""
+    step: int
+    base: str | None
+    tokenizer: str | None
+    overwrite: bool

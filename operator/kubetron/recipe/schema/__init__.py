@@ -1,0 +1,1 @@
+"""The schema of a TrainingRecipe, one file for each group of fields."""
