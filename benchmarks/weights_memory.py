@@ -11,7 +11,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from kubetron.huggingface.writing import write_config
+from kubetron.huggingface.config import write_config
 from tests.training.harness import in_worker, recipe_of, run_recipe
 from tests.training.published import tensors_in
 from tests.training.served import export_command, keep_recipe
@@ -36,7 +36,7 @@ def publish(folder: Path, model) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from kubetron_trainer.huggingface.names import tensors_of
+    from kubetron.huggingface.architectures.decoder import tensors_of
 
     shapes = {name: tensor.shape_of(name) for tensor in tensors_of(model).values() for name in tensor.parts}
     zeros = {name: torch.zeros(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}

@@ -3,8 +3,8 @@
 import torch
 from safetensors.torch import save_file
 
+from kubetron.huggingface.architectures.decoder import tensors_of
 from kubetron_trainer.checkpoints.init_from import load_weights
-from kubetron_trainer.huggingface.names import tensors_of
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from tests.te.exchange import _engine
 

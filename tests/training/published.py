@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from kubetron.huggingface.reading import read_architecture
+from kubetron.huggingface.config import read_architecture
 from kubetron.recipe.merge import merge
 from tests.training.harness import TINY, recipe_of, run_recipe
 

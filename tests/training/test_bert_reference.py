@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from kubetron.huggingface.writing import write_config
+from kubetron.huggingface.config import write_config
 from kubetron.planning.parameters import rank_parameters, total_parameters
 from tests.training.harness import recipe_of, run, run_recipe
 from tests.training.test_bert import STYLES, bert
@@ -13,8 +13,8 @@ from tests.training.test_bert import STYLES, bert
 def as_transformers(ours, model):
     from transformers import BertConfig, BertForPreTraining
 
+    from kubetron.huggingface.architectures.bert import tensors_of
     from kubetron_trainer.export.sources import split
-    from kubetron_trainer.huggingface.bert_names import tensors_of
 
     weights, tensors = {}, tensors_of(model)
     for name, value in ours.named_parameters():

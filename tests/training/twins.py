@@ -3,7 +3,7 @@
 The weights go by the modules' own names, so that nothing rests on a checkpoint's keys as an export does.
 """
 
-from kubetron.huggingface.writing import write_config
+from kubetron.huggingface.config import write_config
 
 
 def twin(model, ours):

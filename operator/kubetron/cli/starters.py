@@ -6,9 +6,8 @@ from pathlib import Path
 from textwrap import indent
 
 from kubetron.cli.errors import UsageError
-from kubetron.huggingface.comparison import mismatches
+from kubetron.huggingface.config import ConfigError, mismatches, parse, read_architecture
 from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError, open_repository
-from kubetron.huggingface.reading import ConfigError, parse, read_architecture
 from kubetron.planning.prepare import prepare
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.base import Json

@@ -1,11 +1,20 @@
-"""The groups of ranks that talk, by the dimension that users know them under, and the pods that they tie."""
+"""The groups of ranks that communicate, and the pods that they tie together.
+
+The groups of ranks that talk, by the dimension that users know them under, and the pods that they tie.
+
+Limits on groups, for a scheduler that knows only runs of consecutive pods.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Literal
 
 from kubetron.parallelism.grid import Grid
+from kubetron.recipe.schema.runtime import Level, level_names
 from kubetron.recipe.schema.spec import Recipe
+
+MOST_LAYERS = 3  # that Kueue takes
 
 type Axis = Literal["tensor", "context", "expert", "data", "pipeline"]
 type Blocks = list[list[int]]
@@ -81,3 +90,33 @@ def enclosing_span(pods: int, groups: Iterable[Sequence[int]]) -> int:
             spans.append(range(max(first, reached), ends[first] + 1))
             reached = ends[first]
     return len(blocks(pods, spans)[0])
+
+
+type Limit = tuple[str, int]
+"""A field of keepWithin, and a depth."""
+
+
+def kept_within(recipe: Recipe, levels: Sequence[Level]) -> list[Limit]:
+    names = level_names(levels)
+    return [(axis, names.index(level)) for axis, level in recipe.scheduling.keep_within.limits.items()]
+
+
+def slice_sizes(recipe: Recipe, levels: Sequence[Level], limits: Sequence[Limit]) -> tuple[int, ...]:
+    """For each depth, how many consecutive pods share a domain. Each size divides the one before."""
+    pods = recipe.resources.nodes
+    sizes = [pods] + [
+        enclosing_span(
+            pods, (group for axis, at in limits if at >= depth for group in pod_groups(recipe, axis))
+        )
+        for depth in range(1, len(levels) + 2)
+    ]
+    while len(depths := [depth for depth, size in layers(sizes) if size < pods]) > MOST_LAYERS:
+        wide, narrow = depths[:2]  # the wide slices then keep to the narrow level, which is only stricter
+        sizes[wide : narrow + 1] = [sizes[wide]] * (narrow + 1 - wide)
+    return tuple(sizes)
+
+
+def layers(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """The depths and sizes that imply the rest, widest first."""
+    steps = enumerate(pairwise([*sizes, 1]))
+    return [(depth, size) for depth, (size, inner) in steps if depth and size > inner]

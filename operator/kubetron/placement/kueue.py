@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from kubetron.parallelism.slices import kept_within, layers, slice_sizes
+from kubetron.parallelism.groups import kept_within, layers, slice_sizes
 from kubetron.placement.achieved import narrowest_depth
 from kubetron.placement.cluster import Node
 from kubetron.placement.graph import Graph

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from kubetron.parallelism.groups import Blocks, blocks
-from kubetron.parallelism.slices import Limit, kept_within
+from kubetron.parallelism.groups import Blocks, Limit, blocks, kept_within
 from kubetron.placement.demand import Demand
 from kubetron.placement.packing import Grains
 from kubetron.placement.tree import Tree

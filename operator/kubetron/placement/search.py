@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from kubetron.parallelism.groups import blocks
-from kubetron.parallelism.slices import Limit
+from kubetron.parallelism.groups import Limit, blocks
 from kubetron.placement.annealing import anneal
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand

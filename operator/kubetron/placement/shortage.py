@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kubetron.parallelism.slices import Limit
+from kubetron.parallelism.groups import Limit
 from kubetron.placement.demand import Demand
 from kubetron.placement.limits import Nesting, hard_limits
 from kubetron.placement.room import Survey, total

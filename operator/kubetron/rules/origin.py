@@ -2,8 +2,8 @@
 
 import re
 
+from kubetron.huggingface.config import model_type, obstacles
 from kubetron.huggingface.hub import is_folder
-from kubetron.huggingface.writing import model_type, obstacles
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, Export, InitFrom
 from kubetron.recipe.schema.spec import Recipe

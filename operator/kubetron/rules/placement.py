@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from kubetron.parallelism.groups import blocks, pod_groups
-from kubetron.parallelism.slices import kept_within, slice_sizes
+from kubetron.parallelism.groups import blocks, kept_within, pod_groups, slice_sizes
 from kubetron.recipe.pod_template import PREFERRED, REQUIRED, items_at
 from kubetron.recipe.problems import Problem, suggest
 from kubetron.recipe.schema.runtime import CLUSTER, HOSTNAME_LABEL, Level, level_names

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from kubetron.cli.app import app
 from kubetron.cli.errors import UsageError
 from kubetron.cli.starters import problems_in
-from kubetron.huggingface.writing import write_config
+from kubetron.huggingface.config import write_config
 from kubetron.recipe import presets, yaml_io
 from tests.support.recipes import recipe_of, tiny
 

@@ -2,9 +2,14 @@
 
 import pytest
 
-from kubetron.huggingface.comparison import mismatches
-from kubetron.huggingface.reading import ConfigError, parse, read_architecture
-from kubetron.huggingface.writing import obstacles, write_config
+from kubetron.huggingface.config import (
+    ConfigError,
+    mismatches,
+    obstacles,
+    parse,
+    read_architecture,
+    write_config,
+)
 from kubetron.recipe import presets
 from kubetron.recipe.resolve import find_basis, resolve
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubetron_trainer.huggingface.fused import Fused, numbered
+from kubetron.huggingface.tensors import Fused, numbered
 
 
 @given(

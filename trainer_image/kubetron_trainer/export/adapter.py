@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from kubetron.huggingface.reading import read_architecture
+from kubetron.huggingface.architectures.decoder import tensors_of
+from kubetron.huggingface.config import read_architecture
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import files
 from kubetron_trainer.export.job import Job, refusal
@@ -11,7 +12,6 @@ from kubetron_trainer.export.sources import Adapters, cast, split
 from kubetron_trainer.export.tensor_files import save
 from kubetron_trainer.huggingface import pin
 from kubetron_trainer.huggingface.matching import config_differences
-from kubetron_trainer.huggingface.names import tensors_of
 from kubetron_trainer.huggingface.weights import read_config
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"

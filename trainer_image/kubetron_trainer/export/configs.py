@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from kubetron.huggingface.writing import write_config
+from kubetron.huggingface.config import write_config
 from kubetron.recipe.base import Json
 from kubetron_trainer import files
 from kubetron_trainer.export.job import Job

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from kubetron.huggingface.writing import exported
+from kubetron.huggingface.config import exported
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from kubetron.huggingface.tensors import Fused
 from kubetron_trainer.checkpoints.base_digest import part_of
 from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.stored import StoredTensors
-from kubetron_trainer.huggingface.fused import Fused
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.huggingface.weights import Weights
 from kubetron_trainer.models.adapter_keys import DOWN, UP

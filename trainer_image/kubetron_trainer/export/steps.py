@@ -8,7 +8,7 @@ from pickle import UnpicklingError
 
 from safetensors import SafetensorError
 
-from kubetron.huggingface.writing import LATENT_NORM_EPSILON, model_type, obstacles
+from kubetron.huggingface.config import LATENT_NORM_EPSILON, model_type, obstacles
 from kubetron.report import Cause
 from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints import init_from

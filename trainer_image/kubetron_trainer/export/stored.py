@@ -13,8 +13,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from kubetron.huggingface.tensors import numbered, stacked_axes
 from kubetron_trainer.export.job import refusal
-from kubetron_trainer.huggingface.fused import numbered, stacked_axes
 from kubetron_trainer.huggingface.loading import EXACT_COPY
 
 

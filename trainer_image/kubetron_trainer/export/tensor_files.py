@@ -9,11 +9,11 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
+from kubetron.huggingface.architectures.decoder import copies_of, tensors_of
 from kubetron_trainer import files
 from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.sources import Merged, Trained, dtype_of, split
 from kubetron_trainer.export.stored import StoredTensors
-from kubetron_trainer.huggingface.names import copies_of, tensors_of
 from kubetron_trainer.huggingface.weights import INDEX, SINGLE_FILE
 from kubetron_trainer.models.adapter_keys import adapted_weight, is_adapter
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
+from kubetron.huggingface.architectures.decoder import tensors_of
+from kubetron.huggingface.tensors import Fused, numbered, stacked_axes
 from kubetron.recipe.schema.model import Model
-from kubetron_trainer.huggingface.fused import Fused, numbered, stacked_axes
 from kubetron_trainer.huggingface.matching import fitting_rows
-from kubetron_trainer.huggingface.names import tensors_of
 from kubetron_trainer.huggingface.weights import ALL, Weights
 
 EXACT_COPY = "optimizer.state.param."

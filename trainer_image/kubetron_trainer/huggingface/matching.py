@@ -3,17 +3,16 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from kubetron.huggingface.comparison import mismatches
-from kubetron.huggingface.reading import Architecture
+from kubetron.huggingface.architectures import bert, decoder
+from kubetron.huggingface.config import Architecture, mismatches
+from kubetron.huggingface.tensors import Fused
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.huggingface import bert_names, names
-from kubetron_trainer.huggingface.fused import Fused
 from kubetron_trainer.huggingface.weights import SCALE_SUFFIX, Weights
 
 MAX_LISTED = 6
 # Buffers that old releases of transformers saved, and copies of tied weights.
-UNUSED = (SCALE_SUFFIX, ".inv_freq", ".position_ids", "decoder.bias", names.OUTPUT, bert_names.OUTPUT)
+UNUSED = (SCALE_SUFFIX, ".inv_freq", ".position_ids", "decoder.bias", decoder.OUTPUT, bert.OUTPUT)
 
 
 def config_differences(theirs: Architecture, recipe: Recipe) -> list[str]:
@@ -41,7 +40,7 @@ def unmatched(model: Model, shapes: dict[str, tuple[int, ...]]) -> dict[str, str
         name: f"{name} is {list(shapes[name])} there and {list(tensor.shape_of(name))} here"
         if name in shapes
         else f"{name} is missing"
-        for tensor in names.tensors_of(model).values()
+        for tensor in decoder.tensors_of(model).values()
         for name in tensor.parts
         if fitting_rows(tensor, name, shapes.get(name)) < tensor.parts[name]
     }
@@ -49,13 +48,13 @@ def unmatched(model: Model, shapes: dict[str, tuple[int, ...]]) -> dict[str, str
 
 def surplus(model: Model, weights: Weights, shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
     """What their files hold that our model would silently do without."""
-    ours = {name for tensor in names.tensors_of(model).values() for name in tensor.parts}
+    ours = {name for tensor in decoder.tensors_of(model).values() for name in tensor.parts}
     for name in sorted(shapes.keys() - ours):
         layer = re.match(r"model\.layers\.([0-9]+)\.", name)
         is_prediction = layer and model.mla.kv_rank and int(layer[1]) >= model.layers
         if not is_prediction and not name.endswith(UNUSED):
             yield f"{name} has no place here"
-    family = bert_names if model.family == "bert" else names
+    family = bert if model.family == "bert" else decoder
     if model.tied_embeddings and {family.EMBEDDING, family.OUTPUT} <= shapes.keys():
         embedding, output = (weights.read(name, slice(0, 1)) for name in (family.EMBEDDING, family.OUTPUT))
         if not embedding.float().equal(output.float()):

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from kubetron.huggingface.architectures import bert
+from kubetron.huggingface.config import ConfigError, parse, read_architecture
 from kubetron.huggingface.hub import RefusedError, Repository
-from kubetron.huggingface.reading import ConfigError, parse, read_architecture
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.huggingface import bert_names, download, matching
+from kubetron_trainer.huggingface import download, matching
 from kubetron_trainer.huggingface.vocabulary import misread_token
 from kubetron_trainer.huggingface.weights import CONFIG, INDEX, SINGLE_FILE, Weights, read_index
 
@@ -49,7 +50,7 @@ def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
     weights = Weights(pretrained.path)
     shapes = weights.shapes()
     unmatched = matching.unmatched(recipe.model, shapes)
-    absent_heads = {name for name in unmatched if name.startswith(bert_names.HEADS) and name not in shapes}
+    absent_heads = {name for name in unmatched if name.startswith(bert.HEADS) and name not in shapes}
     found = [reason for name, reason in unmatched.items() if name not in absent_heads]
     found += matching.surplus(recipe.model, weights, shapes)
     if found:

@@ -11,10 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kubetron.huggingface.architectures.bert import modernized
+from kubetron.huggingface.config import ConfigError, parse
 from kubetron.huggingface.hub import RefusedError
-from kubetron.huggingface.reading import ConfigError, parse
 from kubetron.recipe.base import Json
-from kubetron_trainer.huggingface.bert_names import modernized
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 SCALE_SUFFIX = "_scale_inv"

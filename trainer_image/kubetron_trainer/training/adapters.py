@@ -7,6 +7,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.distributed import DistributedDataParallel
 
+from kubetron.huggingface.tensors import numbered, stacked_axes
 from kubetron.recipe.base import differences
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
@@ -15,7 +16,6 @@ from kubetron_trainer.checkpoints.base_digest import as_text, part_of
 from kubetron_trainer.checkpoints.catalog import Checkpoint
 from kubetron_trainer.checkpoints.model_state import base_layout
 from kubetron_trainer.checkpoints.position import Position
-from kubetron_trainer.huggingface.fused import numbered, stacked_axes
 
 
 def ensure_same_adapter(checkpoint: Checkpoint, recipe: Recipe) -> None:

@@ -1,7 +1,7 @@
 """BERT's tensors, in the `huggingface` style, with the names of BertForPreTraining."""
 
+from kubetron.huggingface.tensors import Fused
 from kubetron.recipe.schema.model import Model
-from kubetron_trainer.huggingface.fused import Fused
 
 EMBEDDING, OUTPUT = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"
 HEADS = ("cls.", "bert.pooler.")  # which many published models leave out

@@ -3,10 +3,10 @@
 Their names are those of the files on the hub, which transformers and vLLM both read.
 """
 
-from kubetron.huggingface.writing import model_type
+from kubetron.huggingface.architectures import bert
+from kubetron.huggingface.config import model_type
+from kubetron.huggingface.tensors import Fused
 from kubetron.recipe.schema.model import Model
-from kubetron_trainer.huggingface import bert_names
-from kubetron_trainer.huggingface.fused import Fused
 
 type Tensors = dict[str, Fused]
 
@@ -15,7 +15,7 @@ EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 
 def tensors_of(model: Model) -> Tensors:
     if model.family == "bert":
-        return bert_names.tensors_of(model)
+        return bert.tensors_of(model)
     hidden, tokens = model.hidden_size, model.vocab_size
     tensors = {"embedding.word_embeddings.weight": Fused({EMBEDDING: tokens}, hidden, is_vocabulary=True)}
     for layer in range(model.layers):

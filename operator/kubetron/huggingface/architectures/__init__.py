@@ -1,0 +1,1 @@
+"""The model types of Hugging Face that Kubetron reads and writes."""
