@@ -12,7 +12,7 @@ from kubetron.planning.search.scales import needed_bytes
 from kubetron.planning.search.space import Space
 from kubetron.planning.time import estimate_step
 from kubetron.recipe.resolve import find_basis, resolve
-from kubetron.rules.nearest import divisors
+from kubetron.rules.base import divisors
 
 
 def h100(mib):

@@ -8,17 +8,17 @@ from kubetron.parallelism.grid import Grid
 from kubetron.parallelism.pipeline import stages_of_rank
 from kubetron.planning.parameters import rank_parameters
 from kubetron.recipe.layout_string import abbreviate
-from kubetron.rules import RULES, experts, layout, pipeline
+from kubetron.rules import RULES, moe, parallelism, pipeline
 from tests.training.harness import in_worker, recipe_of
 from tests.training.meta import as_rank, elements, meta_chunks
 
 ACCEPTED, REFUSED = 150, 150
 # Megatron meets the causes of the other rules only in a step, or not at all.
 SEEN_WHILE_BUILDING = {
-    layout.replicas_fill_the_devices,
-    layout.tensor_ranks_share_each_layer_evenly,
-    layout.sequence_parallelism_has_tensor_ranks,
-    experts.experts_divide_evenly,
+    parallelism.replicas_fill_the_devices,
+    parallelism.tensor_ranks_share_each_layer_evenly,
+    parallelism.sequence_parallelism_has_tensor_ranks,
+    moe.experts_divide_evenly,
     pipeline.interleaving_has_a_pipeline,
     pipeline.layout_string_holds_the_model,
 }

@@ -8,8 +8,8 @@ from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.planning.storage import GIB
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.kernels import fp8_suits_the_gpu_and_the_shapes
-from kubetron.rules.rule import Problems
+from kubetron.rules.base import Problems
+from kubetron.rules.training import fp8_suits_the_gpu_and_the_shapes
 
 
 def mismatches(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Problems:

@@ -19,10 +19,9 @@ from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.schema.runtime import BACKENDS, Backend
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import check
-from kubetron.rules.edits import decay_kept_from_before, forbidden_edits
+from kubetron.rules.edits import decay_kept_from_before, forbidden_edits, unmet_wishes
 from kubetron.rules.placement import placement_problems
-from kubetron.rules.tenancy import paths_stay_in_the_namespace
-from kubetron.rules.wishes import unmet_wishes
+from kubetron.rules.storage import paths_stay_in_the_namespace
 
 
 def prepare(

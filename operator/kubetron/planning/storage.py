@@ -6,7 +6,7 @@ from kubetron.planning.parameters import adapter_parameters, stored_parameters, 
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.quantities import ONE, thousandths
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.rule import Problems
+from kubetron.rules.base import Problems
 
 GIB = 2**30
 SPARE_BYTES = 10 * GIB  # tokenized data, logs, and the file system's own use

@@ -4,45 +4,39 @@ from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import (
     data,
-    examples,
-    experts,
-    kernels,
-    layout,
+    init_from,
     model,
-    origin,
+    moe,
+    parallelism,
     passthrough,
     peft,
     pipeline,
-    pod_needs,
     pods,
     retro,
-    schedule,
-    splits,
     storage,
-    tokenizer,
     training,
 )
-from kubetron.rules.rule import rules_in
+from kubetron.rules.base import rules_in
 
 RULES = rules_in(
     model,
     retro,
-    layout,
-    experts,
+    parallelism,
+    moe,
     pipeline,
     training,
-    schedule,
-    kernels,
-    origin,
+    training,
+    training,
+    init_from,
     data,
-    splits,
-    tokenizer,
-    examples,
+    data,
+    data,
+    data,
     peft,
     passthrough,
     storage,
     pods,
-    pod_needs,
+    pods,
 )
 
 

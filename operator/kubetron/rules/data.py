@@ -1,9 +1,26 @@
-"""The data's sources must be fully named, and its format and options must suit the model."""
+"""Rules for the data: its sources, splits, tokenizer and SFT formats.
 
+The data's sources must be fully named, and its format and options must suit the model.
+
+Each split that is used must have data, and held-out data must stay out of training.
+
+The tokenizer must be fully named, and suit the model.
+
+What data of prompts and answers needs, whose sequences differ in length.
+"""
+
+import posixpath
+from collections.abc import Iterator
+
+from kubetron.recipe.features import option_for_one_length
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.schema.data import DATASET_OPTIONS, Data
+from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE, DATASET_OPTIONS, Data, Source
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules.base import Problems, rule
+
+SHORTEST_BERT_SEQUENCE = 8  # three special tokens, and enough of two sentences to mask one token
+
+SHORTEST_SEQUENCE = 4
 
 
 @rule
@@ -99,3 +116,166 @@ def dataset_options_are_honored(recipe: Recipe) -> Problems:
             yield Problem(
                 field, "no token is known to end a document", "remove it, or use real data and a tokenizer"
             )
+
+
+@rule
+def split_has_what_is_used(recipe: Recipe) -> Problems:
+    data, evaluation = recipe.data, recipe.evaluation
+    if not data.split[0]:
+        yield Problem(
+            "data.split", "it leaves nothing to train on", "raise its first number, as in [98, 1, 1]"
+        )
+    for field, is_on, name in (
+        ("everySteps", evaluation.every_steps, "validation"),
+        ("testBatches", evaluation.test_batches, "test"),
+    ):
+        if is_on and not data.has_split(name):  # type: ignore[arg-type]
+            way_out = f"list data.{name}" if data.train else "give it a share in data.split"
+            yield Problem(f"evaluation.{field}", f"there is no {name} data", f"set it to 0, or {way_out}")
+
+
+@rule
+def held_out_data_is_not_trained_on(recipe: Recipe) -> Problems:
+    data = recipe.data
+    trained = [list(_read_through(source, data)) for source in data.train]
+    named = {names[0]: index for index, names in enumerate(trained) if names}
+    reached = {name: index for index, names in enumerate(trained) for name in names}
+    for split, sources in (("validation", data.validation), ("test", data.test)):
+        for index, source in enumerate(sources):
+            names = list(_read_through(source, data))
+            shared = [reached.get(name) for name in names[:1]] + [named.get(name) for name in names]
+            if (other := next((each for each in shared if each is not None), None)) is not None:
+                yield Problem(
+                    f"data.{split}[{index}]",
+                    f"it shares data with data.train[{other}], so the {split} loss would be too low",
+                    "keep them apart, or use data.sources with data.split",
+                )
+
+
+def _read_through(source: Source, data: Data) -> Iterator[str]:
+    """The source's own name, then each folder that would include it as a source."""
+    if not source.path:
+        yield from [f"sample: {source.sample}"] * bool(source.sample)
+    elif data.format in ("indexed", "retro"):
+        path = posixpath.normpath(source.path)
+        yield path[:-4] if path.endswith((".bin", ".idx")) else path
+    else:
+        yield (path := posixpath.normpath(source.path))
+        while (name := posixpath.basename(path)) and not name.startswith("."):  # a folder skips hidden names
+            yield (path := posixpath.dirname(path))
+
+
+@rule
+def what_is_named_is_read(recipe: Recipe) -> Problems:
+    data, evaluation = recipe.data, recipe.evaluation
+    for name, sources, switch, is_on in (
+        ("validation", data.validation, "everySteps", evaluation.every_steps),
+        ("test", data.test, "testBatches", evaluation.test_batches),
+    ):
+        if sources and not is_on:
+            message = f"it is not read while evaluation.{switch} is 0"
+            yield Problem(f"data.{name}", message, "raise that, or remove the list", is_warning=True)
+    if data.format != "text" and data.text_field != Data().text_field:
+        yield Problem("data.textField", f"format {data.format} reads no text", "remove it", is_warning=True)
+
+
+@rule
+def tokenizer_is_usable(recipe: Recipe) -> Problems:
+    tokenizer, vocab_size = recipe.data.tokenizer, recipe.model.vocab_size
+    if tokenizer.has_files and not tokenizer.path:
+        yield Problem(
+            "data.tokenizer.path", f"it is required with type {tokenizer.type}", "give a hub id or a folder"
+        )
+    elif tokenizer.path and not tokenizer.has_files:
+        yield Problem(
+            "data.tokenizer.path",
+            f"type {tokenizer.type} reads no files",
+            "remove it, or use type huggingface, gpt2 or wordpiece",
+        )
+    elif tokenizer.type == "none" and recipe.data.format == "text" and recipe.model.family != "bert":
+        yield Problem(
+            "data.tokenizer.type", "text needs a tokenizer", "use bytes, or huggingface with a path"
+        )
+    if tokenizer.lowercase is not None and tokenizer.type != "wordpiece":
+        yield Problem("data.tokenizer.lowercase", "only type wordpiece has this choice", "remove it")
+    if tokenizer.type == "bytes" and vocab_size < BYTES_VOCAB_SIZE:
+        yield Problem(
+            "model.vocabSize",
+            f"{vocab_size} is less than the tokenizer's 256 bytes + 1 end of document = {BYTES_VOCAB_SIZE}",
+            f"use at least {BYTES_VOCAB_SIZE}",
+        )
+
+
+@rule
+def bert_can_mask_its_data(recipe: Recipe) -> Problems:
+    if recipe.model.family != "bert":
+        return
+    if recipe.data.format != "mock" and recipe.data.tokenizer.type != "wordpiece":
+        yield Problem(
+            "data.tokenizer.type",
+            "BERT masks whole words, and needs [CLS], [SEP] and [MASK]",
+            "use wordpiece, with a path",
+        )
+    if recipe.training.sequence_length < SHORTEST_BERT_SEQUENCE:
+        yield Problem(
+            "training.sequenceLength",
+            "it leaves BERT no room for two sentences",
+            f"use at least {SHORTEST_BERT_SEQUENCE}",
+        )
+
+
+@rule
+def examples_suit_the_model(recipe: Recipe) -> Problems:
+    data = recipe.data
+    if not data.has_examples:
+        return
+    if recipe.model.family != "gpt":
+        fix = "use retro" if recipe.model.family == "retro" else "use text or indexed"
+        yield Problem("data.format", f"{data.format} is for the gpt family", fix)
+    elif data.tokenizer.type == "none":
+        yield Problem(
+            "data.tokenizer.type", f"{data.format} needs a tokenizer", "use huggingface, with a path"
+        )
+    elif data.format == "chat" and data.tokenizer.type != "huggingface":
+        message = f"chat needs a chat template, and {data.tokenizer.type} has none"
+        yield Problem("data.tokenizer.type", message, "use huggingface, with a path")
+    if recipe.model.mtp.layers and not recipe.peft.is_on:  # LoRA has a rule of its own
+        yield Problem("model.mtp.layers", f"prediction layers do not train on {data.format} data", "use 0")
+    if recipe.model.moe.capacity_factor:
+        message = f"the padding of {data.format} data would use up the experts' capacity"
+        yield Problem("model.moe.capacityFactor", message, "use 0")
+    if recipe.training.sequence_length < SHORTEST_SEQUENCE:
+        message = "it leaves no room for a prompt and its answer"
+        yield Problem("training.sequenceLength", message, f"use at least {SHORTEST_SEQUENCE}")
+
+
+@rule
+def chat_ends_in_a_token_that_the_model_knows(recipe: Recipe) -> Problems:
+    origin, data = recipe.init_from.huggingface, recipe.data
+    if recipe.peft.is_on and data.format == "chat" and origin and data.tokenizer.path not in (origin, None):
+        yield Problem(
+            "data.tokenizer.path",
+            f"LoRA freezes the output layer, so if {origin} never trained the token that ends a turn in this"
+            " template, it can hardly learn to stop",
+            "start from the instruct model, use peft.method none, or end turns in the base's own end token",
+            is_warning=True,
+        )
+
+
+@rule
+def hub_data_comes_split(recipe: Recipe) -> Problems:
+    if recipe.data.is_on_the_hub and recipe.data.split != Data().split:
+        yield Problem("data.split", "the hub's SQuAD has its own splits", "remove it, or give data.sources")
+
+
+@rule
+def packing_has_examples_and_room(recipe: Recipe) -> Problems:
+    data, size = recipe.data, recipe.parallelism.context
+    if data.packing and not data.has_examples:
+        yield Problem("data.packing", f"format {data.format} has no examples to pack", "remove it")
+    elif data.packing and size > 1 and (option := option_for_one_length(recipe)):
+        yield Problem(
+            "data.packing",
+            f"over {size} context-parallel ranks packed sequences vary in length, and {option} cannot",
+            "do without one of the three",
+        )

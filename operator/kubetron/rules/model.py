@@ -3,8 +3,7 @@
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.model import Bert, Mla, Moe, Mtp, Retro, Rope
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.nearest import nearest_divisors, nearest_multiples
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules.base import Problems, nearest_divisors, nearest_multiples, rule
 
 
 @rule

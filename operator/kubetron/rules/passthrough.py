@@ -8,7 +8,7 @@ from kubetron.recipe import megatron
 from kubetron.recipe.megatron import expectation
 from kubetron.recipe.problems import Problem, suggest
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules.base import Problems, rule
 
 
 @rule

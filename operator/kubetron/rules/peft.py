@@ -3,7 +3,7 @@
 from kubetron.recipe.problems import Problem, either
 from kubetron.recipe.schema.finetune import Peft, adaptable
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules.base import Problems, rule
 
 
 @rule

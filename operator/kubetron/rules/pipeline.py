@@ -4,8 +4,7 @@ from kubetron.parallelism.pipeline import model_parts
 from kubetron.recipe import layout_string
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.nearest import nearest_multiples
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules.base import Problems, nearest_multiples, rule
 
 LAYOUT = "parallelism.pipelineLayout"
 

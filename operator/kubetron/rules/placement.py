@@ -7,7 +7,7 @@ from kubetron.recipe.pod_template import PREFERRED, REQUIRED, items_at
 from kubetron.recipe.problems import Problem, suggest
 from kubetron.recipe.schema.runtime import CLUSTER, HOSTNAME_LABEL, Level, level_names
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.rule import Problems
+from kubetron.rules.base import Problems
 
 
 def placement_problems(recipe: Recipe, levels: Sequence[Level]) -> Problems:

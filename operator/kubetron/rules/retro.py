@@ -4,8 +4,7 @@ from math import lcm
 
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.nearest import divisors, nearest, nearest_multiples
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules.base import Problems, divisors, nearest, nearest_multiples, rule
 
 # Megatron's block of layers acts on these, and RETRO runs its layers itself.
 PASSED_TO_THE_BLOCK = ("cpu_offloading", "distribute_saved_activations")

@@ -1,9 +1,25 @@
-"""The run needs a folder of its own that every pod can write."""
+"""Rules for the run's claim and the paths on it.
 
-from kubetron.recipe.merge import NEW_CLAIM_FIELDS
+The run needs a folder of its own that every pod can write.
+
+A claim that a profile names is often one file system for all namespaces, with a folder for each.
+
+Unlike other rules, this needs to know the recipe's namespace, and who named the claim.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+from kubetron.huggingface.hub import is_folder
+from kubetron.recipe.merge import NEW_CLAIM_FIELDS, merge
+from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.rule import Problems, rule
+from kubetron.recipe.resolve import Basis
+from kubetron.recipe.schema.runtime import NAMESPACE, normal_path
+from kubetron.recipe.schema.spec import Profile, Recipe
+from kubetron.rules.base import Problems, rule
 
 LONGEST_NAME = 255
 LONGEST_PATH = 1024  # which leaves room for the files below it
@@ -43,3 +59,62 @@ def every_node_can_mount_the_claim(recipe: Recipe) -> Problems:
             f"a ReadWriteOnce claim cannot be mounted by {nodes} nodes",
             "use ReadWriteMany, in a new recipe if this one has launched",
         )
+
+
+type NamedPaths = Iterator[tuple[str, PurePosixPath]]
+
+
+def paths_stay_in_the_namespace(
+    recipe: Recipe, namespace: str, basis: Basis, launched: Recipe | None
+) -> Problems:
+    """A run that has launched keeps the paths that it had."""
+    platform, claim = Profile.model_validate(merge({}, basis.profile)).defaults, recipe.storage.claim_name
+    if not claim or claim != platform.storage.claim_name:
+        return
+    whose = f"the profile's claim {claim} has a folder for each namespace, and this recipe is in {namespace}"
+    path = recipe.storage.path or ""
+    if not launched and not re.match(f"{namespace}/[^/]", path):
+        yield Problem("storage.path", whose, f"use {namespace}/{path.rstrip('/').rpartition('/')[2]}")
+    added = [item for item in recipe.volumes if item.claim_name == claim and item not in platform.volumes]
+    mounts = [normal_path(STORAGE_MOUNT), *(normal_path(item.mount_path) for item in added)]
+    kept = {read for _, read in _read_paths(launched)} if launched else set()
+    for field, read in _read_paths(recipe):
+        if read not in kept and (mount := next((m for m in mounts if _is_foreign(read, m, namespace)), None)):
+            fix = f"copy it below {mount / namespace}, or below {mount / '_shared'}, which all may read"
+            yield Problem(field, f"{read} is not its own: {whose}", fix)
+
+
+def _is_foreign(path: PurePosixPath, mount: PurePosixPath, namespace: str) -> bool:
+    if mount.is_relative_to(path):  # a folder is read with all below it
+        return True
+    if not path.is_relative_to(mount):
+        return False
+    top = path.relative_to(mount).parts[0]
+    return top != namespace and re.fullmatch(NAMESPACE, top) is not None
+
+
+def _read_paths(recipe: Recipe) -> NamedPaths:
+    origin = recipe.init_from
+    if origin.checkpoint:
+        yield "initFrom.checkpoint", normal_path(STORAGE_MOUNT, origin.checkpoint)
+    for field, name in (
+        ("initFrom.huggingface", origin.huggingface),
+        ("data.tokenizer.path", recipe.data.tokenizer.path),
+    ):
+        if name and is_folder(name):
+            yield field, normal_path(STORAGE_MOUNT, name)
+    for name, value in recipe.data.to_json().items():
+        if name != "tokenizer":
+            yield from _paths_in(value, f"data.{name}")
+
+
+def _paths_in(value: Any, field: str) -> NamedPaths:
+    """A relative path of data reaches a volume only by way of the root."""
+    if isinstance(value, str) and (value.startswith("/") or ".." in value.split("/")):
+        yield field, normal_path(value)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _paths_in(item, f"{field}[{index}]")
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from _paths_in(item, f"{field}.{name}")

@@ -10,7 +10,7 @@ from kubetron.planning.memory.remedy import nearest_fit
 from kubetron.planning.storage import GIB
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.rule import Problems
+from kubetron.rules.base import Problems
 
 # The estimate is of what torch allocates. Its allocator holds more, and CUDA and NCCL have their own.
 FRAGMENTATION = 1.03

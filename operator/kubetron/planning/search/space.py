@@ -16,7 +16,7 @@ from kubetron.recipe import layout_string
 from kubetron.recipe.limits import MAXIMA
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Recompute, RecomputedModule
-from kubetron.rules.nearest import divisors
+from kubetron.rules.base import divisors
 
 MOST_TENSOR = 16
 FEWEST_TOKENS_A_CONTEXT_RANK = 512

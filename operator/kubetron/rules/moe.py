@@ -2,8 +2,7 @@
 
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.nearest import nearest_divisors
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules.base import Problems, nearest_divisors, rule
 
 
 @rule

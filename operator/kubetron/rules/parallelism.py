@@ -6,8 +6,7 @@ from kubetron.parallelism.grid import Grid
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules.nearest import divisors, nearest, nearest_multiples
-from kubetron.rules.rule import Problems, rule
+from kubetron.rules.base import Problems, divisors, nearest, nearest_multiples, rule
 
 
 @rule

@@ -7,8 +7,8 @@ from kubetron.huggingface.hub import is_folder
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, Export, InitFrom
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules import experts, model
-from kubetron.rules.rule import Problems, rule, rules_in
+from kubetron.rules import model, moe
+from kubetron.rules.base import Problems, rule, rules_in
 
 
 @rule
@@ -68,7 +68,7 @@ def export_has_what_it_asks_for(recipe: Recipe) -> Problems:
 def transformers_can_hold_the_export(recipe: Recipe) -> Problems:
     if recipe.export.format == "none" or recipe.model.family == "retro":
         return
-    if any(any(other(recipe)) for other in rules_in(model, experts)):
+    if any(any(other(recipe)) for other in rules_in(model, moe)):
         return
     if found := list(obstacles(recipe)):
         yield Problem(
