@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from published_times import Run, timed_runs
 from scipy.optimize import least_squares
 
-from kubetron.planning.gpus import GPUS
+from kubetron.planning.hardware import GPUS
 from kubetron.planning.time import estimate_step
 from kubetron.planning.time.constants import SHARED, Constants, constants_from
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from published import InexpressibleError, Row, gpu_mib, recipe_of, rows, spec_of
 
 from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size
-from kubetron.planning.gpus import capacity_of
+from kubetron.planning.hardware import capacity_of
 from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.planning.storage import GIB
 from kubetron.recipe.base import Json

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
 
-from kubetron.planning.gpus import GPUS
+from kubetron.planning.hardware import GPUS
 from kubetron.recipe.base import Json
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError

@@ -2,13 +2,12 @@
 
 from itertools import product
 
-from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.planning.memory.estimate import memory_by_rank
-from kubetron.planning.memory.verdict import FRAGMENTATION, OUTSIDE_TORCH, room_in
+from kubetron.planning.memory.fit import FRAGMENTATION, OUTSIDE_TORCH, room_in
 from kubetron.planning.parameters import total_parameters
-from kubetron.planning.search.drafts import Drafts
+from kubetron.planning.search.evaluate import Drafts, needed_bytes
 from kubetron.planning.search.layout import Layout
-from kubetron.planning.search.scales import needed_bytes
 from kubetron.planning.search.space import Space
 from kubetron.planning.time import estimate_step
 from kubetron.recipe.resolve import find_basis, resolve

@@ -67,7 +67,7 @@ def presets(output: Output = Format.TABLE) -> None:
     from rich.console import Console
 
     from kubetron.cli.tables import presets_table
-    from kubetron.planning.catalog import describe_presets
+    from kubetron.planning.plan import describe_presets
 
     if output is Format.JSON:
         print(json.dumps(describe_presets(), indent=2))

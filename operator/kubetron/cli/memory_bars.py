@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kubetron.planning.memory.verdict import is_close
+from kubetron.planning.memory.fit import is_close
 from kubetron.planning.plan import Plan, Stage
 from kubetron.planning.storage import GIB
 

@@ -1,6 +1,6 @@
 """The variables that workers get by default, in a pod and under `kubetron run` alike."""
 
-from kubetron.planning.gpus import GPUS
+from kubetron.planning.hardware import GPUS
 from kubetron.recipe.schema.spec import Recipe
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kubetron.manifests import names
-from kubetron.planning.gpus import GPUS, PRODUCT_LABEL
+from kubetron.planning.hardware import GPUS, PRODUCT_LABEL
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import PREFERRED, REQUIRED, items_at, required_terms, strategic_merge

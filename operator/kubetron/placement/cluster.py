@@ -7,7 +7,7 @@ from sys import intern
 from typing import Any, NamedTuple, Self
 
 from kubetron.placement.resources import Amounts, amounts, pod_requests
-from kubetron.planning.gpus import MEMORY_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import items_at
 

@@ -10,7 +10,7 @@ from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.resources import HOST_PORT, Amounts
 from kubetron.placement.tree import natural
-from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.spec import Recipe
 

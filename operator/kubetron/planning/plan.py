@@ -1,4 +1,9 @@
-"""The dry run: what `kubetron plan` prints and the status sums up."""
+"""The dry run: what `kubetron plan` and `kubetron presets` print, and what the status sums up.
+
+The dry run: what `kubetron plan` prints and the status sums up.
+
+The presets at a glance.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -14,8 +19,10 @@ from kubetron.planning.search.layout import Layout
 from kubetron.planning.speed import Speed, five_digits, speed_of
 from kubetron.planning.storage import GIB, checkpoint_bytes
 from kubetron.planning.time import Placement, estimate_step
+from kubetron.recipe import presets
 from kubetron.recipe.base import Json
 from kubetron.recipe.layout_string import abbreviate
+from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 
@@ -139,3 +146,23 @@ def _stage(recipe: Recipe, rank: int, memory: Memory) -> Stage:
 
 def _in_gib(size: float) -> float:
     return five_digits(size / GIB)
+
+
+def describe_presets() -> list[Json]:
+    return [_describe(name) for name in presets.names()]
+
+
+def _describe(name: str) -> Json:
+    spec = {"preset": name}
+    recipe = resolve(spec, find_basis(spec, {}), folder=name)
+    plan = make_plan(recipe)
+    return {
+        "name": name,
+        "description": presets.load(name).description,
+        "variants": ["default", *presets.load(name).variants],
+        "tasks": ["pretrain", *["finetune"] * presets.has_fine_tuning(name)],
+        "parameters": plan.parameters,
+        "nodes": recipe.resources.nodes,
+        "devicesPerNode": recipe.resources.devices_per_node,
+        "layout": plan.layout,
+    }

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
 from kubetron.planning.hardware import largest_gpu, likeliest_gpu
-from kubetron.planning.memory.verdict import fits_the_gpu
-from kubetron.planning.mismatches import mismatches
-from kubetron.planning.search.choice import choose
-from kubetron.planning.search.drafts import spec_with
+from kubetron.planning.memory.fit import fits_the_gpu, mismatches
+from kubetron.planning.search.choose import choose
+from kubetron.planning.search.evaluate import spec_with
 from kubetron.planning.speed import speed_of
 from kubetron.planning.storage import claim_holds_the_checkpoints, with_claim_size
 from kubetron.recipe.base import Json

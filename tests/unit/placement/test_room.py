@@ -7,7 +7,7 @@ import pytest
 
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.solver import eligible, find_shortage, place
-from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.recipe.pod_template import REQUIRED
 from tests.support.placement import GPU, cluster_of, demand_of, node_body, run_of
 from tests.support.recipes import tiny

@@ -2,8 +2,15 @@
 
 import pytest
 
-from kubetron.planning.gpus import COUNT_LABEL, GPUS, MEMORY_LABEL, PRODUCT_LABEL
-from kubetron.planning.hardware import largest_gpu, likeliest_gpu, on_model
+from kubetron.planning.hardware import (
+    COUNT_LABEL,
+    GPUS,
+    MEMORY_LABEL,
+    PRODUCT_LABEL,
+    largest_gpu,
+    likeliest_gpu,
+    on_model,
+)
 from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.recipe.merge import merge
 from tests.support.recipes import launch_of, problems_of, recipe_of

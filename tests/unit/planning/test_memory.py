@@ -5,8 +5,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL, labelled_mib
-from kubetron.planning.memory.schedule import in_flight
+from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL, labelled_mib
+from kubetron.planning.memory.stage import in_flight
 from kubetron.planning.plan import make_plan, peak_memory_gib
 from kubetron.recipe import presets
 from kubetron.recipe.defaults import History

@@ -13,13 +13,12 @@ from kubetron.controller.admit import admit
 from kubetron.controller.records import RecipeResource
 from kubetron.controller.status import Status
 from kubetron.parallelism.grid import Grid
-from kubetron.planning.gpus import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.planning.plan import make_plan
-from kubetron.planning.search import choice, scales
-from kubetron.planning.search.drafts import Drafts, spec_with
+from kubetron.planning.search import choose, evaluate
+from kubetron.planning.search.evaluate import Drafts, spec_with
 from kubetron.planning.search.layout import Layout
-from kubetron.planning.search.space import Space
-from kubetron.planning.search.split import split_by_cost
+from kubetron.planning.search.space import Space, split_by_cost
 from kubetron.planning.time import estimate_step
 from kubetron.recipe import layout_string, yaml_io
 from kubetron.recipe.defaults import History
@@ -50,9 +49,9 @@ def edited(spec, edit, **options):
 
 @pytest.fixture
 def fresh_search():
-    choice._search.cache_clear()
+    choose._search.cache_clear()
     yield
-    choice._search.cache_clear()
+    choose._search.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,7 @@ def test_the_runners_up_are_slower_in_order_and_each_is_admitted_as_listed():
 @pytest.mark.usefixtures("fresh_search")
 def test_the_choice_is_repeatable_and_the_resolved_recipe_repeats_it():
     launch = launch_of(SMALL)
-    choice._search.cache_clear()
+    choose._search.cache_clear()
     assert launch_of(SMALL).hash == launch.hash
     assert launch_of(launch.as_resource()["spec"], node_labels=[H200]).hash == launch.hash
 
@@ -227,10 +226,10 @@ def test_on_the_cpu_it_takes_as_many_replicas_as_the_batch_allows(batch, layout,
 def test_a_search_that_runs_out_of_work_says_so_and_gives_a_fair_layout_that_fits(monkeypatch):
     spec = with_experts("qwen3_235b_a22b", 32, 4096)
     best = estimate_step(recipe_of(spec)).seconds
-    choice._search.cache_clear()
-    monkeypatch.setattr(scales, "MOST_WORK", 1000)
+    choose._search.cache_clear()
+    monkeypatch.setattr(evaluate, "MOST_WORK", 1000)
     launch = launch_of(spec)
-    assert launch.warnings == [str(choice.CUT_SHORT)]
+    assert launch.warnings == [str(choose.CUT_SHORT)]
     assert estimate_step(launch.recipe).seconds < 1.5 * best
 
 
@@ -258,7 +257,7 @@ def test_a_launched_run_keeps_its_layout_through_an_edit_and_new_labels(labels):
 
 def test_the_operator_keeps_the_stored_launch_when_a_new_release_would_choose_another(monkeypatch):
     frozen = Launch.parse(launch_of(SMALL).serialize())
-    monkeypatch.setattr(choice, "_search", lambda *_: choice.Choice(Layout(tensor=8, expert_tensor=8)))
+    monkeypatch.setattr(choose, "_search", lambda *_: choose.Choice(Layout(tensor=8, expert_tensor=8)))
     spec = merge(SMALL, {"checkpoint": {"everySteps": 7}})
     wanted = admit(RecipeResource(OWNER, "2", 2, spec, Status(), now()), frozen, {}, ["jobset"])
     assert (wanted.recipe.checkpoint.every_steps, Layout.of(wanted.recipe)) == (7, Layout.of(frozen.recipe))

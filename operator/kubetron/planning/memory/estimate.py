@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import sumprod
 
-from kubetron.planning.memory import buffers, state
-from kubetron.planning.memory.cost import Cost
-from kubetron.planning.memory.schedule import in_flight
-from kubetron.planning.memory.shapes import Shapes
-from kubetron.planning.memory.stage import stage_costs
+from kubetron.planning.memory import state
+from kubetron.planning.memory.shapes import Cost, Shapes
+from kubetron.planning.memory.stage import in_flight, stage_costs
 from kubetron.recipe.schema.spec import Recipe
 
 
@@ -56,10 +54,10 @@ def peak_bytes(recipe: Recipe) -> float:
 def _peak(shapes: Shapes, rank: int, chunks: list[Cost]) -> Memory:
     held = state.holding(shapes, rank)
     resting = Memory(
-        weights=state.weight_bytes(shapes, held) + buffers.fp8_weight_bytes(shapes, held),
+        weights=state.weight_bytes(shapes, held) + state.fp8_weight_bytes(shapes, held),
         gradients=state.gradient_bytes(shapes, held),
         optimizer=state.optimizer_bytes(shapes, held),
-        scratch=buffers.workspace_bytes(shapes, held),
+        scratch=state.workspace_bytes(shapes, held),
     )
     passing = _fullest(chunks, in_flight(shapes.recipe, rank))
     moments = [
@@ -68,7 +66,7 @@ def _peak(shapes: Shapes, rank: int, chunks: list[Cost]) -> Memory:
             activations=passing.activations,
             experts=passing.experts,
             logits=passing.logits,
-            communication=buffers.communication_bytes(shapes, held, passing),
+            communication=state.communication_bytes(shapes, held, passing),
             scratch=resting.scratch + passing.scratch + shapes.stream,  # the residual's gradient
         ),
         replace(resting, gradients=resting.gradients + state.widened_gradient_bytes(shapes, held)),

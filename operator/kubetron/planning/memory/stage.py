@@ -1,23 +1,28 @@
-"""What each stage of the pipeline costs one micro-batch."""
+"""The activation memory of each pipeline stage, and the micro-batches in flight.
 
-from collections.abc import Iterable
+What each stage of the pipeline costs one micro-batch.
+
+Which micro-batches a pipeline rank holds at once, under Megatron's two schedules.
+"""
+
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import batched
 
-from kubetron.parallelism.grid import padded_vocab_size, table_parameters
+from kubetron.parallelism.grid import microbatches, padded_vocab_size, table_parameters
 from kubetron.parallelism.pipeline import stages
-from kubetron.planning.memory import feed_forward, retrieval
-from kubetron.planning.memory.attention import attention
-from kubetron.planning.memory.cost import Cost
-from kubetron.planning.memory.shapes import FP32, Shapes
+from kubetron.planning.memory import layers
+from kubetron.planning.memory.layers import attention
+from kubetron.planning.memory.shapes import FP32, Cost, Shapes
+from kubetron.recipe.schema.spec import Recipe
 
 
 def stage_costs(shapes: Shapes) -> list[Cost]:
     if shapes.model.family == "retro":
         return [_retro(shapes)]
     model, first_half = shapes.model, attention(shapes)
-    dense = first_half + feed_forward.dense(shapes)
-    sparse = first_half + feed_forward.with_experts(shapes) if model.moe.experts else dense
+    dense = first_half + layers.dense(shapes)
+    sparse = first_half + layers.with_experts(shapes) if model.moe.experts else dense
 
     @cache  # most stages are alike
     def cost_of(parts: str, dense_layers: int) -> Cost:
@@ -39,12 +44,12 @@ def _in_turn(stretches: Iterable[Cost]) -> Cost:
 
 def _retro(shapes: Shapes) -> Cost:
     """The encoder runs just before the first layer that reads it."""
-    encoder, first = retrieval.of_neighbors(shapes), shapes.model.retro.decoder_cross_attention[0]
-    decoder = _as_recomputed(shapes, retrieval.decoder_layers(shapes))
+    encoder, first = layers.of_neighbors(shapes), shapes.model.retro.decoder_cross_attention[0]
+    decoder = _as_recomputed(shapes, layers.decoder_layers(shapes))
     encoding = [
         _embedding(encoder),
-        _block(encoder, retrieval.encoder_layers(shapes)),
-        retrieval.contexts(shapes),
+        _block(encoder, layers.encoder_layers(shapes)),
+        layers.contexts(shapes),
     ]
     return _in_turn([_embedding(shapes), *decoder[:first], *encoding, *decoder[first:], _loss(shapes)])
 
@@ -101,3 +106,25 @@ def _loss(shapes: Shapes) -> Cost:
     if recipe.megatron.transformer.get("cross_entropy_loss_fusion"):  # Megatron's, which keeps them in fp32
         logits, scratch = elements * FP32, max(scratch, logits)
     return Cost(kept, logits=logits, scratch=scratch)
+
+
+def in_flight(recipe: Recipe, rank: int) -> Iterator[tuple[list[int], int]]:
+    """As each backward pass starts: how many micro-batches each chunk holds, and whose pass it is.
+
+    It ends once the pattern has repeated.
+    """
+    ranks, chunks = recipe.parallelism.pipeline, recipe.parallelism.virtual_pipeline
+    count = microbatches(recipe)
+    if chunks == 1:
+        yield [min(ranks - rank, count)], 0
+        return
+    group = recipe.megatron.transformer.get("microbatch_group_size_per_vp_stage", ranks)
+    warm_up = 2 * (ranks - rank - 1) + (chunks - 1) * group
+    groups = range(0, min(count, warm_up // chunks + 3 * group), group)
+    order = [chunk for first in groups for chunk in range(chunks) for _ in range(min(group, count - first))]
+    held = [order[:warm_up].count(chunk) for chunk in range(chunks)]
+    for done, mirrored in enumerate(order[: chunks * group]):
+        if warm_up + done < len(order):
+            held[order[warm_up + done]] += 1
+        yield list(held), chunks - 1 - mirrored
+        held[chunks - 1 - mirrored] -= 1

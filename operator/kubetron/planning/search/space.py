@@ -1,6 +1,15 @@
-"""The layouts that are worth weighing. The rules, not this file, decide which of them can run."""
+"""The candidate layouts of the search.
 
-from collections.abc import Iterable, Iterator
+The layouts that are worth weighing. The rules, not this file, decide which of them can run.
+
+scheduling.keepWithin, as the most pods that a group may have. A wider one would wait for ever.
+
+A split of the layers by what they cost. The plain one takes the embedding and the loss for a layer each,
+but the embedding costs almost nothing, and the loss of a small model as much as several layers.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -10,10 +19,11 @@ from typing import cast
 
 from kubetron.parallelism.grid import Grid
 from kubetron.planning.search.layout import NOTHING, Layout
-from kubetron.planning.search.reach import Reach, is_within
-from kubetron.planning.search.split import split_by_cost, tail_cost
 from kubetron.recipe import layout_string
+from kubetron.recipe.layout_string import abbreviate
 from kubetron.recipe.limits import MAXIMA
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.runtime import NODE, Level
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Recompute, RecomputedModule
 from kubetron.rules.base import divisors
@@ -25,10 +35,10 @@ MOST_PIPELINE = MAXIMA["parallelism.pipeline",]
 MOST_CHUNKS = MAXIMA["parallelism.virtualPipeline",]
 MOST_STAGES = MAXIMA["parallelism.pipeline", "parallelism.virtualPipeline"]
 
+EVERYTHING = Recompute(granularity="full", method="uniform", layers=1)
+
 type Rung = Recompute | float
 """A way to recompute. A number is the share of each stage's layers to recompute whole."""
-
-EVERYTHING = Recompute(granularity="full", method="uniform", layers=1)
 
 
 @lru_cache(maxsize=256)
@@ -37,6 +47,9 @@ def _fewest_chunks(layers: int, ranks: int) -> list[int]:
     counts = range(min(MOST_CHUNKS, min(MOST_STAGES, layers + 2) // ranks), 0, -1)
     least = [{ceil(n / (ranks * count)): count for count in counts} for n in (layers, layers + 2)]
     return sorted({1, *least[0].values(), *least[1].values()})
+
+
+type Reach = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
@@ -168,3 +181,66 @@ class Space:
             "mla_up_proj": model.mla.kv_rank,
         }
         return [name for name, is_there in has.items() if is_there and not self.recipe.has_torch_kernels]
+
+
+def reach_of(recipe: Recipe, levels: Sequence[Level], node_labels: Sequence[Mapping[str, str]]) -> Reach:
+    """A level whose size no label tells sets no limit."""
+    most = {NODE: 1}
+    for level in levels:
+        domains = Counter(labels[level.node_label] for labels in node_labels if level.node_label in labels)
+        if domains:
+            most[level.name] = max(domains.values())
+    limits = recipe.scheduling.keep_within.limits
+    if recipe.scheduling.placer == "scheduler":  # which keeps no two pods together
+        limits = dict.fromkeys(limits, NODE)
+    return tuple((axis, most[level]) for axis, level in limits.items() if level in most and axis != "all")
+
+
+def is_within(reach: Reach, grid: Grid, devices_per_node: int) -> bool:
+    stage = grid.world // grid.pipeline
+    # The ranks of a group, and the consecutive ranks that they lie among.
+    groups = {
+        "tensor": (max(grid.tensor, grid.expert_tensor),) * 2,
+        "context": (grid.context, grid.tensor * grid.context),
+        "expert": (grid.expert, grid.expert_tensor * grid.expert),
+        "data": (max(grid.data * grid.context, grid.expert_data), stage),
+        "pipeline": (grid.pipeline, grid.world),
+    }
+    for axis, most in reach:
+        ranks, span = groups[axis]
+        straddles = bool(devices_per_node % span and span % devices_per_node)
+        if min(ranks, ceil(span / devices_per_node) + straddles) > most:
+            return False
+    return True
+
+
+def tail_cost(model: Model, sequence_length: int) -> float:
+    """Of the loss and the prediction layers, in layers. Only matrix products are counted."""
+    moe, width = model.moe, model.attention_heads * model.head_dim
+    inner = moe.top_k * moe.ffn_hidden_size + moe.shared_ffn_hidden_size
+    columns = (model.gates + 1) * (inner if moe.experts else model.ffn_hidden_size)
+    columns += 2 * width + (0 if model.mla.kv_rank else 2 * model.kv_heads * model.head_dim)
+    loss = model.vocab_size / (columns + sequence_length * width / model.hidden_size)
+    return loss + model.mtp.layers * (1 + loss)
+
+
+@lru_cache(maxsize=512)
+def split_by_cost(layers: int, predictions: int, tail: float, ranks: int, chunks: int) -> str:
+    """Each layer goes to the rank with the least work, and there to the lightest chunk.
+
+    Later ranks go first, since they hold fewer activations. Only the ends may be left with no layer.
+    """
+    stages = ranks * chunks
+    counts = [int(0 < stage < stages - 1) for stage in range(stages)]
+    costs = [*map(float, counts[:-1]), tail]
+    loads = [sum(costs[rank::ranks]) for rank in range(ranks)]
+    for _ in range(layers - sum(counts)):
+        rank = min(reversed(range(ranks)), key=loads.__getitem__)
+        stage = min(reversed(range(rank, stages, ranks)), key=costs.__getitem__)
+        counts[stage] += 1
+        costs[stage] += 1
+        loads[rank] += 1
+    parts = ["t" * count for count in counts]
+    parts[0] = f"E{parts[0]}"
+    parts[-1] += "m" * predictions + "L"
+    return abbreviate(parts)

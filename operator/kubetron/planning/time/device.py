@@ -1,21 +1,72 @@
-"""What single kernels cost on one GPU."""
+"""What single kernels cost on one GPU, and how their costs combine.
+
+What a stretch of the model costs one micro-batch on one device, and how stretches combine.
+
+What single kernels cost on one GPU.
+"""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, fields
 from math import ceil
+from operator import add, attrgetter
 
 from kubetron.parallelism.traffic import Volumes
-from kubetron.planning.gpus import Rates
+from kubetron.planning.hardware import Rates
 from kubetron.planning.memory.shapes import FP32, Shapes
 from kubetron.planning.time.constants import Constants
 from kubetron.planning.time.network import Network, Placement
-from kubetron.planning.time.work import Work
 from kubetron.recipe.schema.spec import Recipe
+
+PARTS = ("products", "attention", "memory", "recompute", "tensor", "context", "expert", "host")
+
+_SECONDS: "attrgetter[tuple[float, ...]]" = attrgetter(*PARTS)
 
 TILE_ROWS, TILE_COLUMNS = 128, 256
 KERNEL_SECONDS = 3e-6  # to start and drain, however little it does
 # Bytes that a cast to FP8 moves for each number: it writes the tensor and its transpose, and may first have
 # to read it for its largest value.
 CAST_BYTES = {"delayed": 4, "tensorwise": 6, "blockwise": 4, "mxfp8": 4}
+
+
+@dataclass(slots=True)
+class Work:
+    """The fields in PARTS are seconds, of both passes, and follow one another."""
+
+    products: float = 0
+    attention: float = 0
+    memory: float = 0
+    recompute: float = 0
+    tensor: float = 0
+    context: float = 0
+    expert: float = 0
+    host: float = 0
+    forward: float = 0
+    """The forward pass's share of those seconds."""
+    launches: float = 0
+    """Kernels that the host starts."""
+    trained: float = 0
+    """Parameters, apart from those of routed experts."""
+    trained_routed: float = 0
+    held: float = 0
+    """With the frozen ones."""
+    held_routed: float = 0
+
+    @property
+    def seconds(self) -> float:
+        return sum(_SECONDS(self))
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*map(add, _VALUES(self), _VALUES(other)))
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(*[value * times for value in _VALUES(self)])
+
+    def recomputed(self, is_on: bool = True) -> "Work":
+        """The forward pass runs again, with its traffic and its third of the kernels."""
+        return self + Work(recompute=self.forward, launches=self.launches / 3) if is_on else self
+
+
+_VALUES: "attrgetter[tuple[float, ...]]" = attrgetter(*(field.name for field in fields(Work)))
 
 type Priced = dict[Hashable, Work]
 """Blocks that have been priced. Recipes that differ only in their layout can share one."""

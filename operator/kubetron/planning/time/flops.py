@@ -1,6 +1,6 @@
 """The arithmetic that a model asks for, whatever the layout and the kernels: the numerator of MFU."""
 
-from kubetron.planning.gpus import GPUS
+from kubetron.planning.hardware import GPUS
 from kubetron.recipe.schema.finetune import adaptable
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from kubetron.parallelism.grid import DENSE_ORDER, EXPERT_ORDER, Dimension, Grid
 from kubetron.parallelism.groups import gradient_groups
-from kubetron.planning.gpus import Rates
+from kubetron.planning.hardware import Rates
 from kubetron.planning.time.constants import Constants
 from kubetron.recipe.schema.runtime import Level
 from kubetron.recipe.schema.spec import Recipe

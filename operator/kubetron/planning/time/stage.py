@@ -3,11 +3,9 @@
 from kubetron.parallelism.grid import padded_vocab_size, table_parameters
 from kubetron.parallelism.pipeline import stages
 from kubetron.planning.memory.shapes import FP32
-from kubetron.planning.time import feed_forward
-from kubetron.planning.time.attention import cross_attention, self_attention
-from kubetron.planning.time.device import Device
-from kubetron.planning.time.linear import activation, linear, norm
-from kubetron.planning.time.work import Work
+from kubetron.planning.time import layers
+from kubetron.planning.time.device import Device, Work
+from kubetron.planning.time.layers import activation, cross_attention, linear, norm, self_attention
 
 SCHEDULE_LAUNCHES = 10  # the sends and receives of a stage, and the start of its backward pass
 SHARPNESS = 4  # of the turn from waiting for the GPU to waiting for the host
@@ -48,11 +46,11 @@ def _attention(device: Device) -> Work:
 
 
 def _dense_layer(device: Device) -> Work:
-    return device.once(_attention) + feed_forward.dense(device, device.tokens)
+    return device.once(_attention) + layers.dense(device, device.tokens)
 
 
 def _sparse_layer(device: Device) -> Work:
-    return device.once(_attention) + feed_forward.with_experts(device)
+    return device.once(_attention) + layers.with_experts(device)
 
 
 def _recomputed_layers(device: Device, count: int) -> int:
@@ -76,7 +74,7 @@ def _retrieval(device: Device) -> Work:
     model, retro, length = device.model, device.model.retro, device.recipe.training.sequence_length
     retrieved = device.tokens * retro.retrieved_tokens(length) / length
     layer = self_attention(device, retrieved, retro.neighbor_length, is_causal=False)
-    layer += feed_forward.dense(device, retrieved)
+    layer += layers.dense(device, retrieved)
     to_chunk = cross_attention(device, retrieved, device.tokens, retro.chunk_size)
     to_neighbors = cross_attention(device, device.tokens, retrieved, retro.neighbors * retro.neighbor_length)
     work = device.pointwise(retrieved * model.hidden_size, 4, 7, kernels=3)  # their embedding and last norm

@@ -1,18 +1,65 @@
-"""Weighs layouts by time and memory, and counts the work. No clock is read, so the result never varies."""
+"""Prunes and scores candidate layouts.
 
+The user's recipe with a layout in it, made and checked quickly enough to try thousands.
+
+Weighs layouts by time and memory, and counts the work. No clock is read, so the result never varies.
+
+Tells cheaply which outlines the rules refuse, and which cannot fit, before any is timed.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from kubetron.planning.memory.estimate import Memory, memory_of_ranks
 from kubetron.planning.memory.shapes import Shapes
 from kubetron.planning.memory.state import expert_parameters, gradient_width, optimizer_width
 from kubetron.planning.parameters import total_parameters
-from kubetron.planning.search.drafts import Drafts
 from kubetron.planning.search.layout import NOTHING, Layout
+from kubetron.planning.search.space import Rung, Space
 from kubetron.planning.time import Priced, StepTime, estimate_step, pass_seconds
+from kubetron.recipe.base import Json
+from kubetron.recipe.limits import count_values
+from kubetron.recipe.merge import merge
+from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.rules import RULES
+
+USUAL_VALUES = 300
 
 MOST_WORK = 12_000  # in estimates of a small model
 UNEVEN_ROUTING = 0.2  # what a busy expert rank is allowed beyond an even share of the tokens
+
+MEMORY_SLACK = 1.05  # a glance is at one split and without interleaving, which others can beat by a little
+
+
+def spec_with(spec: Json, layout: Layout) -> Json:
+    return merge(spec, layout.as_spec())
+
+
+class Drafts:
+    def __init__(self, spec: Json, basis: Basis) -> None:
+        self._spec, self._basis = spec, basis
+        self._resolved: dict[tuple[bool, ...], Recipe] = {}
+        self._rules = list(RULES)
+        self.effort = 0.5 + (count_values(spec) + count_values(basis.profile)) / USUAL_VALUES
+        """Of a check, which reads every source and variable, against an estimate."""
+
+    def recipe(self, layout: Layout) -> Recipe:
+        """A preset's options for speed follow only whether each dimension is on, so few need resolving."""
+        kind = (layout.sequence, layout.pipeline > 1, layout.virtual_pipeline > 1)
+        if kind not in self._resolved:
+            self._resolved[kind] = resolve(spec_with(self._spec, layout), self._basis, folder="draft")
+        return layout.laid_over(self._resolved[kind])
+
+    def passes(self, layout: Layout) -> bool:
+        recipe = self.recipe(layout)
+        for place, rule in enumerate(self._rules):
+            if not all(problem.is_warning for problem in rule(recipe)):
+                self._rules.insert(0, self._rules.pop(place))  # it is likely to refuse the next one too
+                return False
+        return True
 
 
 def needed_bytes(recipe: Recipe, memory: Memory) -> float:
@@ -81,3 +128,37 @@ class Scales:
 
     def _size(self, layout: Layout) -> float:
         return 1 + layout.pipeline * layout.virtual_pipeline / 64 + self._layers / 256
+
+
+class Sieve:
+    def __init__(self, space: Space, scales: Scales, room: float) -> None:
+        self._space, self._scales, self._most = space, scales, room * MEMORY_SLACK
+        self._passed: dict[tuple[Layout, int], bool] = {}
+        self._fitting: defaultdict[tuple[Layout, str], dict[int, bool]] = defaultdict(dict)
+
+    def runnable(self, outline: Layout, rung: Rung) -> Iterator[Layout]:
+        """The estimates need sizes that pass the rules. What is recomputed is checked last of all."""
+        for layout in self._space.variants(outline, rung):
+            if (key := (outline, layout.virtual_pipeline)) not in self._passed:
+                self._passed[key] = self._scales.passes(replace(layout, recompute=outline.recompute))
+            if self._passed[key]:
+                yield layout
+
+    def may_fit(self, outline: Layout, rung: Rung) -> bool:
+        """A larger micro-batch never needs less, so one answer settles others."""
+        size = outline.micro_batch_size
+        known = self._fitting[replace(outline, micro_batch_size=1), repr(rung)]
+        for other, fits in known.items():
+            if (other >= size) if fits else (other <= size):
+                return fits
+        layouts = list(islice(self.runnable(outline, rung), 2))
+        return bool(layouts) and known.setdefault(size, self._is_small_enough(layouts))
+
+    def _is_small_enough(self, splits: list[Layout]) -> bool:
+        """Interleaving keeps more micro-batches in flight. Another split saves a rank about one layer."""
+        hopeless = self._most * (1 + splits[0].pipeline / self._space.recipe.model.layers)
+        for layout in splits:
+            size = self._scales.bytes(layout, hopeless, is_glance=True)
+            if not self._most < size <= hopeless:
+                return size <= self._most
+        return False

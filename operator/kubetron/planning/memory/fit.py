@@ -1,0 +1,232 @@
+"""Whether a recipe fits its GPU, and the smallest change that would make it fit.
+
+Refuses a recipe that cannot fit its GPU, and warns of one that may not.
+
+The smallest change that makes a recipe fit.
+
+Tells where the GPUs that a run may get differ from those that it was checked for.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import reduce
+
+from kubetron.planning.effort import Rewrite, rationed
+from kubetron.planning.hardware import (
+    GPUS,
+    PRODUCT_LABEL,
+    Capacity,
+    largest_gpu,
+    likeliest_gpu,
+    node_selector,
+    on_model,
+    smallest_bytes,
+)
+from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
+from kubetron.planning.storage import GIB
+from kubetron.recipe.merge import merge
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.rules.base import Problems
+from kubetron.rules.training import fp8_suits_the_gpu_and_the_shapes
+
+# The estimate is of what torch allocates. Its allocator holds more, and CUDA and NCCL have their own.
+FRAGMENTATION = 1.03
+OUTSIDE_TORCH = 1.5 * GIB
+COMFORTABLE = 0.9  # the share of the GPU that a suggested recipe takes at most
+
+MOST_MOVES = 16
+WORTHWHILE = 0.97  # a move must leave no more than this of the peak
+GPUS_ON_FAST_LINKS = 8
+
+
+def room_in(capacity: float) -> float:
+    """The highest peak that draws no warning."""
+    return (capacity - OUTSIDE_TORCH) / FRAGMENTATION
+
+
+def is_close(peak: float, capacity: float) -> bool:
+    return peak > room_in(capacity)
+
+
+def fits_the_gpu(recipe: Recipe, capacity: Capacity, launched: Recipe | None, rewrite: Rewrite) -> Problems:
+    rank, memory = max(enumerate(memory_by_rank(recipe)), key=lambda pair: pair[1].total)
+    if not is_close(memory.total, capacity.bytes):
+        return
+    where = f"pipeline rank {rank}" if recipe.parallelism.pipeline > 1 else "each device"
+    needs = f"{where} needs about {memory.total / GIB:,.1f} GiB ({_breakdown(memory)})"
+    if memory.total <= capacity.bytes:
+        message = f"{needs}, which leaves little of {capacity} for CUDA, NCCL and fragmentation"
+    else:
+        message = f"{needs}, more than {capacity}"
+    is_refused = recipe.checks.memory == "refuse" and _cannot_fit(recipe, memory, capacity, launched)
+    room = min(COMFORTABLE * capacity.bytes, room_in(capacity.bytes))
+    fixes = [_nearest(recipe, room, rewrite)]
+    fixes += ["name your GPU in resources.device"] * capacity.is_assumed
+    fixes += ["set checks.memory: warn to try anyway"] * is_refused
+    yield Problem("resources", message, "; or ".join(fixes), is_warning=not is_refused)
+
+
+def _cannot_fit(recipe: Recipe, memory: Memory, capacity: Capacity, launched: Recipe | None) -> bool:
+    """Whatever the unknowns are."""
+    if launched and launched.checks == recipe.checks and peak_bytes(launched) >= memory.total:
+        return False  # a run that was admitted is not ended by a later release's arithmetic
+    may_be_short = recipe.data.has_examples and not recipe.data.packing
+    most = max(gpu.mib for gpu in GPUS.values()) * 2**20 if capacity.is_assumed else capacity.bytes
+    if recipe.resources.device not in GPUS and most > GPUS["H200"].mib * 2**20:
+        # Only Blackwell has so much, and it keeps fewer copies of weights in FP8.
+        memory = max(memory_by_rank(on_model(recipe, "B200")), key=lambda memory: memory.total)
+    return (memory.state if may_be_short else memory.total) > most
+
+
+def _breakdown(memory: Memory) -> str:
+    return ", ".join(f"{name} {size / GIB:,.1f}" for name, size in asdict(memory).items() if size >= GIB / 20)
+
+
+def _nearest(recipe: Recipe, room: float, rewrite: Rewrite) -> str:
+    if remedy := nearest_fit(recipe, room, rewrite):
+        return f"it needs {remedy.peak / GIB:,.1f} GiB with {remedy}"
+    return "shorten training.sequenceLength, or spread the model over more devices"
+
+
+type Changes = dict[str, object]
+"""Values by the paths of their fields."""
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: Changes
+    recipe: Recipe
+    peak: float
+
+    def __str__(self) -> str:
+        return ", ".join(f"{path}: {_as_yaml(value)}" for path, value in self.changes.items())
+
+
+def nearest_fit(recipe: Recipe, room: float, rewrite: Rewrite) -> Remedy | None:
+    """Neither the model, the data nor the global batch changes, and nodes are added last."""
+    best, rewrite = Remedy({}, recipe, peak_bytes(recipe)), rationed(recipe, rewrite)
+    for _ in range(MOST_MOVES):
+        options = list(_tried(best, _in_place(best.recipe), rewrite))
+        options = options or list(_tried(best, _on_more_nodes(best.recipe), rewrite))
+        if not options:
+            return None
+        if fitting := next((option for option in options if option.peak <= room), None):
+            return _pruned(fitting, room, rewrite)
+        best = min(options, key=lambda option: option.peak)
+    return None
+
+
+def _in_place(recipe: Recipe) -> Iterator[Changes]:
+    """Those that cost the least speed come first."""
+    sizes, training = recipe.parallelism, recipe.training
+    yield {"optimizer.distributed": True}
+    yield {"parallelism.sequence": sizes.tensor > 1}
+    smaller = (size for size in range(training.micro_batch_size // 2, 0, -1))
+    divisor = next((size for size in smaller if training.micro_batch_size % size == 0), 1)
+    yield {"training.microBatchSize": divisor}
+    yield {"training.microBatchSize": 1}
+    yield from _wider(recipe)
+    if training.recompute.granularity == "none":
+        modules = ["moe" if recipe.model.moe.experts else "mlp"]
+        yield {"training.recompute": {"granularity": "selective", "modules": modules}}
+    has_method = training.recompute.granularity == "full"
+    yield {
+        "training.recompute": {"granularity": "full"}
+        | ({"method": "uniform", "layers": 1} if has_method else {})
+    }
+    yield {"parallelism.fsdp": True}
+
+
+def _wider(recipe: Recipe) -> Iterator[Changes]:
+    sizes = recipe.parallelism
+    if recipe.model.moe.experts:
+        yield {"parallelism.expert": 2 * sizes.expert}
+    if 2 * sizes.tensor <= min(recipe.resources.devices_per_node, GPUS_ON_FAST_LINKS):
+        yield {"parallelism.tensor": 2 * sizes.tensor, "parallelism.sequence": True}
+    layout: Changes = {} if sizes.pipeline_layout == "auto" else {"parallelism.pipelineLayout": "auto"}
+    yield {"parallelism.pipeline": 2 * sizes.pipeline} | layout
+    yield {"parallelism.context": 2 * sizes.context}
+
+
+def _on_more_nodes(recipe: Recipe) -> Iterator[Changes]:
+    resources = recipe.resources
+    more: Changes = {"resources.nodes": 2 * resources.nodes}
+    if resources.nodes == 1 and 2 * resources.devices_per_node <= GPUS_ON_FAST_LINKS:
+        more = {"resources.devicesPerNode": 2 * resources.devices_per_node}
+        recipe = recipe.model_copy(
+            update={
+                "resources": resources.model_copy(update={"devices_per_node": 2 * resources.devices_per_node})
+            }
+        )
+    yield more
+    yield from (more | changes for changes in _wider(recipe))
+
+
+def _tried(start: Remedy, moves: Iterator[Changes], rewrite: Rewrite) -> Iterator[Remedy]:
+    for move in moves:
+        remedy = _applied(start.changes | move, rewrite)
+        if remedy and remedy.peak < WORTHWHILE * start.peak:
+            yield remedy
+
+
+def _pruned(remedy: Remedy, room: float, rewrite: Rewrite) -> Remedy:
+    """Later moves may have made an earlier one needless."""
+    for path in list(remedy.changes):
+        without = _applied(
+            {other: value for other, value in remedy.changes.items() if other != path}, rewrite
+        )
+        if without and without.peak <= (remedy.peak if path == "parallelism.sequence" else room):
+            remedy = without
+    return remedy
+
+
+def _applied(changes: Changes, rewrite: Rewrite) -> Remedy | None:
+    nested = ({path.partition(".")[0]: {path.partition(".")[2]: value}} for path, value in changes.items())
+    recipe = rewrite(reduce(merge, nested, {}))
+    return Remedy(changes, recipe, peak_bytes(recipe)) if recipe else None
+
+
+def _as_yaml(value: object) -> str:
+    return str(value).replace("'", "").replace("True", "true").replace("False", "false")
+
+
+def mismatches(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Problems:
+    """For a recipe that has passed the rules. Nodes' labels only draw warnings: a pool may gain others."""
+    yield from _selects_another_gpu(recipe)
+    yield from _lacks_fp8(recipe, node_labels)
+    if recipe.scheduling.placer in ("scheduler", "kueue"):  # Kubetron's own placer reads the memory labels
+        yield from _lacks_memory(recipe, node_labels)
+
+
+def _selects_another_gpu(recipe: Recipe) -> Problems:
+    device, product = recipe.resources.device, node_selector(recipe).get(PRODUCT_LABEL)
+    if product and device in GPUS and product not in GPUS[device].products:
+        message = f"it asks for {product} and resources.device for the {device}, so no node can match"
+        yield Problem(
+            "podTemplate.spec.nodeSelector", message, "drop the label, or set resources.device: gpu"
+        )
+
+
+def _lacks_fp8(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Problems:
+    if recipe.training.precision != "fp8" or (likeliest := likeliest_gpu(recipe, node_labels)).is_assumed:
+        return
+    is_selected = PRODUCT_LABEL in node_selector(recipe)
+    for problem in fp8_suits_the_gpu_and_the_shapes(on_model(recipe, likeliest.model)):
+        if is_selected:
+            message = f"the nodeSelector asks for the {likeliest.model}, and {problem.message}"
+            yield Problem(problem.field, message, f"{problem.fix}, or select another GPU")
+        else:
+            message = f"most nodes for it have the {likeliest.model}, and {problem.message}"
+            fix = f"{problem.fix}, or name another GPU in resources.device"
+            yield Problem(problem.field, message, fix, is_warning=True)
+
+
+def _lacks_memory(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Problems:
+    smallest, peak = smallest_bytes(recipe, node_labels), peak_bytes(recipe)
+    if 0 < smallest < peak <= largest_gpu(recipe, node_labels).bytes:
+        message = (
+            f"a device needs {peak / GIB:,.1f} GiB, and the placer {recipe.scheduling.placer} may choose"
+            f" nodes whose GPUs have {smallest / GIB:,.1f}"
+        )
+        yield Problem("resources.device", message, "name the GPU, or add a nodeSelector", is_warning=True)

@@ -1,0 +1,325 @@
+"""The time of each block of a layer: norms, linear layers, attention, feed-forward and experts.
+
+The parts that every block is made of: a norm, linear layers, tensor-parallel traffic and a residual.
+
+What attention costs, from its norm to its residual.
+
+What a layer's second half costs: one feed-forward block, or a router and its experts.
+"""
+
+from dataclasses import replace
+
+from kubetron.planning.memory.shapes import FP32
+from kubetron.planning.time.device import Device, Work
+
+BLOCK = 128  # keys that a fused kernel takes at a time
+USUAL_WIDTH = 256  # of a key and a value together, at which the efficiency holds
+SOFTMAX_WIDTH = 64  # what a score's softmax costs, as so much more width
+BACKWARD = 2.5  # a fused kernel makes the scores again
+DROPOUT_SLOWDOWN = 1.3
+DETERMINISTIC_SLOWDOWN = 1.3  # of the backward pass, which then sums in a fixed order
+# Portable kernels, such as FlashAttention 2, use none of the instructions that came after the A100's.
+PORTABLE_FLOPS = 660e12
+PORTABLE_EFFICIENCY = 0.55
+PACKED_EXAMPLE = 512  # tokens: a guess, since the planner does not read the data
+
+
+def norm(device: Device, elements: float) -> Work:
+    return device.pointwise(elements, 2, 4, kernels=1.5)
+
+
+def residual(device: Device, tokens: float) -> Work:
+    """The sum, and that of its two gradients. Dropout keeps a mask, and has a backward pass."""
+    drops = device.model.hidden_dropout > 0
+    unfused = 2 * drops * (not device.tuning.get("bias_dropout_fusion", device.has_engine))
+    elements = device.hidden * tokens / device.tokens
+    return device.pointwise(elements, 3 + drops / 2 + unfused, 3 + 2.5 * drops, kernels=1 + drops)
+
+
+def linear(device: Device, name: str, rows: float, inputs: float, outputs: float) -> Work:
+    """The widths are this rank's. `name` is that of an adapter's target."""
+    work = device.matrix(rows, inputs, outputs, fp8=device.is_fp8, is_trained=not device.is_frozen)
+    if device.is_fp8:
+        work += casts(device, rows, inputs, outputs)
+    if device.model.has_biases:  # the bias's gradient
+        work += device.pointwise(rows * outputs, 0, 1, kernels=0.5)
+    peft = device.recipe.peft
+    if peft.is_on and name in (peft.targets or ()):
+        work += device.matrix(rows, inputs, peft.rank, fp8=False, is_trained=True)
+        work += device.matrix(rows, peft.rank, outputs, fp8=False, is_trained=True)
+        work += device.pointwise(rows * outputs, 3, 0)
+        work += device.pointwise(rows * inputs, 2.5 * (peft.dropout > 0), 3 + 2.5 * (peft.dropout > 0))
+    return work
+
+
+def casts(device: Device, rows: float, inputs: float, outputs: float) -> Work:
+    """To FP8, of the input and of the output's gradient. With SP, that comes before they are gathered."""
+    shared = device.sizes.tensor if device.sizes.sequence else 1
+    own = (width / shared if width == device.model.hidden_size else width for width in (inputs, outputs))
+    forward, backward = (rows * width * device.cast_bytes for width in own)
+    return device.moving(forward, backward, kernels=device.cast_bytes / 4)
+
+
+def activation(device: Device, inner: float) -> Work:
+    if device.model.activation != "swiglu":
+        return device.pointwise(inner, 2, 3)
+    if device.tuning.get("bias_activation_fusion", True):
+        return device.pointwise(inner, 3, 5)
+    return device.pointwise(inner, 5, 13, kernels=3)
+
+
+def shared_by_tensor_ranks(device: Device, block: Work, tokens: float) -> Work:
+    """Adds the collectives before and after a block."""
+    sizes, volumes = device.sizes, device.volumes
+    if sizes.tensor == 1:
+        return block
+    ahead, back = (size * tokens / device.tokens for size in volumes.block())
+    forward = device.network.ring("tensor", ahead, calls=2)
+    # A frozen layer gathers nothing for its weight's gradient, whose product would also hide the rest.
+    regathers = sizes.sequence and not device.is_frozen
+    backward = device.network.ring("tensor", back, calls=3) if regathers else forward
+    if device.recipe.communication.tensor_overlap:
+        share, cost = 1 / 2 if device.is_frozen else 1 / 3, device.constants.tensor_overlap_cost
+        forward = device.overlapped(forward, block.products * share, cost)
+        backward = device.overlapped(backward, block.products * (1 - share), cost)
+    elif not device.is_frozen:
+        waited_for = backward * (back - ahead) / back  # the gather of the output's gradient
+        backward = waited_for + device.overlapped(backward - waited_for, block.products / 3)
+    return block + Work(
+        tensor=forward + backward, forward=forward, launches=2 + 2 * sizes.sequence + regathers
+    )
+
+
+def self_attention(device: Device, tokens: float, length: float, *, is_causal: bool) -> Work:
+    """Over sequences of `length`, of which this rank has `tokens` in all."""
+    model, mla = device.model, device.model.mla
+    heads = model.attention_heads / device.sizes.tensor
+    key_width = model.head_dim + mla.rope_head_dim * bool(mla.kv_rank)
+    value_width = mla.value_head_dim if mla.kv_rank else model.head_dim
+    first_norm = norm(device, device.hidden * tokens / device.tokens)
+    work = _latent(device) if mla.kv_rank else _plain(device, tokens)
+    scores = core(
+        device,
+        tokens * heads,
+        _seen(device, length),
+        key_width + value_width,
+        is_causal=is_causal,
+        is_portable=model.family == "retro" and not is_causal,
+    )
+    work += _shared_by_context_ranks(device, scores).recomputed(device.recomputes("core_attn"))
+    work += linear(device, "linear_proj", tokens, heads * value_width, model.hidden_size)
+    first_norm = first_norm.recomputed(device.recomputes("layernorm"))
+    return first_norm + shared_by_tensor_ranks(device, work, tokens) + residual(device, tokens)
+
+
+def cross_attention(device: Device, tokens: float, sources: float, length: float) -> Work:
+    """Each of `tokens` attends to `length` of the `sources`."""
+    model, hidden = device.model, device.model.hidden_size
+    heads = model.attention_heads / device.sizes.tensor
+    inner = heads * model.head_dim
+    work = linear(device, "", tokens, hidden, inner) + linear(device, "", sources, hidden, 2 * inner)
+    work += _rotation(device, (tokens + sources) * inner)
+    work += core(device, tokens * heads, length, 2 * model.head_dim, is_causal=False, is_portable=True)
+    work += linear(device, "", tokens, inner, hidden)
+    first_norm = norm(device, device.hidden * tokens / device.tokens)
+    return first_norm + shared_by_tensor_ranks(device, work, tokens) + residual(device, tokens)
+
+
+def core(
+    device: Device, queries: float, length: float, width: int, *, is_causal: bool, is_portable: bool = False
+) -> Work:
+    """`queries` counts each head's, and `width` is that of a key and a value."""
+    drops = device.model.attention_dropout > 0
+    if device.tuning.get("attention_backend") in ("unfused", "local"):
+        return _in_steps(device, queries, length, width / 2)
+    # Each call computes the blocks on the diagonal whole, and takes as long as a block to start and to end.
+    calls = device.sizes.context if device.volumes.context_pattern == "ring" and device.has_engine else 1
+    keys = (length / 2 if is_causal else length) + 1.5 * BLOCK * calls
+    flops = 2 * queries * keys * (width + SOFTMAX_WIDTH) * USUAL_WIDTH / (USUAL_WIDTH + SOFTMAX_WIDTH)
+    rate = device.peak * device.constants.attention_efficiency
+    if is_portable or _lacks_cudnn(device):
+        rate = min(rate, PORTABLE_FLOPS * PORTABLE_EFFICIENCY)
+    forward = flops / rate * DROPOUT_SLOWDOWN**drops
+    backward = BACKWARD * forward * DETERMINISTIC_SLOWDOWN ** bool(device.tuning.get("deterministic_mode"))
+    # Outputs are merged after each call, and the queries' gradients are summed in fp32.
+    outputs = queries * width / 2
+    merging = device.moving(
+        3 * outputs * device.width * (calls - 1), 3 * outputs * FP32 * calls, 2 * calls - 1
+    )
+    return Work(attention=forward + backward, forward=forward, launches=4 * calls) + merging
+
+
+def _lacks_cudnn(device: Device) -> bool:
+    if device.has_engine:
+        return bool(device.tuning.get("deterministic_mode"))
+    return device.recipe.data.packing or device.sizes.context > 1 or device.model.family == "bert"
+
+
+def _in_steps(device: Device, queries: float, length: float, width: float) -> Work:
+    """With the whole matrix of scores in memory, masked half and all."""
+    count, drops = queries / length, device.model.attention_dropout > 0
+    products = device.product(length, length, width, count) + device.product(length, width, length, count)
+    softmax = device.pointwise(queries * length, 2 + 2.5 * drops, 3 + 2.5 * drops, kernels=1 + drops)
+    return Work(attention=3 * products + softmax.memory, forward=products + softmax.forward, launches=10)
+
+
+def _seen(device: Device, length: float) -> float:
+    """The length of a causal sequence whose queries see as many keys as these do."""
+    if device.recipe.data.packing:
+        return min(length, PACKED_EXAMPLE)
+    size = device.tuning.get("window_size")
+    if not size or not 0 <= size[0] < length or device.tuning.get("window_attn_skip_freq"):
+        return length
+    return float(size[0] * (2 - size[0] / length))
+
+
+def _plain(device: Device, tokens: float) -> Work:
+    model = device.model
+    queries = model.attention_heads / device.sizes.tensor * model.head_dim
+    keys = max(1, model.kv_heads / device.sizes.tensor) * model.head_dim
+    columns = queries + 2 * model.kv_heads / device.sizes.tensor * model.head_dim
+    work = linear(device, "linear_qkv", tokens, model.hidden_size, columns)
+    work += device.pointwise(tokens * columns, 0, 2, kernels=0.5)  # the three gradients are joined
+    if model.qk_norm:
+        work += norm(device, tokens * queries) + norm(device, tokens * keys)
+    return work if model.family == "bert" else work + _rotation(device, tokens * (queries + keys))
+
+
+def _rotation(device: Device, elements: float) -> Work:
+    """Of queries and keys."""
+    return device.pointwise(elements, 2, 2, kernels=2)
+
+
+def _latent(device: Device) -> Work:
+    model, mla, tokens, own = device.model, device.model.mla, device.tokens, device.own_tokens
+    heads, hidden = model.attention_heads / device.sizes.tensor, model.hidden_size
+    queries, pairs = (
+        heads * (model.head_dim + mla.rope_head_dim),
+        heads * (model.head_dim + mla.value_head_dim),
+    )
+    down = linear(device, "linear_kv_down_proj", own, hidden, mla.kv_rank + mla.rope_head_dim)
+    up = linear(device, "linear_kv_up_proj", tokens, mla.kv_rank, pairs)
+    if mla.q_rank:
+        down += linear(device, "linear_q_down_proj", own, hidden, mla.q_rank)
+    up += linear(
+        device, "linear_q_up_proj" if mla.q_rank else "linear_q_proj", tokens, mla.q_rank or hidden, queries
+    )
+    if model.qk_norm:
+        down += norm(device, own * mla.kv_rank) + norm(device, own * mla.q_rank)
+    # Positions are turned apart from the rest of a head, which is then put together again.
+    is_fused = device.tuning.get("apply_rope_fusion")
+    up += device.pointwise(tokens * (queries + pairs), *((2, 2, 2) if is_fused else (4, 5, 12)))
+    return down + up.recomputed(device.recomputes("mla_up_proj"))
+
+
+def _shared_by_context_ranks(device: Device, scores: Work) -> Work:
+    ranks, network = device.sizes.context, device.network
+    if ranks == 1:
+        return scores
+    ahead, back = device.volumes.context()
+    if device.volumes.context_pattern == "all-to-all":
+        forward = backward = network.all_to_all("context", ahead, calls=4)
+        scores += device.moving(4 * ahead, 4 * back, kernels=8)  # into the order of the exchange, and back
+    elif not device.has_engine or device.tuning.get("cp_comm_type") == "all_gather":
+        forward = network.ring("context", ahead, calls=2)
+        backward = forward * (1 + device.has_engine)  # torch's kernels keep what they gathered
+        scores += device.moving(2 * ahead, 2 * ahead, kernels=4)
+    else:  # each block of keys arrives while the one before is attended to
+        hidden = (ranks - 1) / ranks
+        sent = network.send("context", ahead * hidden, calls=ranks - 1)
+        forward = device.overlapped(sent, scores.forward * hidden)
+        backward = device.overlapped(sent * back / ahead, (scores.seconds - scores.forward) * hidden)
+    return scores + Work(context=forward + backward, forward=forward, launches=4 * ranks)
+
+
+def dense(device: Device, tokens: float) -> Work:
+    block = _block(device, tokens, device.model.ffn_hidden_size).recomputed(device.recomputes("mlp"))
+    return _with_norm_and_residual(device, block, tokens)
+
+
+def with_experts(device: Device) -> Work:
+    """With the tokens shared evenly over the experts."""
+    moe, traffic = device.model.moe, _dispatch(device)
+    block = _router(device) + _experts(device)
+    if moe.shared_ffn_hidden_size:
+        shared = device.once(_shared_experts)
+        block += shared.recomputed(device.recomputes("shared_experts"))
+        if moe.shared_expert_overlap and traffic.seconds:
+            traffic *= device.overlapped(traffic.seconds, shared.seconds) / traffic.seconds
+    block = (block + traffic).recomputed(device.recomputes("moe"))
+    return _with_norm_and_residual(device, block, device.tokens)
+
+
+def _with_norm_and_residual(device: Device, block: Work, tokens: float) -> Work:
+    first = norm(device, device.hidden * tokens / device.tokens).recomputed(device.recomputes("layernorm"))
+    return first + block + residual(device, tokens)
+
+
+def _block(device: Device, tokens: float, columns: int) -> Work:
+    hidden, inner = device.model.hidden_size, columns / device.sizes.tensor
+    work = linear(device, "linear_fc1", tokens, hidden, device.model.gates * inner)
+    work += activation(device, tokens * inner) + linear(device, "linear_fc2", tokens, inner, hidden)
+    return shared_by_tensor_ranks(device, work, tokens)
+
+
+def _shared_experts(device: Device) -> Work:
+    return _block(device, device.tokens, device.model.moe.shared_ffn_hidden_size)
+
+
+def _router(device: Device) -> Work:
+    """It scores the tokens, and they are sorted by expert and back."""
+    model, moe, tokens = device.model, device.model.moe, device.own_tokens
+    work = device.matrix(tokens, model.hidden_size, moe.experts, fp8=False, is_trained=not device.is_frozen)
+    steps = 4 if device.tuning.get("moe_router_fusion") else 16
+    work += device.moving(steps * tokens * moe.experts * FP32, steps * tokens * moe.experts * FP32, steps)
+    # All-to-all sorts twice each way: by rank before it, and by local expert after it.
+    sorts = 2 if moe.dispatcher == "alltoall" and 1 < device.sizes.expert < moe.experts else 1
+    passes = 2 * sorts * (1 + 1 / moe.top_k if moe.permute_fusion else 3) + 2 * (sorts - 1)
+    copies = device.hidden * moe.top_k * device.model.moe.load
+    work += device.pointwise(copies, passes, passes, kernels=passes)
+    stall = 0 if moe.pad_to_capacity else device.constants.routing_seconds
+    return work + Work(host=stall, forward=stall)
+
+
+def _experts(device: Device) -> Work:
+    model, moe, sizes = device.model, device.model.moe, device.sizes
+    local, inner = moe.experts // sizes.expert, moe.ffn_hidden_size / sizes.expert_tensor
+    rows = device.own_tokens * moe.top_k * device.model.moe.load * sizes.expert_tensor
+    together = local if moe.grouped_gemm else 1
+    work = Work()
+    for inputs, outputs in ((model.hidden_size, device.model.gates * inner), (inner, model.hidden_size)):
+        work += device.matrix(
+            rows / local, inputs, outputs, together, fp8=device.is_fp8, is_trained=not device.is_frozen
+        )
+        if device.is_fp8:
+            size = rows * together / local * device.cast_bytes
+            work += device.moving(size * inputs, size * outputs, kernels=2)
+    if moe.grouped_gemm:
+        each_pass = 2 * local * device.constants.expert_seconds
+        work += Work(products=each_pass * (3 - device.is_frozen), forward=each_pass)
+    work += activation(device, rows * together / local * inner).recomputed(device.recomputes("moe_act"))
+    work *= local / together
+    return replace(work, trained=0, held=0, trained_routed=work.trained, held_routed=work.held)
+
+
+def _dispatch(device: Device) -> Work:
+    moe, network, volumes = device.model.moe, device.network, device.volumes
+    if moe.dispatcher == "allgather":
+        between = network.ring("expert", volumes.expert().forward, calls=2)
+    else:
+        size = volumes.expert().forward * device.model.moe.load
+        between = network.all_to_all("expert", size, calls=2, far_share=_far_share(device))
+    within = network.ring("expert_tensor", volumes.expert_tensor().forward * device.model.moe.load, calls=2)
+    launches = 6 * (bool(between) + bool(within))
+    return Work(expert=2 * between, tensor=2 * within, forward=between + within, launches=launches)
+
+
+def _far_share(device: Device) -> float:
+    """DeepEP sends a token to an NVLink domain once, however many of its experts are there."""
+    moe, reach = device.model.moe, device.network.reach("expert")
+    if moe.dispatcher != "flex":
+        return 1
+    # Each of a token's groups lies in a domain of its own, or over several, while there are enough of them.
+    spanned = reach.ranks / reach.near
+    domains = min(spanned, moe.group_top_k * max(1, spanned / moe.groups))
+    return float(domains * (1 - (1 - 1 / domains) ** moe.top_k) / moe.top_k)
