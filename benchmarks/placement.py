@@ -10,11 +10,11 @@ from contextlib import nullcontext
 from random import Random
 
 from kubetron.parallelism.groups import enclosing_span, rank_groups
-from kubetron.placement.achieved import assess, crossing_bytes
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.packing import Packing
+from kubetron.placement.score import assess, crossing_bytes
 from kubetron.placement.solver import place
-from kubetron.placement.tree import Tree, path
+from kubetron.placement.topology import Tree, path
 from tests.support.cluster import Namespace, kubectl, node_of, pod_index
 from tests.support.hollow_nodes import ON_HOLLOW_NODES, hollow_node, hollow_nodes
 from tests.support.placement import GPU, LEVELS, demand_of, node_bodies, nodes_of

@@ -7,7 +7,7 @@ from collections import Counter
 from functools import partial, reduce
 from math import inf
 
-from kubetron.placement.tree import path, tolls
+from kubetron.placement.topology import path, tolls
 from kubetron.recipe.schema.runtime import level_names
 from tests.support.placement import cluster_of, random_demand, random_spines
 

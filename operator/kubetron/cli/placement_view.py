@@ -9,9 +9,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from kubetron.placement.achieved import narrowest_depth
 from kubetron.placement.preview import Preview
-from kubetron.placement.tree import UNLABELED, natural, path
+from kubetron.placement.score import narrowest_depth
+from kubetron.placement.topology import UNLABELED, natural, path
 from kubetron.recipe.schema.runtime import level_names
 
 WIDEST_BAR = 24

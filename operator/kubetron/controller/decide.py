@@ -23,7 +23,7 @@ from kubetron.controller.status import (
 from kubetron.controller.tenure import clocked, incomplete_since, seconds_left
 from kubetron.manifests.names import base_name
 from kubetron.manifests.workload import WORKLOAD_TYPES
-from kubetron.placement.achieved import Spread
+from kubetron.placement.score import Spread
 from kubetron.recipe.base import Json
 
 STEADY_POLL_SECONDS = 10

@@ -10,8 +10,8 @@ from kubetron.controller.pod_records import Pod, Trouble
 from kubetron.controller.reasons import SHORTAGES, Reason, Why
 from kubetron.controller.records import RecipeResource, Workload
 from kubetron.manifests.scheduling import Route
-from kubetron.placement.achieved import Achieved
 from kubetron.placement.cluster import Node
+from kubetron.placement.score import Achieved
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.runtime import Placer
 from kubetron.report import Report

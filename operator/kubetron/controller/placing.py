@@ -16,8 +16,8 @@ from kubetron.manifests.nodes import require_one_of
 from kubetron.manifests.render import scheduling_for
 from kubetron.manifests.scheduling import Scheduling
 from kubetron.manifests.workload import pod_spec
-from kubetron.placement.achieved import Achieved, assess
 from kubetron.placement.demand import Demand
+from kubetron.placement.score import Achieved, assess
 from kubetron.placement.solver import eligible, find_shortage
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest

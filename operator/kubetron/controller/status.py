@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kubetron.placement.achieved import Spread
+from kubetron.placement.score import Spread
 from kubetron.report import Progress, Record, Restarts, SavedCheckpoint
 
 type Phase = Literal[

@@ -1,19 +1,70 @@
-"""What a run asks of the cluster."""
+"""What a run asks of the cluster: its pods, and the traffic between them.
 
-from collections.abc import Sequence
+What a run asks of the cluster.
+
+The traffic between pods.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import combinations
 from typing import Self
 
-from kubetron.parallelism.groups import Blocks, pod_groups
-from kubetron.placement.graph import Graph
-from kubetron.placement.matching import NodeFilter
-from kubetron.placement.resources import Amounts, pod_requests
+from kubetron.parallelism.groups import AXES, Axis, Blocks, pod_groups
+from kubetron.parallelism.traffic import Flow, Weights, flows, layer_counts
+from kubetron.placement.cluster import Amounts, pod_requests
+from kubetron.placement.node_filter import NodeFilter
 from kubetron.planning.memory.estimate import peak_bytes
+from kubetron.planning.memory.state import expert_parameters
+from kubetron.planning.parameters import rank_trained_parameters
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import REQUIRED, items_at
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level
 from kubetron.recipe.schema.spec import Recipe
+
+type Link = tuple[int, int, int]
+"""Two pods, and the bytes that pass between them in a step. Whole numbers, so that equal costs are equal."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    pods: int
+    stages: int
+    by_axis: dict[Axis, list[Link]]
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        sums: dict[Axis, defaultdict[tuple[int, int], float]] = {axis: defaultdict(float) for axis in AXES}
+        for flow in flows(recipe, _trained_weights(recipe)):
+            for pair, sent in _between_pods(flow, recipe.resources.devices_per_node):
+                sums[flow.axis][pair] += sent
+        links = {axis: [(*pair, round(sent)) for pair, sent in sums[axis].items()] for axis in AXES}
+        return cls(recipe.resources.nodes, recipe.parallelism.pipeline, links)
+
+    @cached_property
+    def totals(self) -> dict[Axis, int]:
+        """The bytes that pass between pods, for each dimension whose groups span them."""
+        return {axis: sum(sent for *_, sent in links) for axis, links in self.by_axis.items() if links}
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        """Those dimensions, the heaviest first."""
+        return sorted(self.totals, key=lambda axis: -self.totals[axis])
+
+    @cached_property
+    def links(self) -> list[Link]:
+        return _merged(link for links in self.by_axis.values() for link in links)
+
+    @cached_property
+    def peers(self) -> list[list[tuple[int, int]]]:
+        """For each pod, the others that it talks to, with the bytes."""
+        peers: list[list[tuple[int, int]]] = [[] for _ in range(self.pods)]
+        for one, other, sent in self.links:
+            peers[one].append((other, sent))
+            peers[other].append((one, sent))
+        return peers
 
 
 @dataclass(frozen=True)
@@ -58,3 +109,34 @@ class Demand:
     def graph(self) -> Graph:
         """Made only once there is room, so that a shortage is cheap to find."""
         return Graph.of(self.recipe)
+
+
+def _merged(links: Iterable[Link]) -> list[Link]:
+    sums: defaultdict[tuple[int, int], int] = defaultdict(int)
+    for one, other, sent in links:
+        sums[one, other] += sent
+    return [(*pair, sent) for pair, sent in sums.items()]
+
+
+def _between_pods(flow: Flow, devices: int) -> Iterator[tuple[tuple[int, int], float]]:
+    if flow.ranks[0] // devices == flow.ranks[-1] // devices:
+        return
+    pods = [rank // devices for rank in flow.ranks]
+    if flow.pattern == "ring":  # NCCL joins the nodes of a ring in the order of their ranks
+        for one, other in zip(pods, pods[1:] + pods[:1], strict=True):
+            if one != other:
+                yield (one, other) if one < other else (other, one), flow.bytes_each
+    else:
+        both_ways = 2 * flow.bytes_each / (len(pods) - 1)
+        for (one, senders), (other, receivers) in combinations(Counter(pods).items(), 2):
+            yield (one, other), both_ways * senders * receivers
+
+
+def _trained_weights(recipe: Recipe) -> list[Weights]:
+    model, sizes = recipe.model, recipe.parallelism
+    per_expert = expert_parameters(model) // sizes.expert_tensor
+    per_expert *= not recipe.peft.is_on  # experts take no adapters
+    routed = [layers * per_expert * model.moe.experts // sizes.expert for layers in layer_counts(recipe)[1]]
+    return [
+        Weights(rank_trained_parameters(recipe, rank) - count, count) for rank, count in enumerate(routed)
+    ]

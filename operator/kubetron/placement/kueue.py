@@ -4,12 +4,12 @@ import json
 from collections.abc import Sequence
 
 from kubetron.parallelism.groups import kept_within, layers, slice_sizes
-from kubetron.placement.achieved import narrowest_depth
 from kubetron.placement.cluster import Node
-from kubetron.placement.graph import Graph
+from kubetron.placement.demand import Graph
 from kubetron.placement.packing import Grains, Packing
-from kubetron.placement.room import Seats, gpu_kind, total
-from kubetron.placement.tree import Tree
+from kubetron.placement.score import narrowest_depth
+from kubetron.placement.slots import Seats, gpu_kind, total
+from kubetron.placement.topology import Tree
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level
 from kubetron.recipe.schema.spec import Recipe

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from kubetron.placement.achieved import Achieved, assess, crossing_bytes
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.room import survey
+from kubetron.placement.score import Achieved, assess, crossing_bytes
+from kubetron.placement.slots import survey
 from kubetron.placement.solver import Shortage, place
 from kubetron.recipe.base import Json
 

@@ -1,6 +1,6 @@
 from random import Random
 
-from kubetron.placement.achieved import assess, crossing_bytes
+from kubetron.placement.score import assess, crossing_bytes
 from tests.support.placement import LEVELS, cluster_of, demand_of, run_of
 from tests.support.recipes import recipe_of
 

@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from kubetron.parallelism.groups import AXES
-from kubetron.placement.achieved import assess
 from kubetron.placement.cluster import Cluster
+from kubetron.placement.score import assess
 from kubetron.placement.solver import Shortage, find_shortage, place
 from tests.support.optimum import cost, keeps, optimum, small_case
 from tests.support.placement import GPU, LEVELS, nodes_of

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from kubetron.placement.achieved import assess
 from kubetron.placement.cluster import Cluster, Node
+from kubetron.placement.score import assess
 from kubetron.placement.solver import place
 from kubetron.recipe.merge import merge
 from tests.support.placement import GPU, LEVELS, TOPOLOGY, cluster_of, demand_of, node_body, nodes_of, run_of

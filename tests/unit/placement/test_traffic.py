@@ -4,7 +4,7 @@ import pytest
 
 from kubetron.parallelism.groups import blocks, enclosing_span, pod_groups
 from kubetron.parallelism.traffic import Weights, flows
-from kubetron.placement.graph import Graph
+from kubetron.placement.demand import Graph
 from kubetron.recipe.merge import merge
 from tests.support.placement import run_of
 from tests.support.recipes import recipe_of

@@ -7,7 +7,7 @@ from kubetron.controller.gangs.tickets import Assignment
 from kubetron.controller.pod_records import Tenant
 from kubetron.placement.cluster import Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.room import Seats, survey, total
+from kubetron.placement.slots import Seats, survey, total
 
 type Usage = defaultdict[str, Counter[str]]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from kubetron.controller.gangs.capacity import Capacity
 from kubetron.controller.gangs.tickets import Seats, Ticket
 from kubetron.placement.cluster import Cluster
-from kubetron.placement.room import survey
+from kubetron.placement.slots import survey
 from kubetron.placement.solver import Shortage, place
 
 

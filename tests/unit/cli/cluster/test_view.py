@@ -11,7 +11,7 @@ from rich.console import Console
 from kubetron.cli.cluster import view
 from kubetron.cli.cluster.target import Target
 from kubetron.controller.status import Phase, PlanSummary
-from kubetron.placement.achieved import Spread
+from kubetron.placement.score import Spread
 from tests.unit.cli.cluster import stories
 from tests.unit.controller.runs import FAULT, START
 

@@ -7,13 +7,11 @@ from itertools import groupby
 
 from kubetron.parallelism.groups import AXES, rank_groups
 from kubetron.placement.cluster import Node
-from kubetron.placement.demand import Demand
-from kubetron.placement.graph import Graph
-from kubetron.placement.layout import cost_of
-from kubetron.placement.limits import hard_limits
-from kubetron.placement.search import Search
-from kubetron.placement.shortage import counted
-from kubetron.placement.tree import path
+from kubetron.placement.demand import Demand, Graph
+from kubetron.placement.optimize import cost_of
+from kubetron.placement.packing import hard_limits
+from kubetron.placement.solver import Search, counted
+from kubetron.placement.topology import path
 from kubetron.recipe.schema.runtime import Level, level_names
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record

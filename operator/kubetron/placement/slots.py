@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from itertools import count
 from operator import itemgetter
 
-from kubetron.placement.cluster import Cluster, Node
+from kubetron.placement.cluster import HOST_PORT, Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.resources import HOST_PORT, Amounts
-from kubetron.placement.tree import natural
+from kubetron.placement.topology import natural
 from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.spec import Recipe

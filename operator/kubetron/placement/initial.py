@@ -1,19 +1,27 @@
-"""A first placement of a whole run, which keeps every limit.
+"""A first placement, of a whole run or of replacement pods, which keeps every limit.
+
+A first placement of a whole run, which keeps every limit.
 
 It pairs a line of pods with a line of seats. The pairing that suits the spines need not suit the leaves of
 one spine, so each domain then drafts its own pods again.
+
+Ways to line the pods up, so that cutting the line into domains cuts little traffic.
+
+The pods form a sheet, with a row for each pipeline stage. Rank order keeps rows whole, and so the
+data-parallel rings; going down the columns keeps pipelines whole; strips and bands lie in between.
+
+A first placement for pods that join others, which keeps every limit.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import lcm
 from typing import NamedTuple
 
-from kubetron.placement.graph import Graph, Link
-from kubetron.placement.layout import cost_of
-from kubetron.placement.limits import Nesting
-from kubetron.placement.orders import divisors
-from kubetron.placement.packing import Grains, Packing
-from kubetron.placement.tree import Domain, Tree
+from kubetron.parallelism.groups import enclosing_span
+from kubetron.placement.demand import Demand, Graph, Link
+from kubetron.placement.optimize import cost_of
+from kubetron.placement.packing import Grains, Nesting, Packing, anchor
+from kubetron.placement.topology import Domain, Tree
 
 ORDERS_KEPT = 3
 MOST_LOOKS = 40_000  # at a domain's children, beyond which leftover blocks take their turns in batches
@@ -107,3 +115,72 @@ class Draft:
     def _pair(self, links: Sequence[Link], pods: Sequence[int], seats: Sequence[int]) -> _Pairing:
         codes = dict(zip(pods, map(self._tree.codes.__getitem__, seats), strict=True))
         return _Pairing(cost_of(self._tree, links, codes), pods, seats)
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def orders(demand: Demand) -> list[tuple[int, ...]]:
+    """Rank order comes first, and so wins a tie."""
+    return list(dict.fromkeys(map(tuple, _orders(demand))))
+
+
+def _orders(demand: Demand) -> Iterator[Sequence[int]]:
+    pods, stages = demand.pods, demand.graph.stages
+    yield range(pods)
+    if pods % stages:  # stages share pods
+        return
+    width = pods // stages
+    rows = [range(first, first + width) for first in range(0, pods, width)]
+    yield from _snakes(rows)
+    yield from _snakes(list(zip(*rows, strict=True)))
+    # The replicas of an expert, or of a slice of a wide tensor group, lie a whole group apart.
+    for span in sorted({enclosing_span(pods, demand.groups(axis)) for axis in ("tensor", "expert")}):
+        if 1 < span < width:
+            yield from _snakes([[pod for start in range(span) for pod in row[start::span]] for row in rows])
+
+
+def _snakes(rows: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+    """For each width of strip: down the first strip, up the second, and so on."""
+    for width in divisors(len(rows[0])):
+        yield [
+            pod
+            for strip, first in enumerate(range(0, len(rows[0]), width))
+            for row in (rows[::-1] if strip % 2 else rows)
+            for pod in row[first : first + width]
+        ]
+
+
+def fill_in(tree: Tree, graph: Graph, nesting: Nesting, fixed: Mapping[int, int]) -> list[int] | None:
+    """Seats around the `fixed` ones, or None if the limits leave too few.
+
+    The narrowest blocks go first, since they have the least choice.
+    """
+    packing, placed = Packing(tree, nesting.grains, list(fixed.values())), dict(fixed)
+    grains = (*nesting.grains[1:], 1)
+    for depth in range(tree.depth, -1, -1):
+        for block in nesting.blocks[depth]:
+            if (first := anchor(tree, block, depth, fixed)) is None:
+                continue
+            home = tree.around(fixed[first], depth)
+            loose = nesting.gather((pod for pod in block if pod not in placed), depth)
+            if packing.room(home) < len(loose):
+                return None
+            for start in range(0, len(loose), grains[depth]):
+                part = loose[start : start + grains[depth]]
+                near = _nearest_with_room(tree, graph, packing, home, part, placed)
+                placed |= zip(part, packing.take(near, len(part)), strict=True)
+    return [placed[pod] for pod in range(graph.pods)]
+
+
+def _nearest_with_room(
+    tree: Tree, graph: Graph, packing: Packing, home: Domain, part: list[int], placed: Mapping[int, int]
+) -> Domain:
+    """The narrowest domain in `home` that has both the part's heaviest peer and room for the part."""
+    peers = [(sent, placed[other]) for pod in part for other, sent in graph.peers[pod] if other in placed]
+    _, seat = max((peer for peer in peers if peer[1] in home.seats), default=(0, None))
+    for depth in range(tree.depth, home.depth, -1):
+        if seat is not None and packing.room(near := tree.around(seat, depth)) >= len(part):
+            return near
+    return home
