@@ -8,7 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from kubetron.manifests import job, kinds
+from kubetron.manifests import kinds
+from kubetron.manifests.backends import job
 from kubetron.manifests.pod import pod_template
 from kubetron.recipe.launch import LAUNCH_FILE, Owner
 from kubetron.recipe.pod_contract import LAUNCH_MOUNT, LAUNCH_VOLUME, NODE_RANK_VARIABLE, STORAGE_MOUNT

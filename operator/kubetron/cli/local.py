@@ -14,7 +14,7 @@ from uuid import uuid4
 from kubetron.cli.drawing import can_redraw
 from kubetron.cli.errors import UsageError
 from kubetron.cli.progress import run_with_bar
-from kubetron.manifests.environment import default_variables
+from kubetron.manifests.pod import default_variables
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.storage import GIB
 from kubetron.recipe.defaults import NO_HISTORY, History

@@ -38,7 +38,7 @@ def plan(
     from kubetron.cli.launches import check_one_labelled
     from kubetron.cli.placement_view import PlacementView
     from kubetron.cli.tables import plan_view
-    from kubetron.manifests.scheduling import Route
+    from kubetron.manifests.placers.base import Route
     from kubetron.placement.preview import Preview
     from kubetron.planning.plan import make_plan
     from kubetron.planning.time import Placement
@@ -73,7 +73,7 @@ def plan(
 
 
 def _place(launch: "Launch", dump: "Dump") -> "Preview | Shortage":
-    from kubetron.manifests.workload import pod_spec
+    from kubetron.manifests.backends.registry import pod_spec
     from kubetron.placement.demand import Demand
     from kubetron.placement.preview import preview
 

@@ -10,7 +10,8 @@ from kubetron.controller.observation import Clues
 from kubetron.controller.pod_records import Pod, Trouble
 from kubetron.controller.records import Workload
 from kubetron.controller.volumes import survey_volumes
-from kubetron.manifests import jobset, kinds, names
+from kubetron.manifests import kinds, names
+from kubetron.manifests.backends import jobset
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import items_at
 from kubetron.report import now

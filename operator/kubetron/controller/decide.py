@@ -21,8 +21,8 @@ from kubetron.controller.status import (
     WorkloadReference,
 )
 from kubetron.controller.tenure import clocked, incomplete_since, seconds_left
+from kubetron.manifests.backends.registry import WORKLOAD_TYPES
 from kubetron.manifests.names import base_name
-from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.placement.score import Spread
 from kubetron.recipe.base import Json
 

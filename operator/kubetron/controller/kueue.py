@@ -2,7 +2,7 @@
 
 from kubetron.controller.api import Api
 from kubetron.manifests import kinds
-from kubetron.manifests.scheduling import QUEUE_LABEL
+from kubetron.manifests.placers.base import QUEUE_LABEL
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import items_at
 

@@ -13,9 +13,9 @@ from kubetron.controller.observation import Admission
 from kubetron.controller.reasons import Reason, RefusedError
 from kubetron.controller.records import RecipeResource
 from kubetron.manifests import kinds, names
+from kubetron.manifests.backends.registry import WORKLOAD_TYPES, workload
+from kubetron.manifests.placers.base import Route, Scheduling
 from kubetron.manifests.render import config_map, render
-from kubetron.manifests.scheduling import Route, Scheduling
-from kubetron.manifests.workload import WORKLOAD_TYPES, workload
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.recipe.limits import check_numbers

@@ -9,7 +9,7 @@ from kubetron.controller.gangs.tickets import Verdict
 from kubetron.controller.pod_records import Pod, Trouble
 from kubetron.controller.reasons import SHORTAGES, Reason, Why
 from kubetron.controller.records import RecipeResource, Workload
-from kubetron.manifests.scheduling import Route
+from kubetron.manifests.placers.base import Route
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import Achieved
 from kubetron.recipe.launch import Launch

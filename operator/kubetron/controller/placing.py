@@ -12,10 +12,10 @@ from kubetron.controller.observation import Observation
 from kubetron.controller.reasons import Reason, Why
 from kubetron.controller.volumes import survey_volumes
 from kubetron.manifests import kinds
-from kubetron.manifests.nodes import require_one_of
+from kubetron.manifests.backends.registry import pod_spec
+from kubetron.manifests.placers.base import Scheduling
+from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import scheduling_for
-from kubetron.manifests.scheduling import Scheduling
-from kubetron.manifests.workload import pod_spec
 from kubetron.placement.demand import Demand
 from kubetron.placement.score import Achieved, assess
 from kubetron.placement.solver import eligible, find_shortage

@@ -6,10 +6,11 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from kubetron.manifests import names, pytorchjob
-from kubetron.manifests.job import TRACKING_FINALIZER
-from kubetron.manifests.scheduling import GATE
-from kubetron.manifests.workload import WORKLOAD_TYPES
+from kubetron.manifests import names
+from kubetron.manifests.backends import pytorchjob
+from kubetron.manifests.backends.job import TRACKING_FINALIZER
+from kubetron.manifests.backends.registry import WORKLOAD_TYPES
+from kubetron.manifests.placers.base import GATE
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_contract import CONTAINER, INTERRUPTED_EXIT_CODE, NODE_ANNOTATION

@@ -9,8 +9,8 @@ from kubetron.controller.cache import Cache
 from kubetron.controller.orders import Order, Pin, Remove
 from kubetron.controller.pod_records import Pod
 from kubetron.manifests import kinds
-from kubetron.manifests.job import TRACKING_FINALIZER
-from kubetron.manifests.scheduling import pin
+from kubetron.manifests.backends.job import TRACKING_FINALIZER
+from kubetron.manifests.placers.base import pin
 from kubetron.recipe.base import Json
 
 CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is released

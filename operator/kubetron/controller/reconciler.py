@@ -20,7 +20,7 @@ from kubetron.controller.reasons import Reason, RefusedError, Why
 from kubetron.controller.records import RecipeResource, Workload
 from kubetron.controller.state import Action
 from kubetron.manifests import kinds
-from kubetron.manifests.workload import WORKLOAD_TYPES
+from kubetron.manifests.backends.registry import WORKLOAD_TYPES
 from kubetron.report import now
 
 STALE_RETRY_SECONDS = 0.5

@@ -6,7 +6,7 @@ from typing import Self
 
 from kubetron.controller.status import Status
 from kubetron.manifests import names
-from kubetron.manifests.scheduling import ROUTE_LABEL, kueue_labels
+from kubetron.manifests.placers.base import ROUTE_LABEL, kueue_labels
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.schema.spec import DEFAULT_PROFILE

@@ -14,7 +14,7 @@ from kubetron.controller.pod_records import Pod
 from kubetron.controller.records import Workload
 from kubetron.controller.settings import parse_settings
 from kubetron.manifests import kinds, names
-from kubetron.manifests.scheduling import QUEUE_LABEL
+from kubetron.manifests.placers.base import QUEUE_LABEL
 from kubetron.recipe.base import Json
 
 CONNECTIONS = 16

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kubetron.controller.api import Api
 from kubetron.controller.events import last_event
 from kubetron.manifests import kinds, names
-from kubetron.manifests.workload import pod_spec
+from kubetron.manifests.backends.registry import pod_spec
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import items_at

@@ -1,22 +1,43 @@
-"""The trainer's pod, which is the same under every kind of workload."""
+"""The trainer's pod, which is the same under every kind of workload.
 
+The trainer's pod, which is the same under every kind of workload.
+
+The variables that workers get by default, in a pod and under `kubetron run` alike.
+
+Has the kubelet watch a launcher that has no peer to miss it.
+
+Which nodes a pod may take.
+"""
+
+import math
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from kubetron.manifests import names
-from kubetron.manifests.environment import default_variables
-from kubetron.manifests.liveness import probe_a_lone_launcher
-from kubetron.manifests.nodes import require_devices, spread_over_nodes
+from kubetron.planning.hardware import GPUS, PRODUCT_LABEL
 from kubetron.recipe import pod_contract
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
 from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, LAUNCH_VOLUME, STORAGE_MOUNT, STORAGE_VOLUME
-from kubetron.recipe.pod_template import items_at, map_at, strategic_merge
+from kubetron.recipe.pod_template import (
+    PREFERRED,
+    REQUIRED,
+    items_at,
+    map_at,
+    required_terms,
+    strategic_merge,
+)
+from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Resources
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.report import LEADER_PORT
+from kubetron.report import LEADER_PORT, REPORT_PATH
 
 USER_ID = 65532
 GRACE_SECONDS = 600  # a pod leaves as soon as it has saved, which for a large model takes minutes
 COMMAND = ["python", "-m", "kubetron_trainer.launcher", f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"]
+
+PERIOD_SECONDS = 10
+START_SECONDS = 60
+LEAST_FAILURES = 3
 
 
 def pod_template(launch: Launch, index_label: str) -> Json:
@@ -123,3 +144,78 @@ def _volumes(launch: Launch) -> tuple[list[Json], list[Json]]:
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})  # the runtime's 64 MB is too little for NCCL
         volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
     return volumes, mounts
+
+
+def default_variables(recipe: Recipe) -> dict[str, str]:
+    # Each worker would otherwise start a thread for every core of the node.
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    if not recipe.resources.on_gpu:
+        return variables
+    variables |= {
+        "NCCL_DEBUG": "WARN",
+        "NCCL_NVLS_ENABLE": "0",  # its buffers cost memory that the presets need
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # a failed collective ends the worker and does not hang it
+    }
+    gpu = GPUS.get(recipe.resources.device)
+    sizes = recipe.parallelism
+    wants_many_queues = sizes.fsdp or (gpu is not None and gpu.is_blackwell)
+    if max(sizes.tensor, sizes.context) > 1 and not wants_many_queues:
+        # Before Blackwell, Megatron overlaps communication with computation by the order of one queue.
+        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    return variables
+
+
+def probe_a_lone_launcher(containers: list[Json], recipe: Recipe, command: list[str]) -> None:
+    """The operator cannot judge this: behind a network policy it hears nothing of a healthy run either."""
+    if recipe.resources.nodes > 1:
+        return
+    # No grace period of the probe's own: in a Job the kubelet stops the whole pod, and would ignore it.
+    probe = {
+        "httpGet": {"path": REPORT_PATH, "port": LEADER_PORT},
+        "initialDelaySeconds": START_SECONDS,
+        "periodSeconds": PERIOD_SECONDS,
+        "timeoutSeconds": PERIOD_SECONDS,
+        "failureThreshold": max(LEAST_FAILURES, math.ceil(recipe.recovery.stall_seconds / PERIOD_SECONDS)),
+    }
+    for container in containers:
+        # Another command may be someone's `sleep`, to look around in the pod.
+        if container.get("name") == CONTAINER and container.get("command") == command:
+            container.setdefault("livenessProbe", probe)
+
+
+def spread_over_nodes(launch: Launch) -> Json:
+    """Nothing else keeps pods that request no devices from landing on one node."""
+    if launch.recipe.resources.resource_name:
+        return {}
+    apart = {
+        "labelSelector": {"matchLabels": names.launch_labels(launch)},
+        "topologyKey": HOSTNAME_LABEL,
+    }
+    return {"affinity": {"podAntiAffinity": {PREFERRED: [{"weight": 100, "podAffinityTerm": apart}]}}}
+
+
+def require_devices(pod: Json, resources: Resources) -> None:
+    """Adds to what a podTemplate has said, since a merge would replace these lists."""
+    if resources.resource_name:
+        ours = {"key": resources.resource_name, "operator": "Exists", "effect": "NoSchedule"}
+        pod["tolerations"] = [*items_at(pod, "tolerations"), ours]
+    if gpu := GPUS.get(resources.device):
+        alternatives = [
+            {"key": PRODUCT_LABEL, "operator": "In", "values": list(gpu.products)},
+            {"key": PRODUCT_LABEL, "operator": "DoesNotExist"},
+        ]
+        require_one_of(pod, [{"matchExpressions": [alternative]} for alternative in alternatives])
+
+
+def require_one_of(pod: Json, alternatives: Sequence[Json]) -> None:
+    """Node selector terms, on top of those that the pod has."""
+    terms = [
+        {key: [*items_at(term, key), *items_at(alternative, key)] for key in term | alternative}
+        for term in required_terms(pod) or [{}]
+        for alternative in alternatives
+    ]
+    pod |= strategic_merge(pod, node_affinity(terms))
+
+
+def node_affinity(terms: list[Json]) -> Json:
+    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}

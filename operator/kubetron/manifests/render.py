@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from kubetron.manifests import kinds, names
-from kubetron.manifests.scheduling import Route, Scheduling
-from kubetron.manifests.workload import WORKLOAD_TYPES, workload
-from kubetron.placement import kueue
+from kubetron.manifests.backends.registry import WORKLOAD_TYPES, workload
+from kubetron.manifests.placers import kueue
+from kubetron.manifests.placers.base import Route, Scheduling
 from kubetron.placement.cluster import Node
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner

@@ -5,7 +5,7 @@ import re
 from importlib.resources import files
 
 from kubetron import __version__
-from kubetron.manifests.environment import default_variables
+from kubetron.manifests.pod import default_variables
 from kubetron.recipe.launch import Launch
 from kubetron.slurm.allocation import sbatch_options
 from kubetron.slurm.job import Job, JobError

@@ -5,7 +5,7 @@ from datetime import timedelta
 from kubetron.controller.gangs.tickets import Ticket
 from kubetron.controller.gangs.turns import Round, Snapshot
 from kubetron.controller.pod_records import Tenant
-from kubetron.manifests.workload import pod_spec
+from kubetron.manifests.backends.registry import pod_spec
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand
 from kubetron.recipe.launch import Owner

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from kubetron.controller.uninstall import let_go
-from kubetron.manifests import job, kinds
+from kubetron.manifests import kinds
+from kubetron.manifests.backends import job
 from kubetron.manifests.render import render
 from tests.support.recipes import launch_of, tiny
 

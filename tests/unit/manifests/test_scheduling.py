@@ -1,8 +1,8 @@
 import pytest
 
+from kubetron.manifests.backends.registry import workload
+from kubetron.manifests.placers.base import GATE, QUEUE_LABEL, pin
 from kubetron.manifests.render import scheduling_for
-from kubetron.manifests.scheduling import GATE, QUEUE_LABEL, pin
-from kubetron.manifests.workload import workload
 from kubetron.recipe.schema.runtime import BACKENDS
 from tests.support.recipes import launch_of, tiny
 

@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
+from kubetron.manifests.placers.kueue import PREFIX, annotations
 from kubetron.parallelism.groups import AXES
 from kubetron.placement.cluster import Node
-from kubetron.placement.kueue import PREFIX, annotations
 from kubetron.recipe.schema.runtime import level_names
 from tests.support.placement import (
     LEVELS,

@@ -17,7 +17,7 @@ from kubetron.controller.reasons import MAX_MESSAGE_LENGTH, Reason
 from kubetron.controller.records import RecipeResource
 from kubetron.controller.settings import Settings
 from kubetron.manifests import kinds
-from kubetron.manifests.scheduling import warnings_of
+from kubetron.manifests.placers.base import warnings_of
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner, spec_digest
 from kubetron.recipe.problems import RecipeError

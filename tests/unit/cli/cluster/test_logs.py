@@ -5,8 +5,8 @@ from datetime import timedelta
 import pytest
 
 from kubetron.manifests import names
+from kubetron.manifests.backends.registry import WORKLOAD_TYPES
 from kubetron.manifests.pod import pod_template
-from kubetron.manifests.workload import WORKLOAD_TYPES
 from kubetron.recipe.launch import LAUNCH_FILE
 from kubetron.report import Cause, Fault, Outcome, Restarts
 from tests.support.recipes import launch_of, tiny

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kubetron.manifests import job, jobset, kinds, names, pytorchjob
+from kubetron.manifests import kinds, names
+from kubetron.manifests.backends import job, jobset, pytorchjob
+from kubetron.manifests.placers.base import Scheduling
 from kubetron.manifests.pod import pod_template
-from kubetron.manifests.scheduling import Scheduling
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.runtime import Backend

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from kubetron.manifests.nodes import node_affinity
+from kubetron.manifests.pod import node_affinity
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
 from kubetron.recipe.pod_contract import NODE_ANNOTATION

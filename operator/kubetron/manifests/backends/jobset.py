@@ -1,6 +1,6 @@
 """A JobSet of one Indexed Job."""
 
-from kubetron.manifests import job
+from kubetron.manifests.backends import job
 from kubetron.recipe.base import Json
 
 REPLICATED_JOB = "node"

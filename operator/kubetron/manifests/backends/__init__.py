@@ -1,0 +1,1 @@
+"""The kinds of workload that keep a run's pods alive."""

@@ -1,0 +1,1 @@
+"""The schedulers that give a run's pods their nodes."""
