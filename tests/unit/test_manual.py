@@ -13,7 +13,7 @@ from kubetron import __version__
 from kubetron.cli import files, launches
 from kubetron.cli.app import app
 from kubetron.cli.overrides import combine_overrides
-from kubetron.controller.reasons import Reason
+from kubetron.objects.status import Reason
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError

@@ -9,8 +9,8 @@ from typing import Any
 
 from kubetron.cli.errors import UsageError
 from kubetron.cli.files import read_bytes, source_name
-from kubetron.controller.pod_records import occupied_node
 from kubetron.manifests.names import RECIPE_ANNOTATION
+from kubetron.objects.pod import occupied_node
 from kubetron.placement.cluster import Amounts, Cluster, Node, pod_requests
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner

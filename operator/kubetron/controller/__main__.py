@@ -5,9 +5,9 @@ import gc
 import logging
 import os
 
-from kubetron.controller.election import DeposedError
-from kubetron.controller.monitoring.logs import configure_logging
-from kubetron.controller.replica import operate
+from kubetron.controller.kube.leader_election import DeposedError
+from kubetron.controller.logs import configure_logging
+from kubetron.controller.manager import operate
 from kubetron.controller.settings import parse_settings
 
 YOUNG_OBJECTS = 100_000  # at the default of 700, parsing a list of pods keeps the collector busy

@@ -1,29 +1,42 @@
-"""One pass over one recipe: observe, decide, act."""
+"""One pass over one recipe: observe, decide, act.
 
+One pass over one recipe: observe, decide, act.
+
+Carries out the orders for single pods.
+"""
+
+import asyncio
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from http import HTTPStatus
 
-from kubetron.controller.api import Api, ApiError
-from kubetron.controller.cache import Cache
-from kubetron.controller.clues import gather_clues, unready_since
-from kubetron.controller.course import find_state
-from kubetron.controller.decide import Decision, decide
-from kubetron.controller.events import Warnings, record_event
-from kubetron.controller.launches import Launches
-from kubetron.controller.leaders import Leaders
-from kubetron.controller.observation import Observation
-from kubetron.controller.placing import Placing
-from kubetron.controller.pod_records import Pod
-from kubetron.controller.pods import PodCare
-from kubetron.controller.reasons import Reason, RefusedError, Why
-from kubetron.controller.records import RecipeResource, Workload
-from kubetron.controller.state import Action
+from kubetron.controller.kube.cache import Cache
+from kubetron.controller.kube.client import Api, ApiError
+from kubetron.controller.kube.events import Warnings, record_event
+from kubetron.controller.observe.diagnostics import gather_clues, unready_since
+from kubetron.controller.observe.launches import Launches
+from kubetron.controller.observe.placement import Placing
+from kubetron.controller.observe.reports import Leaders
+from kubetron.controller.policy.decide import Decision, decide
+from kubetron.controller.policy.observation import Action, Observation
+from kubetron.controller.policy.phase import find_state
+from kubetron.controller.policy.pod_actions import Order, Pin, Remove
 from kubetron.manifests import kinds
+from kubetron.manifests.backends.job import TRACKING_FINALIZER
 from kubetron.manifests.backends.registry import WORKLOAD_TYPES
+from kubetron.manifests.placers.base import pin
+from kubetron.objects.pod import Pod
+from kubetron.objects.recipe import RecipeResource, Workload
+from kubetron.objects.status import Reason, RefusedError, Why
+from kubetron.recipe.base import Json
 from kubetron.report import now
 
 STALE_RETRY_SECONDS = 0.5
+
+CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is released
+
+logger = logging.getLogger(__name__)
 
 
 class StaleError(Exception):
@@ -168,3 +181,45 @@ def _workload_of(resource: RecipeResource) -> tuple[kinds.Kind, str]:
     return next(
         chosen.kind for chosen in WORKLOAD_TYPES.values() if chosen.kind.name == reference.kind
     ), reference.name
+
+
+class PodCare:
+    def __init__(self, api: Api, cache: Cache) -> None:
+        self._api, self._cache = api, cache
+
+    async def carry_out(self, namespace: str, orders: list[Order]) -> None:
+        turns = asyncio.Semaphore(CALLS_AT_ONCE)
+
+        async def in_turn(order: Order) -> None:
+            async with turns:
+                await self._obey(namespace, order)
+
+        async with asyncio.TaskGroup() as tasks:
+            for order in orders:
+                tasks.create_task(in_turn(order))
+
+    async def _obey(self, namespace: str, order: Order) -> None:
+        pod = order.pod
+        if isinstance(order, Pin):
+            await self._patch(namespace, pod, pin(pod.uid, pod.gated_terms or [], order.node))
+            return
+        if pod.is_tracked:
+            metadata = {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [TRACKING_FINALIZER]}
+            await self._patch(namespace, pod, {"metadata": metadata})
+        if isinstance(order, Remove):
+            await self._api.delete(kinds.POD, namespace, pod.name, pod.uid, by_force=order.by_force)
+
+    async def _patch(self, namespace: str, pod: Pod, patch: Json) -> None:
+        try:
+            patched = await self._api.patch(kinds.POD, namespace, pod.name, patch)
+        except ApiError as error:
+            # The pod has gone, or another has its name. The watch will say so.
+            if error.status not in (
+                HTTPStatus.NOT_FOUND,
+                HTTPStatus.CONFLICT,
+                HTTPStatus.UNPROCESSABLE_ENTITY,
+            ):
+                raise
+            logger.info("Cannot patch pod %s/%s: %s", namespace, pod.name, error)
+            return
+        self._cache.update_pod(pod, Pod.of(patched))

@@ -5,7 +5,7 @@ import os
 import socket
 from dataclasses import dataclass
 
-from kubetron.controller.monitoring import logs
+from kubetron.controller import logs
 
 
 @dataclass(frozen=True)

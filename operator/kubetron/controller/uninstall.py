@@ -8,13 +8,13 @@ import asyncio
 import logging
 from http import HTTPStatus
 
-from kubetron.controller.api import Api, ApiError
-from kubetron.controller.monitoring.logs import configure_logging
-from kubetron.controller.pod_records import Pod
-from kubetron.controller.records import Workload
+from kubetron.controller.kube.client import Api, ApiError
+from kubetron.controller.logs import configure_logging
 from kubetron.controller.settings import parse_settings
 from kubetron.manifests import kinds, names
 from kubetron.manifests.placers.base import QUEUE_LABEL
+from kubetron.objects.pod import Pod
+from kubetron.objects.recipe import Workload
 from kubetron.recipe.base import Json
 
 CONNECTIONS = 16

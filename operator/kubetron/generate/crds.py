@@ -1,8 +1,8 @@
 """The CustomResourceDefinitions."""
 
-from kubetron.controller.status import Status
 from kubetron.generate.openapi import structural_schema
 from kubetron.manifests import kinds
+from kubetron.objects.status import Status
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema.spec import GROUP, VERSION, Profile, Recipe
 

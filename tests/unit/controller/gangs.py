@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
-from kubetron.controller.gangs.tickets import Ticket
-from kubetron.controller.gangs.turns import Round, Snapshot
-from kubetron.controller.pod_records import Tenant
+from kubetron.controller.queue.cycle import Round, Snapshot
+from kubetron.controller.queue.types import Ticket
 from kubetron.manifests.backends.registry import pod_spec
+from kubetron.objects.pod import Tenant
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand
 from kubetron.recipe.launch import Owner

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from kubetron.controller.decide import decide
-from kubetron.controller.observation import Admission, Observation
-from kubetron.controller.pod_records import Pod
-from kubetron.controller.records import RecipeResource, Workload
-from kubetron.controller.status import Status
+from kubetron.controller.policy.decide import decide
+from kubetron.controller.policy.observation import Admission, Observation
+from kubetron.objects.pod import Pod
+from kubetron.objects.recipe import RecipeResource, Workload
+from kubetron.objects.status import Status
 from kubetron.recipe.merge import merge
 from kubetron.report import Activity, Cause, Fault, Progress, Report
 from tests.support.recipes import OWNER, launch_of, tiny

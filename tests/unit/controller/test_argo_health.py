@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kubetron.controller.decide import decide
-from kubetron.controller.observation import Admission, Observation
-from kubetron.controller.reasons import Reason, Why
+from kubetron.controller.policy.decide import decide
+from kubetron.controller.policy.observation import Admission, Observation
+from kubetron.objects.status import Reason, Why
 from kubetron.report import Outcome, Restarts
 from tests.support.monitoring import argo_health
 from tests.unit.controller.runs import FAULT, Run, ended

@@ -1,9 +1,9 @@
 import asyncio
 from datetime import UTC, datetime
 
-from kubetron.controller import work_queue
-from kubetron.controller.cache import Cache
-from kubetron.controller.pod_records import Pod, Tenant
+from kubetron.controller.kube import workqueue
+from kubetron.controller.kube.cache import Cache
+from kubetron.objects.pod import Pod, Tenant
 
 
 def pod(uid, node=None):
@@ -45,7 +45,7 @@ def serve_until(work, passes):
                 if count == passes:
                     done.set()
 
-        queue = work_queue.WorkQueue(owner_of=lambda _: None)
+        queue = workqueue.WorkQueue(owner_of=lambda _: None)
         workers = [asyncio.create_task(queue.serve(counted)) for _ in range(4)]
         queue.open(["key"])
         await asyncio.wait_for(done.wait(), 10)
@@ -72,7 +72,7 @@ def test_many_changes_during_a_pass_give_one_more_pass_after_it():
 
 
 def test_a_pass_that_raises_is_tried_again(monkeypatch):
-    monkeypatch.setattr(work_queue, "FIRST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(workqueue, "FIRST_RETRY_SECONDS", 0.001)
 
     async def work(queue, count):
         if count < 3:

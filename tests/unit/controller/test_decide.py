@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kubetron.controller.admit import should_launch
-from kubetron.controller.pod_records import Crash, Trouble
-from kubetron.controller.state import Action
+from kubetron.controller.policy.admission import should_launch
+from kubetron.controller.policy.observation import Action
+from kubetron.objects.pod import Crash, Trouble
 from kubetron.report import Activity, Outcome, Restarts, SavedCheckpoint
 from tests.support.recipes import launch_of, tiny
 from tests.unit.controller.runs import FAULT, START, Run, ended

@@ -3,12 +3,12 @@
 import asyncio
 from dataclasses import replace
 
-from kubetron.controller.api import ApiError
-from kubetron.controller.cache import Cache
-from kubetron.controller.gangs.dispatcher import Dispatcher
-from kubetron.controller.pod_records import Pod
-from kubetron.controller.records import RecipeResource
-from kubetron.controller.status import Status
+from kubetron.controller.kube.cache import Cache
+from kubetron.controller.kube.client import ApiError
+from kubetron.controller.queue.scheduler import Dispatcher
+from kubetron.objects.pod import Pod
+from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import Status
 from tests.unit.controller.gangs import node, ticket
 from tests.unit.controller.runs import START
 

@@ -5,8 +5,8 @@ from copy import deepcopy
 
 import pytest
 
-from kubetron.controller.api import ApiError
-from kubetron.controller.election import LEASE_SECONDS, WRITE_SECONDS, DeposedError, Election
+from kubetron.controller.kube.client import ApiError
+from kubetron.controller.kube.leader_election import LEASE_SECONDS, WRITE_SECONDS, DeposedError, Election
 
 
 class Server:

@@ -10,7 +10,7 @@ from tests.support.cluster import command
 
 PROGRAM = """
 import asyncio, logging, sys, threading, warnings
-from kubetron.controller.monitoring.logs import about, configure_logging
+from kubetron.controller.logs import about, configure_logging
 from kubetron.recipe.launch import Owner
 
 configure_logging(*sys.argv[1:])

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from datetime import timedelta
 
-from kubetron.controller.orders import Remove, Untrack
-from kubetron.controller.pod_records import Trouble
-from kubetron.controller.state import Action
+from kubetron.controller.policy.observation import Action
+from kubetron.controller.policy.pod_actions import Remove, Untrack
+from kubetron.objects.pod import Trouble
 from kubetron.report import Absence, Activity
 from tests.unit.controller.runs import START, Run
 

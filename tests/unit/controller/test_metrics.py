@@ -8,10 +8,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client import CollectorRegistry, generate_latest
 
-from kubetron.controller.cache import Cache
-from kubetron.controller.monitoring import runs
-from kubetron.controller.monitoring.endpoint import serve_metrics
-from kubetron.controller.monitoring.instruments import REGISTRY
+from kubetron.controller import run_metrics
+from kubetron.controller.kube.cache import Cache
+from kubetron.controller.metrics import REGISTRY, serve_metrics
 from kubetron.report import Outcome, Progress, Restarts, SavedCheckpoint
 from tests.support.cluster import command
 from tests.support.monitoring import ALERTS_FILE, DASHBOARD, RULES, metrics_named, program
@@ -42,7 +41,7 @@ def collector_of(run, cache=None):
     cache.put_recipe(run.resource)
     for pod in run.pods:
         cache.put_pod(pod)
-    return runs.RunCollector(cache, lambda _: run.launch)
+    return run_metrics.RunCollector(cache, lambda _: run.launch)
 
 
 @pytest.fixture
@@ -50,7 +49,7 @@ def scrape(monkeypatch):
     """Each sample's value, by its short name and its labels beyond the run's."""
 
     def values(run, after=0):
-        monkeypatch.setattr(runs, "now", lambda: run.now + timedelta(seconds=after))
+        monkeypatch.setattr(run_metrics, "now", lambda: run.now + timedelta(seconds=after))
         found = {}
         for sample in (sample for family in collector_of(run).collect() for sample in family.samples):
             namespace, name, *others = sample.labels.values()

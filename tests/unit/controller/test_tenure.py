@@ -5,13 +5,12 @@ from datetime import timedelta
 
 import pytest
 
-from kubetron.controller.gangs.tickets import Verdict
-from kubetron.controller.kueue import explain
-from kubetron.controller.observation import Clues
-from kubetron.controller.orders import Pin, Remove
-from kubetron.controller.pod_records import Trouble
-from kubetron.controller.reasons import Reason, Why
-from kubetron.controller.state import Action
+from kubetron.controller.observe.diagnostics import explain
+from kubetron.controller.policy.observation import Action, Clues
+from kubetron.controller.policy.pod_actions import Pin, Remove
+from kubetron.controller.queue.types import Verdict
+from kubetron.objects.pod import Trouble
+from kubetron.objects.status import Reason, Why
 from kubetron.report import Outcome
 from tests.unit.controller.gangs import ticket
 from tests.unit.controller.runs import START, Run, ended

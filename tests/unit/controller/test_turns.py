@@ -6,7 +6,7 @@ from dataclasses import replace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubetron.controller.reasons import Reason
+from kubetron.objects.status import Reason
 from tests.unit.controller.gangs import GPU, Queue, node, stranger, ticket
 
 

@@ -6,10 +6,10 @@ from datetime import timedelta
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from kubetron.controller.cache import Cache
+from kubetron.controller.kube.cache import Cache
 from kubetron.controller.settings import Settings
-from kubetron.controller.webhook import reviews
-from kubetron.controller.webhook.certificate import LIFETIME, Certificate
+from kubetron.controller.webhook import validator
+from kubetron.controller.webhook.certs import LIFETIME, Certificate
 from tests.support.recipes import resource, tiny
 from tests.unit.controller.runs import START
 
@@ -38,7 +38,7 @@ def post(body):
     async def main():
         settings = Settings("", "kubetron", "me", [], 9443, False, "json", "info")
         application = web.Application()
-        application.router.add_post("/", reviews.Reviews(HungApi(), Cache(), settings).serve)
+        application.router.add_post("/", validator.Reviews(HungApi(), Cache(), settings).serve)
         async with TestClient(TestServer(application)) as client:
             answer = await client.post("/", json=body)
             return await answer.json() if answer.ok else answer.status
@@ -47,11 +47,11 @@ def post(body):
 
 
 def test_a_check_that_takes_too_long_admits_with_a_warning(monkeypatch):
-    monkeypatch.setattr(reviews, "DEADLINE_SECONDS", 0.01)
+    monkeypatch.setattr(validator, "DEADLINE_SECONDS", 0.01)
     recipe = resource(tiny())
     recipe["metadata"] |= {"namespace": "a", "uid": "b", "generation": 1, "creationTimestamp": "2026-01-01"}
     answer = post({"kind": "AdmissionReview", "request": {"uid": "7", "object": recipe}})
-    response = {"uid": "7", "allowed": True, "warnings": [reviews.UNCHECKED]}
+    response = {"uid": "7", "allowed": True, "warnings": [validator.UNCHECKED]}
     assert answer == {"kind": "AdmissionReview", "response": response}
 
 

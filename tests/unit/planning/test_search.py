@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubetron.cli.local import history_of
-from kubetron.controller.admit import admit
-from kubetron.controller.records import RecipeResource
-from kubetron.controller.status import Status
+from kubetron.controller.policy.admission import admit
+from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import Status
 from kubetron.parallelism.grid import Grid
 from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.planning.plan import make_plan

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kubetron.cli.app import app
-from kubetron.controller import figures
+from kubetron.controller.policy import decide
 from kubetron.placement.cluster import Node
 from kubetron.planning.hardware import PRODUCT_LABEL
 from kubetron.planning.plan import make_plan
@@ -105,7 +105,7 @@ def test_the_status_is_planned_once_for_each_launch_on_the_clusters_gpu(monkeypa
         expected.tokens_per_second,
     )
     with monkeypatch.context() as patch:
-        patch.setattr(figures, "speed_of", pytest.fail)
+        patch.setattr(decide, "speed_of", pytest.fail)
         assert run.see(after=60).status.plan == summary
     run.launch = run.edit(training={"globalBatchSize": 32})
     assert run.see(nodes=nodes).status.plan.step_seconds > summary.step_seconds

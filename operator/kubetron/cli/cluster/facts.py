@@ -6,9 +6,8 @@ from datetime import datetime, timedelta
 
 from kubetron.cli.drawing import duration
 from kubetron.cli.tables import short
-from kubetron.controller.reasons import Reason
-from kubetron.controller.records import RecipeResource
-from kubetron.controller.status import ConditionType, Phase, Status
+from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import ConditionType, Phase, Reason, Status
 from kubetron.report import Fault, Progress
 
 STALE = timedelta(minutes=2)  # progress is written every 30 seconds

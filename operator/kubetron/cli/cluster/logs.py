@@ -10,9 +10,9 @@ from kubetron.cli.cluster.facts import reasons
 from kubetron.cli.cluster.server import RETRY_SECONDS, NotFoundError, Server, UnreachableError
 from kubetron.cli.cluster.view import printable
 from kubetron.cli.errors import UsageError
-from kubetron.controller.pod_records import Pod
-from kubetron.controller.records import RecipeResource
 from kubetron.manifests.kinds import POD
+from kubetron.objects.pod import Pod
+from kubetron.objects.recipe import RecipeResource
 
 STAMPED = re.compile(rb"(?P<time>\d{4}-\d\d-\d\dT\S+) (?P<text>.*)")
 WHAT_IS_KEPT = "; the run's folder has metrics.jsonl, and any traceback in generations/"

@@ -7,11 +7,11 @@ from datetime import datetime
 from kubetron.cli.cluster.facts import ending_fault
 from kubetron.cli.cluster.server import Server
 from kubetron.cli.errors import UsageError
-from kubetron.controller.pod_records import Pod
-from kubetron.controller.records import RecipeResource
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends import pytorchjob
 from kubetron.manifests.backends.registry import WORKLOAD_TYPES
+from kubetron.objects.pod import Pod
+from kubetron.objects.recipe import RecipeResource
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE
 from kubetron.recipe.pod_contract import CONTAINER

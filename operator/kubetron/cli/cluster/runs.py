@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from kubetron import __version__
 from kubetron.cli.cluster.server import QUIET_SECONDS, RETRY_SECONDS, NotFoundError, Server, UnreachableError
 from kubetron.cli.errors import UsageError
-from kubetron.controller.reasons import Reason
-from kubetron.controller.records import RecipeResource
 from kubetron.manifests.kinds import RECIPE
+from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import Reason
 from kubetron.recipe.problems import suggest
 
 KIND_PREFIX = r"(ktr|trainingrecipes?)(\.kubetron\.dev)?/"  # as `kubectl get -o name` prints it

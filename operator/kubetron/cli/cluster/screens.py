@@ -11,7 +11,7 @@ from kubetron.cli.cluster import runs, view
 from kubetron.cli.cluster.server import Server
 from kubetron.cli.cluster.target import Target
 from kubetron.cli.drawing import can_redraw
-from kubetron.controller.records import RecipeResource
+from kubetron.objects.recipe import RecipeResource
 from kubetron.report import now
 
 UNWRAPPED = 10_000  # columns, so that in a pipe a message is one line for grep

@@ -12,8 +12,8 @@ from rich.text import Text
 from kubetron.cli.cluster import facts
 from kubetron.cli.cluster.target import Target
 from kubetron.cli.drawing import CURVE_HEIGHT, Bar, Curve
-from kubetron.controller.records import RecipeResource
-from kubetron.controller.status import Phase
+from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import Phase
 from kubetron.report import points_of
 
 COLORS: dict[Phase, str] = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Suspended": "blue"}

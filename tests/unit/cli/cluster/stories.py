@@ -3,10 +3,10 @@
 from dataclasses import replace
 from datetime import timedelta
 
-from kubetron.controller.decide import decide
-from kubetron.controller.gangs.tickets import Verdict
-from kubetron.controller.observation import Admission, Observation
-from kubetron.controller.reasons import Reason, Why
+from kubetron.controller.policy.decide import decide
+from kubetron.controller.policy.observation import Admission, Observation
+from kubetron.controller.queue.types import Verdict
+from kubetron.objects.status import Reason, Why
 from kubetron.report import Activity, Cause, Outcome, Progress, Restarts
 from tests.unit.controller.runs import FAULT, START, Run, ended
 

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from kubetron.cli.cluster import view
 from kubetron.cli.cluster.target import Target
-from kubetron.controller.status import Phase, PlanSummary
+from kubetron.objects.status import Phase, PlanSummary
 from kubetron.placement.score import Spread
 from tests.unit.cli.cluster import stories
 from tests.unit.controller.runs import FAULT, START

@@ -1,1 +1,0 @@
-"""What the operator tells Prometheus and the log collector."""

@@ -1,0 +1,152 @@
+"""Asks the cluster why pods have not started: their events, their claims and Kueue.
+
+Asks the cluster what the watches do not tell: why pods have not started, and when a node fell silent.
+
+What a run's claims mean for its pods: whether they can start at all, and on which nodes.
+
+Asks Kueue why it holds a workload back.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from kubetron.controller.kube.client import Api
+from kubetron.controller.kube.events import Warnings, last_event
+from kubetron.controller.policy.observation import Clues
+from kubetron.manifests import kinds, names
+from kubetron.manifests.backends import jobset
+from kubetron.manifests.backends.registry import pod_spec
+from kubetron.manifests.placers.base import QUEUE_LABEL
+from kubetron.objects.pod import Pod, Trouble
+from kubetron.objects.recipe import Workload
+from kubetron.recipe.base import Json
+from kubetron.recipe.launch import Launch
+from kubetron.recipe.pod_template import items_at
+from kubetron.report import now
+
+KUBELET_PATIENCE = timedelta(seconds=20)  # its first try at a new claim or ConfigMap often fails
+NODE_LEASES = "kube-node-lease"
+LONG_AGO = datetime.min.replace(tzinfo=UTC)
+
+JOB_UID_LABEL = "kueue.x-k8s.io/job-uid"
+# Why it lost its place, then why it has no new one.
+TELLING_CONDITIONS = (("Evicted", "True"), ("QuotaReserved", "False"), ("Admitted", "False"))
+
+
+async def gather_clues(
+    api: Api, warnings: Warnings, launch: Launch, workload: Workload, gang: list[Pod]
+) -> Clues:
+    namespace = launch.owner.namespace
+    if workload.is_suspended:
+        return Clues(held_by_kueue=await ask_kueue(api, namespace, workload.uid))
+    if any(pod.is_deleting for pod in gang):
+        home = await api.get(kinds.NAMESPACE, None, namespace)
+        if home is None or "deletionTimestamp" in home["metadata"]:
+            return Clues(is_namespace_ending=True)
+    workload_event = pod_event = unbound_claim = None
+    if len(gang) < launch.recipe.resources.nodes:
+        workload_event = await _workload_warning(api, warnings, launch, workload)
+    idle = [pod for pod in gang if not pod.running_since]
+    if any(not pod.node and not pod.is_gated for pod in idle):
+        unbound_claim = (await survey_volumes(api, launch)).unbound
+    elif idle and not idle[0].trouble and now() - idle[0].created > KUBELET_PATIENCE:
+        pod_event = await _pod_warning(api, warnings, namespace, idle[0])
+    return Clues(workload_event, pod_event, unbound_claim)
+
+
+async def _pod_warning(api: Api, warnings: Warnings, namespace: str, pod: Pod) -> Trouble | None:
+    if not await warnings.concern(namespace, pod.uid):
+        return None
+    event = await last_event(api, namespace, f"involvedObject.uid={pod.uid},reason!=FailedScheduling")
+    return event if event and event.reason.startswith("Failed") else None  # not `Pulling`
+
+
+async def _workload_warning(
+    api: Api, warnings: Warnings, launch: Launch, workload: Workload
+) -> Trouble | None:
+    namespace, job = launch.owner.namespace, jobset.job_name(names.base_name(launch.owner))
+    if await warnings.concern(namespace, workload.uid):
+        return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
+    if launch.backend == "jobset" and await warnings.concern(namespace, job):
+        return await last_event(api, namespace, f"involvedObject.name={job},type=Warning", workload.created)
+    return None
+
+
+async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, datetime]:
+    """From the API server and not the cache, since pods are deleted by force on this word."""
+    found = {}
+    for name in node_names:
+        conditions = items_at(await api.get(kinds.NODE, None, name), "status", "conditions")
+        ready = next((condition for condition in conditions if condition["type"] == "Ready"), {})
+        if ready.get("status") == "True":
+            continue
+        since = ready.get("lastTransitionTime")
+        # Kubernetes takes most of a minute to call a silent node Unknown; its lease has the true time.
+        if ready.get("status") == "Unknown" and (lease := await api.get(kinds.LEASE, NODE_LEASES, name)):
+            since = lease["spec"].get("renewTime") or since
+        found[name] = datetime.fromisoformat(since) if since else LONG_AGO
+    return found
+
+
+@dataclass(frozen=True)
+class Volumes:
+    reach: list[list[Json]]
+    """For each volume that is zonal or local, the node selector terms of which a node must meet one."""
+    unbound: str | None = None
+    """Describes a claim that is not bound."""
+    is_blocking: bool = False
+    """No pod could be scheduled; as against a claim that binds to its first pod, or is yet to be made."""
+
+
+async def survey_volumes(api: Api, launch: Launch) -> Volumes:
+    namespace, reach, unbound = launch.owner.namespace, [], None
+    volumes = items_at(pod_spec(launch), "volumes")
+    for name in [source["claimName"] for item in volumes if (source := item.get("persistentVolumeClaim"))]:
+        claim = await api.get(kinds.CLAIM, namespace, name)
+        if claim is None:
+            unbound = f"there is no PersistentVolumeClaim {name} in namespace {namespace}; create it"
+            if launch.recipe.storage.claim_name or name != names.claim_name(launch):
+                return Volumes([], unbound, is_blocking=True)
+        elif claim.get("status", {}).get("phase") != "Bound":
+            unbound = await _describe_unbound(api, claim)
+            if not await _waits_for_a_pod(api, claim):
+                return Volumes([], unbound, is_blocking=True)
+        else:
+            volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
+            reach.append(items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms"))
+    return Volumes([terms for terms in reach if terms], unbound)
+
+
+async def _describe_unbound(api: Api, claim: Json) -> str:
+    metadata, spec = claim["metadata"], claim["spec"]
+    wish = f"{spec['resources']['requests']['storage']}, {', '.join(spec['accessModes'])}"
+    # The binder files some of its complaints as Normal events.
+    event = await last_event(api, metadata["namespace"], f"involvedObject.uid={metadata['uid']}")
+    return f"claim {metadata['name']} ({wish}) is not bound" + (f": {event.message}" if event else "")
+
+
+async def _waits_for_a_pod(api: Api, claim: Json) -> bool:
+    name = claim["spec"].get("storageClassName")
+    storage_class = await api.get(kinds.STORAGE_CLASS, None, name) if name else None
+    return storage_class is not None and storage_class.get("volumeBindingMode") == "WaitForFirstConsumer"
+
+
+async def ask_kueue(api: Api, namespace: str, workload_uid: str) -> str:
+    for kind in kinds.KUEUE_WORKLOADS:
+        if await api.serves(kind):
+            selector = f"{JOB_UID_LABEL}={workload_uid}"
+            return explain([item async for item in api.list(kind, namespace, labelSelector=selector)])
+    return f"Kueue is not installed; install it, or remove the label {QUEUE_LABEL} and scheduling.placer"
+
+
+def explain(workloads: list[Json]) -> str:
+    if not workloads:
+        return f"Kueue has not taken the workload up; it needs the label {QUEUE_LABEL} on the recipe"
+    newest = max(workloads, key=lambda workload: workload["metadata"]["creationTimestamp"])
+    messages = {
+        (condition["type"], condition["status"]): condition.get("message", "")
+        for condition in items_at(newest, "status", "conditions")
+    }
+    told = [messages[key] for key in TELLING_CONDITIONS if messages.get(key)]
+    return f"Kueue: {'; '.join(dict.fromkeys(told[:2])) or 'the workload is in its queue'}"

@@ -1,0 +1,166 @@
+"""Freezes launches in the cluster, and starts them."""
+
+import asyncio
+from dataclasses import replace
+from http import HTTPStatus
+
+from pydantic import ValidationError
+
+from kubetron.controller.kube.cache import Cache
+from kubetron.controller.kube.client import Api, ApiError
+from kubetron.controller.policy.admission import admit, is_unedited, should_launch
+from kubetron.controller.policy.observation import Admission
+from kubetron.manifests import kinds, names
+from kubetron.manifests.backends.registry import WORKLOAD_TYPES, workload
+from kubetron.manifests.placers.base import Route, Scheduling
+from kubetron.manifests.render import config_map, render
+from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import Reason, RefusedError
+from kubetron.recipe.base import Json
+from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
+from kubetron.recipe.limits import check_numbers
+from kubetron.recipe.problems import RecipeError
+from kubetron.recipe.schema.runtime import Backend
+
+
+class Launches:
+    def __init__(self, api: Api, cache: Cache, polled_from: str | None = None) -> None:
+        """`polled_from` is the namespace that each run's NetworkPolicy lets in; None for no policies."""
+        self._api, self._cache, self._polled_from = api, cache, polled_from
+        self._frozen: dict[str, Launch] = {}  # by the recipe's UID; their ConfigMaps are immutable
+
+    def frozen(self, recipe_uid: str) -> Launch | None:
+        return self._frozen.get(recipe_uid)
+
+    def forget(self, recipe_uid: str) -> None:
+        self._frozen.pop(recipe_uid, None)
+
+    async def admission(self, resource: RecipeResource) -> Admission:
+        """Checks a new or edited spec, and freezes it if it is to take over."""
+        checked, frozen = await self.check(resource), self.frozen(resource.owner.uid)
+        if checked.in_force and checked.in_force is not frozen:
+            try:
+                await self._ensure(config_map(checked.in_force, frozen), Reason.REJECTED)
+            except RefusedError as error:
+                return Admission(in_force=frozen, refusal=error.why)
+        return checked
+
+    async def check(self, resource: RecipeResource) -> Admission:
+        """What `admission` would find. It stores nothing, so the webhook asks it too."""
+        try:
+            frozen = await self._load(resource)
+        except RefusedError as error:
+            return Admission(refusal=error.why)
+        if frozen and is_unedited(resource, frozen):
+            return Admission(in_force=frozen, wanted=frozen)
+        admission = Admission(in_force=frozen)
+        try:
+            profile = await self._api.get(kinds.PROFILE, None, resource.profile)
+            profile_spec = None if profile is None else profile.get("spec") or {}
+            backends = await self._backends(resource)
+            node_labels = [node.labels for node in self._cache.nodes.values()]
+            wanted = await asyncio.to_thread(admit, resource, frozen, profile_spec, backends, node_labels)
+            if wanted is frozen or not should_launch(resource, wanted, frozen):
+                return replace(admission, wanted=wanted)
+            await self._rehearse(wanted)
+        except RefusedError as error:
+            return replace(admission, refusal=error.why)
+        return Admission(in_force=wanted, wanted=wanted)
+
+    async def start(self, launch: Launch, scheduling: Scheduling, *, has_checkpoint: bool) -> None:
+        """Raises RefusedError."""
+        for body in render(launch, scheduling, self._polled_from):
+            # An empty claim in place of a lost one would send the run back to step 0 without a word.
+            if not (has_checkpoint and kinds.Kind.of(body) == kinds.CLAIM):
+                await self._ensure(body, Reason.CREATE_FAILED)
+        namespace = launch.owner.namespace
+        outdated = f"{names.UID_LABEL}={launch.owner.uid},{names.LAUNCH_LABEL}!={launch.hash}"
+        async for item in self._api.list(kinds.CONFIG_MAP, namespace, labelSelector=outdated):
+            await self._api.delete(
+                kinds.CONFIG_MAP, namespace, item["metadata"]["name"], item["metadata"]["uid"]
+            )
+
+    async def _load(self, resource: RecipeResource) -> Launch | None:
+        owner, reference = resource.owner, resource.status.launch
+        known = self._frozen.get(owner.uid)
+        if known and reference and known.hash == reference.hash:
+            return known
+        self.forget(owner.uid)
+        if reference is None:
+            return None
+        stored = await self._api.get(
+            kinds.CONFIG_MAP, owner.namespace, names.config_map_name(owner, reference.hash)
+        )
+        launch = stored and _genuine(stored, owner)
+        if not launch:
+            return None
+        self._frozen[owner.uid] = launch
+        return launch
+
+    async def _backends(self, resource: RecipeResource) -> list[Backend]:
+        """A run keeps the kind of workload that it started with."""
+        if started := resource.status.workload:
+            return [backend for backend, chosen in WORKLOAD_TYPES.items() if chosen.kind.name == started.kind]
+        return [backend for backend, chosen in WORKLOAD_TYPES.items() if await self._api.serves(chosen.kind)]
+
+    async def _rehearse(self, launch: Launch) -> None:
+        """A dry run, before a good launch is stopped for a bad one.
+
+        Always as a Job too: the other kinds accept pod templates from which no pod can be made.
+        """
+        for backend in dict.fromkeys(["job", launch.backend]):
+            body = workload(launch.model_copy(update={"backend": backend}), Scheduling(Route("scheduler")))
+            body["metadata"]["name"] = f"rehearsal-{launch.hash}"
+            try:
+                await self._api.create(body, dry_run=True)
+            except ApiError as error:
+                if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
+                    message = f"the API server refuses the pods; check spec.podTemplate and spec.env: {error}"
+                    raise RefusedError(Reason.REJECTED, message) from None
+                if not error.is_refusal:  # a quota, say, is for the real attempt to report
+                    raise
+
+    async def _ensure(self, body: Json, reason: Reason) -> None:
+        kind, metadata = kinds.Kind.of(body), body["metadata"]
+        # Asked first, because a quota that is used up refuses even to say that the object exists.
+        existing = await self._api.get(kind, metadata["namespace"], metadata["name"])
+        if existing is None:
+            try:
+                await self._api.create(body)
+            except ApiError as error:
+                if not error.is_refusal:
+                    raise
+                raise RefusedError(reason, f"cannot create {kind.name} {metadata['name']}: {error}") from None
+        elif kind != kinds.CLAIM and _recipe_uid(existing) != _recipe_uid(body):
+            message = (
+                f"{kind.name} {metadata['name']} belongs to something else; delete it, or rename the recipe"
+            )
+            raise RefusedError(Reason.NAME_IN_USE, message)
+
+
+def _genuine(config_map: Json, owner: Owner) -> Launch | None:
+    """Anyone in the namespace can write a ConfigMap."""
+    try:
+        launch = Launch.parse(config_map.get("data", {}).get(LAUNCH_FILE, ""))
+    except ValidationError as error:
+        raise RefusedError(Reason.LAUNCH_UNREADABLE, _unreadable(config_map, error)) from None
+    try:
+        check_numbers(launch.recipe)
+    except RecipeError:
+        return None
+    return launch if launch.owner == owner else None
+
+
+def _unreadable(config_map: Json, error: ValidationError) -> str:
+    first = error.errors()[0]
+    where = ".".join(map(str, first["loc"])) or LAUNCH_FILE
+    return (
+        f"ConfigMap {config_map['metadata']['name']}, which holds this run's frozen recipe, cannot be read"
+        f" ({where}: {first['msg']}); if a later Kubetron wrote it, upgrade again;"
+        " or copy its schedule.decaySteps to the spec and delete it, and the spec is resolved afresh"
+    )
+
+
+def _recipe_uid(body: Json) -> str | None:
+    uid: str | None = body["metadata"].get("labels", {}).get(names.UID_LABEL)
+    return uid

@@ -1,0 +1,1 @@
+"""Pure functions from an observation to a run's status and next action."""

@@ -1,0 +1,307 @@
+"""From an observation to the new status, its events and the next action.
+
+From an observation to the new status, its events and the next action. Pure.
+
+The figures of a status, from what the launchers have reported. Pure.
+
+The events that a change of status deserves. Pure.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+from kubetron.controller.policy.node_failure import avoided_nodes, find_losses
+from kubetron.controller.policy.observation import Action, Observation, State
+from kubetron.controller.policy.phase import find_state
+from kubetron.controller.policy.pod_actions import Order, find_orders
+from kubetron.controller.policy.timeouts import clocked, goodput, incomplete_since, seconds_left
+from kubetron.manifests.backends.registry import WORKLOAD_TYPES
+from kubetron.manifests.names import base_name
+from kubetron.objects.status import (
+    MAX_MESSAGE_LENGTH,
+    Condition,
+    ConditionType,
+    ExportReference,
+    LaunchReference,
+    PlanSummary,
+    Reason,
+    Status,
+    Tenure,
+    Truth,
+    Why,
+    WorkloadReference,
+)
+from kubetron.parallelism.grid import Grid
+from kubetron.placement.score import Spread
+from kubetron.planning.hardware import likeliest_gpu, model_named
+from kubetron.planning.parameters import total_parameters
+from kubetron.planning.plan import peak_memory_gib
+from kubetron.planning.speed import speed_of
+from kubetron.planning.time import mfu
+from kubetron.recipe.base import Json
+from kubetron.recipe.launch import Launch
+from kubetron.report import Progress, Report
+
+STEADY_POLL_SECONDS = 10
+CHANGING_POLL_SECONDS = 2
+SLOW_START_SECONDS = 30
+# Their causes may go away with no edit, and no watch would say so.
+PASSING_REFUSALS = (Reason.REJECTED, Reason.NAME_IN_USE, Reason.LAUNCH_UNREADABLE)
+
+PROGRESS_INTERVAL = timedelta(seconds=30)
+
+RANK_ORDER_LOST = "the pods are not on their nodes in rank order, so traffic crosses more links than it need"
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    is_warning: bool = True
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: Status
+    events: list[Event]
+    action: Action
+    orders: list[Order]
+    look_again_seconds: float | None
+
+
+def decide(seen: Observation) -> Decision:
+    state, before = find_state(seen), seen.resource.status
+    refusal, losses = seen.admission.refusal, find_losses(seen)
+    fields = {
+        "observed_generation": seen.resource.generation,
+        "phase": state.phase,
+        "message": (refusal or state.why).message[:MAX_MESSAGE_LENGTH],
+        "conditions": list(_conditions(seen, state)),
+        "placement": _placement(seen),
+        "tenure": _tenure(seen, state),
+        "avoided_nodes": avoided_nodes(seen, losses),
+    }
+    status = before.model_copy(update=fields | _launch_fields(seen) | fault_fields(seen, state))
+    status = with_progress(seen, status, is_transition=status != before)
+    events, orders = (
+        list(find_news(seen, status, state.why)),
+        find_orders(seen, losses, wants_pods=state.wants_pods),
+    )
+    return Decision(status, events, state.action, orders, _look_again(seen, state))
+
+
+def _conditions(seen: Observation, state: State) -> Iterator[Condition]:
+    before = seen.resource.status
+    for kind, truth, why in _verdicts(seen, state):
+        old = before.condition(kind)
+        yield Condition(
+            type=kind,
+            status=truth,
+            reason=why.reason.value,
+            message=why.message[:MAX_MESSAGE_LENGTH],
+            last_transition_time=old.last_transition_time if old and old.status == truth else seen.now,
+            observed_generation=seen.resource.generation,
+        )
+
+
+def _verdicts(seen: Observation, state: State) -> Iterator[tuple[ConditionType, Truth, Why]]:
+    if refusal := seen.admission.refusal:
+        yield "Validated", "False", refusal
+    else:
+        yield "Validated", "True", Why(Reason.VALID, "the recipe passes every check")
+    if state.is_scheduled:
+        remarks = ["every pod has a node", *(event.message for event in placement_warnings(seen))]
+        yield "Scheduled", "True", Why(Reason.PODS_SCHEDULED, "; ".join(remarks))
+    else:
+        yield "Scheduled", "False", state.why
+    if state.why.reason is Reason.LEADER_UNREACHABLE:
+        yield "Running", "Unknown", state.why
+    else:
+        yield (
+            "Running",
+            "True" if state.why.reason in (Reason.TRAINING, Reason.EXPORTING) else "False",
+            state.why,
+        )
+    reopened = Why(Reason.REOPENED, "an edit reopened the run")
+    lapses: dict[ConditionType, Why] = {
+        "Suspended": Why(Reason.RESUMED, "the run is not suspended"),
+        "Succeeded": reopened,
+        "Failed": reopened,
+    }
+    for kind, lapse in lapses.items():
+        if state.phase == kind:
+            yield kind, "True", state.why
+        elif seen.resource.status.condition(kind):
+            yield kind, "False", lapse
+
+
+def _launch_fields(seen: Observation) -> Json:
+    fields: Json = {}
+    if described := seen.admission.in_force or seen.admission.wanted:
+        earlier = seen.resource.status
+        is_same_launch = earlier.launch is not None and earlier.launch.hash == described.hash
+        fields["plan"] = plan_summary(seen, described)
+        heard = (
+            text
+            for report in seen.reports
+            if report.identity.hash == described.hash
+            for text in report.warnings
+        )
+        kept = earlier.warnings if is_same_launch else []
+        fields["warnings"] = list(dict.fromkeys([*described.warnings, *kept, *heard]))
+    if launch := seen.admission.in_force:
+        if seen.resource.status.launch and seen.resource.status.launch.hash != launch.hash:
+            fields["export"] = None
+        fields["launch"] = LaunchReference(hash=launch.hash, spec_digest=launch.spec_digest)
+        kind = WORKLOAD_TYPES[launch.backend].kind
+        fields["workload"] = WorkloadReference(kind=kind.name, name=base_name(launch.owner))
+    return fields
+
+
+def _placement(seen: Observation) -> dict[str, Spread]:
+    """It stays through the replacement of a pod, and after the end."""
+    status = seen.resource.status
+    if seen.achieved:
+        return dict(seen.achieved.dimensions)
+    return {} if seen.is_vacated and not (status.has_ended or seen.result) else status.placement
+
+
+def _tenure(seen: Observation, state: State) -> Tenure:
+    tenure = clocked(seen)
+    is_counting = state.is_incomplete and not state.release
+    return tenure.model_copy(
+        update={
+            "incomplete_since": incomplete_since(seen) if is_counting else None,
+            "release": None if state.why.reason is Reason.TRAINING else state.release or tenure.release,
+        }
+    )
+
+
+def _look_again(seen: Observation, state: State) -> float | None:
+    refusal, launch, reason = seen.admission.refusal, seen.admission.in_force, state.why.reason
+    if state.is_settled or (seen.verdict and state.phase == "Queued" and not state.is_incomplete):
+        return STEADY_POLL_SECONDS if refusal and refusal.reason in PASSING_REFUSALS else None
+    if reason is Reason.TRAINING and launch:
+        left = seconds_left(seen, launch)
+        return min(
+            STEADY_POLL_SECONDS, launch.recipe.recovery.node_loss_seconds / 3, left or STEADY_POLL_SECONDS
+        )
+    is_stuck = state.why.is_trouble and state.phase == "Pending" and state.action is not Action.STOP
+    is_steady = (
+        is_stuck or reason is Reason.WAITING_FOR_KUEUE or _is_slow_to_start(seen)
+    ) and not state.release
+    return STEADY_POLL_SECONDS if is_steady else CHANGING_POLL_SECONDS
+
+
+def _is_slow_to_start(seen: Observation) -> bool:
+    """There is no launcher to ask, as during a long pull, and the watch will tell when one starts."""
+    waited = [0 if pod.running_since else (seen.now - pod.created).total_seconds() for pod in seen.gang]
+    return min(waited, default=0) > SLOW_START_SECONDS
+
+
+def plan_summary(seen: Observation, launch: Launch) -> PlanSummary:
+    """It is worked out once for each launch."""
+    earlier, recipe = seen.resource.status.plan, launch.recipe
+    if earlier and earlier.hash == launch.hash:
+        return earlier
+    gpu = likeliest_gpu(recipe, (node.labels for node in seen.nodes.values()))
+    speed = speed_of(recipe, gpu)
+    return PlanSummary(
+        parameters=total_parameters(recipe),
+        layout=str(Grid.of(recipe)),
+        peak_memory_gib=peak_memory_gib(recipe),
+        step_seconds=speed.step_seconds,
+        tokens_per_second=speed.tokens_per_second,
+        mfu=speed.mfu,
+        gpu=gpu.model if recipe.resources.on_gpu else None,
+        hash=launch.hash,
+    )
+
+
+def fault_fields(seen: Observation, state: State) -> Json:
+    known = [seen.resource.status.restarts, *(report.restarts for report in seen.reports)]
+    if state.fault:
+        fullest = max(reversed(known), key=lambda restarts: restarts.count)
+        return {"restarts": fullest.model_copy(update={"last": state.fault})}
+    faulted = [
+        (restarts.last.time, restarts.count, restarts) for restarts in reversed(known) if restarts.last
+    ]
+    return {"restarts": max(faulted, key=lambda entry: entry[:2])[2]} if faulted else {}
+
+
+def with_progress(seen: Observation, status: Status, *, is_transition: bool) -> Status:
+    """A transition is written at once and takes progress along; progress alone waits its turn."""
+    progress, checkpoint = status.progress, status.checkpoint
+    for report in seen.reports:
+        # A leader that is running knows best, even when it has had to go back. A note left by one that
+        # has gone may be older than the status.
+        is_authority = report is seen.leader_report or report is seen.result
+        if report.progress and (is_authority or not progress or report.progress.step > progress.step):
+            progress = _rounded(report.progress.model_copy(update={"mfu": _mfu(seen, report)}))
+        if report.checkpoint and (is_authority or not checkpoint or report.checkpoint.step > checkpoint.step):
+            checkpoint = report.checkpoint
+    if seen.result and seen.result.export:
+        status = status.model_copy(update={"export": ExportReference(path=seen.result.export)})
+    if is_transition:
+        status = _with_goodput(seen, status)
+    if (progress, checkpoint) == (status.progress, status.checkpoint):
+        return status
+    is_due = status.progress_time is None or seen.now - status.progress_time >= PROGRESS_INTERVAL
+    if not (is_due or is_transition or status.phase != "Running"):
+        return status
+    return _with_goodput(seen, status).model_copy(
+        update={"progress": progress, "checkpoint": checkpoint, "progress_time": seen.now}
+    )
+
+
+def _mfu(seen: Observation, report: Report) -> float | None:
+    """On the GPU that the trainer really has. Tokens count, and not steps, since examples may be short."""
+    launch, progress = seen.admission.in_force, report.progress
+    if not (launch and launch.hash == report.identity.hash and progress and progress.tokens_per_second):
+        return None
+    gpu, training = model_named(progress.gpu or ""), launch.recipe.training
+    seconds = training.global_batch_size * training.sequence_length / progress.tokens_per_second
+    return mfu(launch.recipe, gpu, seconds) if gpu else None
+
+
+def _with_goodput(seen: Observation, status: Status) -> Status:
+    """It changes by the second, so it only ever goes along with another write."""
+    share = goodput(seen, status.tenure)
+    return status if share is None else status.model_copy(update={"goodput": share})
+
+
+def _rounded(progress: Progress) -> Progress:
+    """kubectl prints every digit that it is given. metrics.jsonl has them all."""
+    return progress.model_copy(
+        update={name: round(value, 4) for name, value in progress if isinstance(value, float)}
+    )
+
+
+def find_news(seen: Observation, after: Status, why: Why) -> Iterator[Event]:
+    before, refusal = seen.resource.status, seen.admission.refusal
+    old, new = before.condition("Validated"), after.condition("Validated")
+    if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):
+        yield Event(new.reason, new.message, is_warning=refusal is not None)
+    yield from (Event("CheckRecipe", text) for text in after.warnings if text not in before.warnings)
+    yield from (
+        Event(entry.reason, entry.message)
+        for entry in after.avoided_nodes
+        if entry not in before.avoided_nodes
+    )
+    fault = after.restarts.last
+    if fault and after.restarts.count > before.restarts.count:
+        yield Event("Restarted", f"{fault.cause}: {fault}")
+    old, new = before.condition("Scheduled"), after.condition("Scheduled")
+    if new and new.reason == Reason.PODS_SCHEDULED and (old is None or old.message != new.message):
+        yield from placement_warnings(seen)
+    was = before.condition("Running")
+    if why != refusal and (was is None or was.reason != why.reason):
+        yield Event(why.reason.value, why.message, why.is_trouble)
+
+
+def placement_warnings(seen: Observation) -> Iterator[Event]:
+    if seen.achieved:
+        yield from (Event("SlowPlacement", text) for text in seen.achieved.warnings)
+        if seen.achieved.is_rank_order_lost:
+            yield Event("RankOrderLost", RANK_ORDER_LOST)

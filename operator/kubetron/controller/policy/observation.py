@@ -1,0 +1,156 @@
+"""The input of the policy for one recipe, and the state that it finds.
+
+Everything that `decide` knows about one recipe at one moment.
+
+The state of a run, as one pass of the controller finds it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import Enum, auto
+from functools import cached_property
+
+from kubetron.controller.queue.types import Verdict
+from kubetron.manifests.placers.base import Route
+from kubetron.objects.pod import Pod, Trouble
+from kubetron.objects.recipe import RecipeResource, Workload
+from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, Why
+from kubetron.placement.cluster import Node
+from kubetron.placement.score import Achieved
+from kubetron.recipe.launch import Launch
+from kubetron.recipe.schema.runtime import Placer
+from kubetron.report import Fault, Report
+
+
+@dataclass(frozen=True)
+class Admission:
+    in_force: Launch | None = None
+    """What the pods should run. A refused edit leaves the one before it."""
+    wanted: Launch | None = None
+    """What the spec asks for, unless it is refused."""
+    refusal: Why | None = None
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What the cluster says about pods that have not started. It is asked only while there are some."""
+
+    workload_event: Trouble | None = None
+    pod_event: Trouble | None = None
+    unbound_claim: str | None = None
+    is_namespace_ending: bool = False
+    held_by_kueue: str | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    resource: RecipeResource
+    admission: Admission
+    now: datetime
+    workload: Workload | None = None
+    pods: tuple[Pod, ...] = ()
+    departed: Report | None = None
+    """The last words of pods that have been deleted."""
+    leader_report: Report | None = None
+    follower_report: Report | None = None
+    """From a launcher that has lost its leader."""
+    clues: Clues = Clues()
+    unready_nodes: Mapping[str, datetime] = field(default_factory=dict)
+    """Since when, for those that have a pod of this run."""
+    is_cluster_dark: bool = False
+    """Most of all nodes are not ready."""
+    left_out: tuple[str, ...] = ()
+    """Nodes that keep faulting and that the run can do without, where another placer chooses."""
+    verdict: Verdict | None = None
+    achieved: Achieved | None = None
+    obstacle: Why | None = None
+    """Why the run cannot start, apart from the queue."""
+    nodes: Mapping[str, Node] = field(default_factory=dict)
+    """All of the cluster's, whose labels tell a new plan what GPUs there are."""
+
+    @cached_property
+    def live_pods(self) -> list[Pod]:
+        return [pod for pod in self.pods if not pod.has_ended]
+
+    @cached_property
+    def route(self) -> Route | None:
+        launch = self.admission.in_force
+        return Route.of(launch, self.resource.labels) if launch else None
+
+    @property
+    def placer(self) -> Placer | None:
+        if self.workload and self.workload.route_digest is None:  # made before there were placers
+            return "scheduler"
+        return self.route.placer if self.route else None
+
+    @cached_property
+    def has_current_workload(self) -> bool:
+        launch, workload, route = self.admission.in_force, self.workload, self.route
+        if not (launch and workload and route) or workload.is_deleting:
+            return False
+        is_as_asked = workload.launch_hash == launch.hash and workload.route_digest in (None, route.digest)
+        return is_as_asked and not any(pod.node in self.left_out for pod in self.live_pods)
+
+    @property
+    def is_vacated(self) -> bool:
+        """No pod is on a node, and none is about to be made."""
+        workload = self.workload
+        return not self.live_pods and (workload is None or workload.is_complete or workload.is_suspended)
+
+    @property
+    def shortage(self) -> Why | None:
+        """The queue's last word stands until it has a new one, so that a restart writes nothing."""
+        if self.verdict:
+            return self.verdict.obstacle
+        return self.earlier_shortage if self.placer == "kubetron" else None
+
+    @property
+    def earlier_shortage(self) -> Why | None:
+        condition = self.resource.status.condition("Scheduled")
+        if condition and condition.reason in SHORTAGES:
+            return Why(Reason(condition.reason), condition.message)
+        return None
+
+    @cached_property
+    def gang(self) -> list[Pod]:
+        """The newest pod of each index in the launch that is in force, in rank order."""
+        launch = self.admission.in_force
+        current = (pod for pod in self.pods if launch and pod.launch_hash == launch.hash)
+        newest = {pod.index: pod for pod in sorted(current, key=lambda pod: (pod.created, not pod.has_ended))}
+        return [newest[index] for index in sorted(newest)]
+
+    @cached_property
+    def reports(self) -> list[Report]:
+        """What launchers of this recipe have said, of any launch, the freshest last."""
+        heard = [self.departed, *(pod.report for pod in self.pods), self.leader_report]
+        return [report for report in heard if report and report.identity.uid == self.resource.owner.uid]
+
+    @cached_property
+    def result(self) -> Report | None:
+        launch = self.admission.in_force
+        endings = (report for report in self.reports if report.outcome)
+        return next((report for report in endings if launch and report.identity == launch.identity), None)
+
+
+class Action(Enum):
+    NONE = auto()
+    START = auto()
+    STOP = auto()
+
+
+@dataclass(frozen=True)
+class State:
+    phase: Phase
+    why: Why
+    action: Action = Action.NONE
+    is_scheduled: bool = False
+    is_settled: bool = False
+    """Nothing will change until someone edits something."""
+    fault: Fault | None = None
+    """One that no launcher could report."""
+    wants_pods: bool = False
+    is_incomplete: bool = False
+    """The run has been given nodes, and not all of its pods are there to use them."""
+    release: Release | None = None
+    """It has been so for too long."""

@@ -1,0 +1,1 @@
+"""The queue of runs, and their gang scheduling."""

@@ -1,0 +1,101 @@
+"""Answers the API server's AdmissionReviews. When in doubt it admits, with a warning."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from aiohttp import web
+
+from kubetron.controller import logs
+from kubetron.controller.kube.cache import Cache
+from kubetron.controller.kube.client import Api
+from kubetron.controller.metrics import ADMISSIONS
+from kubetron.controller.observe.launches import Launches
+from kubetron.controller.settings import Settings
+from kubetron.manifests import kinds
+from kubetron.manifests.placers.base import warnings_of
+from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import MAX_MESSAGE_LENGTH, Reason
+from kubetron.recipe.base import Json
+from kubetron.recipe.launch import Owner, spec_digest
+from kubetron.recipe.problems import RecipeError
+from kubetron.recipe.resolve import validate_profile
+
+DEADLINE_SECONDS = 8  # the chart has the API server wait for 10
+UNCHECKED = "Kubetron could not check this now; its Validated condition will tell"
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Ruling:
+    refusal: str | None = None
+    warnings: Sequence[str] = ()
+
+    def as_response(self, uid: str) -> Json:
+        # A warning travels in a header, and one with a control character is dropped.
+        response: Json = {"uid": uid, "warnings": [" ".join(text.split()) for text in self.warnings]}
+        if self.refusal is None:
+            return response | {"allowed": True}
+        # Not 422, for which kubectl prints its own words or, with no causes listed, none.
+        status = {"code": HTTPStatus.BAD_REQUEST, "message": "\n" + self.refusal[:MAX_MESSAGE_LENGTH]}
+        return response | {"allowed": False, "status": status}
+
+
+class Reviews:
+    def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
+        self._api, self._cache, self._settings = api, cache, settings
+
+    async def serve(self, request: web.Request) -> web.Response:
+        try:
+            review = await request.json()
+            asked = review.pop("request")
+            uid = asked["uid"]
+            subject = Owner(name=asked.get("name", ""), namespace=asked.get("namespace", ""), uid="")
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise web.HTTPBadRequest(text="expected an AdmissionReview") from None
+        with logs.about(subject):
+            ruling = await self._rule_in_time(asked)
+        return web.json_response(review | {"response": ruling.as_response(uid)})
+
+    async def _rule_in_time(self, asked: Json) -> Ruling:
+        try:
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                ruling = await self._rule(asked["object"], asked.get("oldObject"))
+        except Exception:
+            logger.exception("A review failed")
+            ADMISSIONS.labels("error").inc()
+            return Ruling(warnings=[UNCHECKED])
+        ADMISSIONS.labels("allowed" if ruling.refusal is None else "denied").inc()
+        return ruling
+
+    async def _rule(self, body: Json, before: Json | None) -> Ruling:
+        spec = body.get("spec") or {}
+        # Whatever is wrong with a recipe, it can be suspended, labeled and deleted.
+        if before and spec_digest(spec) == spec_digest(before.get("spec") or {}):
+            return Ruling()
+        if kinds.Kind.of(body) == kinds.PROFILE:
+            return _rule_on_profile(spec)
+        return await self._rule_on_recipe(RecipeResource.of(body))
+
+    async def _rule_on_recipe(self, resource: RecipeResource) -> Ruling:
+        if not self._settings.watches(namespace := resource.owner.namespace):
+            fix = "apply it elsewhere, or have the namespace added to the chart's watchNamespaces"
+            return Ruling(warnings=[f"Kubetron does not watch {namespace}, so this will not run; {fix}"])
+        found = await Launches(self._api, self._cache).check(resource)
+        if found.refusal is None:
+            return Ruling(warnings=warnings_of(found.wanted, resource.labels) if found.wanted else ())
+        # The profile may be the next document of the file, and mending a launch may take an edit.
+        if found.refusal.reason in (Reason.PROFILE_NOT_FOUND, Reason.LAUNCH_UNREADABLE):
+            return Ruling(warnings=[found.refusal.message])
+        return Ruling(refusal=found.refusal.message)
+
+
+def _rule_on_profile(spec: Json) -> Ruling:
+    try:
+        validate_profile(spec)
+    except RecipeError as error:
+        return Ruling(refusal=str(error))
+    return Ruling()

@@ -1,0 +1,82 @@
+"""Slim records of recipes and workloads: all that the pure functions see of them."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Self
+
+from kubetron.manifests import names
+from kubetron.manifests.placers.base import ROUTE_LABEL, kueue_labels
+from kubetron.objects.status import Status
+from kubetron.recipe.base import Json
+from kubetron.recipe.launch import Owner
+from kubetron.recipe.schema.spec import DEFAULT_PROFILE
+
+COMPLETE = {"Complete", "Completed", "Succeeded"}  # one word for each kind
+
+
+@dataclass(frozen=True)
+class RecipeResource:
+    owner: Owner
+    version: str
+    generation: int
+    spec: Json
+    status: Status
+    created: datetime
+    is_deleting: bool = False
+    labels: dict[str, str] = field(default_factory=dict)
+    """Those that concern Kueue."""
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        metadata = body["metadata"]
+        return cls(
+            owner=Owner(name=metadata["name"], namespace=metadata["namespace"], uid=metadata["uid"]),
+            version=metadata.get("resourceVersion", ""),  # the webhook sees it before it is stored
+            generation=metadata["generation"],
+            spec=body.get("spec") or {},
+            status=Status.model_validate(body.get("status") or {}),
+            created=datetime.fromisoformat(metadata["creationTimestamp"]),
+            is_deleting="deletionTimestamp" in metadata,
+            labels=kueue_labels(metadata.get("labels", {})),
+        )
+
+    @property
+    def profile(self) -> str:
+        return str(self.spec.get("profile") or DEFAULT_PROFILE)
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.spec.get("suspend") is True
+
+
+@dataclass(frozen=True)
+class Workload:
+    uid: str
+    recipe_uid: str | None
+    launch_hash: str | None
+    created: datetime
+    is_deleting: bool = False
+    is_complete: bool = False
+    failure: str | None = None
+    route_digest: str | None = None
+    is_suspended: bool = False
+    suspended_at: datetime | None = None
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        metadata, labels = body["metadata"], body["metadata"].get("labels", {})
+        conditions = (body.get("status") or {}).get("conditions") or []
+        holding = {item["type"]: item for item in conditions if item["status"] == "True"}
+        suspended_at = holding.get("Suspended", {}).get("lastTransitionTime")
+        return cls(
+            uid=metadata["uid"],
+            recipe_uid=labels.get(names.UID_LABEL),
+            launch_hash=labels.get(names.LAUNCH_LABEL),
+            created=datetime.fromisoformat(metadata["creationTimestamp"]),
+            is_deleting="deletionTimestamp" in metadata,
+            is_complete=bool(holding.keys() & COMPLETE),
+            failure=holding["Failed"].get("message", "") if "Failed" in holding else None,
+            route_digest=labels.get(ROUTE_LABEL),
+            is_suspended=bool(body["spec"].get("runPolicy", body["spec"]).get("suspend")),
+            suspended_at=datetime.fromisoformat(suspended_at) if suspended_at else None,
+        )

@@ -1,0 +1,254 @@
+"""The status of a TrainingRecipe, and every reason that the operator gives in it.
+
+Every reason that the operator gives. docs/failures.md has an entry for each.
+
+A failed run's reason is the launcher's `Cause`, or one of the last group here.
+
+The status of a TrainingRecipe.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import Field
+
+from kubetron.placement.score import Spread
+from kubetron.report import Cause, Progress, Record, Restarts, SavedCheckpoint
+
+MAX_MESSAGE_LENGTH = 8192
+
+
+class Reason(StrEnum):
+    VALID = "Valid"
+    INVALID_RECIPE = "InvalidRecipe"
+    PROFILE_NOT_FOUND = "ProfileNotFound"
+    REJECTED = "Rejected"
+    LAUNCH_UNREADABLE = "LaunchUnreadable"
+
+    WAITING_FOR_NODES = "WaitingForNodes"
+    WAITING_IN_LINE = "WaitingInLine"
+    WAITING_FOR_KUEUE = "WaitingForKueue"
+    CANNOT_FIT = "CannotFit"
+    GANG_INCOMPLETE = "GangIncomplete"
+
+    WAITING_FOR_PODS = "WaitingForPods"
+    PODS_SCHEDULED = "PodsScheduled"
+    NAME_IN_USE = "NameInUse"
+    CREATE_FAILED = "CreateFailed"
+    CLAIM_UNBOUND = "ClaimUnbound"
+    UNSCHEDULABLE = "Unschedulable"
+
+    STARTING = "Starting"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    MOUNT_FAILED = "MountFailed"
+    CONTAINER_FAILED = "ContainerFailed"
+    TRAINING = "Training"
+    EXPORTING = "Exporting"
+    RECOVERING = "Recovering"
+    POD_SILENT = "PodSilent"
+    LAUNCHERS_MISSING = "LaunchersMissing"
+    LEADER_UNREACHABLE = "LeaderUnreachable"
+
+    STOPPING = "Stopping"
+    SUSPENDED = "Suspended"
+    RESUMED = "Resumed"
+    REOPENED = "Reopened"
+
+    COMPLETED = "Completed"
+    WORKLOAD_FAILED = "WorkloadFailed"
+    NO_RESULT = "NoResult"
+
+
+SHORTAGES = {Reason.WAITING_FOR_NODES, Reason.WAITING_IN_LINE, Reason.CANNOT_FIT}
+ROUTINE_REASONS = {
+    Reason.VALID,
+    Reason.WAITING_FOR_NODES,
+    Reason.WAITING_IN_LINE,
+    Reason.WAITING_FOR_KUEUE,
+    Reason.WAITING_FOR_PODS,
+    Reason.PODS_SCHEDULED,
+    Reason.STARTING,
+    Reason.TRAINING,
+    Reason.EXPORTING,
+    Reason.STOPPING,
+    Reason.SUSPENDED,
+    Reason.RESUMED,
+    Reason.REOPENED,
+    Reason.COMPLETED,
+}
+
+
+@dataclass(frozen=True)
+class Why:
+    reason: Reason | Cause
+    message: str
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.reason not in ROUTINE_REASONS
+
+
+class RefusedError(Exception):
+    """The recipe, or something that it needs made, was turned down."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.why = Why(reason, message)
+
+
+type Phase = Literal[
+    "Pending", "Queued", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"
+]
+type ConditionType = Literal["Validated", "Scheduled", "Running", "Suspended", "Succeeded", "Failed"]
+type Truth = Literal["True", "False", "Unknown"]
+
+
+class Condition(Record):
+    type: ConditionType
+    """What the condition is about."""
+    status: Truth
+    """Whether it holds."""
+    reason: str
+    """Why, in one word. The failures page has an entry for each."""
+    message: str
+    """Why, in full."""
+    last_transition_time: datetime
+    """When `status` last changed."""
+    observed_generation: int
+    """The generation of the spec that it describes."""
+
+
+class PlanSummary(Record):
+    parameters: int
+    """The model's parameters."""
+    layout: str
+    """The parallel sizes, such as `tp8 pp8 vp2 cp4 dp2`."""
+    peak_memory_gib: float | None = Field(None, alias="peakMemoryGiB")
+    """What the fullest device is predicted to allocate."""
+    step_seconds: float | None = None
+    """The predicted time of a step. A run on the CPU has none."""
+    tokens_per_second: float | None = None
+    """The predicted throughput, over all devices."""
+    mfu: float | None = None
+    """The predicted share of the GPUs' peak FLOPs that goes to the model."""
+    gpu: str | None = None
+    """The GPU model that those three are for."""
+    hash: str | None = None
+    """The hash of the resolved recipe that this describes."""
+
+
+class WorkloadReference(Record):
+    kind: str
+    """JobSet, PyTorchJob or Job."""
+    name: str
+    """Its name, which is also its pods' `kubetron.dev/recipe` label."""
+
+
+class LaunchReference(Record):
+    hash: str
+    """The hash of the resolved recipe, which ends the name of the ConfigMap that holds it."""
+    spec_digest: str
+    """The hash of the spec that it was resolved from."""
+
+
+class AvoidedNode(Record):
+    name: str
+    """The node."""
+    reason: Literal["NodeLost", "NodeRefused", "RepeatedFaults"]
+    """`RepeatedFaults` lasts as long as the run, the others for ten minutes."""
+    message: str
+    """What happened."""
+    time: datetime
+    """When it was noticed."""
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.reason == "RepeatedFaults"
+
+
+class Release(Record):
+    message: str
+    """What was missing."""
+    workload: str | None = None
+    """The UID of the workload that was given up."""
+    retry_time: datetime
+    """When the run queues again."""
+    failures: int = 0
+    """How often in a row it had nodes and could not start on them. Each doubles the pause."""
+    queued_time: datetime | None = None
+    """Since the last such failure, this and not its age is its place in the queue."""
+
+
+class Tenure(Record):
+    seconds: int = 0
+    """For how long pods held nodes, up to `since`."""
+    since: datetime | None = None
+    """Since when they do now."""
+    attempt: int = 0
+    """The attempt that activeDeadlineSeconds is counted for."""
+    earlier_attempts_seconds: int = 0
+    """The time held before that attempt."""
+    incomplete_since: datetime | None = None
+    """Since when some pods are missing, for recovery.gangSeconds."""
+    release: Release | None = None
+    """Set from when an incomplete gang lets go until the run trains."""
+
+    def held_seconds(self, now: datetime) -> int:
+        return self.seconds + (max(0, int((now - self.since).total_seconds())) if self.since else 0)
+
+
+class ExportReference(Record):
+    path: str
+    """Its folder, as the trainer sees it."""
+
+
+class Status(Record):
+    observed_generation: int = 0
+    """The generation of the spec that this describes."""
+    phase: Phase = "Pending"
+    """The conditions in one word."""
+    message: str = ""
+    """What is happening, or what is in the way."""
+    conditions: list[Condition] = Field(
+        [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    )
+    """Validated, Scheduled, Running, Suspended, Succeeded and Failed."""
+    warnings: list[str] = Field([])
+    """What deserves a look but does not stop the run."""
+    plan: PlanSummary | None = None
+    """What the recipe amounts to."""
+    launch: LaunchReference | None = None
+    """The frozen recipe that is in force."""
+    workload: WorkloadReference | None = None
+    """What keeps the pods alive."""
+    placement: dict[str, Spread] = Field({})
+    """How far the groups of each dimension are spread, from where the pods really are."""
+    progress: Progress | None = None
+    """How far training has come. It is refreshed every 30 seconds."""
+    progress_time: datetime | None = None
+    """When `progress` was last refreshed."""
+    checkpoint: SavedCheckpoint | None = None
+    """The newest whole checkpoint."""
+    export: ExportReference | None = None
+    """The exported model."""
+    restarts: Restarts = Restarts()
+    """Faults so far."""
+    goodput: float | None = None
+    """The share of the time holding devices that went into steps that were kept."""
+    tenure: Tenure = Tenure()
+    """The run's hold on its devices."""
+    avoided_nodes: list[AvoidedNode] = Field([])
+    """Nodes that the run keeps off while it has a choice."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    def condition(self, kind: ConditionType) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def holds(self, kind: ConditionType) -> bool:
+        condition = self.condition(kind)
+        return condition is not None and condition.status == "True"
