@@ -10,9 +10,9 @@ from jsonschema import Draft7Validator
 from typer.main import get_command
 
 from kubetron import __version__
-from kubetron.cli import files, launches
 from kubetron.cli.app import app
-from kubetron.cli.overrides import combine_overrides
+from kubetron.cli.inputs import check, files
+from kubetron.cli.inputs.files import combine_overrides
 from kubetron.objects.status import Reason
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.merge import merge
@@ -39,7 +39,7 @@ PLACEHOLDER = re.compile(r"[A-Z_]+|.*(\.\.\.|[$<]).*")
 @pytest.mark.parametrize("name", RESOURCES)
 def test_the_example_is_valid_with_no_warning(name, tmp_path):
     (tmp_path / "example.yaml").write_text(YAML[name])
-    checked = launches.check_all(files.read([str(tmp_path / "example.yaml")], []))
+    checked = check.check_all(files.read([str(tmp_path / "example.yaml")], []))
     assert [warning for launch in checked for warning in launch.warnings] == []
     for document in yaml_io.load_all(YAML[name]):
         EDITOR.validate(document)

@@ -1,6 +1,8 @@
 """The commands and their options."""
 
 import json
+import os
+import shlex
 import sys
 from enum import StrEnum
 from typing import Annotated
@@ -8,15 +10,25 @@ from typing import Annotated
 import typer
 
 from kubetron import __version__
-from kubetron.cli import data
-from kubetron.cli.cluster.commands import logs, status
-from kubetron.cli.cluster.target import Context, Kubeconfig, Namespace, Target
-from kubetron.cli.errors import UsageError
-from kubetron.cli.export import export
-from kubetron.cli.new import new
-from kubetron.cli.options import FILE_HELP, File, Format, Output, Overrides, RecipeNamespace
-from kubetron.cli.plan import plan
-from kubetron.cli.run import run
+from kubetron.cli.commands import data
+from kubetron.cli.commands.export import export
+from kubetron.cli.commands.new import new
+from kubetron.cli.commands.plan import plan
+from kubetron.cli.commands.run import run
+from kubetron.cli.commands.status import logs, status
+from kubetron.cli.options import (
+    FILE_HELP,
+    Context,
+    File,
+    Format,
+    Kubeconfig,
+    Namespace,
+    Output,
+    Overrides,
+    RecipeNamespace,
+    Target,
+    UsageError,
+)
 
 WITH_A_CLUSTER = ("status", "logs")
 WITH_A_NAMESPACE = (*WITH_A_CLUSTER, "validate", "plan", "render")
@@ -66,7 +78,7 @@ def presets(output: Output = Format.TABLE) -> None:
     """List the ready-made recipes."""
     from rich.console import Console
 
-    from kubetron.cli.tables import presets_table
+    from kubetron.cli.views.plan import presets_table
     from kubetron.planning.plan import describe_presets
 
     if output is Format.JSON:
@@ -86,8 +98,8 @@ def validate(
     namespace: RecipeNamespace = None,
 ) -> None:
     """Make the operator's checks, with no cluster."""
-    from kubetron.cli.files import read
-    from kubetron.cli.launches import check_all
+    from kubetron.cli.inputs.check import check_all
+    from kubetron.cli.inputs.files import read
 
     documents = read(files, overrides or [], Target.of(invocation).namespace)
     for name in [launch.owner.name for launch in check_all(documents)] or documents.profiles:
@@ -109,7 +121,7 @@ def render(
     namespace: RecipeNamespace = None,
 ) -> None:
     """Print, as YAML, the objects that the operator would make."""
-    from kubetron.cli.launches import check_one_labelled
+    from kubetron.cli.inputs.check import check_one_labelled
     from kubetron.manifests.render import render as render_launch
     from kubetron.manifests.render import scheduling_for
     from kubetron.recipe import yaml_io
@@ -133,3 +145,15 @@ def main() -> None:
         sys.exit(str(error))
     except OSError as error:  # a full disk, say, or a current folder that was deleted
         sys.exit(f"{error.filename or 'kubetron'}: {error.strerror or error}")
+
+
+def complete_for_kubectl() -> None:
+    """`kubectl_complete-kubetron`, to which kubectl gives the words so far. It prints a choice a line."""
+
+    words = sys.argv[1:] or [""]
+    os.environ.update(
+        _KUBETRON_COMPLETE="complete_bash",
+        COMP_WORDS=shlex.join(["kubetron", *words]),
+        COMP_CWORD=str(len(words)),
+    )
+    app(prog_name="kubetron")

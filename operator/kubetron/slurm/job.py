@@ -1,10 +1,50 @@
-"""What a user asks of Slurm, beside the recipe."""
+"""What a user asks of Slurm, and the options of sbatch that it comes to.
 
+What a user asks of Slurm, beside the recipe.
+
+A job's time limit, and how long before it the run is told to save.
+
+The options of sbatch: Kubetron's own, and a user's over them.
+"""
+
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.problems import one_line
+
+SAVE_SHARE = 5  # by default, a fifth of the limit
+DEFAULT_SAVE_SECONDS = (30, 600)  # the least and the most
+SAVE_SECONDS = range(20, 2**16)  # Slurm keeps it in 16 bits
+EARLY_SECONDS = 60  # Slurm may send the signal that much too soon
+
+_CLOCK = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
+
+_ONE_TASK = "remove it, since each node runs one launcher, which starts the workers"
+_GPU_GRES = re.compile(r"(^|,)(gres[:/])?(gpu|mps|shard)(:|,|$)")
+RESERVED = {
+    "account": "use --account",
+    "array": "submit each run with an --output of its own",
+    "export": "use --env",
+    "export-file": "use --env",
+    "no-requeue": "use --no-requeue",
+    "nodes": "set resources.nodes",
+    "ntasks": _ONE_TASK,
+    "ntasks-per-node": _ONE_TASK,
+    "partition": "use --partition",
+    "requeue": "remove it, since it is the default",
+    "signal": "use --save-seconds",
+    "time": "use --time",
+    "wrap": "remove it",
+}
+# A default gives way to the options that say the same thing in other terms.
+RIVALS = {
+    "exclusive": {"oversubscribe", "cpus-per-task", "cpus-per-gpu"},
+    "gpus-per-node": {"gres", "gpus", "gpus-per-task"},
+    "mem": {"mem-per-cpu", "mem-per-gpu", "oversubscribe", "cpus-per-task", "cpus-per-gpu"},
+}
 
 
 class JobError(Exception):
@@ -33,3 +73,102 @@ class Job:
     def own_folder(self) -> PurePosixPath:
         """For scripts, frozen recipes and logs."""
         return self.folder / "slurm"
+
+
+def seconds_in(time: str) -> int:
+    """As sbatch reads it. 0 is no limit."""
+    if time.lower() in ("unlimited", "infinite"):
+        return 0
+    if not (match := _CLOCK.fullmatch(time)):
+        raise JobError("--time", f"{time!r} is not a time", "write minutes, HH:MM:SS or DAYS-HH:MM:SS")
+    days, parts = match[1], match[2].split(":")
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
+
+
+def seconds_to_save(job: Job) -> int:
+    limit, (least, most) = seconds_in(job.time), DEFAULT_SAVE_SECONDS
+    seconds = job.save_seconds
+    if seconds is None:
+        seconds = min(max(least, limit // SAVE_SHARE), most) if limit else most
+    if seconds not in SAVE_SECONDS:
+        fix = f"use {SAVE_SECONDS[0]} to {SAVE_SECONDS[-1]}"
+        raise JobError("--save-seconds", f"{seconds} is out of range", fix)
+    if 0 < limit <= seconds + EARLY_SECONDS:
+        message = f"{limit} s leave none to train, as the save may begin {seconds} + {EARLY_SECONDS} s sooner"
+        raise JobError("--time", message, "raise it, or lower --save-seconds")
+    return seconds
+
+
+type Options = dict[str, str | None]
+
+
+def job_name(launch: Launch, job: Job) -> str:
+    if name := _theirs(job).get("job-name"):
+        return name
+    return f"{launch.owner.name}-{job.tag.removeprefix('-')}" if job.tag else launch.owner.name
+
+
+def log_file(job: Job, job_id: str) -> str:
+    """A user's own is given as written, since only Slurm can fill in all of a pattern."""
+    return _theirs(job).get("output") or str(job.own_folder / f"{job_id}.log")
+
+
+def sbatch_options(launch: Launch, job: Job) -> list[str]:
+    _check_text(job)
+    theirs, ours = _theirs(job), _defaults(launch, job)
+    stated = {name for name, value in theirs.items() if name != "gres" or _GPU_GRES.search(value or "")}
+    kept = {name: value for name, value in ours.items() if RIVALS.get(name, set()).isdisjoint(stated)}
+    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in (kept | theirs).items()]
+
+
+def _defaults(launch: Launch, job: Job) -> Options:
+    resources = launch.recipe.resources
+    wanted = {
+        "account": job.account,
+        "partition": job.partition,
+        "gpus-per-node": str(resources.devices_per_node) if resources.on_gpu else None,
+    }
+    return {
+        "job-name": job_name(launch, job),
+        "nodes": str(resources.nodes),
+        "ntasks-per-node": "1",
+        **{name: value for name, value in wanted.items() if value},
+        "exclusive": None,
+        "mem": "0",  # all of it
+        "time": job.time,
+        "signal": f"B:USR1@{seconds_to_save(job)}",
+        "requeue" if job.requeue else "no-requeue": None,
+        "export": "ALL",
+        "chdir": str(job.working_folder),
+        "output": f"{str(job.own_folder).replace('%', '%%')}/%j.log",
+        "open-mode": "append",  # a requeued job keeps its id
+    }
+
+
+def _theirs(job: Job) -> Options:
+    return dict(map(_parse, job.sbatch_options))
+
+
+def _parse(text: str) -> tuple[str, str | None]:
+    if not (match := re.fullmatch(r"(?:--)?([a-z][a-z0-9-]+)(?:=(.+))?", text)):
+        raise JobError("--sbatch", f"{text!r} is not one long option", "write it as qos=high or contiguous")
+    if match[1] in RESERVED:
+        raise JobError("--sbatch", f"{match[1]} is not free to set", RESERVED[match[1]])
+    return match[1], match[2]
+
+
+def _check_text(job: Job) -> None:
+    texts = [
+        ("--output", str(job.folder)),
+        ("the current folder", str(job.working_folder)),
+        ("--tag", job.tag),
+        ("--account", job.account),
+        ("--partition", job.partition),
+        *(("--sbatch", option) for option in job.sbatch_options),
+    ]
+    for subject, text in texts:
+        if text and not text.isprintable():
+            raise JobError(subject, f"{text!r} does not fit a line of a batch script", "use printable text")
+    if "\\" in str(job.folder):
+        raise JobError("--output", "Slurm drops backslashes from the path of a log", "choose another folder")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from kubetron.cli.drawing import Bar, Curve, duration
+from kubetron.cli.views.widgets import Bar, Curve, duration
 from kubetron.report import MAX_POINTS, extended, points_of
 
 

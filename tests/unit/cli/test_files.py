@@ -2,8 +2,9 @@ import re
 
 import pytest
 
-from kubetron.cli import files, launches
-from kubetron.cli.errors import UsageError
+from kubetron.cli.inputs import check as launches
+from kubetron.cli.inputs import files
+from kubetron.cli.options import UsageError
 from kubetron.recipe import yaml_io
 from kubetron.recipe.limits import MAX_FILE_BYTES
 from tests.support.recipes import resource

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from kubetron.cli.app import app
-from kubetron.cli.errors import UsageError
-from kubetron.cli.starters import problems_in
+from kubetron.cli.inputs.starters import problems_in
+from kubetron.cli.options import UsageError
 from kubetron.huggingface.config import write_config
 from kubetron.recipe import presets, yaml_io
 from tests.support.recipes import recipe_of, tiny

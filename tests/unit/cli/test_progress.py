@@ -5,13 +5,13 @@ import sys
 
 import psutil
 
-from kubetron.cli.progress import Pace
+from kubetron.cli.runners.local import Pace
 from tests.support.terminal import CTRL_C, on_terminal
 from tests.support.waiting import wait_for
 
 WITH_BAR = """
 import sys
-from kubetron.cli.progress import run_with_bar
+from kubetron.cli.runners.local import run_with_bar
 sys.exit(run_with_bar([sys.executable, "-c", sys.argv[1]], {}, keep_open=0))
 """
 SLOW_TO_SAVE = """

@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubetron.cli.local import history_of
+from kubetron.cli.runners.local import history_of
 from kubetron.controller.policy.admission import admit
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Status

@@ -7,9 +7,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubetron.cli import files, launches
-from kubetron.cli.errors import UsageError
-from kubetron.cli.overrides import combine_overrides
+from kubetron.cli.inputs import check, files
+from kubetron.cli.inputs.files import combine_overrides
+from kubetron.cli.options import UsageError
 from kubetron.generate.crds import profile_definition, recipe_definition, schema_in
 from kubetron.manifests.render import render
 from kubetron.planning.plan import make_plan
@@ -156,6 +156,6 @@ def file(tmp_path_factory):
 def test_any_envelope_is_read_or_refused_with_the_files_name(file, path, value):
     file.write_text(yaml_io.dump_all([merge(resource(tiny()), at_path(path, value))]))
     try:
-        assert launches.check_all(files.read([str(file)], []))
+        assert check.check_all(files.read([str(file)], []))
     except UsageError as error:
         assert str(error).startswith(str(file))  # noqa: PT017

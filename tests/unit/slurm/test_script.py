@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from kubetron.cli.app import app
-from kubetron.cli.errors import UsageError
-from kubetron.cli.submission import Login
+from kubetron.cli.options import UsageError
+from kubetron.cli.runners.slurm import Login
 from kubetron.recipe.launch import Launch
+from kubetron.slurm.job import seconds_in
 from kubetron.slurm.quoting import words_for_bash
-from kubetron.slurm.time_limit import seconds_in
-from kubetron.slurm.variables import is_secret
+from kubetron.slurm.script import is_secret
 from tests.support.recipes import resource, tiny
 
 GPUS = tiny(resources={"nodes": 2, "devicesPerNode": 4, "device": "H100"})

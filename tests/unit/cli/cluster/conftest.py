@@ -4,7 +4,7 @@ from subprocess import CompletedProcess
 import pytest
 
 from kubetron.cli.app import main
-from kubetron.cli.cluster import logs, runs, server
+from kubetron.cli.cluster import client, logs, watch
 from tests.unit.cli.cluster.api_server import api_server, kubeconfig
 
 
@@ -13,8 +13,8 @@ def api(monkeypatch, tmp_path):
     """The current context's server, which is the only one that the command can find."""
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(server, "QUIET_SECONDS", 0.5)
-    for module in (logs, runs):
+    monkeypatch.setattr(client, "QUIET_SECONDS", 0.5)
+    for module in (logs, watch):
         monkeypatch.setattr(module, "RETRY_SECONDS", 0.01)
     with api_server() as serving:
         monkeypatch.setenv("KUBECONFIG", str(kubeconfig(tmp_path / "config", serving.url, here="team")))

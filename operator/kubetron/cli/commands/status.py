@@ -3,19 +3,30 @@
 import io
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import typer
 
-from kubetron.cli import completion
-from kubetron.cli.cluster.target import Context, Kubeconfig, Namespace, Target
+from kubetron.cli.options import Context, Kubeconfig, Namespace, Target, UsageError
 
 DELETED_EXIT_CODE = 3
 
+PATIENCE_SECONDS = 2
+
+
+def complete_runs(ctx: typer.Context) -> list[str]:
+    from kubetron.cli.cluster.client import Server
+    from kubetron.manifests.kinds import RECIPE
+
+    with suppress(UsageError):
+        return Server(Target.of(ctx), PATIENCE_SECONDS).names(RECIPE)
+    return []
+
+
 Name = Annotated[
     str,
-    typer.Argument(metavar="NAME", help="A TrainingRecipe in the cluster.", autocompletion=completion.runs),
+    typer.Argument(metavar="NAME", help="A TrainingRecipe in the cluster.", autocompletion=complete_runs),
 ]
 
 
@@ -30,16 +41,17 @@ def status(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show how a run in the cluster is doing, or why it is not."""
-    from kubetron.cli.cluster import runs, screens
-    from kubetron.cli.cluster.server import Server
+    from kubetron.cli.cluster import watch as screens
+    from kubetron.cli.cluster.client import Server
+    from kubetron.cli.cluster.watch import find, show
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a message may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     target = Target.of(invocation)
     server = Server(target)
-    run = runs.find(server, name)
+    run = find(server, name)
     if not watch:
-        screens.show(run, target)
+        show(run, target)
         return
     with _until_deleted():
         ended = screens.watch(server, run, target).status
@@ -68,12 +80,12 @@ def logs(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Print the log of the rank that matters."""
-    from kubetron.cli.cluster import runs
+    from kubetron.cli.cluster import watch
+    from kubetron.cli.cluster.client import Server
     from kubetron.cli.cluster.logs import Log
-    from kubetron.cli.cluster.server import Server
 
     server = Server(Target.of(invocation))
-    log = Log(server, runs.find(server, name), rank, tail)
+    log = Log(server, watch.find(server, name), rank, tail)
     if not follow:
         log.print_so_far()
         return
@@ -83,7 +95,7 @@ def logs(
 
 @contextmanager
 def _until_deleted() -> Iterator[None]:
-    from kubetron.cli.cluster.runs import DeletedError
+    from kubetron.cli.cluster.watch import DeletedError
 
     try:
         yield

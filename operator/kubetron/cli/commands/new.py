@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from kubetron.cli import completion
-from kubetron.cli.errors import UsageError
-from kubetron.cli.options import Overrides
+from kubetron.cli import options
+from kubetron.cli.options import Overrides, UsageError
 
 
 class Task(StrEnum):
@@ -20,7 +19,7 @@ def new(
     preset: Annotated[
         str | None,
         typer.Argument(
-            metavar="PRESET", help="One of `kubetron presets`.", autocompletion=completion.presets
+            metavar="PRESET", help="One of `kubetron presets`.", autocompletion=options.complete_presets
         ),
     ] = None,
     from_hf: Annotated[
@@ -33,8 +32,8 @@ def new(
     overrides: Overrides = None,
 ) -> None:
     """Print a commented recipe to start from."""
-    from kubetron.cli import starters
-    from kubetron.cli.overrides import combine_overrides
+    from kubetron.cli.inputs import starters
+    from kubetron.cli.inputs.files import combine_overrides
 
     changes = combine_overrides(overrides or [])
     if preset and not (from_hf or revision):

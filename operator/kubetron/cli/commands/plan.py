@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kubetron.cli.cluster.target import Target
-from kubetron.cli.errors import UsageError
-from kubetron.cli.options import File, Format, Output, Overrides, RecipeNamespace
+from kubetron.cli.options import File, Format, Output, Overrides, RecipeNamespace, Target, UsageError
 
 if TYPE_CHECKING:
-    from kubetron.cli.dumps import Dump
+    from kubetron.cli.inputs.dump import Dump
     from kubetron.placement.preview import Preview
     from kubetron.placement.solver import Shortage
     from kubetron.recipe.launch import Launch
@@ -34,10 +32,10 @@ def plan(
     """Show what a recipe amounts to, without running it."""
     from rich.console import Console
 
-    from kubetron.cli.dumps import Dump, read_dump
-    from kubetron.cli.launches import check_one_labelled
-    from kubetron.cli.placement_view import PlacementView
-    from kubetron.cli.tables import plan_view
+    from kubetron.cli.inputs.check import check_one_labelled
+    from kubetron.cli.inputs.dump import Dump, read_dump
+    from kubetron.cli.views.placement import PlacementView
+    from kubetron.cli.views.plan import plan_view
     from kubetron.manifests.placers.base import Route
     from kubetron.placement.preview import Preview
     from kubetron.planning.plan import make_plan

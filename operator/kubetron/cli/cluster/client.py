@@ -1,27 +1,40 @@
-"""Reads one namespace from the API server, and says what went wrong in a user's terms."""
+"""Reads one namespace from the API server, with the credentials that kubectl would use.
+
+Reads one namespace from the API server, and says what went wrong in a user's terms.
+
+Finds the server, the credentials and the namespace where kubectl would.
+"""
 
 import json
+import os
 import re
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 import urllib3
-from kubernetes.client import ApiClient
+import yaml
+from kubernetes.client import ApiClient, Configuration
 from kubernetes.client.exceptions import ApiException
+from kubernetes.config import ConfigException, load_incluster_config, load_kube_config
+from kubernetes.config.kube_config import KubeConfigMerger
 from kubernetes.dynamic import DynamicClient
 
-from kubetron.cli.cluster import kubeconfig
-from kubetron.cli.cluster.target import Target
-from kubetron.cli.errors import UsageError
+from kubetron.cli.options import Target, UsageError
 from kubetron.manifests.kinds import Kind
 from kubetron.recipe.base import Json
+from kubetron.recipe.problems import suggest
 
 PATIENCE_SECONDS = 15.0
 QUIET_SECONDS = 60  # a proxy can swallow a stream without closing it, so a quiet one is opened again
 RETRY_SECONDS = 2.0
 ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+
+DEFAULT_FILE = "~/.kube/config"
+POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+MALFORMED = (ConfigException, yaml.YAMLError, OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
 class UnreachableError(UsageError):
@@ -34,7 +47,7 @@ class NotFoundError(UsageError):
 
 class Server:
     def __init__(self, target: Target, patience_seconds: float = PATIENCE_SECONDS) -> None:
-        configuration, self.namespace = kubeconfig.load(target)
+        configuration, self.namespace = load(target)
         if not re.fullmatch("[a-z0-9][-a-z0-9]*", self.namespace):
             raise UsageError(f"{self.namespace!r} is not a namespace; use lower-case letters, digits and -")
         configuration.retries = False
@@ -117,3 +130,46 @@ def _parse(body: str | bytes | None) -> Json:
     except ValueError:
         return {}
     return parsed if isinstance(parsed, dict) else {}
+
+
+def load(target: Target) -> tuple[Configuration, str]:
+    """With the namespace."""
+    files = target.kubeconfig or os.environ.get("KUBECONFIG") or DEFAULT_FILE
+    configuration = Configuration()
+    try:
+        present = [path for path in files.split(os.pathsep) if _has_content(Path(path).expanduser())]
+        if present:
+            namespace = _from_files(os.pathsep.join(present), target.context, configuration)
+        elif "KUBERNETES_SERVICE_HOST" in os.environ and not (target.kubeconfig or target.context):
+            load_incluster_config(configuration)
+            namespace = POD_NAMESPACE_FILE.read_text(encoding="utf-8").strip()
+        else:
+            raise UsageError(f"there is no cluster in {files}; set KUBECONFIG, or give --kubeconfig FILE")
+    except MALFORMED as error:
+        # The parser's own message would quote a line of the file, which holds credentials.
+        problem = "it is not YAML" if isinstance(error, yaml.YAMLError) else " ".join(str(error).split())
+        raise UsageError(f"cannot use {files}: {problem}; check it with `kubectl config view`") from None
+    return configuration, target.namespace or namespace or "default"
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _from_files(files: str, name: str | None, configuration: Configuration) -> str:
+    merged = KubeConfigMerger(files)
+    contexts = {entry["name"]: entry.value.get("context") or {} for entry in merged.config.value["contexts"]}
+    # kubectl takes the first file's current context, where the Python client would take the last one's.
+    current = (content.get("current-context") for content in merged.config_files.values())
+    name = name or next(filter(None, current), None)
+    if not contexts:
+        raise UsageError(f"there is no context in {files}; set KUBECONFIG, or give --kubeconfig FILE")
+    if name is None:
+        raise UsageError(f"{files} has no current context; give --context, and {suggest('', contexts)}")
+    if name not in contexts:
+        raise UsageError(f"there is no context {name!r} in {files}; {suggest(name, contexts)}")
+    configuration.host = ""  # or with no server named, it would ask localhost
+    load_kube_config(files, name, configuration)
+    if not configuration.host:
+        raise ConfigException(f"the cluster of the context {name} names no server")
+    return str(contexts[name].get("namespace") or "")

@@ -1,23 +1,39 @@
-"""Finds a run by its name, and follows it."""
+"""Finds a run by its name, and shows it once or until it is over.
+
+Finds a run by its name, and follows it.
+
+Shows a run once or until it is over, on a terminal or in a pipe.
+"""
 
 import json
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from datetime import datetime
 
 from pydantic import ValidationError
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
 
 from kubetron import __version__
-from kubetron.cli.cluster.server import QUIET_SECONDS, RETRY_SECONDS, NotFoundError, Server, UnreachableError
-from kubetron.cli.errors import UsageError
+from kubetron.cli.cluster.client import QUIET_SECONDS, RETRY_SECONDS, NotFoundError, Server, UnreachableError
+from kubetron.cli.options import Target, UsageError
+from kubetron.cli.views import status
+from kubetron.cli.views.widgets import can_redraw
 from kubetron.manifests.kinds import RECIPE
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason
 from kubetron.recipe.problems import suggest
+from kubetron.report import now
 
 KIND_PREFIX = r"(ktr|trainingrecipes?)(\.kubetron\.dev)?/"  # as `kubectl get -o name` prints it
 MOST_SUGGESTED = 10
+
+UNWRAPPED = 10_000  # columns, so that in a pipe a message is one line for grep
+ROOMY = 32  # lines; what a terminal has no room for cannot be drawn again
 
 
 class DeletedError(Exception):
@@ -101,3 +117,54 @@ def _other_runs(server: Server, name: str) -> str:
     if hint.endswith("?") or 0 < len(names) <= MOST_SUGGESTED:
         return hint
     return "choose a namespace with -n; `kubectl get ktr -A` lists the runs"
+
+
+def show(run: RecipeResource, target: Target) -> None:
+    page = status.page(run, target, now())
+    if sys.stdout.isatty():
+        Console().print(page)
+        return
+    with (console := Console(width=UNWRAPPED)).capture() as captured:
+        console.print(page)
+    print("\n".join(map(str.rstrip, captured.get().splitlines())), flush=True)
+
+
+def watch(server: Server, run: RecipeResource, target: Target) -> RecipeResource:
+    """Returns the run as it ended."""
+    if can_redraw():
+        return _redraw(server, run, target)
+    run = _narrate(server, run)
+    print()
+    show(run, target)
+    return run
+
+
+def _redraw(server: Server, run: RecipeResource, target: Target) -> RecipeResource:
+    console = Console()
+    notices: list[Text] = []
+
+    def draw() -> RenderableType:
+        return Group(*notices, status.page(run, target, now(), is_cramped=console.height < ROOMY))
+
+    with Live(console=console, get_renderable=draw, refresh_per_second=1) as live:
+        for latest, trouble in changes(server, run):
+            run, notices = latest, [Text(_retrying(trouble), "yellow")] if trouble else []
+            live.refresh()
+    return run
+
+
+def _narrate(server: Server, run: RecipeResource) -> RecipeResource:
+    told: list[str] = []
+    was_reachable = True
+    for latest, trouble in changes(server, run):
+        if trouble and was_reachable:
+            print(_retrying(trouble), file=sys.stderr)
+        lines = status.news(latest)
+        for line in (line for line in lines if line not in told):
+            print(f"{datetime.now():%H:%M:%S}  {line}", flush=True)
+        run, told, was_reachable = latest, lines, not trouble
+    return run
+
+
+def _retrying(trouble: Exception) -> str:
+    return status.printable(f"still trying: {trouble}")

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kubetron.cli.errors import UsageError
+from kubetron.cli.options import UsageError
 
 
 class Lora(StrEnum):

@@ -1,14 +1,30 @@
-"""What a run's status says, in words."""
+"""What `kubetron status` shows: a page, or a line for each change.
+
+What `status` shows: a page, or a line for each change.
+
+What a run's status says, in words.
+"""
 
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 
-from kubetron.cli.drawing import duration
-from kubetron.cli.tables import short
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from kubetron.cli.options import Target
+from kubetron.cli.views.plan import short
+from kubetron.cli.views.widgets import CURVE_HEIGHT, Bar, Curve, duration
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import ConditionType, Phase, Reason, Status
-from kubetron.report import Fault, Progress
+from kubetron.report import Fault, Progress, points_of
+
+COLORS: dict[Phase, str] = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Suspended": "blue"}
+WAITING_COLOR = "yellow"
+LABEL_WIDTH = len("Checkpoint")
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 STALE = timedelta(minutes=2)  # progress is written every 30 seconds
 UNSEEN = "the operator has not looked at it yet; if this lasts, check that it runs and watches this namespace"
@@ -25,7 +41,61 @@ PHASE_BEGINS_WITH: dict[Phase, ConditionType] = {
     "Failed": "Failed",
 }
 
+
+def page(run: RecipeResource, target: Target, now: datetime, *, is_cramped: bool = False) -> RenderableType:
+    status, color = run.status, COLORS.get(run.status.phase, WAITING_COLOR)
+    name = f"{run.owner.namespace}/{run.owner.name}"
+    headline = Text.assemble((name, "bold"), "  ", (status.phase, f"bold {color}"), " ", age(status, now))
+    parts: list[RenderableType] = [headline, _rows([*reasons(run), *_advice(run, target)])]
+    if progress := status.progress:
+        parts += ["", Bar(progress.step, progress.steps, time_left(status, now), color)]
+        if len(points := points_of(progress.loss_curve)) > 1:
+            parts += ["", Curve(points, CURVE_HEIGHT // 2 if is_cramped else CURVE_HEIGHT)]
+    if details := list(detail_rows(status, now)):
+        parts += ["", _rows(details)]
+    if figures := list(comparison(status)):
+        parts += ["", _rows([("", "Measured", "Predicted"), *figures])]
+    return Group(*parts)
+
+
+def news(run: RecipeResource) -> list[str]:
+    """Lines that stay the same until the status changes. Those that are new are worth printing."""
+    status, progress = run.status, run.status.progress
+    (reason, message), *remarks = reasons(run)
+    lines = [f"{status.phase}  {reason}: {message}", *(f"{name}: {text}" for name, text in remarks)]
+    if status.restarts.count and (fault := status.restarts.last) and not ending_fault(status):
+        lines.append(f"restart {status.restarts.count}  {fault.cause}: {fault}")
+    if progress:
+        loss = losses(progress)
+        left = time_left(status, status.progress_time) if status.progress_time else ""
+        words = [f"step {progress.step}/{progress.steps}", loss and f"loss {loss}", left]
+        lines.append("  ".join(filter(None, words)))
+    if status.checkpoint:
+        lines.append(f"saved step {status.checkpoint.step}")
+    return [" ".join(printable(line).splitlines()) for line in lines]
+
+
+def printable(text: str) -> str:
+    """A message can quote anything, and must not steer the terminal."""
+    return CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
 type Fact = tuple[str, str]
+
+
+def _advice(run: RecipeResource, target: Target) -> Iterator[Fact]:
+    if ending_fault(run.status):
+        logs = shlex.join(["kubetron", "logs", run.owner.name, *target.words])
+        yield "Next", f"read `{logs}`, mend the cause, and raise spec.attempt"
+
+
+def _rows(rows: Iterable[tuple[str, ...]]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")  # never cut a path or an error short
+    for label, *cells in rows:
+        table.add_row(*(Text(printable(cell)) for cell in (label.ljust(LABEL_WIDTH), *cells)))
+    return table
 
 
 def age(status: Status, now: datetime) -> str:
@@ -61,7 +131,7 @@ def reasons(run: RecipeResource) -> Iterator[Fact]:
     yield from (("Avoids", f"{node.name}: {node.message}") for node in status.avoided_nodes)
 
 
-def details(status: Status, now: datetime) -> Iterator[Fact]:
+def detail_rows(status: Status, now: datetime) -> Iterator[Fact]:
     if status.progress and (text := losses(status.progress)):
         yield "Loss", text
     if plan := status.plan:

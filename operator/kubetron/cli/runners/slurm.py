@@ -7,15 +7,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from kubetron.cli import local
-from kubetron.cli.errors import UsageError
+from kubetron.cli.options import UsageError
+from kubetron.cli.runners import local
 from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
-from kubetron.slurm import login as programs
-from kubetron.slurm.allocation import job_name, log_file, sbatch_options
-from kubetron.slurm.job import Job, JobError
-from kubetron.slurm.script import batch_script
-from kubetron.slurm.variables import gather
+from kubetron.slurm import script as programs
+from kubetron.slurm.job import Job, JobError, job_name, log_file, sbatch_options
+from kubetron.slurm.script import batch_script, gather
 
 SSH_FAILURE = 255
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from textwrap import indent
 
-from kubetron.cli.errors import UsageError
+from kubetron.cli.options import UsageError
 from kubetron.huggingface.config import ConfigError, mismatches, parse, read_architecture
 from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError, open_repository
 from kubetron.planning.prepare import prepare

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kubetron.cli.errors import UsageError
-from kubetron.cli.files import read_bytes, source_name
+from kubetron.cli.inputs.files import read_bytes, source_name
+from kubetron.cli.options import UsageError
 from kubetron.manifests.names import RECIPE_ANNOTATION
 from kubetron.objects.pod import occupied_node
 from kubetron.placement.cluster import Amounts, Cluster, Node, pod_requests

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from kubetron.cli.errors import UsageError
+from kubetron.cli.options import UsageError
 
 if TYPE_CHECKING:
     from kubetron.recipe.base import Section

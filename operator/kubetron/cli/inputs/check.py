@@ -4,8 +4,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kubetron.cli import files
-from kubetron.cli.errors import UsageError
+from kubetron.cli.inputs import files
+from kubetron.cli.options import UsageError
 from kubetron.manifests.placers.base import warnings_of
 from kubetron.planning.prepare import prepare
 from kubetron.recipe.base import Json
@@ -16,7 +16,7 @@ from kubetron.recipe.resolve import find_basis, validate_profile
 from kubetron.recipe.schema.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
 
 if TYPE_CHECKING:
-    from kubetron.cli.dumps import Dump
+    from kubetron.cli.inputs.dump import Dump
 
 type NodeLabels = Sequence[Mapping[str, str]]
 

@@ -1,0 +1,106 @@
+"""`kubetron run`: training with no Kubernetes, on this machine or under Slurm.
+
+The options of `kubetron run --slurm`.
+
+`kubetron run`: training with no Kubernetes.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kubetron.cli.options import File, Overrides, UsageError
+
+DEFAULT_TIME = "01:00:00"
+
+FOR_ANY_RUN = ("file", "output", "overrides")
+
+
+def _option(name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+Chosen = Annotated[bool, _option("--slurm", None, "Submit a Slurm job. The options below need this one.")]
+Account = Annotated[str | None, _option("--account", "NAME", "The account to charge.")]
+Partition = Annotated[str | None, _option("--partition", "NAME", "The partition to run in.")]
+Time = Annotated[str | None, _option("--time", "TIME", f"The job's time limit. Default: {DEFAULT_TIME}.")]
+SaveSeconds = Annotated[
+    int | None,
+    _option("--save-seconds", "N", "Save this long before the limit. Default: a fifth of it, up to 600."),
+]
+NoRequeue = Annotated[bool, _option("--no-requeue", None, "Stop after that save, and do not queue again.")]
+ContainerImage = Annotated[str | None, _option("--container-image", "IMAGE", "Run in this image, by pyxis.")]
+ContainerMounts = Annotated[
+    list[str] | None, _option("--container-mount", "SOURCE[:TARGET[:FLAGS]]", "Mount a path in it.")
+]
+Variables = Annotated[
+    list[str] | None,
+    _option("--env", "NAME[=VALUE]", "Set a variable, or pass on this shell's without writing it down."),
+]
+SbatchOptions = Annotated[
+    list[str] | None, _option("--sbatch", "OPTION[=VALUE]", "Any other option of sbatch, such as qos=high.")
+]
+Host = Annotated[str | None, _option("--host", "[USER@]HOST", "Submit on this login node, over SSH.")]
+Python = Annotated[
+    str | None, _option("--python", "PATH", "The nodes' Python, which has Kubetron and its trainer extra.")
+]
+Tag = Annotated[str | None, _option("--tag", "TEXT", "Add this to the job's name.")]
+DryRun = Annotated[bool, _option("--dry-run", None, "Print the batch script, and submit nothing.")]
+
+
+def run(
+    context: typer.Context,
+    file: File,
+    output: Annotated[
+        Path, typer.Option(metavar="DIR", help="The run's folder. A run that is there goes on.")
+    ],
+    overrides: Overrides = None,
+    on_slurm: Chosen = False,
+    account: Account = None,
+    partition: Partition = None,
+    time: Time = None,
+    save_seconds: SaveSeconds = None,
+    no_requeue: NoRequeue = False,
+    container_image: ContainerImage = None,
+    container_mounts: ContainerMounts = None,
+    variables: Variables = None,
+    sbatch_options: SbatchOptions = None,
+    host: Host = None,
+    python: Python = None,
+    tag: Tag = None,
+    dry_run: DryRun = False,
+) -> None:
+    """Train with no Kubernetes: on this machine, where Ctrl-C saves and stops, or under Slurm."""
+    from kubetron.cli.inputs.check import check_one
+    from kubetron.cli.runners import local, slurm
+    from kubetron.slurm.job import Job
+
+    if not on_slurm:
+        _refuse_slurm_options(context)
+        local.run(check_one(file, overrides or [], local.history_in(output)), output)
+    login = slurm.Login(host)
+    folder = login.locate(output)
+    job = Job(
+        folder=folder,
+        working_folder=folder if host else login.locate(Path()),
+        python=python or login.python(in_container=bool(container_image)),
+        time=time or DEFAULT_TIME,
+        save_seconds=save_seconds,
+        requeue=not no_requeue,
+        tag=tag,
+        account=account,
+        partition=partition,
+        sbatch_options=sbatch_options or [],
+        variables=variables or [],
+        container_image=container_image,
+        container_mounts=container_mounts or [],
+    )
+    launch = check_one(file, overrides or [], login.history_in(folder, may_connect=not dry_run))
+    slurm.submit(launch, job, login, is_dry_run=dry_run)
+
+
+def _refuse_slurm_options(context: typer.Context) -> None:
+    for option in context.command.params:
+        if option.name not in FOR_ANY_RUN and context.params.get(option.name or ""):
+            raise UsageError(f"{option.opts[0]} is for a Slurm job; add --slurm, or leave it out")

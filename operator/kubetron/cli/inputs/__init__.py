@@ -1,0 +1,1 @@
+"""Reads and checks the files that a user gives to a command."""
