@@ -8,8 +8,8 @@ import time
 from itertools import islice
 
 from kubetron.recipe.schema.runtime import Recovery
-from kubetron_trainer.launcher.ledger import FILE as LEDGER_FILE
-from kubetron_trainer.launcher.ledger import Ledger
+from kubetron_trainer.launcher.leader.fault_log import FILE as LEDGER_FILE
+from kubetron_trainer.launcher.leader.fault_log import Ledger
 from tests.support.cluster import WORKLOAD_KINDS, Namespace, install_chart, node_of
 from tests.support.faults import FAULTS, survived
 from tests.support.subject import Subject, train_unbroken

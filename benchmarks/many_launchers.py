@@ -23,7 +23,9 @@ from kubetron.planning.prepare import prepare
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.resolve import find_basis
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
-from kubetron_trainer.launcher.line import Line
+from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.connection import Line
+from kubetron_trainer.launcher.leader.server import allow_many_connections, lead
 from kubetron_trainer.launcher.protocol import (
     JOIN_PATH,
     TO_MEMBER,
@@ -34,8 +36,6 @@ from kubetron_trainer.launcher.protocol import (
     Start,
     ToMember,
 )
-from kubetron_trainer.launcher.seat import Seat
-from kubetron_trainer.launcher.server import allow_many_connections, lead
 
 SPEC = {"preset": "llama3_8b", "recovery": {"maxRestarts": 1000}}
 

@@ -8,7 +8,7 @@ from turns import Clock
 
 from kubetron.parallelism.grid import microbatches
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.contract import Assignment
 from kubetron_trainer.kernels.device import claim_device
 
 # The baseline at its fastest: it logs, checks and evaluates nothing.

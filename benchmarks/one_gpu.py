@@ -13,7 +13,7 @@ from kubetron.parallelism.grid import microbatches
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.time import model_flops
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.contract import Assignment
 
 if TYPE_CHECKING:
     from transformers import LlamaConfig

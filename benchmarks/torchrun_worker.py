@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 from kubetron.recipe.launch import Launch
-from kubetron_trainer import generations, worker
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer import worker
+from kubetron_trainer.contract import Assignment
+from kubetron_trainer.storage import fence
 
 
 class NoLauncher:
@@ -23,7 +24,7 @@ def main(launch_file: str, run_folder: str) -> None:
     recipe, folder = Launch.parse(Path(launch_file).read_text()).recipe, Path(run_folder)
     Path("/proc/self/comm").write_text(f"rank-{os.environ['RANK']}")  # as the launcher names its workers
     generation = int(os.environ["RESTART_ATTEMPT"]) + 1
-    generations.path(folder, generation).mkdir(parents=True, exist_ok=True)
+    fence.path(folder, generation).mkdir(parents=True, exist_ok=True)
     ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
     worker.warm_up(on_gpu=recipe.resources.on_gpu)  # the imports, as quick as under the launcher
     worker.train(Assignment(recipe, folder, generation, *ranks), NoLauncher())

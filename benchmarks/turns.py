@@ -15,10 +15,11 @@ from pathlib import Path
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer import generations, worker
-from kubetron_trainer.assignment import Assignment
-from kubetron_trainer.launcher.child import PipeLink
+from kubetron_trainer import worker
+from kubetron_trainer.contract import Assignment
+from kubetron_trainer.launcher.agent.bootstrap import PipeLink
 from kubetron_trainer.launcher.protocol import News
+from kubetron_trainer.storage import fence
 
 WARM_UP_STEPS = 4
 ONE_RANK_WITHOUT_END = {
@@ -120,7 +121,7 @@ def _run(loop: TrainingLoop, recipe: Recipe, folder: Path, pipe: Connection) -> 
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", OMP_NUM_THREADS="1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
-    assignment = Assignment(recipe, folder, generations.claim_first(folder), 0, 0, 1)
+    assignment = Assignment(recipe, folder, fence.claim_first(folder), 0, 0, 1)
     loop(assignment, Clock(pipe, recipe.resources.on_gpu))
 
 

@@ -11,8 +11,8 @@ from urllib.request import urlopen
 import psutil
 
 from kubetron.report import Report
-from kubetron_trainer.launcher.command import run
-from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.main import run
 from kubetron_trainer.ports import free_port
 from tests.support.recipes import OWNER, ROOT, launch_of, tiny
 from tests.support.waiting import wait_for

@@ -8,8 +8,8 @@ import signal
 import time
 
 from kubetron.report import Activity, Cause, Progress, SavedCheckpoint, now
-from kubetron_trainer.assignment import Pulse, TrainingError
-from kubetron_trainer.launcher.child import STACK_SIGNAL
+from kubetron_trainer.contract import Pulse, TrainingError
+from kubetron_trainer.launcher.agent.bootstrap import STACK_SIGNAL
 
 state = {"unfinished": 0}
 

@@ -1,7 +1,7 @@
 import asyncio
 
 from benchmarks.many_launchers import crowd, leaders_seat
-from kubetron_trainer.launcher.server import lead
+from kubetron_trainer.launcher.leader.server import lead
 
 
 def test_one_leader_forms_a_generation_of_2048_and_forms_it_again_after_a_crash(tmp_path):

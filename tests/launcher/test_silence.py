@@ -8,8 +8,8 @@ import time
 import pytest
 
 from kubetron.report import Cause, Outcome
-from kubetron_trainer.launcher import server
-from kubetron_trainer.launcher.archive import Archive
+from kubetron_trainer.launcher.leader import server
+from kubetron_trainer.launcher.leader.state import Archive
 from kubetron_trainer.ports import free_port
 from tests.launcher.gang import is_gone
 from tests.support.waiting import wait_for

@@ -6,12 +6,12 @@ from unittest.mock import Mock
 import torch
 
 from kubetron.recipe.merge import merge
-from kubetron_trainer import generations
-from kubetron_trainer.assignment import Assignment, Link
-from kubetron_trainer.checkpoints import catalog, resume
-from kubetron_trainer.checkpoints.position import Position
+from kubetron_trainer.checkpoints import resume
 from kubetron_trainer.checkpoints.saver import Saver
+from kubetron_trainer.contract import Assignment, Link
 from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.storage import checkpoint_store, fence
+from kubetron_trainer.storage.checkpoint_store import Position
 from kubetron_trainer.training.adapters import on_this_base
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of
@@ -52,7 +52,7 @@ def save(model, kernels, folder):
     folder.mkdir(parents=True)
     with _engine(model, kernels) as (recipe, engine):
         _randomize(engine)
-        assignment = Assignment(recipe, folder, generations.claim_first(folder), 0, 0, 1)
+        assignment = Assignment(recipe, folder, fence.claim_first(folder), 0, 0, 1)
         saver = Saver(assignment, Mock(Link), engine.chunks, engine.optimizer)
         saver.begin(Position(step=STEP))
         saver.finish()
@@ -62,7 +62,7 @@ def save(model, kernels, folder):
 def load(model, kernels, folder):
     """The values that a new model has after it resumes, and the steps that its Adam has counted."""
     with _engine(model, kernels) as (_, engine):
-        resume.load(catalog.newest(folder), engine.chunks, engine.optimizer)
+        resume.load(checkpoint_store.newest(folder), engine.chunks, engine.optimizer)
         return _values(engine), _steps(engine, kernels)
 
 

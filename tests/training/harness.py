@@ -10,9 +10,9 @@ from pathlib import Path
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.report import Progress
-from kubetron_trainer import generations
-from kubetron_trainer.assignment import Assignment, TrainingError
+from kubetron_trainer.contract import Assignment, TrainingError
 from kubetron_trainer.ports import free_port
+from kubetron_trainer.storage import fence
 from kubetron_trainer.worker import train
 from tests.support import metrics
 
@@ -122,7 +122,7 @@ def in_worker(function, *args):
 
 def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_method="forkserver"):
     folder.mkdir(parents=True, exist_ok=True)
-    generation = generations.claim_first(folder)
+    generation = fence.claim_first(folder)
     port = free_port()
     calls = [
         (_rank, (Assignment(recipe, folder, generation, rank, rank, ranks), port, stop or {}, before, work))

@@ -31,13 +31,14 @@ def logits_of_the_run(assignment, link):
     """A worker's job: the logits for those tokens, from initFrom and the run's own checkpoint."""
     import torch
 
-    from kubetron_trainer.checkpoints import catalog, init_from, resume
+    from kubetron_trainer.checkpoints import init_from, resume
     from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.storage import checkpoint_store
     from kubetron_trainer.training.engine import Engine
     from kubetron_trainer.training.world import World
 
     recipe, device = assignment.recipe, World(assignment, torch.device("cpu")).device
-    engine, own = Engine(recipe, TorchKernels(), device), catalog.newest(assignment.folder)
+    engine, own = Engine(recipe, TorchKernels(), device), checkpoint_store.newest(assignment.folder)
     if base := init_from.pick(assignment, link, own):
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, link.warn)
     if own:

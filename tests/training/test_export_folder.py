@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import pytest
 
-from kubetron_trainer.assignment import Exported
+from kubetron_trainer.contract import Exported
 from tests.support.vocabulary import write_wordpiece
 from tests.training.harness import RankError, in_worker, recipe_of, run
 from tests.training.published import EXPORTED, tensors_in

@@ -11,9 +11,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from kubetron.report import Activity, Cause
-from kubetron_trainer import generations
-from kubetron_trainer.assignment import Pulse
-from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.contract import Pulse
+from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.worker import train
 from tests.training.harness import EXPERTS, RankError, in_worker, read_metrics, run
 
@@ -94,7 +93,7 @@ def train_on_a_slow_volume(assignment, link):
 
     before_each_call(Engine, "train", lambda _, step, batch: step == 3 and is_ahead.set())
     before_each_call(MetricsLog, "_write", stall)
-    before_each_call(catalog, "commit", lambda *_: logged.append(steps_logged(assignment.folder)))
+    before_each_call(checkpoint_store, "commit", lambda *_: logged.append(steps_logged(assignment.folder)))
     train(assignment, link)
     return logged
 
@@ -129,7 +128,7 @@ def be_replaced_before_line_2(assignment):
 
     def replace(_, metrics):
         if metrics.step == 2:
-            generations.claim_first(assignment.folder)
+            fence.claim_first(assignment.folder)
 
     before_each_call(MetricsLog, "_write", replace)
 
@@ -143,7 +142,7 @@ def test_a_line_that_cannot_be_written_fails_the_run_and_nothing_follows_it(mish
     with pytest.raises(RankError, match=words):
         run(tmp_path, {"training": {"steps": steps}}, before=mishap)
     assert steps_logged(tmp_path) == [1]
-    assert catalog.newest(tmp_path) is None
+    assert checkpoint_store.newest(tmp_path) is None
 
 
 def train_and_count_reads(assignment, link):
@@ -184,7 +183,7 @@ def test_a_stop_at_an_evaluated_step_saves_first(tmp_path):
     stopped = run(tmp_path, evaluated(2), stop={0: 2})
     assert stopped.results == [False]
     assert stopped.told(Activity)[-2:] == [Activity.SAVING, Activity.EVALUATING]
-    assert catalog.newest(tmp_path).step == 2
+    assert checkpoint_store.newest(tmp_path).step == 2
     assert "validationLoss" in stopped.metrics[-1]
 
 
@@ -271,4 +270,4 @@ def test_a_known_failure_has_its_cause_and_a_fix(changes, cause, words, tmp_path
     with pytest.raises(RankError, match=words) as failure:
         run(tmp_path, changes)
     assert failure.value.cause == cause
-    assert catalog.newest(tmp_path) is None
+    assert checkpoint_store.newest(tmp_path) is None

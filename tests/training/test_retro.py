@@ -91,12 +91,12 @@ def loaded_weights(assignment, link):
     import torch
     from megatron.core.dist_checkpointing import load_plain_tensors
 
-    from kubetron_trainer.checkpoints import catalog
+    from kubetron_trainer.storage import checkpoint_store
     from kubetron_trainer.training.world import World
 
     World(assignment, torch.device("cpu"))
     folders = (assignment.folder, assignment.folder / assignment.recipe.init_from.checkpoint)
-    ours, theirs = (load_plain_tensors(str(catalog.newest(folder).path)) for folder in folders)
+    ours, theirs = (load_plain_tensors(str(checkpoint_store.newest(folder).path)) for folder in folders)
     weights = [key for key in theirs if key in ours and not key.startswith("optimizer.")]
     return {key: (ours[key] - theirs[key]).abs().max().item() for key in weights}
 

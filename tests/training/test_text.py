@@ -12,7 +12,7 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kubetron.report import Cause
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.contract import Assignment
 from tests.training.harness import RankError, difference, in_worker, recipe_of, run, run_recipe
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tiny-llama.yaml"

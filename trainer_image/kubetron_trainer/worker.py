@@ -8,9 +8,9 @@ from importlib import import_module
 
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
-from kubetron_trainer.assignment import Assignment, Link, TrainingError
-from kubetron_trainer.checkpoints import unreadable
+from kubetron_trainer.contract import Assignment, Link, TrainingError
 from kubetron_trainer.kernels.device import claim_device, stay_on_cpu
+from kubetron_trainer.storage import checkpoint_store
 
 SAVE_MEMORY = (
     "lower training.microBatchSize, set training.recompute.granularity, "
@@ -65,7 +65,7 @@ def train(assignment: Assignment, link: Link) -> bool:
     from kubetron_trainer.training.start import run
 
     bind_near(device)
-    with _naming_out_of_memory(), unreadable.noting(assignment):
+    with _naming_out_of_memory(), checkpoint_store.noting(assignment):
         return run(assignment, link, device)
 
 

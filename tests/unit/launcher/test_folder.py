@@ -2,11 +2,11 @@ import pytest
 
 from kubetron.recipe import yaml_io
 from kubetron.report import Cause, Fault, Identity, Report, Restarts
-from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.launcher import folder
-from kubetron_trainer.launcher.ending import termination_message
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.launcher.protocol import Done
-from kubetron_trainer.launcher.verdict import root_cause
+from kubetron_trainer.launcher.root_cause import root_cause
+from kubetron_trainer.launcher.run import termination_message
+from kubetron_trainer.storage import run_dir
 from tests.support.recipes import OWNER, launch_of, recipe_of, tiny
 
 NEWCOMER = OWNER.model_copy(update={"uid": "uid-2"})
@@ -18,7 +18,7 @@ def contents(path):
 
 @pytest.fixture
 def used(tmp_path):
-    folder.take(tmp_path, launch_of(tiny()))
+    run_dir.take(tmp_path, launch_of(tiny()))
     (tmp_path / "checkpoints" / "step-00000004-gen-1").mkdir(parents=True)
     (tmp_path / "result.json").write_text("{}")
     return tmp_path
@@ -36,18 +36,18 @@ def used(tmp_path):
 def test_a_recipe_that_does_not_suit_the_folder_changes_nothing(used, sections, words):
     before = contents(used)
     with pytest.raises(TrainingError, match=words):
-        folder.take(used, launch_of(tiny(**sections), owner=NEWCOMER))
+        run_dir.take(used, launch_of(tiny(**sections), owner=NEWCOMER))
     assert contents(used) == before
 
 
 def test_a_run_that_never_resumes_still_goes_on_from_its_own_checkpoints(used):
-    folder.take(used, launch_of(tiny(checkpoint={"resume": "never"})))
+    run_dir.take(used, launch_of(tiny(checkpoint={"resume": "never"})))
     assert not (used / "result.json").exists()
 
 
 def test_a_folder_with_no_checkpoint_may_change_its_model(tmp_path):
-    folder.take(tmp_path, launch_of(tiny()))
-    folder.take(tmp_path, launch_of(tiny(model={"layers": 2}), owner=NEWCOMER))
+    run_dir.take(tmp_path, launch_of(tiny()))
+    run_dir.take(tmp_path, launch_of(tiny(model={"layers": 2}), owner=NEWCOMER))
     (stored,) = yaml_io.load_all((tmp_path / "recipe.yaml").read_bytes())
     assert recipe_of(stored["spec"]).to_json() == recipe_of(tiny(model={"layers": 2})).to_json()
 
@@ -55,20 +55,20 @@ def test_a_folder_with_no_checkpoint_may_change_its_model(tmp_path):
 def test_a_users_own_recipe_file_is_not_overwritten(tmp_path):
     (tmp_path / "recipe.yaml").write_text("mine")
     with pytest.raises(TrainingError, match="not Kubetron's to change"):
-        folder.take(tmp_path, launch_of(tiny()))
+        run_dir.take(tmp_path, launch_of(tiny()))
 
 
 def test_a_folder_of_a_later_format_is_refused(used):
     marker = used / "run.json"
     marker.write_text(marker.read_text().replace('"formatVersion": 1', '"formatVersion": 2'))
     with pytest.raises(TrainingError, match="newer Kubetron"):
-        folder.take(used, launch_of(tiny()))
+        run_dir.take(used, launch_of(tiny()))
 
 
 def test_a_folder_in_use_admits_only_the_same_runs_next_leader(used):
-    with folder.try_lock(used, OWNER.uid), folder.try_lock(used, OWNER.uid):
-        assert folder.try_lock(used, NEWCOMER.uid) is None
-    with folder.try_lock(used, NEWCOMER.uid) as lock:
+    with run_dir.try_lock(used, OWNER.uid), run_dir.try_lock(used, OWNER.uid):
+        assert run_dir.try_lock(used, NEWCOMER.uid) is None
+    with run_dir.try_lock(used, NEWCOMER.uid) as lock:
         assert not lock.closed
 
 

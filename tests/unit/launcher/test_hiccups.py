@@ -3,7 +3,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from kubetron_trainer.launcher.hiccups import despite_hiccups
+from kubetron_trainer.storage.atomic import despite_hiccups
 
 
 def test_a_stale_handle_is_tried_again_and_a_full_volume_is_not():

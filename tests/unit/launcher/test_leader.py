@@ -8,13 +8,12 @@ from unittest.mock import Mock
 import pytest
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Progress, SavedCheckpoint, now
-from kubetron_trainer import generations
-from kubetron_trainer.assignment import Pulse
-from kubetron_trainer.checkpoints import catalog
-from kubetron_trainer.launcher.leader import Leader
+from kubetron_trainer.contract import Pulse
+from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.leader.leader import Leader
+from kubetron_trainer.launcher.leader.rendezvous import Peer
 from kubetron_trainer.launcher.protocol import Abort, Done, Join, Leaving, News, Start, Stop, Timeliness
-from kubetron_trainer.launcher.roll import Peer
-from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.storage import checkpoint_store, fence
 from tests.support.recipes import OWNER, launch_of, tiny
 
 
@@ -234,7 +233,7 @@ def test_a_replaced_leader_cannot_end_the_run(tmp_path):
 def test_an_outage_of_the_volume_is_waited_out(tmp_path, monkeypatch, clock):
     run = Run(tmp_path)
     with monkeypatch.context() as outage:
-        outage.setattr(generations, "claim_after", Mock(side_effect=OSError(errno.EIO, "I/O error")))
+        outage.setattr(fence, "claim_after", Mock(side_effect=OSError(errno.EIO, "I/O error")))
         run.crash(Cause.STORAGE_ERROR)
         clock.return_value += 300
         run.leader.tick()
@@ -275,7 +274,7 @@ def test_at_the_deadline_the_workers_save_before_the_run_fails(tmp_path):
 
 def test_the_save_that_filled_the_volume_is_cleared_away_so_that_the_run_can_go_on(tmp_path, monkeypatch):
     run = Run(tmp_path)
-    unfinished, claim = catalog.path_for(tmp_path, 4, 1), generations.claim_after
+    unfinished, claim = checkpoint_store.path_for(tmp_path, 4, 1), fence.claim_after
     unfinished.mkdir(parents=True)
 
     def claim_if_there_is_room(*arguments):
@@ -283,6 +282,6 @@ def test_the_save_that_filled_the_volume_is_cleared_away_so_that_the_run_can_go_
             raise OSError(errno.ENOSPC, "No space left on device")
         return claim(*arguments)
 
-    monkeypatch.setattr(generations, "claim_after", claim_if_there_is_room)
+    monkeypatch.setattr(fence, "claim_after", claim_if_there_is_room)
     run.crash(Cause.STORAGE_ERROR)
     assert (run.report.outcome, run.report.restarts.by_cause) == (None, {"StorageError": 1})

@@ -2,10 +2,10 @@ import pytest
 
 from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import Activity
-from kubetron_trainer.assignment import Pulse
+from kubetron_trainer.contract import Pulse
+from kubetron_trainer.launcher.agent.watchdog import Watch
 from kubetron_trainer.launcher.protocol import Sighting
-from kubetron_trainer.launcher.stalls import explain
-from kubetron_trainer.launcher.watch import Watch
+from kubetron_trainer.launcher.root_cause import explain
 
 WAITING, ELSEWHERE = {"is_waiting": True, "frames": ["reduce"]}, {"is_waiting": True, "frames": ["receive"]}
 BUSY = {"frames": ["read"]}

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kubetron_trainer import files
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.retrieval import clusters, rows
 from kubetron_trainer.retrieval.workspace import locked
+from kubetron_trainer.storage import atomic
 from tests.unit.retrieval.corpora import embed, index, write_corpus, write_texts, written
 
 
@@ -44,7 +44,7 @@ def test_an_interruption_at_any_write_ends_in_the_same_files(search, corpus, tmp
     for write in count():
         output, embedded = tmp_path / str(write), []
         spy = lambda texts, embedded=embedded: embedded.extend(texts) or embed(texts)  # noqa: E731
-        monkeypatch.setattr(files, "sync", interrupting(lambda path: None, write))
+        monkeypatch.setattr(atomic, "sync", interrupting(lambda path: None, write))
         try:
             index(corpus, output, spy, search=search)
             break

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data import readers
 from kubetron_trainer.retrieval import clusters
 from tests.support.vocabulary import write_wordpiece

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.chat import ChatTemplate
 from kubetron_trainer.data.records import Record
 

@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data import readers
 from kubetron_trainer.data.readers import Passage, list_files, read_passages
 

@@ -5,7 +5,7 @@ import pyarrow
 import pytest
 from pyarrow.parquet import write_table
 
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.records import read_records
 from kubetron_trainer.data.squad import squad_examples
 

@@ -10,16 +10,16 @@ from megatron.core.optimizer import ChainedOptimizer
 from kubetron.recipe.schema.data import Data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer import generations
-from kubetron_trainer.assignment import Assignment, Link, TrainingError
 from kubetron_trainer.checkpoints import other_run
-from kubetron_trainer.checkpoints.catalog import Checkpoint
 from kubetron_trainer.checkpoints.model_state import base_layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
+from kubetron_trainer.contract import Assignment, Link, TrainingError
 from kubetron_trainer.data.formats import OnRankZero
 from kubetron_trainer.huggingface import download, loading, pin, pretrained
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
 from kubetron_trainer.huggingface.weights import Weights
+from kubetron_trainer.storage import fence
+from kubetron_trainer.storage.checkpoint_store import Checkpoint
 
 type Base = Checkpoint | Pretrained
 
@@ -38,7 +38,7 @@ def _pin(assignment: Assignment, link: Link, own: Checkpoint | None) -> Data:
         if own is None and recipe.init_from.huggingface:
             repository = pin.repository_of(recipe.init_from, folder)
             pretrained.check_config(repository, recipe, link.warn)
-            generations.ensure_newest(folder, assignment.generation)
+            fence.ensure_newest(folder, assignment.generation)
             pin.write(folder, recipe.init_from, repository)
             pretrained.check_tokenizer(folder / pin.FOLDER, recipe, link.warn)
         elif own is None:

@@ -14,13 +14,14 @@ from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.checkpoints import catalog, resume
-from kubetron_trainer.checkpoints.catalog import Checkpoint
+from kubetron_trainer.checkpoints import resume
 from kubetron_trainer.checkpoints.leftovers import Leftovers
 from kubetron_trainer.checkpoints.model_state import base_layout
 from kubetron_trainer.checkpoints.optimizer_state import MOMENTS
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.huggingface.download import root_for
+from kubetron_trainer.storage import checkpoint_store
+from kubetron_trainer.storage.checkpoint_store import Checkpoint
 
 # What a new stage of training may change, such as the positions for a longer context.
 FREE_FIELDS = ("rope.", "hiddenDropout", "attentionDropout", "initStd", "mtp.lossScale", "moe.balancing")
@@ -35,7 +36,7 @@ def find(name: str, step: int, run_folder: Path) -> Checkpoint:
     try:
         if any((folder / sign).exists() for sign in NEMO_FILES):
             raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
-        whole = [found for found in catalog.survey(folder) if isinstance(found, Checkpoint)]
+        whole = [found for found in checkpoint_store.survey(folder) if isinstance(found, Checkpoint)]
     except OSError as error:
         raise _refusal(f"checkpoint: cannot read {folder} ({error.strerror}); give a run's folder") from None
     if not whole:

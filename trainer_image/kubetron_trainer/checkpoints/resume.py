@@ -11,24 +11,23 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from kubetron.recipe.base import differences
 from kubetron.report import Cause
-from kubetron_trainer import storage
-from kubetron_trainer.assignment import Assignment, Link, TrainingError
-from kubetron_trainer.checkpoints import catalog, unreadable
-from kubetron_trainer.checkpoints.catalog import Checkpoint
 from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state, optimizer_shards
+from kubetron_trainer.contract import Assignment, Link, TrainingError
 from kubetron_trainer.models.fsdp import ShardedChunk
 from kubetron_trainer.models.shards import Weight
+from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage.checkpoint_store import Checkpoint
 
 
 def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
     """Only one rank may call it: another could see the folder at another moment."""
-    folder = assignment.folder / catalog.FOLDER
-    damages: list[catalog.DamagedError] = []
-    with storage.writing(folder):
-        catalog.remove_unfinished(assignment.folder, assignment.generation)
-        unreadable.forgive_if_none_is_left(assignment.folder)
-        for found in catalog.survey(assignment.folder):
+    folder = assignment.folder / checkpoint_store.FOLDER
+    damages: list[checkpoint_store.DamagedError] = []
+    with atomic.writing(folder):
+        checkpoint_store.remove_unfinished(assignment.folder, assignment.generation)
+        checkpoint_store.forgive_if_none_is_left(assignment.folder)
+        for found in checkpoint_store.survey(assignment.folder):
             if isinstance(found, Checkpoint):
                 for damage in damages:
                     link.warn(f"a damaged checkpoint is passed over: {damage}")
@@ -88,4 +87,4 @@ def _load_in_place(shards: list[ShardedTensor], checkpoint: Checkpoint) -> None:
     except (CheckpointException, CheckpointingException, OSError) as error:
         causes = error.failures.values() if isinstance(error, CheckpointException) else [(error, None)]
         reason = "; ".join(str(cause)[:300] for cause, _ in causes)
-        raise unreadable.UnreadableError(checkpoint.path, reason) from error
+        raise checkpoint_store.UnreadableError(checkpoint.path, reason) from error

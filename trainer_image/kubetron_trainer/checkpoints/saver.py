@@ -7,13 +7,12 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.report import Cause
-from kubetron_trainer import generations, storage
-from kubetron_trainer.assignment import Assignment, Link, TrainingError
-from kubetron_trainer.checkpoints import catalog
 from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
-from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.checkpoints.writer import Writer, save_strategy
+from kubetron_trainer.contract import Assignment, Link, TrainingError
+from kubetron_trainer.storage import atomic, checkpoint_store, fence
+from kubetron_trainer.storage.checkpoint_store import Position
 
 
 class Saver:
@@ -58,7 +57,7 @@ class Saver:
 
     def would_rank(self, position: Position) -> bool:
         """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
-        with storage.writing(self._assignment.folder / catalog.FOLDER):
+        with atomic.writing(self._assignment.folder / checkpoint_store.FOLDER):
             rivals = self._best().get(position.yardstick(self._settings.monitor), {}).values()
         score = position.score(self._settings.monitor)
         return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
@@ -67,10 +66,10 @@ class Saver:
         self.finish()
         folder, generation = self._assignment.folder, self._assignment.generation
         if self._assignment.rank == 0:
-            generations.ensure_newest(folder, generation)
+            fence.ensure_newest(folder, generation)
         held = layout(self._chunks)
         shards = [*model_shards(self._chunks, held), *optimizer_shards(self._optimizer, held)]
-        path = catalog.path_for(folder, position.step, generation)
+        path = checkpoint_store.path_for(folder, position.step, generation)
         self._pending = position, Writer(shards, path, self._strategy)
         self._last_begun = time.monotonic()
 
@@ -85,10 +84,10 @@ class Saver:
 
     def _commit(self, position: Position, sizes: dict[str, int]) -> None:
         folder, generation = self._assignment.folder, self._assignment.generation
-        with storage.writing(folder / catalog.FOLDER):
+        with atomic.writing(folder / checkpoint_store.FOLDER):
             try:
-                checkpoint = catalog.commit(folder, generation, position, sizes)
-            except catalog.DamagedError as damage:
+                checkpoint = checkpoint_store.commit(folder, generation, position, sizes)
+            except checkpoint_store.DamagedError as damage:
                 raise TrainingError(
                     Cause.STORAGE_ERROR,
                     f"{damage} just after it was written; `storage` must be one volume that all nodes share",
@@ -97,7 +96,9 @@ class Saver:
             print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
             if self._settings.keep_last != "all":
                 spared = {path for ranked in self._best().values() for path in ranked}
-                catalog.prune(folder, generation, position.step, self._settings.keep_last, spared)
+                checkpoint_store.prune(folder, generation, position.step, self._settings.keep_last, spared)
 
     def _best(self) -> dict[str, dict[Path, float]]:
-        return catalog.best(self._assignment.folder, self._settings.monitor, self._settings.keep_best)
+        return checkpoint_store.best(
+            self._assignment.folder, self._settings.monitor, self._settings.keep_best
+        )

@@ -18,7 +18,7 @@ from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 
-from kubetron_trainer import files, storage
+from kubetron_trainer.storage import atomic
 
 INDEX_FILES = (".metadata", "metadata.json")
 
@@ -42,7 +42,7 @@ class Writer:
         self._failure: Exception | None = None
         # Finding no queue for its results, Megatron would start a process to serve one.
         filesystem_async._results_queue = SimpleQueue()
-        with storage.writing(path):
+        with atomic.writing(path):
             path.mkdir(parents=True, exist_ok=True)
         request = dist_checkpointing.save(
             {"shards": shards},
@@ -63,7 +63,7 @@ class Writer:
     def finish(self) -> dict[str, int]:
         """Waits for every rank's files and writes their index. Rank 0 gets the size of each file."""
         self._thread.join()
-        with storage.writing(self._path):
+        with atomic.writing(self._path):
             if self._failure:
                 raise self._failure
             for finalize in self._finalizers:
@@ -74,7 +74,7 @@ class Writer:
             if gathered is None:
                 return {}
             for name in INDEX_FILES:
-                files.sync(self._path / name)
+                atomic.sync(self._path / name)
             index = {name: (self._path / name).stat().st_size for name in INDEX_FILES}
         return index | {name: size for sizes in gathered for name, size in sizes.items()}
 

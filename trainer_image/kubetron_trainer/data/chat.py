@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from kubetron.recipe.problems import either
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.example import Example, Span
 from kubetron_trainer.data.readers import UNDECODED
 from kubetron_trainer.data.records import Record

@@ -7,12 +7,12 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 from uuid import uuid4
 
-from kubetron_trainer import files, storage
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.readers import Passage, list_files, read_passages
 from kubetron_trainer.data.samples import bad_data
 from kubetron_trainer.data.token_files import TokenFile, inspect
 from kubetron_trainer.data.tokenizing import Encoder, tokenize
+from kubetron_trainer.storage import atomic
 
 FORMAT_VERSION = 3  # part of each key: raise it when the same text would give other files
 
@@ -22,7 +22,7 @@ def tokenize_sources(entries: list[Entry], encoder: Encoder, text_field: str, ca
     opened = [_open(entry, text_field) for entry in entries]
     rules = [FORMAT_VERSION, encoder.tokenizer.fingerprint(), encoder.sentences]
     found = []
-    with storage.writing(cache):
+    with atomic.writing(cache):
         for entry, (description, passages) in zip(entries, opened, strict=True):
             folder = cache / sha256(json.dumps([*rules, description]).encode()).hexdigest()[:24]
             if not folder.exists():
@@ -62,6 +62,6 @@ def _write(passages: Iterable[Passage], encoder: Encoder, folder: Path) -> None:
     draft.mkdir(parents=True)
     tokenize(passages, encoder, draft / "tokens")  # in one process, with a thread on each core
     with (draft / "tokens.bin").open("rb") as written:
-        files.write_atomically(draft / "tokens.sha256", file_digest(written, sha256).hexdigest())
+        atomic.write_atomically(draft / "tokens.sha256", file_digest(written, sha256).hexdigest())
     draft.rename(folder)
-    files.sync(folder.parent)
+    atomic.sync(folder.parent)

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer import files, storage
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.chat import ChatTemplate
 from kubetron_trainer.data.corpus import stamped_files
@@ -24,6 +23,7 @@ from kubetron_trainer.data.records import Record, read_records
 from kubetron_trainer.data.samples import bad_data
 from kubetron_trainer.data.squad import squad_examples
 from kubetron_trainer.data.tokenizers import Tokenizer
+from kubetron_trainer.storage import atomic
 
 FORMAT_VERSION = 1  # part of each key: raise it when the same records would give other files
 EXAMPLES_AT_ONCE = 1024
@@ -71,7 +71,7 @@ class ExampleTokenizer:
     def files_of(self, entries: list[Entry]) -> list[ExampleFile]:
         # All are found first, so that a misspelled last path is not found after the rest are tokenized.
         found = [stamped_files(entry) for entry in entries]
-        with storage.writing(self._cache):
+        with atomic.writing(self._cache):
             return [self._file(paths, stamps) for paths, stamps in found]
 
     def _file(self, paths: list[Path], stamps: object) -> ExampleFile:
@@ -108,7 +108,7 @@ def _write(examples: Iterable[Tokens], folder: Path) -> None:
             counts.update(examples=1, lost_prompts=+tokens.lost_prompt, lost_answers=+tokens.lost_answer)
     (draft / "ends").write_bytes(np.array(ends, ARRAYS["ends"]).tobytes())
     for name in ARRAYS:
-        files.sync(draft / name)
-    files.write_atomically(draft / "summary.json", json.dumps({"digest": digest.hexdigest()[:16], **counts}))
+        atomic.sync(draft / name)
+    atomic.write_atomically(draft / "summary.json", json.dumps({"digest": digest.hexdigest()[:16], **counts}))
     draft.rename(folder)
-    files.sync(folder.parent)
+    atomic.sync(folder.parent)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import Protocol
 
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.contract import Assignment
 from kubetron_trainer.data.mock import mock_splits
 from kubetron_trainer.data.samples import Splits
 from kubetron_trainer.data.streams import build_splits

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kubetron.report import Cause
-from kubetron_trainer import files, storage
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.stamps import OPEN_FILES
+from kubetron_trainer.storage import atomic
 
 FORMAT_VERSION = 1  # part of each name: raise it when the same identity would give another array
 
@@ -42,11 +42,11 @@ def _load(path: Path) -> NDArray[Any]:
 
 def _save(path: Path, array: NDArray[Any]) -> None:
     draft = path.with_name(f".draft-{uuid4().hex}.npy")
-    with storage.writing(path):
+    with atomic.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             np.save(draft, array)
-            files.sync(draft)
+            atomic.sync(draft)
             if not path.exists():  # on NFS, replacing it would break the mappings of other nodes
                 draft.rename(path)
         finally:

@@ -14,13 +14,13 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from kubetron.recipe.preparation import Preparation
-from kubetron_trainer import files
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.readers import list_files, read_passages
 from kubetron_trainer.data.samples import bad_data, without_extension
 from kubetron_trainer.data.tokenizers import load_tokenizer
 from kubetron_trainer.data.tokenizing import Encoder, tokenize
 from kubetron_trainer.data.writer import Totals
+from kubetron_trainer.storage import atomic
 
 # Errors name a recipe's fields. These are the command's words for them.
 WORDS = {
@@ -53,7 +53,7 @@ def prepare(inputs: list[Path], settings: Preparation) -> Totals:
         index.unlink(missing_ok=True)  # first gone and last back, so that no crash leaves a false pair
         Path(drafts, "tokens.bin").replace(data)
         Path(drafts, "tokens.idx").replace(index)
-    files.sync(prefix.parent)
+    atomic.sync(prefix.parent)
     return totals
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.readers import UNDECODED, ensure_text, json_lines, object_in, open_text
 from kubetron_trainer.data.samples import bad_data
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 from kubetron.recipe.schema.data import DATASET_OPTIONS
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 
 if TYPE_CHECKING:
     from torch import Tensor

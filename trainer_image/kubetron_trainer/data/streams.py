@@ -9,8 +9,8 @@ from typing import Any
 
 from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer import generations, seeds, storage
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer import seeds
+from kubetron_trainer.contract import Assignment
 from kubetron_trainer.data import squad
 from kubetron_trainer.data.blend import PATTERN_VERSION, Blend, Stream
 from kubetron_trainer.data.blend_file import Entry, entries_by_split, way_out
@@ -24,6 +24,7 @@ from kubetron_trainer.data.samples import Splits, bad_data, dataset_options
 from kubetron_trainer.data.token_files import TokenFile, inspect
 from kubetron_trainer.data.tokenizers import Tokenizer, tokenizer_for
 from kubetron_trainer.data.tokenizing import Encoder
+from kubetron_trainer.storage import atomic, fence
 
 FOLDER = "data"
 
@@ -86,8 +87,8 @@ def _batches_read(recipe: Recipe) -> dict[SplitName, int]:
 
 
 def _remove_drafts(assignment: Assignment, cache: Path) -> None:
-    with storage.writing(cache):
-        generations.ensure_newest(assignment.folder, assignment.generation)
+    with atomic.writing(cache):
+        fence.ensure_newest(assignment.folder, assignment.generation)
         for folder in cache.glob(".draft-*"):
             shutil.rmtree(folder, ignore_errors=True)
         for file in cache.glob("indices/.draft-*"):

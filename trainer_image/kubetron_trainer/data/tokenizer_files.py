@@ -9,7 +9,7 @@ from pathlib import Path
 from kubetron.huggingface.hub import asking_for
 from kubetron.recipe.base import Json
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.huggingface.download import blaming
 
 

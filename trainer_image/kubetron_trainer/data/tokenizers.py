@@ -12,7 +12,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.tokenizer_files import (
     is_local,
     naming_faults,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kubetron_trainer import files
+from kubetron_trainer.storage import atomic
 
 HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 MAGIC = b"MMIDIDX\0\0"
@@ -63,5 +63,5 @@ def write_indexed(blocks: Iterable[Block], prefix: Path, dtype: str) -> Totals:
             column.seek(0)
             shutil.copyfileobj(column, index)
     for end in ("bin", "idx"):
-        files.sync(Path(f"{prefix}.{end}"))
+        atomic.sync(Path(f"{prefix}.{end}"))
     return Totals(documents, sequences, size // width)

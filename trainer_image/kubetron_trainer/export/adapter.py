@@ -6,13 +6,13 @@ from pathlib import Path
 from kubetron.huggingface.architectures.decoder import tensors_of
 from kubetron.huggingface.config import read_architecture
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer import files
 from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.sources import Adapters, cast, split
 from kubetron_trainer.export.tensor_files import save
 from kubetron_trainer.huggingface import pin
 from kubetron_trainer.huggingface.matching import config_differences
 from kubetron_trainer.huggingface.weights import read_config
+from kubetron_trainer.storage import atomic
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -55,4 +55,4 @@ def write_adapter(job: Job) -> None:
         "bias": "none",
         "inference_mode": True,
     }
-    files.write_atomically(job.draft / CONFIG, json.dumps(config, indent=2) + "\n")
+    atomic.write_atomically(job.draft / CONFIG, json.dumps(config, indent=2) + "\n")

@@ -12,13 +12,12 @@ from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.schema.finetune import ExportRequest
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
-from kubetron_trainer import storage
-from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.checkpoints import catalog
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.export import folder, steps
 from kubetron_trainer.export.job import Job, choose_checkpoint, refusal
 from kubetron_trainer.huggingface import download, pin
 from kubetron_trainer.huggingface.pretrained import Warn
+from kubetron_trainer.storage import atomic, checkpoint_store
 
 
 def export(request: ExportRequest, warn: Warn) -> Job:
@@ -34,10 +33,10 @@ def export(request: ExportRequest, warn: Warn) -> Job:
     try:
         job = steps.begin(job, warn)
         steps.complete(job, [steps.write(job, 0, 1)])
-        with storage.writing(target):
+        with atomic.writing(target):
             folder.publish(job, target)
     except TrainingError:
-        if (checkpoint.path / catalog.MARKER).exists():
+        if (checkpoint.path / checkpoint_store.MARKER).exists():
             raise
         fix = "stop the run first, or export a step that it keeps"
         raise refusal(f"the run pruned step {checkpoint.step} during the export; {fix}") from None
@@ -56,7 +55,7 @@ def _recipe(request: ExportRequest, run_folder: Path) -> Recipe:
                 "path": request.tokenizer,
             }
         if request.base:
-            kind = "checkpoint" if Path(request.base, catalog.FOLDER).is_dir() else "huggingface"
+            kind = "checkpoint" if Path(request.base, checkpoint_store.FOLDER).is_dir() else "huggingface"
             spec = merge(spec, {"initFrom": {kind: request.base}})
         recipe = validate(Recipe, spec)
     except OSError as error:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from kubetron.huggingface.config import write_config
 from kubetron.recipe.base import Json
-from kubetron_trainer import files
 from kubetron_trainer.export.job import Job
 from kubetron_trainer.export.tokenizer import is_the_origins
 from kubetron_trainer.huggingface import pin
 from kubetron_trainer.huggingface.weights import CONFIG
+from kubetron_trainer.storage import atomic
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -51,4 +51,4 @@ def _read(path: Path) -> Json:
 
 
 def _write(path: Path, fields: Json) -> None:
-    files.write_atomically(path, json.dumps(fields, indent=2, sort_keys=True) + "\n")
+    atomic.write_atomically(path, json.dumps(fields, indent=2, sort_keys=True) + "\n")

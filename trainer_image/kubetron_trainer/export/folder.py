@@ -9,9 +9,9 @@ from pydantic import ValidationError
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
-from kubetron_trainer import files
 from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.huggingface.download import root_for
+from kubetron_trainer.storage import atomic
 
 FOLDER, MARKER = "export", "kubetron.json"
 
@@ -58,11 +58,11 @@ def remove_drafts(target: Path, owners: str) -> None:
 
 def publish(job: Job, target: Path) -> None:
     for file in job.draft.iterdir():
-        files.sync(file)
-    files.write_atomically(job.draft / MARKER, marker_for(job).model_dump_json(indent=2) + "\n")
+        atomic.sync(file)
+    atomic.write_atomically(job.draft / MARKER, marker_for(job).model_dump_json(indent=2) + "\n")
     replaced = job.draft.with_name(f"{job.draft.name}-replaced")
     if marker_in(target):
         target.rename(replaced)
     job.draft.rename(target)
-    files.sync(target.parent)
+    atomic.sync(target.parent)
     shutil.rmtree(replaced, ignore_errors=True)

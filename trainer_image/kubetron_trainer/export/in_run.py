@@ -8,8 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from kubetron.report import Cause
-from kubetron_trainer import generations, storage
-from kubetron_trainer.assignment import Assignment, TrainingError
+from kubetron_trainer.contract import Assignment, TrainingError
 from kubetron_trainer.data.formats import OnRankZero
 from kubetron_trainer.export import folder, steps
 from kubetron_trainer.export.adapter import ensure_base_is_unaltered
@@ -18,6 +17,7 @@ from kubetron_trainer.export.tensor_files import Share
 from kubetron_trainer.export.tokenizer import write_tokenizer
 from kubetron_trainer.huggingface import download
 from kubetron_trainer.huggingface.pretrained import Warn
+from kubetron_trainer.storage import atomic, fence
 
 
 def rehearse(assignment: Assignment) -> None:
@@ -26,7 +26,7 @@ def rehearse(assignment: Assignment) -> None:
     if recipe.export.format == "none":
         return
     draft = folder.draft_for(target, "gen-trial-")
-    with storage.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
+    with atomic.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
         folder.ensure_replaceable(target, recipe, assignment.folder)
         with download.blaming("export"):
             ensure_base_is_unaltered(recipe, assignment.folder)
@@ -50,8 +50,8 @@ def export(assignment: Assignment, on_rank_0: OnRankZero, warn: Warn) -> Path:
 def _begin(assignment: Assignment, target: Path, warn: Warn) -> Job | None:
     """None if this very export is there already."""
     recipe, draft = assignment.recipe, folder.draft_for(target, f"gen-{assignment.generation}")
-    with storage.writing(target):
-        generations.ensure_newest(assignment.folder, assignment.generation)
+    with atomic.writing(target):
+        fence.ensure_newest(assignment.folder, assignment.generation)
         folder.ensure_replaceable(target, recipe, assignment.folder)
         folder.remove_drafts(target, "gen-*")
         job = Job(recipe, assignment.folder, choose_checkpoint(recipe, assignment.folder, warn), draft)
@@ -62,7 +62,7 @@ def _begin(assignment: Assignment, target: Path, warn: Warn) -> Job | None:
 
 def _end(assignment: Assignment, job: Job, shares: list[Share], target: Path) -> None:
     steps.complete(job, shares)
-    with storage.writing(target):
-        generations.ensure_newest(assignment.folder, assignment.generation)
+    with atomic.writing(target):
+        fence.ensure_newest(assignment.folder, assignment.generation)
         folder.publish(job, target)
     print(f"exported step {job.checkpoint.step} to {target}", flush=True)

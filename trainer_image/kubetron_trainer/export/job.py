@@ -11,11 +11,11 @@ from kubetron.recipe.problems import either
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.checkpoints import catalog
-from kubetron_trainer.checkpoints.catalog import Checkpoint
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.models.config import DTYPES
+from kubetron_trainer.storage import checkpoint_store
+from kubetron_trainer.storage.checkpoint_store import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Job:
 def choose_checkpoint(
     recipe: Recipe, run_folder: Path, warn: Callable[[str], None], step: int = 0
 ) -> Checkpoint:
-    whole = [found for found in catalog.survey(run_folder) if isinstance(found, Checkpoint)]
+    whole = [found for found in checkpoint_store.survey(run_folder) if isinstance(found, Checkpoint)]
     if not whole:
         raise refusal(f"{run_folder} has no whole checkpoint; give the folder of a run that has saved")
     if step and step not in (steps := sorted({found.step for found in whole})):
@@ -57,7 +57,9 @@ def choose_checkpoint(
         return last
     monitor = recipe.checkpoint.monitor
     # Only losses on the samples that the run evaluates now compare.
-    for path in catalog.best(run_folder, monitor, 1).get(last.marker.position.yardstick(monitor), {}):
+    for path in checkpoint_store.best(run_folder, monitor, 1).get(
+        last.marker.position.yardstick(monitor), {}
+    ):
         return next((found for found in whole if found.path == path), last)
     warn(f"export.from is best, and no checkpoint has a {monitor}, so the last is exported")
     return last

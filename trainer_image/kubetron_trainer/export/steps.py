@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 
 from kubetron.huggingface.config import LATENT_NORM_EPSILON, model_type, obstacles
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints import init_from
 from kubetron_trainer.checkpoints.base_digest import as_text
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.tokenizers import load_tokenizer
 from kubetron_trainer.export.adapter import ensure_base_is_unaltered, trained_on, write_adapter
 from kubetron_trainer.export.configs import write_configs

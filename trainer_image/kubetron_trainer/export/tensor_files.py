@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kubetron.huggingface.architectures.decoder import copies_of, tensors_of
-from kubetron_trainer import files
 from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.sources import Merged, Trained, dtype_of, split
 from kubetron_trainer.export.stored import StoredTensors
 from kubetron_trainer.huggingface.weights import INDEX, SINGLE_FILE
 from kubetron_trainer.models.adapter_keys import adapted_weight, is_adapter
+from kubetron_trainer.storage import atomic
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class TensorFiles:
             for name in self._names(key)
         }
         index = {"metadata": {"total_size": sum(map(self._bytes, self._tensors))}, "weight_map": places}
-        files.write_atomically(self._job.draft / INDEX, json.dumps(index, indent=2))
+        atomic.write_atomically(self._job.draft / INDEX, json.dumps(index, indent=2))
 
     def ensure_nothing_is_left_out(self) -> None:
         names = StoredTensors(self._job.checkpoint.path).names()
@@ -103,5 +103,5 @@ def save(tensors: dict[str, Tensor], path: Path) -> int:
     save_file(tensors, path, metadata={"format": "pt"})
     with suppress(OSError):  # some file systems have no modes
         path.chmod(path.parent.stat().st_mode & 0o666)  # the library's 0600 would keep a server out
-    files.sync(path)
+    atomic.sync(path)
     return path.stat().st_size

@@ -10,8 +10,8 @@ from pathlib import Path
 from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.report import Cause
-from kubetron_trainer import files
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.storage import atomic
 
 SHARED_CACHE = ".cache/huggingface"
 CONNECTIONS = 8
@@ -48,7 +48,7 @@ def fetch_all(repository: Repository, names: Iterable[str]) -> list[Path]:
     pool, paths = ThreadPoolExecutor(CONNECTIONS), []
     try:
         for path in pool.map(repository.fetch, names):
-            files.sync(path)  # the library does not, and a crash could leave a file of zeros under its name
+            atomic.sync(path)  # the library does not, and a crash could leave a file of zeros under its name
             paths.append(path)
             print(
                 f"{repository.name}: {path.name} is in the cache ({len(paths)} of {len(names)})", flush=True

@@ -13,9 +13,9 @@ from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.schema.finetune import InitFrom
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
-from kubetron_trainer import files
 from kubetron_trainer.huggingface import download
 from kubetron_trainer.huggingface.vocabulary import add_word_list
+from kubetron_trainer.storage import atomic
 
 FOLDER, MARKER = "origin", "kubetron.json"
 FORMAT_VERSION = 1
@@ -62,7 +62,7 @@ def write(run_folder: Path, origin: InitFrom, repository: Repository) -> None:
     remove(run_folder)
     folder.mkdir(exist_ok=True)
     for source in sources:
-        files.sync(shutil.copyfile(source, folder / source.name))
+        atomic.sync(shutil.copyfile(source, folder / source.name))
     add_word_list(folder)
     pin = Pin(
         name=origin.huggingface or "",
@@ -70,7 +70,7 @@ def write(run_folder: Path, origin: InitFrom, repository: Repository) -> None:
         commit=repository.commit,
         files=sorted(repository.files),
     )
-    files.write_atomically(folder / MARKER, pin.model_dump_json(indent=1))
+    atomic.write_atomically(folder / MARKER, pin.model_dump_json(indent=1))
 
 
 def inherit(run_folder: Path, other_run: Path | None) -> None:
@@ -83,7 +83,7 @@ def inherit(run_folder: Path, other_run: Path | None) -> None:
         (run_folder / FOLDER).mkdir(exist_ok=True)
         for name in (*COPIED, MARKER):
             if (source := other_run / FOLDER / name).exists():
-                files.sync(shutil.copyfile(source, run_folder / FOLDER / name))
+                atomic.sync(shutil.copyfile(source, run_folder / FOLDER / name))
 
 
 def remove(run_folder: Path) -> None:

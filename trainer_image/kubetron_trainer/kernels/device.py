@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from kubetron.report import Cause
-from kubetron_trainer.assignment import Assignment, TrainingError
+from kubetron_trainer.contract import Assignment, TrainingError
 
 if TYPE_CHECKING:
     import torch

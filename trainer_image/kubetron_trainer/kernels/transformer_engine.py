@@ -14,7 +14,7 @@ from torch import nn
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.kernels.latent_attention import mend_latent_attention
 
 

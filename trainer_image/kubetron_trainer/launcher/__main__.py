@@ -10,6 +10,6 @@ for number in (signal.SIGTERM, signal.SIGINT):
     signal.signal(number, lambda *_: os._exit(INTERRUPTED_EXIT_CODE))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
 
-from kubetron_trainer.launcher.command import main  # noqa: E402
+from kubetron_trainer.launcher.main import main  # noqa: E402
 
 os._exit(main())  # Python would wait for the workers on standby, which wait for this process to end

@@ -1,13 +1,25 @@
 """What members and the leader say to each other, as JSON over a WebSocket."""
 
+import time
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from kubetron.report import Activity, Fault, Identity, Progress, Record, Report, SavedCheckpoint
-from kubetron_trainer.assignment import Pulse
+from kubetron.report import (
+    Absence,
+    Activity,
+    Fault,
+    Identity,
+    Progress,
+    Record,
+    Report,
+    SavedCheckpoint,
+)
+from kubetron_trainer.contract import Pulse
 
 JOIN_PATH = "/join"
+
+PARTING_SECONDS = 5  # once one rank has ended, for those that have long waited for it to end too
 
 
 class Join(Record):
@@ -121,3 +133,7 @@ type ToMember = Start | Stop | Abort | Rejoin | End | Dismiss
 
 TO_LEADER: TypeAdapter[ToLeader] = TypeAdapter(Annotated[ToLeader, Field(discriminator="kind")])
 TO_MEMBER: TypeAdapter[ToMember] = TypeAdapter(Annotated[ToMember, Field(discriminator="kind")])
+
+
+def absence(index: int, last_heard: float) -> Absence:
+    return Absence(index=index, seconds=round(time.monotonic() - last_heard, 1))

@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import Field, ValidationError
 
 from kubetron.report import FORMAT_VERSION, Identity, Record
-from kubetron_trainer.files import write_atomically
+from kubetron_trainer.storage.atomic import write_atomically
 
 FILE = "roster.json"
 REMEMBERED = 4  # pods for each index

@@ -11,7 +11,7 @@ from kubetron.parallelism import pipeline
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Communication, Recompute, Training
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.architecture import architecture, config_class
 from kubetron_trainer.models.passthrough import decoded

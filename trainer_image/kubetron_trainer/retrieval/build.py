@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kubetron.recipe.preparation import EXACT_CHUNKS, Indexing
-from kubetron_trainer import files
 from kubetron_trainer.data.retro.chunks import Chunks
 from kubetron_trainer.data.retro.index import MANIFEST, NUMBER, Manifest, Origin, open_chunks
 from kubetron_trainer.data.samples import bad_data
@@ -21,6 +20,7 @@ from kubetron_trainer.retrieval.meter import say
 from kubetron_trainer.retrieval.rows import blocks, complete_rows
 from kubetron_trainer.retrieval.text import input_files, text_digest, tokenized
 from kubetron_trainer.retrieval.workspace import Workspace, locked
+from kubetron_trainer.storage import atomic
 
 RECALL_QUERIES = 512
 
@@ -44,7 +44,7 @@ def build_index(
         if finished := space.begin(origin, settings.probes, settings.overwrite):
             return finished
         manifest = _work(sizes, tokenizer, encoder, settings, origin, space)
-        files.write_atomically(space.work / MANIFEST, manifest.model_dump_json())
+        atomic.write_atomically(space.work / MANIFEST, manifest.model_dump_json())
         return space.publish()
 
 

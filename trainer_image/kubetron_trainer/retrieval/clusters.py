@@ -14,13 +14,13 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from kubetron_trainer import files
 from kubetron_trainer.data.retro.index import NUMBER
 from kubetron_trainer.data.samples import bad_data
 from kubetron_trainer.retrieval.encoder import Vectors
 from kubetron_trainer.retrieval.exact import Embedded
 from kubetron_trainer.retrieval.meter import metered
 from kubetron_trainer.retrieval.rows import blocks, complete_rows
+from kubetron_trainer.storage import atomic
 
 LIST_CHUNKS = 256
 MOST_LISTS = 1 << 20  # their centers are all that is held in memory
@@ -53,7 +53,7 @@ def inverted_index(embedded: Embedded, work: Path) -> Any:
 def _save(index: Any, path: Path) -> None:
     draft = path.with_suffix(".draft")
     draft.write_bytes(faiss.serialize_index(index))
-    files.sync(draft)
+    atomic.sync(draft)
     draft.replace(path)
 
 
@@ -119,7 +119,7 @@ def _filled(embedded: Embedded, quantizer: Any, homes: NDArray[Any], work: Path)
                 lists.add_entries(home, len(chunks), faiss.swig_ptr(chunks), faiss.swig_ptr(codes))
                 advance(len(chunks))
     index.ntotal = len(homes)
-    files.sync(path)
+    atomic.sync(path)
     return index
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kubetron_trainer import files
 from kubetron_trainer.retrieval.meter import metered
+from kubetron_trainer.storage import atomic
 
 BLOCK = 512
 SAVE_SECONDS = 2
@@ -37,8 +37,8 @@ def complete_rows(
                 stream.write(make(block).astype(dtype).tobytes())
                 if block.stop == count or time.monotonic() - saved >= SAVE_SECONDS:
                     stream.flush()
-                    files.sync(path)
-                    files.write_atomically(marker, str(block.stop))
+                    atomic.sync(path)
+                    atomic.write_atomically(marker, str(block.stop))
                     saved = time.monotonic()
                 advance(block.stop - block.start)
     return np.asarray(np.memmap(path, dtype, "r", shape=shape))

@@ -5,7 +5,6 @@ from hashlib import file_digest, sha256
 from pathlib import Path
 
 from kubetron.recipe.preparation import Indexing
-from kubetron_trainer import files
 from kubetron_trainer.data.prepare import files_of
 from kubetron_trainer.data.readers import read_passages
 from kubetron_trainer.data.retro.index import Contents, Piece, write_chunks
@@ -13,6 +12,7 @@ from kubetron_trainer.data.samples import bad_data
 from kubetron_trainer.data.tokenizers import Tokenizer
 from kubetron_trainer.data.tokenizing import Encoder, in_batches
 from kubetron_trainer.retrieval.meter import metered
+from kubetron_trainer.storage import atomic
 
 
 def input_files(inputs: list[Path], output: Path) -> dict[Path, int]:
@@ -46,7 +46,7 @@ def tokenized(sizes: dict[Path, int], tokenizer: Tokenizer, settings: Indexing, 
     if not marker.exists():
         token_type = Encoder(tokenizer, sentences=False).dtype
         contents = write_chunks(_pieces(sizes, tokenizer, settings), work, token_type, settings.chunk_size)
-        files.write_atomically(marker, contents.model_dump_json())
+        atomic.write_atomically(marker, contents.model_dump_json())
     return Contents.model_validate_json(marker.read_bytes())
 
 

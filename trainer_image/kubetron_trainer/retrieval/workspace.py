@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from kubetron_trainer import files
 from kubetron_trainer.data.retro import index
 from kubetron_trainer.data.retro.index import MANIFEST, Manifest, Origin
 from kubetron_trainer.data.samples import bad_data
+from kubetron_trainer.storage import atomic
 
 WORK, LOCK = ".work", ".lock"
 ORIGIN = "origin-1.json"  # raise the number when the other files of unfinished work change
@@ -69,21 +69,21 @@ class Workspace:
             return manifest
         self.discard()
         self.work.mkdir(exist_ok=True)
-        files.write_atomically(self.work / ORIGIN, origin.model_dump_json())
+        atomic.write_atomically(self.work / ORIGIN, origin.model_dump_json())
         return None
 
     def publish(self) -> Manifest:
         """It can be cut off anywhere and called again."""
         manifest = index.read_manifest(self.work)
         (self.output / MANIFEST).unlink(missing_ok=True)  # first gone and last back, so no mix is ever valid
-        files.sync(self.output)
+        atomic.sync(self.output)
         sources = {name: self.work / name for name in (index.TOKENS, index.DOCUMENTS)}
         for name, source in (sources | {index.NEIGHBORS: self.neighbors(manifest.probes)}).items():
             if source.exists():
                 source.replace(self.output / name)
-        files.sync(self.output)
+        atomic.sync(self.output)
         index.open_index(self.output, manifest)
-        files.write_atomically(self.output / MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True))
+        atomic.write_atomically(self.output / MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True))
         self.discard()
         return manifest
 

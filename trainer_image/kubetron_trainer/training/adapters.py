@@ -11,11 +11,10 @@ from kubetron.huggingface.tensors import numbered, stacked_axes
 from kubetron.recipe.base import differences
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
 from kubetron_trainer.checkpoints.base_digest import as_text, part_of
-from kubetron_trainer.checkpoints.catalog import Checkpoint
 from kubetron_trainer.checkpoints.model_state import base_layout
-from kubetron_trainer.checkpoints.position import Position
+from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
 
 
 def ensure_same_adapter(checkpoint: Checkpoint, recipe: Recipe) -> None:

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.checkpoints.catalog import Checkpoint
-from kubetron_trainer.checkpoints.position import Position
+from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.samples import Splits
+from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
 
 
 def first_position(recipe: Recipe, splits: Splits) -> Position:

@@ -6,8 +6,8 @@ from contextlib import suppress
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from kubetron_trainer import generations
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.contract import Assignment
+from kubetron_trainer.storage import fence
 
 FOLDER = "flight-recorder"
 
@@ -18,7 +18,7 @@ def keep(assignment: Assignment) -> int:
         return 0
     dump = getattr(c10d, "_dump_nccl_trace" if dist.get_backend() == "nccl" else "_dump_fr_trace")
     trace: bytes = dump(includeStackTraces=False)
-    folder = generations.path(assignment.folder, assignment.generation) / FOLDER
+    folder = fence.path(assignment.folder, assignment.generation) / FOLDER
     with suppress(OSError):
         folder.mkdir(exist_ok=True)
         (folder / f"rank_{assignment.rank}").write_bytes(trace)

@@ -6,8 +6,8 @@ from datetime import timedelta
 from pathlib import Path
 
 from kubetron.report import Activity, Progress, now
-from kubetron_trainer.assignment import Assignment, Exported, Link, Pulse
-from kubetron_trainer.checkpoints.position import Position
+from kubetron_trainer.contract import Assignment, Exported, Link, Pulse
+from kubetron_trainer.storage.checkpoint_store import Position
 
 QUIET_SECONDS = 2
 PACE_STEPS = 20

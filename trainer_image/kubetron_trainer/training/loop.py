@@ -6,11 +6,11 @@ from functools import partial
 from typing import NoReturn
 
 from kubetron.report import Activity, Cause
-from kubetron_trainer.assignment import Assignment, Link, TrainingError
-from kubetron_trainer.checkpoints.position import Position
 from kubetron_trainer.checkpoints.saver import Saver
+from kubetron_trainer.contract import Assignment, Link, TrainingError
 from kubetron_trainer.data.batches import Batches
 from kubetron_trainer.data.samples import Samples, Splits
+from kubetron_trainer.storage.checkpoint_store import Position
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.evaluation import CutShortError, evaluate
 from kubetron_trainer.training.gauge import gpu_name

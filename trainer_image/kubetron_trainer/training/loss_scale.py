@@ -3,7 +3,7 @@
 import torch
 from megatron.core.optimizer import ChainedOptimizer
 
-from kubetron_trainer.checkpoints.position import LossScale
+from kubetron_trainer.storage.checkpoint_store import LossScale
 
 
 class LossScaler:

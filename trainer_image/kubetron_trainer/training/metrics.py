@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import ConfigDict
 
 from kubetron.report import Record
-from kubetron_trainer import generations, storage
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.contract import Assignment
+from kubetron_trainer.storage import atomic, fence
 from kubetron_trainer.training.engine import Update
 from kubetron_trainer.training.measures import Measures
 from kubetron_trainer.training.scribe import Scribe
@@ -76,7 +76,7 @@ class MetricsLog:
         self._board: SummaryWriter | None = None
         if assignment.rank > 0:
             return
-        with storage.writing(run_folder):
+        with atomic.writing(run_folder):
             drop_torn_line(self._path)
             if recipe.logging.tensorboard:
                 from torch.utils import tensorboard
@@ -113,18 +113,18 @@ class MetricsLog:
             self._board.close()
 
     def _write(self, metrics: StepMetrics) -> None:
-        generations.ensure_newest(self._assignment.folder, self._assignment.generation)
-        with storage.writing(self._path), self._path.open("a", encoding="utf-8") as file:
+        fence.ensure_newest(self._assignment.folder, self._assignment.generation)
+        with atomic.writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(metrics.model_dump_json(exclude_none=True) + "\n")
         if self._board:
-            with storage.writing(Path(self._board.log_dir)):
+            with atomic.writing(Path(self._board.log_dir)):
                 for name, value in metrics.model_dump(exclude={"step"}, exclude_none=True).items():
                     self._board.add_scalar(name, value, metrics.step)
         print(metrics.describe(self._steps) + "\n", end="", flush=True)  # whole, beside other threads' lines
 
     def _last_of(self, step: int) -> StepMetrics:
         """The line that stands for a step, whichever generation wrote it."""
-        with storage.writing(self._path), self._path.open("rb") as file:
+        with atomic.writing(self._path), self._path.open("rb") as file:
             lines = [line for line in file if line.startswith(b'{"step":%d,' % step)]
         return StepMetrics.model_validate_json(lines[-1]) if lines else StepMetrics(step=step)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from kubetron.recipe.schema.training import Training
-from kubetron_trainer.checkpoints.position import Position
+from kubetron_trainer.storage.checkpoint_store import Position
 from kubetron_trainer.training.engine import Update
 
 PATIENCE_STEPS = 20

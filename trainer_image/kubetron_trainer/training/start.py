@@ -8,13 +8,12 @@ import torch
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
-from kubetron_trainer.assignment import Assignment, Link
 from kubetron_trainer.checkpoints import init_from, resume
-from kubetron_trainer.checkpoints.catalog import Checkpoint
-from kubetron_trainer.checkpoints.position import Position
+from kubetron_trainer.contract import Assignment, Link
 from kubetron_trainer.data.formats import open_splits
 from kubetron_trainer.export import in_run
 from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
 from kubetron_trainer.training import adapters, continuity, length
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.herald import Herald

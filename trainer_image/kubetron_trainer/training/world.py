@@ -16,7 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.runtime import Recovery
-from kubetron_trainer.assignment import Assignment
+from kubetron_trainer.contract import Assignment
 from kubetron_trainer.ports import wait_for_listener
 
 SPARE_MINUTES = 5

@@ -13,10 +13,10 @@ from pydantic import PositiveInt
 
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.report import Record
-from kubetron_trainer import files
 from kubetron_trainer.data.retro.chunks import Chunks, Corpus, chunks_in
 from kubetron_trainer.data.retro.columns import Column, MappedFile
 from kubetron_trainer.data.samples import bad_data
+from kubetron_trainer.storage import atomic
 
 FORMAT_VERSION = 1
 MANIFEST, TOKENS, DOCUMENTS, NEIGHBORS = "index.json", "tokens.bin", "documents.bin", "neighbors.bin"
@@ -81,7 +81,7 @@ def write_chunks(pieces: Iterable[Piece], folder: Path, token_type: TokenType, c
             column.seek(0)
             shutil.copyfileobj(column, table)
     for name in (TOKENS, DOCUMENTS):
-        files.sync(folder / name)
+        atomic.sync(folder / name)
     return Contents(
         token_type=token_type, tokens=tokens, documents=documents, chunks=chunks, chunk_size=chunk_size
     )

@@ -9,8 +9,8 @@ from pydantic import Field, ValidationError
 
 from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import FORMAT_VERSION, MAX_LISTED, Cause, Fault, Identity, Record, Restarts
-from kubetron_trainer.files import write_atomically
-from kubetron_trainer.launcher.verdict import blamed_node
+from kubetron_trainer.launcher.root_cause import blamed_node
+from kubetron_trainer.storage.atomic import write_atomically
 
 FILE = "faults.json"
 FAULTS_TO_SUSPECT = (2, 3)  # the fewer for a small budget, so that a restart is left to use elsewhere

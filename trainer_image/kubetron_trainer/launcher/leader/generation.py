@@ -5,11 +5,9 @@ import time
 from collections.abc import Iterable
 
 from kubetron.report import Fault
-from kubetron_trainer.launcher.protocol import Abort, Done, Timeliness, ToMember
-from kubetron_trainer.launcher.roll import Peer
-from kubetron_trainer.launcher.stalls import explain
-from kubetron_trainer.launcher.verdict import root_cause
-from kubetron_trainer.launcher.watch import PARTING_SECONDS
+from kubetron_trainer.launcher.leader.rendezvous import Peer
+from kubetron_trainer.launcher.protocol import PARTING_SECONDS, Abort, Done, Timeliness, ToMember
+from kubetron_trainer.launcher.root_cause import explain, root_cause
 
 
 class Generation:

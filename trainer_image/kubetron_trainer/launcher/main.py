@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from kubetron import __version__
 from kubetron.recipe.launch import Launch
-from kubetron_trainer.launcher.reserve import Reserve
-from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.launcher.agent.process import Reserve
+from kubetron_trainer.launcher.config import Seat
 
 
 def main() -> int:
@@ -44,6 +44,6 @@ def run(seat: Seat) -> int:
     reserve = Reserve(seat)
     reserve.fill()  # the workers' imports are most of a pod's start, so they begin before the rest of ours
 
-    from kubetron_trainer.launcher.launch import launch
+    from kubetron_trainer.launcher.run import launch
 
     return asyncio.run(launch(seat, reserve))

@@ -11,17 +11,17 @@ from functools import partial
 from aiohttp import web
 
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
-from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.launcher import folder
-from kubetron_trainer.launcher.archive import storage_fault
-from kubetron_trainer.launcher.deadlines import Deadlines
-from kubetron_trainer.launcher.hiccups import despite_hiccups
-from kubetron_trainer.launcher.leader import Leader
-from kubetron_trainer.launcher.line import Line
+from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.connection import Line
+from kubetron_trainer.launcher.leader.failure_policy import Deadlines
+from kubetron_trainer.launcher.leader.leader import Leader
+from kubetron_trainer.launcher.leader.rendezvous import Peer
+from kubetron_trainer.launcher.leader.state import storage_fault
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, Join
-from kubetron_trainer.launcher.roll import Peer
-from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.launcher.tasks import Desk, from_any_thread, in_background
+from kubetron_trainer.storage import run_dir
+from kubetron_trainer.storage.atomic import despite_hiccups
 
 FOLDER_PATIENCE_SECONDS = 600  # a deleted recipe's pods may still be saving
 TICK_SECONDS = 0.5
@@ -120,15 +120,15 @@ async def _exit_if_the_volume_hangs(seat: Seat, desk: Desk) -> None:
 
 async def _take_folder(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> None:
     deadline = time.monotonic() + (FOLDER_PATIENCE_SECONDS if seat.is_pod else 0)
-    try_lock = partial(despite_hiccups, folder.try_lock, seat.folder, seat.identity.uid)
+    try_lock = partial(despite_hiccups, run_dir.try_lock, seat.folder, seat.identity.uid)
     while (lock := await desk.ask(try_lock)) is None:
         busy = f"another run is using {seat.folder}"
         if time.monotonic() >= deadline:
-            raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {folder.OTHER_FOLDER}")
+            raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {run_dir.OTHER_FOLDER}")
         desk.post(leader.chronicle.warn, f"{busy}; this one waits for it to end")
         await asyncio.sleep(1)
     held.enter_context(lock)
-    await desk.ask(partial(despite_hiccups, folder.take, seat.folder, seat.launch))
+    await desk.ask(partial(despite_hiccups, run_dir.take, seat.folder, seat.launch))
 
 
 async def _converse(seat: Seat, leader: Leader, desk: Desk, request: web.Request) -> web.WebSocketResponse:

@@ -13,9 +13,9 @@ from kubetron.recipe.launch import RECIPE_FILE, Launch
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.schema.model import Model
 from kubetron.report import FORMAT_VERSION, Cause, Identity, Record, Report
-from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.checkpoints import catalog
-from kubetron_trainer.files import write_atomically
+from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.storage import checkpoint_store
+from kubetron_trainer.storage.atomic import write_atomically
 
 MARKER, RECIPE, RESULT, LOCK = "run.json", RECIPE_FILE, "result.json", ".lock"
 OTHER_FOLDER = "use another --output, or a new recipe with another storage.path"
@@ -72,7 +72,7 @@ def take(folder: Path, launch: Launch) -> None:
     theirs = _read_marker(folder)
     if theirs is None:
         _refuse_strangers_files(folder)
-    elif any((folder / catalog.FOLDER).glob("*")):
+    elif any((folder / checkpoint_store.FOLDER).glob("*")):
         _refuse_another_model(folder, theirs, ours)
     if theirs is None or theirs.uid != ours.uid:
         _apply_resume_policy(folder, recipe.checkpoint.resume)
@@ -96,7 +96,7 @@ def _read_marker(folder: Path) -> Marker | None:
 
 
 def _refuse_strangers_files(folder: Path) -> None:
-    for name in (RECIPE, RESULT, "metrics.jsonl", catalog.FOLDER):
+    for name in (RECIPE, RESULT, "metrics.jsonl", checkpoint_store.FOLDER):
         if (folder / name).exists():
             raise _mismatch(
                 f"{folder} has no {MARKER}, so its {name} is not Kubetron's to change; {OTHER_FOLDER}"
@@ -122,11 +122,11 @@ def _fingerprint(marker: Marker) -> Json:
 
 
 def _apply_resume_policy(folder: Path, resume: str) -> None:
-    if resume == "never" and any((folder / catalog.FOLDER).glob("*")):
+    if resume == "never" and any((folder / checkpoint_store.FOLDER).glob("*")):
         raise _mismatch(
             f"checkpoint.resume is never, and {folder} has checkpoints; use auto, or {OTHER_FOLDER}"
         )
-    if resume == "required" and catalog.newest(folder) is None:
+    if resume == "required" and checkpoint_store.newest(folder) is None:
         raise _mismatch(f"checkpoint.resume is required, and {folder} has none; use auto, or {OTHER_FOLDER}")
 
 

@@ -1,22 +1,90 @@
-"""What the leader knows of the run: its report, its faults, and at last its result."""
+"""What the leader knows of the run, and its fenced writes to the run's folder.
 
+What the leader knows of the run: its report, its faults, and at last its result.
+
+The leader's writes to the run's folder. None is made once another leader has taken over.
+"""
+
+import errno
 import logging
+import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Report, extended
-from kubetron_trainer.launcher.archive import Archive
-from kubetron_trainer.launcher.hiccups import despite_hiccups
-from kubetron_trainer.launcher.ledger import Ledger
+from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.leader.fault_log import Ledger
 from kubetron_trainer.launcher.protocol import End, Join, News
-from kubetron_trainer.launcher.seat import Seat
-from kubetron_trainer.launcher.verdict import MAY_BE_ECHOES, as_interruption
+from kubetron_trainer.launcher.root_cause import MAY_BE_ECHOES, as_interruption
+from kubetron_trainer.storage import checkpoint_store, fence, run_dir
+from kubetron_trainer.storage.atomic import despite_hiccups, write_atomically
 
 MAX_WARNINGS = 10
 STEP_KEEPING_SECONDS = 10  # if every pod is lost at once, only the ledger knows how far they had come
 EXCUSE_SECONDS = 5  # a worker can die of an eviction before its launcher hears of it
 
 logger = logging.getLogger(__name__)
+
+TRACEBACK = "traceback.txt"
+
+
+class Archive:
+    def __init__(self, run_folder: Path) -> None:
+        self.generation = 0
+        """The one that is open or opens next. 0 while the folder is not this leader's."""
+        self._folder = run_folder
+
+    def claim_first(self) -> None:
+        self.generation = despite_hiccups(fence.claim_first, self._folder)
+
+    def claim_next(self) -> None:
+        claim = partial(fence.claim_after, self._folder, self.generation)
+        try:
+            self.generation = claim()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # Ahead of the fence only here, where no worker has the room to commit it either.
+            self.keep(
+                partial(checkpoint_store.remove_unfinished, generation=self.generation, even_its_own=True)
+            )
+            self.generation = claim()
+
+    def ensure_newest(self) -> None:
+        with suppress(OSError):
+            fence.ensure_newest(self._folder, self.generation)
+
+    def keep(self, write: Callable[[Path], None]) -> None:
+        """A full volume is the workers' to report, and what was to be written lives on in memory."""
+        if self.generation:
+            with suppress(OSError, fence.SupersededError):
+                fence.ensure_newest(self._folder, self.generation)
+                write(self._folder)
+
+    def keep_traceback(self, text: str) -> None:
+        self.keep(lambda root: write_atomically(fence.path(root, self.generation) / TRACEBACK, text))
+
+    def make_room(self) -> None:
+        self.keep(partial(checkpoint_store.remove_unfinished, generation=self.generation))
+
+    def keep_result(self, result: Report) -> bool:
+        """Raises SupersededError: a stale leader's result would end its successor's run."""
+
+        def write() -> None:
+            fence.ensure_newest(self._folder, self.generation)
+            run_dir.write_result(self._folder, result)
+
+        if not self.generation:
+            return False
+        try:
+            despite_hiccups(write)
+        except OSError as error:
+            logger.error("cannot write to %s: %s", self._folder, error)
+            return False
+        return True
 
 
 class Chronicle:
@@ -138,3 +206,9 @@ class Chronicle:
 
 def silence(index: int, node: str | None) -> Fault:
     return Fault(cause=Cause.NODE_LOST, message=f"pod {index} went silent", node=node)
+
+
+def storage_fault(seat: Seat, error: OSError) -> Fault:
+    fix = f"the volume needs room, and must be writable by user {os.getuid()}"
+    message = f"cannot write to {seat.folder}: {error}; {fix}"
+    return Fault(cause=Cause.STORAGE_ERROR, message=message, node=seat.node)

@@ -7,16 +7,15 @@ from contextlib import suppress
 from functools import partial
 
 from kubetron.report import Cause, Fault
-from kubetron_trainer.assignment import Assignment
-from kubetron_trainer.launcher import stacks
-from kubetron_trainer.launcher.child import Begin
-from kubetron_trainer.launcher.process import Worker
+from kubetron_trainer.contract import Assignment
+from kubetron_trainer.launcher.agent import watchdog
+from kubetron_trainer.launcher.agent.bootstrap import Begin
+from kubetron_trainer.launcher.agent.process import Reserve, Worker
+from kubetron_trainer.launcher.agent.watchdog import Watch
+from kubetron_trainer.launcher.config import Seat
 from kubetron_trainer.launcher.protocol import Done, News, Sighting, Start, Timeliness
-from kubetron_trainer.launcher.reserve import Reserve
-from kubetron_trainer.launcher.seat import Seat
+from kubetron_trainer.launcher.root_cause import root_cause
 from kubetron_trainer.launcher.tasks import in_thread
-from kubetron_trainer.launcher.verdict import root_cause
-from kubetron_trainer.launcher.watch import Watch
 
 LOOK_SECONDS = 0.25
 POLL_SECONDS = 0.01
@@ -120,7 +119,7 @@ class Workers:
         late = {rank: watch.lateness(now) for rank, watch in self._watches.items()}
         if not self._workers:
             return [Sighting(rank=rank, node=node, lateness=lateness) for rank, lateness in late.items()]
-        return await stacks.inspect(self._unanswered(), node, late, self._attend)
+        return await watchdog.inspect(self._unanswered(), node, late, self._attend)
 
     async def _rest(self) -> None:
         """Until a worker speaks or dies."""

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from typing import Literal
 
 from kubetron.report import Activity, Cause, Fault, Progress, SavedCheckpoint
-from kubetron_trainer.assignment import Assignment, Exported, Pulse, Tidings, TrainingError
+from kubetron_trainer.contract import Assignment, Exported, Pulse, Tidings, TrainingError
 from kubetron_trainer.launcher.protocol import Done, News
 
 MAX_MESSAGE_LENGTH = 1500

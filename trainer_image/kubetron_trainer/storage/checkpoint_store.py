@@ -1,7 +1,13 @@
-"""Which checkpoints a run's folder holds. It imports no torch.
+"""Lists, commits and prunes the checkpoints in a run's folder. It imports no torch.
+
+What a checkpoint's marker says of the run. It imports no torch.
+
+Which checkpoints a run's folder holds. It imports no torch.
 
 A save goes to a folder named by step and generation, and counts once its marker is written and every
 file that the marker lists is there at its size.
+
+Checkpoints whose files all have the right size, and that still fail to load. It imports no torch.
 """
 
 import json
@@ -9,14 +15,15 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from kubetron.recipe.base import Json
 from kubetron.report import Cause, Record, SavedCheckpoint, now
-from kubetron_trainer import files, generations
-from kubetron_trainer.assignment import TrainingError
-from kubetron_trainer.checkpoints.position import Position
+from kubetron_trainer.contract import Assignment, TrainingError
+from kubetron_trainer.storage import atomic, fence
 
 FOLDER = "checkpoints"
 MARKER = "kubetron.json"
@@ -24,6 +31,56 @@ FORMAT_VERSION = 1
 FAILED_LOAD = "failed-load-"  # and the generation
 TRIES = 2  # one failure may be the volume's
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
+
+
+class LossScale(Record):
+    scale: float
+    good_steps: int
+    """Since the last overflow or doubling."""
+    overflows_left: int
+    """Until the scale halves."""
+
+
+class Position(Record):
+    """How far a run has come. With the weights and Adam's moments, it is all that a resume needs."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    """Those that made no update, and that Adam has not counted."""
+    samples: int = 0
+    trained_seconds: float = 0
+    """The time that these steps took."""
+    decay_steps: int = 0
+    """Of the schedule so far. With `epochs`, no recipe holds it."""
+    data_order: str = ""
+    vocabulary: str = ""
+    """A digest of the tokenizer's, where the run tokenizes text."""
+    validation_set: str = ""
+    """A digest of the samples that an evaluation reads. Only losses on the same ones compare."""
+    origin: Json = {}  # noqa: RUF012
+    """The recipe's `initFrom`, as it was when the run began."""
+    architecture: Json = {}  # noqa: RUF012  # pydantic copies it
+    """What `megatron.transformer` adds to `model`."""
+    adapter: Json = {}  # noqa: RUF012
+    """The shape of `peft`, in a checkpoint that holds only an adapter."""
+    base_digest: str = ""
+    """Of the frozen weights beneath that adapter."""
+    base_step: int = 0
+    """Of the checkpoint that they came from, with initFrom.checkpoint."""
+    loss_scale: LossScale | None = None
+    loss: float | None = None
+    validation_loss: float | None = None
+    validated_step: int | None = None
+
+    def score(self, monitor: str) -> float | None:
+        """What ranks a checkpoint among the best: only a value that was measured at its own step."""
+        if monitor == "trainLoss":
+            return self.loss
+        return self.validation_loss if self.validated_step == self.step else None
+
+    def yardstick(self, monitor: str) -> str:
+        """Scores compare only where this is equal."""
+        return "" if monitor == "trainLoss" else self.validation_set
 
 
 class Marker(Record):
@@ -112,10 +169,10 @@ def commit(run_folder: Path, generation: int, position: Position, sizes: dict[st
     """`sizes` lists the files, which their writers have synced. Raises DamagedError if they differ here."""
     path = path_for(run_folder, position.step, generation)
     marker = Marker(time=now(), position=position, files=dict(sorted(sizes.items())))
-    files.sync(path)
-    generations.ensure_newest(run_folder, generation)
-    files.write_atomically(path / MARKER, marker.model_dump_json(indent=1))
-    files.sync(path.parent)
+    atomic.sync(path)
+    fence.ensure_newest(run_folder, generation)
+    atomic.write_atomically(path / MARKER, marker.model_dump_json(indent=1))
+    atomic.sync(path.parent)
     read(path)
     return Checkpoint(path, marker)
 
@@ -165,6 +222,34 @@ def _is_whole(path: Path) -> bool:
 
 
 def _remove(path: Path, run_folder: Path, generation: int) -> None:
-    generations.ensure_newest(run_folder, generation)
+    fence.ensure_newest(run_folder, generation)
     (path / MARKER).unlink(missing_ok=True)  # first, so that a kill leaves an unfinished folder
     shutil.rmtree(path, ignore_errors=True)  # a stale writer may still hold files; the next start tries again
+
+
+class UnreadableError(TrainingError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(Cause.STORAGE_ERROR, f"cannot load {path}: {reason}; check the volume")
+        self.path = path
+
+
+@contextmanager
+def noting(assignment: Assignment) -> Iterator[None]:
+    """In the checkpoint, where the catalog counts the failures. Another run's folder is only read."""
+    try:
+        yield
+    except UnreadableError as error:
+        if error.path.parent == assignment.folder / FOLDER:
+            with suppress(OSError):
+                (error.path / f"{FAILED_LOAD}{assignment.generation}").touch()
+        raise
+
+
+def forgive_if_none_is_left(run_folder: Path) -> None:
+    """When every checkpoint fails, the likelier cause is the image or the volume, which may be mended."""
+    if newest(run_folder):
+        return
+    for found in survey(run_folder):
+        if isinstance(found, GivenUpError):
+            for note in found.path.glob(f"{FAILED_LOAD}*"):
+                note.unlink()

@@ -6,17 +6,16 @@ They wait for the volume, so all but `report` run on one thread beside the event
 import time
 
 from kubetron.report import Activity, Cause, Fault, Report
-from kubetron_trainer.generations import SupersededError
-from kubetron_trainer.launcher import budget, protocol
-from kubetron_trainer.launcher.aftermath import Aftermath, Finish, Restart
-from kubetron_trainer.launcher.archive import Archive
-from kubetron_trainer.launcher.chronicle import Chronicle, silence
-from kubetron_trainer.launcher.door import Door
-from kubetron_trainer.launcher.generation import Generation
+from kubetron_trainer.launcher import protocol
+from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.leader import failure_policy
+from kubetron_trainer.launcher.leader.failure_policy import Aftermath, Finish, Restart
+from kubetron_trainer.launcher.leader.generation import Generation
+from kubetron_trainer.launcher.leader.rendezvous import Door, Peer, Roll
+from kubetron_trainer.launcher.leader.state import Archive, Chronicle, silence
 from kubetron_trainer.launcher.protocol import Dismiss, Done, Join, Leaving, News, Timeliness, ToLeader
-from kubetron_trainer.launcher.roll import Peer, Roll
-from kubetron_trainer.launcher.seat import Seat
 from kubetron_trainer.ports import free_port
+from kubetron_trainer.storage.fence import SupersededError
 
 WITH_STEPS_TO_SAVE = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
 
@@ -162,7 +161,7 @@ class Leader:
             member.send(protocol.Rejoin())
         self.chronicle.generation_closed(fault)
         if fault:
-            pause = budget.seconds_to_move(self._seat, self.chronicle.ledger, fault)
+            pause = failure_policy.seconds_to_move(self._seat, self.chronicle.ledger, fault)
             self._opens_at = time.monotonic() + pause
 
     def _give_way(self, error: SupersededError) -> None:

@@ -1,0 +1,1 @@
+"""The part of the launcher that runs in every pod and supervises its workers."""

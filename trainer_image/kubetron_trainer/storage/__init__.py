@@ -1,0 +1,1 @@
+"""The run's folder on its volume. Nothing here imports torch."""
