@@ -9,7 +9,7 @@ from turns import Clock
 from kubetron.parallelism.grid import microbatches
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.contract import Assignment
-from kubetron_trainer.kernels.device import claim_device
+from kubetron_trainer.device import claim_device
 
 # The baseline at its fastest: it logs, checks and evaluates nothing.
 UNBURDENED = """--log-interval 1000000 --no-check-for-nan-in-loss-and-grad --rerun-mode disabled
@@ -55,7 +55,7 @@ def megatron_loop(assignment: Assignment, clock: Clock) -> None:
     from megatron.training.arguments import parse_and_validate_args
 
     from kubetron_trainer.data.mock import mock_splits
-    from kubetron_trainer.kernels.choice import choose_kernels
+    from kubetron_trainer.kernels.select import choose_kernels
     from kubetron_trainer.models import gpt
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config

@@ -9,7 +9,7 @@ from kubetron.recipe.merge import merge
 from kubetron_trainer.checkpoints import resume
 from kubetron_trainer.checkpoints.saver import Saver
 from kubetron_trainer.contract import Assignment, Link
-from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.storage.checkpoint_store import Position
 from kubetron_trainer.training.adapters import on_this_base

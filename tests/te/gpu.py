@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from transformer_engine.pytorch.module import base
 
-from kubetron_trainer.kernels import cpu
+from kubetron_trainer.compat import cpu
 
 HOPPER, BLACKWELL = 9, 10
 

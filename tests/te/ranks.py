@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from kubetron.parallelism.grid import Grid
-from kubetron_trainer.training.world import make_groups
+from kubetron_trainer.distributed import make_groups
 
 
 @contextmanager

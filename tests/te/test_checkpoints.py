@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from kubetron_trainer.kernels.device import stay_on_cpu
+from kubetron_trainer.device import stay_on_cpu
 from tests.te import exchange
 
 # What a tensor is called under Transformer Engine, and under the torch kernels.

@@ -15,7 +15,7 @@ from kubetron.planning.parameters import rank_parameters, rank_trained_parameter
 from kubetron.recipe import presets
 from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
-from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of
 from tests.te.gpu import BLACKWELL, overlap_buffers

@@ -84,9 +84,9 @@ def start_rank(recipe, pipeline_rank):
     from kubetron_trainer.data.mock import mock_splits
 
     quiet.hide_noise()
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.distributed import make_groups
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.world import make_groups
 
     recipe, grid = without_droppable_options(recipe), Grid.of(recipe)
     rank = pipeline_rank * grid.world // grid.pipeline

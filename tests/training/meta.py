@@ -11,7 +11,7 @@ def as_rank(recipe, rank):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from kubetron.parallelism.grid import Grid
-    from kubetron_trainer.training.world import make_groups
+    from kubetron_trainer.distributed import make_groups
 
     grid = Grid.of(recipe)
     patch.object(torch.cuda, "current_device", lambda: torch.device("meta")).start()
@@ -29,7 +29,7 @@ def meta_chunks(recipe):
     import torch
 
     from kubetron.recipe.features import without_droppable_options
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
 

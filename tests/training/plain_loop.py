@@ -6,9 +6,9 @@ import math
 def initial_model(assignment):
     import torch
 
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.distributed import World
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.world import World
 
     device = World(assignment, torch.device("cpu")).device
     (chunk,) = Engine(assignment.recipe, TorchKernels(), device).chunks

@@ -32,10 +32,10 @@ def logits_of_the_run(assignment, link):
     import torch
 
     from kubetron_trainer.checkpoints import init_from, resume
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.distributed import World
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.storage import checkpoint_store
     from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.world import World
 
     recipe, device = assignment.recipe, World(assignment, torch.device("cpu")).device
     engine, own = Engine(recipe, TorchKernels(), device), checkpoint_store.newest(assignment.folder)

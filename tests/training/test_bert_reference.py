@@ -32,9 +32,9 @@ def compare(assignment, link):
 
     from kubetron_trainer.data.batches import Batches
     from kubetron_trainer.data.mock import mock_splits
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.distributed import World
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.world import World
 
     recipe, device = assignment.recipe, World(assignment, torch.device("cpu")).device
     engine = Engine(recipe, TorchKernels(), device)
@@ -76,10 +76,10 @@ def test_the_hugging_face_style_has_the_logits_loss_and_gradients_of_transformer
 def count_parameters(assignment, link):
     import torch
 
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.distributed import World
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
-    from kubetron_trainer.training.world import World
 
     World(assignment, torch.device("cpu"))
     config = transformer_config(assignment.recipe, TorchKernels())

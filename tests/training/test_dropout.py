@@ -5,9 +5,9 @@ def attention_masks(assignment, link):
     """What one layer's attention gives for inputs that are the same on all ranks and at all steps."""
     import torch
 
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.distributed import World
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.world import World
 
     engine = Engine(assignment.recipe, TorchKernels(), World(assignment, torch.device("cpu")).device)
     attention = engine.chunks[0].module.decoder.layers[0].self_attention.core_attention

@@ -109,7 +109,7 @@ def shapes(assignment, link):
 
     from kubetron_trainer.data.batches import Batches
     from kubetron_trainer.data.formats import open_splits
-    from kubetron_trainer.training.world import World
+    from kubetron_trainer.distributed import World
 
     world = World(assignment, torch.device("cpu"))
     batches = Batches(open_splits(assignment, world.decide_on_rank_0).train, assignment.recipe, world.device)

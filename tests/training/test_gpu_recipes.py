@@ -16,7 +16,7 @@ def configure(recipe, has_transformer_engine):
     from megatron.core.extensions import transformer_engine
     from megatron.core.models.common.embeddings import rope_utils
 
-    from kubetron_trainer.kernels.choice import choose_kernels
+    from kubetron_trainer.kernels.select import choose_kernels
     from kubetron_trainer.models.build import ddp_config
     from kubetron_trainer.models.config import transformer_config
     from kubetron_trainer.training.optimizer import optimizer_config

@@ -154,7 +154,7 @@ def train_and_count_reads(assignment, link):
     def note(_):
         caller = sys._getframe(2).f_globals["__name__"]
         # The CPU adaptation only passes on Megatron's calls.
-        if caller.startswith("kubetron_trainer.") and caller != "kubetron_trainer.kernels.cpu":
+        if caller.startswith("kubetron_trainer.") and caller != "kubetron_trainer.compat.cpu":
             reads.append(link.polls)
 
     for name in ("item", "tolist", "__float__", "__int__", "__bool__"):

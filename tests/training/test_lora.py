@@ -64,9 +64,9 @@ def test_a_checkpoint_holds_the_adapter_and_its_optimizer_alone(half_tuned):
 def held_values(assignment, link):
     import torch
 
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.distributed import World
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.world import World
 
     engine = Engine(assignment.recipe, TorchKernels(), World(assignment, torch.device("cpu")).device)
     (chunk,), (part,) = engine.chunks, engine.optimizer.chained_optimizers

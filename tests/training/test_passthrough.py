@@ -51,7 +51,7 @@ def test_no_name_that_a_field_decides_is_open():
 
 def configured(recipe, names):
     """As text. Transformer Engine is absent here, and OptimizerConfig would look for its Adam."""
-    from kubetron_trainer.kernels.plain_torch import TorchKernels
+    from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.models.build import ddp_config
     from kubetron_trainer.models.config import transformer_config
     from kubetron_trainer.training import optimizer

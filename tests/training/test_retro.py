@@ -91,8 +91,8 @@ def loaded_weights(assignment, link):
     import torch
     from megatron.core.dist_checkpointing import load_plain_tensors
 
+    from kubetron_trainer.distributed import World
     from kubetron_trainer.storage import checkpoint_store
-    from kubetron_trainer.training.world import World
 
     World(assignment, torch.device("cpu"))
     folders = (assignment.folder, assignment.folder / assignment.recipe.init_from.checkpoint)

@@ -9,7 +9,7 @@ from importlib import import_module
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
 from kubetron_trainer.contract import Assignment, Link, TrainingError
-from kubetron_trainer.kernels.device import claim_device, stay_on_cpu
+from kubetron_trainer.device import claim_device, stay_on_cpu
 from kubetron_trainer.storage import checkpoint_store
 
 SAVE_MEMORY = (
@@ -46,9 +46,9 @@ def warm_up(*, on_gpu: bool) -> None:
 
 def record_collectives(assignment: Assignment) -> int:
     """In a stall: keeps the flight recorder's trace, and counts the collectives that this rank waits for."""
-    from kubetron_trainer.training import flight_recorder
+    from kubetron_trainer import distributed
 
-    return flight_recorder.keep(assignment)
+    return distributed.keep(assignment)
 
 
 def train(assignment: Assignment, link: Link) -> bool:
@@ -61,7 +61,7 @@ def train(assignment: Assignment, link: Link) -> bool:
     quiet.hide_noise()
     device = claim_device(assignment)
 
-    from kubetron_trainer.training.numa import bind_near
+    from kubetron_trainer.distributed import bind_near
     from kubetron_trainer.training.start import run
 
     bind_near(device)

@@ -10,12 +10,13 @@ from megatron.core.optimizer import ChainedOptimizer
 from kubetron.recipe.schema.data import Data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
+from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import other_run
 from kubetron_trainer.checkpoints.model_state import base_layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
 from kubetron_trainer.contract import Assignment, Link, TrainingError
 from kubetron_trainer.data.formats import OnRankZero
-from kubetron_trainer.huggingface import download, loading, pin, pretrained
+from kubetron_trainer.huggingface import loading, pin, pretrained
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
 from kubetron_trainer.huggingface.weights import Weights
 from kubetron_trainer.storage import fence
@@ -34,7 +35,7 @@ def settle(assignment: Assignment, link: Link, on_rank_0: OnRankZero, own: Check
 
 def _pin(assignment: Assignment, link: Link, own: Checkpoint | None) -> Data:
     recipe, folder = assignment.recipe, assignment.folder
-    with download.blaming(FIELD):
+    with hub.blaming(FIELD):
         if own is None and recipe.init_from.huggingface:
             repository = pin.repository_of(recipe.init_from, folder)
             pretrained.check_config(repository, recipe, link.warn)
@@ -43,7 +44,7 @@ def _pin(assignment: Assignment, link: Link, own: Checkpoint | None) -> Data:
             pretrained.check_tokenizer(folder / pin.FOLDER, recipe, link.warn)
         elif own is None:
             other = recipe.init_from.checkpoint
-            pin.inherit(folder, download.root_for(folder) / other if other else None)
+            pin.inherit(folder, hub.root_for(folder) / other if other else None)
         return pin.with_its_tokenizer(recipe, folder).data
 
 
@@ -54,7 +55,7 @@ def pick(assignment: Assignment, link: Link, own: Checkpoint | None) -> Base | N
         return None
     base = find(recipe, assignment.folder, own)
     if isinstance(base, Pretrained):
-        with download.blaming(FIELD):
+        with hub.blaming(FIELD):
             pretrained.check_weights(base, recipe, link.warn)
     elif base:
         other_run.check(base, recipe)
@@ -64,7 +65,7 @@ def pick(assignment: Assignment, link: Link, own: Checkpoint | None) -> Base | N
 def find(recipe: Recipe, run_folder: Path, own: Checkpoint | None) -> Base | None:
     origin = recipe.init_from
     if origin.huggingface:
-        with download.blaming(FIELD):
+        with hub.blaming(FIELD):
             return pretrained.fetch_weights(pin.repository_of(origin, run_folder))
     if origin.checkpoint:
         step = origin.step or (own.marker.position.base_step if own else 0)
@@ -78,7 +79,7 @@ def load_weights(
     if isinstance(base, Pretrained):
         held = base_layout(chunks)
         shards = [*model_shards(chunks, held), *optimizer_shards(optimizer, held)]
-        with download.blaming(FIELD):
+        with hub.blaming(FIELD):
             loading.fill(shards, recipe.model, Weights(base.path))
         return
     leftovers = other_run.load_weights(base, chunks, optimizer)

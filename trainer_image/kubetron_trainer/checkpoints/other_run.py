@@ -19,7 +19,7 @@ from kubetron_trainer.checkpoints.leftovers import Leftovers
 from kubetron_trainer.checkpoints.model_state import base_layout
 from kubetron_trainer.checkpoints.optimizer_state import MOMENTS
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.huggingface.download import root_for
+from kubetron_trainer.hub import root_for
 from kubetron_trainer.storage import checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import Checkpoint
 

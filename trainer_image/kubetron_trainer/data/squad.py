@@ -8,7 +8,7 @@ from kubetron.recipe.schema.data import Source, SplitName
 from kubetron_trainer.data.blend_file import Entry
 from kubetron_trainer.data.example import Example
 from kubetron_trainer.data.records import Record
-from kubetron_trainer.huggingface.download import blaming
+from kubetron_trainer.hub import blaming
 
 HUB_ID = "rajpurkar/squad"
 NO_ANSWER = "unanswerable"

@@ -10,7 +10,7 @@ from kubetron.huggingface.hub import asking_for
 from kubetron.recipe.base import Json
 from kubetron.report import Cause
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.huggingface.download import blaming
+from kubetron_trainer.hub import blaming
 
 
 @contextmanager

@@ -12,10 +12,11 @@ from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.schema.finetune import ExportRequest
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
+from kubetron_trainer import hub
 from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.export import folder, steps
 from kubetron_trainer.export.job import Job, choose_checkpoint, refusal
-from kubetron_trainer.huggingface import download, pin
+from kubetron_trainer.huggingface import pin
 from kubetron_trainer.huggingface.pretrained import Warn
 from kubetron_trainer.storage import atomic, checkpoint_store
 
@@ -23,7 +24,7 @@ from kubetron_trainer.storage import atomic, checkpoint_store
 def export(request: ExportRequest, warn: Warn) -> Job:
     run_folder, target = Path(request.run).absolute(), Path(request.output).resolve()
     recipe = _recipe(request, run_folder)
-    with download.blaming("export"):
+    with hub.blaming("export"):
         recipe = pin.with_its_tokenizer(recipe, run_folder)
         checkpoint = choose_checkpoint(recipe, run_folder, warn, request.step)
         folder.ensure_replaceable(target, recipe, run_folder)

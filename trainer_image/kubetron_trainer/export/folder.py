@@ -10,7 +10,7 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 from kubetron_trainer.export.job import Job, refusal
-from kubetron_trainer.huggingface.download import root_for
+from kubetron_trainer.hub import root_for
 from kubetron_trainer.storage import atomic
 
 FOLDER, MARKER = "export", "kubetron.json"

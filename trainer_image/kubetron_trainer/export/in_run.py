@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from kubetron.report import Cause
+from kubetron_trainer import hub
 from kubetron_trainer.contract import Assignment, TrainingError
 from kubetron_trainer.data.formats import OnRankZero
 from kubetron_trainer.export import folder, steps
@@ -15,7 +16,6 @@ from kubetron_trainer.export.adapter import ensure_base_is_unaltered
 from kubetron_trainer.export.job import Job, choose_checkpoint
 from kubetron_trainer.export.tensor_files import Share
 from kubetron_trainer.export.tokenizer import write_tokenizer
-from kubetron_trainer.huggingface import download
 from kubetron_trainer.huggingface.pretrained import Warn
 from kubetron_trainer.storage import atomic, fence
 
@@ -28,7 +28,7 @@ def rehearse(assignment: Assignment) -> None:
     draft = folder.draft_for(target, "gen-trial-")
     with atomic.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
         folder.ensure_replaceable(target, recipe, assignment.folder)
-        with download.blaming("export"):
+        with hub.blaming("export"):
             ensure_base_is_unaltered(recipe, assignment.folder)
         try:
             write_tokenizer(recipe, assignment.folder, Path(scratch))

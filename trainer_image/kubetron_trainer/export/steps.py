@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 
 from kubetron.huggingface.config import LATENT_NORM_EPSILON, model_type, obstacles
 from kubetron.report import Cause
+from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
 from kubetron_trainer.checkpoints.base_digest import as_text
 from kubetron_trainer.contract import TrainingError
@@ -19,7 +20,6 @@ from kubetron_trainer.export.configs import write_configs
 from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.tensor_files import Share, TensorFiles
 from kubetron_trainer.export.tokenizer import write_tokenizer
-from kubetron_trainer.huggingface import download
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weights
 
 
@@ -86,7 +86,7 @@ def _caveats(job: Job) -> Iterator[str]:
 
 @contextmanager
 def _naming_failures(draft: Path) -> Iterator[None]:
-    with download.blaming("export"):
+    with hub.blaming("export"):
         try:
             yield
         except SafetensorError as error:

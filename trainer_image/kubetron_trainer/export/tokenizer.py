@@ -11,10 +11,11 @@ from kubetron.huggingface.hub import Repository, open_repository
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer import hub
 from kubetron_trainer.data.chat import ChatTemplate
 from kubetron_trainer.data.records import Record
 from kubetron_trainer.data.tokenizers import BERT_TOKENS, load_tokenizer
-from kubetron_trainer.huggingface import download, pin
+from kubetron_trainer.huggingface import pin
 from kubetron_trainer.huggingface.vocabulary import RULES, add_word_list
 
 SETTINGS = "tokenizer_config.json"
@@ -62,13 +63,13 @@ def _end_of_turn(rules: tokenizers.Tokenizer, template: ChatTemplate) -> list[in
 
 
 def _copy(source: Repository, target: Path) -> None:
-    for name in source.files.intersection(download.TOKENIZER_FILES):
+    for name in source.files.intersection(hub.TOKENIZER_FILES):
         shutil.copyfile(source.fetch(name), target / name)
 
 
 def _copy_own(path: Path, target: Path) -> Json:
     """`path` is a hub id, a folder or the file of rules. Returns its settings."""
-    with download.blaming("data.tokenizer.path"):
+    with hub.blaming("data.tokenizer.path"):
         if path.exists():
             _copy(Repository.in_folder(path if path.is_dir() else path.parent), target)
         else:

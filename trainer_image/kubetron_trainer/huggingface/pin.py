@@ -13,14 +13,14 @@ from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.schema.finetune import InitFrom
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
-from kubetron_trainer.huggingface import download
+from kubetron_trainer import hub
 from kubetron_trainer.huggingface.vocabulary import add_word_list
 from kubetron_trainer.storage import atomic
 
 FOLDER, MARKER = "origin", "kubetron.json"
 FORMAT_VERSION = 1
 GENERATION_CONFIG = "generation_config.json"
-COPIED = ("config.json", GENERATION_CONFIG, *download.TOKENIZER_FILES)
+COPIED = ("config.json", GENERATION_CONFIG, *hub.TOKENIZER_FILES)
 
 
 class Pin(Record):
@@ -48,10 +48,10 @@ def read(run_folder: Path) -> Pin | None:
 
 def repository_of(origin: InitFrom, run_folder: Path) -> Repository:
     """At the run's own commit, unless the recipe now names another model."""
-    name, cache, pin = origin.huggingface or "", download.cache_for(run_folder), read(run_folder)
+    name, cache, pin = origin.huggingface or "", hub.cache_for(run_folder), read(run_folder)
     if pin and pin.commit and (pin.name, pin.revision) == (name, origin.revision):
         return Repository(name, frozenset(pin.files), pin.commit, cache)
-    return open_repository(name, origin.revision, download.root_for(run_folder), cache)
+    return open_repository(name, origin.revision, hub.root_for(run_folder), cache)
 
 
 def write(run_folder: Path, origin: InitFrom, repository: Repository) -> None:
@@ -96,7 +96,7 @@ def with_its_tokenizer(recipe: Recipe, run_folder: Path) -> Recipe:
     pin, chosen = read(run_folder), recipe.data.tokenizer
     if pin is None or chosen.path != pin.name:
         return recipe
-    if set(pin.files).intersection(download.TOKENIZER_FILES):
+    if set(pin.files).intersection(hub.TOKENIZER_FILES):
         chosen = chosen.model_copy(update={"path": str(run_folder.absolute() / FOLDER)})
     elif recipe.data.format in ("mock", "indexed", "retro"):
         chosen = Tokenizer()  # weights came without one, and none is needed

@@ -8,7 +8,8 @@ from kubetron.huggingface.architectures import bert
 from kubetron.huggingface.config import ConfigError, parse, read_architecture
 from kubetron.huggingface.hub import RefusedError, Repository
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.huggingface import download, matching
+from kubetron_trainer import hub
+from kubetron_trainer.huggingface import matching
 from kubetron_trainer.huggingface.vocabulary import misread_token
 from kubetron_trainer.huggingface.weights import CONFIG, INDEX, SINGLE_FILE, Weights, read_index
 
@@ -30,7 +31,7 @@ def fetch_weights(repository: Repository) -> Pretrained:
             "and convert any other format with transformers' save_pretrained"
         )
     names = [SINGLE_FILE] if SINGLE_FILE in repository.files else read_index(repository.fetch(INDEX)).values()
-    download.fetch_all(repository, names)
+    hub.fetch_all(repository, names)
     return Pretrained(repository.fetch(CONFIG).parent)
 
 

@@ -1,13 +1,24 @@
-"""Causal attention on torch's fused kernels, which never hold the whole matrix of scores on a GPU.
+"""Causal, padded and packed attention on torch's fused kernels.
+
+Where the examples of a packed row begin and end, as Megatron's layers and both attentions take it.
+
+Causal attention on torch's fused kernels, which never hold the whole matrix of scores on a GPU.
 
 Shapes are [sequence, batch, heads, head width], as Megatron passes them.
+
+Attention in which every query sees every key, but no padding.
 """
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
 
 import torch
 import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, get_cuda_rng_tracker
 from megatron.core.transformer.transformer_config import TransformerConfig
@@ -15,10 +26,32 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from kubetron_trainer.kernels.packed import Packed
+POSITION_STEP = 128  # rotary angles and cuDNN's plans are cached for each longest length
 
 # Not cuDNN's, which stops to build a plan for each length that it has not seen.
 FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass
+class Packed(PackedSeqParams):  # type: ignore[misc]
+    lengths: tuple[int, ...] = ()
+    """On the host, so that no layer waits for the device to learn them."""
+
+    @classmethod
+    def of(cls, on_host: Tensor, on_device: Tensor, *, restarts_positions: bool) -> Self:
+        """Both tensors hold 0 and then each example's end, before context ranks split them.
+
+        Rotary attention sees only the distance between two positions, so they need not restart at each
+        example. Where they run on through the row, they can be applied to all of it at once.
+        """
+        lengths = tuple(end - start for start, end in pairwise(on_host.tolist()))
+        step = POSITION_STEP * parallel_state.get_context_parallel_world_size()
+        positions = -(-max(lengths) // step) * step if restarts_positions else sum(lengths)
+        packed = cls(lengths=lengths)
+        packed.qkv_format = "thd"
+        packed.cu_seqlens_q = packed.cu_seqlens_kv = on_device
+        packed.max_seqlen_q = packed.max_seqlen_kv = positions
+        return packed
 
 
 class CausalAttention(nn.Module):
@@ -93,3 +126,26 @@ class CausalAttention(nn.Module):
 
 def _split(rows: Tensor, lengths: list[int]) -> Sequence[Tensor]:
     return rows.split(lengths) if len(lengths) > 1 else [rows]  # a split's backward pass copies
+
+
+class PaddedAttention(nn.Module):
+    """Shapes are [sequence, batch, heads, head width], and the mask's is [batch, 1, 1, keys]."""
+
+    def __init__(self, config: TransformerConfig, softmax_scale: float | None = None, **_: object) -> None:
+        super().__init__()
+        self.scale = softmax_scale
+        self.dropout = config.attention_dropout
+        self.sequence_parallel = config.sequence_parallel
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, is_padding: Tensor | None, **_: object
+    ) -> Tensor:
+        if (sharing := query.size(2) // key.size(2)) > 1:
+            key, value = key.repeat_interleave(sharing, dim=2), value.repeat_interleave(sharing, dim=2)
+        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        is_seen = None if is_padding is None else ~is_padding
+        dropout = self.dropout if self.training else 0.0
+        # Tensor ranks hold different heads, so need different masks. With SP Megatron has forked already.
+        with get_cuda_rng_tracker().fork() if dropout and not self.sequence_parallel else nullcontext():
+            output = F.scaled_dot_product_attention(query, key, value, is_seen, dropout, scale=self.scale)
+        return output.permute(2, 0, 1, 3).flatten(2)

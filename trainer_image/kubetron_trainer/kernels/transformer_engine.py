@@ -1,4 +1,9 @@
-"""Megatron's Transformer Engine layers, with the fusions that change nothing but speed."""
+"""Megatron's Transformer Engine layers, with the fusions that change nothing but speed.
+
+Megatron's Transformer Engine layers, with the fusions that change nothing but speed.
+
+The buffers through which Transformer Engine overlaps tensor-parallel traffic with matrix products.
+"""
 
 from collections.abc import Container
 from importlib.util import find_spec
@@ -13,9 +18,10 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import nn
 
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.training import Training
 from kubetron.report import Cause
+from kubetron_trainer.compat.megatron import mend_latent_attention
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.kernels.latent_attention import mend_latent_attention
 
 
 class TransformerEngineKernels:
@@ -74,3 +80,20 @@ def separate_norms(layer: ModuleSpec, linears: Container[str]) -> None:
             setattr(owner, name, transformer_engine.TEColumnParallelLinear)
             setattr(norm_owner, norm.rpartition(".")[2], transformer_engine.TENorm)
             parts.sharded_state_dict_keys_map |= {f"{norm}.": f"{linear}.layer_norm_"}
+
+
+def allocate_buffers(training: Training, config: TransformerConfig) -> None:
+    """All ranks call this before they build a layer."""
+    from transformer_engine.pytorch.module.base import UserBufferQuantizationMode, initialize_ub
+
+    modes = [UserBufferQuantizationMode.FP8] if config.fp8 else []
+    if not config.fp8 or config.first_last_layers_bf16:
+        modes.append(UserBufferQuantizationMode.NONE)
+    tokens = training.sequence_length * training.micro_batch_size // config.context_parallel_size
+    initialize_ub(
+        shape=[tokens, config.hidden_size],
+        tp_size=config.tensor_model_parallel_size,
+        quantization_modes=modes,
+        dtype=config.params_dtype,
+        bootstrap_backend=config.tp_comm_bootstrap_backend,
+    )

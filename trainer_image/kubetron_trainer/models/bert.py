@@ -15,11 +15,11 @@ from torch import Tensor
 
 from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.compat.megatron import copy_recomputed_biases
 from kubetron_trainer.data.batches import MicroBatch
+from kubetron_trainer.kernels.cross_entropy import UnpaddedLoss
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.bert_layers import encoder, layer_norm
-from kubetron_trainer.models.recomputed_bias import copy_recomputed_biases
-from kubetron_trainer.models.unpadded_loss import UnpaddedLoss
 
 
 class Bert(UnpaddedLoss, BertModel):  # type: ignore[misc]

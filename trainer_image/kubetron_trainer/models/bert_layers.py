@@ -16,8 +16,8 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
 
-from kubetron_trainer.kernels import plain_torch
-from kubetron_trainer.kernels.padded_attention import PaddedAttention
+from kubetron_trainer.kernels import local
+from kubetron_trainer.kernels.attention import PaddedAttention
 
 
 def encoder(config: TransformerConfig, chunk: int | None, *, post_norm: bool) -> TransformerBlockSubmodules:
@@ -28,9 +28,7 @@ def encoder(config: TransformerConfig, chunk: int | None, *, post_norm: bool) ->
 
 
 def layer_norm(config: TransformerConfig, **_: object) -> nn.Module:
-    build: Callable[..., nn.Module] = (
-        plain_torch.norm if _has_torch_kernels(config) else transformer_engine.TENorm
-    )
+    build: Callable[..., nn.Module] = local.norm if _has_torch_kernels(config) else transformer_engine.TENorm
     return build(config, config.hidden_size, config.layernorm_epsilon)
 
 

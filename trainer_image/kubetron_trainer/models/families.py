@@ -8,7 +8,9 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.models import bert, gpt, retro
+from kubetron_trainer.models import bert as bert
+from kubetron_trainer.models import gpt
+from kubetron_trainer.models import retro as retro
 
 
 class Family(NamedTuple):

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.compat.megatron import route_around_padding
 from kubetron_trainer.data.batches import MicroBatch
+from kubetron_trainer.kernels.attention import Packed
+from kubetron_trainer.kernels.cross_entropy import UnpaddedLoss
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.kernels.packed import Packed
 from kubetron_trainer.kernels.transformer_engine import separate_norms
 from kubetron_trainer.models.prediction import loss_with_predictions
-from kubetron_trainer.models.routing import route_around_padding
-from kubetron_trainer.models.unpadded_loss import UnpaddedLoss
 
 
 class Gpt(UnpaddedLoss, GPTModel):  # type: ignore[misc]

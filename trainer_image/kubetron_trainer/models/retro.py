@@ -19,11 +19,11 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.compat.megatron import copy_recomputed_biases
 from kubetron_trainer.data.batches import MicroBatch
+from kubetron_trainer.kernels.attention import PaddedAttention
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.kernels.padded_attention import PaddedAttention
 from kubetron_trainer.models.gpt import Gpt, sum_loss
-from kubetron_trainer.models.recomputed_bias import copy_recomputed_biases
 from kubetron_trainer.models.retro_attention import (
     ChunkReader,
     CrossAttention,

@@ -15,8 +15,8 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
+from kubetron_trainer.kernels.attention import PaddedAttention
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.kernels.padded_attention import PaddedAttention
 
 type Norm = Callable[[], nn.Module]
 

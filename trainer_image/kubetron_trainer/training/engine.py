@@ -18,7 +18,7 @@ from kubetron_trainer import seeds
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state
 from kubetron_trainer.data.batches import MicroBatch
 from kubetron_trainer.data.example_batches import learned_share
-from kubetron_trainer.kernels import tensor_overlap
+from kubetron_trainer.kernels import transformer_engine
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.auxiliary import take_auxiliary_sums
 from kubetron_trainer.models.build import build_model
@@ -54,7 +54,7 @@ class Engine:
         self._config = config = transformer_config(recipe, kernels)
         self._seed_dropout(step=0)  # the layers look for Megatron's RNG tracker as they are built
         if config.tp_comm_overlap:
-            tensor_overlap.allocate_buffers(recipe.training, config)
+            transformer_engine.allocate_buffers(recipe.training, config)
         self.chunks = build_model(recipe, config, kernels, device)
         self.optimizer = build_optimizer(recipe, self.chunks)
         allocate_state(self.optimizer, steps_taken=0)

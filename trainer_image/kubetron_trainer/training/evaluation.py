@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.batches import Batches, MicroBatch
 from kubetron_trainer.data.samples import Samples
+from kubetron_trainer.distributed import Tally, World
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.measures import agree_on_loss
-from kubetron_trainer.training.world import Tally, World
 
 BRIEF_SECONDS = 10  # an evaluation that takes no longer is finished, whatever is asked
 

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from kubetron_trainer.training.world import World
+from kubetron_trainer.distributed import World
 
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 

@@ -10,6 +10,7 @@ from kubetron_trainer.checkpoints.saver import Saver
 from kubetron_trainer.contract import Assignment, Link, TrainingError
 from kubetron_trainer.data.batches import Batches
 from kubetron_trainer.data.samples import Samples, Splits
+from kubetron_trainer.distributed import Tally, World
 from kubetron_trainer.storage.checkpoint_store import Position
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.evaluation import CutShortError, evaluate
@@ -19,7 +20,6 @@ from kubetron_trainer.training.measures import agree_on_step
 from kubetron_trainer.training.metrics import MetricsLog, StepMetrics
 from kubetron_trainer.training.skips import Skips, finite
 from kubetron_trainer.training.stragglers import Stragglers
-from kubetron_trainer.training.world import Tally, World
 
 
 class Loop:

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.distributed import Tally, World
 from kubetron_trainer.models.auxiliary import auxiliary_losses
 from kubetron_trainer.training.engine import Loss, Update
 from kubetron_trainer.training.gauge import peak_gib_in_own_slot
-from kubetron_trainer.training.world import Tally, World
 
 
 class Measures(NamedTuple):

@@ -11,14 +11,14 @@ from kubetron.report import Activity
 from kubetron_trainer.checkpoints import init_from, resume
 from kubetron_trainer.contract import Assignment, Link
 from kubetron_trainer.data.formats import open_splits
+from kubetron_trainer.distributed import World
 from kubetron_trainer.export import in_run
-from kubetron_trainer.kernels.choice import choose_kernels
+from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
 from kubetron_trainer.training import adapters, continuity, length
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.herald import Herald
 from kubetron_trainer.training.loop import Loop
-from kubetron_trainer.training.world import World
 
 
 def run(assignment: Assignment, link: Link, device: torch.device) -> bool:

@@ -15,7 +15,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from kubetron.recipe.pod_contract import NODE_NAME_VARIABLE
-from kubetron_trainer.training.world import World
+from kubetron_trainer.distributed import World
 
 WINDOW_STEPS, WINDOW_SECONDS = 10, 5  # at least both
 STEADY_WINDOWS = 3

@@ -7,7 +7,7 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.kernels.plain_torch import TorchKernels
+from kubetron_trainer.kernels.local import TorchKernels
 from kubetron_trainer.kernels.transformer_engine import TransformerEngineKernels
 
 

@@ -1,13 +1,19 @@
 """The cross entropy of both sets of kernels, over a vocabulary that the tensor ranks share.
 
+The cross entropy of both sets of kernels, over a vocabulary that the tensor ranks share.
+
 Megatron's keeps an fp32 copy of the logits, and passes over it many times. This one reads the logits once
 in each direction, computes in fp32 all the same, and writes their gradient over them.
+
+The loss that every family takes in place of Megatron's.
 """
 
+import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from torch import Tensor
 
 
@@ -49,3 +55,17 @@ def _log_sums_and_chosen(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tenso
 def _turn_into_gradient(logits: Tensor, columns: Tensor, log_sums: Tensor, weights: Tensor) -> None:
     is_label = torch.arange(logits.size(1), device=logits.device) == columns[:, None]
     logits.copy_(((logits.float() - log_sums[:, None]).exp() - is_label.float()) * weights[:, None])
+
+
+class UnpaddedLoss(LanguageModule):  # type: ignore[misc]
+    unpadded_vocab_size: int
+
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
+        """Keeps the vocabulary's padding, which grows with TP, out of the softmax."""
+        first_token = self.pg_collection.tp.rank() * logits.size(-1)
+        # Hidden from autograd, which would copy the logits: the gradient at -inf is zero by itself.
+        logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
+        if not self.config.cross_entropy_loss_fusion:
+            return token_losses(logits, labels, self.pg_collection.tp)
+        losses: Tensor = super().compute_language_model_loss(labels, logits)
+        return losses

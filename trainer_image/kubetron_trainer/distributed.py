@@ -1,9 +1,17 @@
-"""The ranks of one generation, and how they come to agree."""
+"""The ranks of one generation: their process groups, and how they come to agree.
+
+The ranks of one generation, and how they come to agree.
+
+Keeps a worker on the cores nearest to its GPU.
+
+torch's record of a rank's latest collectives, kept in the form that `torchfrtrace` reads.
+"""
 
 import math
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from datetime import timedelta
 from itertools import count
@@ -12,15 +20,22 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from torch._C import _distributed_c10d as c10d
 from torch.distributed.rendezvous import rendezvous
+from torch.numa import binding
 
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.runtime import Recovery
 from kubetron_trainer.contract import Assignment
 from kubetron_trainer.ports import wait_for_listener
+from kubetron_trainer.storage import fence
 
 SPARE_MINUTES = 5
 RANK_0_PATIENCE = timedelta(days=14)  # tokenizing takes as long as the corpus is large
+
+MIN_CORES_A_WORKER = 2  # a container may have been given most of its cores on another socket
+
+FOLDER = "flight-recorder"
 
 
 @dataclass(frozen=True)
@@ -99,3 +114,29 @@ def make_groups(grid: Grid, timeout_minutes: int = 60) -> None:
         distributed_timeout_minutes=timeout_minutes,
         create_gloo_process_groups=False,  # they serve only Megatron's gathering of the optimizer's state
     )
+
+
+def bind_near(device: torch.device) -> None:
+    """torch's own entry point asks for numactl, which it does not use here and which images lack."""
+    if device.type != "cuda":
+        return
+    options = binding.NumaOptions(affinity_mode=binding.AffinityMode.NODE)
+    # It is only a speed-up, and virtual machines often hide their topology.
+    with suppress(OSError, RuntimeError, ValueError, AttributeError):
+        cores = binding._get_logical_cpus_to_bind_to(gpu_index=device.index, numa_options=options)
+        if len(cores) >= MIN_CORES_A_WORKER * int(os.environ["LOCAL_WORLD_SIZE"]):
+            binding._bind_all_threads_in_current_process_to_logical_cpus(logical_cpu_indices=cores)
+
+
+def keep(assignment: Assignment) -> int:
+    """Returns how many of the collectives have not finished."""
+    if not dist.is_initialized():
+        return 0
+    dump = getattr(c10d, "_dump_nccl_trace" if dist.get_backend() == "nccl" else "_dump_fr_trace")
+    trace: bytes = dump(includeStackTraces=False)
+    folder = fence.path(assignment.folder, assignment.generation) / FOLDER
+    with suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        (folder / f"rank_{assignment.rank}").write_bytes(trace)
+    entries = pickle.loads(trace).get("entries", [])
+    return sum(not entry["retired"] and entry["state"] != "completed" for entry in entries)

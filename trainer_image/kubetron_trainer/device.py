@@ -51,11 +51,11 @@ def stay_on_cpu() -> None:
     for library in GPU_LIBRARIES:
         sys.modules[library] = None  # type: ignore[assignment]  # Python's way to make an import fail
 
-    from kubetron_trainer.kernels import cpu, cpu_fsdp, cpu_gloo
+    from kubetron_trainer.compat import cpu
 
     cpu.adapt_torch()
-    cpu_fsdp.adapt_torch()
-    cpu_gloo.adapt_torch()
+    cpu.adapt_fsdp()
+    cpu.adapt_gloo()
 
 
 def _stop_preempting() -> None:

@@ -1,21 +1,27 @@
-"""Megatron's local layers, with a norm and an attention that run at every parallel layout."""
+"""Megatron's local layers, with a norm, an attention and rotary positions in plain torch.
+
+Megatron's local layers, with a norm and an attention that run at every parallel layout.
+
+Rotary positions in one pass over the queries and keys. Megatron's plain layers make seven.
+"""
 
 from typing import Any
 
+import torch
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_decoder_layer_specs
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.multi_token_prediction import get_mtp_layer_spec_for_backend
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
-from torch import nn
+from torch import Tensor, nn
 
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.compat.megatron import mend_latent_attention
 from kubetron_trainer.kernels.attention import CausalAttention
-from kubetron_trainer.kernels.latent_attention import mend_latent_attention
-from kubetron_trainer.kernels.rotary import RotaryAttention
 
 
 class TorchKernels:
@@ -74,3 +80,37 @@ def _fused_norms(config: TransformerConfig, *, has_experts: bool) -> dict[str, s
     else:
         followers["input_layernorm"] = "self_attention.linear_qkv"
     return {f"{name}.": f"{linear}.layer_norm_" for name, linear in followers.items()}
+
+
+class RotaryAttention(SelfAttention):  # type: ignore[misc]
+    def _adjust_key_value_for_inference(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Megatron calls this in training too, just before it rotates by the angles that this hands back."""
+        query, key, value, angles, *rest = super()._adjust_key_value_for_inference(*args, **kwargs)
+        is_plain = not self.config.rotary_interleaved and self._yarn_concentration_factor == 1
+        if angles and is_plain and angles[0].shape == (len(query), 1, 1, query.size(-1)):
+            query, key = _Rotation.apply(query, key, angles[0])  # type: ignore[no-untyped-call]
+            angles = None
+        # As a view, the values would keep the queries and keys from before their rotation in memory.
+        return query, key, value.contiguous(), angles, *rest
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.angles = angles = angles.chunk(2, dim=-1)[0]  # the two halves are the same
+        return _rotate_both(query.detach(), key.detach(), angles.cos(), angles.sin())
+
+    @staticmethod
+    def backward(ctx: Any, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor, None]:
+        return *_rotate_both(query, key, ctx.angles.cos(), -ctx.angles.sin()), None
+
+
+@torch.compile
+def _rotate_both(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return _rotate(query, cos, sin), _rotate(key, cos, sin)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    halves = (first * cos - second * sin, second * cos + first * sin)
+    return torch.cat([half.to(heads.dtype) for half in halves], dim=-1)

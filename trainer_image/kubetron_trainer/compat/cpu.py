@@ -1,16 +1,29 @@
 """Lets unmodified megatron-core, which assumes CUDA, run on CPU tensors over gloo.
 
+Lets unmodified megatron-core, which assumes CUDA, run on CPU tensors over gloo.
+
 Only torch's surface is patched. `torch.cuda.is_available()` stays false, so torch never looks for a driver.
+
+What Megatron FSDP needs on the CPU, beyond cpu.py.
+
+Gives each gloo group one worker thread.
+
+torch starts two, and both write the name of the last collective with no lock (ProcessGroupGloo::runLoop in
+2.13). The coalesced ones of FSDP and of overlapped traffic have names long enough to be freed twice.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from datetime import timedelta
 from functools import wraps
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.utils._device
+from torch.distributed.device_mesh import DeviceMesh
 
 CPU = torch.device("cpu")
 FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "empty_like", "zeros_like")
@@ -145,3 +158,35 @@ def _accept_tensors_as_split_sizes() -> None:
         return exchange(*args, **kwargs)
 
     _patch(torch.distributed, all_to_all_single=all_to_all_single)
+
+
+class _Cpu(str):
+    """The CPU as a device, and a number in f"cuda:{...}", which torch would otherwise refuse to parse."""
+
+    def __format__(self, specification: str) -> str:
+        return "0"
+
+
+def adapt_fsdp() -> None:
+    from_group = DeviceMesh.from_group
+
+    def on_cpu(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+        return from_group(group, "cpu", *args, **kwargs)
+
+    DeviceMesh.from_group = staticmethod(on_cpu)  # type: ignore[method-assign]
+    torch.cuda.current_device = lambda: _Cpu("cpu")  # type: ignore[assignment,return-value]
+
+
+def adapt_gloo() -> None:
+    gloo: Any = dist.ProcessGroupGloo
+    construct = gloo.__init__
+
+    def with_one_thread(self: Any, store: Any, rank: int, size: int, timeout: timedelta) -> None:
+        """`new_group` passes no options on to gloo."""
+        options, interfaces = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")
+        devices = [gloo.create_device(interface=name) for name in interfaces if name]
+        options._devices = devices or [gloo.create_default_device()]
+        options._threads, options._timeout = 1, timeout
+        construct(self, store, rank, size, options)
+
+    gloo.__init__ = with_one_thread

@@ -1,0 +1,1 @@
+"""Everything that uses or overrides the internals of Megatron and torch."""
