@@ -55,12 +55,12 @@ def megatron_loop(assignment: Assignment, clock: Clock) -> None:
     from megatron.training.arguments import parse_and_validate_args
 
     from kubetron_trainer.data.mock import mock_splits
+    from kubetron_trainer.families import gpt
     from kubetron_trainer.kernels.select import choose_kernels
-    from kubetron_trainer.models import gpt
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
     from kubetron_trainer.models.initialize import initialize
-    from kubetron_trainer.models.shards import weights
+    from kubetron_trainer.models.sharding import weights
 
     kernels, recipe = choose_kernels(assignment.recipe, print)
     passes, passes_a_step, sums = count(), microbatches(recipe), []

@@ -7,7 +7,7 @@ import string
 from collections import Counter
 from pathlib import Path
 
-from kubetron_trainer.data.squad import prompt_for
+from kubetron_trainer.data.sft.squad import prompt_for
 
 MAX_ANSWER_TOKENS = 16
 # A base model does not end its text, so its answer ends where it goes on to something else.

@@ -3,8 +3,8 @@
 import numpy as np
 
 from kubetron.recipe.schema import data
-from kubetron_trainer.data.retro import index
-from kubetron_trainer.data.tokenizers import Tokenizer
+from kubetron_trainer.data.tokenizer import Tokenizer
+from kubetron_trainer.families.retro import index
 
 
 def write_index(folder, documents, neighbors, chunk_size, vocab_size=200):

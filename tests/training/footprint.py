@@ -80,7 +80,7 @@ def start_rank(recipe, pipeline_rank):
     from kubetron.parallelism.grid import Grid
     from kubetron.recipe.features import without_droppable_options
     from kubetron_trainer import quiet
-    from kubetron_trainer.data.batches import Batches
+    from kubetron_trainer.data.loader import Batches
     from kubetron_trainer.data.mock import mock_splits
 
     quiet.hide_noise()

@@ -30,7 +30,7 @@ def as_transformers(ours, model):
 def compare(assignment, link):
     import torch
 
-    from kubetron_trainer.data.batches import Batches
+    from kubetron_trainer.data.loader import Batches
     from kubetron_trainer.data.mock import mock_splits
     from kubetron_trainer.distributed import World
     from kubetron_trainer.kernels.local import TorchKernels

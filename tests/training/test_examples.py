@@ -107,8 +107,8 @@ def test_text_has_epochs_too(tmp_path):
 def shapes(assignment, link):
     import torch
 
-    from kubetron_trainer.data.batches import Batches
     from kubetron_trainer.data.formats import open_splits
+    from kubetron_trainer.data.loader import Batches
     from kubetron_trainer.distributed import World
 
     world = World(assignment, torch.device("cpu"))

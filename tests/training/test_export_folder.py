@@ -124,7 +124,7 @@ def tokenizers_served(root):
     from tokenizers import ByteLevelBPETokenizer
     from transformers import AutoTokenizer
 
-    from kubetron_trainer.data.tokenizers import load_tokenizer
+    from kubetron_trainer.data.tokenizer import load_tokenizer
     from kubetron_trainer.export.tokenizer import write_tokenizer
 
     own = ByteLevelBPETokenizer()

@@ -14,7 +14,7 @@ from tests.training.meta import as_rank, elements, meta_chunks
 
 def full_size_stages(recipe):
     """The parameters of each pipeline rank, and the elements of each tensor of a checkpoint."""
-    from kubetron_trainer.models.shards import weights
+    from kubetron_trainer.models.sharding import weights
 
     counts, sizes = [], {}
     for rank in Grid.of(recipe).groups("pipeline")[0]:

@@ -46,7 +46,7 @@ def test_any_type_is_read_by_its_prefix_or_either_file(dtype, ending, tmp_path):
 def test_our_writer_makes_the_bytes_that_megatrons_does(tmp_path):
     import numpy as np
 
-    from kubetron_trainer.data.writer import Block, write_indexed
+    from kubetron_trainer.data.indexed_writer import Block, write_indexed
 
     in_worker(build_with_megatron, tmp_path / "theirs", [[[1, 2], [3]], [[4]], [[5, 6, 7]]], "int32")
     parts = [([1, 2, 3, 4], [2, 1, 1], [2, 1]), ([5, 6, 7], [3], [1])]
@@ -97,10 +97,10 @@ def test_a_blend_may_have_more_files_than_a_process_starts_with_descriptors(tmp_
 
 
 def only_rank_0_builds(assignment):
-    from kubetron_trainer.data import indices
+    from kubetron_trainer.data import cache
 
     if assignment.rank:
-        patch.object(indices, "_save", None).start()
+        patch.object(cache, "_save", None).start()
 
 
 def test_rank_0_builds_indices_once_in_the_runs_folder_and_nothing_is_downloaded(tmp_path):
@@ -190,7 +190,7 @@ def test_a_pair_that_is_trained_on_is_not_evaluated_on_under_another_name(tmp_pa
 
 
 def read_after_a_change(recipe, folder, documents):
-    from kubetron_trainer.data import token_files
+    from kubetron_trainer.data import indexed as token_files
 
     stream = open_here(recipe, folder).train
     token_files._open.cache_clear()  # as on a rank that has not yet read from it

@@ -222,10 +222,10 @@ def test_an_index_that_is_trained_on_is_not_evaluated_on_under_another_name(tmp_
 
 
 def read_after_a_change(recipe, folder):
-    from kubetron_trainer.data.retro import columns
+    from kubetron_trainer.families.retro import index
 
     stream = open_here(recipe, folder).train
-    columns._mapped.cache_clear()  # as on a rank that has not yet read from it
+    index._mapped.cache_clear()  # as on a rank that has not yet read from it
     ours(folder, neighbors=NEIGHBORS[::-1])
     return stream[0]
 

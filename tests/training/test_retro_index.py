@@ -25,7 +25,7 @@ def save_encoder(folder):
     from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
     from kubetron.recipe.schema.data import Tokenizer
-    from kubetron_trainer.data.tokenizers import load_tokenizer
+    from kubetron_trainer.data.tokenizer import load_tokenizer
 
     words = StaticEmbedding(load_tokenizer(Tokenizer(**write_wordpiece(folder))).rules, embedding_dim=16)
     SentenceTransformer(modules=[words]).save(str(folder / "encoder"), create_model_card=False)

@@ -1,5 +1,6 @@
 """The contract between a launcher and its workers. It imports no torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -56,3 +57,8 @@ class TrainingError(Exception):
         """`is_final` says that a retry cannot mend this one, though others of its cause are retried."""
         super().__init__(message)
         self.cause, self.is_final = cause, is_final
+
+
+class OnRankZero(Protocol):
+    def __call__[T](self, decide: Callable[[], T]) -> T:
+        """Runs `decide` on rank 0 alone, and gives every rank its answer."""

@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 
 from kubetron.recipe.preparation import Indexing
-from kubetron_trainer.data.retro.index import open_index, read_manifest
-from kubetron_trainer.retrieval.build import build_index
-from kubetron_trainer.retrieval.encoder import SentenceEncoder
+from kubetron_trainer.families.retro.index import open_index, read_manifest
+from kubetron_trainer.families.retro.indexer.build import build_index
+from kubetron_trainer.families.retro.indexer.search import SentenceEncoder
 
 WIDTH, CHUNK_SIZE, WORD_LENGTH = 32, 32, 4
 

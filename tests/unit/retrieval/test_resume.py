@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import pytest
 
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.retrieval import clusters, rows
-from kubetron_trainer.retrieval.workspace import locked
+from kubetron_trainer.families.retro.indexer import search, workspace
+from kubetron_trainer.families.retro.indexer.workspace import locked
 from kubetron_trainer.storage import atomic
 from tests.unit.retrieval.corpora import embed, index, write_corpus, write_texts, written
 
 
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "BLOCK", 64)
-    monkeypatch.setattr(rows, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(clusters, "LIST_CHUNKS", 16)
+    monkeypatch.setattr(workspace, "BLOCK", 64)
+    monkeypatch.setattr(workspace, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(search, "LIST_CHUNKS", 16)
     return write_corpus(tmp_path, [5] * 30)
 
 
@@ -51,7 +51,7 @@ def test_an_interruption_at_any_write_ends_in_the_same_files(search, corpus, tmp
         except KeyboardInterrupt:
             index(corpus, output, spy, search=search)
         assert written(output) == written(tmp_path / "whole"), write
-        assert len(embedded) <= 150 + rows.BLOCK
+        assert len(embedded) <= 150 + workspace.BLOCK
     assert write > 25
 
 
@@ -110,7 +110,7 @@ def test_a_copy_of_the_text_resumes_and_one_other_letter_does_not(corpus, tmp_pa
 def test_more_probes_repeat_only_the_search(corpus, tmp_path, monkeypatch):
     index(corpus, tmp_path / "whole", search="approximate", probes=8)
     with monkeypatch.context() as patch:
-        patch.setattr("kubetron_trainer.retrieval.build.Manifest", interrupting(None, 0))
+        patch.setattr("kubetron_trainer.families.retro.indexer.build.Manifest", interrupting(None, 0))
         with pytest.raises(KeyboardInterrupt):
             index(corpus, tmp_path / "out", search="approximate", probes=1)
     index(corpus, tmp_path / "out", embed=None, search="approximate", probes=8)

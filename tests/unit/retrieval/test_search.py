@@ -6,7 +6,7 @@ from tokenizers import ByteLevelBPETokenizer
 
 from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data import readers
-from kubetron_trainer.retrieval import clusters
+from kubetron_trainer.families.retro.indexer import search
 from tests.support.vocabulary import write_wordpiece
 from tests.unit.retrieval.corpora import embed, index, read_index, write_corpus, write_texts
 
@@ -15,7 +15,7 @@ both_searches = pytest.mark.parametrize("search", ["exact", "approximate"])
 
 @pytest.fixture(autouse=True)
 def _short_lists(monkeypatch):
-    monkeypatch.setattr(clusters, "LIST_CHUNKS", 32)
+    monkeypatch.setattr(search, "LIST_CHUNKS", 32)
 
 
 def scores_of(folder):
@@ -46,7 +46,7 @@ def test_the_reported_recall_is_the_true_one_and_rises_with_the_probes(tmp_path,
 
 
 def test_a_large_corpus_is_searched_approximately_unasked(tmp_path, monkeypatch):
-    monkeypatch.setattr("kubetron_trainer.retrieval.build.EXACT_CHUNKS", 99)
+    monkeypatch.setattr("kubetron_trainer.families.retro.indexer.build.EXACT_CHUNKS", 99)
     assert index(write_corpus(tmp_path, [10] * 10), tmp_path / "out").probes == 4
 
 

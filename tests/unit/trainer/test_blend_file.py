@@ -2,7 +2,7 @@ import pytest
 
 from kubetron.recipe.schema.data import Data
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.data.blend_file import entries_by_split
+from kubetron_trainer.data.sources import entries_by_split
 
 
 def read(file, content):

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.data.chat import ChatTemplate
-from kubetron_trainer.data.records import Record
+from kubetron_trainer.data.readers import Record
+from kubetron_trainer.data.sft.chat import ChatTemplate
 
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
 PLAIN = (

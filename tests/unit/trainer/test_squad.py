@@ -6,8 +6,8 @@ import pytest
 from pyarrow.parquet import write_table
 
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.data.records import read_records
-from kubetron_trainer.data.squad import squad_examples
+from kubetron_trainer.data.readers import read_records
+from kubetron_trainer.data.sft.squad import squad_examples
 
 CONTEXT = "Zoë planted an oak, and then an elm."
 ANSWERABLE = {"question": "What came second?", "answers": [{"text": "an elm", "answer_start": 29}]}

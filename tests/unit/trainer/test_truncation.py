@@ -1,10 +1,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubetron_trainer.data.example import Example, tokens_of
-from kubetron_trainer.data.records import Record
-from kubetron_trainer.data.squad import squad_examples
-from kubetron_trainer.data.tokenizers import Tokenizer
+from kubetron_trainer.data.readers import Record
+from kubetron_trainer.data.sft.example import Example, tokens_of
+from kubetron_trainer.data.sft.squad import squad_examples
+from kubetron_trainer.data.tokenizer import Tokenizer
 
 ENDS = [ord("^")], [ord("$")]
 

@@ -14,8 +14,7 @@ from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import other_run
 from kubetron_trainer.checkpoints.model_state import base_layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
-from kubetron_trainer.contract import Assignment, Link, TrainingError
-from kubetron_trainer.data.formats import OnRankZero
+from kubetron_trainer.contract import Assignment, Link, OnRankZero, TrainingError
 from kubetron_trainer.huggingface import loading, pin, pretrained
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
 from kubetron_trainer.huggingface.weights import Weights

@@ -7,7 +7,7 @@ from megatron.core.distributed import DistributedDataParallel
 
 from kubetron_trainer.checkpoints.ranges import describe
 from kubetron_trainer.models.fsdp import ShardedChunk
-from kubetron_trainer.models.shards import Weight, weights
+from kubetron_trainer.models.sharding import Weight, weights
 
 
 def layout(chunks: list[DistributedDataParallel]) -> list[Weight]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from kubetron_trainer.checkpoints.ranges import describe
-from kubetron_trainer.models.shards import Weight
+from kubetron_trainer.models.sharding import Weight
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -15,7 +15,7 @@ from kubetron_trainer.checkpoints.model_state import layout, model_shards
 from kubetron_trainer.checkpoints.optimizer_state import allocate_state, optimizer_shards
 from kubetron_trainer.contract import Assignment, Link, TrainingError
 from kubetron_trainer.models.fsdp import ShardedChunk
-from kubetron_trainer.models.shards import Weight
+from kubetron_trainer.models.sharding import Weight
 from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import Checkpoint
 

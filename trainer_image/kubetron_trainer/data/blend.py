@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kubetron_trainer.data.indices import cached
-from kubetron_trainer.data.samples import Sample, Samples
+from kubetron_trainer.data.cache import cached
+from kubetron_trainer.data.types import Sample, Samples
 
 SHORTEST_PERIOD = 1 << 18
 PERIOD_PER_STREAM = 2048

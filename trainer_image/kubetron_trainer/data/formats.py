@@ -2,20 +2,13 @@
 
 import pickle
 import zlib
-from collections.abc import Callable
-from typing import Protocol
 
-from kubetron_trainer.contract import Assignment
+from kubetron_trainer.contract import Assignment, OnRankZero
+from kubetron_trainer.data.builder import build_splits
+from kubetron_trainer.data.indexed import allow_many_open_files
 from kubetron_trainer.data.mock import mock_splits
-from kubetron_trainer.data.samples import Splits
-from kubetron_trainer.data.streams import build_splits
-from kubetron_trainer.data.token_files import allow_many_open_files
-from kubetron_trainer.data.tokenizers import tokenizer_for
-
-
-class OnRankZero(Protocol):
-    def __call__[T](self, decide: Callable[[], T]) -> T:
-        """Runs `decide` on rank 0 alone, and gives every rank its answer."""
+from kubetron_trainer.data.tokenizer import tokenizer_for
+from kubetron_trainer.data.types import Splits
 
 
 def open_splits(assignment: Assignment, on_rank_0: OnRankZero) -> Splits:

@@ -9,7 +9,7 @@ from kubetron.recipe.schema.data import SPLITS
 from kubetron.recipe.schema.model import Retro
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
-from kubetron_trainer.data.samples import Sample, Samples, Splits, dataset_options
+from kubetron_trainer.data.types import Sample, Samples, Splits, dataset_options
 
 LONGEST_STRIDE = 3
 MISSING_NEIGHBORS, SHORT_NEIGHBORS = 0.1, 0.1  # as shares of all

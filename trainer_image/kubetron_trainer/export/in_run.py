@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from kubetron.report import Cause
 from kubetron_trainer import hub
-from kubetron_trainer.contract import Assignment, TrainingError
-from kubetron_trainer.data.formats import OnRankZero
+from kubetron_trainer.contract import Assignment, OnRankZero, TrainingError
 from kubetron_trainer.export import folder, steps
 from kubetron_trainer.export.adapter import ensure_base_is_unaltered
 from kubetron_trainer.export.job import Job, choose_checkpoint

@@ -9,8 +9,8 @@ from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.stored import StoredTensors
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.huggingface.weights import Weights
-from kubetron_trainer.models.adapter_keys import DOWN, UP
 from kubetron_trainer.models.config import DTYPES
+from kubetron_trainer.models.sharding import DOWN, UP
 
 ROWS_AT_ONCE = 1024
 

@@ -14,7 +14,7 @@ from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
 from kubetron_trainer.checkpoints.base_digest import as_text
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.data.tokenizers import load_tokenizer
+from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.export.adapter import ensure_base_is_unaltered, trained_on, write_adapter
 from kubetron_trainer.export.configs import write_configs
 from kubetron_trainer.export.job import Job, refusal

@@ -14,7 +14,7 @@ from kubetron_trainer.export.job import Job, refusal
 from kubetron_trainer.export.sources import Merged, Trained, dtype_of, split
 from kubetron_trainer.export.stored import StoredTensors
 from kubetron_trainer.huggingface.weights import INDEX, SINGLE_FILE
-from kubetron_trainer.models.adapter_keys import adapted_weight, is_adapter
+from kubetron_trainer.models.sharding import adapted_weight, is_adapter
 from kubetron_trainer.storage import atomic
 
 

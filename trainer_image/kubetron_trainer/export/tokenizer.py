@@ -12,9 +12,9 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
-from kubetron_trainer.data.chat import ChatTemplate
-from kubetron_trainer.data.records import Record
-from kubetron_trainer.data.tokenizers import BERT_TOKENS, load_tokenizer
+from kubetron_trainer.data.readers import Record
+from kubetron_trainer.data.sft.chat import ChatTemplate
+from kubetron_trainer.data.tokenizer import BERT_TOKENS, load_tokenizer
 from kubetron_trainer.huggingface import pin
 from kubetron_trainer.huggingface.vocabulary import RULES, add_word_list
 

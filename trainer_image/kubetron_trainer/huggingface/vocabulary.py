@@ -5,7 +5,7 @@ from pathlib import Path
 import tokenizers
 
 from kubetron.recipe.schema import data
-from kubetron_trainer.data.tokenizers import load_tokenizer
+from kubetron_trainer.data.tokenizer import load_tokenizer
 
 RULES, WORD_LIST = "tokenizer.json", "vocab.txt"
 

@@ -9,15 +9,13 @@ from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.families.registry import family
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.models.config import naming_refusals
-from kubetron_trainer.models.families import family
-from kubetron_trainer.models.fsdp import ShardedChunk, fsdp_settings
-from kubetron_trainer.models.hollow import hollow_matrices, initialize_ranges
+from kubetron_trainer.models.config import decoded, naming_refusals
+from kubetron_trainer.models.fsdp import ShardedChunk, fsdp_settings, hollow_matrices, initialize_ranges
 from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.lora import add_adapters
-from kubetron_trainer.models.passthrough import decoded
-from kubetron_trainer.models.shards import weights
+from kubetron_trainer.models.sharding import weights
 
 
 def build_model(

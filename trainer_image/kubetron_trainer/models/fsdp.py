@@ -1,8 +1,15 @@
-"""Megatron FSDP: each data-parallel rank keeps a range of every bucket of weights, and gathers a layer
+"""Megatron FSDP, and how a model is built for it without ever being whole on one device.
+
+Megatron FSDP: each data-parallel rank keeps a range of every bucket of weights, and gathers a layer
 only while it computes it.
+
+Builds a model for FSDP without ever holding its weights whole, which one device may have no room for.
+
+Megatron's own way, the meta device, makes new parameters that lack the marks of TP and EP.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +21,8 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.models.shards import Weight, weights
+from kubetron_trainer.models.initialize import initialize
+from kubetron_trainer.models.sharding import Weight, weights
 
 # Megatron reads these from the sharded parameters, for the gradient's norm and its sum over TP, and leaves
 # them behind on the whole ones.
@@ -62,3 +70,30 @@ def _without_views(weight: Weight) -> Weight:
     if not isinstance(weight.tensor, nn.Parameter):
         return weight
     return replace(weight, shards=[shard.without_data() for shard in weight.shards])
+
+
+@contextmanager
+def hollow_matrices() -> Iterator[None]:
+    """Each matrix that is made meanwhile has its shape, and one value in memory."""
+    with nn.modules.module.register_module_parameter_registration_hook(_hollow_out):
+        yield
+
+
+def _hollow_out(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+    if parameter.ndim > 1:
+        parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+
+
+@torch.no_grad()
+def initialize_ranges(chunk: ShardedChunk, recipe: Recipe, config: TransformerConfig) -> None:
+    """Draws one weight at a time, and keeps this rank's range of it."""
+    shards_of = {weight.tensor: weight.shards for weight in chunk.layout}
+    copies = [copy for _, copy in chunk.param_and_grad_buffer.optimizer_named_parameters]
+    for (parameter, values, start), exact in zip(chunk.ranges(), copies, strict=True):
+        if not values.numel():
+            continue
+        whole, shards = values.new_empty(parameter.shape), shards_of[parameter]
+        views = zip(shards, whole.chunk(len(shards)), strict=True)
+        initialize([Weight(whole, [replace(shard, data=view) for shard, view in views])], recipe, config)
+        values.view(-1).copy_(whole.view(-1)[start : start + values.numel()])
+        exact._local_tensor.view(-1).copy_(values.view(-1))

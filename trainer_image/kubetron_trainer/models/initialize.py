@@ -15,8 +15,8 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
-from kubetron_trainer.models import adapter_keys
-from kubetron_trainer.models.shards import Weight
+from kubetron_trainer.models import sharding
+from kubetron_trainer.models.sharding import Weight
 
 TILE = 1024
 RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight")
@@ -28,7 +28,7 @@ def initialize(weights: Iterable[Weight], recipe: Recipe, config: TransformerCon
         if shard.data.ndim == 1:
             shard.data.fill_(0 if shard.key.endswith("bias") else 1)
             continue
-        if shard.key.endswith(adapter_keys.UP):  # so that the adapter starts by changing nothing
+        if shard.key.endswith(sharding.UP):  # so that the adapter starts by changing nothing
             shard.data.zero_()
             continue
         is_residual = shard.key.endswith(RESIDUAL_PROJECTIONS)
@@ -36,7 +36,7 @@ def initialize(weights: Iterable[Weight], recipe: Recipe, config: TransformerCon
         if shard.allow_shape_mismatch:  # Megatron's mark on what has a row for each token, and padding
             rows = recipe.model.vocab_size
         draw = config.output_layer_init_method if is_residual else config.init_method
-        if shard.key.endswith(adapter_keys.DOWN):  # Xavier's
+        if shard.key.endswith(sharding.DOWN):  # Xavier's
             draw = partial(torch.nn.init.normal_, std=math.sqrt(2 / (rows + columns)))
         _fill(shard, rows, columns, draw, recipe.training.seed)
 

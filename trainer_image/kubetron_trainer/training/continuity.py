@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.data.samples import Splits
+from kubetron_trainer.data.types import Splits
 from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
 
 

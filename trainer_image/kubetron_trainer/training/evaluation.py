@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.data.batches import Batches, MicroBatch
-from kubetron_trainer.data.samples import Samples
+from kubetron_trainer.data.loader import Batches, MicroBatch
+from kubetron_trainer.data.types import Samples
 from kubetron_trainer.distributed import Tally, World
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.measures import agree_on_loss

@@ -7,9 +7,9 @@ from math import ceil
 from kubetron.recipe.defaults import History, with_steps
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
-from kubetron_trainer.contract import Assignment, Link
-from kubetron_trainer.data.formats import OnRankZero, open_splits
-from kubetron_trainer.data.samples import samples_in
+from kubetron_trainer.contract import Assignment, Link, OnRankZero
+from kubetron_trainer.data.formats import open_splits
+from kubetron_trainer.data.types import samples_in
 from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
 from kubetron_trainer.training.herald import Herald
 

@@ -8,8 +8,8 @@ from typing import NoReturn
 from kubetron.report import Activity, Cause
 from kubetron_trainer.checkpoints.saver import Saver
 from kubetron_trainer.contract import Assignment, Link, TrainingError
-from kubetron_trainer.data.batches import Batches
-from kubetron_trainer.data.samples import Samples, Splits
+from kubetron_trainer.data.loader import Batches
+from kubetron_trainer.data.types import Samples, Splits
 from kubetron_trainer.distributed import Tally, World
 from kubetron_trainer.storage.checkpoint_store import Position
 from kubetron_trainer.training.engine import Engine

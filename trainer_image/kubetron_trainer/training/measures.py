@@ -6,7 +6,7 @@ import torch
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.distributed import Tally, World
-from kubetron_trainer.models.auxiliary import auxiliary_losses
+from kubetron_trainer.models.aux_losses import auxiliary_losses
 from kubetron_trainer.training.engine import Loss, Update
 from kubetron_trainer.training.gauge import peak_gib_in_own_slot
 

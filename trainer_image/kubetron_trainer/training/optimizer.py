@@ -10,8 +10,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.megatron import fuse_update
-from kubetron_trainer.models.config import DTYPES, naming_refusals
-from kubetron_trainer.models.passthrough import decoded
+from kubetron_trainer.models.config import DTYPES, decoded, naming_refusals
 
 
 def optimizer_config(recipe: Recipe) -> OptimizerConfig:

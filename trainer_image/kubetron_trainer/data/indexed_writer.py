@@ -1,0 +1,173 @@
+"""Tokenizes text into Megatron's .bin and .idx files, in constant memory.
+
+From passages to indexed files: the one path of `format: text` and `kubetron data prepare`.
+
+Writes Megatron's indexed files in constant memory. Its own builder keeps a list of every sequence.
+"""
+
+import multiprocessing
+import re
+import shutil
+import signal
+import struct
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kubetron_trainer.data.readers import Passage
+from kubetron_trainer.data.tokenizer import Tokenizer
+from kubetron_trainer.storage import atomic
+
+BATCH_CHARACTERS = 1 << 20
+LONGEST_SENTENCE = 512  # Megatron's BERT data set drops the whole of a document that has a longer one
+_SENTENCE_END = re.compile(
+    r"""(?<=[.!?])\s+|(?<=[.!?]["')\u201d\u2019])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n"""
+)
+
+HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+MAGIC = b"MMIDIDX\0\0"
+TYPES = {
+    1: "uint8",
+    2: "int8",
+    3: "int16",
+    4: "int32",
+    5: "int64",
+    6: "float64",
+    7: "float32",
+    8: "uint16",
+}
+
+
+class Block(NamedTuple):
+    """Whole documents."""
+
+    tokens: bytes
+    sequence_lengths: NDArray[np.int32]
+    document_lengths: NDArray[np.int64]
+    """In sequences."""
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    sentences: bool
+    """Whether a document is a sequence for each sentence, with no token to end it, as BERT reads it."""
+
+    @property
+    def dtype(self) -> Literal["uint16", "int32"]:
+        return "uint16" if self.tokenizer.size <= 1 << 16 else "int32"
+
+    def __call__(self, passages: list[Passage]) -> Block:
+        documents = self._by_sentence(passages) if self.sentences else self._whole(passages)
+        sequences = list(chain.from_iterable(documents))
+        return Block(
+            np.fromiter(chain.from_iterable(sequences), self.dtype).tobytes(),
+            np.array([len(sequence) for sequence in sequences], np.int32),
+            np.array([len(document) for document in documents if document], np.int64),
+        )
+
+    def _whole(self, passages: list[Passage]) -> list[list[list[int]]]:
+        encoded = self.tokenizer.encode([passage.text for passage in passages])
+        for passage, tokens in zip(passages, encoded, strict=True):
+            tokens += [self.tokenizer.end_of_document] * passage.ends_document
+        return [[tokens] for tokens in encoded if tokens]
+
+    def _by_sentence(self, passages: list[Passage]) -> list[list[list[int]]]:
+        texts = [_SENTENCE_END.split(passage.text) for passage in passages]
+        encoded = iter(self.tokenizer.encode(list(chain.from_iterable(texts))))
+        return [
+            [
+                tokens[start : start + LONGEST_SENTENCE]
+                for tokens in islice(encoded, len(sentences))
+                for start in range(0, len(tokens), LONGEST_SENTENCE)
+            ]
+            for sentences in texts
+        ]
+
+
+class Totals(NamedTuple):
+    documents: int
+    sequences: int
+    tokens: int
+
+
+def tokenize(passages: Iterable[Passage], encoder: Encoder, prefix: Path, workers: int = 1) -> Totals:
+    """Blocks are written in the order of the text, so the files do not depend on `workers`."""
+    batches = in_batches(passages)
+    if workers == 1:
+        return write_indexed(map(encoder, batches), prefix, encoder.dtype)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
+    try:
+        return write_indexed(_in_order(pool, batches, ahead=2 * workers), prefix, encoder.dtype)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    batch, characters = [], 0
+    for passage in passages:
+        batch.append(passage)
+        characters += len(passage.text)
+        if characters >= BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _in_order(pool: ProcessPoolExecutor, batches: Iterable[list[Passage]], ahead: int) -> Iterator[Block]:
+    """The pool's own `map` would read all the text at once."""
+    pending: deque[Future[Block]] = deque()
+    for batch in batches:
+        pending.append(pool.submit(_encode, batch))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+_encoder: Encoder  # of this worker
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _encoder
+    _encoder = encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent winds the pool down
+
+
+def _encode(batch: list[Passage]) -> Block:
+    return _encoder(batch)
+
+
+def write_indexed(blocks: Iterable[Block], prefix: Path, dtype: str) -> Totals:
+    code, width = {name: code for code, name in TYPES.items()}[dtype], np.dtype(dtype).itemsize
+    documents = sequences = size = 0
+    with ExitStack() as stack:
+        data, index = (stack.enter_context(Path(f"{prefix}.{end}").open("wb")) for end in ("bin", "idx"))
+        columns = [stack.enter_context(TemporaryFile(dir=prefix.parent)) for _ in range(3)]
+        lengths, pointers, boundaries = columns
+        boundaries.write(np.int64(0).tobytes())
+        for block in blocks:
+            sizes = block.sequence_lengths.astype(np.int64) * width
+            lengths.write(block.sequence_lengths.tobytes())
+            pointers.write((size + sizes.cumsum() - sizes).tobytes())
+            boundaries.write((sequences + block.document_lengths.cumsum()).tobytes())
+            size += data.write(block.tokens)
+            sequences += len(block.sequence_lengths)
+            documents += len(block.document_lengths)
+        index.write(HEADER.pack(MAGIC, 1, code, sequences, documents + 1))
+        for column in columns:
+            column.seek(0)
+            shutil.copyfileobj(column, index)
+    for end in ("bin", "idx"):
+        atomic.sync(Path(f"{prefix}.{end}"))
+    return Totals(documents, sequences, size // width)

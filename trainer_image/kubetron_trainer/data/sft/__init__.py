@@ -1,0 +1,1 @@
+"""Data for supervised fine-tuning (SFT): prompts with their answers."""

@@ -1,0 +1,128 @@
+"""Conversations, as the tokenizer's chat template writes them. The assistant's turns are learned."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from kubetron.recipe.problems import either
+from kubetron.report import Cause
+from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.data.readers import UNDECODED, Record
+from kubetron_trainer.data.sft.example import Example, Span
+from kubetron_trainer.data.tokenizer import naming_faults, settings_of, special_tokens, text_beside
+
+MARK = "\ue000"  # of Unicode's private use, so in no template
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+
+type Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special_tokens: dict[str, str]
+    stops: tuple[str, ...]
+    """The tokens that can end a turn. A turn that the template ends with none of them gets the first."""
+
+    @classmethod
+    def of(cls, path: str, stops: tuple[str, ...]) -> Self:
+        with naming_faults(path, "huggingface"):
+            settings = settings_of(path)
+            source = text_beside(path, "chat_template.jinja") or settings.get("chat_template")
+            if isinstance(source, list):
+                source = next((each["template"] for each in source if each["name"] == "default"), None)
+        if not source:
+            raise TrainingError(
+                Cause.BAD_CONFIGURATION,
+                f"data.tokenizer.path: {path} has no chat template, as is usual for a base model; start "
+                "from its instruct model, or give a copy of the tokenizer with a chat_template.jinja added",
+            )
+        return cls(source, special_tokens(settings), stops)
+
+    def examples(self, record: Record) -> Iterator[Example]:
+        """One, unless the template rewrites earlier turns, as those that drop old reasoning do.
+
+        Then each such turn ends an example, so that every answer follows just what it would when served.
+        """
+        messages, learned = _conversation(record)
+        text = ""
+        answers: list[Span] = []
+        for turn in learned:
+            longer, start = self._through(messages[: turn + 1], record)
+            if not longer[:start].startswith(text):
+                yield Example(text, answers)
+                answers = []
+            text, answers = longer, [*answers, (start, len(longer))]
+        yield Example(text, answers)
+
+    def _through(self, messages: list[Message], record: Record) -> tuple[str, int]:
+        """The text to the end of the last message, and where the model would begin to write it."""
+        prompt = self._render(messages[:-1], record, add_generation_prompt=True)
+        whole = self._render(messages, record, add_generation_prompt=False).rstrip()
+        if not whole.startswith(prompt):
+            whole = prompt + self._last_turn(whole, messages, record)
+        if not prompt or len(whole) <= len(prompt):
+            raise record.fault(
+                f"the chat template does not show where message {len(messages)} begins",
+                "check the template, or remove the record",
+            )
+        if UNDECODED.search(whole):
+            raise record.fault("it holds half of a surrogate pair")
+        return whole if whole.endswith(self.stops) else whole + self.stops[0], len(prompt)
+
+    def _last_turn(self, whole: str, messages: list[Message], record: Record) -> str:
+        """From its content on. What closes it is set aside, since a short answer may occur there too."""
+        marked = [*messages[:-1], messages[-1] | {"content": MARK}]
+        _, is_shown, closing = self._render(marked, record, add_generation_prompt=False).rpartition(MARK)
+        content = messages[-1]["content"].strip()
+        start = whole.removesuffix(closing.rstrip()).rfind(content)
+        return whole[start:] if is_shown and start >= 0 else ""
+
+    def _render(self, messages: list[Message], record: Record, *, add_generation_prompt: bool) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template  # in Jinja's sandbox
+
+        try:
+            (text,), _ = render_jinja_template(
+                [messages],
+                tools=record.fields.get("tools"),
+                chat_template=self.source,
+                add_generation_prompt=add_generation_prompt,
+                **self.special_tokens,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise record.fault(f"the chat template refuses it ({error})") from None
+        return str(text)
+
+
+def _conversation(record: Record) -> tuple[list[Message], list[int]]:
+    """The messages, and which of them to learn."""
+    if "messages" not in record.fields and record.fields.keys() & {"prompt", "completion"}:
+        prompt = _messages(record, "prompt", "user")
+        messages, first = [*prompt, *_messages(record, "completion", "assistant")], len(prompt)
+    else:
+        messages, first = list(map(_checked, record.each("messages"))), 0
+    learned = [
+        turn
+        for turn in range(max(1, first), len(messages))
+        if messages[turn]["role"] == "assistant" and messages[turn].get("weight") != 0
+    ]
+    if not learned:
+        raise record.fault("it has no assistant's answer to learn", "add one, or remove the record")
+    return messages, learned
+
+
+def _messages(record: Record, key: str, role: str) -> list[Message]:
+    if isinstance(record.fields.get(key), list):
+        return list(map(_checked, record.each(key)))
+    return [{"role": role, "content": record.get(key, str)}]
+
+
+def _checked(message: Record) -> Message:
+    """A template passes in silence over a role that it does not know."""
+    if (role := message.get("role", str)) not in ROLES:
+        raise message.fault(f"{json.dumps(role)} is not a role", f"use {either(ROLES)}")
+    # Exports write a null for each key that any message has, and templates test for the key alone.
+    fields = {key: value for key, value in message.fields.items() if value is not None}
+    only_calls = fields.get("tool_calls") and "content" not in fields
+    return fields | {"content": "" if only_calls else message.get("content", str)}

@@ -1,0 +1,71 @@
+"""SQuAD 1.1 and 2.0, nested as their authors published them or flat as the hub has them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from kubetron.huggingface.hub import asking_for
+from kubetron.recipe.schema.data import Source, SplitName
+from kubetron_trainer.data.readers import Record
+from kubetron_trainer.data.sft.example import Example
+from kubetron_trainer.data.sources import Entry
+from kubetron_trainer.hub import blaming
+
+HUB_ID = "rajpurkar/squad"
+NO_ANSWER = "unanswerable"
+BEFORE_CONTEXT = "Context: "
+
+
+def prompt_for(context: str, question: str) -> str:
+    """A tuned model goes on with a space, the answer and the end-of-sequence token."""
+    return f"{BEFORE_CONTEXT}{context} Question: {question} Answer:"
+
+
+def squad_examples(record: Record) -> Iterator[Example]:
+    if "data" in record.fields and "context" not in record.fields:
+        for article in record.each("data"):
+            yield from squad_examples(article)
+    elif "paragraphs" in record.fields:
+        for paragraph in record.each("paragraphs"):
+            context = paragraph.get("context", str)
+            yield from (_example(context, question) for question in paragraph.each("qas"))
+    else:
+        yield _example(record.get("context", str), record)
+
+
+def _example(context: str, record: Record) -> Example:
+    prompt = prompt_for(context, record.get("question", str))
+    answer, start = _first_answer(record)
+    if type(start) is not int or start < 0 or not context.startswith(answer, start):
+        start = max(0, context.find(answer))
+    text, offset = f"{prompt} {answer.strip()}", len(BEFORE_CONTEXT)
+    passage, evidence = (offset, offset + len(context)), offset + start + len(answer) // 2
+    return Example(text, [(len(prompt), len(text))], passage, evidence)
+
+
+def _first_answer(record: Record) -> tuple[str, object]:
+    """With where the record says that it starts."""
+    is_impossible = record.fields.get("is_impossible")
+    if is_impossible is True:
+        return NO_ANSWER, None
+    if isinstance(columns := record.fields.get("answers"), dict):
+        texts, starts = Record(record.place, columns).get("text", list), columns.get("answer_start")
+        start = starts[0] if isinstance(starts, list) and starts else None
+        first = Record(record.place, {"text": texts[0], "answer_start": start}) if texts else None
+    else:
+        first = next(record.each("answers"), None)
+    if first is None and is_impossible is None:
+        return NO_ANSWER, None
+    if first is None or not first.get("text", str).strip():
+        raise record.fault("its answer is empty", "give one, or set is_impossible to true")
+    return first.get("text", str), first.fields.get("answer_start")
+
+
+def from_the_hub(split: SplitName, cache: Path) -> Entry:
+    """Fetched once, so that a run resumes on the same file whatever becomes of the hub."""
+    from huggingface_hub import hf_hub_download
+
+    name = f"plain_text/{split}-00000-of-00001.parquet"
+    if not (cache / name).exists():
+        with blaming("data.sources is empty, so SQuAD comes from the hub"), asking_for(HUB_ID):
+            hf_hub_download(HUB_ID, name, repo_type="dataset", local_dir=cache)
+    return Entry(HUB_ID, Source(path=str(cache / name)))

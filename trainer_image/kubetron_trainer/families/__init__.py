@@ -1,0 +1,1 @@
+"""The families of models, each with its datasets."""

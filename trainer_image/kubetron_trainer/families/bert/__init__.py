@@ -1,0 +1,1 @@
+"""BERT's model and masked samples."""

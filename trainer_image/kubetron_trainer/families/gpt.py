@@ -1,0 +1,112 @@
+"""Decoder-only models."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Self
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor
+
+from kubetron.parallelism.grid import padded_vocab_size
+from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.compat.megatron import route_around_padding
+from kubetron_trainer.data.loader import MicroBatch
+from kubetron_trainer.kernels.attention import Packed
+from kubetron_trainer.kernels.cross_entropy import UnpaddedLoss
+from kubetron_trainer.kernels.interface import Kernels
+from kubetron_trainer.kernels.transformer_engine import separate_norms
+from kubetron_trainer.models.aux_losses import loss_with_predictions
+
+
+class Gpt(UnpaddedLoss, GPTModel):  # type: ignore[misc]
+    """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
+
+    def __init__(
+        self, recipe: Recipe, config: TransformerConfig, kernels: Kernels, chunk: int | None
+    ) -> None:
+        model = recipe.model
+        predictors = [kernels.prediction_layer(config) for _ in range(model.mtp.layers)]
+        decoder = kernels.decoder(config, chunk)
+        for layer in decoder.layer_specs:
+            if recipe.peft.is_on:
+                separate_norms(layer, recipe.peft.targets or ())
+            if recipe.data.has_examples:
+                route_around_padding(layer)
+        super().__init__(
+            config,
+            decoder,
+            vocab_size=padded_vocab_size(recipe),
+            max_sequence_length=recipe.training.sequence_length,
+            share_embeddings_and_output_weights=model.tied_embeddings,
+            position_embedding_type="rope",
+            rotary_base=model.rope.base,
+            rope_scaling=model.rope.scaling.type == "llama3",
+            rope_scaling_factor=model.rope.scaling.factor,
+            mtp_block_spec=MultiTokenPredictionBlockSubmodules(predictors) if predictors else None,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
+            vp_stage=chunk,
+        )
+        self.unpadded_vocab_size = model.vocab_size
+        if self.mtp_process and model.tied_embeddings:
+            self.output_layer.weight = None  # the prediction layers' copy of the embedding serves
+
+    def _preprocess(self, *, padding_mask: Tensor | None, **inputs: Any) -> Any:
+        """Only routers read the mask. Megatron splits it by token on the first stage alone."""
+        if not self.config.num_moe_experts:
+            padding_mask = None
+        elif padding_mask is not None and self.config.sequence_parallel and not self.pre_process:
+            group = self.pg_collection.tp
+            padding_mask = padding_mask.chunk(group.size(), dim=1)[group.rank()]
+        return super()._preprocess(padding_mask=padding_mask, **inputs)
+
+    def _postprocess(self, **inputs: Any) -> Any:
+        if not self.mtp_process:
+            return super()._postprocess(**inputs)
+        needed = ("hidden_states", "input_ids", "position_ids", "attention_mask", "rotary_pos_emb")
+        states = self.mtp(**{name: inputs[name] for name in needed}, embedding=self.embedding)
+        return loss_with_predictions(self.config, states, inputs["labels"], inputs["loss_mask"], self._loss)
+
+    def _loss(self, states: Tensor, labels: Tensor) -> Tensor:
+        return self.compute_language_model_loss(labels, self._logits(states))
+
+    def _logits(self, states: Tensor) -> Tensor:
+        tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
+        logits: Tensor = self.output_layer(states, weight=tied)[0]
+        return logits
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """Spares the expert bias and its token counts from the cast to 16 bits, which cannot count to 257."""
+        super()._apply(*args, **kwargs)
+        for router in self.modules():
+            if isinstance(router, TopKRouter) and router.enable_expert_bias:
+                router.expert_bias = router.expert_bias.float()
+                router.local_tokens_per_expert = router.local_tokens_per_expert.float()
+        return self
+
+
+def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+    micro_batch = next(batch)  # empty on the pipeline's inner ranks, unless it holds examples
+    tokens, labels, mask, padding = map(micro_batch.get, ("tokens", "labels", "loss_mask", "is_padding"))
+    packed = None
+    if "ends" in micro_batch:
+        has_fused_rope = chunk.config.apply_rope_fusion
+        packed = Packed.of(
+            micro_batch["ends_on_host"], micro_batch["ends"], restarts_positions=has_fused_rope
+        )
+    output = chunk(
+        tokens, None, None, labels=labels, loss_mask=mask, packed_seq_params=packed, padding_mask=padding
+    )
+    return output, partial(sum_loss, micro_batch)
+
+
+def sum_loss(micro_batch: MicroBatch, per_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Megatron divides the gradients by the tokens of the whole step, and hands back the third value."""
+    mask = micro_batch["loss_mask"]
+    total, tokens = (per_token.float() * mask).sum(), mask.sum()
+    return total, tokens.int(), torch.stack([total.detach(), tokens])

@@ -1,0 +1,1 @@
+"""RETRO's model, samples and index."""

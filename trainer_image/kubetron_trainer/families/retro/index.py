@@ -1,0 +1,266 @@
+"""The format of the index that `kubetron data retro-index` writes.
+
+Arrays in files: described once by rank 0, and mapped by each rank when it first reads from them.
+
+Documents that are cut into chunks, and the map from each chunk to its neighbors.
+
+The folder that `kubetron data retro-index` writes.
+"""
+
+import json
+import shutil
+from bisect import bisect_right
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+
+from kubetron.recipe.schema.data import Tokenizer
+from kubetron.report import Record
+from kubetron_trainer.data.cache import OPEN_FILES, probe
+from kubetron_trainer.data.types import bad_data
+from kubetron_trainer.storage import atomic
+
+FORMAT_VERSION = 1
+MANIFEST, TOKENS, DOCUMENTS, NEIGHBORS = "index.json", "tokens.bin", "documents.bin", "neighbors.bin"
+NUMBER = np.dtype("<i8")
+
+
+@dataclass(frozen=True)
+class MappedFile:
+    path: Path
+    size: int
+    digest: str
+    """Of a few pages, so it stays the same when the file is only touched or moved."""
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        size = path.stat().st_size
+        return cls(path, size, sha256(b"%d %b" % (size, probe(path))).hexdigest()[:16])
+
+    def ensure_size(self, size: int) -> None:
+        if self.size != size:
+            raise bad_data(
+                f"{self.path} has {self.size:,} bytes, and should have {size:,}; "
+                "it is cut short or belongs to other files, so copy them all again"
+            )
+
+
+@dataclass(frozen=True)
+class Column:
+    file: MappedFile
+    dtype: str
+    length: int
+    offset: int = 0
+
+    def read(self) -> NDArray[Any]:
+        """Search it with `bisect`: numpy would first copy the whole of one that is not aligned."""
+        return np.frombuffer(_mapped(self.file), self.dtype, self.length, self.offset)
+
+
+@lru_cache(OPEN_FILES)
+def _mapped(file: MappedFile) -> NDArray[np.uint8]:
+    try:
+        content = np.memmap(file.path, mode="r")
+        is_same = MappedFile.of(file.path) == file
+    except (OSError, ValueError) as error:
+        raise bad_data(f"cannot open {file.path} ({error}); check that every node sees it") from error
+    if not is_same:
+        raise bad_data(
+            f"{file.path} is not the file that this run started with; "
+            "leave it unchanged while it runs, and the same on every node"
+        )
+    return content
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Chunks are numbered through the whole file. None holds tokens of two documents."""
+
+    tokens: Column
+    offsets: Column
+    """Of each document in `tokens`, in bytes."""
+    lengths: Column
+    """Of each document, in tokens."""
+    first_chunks: Column
+    count: int
+    size: int
+    stride: int
+    """The tokens from the start of a chunk to that of the next. NeMo's can overlap."""
+    padding: int | None = None
+    """The id that fills up a document, where the file has one."""
+
+    @property
+    def documents(self) -> int:
+        return self.lengths.length
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        return self.tokens.file.digest, self.offsets.file.digest
+
+    def first_chunk(self, document: int) -> int:
+        return int(self.first_chunks.read()[document]) if document < self.documents else self.count
+
+    def chunks_of(self, document: int) -> range:
+        return range(self.first_chunk(document), self.first_chunk(document + 1))
+
+    def document_of(self, chunk: int) -> int:
+        return bisect_right(self.first_chunks.read(), chunk) - 1
+
+    def cut(self, share: float) -> int:
+        """The document whose start is nearest to that share of the chunks."""
+        chunk = share * self.count
+        document = self.document_of(int(chunk))
+        own = self.chunks_of(document)
+        return document + (own.stop - chunk < chunk - own.start)
+
+    def read(self, document: int, start: int, length: int) -> NDArray[Any]:
+        """Fewer tokens than `length`, where the document ends first."""
+        tokens, whole = self.tokens.read(), int(self.lengths.read()[document])
+        origin = int(self.offsets.read()[document]) // tokens.itemsize
+        if not (0 <= start < whole and 0 <= origin <= len(tokens) - whole):
+            raise bad_data(f"{self.offsets.file.path} is damaged at document {document}; copy it again")
+        return tokens[origin + start : origin + min(start + length, whole)]
+
+    def starting_at(self, chunk: int, length: int) -> NDArray[Any]:
+        document = self.document_of(chunk)
+        return self.read(document, (chunk - self.first_chunk(document)) * self.stride, length)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    text: Chunks
+    database: Chunks
+    """What neighbors are chunks of."""
+    neighbors: Column
+    """A row for each chunk of `text`, nearest first. A negative number is no neighbor."""
+    retrieves_itself: bool
+    """Whether `database` has the same documents as `text`."""
+
+    @property
+    def width(self) -> int:
+        return self.neighbors.length // self.text.count
+
+    @property
+    def digests(self) -> list[str]:
+        return [*self.text.digests, *self.database.digests, self.neighbors.file.digest]
+
+    def neighbors_of(self, chunk: int) -> list[int]:
+        row = self.neighbors.read()[chunk * self.width : (chunk + 1) * self.width]
+        if len(row) < self.width:
+            raise bad_data(f"{self.text.offsets.file.path} is damaged at chunk {chunk}; copy it again")
+        if row.max() >= self.database.count:
+            raise bad_data(
+                f"{self.neighbors.file.path} names chunk {row.max():,} of {self.database.tokens.file.path}, "
+                f"which has {self.database.count:,}; use the files that were made together"
+            )
+        found: list[int] = row[row >= 0].tolist()
+        return found
+
+
+def chunks_in(lengths: NDArray[Any], chunk_size: int) -> NDArray[np.int64]:
+    """For each document, with its last chunk perhaps short."""
+    return -(-lengths.astype(np.int64) // chunk_size)
+
+
+type TokenType = Literal["uint16", "int32"]
+type Piece = tuple[list[int], bool]
+"""Tokens, and whether they end their document."""
+
+
+class Contents(Record):
+    token_type: TokenType
+    tokens: int
+    documents: int
+    chunks: int
+    chunk_size: PositiveInt
+
+
+class Origin(Record):
+    """All that the neighbors depend on. The digests are of content, so the files may move."""
+
+    text_digest: str
+    text_field: str
+    vocabulary: str
+    lowercase: bool | None = None
+    chunk_size: int
+    neighbors: PositiveInt
+    training_share: float
+    """Only documents within this share of the chunks are retrieved."""
+    encoder: str
+    encoder_digest: str
+    search: str
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    origin: Origin
+    contents: Contents
+    tokenizer: Tokenizer
+    vocab_size: int
+    probes: int | None = None
+    recall: float | None = None
+    """Both are None after an exact search."""
+    missing: int = 0
+    """Places in the rows of neighbors that hold none."""
+
+
+def write_chunks(pieces: Iterable[Piece], folder: Path, token_type: TokenType, chunk_size: int) -> Contents:
+    """In constant memory. The table of documents has three columns, one after the other."""
+    width, tokens, start, documents, chunks = np.dtype(token_type).itemsize, 0, 0, 0, 0
+    with ExitStack() as stack:
+        text, table = (stack.enter_context((folder / name).open("wb")) for name in (TOKENS, DOCUMENTS))
+        columns = [stack.enter_context(TemporaryFile(dir=folder)) for _ in range(3)]
+        for ids, ends_document in pieces:
+            tokens += text.write(np.array(ids, token_type).tobytes()) // width
+            if ends_document and (length := tokens - start):
+                for column, number in zip(columns, (start * width, length, chunks), strict=True):
+                    column.write(number.to_bytes(NUMBER.itemsize, "little"))
+                start, documents = tokens, documents + 1
+                chunks += int(chunks_in(np.array(length), chunk_size))
+        for column in columns:
+            column.seek(0)
+            shutil.copyfileobj(column, table)
+    for name in (TOKENS, DOCUMENTS):
+        atomic.sync(folder / name)
+    return Contents(
+        token_type=token_type, tokens=tokens, documents=documents, chunks=chunks, chunk_size=chunk_size
+    )
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        values = json.loads(path.read_bytes())
+        if values["formatVersion"] > FORMAT_VERSION:
+            raise bad_data(f"{path} was written by a newer Kubetron; use that one, or index the text again")
+        return Manifest.model_validate(values)
+    except (ValueError, KeyError, TypeError):
+        raise bad_data(f"{path} is damaged or not Kubetron's; copy it again, or index the text") from None
+
+
+def open_chunks(folder: Path, contents: Contents) -> Chunks:
+    text, table = MappedFile.of(folder / TOKENS), MappedFile.of(folder / DOCUMENTS)
+    column_bytes = contents.documents * NUMBER.itemsize
+    text.ensure_size(contents.tokens * np.dtype(contents.token_type).itemsize)
+    table.ensure_size(3 * column_bytes)
+    offsets, lengths, firsts = (
+        Column(table, NUMBER.str, contents.documents, place * column_bytes) for place in range(3)
+    )
+    tokens, size = Column(text, contents.token_type, contents.tokens), contents.chunk_size
+    return Chunks(tokens, offsets, lengths, firsts, contents.chunks, size, stride=size)
+
+
+def open_index(folder: Path, manifest: Manifest) -> Corpus:
+    chunks, file = open_chunks(folder, manifest.contents), MappedFile.of(folder / NEIGHBORS)
+    neighbors = Column(file, NUMBER.str, chunks.count * manifest.origin.neighbors)
+    file.ensure_size(neighbors.length * NUMBER.itemsize)
+    return Corpus(chunks, chunks, neighbors, retrieves_itself=True)

@@ -1,0 +1,43 @@
+"""`kubetron data retro-index`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TextIO
+
+from kubetron.recipe.preparation import Indexing
+from kubetron_trainer.data.prepare import as_a_command
+from kubetron_trainer.families.retro.index import Manifest
+from kubetron_trainer.families.retro.indexer.build import build_index
+from kubetron_trainer.families.retro.indexer.search import load_encoder
+
+
+def summary(output: str, manifest: Manifest) -> str:
+    contents, places = manifest.contents, manifest.contents.chunks * manifest.origin.neighbors
+    search = (
+        "exact search" if manifest.recall is None else f"approximate search, recall {manifest.recall:.2f}"
+    )
+    missing = f", {manifest.missing:,} of {places:,} not found" * bool(manifest.missing)
+    return (
+        f"{output}: {contents.documents:,} documents, {contents.tokens:,} tokens, {contents.chunks:,} chunks "
+        f"with {manifest.origin.neighbors} neighbors each ({search}{missing})"
+    )
+
+
+def _take_standard_output() -> TextIO:
+    """Faiss prints a line from C whenever a file of its grows."""
+    ours = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return ours
+
+
+def main() -> None:
+    result = _take_standard_output()
+    settings = Indexing.model_validate_json(sys.argv[1])
+    with as_a_command(settings.output, interrupted="interrupted; the same command goes on from here"):
+        manifest = build_index([Path(argument) for argument in sys.argv[2:]], settings, load_encoder)
+    print(summary(settings.output, manifest), file=result, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""`kubetron data retro-index`: from text to the neighbors of each of its chunks."""
