@@ -6,13 +6,13 @@ from unittest.mock import Mock
 import torch
 
 from kubetron.recipe.merge import merge
-from kubetron_trainer.checkpoints import resume
-from kubetron_trainer.checkpoints.saver import Saver
+from kubetron_trainer.checkpoints import load as resume
+from kubetron_trainer.checkpoints.compatibility import on_this_base
+from kubetron_trainer.checkpoints.save import Saver
 from kubetron_trainer.contract import Assignment, Link
 from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.storage.checkpoint_store import Position
-from kubetron_trainer.training.adapters import on_this_base
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of
 from tests.te.ranks import rank_of

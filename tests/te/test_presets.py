@@ -13,8 +13,7 @@ from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 from kubetron.planning.parameters import rank_parameters, rank_trained_parameters
 from kubetron.recipe import presets
-from kubetron_trainer.checkpoints.model_state import layout, model_shards
-from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
+from kubetron_trainer.checkpoints.state_dict import layout, model_shards, optimizer_shards
 from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of

@@ -31,7 +31,7 @@ def logits_of_the_run(assignment, link):
     """A worker's job: the logits for those tokens, from initFrom and the run's own checkpoint."""
     import torch
 
-    from kubetron_trainer.checkpoints import init_from, resume
+    from kubetron_trainer.checkpoints import init_from, load
     from kubetron_trainer.distributed import World
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.storage import checkpoint_store
@@ -42,7 +42,7 @@ def logits_of_the_run(assignment, link):
     if base := init_from.pick(assignment, link, own):
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, link.warn)
     if own:
-        resume.load(own, engine.chunks, engine.optimizer)
+        load.load(own, engine.chunks, engine.optimizer)
     ours, tokens = engine.chunks[0].module.eval(), some_tokens(recipe.model.vocab_size)
     with torch.no_grad():
         if recipe.model.family == "bert":

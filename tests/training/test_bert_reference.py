@@ -14,7 +14,7 @@ def as_transformers(ours, model):
     from transformers import BertConfig, BertForPreTraining
 
     from kubetron.huggingface.architectures.bert import tensors_of
-    from kubetron_trainer.export.sources import split
+    from kubetron_trainer.export.weights import split
 
     weights, tensors = {}, tensors_of(model)
     for name, value in ours.named_parameters():

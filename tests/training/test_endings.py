@@ -25,7 +25,7 @@ def test_the_test_split_is_evaluated_once_the_last_step_is_saved(baseline, tmp_p
 
 
 def fail_in_the_test(assignment):
-    from kubetron_trainer.training.loop import Loop
+    from kubetron_trainer.training.trainer import Loop
 
     patch.object(Loop, "_test", lambda *_: 1 / 0).start()
 
@@ -42,7 +42,7 @@ def test_a_run_that_had_saved_its_last_step_is_tested_when_it_starts_again(basel
 
 
 def script_validation(assignment):
-    from kubetron_trainer.training.loop import Loop
+    from kubetron_trainer.training.trainer import Loop
 
     losses = {2: 5.0, 4: 1.0, 6: 3.0, 8: 4.0, 10: 2.0, 12: 9.0}
     patch.object(Loop, "_evaluate", lambda loop, *_: losses[loop._position.step]).start()

@@ -66,9 +66,9 @@ def test_export_added_to_a_finished_run_has_its_ranks_write_shards_that_transfor
 
 
 def die_before_the_config(assignment):
-    from kubetron_trainer.export import steps
+    from kubetron_trainer.export import exporter
 
-    patch.object(steps, "write_configs", lambda *_: os._exit(1)).start()
+    patch.object(exporter, "write_configs", lambda *_: os._exit(1)).start()
 
 
 def test_a_kill_leaves_the_earlier_export_and_the_next_start_replaces_it(folder, finished):
@@ -125,7 +125,7 @@ def tokenizers_served(root):
     from transformers import AutoTokenizer
 
     from kubetron_trainer.data.tokenizer import load_tokenizer
-    from kubetron_trainer.export.tokenizer import write_tokenizer
+    from kubetron_trainer.export.assets import write_tokenizer
 
     own = ByteLevelBPETokenizer()
     own.train_from_iterator(

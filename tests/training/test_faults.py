@@ -18,7 +18,7 @@ def die_at(point, assignment):
     """In the second save, or in the pruning that follows it."""
     import shutil
 
-    from kubetron_trainer.checkpoints.writer import Writer
+    from kubetron_trainer.checkpoints.save import Writer
 
     owner, name, call = {
         "before the shards": (Writer, "_write", 2),
@@ -69,8 +69,7 @@ def test_a_checkpoint_that_fails_to_load_twice_is_passed_over(baseline, tmp_path
 
 
 def hang_in_the_first_write(assignment):
-    from kubetron_trainer.checkpoints.saver import Saver
-    from kubetron_trainer.checkpoints.writer import Writer
+    from kubetron_trainer.checkpoints.save import Saver, Writer
 
     patch.object(Saver, "is_overdue", property(lambda saver: not saver.is_pending)).start()
     patch.object(Writer, "_write", lambda *_: time.sleep(600)).start()
@@ -84,9 +83,9 @@ def test_a_write_that_hangs_beside_training_has_a_deadline(tmp_path):
 
 
 def take_every_evaluation_for_long(assignment):
-    from kubetron_trainer.training import evaluation
+    from kubetron_trainer.training import trainer
 
-    patch.object(evaluation, "BRIEF_SECONDS", 0).start()
+    patch.object(trainer, "BRIEF_SECONDS", 0).start()
 
 
 def test_a_stop_during_a_long_evaluation_saves_at_once(tmp_path):

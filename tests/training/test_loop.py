@@ -51,9 +51,9 @@ def test_logged_evaluated_and_last_steps_get_a_line_in_metrics_and_tensorboard(t
 
 
 def be_impatient(assignment):
-    from kubetron_trainer.training import herald
+    from kubetron_trainer.training import progress
 
-    patch.object(herald, "QUIET_SECONDS", 0).start()
+    patch.object(progress, "QUIET_SECONDS", 0).start()
 
 
 def test_progress_is_told_by_the_clock_between_logged_steps_and_only_by_rank_0(tmp_path):
@@ -83,7 +83,7 @@ def before_each_call(owner, name, hook):
 def train_on_a_slow_volume(assignment, link):
     """No line is written until step 3 has begun. Gives the steps that were in the file at each commit."""
     from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.metrics import MetricsLog
+    from kubetron_trainer.training.loggers import MetricsLog
 
     is_ahead, logged = threading.Event(), []
 
@@ -114,7 +114,7 @@ def test_a_stop_at_an_evaluated_step_has_its_line_before_the_save_and_its_loss_b
 
 
 def lose_the_volume_for_line_2(assignment):
-    from kubetron_trainer.training.metrics import MetricsLog
+    from kubetron_trainer.training.loggers import MetricsLog
 
     def aim(log, metrics):
         name = "gone/metrics.jsonl" if metrics.step == 2 else "metrics.jsonl"
@@ -124,7 +124,7 @@ def lose_the_volume_for_line_2(assignment):
 
 
 def be_replaced_before_line_2(assignment):
-    from kubetron_trainer.training.metrics import MetricsLog
+    from kubetron_trainer.training.loggers import MetricsLog
 
     def replace(_, metrics):
         if metrics.step == 2:

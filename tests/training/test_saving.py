@@ -33,7 +33,7 @@ def test_each_save_is_told_and_only_the_last_are_kept(is_async, tmp_path):
 
 
 def hurry_rank_1s_clock(assignment):
-    from kubetron_trainer.checkpoints.saver import Saver
+    from kubetron_trainer.checkpoints.save import Saver
 
     if assignment.rank == 1:
         patch.object(Saver, "is_overdue", True).start()
@@ -51,7 +51,7 @@ def test_every_minutes_saves_by_the_clock_unless_it_is_off(minutes, steps, tmp_p
 
 
 def write_slowly(assignment):
-    from kubetron_trainer.checkpoints.writer import Writer
+    from kubetron_trainer.checkpoints.save import Writer
 
     write = Writer._write
 
@@ -76,7 +76,7 @@ def test_a_save_holds_its_own_step_though_training_goes_on_beside_it(baseline, t
 
 def train_under_sigterm(assignment, link):
     """Returns the processes that saving has started."""
-    from kubetron_trainer.checkpoints.writer import Writer
+    from kubetron_trainer.checkpoints.save import Writer
 
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, lambda *_: setattr(link, "stop_from_poll", 0))
@@ -141,7 +141,7 @@ def test_a_failed_write_is_told_by_its_own_rank_and_spares_the_last_good_checkpo
 
 
 def be_replaced_while_writing(assignment):
-    from kubetron_trainer.checkpoints.writer import Writer
+    from kubetron_trainer.checkpoints.save import Writer
 
     write = Writer._write
 

@@ -17,7 +17,7 @@ SAVE_MEMORY = (
     "or raise parallelism.tensor, pipeline or context"
 )
 SLOW_IMPORTS = (
-    "kubetron_trainer.training.start",
+    "kubetron_trainer.training.setup",
     # torch and Megatron import these in the middle of the first step or save.
     "torch._dynamo",
     "torch.distributed.checkpoint",
@@ -62,7 +62,7 @@ def train(assignment: Assignment, link: Link) -> bool:
     device = claim_device(assignment)
 
     from kubetron_trainer.distributed import bind_near
-    from kubetron_trainer.training.start import run
+    from kubetron_trainer.training.setup import run
 
     bind_near(device)
     with _naming_out_of_memory(), checkpoint_store.noting(assignment):

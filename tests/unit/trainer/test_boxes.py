@@ -4,7 +4,7 @@ from math import prod
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubetron_trainer.checkpoints.boxes import boxes
+from kubetron_trainer.checkpoints.state_dict import boxes
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=4).map(tuple), st.data())

@@ -1,29 +1,54 @@
-"""`initFrom`: a run's first weights, from Hugging Face's files or from another run."""
+"""`initFrom`: a run's first weights, from Hugging Face's files or from another run.
 
-from dataclasses import replace
+`initFrom`: a run's first weights, from Hugging Face's files or from another run.
+
+`initFrom.checkpoint`: a run's first weights, from another run's folder, which is never written to.
+
+What a start from another run's checkpoint did not load, on either side.
+"""
+
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
+from kubetron.recipe.base import differences
+from kubetron.recipe.launch import spec_in
+from kubetron.recipe.problems import either
 from kubetron.recipe.schema.data import Data
+from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO
+from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import hub
-from kubetron_trainer.checkpoints import other_run
-from kubetron_trainer.checkpoints.model_state import base_layout, model_shards
-from kubetron_trainer.checkpoints.optimizer_state import optimizer_shards
+from kubetron_trainer.checkpoints import load
+from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_layout, model_shards, optimizer_shards
 from kubetron_trainer.contract import Assignment, Link, OnRankZero, TrainingError
-from kubetron_trainer.huggingface import loading, pin, pretrained
+from kubetron_trainer.hub import root_for
+from kubetron_trainer.huggingface import pretrained, weights
+from kubetron_trainer.huggingface.origin import FOLDER, inherit, repository_of, with_its_tokenizer, write
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
 from kubetron_trainer.huggingface.weights import Weights
-from kubetron_trainer.storage import fence
+from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.storage.checkpoint_store import Checkpoint
 
-type Base = Checkpoint | Pretrained
-
 FIELD = "initFrom.huggingface"
+
+# What a new stage of training may change, such as the positions for a longer context.
+FREE_FIELDS = ("rope.", "hiddenDropout", "attentionDropout", "initStd", "mtp.lossScale", "moe.balancing")
+FREE_FIELDS_OF_EXPERTS = ("auxLossScale", "zLossScale", "biasUpdateRate", "capacityFactor", "padToCapacity")
+# In an extracted archive of NeMo 1, and in a checkpoint of NeMo 2.
+NEMO_FILES = ("model_config.yaml", "context/model.yaml")
+
+MAX_NAMED = 24
+
+type Base = Checkpoint | Pretrained
 
 
 def settle(assignment: Assignment, link: Link, on_rank_0: OnRankZero, own: Checkpoint | None) -> Assignment:
@@ -36,15 +61,15 @@ def _pin(assignment: Assignment, link: Link, own: Checkpoint | None) -> Data:
     recipe, folder = assignment.recipe, assignment.folder
     with hub.blaming(FIELD):
         if own is None and recipe.init_from.huggingface:
-            repository = pin.repository_of(recipe.init_from, folder)
+            repository = repository_of(recipe.init_from, folder)
             pretrained.check_config(repository, recipe, link.warn)
             fence.ensure_newest(folder, assignment.generation)
-            pin.write(folder, recipe.init_from, repository)
-            pretrained.check_tokenizer(folder / pin.FOLDER, recipe, link.warn)
+            write(folder, recipe.init_from, repository)
+            pretrained.check_tokenizer(folder / FOLDER, recipe, link.warn)
         elif own is None:
             other = recipe.init_from.checkpoint
-            pin.inherit(folder, hub.root_for(folder) / other if other else None)
-        return pin.with_its_tokenizer(recipe, folder).data
+            inherit(folder, hub.root_for(folder) / other if other else None)
+        return with_its_tokenizer(recipe, folder).data
 
 
 def pick(assignment: Assignment, link: Link, own: Checkpoint | None) -> Base | None:
@@ -57,7 +82,7 @@ def pick(assignment: Assignment, link: Link, own: Checkpoint | None) -> Base | N
         with hub.blaming(FIELD):
             pretrained.check_weights(base, recipe, link.warn)
     elif base:
-        other_run.check(base, recipe)
+        check(base, recipe)
     return base
 
 
@@ -65,10 +90,10 @@ def find(recipe: Recipe, run_folder: Path, own: Checkpoint | None) -> Base | Non
     origin = recipe.init_from
     if origin.huggingface:
         with hub.blaming(FIELD):
-            return pretrained.fetch_weights(pin.repository_of(origin, run_folder))
+            return pretrained.fetch_weights(repository_of(origin, run_folder))
     if origin.checkpoint:
         step = origin.step or (own.marker.position.base_step if own else 0)
-        return other_run.find(origin.checkpoint, step, run_folder)
+        return find_checkpoint(origin.checkpoint, step, run_folder)
     return None
 
 
@@ -79,9 +104,9 @@ def load_weights(
         held = base_layout(chunks)
         shards = [*model_shards(chunks, held), *optimizer_shards(optimizer, held)]
         with hub.blaming(FIELD):
-            loading.fill(shards, recipe.model, Weights(base.path))
+            weights.fill(shards, recipe.model, Weights(base.path))
         return
-    leftovers = other_run.load_weights(base, chunks, optimizer)
+    leftovers = load_checkpoint_weights(base, chunks, optimizer)
     if not recipe.init_from.strict:
         leftovers = leftovers.of_all_stages()
         if unused := leftovers.unused:
@@ -96,3 +121,124 @@ def load_weights(
                 "match `model` to them, or set peft.method to none",
             )
         warn(f"{message} and start afresh: {leftovers.named(unmatched)}")
+
+
+def find_checkpoint(name: str, step: int, run_folder: Path) -> Checkpoint:
+    """Step 0 is the newest."""
+    folder = root_for(run_folder) / name
+    try:
+        if any((folder / sign).exists() for sign in NEMO_FILES):
+            raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
+        whole = [found for found in checkpoint_store.survey(folder) if isinstance(found, Checkpoint)]
+    except OSError as error:
+        raise _refusal(f"checkpoint: cannot read {folder} ({error.strerror}); give a run's folder") from None
+    if not whole:
+        raise _refusal(
+            f"checkpoint: {folder} has no whole checkpoint; give the folder that holds checkpoints/"
+        )
+    chosen = next((found for found in whole if step in (0, found.step)), None)
+    if chosen is None:
+        steps = either(sorted({found.step for found in whole}))
+        raise _refusal(f"step: {folder} has no checkpoint of step {step}; use {steps}")
+    if chosen.marker.position.base_digest:
+        raise _refusal(
+            f"checkpoint: {folder} holds only an adapter; export it merged, and use initFrom.huggingface"
+        )
+    return chosen
+
+
+def check(chosen: Checkpoint, recipe: Recipe) -> None:
+    origin = recipe.init_from
+    if origin.load == "all" and chosen.step >= recipe.training.steps:
+        raise _refusal(
+            f"load: all goes on after step {chosen.step}; raise training.steps, or load the weights"
+        )
+    if origin.strict:
+        _ensure_same_model(chosen.path.parents[1], chosen, recipe)
+
+
+def _ensure_same_model(folder: Path, checkpoint: Checkpoint, recipe: Recipe) -> None:
+    """Shapes alone would not tell: two models can differ in their heads or vocabulary, and not in those."""
+    try:
+        theirs = Model.model_validate(spec_in(folder)["model"]).fingerprint()
+    except (OSError, ValueError, LookupError):
+        raise _refusal(
+            f"checkpoint: {folder}/recipe.yaml is unreadable; restore it, or set strict to false"
+        ) from None
+    free = (*FREE_FIELDS, *(f"moe.{name}" for name in FREE_FIELDS_OF_EXPERTS))
+    if not recipe.model.mtp.layers and recipe.init_from.load == "weights":
+        free += ("mtp.",)  # the prediction layers may be left behind
+    changes = [
+        *(
+            change
+            for change in differences(theirs, recipe.model.fingerprint())
+            if not change[0].startswith(free)
+        ),
+        *differences(checkpoint.marker.position.architecture, recipe.megatron.architecture()),
+    ]
+    if changes:
+        listed = ", ".join(f"{path} is {there} there and {here} here" for path, there, here in changes)
+        raise _refusal(
+            f"checkpoint: {folder} holds another model: {listed}; match them, or set strict to false"
+        )
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """Each is a set of checkpoint keys."""
+
+    stored: set[str]
+    loaded: set[str]
+    unmatched: set[str]
+    """The model's weights that are not stored, or with another shape."""
+
+    def of_all_stages(self) -> "Leftovers":
+        """All ranks call it."""
+        group = parallel_state.get_pipeline_model_parallel_group()
+        stages = [(self.loaded, self.unmatched)] * group.size()
+        if group.size() > 1:
+            dist.all_gather_object(stages, (self.loaded, self.unmatched), group)
+        loaded, unmatched = (set[str]().union(*keys) for keys in zip(*stages, strict=True))
+        return Leftovers(self.stored, loaded, unmatched)
+
+    @property
+    def unused(self) -> set[str]:
+        return self.stored - self.loaded - self.unmatched
+
+    def named(self, keys: set[str]) -> str:
+        """A module that is left over as a whole is named once, so that a long list still fits a status."""
+        others = {_module(key) for key in (self.stored | self.loaded | self.unmatched) - keys}
+        names = sorted({key if _module(key) in others else f"{_module(key)}.*" for key in keys})
+        more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+        return ", ".join(names[:MAX_NAMED]) + more
+
+
+def load_checkpoint_weights(
+    checkpoint: Checkpoint,
+    chunks: list[DistributedDataParallel],
+    optimizer: ChainedOptimizer,
+) -> Leftovers:
+    """With Adam's exact copy of them, and without its moments."""
+    stored = load_tensors_metadata(str(checkpoint.path))
+    moments = tuple(f"optimizer.state.{name}." for name in MOMENTS)
+    loaded: set[str] = set()
+    unmatched: set[str] = set()
+
+    def is_wanted(shard: ShardedTensor) -> bool:
+        shape = stored[shard.key].global_shape if shard.key in stored else None
+        own_axes = slice(1 if shard.allow_shape_mismatch else 0, None)  # the vocabulary's padding may differ
+        matches = shape is not None and tuple(shape[own_axes]) == tuple(shard.global_shape[own_axes])
+        if not shard.key.startswith("optimizer."):
+            (loaded if matches else unmatched).add(shard.key)
+        return matches and not shard.key.startswith(moments)
+
+    load.load_part(checkpoint, chunks, optimizer, 0, is_wanted, base_layout(chunks))
+    return Leftovers({key for key in stored if not key.startswith("optimizer.")}, loaded, unmatched)
+
+
+def _refusal(message: str) -> TrainingError:
+    return TrainingError(Cause.BAD_CONFIGURATION, f"initFrom.{message}")
+
+
+def _module(key: str) -> str:
+    return key.partition(".")[0]

@@ -14,9 +14,17 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
 from kubetron_trainer import hub
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.export import folder, steps
-from kubetron_trainer.export.job import Job, choose_checkpoint, refusal
-from kubetron_trainer.huggingface import pin
+from kubetron_trainer.export import exporter
+from kubetron_trainer.export.request import (
+    Job,
+    choose_checkpoint,
+    draft_for,
+    ensure_replaceable,
+    marker_in,
+    publish,
+    refusal,
+)
+from kubetron_trainer.huggingface import origin
 from kubetron_trainer.huggingface.pretrained import Warn
 from kubetron_trainer.storage import atomic, checkpoint_store
 
@@ -25,17 +33,17 @@ def export(request: ExportRequest, warn: Warn) -> Job:
     run_folder, target = Path(request.run).absolute(), Path(request.output).resolve()
     recipe = _recipe(request, run_folder)
     with hub.blaming("export"):
-        recipe = pin.with_its_tokenizer(recipe, run_folder)
+        recipe = origin.with_its_tokenizer(recipe, run_folder)
         checkpoint = choose_checkpoint(recipe, run_folder, warn, request.step)
-        folder.ensure_replaceable(target, recipe, run_folder)
-        if folder.marker_in(target) and not request.overwrite:
+        ensure_replaceable(target, recipe, run_folder)
+        if marker_in(target) and not request.overwrite:
             raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
-    job = Job(recipe, run_folder, checkpoint, folder.draft_for(target, uuid4().hex[:8]))
+    job = Job(recipe, run_folder, checkpoint, draft_for(target, uuid4().hex[:8]))
     try:
-        job = steps.begin(job, warn)
-        steps.complete(job, [steps.write(job, 0, 1)])
+        job = exporter.begin(job, warn)
+        exporter.complete(job, [exporter.write(job, 0, 1)])
         with atomic.writing(target):
-            folder.publish(job, target)
+            publish(job, target)
     except TrainingError:
         if (checkpoint.path / checkpoint_store.MARKER).exists():
             raise

@@ -1,21 +1,40 @@
-"""`initFrom.huggingface`: finds the weights, and refuses those of another model."""
+"""`initFrom.huggingface`: finds the weights and the tokenizer, and refuses those of another model.
+
+`initFrom.huggingface`: finds the weights, and refuses those of another model.
+
+The tokenizer that came with a model, beside the one that a recipe asks for.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import tokenizers
+
 from kubetron.huggingface.architectures import bert
 from kubetron.huggingface.config import ConfigError, parse, read_architecture
 from kubetron.huggingface.hub import RefusedError, Repository
+from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
-from kubetron_trainer.huggingface import matching
-from kubetron_trainer.huggingface.vocabulary import misread_token
-from kubetron_trainer.huggingface.weights import CONFIG, INDEX, SINGLE_FILE, Weights, read_index
-
-type Warn = Callable[[str], None]
+from kubetron_trainer.data.tokenizer import load_tokenizer
+from kubetron_trainer.huggingface import weights as matching
+from kubetron_trainer.huggingface.weights import (
+    CONFIG,
+    INDEX,
+    SINGLE_FILE,
+    Weights,
+    config_differences,
+    listed,
+    read_index,
+    surplus,
+)
 
 MATCH_IT = "match `model` to it (`kubetron new --from-hf` prints it)"
+
+RULES, WORD_LIST = "tokenizer.json", "vocab.txt"
+
+type Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -43,7 +62,7 @@ def check_config(repository: Repository, recipe: Recipe, warn: Warn) -> None:
         raise RefusedError(
             f"the {CONFIG} of {repository.name} {error}; check that it is the right model"
         ) from None
-    if found := matching.config_differences(theirs, recipe):
+    if found := config_differences(theirs, recipe):
         _object(f"{repository.name} is another model: {', '.join(found)}", recipe, warn)
 
 
@@ -53,16 +72,16 @@ def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
     unmatched = matching.unmatched(recipe.model, shapes)
     absent_heads = {name for name in unmatched if name.startswith(bert.HEADS) and name not in shapes}
     found = [reason for name, reason in unmatched.items() if name not in absent_heads]
-    found += matching.surplus(recipe.model, weights, shapes)
+    found += surplus(recipe.model, weights, shapes)
     if found:
-        _object(f"the weights in {pretrained.path} do not fit: {matching.listed(found)}", recipe, warn)
+        _object(f"the weights in {pretrained.path} do not fit: {listed(found)}", recipe, warn)
     if unmatched and recipe.peft.is_on:
         raise RefusedError(
-            f"{matching.listed(list(unmatched.values()))}, and LoRA would leave that random; "
+            f"{listed(list(unmatched.values()))}, and LoRA would leave that random; "
             "match `model` to the weights, or set peft.method to none"
         )
     if unmatched:
-        warn(f"initFrom: {len(unmatched)} weights start afresh: {matching.listed(list(unmatched))}")
+        warn(f"initFrom: {len(unmatched)} weights start afresh: {listed(list(unmatched))}")
 
 
 def check_tokenizer(folder: Path, recipe: Recipe, warn: Warn) -> None:
@@ -77,3 +96,33 @@ def _object(message: str, recipe: Recipe, warn: Warn, fix: str = MATCH_IT) -> No
     if recipe.init_from.strict:
         raise RefusedError(f"{message}; {fix}, or set initFrom.strict to false")
     warn(f"initFrom: {message}")
+
+
+def add_word_list(folder: Path) -> None:
+    """The `wordpiece` type reads a file that transformers 5 no longer writes."""
+    rules = None if (folder / WORD_LIST).exists() else _rules_in(folder)
+    if rules and isinstance(rules.model, tokenizers.models.WordPiece):
+        rules.model.save(str(folder), None)
+
+
+def misread_token(folder: Path, chosen: data.Tokenizer) -> str | None:
+    """A token of theirs that has another id in `chosen`. An instruct model may rename the special ones."""
+    if chosen.type == "none" or (theirs := _rules_in(folder)) is None:
+        return None
+    ours, special = load_tokenizer(chosen), theirs.get_added_tokens_decoder()
+    if ours.rules is None:
+        return theirs.id_to_token(ours.size)  # bytes have no spelling to compare, and no token this high
+    ids = ours.rules.get_vocab()
+    misread = [
+        token
+        for token, number in theirs.get_vocab().items()
+        if number not in special and ids.get(token) != number
+    ]
+    return min(misread, default=None)
+
+
+def _rules_in(folder: Path) -> tokenizers.Tokenizer | None:
+    try:
+        return tokenizers.Tokenizer.from_file(str(folder / RULES))
+    except Exception:  # which is all that the library raises; a run that needs the file will say so
+        return None

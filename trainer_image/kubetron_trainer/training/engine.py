@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
-from kubetron_trainer.checkpoints.optimizer_state import allocate_state
+from kubetron_trainer.checkpoints.state_dict import allocate_state
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.data.sft.collator import learned_share
 from kubetron_trainer.families.registry import family
@@ -24,8 +24,7 @@ from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.aux_losses import take_auxiliary_sums
 from kubetron_trainer.models.build import build_model
 from kubetron_trainer.models.config import transformer_config
-from kubetron_trainer.training.loss_scale import LossScaler
-from kubetron_trainer.training.optimizer import build_optimizer, build_scheduler
+from kubetron_trainer.training.optimizer import LossScaler, build_optimizer, build_scheduler
 
 
 class Loss(NamedTuple):

@@ -1,143 +1,67 @@
-"""metrics.jsonl, TensorBoard and the line on the console."""
+"""What a step measured, over all ranks.
 
-import os
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+What a step measured, over all ranks. It rides on their agreement, and so adds no wait of its own.
 
-from pydantic import ConfigDict
+The most memory that a rank has used, which the status shows beside the planner's figure.
+"""
 
-from kubetron.report import Record
-from kubetron_trainer.contract import Assignment
-from kubetron_trainer.storage import atomic, fence
-from kubetron_trainer.training.engine import Update
-from kubetron_trainer.training.measures import Measures
-from kubetron_trainer.training.scribe import Scribe
-from kubetron_trainer.training.skips import finite
+import resource
+import sys
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+import torch
 
-FILE = "metrics.jsonl"
-TAIL_BYTES = 4096  # many lines
-CONSOLE = {
-    "loss": "loss {:.4f}",
-    "grad_norm": "grad norm {:.3f}",
-    "lr": "lr {:.2e}",
-    "loss_scale": "loss scale {:g}",
-    "skipped": "skipped",
-    "step_seconds": "{:.2f} s",
-    "validation_loss": "validation loss {:.4f}",
-    "test_loss": "test loss {:.4f}",
-}
+from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.distributed import Tally, World
+from kubetron_trainer.models.aux_losses import auxiliary_losses
+from kubetron_trainer.training.engine import Loss, Update
+
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-class StepMetrics(Record):
-    """A value that is not finite is left out. The further keys are the model's auxiliary losses."""
-
-    model_config = ConfigDict(extra="allow")
-
-    step: int
-    loss: float | None = None
-    grad_norm: float | None = None
-    lr: float | None = None
-    loss_scale: float | None = None
-    skipped: Literal[True] | None = None
-    step_seconds: float | None = None
-    validation_loss: float | None = None
-    test_loss: float | None = None
-
-    @classmethod
-    def of(cls, step: int, measures: Measures, update: Update, seconds: float) -> Self:
-        return cls(
-            step=step,
-            loss=finite(measures.loss),
-            grad_norm=finite(measures.grad_norm),
-            lr=update.lr,
-            loss_scale=update.loss_scale,
-            skipped=update.is_skipped or None,
-            step_seconds=seconds,
-            **{name: finite(value) for name, value in measures.auxiliary_losses.items()},
-        )
-
-    def describe(self, steps: int) -> str:
-        values = ((form, getattr(self, name)) for name, form in CONSOLE.items())
-        words = [form.format(value) for form, value in values if value is not None]
-        return "  ".join([f"step {self.step:>{len(str(steps))}}/{steps}", *words])
+class Measures(NamedTuple):
+    loss: float
+    grad_norm: float
+    is_spoiled: bool
+    """Whether any rank's gradient norm is not finite."""
+    auxiliary_losses: dict[str, float]
+    peak_memory_gib: float
+    """Of the fullest rank."""
 
 
-class MetricsLog:
-    """Writes beside training. Silent on all ranks but 0."""
-
-    def __init__(self, assignment: Assignment, first_step: int) -> None:
-        recipe, run_folder = assignment.recipe, assignment.folder
-        self._assignment, self._path, self._steps = assignment, run_folder / FILE, recipe.training.steps
-        self._scribe = Scribe()
-        self._board: SummaryWriter | None = None
-        if assignment.rank > 0:
-            return
-        with atomic.writing(run_folder):
-            drop_torn_line(self._path)
-            if recipe.logging.tensorboard:
-                from torch.utils import tensorboard
-
-                # The purge hides what an earlier generation logged past its last checkpoint.
-                self._board = tensorboard.SummaryWriter(
-                    str(run_folder / "tensorboard"), purge_step=first_step
-                )
-
-    def write(self, metrics: StepMetrics) -> None:
-        if self._assignment.rank == 0:
-            self._scribe.submit(partial(self._write, metrics))
-
-    def add_test_loss(self, step: int, loss: float | None) -> None:
-        if self._assignment.rank == 0:
-            self.flush()
-            self.write(self._last_of(step).model_copy(update={"test_loss": loss}))
-
-    def check(self) -> None:
-        """Raises the error of an earlier write, and waits for none."""
-        self._scribe.raise_failure()
-
-    def wait(self) -> None:
-        """For a run that is failing already, whose own error must stand."""
-        self._scribe.wait()
-
-    def flush(self) -> None:
-        self.wait()
-        self.check()
-
-    def close(self) -> None:
-        self.flush()
-        if self._board:
-            self._board.close()
-
-    def _write(self, metrics: StepMetrics) -> None:
-        fence.ensure_newest(self._assignment.folder, self._assignment.generation)
-        with atomic.writing(self._path), self._path.open("a", encoding="utf-8") as file:
-            file.write(metrics.model_dump_json(exclude_none=True) + "\n")
-        if self._board:
-            with atomic.writing(Path(self._board.log_dir)):
-                for name, value in metrics.model_dump(exclude={"step"}, exclude_none=True).items():
-                    self._board.add_scalar(name, value, metrics.step)
-        print(metrics.describe(self._steps) + "\n", end="", flush=True)  # whole, beside other threads' lines
-
-    def _last_of(self, step: int) -> StepMetrics:
-        """The line that stands for a step, whichever generation wrote it."""
-        with atomic.writing(self._path), self._path.open("rb") as file:
-            lines = [line for line in file if line.startswith(b'{"step":%d,' % step)]
-        return StepMetrics.model_validate_json(lines[-1]) if lines else StepMetrics(step=step)
+def agree_on_step(world: World, recipe: Recipe, update: Update, mine: Tally) -> tuple[Tally, Measures]:
+    norm = update.grad_norm
+    tally, (total, tokens, grad_norm, spoiled, *rest) = world.sum_with(
+        mine,
+        *update.loss,
+        norm if world.is_rank_0 else torch.zeros_like(norm),
+        ~norm.isfinite(),
+        peak_gib_in_own_slot(world),
+        *update.auxiliary_sums,
+    )
+    peaks, auxiliary = rest[: world.size], auxiliary_losses(recipe, rest[world.size :])
+    return tally, Measures(_mean(total, tokens), grad_norm, spoiled > 0, auxiliary, max(peaks))
 
 
-def drop_torn_line(path: Path) -> None:
-    """A crash can leave part of a line, which the next one would be joined to."""
-    with path.open("a+b") as file:
-        end = size = file.seek(0, os.SEEK_END)
-        while end:
-            start = file.seek(max(0, end - TAIL_BYTES))
-            whole_lines = file.read(end - start).rfind(b"\n") + 1
-            end = start + whole_lines
-            if whole_lines:
-                break
-        if end < size:
-            file.truncate(end)
+def agree_on_loss(world: World, mine: Loss) -> float:
+    _, (total, tokens) = world.sum_with(Tally(), *mine)
+    return _mean(total, tokens)
+
+
+def _mean(total: float, tokens: float) -> float:
+    return total / max(tokens, 1)
+
+
+def gpu_name(world: World) -> str | None:
+    return torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else None
+
+
+def peak_gib_in_own_slot(world: World) -> torch.Tensor:
+    """A slot for each rank, so that a sum over the ranks gathers them."""
+    if world.device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(world.device)
+    else:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
+    slots = torch.zeros(world.size, dtype=torch.float64, device=world.device)
+    slots[world.rank].fill_(peak / 2**30)
+    return slots

@@ -14,7 +14,7 @@ from kubetron.recipe.schema.finetune import InitFrom
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 from kubetron_trainer import hub
-from kubetron_trainer.huggingface.vocabulary import add_word_list
+from kubetron_trainer.huggingface.pretrained import add_word_list
 from kubetron_trainer.storage import atomic
 
 FOLDER, MARKER = "origin", "kubetron.json"

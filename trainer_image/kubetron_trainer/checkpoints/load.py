@@ -11,8 +11,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from kubetron.recipe.base import differences
 from kubetron.report import Cause
-from kubetron_trainer.checkpoints.model_state import layout, model_shards
-from kubetron_trainer.checkpoints.optimizer_state import allocate_state, optimizer_shards
+from kubetron_trainer.checkpoints.state_dict import allocate_state, layout, model_shards, optimizer_shards
 from kubetron_trainer.contract import Assignment, Link, TrainingError
 from kubetron_trainer.models.fsdp import ShardedChunk
 from kubetron_trainer.models.sharding import Weight

@@ -1,25 +1,32 @@
-"""The training loop. Every branch in it depends only on values that all ranks share."""
+"""The training loop, and evaluation.
+
+The training loop. Every branch in it depends only on values that all ranks share.
+
+The loss on held-out samples.
+"""
 
 import gc
 import time
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NoReturn
 
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Cause
-from kubetron_trainer.checkpoints.saver import Saver
+from kubetron_trainer.checkpoints.save import Saver
 from kubetron_trainer.contract import Assignment, Link, TrainingError
-from kubetron_trainer.data.loader import Batches
+from kubetron_trainer.data.loader import Batches, MicroBatch
 from kubetron_trainer.data.types import Samples, Splits
 from kubetron_trainer.distributed import Tally, World
 from kubetron_trainer.storage.checkpoint_store import Position
 from kubetron_trainer.training.engine import Engine
-from kubetron_trainer.training.evaluation import CutShortError, evaluate
-from kubetron_trainer.training.gauge import gpu_name
-from kubetron_trainer.training.herald import Herald
-from kubetron_trainer.training.measures import agree_on_step
-from kubetron_trainer.training.metrics import MetricsLog, StepMetrics
-from kubetron_trainer.training.skips import Skips, finite
+from kubetron_trainer.training.loggers import MetricsLog, StepMetrics
+from kubetron_trainer.training.metrics import agree_on_loss, agree_on_step, gpu_name
+from kubetron_trainer.training.nonfinite import Skips, finite
+from kubetron_trainer.training.progress import Herald
 from kubetron_trainer.training.stragglers import Stragglers
+
+BRIEF_SECONDS = 10  # an evaluation that takes no longer is finished, whatever is asked
 
 
 class Loop:
@@ -180,3 +187,34 @@ class Loop:
 
 def _falls_on(step: int, every_steps: int) -> bool:
     return every_steps > 0 and step % every_steps == 0
+
+
+class CutShortError(Exception):
+    """Raised on all ranks at once."""
+
+
+def evaluate(
+    recipe: Recipe,
+    world: World,
+    engine: Engine,
+    samples: Samples,
+    count: int,
+    is_asked_to_stop: Callable[[], bool] | None,
+) -> float:
+    size, began = recipe.training.global_batch_size, time.monotonic()
+    batches = Batches(samples, recipe, world.device)
+    is_cut_short = False
+
+    def until_asked_to_stop() -> Iterator[list[MicroBatch]]:
+        nonlocal is_cut_short
+        for index in range(count):
+            if is_asked_to_stop and index:
+                is_asked = time.monotonic() - began >= BRIEF_SECONDS and is_asked_to_stop()
+                if is_cut_short := world.sum(Tally(stop_requests=is_asked)).stop_requests > 0:
+                    return
+            yield batches.starting_at(index * size)
+
+    mine = engine.evaluate(until_asked_to_stop())
+    if is_cut_short:
+        raise CutShortError
+    return agree_on_loss(world, mine)

@@ -1,26 +1,41 @@
-"""The three steps of an export: one process begins it, any number write, and the first ends it."""
+"""The three steps of an export, for the command and for the end of a run.
+
+The three steps of an export: one process begins it, any number write, and the first ends it.
+
+The export at the end of a run. All ranks share the writing, so that their devices soon go free.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
+from tempfile import TemporaryDirectory
+from typing import Any
 
+import torch.distributed as dist
 from safetensors import SafetensorError
 
 from kubetron.huggingface.config import LATENT_NORM_EPSILON, model_type, obstacles
 from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
-from kubetron_trainer.checkpoints.base_digest import as_text
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.checkpoints.compatibility import as_text
+from kubetron_trainer.contract import Assignment, OnRankZero, TrainingError
 from kubetron_trainer.data.tokenizer import load_tokenizer
-from kubetron_trainer.export.adapter import ensure_base_is_unaltered, trained_on, write_adapter
-from kubetron_trainer.export.configs import write_configs
-from kubetron_trainer.export.job import Job, refusal
-from kubetron_trainer.export.tensor_files import Share, TensorFiles
-from kubetron_trainer.export.tokenizer import write_tokenizer
+from kubetron_trainer.export import request
+from kubetron_trainer.export.assets import (
+    ensure_base_is_unaltered,
+    trained_on,
+    write_adapter,
+    write_configs,
+    write_tokenizer,
+)
+from kubetron_trainer.export.request import Job, choose_checkpoint, refusal
+from kubetron_trainer.export.weights import Share, TensorFiles
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weights
+from kubetron_trainer.storage import atomic, fence
 
 
 def begin(job: Job, warn: Warn) -> Job:
@@ -97,3 +112,51 @@ def _naming_failures(draft: Path) -> Iterator[None]:
             if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
                 raise
             raise refusal(f"the checkpoint is damaged ({str(error)[:200]}); export another step") from None
+
+
+def rehearse(assignment: Assignment) -> None:
+    """What would stop the export stops the run before it trains. Only rank 0 calls it."""
+    recipe, target = assignment.recipe, assignment.folder / request.FOLDER
+    if recipe.export.format == "none":
+        return
+    draft = request.draft_for(target, "gen-trial-")
+    with atomic.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
+        request.ensure_replaceable(target, recipe, assignment.folder)
+        with hub.blaming("export"):
+            ensure_base_is_unaltered(recipe, assignment.folder)
+        try:
+            write_tokenizer(recipe, assignment.folder, Path(scratch))
+        except TrainingError as error:
+            if error.cause is not Cause.DOWNLOAD_FAILED:  # an outage need not keep the devices waiting
+                raise
+
+
+def export(assignment: Assignment, on_rank_0: OnRankZero, warn: Warn) -> Path:
+    """All ranks call it, once the last step is saved."""
+    target = assignment.folder / request.FOLDER
+    if job := on_rank_0(partial(_begin, assignment, target, warn)):
+        shares: list[Any] = [None] * assignment.world_size
+        dist.all_gather_object(shares, write(job, assignment.rank, assignment.world_size))
+        on_rank_0(partial(_end, assignment, job, shares, target))
+    return target
+
+
+def _begin(assignment: Assignment, target: Path, warn: Warn) -> Job | None:
+    """None if this very export is there already."""
+    recipe, draft = assignment.recipe, request.draft_for(target, f"gen-{assignment.generation}")
+    with atomic.writing(target):
+        fence.ensure_newest(assignment.folder, assignment.generation)
+        request.ensure_replaceable(target, recipe, assignment.folder)
+        request.remove_drafts(target, "gen-*")
+        job = Job(recipe, assignment.folder, choose_checkpoint(recipe, assignment.folder, warn), draft)
+        if request.marker_in(target) == request.marker_for(job):
+            return None
+    return begin(job, warn)
+
+
+def _end(assignment: Assignment, job: Job, shares: list[Share], target: Path) -> None:
+    complete(job, shares)
+    with atomic.writing(target):
+        fence.ensure_newest(assignment.folder, assignment.generation)
+        request.publish(job, target)
+    print(f"exported step {job.checkpoint.step} to {target}", flush=True)

@@ -1,0 +1,207 @@
+"""Asynchronous saves: begun on all ranks, written beside training, then committed by rank 0.
+
+The life of a save: begun on all ranks, written beside training, then committed by rank 0.
+
+Writes one checkpoint in Megatron's `torch_dist` format, from a copy in host memory, on a thread.
+
+Megatron's own helper processes import torch again, die with a SIGTERM to their group and can outlive their
+worker. A thread does none of that, and holds the interpreter's lock only between tensors.
+"""
+
+import shutil
+import time
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import ChainedOptimizer
+
+from kubetron.report import Cause
+from kubetron_trainer.checkpoints.state_dict import layout, model_shards, optimizer_shards
+from kubetron_trainer.contract import Assignment, Link, TrainingError
+from kubetron_trainer.storage import atomic, checkpoint_store, fence
+from kubetron_trainer.storage.checkpoint_store import Position
+
+INDEX_FILES = (".metadata", "metadata.json")
+
+
+class Saver:
+    """All ranks must call `begin` and `finish` at the same steps."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        link: Link,
+        chunks: list[DistributedDataParallel],
+        optimizer: ChainedOptimizer,
+    ) -> None:
+        self._assignment, self._link, self._chunks, self._optimizer = assignment, link, chunks, optimizer
+        self._settings = assignment.recipe.checkpoint
+        self._strategy = save_strategy()
+        self._pending: tuple[Position, Writer] | None = None
+        self._last_begun = time.monotonic()
+
+    @property
+    def is_overdue(self) -> bool:
+        """By this rank's clock."""
+        return 0 < self._settings.every_minutes * 60 <= time.monotonic() - self._last_begun
+
+    @property
+    def is_pending(self) -> bool:
+        return self._pending is not None
+
+    @property
+    def is_writing(self) -> bool:
+        """On this rank."""
+        return self._pending is not None and self._pending[1].is_writing
+
+    def ensure_on_time(self) -> None:
+        """Steps go on beside a write that hangs, so the launcher would never see it."""
+        allowed = self._assignment.recipe.recovery.deadlines.save
+        if self._pending and self.is_writing and time.monotonic() - self._last_begun > allowed:
+            raise TrainingError(
+                Cause.STALLED,
+                f"step {self._pending[0].step} has not been written in {allowed} s "
+                "(recovery.deadlines.save); check the volume, and this node's mount of it",
+            )
+
+    def would_rank(self, position: Position) -> bool:
+        """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
+        with atomic.writing(self._assignment.folder / checkpoint_store.FOLDER):
+            rivals = self._best().get(position.yardstick(self._settings.monitor), {}).values()
+        score = position.score(self._settings.monitor)
+        return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
+
+    def begin(self, position: Position) -> None:
+        self.finish()
+        folder, generation = self._assignment.folder, self._assignment.generation
+        if self._assignment.rank == 0:
+            fence.ensure_newest(folder, generation)
+        held = layout(self._chunks)
+        shards = [*model_shards(self._chunks, held), *optimizer_shards(self._optimizer, held)]
+        path = checkpoint_store.path_for(folder, position.step, generation)
+        self._pending = position, Writer(shards, path, self._strategy)
+        self._last_begun = time.monotonic()
+
+    def finish(self) -> None:
+        """Waits for the save in progress, if there is one."""
+        if self._pending is None:
+            return
+        (position, writer), self._pending = self._pending, None
+        sizes = writer.finish()
+        if self._assignment.rank == 0:
+            self._commit(position, sizes)
+
+    def _commit(self, position: Position, sizes: dict[str, int]) -> None:
+        folder, generation = self._assignment.folder, self._assignment.generation
+        with atomic.writing(folder / checkpoint_store.FOLDER):
+            try:
+                checkpoint = checkpoint_store.commit(folder, generation, position, sizes)
+            except checkpoint_store.DamagedError as damage:
+                raise TrainingError(
+                    Cause.STORAGE_ERROR,
+                    f"{damage} just after it was written; `storage` must be one volume that all nodes share",
+                ) from None
+            self._link.tell(checkpoint.as_news())
+            print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
+            if self._settings.keep_last != "all":
+                spared = {path for ranked in self._best().values() for path in ranked}
+                checkpoint_store.prune(folder, generation, position.step, self._settings.keep_last, spared)
+
+    def _best(self) -> dict[str, dict[Path, float]]:
+        return checkpoint_store.best(
+            self._assignment.folder, self._settings.monitor, self._settings.keep_best
+        )
+
+
+def save_strategy() -> FullyParallelSaveStrategyWrapper:
+    """Data-parallel ranks share the writing of the weights that they all hold."""
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return FullyParallelSaveStrategyWrapper(
+        TorchDistSaveShardedStrategy(), replicas, do_cache_distribution=True
+    )
+
+
+class Writer:
+    """All ranks make one together, and finish it together. The tensors may change once it is made."""
+
+    def __init__(
+        self, shards: list[ShardedTensor], path: Path, strategy: FullyParallelSaveStrategyWrapper
+    ) -> None:
+        self._path = path
+        self._sizes: dict[str, int] = {}
+        self._failure: Exception | None = None
+        # Finding no queue for its results, Megatron would start a process to serve one.
+        filesystem_async._results_queue = SimpleQueue()
+        with atomic.writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+        request = dist_checkpointing.save(
+            {"shards": shards},
+            str(path),
+            strategy,
+            validate_access_integrity=False,  # the strategy does, at its first save
+            async_sharded_save=True,
+            async_strategy="mcore",
+        )
+        self._finalizers = request.finalize_fns
+        self._thread = Thread(target=self._write, args=(request, _snapshot(request)), daemon=True)
+        self._thread.start()
+
+    @property
+    def is_writing(self) -> bool:
+        return self._thread.is_alive()
+
+    def finish(self) -> dict[str, int]:
+        """Waits for every rank's files and writes their index. Rank 0 gets the size of each file."""
+        self._thread.join()
+        with atomic.writing(self._path):
+            if self._failure:
+                raise self._failure
+            for finalize in self._finalizers:
+                finalize()
+            # Each writer measures its own files: another node's view of them may lag.
+            gathered: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+            dist.gather_object(self._sizes, gathered)
+            if gathered is None:
+                return {}
+            for name in INDEX_FILES:
+                atomic.sync(self._path / name)
+            index = {name: (self._path / name).stat().st_size for name in INDEX_FILES}
+        return index | {name: size for sizes in gathered for name, size in sizes.items()}
+
+    def _write(self, request: Any, buckets: list[Any]) -> None:
+        if not buckets:
+            return
+        try:
+            rank, _, results = request.async_fn_args
+            request.async_fn(rank, buckets, results)  # it syncs each file
+            outcome = results.get_nowait()
+            if isinstance(outcome, Exception):  # Megatron has logged the system's error, and dropped it
+                free = shutil.disk_usage(self._path).free / 2**30
+                raise OSError(f"a shard failed, with {free:.1f} GiB free (the log has the system's error)")
+            results.put(outcome)
+            self._sizes = {name: Path(file).stat().st_size for file, name, _ in buckets}
+        except Exception as error:
+            self._failure = error
+
+
+def _snapshot(request: Any) -> list[Any]:
+    if request.preload_fn is None:  # this rank has nothing to write
+        return []
+    buckets: list[Any] = request.preload_fn()
+    if torch.cuda.is_available():
+        return buckets
+    # Moving a CPU tensor to the host copies nothing.
+    return [
+        (file, name, (objects, [(item, tensor.clone()) for item, tensor in tensors]))
+        for file, name, (objects, tensors) in buckets
+    ]

@@ -1,0 +1,174 @@
+"""The model and Adam's state as shards of the whole, so that they load at any layout.
+
+The weights and buffers that a rank holds, as shards of the whole model, with FSDP or without.
+
+Adam's state as shards of the whole model, so that it loads at any layout, distributed or not.
+
+The keys are those of Megatron's `fully_reshardable` format. Megatron fills that format by gathering a
+replica's whole state in the host memory of every rank, and misplaces it when gradient buckets are padded.
+Here each rank describes the range that it holds, and saves and loads it where it lies.
+
+A range of a flattened parameter, as shards of the whole model.
+
+A checkpoint holds boxes, and the distributed optimizer holds ranges that may begin and end in mid-row.
+"""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+from typing import NamedTuple
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, MegatronOptimizer
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from kubetron_trainer.models.fsdp import ShardedChunk
+from kubetron_trainer.models.sharding import Weight, weights
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def layout(chunks: list[DistributedDataParallel]) -> list[Weight]:
+    """What a checkpoint holds: all the weights, or under LoRA the adapters alone."""
+    held = _all_weights(chunks)
+    is_frozen = any(not parameter.requires_grad for chunk in chunks for parameter in chunk.parameters())
+    return [weight for weight in held if weight.is_adapter] if is_frozen else held
+
+
+def base_layout(chunks: list[DistributedDataParallel]) -> list[Weight]:
+    """What `initFrom` fills: all the weights but the adapters."""
+    return [weight for weight in _all_weights(chunks) if not weight.is_adapter]
+
+
+def _all_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
+    """By the keys of the model itself, before which a data-parallel wrapper would put `module.`."""
+    return [
+        weight
+        for chunk in chunks
+        for weight in (chunk.layout if isinstance(chunk, ShardedChunk) else weights([chunk.module]))
+    ]
+
+
+def model_shards(chunks: list[DistributedDataParallel], held: list[Weight]) -> Iterator[ShardedTensor]:
+    ranges = {
+        parameter: (values, start)
+        for chunk in chunks
+        if isinstance(chunk, ShardedChunk)
+        for parameter, values, start in chunk.ranges()
+    }
+    for weight in held:
+        if weight.tensor in ranges:
+            yield from describe("", *ranges[weight.tensor], weight.shards, is_only_copy=True)
+        else:
+            yield from weight.shards
+
+
+def optimizer_shards(optimizer: ChainedOptimizer, weights: Iterable[Weight]) -> Iterator[ShardedTensor]:
+    shards_of = {weight.tensor: weight.shards for weight in weights}
+    for part in _parts(optimizer):
+        for parameter, updated, start in (held for held in _held(part) if held[0] in shards_of):
+            for name, values in _state(part.optimizer, updated).items():
+                yield from describe(
+                    f"optimizer.state.{name}.",
+                    values._local_tensor if isinstance(values, DTensor) else values,
+                    start,
+                    shards_of[parameter],
+                    is_only_copy=isinstance(part, DistributedOptimizer),
+                )
+
+
+def allocate_state(optimizer: ChainedOptimizer, steps_taken: int) -> None:
+    """Makes the state that Adam would make in its first update, which a save or a load may come before."""
+    for part in _parts(optimizer):
+        adam = part.optimizer
+        if part.config.use_precision_aware_optimizer:
+            # Megatron's init_state_fn leaves out an argument that Transformer Engine 2.17 requires.
+            for updated in (tensor for tensor in part.get_parameters() if not adam.state[tensor]):
+                adam.initialize_state(updated, store_param_remainders=False)
+        else:
+            part.init_state_fn(adam, part.config)
+        for group in adam.param_groups:
+            if not isinstance(adam, torch.optim.Adam):  # Transformer Engine's and Apex's count by group
+                group["step"] = steps_taken
+                continue
+            for updated in group["params"]:
+                # A tensor each: Adam adds 1 for every parameter, so a shared one would race ahead.
+                adam.state[updated]["step"] = torch.tensor(float(steps_taken), device=updated.device)
+
+
+def _parts(optimizer: ChainedOptimizer) -> list[MegatronOptimizer]:
+    return [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
+
+
+def _state(adam: torch.optim.Optimizer, updated: Tensor) -> dict[str, Tensor]:
+    """A precision-aware Adam is given the bf16 weights, and keeps the fp32 ones in its own state.
+
+    Its bf16 moments have no scale, unlike fp16 and FP8 ones, so they too can be read and written in place.
+    """
+    state = adam.state[updated]
+    exact = updated if updated.dtype == torch.float32 else state["master_param"]
+    return {"param": exact} | {name: state[name] for name in MOMENTS}
+
+
+def _held(part: MegatronOptimizer) -> Iterator[tuple[Tensor, Tensor, int]]:
+    """Each parameter, the values of it that Adam updates on this rank, and where in it they start."""
+    if not isinstance(part, DistributedOptimizer):
+        halves = (parameter for group in getattr(part, "float16_groups", []) for parameter in group)
+        parameter_of = {parameter.main_param: parameter for parameter in halves}
+        for main in part.get_parameters():
+            yield parameter_of.get(main, main), main, 0
+    elif part.ddp_config.use_megatron_fsdp:
+        for main in part.get_parameters():
+            yield main.orig_param, main, main.megatron_fsdp_slice.start
+    else:
+        for parameter, (group, place) in part.model_param_group_index_map.items():
+            start = part._get_model_param_range_map(parameter)["param"].start
+            yield parameter, part.optimizer.param_groups[group]["params"][place], start
+
+
+def describe(
+    prefix: str, values: Tensor, start: int, shards: list[ShardedTensor], *, is_only_copy: bool
+) -> Iterator[ShardedTensor]:
+    """`values` are the elements from `start` on, and `shards` cover the whole parameter.
+
+    `is_only_copy` is among the data-parallel ranks.
+    """
+    values = values.detach().view(-1)
+    for shard in shards:
+        shape = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
+        pipeline_copy, tensor_copy, data_copy = shard.replica_id
+        for box in boxes(shape, max(start, 0), min(start + len(values), prod(shape))):
+            yield ShardedTensor(
+                key=prefix + shard.key,
+                data=values[box.start - start :][: prod(box.shape)].view(box.shape),
+                dtype=values.dtype,
+                local_shape=box.shape,
+                global_shape=shard.global_shape,
+                global_offset=tuple(map(sum, zip(shard.global_offset, box.corner, strict=True))),
+                axis_fragmentations=None,  # the shards are of uneven sizes
+                replica_id=(pipeline_copy, tensor_copy, 0 if is_only_copy else data_copy),
+                allow_shape_mismatch=shard.allow_shape_mismatch,
+            )
+        start -= prod(shape)
+
+
+class Box(NamedTuple):
+    start: int
+    """The flat index of its first element. The rest follow with no gap."""
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+def boxes(shape: tuple[int, ...], start: int, end: int) -> Iterator[Box]:
+    """Covers the elements from `start` up to `end` of a flattened array: at most three boxes for a matrix."""
+    strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < end:
+        corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        axis = next(
+            axis for axis, stride in enumerate(strides) if start % stride == 0 and start + stride <= end
+        )
+        count = min((end - start) // strides[axis], shape[axis] - corner[axis])
+        yield Box(start, corner, (*(1,) * axis, count, *shape[axis + 1 :]))
+        start += count * strides[axis]

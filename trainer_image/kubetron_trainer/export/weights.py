@@ -1,0 +1,266 @@
+"""From a checkpoint's tensors to safetensors files.
+
+A run's final weights, one whole tensor at a time.
+
+Reads one layer's tensor at a time from a checkpoint, whatever the layout that wrote it.
+
+The safetensors of a whole model. Each writer plans all of the files alike, and writes its share.
+"""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from kubetron.huggingface.architectures.decoder import copies_of, tensors_of
+from kubetron.huggingface.tensors import Fused, numbered, stacked_axes
+from kubetron_trainer.checkpoints.compatibility import part_of
+from kubetron_trainer.export.request import Job, refusal
+from kubetron_trainer.huggingface.pretrained import Pretrained
+from kubetron_trainer.huggingface.weights import EXACT_COPY, INDEX, SINGLE_FILE, Weights
+from kubetron_trainer.models.config import DTYPES
+from kubetron_trainer.models.sharding import DOWN, UP, adapted_weight, is_adapter
+from kubetron_trainer.storage import atomic
+
+ROWS_AT_ONCE = 1024
+
+
+def dtype_of(key: str, asked: torch.dtype) -> torch.dtype:
+    """The router's bias is never rounded: it decides between experts by small differences."""
+    return torch.float32 if key.endswith("expert_bias") else asked
+
+
+def cast(key: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+    values = values.to(dtype_of(key, dtype))
+    if not all(bound.isfinite() for bound in values.aminmax()):
+        raise refusal(f"{key} is not finite in {values.dtype}; use another precision, or an earlier step")
+    return values
+
+
+def split(tensor: Fused, values: Tensor) -> dict[str, Tensor]:
+    """The rows of `values` under Hugging Face's names."""
+    if len(tensor.parts) == 1:
+        return dict.fromkeys(tensor.parts, values)
+    spans = list(tensor.spans())
+    return {
+        name: torch.cat([values[span.ours] for span in spans if span.name == name]) for name in tensor.parts
+    }
+
+
+class Trained:
+    """Of a run that trained every weight."""
+
+    base_digest = 0
+
+    def __init__(self, job: Job) -> None:
+        self._stored, self._dtype = StoredTensors(job.checkpoint.path), job.dtype
+
+    def read(self, key: str, tensor: Fused) -> Tensor:
+        is_enough = self._stored.dtype(key) == self._dtype != torch.float32
+        values = (self._stored.read if is_enough else self._stored.read_exact)(key, tensor.shape)
+        return cast(key, values, self._dtype)
+
+
+class Adapters:
+    def __init__(self, job: Job) -> None:
+        self._stored, self._rank = StoredTensors(job.checkpoint.path), job.recipe.peft.rank
+        self._names = self._stored.names()
+
+    def read(self, key: str, tensor: Fused) -> tuple[Tensor, Tensor] | None:
+        """A and B in fp32, if that weight has them."""
+        down, up = (key.removesuffix(".weight") + suffix for suffix in (DOWN, UP))
+        if down not in self._names:
+            return None
+        rows, columns = tensor.shape
+        return (
+            self._stored.read_exact(down, (self._rank, columns)).float(),
+            self._stored.read_exact(up, (rows, self._rank)).float(),
+        )
+
+
+class Merged:
+    """The frozen weights plus their adapters, summed in fp32 and rounded once."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.base is not None
+        self._job, self._adapters = job, Adapters(job)
+        self._base = (Weights if isinstance(job.base, Pretrained) else StoredTensors)(job.base.path)
+        self.base_digest = 0
+        """The part of it that the tensors read so far make."""
+
+    def read(self, key: str, tensor: Fused) -> Tensor:
+        recipe, frozen, adapter = (
+            self._job.recipe,
+            self._frozen(key, tensor),
+            self._adapters.read(key, tensor),
+        )
+        trained_in = dtype_of(key, DTYPES[recipe.training.precision])
+        merged = torch.empty(tensor.shape, dtype=dtype_of(key, self._job.dtype))
+        for top in range(0, len(frozen), ROWS_AT_ONCE):
+            rows = slice(top, top + ROWS_AT_ONCE)
+            values = frozen[rows]
+            self.base_digest += part_of(key, values.to(trained_in), (top, 0)[: values.ndim])
+            if adapter:
+                down, up = adapter
+                values = torch.addmm(values.float(), up[rows], down, alpha=recipe.peft.scale)
+            merged[rows] = values
+        return cast(key, merged, self._job.dtype)
+
+    def _frozen(self, key: str, tensor: Fused) -> Tensor:
+        base = self._base
+        if isinstance(base, StoredTensors):
+            return base.read(key, tensor.shape)
+        pieces = [base.read(span.name, span.theirs) for span in tensor.spans()]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+class StoredTensors:
+    def __init__(self, path: Path) -> None:
+        self._path, self._reader = path, FileSystemReader(path)
+        metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
+        self._entries: dict[str, tuple[str, TensorStorageMetadata]] = {}
+        for key, entry in metadata.state_dict_metadata.items():
+            is_moment = key.startswith("optimizer.") and not key.startswith(EXACT_COPY)
+            if isinstance(entry, TensorStorageMetadata) and not is_moment:
+                chunks = defaultdict(list)
+                for chunk in entry.chunks:
+                    chunks[numbered(key, chunk.offsets)].append(chunk)
+                self._entries |= {name: (key, replace(entry, chunks=own)) for name, own in chunks.items()}
+
+    def names(self) -> set[str]:
+        return {name for name in self._entries if not name.startswith(EXACT_COPY)}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._entry(name)[1].properties.dtype
+
+    def read_exact(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Adam's fp32 copy, of a weight that has one."""
+        return self.read(EXACT_COPY + name if EXACT_COPY + name in self._entries else name, shape)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """`shape` leaves out the vocabulary's padding."""
+        key, entry = self._entry(name)
+        stacked = stacked_axes(key)
+        corner = (*entry.chunks[0].offsets[:stacked], *(0,) * len(shape))
+        box = ChunkStorageMetadata(torch.Size(corner), torch.Size((*(1,) * stacked, *shape)))
+        reads = create_read_items_for_chunk_list(key, entry, [box])
+        if sum(prod(item.lengths) for item in reads) != prod(shape):
+            raise refusal(f"{self._path} does not hold all of {name}; check `model` in the run's recipe.yaml")
+        tensor = torch.empty(box.sizes, dtype=entry.properties.dtype)
+        self._reader.read_data(LoadPlan(reads), _Into(tensor)).wait()
+        return tensor.view(shape)
+
+    def _entry(self, name: str) -> tuple[str, TensorStorageMetadata]:
+        if name not in self._entries:
+            raise refusal(f"{self._path} has no {name}; check `model` and `peft` in the run's recipe.yaml")
+        return self._entries[name]
+
+
+class _Into(DefaultLoadPlanner):
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self._tensor = tensor
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._tensor
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one writer has done."""
+
+    sizes: dict[str, int]
+    base_digest: int = 0
+
+
+class TensorFiles:
+    def __init__(self, job: Job) -> None:
+        self._job, self._tensors, self._copies = job, tensors_of(job.model), copies_of(job.model)
+        self.keys_by_file = self._plan(job.recipe.export.shard_size_mib * 2**20)
+
+    def write(self, writer: int, writers: int) -> Share:
+        mine = list(self.keys_by_file.items())[writer::writers]
+        if not mine:
+            return Share({})
+        source = Merged(self._job) if self._job.base else Trained(self._job)
+        sizes = {name: save(self._contents(keys, source), self._job.draft / name) for name, keys in mine}
+        return Share(sizes, source.base_digest)
+
+    def complete(self, shares: list[Share]) -> None:
+        """Writes the index, once every file is here as its writer left it."""
+        sizes = {name: size for share in shares for name, size in share.sizes.items()}
+        for name in self.keys_by_file:
+            if (self._job.draft / name).stat().st_size != sizes[name]:
+                raise OSError(f"{name} is not the size that was written")
+        if SINGLE_FILE in self.keys_by_file:
+            return
+        places = {
+            name: file
+            for file, keys in self.keys_by_file.items()
+            for key in keys
+            for name in self._names(key)
+        }
+        index = {"metadata": {"total_size": sum(map(self._bytes, self._tensors))}, "weight_map": places}
+        atomic.write_atomically(self._job.draft / INDEX, json.dumps(index, indent=2))
+
+    def ensure_nothing_is_left_out(self) -> None:
+        names = StoredTensors(self._job.checkpoint.path).names()
+        stored = {adapted_weight(name) if is_adapter(name) else name for name in names}
+        if left_out := sorted(key for key in stored - self._tensors.keys() if not key.startswith("mtp.")):
+            raise refusal(
+                f"{self._job.checkpoint.path} has {left_out[0]}, which has no place in transformers"
+            )
+
+    def _plan(self, limit: int) -> dict[str, list[str]]:
+        groups: list[list[str]] = []
+        room = 0
+        for key in self._tensors:
+            if (size := self._bytes(key)) > room:
+                groups.append([])
+                room = limit
+            groups[-1].append(key)
+            room -= size
+        if len(groups) == 1:
+            return {SINGLE_FILE: groups[0]}
+        return {
+            f"model-{number:05}-of-{len(groups):05}.safetensors": keys
+            for number, keys in enumerate(groups, 1)
+        }
+
+    def _contents(self, keys: list[str], source: Merged | Trained) -> dict[str, Tensor]:
+        contents: dict[str, Tensor] = {}
+        for key in keys:
+            contents |= split(self._tensors[key], source.read(key, self._tensors[key]))
+        return contents | {
+            copy: contents[name].clone() for copy, name in self._copies.items() if name in contents
+        }
+
+    def _names(self, key: str) -> list[str]:
+        parts = self._tensors[key].parts
+        return [*parts, *(copy for copy, name in self._copies.items() if name in parts)]
+
+    def _bytes(self, key: str) -> int:
+        tensor = self._tensors[key]
+        times = 1 + len(self._names(key)) - len(tensor.parts)
+        return times * prod(tensor.shape) * dtype_of(key, self._job.dtype).itemsize
+
+
+def save(tensors: dict[str, Tensor], path: Path) -> int:
+    """Returns the file's size."""
+    save_file(tensors, path, metadata={"format": "pt"})
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(path.parent.stat().st_mode & 0o666)  # the library's 0600 would keep a server out
+    atomic.sync(path)
+    return path.stat().st_size

@@ -1,0 +1,136 @@
+"""Takes a rank from nothing to its first step: the checkpoint, the data, the model.
+
+Takes a rank from nothing to its first step: the checkpoint, the data, the model.
+
+How many steps `training.epochs` comes to, which only the data can say.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from math import ceil
+
+import torch
+
+from kubetron.parallelism.grid import Grid
+from kubetron.recipe.defaults import History, with_steps
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.report import Activity
+from kubetron_trainer.checkpoints import compatibility, init_from, load
+from kubetron_trainer.contract import Assignment, Link, OnRankZero
+from kubetron_trainer.data.formats import open_splits
+from kubetron_trainer.data.types import samples_in
+from kubetron_trainer.distributed import World
+from kubetron_trainer.export import exporter
+from kubetron_trainer.kernels.select import choose_kernels
+from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
+from kubetron_trainer.training.engine import Engine
+from kubetron_trainer.training.progress import Herald
+from kubetron_trainer.training.trainer import Loop
+
+
+def run(assignment: Assignment, link: Link, device: torch.device) -> bool:
+    world = World(assignment, device)
+    checkpoint = world.decide_on_rank_0(partial(load.pick, assignment, link))
+    if checkpoint:
+        compatibility.ensure_same_adapter(checkpoint, assignment.recipe)
+    if checkpoint and world.is_rank_0:
+        link.tell(checkpoint.as_news())
+    assignment = init_from.settle(assignment, link, world.decide_on_rank_0, checkpoint)
+    assignment = settle(assignment, link, world.decide_on_rank_0, checkpoint)
+    recipe, herald = assignment.recipe, Herald(assignment, link)
+    if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
+        herald.reached(checkpoint.marker.position)
+        finished = True
+    else:
+        finished = _prepare(assignment, link, world, herald, checkpoint).run()
+    if finished and recipe.export.format != "none":
+        herald.now_doing(Activity.EXPORTING)
+        herald.exported(exporter.export(assignment, world.decide_on_rank_0, herald.warn))
+    world.leave()
+    return finished
+
+
+def _prepare(
+    assignment: Assignment, link: Link, world: World, herald: Herald, own: Checkpoint | None
+) -> Loop:
+    kernels, recipe = choose_kernels(assignment.recipe, herald.warn)
+    assignment = replace(assignment, recipe=recipe)
+    world.decide_on_rank_0(partial(exporter.rehearse, assignment))
+
+    herald.now_doing(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
+    splits = open_splits(assignment, world.decide_on_rank_0)
+    for message in splits.warnings:
+        herald.warn(message)
+    position = compatibility.first_position(recipe, splits)
+
+    if recipe.init_from.huggingface and (not own or recipe.peft.is_on):
+        herald.now_doing(Activity.DOWNLOADING)
+    base = world.decide_on_rank_0(partial(init_from.pick, assignment, link, own))
+    other_run = base if isinstance(base, Checkpoint) else None
+    if trained := own or (other_run if recipe.init_from.strict else None):
+        world.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, position))
+
+    herald.now_doing(Activity.LOADING)
+    if world.is_rank_0:
+        start = f"from {source.path}" if (source := own or base) else "from the start"
+        print(
+            f"training {start}: {Grid.of(recipe)} on {world.device.type}, {kernels.name} kernels", flush=True
+        )
+    engine = Engine(recipe, kernels, world.device)
+    if base and recipe.init_from.load == "weights":
+        init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, link.warn)
+    position = compatibility.on_this_base(position, recipe, engine.chunks, other_run, own)
+    if own:
+        position = _resume(own, own.marker.position, position, recipe, engine, herald)
+    elif other_run and recipe.init_from.load == "all":
+        saved = other_run.marker.position.model_copy(update={"origin": position.origin})
+        position = _resume(other_run, saved, position, recipe, engine, herald)
+    herald.reached(position)
+    return Loop(assignment, link, world, herald, engine, splits, position)
+
+
+def _resume(
+    source: Checkpoint, saved: Position, first: Position, recipe: Recipe, engine: Engine, herald: Herald
+) -> Position:
+    load.load(source, engine.chunks, engine.optimizer)
+    if engine.scaler and saved.loss_scale:
+        engine.scaler.resume(saved.loss_scale)
+    for message in compatibility.inexactness(recipe, saved, first):
+        herald.warn(message)
+    return compatibility.carried_on(saved, first)
+
+
+def settle(assignment: Assignment, link: Link, on_rank_0: OnRankZero, own: Checkpoint | None) -> Assignment:
+    """Fills in the recipe's steps and its schedule. All ranks call it."""
+    recipe, training = assignment.recipe, assignment.recipe.training
+    if not training.epochs:
+        return assignment
+    herald = Herald(assignment, link)
+    herald.now_doing(Activity.PREPARING_DATA)
+    samples = samples_in(training.epochs, open_splits(assignment, on_rank_0).samples_per_epoch)
+    # From where the run is, since earlier steps may have had batches of another size.
+    done = own.marker.position if own else Position()
+    steps = done.step + max(0, ceil((samples - done.samples) / training.global_batch_size))
+    recipe = with_steps(recipe, steps, History(decay_steps=done.decay_steps))
+    for message in _schedule_warnings(
+        recipe, 0 if assignment.recipe.schedule.decay_steps else done.decay_steps
+    ):
+        herald.warn(message)
+    return replace(assignment, recipe=recipe)
+
+
+def _schedule_warnings(recipe: Recipe, kept_decay: int) -> Iterator[str]:
+    """As the rules do where they know the steps."""
+    training, schedule = recipe.training, recipe.schedule
+    length, end = f"training.epochs comes to {training.steps} steps", training.steps - schedule.constant_steps
+    if schedule.warmup_steps > training.steps:
+        yield (
+            f"{length}, which ends within the {schedule.warmup_steps}-step warm-up, below the peak rate; "
+            "lower schedule.warmupSteps or training.globalBatchSize"
+        )
+    elif kept_decay == schedule.decay_steps < end:
+        yield (
+            f"{length}, and the run is at its lowest rate from step {schedule.decay_steps}; "
+            f"set schedule.decaySteps to {end} to stretch the decay"
+        )
