@@ -8,7 +8,7 @@ from kubetron.planning.memory.fit import FRAGMENTATION, OUTSIDE_TORCH, room_in
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.search.evaluate import Drafts, needed_bytes
 from kubetron.planning.search.layout import Layout
-from kubetron.planning.search.space import Space
+from kubetron.planning.search.space import SearchSpace
 from kubetron.planning.time import estimate_step
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.rules.base import divisors
@@ -54,7 +54,7 @@ def least_seconds(spec, mib):
 
 def _every_layout(recipe):
     world, batch, model = recipe.resources.devices, recipe.training.global_batch_size, recipe.model
-    space = Space(recipe, frozenset())
+    space = SearchSpace(recipe, frozenset())
     rungs = [rung for ladder in space.ladders for rung in ladder]
     for tensor, context, pipeline in product(divisors(world), repeat=3):
         data, spare = divmod(world, tensor * context * pipeline)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 from tokenizers import Tokenizer, models
 
-from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError
+from kubetron.huggingface.hub import HubRefusedError, HubUnreachableError, Repository
 from kubetron.planning.parameters import total_parameters
 from kubetron.report import Cause
 from tests.support.vocabulary import write_wordpiece
@@ -27,7 +27,7 @@ def test_an_imported_model_gives_the_logits_of_transformers(kind, published, pub
 def test_a_model_from_the_hub_gives_the_logits_of_transformers(name, tmp_path):
     try:
         folder = Repository.on_hub(name).fetch("config.json").parent
-    except (UnreachableError, RefusedError) as error:
+    except (HubUnreachableError, HubRefusedError) as error:
         pytest.skip(str(error))
     origin = {"initFrom": {"huggingface": name}, "optimizer": {"distributed": False}}
     imported = Published(folder).run(tmp_path, origin, work=logits_of_the_run)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError
+from kubetron.huggingface.hub import HubRefusedError, HubUnreachableError, Repository
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.report import Cause
 from kubetron_trainer.contract import TrainingError
@@ -71,9 +71,9 @@ def blaming(field: str) -> Iterator[None]:
     """Gives each failure the cause that says whether a restart could mend it."""
     try:
         yield
-    except RefusedError as error:
+    except HubRefusedError as error:
         raise TrainingError(Cause.BAD_CONFIGURATION, f"{field}: {error}") from None
-    except UnreachableError as error:
+    except HubUnreachableError as error:
         raise TrainingError(Cause.DOWNLOAD_FAILED, f"{field}: {error}") from None
     except OSError as error:
         message = f"{field}: {error}; check that the volume is readable, writable and has room (storage.size)"

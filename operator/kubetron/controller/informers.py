@@ -16,10 +16,10 @@ from pydantic import ValidationError
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import PAGE_SIZE, Api
 from kubetron.controller.kube.workqueue import WorkQueue
-from kubetron.controller.observe.reports import Leaders
-from kubetron.controller.queue.scheduler import Dispatcher
+from kubetron.controller.observe.reports import ReportClient
+from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.manifests import kinds, names
-from kubetron.objects.pod import Pod, Tenant
+from kubetron.objects.pod import Pod, PodUsage
 from kubetron.objects.recipe import RecipeResource
 from kubetron.placement.cluster import Node
 from kubetron.recipe.base import Json
@@ -34,14 +34,14 @@ logger = logging.getLogger(__name__)
 SILENCE_SECONDS = 70  # a watch that lives gets a bookmark every minute
 
 
-class Watches:
+class Informers:
     def __init__(
         self,
         api: Api,
         cache: Cache,
         queue: WorkQueue,
-        leaders: Leaders,
-        dispatcher: Dispatcher,
+        leaders: ReportClient,
+        dispatcher: GangScheduler,
         is_watched: Callable[[str], bool],
     ) -> None:
         """Pods count in every namespace, since they take room; recipes only where `is_watched`."""
@@ -67,7 +67,7 @@ class Watches:
             async for body in self._api.list(kinds.POD):
                 if is_ours := self._is_ours(body, listed.recipes):
                     listed.pods[body["metadata"]["uid"]] = Pod.of(body)
-                if tenant := Tenant.of(body, is_of_a_run=is_ours):
+                if tenant := PodUsage.of(body, is_of_a_run=is_ours):
                     listed.tenants[body["metadata"]["uid"]] = tenant
             async for body in self._api.list(kinds.NODE):
                 listed.nodes[body["metadata"]["name"]] = Node.of(body)
@@ -103,7 +103,7 @@ class Watches:
     async def _on_pod(self, event: Any, **_: Any) -> None:
         body, is_gone = event["object"], event["type"] == "DELETED"
         is_ours = self._is_ours(body, self._cache.recipes)
-        tenant = None if is_gone else Tenant.of(body, is_of_a_run=is_ours)
+        tenant = None if is_gone else PodUsage.of(body, is_of_a_run=is_ours)
         has_changed = self._cache.set_tenant(body["metadata"]["uid"], tenant)
         if not is_ours:
             if has_changed:

@@ -17,21 +17,21 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from kubetron.controller.informers import Watches
+from kubetron.controller.informers import Informers
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
-from kubetron.controller.kube.leader_election import Election
+from kubetron.controller.kube.leader_election import LeaderElection
 from kubetron.controller.kube.workqueue import WorkQueue
 from kubetron.controller.metrics import IS_LEADER, QUEUE_DEPTH, REGISTRY, serve_metrics
 from kubetron.controller.observe.launches import Launches
 from kubetron.controller.observe.placement import Placing
-from kubetron.controller.observe.reports import Leaders
-from kubetron.controller.queue.scheduler import Dispatcher, Register
+from kubetron.controller.observe.reports import ReportClient
+from kubetron.controller.queue.scheduler import GangScheduler, ReservationStore
 from kubetron.controller.reconciler import Reconciler
 from kubetron.controller.run_metrics import RunCollector
 from kubetron.controller.settings import Settings
-from kubetron.controller.webhook.certs import Trust
-from kubetron.controller.webhook.validator import Reviews
+from kubetron.controller.webhook.certs import CertRotator
+from kubetron.controller.webhook.validator import Validator
 
 WORKERS = 16
 THREADS = 2 * WORKERS
@@ -42,20 +42,22 @@ logger = logging.getLogger(__name__)
 MAX_REVIEW_BYTES = 8 * 2**20  # an object before and after an edit, each as large as the API server takes
 
 
-class Replica:
+class Manager:
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
         self._settings, self._cache = settings, Cache()
         self._election = None
         if settings.namespace:
             urgent = Api(connections=1, timeout_seconds=URGENT_SECONDS)
-            self._election = Election(urgent, settings.namespace, settings.identity)
-        api, leaders = Api(THREADS, may_write=self._may_write), Leaders(session)
+            self._election = LeaderElection(urgent, settings.namespace, settings.identity)
+        api, leaders = Api(THREADS, may_write=self._may_write), ReportClient(session)
         self._queue = WorkQueue(self._cache.owner_of)
-        self._dispatcher = Dispatcher(self._cache, Register(api, settings.watch), notify=self._queue.add)
+        self._dispatcher = GangScheduler(
+            self._cache, ReservationStore(api, settings.watch), notify=self._queue.add
+        )
         self._launches = Launches(api, self._cache, settings.polled_from)
         placing = Placing(api, self._cache, self._dispatcher)
         self._reconciler = Reconciler(api, self._cache, self._launches, leaders, placing)
-        self._watches = Watches(api, self._cache, self._queue, leaders, self._dispatcher, settings.watches)
+        self._watches = Informers(api, self._cache, self._queue, leaders, self._dispatcher, settings.watches)
 
     async def run(self) -> None:
         """Until a signal. A replica that is deposed raises, so that it comes back remembering nothing."""
@@ -74,10 +76,10 @@ class Replica:
         yield self._lead()
         if settings.namespace and settings.webhook_port:
             api = Api(connections=4, timeout_seconds=URGENT_SECONDS)
-            trust = Trust(api, settings.namespace)
+            trust = CertRotator(api, settings.namespace)
             ready_after.append(trust.established)
             yield trust.keep()
-            yield serve_webhook(Reviews(api, self._cache, settings), settings.webhook_port, trust.context)
+            yield serve_webhook(Validator(api, self._cache, settings), settings.webhook_port, trust.context)
         if settings.health:
             yield serve_probes(URL(settings.health), ready_after)
 
@@ -105,7 +107,7 @@ class Replica:
 async def operate(settings: Settings) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
     async with aiohttp.ClientSession() as session:
-        await Replica(settings, session).run()
+        await Manager(settings, session).run()
 
 
 async def serve_probes(address: URL, ready_after: Sequence[asyncio.Event]) -> None:
@@ -125,7 +127,7 @@ async def serve_probes(address: URL, ready_after: Sequence[asyncio.Event]) -> No
     await _listen(routes, address.host, address.port)
 
 
-async def serve_webhook(reviews: Reviews, port: int, context: ssl.SSLContext) -> None:
+async def serve_webhook(reviews: Validator, port: int, context: ssl.SSLContext) -> None:
     await _listen([web.post("/validate", reviews.serve)], None, port, context)
 
 

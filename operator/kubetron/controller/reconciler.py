@@ -14,21 +14,21 @@ from http import HTTPStatus
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.events import Warnings, record_event
-from kubetron.controller.observe.diagnostics import gather_clues, unready_since
+from kubetron.controller.observe.diagnostics import gather_diagnostics, unready_since
 from kubetron.controller.observe.launches import Launches
 from kubetron.controller.observe.placement import Placing
-from kubetron.controller.observe.reports import Leaders
+from kubetron.controller.observe.reports import ReportClient
 from kubetron.controller.policy.decide import Decision, decide
 from kubetron.controller.policy.observation import Action, Observation
 from kubetron.controller.policy.phase import find_state
-from kubetron.controller.policy.pod_actions import Order, Pin, Remove
+from kubetron.controller.policy.pod_actions import DeletePod, PinPod, PodAction
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
 from kubetron.manifests.backends.registry import WORKLOAD_TYPES
 from kubetron.manifests.placers.base import pin
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource, Workload
-from kubetron.objects.status import Reason, RefusedError, Why
+from kubetron.objects.status import Reason, RefusedError, StatusReason
 from kubetron.recipe.base import Json
 from kubetron.report import now
 
@@ -45,10 +45,10 @@ class StaleError(Exception):
 
 class Reconciler:
     def __init__(
-        self, api: Api, cache: Cache, launches: Launches, leaders: Leaders, placing: Placing
+        self, api: Api, cache: Cache, launches: Launches, leaders: ReportClient, placing: Placing
     ) -> None:
         self._api, self._cache, self._launches, self._leaders = api, cache, launches, leaders
-        self._placing, self._pods = placing, PodCare(api, cache)
+        self._placing, self._pods = placing, PodControl(api, cache)
         self._warnings = Warnings(api)
 
     async def __call__(self, uid: str) -> float | None:
@@ -104,7 +104,7 @@ class Reconciler:
         if (launch := admission.in_force) and not resource.status.has_ended:
             seen = replace(seen, left_out=await self._placing.left_out(seen, launch))
             if workload and seen.has_current_workload:
-                clues = await gather_clues(self._api, self._warnings, launch, workload, seen.gang)
+                clues = await gather_diagnostics(self._api, self._warnings, launch, workload, seen.gang)
                 seen = replace(seen, clues=clues, achieved=await self._placing.achieved(seen, launch))
         if launch and seen.placer == "kubetron" and find_state(seen).wants_pods:
             return await self._placing.join_queue(seen, launch)
@@ -137,7 +137,9 @@ class Reconciler:
         except RefusedError as error:
             return decide(replace(seen, obstacle=error.why))
         except ApiError as error:  # a webhook that is down, say: the status must tell, and the nodes go free
-            return decide(replace(seen, obstacle=Why(Reason.CREATE_FAILED, f"cannot start the run: {error}")))
+            return decide(
+                replace(seen, obstacle=StatusReason(Reason.CREATE_FAILED, f"cannot start the run: {error}"))
+            )
         return None
 
     async def _publish(self, resource: RecipeResource, decision: Decision) -> RecipeResource:
@@ -183,14 +185,14 @@ def _workload_of(resource: RecipeResource) -> tuple[kinds.Kind, str]:
     ), reference.name
 
 
-class PodCare:
+class PodControl:
     def __init__(self, api: Api, cache: Cache) -> None:
         self._api, self._cache = api, cache
 
-    async def carry_out(self, namespace: str, orders: list[Order]) -> None:
+    async def carry_out(self, namespace: str, orders: list[PodAction]) -> None:
         turns = asyncio.Semaphore(CALLS_AT_ONCE)
 
-        async def in_turn(order: Order) -> None:
+        async def in_turn(order: PodAction) -> None:
             async with turns:
                 await self._obey(namespace, order)
 
@@ -198,15 +200,15 @@ class PodCare:
             for order in orders:
                 tasks.create_task(in_turn(order))
 
-    async def _obey(self, namespace: str, order: Order) -> None:
+    async def _obey(self, namespace: str, order: PodAction) -> None:
         pod = order.pod
-        if isinstance(order, Pin):
+        if isinstance(order, PinPod):
             await self._patch(namespace, pod, pin(pod.uid, pod.gated_terms or [], order.node))
             return
         if pod.is_tracked:
             metadata = {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [TRACKING_FINALIZER]}
             await self._patch(namespace, pod, {"metadata": metadata})
-        if isinstance(order, Remove):
+        if isinstance(order, DeletePod):
             await self._api.delete(kinds.POD, namespace, pod.name, pod.uid, by_force=order.by_force)
 
     async def _patch(self, namespace: str, pod: Pod, patch: Json) -> None:

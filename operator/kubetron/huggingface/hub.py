@@ -14,11 +14,11 @@ DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO,
 TOKEN_SETTING = "huggingface.tokenSecretRef (outside a cluster, HF_TOKEN)"
 
 
-class RefusedError(Exception):
+class HubRefusedError(Exception):
     """Asking again would not help. The message says what to change."""
 
 
-class UnreachableError(Exception):
+class HubUnreachableError(Exception):
     """Asking again may help."""
 
 
@@ -38,7 +38,7 @@ class Repository:
             return cls(str(folder), frozenset(entry.name for entry in folder.iterdir()))
         except OSError as error:
             fix = "give the folder that holds config.json"
-            raise RefusedError(f"cannot read {folder} ({error.strerror}); {fix}") from None
+            raise HubRefusedError(f"cannot read {folder} ({error.strerror}); {fix}") from None
 
     @classmethod
     def on_hub(cls, name: str, revision: str | None = None, cache: Path | None = None) -> Self:
@@ -47,7 +47,7 @@ class Repository:
         if constants.HF_HUB_OFFLINE:
             config = try_to_load_from_cache(name, "config.json", cache, revision)
             if not isinstance(config, str):
-                raise RefusedError(f"{name} is not in the cache; unset HF_HUB_OFFLINE, or give a folder")
+                raise HubRefusedError(f"{name} is not in the cache; unset HF_HUB_OFFLINE, or give a folder")
             snapshot = Path(config).parent
             return cls(name, cls.in_folder(snapshot).files, snapshot.name, cache)
         with asking_for(name):
@@ -57,7 +57,7 @@ class Repository:
     def fetch(self, file: str) -> Path:
         """A file is in the cache whole or not at all, and of several processes only one downloads it."""
         if file not in self.files:
-            raise RefusedError(f"{self.name} has no {file}; check that it holds the whole model")
+            raise HubRefusedError(f"{self.name} has no {file}; check that it holds the whole model")
         if self.commit is None:
             return Path(self.name, file)
         from huggingface_hub import hf_hub_download
@@ -76,7 +76,9 @@ def open_repository(name: str, revision: str | None, root: Path, cache: Path | N
     if not is_folder(name) and not (root / name / "config.json").is_file():
         return Repository.on_hub(name, revision, cache)
     if revision:
-        raise RefusedError(f"{root / name} is a folder, and has no revision {revision}; remove the revision")
+        raise HubRefusedError(
+            f"{root / name} is a folder, and has no revision {revision}; remove the revision"
+        )
     return Repository.in_folder(root / name)
 
 
@@ -86,18 +88,18 @@ def asking_for(name: str) -> Iterator[None]:
 
     token = get_token()
     if token and not (token.isascii() and token.isprintable()):  # the HTTP client would quote it in its error
-        raise RefusedError(f"the token has characters that no token has; check {TOKEN_SETTING}")
+        raise HubRefusedError(f"the token has characters that no token has; check {TOKEN_SETTING}")
     try:
         yield
     except Exception as error:  # the library lets those of its HTTP and Xet clients through
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
             raise
         if refusal := _refusal(error, name, has_token=bool(token)):
-            raise RefusedError(refusal) from None
+            raise HubRefusedError(refusal) from None
         words = " ".join(f"{type(error).__name__}: {error.__cause__ or error}".split())
         reason = words.replace(token, "***") if token else words
         endpoint = os.environ.get("HF_ENDPOINT", "the hub").rpartition("@")[2]
-        raise UnreachableError(
+        raise HubUnreachableError(
             f"cannot download {name} from {endpoint} ({reason[:300]}); check the network, or give a folder"
         ) from None
 

@@ -24,7 +24,7 @@ ENDED = ("Succeeded", "Failed")
 
 
 @dataclass(frozen=True, slots=True)
-class Tenant:
+class PodUsage:
     """Any pod that has room on a node, or is about to."""
 
     node: str
@@ -47,7 +47,7 @@ class Tenant:
 
 
 @dataclass(frozen=True, slots=True)
-class Trouble:
+class PodIssue:
     """A reason and a message in Kubernetes' words."""
 
     reason: str
@@ -81,7 +81,7 @@ class Pod:
     exit_code: int | None = None
     report: Report | None = None
     """What its launcher left as the termination message."""
-    trouble: Trouble | None = None
+    trouble: PodIssue | None = None
     crash: Crash | None = None
     gated_terms: list[Json] | None = None
     """Its required node affinity, while it is behind Kubetron's gate."""
@@ -178,18 +178,18 @@ def _crash(status: Json, trainer: Json) -> Crash | None:
     return Crash(datetime.fromisoformat(exited["finishedAt"]), count, exited["reason"] == "OOMKilled")
 
 
-def _trouble(status: Json, containers: list[Json]) -> Trouble | None:
+def _trouble(status: Json, containers: list[Json]) -> PodIssue | None:
     if (condition := _scheduling(status)).get("status") == "False":
         is_news = condition.get("reason") != "SchedulingGated"
-        return Trouble(condition.get("reason", ""), condition.get("message", "")) if is_news else None
+        return PodIssue(condition.get("reason", ""), condition.get("message", "")) if is_news else None
     if status.get("phase") == "Failed" and status.get("reason"):  # the kubelet refused or evicted it
-        return Trouble(status["reason"], status.get("message", ""))
+        return PodIssue(status["reason"], status.get("message", ""))
     for container in containers:
         state, exited = container.get("state", {}), _last_exit(container)
         if "running" not in state and exited.get("exitCode"):
             tail = exited.get("message", "").strip()[-MAX_LOG_TAIL:]
             message = f"container {container['name']} exited with code {exited['exitCode']}"
-            return Trouble(exited.get("reason", "Error"), f"{message}: {tail}" if tail else message)
+            return PodIssue(exited.get("reason", "Error"), f"{message}: {tail}" if tail else message)
         if (waiting := state.get("waiting", {})).get("message"):
-            return Trouble(waiting.get("reason", ""), waiting["message"])
+            return PodIssue(waiting.get("reason", ""), waiting["message"])
     return None

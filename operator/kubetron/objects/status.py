@@ -81,7 +81,7 @@ ROUTINE_REASONS = {
 
 
 @dataclass(frozen=True)
-class Why:
+class StatusReason:
     reason: Reason | Cause
     message: str
 
@@ -95,7 +95,7 @@ class RefusedError(Exception):
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
-        self.why = Why(reason, message)
+        self.why = StatusReason(reason, message)
 
 
 type Phase = Literal[

@@ -20,7 +20,7 @@ class Flow(NamedTuple):
     """What each rank sends: in a ring all to the next, and otherwise an equal part to every other."""
 
 
-class Weights(NamedTuple):
+class DeviceParameters(NamedTuple):
     """Parameters on one device."""
 
     dense: float
@@ -35,9 +35,9 @@ class Passes(NamedTuple):
     backward: float
 
 
-def flows(recipe: Recipe, trained: Sequence[Weights]) -> Iterator[Flow]:
+def flows(recipe: Recipe, trained: Sequence[DeviceParameters]) -> Iterator[Flow]:
     """`trained` is what has gradients, on each pipeline rank."""
-    grid, volumes, count = Grid.of(recipe), Volumes.of(recipe), microbatches(recipe)
+    grid, volumes, count = Grid.of(recipe), MessageSizes.of(recipe), microbatches(recipe)
     layers, sparse = layer_counts(recipe)
     gradients = sum(volumes.parameter()) * (count if recipe.parallelism.fsdp else 1)
     recompute = recipe.training.recompute
@@ -89,7 +89,7 @@ def layer_counts(recipe: Recipe) -> tuple[list[int], list[int]]:
 
 
 @dataclass(frozen=True)
-class Volumes:
+class MessageSizes:
     """The size of what a group's collectives work on, for one micro-batch in one layer, or one parameter."""
 
     recipe: Recipe
@@ -100,7 +100,7 @@ class Volumes:
     """Bytes in a number."""
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Volumes":
+    def of(cls, recipe: Recipe) -> "MessageSizes":
         grid, training = Grid.of(recipe), recipe.training
         tokens = training.micro_batch_size * training.sequence_length / grid.context
         return cls(recipe, grid, tokens, 4 if training.precision == "fp32" else 2)

@@ -13,7 +13,7 @@ from itertools import combinations
 from typing import Self
 
 from kubetron.parallelism.groups import AXES, Axis, Blocks, pod_groups
-from kubetron.parallelism.traffic import Flow, Weights, flows, layer_counts
+from kubetron.parallelism.traffic import DeviceParameters, Flow, flows, layer_counts
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.placement.node_filter import NodeFilter
 from kubetron.planning.memory.estimate import peak_bytes
@@ -132,11 +132,12 @@ def _between_pods(flow: Flow, devices: int) -> Iterator[tuple[tuple[int, int], f
             yield (one, other), both_ways * senders * receivers
 
 
-def _trained_weights(recipe: Recipe) -> list[Weights]:
+def _trained_weights(recipe: Recipe) -> list[DeviceParameters]:
     model, sizes = recipe.model, recipe.parallelism
     per_expert = expert_parameters(model) // sizes.expert_tensor
     per_expert *= not recipe.peft.is_on  # experts take no adapters
     routed = [layers * per_expert * model.moe.experts // sizes.expert for layers in layer_counts(recipe)[1]]
     return [
-        Weights(rank_trained_parameters(recipe, rank) - count, count) for rank, count in enumerate(routed)
+        DeviceParameters(rank_trained_parameters(recipe, rank) - count, count)
+        for rank, count in enumerate(routed)
     ]

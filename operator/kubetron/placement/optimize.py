@@ -40,7 +40,7 @@ def cost_of(tree: Tree, links: Iterable[Link], codes: Sequence[int] | Mapping[in
     return sum([sent * distance[(codes[one] ^ codes[other]).bit_length()] for one, other, sent in links])
 
 
-class Layout:
+class PodAssignment:
     def __init__(
         self, tree: Tree, graph: Graph, nesting: Nesting, seats: Sequence[int], fixed: Mapping[int, int]
     ) -> None:
@@ -94,7 +94,7 @@ class Layout:
         self.cost += change
 
 
-def anneal(layout: Layout, partitions: Sequence[Blocks]) -> None:
+def anneal(layout: PodAssignment, partitions: Sequence[Blocks]) -> None:
     """`partitions` are the sets of pods that are worth moving together."""
     moves, graph = _Moves(layout, partitions), layout.graph
     if not moves.depths or not moves.loose:
@@ -110,7 +110,7 @@ def anneal(layout: Layout, partitions: Sequence[Blocks]) -> None:
             _cool(layout, moves, temperature, work // len(ROUNDS))
 
 
-def _cool(layout: Layout, moves: "_Moves", temperature: float, work: int) -> None:
+def _cool(layout: PodAssignment, moves: "_Moves", temperature: float, work: int) -> None:
     """Leaves the layout at the cheapest that it has been."""
     least, spent = layout.cost, 0
     way_back: Move = {}
@@ -131,7 +131,7 @@ def _cool(layout: Layout, moves: "_Moves", temperature: float, work: int) -> Non
 
 
 class _Moves:
-    def __init__(self, layout: Layout, partitions: Sequence[Blocks]) -> None:
+    def __init__(self, layout: PodAssignment, partitions: Sequence[Blocks]) -> None:
         tree, self._layout = layout.tree, layout
         self.random = Random(0).random
         self.loose = [pod for pod in range(layout.graph.pods) if pod not in layout.fixed]
@@ -201,13 +201,13 @@ def _window(seats: range, middle: int) -> range:
     return range(max(seats.start, middle - MOST_MOVED), min(seats.stop, middle + MOST_MOVED))
 
 
-def tidy(layout: Layout) -> None:
+def tidy(layout: PodAssignment) -> None:
     for depth in range(1, layout.tree.depth + 1):
         _tighten(layout, depth)
     _sort_within_domains(layout)
 
 
-def _tighten(layout: Layout, depth: int) -> None:
+def _tighten(layout: PodAssignment, depth: int) -> None:
     """Moves what a domain holds to one that it fills better, where that costs nothing."""
     tree = layout.tree
     held = Counter(tree.around(seat, depth) for seat in layout.seats)
@@ -228,7 +228,7 @@ def _tighten(layout: Layout, depth: int) -> None:
                 break
 
 
-def _free_seats(layout: Layout, domain: Domain) -> list[int]:
+def _free_seats(layout: PodAssignment, domain: Domain) -> list[int]:
     """The roomiest children's first."""
     if not domain.children:
         return [seat for seat in domain.seats if layout.pod_at[seat] == FREE]
@@ -236,7 +236,7 @@ def _free_seats(layout: Layout, domain: Domain) -> list[int]:
     return [seat for seats in by_child for seat in seats]
 
 
-def _sort_within_domains(layout: Layout) -> None:
+def _sort_within_domains(layout: PodAssignment) -> None:
     """Where all seats of a domain are equally near, its pods take the first ones, in order."""
     pending = [layout.tree.root]
     while pending:

@@ -65,7 +65,7 @@ def anchor(tree: Tree, block: Sequence[int], depth: int, fixed: Mapping[int, int
     return max(homes, key=lambda pod: counts[homes[pod]], default=None)
 
 
-class _Choice(NamedTuple):
+class _PackingOption(NamedTuple):
     """The lesser is the better."""
 
     tolls: int
@@ -86,7 +86,7 @@ class Packing:
         self._tree, self._grains, self._taken = tree, grains, set(taken)
         self._free: dict[Domain, int] = {}
         self._room: dict[Domain, int] = {}
-        self._choices: dict[Domain, dict[int, _Choice]] = {}
+        self._choices: dict[Domain, dict[int, _PackingOption]] = {}
         self._count(within or tree.root)
         for seat in taken:
             self._subtract(tree.node_at[seat], 1)
@@ -134,24 +134,24 @@ class Packing:
         for child, share in self._choose(domain, count).shares:
             yield from self._by_node(child, share)
 
-    def _choose(self, domain: Domain, count: int) -> _Choice:
+    def _choose(self, domain: Domain, count: int) -> _PackingOption:
         known = self._choices.setdefault(domain, {})
         if count not in known:
             known[count] = self._divide(domain, count)
         return known[count]
 
-    def _divide(self, domain: Domain, count: int) -> _Choice:
+    def _divide(self, domain: Domain, count: int) -> _PackingOption:
         tolls, evenness, fit = self._tree.tolls[domain.depth], -count * count, (self._free[domain],)
         if not domain.children:
-            return _Choice(tolls, evenness, fit, [])
+            return _PackingOption(tolls, evenness, fit, [])
         if len(domain.seats) == len(domain.children) and domain.depth == self._tree.depth - 1:
             free = [(node, 1) for node in domain.children if self._free[node]]  # a shortcut: all are alike
-            return _Choice(tolls + count * self._tree.tolls[-1], evenness - count, fit, free[:count])
+            return _PackingOption(tolls + count * self._tree.tolls[-1], evenness - count, fit, free[:count])
         shares = list(self._shares(domain, count))
         inner = [self._choose(child, share) for child, share in shares]
         tolls += sum(choice.tolls for choice in inner)
         evenness += sum(choice.evenness for choice in inner)
-        return _Choice(tolls, evenness, (*inner[0].fit, *fit) if len(inner) == 1 else fit, shares)
+        return _PackingOption(tolls, evenness, (*inner[0].fit, *fit) if len(inner) == 1 else fit, shares)
 
     def _shares(self, domain: Domain, count: int) -> Iterator[tuple[Domain, int]]:
         """The largest children whole, until the rest fits into one; then the one that it fits best."""

@@ -10,7 +10,7 @@ from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand, Graph
 from kubetron.placement.optimize import cost_of
 from kubetron.placement.packing import hard_limits
-from kubetron.placement.solver import Search, counted
+from kubetron.placement.solver import PoolSolver, counted
 from kubetron.placement.topology import path
 from kubetron.recipe.schema.runtime import Level, level_names
 from kubetron.recipe.schema.spec import Recipe
@@ -97,7 +97,7 @@ def _is_order_lost(
 ) -> bool:
     demand = Demand.of(recipe, {}, levels)
     by_name, counts = {node.name: node for node in nodes}, Counter(node.name for node in nodes)
-    search = Search(demand, [(by_name[name], count) for name, count in counts.items()], {})
+    search = PoolSolver(demand, [(by_name[name], count) for name, count in counts.items()], {})
     if not demand.graph.axes or not search.can_keep(hard_limits(demand)):
         return False
     tree, best = search.tree, search.solve(is_quick=True)

@@ -15,13 +15,13 @@ from kubetron.recipe.schema.spec import Recipe
 
 MOST_ROOM = 16  # counted even for a smaller run, to tell an empty node from one that is partly used
 
-type Seats = list[tuple[Node, int]]
+type Slots = list[tuple[Node, int]]
 """Nodes, each with the number of pods that it has room for."""
 
 
 @dataclass(frozen=True)
 class Survey:
-    pools: dict[str, Seats]
+    pools: dict[str, Slots]
     """By the kind of GPU, which is empty where it is unknown or does not matter."""
     ruled_out: Counter[str]
 
@@ -85,14 +85,14 @@ def total(seats: Iterable[tuple[Node, int]]) -> int:
     return sum(map(itemgetter(1), seats))
 
 
-def spread(seats: Seats, pods: int, holding: Mapping[str, int]) -> list[Seats]:
+def spread(seats: Slots, pods: int, holding: Mapping[str, int]) -> list[Slots]:
     """The seats for pods that request no device: no node takes another pod while one has fewer.
 
     A second choice, for keepWithin's sake, leaves open which nodes take the last round.
     """
     seats = sorted(seats, key=lambda seat: natural(seat[0].name))
 
-    def up_to(most: int) -> Seats:
+    def up_to(most: int) -> Slots:
         return [(node, max(0, min(room, most - holding.get(node.name, 0)))) for node, room in seats]
 
     rounds = next(rounds for rounds in count(1) if total(up_to(rounds)) >= pods)

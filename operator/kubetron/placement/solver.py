@@ -21,9 +21,9 @@ from kubetron.parallelism.groups import Limit, blocks
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.initial import Draft, fill_in, orders
-from kubetron.placement.optimize import Layout, anneal, tidy
+from kubetron.placement.optimize import PodAssignment, anneal, tidy
 from kubetron.placement.packing import Nesting, Packing, hard_limits
-from kubetron.placement.slots import Seats, Survey, eligible, spread, survey, total
+from kubetron.placement.slots import Slots, Survey, eligible, spread, survey, total
 from kubetron.placement.topology import Tree
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.runtime import level_names
@@ -77,9 +77,9 @@ class Solution(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Search:
+class PoolSolver:
     demand: Demand
-    seats: Seats
+    seats: Slots
     """Enough for the pods that are not fixed."""
     fixed: Mapping[int, Node]
 
@@ -116,7 +116,7 @@ class Search:
         seats = fill_in(tree, graph, nesting, self.fixed_seats) if self.fixed else None
         sizes = [len(found[0]) for found in groups]
         seats = seats or Draft(tree, graph, nesting, sizes).seats(orders(demand))
-        layout = Layout(tree, graph, nesting, seats, self.fixed_seats)
+        layout = PodAssignment(tree, graph, nesting, seats, self.fixed_seats)
         if not is_quick:
             units = [found for found in (*nesting.blocks, *groups) if len(found[0]) > 1]
             anneal(layout, [found for at, found in enumerate(units) if found not in units[:at]])
@@ -139,7 +139,7 @@ class Search:
 
 def _searches(
     demand: Demand, cluster: Cluster, fixed: Mapping[int, str], avoid: Collection[str]
-) -> list[Search] | Shortage:
+) -> list[PoolSolver] | Shortage:
     """One for each kind of GPU on which the run fits."""
     known = {node.name: node for node in cluster.nodes} if fixed else {}
     held = {pod: known.get(name) or Node(name) for pod, name in fixed.items()}
@@ -151,7 +151,7 @@ def _searches(
     has_devices = demand.requests.get(demand.recipe.resources.resource_name or "")
     for seats in sorted(pools, key=total):
         choices = [seats] if has_devices else spread(seats, wanted, Counter(fixed.values()))
-        tries = [Search(demand, choice, held) for choice in choices]
+        tries = [PoolSolver(demand, choice, held) for choice in choices]
         searches += [search for search in tries if search.can_keep(limits)][:1]
     return searches or broken_limits(tries[-1])
 
@@ -175,7 +175,7 @@ def too_few_nodes(demand: Demand, survey: Survey, wanted: int) -> Shortage:
     return Shortage(f"{message}; ruled out: {ruled_out}" if listed else message)
 
 
-def broken_limits(search: Search) -> Shortage:
+def broken_limits(search: PoolSolver) -> Shortage:
     """Names one limit that cannot be met, or else all, which cannot be met together."""
     demand, limits = search.demand, hard_limits(search.demand)
     limits = next(([limit] for limit in limits if not search.can_keep([limit])), limits)

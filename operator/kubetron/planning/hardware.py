@@ -66,7 +66,7 @@ GPUS = {
 
 
 @dataclass(frozen=True)
-class Capacity:
+class GpuMemory:
     """The memory that a recipe is judged by."""
 
     name: str
@@ -77,12 +77,12 @@ class Capacity:
         return f"the {'assumed ' * self.is_assumed}{self.name}'s {self.bytes / 2**30:.1f} GiB"
 
 
-def capacity_of(device: str, gpu_mib: int | None = None) -> Capacity:
+def capacity_of(device: str, gpu_mib: int | None = None) -> GpuMemory:
     """`gpu_mib` is what the cluster's nodes say, which counts before a model's usual memory."""
     if gpu_mib:
-        return Capacity("cluster's GPU", gpu_mib * 2**20)
+        return GpuMemory("cluster's GPU", gpu_mib * 2**20)
     name = device if device in GPUS else ASSUMED
-    return Capacity(name, GPUS[name].mib * 2**20, is_assumed=name != device)
+    return GpuMemory(name, GPUS[name].mib * 2**20, is_assumed=name != device)
 
 
 def labelled_mib(device: str, labels_of_nodes: Iterable[Mapping[str, str]]) -> int | None:
@@ -126,12 +126,12 @@ def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Hardware:
     return Hardware(model or ASSUMED, capacity.bytes, is_assumed=model is None)
 
 
-def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Capacity:
+def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> GpuMemory:
     device, selector = recipe.resources.device, node_selector(recipe)
     if mib := labelled_mib(device, _selected(recipe, node_labels)):
         return capacity_of(device, mib)
     if (product := selector.get(PRODUCT_LABEL)) in OTHER_MIB:
-        return Capacity(product, OTHER_MIB[product] * 2**20)
+        return GpuMemory(product, OTHER_MIB[product] * 2**20)
     return capacity_of(labelled_model(device, [selector]) or device)
 
 

@@ -15,13 +15,15 @@ def total_parameters(recipe: Recipe) -> int:
     """As model cards count them: no padding of the vocabulary, no prediction layers, the router's bias."""
     model, moe = recipe.model, recipe.model.moe
     biases = moe.expert_bias * moe.experts * (model.layers - moe.dense_layers)
-    return _Share(model, model.vocab_size).stage("E" + "t" * model.layers + "L", first_layer=0) + biases
+    return (
+        _ParameterShare(model, model.vocab_size).stage("E" + "t" * model.layers + "L", first_layer=0) + biases
+    )
 
 
 def stored_parameters(recipe: Recipe) -> int:
     """What a checkpoint holds: an adapter alone, or the whole model with its prediction layers."""
     model = recipe.model
-    predictors = model.mtp.layers * _Share(model, model.vocab_size).prediction_layer()
+    predictors = model.mtp.layers * _ParameterShare(model, model.vocab_size).prediction_layer()
     return adapter_parameters(recipe) or total_parameters(recipe) + predictors
 
 
@@ -57,7 +59,7 @@ def rank_parameters(recipe: Recipe, pipeline_rank: int) -> int:
     """What one device of that pipeline rank holds, apart from adapters."""
     sizes = recipe.parallelism
     latent = sizes.tensor if recipe.has_torch_kernels else 1
-    share = _Share(
+    share = _ParameterShare(
         recipe.model, padded_vocab_size(recipe), sizes.tensor, sizes.expert, sizes.expert_tensor, latent
     )
     count = layer = 0
@@ -69,7 +71,7 @@ def rank_parameters(recipe: Recipe, pipeline_rank: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Share:
+class _ParameterShare:
     """One device's part of each module, given the ranks that share it."""
 
     model: Model

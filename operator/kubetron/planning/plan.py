@@ -18,7 +18,7 @@ from kubetron.planning.parameters import rank_parameters, total_parameters
 from kubetron.planning.search.layout import Layout
 from kubetron.planning.speed import Speed, five_digits, speed_of
 from kubetron.planning.storage import GIB, checkpoint_bytes
-from kubetron.planning.time import Placement, estimate_step
+from kubetron.planning.time import NetworkPlacement, estimate_step
 from kubetron.recipe import presets
 from kubetron.recipe.base import Json
 from kubetron.recipe.layout_string import abbreviate
@@ -27,7 +27,7 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 
 
-class Stage(Record):
+class PlannedStage(Record):
     """One pipeline rank, with all of its chunks."""
 
     layers: list[int]
@@ -66,7 +66,7 @@ class Plan(Speed):
     data_parallel: int
     microbatches: int
     pipeline_layout: str
-    stages: list[Stage]
+    stages: list[PlannedStage]
     tokens_per_step: int
     tokens: int
     checkpoint_bytes: int
@@ -81,7 +81,7 @@ class Plan(Speed):
 def make_plan(
     recipe: Recipe,
     node_labels: Sequence[Mapping[str, str]] = (),
-    placement: Placement | None = None,
+    placement: NetworkPlacement | None = None,
     runners_up: Sequence[Recipe] = (),
 ) -> Plan:
     """`node_labels` tell what GPUs the cluster has, where that is known."""
@@ -131,9 +131,9 @@ def _runner_up(recipe: Recipe, chosen: Recipe, gpu: Hardware) -> RunnerUp:
     )
 
 
-def _stage(recipe: Recipe, rank: int, memory: Memory) -> Stage:
+def _stage(recipe: Recipe, rank: int, memory: Memory) -> PlannedStage:
     chunks = stages_of_rank(recipe, rank)
-    return Stage(
+    return PlannedStage(
         layers=[chunk.count("t") for chunk in chunks],
         embedding="E" in chunks[0],
         mtp_layers=chunks[-1].count("m"),

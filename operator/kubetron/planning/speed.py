@@ -1,7 +1,7 @@
 """What a step's time means for a run: its throughput, its length and its cost."""
 
 from kubetron.planning.hardware import Hardware
-from kubetron.planning.time import Placement, estimate_step
+from kubetron.planning.time import NetworkPlacement, estimate_step
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 
@@ -24,7 +24,7 @@ class Speed(Record):
     gpu_hours: float | None = None
 
 
-def speed_of(recipe: Recipe, gpu: Hardware, placement: Placement | None = None) -> Speed:
+def speed_of(recipe: Recipe, gpu: Hardware, placement: NetworkPlacement | None = None) -> Speed:
     if not recipe.resources.on_gpu:
         return Speed()
     step = estimate_step(recipe, gpu.model, placement)

@@ -32,7 +32,7 @@ class History:
 NO_HISTORY = History()
 
 
-def follow(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Recipe:
+def apply_defaults(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Recipe:
     # In this order, since each reads what those before it have settled.
     for propose in (_model, _data, _pipeline, _parallelism, _speed_options, _evaluation, _export):
         recipe = _with(

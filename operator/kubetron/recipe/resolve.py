@@ -7,7 +7,7 @@ from pydantic import Field
 
 from kubetron.recipe import presets
 from kubetron.recipe.base import Json, Section
-from kubetron.recipe.defaults import NO_HISTORY, History, follow, is_set
+from kubetron.recipe.defaults import NO_HISTORY, History, apply_defaults, is_set
 from kubetron.recipe.limits import check_numbers, check_size
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, suggest
@@ -76,7 +76,7 @@ def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HIST
     defaults = merge({}, basis.profile).get("defaults", {})
     preset = merge(basis.preset, basis.variants.get(str(spec.get("variant")), {}))
     recipe = validate(Recipe, merge(merge(_rescale(preset, defaults, spec), defaults), spec))
-    recipe = follow(recipe, spec, folder=folder, history=history)
+    recipe = apply_defaults(recipe, spec, folder=folder, history=history)
     check_numbers(recipe)
     return recipe
 

@@ -47,13 +47,13 @@ RIVALS = {
 }
 
 
-class JobError(Exception):
+class SlurmJobError(Exception):
     def __init__(self, subject: str, message: str, fix: str) -> None:
         super().__init__(one_line(f"{subject}: {message}; {fix}"))
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     folder: PurePosixPath
     """The run's, at the same path on every node."""
     working_folder: PurePosixPath
@@ -80,41 +80,41 @@ def seconds_in(time: str) -> int:
     if time.lower() in ("unlimited", "infinite"):
         return 0
     if not (match := _CLOCK.fullmatch(time)):
-        raise JobError("--time", f"{time!r} is not a time", "write minutes, HH:MM:SS or DAYS-HH:MM:SS")
+        raise SlurmJobError("--time", f"{time!r} is not a time", "write minutes, HH:MM:SS or DAYS-HH:MM:SS")
     days, parts = match[1], match[2].split(":")
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
     return int(days or 0) * 86400 + sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
 
 
-def seconds_to_save(job: Job) -> int:
+def seconds_to_save(job: SlurmJob) -> int:
     limit, (least, most) = seconds_in(job.time), DEFAULT_SAVE_SECONDS
     seconds = job.save_seconds
     if seconds is None:
         seconds = min(max(least, limit // SAVE_SHARE), most) if limit else most
     if seconds not in SAVE_SECONDS:
         fix = f"use {SAVE_SECONDS[0]} to {SAVE_SECONDS[-1]}"
-        raise JobError("--save-seconds", f"{seconds} is out of range", fix)
+        raise SlurmJobError("--save-seconds", f"{seconds} is out of range", fix)
     if 0 < limit <= seconds + EARLY_SECONDS:
         message = f"{limit} s leave none to train, as the save may begin {seconds} + {EARLY_SECONDS} s sooner"
-        raise JobError("--time", message, "raise it, or lower --save-seconds")
+        raise SlurmJobError("--time", message, "raise it, or lower --save-seconds")
     return seconds
 
 
 type Options = dict[str, str | None]
 
 
-def job_name(launch: Launch, job: Job) -> str:
+def job_name(launch: Launch, job: SlurmJob) -> str:
     if name := _theirs(job).get("job-name"):
         return name
     return f"{launch.owner.name}-{job.tag.removeprefix('-')}" if job.tag else launch.owner.name
 
 
-def log_file(job: Job, job_id: str) -> str:
+def log_file(job: SlurmJob, job_id: str) -> str:
     """A user's own is given as written, since only Slurm can fill in all of a pattern."""
     return _theirs(job).get("output") or str(job.own_folder / f"{job_id}.log")
 
 
-def sbatch_options(launch: Launch, job: Job) -> list[str]:
+def sbatch_options(launch: Launch, job: SlurmJob) -> list[str]:
     _check_text(job)
     theirs, ours = _theirs(job), _defaults(launch, job)
     stated = {name for name, value in theirs.items() if name != "gres" or _GPU_GRES.search(value or "")}
@@ -122,7 +122,7 @@ def sbatch_options(launch: Launch, job: Job) -> list[str]:
     return [f"--{name}" if value is None else f"--{name}={value}" for name, value in (kept | theirs).items()]
 
 
-def _defaults(launch: Launch, job: Job) -> Options:
+def _defaults(launch: Launch, job: SlurmJob) -> Options:
     resources = launch.recipe.resources
     wanted = {
         "account": job.account,
@@ -146,19 +146,21 @@ def _defaults(launch: Launch, job: Job) -> Options:
     }
 
 
-def _theirs(job: Job) -> Options:
+def _theirs(job: SlurmJob) -> Options:
     return dict(map(_parse, job.sbatch_options))
 
 
 def _parse(text: str) -> tuple[str, str | None]:
     if not (match := re.fullmatch(r"(?:--)?([a-z][a-z0-9-]+)(?:=(.+))?", text)):
-        raise JobError("--sbatch", f"{text!r} is not one long option", "write it as qos=high or contiguous")
+        raise SlurmJobError(
+            "--sbatch", f"{text!r} is not one long option", "write it as qos=high or contiguous"
+        )
     if match[1] in RESERVED:
-        raise JobError("--sbatch", f"{match[1]} is not free to set", RESERVED[match[1]])
+        raise SlurmJobError("--sbatch", f"{match[1]} is not free to set", RESERVED[match[1]])
     return match[1], match[2]
 
 
-def _check_text(job: Job) -> None:
+def _check_text(job: SlurmJob) -> None:
     texts = [
         ("--output", str(job.folder)),
         ("the current folder", str(job.working_folder)),
@@ -169,6 +171,10 @@ def _check_text(job: Job) -> None:
     ]
     for subject, text in texts:
         if text and not text.isprintable():
-            raise JobError(subject, f"{text!r} does not fit a line of a batch script", "use printable text")
+            raise SlurmJobError(
+                subject, f"{text!r} does not fit a line of a batch script", "use printable text"
+            )
     if "\\" in str(job.folder):
-        raise JobError("--output", "Slurm drops backslashes from the path of a log", "choose another folder")
+        raise SlurmJobError(
+            "--output", "Slurm drops backslashes from the path of a log", "choose another folder"
+        )

@@ -18,7 +18,7 @@ from kubetron import __version__
 from kubetron.manifests.pod import default_variables
 from kubetron.recipe.launch import RECIPE_FILE, Launch
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.slurm.job import Job, JobError, sbatch_options, seconds_to_save
+from kubetron.slurm.job import SlurmJob, SlurmJobError, sbatch_options, seconds_to_save
 from kubetron.slurm.quoting import for_bash, for_directive, words_for_bash
 
 REQUEUE_SECONDS = 10  # of the time to save, kept back for the script itself
@@ -37,7 +37,7 @@ class Variables:
     unwritten: dict[str, str] = field(default_factory=dict, repr=False)
 
 
-def batch_script(launch: Launch, job: Job, variables: Variables) -> str:
+def batch_script(launch: Launch, job: SlurmJob, variables: Variables) -> str:
     frozen = json.dumps(without_secrets(launch.to_json()), separators=(",", ":"))
     lines = [
         "#!/bin/bash",
@@ -56,10 +56,10 @@ def batch_script(launch: Launch, job: Job, variables: Variables) -> str:
     return "\n".join(lines)
 
 
-def _command(job: Job, variables: Variables) -> list[str]:
+def _command(job: SlurmJob, variables: Variables) -> list[str]:
     """`env` gives the variables to the launcher alone, and over those of an image."""
     if not job.python or job.python.startswith("-") or "=" in job.python:
-        raise JobError("--python", f"env cannot start {job.python!r}", "give a path with no = in it")
+        raise SlurmJobError("--python", f"env cannot start {job.python!r}", "give a path with no = in it")
     # Every node reads what rank 0 downloads, and a container's own files are its node's alone.
     needs_cache = job.container_image and "HF_HOME" not in variables.unwritten
     cache = {"HF_HOME": str(job.folder / "cache" / "huggingface")} if needs_cache else {}
@@ -67,14 +67,16 @@ def _command(job: Job, variables: Variables) -> list[str]:
     return ["env", *assignments, job.python, "-P", "-m", "kubetron_trainer.launcher"]
 
 
-def _container_options(job: Job) -> list[str]:
+def _container_options(job: SlurmJob) -> list[str]:
     """Those that pyxis adds to srun."""
     if not job.container_image:
         if job.container_mounts:
-            raise JobError("--container-mount", "there is no container", "add --container-image")
+            raise SlurmJobError("--container-mount", "there is no container", "add --container-image")
         return []
     if re.search("[:,]", str(job.folder)):
-        raise JobError("--output", "pyxis cannot mount a path with : or , in it", "choose another folder")
+        raise SlurmJobError(
+            "--output", "pyxis cannot mount a path with : or , in it", "choose another folder"
+        )
     mounts = [f"{job.folder}:{job.folder}", *map(_mount, job.container_mounts)]
     return [
         f"--container-image={job.container_image}",
@@ -87,7 +89,7 @@ def _mount(text: str) -> str:
     mount = text if ":" in text else f"{text}:{text}"
     if not _MOUNT.fullmatch(mount):
         fix = "write /PATH, SOURCE:/TARGET or SOURCE:/TARGET:ro, and repeat the flag for each"
-        raise JobError("--container-mount", f"{text!r} is not one mount", fix)
+        raise SlurmJobError("--container-mount", f"{text!r} is not one mount", fix)
     return mount
 
 
@@ -95,7 +97,7 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET.search(name))
 
 
-def gather(recipe: Recipe, job: Job, shell: Mapping[str, str]) -> Variables:
+def gather(recipe: Recipe, job: SlurmJob, shell: Mapping[str, str]) -> Variables:
     """A name with no value takes that of the user's `shell`."""
     wanted: dict[str, tuple[str, str | None]] = {}
     if recipe.huggingface.token_secret_ref and HUB_TOKEN in shell:
@@ -109,11 +111,13 @@ def gather(recipe: Recipe, job: Job, shell: Mapping[str, str]) -> Variables:
     variables = Variables()
     for name, (subject, value) in wanted.items():
         if not (name.isascii() and name.isidentifier()):
-            raise JobError(subject, f"{name!r} is no name for a shell", "use letters, digits and _")
+            raise SlurmJobError(subject, f"{name!r} is no name for a shell", "use letters, digits and _")
         if value is None and name not in shell:
-            raise JobError(subject, f"{name} takes its value from this shell, which has none", "export it")
+            raise SlurmJobError(
+                subject, f"{name} takes its value from this shell, which has none", "export it"
+            )
         if value and "\0" in value:
-            raise JobError(subject, f"{name} holds a null character", "remove it")
+            raise SlurmJobError(subject, f"{name} holds a null character", "remove it")
         home = variables.unwritten if value is None or is_secret(name) else variables.written
         home[name] = shell[name] if value is None else value
     return variables

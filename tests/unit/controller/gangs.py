@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
-from kubetron.controller.queue.cycle import Round, Snapshot
-from kubetron.controller.queue.types import Ticket
+from kubetron.controller.queue.cycle import SchedulingCycle, Snapshot
+from kubetron.controller.queue.types import QueueEntry
 from kubetron.manifests.backends.registry import pod_spec
-from kubetron.objects.pod import Tenant
+from kubetron.objects.pod import PodUsage
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand
 from kubetron.recipe.launch import Owner
@@ -28,7 +28,7 @@ def node(name, *, is_cordoned=False, **labels):
 
 
 def stranger(node_name, gpus=8, **fields):
-    return Tenant(node_name, {GPU: 1000 * gpus, "pods": 1000}, **fields)
+    return PodUsage(node_name, {GPU: 1000 * gpus, "pods": 1000}, **fields)
 
 
 def ticket(name, nodes, *, gpus=8, age=0, priority=0, spec=None, **fields):
@@ -37,7 +37,7 @@ def ticket(name, nodes, *, gpus=8, age=0, priority=0, spec=None, **fields):
     sized = tiny(resources=resources, training={"globalBatchSize": nodes * 8 * (gpus or 1)})
     launch = launch_of(merge(sized, spec or {}), PROFILE, owner)
     demand = Demand.of(launch.recipe, pod_spec(launch), launch.levels)
-    return Ticket(owner, launch.hash, demand, "", priority, START - timedelta(minutes=age), **fields)
+    return QueueEntry(owner, launch.hash, demand, "", priority, START - timedelta(minutes=age), **fields)
 
 
 class Queue:
@@ -49,13 +49,15 @@ class Queue:
 
     def play(self, *tickets):
         own = [
-            Tenant(name, self.assignments[uid].requests, uid, is_lasting=False)
+            PodUsage(name, self.assignments[uid].requests, uid, is_lasting=False)
             for uid, seats in self.seats.items()
             for name in seats.values()
         ]
         by_uid = {ticket.owner.uid: ticket for ticket in tickets}
         nodes = [self.nodes[name] for name in sorted(self.nodes)]
-        played = Round(Snapshot(nodes, self.strangers + own, by_uid, self.assignments, self.seats)).play()
+        played = SchedulingCycle(
+            Snapshot(nodes, self.strangers + own, by_uid, self.assignments, self.seats)
+        ).play()
         self.assignments = played.assignments
         return played.verdicts
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from kubetron.controller.policy.decide import decide
-from kubetron.controller.policy.observation import Admission, Observation
+from kubetron.controller.policy.observation import LaunchCheck, Observation
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.objects.status import Status
@@ -43,7 +43,9 @@ class Run:
     def see(self, after=0, **facts):
         self.now += timedelta(seconds=after)
         facts = {"workload": self.workload, "pods": self.pods} | facts
-        decision = decide(Observation(self.resource, Admission(self.launch, self.launch), self.now, **facts))
+        decision = decide(
+            Observation(self.resource, LaunchCheck(self.launch, self.launch), self.now, **facts)
+        )
         self.resource = replace(self.resource, status=decision.status)
         return decision
 

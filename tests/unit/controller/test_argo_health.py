@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from kubetron.controller.policy.decide import decide
-from kubetron.controller.policy.observation import Admission, Observation
-from kubetron.objects.status import Reason, Why
+from kubetron.controller.policy.observation import LaunchCheck, Observation
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.report import Outcome, Restarts
 from tests.support.monitoring import argo_health
 from tests.unit.controller.runs import FAULT, Run, ended
@@ -52,7 +52,9 @@ def test_a_run_is_suspended_only_once_its_pods_have_gone():
 
 def test_a_refused_edit_is_degraded_while_the_run_goes_on():
     run = Run().training()
-    admission = Admission(run.launch, refusal=Why(Reason.INVALID_RECIPE, 'spec.model: "naïve"\nedit'))
+    admission = LaunchCheck(
+        run.launch, refusal=StatusReason(Reason.INVALID_RECIPE, 'spec.model: "naïve"\nedit')
+    )
     seen = Observation(run.resource, admission, run.now, run.workload, run.pods)
     status = decide(replace(seen, leader_report=run.report())).status
     assert (status.phase, health(run, status)) == ("Running", ("Degraded", 'spec.model: "naïve"\nedit'))
@@ -63,5 +65,5 @@ def test_a_refused_edit_is_degraded_while_the_run_goes_on():
 )
 def test_an_obstacle_is_degraded_unless_it_tends_to_pass(reason, expected):
     run = Run()
-    run.see(workload=None, pods=(), obstacle=Why(reason, "no"))
+    run.see(workload=None, pods=(), obstacle=StatusReason(reason, "no"))
     assert health(run) == (expected, "no")

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 from kubetron.controller.kube import workqueue
 from kubetron.controller.kube.cache import Cache
-from kubetron.objects.pod import Pod, Tenant
+from kubetron.objects.pod import Pod, PodUsage
 
 
 def pod(uid, node=None):
@@ -23,7 +23,7 @@ def test_a_list_removes_what_a_watch_missed_but_yields_to_what_it_brings_meanwhi
 
 
 def test_a_list_never_brings_back_room_that_a_watch_has_seen_taken_or_freed():
-    cache, tenant = Cache(), Tenant("n1", {"nvidia.com/gpu": 8000})
+    cache, tenant = Cache(), PodUsage("n1", {"nvidia.com/gpu": 8000})
     cache.set_tenant("missed", tenant)
     with cache.listing() as listed:
         cache.set_tenant("new", tenant)

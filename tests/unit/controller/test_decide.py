@@ -6,7 +6,7 @@ import pytest
 
 from kubetron.controller.policy.admission import should_launch
 from kubetron.controller.policy.observation import Action
-from kubetron.objects.pod import Crash, Trouble
+from kubetron.objects.pod import Crash, PodIssue
 from kubetron.report import Activity, Outcome, Restarts, SavedCheckpoint
 from tests.support.recipes import launch_of, tiny
 from tests.unit.controller.runs import FAULT, START, Run, ended
@@ -122,7 +122,7 @@ def test_a_container_that_keeps_dying_fails_the_run_but_one_fault_in_every_pod_c
     def crashed(times):
         dead = {
             "crash": Crash(START, times, False),
-            "trouble": Trouble("Error", "boom"),
+            "trouble": PodIssue("Error", "boom"),
             "running_since": None,
         }
         return tuple(replace(pod, **dead) for pod in PODS)

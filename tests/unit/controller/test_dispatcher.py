@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
-from kubetron.controller.queue.scheduler import Dispatcher
+from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Status
@@ -39,7 +39,7 @@ async def operator(register, cache=None):
         cache.set_node(name, node(name))
     for each in (OLDER, NEWER):
         cache.put_recipe(RecipeResource(each.owner, "1", 1, {}, Status(), START))
-    dispatcher = Dispatcher(cache, register, notify=lambda uid: None)
+    dispatcher = GangScheduler(cache, register, notify=lambda uid: None)
     await dispatcher.restore()
     return dispatcher
 

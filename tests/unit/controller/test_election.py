@@ -6,7 +6,12 @@ from copy import deepcopy
 import pytest
 
 from kubetron.controller.kube.client import ApiError
-from kubetron.controller.kube.leader_election import LEASE_SECONDS, WRITE_SECONDS, DeposedError, Election
+from kubetron.controller.kube.leader_election import (
+    LEASE_SECONDS,
+    WRITE_SECONDS,
+    DeposedError,
+    LeaderElection,
+)
 
 
 class Server:
@@ -14,7 +19,7 @@ class Server:
         self.lease, self.version, self.now, self.delay = None, 0, 0.0, 0
 
     def replica(self, name):
-        return Election(self, "kubetron", name, clock=lambda: self.now)
+        return LeaderElection(self, "kubetron", name, clock=lambda: self.now)
 
     async def get(self, *_):
         found = deepcopy(self.lease)

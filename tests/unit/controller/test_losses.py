@@ -4,8 +4,8 @@ from dataclasses import replace
 from datetime import timedelta
 
 from kubetron.controller.policy.observation import Action
-from kubetron.controller.policy.pod_actions import Remove, Untrack
-from kubetron.objects.pod import Trouble
+from kubetron.controller.policy.pod_actions import DeletePod, UntrackPod
+from kubetron.objects.pod import PodIssue
 from kubetron.report import Absence, Activity
 from tests.unit.controller.runs import START, Run
 
@@ -16,7 +16,7 @@ def missing(run, *indexes, seconds=60, **fields):
 
 
 def forced(decision):
-    return [order.pod.name for order in decision.orders if isinstance(order, Remove) and order.by_force]
+    return [order.pod.name for order in decision.orders if isinstance(order, DeletePod) and order.by_force]
 
 
 def test_a_pod_on_a_dead_node_is_given_up_after_node_loss_seconds_and_the_node_is_named():
@@ -51,7 +51,7 @@ def test_a_pod_that_outstays_its_grace_period_on_a_ready_node_is_given_up():
 
 
 def test_more_refused_nodes_than_the_status_lists_cause_no_further_writes():
-    run, refused = Run(placer="kubetron"), Trouble("Unschedulable", "no")
+    run, refused = Run(placer="kubetron"), PodIssue("Unschedulable", "no")
     pod = replace(run.pods[0], node=None, running_since=None, trouble=refused)
     pods = tuple(replace(pod, index=index, pinned_to=f"n{index}") for index in range(128))
     assert run.see(30, pods=pods).status == run.see(2, pods=pods).status
@@ -97,7 +97,7 @@ def test_only_a_pod_that_was_asked_to_go_skips_the_jobs_back_off():
         replace(tracked[1], has_ended=True, exit_code=1),
         tracked[2],
     )
-    assert run.see(pods=pods).orders == [Untrack(pods[0])]
+    assert run.see(pods=pods).orders == [UntrackPod(pods[0])]
 
 
 def test_a_node_that_keeps_faulting_is_remembered_and_another_placer_relaunches_without_it():
@@ -111,7 +111,7 @@ def test_a_node_that_keeps_faulting_is_remembered_and_another_placer_relaunches_
 def test_a_node_that_the_scheduler_turns_down_is_avoided_but_not_for_an_unbound_claim():
     for message, avoided in (("anti-affinity", ["n1"]), ("unbound immediate PersistentVolumeClaims", [])):
         run = Run(placer="kubetron")
-        trouble = Trouble("Unschedulable", message)
+        trouble = PodIssue("Unschedulable", message)
         pods = (
             run.pods[0],
             replace(run.pods[1], node=None, running_since=None, pinned_to="n1", trouble=trouble),

@@ -6,17 +6,17 @@ from datetime import timedelta
 import pytest
 
 from kubetron.controller.observe.diagnostics import explain
-from kubetron.controller.policy.observation import Action, Clues
-from kubetron.controller.policy.pod_actions import Pin, Remove
-from kubetron.controller.queue.types import Verdict
-from kubetron.objects.pod import Trouble
-from kubetron.objects.status import Reason, Why
+from kubetron.controller.policy.observation import Action, Diagnostics
+from kubetron.controller.policy.pod_actions import DeletePod, PinPod
+from kubetron.controller.queue.types import ScheduleResult
+from kubetron.objects.pod import PodIssue
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.report import Outcome
 from tests.unit.controller.gangs import ticket
 from tests.unit.controller.runs import START, Run, ended
 
-GRANTED = Verdict(ticket("first", 2), ("n0", "n1"))
-SHORT = replace(GRANTED, obstacle=Why(Reason.WAITING_FOR_NODES, "needs 2 nodes, 1 has them"))
+GRANTED = ScheduleResult(ticket("first", 2), ("n0", "n1"))
+SHORT = replace(GRANTED, obstacle=StatusReason(Reason.WAITING_FOR_NODES, "needs 2 nodes, 1 has them"))
 NOTHING = {"workload": None, "pods": ()}
 
 
@@ -40,13 +40,13 @@ def test_no_pod_is_released_until_all_exist():
     assert run.see(pods=pods[:1], verdict=GRANTED).orders == []
     assert run.see(pods=pods, verdict=SHORT).orders == []
     run = Run(placer="kubetron")
-    assert run.see(pods=pods, verdict=GRANTED).orders == [Pin(pods[0], "n0"), Pin(pods[1], "n1")]
+    assert run.see(pods=pods, verdict=GRANTED).orders == [PinPod(pods[0], "n0"), PinPod(pods[1], "n1")]
 
 
 def test_a_pod_that_is_pinned_to_a_node_it_no_longer_has_is_replaced():
     run = Run(placer="kubetron")
     pods = (run.pods[0], replace(run.pods[1], node=None, running_since=None, pinned_to="taken"))
-    assert run.see(pods=pods, verdict=GRANTED).orders == [Remove(pods[1])]
+    assert run.see(pods=pods, verdict=GRANTED).orders == [DeletePod(pods[1])]
 
 
 def test_a_gang_with_no_spare_lets_go_after_gang_seconds_and_keeps_its_place():
@@ -60,7 +60,7 @@ def test_a_gang_with_no_spare_lets_go_after_gang_seconds_and_keeps_its_place():
 
 def test_a_run_that_cannot_start_on_its_nodes_goes_to_the_back_for_longer_each_time():
     run, pauses = Run(placer="kubetron"), []
-    pods = tuple(replace(pod, running_since=None, trouble=Trouble("ErrImagePull", "no")) for pod in run.pods)
+    pods = tuple(replace(pod, running_since=None, trouble=PodIssue("ErrImagePull", "no")) for pod in run.pods)
     for attempt in range(3):
         run.workload = replace(run.workload, uid=f"w{attempt}")
         for after in (1000, 900, 0):
@@ -77,7 +77,11 @@ def test_a_run_that_cannot_start_on_its_nodes_goes_to_the_back_for_longer_each_t
 
 def test_nodes_stay_promised_for_a_minute_at_most_to_a_run_that_can_make_no_pod():
     run = Run(placer="kubetron")
-    refused = {"pods": (), "verdict": GRANTED, "clues": Clues(Trouble("FailedCreate", "exceeded quota"))}
+    refused = {
+        "pods": (),
+        "verdict": GRANTED,
+        "clues": Diagnostics(PodIssue("FailedCreate", "exceeded quota")),
+    }
     assert [bool(run.see(after, **refused).status.tenure.release) for after in (0, 59, 1)] == [
         False,
         False,
@@ -104,7 +108,7 @@ def test_preemption_by_kueue_is_a_free_suspend_with_its_reason():
         {"type": "Evicted", "status": "True", "message": "Preempted to accommodate a workload"},
     ]
     told = explain([{"metadata": {"creationTimestamp": ""}, "status": {"conditions": conditions}}])
-    held = {"workload": replace(run.workload, is_suspended=True), "clues": Clues(held_by_kueue=told)}
+    held = {"workload": replace(run.workload, is_suspended=True), "clues": Diagnostics(held_by_kueue=told)}
     decision = run.see(86400, pods=(), **held)
     assert (decision.status.phase, decision.action, decision.status.restarts.count) == (
         "Queued",

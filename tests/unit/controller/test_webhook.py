@@ -38,7 +38,7 @@ def post(body):
     async def main():
         settings = Settings("", "kubetron", "me", [], 9443, False, "json", "info")
         application = web.Application()
-        application.router.add_post("/", validator.Reviews(HungApi(), Cache(), settings).serve)
+        application.router.add_post("/", validator.Validator(HungApi(), Cache(), settings).serve)
         async with TestClient(TestServer(application)) as client:
             answer = await client.post("/", json=body)
             return await answer.json() if answer.ok else answer.status

@@ -3,7 +3,7 @@
 import pytest
 
 from kubetron.parallelism.groups import blocks, enclosing_span, pod_groups
-from kubetron.parallelism.traffic import Weights, flows
+from kubetron.parallelism.traffic import DeviceParameters, flows
 from kubetron.placement.demand import Graph
 from kubetron.recipe.merge import merge
 from tests.support.placement import run_of
@@ -16,7 +16,7 @@ SEQUENCE = 2 * HIDDEN * LENGTH  # bytes of one sequence's activations
 def sent_by_rank_0(spec, axis):
     recipe = recipe_of(spec)
     found = flows(
-        recipe, [Weights(1000, 100 if recipe.model.moe.experts else 0)] * recipe.parallelism.pipeline
+        recipe, [DeviceParameters(1000, 100 if recipe.model.moe.experts else 0)] * recipe.parallelism.pipeline
     )
     return [flow.bytes_each for flow in found if flow.axis == axis and 0 in flow.ranks]
 

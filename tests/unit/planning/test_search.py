@@ -18,7 +18,7 @@ from kubetron.planning.plan import make_plan
 from kubetron.planning.search import choose, evaluate
 from kubetron.planning.search.evaluate import Drafts, spec_with
 from kubetron.planning.search.layout import Layout
-from kubetron.planning.search.space import Space, split_by_cost
+from kubetron.planning.search.space import SearchSpace, split_by_cost
 from kubetron.planning.time import estimate_step
 from kubetron.recipe import layout_string, yaml_io
 from kubetron.recipe.defaults import History
@@ -132,7 +132,7 @@ def test_the_choice_is_repeatable_and_the_resolved_recipe_repeats_it():
 def test_a_draft_is_what_resolving_its_layout_would_give():
     spec = {"preset": "llama31_8b", "variant": "performance", "communication": {"overlapGradReduce": False}}
     basis = find_basis(spec, {})
-    space, drafts = Space(resolve(spec, basis, folder="draft"), frozenset()), Drafts(spec, basis)
+    space, drafts = SearchSpace(resolve(spec, basis, folder="draft"), frozenset()), Drafts(spec, basis)
     layouts = [layout for outline in space.outlines() for layout in space.variants(outline, 0.25)]
     for layout in Random(0).sample(layouts, 40):
         assert (
@@ -144,7 +144,7 @@ def test_a_draft_is_what_resolving_its_layout_would_give():
 def test_blocks_priced_for_one_layout_leave_the_time_of_another_as_it_is():
     spec = {"preset": "deepseek_v2_lite", "model": {"mtp": {"layers": 1}}, "training": {"globalBatchSize": 8}}
     basis, priced = find_basis(spec, {}), {}
-    space, drafts = Space(resolve(spec, basis, folder="draft"), frozenset()), Drafts(spec, basis)
+    space, drafts = SearchSpace(resolve(spec, basis, folder="draft"), frozenset()), Drafts(spec, basis)
     rungs = [*space.ladders[0], 0.25]
     layouts = [
         each for outline in space.outlines() for rung in rungs for each in space.variants(outline, rung)
@@ -257,7 +257,7 @@ def test_a_launched_run_keeps_its_layout_through_an_edit_and_new_labels(labels):
 
 def test_the_operator_keeps_the_stored_launch_when_a_new_release_would_choose_another(monkeypatch):
     frozen = Launch.parse(launch_of(SMALL).serialize())
-    monkeypatch.setattr(choose, "_search", lambda *_: choose.Choice(Layout(tensor=8, expert_tensor=8)))
+    monkeypatch.setattr(choose, "_search", lambda *_: choose.LayoutChoice(Layout(tensor=8, expert_tensor=8)))
     spec = merge(SMALL, {"checkpoint": {"everySteps": 7}})
     wanted = admit(RecipeResource(OWNER, "2", 2, spec, Status(), now()), frozen, {}, ["jobset"])
     assert (wanted.recipe.checkpoint.every_steps, Layout.of(wanted.recipe)) == (7, Layout.of(frozen.recipe))

@@ -10,7 +10,7 @@ import pytest
 from kubetron.parallelism.grid import microbatches
 from kubetron.planning.hardware import GPUS, PRODUCT_LABEL, labelled_model
 from kubetron.planning.parameters import rank_trained_parameters
-from kubetron.planning.time import Placement, estimate_step, mfu, model_flops
+from kubetron.planning.time import NetworkPlacement, estimate_step, mfu, model_flops
 from kubetron.planning.time.constants import constants_of
 from kubetron.planning.time.device import Device
 from kubetron.planning.time.stage import stage_works
@@ -46,7 +46,7 @@ def device_of(recipe):
 
 def placed(level, domains):
     nodes = {f"n{index}": {level.node_label: str(domain)} for index, domain in enumerate(domains)}
-    return Placement.of([level], nodes, list(nodes))
+    return NetworkPlacement.of([level], nodes, list(nodes))
 
 
 @pytest.mark.parametrize("spec", FAMILIES, ids=FAMILY_NAMES)
@@ -217,7 +217,7 @@ def test_a_placement_costs_time_where_it_scatters_a_group():
 def test_the_racks_of_a_placement_stand_in_for_the_assumed_ones():
     recipe = recipe_of(EXPERTS, resources={"device": "GB200", "nodes": 256, "devicesPerNode": 4})
     whole, halved = (placed(RACK, [n // size for n in range(256)]) for size in (16, 8))
-    unlabeled = Placement.of([RACK], {"n": {}}, ["n"] * 256)
+    unlabeled = NetworkPlacement.of([RACK], {"n": {}}, ["n"] * 256)
     times = [
         estimate_step(recipe, placement=one).parts["expertTraffic"]
         for one in (None, unlabeled, whole, halved)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from kubetron.huggingface.hub import RefusedError, Repository, open_repository
+from kubetron.huggingface.hub import HubRefusedError, Repository, open_repository
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.schema.finetune import InitFrom
 from kubetron.recipe.schema.spec import Recipe
@@ -40,9 +40,9 @@ def read(run_folder: Path) -> Pin | None:
     except FileNotFoundError:
         return None
     except ValidationError:
-        raise RefusedError(f"{path} is damaged; restore it, or move {path.parent} away") from None
+        raise HubRefusedError(f"{path} is damaged; restore it, or move {path.parent} away") from None
     if pin.format_version > FORMAT_VERSION:
-        raise RefusedError(f"{path} was written by a newer Kubetron; use a newer trainer")
+        raise HubRefusedError(f"{path} was written by a newer Kubetron; use a newer trainer")
     return pin
 
 
@@ -57,7 +57,7 @@ def repository_of(origin: InitFrom, run_folder: Path) -> Repository:
 def write(run_folder: Path, origin: InitFrom, repository: Repository) -> None:
     folder = run_folder / FOLDER
     if any(folder.glob("*.safetensors")):
-        raise RefusedError(f"{folder} is for the run's own use, and holds a model; move that elsewhere")
+        raise HubRefusedError(f"{folder} is for the run's own use, and holds a model; move that elsewhere")
     sources = [repository.fetch(name) for name in COPIED if name in repository.files]
     remove(run_folder)
     folder.mkdir(exist_ok=True)

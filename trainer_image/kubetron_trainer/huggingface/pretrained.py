@@ -13,7 +13,7 @@ import tokenizers
 
 from kubetron.huggingface.architectures import bert
 from kubetron.huggingface.config import ConfigError, parse, read_architecture
-from kubetron.huggingface.hub import RefusedError, Repository
+from kubetron.huggingface.hub import HubRefusedError, Repository
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
@@ -45,7 +45,7 @@ class Pretrained:
 
 def fetch_weights(repository: Repository) -> Pretrained:
     if SINGLE_FILE not in repository.files and INDEX not in repository.files:
-        raise RefusedError(
+        raise HubRefusedError(
             f"{repository.name} has neither {SINGLE_FILE} nor its index; give a whole model and no adapter, "
             "and convert any other format with transformers' save_pretrained"
         )
@@ -59,7 +59,7 @@ def check_config(repository: Repository, recipe: Recipe, warn: Warn) -> None:
     try:
         theirs = read_architecture(parse(repository.fetch(CONFIG).read_bytes()))
     except ConfigError as error:
-        raise RefusedError(
+        raise HubRefusedError(
             f"the {CONFIG} of {repository.name} {error}; check that it is the right model"
         ) from None
     if found := config_differences(theirs, recipe):
@@ -76,7 +76,7 @@ def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
     if found:
         _object(f"the weights in {pretrained.path} do not fit: {listed(found)}", recipe, warn)
     if unmatched and recipe.peft.is_on:
-        raise RefusedError(
+        raise HubRefusedError(
             f"{listed(list(unmatched.values()))}, and LoRA would leave that random; "
             "match `model` to the weights, or set peft.method to none"
         )
@@ -94,7 +94,7 @@ def check_tokenizer(folder: Path, recipe: Recipe, warn: Warn) -> None:
 
 def _object(message: str, recipe: Recipe, warn: Warn, fix: str = MATCH_IT) -> None:
     if recipe.init_from.strict:
-        raise RefusedError(f"{message}; {fix}, or set initFrom.strict to false")
+        raise HubRefusedError(f"{message}; {fix}, or set initFrom.strict to false")
     warn(f"initFrom: {message}")
 
 

@@ -24,7 +24,7 @@ from kubetron.huggingface.architectures import bert, decoder
 from kubetron.huggingface.architectures.bert import modernized
 from kubetron.huggingface.architectures.decoder import tensors_of
 from kubetron.huggingface.config import Architecture, ConfigError, mismatches, parse
-from kubetron.huggingface.hub import RefusedError
+from kubetron.huggingface.hub import HubRefusedError
 from kubetron.huggingface.tensors import Fused, numbered, stacked_axes
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema.model import Model
@@ -45,7 +45,7 @@ def read_config(path: Path) -> Json:
     try:
         return parse(path.read_bytes())
     except ConfigError as error:
-        raise RefusedError(f"{path} {error}; restore it") from None
+        raise HubRefusedError(f"{path} {error}; restore it") from None
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -53,7 +53,7 @@ def read_index(path: Path) -> dict[str, str]:
     try:
         return {name: str(file) for name, file in json.loads(path.read_bytes())["weight_map"].items()}
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise RefusedError(f"{path} is not an index of safetensors; fetch it again") from None
+        raise HubRefusedError(f"{path} is not an index of safetensors; fetch it again") from None
 
 
 class Weights:
@@ -97,7 +97,7 @@ class Weights:
         scales = name + SCALE_SUFFIX
         blocks = tuple(-(-size // block) for size, block in zip(shape, self._block, strict=False))
         if not values.is_floating_point() or not blocks or self.shape(scales) != blocks:
-            raise RefusedError(
+            raise HubRefusedError(
                 f"{self._folder} has {name} as {values.dtype}, without a scale for each block of "
                 "quantization_config.weight_block_size; use weights in bf16, fp16, fp32 or block-scaled FP8"
             )
@@ -117,7 +117,7 @@ class Weights:
             with safe_open(self._folder / name, "pt") as file:
                 yield file
         except SafetensorError as error:
-            raise RefusedError(
+            raise HubRefusedError(
                 f"{(self._folder / name).resolve()} is damaged or cut short ({error}); "
                 "delete it and fetch it again, with git lfs if it came from a clone"
             ) from None

@@ -37,7 +37,7 @@ POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespa
 MALFORMED = (ConfigException, yaml.YAMLError, OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
-class UnreachableError(UsageError):
+class ServerUnreachableError(UsageError):
     """It may pass."""
 
 
@@ -83,7 +83,9 @@ class Server:
         with self._explained():
             body = _parse(self._open(path, query, accept, self._patience_seconds).data)
         if not body:
-            raise UnreachableError(f"{self._host} does not answer as Kubernetes does; check the context")
+            raise ServerUnreachableError(
+                f"{self._host} does not answer as Kubernetes does; check the context"
+            )
         return body
 
     def _open(self, path: str, query: dict[str, str], accept: str = "*/*", quiet: float | None = None) -> Any:
@@ -119,9 +121,9 @@ class Server:
             return UsageError(f"Kubetron is not installed in the cluster at {self._host}; {fix}")
         return self._unreachable(message)
 
-    def _unreachable(self, problem: object) -> UnreachableError:
+    def _unreachable(self, problem: object) -> ServerUnreachableError:
         words = " ".join(str(getattr(problem, "strerror", None) or problem).split())
-        return UnreachableError(f"cannot read from {self._host}: {words}; check `kubectl cluster-info`")
+        return ServerUnreachableError(f"cannot read from {self._host}: {words}; check `kubectl cluster-info`")
 
 
 def _parse(body: str | bytes | None) -> Json:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from kubetron.cli.cluster import watch
-from kubetron.cli.cluster.client import RETRY_SECONDS, NotFoundError, Server, UnreachableError
+from kubetron.cli.cluster.client import RETRY_SECONDS, NotFoundError, Server, ServerUnreachableError
 from kubetron.cli.options import UsageError
 from kubetron.cli.views.status import ending_fault, printable, reasons
 from kubetron.manifests import kinds, names
@@ -55,7 +55,7 @@ class Log:
                     return
             except NotFoundError:  # the pod went between the list and the read
                 pass
-            except UnreachableError as error:
+            except ServerUnreachableError as error:
                 if watch.is_over(self._run):
                     raise
                 self._tell(f"still trying: {error}")
@@ -103,7 +103,7 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Choice:
+class RankChoice:
     index: int
     """Of the pod. The ranks in one share its log."""
     why: str
@@ -111,22 +111,24 @@ class Choice:
     """The pod that had the index then matters, not its replacement."""
 
 
-def choose(server: Server, run: RecipeResource, rank: int | None) -> Choice:
+def choose(server: Server, run: RecipeResource, rank: int | None) -> RankChoice:
     if rank is not None:
-        return Choice(_index_of(server, run, rank), f"rank {rank}")
+        return RankChoice(_index_of(server, run, rank), f"rank {rank}")
     status = run.status
     fault = status.restarts.last if status.phase == "Recovering" else ending_fault(status)
     if fault and fault.rank is not None:
         why = f"rank {fault.rank}, which failed ({fault.cause})"
-        return Choice(_index_of(server, run, fault.rank, may_be_gone=True), why, fault.time)
+        return RankChoice(_index_of(server, run, fault.rank, may_be_gone=True), why, fault.time)
     if fault and fault.node:
         there = map(Pod.of, _pods(server, run, fieldSelector=f"spec.nodeName={fault.node}"))
         if crashed := [pod for pod in there if pod.crash]:
-            return Choice(crashed[-1].index, f"the launcher that died ({fault.cause})", crashed[-1].created)
-    return Choice(0, "rank 0, which logs the loss")
+            return RankChoice(
+                crashed[-1].index, f"the launcher that died ({fault.cause})", crashed[-1].created
+            )
+    return RankChoice(0, "rank 0, which logs the loss")
 
 
-def pod_of(server: Server, run: RecipeResource, choice: Choice) -> Pod | None:
+def pod_of(server: Server, run: RecipeResource, choice: RankChoice) -> Pod | None:
     """Of those that have a log."""
     if not (workload := run.status.workload):
         return None

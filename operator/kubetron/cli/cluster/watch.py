@@ -19,7 +19,13 @@ from rich.live import Live
 from rich.text import Text
 
 from kubetron import __version__
-from kubetron.cli.cluster.client import QUIET_SECONDS, RETRY_SECONDS, NotFoundError, Server, UnreachableError
+from kubetron.cli.cluster.client import (
+    QUIET_SECONDS,
+    RETRY_SECONDS,
+    NotFoundError,
+    Server,
+    ServerUnreachableError,
+)
 from kubetron.cli.options import Target, UsageError
 from kubetron.cli.views import status
 from kubetron.cli.views.widgets import can_redraw
@@ -63,17 +69,19 @@ def is_over(run: RecipeResource) -> bool:
     return status.observed_generation >= run.generation and (status.has_ended or is_invalid)
 
 
-def changes(server: Server, run: RecipeResource) -> Iterator[tuple[RecipeResource, UnreachableError | None]]:
+def changes(
+    server: Server, run: RecipeResource
+) -> Iterator[tuple[RecipeResource, ServerUnreachableError | None]]:
     """The run until it is over, and with it the error while the cluster cannot be reached."""
     yield run, None
     while not is_over(run):
         try:
             _wait_for_a_change(server, run)
-        except UnreachableError:
+        except ServerUnreachableError:
             time.sleep(RETRY_SECONDS)
         try:
             run, trouble = refresh(server, run), None
-        except UnreachableError as error:
+        except ServerUnreachableError as error:
             trouble = error
         yield run, trouble
 

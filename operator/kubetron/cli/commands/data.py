@@ -27,7 +27,7 @@ class TokenizerType(StrEnum):
     BYTES = "bytes"
 
 
-class Search(StrEnum):
+class SearchMethod(StrEnum):
     AUTO = "auto"
     EXACT = "exact"
     APPROXIMATE = "approximate"
@@ -98,7 +98,9 @@ def retro_index(
     split: Annotated[
         str, typer.Option(metavar="A,B,C", help="As data.split. Only training text is retrieved.")
     ] = "98,1,1",
-    search: Annotated[Search, typer.Option(help="`auto` is exact for a small corpus.")] = Search.AUTO,
+    search: Annotated[
+        SearchMethod, typer.Option(help="`auto` is exact for a small corpus.")
+    ] = SearchMethod.AUTO,
     probes: Annotated[
         int, typer.Option(min=1, max=4096, metavar="N", help="Lists that an approximate search reads.")
     ] = 32,

@@ -17,7 +17,7 @@ class Lora(StrEnum):
     ADAPTER = "adapter"
 
 
-class Source(StrEnum):
+class WeightsChoice(StrEnum):
     LAST = "last"
     BEST = "best"
 
@@ -33,7 +33,7 @@ def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, which holds checkpoints/.")],
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: export/ in RUN.")] = None,
     lora: Annotated[Lora | None, typer.Option(help="A whole model, or the adapter for PEFT.")] = None,
-    source: Annotated[Source | None, typer.Option("--from", help="Which checkpoint.")] = None,
+    source: Annotated[WeightsChoice | None, typer.Option("--from", help="Which checkpoint.")] = None,
     step: Annotated[int | None, typer.Option(min=1, metavar="N", help="In place of --from.")] = None,
     precision: Annotated[Precision | None, typer.Option(help="auto is that of training.")] = None,
     shard_size_mib: Annotated[

@@ -39,7 +39,7 @@ def plan(
     from kubetron.manifests.placers.base import Route
     from kubetron.placement.preview import Preview
     from kubetron.planning.plan import make_plan
-    from kubetron.planning.time import Placement
+    from kubetron.planning.time import NetworkPlacement
 
     if file == cluster == "-":
         raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
@@ -49,7 +49,7 @@ def plan(
     placed, placement = None if cluster is None else _place(launch, dump), None
     if isinstance(placed, Preview):
         seats = {node.name: node.labels for node in placed.nodes}
-        placement = Placement.of(launch.levels, seats, [node.name for node in placed.nodes])
+        placement = NetworkPlacement.of(launch.levels, seats, [node.name for node in placed.nodes])
     planned = make_plan(launch.recipe, dump.node_labels, placement, launch.runners_up)
     warnings = _warnings(placed, Route.of(launch, labels).placer) if isinstance(placed, Preview) else []
     for warning in warnings:

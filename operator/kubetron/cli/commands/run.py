@@ -74,14 +74,14 @@ def run(
     """Train with no Kubernetes: on this machine, where Ctrl-C saves and stops, or under Slurm."""
     from kubetron.cli.inputs.check import check_one
     from kubetron.cli.runners import local, slurm
-    from kubetron.slurm.job import Job
+    from kubetron.slurm.job import SlurmJob
 
     if not on_slurm:
         _refuse_slurm_options(context)
         local.run(check_one(file, overrides or [], local.history_in(output)), output)
     login = slurm.Login(host)
     folder = login.locate(output)
-    job = Job(
+    job = SlurmJob(
         folder=folder,
         working_folder=folder if host else login.locate(Path()),
         python=python or login.python(in_container=bool(container_image)),

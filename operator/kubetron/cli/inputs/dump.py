@@ -23,7 +23,7 @@ USUAL_PODS = 110 * ONE
 
 
 @dataclass(frozen=True)
-class _Tenant:
+class _DumpedPod:
     node: str
     requests: Amounts
     recipe: tuple[str, str | None]
@@ -33,7 +33,7 @@ class _Tenant:
 @dataclass(frozen=True)
 class Dump:
     nodes: dict[str, Node] = field(default_factory=dict)
-    tenants: list[_Tenant] = field(default_factory=list)
+    tenants: list[_DumpedPod] = field(default_factory=list)
     profiles: dict[str, Json] = field(default_factory=dict)
 
     @property
@@ -85,7 +85,7 @@ def _add(dump: Dump, kind: str, item: Json) -> None:
             metadata = item.get("metadata") or {}
             annotations = metadata.get("annotations") or {}
             recipe = metadata.get("namespace") or "default", annotations.get(RECIPE_ANNOTATION)
-            dump.tenants.append(_Tenant(str(name), pod_requests(item["spec"]), recipe))
+            dump.tenants.append(_DumpedPod(str(name), pod_requests(item["spec"]), recipe))
     elif kind == PROFILE_KIND:
         dump.profiles[item["metadata"]["name"]] = dict(item.get("spec") or {})
     elif not re.fullmatch(KIND, kind) or kind.capitalize() in ("Node", "Pod"):

@@ -7,7 +7,7 @@ from textwrap import indent
 
 from kubetron.cli.options import UsageError
 from kubetron.huggingface.config import ConfigError, mismatches, parse, read_architecture
-from kubetron.huggingface.hub import RefusedError, Repository, UnreachableError, open_repository
+from kubetron.huggingface.hub import HubRefusedError, HubUnreachableError, Repository, open_repository
 from kubetron.planning.prepare import prepare
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.base import Json
@@ -116,7 +116,7 @@ def _read(name: str, revision: str | None) -> tuple[Repository, Model]:
     try:
         repository = open_repository(name.removesuffix("/config.json"), revision, Path.cwd())
         theirs = read_architecture(parse(repository.fetch("config.json").read_bytes()))
-    except (RefusedError, UnreachableError, OSError) as error:
+    except (HubRefusedError, HubUnreachableError, OSError) as error:
         raise UsageError(f"--from-hf: {error}") from None
     except ConfigError as error:
         raise UsageError(f"--from-hf: the config.json of {name} {error}") from None

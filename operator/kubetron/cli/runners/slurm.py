@@ -12,7 +12,7 @@ from kubetron.cli.runners import local
 from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
 from kubetron.slurm import script as programs
-from kubetron.slurm.job import Job, JobError, job_name, log_file, sbatch_options
+from kubetron.slurm.job import SlurmJob, SlurmJobError, job_name, log_file, sbatch_options
 from kubetron.slurm.script import batch_script, gather
 
 SSH_FAILURE = 255
@@ -61,12 +61,12 @@ class Login:
         return answer.stdout.decode(errors="replace")
 
 
-def submit(launch: Launch, job: Job, login: Login, *, is_dry_run: bool) -> None:
+def submit(launch: Launch, job: SlurmJob, login: Login, *, is_dry_run: bool) -> None:
     launch = local.as_new_run(launch)
     try:
         variables = gather(launch.recipe, job, os.environ)
         script = batch_script(launch, job, variables)
-    except JobError as error:
+    except SlurmJobError as error:
         raise UsageError(str(error)) from None
     if launch.recipe.volumes:
         _note("warning: spec.volumes: Slurm has no claims; use the nodes' own paths, or --container-mount")

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from kubetron.planning.memory.fit import is_close
 from kubetron.planning.parameters import adapter_parameters
-from kubetron.planning.plan import Plan, Stage
+from kubetron.planning.plan import Plan, PlannedStage
 from kubetron.planning.search.layout import describe
 from kubetron.planning.storage import GIB
 from kubetron.recipe.base import Json
@@ -85,7 +85,7 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
     return Group(summary, "", stages, "", memory_bars(plan), *speed_tables(recipe, plan))
 
 
-def _contents(stage: Stage) -> str:
+def _contents(stage: PlannedStage) -> str:
     layers = f"{' + '.join(map(str, stage.layers))} layers"
     return ", ".join(
         ["embedding"] * stage.embedding + [layers] + ["MTP"] * stage.mtp_layers + ["loss"] * stage.loss
@@ -124,7 +124,7 @@ def memory_bars(plan: Plan) -> RenderableType:
     return Group(table, "", parts)
 
 
-def _bar(stage: Stage, cell: float, room: int) -> Text:
+def _bar(stage: PlannedStage, cell: float, room: int) -> Text:
     """Dots are free, and the stroke is where the GPU's memory ends."""
     ends = (round(size / cell) for size in accumulate(stage.memory_bytes.values(), initial=0))
     bar = Text()

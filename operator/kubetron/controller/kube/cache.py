@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kubetron.objects.pod import Pod, Tenant
+from kubetron.objects.pod import Pod, PodUsage
 from kubetron.objects.recipe import RecipeResource
 from kubetron.placement.cluster import Node
 from kubetron.recipe.launch import Owner
@@ -18,7 +18,7 @@ class Listing:
 
     recipes: dict[str, RecipeResource] = field(default_factory=dict)
     pods: dict[str, Pod] = field(default_factory=dict)
-    tenants: dict[str, Tenant] = field(default_factory=dict)
+    tenants: dict[str, PodUsage] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
 
 
@@ -28,7 +28,7 @@ class Cache:
     def __init__(self) -> None:
         self.recipes: dict[str, RecipeResource] = {}
         self.departed: dict[str, Report] = {}
-        self.tenants: dict[str, Tenant] = {}
+        self.tenants: dict[str, PodUsage] = {}
         self.nodes: dict[str, Node] = {}
         self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._pods_on: defaultdict[str, dict[str, str]] = defaultdict(dict)  # pod's UID to recipe's
@@ -85,7 +85,7 @@ class Cache:
         if pod.report and pod.index == 0 and pod.recipe_uid in self.recipes:
             self.departed[pod.recipe_uid] = pod.report
 
-    def set_tenant(self, pod_uid: str, tenant: Tenant | None) -> bool:
+    def set_tenant(self, pod_uid: str, tenant: PodUsage | None) -> bool:
         """Whether that is a change."""
         return self._set(self.tenants, pod_uid, tenant)
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.policy.decide import Event
 from kubetron.manifests import kinds, names
-from kubetron.objects.pod import Trouble
+from kubetron.objects.pod import PodIssue
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.report import now
@@ -67,12 +67,12 @@ class Warnings:
 
 async def last_event(
     api: Api, namespace: str, selector: str, since: datetime | None = None
-) -> Trouble | None:
+) -> PodIssue | None:
     events = [event async for event in api.list(kinds.EVENT, namespace, fieldSelector=selector)]
     last = max(events, key=_time, default=None)
     if last is None or (since and _time(last) < since):
         return None
-    return Trouble(last.get("reason", ""), last.get("message", ""))
+    return PodIssue(last.get("reason", ""), last.get("message", ""))
 
 
 def _time(event: Json) -> datetime:

@@ -26,7 +26,7 @@ class DeposedError(Exception):
     """Another replica has led since this one did, so what this one remembers is out of date."""
 
 
-class Election:
+class LeaderElection:
     def __init__(
         self, api: Api, namespace: str, identity: str, clock: Callable[[], float] = time.monotonic
     ) -> None:

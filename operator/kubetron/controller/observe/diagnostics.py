@@ -13,12 +13,12 @@ from datetime import UTC, datetime, timedelta
 
 from kubetron.controller.kube.client import Api
 from kubetron.controller.kube.events import Warnings, last_event
-from kubetron.controller.policy.observation import Clues
+from kubetron.controller.policy.observation import Diagnostics
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends import jobset
 from kubetron.manifests.backends.registry import pod_spec
 from kubetron.manifests.placers.base import QUEUE_LABEL
-from kubetron.objects.pod import Pod, Trouble
+from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import Workload
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
@@ -34,16 +34,16 @@ JOB_UID_LABEL = "kueue.x-k8s.io/job-uid"
 TELLING_CONDITIONS = (("Evicted", "True"), ("QuotaReserved", "False"), ("Admitted", "False"))
 
 
-async def gather_clues(
+async def gather_diagnostics(
     api: Api, warnings: Warnings, launch: Launch, workload: Workload, gang: list[Pod]
-) -> Clues:
+) -> Diagnostics:
     namespace = launch.owner.namespace
     if workload.is_suspended:
-        return Clues(held_by_kueue=await ask_kueue(api, namespace, workload.uid))
+        return Diagnostics(held_by_kueue=await ask_kueue(api, namespace, workload.uid))
     if any(pod.is_deleting for pod in gang):
         home = await api.get(kinds.NAMESPACE, None, namespace)
         if home is None or "deletionTimestamp" in home["metadata"]:
-            return Clues(is_namespace_ending=True)
+            return Diagnostics(is_namespace_ending=True)
     workload_event = pod_event = unbound_claim = None
     if len(gang) < launch.recipe.resources.nodes:
         workload_event = await _workload_warning(api, warnings, launch, workload)
@@ -52,10 +52,10 @@ async def gather_clues(
         unbound_claim = (await survey_volumes(api, launch)).unbound
     elif idle and not idle[0].trouble and now() - idle[0].created > KUBELET_PATIENCE:
         pod_event = await _pod_warning(api, warnings, namespace, idle[0])
-    return Clues(workload_event, pod_event, unbound_claim)
+    return Diagnostics(workload_event, pod_event, unbound_claim)
 
 
-async def _pod_warning(api: Api, warnings: Warnings, namespace: str, pod: Pod) -> Trouble | None:
+async def _pod_warning(api: Api, warnings: Warnings, namespace: str, pod: Pod) -> PodIssue | None:
     if not await warnings.concern(namespace, pod.uid):
         return None
     event = await last_event(api, namespace, f"involvedObject.uid={pod.uid},reason!=FailedScheduling")
@@ -64,7 +64,7 @@ async def _pod_warning(api: Api, warnings: Warnings, namespace: str, pod: Pod) -
 
 async def _workload_warning(
     api: Api, warnings: Warnings, launch: Launch, workload: Workload
-) -> Trouble | None:
+) -> PodIssue | None:
     namespace, job = launch.owner.namespace, jobset.job_name(names.base_name(launch.owner))
     if await warnings.concern(namespace, workload.uid):
         return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
@@ -90,7 +90,7 @@ async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, dateti
 
 
 @dataclass(frozen=True)
-class Volumes:
+class ClaimSurvey:
     reach: list[list[Json]]
     """For each volume that is zonal or local, the node selector terms of which a node must meet one."""
     unbound: str | None = None
@@ -99,7 +99,7 @@ class Volumes:
     """No pod could be scheduled; as against a claim that binds to its first pod, or is yet to be made."""
 
 
-async def survey_volumes(api: Api, launch: Launch) -> Volumes:
+async def survey_volumes(api: Api, launch: Launch) -> ClaimSurvey:
     namespace, reach, unbound = launch.owner.namespace, [], None
     volumes = items_at(pod_spec(launch), "volumes")
     for name in [source["claimName"] for item in volumes if (source := item.get("persistentVolumeClaim"))]:
@@ -107,15 +107,15 @@ async def survey_volumes(api: Api, launch: Launch) -> Volumes:
         if claim is None:
             unbound = f"there is no PersistentVolumeClaim {name} in namespace {namespace}; create it"
             if launch.recipe.storage.claim_name or name != names.claim_name(launch):
-                return Volumes([], unbound, is_blocking=True)
+                return ClaimSurvey([], unbound, is_blocking=True)
         elif claim.get("status", {}).get("phase") != "Bound":
             unbound = await _describe_unbound(api, claim)
             if not await _waits_for_a_pod(api, claim):
-                return Volumes([], unbound, is_blocking=True)
+                return ClaimSurvey([], unbound, is_blocking=True)
         else:
             volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
             reach.append(items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms"))
-    return Volumes([terms for terms in reach if terms], unbound)
+    return ClaimSurvey([terms for terms in reach if terms], unbound)
 
 
 async def _describe_unbound(api: Api, claim: Json) -> str:

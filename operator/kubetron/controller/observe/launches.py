@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.policy.admission import admit, is_unedited, should_launch
-from kubetron.controller.policy.observation import Admission
+from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import WORKLOAD_TYPES, workload
 from kubetron.manifests.placers.base import Route, Scheduling
@@ -35,25 +35,25 @@ class Launches:
     def forget(self, recipe_uid: str) -> None:
         self._frozen.pop(recipe_uid, None)
 
-    async def admission(self, resource: RecipeResource) -> Admission:
+    async def admission(self, resource: RecipeResource) -> LaunchCheck:
         """Checks a new or edited spec, and freezes it if it is to take over."""
         checked, frozen = await self.check(resource), self.frozen(resource.owner.uid)
         if checked.in_force and checked.in_force is not frozen:
             try:
                 await self._ensure(config_map(checked.in_force, frozen), Reason.REJECTED)
             except RefusedError as error:
-                return Admission(in_force=frozen, refusal=error.why)
+                return LaunchCheck(in_force=frozen, refusal=error.why)
         return checked
 
-    async def check(self, resource: RecipeResource) -> Admission:
+    async def check(self, resource: RecipeResource) -> LaunchCheck:
         """What `admission` would find. It stores nothing, so the webhook asks it too."""
         try:
             frozen = await self._load(resource)
         except RefusedError as error:
-            return Admission(refusal=error.why)
+            return LaunchCheck(refusal=error.why)
         if frozen and is_unedited(resource, frozen):
-            return Admission(in_force=frozen, wanted=frozen)
-        admission = Admission(in_force=frozen)
+            return LaunchCheck(in_force=frozen, wanted=frozen)
+        admission = LaunchCheck(in_force=frozen)
         try:
             profile = await self._api.get(kinds.PROFILE, None, resource.profile)
             profile_spec = None if profile is None else profile.get("spec") or {}
@@ -65,7 +65,7 @@ class Launches:
             await self._rehearse(wanted)
         except RefusedError as error:
             return replace(admission, refusal=error.why)
-        return Admission(in_force=wanted, wanted=wanted)
+        return LaunchCheck(in_force=wanted, wanted=wanted)
 
     async def start(self, launch: Launch, scheduling: Scheduling, *, has_checkpoint: bool) -> None:
         """Raises RefusedError."""

@@ -8,14 +8,14 @@ from kubetron.controller.kube.client import Api
 from kubetron.controller.observe.diagnostics import survey_volumes
 from kubetron.controller.policy.observation import Observation
 from kubetron.controller.queue.capacity import Capacity
-from kubetron.controller.queue.scheduler import Dispatcher
-from kubetron.controller.queue.types import Ticket
+from kubetron.controller.queue.scheduler import GangScheduler
+from kubetron.controller.queue.types import QueueEntry
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.registry import pod_spec
 from kubetron.manifests.placers.base import Scheduling
 from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import scheduling_for
-from kubetron.objects.status import Reason, Why
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.demand import Demand
 from kubetron.placement.score import Achieved, assess
 from kubetron.placement.solver import eligible, find_shortage
@@ -32,7 +32,7 @@ class Needs:
 
 
 class Placing:
-    def __init__(self, api: Api, cache: Cache, dispatcher: Dispatcher) -> None:
+    def __init__(self, api: Api, cache: Cache, dispatcher: GangScheduler) -> None:
         self._api, self._cache, self._dispatcher = api, cache, dispatcher
         self._needs: dict[str, Needs] = {}
         self._achieved: dict[str, tuple[object, Achieved]] = {}
@@ -45,10 +45,10 @@ class Placing:
             volumes = await survey_volumes(self._api, launch)
             if volumes.is_blocking and seen.workload is None:
                 self.leave_queue(uid, is_vacated=True)
-                return replace(seen, obstacle=Why(Reason.CLAIM_UNBOUND, volumes.unbound or ""))
+                return replace(seen, obstacle=StatusReason(Reason.CLAIM_UNBOUND, volumes.unbound or ""))
             needs = self._needs[uid] = await self._needs_of(launch, volumes.reach, needs)
         release = status.tenure.release
-        ticket = Ticket(
+        ticket = QueueEntry(
             launch.owner,
             launch.hash,
             needs.demand,

@@ -17,7 +17,7 @@ FRESH_SECONDS = 1  # a burst of pod events is not a burst of requests
 USABLE_SECONDS = 45  # a few missed answers are not news
 
 
-class Leaders:
+class ReportClient:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._heard: dict[str, tuple[float, Report]] = {}

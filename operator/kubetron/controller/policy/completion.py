@@ -8,8 +8,8 @@ Ends a run whose containers keep dying. To the launchers each death is a lost po
 from collections import Counter
 from datetime import timedelta
 
-from kubetron.controller.policy.observation import Action, Observation, State
-from kubetron.objects.status import Reason, Why
+from kubetron.controller.policy.observation import Action, Observation, RunState
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.recipe.launch import Launch
 from kubetron.report import Cause, Fault, Outcome, Report
 
@@ -18,7 +18,7 @@ LINGER = timedelta(seconds=15)  # for pods to end by themselves, which keeps the
 OUT_OF_MEMORY = "its memory limit, or its node's memory, ran out; raise it in podTemplate"
 
 
-def ended_before(seen: Observation) -> State | None:
+def ended_before(seen: Observation) -> RunState | None:
     status, launch = seen.resource.status, seen.admission.in_force
     is_reopened = launch and status.launch and launch.hash != status.launch.hash
     condition = status.condition("Succeeded" if status.phase == "Succeeded" else "Failed")
@@ -29,28 +29,32 @@ def ended_before(seen: Observation) -> State | None:
     may_hold_devices = workload is not None and (bool(seen.live_pods) or not workload.is_complete)
     is_overdue = may_hold_devices and seen.now - condition.last_transition_time >= LINGER
     action = Action.STOP if is_overdue else Action.NONE
-    return State(status.phase, Why(reason, condition.message), action, is_settled=not may_hold_devices)
+    return RunState(
+        status.phase, StatusReason(reason, condition.message), action, is_settled=not may_hold_devices
+    )
 
 
-def ended_now(seen: Observation) -> State | None:
+def ended_now(seen: Observation) -> RunState | None:
     if result := seen.result:
         if result.outcome is Outcome.SUCCEEDED:
-            return State("Succeeded", Why(Reason.COMPLETED, _success(result)))
+            return RunState("Succeeded", StatusReason(Reason.COMPLETED, _success(result)))
         if fault := result.restarts.last:
-            return State("Failed", Why(fault.cause, str(fault)))
+            return RunState("Failed", StatusReason(fault.cause, str(fault)))
     launch = seen.admission.in_force
     if not (launch and seen.workload and seen.has_current_workload):
         return None
     if fault := fatal_crash(seen, launch):
-        return State("Failed", Why(fault.cause, str(fault)), fault=fault)
+        return RunState("Failed", StatusReason(fault.cause, str(fault)), fault=fault)
     if seen.workload.failure is not None:
-        return State("Failed", Why(Reason.WORKLOAD_FAILED, f"the workload failed: {seen.workload.failure}"))
+        return RunState(
+            "Failed", StatusReason(Reason.WORKLOAD_FAILED, f"the workload failed: {seen.workload.failure}")
+        )
     for pod in seen.gang:
         if pod.exit_code == 0 and not pod.is_deleting:
             message = (
                 f"pod {pod.name} exited 0 with no result; check that its image and command are Kubetron's"
             )
-            return State("Failed", Why(Reason.NO_RESULT, message))
+            return RunState("Failed", StatusReason(Reason.NO_RESULT, message))
     return None
 
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
-from kubetron.controller.policy.node_failure import avoided_nodes, find_losses
-from kubetron.controller.policy.observation import Action, Observation, State
+from kubetron.controller.policy.node_failure import avoided_nodes, find_lost_pods
+from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.phase import find_state
-from kubetron.controller.policy.pod_actions import Order, find_orders
+from kubetron.controller.policy.pod_actions import PodAction, find_pod_actions
 from kubetron.controller.policy.timeouts import clocked, goodput, incomplete_since, seconds_left
 from kubetron.manifests.backends.registry import WORKLOAD_TYPES
 from kubetron.manifests.names import base_name
@@ -27,9 +27,9 @@ from kubetron.objects.status import (
     PlanSummary,
     Reason,
     Status,
+    StatusReason,
     Tenure,
     Truth,
-    Why,
     WorkloadReference,
 )
 from kubetron.parallelism.grid import Grid
@@ -66,13 +66,13 @@ class Decision:
     status: Status
     events: list[Event]
     action: Action
-    orders: list[Order]
+    orders: list[PodAction]
     look_again_seconds: float | None
 
 
 def decide(seen: Observation) -> Decision:
     state, before = find_state(seen), seen.resource.status
-    refusal, losses = seen.admission.refusal, find_losses(seen)
+    refusal, losses = seen.admission.refusal, find_lost_pods(seen)
     fields = {
         "observed_generation": seen.resource.generation,
         "phase": state.phase,
@@ -85,13 +85,13 @@ def decide(seen: Observation) -> Decision:
     status = before.model_copy(update=fields | _launch_fields(seen) | fault_fields(seen, state))
     status = with_progress(seen, status, is_transition=status != before)
     events, orders = (
-        list(find_news(seen, status, state.why)),
-        find_orders(seen, losses, wants_pods=state.wants_pods),
+        list(find_events(seen, status, state.why)),
+        find_pod_actions(seen, losses, wants_pods=state.wants_pods),
     )
     return Decision(status, events, state.action, orders, _look_again(seen, state))
 
 
-def _conditions(seen: Observation, state: State) -> Iterator[Condition]:
+def _conditions(seen: Observation, state: RunState) -> Iterator[Condition]:
     before = seen.resource.status
     for kind, truth, why in _verdicts(seen, state):
         old = before.condition(kind)
@@ -105,14 +105,14 @@ def _conditions(seen: Observation, state: State) -> Iterator[Condition]:
         )
 
 
-def _verdicts(seen: Observation, state: State) -> Iterator[tuple[ConditionType, Truth, Why]]:
+def _verdicts(seen: Observation, state: RunState) -> Iterator[tuple[ConditionType, Truth, StatusReason]]:
     if refusal := seen.admission.refusal:
         yield "Validated", "False", refusal
     else:
-        yield "Validated", "True", Why(Reason.VALID, "the recipe passes every check")
+        yield "Validated", "True", StatusReason(Reason.VALID, "the recipe passes every check")
     if state.is_scheduled:
         remarks = ["every pod has a node", *(event.message for event in placement_warnings(seen))]
-        yield "Scheduled", "True", Why(Reason.PODS_SCHEDULED, "; ".join(remarks))
+        yield "Scheduled", "True", StatusReason(Reason.PODS_SCHEDULED, "; ".join(remarks))
     else:
         yield "Scheduled", "False", state.why
     if state.why.reason is Reason.LEADER_UNREACHABLE:
@@ -123,9 +123,9 @@ def _verdicts(seen: Observation, state: State) -> Iterator[tuple[ConditionType, 
             "True" if state.why.reason in (Reason.TRAINING, Reason.EXPORTING) else "False",
             state.why,
         )
-    reopened = Why(Reason.REOPENED, "an edit reopened the run")
-    lapses: dict[ConditionType, Why] = {
-        "Suspended": Why(Reason.RESUMED, "the run is not suspended"),
+    reopened = StatusReason(Reason.REOPENED, "an edit reopened the run")
+    lapses: dict[ConditionType, StatusReason] = {
+        "Suspended": StatusReason(Reason.RESUMED, "the run is not suspended"),
         "Succeeded": reopened,
         "Failed": reopened,
     }
@@ -167,7 +167,7 @@ def _placement(seen: Observation) -> dict[str, Spread]:
     return {} if seen.is_vacated and not (status.has_ended or seen.result) else status.placement
 
 
-def _tenure(seen: Observation, state: State) -> Tenure:
+def _tenure(seen: Observation, state: RunState) -> Tenure:
     tenure = clocked(seen)
     is_counting = state.is_incomplete and not state.release
     return tenure.model_copy(
@@ -178,7 +178,7 @@ def _tenure(seen: Observation, state: State) -> Tenure:
     )
 
 
-def _look_again(seen: Observation, state: State) -> float | None:
+def _look_again(seen: Observation, state: RunState) -> float | None:
     refusal, launch, reason = seen.admission.refusal, seen.admission.in_force, state.why.reason
     if state.is_settled or (seen.verdict and state.phase == "Queued" and not state.is_incomplete):
         return STEADY_POLL_SECONDS if refusal and refusal.reason in PASSING_REFUSALS else None
@@ -219,7 +219,7 @@ def plan_summary(seen: Observation, launch: Launch) -> PlanSummary:
     )
 
 
-def fault_fields(seen: Observation, state: State) -> Json:
+def fault_fields(seen: Observation, state: RunState) -> Json:
     known = [seen.resource.status.restarts, *(report.restarts for report in seen.reports)]
     if state.fault:
         fullest = max(reversed(known), key=lambda restarts: restarts.count)
@@ -278,7 +278,7 @@ def _rounded(progress: Progress) -> Progress:
     )
 
 
-def find_news(seen: Observation, after: Status, why: Why) -> Iterator[Event]:
+def find_events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Event]:
     before, refusal = seen.resource.status, seen.admission.refusal
     old, new = before.condition("Validated"), after.condition("Validated")
     if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):

@@ -16,23 +16,23 @@ SCHEDULER_PATIENCE = timedelta(seconds=20)
 
 
 @dataclass(frozen=True)
-class Loss:
+class LostPod:
     pod: Pod
     message: str
 
 
-def find_losses(seen: Observation) -> list[Loss]:
+def find_lost_pods(seen: Observation) -> list[LostPod]:
     launch = seen.admission.in_force
     patience = (launch.recipe.recovery if launch else Recovery()).node_loss_seconds
     # All of the run's pods on such a node: a new leader would never miss those that it has not met.
     silent = {pod.node for pod, seconds in silent_pods(seen) if seconds >= patience}
     losses = [
-        Loss(pod, f"node {pod.node} has been silent for {patience} s; pod {pod.name} is given up")
+        LostPod(pod, f"node {pod.node} has been silent for {patience} s; pod {pod.name} is given up")
         for pod in seen.gang
         if pod.node in silent and pod.running_since
     ]
     losses += [
-        Loss(pod, f"pod {pod.name} on node {pod.node} does not stop, and is given up")
+        LostPod(pod, f"pod {pod.name} on node {pod.node} does not stop, and is given up")
         for pod in seen.live_pods
         if pod.node and pod.due and (seen.now - pod.due).total_seconds() >= patience
     ]
@@ -40,14 +40,14 @@ def find_losses(seen: Observation) -> list[Loss]:
     return list({loss.pod.uid: loss for loss in losses}.values())
 
 
-def _pods_on_dead_nodes(seen: Observation, patience: int) -> list[Loss]:
+def _pods_on_dead_nodes(seen: Observation, patience: int) -> list[LostPod]:
     report = seen.leader_report
     is_whole = report and report.joined == len(seen.gang) and not report.absent
     # If most nodes go dark while the launchers hear each other, it is the control plane that ails.
     if seen.is_cluster_dark and is_whole and seen.has_current_workload:
         return []
     return [
-        Loss(pod, f"node {pod.node} is gone, or not ready for {patience} s; pod {pod.name} is given up")
+        LostPod(pod, f"node {pod.node} is gone, or not ready for {patience} s; pod {pod.name} is given up")
         for pod in seen.pods
         if (since := seen.unready_nodes.get(pod.node or "")) and (pod.is_deleting or not pod.has_ended)
         if (seen.now - since).total_seconds() >= patience
@@ -69,7 +69,7 @@ def silent_pods(seen: Observation) -> Iterator[tuple[Pod, float]]:
             yield pod, absence.seconds
 
 
-def avoided_nodes(seen: Observation, losses: list[Loss]) -> list[AvoidedNode]:
+def avoided_nodes(seen: Observation, losses: list[LostPod]) -> list[AvoidedNode]:
     known = seen.resource.status.avoided_nodes
     report = seen.leader_report
     suspects = report.suspect_nodes if report and report.identity.uid == seen.resource.owner.uid else []

@@ -11,11 +11,11 @@ from datetime import datetime
 from enum import Enum, auto
 from functools import cached_property
 
-from kubetron.controller.queue.types import Verdict
+from kubetron.controller.queue.types import ScheduleResult
 from kubetron.manifests.placers.base import Route
-from kubetron.objects.pod import Pod, Trouble
+from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import RecipeResource, Workload
-from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, Why
+from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, StatusReason
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import Achieved
 from kubetron.recipe.launch import Launch
@@ -24,20 +24,20 @@ from kubetron.report import Fault, Report
 
 
 @dataclass(frozen=True)
-class Admission:
+class LaunchCheck:
     in_force: Launch | None = None
     """What the pods should run. A refused edit leaves the one before it."""
     wanted: Launch | None = None
     """What the spec asks for, unless it is refused."""
-    refusal: Why | None = None
+    refusal: StatusReason | None = None
 
 
 @dataclass(frozen=True)
-class Clues:
+class Diagnostics:
     """What the cluster says about pods that have not started. It is asked only while there are some."""
 
-    workload_event: Trouble | None = None
-    pod_event: Trouble | None = None
+    workload_event: PodIssue | None = None
+    pod_event: PodIssue | None = None
     unbound_claim: str | None = None
     is_namespace_ending: bool = False
     held_by_kueue: str | None = None
@@ -46,7 +46,7 @@ class Clues:
 @dataclass(frozen=True)
 class Observation:
     resource: RecipeResource
-    admission: Admission
+    admission: LaunchCheck
     now: datetime
     workload: Workload | None = None
     pods: tuple[Pod, ...] = ()
@@ -55,16 +55,16 @@ class Observation:
     leader_report: Report | None = None
     follower_report: Report | None = None
     """From a launcher that has lost its leader."""
-    clues: Clues = Clues()
+    clues: Diagnostics = Diagnostics()
     unready_nodes: Mapping[str, datetime] = field(default_factory=dict)
     """Since when, for those that have a pod of this run."""
     is_cluster_dark: bool = False
     """Most of all nodes are not ready."""
     left_out: tuple[str, ...] = ()
     """Nodes that keep faulting and that the run can do without, where another placer chooses."""
-    verdict: Verdict | None = None
+    verdict: ScheduleResult | None = None
     achieved: Achieved | None = None
-    obstacle: Why | None = None
+    obstacle: StatusReason | None = None
     """Why the run cannot start, apart from the queue."""
     nodes: Mapping[str, Node] = field(default_factory=dict)
     """All of the cluster's, whose labels tell a new plan what GPUs there are."""
@@ -99,17 +99,17 @@ class Observation:
         return not self.live_pods and (workload is None or workload.is_complete or workload.is_suspended)
 
     @property
-    def shortage(self) -> Why | None:
+    def shortage(self) -> StatusReason | None:
         """The queue's last word stands until it has a new one, so that a restart writes nothing."""
         if self.verdict:
             return self.verdict.obstacle
         return self.earlier_shortage if self.placer == "kubetron" else None
 
     @property
-    def earlier_shortage(self) -> Why | None:
+    def earlier_shortage(self) -> StatusReason | None:
         condition = self.resource.status.condition("Scheduled")
         if condition and condition.reason in SHORTAGES:
-            return Why(Reason(condition.reason), condition.message)
+            return StatusReason(Reason(condition.reason), condition.message)
         return None
 
     @cached_property
@@ -140,9 +140,9 @@ class Action(Enum):
 
 
 @dataclass(frozen=True)
-class State:
+class RunState:
     phase: Phase
-    why: Why
+    why: StatusReason
     action: Action = Action.NONE
     is_scheduled: bool = False
     is_settled: bool = False

@@ -10,16 +10,16 @@ from datetime import timedelta
 
 from kubetron.controller.policy.completion import ended_before, ended_now
 from kubetron.controller.policy.node_failure import silent_pods
-from kubetron.controller.policy.observation import Action, Observation, State
+from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.pending import why_not_scheduled, why_not_started
 from kubetron.controller.policy.timeouts import overdue_release, seconds_left
 from kubetron.manifests.names import service_name
 from kubetron.objects.pod import Pod
-from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, Why
+from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, StatusReason
 from kubetron.recipe.launch import Launch
 from kubetron.report import Activity, Cause, Report
 
-SUSPENDED = Why(Reason.SUSPENDED, "the run holds no pods; set spec.suspend to false to go on")
+SUSPENDED = StatusReason(Reason.SUSPENDED, "the run holds no pods; set spec.suspend to false to go on")
 NOT_OUR_DOING = "something else has suspended the workload; if that is Kueue, set scheduling.placer to kueue"
 
 LAUNCHER_START_TIME = timedelta(seconds=60)
@@ -32,16 +32,16 @@ ACTIVITY_WORDS = {
 }
 
 
-def find_state(seen: Observation) -> State:
+def find_state(seen: Observation) -> RunState:
     launch, resource = seen.admission.in_force, seen.resource
     if ended := ended_before(seen) or ended_now(seen):
         return ended
     if resource.is_suspended:
         stopping = _stopping(seen, "to suspend the run", resource.status.phase)
-        return stopping or State("Suspended", SUSPENDED, is_settled=True)
+        return stopping or RunState("Suspended", SUSPENDED, is_settled=True)
     if launch is None:
         assert seen.admission.refusal is not None
-        return State("Pending", seen.admission.refusal, is_settled=True)
+        return RunState("Pending", seen.admission.refusal, is_settled=True)
     if held_up := _out_of_time(seen, launch) or _letting_go(seen, launch) or _unusable_workload(seen):
         return held_up
     state = active_state(seen, launch) if seen.workload else _absent(seen, launch)
@@ -51,13 +51,15 @@ def find_state(seen: Observation) -> State:
     return replace(state, wants_pods=True)
 
 
-def _stopping(seen: Observation, purpose: str, phase: Phase = "Pending") -> State | None:
+def _stopping(seen: Observation, purpose: str, phase: Phase = "Pending") -> RunState | None:
     if seen.workload is None and not seen.live_pods:
         return None
-    return State(phase, Why(Reason.STOPPING, f"the pods are saving and stopping, {purpose}"), Action.STOP)
+    return RunState(
+        phase, StatusReason(Reason.STOPPING, f"the pods are saving and stopping, {purpose}"), Action.STOP
+    )
 
 
-def _out_of_time(seen: Observation, launch: Launch) -> State | None:
+def _out_of_time(seen: Observation, launch: Launch) -> RunState | None:
     left = seconds_left(seen, launch)
     if left is None or left > 0:
         return None
@@ -65,81 +67,89 @@ def _out_of_time(seen: Observation, launch: Launch) -> State | None:
     message = f"the run has held its devices for {limit} s; raise spec.activeDeadlineSeconds or spec.attempt"
     phase = "Pending" if seen.resource.status.has_ended else seen.resource.status.phase
     stopping = _stopping(seen, "because activeDeadlineSeconds is over", phase)
-    return stopping or State("Failed", Why(Cause.DEADLINE_EXCEEDED, message))
+    return stopping or RunState("Failed", StatusReason(Cause.DEADLINE_EXCEEDED, message))
 
 
-def _letting_go(seen: Observation, launch: Launch) -> State | None:
+def _letting_go(seen: Observation, launch: Launch) -> RunState | None:
     release, reference = seen.resource.status.tenure.release, seen.resource.status.launch
     if release is None or reference is None or reference.hash != launch.hash:
         return None
     if seen.workload and seen.workload.uid == release.workload:
-        return State("Pending", _released(release), Action.STOP)
+        return RunState("Pending", _released(release), Action.STOP)
     if seen.now < release.retry_time:
-        return State("Queued", _released(release))
+        return RunState("Queued", _released(release))
     return None
 
 
-def _released(release: Release) -> Why:
-    return Why(Reason.GANG_INCOMPLETE, f"the run let go of its nodes and queues again: {release.message}")
+def _released(release: Release) -> StatusReason:
+    return StatusReason(
+        Reason.GANG_INCOMPLETE, f"the run let go of its nodes and queues again: {release.message}"
+    )
 
 
-def _unusable_workload(seen: Observation) -> State | None:
+def _unusable_workload(seen: Observation) -> RunState | None:
     if seen.workload is None or not seen.has_current_workload:
         return _stopping(seen, "before new ones start")
     if seen.clues.is_namespace_ending:
         # Kubernetes deletes a namespace's Jobs only after its pods, and a Job holds a failed pod until it
         # has made the replacement, which such a namespace forbids.
-        return State("Pending", Why(Reason.STOPPING, "the namespace is being deleted"), Action.STOP)
+        return RunState(
+            "Pending", StatusReason(Reason.STOPPING, "the namespace is being deleted"), Action.STOP
+        )
     if seen.workload.is_complete and not seen.gang:
         # The pods were cleared away unread. New ones will find result.json and repeat it.
-        return State("Pending", Why(Reason.STOPPING, "asking the volume for the result"), Action.STOP)
+        return RunState(
+            "Pending", StatusReason(Reason.STOPPING, "asking the volume for the result"), Action.STOP
+        )
     if seen.workload.is_suspended:
         told = seen.clues.held_by_kueue if seen.placer == "kueue" else None
-        return State("Queued", Why(Reason.WAITING_FOR_KUEUE, told or NOT_OUR_DOING))
+        return RunState("Queued", StatusReason(Reason.WAITING_FOR_KUEUE, told or NOT_OUR_DOING))
     return None
 
 
-def _absent(seen: Observation, launch: Launch) -> State:
+def _absent(seen: Observation, launch: Launch) -> RunState:
     is_queued = seen.placer == "kubetron"
     if (shortage := seen.shortage) and not seen.obstacle:
-        return State("Queued", shortage, is_incomplete=shortage.reason not in SHORTAGES)
-    why = seen.obstacle or Why(
+        return RunState("Queued", shortage, is_incomplete=shortage.reason not in SHORTAGES)
+    why = seen.obstacle or StatusReason(
         Reason.WAITING_FOR_PODS, f"0 of {launch.recipe.resources.nodes} pods have a node"
     )
     if is_queued and seen.verdict is None:
-        return State("Pending", why)
-    return State("Pending", why, Action.START, is_incomplete=is_queued)
+        return RunState("Pending", why)
+    return RunState("Pending", why, Action.START, is_incomplete=is_queued)
 
 
-def active_state(seen: Observation, launch: Launch) -> State:
+def active_state(seen: Observation, launch: Launch) -> RunState:
     nodes, previous = launch.recipe.resources.nodes, seen.resource.status.phase
     has_trained = previous in ("Running", "Recovering")
     if why := why_not_scheduled(seen.gang, nodes, seen.clues):
-        return State("Recovering" if has_trained else "Pending", seen.shortage or why, is_incomplete=True)
+        return RunState("Recovering" if has_trained else "Pending", seen.shortage or why, is_incomplete=True)
     waiting: Phase = "Recovering" if has_trained else "Starting"
     if why := why_not_started(seen.gang, seen.clues) or _silence(seen, launch):
-        return State(waiting, why, is_scheduled=True, is_incomplete=True)
+        return RunState(waiting, why, is_scheduled=True, is_incomplete=True)
     report = seen.leader_report
     if report is None or report.identity != launch.identity:
         return _unheard(seen, previous if has_trained else "Starting")
     if report.activity in STEPPING:
-        return State("Running", Why(Reason.TRAINING, f"training on {nodes} pod(s)"), is_scheduled=True)
+        return RunState(
+            "Running", StatusReason(Reason.TRAINING, f"training on {nodes} pod(s)"), is_scheduled=True
+        )
     if report.activity is Activity.EXPORTING:
-        return State("Running", Why(Reason.EXPORTING, "writing the export"), is_scheduled=True)
+        return RunState("Running", StatusReason(Reason.EXPORTING, "writing the export"), is_scheduled=True)
     return _before_a_step(seen, launch, report, waiting)
 
 
-def _silence(seen: Observation, launch: Launch) -> Why | None:
+def _silence(seen: Observation, launch: Launch) -> StatusReason | None:
     for pod, _ in silent_pods(seen):
         patience = launch.recipe.recovery.node_loss_seconds
         message = (
             f"pod {pod.name} on {pod.node} has fallen silent, and is replaced after {patience} s of that"
         )
-        return Why(Reason.POD_SILENT, message)
+        return StatusReason(Reason.POD_SILENT, message)
     return None
 
 
-def _before_a_step(seen: Observation, launch: Launch, report: Report, waiting: Phase) -> State:
+def _before_a_step(seen: Observation, launch: Launch, report: Report, waiting: Phase) -> RunState:
     nodes = launch.recipe.resources.nodes
     doing = ACTIVITY_WORDS.get(report.activity, f"{report.joined} of {nodes} launchers have joined")
     is_incomplete = report.activity is Activity.JOINING and report.joined < nodes
@@ -150,22 +160,22 @@ def _before_a_step(seen: Observation, launch: Launch, report: Report, waiting: P
         and not _has_just_failed(seen, report)
     ):
         message = f"{doing}; check that the other pods can resolve {service_name(launch.owner)} and reach it"
-        why = Why(Reason.LAUNCHERS_MISSING, message)
+        why = StatusReason(Reason.LAUNCHERS_MISSING, message)
     elif report.recovering:
-        waiting, why = "Recovering", Why(Reason.RECOVERING, doing)
+        waiting, why = "Recovering", StatusReason(Reason.RECOVERING, doing)
     else:
-        why = Why(Reason.STARTING, doing)
-    return State(waiting, why, is_scheduled=True, is_incomplete=is_incomplete)
+        why = StatusReason(Reason.STARTING, doing)
+    return RunState(waiting, why, is_scheduled=True, is_incomplete=is_incomplete)
 
 
-def _unheard(seen: Observation, phase: Phase) -> State:
+def _unheard(seen: Observation, phase: Phase) -> RunState:
     """Never incomplete: behind a network policy, training may be going well."""
     leader = seen.gang[0]
     if _have_had_time(seen, [leader]):
         message = f"pod {leader.name} does not answer; check that network policies let the operator reach it"
-        return State(phase, Why(Reason.LEADER_UNREACHABLE, message), is_scheduled=True)
+        return RunState(phase, StatusReason(Reason.LEADER_UNREACHABLE, message), is_scheduled=True)
     waiting: Phase = "Starting" if phase == "Starting" else "Recovering"
-    return State(waiting, Why(Reason.STARTING, "the launchers are starting"), is_scheduled=True)
+    return RunState(waiting, StatusReason(Reason.STARTING, "the launchers are starting"), is_scheduled=True)
 
 
 def _have_had_time(seen: Observation, pods: list[Pod]) -> bool:

@@ -3,41 +3,41 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kubetron.controller.policy.node_failure import Loss
+from kubetron.controller.policy.node_failure import LostPod
 from kubetron.controller.policy.observation import Observation
 from kubetron.objects.pod import Pod
 from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE
 
 
 @dataclass(frozen=True)
-class Pin:
+class PinPod:
     pod: Pod
     node: str
 
 
 @dataclass(frozen=True)
-class Remove:
+class DeletePod:
     pod: Pod
     by_force: bool = False
     """No kubelet will ever say that it has stopped."""
 
 
 @dataclass(frozen=True)
-class Untrack:
+class UntrackPod:
     """The Job controller skips its back-off for a pod that it does not track. Only ever a speed-up."""
 
     pod: Pod
 
 
-type Order = Pin | Remove | Untrack
+type PodAction = PinPod | DeletePod | UntrackPod
 
 
-def find_orders(seen: Observation, losses: list[Loss], *, wants_pods: bool) -> list[Order]:
+def find_pod_actions(seen: Observation, losses: list[LostPod], *, wants_pods: bool) -> list[PodAction]:
     lost = {loss.pod.uid for loss in losses}
-    orders: list[Order] = [Remove(loss.pod, by_force=True) for loss in losses]
-    orders += [Remove(pod) for pod in seen.pods if _is_left_over(seen, pod) and pod.uid not in lost]
+    orders: list[PodAction] = [DeletePod(loss.pod, by_force=True) for loss in losses]
+    orders += [DeletePod(pod) for pod in seen.pods if _is_left_over(seen, pod) and pod.uid not in lost]
     if wants_pods:
-        orders += [Untrack(pod) for pod in seen.gang if _is_interrupted(pod) and pod.uid not in lost]
+        orders += [UntrackPod(pod) for pod in seen.gang if _is_interrupted(pod) and pod.uid not in lost]
         orders += [order for order in _seating(seen) if order.pod.uid not in lost]
     return orders
 
@@ -52,7 +52,7 @@ def _is_interrupted(pod: Pod) -> bool:
     return pod.is_tracked and (pod.is_deleting or (pod.has_ended and pod.exit_code == INTERRUPTED_EXIT_CODE))
 
 
-def _seating(seen: Observation) -> Iterator[Order]:
+def _seating(seen: Observation) -> Iterator[PodAction]:
     verdict = seen.verdict
     if verdict is None or verdict.obstacle:
         return
@@ -64,6 +64,6 @@ def _seating(seen: Observation) -> Iterator[Order]:
     is_all_or_replacement = len(pods) == len(nodes) or any(not pod.is_gated for pod in seen.gang)
     for pod in pods:
         if pod.is_gated and is_all_or_replacement:
-            yield Pin(pod, nodes[pod.index])
+            yield PinPod(pod, nodes[pod.index])
         elif (pod.node or pod.pinned_to) not in (None, nodes[pod.index]):
-            yield Remove(pod)  # a pin cannot be changed
+            yield DeletePod(pod)  # a pin cannot be changed

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from kubetron.controller.policy.observation import Observation
-from kubetron.objects.status import SHORTAGES, Release, Tenure, Why
+from kubetron.objects.status import SHORTAGES, Release, StatusReason, Tenure
 from kubetron.recipe.launch import Launch
 
 EMPTY_HANDED_PATIENCE = 60  # seconds for which nodes stay promised to a run that cannot make or bind a pod
@@ -59,7 +59,7 @@ def goodput(seen: Observation, tenure: Tenure) -> float | None:
     return round(min(1, report.kept_seconds / held), 3) if report and held else None
 
 
-def overdue_release(seen: Observation, launch: Launch, why: Why) -> Release | None:
+def overdue_release(seen: Observation, launch: Launch, why: StatusReason) -> Release | None:
     """For a gang that is incomplete because of `why`: whether it now lets go."""
     tenure, patience = seen.resource.status.tenure, launch.recipe.recovery.gang_seconds
     is_holding, is_shortage = any(pod.node for pod in seen.live_pods), why.reason in SHORTAGES

@@ -3,11 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from kubetron.controller.queue.types import Assignment
-from kubetron.objects.pod import Tenant
+from kubetron.controller.queue.types import Reservation
+from kubetron.objects.pod import PodUsage
 from kubetron.placement.cluster import Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.slots import Seats, survey, total
+from kubetron.placement.slots import Slots, survey, total
 
 type Usage = defaultdict[str, Counter[str]]
 
@@ -19,9 +19,9 @@ class Capacity:
     def __init__(
         self,
         nodes: Sequence[Node],
-        tenants: Iterable[Tenant],
+        tenants: Iterable[PodUsage],
         runs: Collection[str],
-        assignments: Mapping[str, Assignment] | None = None,
+        assignments: Mapping[str, Reservation] | None = None,
     ) -> None:
         """`runs` are the UIDs of the recipes that the queue looks after."""
         self.nodes = nodes
@@ -39,7 +39,7 @@ class Capacity:
         for uid, assignment in (dict.fromkeys(self._bound) | dict(assignments or {})).items():
             self.assign(uid, assignment)
 
-    def assign(self, uid: str, assignment: Assignment | None) -> None:
+    def assign(self, uid: str, assignment: Reservation | None) -> None:
         """A pod and the promise made to it count once, whichever the watches show first."""
         taken = _usage_of(assignment.nodes, assignment.requests) if assignment else _no_usage()
         for node, amounts in self._bound[uid].items():
@@ -71,7 +71,7 @@ class HeldBack:
 
     def __init__(self) -> None:
         self._amounts: defaultdict[str, dict[str, int]] = defaultdict(dict)
-        self._pools: list[Seats] = []
+        self._pools: list[Slots] = []
         self._last: tuple[Cluster, Cluster] | None = None
 
     def add(self, demand: Demand, emptied: Cluster) -> None:

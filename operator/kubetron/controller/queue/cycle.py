@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kubetron.controller.queue.capacity import Capacity, HeldBack
-from kubetron.controller.queue.types import Assignment, Seats, Ticket, Verdict
-from kubetron.objects.pod import Tenant
-from kubetron.objects.status import Reason, Why
+from kubetron.controller.queue.types import QueueEntry, Reservation, ScheduleResult, Seats
+from kubetron.objects.pod import PodUsage
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.slots import survey
 from kubetron.placement.solver import Shortage, find_shortage, place
@@ -24,23 +24,23 @@ class Snapshot:
     """Its maps are keyed by the recipe's UID."""
 
     nodes: Sequence[Node]
-    tenants: Sequence[Tenant]
-    tickets: Mapping[str, Ticket]
-    assignments: Mapping[str, Assignment]
+    tenants: Sequence[PodUsage]
+    tickets: Mapping[str, QueueEntry]
+    assignments: Mapping[str, Reservation]
     seats: Mapping[str, Seats]
 
 
-class Round:
+class SchedulingCycle:
     def __init__(self, snapshot: Snapshot) -> None:
         self.assignments = dict(snapshot.assignments)
-        self.verdicts: dict[str, Verdict] = {}
+        self.verdicts: dict[str, ScheduleResult] = {}
         self._snapshot = snapshot
         runs = {*snapshot.tickets, *self.assignments}
         self._capacity = Capacity(snapshot.nodes, snapshot.tenants, runs, self.assignments)
         self._held_back = HeldBack()
         self._ahead = 0
 
-    def play(self) -> "Round":
+    def play(self) -> "SchedulingCycle":
         """Broken gangs come first, since the rest of their devices stand idle; then edited runs."""
         tickets = sorted(self._snapshot.tickets.values(), key=lambda ticket: ticket.turn)
         for step in (self._keep, self._trade_in, self._take_turn):
@@ -49,16 +49,16 @@ class Round:
                     self._isolated(step, ticket)
         return self
 
-    def _isolated(self, step: Callable[[Ticket], None], ticket: Ticket) -> None:
+    def _isolated(self, step: Callable[[QueueEntry], None], ticket: QueueEntry) -> None:
         try:
             step(ticket)
         except Exception as error:  # one recipe must not stop the queue for all
-            why = Why(
+            why = StatusReason(
                 Reason.CANNOT_FIT, f"placing it failed with {error!r}; set scheduling.placer to scheduler"
             )
-            self.verdicts[ticket.owner.uid] = Verdict(ticket, obstacle=why)
+            self.verdicts[ticket.owner.uid] = ScheduleResult(ticket, obstacle=why)
 
-    def _keep(self, ticket: Ticket) -> None:
+    def _keep(self, ticket: QueueEntry) -> None:
         uid, held = ticket.owner.uid, self.assignments.get(ticket.owner.uid)
         promised = held.nodes if held and held.launch_hash == ticket.launch_hash else ()
         if not (promised or ticket.has_workload):
@@ -71,23 +71,25 @@ class Round:
         else:
             self._revoke(uid)
 
-    def _trade_in(self, ticket: Ticket) -> None:
+    def _trade_in(self, ticket: QueueEntry) -> None:
         """An edit does not cost a run its place, unless it now asks for more."""
         if held := self.assignments.get(ticket.owner.uid):
             self._revoke(ticket.owner.uid)
             if held.covers(ticket.demand):
                 self._admit(ticket, self._capacity.as_it_is())
 
-    def _take_turn(self, ticket: Ticket) -> None:
+    def _take_turn(self, ticket: QueueEntry) -> None:
         cluster = self._capacity.as_it_is()
         if shortage := find_shortage(ticket.demand, cluster):
             self._wait(ticket, shortage)
         elif not self._admit(ticket, self._held_back.on_top_of(cluster)):
             message = f"it fits, but {self._ahead} run(s) ahead of it in the queue wait for the same nodes"
-            self.verdicts[ticket.owner.uid] = Verdict(ticket, obstacle=Why(Reason.WAITING_IN_LINE, message))
+            self.verdicts[ticket.owner.uid] = ScheduleResult(
+                ticket, obstacle=StatusReason(Reason.WAITING_IN_LINE, message)
+            )
             self._hold_back(ticket)
 
-    def _admit(self, ticket: Ticket, cluster: Cluster) -> bool:
+    def _admit(self, ticket: QueueEntry, cluster: Cluster) -> bool:
         for avoid in dict.fromkeys([ticket.shunned, frozenset[str]()]):
             found = place(ticket.demand, cluster, avoid=avoid)
             if not isinstance(found, Shortage):
@@ -95,27 +97,27 @@ class Round:
                 return True
         return False
 
-    def _wait(self, ticket: Ticket, shortage: Shortage, nodes: tuple[str, ...] = ()) -> None:
+    def _wait(self, ticket: QueueEntry, shortage: Shortage, nodes: tuple[str, ...] = ()) -> None:
         if lasting := find_shortage(ticket.demand, self._capacity.once_runs_end()):
             message = f"even with no other run here it {lasting.message}; {GROWING_POOLS}"
-            why = Why(Reason.CANNOT_FIT, message)
+            why = StatusReason(Reason.CANNOT_FIT, message)
         else:
-            why = Why(Reason.WAITING_FOR_NODES, shortage.message)
+            why = StatusReason(Reason.WAITING_FOR_NODES, shortage.message)
             self._hold_back(ticket)
-        self.verdicts[ticket.owner.uid] = Verdict(ticket, nodes, why)
+        self.verdicts[ticket.owner.uid] = ScheduleResult(ticket, nodes, why)
 
-    def _hold_back(self, ticket: Ticket) -> None:
+    def _hold_back(self, ticket: QueueEntry) -> None:
         """Or a stream of small runs would keep a large one waiting for ever."""
         self._held_back.add(ticket.demand, self._capacity.once_runs_end())
         self._ahead += 1
 
-    def _grant(self, ticket: Ticket, nodes: tuple[str, ...]) -> None:
+    def _grant(self, ticket: QueueEntry, nodes: tuple[str, ...]) -> None:
         uid = ticket.owner.uid
-        assignment = Assignment(ticket.owner, ticket.launch_hash, nodes, ticket.demand.requests)
+        assignment = Reservation(ticket.owner, ticket.launch_hash, nodes, ticket.demand.requests)
         if assignment != self.assignments.get(uid):
             self.assignments[uid] = assignment
             self._capacity.assign(uid, assignment)
-        self.verdicts[uid] = Verdict(ticket, nodes)
+        self.verdicts[uid] = ScheduleResult(ticket, nodes)
 
     def _revoke(self, uid: str) -> None:
         del self.assignments[uid]
@@ -123,7 +125,7 @@ class Round:
 
 
 def repair(
-    ticket: Ticket, promised: Sequence[str], seats: Seats, capacity: Capacity
+    ticket: QueueEntry, promised: Sequence[str], seats: Seats, capacity: Capacity
 ) -> tuple[str, ...] | Shortage:
     """Moves as few pods as it can. `promised` is empty if the record of the assignment was lost."""
     uid, demand = ticket.owner.uid, ticket.demand
@@ -151,7 +153,7 @@ def repair(
 
 
 def _sound(
-    ticket: Ticket, promised: Sequence[str], seats: Seats, capacity: Capacity
+    ticket: QueueEntry, promised: Sequence[str], seats: Seats, capacity: Capacity
 ) -> Iterator[tuple[int, str]]:
     """The pods that are on their nodes, and those that still could be."""
     wanted = dict(enumerate(promised)) or seats

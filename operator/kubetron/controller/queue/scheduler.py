@@ -18,11 +18,11 @@ from pydantic import ValidationError
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
-from kubetron.controller.queue.cycle import Round, Snapshot
-from kubetron.controller.queue.types import Assignment, Seats, Ticket, Verdict
+from kubetron.controller.queue.cycle import SchedulingCycle, Snapshot
+from kubetron.controller.queue.types import QueueEntry, Reservation, ScheduleResult, Seats
 from kubetron.manifests import kinds, names
 from kubetron.objects.pod import Pod
-from kubetron.objects.status import Reason, Why
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.report import Record
@@ -37,28 +37,28 @@ logger = logging.getLogger(__name__)
 FILE = "assignment.json"
 
 
-class Register:
+class ReservationStore:
     def __init__(self, api: Api, namespaces: Sequence[str] = ()) -> None:
         """No `namespaces` means all."""
         self._api, self._namespaces = api, namespaces
 
-    async def read(self) -> list[Assignment]:
+    async def read(self) -> list[Reservation]:
         found = []
         async for body in self._config_maps():
             namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
             try:
-                stored = Stored.model_validate_json(body.get("data", {}).get(FILE, ""))
+                stored = StoredReservation.model_validate_json(body.get("data", {}).get(FILE, ""))
             except ValidationError:
                 logger.warning("ConfigMap %s/%s is not an assignment, and is ignored", namespace, name)
                 continue
             # Anyone can write a ConfigMap in their own namespace, but not in another's.
             if (namespace, name) == (stored.owner.namespace, names.assignment_name(stored.owner)):
-                found.append(Assignment(stored.owner, stored.launch_hash, (*stored.nodes,), stored.requests))
+                found.append(Reservation(stored.owner, stored.launch_hash, (*stored.nodes,), stored.requests))
         return found
 
-    async def write(self, assignment: Assignment) -> None:
+    async def write(self, assignment: Reservation) -> None:
         owner = assignment.owner
-        stored = Stored(
+        stored = StoredReservation(
             owner=owner,
             launch_hash=assignment.launch_hash,
             nodes=list(assignment.nodes),
@@ -94,14 +94,14 @@ class Register:
                 logger.warning("Cannot read the assignments in %s: %s", namespace, error)
 
 
-class Dispatcher:
-    def __init__(self, cache: Cache, register: Register, notify: Callable[[str], None]) -> None:
+class GangScheduler:
+    def __init__(self, cache: Cache, register: ReservationStore, notify: Callable[[str], None]) -> None:
         """`notify` is called with the UID of each recipe that has a new verdict."""
         self._cache, self._register, self._notify = cache, register, notify
-        self._tickets: dict[str, Ticket] = {}
-        self._verdicts: dict[str, Verdict] = {}
-        self._assignments: dict[str, Assignment] = {}
-        self._recorded: dict[str, Assignment] = {}
+        self._tickets: dict[str, QueueEntry] = {}
+        self._verdicts: dict[str, ScheduleResult] = {}
+        self._assignments: dict[str, Reservation] = {}
+        self._recorded: dict[str, Reservation] = {}
         self._vacated: set[str] = set()
         self._unheard: set[str] = set()
         self._is_stirred = asyncio.Event()
@@ -116,7 +116,7 @@ class Dispatcher:
                 self._assignments[assignment.owner.uid] = self._recorded[assignment.owner.uid] = assignment
         self._unheard = set(self._cache.recipes)
 
-    def post(self, ticket: Ticket) -> Verdict | None:
+    def post(self, ticket: QueueEntry) -> ScheduleResult | None:
         """None until a round has seen this very ticket."""
         uid = ticket.owner.uid
         self._unheard.discard(uid)
@@ -170,7 +170,7 @@ class Dispatcher:
         if self._is_at_rest():
             return
         snapshot = self._snapshot()
-        played = await asyncio.to_thread(lambda: Round(snapshot).play())
+        played = await asyncio.to_thread(lambda: SchedulingCycle(snapshot).play())
         # Erased before anything is written, so that the record never has two runs on one device.
         for uid, assignment in self._assignments.items():
             if uid not in played.assignments:
@@ -186,13 +186,13 @@ class Dispatcher:
                 self._tell(verdict)
         self._reword(reworded)
 
-    def _tell(self, verdict: Verdict) -> None:
+    def _tell(self, verdict: ScheduleResult) -> None:
         uid = verdict.ticket.owner.uid
         if uid in self._tickets and self._verdicts.get(uid) != verdict:
             self._verdicts[uid] = verdict
             self._notify(uid)
 
-    def _reword(self, verdicts: list[Verdict]) -> None:
+    def _reword(self, verdicts: list[ScheduleResult]) -> None:
         """Any pod can change the count of free nodes, which is in the status of every run that waits."""
         if not verdicts:
             return
@@ -203,7 +203,7 @@ class Dispatcher:
         for verdict in verdicts:
             self._tell(verdict)
 
-    async def _erase(self, assignment: Assignment) -> None:
+    async def _erase(self, assignment: Reservation) -> None:
         uid = assignment.owner.uid
         self._recorded.pop(uid, None)
         self._verdicts.pop(uid, None)
@@ -215,7 +215,7 @@ class Dispatcher:
             # One namespace's policy must not stop the queue. After a restart the run gives it up again.
             logger.warning("Cannot erase the assignment of %s: %s", assignment.owner.default_folder, error)
 
-    async def _record(self, verdict: Verdict) -> Verdict:
+    async def _record(self, verdict: ScheduleResult) -> ScheduleResult:
         uid = verdict.ticket.owner.uid
         assignment = self._assignments.get(uid)
         if assignment is None or self._recorded.get(uid) == assignment:
@@ -226,7 +226,9 @@ class Dispatcher:
         except ApiError as error:  # one namespace's quota must not stop the queue
             self._stir_later()
             return replace(
-                verdict, nodes=(), obstacle=Why(Reason.CREATE_FAILED, f"cannot record its nodes: {error}")
+                verdict,
+                nodes=(),
+                obstacle=StatusReason(Reason.CREATE_FAILED, f"cannot record its nodes: {error}"),
             )
         self._recorded[uid] = assignment
         return verdict
@@ -251,7 +253,7 @@ class Dispatcher:
             seats={uid: self._seats(ticket) for uid, ticket in self._tickets.items()},
         )
 
-    def _seats(self, ticket: Ticket) -> Seats:
+    def _seats(self, ticket: QueueEntry) -> Seats:
         return {
             pod.index: pod.node
             for pod in self._cache.pods_of(ticket.owner.uid)
@@ -269,7 +271,7 @@ class Dispatcher:
         self._reminder = loop.call_later(seconds, self.stir)
 
 
-class Stored(Record):
+class StoredReservation(Record):
     format_version: Literal[1] = 1
     owner: Owner
     launch_hash: str

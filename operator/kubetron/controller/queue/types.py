@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from kubetron.objects.status import Why
+from kubetron.objects.status import StatusReason
 from kubetron.placement.cluster import Amounts
 from kubetron.placement.demand import Demand
 from kubetron.recipe.launch import Owner
 
 
 @dataclass(frozen=True)
-class Ticket:
+class QueueEntry:
     owner: Owner
     launch_hash: str
     demand: Demand = field(compare=False)
@@ -31,7 +31,7 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Reservation:
     """A promise of room. It holds from before the pods exist until the last has gone."""
 
     owner: Owner
@@ -49,14 +49,14 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    ticket: Ticket
+class ScheduleResult:
+    ticket: QueueEntry
     nodes: tuple[str, ...] = ()
     """Empty while the run waits."""
-    obstacle: Why | None = None
+    obstacle: StatusReason | None = None
     """Why it waits, or why a pod that has lost its node has no other."""
 
-    def rewords(self, earlier: "Verdict | None") -> bool:
+    def rewords(self, earlier: "ScheduleResult | None") -> bool:
         """Only the message differs."""
         if not (earlier and earlier.obstacle and self.obstacle) or earlier == self:
             return False

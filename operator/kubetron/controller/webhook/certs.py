@@ -89,7 +89,7 @@ class Certificate:
         )
 
 
-class Trust:
+class CertRotator:
     def __init__(self, api: Api, namespace: str) -> None:
         self._api, self._namespace, self._host = api, namespace, f"{names.OPERATOR}.{namespace}.svc"
         self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Ruling:
+class AdmissionResponse:
     refusal: str | None = None
     warnings: Sequence[str] = ()
 
@@ -44,7 +44,7 @@ class Ruling:
         return response | {"allowed": False, "status": status}
 
 
-class Reviews:
+class Validator:
     def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
         self._api, self._cache, self._settings = api, cache, settings
 
@@ -60,42 +60,46 @@ class Reviews:
             ruling = await self._rule_in_time(asked)
         return web.json_response(review | {"response": ruling.as_response(uid)})
 
-    async def _rule_in_time(self, asked: Json) -> Ruling:
+    async def _rule_in_time(self, asked: Json) -> AdmissionResponse:
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
                 ruling = await self._rule(asked["object"], asked.get("oldObject"))
         except Exception:
             logger.exception("A review failed")
             ADMISSIONS.labels("error").inc()
-            return Ruling(warnings=[UNCHECKED])
+            return AdmissionResponse(warnings=[UNCHECKED])
         ADMISSIONS.labels("allowed" if ruling.refusal is None else "denied").inc()
         return ruling
 
-    async def _rule(self, body: Json, before: Json | None) -> Ruling:
+    async def _rule(self, body: Json, before: Json | None) -> AdmissionResponse:
         spec = body.get("spec") or {}
         # Whatever is wrong with a recipe, it can be suspended, labeled and deleted.
         if before and spec_digest(spec) == spec_digest(before.get("spec") or {}):
-            return Ruling()
+            return AdmissionResponse()
         if kinds.Kind.of(body) == kinds.PROFILE:
             return _rule_on_profile(spec)
         return await self._rule_on_recipe(RecipeResource.of(body))
 
-    async def _rule_on_recipe(self, resource: RecipeResource) -> Ruling:
+    async def _rule_on_recipe(self, resource: RecipeResource) -> AdmissionResponse:
         if not self._settings.watches(namespace := resource.owner.namespace):
             fix = "apply it elsewhere, or have the namespace added to the chart's watchNamespaces"
-            return Ruling(warnings=[f"Kubetron does not watch {namespace}, so this will not run; {fix}"])
+            return AdmissionResponse(
+                warnings=[f"Kubetron does not watch {namespace}, so this will not run; {fix}"]
+            )
         found = await Launches(self._api, self._cache).check(resource)
         if found.refusal is None:
-            return Ruling(warnings=warnings_of(found.wanted, resource.labels) if found.wanted else ())
+            return AdmissionResponse(
+                warnings=warnings_of(found.wanted, resource.labels) if found.wanted else ()
+            )
         # The profile may be the next document of the file, and mending a launch may take an edit.
         if found.refusal.reason in (Reason.PROFILE_NOT_FOUND, Reason.LAUNCH_UNREADABLE):
-            return Ruling(warnings=[found.refusal.message])
-        return Ruling(refusal=found.refusal.message)
+            return AdmissionResponse(warnings=[found.refusal.message])
+        return AdmissionResponse(refusal=found.refusal.message)
 
 
-def _rule_on_profile(spec: Json) -> Ruling:
+def _rule_on_profile(spec: Json) -> AdmissionResponse:
     try:
         validate_profile(spec)
     except RecipeError as error:
-        return Ruling(refusal=str(error))
-    return Ruling()
+        return AdmissionResponse(refusal=str(error))
+    return AdmissionResponse()

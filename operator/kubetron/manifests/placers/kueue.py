@@ -8,7 +8,7 @@ from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Graph
 from kubetron.placement.packing import Grains, Packing
 from kubetron.placement.score import narrowest_depth
-from kubetron.placement.slots import Seats, gpu_kind, total
+from kubetron.placement.slots import Slots, gpu_kind, total
 from kubetron.placement.topology import Tree
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level
@@ -63,8 +63,8 @@ def _derived_sizes(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node
     return None
 
 
-def _pools(recipe: Recipe, nodes: Sequence[Node]) -> list[Seats]:
-    resources, pools = recipe.resources, dict[str, Seats]()
+def _pools(recipe: Recipe, nodes: Sequence[Node]) -> list[Slots]:
+    resources, pools = recipe.resources, dict[str, Slots]()
     for node in nodes:
         devices = node.allocatable.get(resources.resource_name or "", 0) // ONE
         pools.setdefault(gpu_kind(recipe, node), []).append(

@@ -15,7 +15,7 @@ from kubetron.planning.effort import Rewrite, rationed
 from kubetron.planning.hardware import (
     GPUS,
     PRODUCT_LABEL,
-    Capacity,
+    GpuMemory,
     largest_gpu,
     likeliest_gpu,
     node_selector,
@@ -49,7 +49,7 @@ def is_close(peak: float, capacity: float) -> bool:
     return peak > room_in(capacity)
 
 
-def fits_the_gpu(recipe: Recipe, capacity: Capacity, launched: Recipe | None, rewrite: Rewrite) -> Problems:
+def fits_the_gpu(recipe: Recipe, capacity: GpuMemory, launched: Recipe | None, rewrite: Rewrite) -> Problems:
     rank, memory = max(enumerate(memory_by_rank(recipe)), key=lambda pair: pair[1].total)
     if not is_close(memory.total, capacity.bytes):
         return
@@ -67,7 +67,7 @@ def fits_the_gpu(recipe: Recipe, capacity: Capacity, launched: Recipe | None, re
     yield Problem("resources", message, "; or ".join(fixes), is_warning=not is_refused)
 
 
-def _cannot_fit(recipe: Recipe, memory: Memory, capacity: Capacity, launched: Recipe | None) -> bool:
+def _cannot_fit(recipe: Recipe, memory: Memory, capacity: GpuMemory, launched: Recipe | None) -> bool:
     """Whatever the unknowns are."""
     if launched and launched.checks == recipe.checks and peak_bytes(launched) >= memory.total:
         return False  # a run that was admitted is not ended by a later release's arithmetic

@@ -20,9 +20,9 @@ from kubetron.parallelism.grid import Grid
 from kubetron.planning.hardware import likeliest_gpu
 from kubetron.planning.memory.estimate import memory_by_rank, peak_bytes
 from kubetron.planning.memory.fit import room_in
-from kubetron.planning.search.evaluate import Drafts, Scales, Sieve, needed_bytes
+from kubetron.planning.search.evaluate import Drafts, LayoutFilter, LayoutScorer, needed_bytes
 from kubetron.planning.search.layout import AUTO, NAMES, Layout, path_of, pinned_in, summary
-from kubetron.planning.search.space import Reach, Rung, Space, is_within, reach_of
+from kubetron.planning.search.space import Reach, Rung, SearchSpace, is_within, reach_of
 from kubetron.planning.time import estimate_step
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import History
@@ -51,7 +51,7 @@ SAMPLES = 8
 
 
 @dataclass(frozen=True)
-class Choice:
+class LayoutChoice:
     layout: Layout
     runners_up: tuple[Layout, ...] = ()
     problems: tuple[Problem, ...] = ()
@@ -67,7 +67,7 @@ class Choice:
 
 def choose(
     recipe: Recipe, spec: Json, basis: Basis, history: History, node_labels: Sequence[Mapping[str, str]]
-) -> Choice:
+) -> LayoutChoice:
     """`recipe` is `spec` as resolved, with its preset's layout."""
     hardware, reach = likeliest_gpu(recipe, node_labels), reach_of(recipe, basis.levels, node_labels)
     gpu, room = hardware.model, room_in(hardware.bytes)
@@ -80,9 +80,9 @@ def choose(
         return _search(question, gpu, room, reach)
     if drafts.passes(kept) and _can_stay(before, drafts.recipe(kept), room, reach):
         if _workload(before) == _workload(recipe):
-            return Choice(kept)
+            return LayoutChoice(kept)
         best = drafts.recipe(_search(question, gpu, room, reach).layout)
-        return Choice(kept, problems=tuple(_missed_gain(drafts.recipe(kept), best, gpu)))
+        return LayoutChoice(kept, problems=tuple(_missed_gain(drafts.recipe(kept), best, gpu)))
     choice = _search(question, gpu, room, reach)
     if choice.layout == kept:
         return choice
@@ -127,11 +127,11 @@ def _missed_gain(kept: Recipe, best: Recipe, gpu: str) -> Iterator[Problem]:
 
 
 @lru_cache(maxsize=32)  # the controller asks again at each pass over a recipe that is refused or suspended
-def _search(question: str, gpu: str, room: float, reach: Reach) -> Choice:
+def _search(question: str, gpu: str, room: float, reach: Reach) -> LayoutChoice:
     spec, stored_basis = json.loads(question)
     basis = Basis.model_validate(stored_basis)
     recipe, drafts = resolve(spec, basis, folder="search"), Drafts(spec, basis)
-    space, scales = Space(recipe, pinned_in(spec), reach), Scales(drafts, recipe, gpu)
+    space, scales = SearchSpace(recipe, pinned_in(spec), reach), LayoutScorer(drafts, recipe, gpu)
     outlines = list(islice(space.outlines(), MOST_OUTLINES))
     if not recipe.resources.on_gpu:  # the time model knows only GPUs
         outlines.sort(key=lambda outline: _strangeness(outline, space.given))
@@ -140,15 +140,15 @@ def _search(question: str, gpu: str, room: float, reach: Reach) -> Choice:
     first = next((layout for layout in plain if scales.share_spent >= 1 or scales.passes(layout)), None)
     if first is None or not drafts.passes(first):
         layout, problems = refusal(space, outlines, drafts)
-        return Choice(layout, problems=problems)
+        return LayoutChoice(layout, problems=problems)
     if not recipe.resources.on_gpu:
-        return Choice(first)
-    search = Search(space, scales, room)
+        return LayoutChoice(first)
+    search = LayoutSearch(space, scales, room)
     layouts = [candidate.layout for candidate in search.fastest(outlines)]
     doubts = (CUT_SHORT,) if search.is_cut_short or len(outlines) == MOST_OUTLINES else ()
     if layouts:
-        return Choice(layouts[0], tuple(layouts[1:]), doubts)
-    return Choice(search.smallest(outlines) or first, problems=doubts, is_last_resort=True)
+        return LayoutChoice(layouts[0], tuple(layouts[1:]), doubts)
+    return LayoutChoice(search.smallest(outlines) or first, problems=doubts, is_last_resort=True)
 
 
 def _strangeness(outline: Layout, given: Layout) -> tuple[int, ...]:
@@ -164,8 +164,8 @@ class Candidate:
     seconds: float
 
 
-class Search:
-    def __init__(self, space: Space, scales: Scales, room: float) -> None:
+class LayoutSearch:
+    def __init__(self, space: SearchSpace, scales: LayoutScorer, room: float) -> None:
         self._space, self._scales, self._room = space, scales, room
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._turns = count()
@@ -173,7 +173,7 @@ class Search:
         self._ranked: list[Candidate] = []
         self.is_cut_short = False
         """The work ran out while a faster layout was still possible."""
-        self._sieve = Sieve(space, scales, room)
+        self._sieve = LayoutFilter(space, scales, room)
 
     def fastest(self, outlines: Sequence[Layout]) -> list[Candidate]:
         """The best few that pass the rules and fit, no two with the same parallel sizes."""
@@ -270,7 +270,9 @@ class Search:
         return hope * TIME_SLACK if outline.pipeline > 1 else hope
 
 
-def refusal(space: Space, outlines: Sequence[Layout], drafts: Drafts) -> tuple[Layout, tuple[Problem, ...]]:
+def refusal(
+    space: SearchSpace, outlines: Sequence[Layout], drafts: Drafts
+) -> tuple[Layout, tuple[Problem, ...]]:
     """A layout whose errors the rules can explain without blaming a size that the user left open."""
     chosen = {path_of(name) for name in NAMES if name not in space.pinned}
     samples = outlines[:: len(outlines) // SAMPLES + 1]

@@ -17,7 +17,7 @@ from kubetron.planning.memory.shapes import Shapes
 from kubetron.planning.memory.state import expert_parameters, gradient_width, optimizer_width
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.search.layout import NOTHING, Layout
-from kubetron.planning.search.space import Rung, Space
+from kubetron.planning.search.space import Rung, SearchSpace
 from kubetron.planning.time import Priced, StepTime, estimate_step, pass_seconds
 from kubetron.recipe.base import Json
 from kubetron.recipe.limits import count_values
@@ -67,7 +67,7 @@ def needed_bytes(recipe: Recipe, memory: Memory) -> float:
     return memory.total + UNEVEN_ROUTING * memory.experts * is_uneven
 
 
-class Scales:
+class LayoutScorer:
     def __init__(self, drafts: Drafts, recipe: Recipe, gpu: str) -> None:
         self._drafts, self._gpu, self._layers = drafts, gpu, recipe.model.layers
         moe, total = recipe.model.moe, total_parameters(recipe)
@@ -130,8 +130,8 @@ class Scales:
         return 1 + layout.pipeline * layout.virtual_pipeline / 64 + self._layers / 256
 
 
-class Sieve:
-    def __init__(self, space: Space, scales: Scales, room: float) -> None:
+class LayoutFilter:
+    def __init__(self, space: SearchSpace, scales: LayoutScorer, room: float) -> None:
         self._space, self._scales, self._most = space, scales, room * MEMORY_SLACK
         self._passed: dict[tuple[Layout, int], bool] = {}
         self._fitting: defaultdict[tuple[Layout, str], dict[int, bool]] = defaultdict(dict)

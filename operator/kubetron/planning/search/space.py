@@ -53,7 +53,7 @@ type Reach = tuple[tuple[str, int], ...]
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     recipe: Recipe
     """Its values count where they are pinned."""
     pinned: frozenset[str]

@@ -3,6 +3,6 @@
 from kubetron.planning.time.device import Priced
 from kubetron.planning.time.estimate import StepTime, estimate_step, pass_seconds
 from kubetron.planning.time.flops import mfu, model_flops
-from kubetron.planning.time.network import Placement
+from kubetron.planning.time.network import NetworkPlacement
 
-__all__ = ["Placement", "Priced", "StepTime", "estimate_step", "mfu", "model_flops", "pass_seconds"]
+__all__ = ["NetworkPlacement", "Priced", "StepTime", "estimate_step", "mfu", "model_flops", "pass_seconds"]

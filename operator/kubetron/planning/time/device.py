@@ -10,11 +10,11 @@ from dataclasses import dataclass, fields
 from math import ceil
 from operator import add, attrgetter
 
-from kubetron.parallelism.traffic import Volumes
+from kubetron.parallelism.traffic import MessageSizes
 from kubetron.planning.hardware import Rates
 from kubetron.planning.memory.shapes import FP32, Shapes
 from kubetron.planning.time.constants import Constants
-from kubetron.planning.time.network import Network, Placement
+from kubetron.planning.time.network import Network, NetworkPlacement
 from kubetron.recipe.schema.spec import Recipe
 
 PARTS = ("products", "attention", "memory", "recompute", "tensor", "context", "expert", "host")
@@ -78,7 +78,7 @@ class Device(Shapes):
         recipe: Recipe,
         rates: Rates,
         constants: Constants,
-        placement: Placement | None,
+        placement: NetworkPlacement | None,
         priced: Priced | None = None,
     ) -> None:
         super().__init__(recipe)
@@ -86,7 +86,7 @@ class Device(Shapes):
         self._priced = {} if priced is None else priced
         self._key = (self.tokens, sizes.tensor, sizes.sequence, sizes.context, *modules)
         self.rates, self.constants = rates, constants
-        self.network, self.volumes = Network(recipe, rates, constants, placement), Volumes.of(recipe)
+        self.network, self.volumes = Network(recipe, rates, constants, placement), MessageSizes.of(recipe)
         self.tuning = recipe.megatron.transformer
         self.peak = 1e12 * (rates.fp32_tflops if self.width == FP32 else rates.tflops)
         self.bandwidth = rates.memory_gb_s * 1e9 * constants.memory_efficiency

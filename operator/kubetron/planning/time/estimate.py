@@ -14,8 +14,8 @@ from kubetron.planning.memory.shapes import FP32
 from kubetron.planning.time import flops
 from kubetron.planning.time.constants import Constants, constants_of
 from kubetron.planning.time.device import Device, Priced, Work
-from kubetron.planning.time.network import Placement
-from kubetron.planning.time.schedule import Stage, pipeline_seconds
+from kubetron.planning.time.network import NetworkPlacement
+from kubetron.planning.time.schedule import StageTime, pipeline_seconds
 from kubetron.planning.time.stage import output_layer, stage_works
 from kubetron.recipe.schema.spec import Recipe
 
@@ -56,7 +56,7 @@ class StepTime:
 def estimate_step(
     recipe: Recipe,
     gpu: str | None = None,
-    placement: Placement | None = None,
+    placement: NetworkPlacement | None = None,
     constants: Constants | None = None,
     priced: Priced | None = None,
 ) -> StepTime:
@@ -103,7 +103,7 @@ def _by_rank(works: list[Work], ranks: int) -> list[Work]:
 
 def _pipeline(device: Device, works: list[Work], count: int) -> float:
     unlike = {id(work): work for work in works}
-    kinds = {key: Stage(work.forward, work.seconds - work.forward) for key, work in unlike.items()}
+    kinds = {key: StageTime(work.forward, work.seconds - work.forward) for key, work in unlike.items()}
     stages, ranks = [kinds[id(work)] for work in works], device.sizes.pipeline
     links = device.recipe.communication
     if not links.defer_embedding_grad:
@@ -111,7 +111,7 @@ def _pipeline(device: Device, works: list[Work], count: int) -> float:
     # The last rank computes the output layer's weight gradients while the others finish.
     deferred = device.once(output_layer).products / 3 * min(count, links.defer_limit or count)
     flush = sum(stage.backward for stage in stages[: ranks - 1])
-    stages[-1] = Stage(stages[-1].forward, stages[-1].backward - deferred / count)
+    stages[-1] = StageTime(stages[-1].forward, stages[-1].backward - deferred / count)
     return pipeline_seconds(stages, ranks, count) + max(0, deferred - flush)
 
 

@@ -32,7 +32,7 @@ class Reach(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placement:
+class NetworkPlacement:
     """Where each pod runs, by its index."""
 
     islands: list[str] | None
@@ -54,7 +54,7 @@ class Placement:
 
 class Network:
     def __init__(
-        self, recipe: Recipe, rates: Rates, constants: Constants, placement: Placement | None
+        self, recipe: Recipe, rates: Rates, constants: Constants, placement: NetworkPlacement | None
     ) -> None:
         self.grid, self.placement = Grid.of(recipe), placement
         self.devices, self.rack = recipe.resources.devices_per_node, rates.rack_gpus
@@ -117,7 +117,7 @@ class Network:
         )
         return Reach(ranks, max(1, gcd(island, span) // stride))
 
-    def _placed(self, kind: Kind, placement: Placement) -> Reach:
+    def _placed(self, kind: Kind, placement: NetworkPlacement) -> Reach:
         packed = self._packed(kind)
         if packed.ranks == 1:
             return packed

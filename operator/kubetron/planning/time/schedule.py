@@ -8,28 +8,28 @@ GROUPS_PLAYED = 3  # by the third, an interleaved schedule repeats itself
 RESOLUTION = 32
 
 
-class Stage(NamedTuple):
+class StageTime(NamedTuple):
     """Seconds for one micro-batch."""
 
     forward: float
     backward: float
 
 
-def pipeline_seconds(stages: Sequence[Stage], ranks: int, count: int) -> float:
+def pipeline_seconds(stages: Sequence[StageTime], ranks: int, count: int) -> float:
     """From the first forward pass of `count` micro-batches to the last backward pass."""
     seconds = _without_stalls(stages, ranks, count)
     if len(stages) == ranks:
         return seconds
     # Rounded, the many layouts of a search have few shapes between them.
     unit = max(map(sum, stages)) / RESOLUTION
-    rounded = {stage: Stage(*(round(part / unit) for part in stage)) for stage in set(stages)}
+    rounded = {stage: StageTime(*(round(part / unit) for part in stage)) for stage in set(stages)}
     shape = tuple(map(rounded.__getitem__, stages))
     played = min(count, GROUPS_PLAYED * ranks)
     end, period = _played(shape, ranks, played)
     return seconds * (end + period * (count - played) / ranks) / _without_stalls(shape, ranks, count)
 
 
-def _without_stalls(stages: Sequence[Stage], ranks: int, count: int) -> float:
+def _without_stalls(stages: Sequence[StageTime], ranks: int, count: int) -> float:
     """The busiest rank never rests, once a micro-batch has passed one chunk of each other rank."""
     totals = [forward + backward for forward, backward in stages]
     loads = [sum(totals[rank::ranks]) for rank in range(ranks)]
@@ -37,7 +37,7 @@ def _without_stalls(stages: Sequence[Stage], ranks: int, count: int) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _played(stages: tuple[Stage, ...], ranks: int, count: int) -> tuple[float, float]:
+def _played(stages: tuple[StageTime, ...], ranks: int, count: int) -> tuple[float, float]:
     """When the interleaved schedule ends, and how long each further group of micro-batches would take.
 
     Uneven chunks stall one another even where the ranks' sums are even. In each turn a rank makes one forward

@@ -4,9 +4,9 @@ from dataclasses import replace
 from datetime import timedelta
 
 from kubetron.controller.policy.decide import decide
-from kubetron.controller.policy.observation import Admission, Observation
-from kubetron.controller.queue.types import Verdict
-from kubetron.objects.status import Reason, Why
+from kubetron.controller.policy.observation import LaunchCheck, Observation
+from kubetron.controller.queue.types import ScheduleResult
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.report import Activity, Cause, Outcome, Progress, Restarts
 from tests.unit.controller.runs import FAULT, START, Run, ended
 
@@ -19,7 +19,10 @@ def unseen():
 
 
 def refused():
-    run, admission = Run(), Admission(refusal=Why(Reason.INVALID_RECIPE, "spec.model: it is odd; mend it"))
+    run, admission = (
+        Run(),
+        LaunchCheck(refusal=StatusReason(Reason.INVALID_RECIPE, "spec.model: it is odd; mend it")),
+    )
     run.resource = replace(run.resource, status=decide(Observation(run.resource, admission, START)).status)
     return run
 
@@ -29,7 +32,7 @@ def queued():
     run.see(
         workload=None,
         pods=(),
-        verdict=Verdict(None, obstacle=Why(Reason.WAITING_FOR_NODES, "1 of 2 are free")),
+        verdict=ScheduleResult(None, obstacle=StatusReason(Reason.WAITING_FOR_NODES, "1 of 2 are free")),
     )
     return run
 
@@ -68,7 +71,9 @@ def succeeded():
 
 def succeeded_before_a_refused_edit():
     run = succeeded()
-    admission = Admission(run.launch, refusal=Why(Reason.INVALID_RECIPE, "spec.model: it is fixed"))
+    admission = LaunchCheck(
+        run.launch, refusal=StatusReason(Reason.INVALID_RECIPE, "spec.model: it is fixed")
+    )
     run.resource = replace(run.resource, status=decide(Observation(run.resource, admission, START)).status)
     assert run.resource.status.phase == "Succeeded"
     return run
