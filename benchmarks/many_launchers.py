@@ -23,8 +23,8 @@ from kubetron.planning.prepare import prepare
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.resolve import find_basis
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
-from kubetron_trainer.launcher.config import Seat
-from kubetron_trainer.launcher.connection import Line
+from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.connection import PeerConnection
 from kubetron_trainer.launcher.leader.server import allow_many_connections, lead
 from kubetron_trainer.launcher.protocol import (
     JOIN_PATH,
@@ -50,9 +50,9 @@ class Seconds(NamedTuple):
 class Crowd:
     """Members with the real connections and heartbeats, and no workers."""
 
-    def __init__(self, seat: Seat, session: aiohttp.ClientSession) -> None:
+    def __init__(self, seat: LauncherConfig, session: aiohttp.ClientSession) -> None:
         self._seat, self._session = seat, session
-        self._lines: dict[int, Line[ToMember]] = {}
+        self._lines: dict[int, PeerConnection[ToMember]] = {}
         self._started: defaultdict[int, int] = defaultdict(int)
         self._formed: asyncio.Queue[int] = asyncio.Queue()
 
@@ -70,7 +70,9 @@ class Crowd:
     async def take_part(self, index: int) -> None:
         seat = self._seat
         join = Join(identity=seat.identity, index=index, node=f"node-{index}", pod=f"pod-{index}", started=0)
-        with Line(await self._session.ws_connect(JOIN_PATH), TO_MEMBER, seat.silence_seconds) as line:
+        with PeerConnection(
+            await self._session.ws_connect(JOIN_PATH), TO_MEMBER, seat.silence_seconds
+        ) as line:
             self._lines[index] = line
             line.send(join)
             async for message in line:
@@ -87,7 +89,7 @@ class Crowd:
 
 
 @asynccontextmanager
-async def crowd(seat: Seat, port: int) -> AsyncIterator[Crowd]:
+async def crowd(seat: LauncherConfig, port: int) -> AsyncIterator[Crowd]:
     allow_many_connections()
     async with (
         aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)) as session,
@@ -100,12 +102,12 @@ async def crowd(seat: Seat, port: int) -> AsyncIterator[Crowd]:
             task.cancel()
 
 
-def leaders_seat(folder: Path, members: int) -> Seat:
+def leaders_seat(folder: Path, members: int) -> LauncherConfig:
     launch = prepare(Owner(name="crowd", namespace="benchmark", uid="crowd"), SPEC, find_basis(SPEC, {}))
-    return replace(Seat.alone(launch, folder), members=members, is_pod=True, pod="pod-0")
+    return replace(LauncherConfig.alone(launch, folder), members=members, is_pod=True, pod="pod-0")
 
 
-def _lead(seat: Seat, pipe: Connection) -> None:
+def _lead(seat: LauncherConfig, pipe: Connection) -> None:
     async def serve() -> None:
         async with lead(seat) as (_, port):
             pipe.send(port)
@@ -115,7 +117,9 @@ def _lead(seat: Seat, pipe: Connection) -> None:
     asyncio.run(serve())
 
 
-async def _time(seat: Seat, port: int, leader: psutil.Process, restarts: int, idle_seconds: float) -> Seconds:
+async def _time(
+    seat: LauncherConfig, port: int, leader: psutil.Process, restarts: int, idle_seconds: float
+) -> Seconds:
     began = time.perf_counter()
     async with crowd(seat, port) as members:
         await members.next_generation()

@@ -8,7 +8,7 @@ from turns import Clock
 
 from kubetron.parallelism.grid import microbatches
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.contract import Assignment
+from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.device import claim_device
 
 # The baseline at its fastest: it logs, checks and evaluates nothing.
@@ -45,7 +45,7 @@ class Dataset:
         return self.samples[index]
 
 
-def megatron_loop(assignment: Assignment, clock: Clock) -> None:
+def megatron_loop(assignment: WorkerContext, clock: Clock) -> None:
     device = claim_device(assignment)  # before Megatron is imported
 
     import torch

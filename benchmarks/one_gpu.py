@@ -13,7 +13,7 @@ from kubetron.parallelism.grid import microbatches
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.time import model_flops
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.contract import Assignment
+from kubetron_trainer.contract import WorkerContext
 
 if TYPE_CHECKING:
     from transformers import LlamaConfig
@@ -55,7 +55,7 @@ def llama_config(recipe: Recipe) -> "LlamaConfig":
     )
 
 
-def transformers_loop(assignment: Assignment, clock: Clock) -> None:
+def transformers_loop(assignment: WorkerContext, clock: Clock) -> None:
     """bf16 passes over fp32 weights and moments, as ours. It reads nothing back on the clock."""
     import torch
     from transformers import LlamaForCausalLM

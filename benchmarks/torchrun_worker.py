@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kubetron.recipe.launch import Launch
 from kubetron_trainer import worker
-from kubetron_trainer.contract import Assignment
+from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.storage import fence
 
 
@@ -27,7 +27,7 @@ def main(launch_file: str, run_folder: str) -> None:
     fence.path(folder, generation).mkdir(parents=True, exist_ok=True)
     ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
     worker.warm_up(on_gpu=recipe.resources.on_gpu)  # the imports, as quick as under the launcher
-    worker.train(Assignment(recipe, folder, generation, *ranks), NoLauncher())
+    worker.train(WorkerContext(recipe, folder, generation, *ranks), NoLauncher())
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import worker
-from kubetron_trainer.contract import Assignment
-from kubetron_trainer.launcher.agent.bootstrap import PipeLink
-from kubetron_trainer.launcher.protocol import News
+from kubetron_trainer.contract import WorkerContext
+from kubetron_trainer.launcher.agent.bootstrap import PipeChannel
+from kubetron_trainer.launcher.protocol import WorkerUpdate
 from kubetron_trainer.storage import fence
 
 WARM_UP_STEPS = 4
@@ -62,7 +62,7 @@ class Clock:
         self.started = time.perf_counter(), time.process_time()
 
 
-type TrainingLoop = Callable[[Assignment, Clock], None]
+type TrainingLoop = Callable[[WorkerContext, Clock], None]
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Side:
 
     def wait(self) -> tuple[float, float]:
         try:
-            while isinstance(message := self.pipe.recv(), News):
+            while isinstance(message := self.pipe.recv(), WorkerUpdate):
                 if message.progress and message.progress.loss is not None:
                     self.losses[message.progress.step] = message.progress.loss
                 if message.warning:
@@ -121,7 +121,7 @@ def _run(loop: TrainingLoop, recipe: Recipe, folder: Path, pipe: Connection) -> 
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", OMP_NUM_THREADS="1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
-    assignment = Assignment(recipe, folder, fence.claim_first(folder), 0, 0, 1)
+    assignment = WorkerContext(recipe, folder, fence.claim_first(folder), 0, 0, 1)
     loop(assignment, Clock(pipe, recipe.resources.on_gpu))
 
 
@@ -129,7 +129,7 @@ class _TickingLink:
     """Reports over a pipe, as a worker does to its launcher. The loop asks once a step whether to stop."""
 
     def __init__(self, clock: Clock) -> None:
-        link = PipeLink(clock.pipe, rank=0)
+        link = PipeChannel(clock.pipe, rank=0)
         self._clock, self.tell, self.warn = clock, link.tell, link.warn
 
     @property
@@ -138,5 +138,5 @@ class _TickingLink:
         return False
 
 
-def kubetron_loop(assignment: Assignment, clock: Clock) -> None:
+def kubetron_loop(assignment: WorkerContext, clock: Clock) -> None:
     worker.train(assignment, _TickingLink(clock))

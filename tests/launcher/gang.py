@@ -11,7 +11,7 @@ from urllib.request import urlopen
 import psutil
 
 from kubetron.report import Report
-from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.main import run
 from kubetron_trainer.ports import free_port
 from tests.support.recipes import OWNER, ROOT, launch_of, tiny
@@ -37,7 +37,7 @@ class Gang:
         launch = launch_of(self.spec, owner=self.owner)
         log = self.root / f"last-words-{len(self.processes)}"
         place = (index, launch.recipe.resources.nodes, f"node{index}", "127.0.0.1", self.port)
-        seat = replace(Seat(launch, self.folder, *place, True, log, self.module), **changes)
+        seat = replace(LauncherConfig(launch, self.folder, *place, True, log, self.module), **changes)
         process = multiprocessing.get_context("fork").Process(target=_pod, args=(seat, self.script))
         process.start()
         process.seat = seat

@@ -8,7 +8,7 @@ import signal
 import time
 
 from kubetron.report import Activity, Cause, Progress, SavedCheckpoint, now
-from kubetron_trainer.contract import Pulse, TrainingError
+from kubetron_trainer.contract import Heartbeat, TrainingError
 from kubetron_trainer.launcher.agent.bootstrap import STACK_SIGNAL
 
 state = {"unfinished": 0}
@@ -29,7 +29,7 @@ def train(assignment, link):
     activity = Activity.PREPARING_DATA if act == "prepare" else Activity.TRAINING
     link.tell(activity)
     for step in [None] if act == "prepare" else range(4):
-        link.tell(Pulse(activity=activity, step=step, trained_seconds=step or 0))
+        link.tell(Heartbeat(activity=activity, step=step, trained_seconds=step or 0))
     link.tell(Progress(step=generation, steps=9))
     facts = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
     draft = assignment.folder / f".{generation}-{rank}"
@@ -81,14 +81,14 @@ def hold_the_lock(assignment, link):
 
 
 def freeze(assignment, link):
-    link.tell(Pulse(activity=Activity.SAVING, step=3))
+    link.tell(Heartbeat(activity=Activity.SAVING, step=3))
     os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(600)
 
 
 def save_slowly(assignment, link):
     link.tell(Activity.SAVING)
-    link.tell(Pulse(activity=Activity.SAVING, step=3))
+    link.tell(Heartbeat(activity=Activity.SAVING, step=3))
     time.sleep(float(os.environ["SAVE_SECONDS"]))
     save(assignment, link)
     return True
@@ -96,7 +96,7 @@ def save_slowly(assignment, link):
 
 def dawdle(assignment, link):
     for activity in (Activity.DOWNLOADING, Activity.LOADING, Activity.SAVING, Activity.EXPORTING):
-        link.tell(Pulse(activity=activity, step=3))
+        link.tell(Heartbeat(activity=activity, step=3))
         time.sleep(2.5)
     (assignment.folder / f"stop-{assignment.generation}").touch()
     return True

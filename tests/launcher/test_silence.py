@@ -9,7 +9,7 @@ import pytest
 
 from kubetron.report import Cause, Outcome
 from kubetron_trainer.launcher.leader import server
-from kubetron_trainer.launcher.leader.state import Archive
+from kubetron_trainer.launcher.leader.state import FencedWriter
 from kubetron_trainer.ports import free_port
 from tests.launcher.gang import is_gone
 from tests.support.waiting import wait_for
@@ -81,7 +81,7 @@ def test_a_pod_that_hears_from_no_one_gives_up(gang, number):
 def test_a_leader_whose_volume_hangs_exits_and_takes_its_workers_along(gang, monkeypatch):
     hang = gang.root / "hang"
     monkeypatch.setattr(server, "LEAST_VOLUME_PATIENCE_SECONDS", 1)
-    monkeypatch.setattr(Archive, "ensure_newest", lambda _: time.sleep(600 * hang.exists()))
+    monkeypatch.setattr(FencedWriter, "ensure_newest", lambda _: time.sleep(600 * hang.exists()))
     gang.spec["resources"]["nodes"], gang.spec["recovery"] = 1, {"stallSeconds": 5}
     (leader,) = gang.start_all({"*/*": "train"})
     worker = gang.worker(1, 0)

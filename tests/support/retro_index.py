@@ -3,7 +3,7 @@
 import numpy as np
 
 from kubetron.recipe.schema import data
-from kubetron_trainer.data.tokenizer import Tokenizer
+from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.families.retro import index
 
 
@@ -20,7 +20,7 @@ def write_index(folder, documents, neighbors, chunk_size, vocab_size=200):
     origin = index.Origin(
         text_digest="",
         text_field="text",
-        vocabulary=Tokenizer().vocabulary(),
+        vocabulary=TextTokenizer().vocabulary(),
         chunk_size=chunk_size,
         neighbors=rows.shape[1],
         training_share=1,

@@ -9,10 +9,10 @@ from kubetron.recipe.merge import merge
 from kubetron_trainer.checkpoints import load as resume
 from kubetron_trainer.checkpoints.compatibility import on_this_base
 from kubetron_trainer.checkpoints.save import Saver
-from kubetron_trainer.contract import Assignment, Link
+from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage import checkpoint_store, fence
-from kubetron_trainer.storage.checkpoint_store import Position
+from kubetron_trainer.storage.checkpoint_store import TrainState
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of
 from tests.te.ranks import rank_of
@@ -52,9 +52,9 @@ def save(model, kernels, folder):
     folder.mkdir(parents=True)
     with _engine(model, kernels) as (recipe, engine):
         _randomize(engine)
-        assignment = Assignment(recipe, folder, fence.claim_first(folder), 0, 0, 1)
-        saver = Saver(assignment, Mock(Link), engine.chunks, engine.optimizer)
-        saver.begin(Position(step=STEP))
+        assignment = WorkerContext(recipe, folder, fence.claim_first(folder), 0, 0, 1)
+        saver = Saver(assignment, Mock(LauncherChannel), engine.chunks, engine.optimizer)
+        saver.begin(TrainState(step=STEP))
         saver.finish()
         return _values(engine)
 
@@ -69,7 +69,7 @@ def load(model, kernels, folder):
 def base_digest(model, kernels):
     """Of the first weights, which follow from their keys and shapes."""
     with _engine(model, kernels) as (recipe, engine):
-        return on_this_base(Position(), recipe, engine.chunks, None, None).base_digest
+        return on_this_base(TrainState(), recipe, engine.chunks, None, None).base_digest
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.report import Progress
-from kubetron_trainer.contract import Assignment, TrainingError
+from kubetron_trainer.contract import TrainingError, WorkerContext
 from kubetron_trainer.ports import free_port
 from kubetron_trainer.storage import fence
 from kubetron_trainer.worker import train
@@ -125,7 +125,10 @@ def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_
     generation = fence.claim_first(folder)
     port = free_port()
     calls = [
-        (_rank, (Assignment(recipe, folder, generation, rank, rank, ranks), port, stop or {}, before, work))
+        (
+            _rank,
+            (WorkerContext(recipe, folder, generation, rank, rank, ranks), port, stop or {}, before, work),
+        )
         for rank in range(ranks)
     ]
     results, links = zip(*_gather(calls, start_method), strict=True)

@@ -30,7 +30,7 @@ def as_transformers(ours, model):
 def compare(assignment, link):
     import torch
 
-    from kubetron_trainer.data.loader import Batches
+    from kubetron_trainer.data.loader import MicroBatchLoader
     from kubetron_trainer.data.mock import mock_splits
     from kubetron_trainer.distributed import World
     from kubetron_trainer.kernels.local import TorchKernels
@@ -43,7 +43,7 @@ def compare(assignment, link):
         for vector in (parameter for parameter in ours.parameters() if parameter.ndim == 1):
             vector += 0.2 * torch.randn_like(vector)  # or a misplaced norm or bias would go unseen
     theirs = as_transformers(ours, recipe.model)
-    micro_batches = Batches(mock_splits(recipe).train, recipe, device).starting_at(0)
+    micro_batches = MicroBatchLoader(mock_splits(recipe).train, recipe, device).starting_at(0)
     batch = {name: torch.cat([each[name] for each in micro_batches]) for name in micro_batches[0]}
     assert batch["types"].any()
     assert not batch["is_text"].all()

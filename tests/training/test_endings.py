@@ -25,9 +25,9 @@ def test_the_test_split_is_evaluated_once_the_last_step_is_saved(baseline, tmp_p
 
 
 def fail_in_the_test(assignment):
-    from kubetron_trainer.training.trainer import Loop
+    from kubetron_trainer.training.trainer import Trainer
 
-    patch.object(Loop, "_test", lambda *_: 1 / 0).start()
+    patch.object(Trainer, "_test", lambda *_: 1 / 0).start()
 
 
 def test_a_run_that_had_saved_its_last_step_is_tested_when_it_starts_again(baseline, tmp_path):
@@ -42,10 +42,10 @@ def test_a_run_that_had_saved_its_last_step_is_tested_when_it_starts_again(basel
 
 
 def script_validation(assignment):
-    from kubetron_trainer.training.trainer import Loop
+    from kubetron_trainer.training.trainer import Trainer
 
     losses = {2: 5.0, 4: 1.0, 6: 3.0, 8: 4.0, 10: 2.0, 12: 9.0}
-    patch.object(Loop, "_evaluate", lambda loop, *_: losses[loop._position.step]).start()
+    patch.object(Trainer, "_evaluate", lambda loop, *_: losses[loop._position.step]).start()
 
 
 def test_an_evaluation_among_the_best_is_saved_and_outlives_newer_checkpoints(tmp_path):

@@ -108,11 +108,13 @@ def shapes(assignment, link):
     import torch
 
     from kubetron_trainer.data.formats import open_splits
-    from kubetron_trainer.data.loader import Batches
+    from kubetron_trainer.data.loader import MicroBatchLoader
     from kubetron_trainer.distributed import World
 
     world = World(assignment, torch.device("cpu"))
-    batches = Batches(open_splits(assignment, world.decide_on_rank_0).train, assignment.recipe, world.device)
+    batches = MicroBatchLoader(
+        open_splits(assignment, world.decide_on_rank_0).train, assignment.recipe, world.device
+    )
     return [each["tokens"].size(1) for each in batches.starting_at(0)], batches.tokens_in(0)
 
 

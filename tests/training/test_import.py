@@ -144,17 +144,17 @@ def test_a_bert_keeps_its_own_tokenizer_from_import_to_export_and_refuses_anothe
 
 
 def values_read(assignment, link):
-    from kubetron_trainer.huggingface.weights import Weights
+    from kubetron_trainer.huggingface.weights import SafetensorsReader
     from kubetron_trainer.worker import train
 
-    read, counts = Weights.read, []
+    read, counts = SafetensorsReader.read, []
 
     def counted(*arguments):
         values = read(*arguments)
         counts.append(values.numel())
         return values
 
-    with patch.object(Weights, "read", counted):
+    with patch.object(SafetensorsReader, "read", counted):
         train(assignment, link)
     return sum(counts)
 

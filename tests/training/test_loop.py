@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from kubetron.report import Activity, Cause
-from kubetron_trainer.contract import Pulse
+from kubetron_trainer.contract import Heartbeat
 from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.worker import train
 from tests.training.harness import EXPERTS, RankError, in_worker, read_metrics, run
@@ -59,7 +59,7 @@ def be_impatient(assignment):
 def test_progress_is_told_by_the_clock_between_logged_steps_and_only_by_rank_0(tmp_path):
     finished = run(tmp_path, {"logging": {"everySteps": 100}}, ranks=2, before=be_impatient)
     assert {news.step for news in finished.told()} == {0, 1, 2, 3, 4}
-    assert {type(news) for news in finished.links[1].news} == {Pulse}
+    assert {type(news) for news in finished.links[1].news} == {Heartbeat}
     assert {pulse.step for pulse in finished.links[1].news} == {None, 0, 1, 2, 3, 4}
 
 

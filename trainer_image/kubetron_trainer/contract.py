@@ -10,7 +10,7 @@ from kubetron.report import Activity, Cause, Progress, Record, SavedCheckpoint
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerContext:
     """One rank's part in one generation. torch's `env://` variables are set to match."""
 
     recipe: Recipe
@@ -21,7 +21,7 @@ class Assignment:
     world_size: int
 
 
-class Pulse(Record):
+class Heartbeat(Record):
     """Every rank's sign of progress: it has begun another activity, or has made a step."""
 
     activity: Activity
@@ -35,17 +35,17 @@ class Exported:
     folder: Path
 
 
-type Tidings = Pulse | Activity | Progress | SavedCheckpoint | Exported
+type WorkerEvent = Heartbeat | Activity | Progress | SavedCheckpoint | Exported
 
 
-class Link(Protocol):
+class LauncherChannel(Protocol):
     """A worker's line to its launcher. It passes on what rank 0 tells, and all pulses and warnings."""
 
     @property
     def stop_requested(self) -> bool:
         """Whether this rank was asked to save and stop. Other ranks may not have been."""
 
-    def tell(self, news: Tidings) -> None: ...
+    def tell(self, news: WorkerEvent) -> None: ...
 
     def warn(self, message: str) -> None: ...
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from kubetron.report import Cause
-from kubetron_trainer.contract import Assignment, TrainingError
+from kubetron_trainer.contract import TrainingError, WorkerContext
 
 if TYPE_CHECKING:
     import torch
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 GPU_LIBRARIES = ("transformer_engine", "apex", "amp_C", "flash_attn", "nvidia_resiliency_ext")
 
 
-def claim_device(assignment: Assignment) -> "torch.device":
+def claim_device(assignment: WorkerContext) -> "torch.device":
     resources = assignment.recipe.resources
     if not resources.on_gpu:
         stay_on_cpu()

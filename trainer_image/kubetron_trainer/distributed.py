@@ -26,7 +26,7 @@ from torch.numa import binding
 
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.runtime import Recovery
-from kubetron_trainer.contract import Assignment
+from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.ports import wait_for_listener
 from kubetron_trainer.storage import fence
 
@@ -39,7 +39,7 @@ FOLDER = "flight-recorder"
 
 
 @dataclass(frozen=True)
-class Tally:
+class StepFlags:
     """What a rank brings to the end of a step. Summed over all ranks, it is what they act on."""
 
     stop_requests: float = 0
@@ -48,7 +48,7 @@ class Tally:
 
 
 class World:
-    def __init__(self, assignment: Assignment, device: torch.device) -> None:
+    def __init__(self, assignment: WorkerContext, device: torch.device) -> None:
         self.device = device
         self.rank, self.size = assignment.rank, assignment.world_size
         self.is_rank_0 = assignment.rank == 0
@@ -72,17 +72,17 @@ class World:
         self._store.wait([key], RANK_0_PATIENCE)
         return cast(T, pickle.loads(self._store.get(key)))
 
-    def sum(self, mine: Tally) -> Tally:
+    def sum(self, mine: StepFlags) -> StepFlags:
         return self.sum_with(mine)[0]
 
-    def sum_with(self, mine: Tally, *riders: torch.Tensor) -> tuple[Tally, list[float]]:
+    def sum_with(self, mine: StepFlags, *riders: torch.Tensor) -> tuple[StepFlags, list[float]]:
         """Also sums values that are still on the device, in the same collective and the same wait."""
         # Filled there: a copy from the host would first wait for the device.
         flags = [torch.full((), flag, dtype=torch.float64, device=self.device) for flag in astuple(mine)]
         values = torch.cat([value.double().reshape(-1) for value in (*flags, *riders)])
         dist.all_reduce(values)
         sums = values.tolist()
-        return Tally(*sums[: len(flags)]), sums[len(flags) :]
+        return StepFlags(*sums[: len(flags)]), sums[len(flags) :]
 
     def gather(self, mine: list[float]) -> torch.Tensor:
         """A row for each rank, on the host."""
@@ -92,7 +92,7 @@ class World:
         return rows.cpu()
 
     def leave(self) -> None:
-        self.sum(Tally())  # no rank says that it is done before rank 0 has committed
+        self.sum(StepFlags())  # no rank says that it is done before rank 0 has committed
         dist.destroy_process_group()
 
 
@@ -128,7 +128,7 @@ def bind_near(device: torch.device) -> None:
             binding._bind_all_threads_in_current_process_to_logical_cpus(logical_cpu_indices=cores)
 
 
-def keep(assignment: Assignment) -> int:
+def keep(assignment: WorkerContext) -> int:
     """Returns how many of the collectives have not finished."""
     if not dist.is_initialized():
         return 0

@@ -67,7 +67,7 @@ def _remove_abandoned(blobs: Path) -> None:
 
 
 @contextmanager
-def blaming(field: str) -> Iterator[None]:
+def wrap_errors(field: str) -> Iterator[None]:
     """Gives each failure the cause that says whether a restart could mend it."""
     try:
         yield

@@ -8,7 +8,7 @@ from importlib import import_module
 
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
-from kubetron_trainer.contract import Assignment, Link, TrainingError
+from kubetron_trainer.contract import LauncherChannel, TrainingError, WorkerContext
 from kubetron_trainer.device import claim_device, stay_on_cpu
 from kubetron_trainer.storage import checkpoint_store
 
@@ -44,14 +44,14 @@ def warm_up(*, on_gpu: bool) -> None:
         gc.enable()
 
 
-def record_collectives(assignment: Assignment) -> int:
+def record_collectives(assignment: WorkerContext) -> int:
     """In a stall: keeps the flight recorder's trace, and counts the collectives that this rank waits for."""
     from kubetron_trainer import distributed
 
     return distributed.keep(assignment)
 
 
-def train(assignment: Assignment, link: Link) -> bool:
+def train(assignment: WorkerContext, link: LauncherChannel) -> bool:
     """True once the last step is trained and saved; False after saving and stopping on request.
 
     A rank that raises leaves its connections open, so that the others wait and the true error is the first.

@@ -3,10 +3,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from kubetron_trainer.storage.atomic import despite_hiccups
+from kubetron_trainer.storage.atomic import retry_transient
 
 
 def test_a_stale_handle_is_tried_again_and_a_full_volume_is_not():
-    assert despite_hiccups(Mock(side_effect=[OSError(errno.ESTALE, "stale"), 7])) == 7
+    assert retry_transient(Mock(side_effect=[OSError(errno.ESTALE, "stale"), 7])) == 7
     with pytest.raises(OSError, match="full"):
-        despite_hiccups(Mock(side_effect=[OSError(errno.ENOSPC, "full"), 7]))
+        retry_transient(Mock(side_effect=[OSError(errno.ENOSPC, "full"), 7]))

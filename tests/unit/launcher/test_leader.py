@@ -8,11 +8,11 @@ from unittest.mock import Mock
 import pytest
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Progress, SavedCheckpoint, now
-from kubetron_trainer.contract import Pulse
-from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.contract import Heartbeat
+from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader.leader import Leader
-from kubetron_trainer.launcher.leader.rendezvous import Peer
-from kubetron_trainer.launcher.protocol import Abort, Done, Join, Leaving, News, Start, Stop, Timeliness
+from kubetron_trainer.launcher.leader.rendezvous import Participant
+from kubetron_trainer.launcher.protocol import Abort, Done, Join, Leaving, Liveness, Start, Stop, WorkerUpdate
 from kubetron_trainer.storage import checkpoint_store, fence
 from tests.support.recipes import OWNER, launch_of, tiny
 
@@ -29,7 +29,7 @@ class Run:
 
     def __init__(self, folder, owner=OWNER, step=None, was_silent=False, **spec):
         launch = launch_of(tiny(resources={"nodes": 2}, **spec), owner=owner)
-        self.seat = replace(Seat.alone(launch, folder), members=2, node="node0", is_pod=True)
+        self.seat = replace(LauncherConfig.alone(launch, folder), members=2, node="node0", is_pod=True)
         self.leader = Leader(self.seat)
         self.leader.begin()
         joins = [
@@ -37,7 +37,7 @@ class Run:
             for i in (0, 1)
         ]
         self.peers = [
-            Peer(Mock(), join.model_copy(update={"leader_fell_silent": was_silent})) for join in joins
+            Participant(Mock(), join.model_copy(update={"leader_fell_silent": was_silent})) for join in joins
         ]
         self.join()
 
@@ -54,13 +54,13 @@ class Run:
             self.leader.hear(peer, peer.join)
 
     def train(self, first, last, saving=()):
-        self.leader.hear(self.peers[0], News(activity=Activity.TRAINING))
+        self.leader.hear(self.peers[0], WorkerUpdate(activity=Activity.TRAINING))
         for step in range(first, last + 1):
-            pulse = Pulse(activity=Activity.TRAINING, step=step, trained_seconds=2 * step)
-            self.leader.hear(self.peers[0], News(pulse=pulse))
+            pulse = Heartbeat(activity=Activity.TRAINING, step=step, trained_seconds=2 * step)
+            self.leader.hear(self.peers[0], WorkerUpdate(pulse=pulse))
             if step in saving:
                 saved = SavedCheckpoint(step=step, path="", time=now(), trained_seconds=2 * step)
-                self.leader.hear(self.peers[0], News(checkpoint=saved))
+                self.leader.hear(self.peers[0], WorkerUpdate(checkpoint=saved))
 
     def crash(self, cause=Cause.WORKER_KILLED, message="", index=1, **answer):
         fault = Fault(cause=cause, message=message, rank=index, node=f"node{index}")
@@ -106,7 +106,7 @@ def test_totals_outlive_the_leader_and_an_edit_but_not_the_recipe(tmp_path):
 
 def test_the_loss_curve_outlives_the_leader_and_forgets_lost_steps(tmp_path):
     def tell(run, step, loss):
-        run.leader.hear(run.peers[0], News(progress=Progress(step=step, steps=9, loss=loss)))
+        run.leader.hear(run.peers[0], WorkerUpdate(progress=Progress(step=step, steps=9, loss=loss)))
 
     run = Run(tmp_path)
     for step in (2, 4, 6):
@@ -189,7 +189,7 @@ def test_a_missing_gpu_is_the_nodes_fault_only_in_a_run_that_has_trained(tmp_pat
 
 def test_a_member_that_waited_long_for_the_one_that_has_just_finished_is_given_a_moment(tmp_path, clock):
     run = Run(tmp_path)
-    run.leader.hear(run.peers[0], Timeliness(state="overdue"))
+    run.leader.hear(run.peers[0], Liveness(state="overdue"))
     run.leader.hear(run.peers[1], Done(finished=True))
     assert isinstance(run.last_order, Start)
     clock.return_value += 6
@@ -244,7 +244,9 @@ def test_an_outage_of_the_volume_is_waited_out(tmp_path, monkeypatch, clock):
 def test_going_back_and_forth_between_checkpoints_does_not_renew_the_budget(tmp_path):
     run = Run(tmp_path)
     for step in (100, 50, 100, 50):
-        run.leader.hear(run.peers[0], News(checkpoint=SavedCheckpoint(step=step, path="", time=now())))
+        run.leader.hear(
+            run.peers[0], WorkerUpdate(checkpoint=SavedCheckpoint(step=step, path="", time=now()))
+        )
         run.crash(Cause.STORAGE_ERROR)
         run.join()
     assert run.report.outcome is Outcome.FAILED

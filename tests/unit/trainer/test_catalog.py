@@ -6,7 +6,7 @@ import pytest
 
 from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.storage import checkpoint_store, fence
-from kubetron_trainer.storage.checkpoint_store import MARKER, Position
+from kubetron_trainer.storage.checkpoint_store import MARKER, TrainState
 
 
 def begin(folder, step, generation=1):
@@ -18,7 +18,7 @@ def begin(folder, step, generation=1):
 
 def save(folder, step, generation=1):
     begin(folder, step, generation)
-    return checkpoint_store.commit(folder, generation, Position(step=step), {"shard": 4}).path
+    return checkpoint_store.commit(folder, generation, TrainState(step=step), {"shard": 4}).path
 
 
 def remaining(folder):
@@ -67,7 +67,7 @@ def test_a_later_format_is_refused_and_not_passed_over(tmp_path):
 def test_a_commit_notices_a_shard_that_this_node_cannot_see(tmp_path):
     begin(tmp_path, 1)
     with pytest.raises(checkpoint_store.DamagedError, match="other is missing"):
-        checkpoint_store.commit(tmp_path, 1, Position(step=1), {"shard": 4, "other": 4})
+        checkpoint_store.commit(tmp_path, 1, TrainState(step=1), {"shard": 4, "other": 4})
     assert checkpoint_store.newest(tmp_path) is None
 
 

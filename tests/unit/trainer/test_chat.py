@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.data.readers import Record
+from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.chat import ChatTemplate
 
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -24,7 +24,7 @@ def conversation(*contents):
 
 def examples(fields, source=PLAIN):
     template = ChatTemplate(source + PROMPT, {"bos_token": "^", "eos_token": "$"}, ("$", "<end>"))
-    found = template.examples(Record("a.jsonl, line 7", fields))
+    found = template.examples(DataRecord("a.jsonl, line 7", fields))
     return [(each.text, [each.text[slice(*span)] for span in each.answers]) for each in found]
 
 

@@ -1,17 +1,17 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubetron_trainer.data.readers import Record
+from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.example import Example, tokens_of
 from kubetron_trainer.data.sft.squad import squad_examples
-from kubetron_trainer.data.tokenizer import Tokenizer
+from kubetron_trainer.data.tokenizer import TextTokenizer
 
 ENDS = [ord("^")], [ord("$")]
 
 
 def cut(example, room, ends=ENDS):
     """The text that is left, what is learned of it, and its counts."""
-    ((ids, spans),) = Tokenizer().encode_with_spans([example.text])
+    ((ids, spans),) = TextTokenizer().encode_with_spans([example.text])
     tokens = tokens_of(example, ids, spans, ends, room)
     text, learned = (bytes(some.tolist()).decode() for some in (tokens.ids, tokens.ids[tokens.is_learned]))
     return text, learned, tokens.lost_prompt, tokens.lost_answer
@@ -19,7 +19,7 @@ def cut(example, room, ends=ENDS):
 
 def question(context, answer):
     fields = {"context": context, "question": "Q?", "answers": [{"text": answer}]}
-    return next(squad_examples(Record("here", fields)))
+    return next(squad_examples(DataRecord("here", fields)))
 
 
 def test_only_the_answer_and_the_end_are_learned():

@@ -26,15 +26,15 @@ from kubetron_trainer import seeds
 from kubetron_trainer.checkpoints.state_dict import base_layout
 from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.types import Splits
-from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, TrainState
 
 VALUES_AT_ONCE = 1 << 22
 MIXERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)
 
 
-def first_position(recipe: Recipe, splits: Splits) -> Position:
+def first_position(recipe: Recipe, splits: Splits) -> TrainState:
     evaluated = recipe.evaluation.batches * recipe.training.global_batch_size
-    return Position(
+    return TrainState(
         data_order=splits.order,
         vocabulary=splits.vocabulary,
         validation_set=splits.validation_order and f"{splits.validation_order}-{evaluated}",
@@ -44,7 +44,7 @@ def first_position(recipe: Recipe, splits: Splits) -> Position:
     )
 
 
-def carried_on(saved: Position, first: Position) -> Position:
+def carried_on(saved: TrainState, first: TrainState) -> TrainState:
     changes = {
         "data_order": first.data_order,
         "validation_set": first.validation_set,
@@ -53,7 +53,7 @@ def carried_on(saved: Position, first: Position) -> Position:
     return saved.model_copy(update=changes | {"vocabulary": first.vocabulary or saved.vocabulary})
 
 
-def ensure_same_vocabulary(checkpoint: Checkpoint, first: Position) -> None:
+def ensure_same_vocabulary(checkpoint: CommittedCheckpoint, first: TrainState) -> None:
     """The recipe's name for a tokenizer can stay the same while its files change."""
     saved = checkpoint.marker.position.vocabulary
     if saved and first.vocabulary and saved != first.vocabulary:
@@ -63,7 +63,7 @@ def ensure_same_vocabulary(checkpoint: Checkpoint, first: Position) -> None:
         )
 
 
-def inexactness(recipe: Recipe, saved: Position, first: Position) -> Iterator[str]:
+def inexactness(recipe: Recipe, saved: TrainState, first: TrainState) -> Iterator[str]:
     """How a resumed run will differ from an unbroken one."""
     if saved.data_order != first.data_order:
         yield (
@@ -90,7 +90,7 @@ def inexactness(recipe: Recipe, saved: Position, first: Position) -> Iterator[st
         )
 
 
-def ensure_same_adapter(checkpoint: Checkpoint, recipe: Recipe) -> None:
+def ensure_same_adapter(checkpoint: CommittedCheckpoint, recipe: Recipe) -> None:
     saved = checkpoint.marker.position.adapter or {"method": "none"}
     for name, before, after in differences(saved, recipe.peft.fingerprint()):
         raise TrainingError(
@@ -101,12 +101,12 @@ def ensure_same_adapter(checkpoint: Checkpoint, recipe: Recipe) -> None:
 
 
 def on_this_base(
-    position: Position,
+    position: TrainState,
     recipe: Recipe,
     chunks: list[DistributedDataParallel],
-    base: Checkpoint | None,
-    own: Checkpoint | None,
-) -> Position:
+    base: CommittedCheckpoint | None,
+    own: CommittedCheckpoint | None,
+) -> TrainState:
     """All ranks call it, once the frozen weights are loaded. `base` is initFrom's checkpoint, if any."""
     if not recipe.peft.is_on:
         return position

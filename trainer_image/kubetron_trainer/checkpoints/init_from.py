@@ -29,14 +29,14 @@ from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import load
 from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_layout, model_shards, optimizer_shards
-from kubetron_trainer.contract import Assignment, Link, OnRankZero, TrainingError
+from kubetron_trainer.contract import LauncherChannel, OnRankZero, TrainingError, WorkerContext
 from kubetron_trainer.hub import root_for
 from kubetron_trainer.huggingface import pretrained, weights
 from kubetron_trainer.huggingface.origin import FOLDER, inherit, repository_of, with_its_tokenizer, write
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
-from kubetron_trainer.huggingface.weights import Weights
+from kubetron_trainer.huggingface.weights import SafetensorsReader
 from kubetron_trainer.storage import checkpoint_store, fence
-from kubetron_trainer.storage.checkpoint_store import Checkpoint
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 
 FIELD = "initFrom.huggingface"
 
@@ -48,18 +48,20 @@ NEMO_FILES = ("model_config.yaml", "context/model.yaml")
 
 MAX_NAMED = 24
 
-type Base = Checkpoint | Pretrained
+type Base = CommittedCheckpoint | Pretrained
 
 
-def settle(assignment: Assignment, link: Link, on_rank_0: OnRankZero, own: Checkpoint | None) -> Assignment:
+def settle(
+    assignment: WorkerContext, link: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
+) -> WorkerContext:
     """Pins the model that a run begins from, and gives the recipe its tokenizer. All ranks call it."""
     data = on_rank_0(partial(_pin, assignment, link, own))
     return replace(assignment, recipe=assignment.recipe.model_copy(update={"data": data}))
 
 
-def _pin(assignment: Assignment, link: Link, own: Checkpoint | None) -> Data:
+def _pin(assignment: WorkerContext, link: LauncherChannel, own: CommittedCheckpoint | None) -> Data:
     recipe, folder = assignment.recipe, assignment.folder
-    with hub.blaming(FIELD):
+    with hub.wrap_errors(FIELD):
         if own is None and recipe.init_from.huggingface:
             repository = repository_of(recipe.init_from, folder)
             pretrained.check_config(repository, recipe, link.warn)
@@ -72,24 +74,24 @@ def _pin(assignment: Assignment, link: Link, own: Checkpoint | None) -> Data:
         return with_its_tokenizer(recipe, folder).data
 
 
-def pick(assignment: Assignment, link: Link, own: Checkpoint | None) -> Base | None:
+def pick(assignment: WorkerContext, link: LauncherChannel, own: CommittedCheckpoint | None) -> Base | None:
     """What to load before the run's own checkpoint, or in its place. Only rank 0 may call it."""
     recipe = assignment.recipe
     if own and not recipe.peft.is_on:
         return None
     base = find(recipe, assignment.folder, own)
     if isinstance(base, Pretrained):
-        with hub.blaming(FIELD):
+        with hub.wrap_errors(FIELD):
             pretrained.check_weights(base, recipe, link.warn)
     elif base:
         check(base, recipe)
     return base
 
 
-def find(recipe: Recipe, run_folder: Path, own: Checkpoint | None) -> Base | None:
+def find(recipe: Recipe, run_folder: Path, own: CommittedCheckpoint | None) -> Base | None:
     origin = recipe.init_from
     if origin.huggingface:
-        with hub.blaming(FIELD):
+        with hub.wrap_errors(FIELD):
             return pretrained.fetch_weights(repository_of(origin, run_folder))
     if origin.checkpoint:
         step = origin.step or (own.marker.position.base_step if own else 0)
@@ -103,8 +105,8 @@ def load_weights(
     if isinstance(base, Pretrained):
         held = base_layout(chunks)
         shards = [*model_shards(chunks, held), *optimizer_shards(optimizer, held)]
-        with hub.blaming(FIELD):
-            weights.fill(shards, recipe.model, Weights(base.path))
+        with hub.wrap_errors(FIELD):
+            weights.fill(shards, recipe.model, SafetensorsReader(base.path))
         return
     leftovers = load_checkpoint_weights(base, chunks, optimizer)
     if not recipe.init_from.strict:
@@ -123,13 +125,13 @@ def load_weights(
         warn(f"{message} and start afresh: {leftovers.named(unmatched)}")
 
 
-def find_checkpoint(name: str, step: int, run_folder: Path) -> Checkpoint:
+def find_checkpoint(name: str, step: int, run_folder: Path) -> CommittedCheckpoint:
     """Step 0 is the newest."""
     folder = root_for(run_folder) / name
     try:
         if any((folder / sign).exists() for sign in NEMO_FILES):
             raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
-        whole = [found for found in checkpoint_store.survey(folder) if isinstance(found, Checkpoint)]
+        whole = [found for found in checkpoint_store.survey(folder) if isinstance(found, CommittedCheckpoint)]
     except OSError as error:
         raise _refusal(f"checkpoint: cannot read {folder} ({error.strerror}); give a run's folder") from None
     if not whole:
@@ -147,7 +149,7 @@ def find_checkpoint(name: str, step: int, run_folder: Path) -> Checkpoint:
     return chosen
 
 
-def check(chosen: Checkpoint, recipe: Recipe) -> None:
+def check(chosen: CommittedCheckpoint, recipe: Recipe) -> None:
     origin = recipe.init_from
     if origin.load == "all" and chosen.step >= recipe.training.steps:
         raise _refusal(
@@ -157,7 +159,7 @@ def check(chosen: Checkpoint, recipe: Recipe) -> None:
         _ensure_same_model(chosen.path.parents[1], chosen, recipe)
 
 
-def _ensure_same_model(folder: Path, checkpoint: Checkpoint, recipe: Recipe) -> None:
+def _ensure_same_model(folder: Path, checkpoint: CommittedCheckpoint, recipe: Recipe) -> None:
     """Shapes alone would not tell: two models can differ in their heads or vocabulary, and not in those."""
     try:
         theirs = Model.model_validate(spec_in(folder)["model"]).fingerprint()
@@ -214,7 +216,7 @@ class Leftovers:
 
 
 def load_checkpoint_weights(
-    checkpoint: Checkpoint,
+    checkpoint: CommittedCheckpoint,
     chunks: list[DistributedDataParallel],
     optimizer: ChainedOptimizer,
 ) -> Leftovers:

@@ -12,14 +12,14 @@ from torch.distributed.checkpoint.api import CheckpointException
 from kubetron.recipe.base import differences
 from kubetron.report import Cause
 from kubetron_trainer.checkpoints.state_dict import allocate_state, layout, model_shards, optimizer_shards
-from kubetron_trainer.contract import Assignment, Link, TrainingError
+from kubetron_trainer.contract import LauncherChannel, TrainingError, WorkerContext
 from kubetron_trainer.models.fsdp import ShardedChunk
 from kubetron_trainer.models.sharding import Weight
 from kubetron_trainer.storage import atomic, checkpoint_store
-from kubetron_trainer.storage.checkpoint_store import Checkpoint
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 
 
-def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
+def pick(assignment: WorkerContext, link: LauncherChannel) -> CommittedCheckpoint | None:
     """Only one rank may call it: another could see the folder at another moment."""
     folder = assignment.folder / checkpoint_store.FOLDER
     damages: list[checkpoint_store.DamagedError] = []
@@ -27,7 +27,7 @@ def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
         checkpoint_store.remove_unfinished(assignment.folder, assignment.generation)
         checkpoint_store.forgive_if_none_is_left(assignment.folder)
         for found in checkpoint_store.survey(assignment.folder):
-            if isinstance(found, Checkpoint):
+            if isinstance(found, CommittedCheckpoint):
                 for damage in damages:
                     link.warn(f"a damaged checkpoint is passed over: {damage}")
                 _ensure_same_architecture(found, assignment)
@@ -43,7 +43,7 @@ def pick(assignment: Assignment, link: Link) -> Checkpoint | None:
     return None
 
 
-def _ensure_same_architecture(checkpoint: Checkpoint, assignment: Assignment) -> None:
+def _ensure_same_architecture(checkpoint: CommittedCheckpoint, assignment: WorkerContext) -> None:
     saved, asked = checkpoint.marker.position.architecture, assignment.recipe.megatron.architecture()
     for name, before, after in differences(saved, asked):
         raise TrainingError(
@@ -53,14 +53,16 @@ def _ensure_same_architecture(checkpoint: Checkpoint, assignment: Assignment) ->
         )
 
 
-def load(checkpoint: Checkpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer) -> None:
+def load(
+    checkpoint: CommittedCheckpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer
+) -> None:
     """Adam's settings are not in a checkpoint, so the recipe's always hold."""
     steps_taken = checkpoint.step - checkpoint.marker.position.skipped_steps
     load_part(checkpoint, chunks, optimizer, steps_taken, lambda shard: True)
 
 
 def load_part(
-    checkpoint: Checkpoint,
+    checkpoint: CommittedCheckpoint,
     chunks: list[DistributedDataParallel],
     optimizer: ChainedOptimizer,
     steps_taken: int,
@@ -80,7 +82,7 @@ def load_part(
             chunk.start_param_sync(force_sync=True)
 
 
-def _load_in_place(shards: list[ShardedTensor], checkpoint: Checkpoint) -> None:
+def _load_in_place(shards: list[ShardedTensor], checkpoint: CommittedCheckpoint) -> None:
     try:
         dist_checkpointing.load({"shards": shards}, str(checkpoint.path), validate_access_integrity=False)
     except (CheckpointException, CheckpointingException, OSError) as error:

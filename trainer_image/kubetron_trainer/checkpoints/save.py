@@ -27,9 +27,9 @@ from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.report import Cause
 from kubetron_trainer.checkpoints.state_dict import layout, model_shards, optimizer_shards
-from kubetron_trainer.contract import Assignment, Link, TrainingError
+from kubetron_trainer.contract import LauncherChannel, TrainingError, WorkerContext
 from kubetron_trainer.storage import atomic, checkpoint_store, fence
-from kubetron_trainer.storage.checkpoint_store import Position
+from kubetron_trainer.storage.checkpoint_store import TrainState
 
 INDEX_FILES = (".metadata", "metadata.json")
 
@@ -39,15 +39,15 @@ class Saver:
 
     def __init__(
         self,
-        assignment: Assignment,
-        link: Link,
+        assignment: WorkerContext,
+        link: LauncherChannel,
         chunks: list[DistributedDataParallel],
         optimizer: ChainedOptimizer,
     ) -> None:
         self._assignment, self._link, self._chunks, self._optimizer = assignment, link, chunks, optimizer
         self._settings = assignment.recipe.checkpoint
         self._strategy = save_strategy()
-        self._pending: tuple[Position, Writer] | None = None
+        self._pending: tuple[TrainState, Writer] | None = None
         self._last_begun = time.monotonic()
 
     @property
@@ -74,14 +74,14 @@ class Saver:
                 "(recovery.deadlines.save); check the volume, and this node's mount of it",
             )
 
-    def would_rank(self, position: Position) -> bool:
+    def would_rank(self, position: TrainState) -> bool:
         """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
         with atomic.writing(self._assignment.folder / checkpoint_store.FOLDER):
             rivals = self._best().get(position.yardstick(self._settings.monitor), {}).values()
         score = position.score(self._settings.monitor)
         return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
 
-    def begin(self, position: Position) -> None:
+    def begin(self, position: TrainState) -> None:
         self.finish()
         folder, generation = self._assignment.folder, self._assignment.generation
         if self._assignment.rank == 0:
@@ -101,7 +101,7 @@ class Saver:
         if self._assignment.rank == 0:
             self._commit(position, sizes)
 
-    def _commit(self, position: Position, sizes: dict[str, int]) -> None:
+    def _commit(self, position: TrainState, sizes: dict[str, int]) -> None:
         folder, generation = self._assignment.folder, self._assignment.generation
         with atomic.writing(folder / checkpoint_store.FOLDER):
             try:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kubetron_trainer.data.cache import cached
-from kubetron_trainer.data.types import Sample, Samples
+from kubetron_trainer.data.types import Dataset, Sample
 
 SHORTEST_PERIOD = 1 << 18
 PERIOD_PER_STREAM = 2048
@@ -16,7 +16,7 @@ PATTERN_VERSION = 2  # raise it when the same weights would give another pattern
 GOLDEN_RATIO = 0.6180339887498949
 
 
-class Stream(Samples, Protocol):
+class Stream(Dataset, Protocol):
     @property
     def samples_per_epoch(self) -> int: ...
 

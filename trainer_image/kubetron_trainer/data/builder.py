@@ -15,18 +15,18 @@ from typing import Any
 from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
-from kubetron_trainer.contract import Assignment
+from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.data.blend import PATTERN_VERSION, Blend, Stream
-from kubetron_trainer.data.gpt_dataset import Epochs, TokenRange
+from kubetron_trainer.data.gpt_dataset import GptDataset, TokenRange
 from kubetron_trainer.data.indexed import TokenFile, inspect, prefix_of, tokenize_sources
 from kubetron_trainer.data.indexed_writer import Encoder
 from kubetron_trainer.data.readers import list_files
 from kubetron_trainer.data.sft import squad
 from kubetron_trainer.data.sft.dataset import example_splits
 from kubetron_trainer.data.sources import Entry, entries_by_split, way_out
-from kubetron_trainer.data.tokenizer import Tokenizer, tokenizer_for
+from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
 from kubetron_trainer.data.types import Splits, bad_data, dataset_options
-from kubetron_trainer.families.bert.dataset import MaskedEpochs, masking
+from kubetron_trainer.families.bert.dataset import BertDataset, masking
 from kubetron_trainer.families.retro.dataset import retro_splits
 from kubetron_trainer.families.retro.index import MANIFEST
 from kubetron_trainer.storage import atomic, fence
@@ -34,7 +34,7 @@ from kubetron_trainer.storage import atomic, fence
 FOLDER = "data"
 
 
-def build_splits(assignment: Assignment) -> Splits:
+def build_splits(assignment: WorkerContext) -> Splits:
     """They hold no open file, so they can be sent to the other ranks."""
     recipe, cache = assignment.recipe, assignment.folder.absolute() / FOLDER
     training, batches = recipe.training, _batches_read(recipe)
@@ -91,7 +91,7 @@ def _batches_read(recipe: Recipe) -> dict[SplitName, int]:
     return {"train": recipe.training.steps, "validation": validation, "test": evaluation.test_batches}
 
 
-def _remove_drafts(assignment: Assignment, cache: Path) -> None:
+def _remove_drafts(assignment: WorkerContext, cache: Path) -> None:
     with atomic.writing(cache):
         fence.ensure_newest(assignment.folder, assignment.generation)
         for folder in cache.glob(".draft-*"):
@@ -101,7 +101,7 @@ def _remove_drafts(assignment: Assignment, cache: Path) -> None:
 
 
 def _token_files(
-    recipe: Recipe, entries: list[Entry], tokenizer: Tokenizer | None, cache: Path
+    recipe: Recipe, entries: list[Entry], tokenizer: TextTokenizer | None, cache: Path
 ) -> dict[str | None, TokenFile]:
     by_path, is_bert = {entry.source.path: entry for entry in entries}, recipe.model.family == "bert"
     if recipe.data.format == "text":
@@ -144,10 +144,10 @@ class _Maker:
         seed = seeds.derive(self.recipe.training.seed, split, index)
         stream: Stream
         if self.masking:
-            stream = MaskedEpochs(part, self.cache, seed, self.masking)
+            stream = BertDataset(part, self.cache, seed, self.masking)
             need = "a document of sentences, two for style huggingface (see `data prepare --sentences`)"
         else:
-            stream, need = Epochs(part, self.cache, seed, length, self.unlearned_token), str(length + 1)
+            stream, need = GptDataset(part, self.cache, seed, length, self.unlearned_token), str(length + 1)
         if not stream.samples_per_epoch:
             giver, share = (
                 ("its list", "") if entry.shares == (0, 1) else ("data.split", " or raise that share")

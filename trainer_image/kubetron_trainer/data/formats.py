@@ -3,7 +3,7 @@
 import pickle
 import zlib
 
-from kubetron_trainer.contract import Assignment, OnRankZero
+from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.builder import build_splits
 from kubetron_trainer.data.indexed import allow_many_open_files
 from kubetron_trainer.data.mock import mock_splits
@@ -11,7 +11,7 @@ from kubetron_trainer.data.tokenizer import tokenizer_for
 from kubetron_trainer.data.types import Splits
 
 
-def open_splits(assignment: Assignment, on_rank_0: OnRankZero) -> Splits:
+def open_splits(assignment: WorkerContext, on_rank_0: OnRankZero) -> Splits:
     if assignment.recipe.data.format == "mock":
         if assignment.rank == 0:
             tokenizer_for(assignment.recipe)  # a trial of a layout should also find one that is too large

@@ -68,7 +68,7 @@ class _Epoch(GPTDataset):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Epochs:
+class GptDataset:
     documents: TokenRange
     cache: Path
     seed: int

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kubetron_trainer.data.readers import Passage
-from kubetron_trainer.data.tokenizer import Tokenizer
+from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.storage import atomic
 
 BATCH_CHARACTERS = 1 << 20
@@ -58,7 +58,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoder:
-    tokenizer: Tokenizer
+    tokenizer: TextTokenizer
     sentences: bool
     """Whether a document is a sequence for each sentence, with no token to end it, as BERT reads it."""
 

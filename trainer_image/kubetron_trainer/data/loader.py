@@ -8,20 +8,20 @@ from megatron.core.utils import get_batch_on_this_cp_rank
 
 from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.data.sft.collator import ExampleShaper, has_ended
-from kubetron_trainer.data.types import Sample, Samples
+from kubetron_trainer.data.sft.collator import SftCollator, has_ended
+from kubetron_trainer.data.types import Dataset, Sample
 
 type MicroBatch = dict[str, torch.Tensor]
 
 
-class Batches:
-    def __init__(self, samples: Samples, recipe: Recipe, device: torch.device) -> None:
+class MicroBatchLoader:
+    def __init__(self, samples: Dataset, recipe: Recipe, device: torch.device) -> None:
         self._samples, self._recipe, self._device = samples, recipe, device
         self._share = recipe.training.global_batch_size // Grid.of(recipe).data
         self._offset = self._share * parallel_state.get_data_parallel_rank()
         self._reader = ThreadPoolExecutor(1, "batches")
         self._ahead: dict[int, Future[list[Sample]]] = {}
-        self._shaper = ExampleShaper(recipe) if recipe.data.has_examples else None
+        self._shaper = SftCollator(recipe) if recipe.data.has_examples else None
         self._my_tokens: dict[int, int] = {}
 
     def starting_at(self, first_sample: int) -> list[MicroBatch]:

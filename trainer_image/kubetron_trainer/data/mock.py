@@ -9,7 +9,7 @@ from kubetron.recipe.schema.data import SPLITS
 from kubetron.recipe.schema.model import Retro
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
-from kubetron_trainer.data.types import Sample, Samples, Splits, dataset_options
+from kubetron_trainer.data.types import Dataset, Sample, Splits, dataset_options
 
 LONGEST_STRIDE = 3
 MISSING_NEIGHBORS, SHORT_NEIGHBORS = 0.1, 0.1  # as shares of all
@@ -18,11 +18,11 @@ MISSING_NEIGHBORS, SHORT_NEIGHBORS = 0.1, 0.1  # as shares of all
 def mock_splits(recipe: Recipe) -> Splits:
     seed, length = recipe.training.seed, recipe.training.sequence_length
 
-    def stream(split: str) -> Samples:
-        text = MockSamples(seeds.derive(seed, split), length, recipe.model.vocab_size)
+    def stream(split: str) -> Dataset:
+        text = MockGptDataset(seeds.derive(seed, split), length, recipe.model.vocab_size)
         if recipe.model.family == "retro":
-            return MockRetroSamples(text, recipe.model.retro)
-        return MockMaskedSamples(text, **dataset_options(recipe)) if recipe.model.family == "bert" else text
+            return MockRetroDataset(text, recipe.model.retro)
+        return MockBertDataset(text, **dataset_options(recipe)) if recipe.model.family == "bert" else text
 
     train, validation, test = map(stream, SPLITS)
     order, options = f"mock-{seed}-{length}", [float(value) for value in dataset_options(recipe).values()]
@@ -36,7 +36,7 @@ def mock_splits(recipe: Recipe) -> Splits:
 
 
 @dataclass(frozen=True)
-class MockSamples:
+class MockGptDataset:
     """Each counts up from a random token in short random strides, so there is something to learn."""
 
     seed: int
@@ -51,10 +51,10 @@ class MockSamples:
 
 
 @dataclass(frozen=True)
-class MockMaskedSamples:
+class MockBertDataset:
     """The same counting for BERT: in two parts, which may be swapped, with token 0 as the mask."""
 
-    text: MockSamples
+    text: MockGptDataset
     masking_probability: float
     short_sequence_probability: float
 
@@ -79,10 +79,10 @@ class MockMaskedSamples:
 
 
 @dataclass(frozen=True)
-class MockRetroSamples:
+class MockRetroDataset:
     """Neighbors count like the text, and tell nothing of it. As in real data, some are short or missing."""
 
-    text: MockSamples
+    text: MockGptDataset
     retro: Retro
 
     def __getitem__(self, index: int) -> Sample:

@@ -161,7 +161,7 @@ def ensure_text(text: str, file: Path, first_line: int) -> None:
         raise bad_data(f"{file}, line {line}: not UTF-8 text{sign}; convert the file to UTF-8, or remove it")
 
 
-class Record(NamedTuple):
+class DataRecord(NamedTuple):
     place: str
     fields: dict[str, Any]
 
@@ -178,7 +178,7 @@ class Record(NamedTuple):
             raise self.fault(f"{key!r} holds half of a surrogate pair")
         return value
 
-    def each(self, key: str) -> Iterator["Record"]:
+    def each(self, key: str) -> Iterator["DataRecord"]:
         """The objects in the list under `key`."""
         return _objects(self.get(key, list), f"{self.place}, {key}")
 
@@ -186,7 +186,7 @@ class Record(NamedTuple):
         return bad_data(f"{self.place}: {what}; {fix}")
 
 
-def read_records(file: Path) -> Iterator[Record]:
+def read_records(file: Path) -> Iterator[DataRecord]:
     """Of Parquet, JSON Lines, or one JSON object or list of objects. The content says which."""
     with open_text(file) as stream:
         with file.open("rb") as raw:
@@ -194,7 +194,7 @@ def read_records(file: Path) -> Iterator[Record]:
         yield from _rows(file) if is_parquet else _json_records(stream, file)
 
 
-def _json_records(stream: TextIO, file: Path) -> Iterator[Record]:
+def _json_records(stream: TextIO, file: Path) -> Iterator[DataRecord]:
     start, filled = "", []
     for line in stream:
         start += line
@@ -204,12 +204,12 @@ def _json_records(stream: TextIO, file: Path) -> Iterator[Record]:
     is_named_so = file.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
     starts_so = len(filled) == 2 and object_in(filled[0]) is not None
     if starts_so or (is_named_so and not start.lstrip().startswith("[")):
-        yield from map(Record._make, json_lines(chain(io.StringIO(start), stream), file))
+        yield from map(DataRecord._make, json_lines(chain(io.StringIO(start), stream), file))
     elif filled:
         yield from _document(start + stream.read(), file)
 
 
-def _document(text: str, file: Path) -> Iterator[Record]:
+def _document(text: str, file: Path) -> Iterator[DataRecord]:
     ensure_text(text, file, 1)
     try:
         whole = json.loads(text)
@@ -221,25 +221,25 @@ def _document(text: str, file: Path) -> Iterator[Record]:
     except (ValueError, RecursionError) as error:
         raise bad_data(f"{file}: not JSON ({error}); repair the file") from None
     if isinstance(whole, dict):
-        return iter([Record(str(file), whole)])
+        return iter([DataRecord(str(file), whole)])
     return _objects(whole if isinstance(whole, list) else [whole], f"{file}, item ")
 
 
-def _objects(items: list[Any], place: str) -> Iterator[Record]:
+def _objects(items: list[Any], place: str) -> Iterator[DataRecord]:
     for index, item in enumerate(items):
         if not isinstance(item, dict):
             raise bad_data(f"{place}[{index}]: {json.dumps(item)[:40]} is not an object; repair it")
-        yield Record(f"{place}[{index}]", item)
+        yield DataRecord(f"{place}[{index}]", item)
 
 
-def _rows(file: Path) -> Iterator[Record]:
+def _rows(file: Path) -> Iterator[DataRecord]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
     try:
         batches = ParquetFile(file).iter_batches(batch_size=1024)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
-            yield Record(f"{file}, row {number}", _without_nulls(row))
+            yield DataRecord(f"{file}, row {number}", _without_nulls(row))
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise bad_data(f"cannot read {file} as Parquet: {error}; repair the file or remove it") from error
 

@@ -23,13 +23,13 @@ from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.hub import blaming
+from kubetron_trainer.hub import wrap_errors
 
 BERT_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class TextTokenizer:
     rules: tokenizers.Tokenizer | None = None
     """None for bytes."""
     size: int = data.BYTES_VOCAB_SIZE
@@ -66,7 +66,7 @@ class Tokenizer:
         return sha256(json.dumps([words, self.end_of_document]).encode()).hexdigest()[:16]
 
 
-def tokenizer_for(recipe: Recipe) -> Tokenizer | None:
+def tokenizer_for(recipe: Recipe) -> TextTokenizer | None:
     """None if the run can do without. One that is at hand is checked anyway, but not downloaded for that."""
     chosen, kind = recipe.data.tokenizer, recipe.data.format
     reads_ids = recipe.model.family == "bert" or recipe.megatron.dataset.get("eod_mask_loss")
@@ -83,9 +83,9 @@ def tokenizer_for(recipe: Recipe) -> Tokenizer | None:
     return tokenizer
 
 
-def load_tokenizer(chosen: data.Tokenizer) -> Tokenizer:
+def load_tokenizer(chosen: data.Tokenizer) -> TextTokenizer:
     if chosen.type == "bytes":
-        return Tokenizer()
+        return TextTokenizer()
     path = chosen.path or ""
     with naming_faults(path, chosen.type):
         if chosen.type == "wordpiece":
@@ -93,7 +93,7 @@ def load_tokenizer(chosen: data.Tokenizer) -> Tokenizer:
         else:
             rules, end = _gpt2(path) if chosen.type == "gpt2" else _hugging_face(path)
         opening = _opening(rules, path) if chosen.type == "huggingface" else ()
-    return Tokenizer(rules, max(rules.get_vocab().values()) + 1, end, opening)
+    return TextTokenizer(rules, max(rules.get_vocab().values()) + 1, end, opening)
 
 
 def _opening(rules: tokenizers.Tokenizer, path: str) -> tuple[int, ...]:
@@ -192,7 +192,7 @@ def _find(path: str, name: str) -> Path | None:
     if is_local(path):
         file = Path(path, name) if Path(path).is_dir() else Path(path)
         return file if file.is_file() else None
-    with blaming("data.tokenizer.path"), asking_for(path):
+    with wrap_errors("data.tokenizer.path"), asking_for(path):
         return _download(path, name)
 
 

@@ -27,7 +27,7 @@ padding, and come with the `lengths` of the examples that they hold. RETRO's hav
 [chunks, neighbors, 2 x chunk size], and `neighbor_mask`, which is true on their real tokens."""
 
 
-class Samples(Protocol):
+class Dataset(Protocol):
     """An endless stream. A sample depends on its index alone: not on the layout, nor on the run's length."""
 
     def __getitem__(self, index: int) -> Sample: ...
@@ -35,12 +35,12 @@ class Samples(Protocol):
 
 @dataclass(frozen=True)
 class Splits:
-    train: Samples
-    validation: Samples | None
+    train: Dataset
+    validation: Dataset | None
     """None when evaluation is off."""
     order: str
     """Changes whenever an index of `train` comes to mean another sample."""
-    test: Samples | None = None
+    test: Dataset | None = None
     """None when evaluation.testBatches is 0."""
     validation_order: str = ""
     """Like `order`, for `validation`. Empty when evaluation is off."""

@@ -21,10 +21,10 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
-from kubetron_trainer.data.readers import Record
+from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.chat import ChatTemplate
 from kubetron_trainer.data.tokenizer import BERT_TOKENS, load_tokenizer
-from kubetron_trainer.export.request import Job, refusal
+from kubetron_trainer.export.request import ExportJob, refusal
 from kubetron_trainer.export.weights import Adapters, cast, save, split
 from kubetron_trainer.huggingface import origin
 from kubetron_trainer.huggingface.origin import FOLDER, GENERATION_CONFIG
@@ -41,7 +41,7 @@ END = "<|endoftext|>"
 ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
-def write_configs(job: Job) -> None:
+def write_configs(job: ExportJob) -> None:
     """The config comes last, since without it nothing takes the folder for a model."""
     recipe, ends, origin = job.recipe, job.ends, job.run_folder / FOLDER
     theirs, generation = _read(origin / CONFIG), _read(origin / GENERATION_CONFIG)
@@ -114,7 +114,7 @@ def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> list[int]
 
 def _end_of_turn(rules: tokenizers.Tokenizer, template: ChatTemplate) -> list[int]:
     """A base model's template may close an answer with a special token that is not its end of sequence."""
-    probe = Record("a trial conversation", {"prompt": "Hello", "completion": "Hello"})
+    probe = DataRecord("a trial conversation", {"prompt": "Hello", "completion": "Hello"})
     *_, example = template.examples(probe)
     last = rules.encode(example.text, add_special_tokens=False).ids[-1]
     return [last] if last in rules.get_added_tokens_decoder() else []
@@ -127,7 +127,7 @@ def _copy(source: Repository, target: Path) -> None:
 
 def _copy_own(path: Path, target: Path) -> Json:
     """`path` is a hub id, a folder or the file of rules. Returns its settings."""
-    with hub.blaming("data.tokenizer.path"):
+    with hub.wrap_errors("data.tokenizer.path"):
         if path.exists():
             _copy(Repository.in_folder(path if path.is_dir() else path.parent), target)
         else:
@@ -165,7 +165,7 @@ def _bytes() -> tokenizers.Tokenizer:
     return rules
 
 
-def trained_on(job: Job) -> str | None:
+def trained_on(job: ExportJob) -> str | None:
     """From the checkpoint: the recipe may have been edited since, and no weights are read to check it."""
     return job.checkpoint.marker.position.origin.get("huggingface")
 
@@ -179,7 +179,7 @@ def ensure_base_is_unaltered(recipe: Recipe, run_folder: Path) -> None:
         raise refusal(f"an adapter cannot change its base's config, and {', '.join(found)}; export it merged")
 
 
-def write_adapter(job: Job) -> None:
+def write_adapter(job: ExportJob) -> None:
     adapters, contents, targets = Adapters(job), {}, set()
     for key, tensor in tensors_of(job.model).items():
         if adapter := adapters.read(key, tensor):

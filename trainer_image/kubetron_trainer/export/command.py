@@ -16,7 +16,7 @@ from kubetron_trainer import hub
 from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.export import exporter
 from kubetron_trainer.export.request import (
-    Job,
+    ExportJob,
     choose_checkpoint,
     draft_for,
     ensure_replaceable,
@@ -29,16 +29,16 @@ from kubetron_trainer.huggingface.pretrained import Warn
 from kubetron_trainer.storage import atomic, checkpoint_store
 
 
-def export(request: ExportRequest, warn: Warn) -> Job:
+def export(request: ExportRequest, warn: Warn) -> ExportJob:
     run_folder, target = Path(request.run).absolute(), Path(request.output).resolve()
     recipe = _recipe(request, run_folder)
-    with hub.blaming("export"):
+    with hub.wrap_errors("export"):
         recipe = origin.with_its_tokenizer(recipe, run_folder)
         checkpoint = choose_checkpoint(recipe, run_folder, warn, request.step)
         ensure_replaceable(target, recipe, run_folder)
         if marker_in(target) and not request.overwrite:
             raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
-    job = Job(recipe, run_folder, checkpoint, draft_for(target, uuid4().hex[:8]))
+    job = ExportJob(recipe, run_folder, checkpoint, draft_for(target, uuid4().hex[:8]))
     try:
         job = exporter.begin(job, warn)
         exporter.complete(job, [exporter.write(job, 0, 1)])

@@ -22,7 +22,7 @@ from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
 from kubetron_trainer.checkpoints.compatibility import as_text
-from kubetron_trainer.contract import Assignment, OnRankZero, TrainingError
+from kubetron_trainer.contract import OnRankZero, TrainingError, WorkerContext
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.export import request
 from kubetron_trainer.export.assets import (
@@ -32,13 +32,13 @@ from kubetron_trainer.export.assets import (
     write_configs,
     write_tokenizer,
 )
-from kubetron_trainer.export.request import Job, choose_checkpoint, refusal
-from kubetron_trainer.export.weights import Share, TensorFiles
+from kubetron_trainer.export.request import ExportJob, choose_checkpoint, refusal
+from kubetron_trainer.export.weights import TensorFiles, WriterResult
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weights
 from kubetron_trainer.storage import atomic, fence
 
 
-def begin(job: Job, warn: Warn) -> Job:
+def begin(job: ExportJob, warn: Warn) -> ExportJob:
     """Does all that can be refused before the long part, and returns the job with what it found."""
     recipe = job.recipe
     if found := list(obstacles(recipe)):
@@ -57,14 +57,14 @@ def begin(job: Job, warn: Warn) -> Job:
         return replace(job, ends=tuple(write_tokenizer(recipe, job.run_folder, job.draft)))
 
 
-def write(job: Job, writer: int, writers: int) -> Share:
+def write(job: ExportJob, writer: int, writers: int) -> WriterResult:
     if job.is_adapter:
-        return Share({})
+        return WriterResult({})
     with _naming_failures(job.draft):
         return TensorFiles(job).write(writer, writers)
 
 
-def complete(job: Job, shares: list[Share]) -> None:
+def complete(job: ExportJob, shares: list[WriterResult]) -> None:
     digest = as_text(sum(share.base_digest for share in shares))
     if job.base and digest != job.checkpoint.marker.position.base_digest:
         raise refusal(
@@ -79,13 +79,13 @@ def complete(job: Job, shares: list[Share]) -> None:
         write_configs(job)
 
 
-def _ensure_same_vocabulary(job: Job) -> None:
+def _ensure_same_vocabulary(job: ExportJob) -> None:
     saved, chosen = job.checkpoint.marker.position.vocabulary, job.recipe.data.tokenizer
     if saved and chosen.type != "none" and load_tokenizer(chosen).vocabulary() != saved:
         raise refusal(f"{chosen.path} has another vocabulary than the run was trained with; give its own")
 
 
-def _caveats(job: Job) -> Iterator[str]:
+def _caveats(job: ExportJob) -> Iterator[str]:
     model = job.recipe.model
     if job.recipe.data.tokenizer.type == "none":
         yield "it has no tokenizer, since data.tokenizer.type is none"
@@ -101,7 +101,7 @@ def _caveats(job: Job) -> Iterator[str]:
 
 @contextmanager
 def _naming_failures(draft: Path) -> Iterator[None]:
-    with hub.blaming("export"):
+    with hub.wrap_errors("export"):
         try:
             yield
         except SafetensorError as error:
@@ -114,7 +114,7 @@ def _naming_failures(draft: Path) -> Iterator[None]:
             raise refusal(f"the checkpoint is damaged ({str(error)[:200]}); export another step") from None
 
 
-def rehearse(assignment: Assignment) -> None:
+def rehearse(assignment: WorkerContext) -> None:
     """What would stop the export stops the run before it trains. Only rank 0 calls it."""
     recipe, target = assignment.recipe, assignment.folder / request.FOLDER
     if recipe.export.format == "none":
@@ -122,7 +122,7 @@ def rehearse(assignment: Assignment) -> None:
     draft = request.draft_for(target, "gen-trial-")
     with atomic.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
         request.ensure_replaceable(target, recipe, assignment.folder)
-        with hub.blaming("export"):
+        with hub.wrap_errors("export"):
             ensure_base_is_unaltered(recipe, assignment.folder)
         try:
             write_tokenizer(recipe, assignment.folder, Path(scratch))
@@ -131,7 +131,7 @@ def rehearse(assignment: Assignment) -> None:
                 raise
 
 
-def export(assignment: Assignment, on_rank_0: OnRankZero, warn: Warn) -> Path:
+def export(assignment: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Path:
     """All ranks call it, once the last step is saved."""
     target = assignment.folder / request.FOLDER
     if job := on_rank_0(partial(_begin, assignment, target, warn)):
@@ -141,20 +141,20 @@ def export(assignment: Assignment, on_rank_0: OnRankZero, warn: Warn) -> Path:
     return target
 
 
-def _begin(assignment: Assignment, target: Path, warn: Warn) -> Job | None:
+def _begin(assignment: WorkerContext, target: Path, warn: Warn) -> ExportJob | None:
     """None if this very export is there already."""
     recipe, draft = assignment.recipe, request.draft_for(target, f"gen-{assignment.generation}")
     with atomic.writing(target):
         fence.ensure_newest(assignment.folder, assignment.generation)
         request.ensure_replaceable(target, recipe, assignment.folder)
         request.remove_drafts(target, "gen-*")
-        job = Job(recipe, assignment.folder, choose_checkpoint(recipe, assignment.folder, warn), draft)
+        job = ExportJob(recipe, assignment.folder, choose_checkpoint(recipe, assignment.folder, warn), draft)
         if request.marker_in(target) == request.marker_for(job):
             return None
     return begin(job, warn)
 
 
-def _end(assignment: Assignment, job: Job, shares: list[Share], target: Path) -> None:
+def _end(assignment: WorkerContext, job: ExportJob, shares: list[WriterResult], target: Path) -> None:
     complete(job, shares)
     with atomic.writing(target):
         fence.ensure_newest(assignment.folder, assignment.generation)

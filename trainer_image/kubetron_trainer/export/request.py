@@ -25,19 +25,19 @@ from kubetron_trainer.hub import root_for
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.models.config import DTYPES
 from kubetron_trainer.storage import atomic, checkpoint_store
-from kubetron_trainer.storage.checkpoint_store import Checkpoint
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 
 FOLDER, MARKER = "export", "kubetron.json"
 
 
 @dataclass(frozen=True)
-class Job:
+class ExportJob:
     recipe: Recipe
     run_folder: Path
-    checkpoint: Checkpoint
+    checkpoint: CommittedCheckpoint
     draft: Path
     """Where the files are until all of them are whole."""
-    base: Checkpoint | Pretrained | None = None
+    base: CommittedCheckpoint | Pretrained | None = None
     """The frozen weights to merge an adapter into."""
     ends: tuple[int, ...] = ()
     """The ids at which generation must stop."""
@@ -58,8 +58,8 @@ class Job:
 
 def choose_checkpoint(
     recipe: Recipe, run_folder: Path, warn: Callable[[str], None], step: int = 0
-) -> Checkpoint:
-    whole = [found for found in checkpoint_store.survey(run_folder) if isinstance(found, Checkpoint)]
+) -> CommittedCheckpoint:
+    whole = [found for found in checkpoint_store.survey(run_folder) if isinstance(found, CommittedCheckpoint)]
     if not whole:
         raise refusal(f"{run_folder} has no whole checkpoint; give the folder of a run that has saved")
     if step and step not in (steps := sorted({found.step for found in whole})):
@@ -81,7 +81,7 @@ def refusal(message: str) -> TrainingError:
     return TrainingError(Cause.BAD_CONFIGURATION, f"export: {message}")
 
 
-class Marker(Record):
+class ExportMarker(Record):
     format_version: int = 1
     step: int
     saved: datetime
@@ -89,17 +89,19 @@ class Marker(Record):
     settings: Json
 
 
-def marker_for(job: Job) -> Marker:
+def marker_for(job: ExportJob) -> ExportMarker:
     checkpoint = job.checkpoint
-    return Marker(step=checkpoint.step, saved=checkpoint.marker.time, settings=job.recipe.export.to_json())
+    return ExportMarker(
+        step=checkpoint.step, saved=checkpoint.marker.time, settings=job.recipe.export.to_json()
+    )
 
 
-def marker_in(target: Path) -> Marker | None:
+def marker_in(target: Path) -> ExportMarker | None:
     """None if there is nothing to lose. Only what an export wrote may be replaced."""
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return None
     try:
-        return Marker.model_validate_json((target / MARKER).read_bytes())
+        return ExportMarker.model_validate_json((target / MARKER).read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValidationError):
         raise refusal(f"{target} is there, and is not an export of Kubetron's; move it away") from None
 
@@ -121,7 +123,7 @@ def remove_drafts(target: Path, owners: str) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def publish(job: Job, target: Path) -> None:
+def publish(job: ExportJob, target: Path) -> None:
     for file in job.draft.iterdir():
         atomic.sync(file)
     atomic.write_atomically(job.draft / MARKER, marker_for(job).model_dump_json(indent=2) + "\n")

@@ -26,9 +26,9 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from kubetron.huggingface.architectures.decoder import copies_of, tensors_of
 from kubetron.huggingface.tensors import Fused, numbered, stacked_axes
 from kubetron_trainer.checkpoints.compatibility import part_of
-from kubetron_trainer.export.request import Job, refusal
+from kubetron_trainer.export.request import ExportJob, refusal
 from kubetron_trainer.huggingface.pretrained import Pretrained
-from kubetron_trainer.huggingface.weights import EXACT_COPY, INDEX, SINGLE_FILE, Weights
+from kubetron_trainer.huggingface.weights import EXACT_COPY, INDEX, SINGLE_FILE, SafetensorsReader
 from kubetron_trainer.models.config import DTYPES
 from kubetron_trainer.models.sharding import DOWN, UP, adapted_weight, is_adapter
 from kubetron_trainer.storage import atomic
@@ -63,7 +63,7 @@ class Trained:
 
     base_digest = 0
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ExportJob) -> None:
         self._stored, self._dtype = StoredTensors(job.checkpoint.path), job.dtype
 
     def read(self, key: str, tensor: Fused) -> Tensor:
@@ -73,7 +73,7 @@ class Trained:
 
 
 class Adapters:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ExportJob) -> None:
         self._stored, self._rank = StoredTensors(job.checkpoint.path), job.recipe.peft.rank
         self._names = self._stored.names()
 
@@ -92,10 +92,10 @@ class Adapters:
 class Merged:
     """The frozen weights plus their adapters, summed in fp32 and rounded once."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ExportJob) -> None:
         assert job.base is not None
         self._job, self._adapters = job, Adapters(job)
-        self._base = (Weights if isinstance(job.base, Pretrained) else StoredTensors)(job.base.path)
+        self._base = (SafetensorsReader if isinstance(job.base, Pretrained) else StoredTensors)(job.base.path)
         self.base_digest = 0
         """The part of it that the tensors read so far make."""
 
@@ -178,7 +178,7 @@ class _Into(DefaultLoadPlanner):
 
 
 @dataclass(frozen=True)
-class Share:
+class WriterResult:
     """What one writer has done."""
 
     sizes: dict[str, int]
@@ -186,19 +186,19 @@ class Share:
 
 
 class TensorFiles:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ExportJob) -> None:
         self._job, self._tensors, self._copies = job, tensors_of(job.model), copies_of(job.model)
         self.keys_by_file = self._plan(job.recipe.export.shard_size_mib * 2**20)
 
-    def write(self, writer: int, writers: int) -> Share:
+    def write(self, writer: int, writers: int) -> WriterResult:
         mine = list(self.keys_by_file.items())[writer::writers]
         if not mine:
-            return Share({})
+            return WriterResult({})
         source = Merged(self._job) if self._job.base else Trained(self._job)
         sizes = {name: save(self._contents(keys, source), self._job.draft / name) for name, keys in mine}
-        return Share(sizes, source.base_digest)
+        return WriterResult(sizes, source.base_digest)
 
-    def complete(self, shares: list[Share]) -> None:
+    def complete(self, shares: list[WriterResult]) -> None:
         """Writes the index, once every file is here as its writer left it."""
         sizes = {name: size for share in shares for name, size in share.sizes.items()}
         for name in self.keys_by_file:

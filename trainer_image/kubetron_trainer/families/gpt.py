@@ -23,7 +23,7 @@ from kubetron_trainer.kernels.transformer_engine import separate_norms
 from kubetron_trainer.models.aux_losses import loss_with_predictions
 
 
-class Gpt(UnpaddedLoss, GPTModel):  # type: ignore[misc]
+class GptModelChunk(UnpaddedLoss, GPTModel):  # type: ignore[misc]
     """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
 
     def __init__(

@@ -20,9 +20,9 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "gpt": Family(gpt.Gpt, gpt.forward_step),
-    "bert": Family(bert.Bert, bert.forward_step),
-    "retro": Family(retro.Retro, retro.forward_step),
+    "gpt": Family(gpt.GptModelChunk, gpt.forward_step),
+    "bert": Family(bert.BertModelChunk, bert.forward_step),
+    "retro": Family(retro.RetroModelChunk, retro.forward_step),
 }
 
 

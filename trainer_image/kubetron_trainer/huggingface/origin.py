@@ -23,7 +23,7 @@ GENERATION_CONFIG = "generation_config.json"
 COPIED = ("config.json", GENERATION_CONFIG, *hub.TOKENIZER_FILES)
 
 
-class Pin(Record):
+class PinnedRevision(Record):
     format_version: int = FORMAT_VERSION
     name: str
     """As the recipe spelled it."""
@@ -33,10 +33,10 @@ class Pin(Record):
     """All that the commit has."""
 
 
-def read(run_folder: Path) -> Pin | None:
+def read(run_folder: Path) -> PinnedRevision | None:
     path = run_folder / FOLDER / MARKER
     try:
-        pin = Pin.model_validate_json(path.read_bytes())
+        pin = PinnedRevision.model_validate_json(path.read_bytes())
     except FileNotFoundError:
         return None
     except ValidationError:
@@ -64,7 +64,7 @@ def write(run_folder: Path, origin: InitFrom, repository: Repository) -> None:
     for source in sources:
         atomic.sync(shutil.copyfile(source, folder / source.name))
     add_word_list(folder)
-    pin = Pin(
+    pin = PinnedRevision(
         name=origin.huggingface or "",
         revision=origin.revision,
         commit=repository.commit,

@@ -23,7 +23,7 @@ from kubetron_trainer.huggingface.weights import (
     CONFIG,
     INDEX,
     SINGLE_FILE,
-    Weights,
+    SafetensorsReader,
     config_differences,
     listed,
     read_index,
@@ -67,7 +67,7 @@ def check_config(repository: Repository, recipe: Recipe, warn: Warn) -> None:
 
 
 def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
-    weights = Weights(pretrained.path)
+    weights = SafetensorsReader(pretrained.path)
     shapes = weights.shapes()
     unmatched = matching.unmatched(recipe.model, shapes)
     absent_heads = {name for name in unmatched if name.startswith(bert.HEADS) and name not in shapes}

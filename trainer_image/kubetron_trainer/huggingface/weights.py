@@ -56,7 +56,7 @@ def read_index(path: Path) -> dict[str, str]:
         raise HubRefusedError(f"{path} is not an index of safetensors; fetch it again") from None
 
 
-class Weights:
+class SafetensorsReader:
     """A file is mapped only for the length of one read, so no more than a slice is ever in memory."""
 
     def __init__(self, folder: Path) -> None:
@@ -154,7 +154,7 @@ def unmatched(model: Model, shapes: dict[str, tuple[int, ...]]) -> dict[str, str
     }
 
 
-def surplus(model: Model, weights: Weights, shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
+def surplus(model: Model, weights: SafetensorsReader, shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
     """What their files hold that our model would silently do without."""
     ours = {name for tensor in decoder.tensors_of(model).values() for name in tensor.parts}
     for name in sorted(shapes.keys() - ours):
@@ -175,7 +175,7 @@ def listed(items: Sequence[str]) -> str:
 
 
 @torch.no_grad()
-def fill(shards: Iterable[ShardedTensor], model: Model, weights: Weights) -> None:
+def fill(shards: Iterable[ShardedTensor], model: Model, weights: SafetensorsReader) -> None:
     """Of the optimizer's shards it takes the fp32 weights. What their files lack stays as it was drawn."""
     tensors = tensors_of(model)
     for shard in shards:
@@ -184,7 +184,7 @@ def fill(shards: Iterable[ShardedTensor], model: Model, weights: Weights) -> Non
             _fill(shard, tensor, stacked_axes(key), weights)
 
 
-def _fill(shard: ShardedTensor, tensor: Fused, stacked: int, weights: Weights) -> None:
+def _fill(shard: ShardedTensor, tensor: Fused, stacked: int, weights: SafetensorsReader) -> None:
     top, *left = shard.global_offset[stacked:]
     values = shard.data[(0,) * (shard.data.ndim - len(tensor.shape))]
     columns = slice(left[0], left[0] + values.size(1)) if left else ALL

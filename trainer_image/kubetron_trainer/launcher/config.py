@@ -18,7 +18,7 @@ SLURM_PORTS = 1000  # jobs may share a node
 
 
 @dataclass(frozen=True)
-class Seat:
+class LauncherConfig:
     launch: Launch
     folder: Path
     index: int

@@ -23,7 +23,7 @@ class Socket(Protocol):
     async def send_str(self, data: str) -> None: ...
 
 
-class Line[Heard]:
+class PeerConnection[Heard]:
     """Iterating gives the messages, until the other end has gone or has been silent for too long."""
 
     def __init__(self, socket: Socket, messages: TypeAdapter[Heard], silence_seconds: float) -> None:

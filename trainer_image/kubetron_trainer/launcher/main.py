@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from kubetron import __version__
 from kubetron.recipe.launch import Launch
-from kubetron_trainer.launcher.agent.process import Reserve
-from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.agent.process import StandbyPool
+from kubetron_trainer.launcher.config import LauncherConfig
 
 
 def main() -> int:
@@ -32,16 +32,16 @@ def main() -> int:
         fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
         sys.exit(f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator")
     if arguments.output and arguments.slurm_leader:
-        return run(Seat.in_slurm_job(frozen, arguments.output, arguments.slurm_leader))
+        return run(LauncherConfig.in_slurm_job(frozen, arguments.output, arguments.slurm_leader))
     if arguments.output:
-        return run(Seat.alone(frozen, arguments.output))
-    seat = Seat.in_pod(frozen)
+        return run(LauncherConfig.alone(frozen, arguments.output))
+    seat = LauncherConfig.in_pod(frozen)
     os.environ.setdefault("HF_HOME", str(seat.folder / "cache" / "huggingface"))  # a restart needs no hub
     return run(seat)
 
 
-def run(seat: Seat) -> int:
-    reserve = Reserve(seat)
+def run(seat: LauncherConfig) -> int:
+    reserve = StandbyPool(seat)
     reserve.fill()  # the workers' imports are most of a pod's start, so they begin before the rest of ours
 
     from kubetron_trainer.launcher.run import launch

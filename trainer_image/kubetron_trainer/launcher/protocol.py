@@ -15,7 +15,7 @@ from kubetron.report import (
     Report,
     SavedCheckpoint,
 )
-from kubetron_trainer.contract import Pulse
+from kubetron_trainer.contract import Heartbeat
 
 JOIN_PATH = "/join"
 
@@ -36,9 +36,9 @@ class Join(Record):
     """Whether that is how it lost the leader before."""
 
 
-class News(Record):
+class WorkerUpdate(Record):
     kind: Literal["news"] = "news"
-    pulse: Pulse | None = None
+    pulse: Heartbeat | None = None
     activity: Activity | None = None
     progress: Progress | None = None
     checkpoint: SavedCheckpoint | None = None
@@ -46,14 +46,14 @@ class News(Record):
     warning: str | None = None
 
 
-class Timeliness(Record):
+class Liveness(Record):
     """Sent when it changes. Overdue: no worker here is within the deadline of what it is doing."""
 
     kind: Literal["timeliness"] = "timeliness"
     state: Literal["onTime", "overdue", "frozen"]
 
 
-class Sighting(Record):
+class RankStack(Record):
     """One rank, as it was found in a stall."""
 
     rank: int
@@ -82,7 +82,7 @@ class Done(Record):
     is_final: bool = False
     """A retry cannot mend the fault, whatever its cause."""
     traceback: str = ""
-    sightings: list[Sighting] = Field([])
+    sightings: list[RankStack] = Field([])
 
 
 class Start(Record):
@@ -128,7 +128,7 @@ def replaced(index: int) -> Dismiss:
     return Dismiss(reason=f"a newer pod has index {index}", is_final=True)
 
 
-type ToLeader = Join | News | Timeliness | Leaving | Done
+type ToLeader = Join | WorkerUpdate | Liveness | Leaving | Done
 type ToMember = Start | Stop | Abort | Rejoin | End | Dismiss
 
 TO_LEADER: TypeAdapter[ToLeader] = TypeAdapter(Annotated[ToLeader, Field(discriminator="kind")])

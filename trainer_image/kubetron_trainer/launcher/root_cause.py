@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from kubetron.report import Cause, Fault
-from kubetron_trainer.launcher.protocol import Done, Sighting
+from kubetron_trainer.launcher.protocol import Done, RankStack
 
 # When a rank vanishes its peers raise connection errors or wait, often before anyone has noticed.
 MAY_BE_ECHOES = (Cause.WORKER_KILLED, Cause.STALLED, Cause.WORKER_ERROR)
@@ -47,14 +47,14 @@ def _vagueness(answer: Done) -> int:
     return _LEAST_TELLING_LAST.index(cause) if cause in _LEAST_TELLING_LAST else -1
 
 
-def explain(sightings: list[Sighting]) -> Done | None:
+def explain(sightings: list[RankStack]) -> Done | None:
     if not sightings:
         return None
-    by_stack: defaultdict[tuple[str, ...], list[Sighting]] = defaultdict(list)
+    by_stack: defaultdict[tuple[str, ...], list[RankStack]] = defaultdict(list)
     for sighting in sorted(sightings, key=lambda sighting: sighting.rank):
         by_stack[tuple(sighting.frames)].append(sighting)
 
-    def innocence(sighting: Sighting) -> tuple[bool, bool, int]:
+    def innocence(sighting: RankStack) -> tuple[bool, bool, int]:
         return not sighting.is_frozen, sighting.is_waiting, len(by_stack[tuple(sighting.frames)])
 
     ranked = sorted(sightings, key=lambda sighting: (innocence(sighting), sighting.rank))
@@ -79,7 +79,7 @@ def explain(sightings: list[Sighting]) -> Done | None:
     return Done(fault=fault, traceback="\n".join(map(_describe, groups)))
 
 
-def _describe(group: list[Sighting]) -> str:
+def _describe(group: list[RankStack]) -> str:
     ranks = ", ".join(f"{sighting.rank} on {sighting.node}" for sighting in group[:RANKS_LISTED])
     more = f" and {len(group) - RANKS_LISTED} more" if len(group) > RANKS_LISTED else ""
     return "".join([f"Rank {ranks}{more}, innermost first:\n", *(f"  {line}\n" for line in group[0].frames)])

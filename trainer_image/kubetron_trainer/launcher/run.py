@@ -13,9 +13,9 @@ from dataclasses import replace
 
 from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE
 from kubetron.report import Outcome, Report
-from kubetron_trainer.launcher.agent.agent import Member, word_on_the_volume
-from kubetron_trainer.launcher.agent.process import STOP_SIGNALS, Reserve
-from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.agent.agent import Agent, word_on_the_volume
+from kubetron_trainer.launcher.agent.process import STOP_SIGNALS, StandbyPool
+from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader.server import answer_for_follower, lead
 from kubetron_trainer.launcher.protocol import Dismiss, End
 from kubetron_trainer.launcher.roster import Roster
@@ -26,7 +26,7 @@ MAX_TERMINATION_BYTES = 4096  # the kubelet cuts what is longer
 KEPT_SUSPECTS = 4
 
 
-async def launch(seat: Seat, reserve: Reserve) -> int:
+async def launch(seat: LauncherConfig, reserve: StandbyPool) -> int:
     """The caller must then exit without waiting for its children, which end with it."""
     match word_on_the_volume(seat, Roster.load(seat.folder)):
         case End() as end:
@@ -35,15 +35,15 @@ async def launch(seat: Seat, reserve: Reserve) -> int:
             logger.info("%s", reason)
             return conclude(seat, None, None)
     if seat.index != 0:
-        member = Member(seat, reserve)
+        member = Agent(seat, reserve)
         async with answer_for_follower(seat, lambda: member.report):
             return conclude(seat, await _take_part(member), None)
     async with lead(seat) as (leader, port):
-        ending = await _take_part(Member(replace(seat, leader_host="127.0.0.1", leader_port=port), reserve))
+        ending = await _take_part(Agent(replace(seat, leader_host="127.0.0.1", leader_port=port), reserve))
     return conclude(seat, ending, None if leader.is_superseded else leader.report)
 
 
-async def _take_part(member: Member) -> End | None:
+async def _take_part(member: Agent) -> End | None:
     loop = asyncio.get_running_loop()
 
     def interrupt() -> None:
@@ -57,7 +57,7 @@ async def _take_part(member: Member) -> End | None:
     return await member.run()
 
 
-def conclude(seat: Seat, end: End | None, latest: Report | None) -> int:
+def conclude(seat: LauncherConfig, end: End | None, latest: Report | None) -> int:
     """A pod exits 0 only once result.json exists, whatever it says: a pod that exits 0 is never replaced."""
     report = end.report if end else latest
     logger.info("%s", _summary(report))

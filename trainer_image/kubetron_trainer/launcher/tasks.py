@@ -28,7 +28,7 @@ def in_thread[T](call: Callable[[], T]) -> Future[T]:
     return future
 
 
-class Desk:
+class SerialExecutor:
     """Runs calls in order, on a thread of its own, so that a slow volume delays no heartbeat."""
 
     def __init__(self) -> None:

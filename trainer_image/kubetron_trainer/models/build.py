@@ -12,7 +12,7 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.families.registry import family
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.config import decoded, naming_refusals
-from kubetron_trainer.models.fsdp import ShardedChunk, fsdp_settings, hollow_matrices, initialize_ranges
+from kubetron_trainer.models.fsdp import ShardedChunk, deferred_init, fsdp_settings, initialize_ranges
 from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.lora import add_adapters
 from kubetron_trainer.models.sharding import weights
@@ -21,7 +21,7 @@ from kubetron_trainer.models.sharding import weights
 def build_model(
     recipe: Recipe, config: TransformerConfig, kernels: Kernels, device: torch.device
 ) -> list[DistributedDataParallel]:
-    with hollow_matrices() if recipe.parallelism.fsdp else nullcontext():
+    with deferred_init() if recipe.parallelism.fsdp else nullcontext():
         chunks = [chunk.to(device) for chunk in bare_chunks(recipe, config, kernels)]
     if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]

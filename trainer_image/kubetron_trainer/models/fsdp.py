@@ -73,7 +73,7 @@ def _without_views(weight: Weight) -> Weight:
 
 
 @contextmanager
-def hollow_matrices() -> Iterator[None]:
+def deferred_init() -> Iterator[None]:
     """Each matrix that is made meanwhile has its shape, and one value in memory."""
     with nn.modules.module.register_module_parameter_registration_hook(_hollow_out):
         yield

@@ -59,7 +59,7 @@ def write_error(path: Path, reason: str) -> TrainingError:
     )
 
 
-def despite_hiccups[**P, T](action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+def retry_transient[**P, T](action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     for pause in PAUSES_SECONDS:
         try:
             return action(*args, **kwargs)

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from kubetron.recipe.base import Json
 from kubetron.report import Cause, Record, SavedCheckpoint, now
-from kubetron_trainer.contract import Assignment, TrainingError
+from kubetron_trainer.contract import TrainingError, WorkerContext
 from kubetron_trainer.storage import atomic, fence
 
 FOLDER = "checkpoints"
@@ -33,7 +33,7 @@ TRIES = 2  # one failure may be the volume's
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
 
 
-class LossScale(Record):
+class LossScaleState(Record):
     scale: float
     good_steps: int
     """Since the last overflow or doubling."""
@@ -41,7 +41,7 @@ class LossScale(Record):
     """Until the scale halves."""
 
 
-class Position(Record):
+class TrainState(Record):
     """How far a run has come. With the weights and Adam's moments, it is all that a resume needs."""
 
     step: int = 0
@@ -67,7 +67,7 @@ class Position(Record):
     """Of the frozen weights beneath that adapter."""
     base_step: int = 0
     """Of the checkpoint that they came from, with initFrom.checkpoint."""
-    loss_scale: LossScale | None = None
+    loss_scale: LossScaleState | None = None
     loss: float | None = None
     validation_loss: float | None = None
     validated_step: int | None = None
@@ -83,17 +83,17 @@ class Position(Record):
         return "" if monitor == "trainLoss" else self.validation_set
 
 
-class Marker(Record):
+class CheckpointMarker(Record):
     format_version: int = FORMAT_VERSION
     time: datetime
-    position: Position
+    position: TrainState
     files: dict[str, int]
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CommittedCheckpoint:
     path: Path
-    marker: Marker
+    marker: CheckpointMarker
 
     @property
     def step(self) -> int:
@@ -124,11 +124,11 @@ def path_for(run_folder: Path, step: int, generation: int) -> Path:
     return run_folder / FOLDER / f"step-{step:08d}-gen-{generation}"
 
 
-def newest(run_folder: Path) -> Checkpoint | None:
-    return next((found for found in survey(run_folder) if isinstance(found, Checkpoint)), None)
+def newest(run_folder: Path) -> CommittedCheckpoint | None:
+    return next((found for found in survey(run_folder) if isinstance(found, CommittedCheckpoint)), None)
 
 
-def survey(run_folder: Path) -> Iterator[Checkpoint | DamagedError]:
+def survey(run_folder: Path) -> Iterator[CommittedCheckpoint | DamagedError]:
     """Every committed checkpoint, the newest first."""
     for _, _, path in _folders(run_folder):
         try:
@@ -138,7 +138,7 @@ def survey(run_folder: Path) -> Iterator[Checkpoint | DamagedError]:
             yield damage
 
 
-def read(path: Path) -> Checkpoint | None:
+def read(path: Path) -> CommittedCheckpoint | None:
     """None if it was never committed. A volume that fails raises OSError, and is not taken for damage."""
     try:
         fields = json.loads((path / MARKER).read_bytes())
@@ -148,7 +148,7 @@ def read(path: Path) -> Checkpoint | None:
                 f"{path} has format {fields['formatVersion']}, and this trainer reads {FORMAT_VERSION}; "
                 "set `image` to the release that wrote it, or a later one",
             )
-        marker = Marker.model_validate(fields)
+        marker = CheckpointMarker.model_validate(fields)
     except FileNotFoundError:
         return None
     except (ValueError, KeyError, TypeError):
@@ -162,26 +162,31 @@ def read(path: Path) -> Checkpoint | None:
             raise DamagedError(f"{path / name} has {found} bytes in place of {size}")
     if len(list(path.glob(f"{FAILED_LOAD}*"))) >= TRIES:
         raise GivenUpError(path)
-    return Checkpoint(path, marker)
+    return CommittedCheckpoint(path, marker)
 
 
-def commit(run_folder: Path, generation: int, position: Position, sizes: dict[str, int]) -> Checkpoint:
+def commit(
+    run_folder: Path, generation: int, position: TrainState, sizes: dict[str, int]
+) -> CommittedCheckpoint:
     """`sizes` lists the files, which their writers have synced. Raises DamagedError if they differ here."""
     path = path_for(run_folder, position.step, generation)
-    marker = Marker(time=now(), position=position, files=dict(sorted(sizes.items())))
+    marker = CheckpointMarker(time=now(), position=position, files=dict(sorted(sizes.items())))
     atomic.sync(path)
     fence.ensure_newest(run_folder, generation)
     atomic.write_atomically(path / MARKER, marker.model_dump_json(indent=1))
     atomic.sync(path.parent)
     read(path)
-    return Checkpoint(path, marker)
+    return CommittedCheckpoint(path, marker)
 
 
 def best(run_folder: Path, monitor: str, count: int) -> dict[str, dict[Path, float]]:
     """For each yardstick, the whole checkpoints with the lowest scores. The older wins a tie."""
     scores: defaultdict[str, list[tuple[float, Path]]] = defaultdict(list)
     for found in survey(run_folder) if count else ():
-        if isinstance(found, Checkpoint) and (score := found.marker.position.score(monitor)) is not None:
+        if (
+            isinstance(found, CommittedCheckpoint)
+            and (score := found.marker.position.score(monitor)) is not None
+        ):
             scores[found.marker.position.yardstick(monitor)].append((score, found.path))
     return {key: {path: score for score, path in sorted(ranked)[:count]} for key, ranked in scores.items()}
 
@@ -234,7 +239,7 @@ class UnreadableError(TrainingError):
 
 
 @contextmanager
-def noting(assignment: Assignment) -> Iterator[None]:
+def noting(assignment: WorkerContext) -> Iterator[None]:
     """In the checkpoint, where the catalog counts the failures. Another run's folder is only read."""
     try:
         yield

@@ -21,7 +21,7 @@ MARKER, RECIPE, RESULT, LOCK = "run.json", RECIPE_FILE, "result.json", ".lock"
 OTHER_FOLDER = "use another --output, or a new recipe with another storage.path"
 
 
-class Marker(Record):
+class RunMarker(Record):
     """Whose folder this is. Its version is that of the folder as a whole."""
 
     format_version: int = FORMAT_VERSION
@@ -66,7 +66,7 @@ def try_lock(folder: Path, uid: str) -> IO[bytes] | None:
 def take(folder: Path, launch: Launch) -> None:
     """Raises TrainingError, with nothing changed, if the folder is not for this recipe."""
     recipe = launch.recipe
-    ours = Marker(
+    ours = RunMarker(
         uid=launch.owner.uid, model=recipe.model.to_json(), tokenizer=recipe.data.tokenizer.to_json()
     )
     theirs = _read_marker(folder)
@@ -81,9 +81,9 @@ def take(folder: Path, launch: Launch) -> None:
     (folder / RESULT).unlink(missing_ok=True)
 
 
-def _read_marker(folder: Path) -> Marker | None:
+def _read_marker(folder: Path) -> RunMarker | None:
     try:
-        marker = Marker.model_validate_json((folder / MARKER).read_bytes())
+        marker = RunMarker.model_validate_json((folder / MARKER).read_bytes())
     except FileNotFoundError:
         return None
     except ValidationError:
@@ -103,7 +103,7 @@ def _refuse_strangers_files(folder: Path) -> None:
             )
 
 
-def _refuse_another_model(folder: Path, theirs: Marker, ours: Marker) -> None:
+def _refuse_another_model(folder: Path, theirs: RunMarker, ours: RunMarker) -> None:
     try:
         changes = list(differences(_fingerprint(theirs), _fingerprint(ours)))
     except ValidationError:
@@ -115,7 +115,7 @@ def _refuse_another_model(folder: Path, theirs: Marker, ours: Marker) -> None:
         )
 
 
-def _fingerprint(marker: Marker) -> Json:
+def _fingerprint(marker: RunMarker) -> Json:
     """Through the schema, so that a field added since the folder was written takes its default."""
     tokenizer = Tokenizer.model_validate(marker.tokenizer).to_json()
     return {"model": Model.model_validate(marker.model).fingerprint(), "data": {"tokenizer": tokenizer}}

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import ConfigDict
 
 from kubetron.report import Record
-from kubetron_trainer.contract import Assignment
+from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.storage import atomic, fence
 from kubetron_trainer.training.engine import Update
 from kubetron_trainer.training.metrics import Measures
@@ -78,10 +78,10 @@ class StepMetrics(Record):
 class MetricsLog:
     """Writes beside training. Silent on all ranks but 0."""
 
-    def __init__(self, assignment: Assignment, first_step: int) -> None:
+    def __init__(self, assignment: WorkerContext, first_step: int) -> None:
         recipe, run_folder = assignment.recipe, assignment.folder
         self._assignment, self._path, self._steps = assignment, run_folder / FILE, recipe.training.steps
-        self._scribe = Scribe()
+        self._scribe = BackgroundWriter()
         self._board: SummaryWriter | None = None
         if assignment.rank > 0:
             return
@@ -152,7 +152,7 @@ def drop_torn_line(path: Path) -> None:
             file.truncate(end)
 
 
-class Scribe:
+class BackgroundWriter:
     """Runs tasks at once and in order. After one has failed it runs no more, and so leaves no gap."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.distributed import Tally, World
+from kubetron_trainer.distributed import StepFlags, World
 from kubetron_trainer.models.aux_losses import auxiliary_losses
 from kubetron_trainer.training.engine import Loss, Update
 
@@ -29,7 +29,9 @@ class Measures(NamedTuple):
     """Of the fullest rank."""
 
 
-def agree_on_step(world: World, recipe: Recipe, update: Update, mine: Tally) -> tuple[Tally, Measures]:
+def agree_on_step(
+    world: World, recipe: Recipe, update: Update, mine: StepFlags
+) -> tuple[StepFlags, Measures]:
     norm = update.grad_norm
     tally, (total, tokens, grad_norm, spoiled, *rest) = world.sum_with(
         mine,
@@ -44,7 +46,7 @@ def agree_on_step(world: World, recipe: Recipe, update: Update, mine: Tally) -> 
 
 
 def agree_on_loss(world: World, mine: Loss) -> float:
-    _, (total, tokens) = world.sum_with(Tally(), *mine)
+    _, (total, tokens) = world.sum_with(StepFlags(), *mine)
     return _mean(total, tokens)
 
 

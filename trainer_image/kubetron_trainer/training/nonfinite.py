@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from kubetron.recipe.schema.training import Training
-from kubetron_trainer.storage.checkpoint_store import Position
+from kubetron_trainer.storage.checkpoint_store import TrainState
 from kubetron_trainer.training.engine import Update
 
 PATIENCE_STEPS = 20
 ADVICE = "lower optimizer.lr, raise schedule.warmupSteps, or look at the data and the devices"
 
 
-class Skips:
+class NonFinitePolicy:
     def __init__(
         self, training: Training, warn: Callable[[str], None], fail: Callable[[str], NoReturn]
     ) -> None:
@@ -36,7 +36,7 @@ class Skips:
             f"use training.precision bf16, lower training.lossScale.minimum, {ADVICE}"
         )
 
-    def judge_run(self, position: Position) -> None:
+    def judge_run(self, position: TrainState) -> None:
         if position.skipped_steps == position.step:
             self._warn("every step was skipped, so the weights are the initial ones; see metrics.jsonl")
 

@@ -16,7 +16,7 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.megatron import fuse_update
 from kubetron_trainer.models.config import DTYPES, decoded, naming_refusals
-from kubetron_trainer.storage.checkpoint_store import LossScale
+from kubetron_trainer.storage.checkpoint_store import LossScaleState
 
 
 def optimizer_config(recipe: Recipe) -> OptimizerConfig:
@@ -120,10 +120,10 @@ class LossScaler:
         self.state = self._read()
         self._write(self.state)
 
-    def resume(self, saved: LossScale) -> None:
+    def resume(self, saved: LossScaleState) -> None:
         """Within the recipe's settings, which may have been edited."""
         scaler = self._scalers[0]
-        self.state = LossScale(
+        self.state = LossScaleState(
             scale=max(saved.scale, float(scaler.min_scale)),
             good_steps=min(saved.good_steps, scaler.growth_interval - 1),
             overflows_left=min(saved.overflows_left, scaler.hysteresis),
@@ -134,15 +134,15 @@ class LossScaler:
     def can_fall(self) -> bool:
         return self.state.scale > float(self._scalers[0].min_scale)
 
-    def _read(self) -> LossScale:
+    def _read(self) -> LossScaleState:
         state = self._scalers[0].state_dict()
-        return LossScale(
+        return LossScaleState(
             scale=float(state["scale"]),
             good_steps=state["growth_tracker"],
             overflows_left=state["hysteresis_tracker"],
         )
 
-    def _write(self, state: LossScale) -> None:
+    def _write(self, state: LossScaleState) -> None:
         trackers = {"growth_tracker": state.good_steps, "hysteresis_tracker": state.overflows_left}
         for scaler in self._scalers:
             scaler.load_state_dict({"scale": torch.tensor([state.scale]), **trackers})

@@ -6,21 +6,21 @@ from datetime import timedelta
 from pathlib import Path
 
 from kubetron.report import Activity, Progress, now
-from kubetron_trainer.contract import Assignment, Exported, Link, Pulse
-from kubetron_trainer.storage.checkpoint_store import Position
+from kubetron_trainer.contract import Exported, Heartbeat, LauncherChannel, WorkerContext
+from kubetron_trainer.storage.checkpoint_store import TrainState
 
 QUIET_SECONDS = 2
 PACE_STEPS = 20
 LONGEST_ETA_SECONDS = 100 * 365 * 86_400  # further dates overflow
 
 
-class Herald:
+class ProgressReporter:
     """Every rank tells its pulse, by which a stall is found. Only rank 0 tells the rest."""
 
-    def __init__(self, assignment: Assignment, link: Link) -> None:
+    def __init__(self, assignment: WorkerContext, link: LauncherChannel) -> None:
         self._link = link if assignment.rank == 0 else None
         self._tell_pulse = link.tell
-        self._position: Position | None = None
+        self._position: TrainState | None = None
         self._training = assignment.recipe.training
         self._activity = Activity.STARTING
         self._recent: deque[tuple[float, int]] = deque(maxlen=PACE_STEPS)
@@ -48,13 +48,13 @@ class Herald:
     def gauged(self, gpu: str | None, peak_gib: float | None) -> None:
         self._gpu, self._peak_gib = gpu, peak_gib
 
-    def stepped(self, position: Position, seconds: float, tokens: int) -> None:
+    def stepped(self, position: TrainState, seconds: float, tokens: int) -> None:
         self._recent.append((seconds, tokens))
         self._stand_at(position)
         if time.monotonic() - self._last_told >= QUIET_SECONDS:
             self.reached(position)
 
-    def reached(self, position: Position, test_loss: float | None = None) -> None:
+    def reached(self, position: TrainState, test_loss: float | None = None) -> None:
         self._stand_at(position)
         if not self._link:
             return
@@ -80,7 +80,7 @@ class Herald:
         )
         self._last_told = time.monotonic()
 
-    def _stand_at(self, position: Position) -> None:
+    def _stand_at(self, position: TrainState) -> None:
         before, self._position = self._position, position
         if before is None or before.step != position.step:
             self._pulse()
@@ -88,4 +88,4 @@ class Herald:
     def _pulse(self) -> None:
         at = self._position
         step, seconds = (at.step, at.trained_seconds) if at else (None, 0)
-        self._tell_pulse(Pulse(activity=self._activity, step=step, trained_seconds=seconds))
+        self._tell_pulse(Heartbeat(activity=self._activity, step=step, trained_seconds=seconds))

@@ -17,19 +17,19 @@ from kubetron.recipe.defaults import History, with_steps
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
 from kubetron_trainer.checkpoints import compatibility, init_from, load
-from kubetron_trainer.contract import Assignment, Link, OnRankZero
+from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.data.formats import open_splits
 from kubetron_trainer.data.types import samples_in
 from kubetron_trainer.distributed import World
 from kubetron_trainer.export import exporter
 from kubetron_trainer.kernels.select import choose_kernels
-from kubetron_trainer.storage.checkpoint_store import Checkpoint, Position
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, TrainState
 from kubetron_trainer.training.engine import Engine
-from kubetron_trainer.training.progress import Herald
-from kubetron_trainer.training.trainer import Loop
+from kubetron_trainer.training.progress import ProgressReporter
+from kubetron_trainer.training.trainer import Trainer
 
 
-def run(assignment: Assignment, link: Link, device: torch.device) -> bool:
+def run(assignment: WorkerContext, link: LauncherChannel, device: torch.device) -> bool:
     world = World(assignment, device)
     checkpoint = world.decide_on_rank_0(partial(load.pick, assignment, link))
     if checkpoint:
@@ -38,7 +38,7 @@ def run(assignment: Assignment, link: Link, device: torch.device) -> bool:
         link.tell(checkpoint.as_news())
     assignment = init_from.settle(assignment, link, world.decide_on_rank_0, checkpoint)
     assignment = settle(assignment, link, world.decide_on_rank_0, checkpoint)
-    recipe, herald = assignment.recipe, Herald(assignment, link)
+    recipe, herald = assignment.recipe, ProgressReporter(assignment, link)
     if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
         herald.reached(checkpoint.marker.position)
         finished = True
@@ -52,8 +52,12 @@ def run(assignment: Assignment, link: Link, device: torch.device) -> bool:
 
 
 def _prepare(
-    assignment: Assignment, link: Link, world: World, herald: Herald, own: Checkpoint | None
-) -> Loop:
+    assignment: WorkerContext,
+    link: LauncherChannel,
+    world: World,
+    herald: ProgressReporter,
+    own: CommittedCheckpoint | None,
+) -> Trainer:
     kernels, recipe = choose_kernels(assignment.recipe, herald.warn)
     assignment = replace(assignment, recipe=recipe)
     world.decide_on_rank_0(partial(exporter.rehearse, assignment))
@@ -67,7 +71,7 @@ def _prepare(
     if recipe.init_from.huggingface and (not own or recipe.peft.is_on):
         herald.now_doing(Activity.DOWNLOADING)
     base = world.decide_on_rank_0(partial(init_from.pick, assignment, link, own))
-    other_run = base if isinstance(base, Checkpoint) else None
+    other_run = base if isinstance(base, CommittedCheckpoint) else None
     if trained := own or (other_run if recipe.init_from.strict else None):
         world.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, position))
 
@@ -87,12 +91,17 @@ def _prepare(
         saved = other_run.marker.position.model_copy(update={"origin": position.origin})
         position = _resume(other_run, saved, position, recipe, engine, herald)
     herald.reached(position)
-    return Loop(assignment, link, world, herald, engine, splits, position)
+    return Trainer(assignment, link, world, herald, engine, splits, position)
 
 
 def _resume(
-    source: Checkpoint, saved: Position, first: Position, recipe: Recipe, engine: Engine, herald: Herald
-) -> Position:
+    source: CommittedCheckpoint,
+    saved: TrainState,
+    first: TrainState,
+    recipe: Recipe,
+    engine: Engine,
+    herald: ProgressReporter,
+) -> TrainState:
     load.load(source, engine.chunks, engine.optimizer)
     if engine.scaler and saved.loss_scale:
         engine.scaler.resume(saved.loss_scale)
@@ -101,16 +110,18 @@ def _resume(
     return compatibility.carried_on(saved, first)
 
 
-def settle(assignment: Assignment, link: Link, on_rank_0: OnRankZero, own: Checkpoint | None) -> Assignment:
+def settle(
+    assignment: WorkerContext, link: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
+) -> WorkerContext:
     """Fills in the recipe's steps and its schedule. All ranks call it."""
     recipe, training = assignment.recipe, assignment.recipe.training
     if not training.epochs:
         return assignment
-    herald = Herald(assignment, link)
+    herald = ProgressReporter(assignment, link)
     herald.now_doing(Activity.PREPARING_DATA)
     samples = samples_in(training.epochs, open_splits(assignment, on_rank_0).samples_per_epoch)
     # From where the run is, since earlier steps may have had batches of another size.
-    done = own.marker.position if own else Position()
+    done = own.marker.position if own else TrainState()
     steps = done.step + max(0, ceil((samples - done.samples) / training.global_batch_size))
     recipe = with_steps(recipe, steps, History(decay_steps=done.decay_steps))
     for message in _schedule_warnings(

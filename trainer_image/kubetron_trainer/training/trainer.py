@@ -14,38 +14,38 @@ from typing import NoReturn
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Cause
 from kubetron_trainer.checkpoints.save import Saver
-from kubetron_trainer.contract import Assignment, Link, TrainingError
-from kubetron_trainer.data.loader import Batches, MicroBatch
-from kubetron_trainer.data.types import Samples, Splits
-from kubetron_trainer.distributed import Tally, World
-from kubetron_trainer.storage.checkpoint_store import Position
+from kubetron_trainer.contract import LauncherChannel, TrainingError, WorkerContext
+from kubetron_trainer.data.loader import MicroBatch, MicroBatchLoader
+from kubetron_trainer.data.types import Dataset, Splits
+from kubetron_trainer.distributed import StepFlags, World
+from kubetron_trainer.storage.checkpoint_store import TrainState
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.loggers import MetricsLog, StepMetrics
 from kubetron_trainer.training.metrics import agree_on_loss, agree_on_step, gpu_name
-from kubetron_trainer.training.nonfinite import Skips, finite
-from kubetron_trainer.training.progress import Herald
+from kubetron_trainer.training.nonfinite import NonFinitePolicy, finite
+from kubetron_trainer.training.progress import ProgressReporter
 from kubetron_trainer.training.stragglers import Stragglers
 
 BRIEF_SECONDS = 10  # an evaluation that takes no longer is finished, whatever is asked
 
 
-class Loop:
+class Trainer:
     def __init__(
         self,
-        assignment: Assignment,
-        link: Link,
+        assignment: WorkerContext,
+        link: LauncherChannel,
         world: World,
-        herald: Herald,
+        herald: ProgressReporter,
         engine: Engine,
         splits: Splits,
-        position: Position,
+        position: TrainState,
     ) -> None:
         self._link, self._world, self._herald = link, world, herald
         self._engine, self._splits, self._position = engine, splits, position
         self._recipe = recipe = assignment.recipe
-        self._batches = Batches(splits.train, recipe, world.device)
+        self._batches = MicroBatchLoader(splits.train, recipe, world.device)
         self._saver = Saver(assignment, link, engine.chunks, engine.optimizer)
-        self._skips = Skips(recipe.training, herald.warn, self._fail)
+        self._skips = NonFinitePolicy(recipe.training, herald.warn, self._fail)
         self._stragglers = Stragglers(world, engine.chunks, link.warn)
         self._gpu = gpu_name(world)
         self._log = MetricsLog(assignment, position.step + 1)
@@ -92,13 +92,13 @@ class Loop:
             self._save(wait=True)
         return is_last
 
-    def _step(self) -> tuple[StepMetrics, Tally]:
+    def _step(self) -> tuple[StepMetrics, StepFlags]:
         self._log.check()
         self._saver.ensure_on_time()
         self._herald.now_doing(Activity.TRAINING)
         started, before, step = time.perf_counter(), self._position, self._position.step + 1
         update = self._engine.train(step, self._batches.starting_at(before.samples))
-        mine = Tally(self._link.stop_requested, self._saver.is_overdue, self._saver.is_writing)
+        mine = StepFlags(self._link.stop_requested, self._saver.is_overdue, self._saver.is_writing)
         tally, measures = agree_on_step(self._world, self._recipe, update, mine)
         loss = finite(measures.loss)
         self._skips.judge_step(step, update, is_finite=loss is not None and not measures.is_spoiled)
@@ -118,7 +118,7 @@ class Loop:
         self._stragglers.after_step(step)
         return StepMetrics.of(step, measures, update, seconds), tally
 
-    def _validate_or_stop(self, samples: Samples, metrics: StepMetrics, *, is_stopping: bool) -> bool:
+    def _validate_or_stop(self, samples: Dataset, metrics: StepMetrics, *, is_stopping: bool) -> bool:
         """Whether it has saved for a stop. That comes first: the grace period may be too short for both."""
         if not is_stopping and self._validate(samples, gives_way=True):
             return False
@@ -129,7 +129,7 @@ class Loop:
             self._validate(samples, gives_way=not is_last)
         return True
 
-    def _validate(self, samples: Samples, *, gives_way: bool) -> bool:
+    def _validate(self, samples: Dataset, *, gives_way: bool) -> bool:
         """False if it gave way to a request to stop."""
         try:
             loss = self._evaluate(samples, self._recipe.evaluation.batches, "validation", gives_way)
@@ -138,14 +138,14 @@ class Loop:
         self._advance(validation_loss=loss, validated_step=self._position.step)
         return True
 
-    def _test(self, samples: Samples) -> None:
+    def _test(self, samples: Dataset) -> None:
         """After the last save, so that a fault here costs no training: the next start tests again."""
         loss = self._evaluate(samples, self._recipe.evaluation.test_batches, "test")
         self._log.add_test_loss(self._position.step, loss)
         self._log.flush()
         self._herald.reached(self._position, test_loss=loss)
 
-    def _evaluate(self, samples: Samples, count: int, split: str, gives_way: bool = False) -> float | None:
+    def _evaluate(self, samples: Dataset, count: int, split: str, gives_way: bool = False) -> float | None:
         self._herald.now_doing(Activity.EVALUATING)
         is_asked = (lambda: self._link.stop_requested) if gives_way else None
         loss = evaluate(self._recipe, self._world, self._engine, samples, count, is_asked)
@@ -181,7 +181,7 @@ class Loop:
     def _fail(self, message: str) -> NoReturn:
         self._finish_saving()  # what is being written is an earlier step, and good
         self._log.wait()
-        self._world.sum(Tally())  # or another rank's error could end rank 0 before it has committed
+        self._world.sum(StepFlags())  # or another rank's error could end rank 0 before it has committed
         raise TrainingError(Cause.NON_FINITE_LOSS, message)
 
 
@@ -197,12 +197,12 @@ def evaluate(
     recipe: Recipe,
     world: World,
     engine: Engine,
-    samples: Samples,
+    samples: Dataset,
     count: int,
     is_asked_to_stop: Callable[[], bool] | None,
 ) -> float:
     size, began = recipe.training.global_batch_size, time.monotonic()
-    batches = Batches(samples, recipe, world.device)
+    batches = MicroBatchLoader(samples, recipe, world.device)
     is_cut_short = False
 
     def until_asked_to_stop() -> Iterator[list[MicroBatch]]:
@@ -210,7 +210,7 @@ def evaluate(
         for index in range(count):
             if is_asked_to_stop and index:
                 is_asked = time.monotonic() - began >= BRIEF_SECONDS and is_asked_to_stop()
-                if is_cut_short := world.sum(Tally(stop_requests=is_asked)).stop_requests > 0:
+                if is_cut_short := world.sum(StepFlags(stop_requests=is_asked)).stop_requests > 0:
                     return
             yield batches.starting_at(index * size)
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from kubetron.recipe.problems import either
 from kubetron.report import Cause
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.data.readers import UNDECODED, Record
+from kubetron_trainer.data.readers import UNDECODED, DataRecord
 from kubetron_trainer.data.sft.example import Example, Span
 from kubetron_trainer.data.tokenizer import naming_faults, settings_of, special_tokens, text_beside
 
@@ -40,7 +40,7 @@ class ChatTemplate:
             )
         return cls(source, special_tokens(settings), stops)
 
-    def examples(self, record: Record) -> Iterator[Example]:
+    def examples(self, record: DataRecord) -> Iterator[Example]:
         """One, unless the template rewrites earlier turns, as those that drop old reasoning do.
 
         Then each such turn ends an example, so that every answer follows just what it would when served.
@@ -56,7 +56,7 @@ class ChatTemplate:
             text, answers = longer, [*answers, (start, len(longer))]
         yield Example(text, answers)
 
-    def _through(self, messages: list[Message], record: Record) -> tuple[str, int]:
+    def _through(self, messages: list[Message], record: DataRecord) -> tuple[str, int]:
         """The text to the end of the last message, and where the model would begin to write it."""
         prompt = self._render(messages[:-1], record, add_generation_prompt=True)
         whole = self._render(messages, record, add_generation_prompt=False).rstrip()
@@ -71,7 +71,7 @@ class ChatTemplate:
             raise record.fault("it holds half of a surrogate pair")
         return whole if whole.endswith(self.stops) else whole + self.stops[0], len(prompt)
 
-    def _last_turn(self, whole: str, messages: list[Message], record: Record) -> str:
+    def _last_turn(self, whole: str, messages: list[Message], record: DataRecord) -> str:
         """From its content on. What closes it is set aside, since a short answer may occur there too."""
         marked = [*messages[:-1], messages[-1] | {"content": MARK}]
         _, is_shown, closing = self._render(marked, record, add_generation_prompt=False).rpartition(MARK)
@@ -79,7 +79,7 @@ class ChatTemplate:
         start = whole.removesuffix(closing.rstrip()).rfind(content)
         return whole[start:] if is_shown and start >= 0 else ""
 
-    def _render(self, messages: list[Message], record: Record, *, add_generation_prompt: bool) -> str:
+    def _render(self, messages: list[Message], record: DataRecord, *, add_generation_prompt: bool) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template  # in Jinja's sandbox
 
         try:
@@ -95,7 +95,7 @@ class ChatTemplate:
         return str(text)
 
 
-def _conversation(record: Record) -> tuple[list[Message], list[int]]:
+def _conversation(record: DataRecord) -> tuple[list[Message], list[int]]:
     """The messages, and which of them to learn."""
     if "messages" not in record.fields and record.fields.keys() & {"prompt", "completion"}:
         prompt = _messages(record, "prompt", "user")
@@ -112,13 +112,13 @@ def _conversation(record: Record) -> tuple[list[Message], list[int]]:
     return messages, learned
 
 
-def _messages(record: Record, key: str, role: str) -> list[Message]:
+def _messages(record: DataRecord, key: str, role: str) -> list[Message]:
     if isinstance(record.fields.get(key), list):
         return list(map(_checked, record.each(key)))
     return [{"role": role, "content": record.get(key, str)}]
 
 
-def _checked(message: Record) -> Message:
+def _checked(message: DataRecord) -> Message:
     """A template passes in silence over a role that it does not know."""
     if (role := message.get("role", str)) not in ROLES:
         raise message.fault(f"{json.dumps(role)} is not a role", f"use {either(ROLES)}")

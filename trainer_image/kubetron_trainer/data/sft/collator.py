@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kubetron.recipe.features import option_for_one_length
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.data.types import Sample, Samples
+from kubetron_trainer.data.types import Dataset, Sample
 
 ROWS = ("tokens", "labels", "loss_mask")
 LENGTH_STEP = 32  # kernels are compiled and cached for each shape, so there should be few
@@ -23,7 +23,7 @@ type Row = list[Sample]
 """The examples of one row of a micro-batch."""
 
 
-class ExampleShaper:
+class SftCollator:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._context = recipe, recipe.parallelism.context
         sizes = recipe.parallelism
@@ -81,7 +81,7 @@ class ExampleShaper:
         return {name: row.view(self._pieces, -1)[[rank, -1 - rank]].flatten() for name, row in padded.items()}
 
 
-def has_ended(samples: Samples, first_sample: int) -> bool:
+def has_ended(samples: Dataset, first_sample: int) -> bool:
     return isinstance(samples, Sized) and first_sample >= len(samples)
 
 

@@ -29,13 +29,13 @@ from kubetron_trainer import seeds
 from kubetron_trainer.data.blend import PATTERN_VERSION, Blend
 from kubetron_trainer.data.cache import cached
 from kubetron_trainer.data.indexed import stamped_files
-from kubetron_trainer.data.readers import Record, read_records
+from kubetron_trainer.data.readers import DataRecord, read_records
 from kubetron_trainer.data.sft.chat import ChatTemplate
 from kubetron_trainer.data.sft.example import Example, Tokens, pack, tokens_of
 from kubetron_trainer.data.sft.squad import squad_examples
 from kubetron_trainer.data.sources import Entry, way_out
-from kubetron_trainer.data.tokenizer import Tokenizer
-from kubetron_trainer.data.types import Sample, Samples, Shuffle, Splits, bad_data
+from kubetron_trainer.data.tokenizer import TextTokenizer
+from kubetron_trainer.data.types import Dataset, Sample, Shuffle, Splits, bad_data
 from kubetron_trainer.storage import atomic
 
 FORMAT_VERSION = 1  # part of each key: raise it when the same records would give other files
@@ -71,9 +71,9 @@ class ExampleFile:
 
 
 class ExampleTokenizer:
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, cache: Path) -> None:
+    def __init__(self, recipe: Recipe, tokenizer: TextTokenizer, cache: Path) -> None:
         self._tokenizer, self._cache, self._room = tokenizer, cache, recipe.training.sequence_length + 1
-        self._examples_in: Callable[[Record], Iterator[Example]] = squad_examples
+        self._examples_in: Callable[[DataRecord], Iterator[Example]] = squad_examples
         self._ends = (list(tokenizer.opening), [tokenizer.end_of_document])
         template = None
         if recipe.data.format == "chat":  # whose template writes the special tokens itself
@@ -133,7 +133,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ExampleEpochs:
+class SftDataset:
     """Each epoch has every example once. Its order is its own, and its packs are those of all epochs."""
 
     parts: list[Part]
@@ -184,7 +184,7 @@ class ExampleEpochs:
 class HeldOut:
     """One epoch, so that no example counts twice. The samples after it have nothing to learn."""
 
-    epochs: ExampleEpochs
+    epochs: SftDataset
 
     def __len__(self) -> int:
         return self.epochs.samples_per_epoch
@@ -206,7 +206,7 @@ def _sample(examples: list[tuple[NDArray[Any], NDArray[Any]]]) -> Sample:
 
 
 def example_splits(
-    recipe: Recipe, entries: dict[SplitName, list[Entry]], tokenizer: Tokenizer, cache: Path
+    recipe: Recipe, entries: dict[SplitName, list[Entry]], tokenizer: TextTokenizer, cache: Path
 ) -> Splits:
     by_path = {entry.source.path: entry for listed in entries.values() for entry in listed}
     tokenized = ExampleTokenizer(recipe, tokenizer, cache).files_of(list(by_path.values()))
@@ -217,8 +217,8 @@ def example_splits(
     }
     room, seed = recipe.training.sequence_length if recipe.data.packing else None, recipe.training.seed
 
-    def epochs(split: SplitName, some: list[Part], number: int = 0) -> ExampleEpochs:
-        stream = ExampleEpochs(some, cache / "indices", seeds.derive(seed, split, number), room)
+    def epochs(split: SplitName, some: list[Part], number: int = 0) -> SftDataset:
+        stream = SftDataset(some, cache / "indices", seeds.derive(seed, split, number), room)
         assert stream.samples_per_epoch  # packs it here, and not on every rank
         return stream
 
@@ -229,7 +229,7 @@ def example_splits(
     weights = [entry.source.weight for entry in entries["train"] if entry.source.weight]
     groups = [[part] for part in parts["train"]] if weights else [parts["train"]]
     streams = [epochs("train", group, number) for number, group in enumerate(groups)]
-    train: Samples = streams[0]
+    train: Dataset = streams[0]
     if len(streams) > 1:
         train = blend = Blend(streams, weights, cache / "indices")
         blend.build_indices(0)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from kubetron.huggingface.hub import asking_for
 from kubetron.recipe.schema.data import Source, SplitName
-from kubetron_trainer.data.readers import Record
+from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.example import Example
 from kubetron_trainer.data.sources import Entry
-from kubetron_trainer.hub import blaming
+from kubetron_trainer.hub import wrap_errors
 
 HUB_ID = "rajpurkar/squad"
 NO_ANSWER = "unanswerable"
@@ -20,7 +20,7 @@ def prompt_for(context: str, question: str) -> str:
     return f"{BEFORE_CONTEXT}{context} Question: {question} Answer:"
 
 
-def squad_examples(record: Record) -> Iterator[Example]:
+def squad_examples(record: DataRecord) -> Iterator[Example]:
     if "data" in record.fields and "context" not in record.fields:
         for article in record.each("data"):
             yield from squad_examples(article)
@@ -32,7 +32,7 @@ def squad_examples(record: Record) -> Iterator[Example]:
         yield _example(record.get("context", str), record)
 
 
-def _example(context: str, record: Record) -> Example:
+def _example(context: str, record: DataRecord) -> Example:
     prompt = prompt_for(context, record.get("question", str))
     answer, start = _first_answer(record)
     if type(start) is not int or start < 0 or not context.startswith(answer, start):
@@ -42,15 +42,15 @@ def _example(context: str, record: Record) -> Example:
     return Example(text, [(len(prompt), len(text))], passage, evidence)
 
 
-def _first_answer(record: Record) -> tuple[str, object]:
+def _first_answer(record: DataRecord) -> tuple[str, object]:
     """With where the record says that it starts."""
     is_impossible = record.fields.get("is_impossible")
     if is_impossible is True:
         return NO_ANSWER, None
     if isinstance(columns := record.fields.get("answers"), dict):
-        texts, starts = Record(record.place, columns).get("text", list), columns.get("answer_start")
+        texts, starts = DataRecord(record.place, columns).get("text", list), columns.get("answer_start")
         start = starts[0] if isinstance(starts, list) and starts else None
-        first = Record(record.place, {"text": texts[0], "answer_start": start}) if texts else None
+        first = DataRecord(record.place, {"text": texts[0], "answer_start": start}) if texts else None
     else:
         first = next(record.each("answers"), None)
     if first is None and is_impossible is None:
@@ -66,6 +66,6 @@ def from_the_hub(split: SplitName, cache: Path) -> Entry:
 
     name = f"plain_text/{split}-00000-of-00001.parquet"
     if not (cache / name).exists():
-        with blaming("data.sources is empty, so SQuAD comes from the hub"), asking_for(HUB_ID):
+        with wrap_errors("data.sources is empty, so SQuAD comes from the hub"), asking_for(HUB_ID):
             hf_hub_download(HUB_ID, name, repo_type="dataset", local_dir=cache)
     return Entry(HUB_ID, Source(path=str(cache / name)))

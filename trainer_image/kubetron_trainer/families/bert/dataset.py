@@ -21,13 +21,13 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.data.cache import cached
 from kubetron_trainer.data.gpt_dataset import TokenRange
-from kubetron_trainer.data.tokenizer import Tokenizer
+from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.data.types import Sample, Shuffle, dataset_options
 
 SPECIAL_TOKENS = 3  # [CLS] A [SEP] B [SEP]
 
 
-def masking(recipe: Recipe, tokenizer: Tokenizer) -> BERTMaskedWordPieceDatasetConfig:
+def masking(recipe: Recipe, tokenizer: TextTokenizer) -> BERTMaskedWordPieceDatasetConfig:
     assert tokenizer.rules
     words = tokenizer.rules.get_vocab()
     # No `pad`: Megatron's padding mask is right only if that is 0, and without one it pads with -1.
@@ -62,7 +62,7 @@ class _OneSample(BERTMaskedWordPieceDataset):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class MaskedEpochs:
+class BertDataset:
     documents: TokenRange
     cache: Path
     seed: int

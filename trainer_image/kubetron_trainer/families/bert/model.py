@@ -36,7 +36,7 @@ from kubetron_trainer.kernels.cross_entropy import UnpaddedLoss
 from kubetron_trainer.kernels.interface import Kernels
 
 
-class Bert(UnpaddedLoss, BertModel):  # type: ignore[misc]
+class BertModelChunk(UnpaddedLoss, BertModel):  # type: ignore[misc]
     """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
 
     def __init__(

@@ -49,7 +49,7 @@ SURVEYED_SOURCES = 32
 
 
 @dataclass(frozen=True)
-class RetroEpochs:
+class RetroDataset:
     corpus: Corpus
     documents: range
     retrievable: int
@@ -293,9 +293,9 @@ def _stream(
     corpus: Corpus,
     held_out: dict[tuple[str, str], int],
     cache: Path,
-) -> RetroEpochs:
+) -> RetroDataset:
     retro, is_divided = recipe.model.retro, entry.shares != (0, 1)
-    stream = RetroEpochs(
+    stream = RetroDataset(
         corpus,
         range(*map(corpus.text.cut, entry.shares)),
         held_out.get(corpus.database.digests, corpus.database.count),
@@ -315,7 +315,7 @@ def _stream(
     return stream
 
 
-def _order(streams: list[RetroEpochs], weights: list[float]) -> str:
+def _order(streams: list[RetroDataset], weights: list[float]) -> str:
     mix = [
         (each.corpus.digests, each.documents, each.retrievable, each.chunks_per_sample, each.seed)
         for each in streams
@@ -323,7 +323,7 @@ def _order(streams: list[RetroEpochs], weights: list[float]) -> str:
     return sha256(repr((mix, weights, PATTERN_VERSION)).encode()).hexdigest()[:16]
 
 
-def _warnings(split: SplitName, pairs: list[tuple[Entry, RetroEpochs]]) -> Iterator[str]:
+def _warnings(split: SplitName, pairs: list[tuple[Entry, RetroDataset]]) -> Iterator[str]:
     """Each is of the worst source only."""
     some = pairs[:: -(-len(pairs) // SURVEYED_SOURCES)]
     share, path = max((stream.share_of_empty_places(), entry.source.path) for entry, stream in some)

@@ -17,10 +17,10 @@ import aiohttp
 from yarl import URL
 
 from kubetron.report import Cause, Report
-from kubetron_trainer.launcher.agent.process import Reserve
-from kubetron_trainer.launcher.agent.worker_group import Workers
-from kubetron_trainer.launcher.config import Seat
-from kubetron_trainer.launcher.connection import Line
+from kubetron_trainer.launcher.agent.process import StandbyPool
+from kubetron_trainer.launcher.agent.worker_group import WorkerGroup
+from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.connection import PeerConnection
 from kubetron_trainer.launcher.protocol import (
     JOIN_PATH,
     TO_MEMBER,
@@ -51,14 +51,14 @@ VOLUME_SECONDS = 2
 CLOSE_SECONDS = 0.1  # the leader may be dead
 
 
-class Member:
-    def __init__(self, seat: Seat, reserve: Reserve) -> None:
-        self._seat, self._reserve, self._search = seat, reserve, Search(seat)
+class Agent:
+    def __init__(self, seat: LauncherConfig, reserve: StandbyPool) -> None:
+        self._seat, self._reserve, self._search = seat, reserve, LeaderDiscovery(seat)
         self._join = Join(
             identity=seat.identity, index=seat.index, node=seat.node, pod=seat.pod, started=time.time()
         )
-        self._line: Line[ToMember] | None = None
-        self._workers: Workers | None = None
+        self._line: PeerConnection[ToMember] | None = None
+        self._workers: WorkerGroup | None = None
         self._running: asyncio.Task[None] | None = None
         self._leaderless_since: float | None = None
         self._leader_said_goodbye = False
@@ -128,7 +128,7 @@ class Member:
             self._line = None
             await self._kill_workers()  # a member that is cut off must not train on
 
-    async def _obey(self, message: ToMember, line: Line[ToMember], leader_address: str) -> None:
+    async def _obey(self, message: ToMember, line: PeerConnection[ToMember], leader_address: str) -> None:
         match message:
             case Start() if self._is_leaving:
                 line.send(Done())
@@ -136,7 +136,7 @@ class Member:
                 ranks = self._seat.ranks
                 logger.info("generation %d: starting ranks %d to %d", message.generation, ranks[0], ranks[-1])
                 self._amend_join(leader_fell_silent=False)
-                self._workers = workers = Workers(self._seat, self._reserve, line.send)
+                self._workers = workers = WorkerGroup(self._seat, self._reserve, line.send)
                 self._running = in_background(_run_workers(workers, message, line, leader_address))
             case Stop() if self._workers:
                 self._workers.request_stop()
@@ -162,15 +162,17 @@ class Member:
         self._join = self._join.model_copy(update=changes)
 
 
-async def _run_workers(workers: Workers, start: Start, line: Line[ToMember], leader_address: str) -> None:
+async def _run_workers(
+    workers: WorkerGroup, start: Start, line: PeerConnection[ToMember], leader_address: str
+) -> None:
     answer = await workers.run(start, leader_address)
     if answer.fault and answer.traceback and answer.fault.cause in (Cause.WORKER_ERROR, Cause.WORKER_KILLED):
         logger.error("%s\n%s", answer.fault, answer.traceback)
     line.send(answer)
 
 
-class Search:
-    def __init__(self, seat: Seat) -> None:
+class LeaderDiscovery:
+    def __init__(self, seat: LauncherConfig) -> None:
         self._seat = seat
         self._attempts = count()
         self._posted_address: str | None = None
@@ -191,7 +193,7 @@ class Search:
         return self._looking.result() if done else None
 
     @asynccontextmanager
-    async def connect(self) -> AsyncIterator[tuple[Line[ToMember], str]]:
+    async def connect(self) -> AsyncIterator[tuple[PeerConnection[ToMember], str]]:
         """Gives the line and the leader's address. Each has a new session, so the name is resolved again."""
         seat, (turn, is_by_address) = self._seat, divmod(next(self._attempts), 2)
         host = self._posted_address if is_by_address and self._posted_address else seat.leader_host
@@ -201,7 +203,7 @@ class Search:
         async with aiohttp.ClientSession(timeout=timeout) as session:
             connection = await session.ws_connect(url)
             try:
-                with Line(connection, TO_MEMBER, seat.silence_seconds) as line:
+                with PeerConnection(connection, TO_MEMBER, seat.silence_seconds) as line:
                     yield line, connection.get_extra_info("peername", [host])[0]
             finally:
                 with suppress(TimeoutError):
@@ -215,7 +217,7 @@ class Search:
         return word_on_the_volume(seat, roster)
 
 
-def word_on_the_volume(seat: Seat, roster: Roster) -> End | Dismiss | None:
+def word_on_the_volume(seat: LauncherConfig, roster: Roster) -> End | Dismiss | None:
     if result := read_result(seat.folder, seat.identity):
         return End(report=result, is_stored=True)
     if roster.has_replaced(seat.index, seat.pod):

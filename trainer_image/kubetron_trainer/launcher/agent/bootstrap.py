@@ -17,8 +17,8 @@ from queue import SimpleQueue
 from typing import Literal
 
 from kubetron.report import Activity, Cause, Fault, Progress, SavedCheckpoint
-from kubetron_trainer.contract import Assignment, Exported, Pulse, Tidings, TrainingError
-from kubetron_trainer.launcher.protocol import Done, News
+from kubetron_trainer.contract import Exported, Heartbeat, TrainingError, WorkerContext, WorkerEvent
+from kubetron_trainer.launcher.protocol import Done, WorkerUpdate
 
 MAX_MESSAGE_LENGTH = 1500
 MAX_TRACEBACK_LENGTH = 2**16
@@ -27,7 +27,7 @@ STACK_SIGNAL = signal.SIGUSR2
 
 @dataclass(frozen=True)
 class Begin:
-    assignment: Assignment
+    assignment: WorkerContext
     store_host: str
     store_port: int
 
@@ -42,7 +42,7 @@ class Collectives:
 type Order = Begin | Literal["stop", "inspect"]
 
 
-class PipeLink:
+class PipeChannel:
     def __init__(self, pipe: Connection, rank: int) -> None:
         self.stop_requested = False
         self.beginning: SimpleQueue[Begin] = SimpleQueue()
@@ -50,25 +50,25 @@ class PipeLink:
         self._pipe, self._rank = pipe, rank
         self._sending = threading.Lock()
 
-    def tell(self, news: Tidings) -> None:
+    def tell(self, news: WorkerEvent) -> None:
         match news:
-            case Pulse():
-                self.send(News(pulse=news))
+            case Heartbeat():
+                self.send(WorkerUpdate(pulse=news))
             case _ if self._rank != 0:
                 pass
             case Activity():
-                self.send(News(activity=news))
+                self.send(WorkerUpdate(activity=news))
             case Progress():
-                self.send(News(progress=news))
+                self.send(WorkerUpdate(progress=news))
             case SavedCheckpoint():
-                self.send(News(checkpoint=news))
+                self.send(WorkerUpdate(checkpoint=news))
             case Exported():
-                self.send(News(export=_as_text(str(news.folder))))
+                self.send(WorkerUpdate(export=_as_text(str(news.folder))))
 
     def warn(self, message: str) -> None:
-        self.send(News(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
+        self.send(WorkerUpdate(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
 
-    def send(self, message: News | Done | Collectives) -> None:
+    def send(self, message: WorkerUpdate | Done | Collectives) -> None:
         with self._sending:
             self._pipe.send(message)
 
@@ -100,14 +100,14 @@ def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, 
     os.environ.update(variables)
     rank = int(variables["RANK"])
     _name_process(f"standby-{rank}")
-    link = PipeLink(pipe, rank)
+    link = PipeChannel(pipe, rank)
     faulthandler.enable(stacks.fileno())  # a crash in native code then leaves a stack too
     faulthandler.register(STACK_SIGNAL, stacks.fileno())
     signal.signal(signal.SIGTERM, link.request_stop)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     listener = threading.Thread(target=link.listen, args=[stacks], daemon=True)
     listener.start()
-    link.tell(Pulse(activity=Activity.STARTING))
+    link.tell(Heartbeat(activity=Activity.STARTING))
     try:
         trainer = importlib.import_module(module)
         trainer.warm_up(on_gpu=on_gpu)

@@ -26,8 +26,8 @@ from kubetron.recipe.pod_contract import WORKERS_VARIABLE
 from kubetron.report import Cause, Fault
 from kubetron_trainer.launcher.agent import bootstrap
 from kubetron_trainer.launcher.agent.bootstrap import STACK_SIGNAL, Collectives, Order
-from kubetron_trainer.launcher.config import TRAINING_MODULE, Seat
-from kubetron_trainer.launcher.protocol import Done, News
+from kubetron_trainer.launcher.config import TRAINING_MODULE, LauncherConfig
+from kubetron_trainer.launcher.protocol import Done, WorkerUpdate
 from kubetron_trainer.launcher.tasks import in_thread
 
 YOUNG_SECONDS = 5
@@ -36,7 +36,7 @@ STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 
 
 @dataclass(eq=False)
-class Worker:
+class WorkerProcess:
     rank: int
     process: BaseProcess
     pipe: Connection
@@ -69,7 +69,7 @@ class Worker:
         with suppress(OSError):
             self.pipe.send(order)
 
-    def news(self) -> Iterator[News]:
+    def news(self) -> Iterator[WorkerUpdate]:
         """Sets `answer` once the worker has ended."""
         exit_code = self.process.exitcode  # before its last words are read, so that none is missed
         dump = self.dump()  # always, or a long one would fill its pipe and block the worker
@@ -77,7 +77,7 @@ class Worker:
             while self.pipe.poll():
                 self.is_listening = True
                 match self.pipe.recv():
-                    case News() as news:
+                    case WorkerUpdate() as news:
                         yield news
                     case Done() as answer:
                         self.answer = answer
@@ -120,10 +120,10 @@ def _death(exit_code: int) -> str:
     return f"the worker was killed by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
 
 
-class Reserve:
-    def __init__(self, seat: Seat) -> None:
+class StandbyPool:
+    def __init__(self, seat: LauncherConfig) -> None:
         self._seat = seat
-        self._next: Future[list[Worker]] | None = None
+        self._next: Future[list[WorkerProcess]] | None = None
         _start_resource_tracker()  # first, as it unblocks the signals
         # Slurm signals every process of a job. The fork server inherits this mask, and so lives on.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -134,7 +134,7 @@ class Reserve:
         if self._next is None:
             self._next = in_thread(self._start_all)
 
-    def take(self) -> list[Worker]:
+    def take(self) -> list[WorkerProcess]:
         """Empty until all have started. Raises OSError or EOFError if one cannot be."""
         self.fill()
         assert self._next is not None
@@ -148,11 +148,11 @@ class Reserve:
             return []
         return workers
 
-    def _start_all(self) -> list[Worker]:
+    def _start_all(self) -> list[WorkerProcess]:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a worker unblocks them once it has handlers
         return [self._start(rank) for rank in self._seat.ranks]
 
-    def _start(self, rank: int) -> Worker:
+    def _start(self, rank: int) -> WorkerProcess:
         seat, resources = self._seat, self._seat.launch.recipe.resources
         variables = {
             "RANK": str(rank),
@@ -166,7 +166,7 @@ class Reserve:
             arguments = (seat.training_module, resources.on_gpu, variables, theirs, their_stacks)
             process = self._context.Process(target=bootstrap.run, args=arguments)
             process.start()
-        return Worker(rank, process, ours, stacks)
+        return WorkerProcess(rank, process, ours, stacks)
 
 
 def _start_resource_tracker() -> None:
@@ -176,7 +176,7 @@ def _start_resource_tracker() -> None:
     sys.warnoptions.pop()
 
 
-def _context(seat: Seat) -> SpawnContext | ForkServerContext:
+def _context(seat: LauncherConfig) -> SpawnContext | ForkServerContext:
     """Importing Megatron touches CUDA, which does not survive a fork; CPU workers can share one import."""
     if seat.launch.recipe.resources.on_gpu or os.environ.get(WORKERS_VARIABLE) == "spawn":
         return multiprocessing.get_context("spawn")

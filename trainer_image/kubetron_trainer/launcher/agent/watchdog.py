@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import Activity
-from kubetron_trainer.contract import Pulse
-from kubetron_trainer.launcher.agent.process import Worker
-from kubetron_trainer.launcher.protocol import PARTING_SECONDS, Sighting
+from kubetron_trainer.contract import Heartbeat
+from kubetron_trainer.launcher.agent.process import WorkerProcess
+from kubetron_trainer.launcher.protocol import PARTING_SECONDS, RankStack
 
 DEADLINES = {
     Activity.STARTING: ("start", "starting"),
@@ -34,15 +34,15 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _WAITING_CALL = re.compile(r"\.(wait|synchronize|tolist|item|barrier)\(")
 
 
-class Watch:
+class RankWatchdog:
     def __init__(self, recovery: Recovery, now: float) -> None:
-        self.pulse = Pulse(activity=Activity.STARTING)
+        self.pulse = Heartbeat(activity=Activity.STARTING)
         self.has_stepped = False
         self._recovery = recovery
         self._since = self._last_awake = now
         self._ended_at: float | None = None
 
-    def hear(self, pulse: Pulse, now: float) -> None:
+    def hear(self, pulse: Heartbeat, now: float) -> None:
         self.has_stepped |= self.pulse.step is not None and pulse.step != self.pulse.step
         self.pulse, self._since = pulse, now
 
@@ -92,15 +92,15 @@ class Frame(NamedTuple):
 
 
 async def inspect(
-    workers: list[Worker], node: str, lateness: dict[int, str], read_pipes: Callable[[], None]
-) -> list[Sighting]:
+    workers: list[WorkerProcess], node: str, lateness: dict[int, str], read_pipes: Callable[[], None]
+) -> list[RankStack]:
     async def wait_until(is_done: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline and not is_done():
             await asyncio.sleep(0.02)
             read_pipes()
 
-    async def ask(asked: list[Worker]) -> None:
+    async def ask(asked: list[WorkerProcess]) -> None:
         for worker in asked:
             worker.tell("inspect")
         await wait_until(lambda: all(worker.collectives for worker in asked))
@@ -118,10 +118,10 @@ async def inspect(
     return sightings
 
 
-def _sighting(worker: Worker, node: str, lateness: str, *, is_frozen: bool) -> Sighting:
+def _sighting(worker: WorkerProcess, node: str, lateness: str, *, is_frozen: bool) -> RankStack:
     frames = _main_thread(worker.dump())
     is_in_a_collective = bool(worker.collectives and worker.collectives.unfinished)
-    return Sighting(
+    return RankStack(
         rank=worker.rank,
         node=node,
         lateness=lateness,

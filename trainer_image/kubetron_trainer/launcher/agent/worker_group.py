@@ -7,13 +7,13 @@ from contextlib import suppress
 from functools import partial
 
 from kubetron.report import Cause, Fault
-from kubetron_trainer.contract import Assignment
+from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.launcher.agent import watchdog
 from kubetron_trainer.launcher.agent.bootstrap import Begin
-from kubetron_trainer.launcher.agent.process import Reserve, Worker
-from kubetron_trainer.launcher.agent.watchdog import Watch
-from kubetron_trainer.launcher.config import Seat
-from kubetron_trainer.launcher.protocol import Done, News, Sighting, Start, Timeliness
+from kubetron_trainer.launcher.agent.process import StandbyPool, WorkerProcess
+from kubetron_trainer.launcher.agent.watchdog import RankWatchdog
+from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.protocol import Done, Liveness, RankStack, Start, WorkerUpdate
 from kubetron_trainer.launcher.root_cause import root_cause
 from kubetron_trainer.launcher.tasks import in_thread
 
@@ -22,13 +22,15 @@ POLL_SECONDS = 0.01
 DYING_SECONDS = 300
 
 
-class Workers:
-    def __init__(self, seat: Seat, reserve: Reserve, send: Callable[[News | Timeliness], None]) -> None:
+class WorkerGroup:
+    def __init__(
+        self, seat: LauncherConfig, reserve: StandbyPool, send: Callable[[WorkerUpdate | Liveness], None]
+    ) -> None:
         self._seat, self._reserve, self._send = seat, reserve, send
-        self._workers: list[Worker] = []
-        self._watches = {rank: Watch(seat.recovery, time.monotonic()) for rank in seat.ranks}
+        self._workers: list[WorkerProcess] = []
+        self._watches = {rank: RankWatchdog(seat.recovery, time.monotonic()) for rank in seat.ranks}
         self._answers: dict[int, Done] = {}
-        self._timeliness, self._judged_at = Timeliness(state="onTime"), 0.0
+        self._timeliness, self._judged_at = Liveness(state="onTime"), 0.0
         self._stirred = asyncio.Event()
         self._should_stop = self._should_abort = self._wants_sightings = False
 
@@ -80,7 +82,7 @@ class Workers:
         self._workers = self._reserve.take()
         for local_rank, worker in enumerate(self._workers):
             place = (worker.rank, local_rank, recipe.resources.devices)
-            assignment = Assignment(recipe, seat.folder, start.generation, *place)
+            assignment = WorkerContext(recipe, seat.folder, start.generation, *place)
             worker.tell(Begin(assignment, store_host, start.store_port))
         if self._should_stop:
             self.request_stop()
@@ -109,16 +111,16 @@ class Workers:
             for worker in self._unanswered()
         ]
         is_overdue = all(watch.is_overdue(now) for watch in watches.values())
-        timeliness = Timeliness(state="frozen" if any(frozen) else "overdue" if is_overdue else "onTime")
+        timeliness = Liveness(state="frozen" if any(frozen) else "overdue" if is_overdue else "onTime")
         if timeliness != self._timeliness:
             self._timeliness = timeliness
             self._send(timeliness)
 
-    async def _inspect(self) -> list[Sighting]:
+    async def _inspect(self) -> list[RankStack]:
         now, node = time.monotonic(), self._seat.node
         late = {rank: watch.lateness(now) for rank, watch in self._watches.items()}
         if not self._workers:
-            return [Sighting(rank=rank, node=node, lateness=lateness) for rank, lateness in late.items()]
+            return [RankStack(rank=rank, node=node, lateness=lateness) for rank, lateness in late.items()]
         return await watchdog.inspect(self._unanswered(), node, late, self._attend)
 
     async def _rest(self) -> None:
@@ -133,7 +135,7 @@ class Workers:
             loop.remove_reader(end)
         self._stirred.clear()
 
-    def _unanswered(self) -> list[Worker]:
+    def _unanswered(self) -> list[WorkerProcess]:
         return [worker for worker in self._workers if worker.rank not in self._answers]
 
     def _on_this_node(self, failure: Done) -> Done:

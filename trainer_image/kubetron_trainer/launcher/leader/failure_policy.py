@@ -11,10 +11,10 @@ import time
 from dataclasses import dataclass
 
 from kubetron.report import Cause, Fault
-from kubetron_trainer.launcher.config import Seat
-from kubetron_trainer.launcher.leader.fault_log import Ledger
+from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.leader.fault_log import FaultLog
 from kubetron_trainer.launcher.leader.generation import Generation
-from kubetron_trainer.launcher.leader.state import Archive, Chronicle, storage_fault
+from kubetron_trainer.launcher.leader.state import FencedWriter, RunTracker, storage_fault
 from kubetron_trainer.launcher.protocol import Done
 from kubetron_trainer.launcher.root_cause import MAY_BE_ECHOES
 from kubetron_trainer.storage.atomic import PASSING_ERRORS
@@ -34,8 +34,8 @@ class Finish:
     failure: Fault | None
 
 
-class Aftermath:
-    def __init__(self, seat: Seat, archive: Archive, chronicle: Chronicle) -> None:
+class FailurePolicy:
+    def __init__(self, seat: LauncherConfig, archive: FencedWriter, chronicle: RunTracker) -> None:
         self._seat, self._archive, self._chronicle = seat, archive, chronicle
         self._over_since: float | None = None
 
@@ -66,22 +66,22 @@ class Aftermath:
         return Finish(failure) if failure else Restart(fault)
 
 
-def allows_restart(seat: Seat, ledger: Ledger, fault: Fault) -> bool:
+def allows_restart(seat: LauncherConfig, ledger: FaultLog, fault: Fault) -> bool:
     # A run that has trained had its GPUs, so one has dropped out and another node can mend that.
     has_lost_a_device = fault.cause is Cause.NO_DEVICE and seat.is_pod and ledger.step is not None
     is_mendable = fault.cause.is_retried or has_lost_a_device
     return fault.cause.is_free or (is_mendable and ledger.charged < seat.recovery.max_restarts)
 
 
-def seconds_to_move(seat: Seat, ledger: Ledger, fault: Fault) -> float:
+def seconds_to_move(seat: LauncherConfig, ledger: FaultLog, fault: Fault) -> float:
     """The last restart is not spent on a suspect node before the operator could move its pod."""
     is_last_chance = ledger.charged >= seat.recovery.max_restarts or fault.cause is Cause.NO_DEVICE
     is_suspect = seat.is_pod and not fault.cause.is_free and fault.node in ledger.suspects(seat.recovery)
     return min(seat.recovery.node_loss_seconds, MOVING_SECONDS) if is_last_chance and is_suspect else 0
 
 
-class Deadlines:
-    def __init__(self, seat: Seat, now: float) -> None:
+class RunTimeouts:
+    def __init__(self, seat: LauncherConfig, now: float) -> None:
         self._seat = seat
         self._began = self._last_whole = now
         self._is_watching = not seat.is_pod

@@ -16,7 +16,7 @@ FILE = "faults.json"
 FAULTS_TO_SUSPECT = (2, 3)  # the fewer for a small budget, so that a restart is left to use elsewhere
 
 
-class Ledger(Record):
+class FaultLog(Record):
     format_version: int = FORMAT_VERSION
     identity: Identity
     restarts: Restarts = Restarts()

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable
 
 from kubetron.report import Fault
-from kubetron_trainer.launcher.leader.rendezvous import Peer
-from kubetron_trainer.launcher.protocol import PARTING_SECONDS, Abort, Done, Timeliness, ToMember
+from kubetron_trainer.launcher.leader.rendezvous import Participant
+from kubetron_trainer.launcher.protocol import PARTING_SECONDS, Abort, Done, Liveness, ToMember
 from kubetron_trainer.launcher.root_cause import explain, root_cause
 
 
 class Generation:
-    def __init__(self, members: Iterable[Peer]) -> None:
+    def __init__(self, members: Iterable[Participant]) -> None:
         self.members = set(members)
         self.someone_is_leaving = False
         self._working, self._on_time = set(self.members), set(self.members)
@@ -38,7 +38,7 @@ class Generation:
         for member in self._working:
             member.send(message)
 
-    def collect(self, peer: Peer, answer: Done) -> None:
+    def collect(self, peer: Participant, answer: Done) -> None:
         if peer not in self._working:
             return
         self._working.remove(peer)
@@ -48,13 +48,13 @@ class Generation:
         if answer.fault:
             self._abort(Abort())
 
-    def lose(self, peer: Peer, fault: Fault) -> None:
+    def lose(self, peer: Participant, fault: Fault) -> None:
         if peer in self._working:
             self.collect(peer, Done(fault=fault))
         elif self._is_aborted:  # its workers went first
             self._answers.append(Done(fault=fault))
 
-    def note(self, peer: Peer, timeliness: Timeliness) -> None:
+    def note(self, peer: Participant, timeliness: Liveness) -> None:
         if peer not in self._working:
             return
         if timeliness.state == "onTime":

@@ -7,13 +7,13 @@ import time
 
 from kubetron.report import Activity, Cause, Fault, Report
 from kubetron_trainer.launcher import protocol
-from kubetron_trainer.launcher.config import Seat
+from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader import failure_policy
-from kubetron_trainer.launcher.leader.failure_policy import Aftermath, Finish, Restart
+from kubetron_trainer.launcher.leader.failure_policy import FailurePolicy, Finish, Restart
 from kubetron_trainer.launcher.leader.generation import Generation
-from kubetron_trainer.launcher.leader.rendezvous import Door, Peer, Roll
-from kubetron_trainer.launcher.leader.state import Archive, Chronicle, silence
-from kubetron_trainer.launcher.protocol import Dismiss, Done, Join, Leaving, News, Timeliness, ToLeader
+from kubetron_trainer.launcher.leader.rendezvous import Participant, Participants, Rendezvous
+from kubetron_trainer.launcher.leader.state import FencedWriter, RunTracker, silence
+from kubetron_trainer.launcher.protocol import Dismiss, Done, Join, Leaving, Liveness, ToLeader, WorkerUpdate
 from kubetron_trainer.ports import free_port
 from kubetron_trainer.storage.fence import SupersededError
 
@@ -21,13 +21,13 @@ WITH_STEPS_TO_SAVE = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
 
 
 class Leader:
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: LauncherConfig) -> None:
         self.is_superseded = False
         self._seat = seat
-        self._archive, self._roll = Archive(seat.folder), Roll()
-        self._door = Door(seat, self._archive, self._roll)
-        self.chronicle = Chronicle(seat, self._archive)
-        self._aftermath = Aftermath(seat, self._archive, self.chronicle)
+        self._archive, self._roll = FencedWriter(seat.folder), Participants()
+        self._door = Rendezvous(seat, self._archive, self._roll)
+        self.chronicle = RunTracker(seat, self._archive)
+        self._aftermath = FailurePolicy(seat, self._archive, self.chronicle)
         self._generation: Generation | None = None
         self._expiry: Fault | None = None
         self._opens_at = 0.0
@@ -70,7 +70,7 @@ class Leader:
             self._give_way(error)
         self._advance()
 
-    def hear(self, peer: Peer, message: ToLeader) -> None:
+    def hear(self, peer: Participant, message: ToLeader) -> None:
         generation = self._generation
         if isinstance(message, Join):
             peer.join = message
@@ -81,15 +81,15 @@ class Leader:
             self._let_go(peer)
         elif generation and peer in generation.members:
             match message:
-                case News():
+                case WorkerUpdate():
                     self.chronicle.note(message)
-                case Timeliness():
+                case Liveness():
                     generation.note(peer, message)
                 case Done():
                     generation.collect(peer, message)
         self._advance()
 
-    def lose(self, peer: Peer, last_heard: float, *, fell_silent: bool) -> None:
+    def lose(self, peer: Participant, last_heard: float, *, fell_silent: bool) -> None:
         if self._door.is_shut or not self._roll.has(peer):
             return
         self._roll.unseat(peer, last_heard)
@@ -99,7 +99,7 @@ class Leader:
             self._generation.lose(peer, silence(index, node) if fell_silent else vanished)
         self._advance()
 
-    def _admit(self, peer: Peer) -> None:
+    def _admit(self, peer: Participant) -> None:
         join, rival = peer.join, self._roll.seated.get(peer.join.index)
         if rival and rival is not peer and not self._door.refusal(join):
             rival.send(protocol.replaced(join.index))
@@ -109,7 +109,7 @@ class Leader:
         else:
             self._roll.seat(peer)
 
-    def _let_go(self, peer: Peer) -> None:
+    def _let_go(self, peer: Participant) -> None:
         peer.said_goodbye, self._opens_at = True, 0
         self.chronicle.pod_is_leaving(peer.join)
         if self._generation and peer in self._generation.members:

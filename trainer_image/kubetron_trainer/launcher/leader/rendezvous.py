@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from heapq import nsmallest
 
 from kubetron.report import MAX_LISTED, Absence
-from kubetron_trainer.launcher.config import Seat
-from kubetron_trainer.launcher.leader.state import Archive
+from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.leader.state import FencedWriter
 from kubetron_trainer.launcher.protocol import Dismiss, End, Join, ToMember, absence, replaced
 from kubetron_trainer.launcher.roster import Roster
 
 
 @dataclass(eq=False)
-class Peer:
+class Participant:
     """One member's connection, with the latest of its joins."""
 
     send: Callable[[ToMember], None]
@@ -26,10 +26,10 @@ class Peer:
     said_goodbye: bool = False
 
 
-class Roll:
+class Participants:
     def __init__(self) -> None:
-        self.seated: dict[int, Peer] = {}
-        self.ready: set[Peer] = set()
+        self.seated: dict[int, Participant] = {}
+        self.ready: set[Participant] = set()
         self._last_heard: dict[int, float] = {}
         self._expected: set[int] = set()
         self._expected_since = self._expected_by = 0.0
@@ -47,24 +47,24 @@ class Roll:
         self._expected_since, self._expected_by = time.monotonic(), time.monotonic() + seconds
         self._expected = set(indexes) - self.seated.keys()
 
-    def has(self, peer: Peer) -> bool:
+    def has(self, peer: Participant) -> bool:
         return self.seated.get(peer.join.index) is peer
 
-    def seat(self, peer: Peer) -> None:
+    def seat(self, peer: Participant) -> None:
         self.seated[peer.join.index] = peer
         self.ready.add(peer)
         self._expected.discard(peer.join.index)
         self._last_heard.pop(peer.join.index, None)
 
-    def unseat(self, peer: Peer, last_heard: float) -> None:
+    def unseat(self, peer: Participant, last_heard: float) -> None:
         del self.seated[peer.join.index]
         self.ready.discard(peer)
         if not peer.said_goodbye:
             self._last_heard[peer.join.index] = last_heard
 
 
-class Door:
-    def __init__(self, seat: Seat, archive: Archive, roll: Roll) -> None:
+class Rendezvous:
+    def __init__(self, seat: LauncherConfig, archive: FencedWriter, roll: Participants) -> None:
         self._seat, self._archive, self._roll = seat, archive, roll
         self._roster = Roster()
         self._farewell: End | Dismiss | None = None

@@ -12,16 +12,16 @@ from aiohttp import web
 
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
 from kubetron_trainer.contract import TrainingError
-from kubetron_trainer.launcher.config import Seat
-from kubetron_trainer.launcher.connection import Line
-from kubetron_trainer.launcher.leader.failure_policy import Deadlines
+from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.connection import PeerConnection
+from kubetron_trainer.launcher.leader.failure_policy import RunTimeouts
 from kubetron_trainer.launcher.leader.leader import Leader
-from kubetron_trainer.launcher.leader.rendezvous import Peer
+from kubetron_trainer.launcher.leader.rendezvous import Participant
 from kubetron_trainer.launcher.leader.state import storage_fault
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, Join
-from kubetron_trainer.launcher.tasks import Desk, from_any_thread, in_background
+from kubetron_trainer.launcher.tasks import SerialExecutor, from_any_thread, in_background
 from kubetron_trainer.storage import run_dir
-from kubetron_trainer.storage.atomic import despite_hiccups
+from kubetron_trainer.storage.atomic import retry_transient
 
 FOLDER_PATIENCE_SECONDS = 600  # a deleted recipe's pods may still be saving
 TICK_SECONDS = 0.5
@@ -30,9 +30,9 @@ LEAST_VOLUME_PATIENCE_SECONDS = 60
 
 
 @asynccontextmanager
-async def lead(seat: Seat) -> AsyncIterator[tuple[Leader, int]]:
+async def lead(seat: LauncherConfig) -> AsyncIterator[tuple[Leader, int]]:
     """Serves while the context lasts. Gives the leader and its port."""
-    leader, desk = Leader(seat), Desk()
+    leader, desk = Leader(seat), SerialExecutor()
     allow_many_connections()
     join = web.get(JOIN_PATH, partial(_converse, seat, leader, desk))
     with ExitStack() as held, _listen(seat, seat.leader_port) as listener:
@@ -48,7 +48,7 @@ async def lead(seat: Seat) -> AsyncIterator[tuple[Leader, int]]:
 
 
 @asynccontextmanager
-async def answer_for_follower(seat: Seat, report: Callable[[], Report]) -> AsyncIterator[None]:
+async def answer_for_follower(seat: LauncherConfig, report: Callable[[], Report]) -> AsyncIterator[None]:
     """Only followers can tell the operator that pod 0 is silent. Training does without it."""
     listener = None
     if seat.report_port:
@@ -87,7 +87,7 @@ async def _serve(
         await runner.cleanup()
 
 
-def _listen(seat: Seat, port: int) -> socket.socket:
+def _listen(seat: LauncherConfig, port: int) -> socket.socket:
     if seat.is_alone:
         return socket.create_server((seat.leader_host, port))
     if socket.has_dualstack_ipv6():
@@ -95,8 +95,8 @@ def _listen(seat: Seat, port: int) -> socket.socket:
     return socket.create_server(("", port))
 
 
-async def _govern(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> None:
-    deadlines = Deadlines(seat, time.monotonic())
+async def _govern(seat: LauncherConfig, leader: Leader, desk: SerialExecutor, held: ExitStack) -> None:
+    deadlines = RunTimeouts(seat, time.monotonic())
     try:
         await _take_folder(seat, leader, desk, held)
         await desk.ask(leader.begin)
@@ -111,16 +111,16 @@ async def _govern(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> No
             desk.post(leader.expire, fault)
 
 
-async def _exit_if_the_volume_hangs(seat: Seat, desk: Desk) -> None:
+async def _exit_if_the_volume_hangs(seat: LauncherConfig, desk: SerialExecutor) -> None:
     """Heartbeats would go on and no decision would be made, so the gang would idle for ever."""
     patience = max(seat.recovery.stall_seconds, LEAST_VOLUME_PATIENCE_SECONDS)
     await desk.wait_until_stuck(patience)
     raise TimeoutError(f"{seat.folder} has not answered in {patience} s; check its mount on {seat.node}")
 
 
-async def _take_folder(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) -> None:
+async def _take_folder(seat: LauncherConfig, leader: Leader, desk: SerialExecutor, held: ExitStack) -> None:
     deadline = time.monotonic() + (FOLDER_PATIENCE_SECONDS if seat.is_pod else 0)
-    try_lock = partial(despite_hiccups, run_dir.try_lock, seat.folder, seat.identity.uid)
+    try_lock = partial(retry_transient, run_dir.try_lock, seat.folder, seat.identity.uid)
     while (lock := await desk.ask(try_lock)) is None:
         busy = f"another run is using {seat.folder}"
         if time.monotonic() >= deadline:
@@ -128,18 +128,20 @@ async def _take_folder(seat: Seat, leader: Leader, desk: Desk, held: ExitStack) 
         desk.post(leader.chronicle.warn, f"{busy}; this one waits for it to end")
         await asyncio.sleep(1)
     held.enter_context(lock)
-    await desk.ask(partial(despite_hiccups, run_dir.take, seat.folder, seat.launch))
+    await desk.ask(partial(retry_transient, run_dir.take, seat.folder, seat.launch))
 
 
-async def _converse(seat: Seat, leader: Leader, desk: Desk, request: web.Request) -> web.WebSocketResponse:
+async def _converse(
+    seat: LauncherConfig, leader: Leader, desk: SerialExecutor, request: web.Request
+) -> web.WebSocketResponse:
     connection = web.WebSocketResponse(compress=False)
     await connection.prepare(request)
     peer = None
-    with Line(connection, TO_LEADER, seat.silence_seconds) as line:
+    with PeerConnection(connection, TO_LEADER, seat.silence_seconds) as line:
         try:
             async for message in line:
                 if peer is None and isinstance(message, Join):
-                    peer = Peer(from_any_thread(line.send), message)
+                    peer = Participant(from_any_thread(line.send), message)
                 if peer:
                     desk.post(leader.hear, peer, message)
         finally:

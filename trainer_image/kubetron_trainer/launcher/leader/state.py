@@ -15,12 +15,12 @@ from functools import partial
 from pathlib import Path
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Report, extended
-from kubetron_trainer.launcher.config import Seat
-from kubetron_trainer.launcher.leader.fault_log import Ledger
-from kubetron_trainer.launcher.protocol import End, Join, News
+from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.leader.fault_log import FaultLog
+from kubetron_trainer.launcher.protocol import End, Join, WorkerUpdate
 from kubetron_trainer.launcher.root_cause import MAY_BE_ECHOES, as_interruption
 from kubetron_trainer.storage import checkpoint_store, fence, run_dir
-from kubetron_trainer.storage.atomic import despite_hiccups, write_atomically
+from kubetron_trainer.storage.atomic import retry_transient, write_atomically
 
 MAX_WARNINGS = 10
 STEP_KEEPING_SECONDS = 10  # if every pod is lost at once, only the ledger knows how far they had come
@@ -31,14 +31,14 @@ logger = logging.getLogger(__name__)
 TRACEBACK = "traceback.txt"
 
 
-class Archive:
+class FencedWriter:
     def __init__(self, run_folder: Path) -> None:
         self.generation = 0
         """The one that is open or opens next. 0 while the folder is not this leader's."""
         self._folder = run_folder
 
     def claim_first(self) -> None:
-        self.generation = despite_hiccups(fence.claim_first, self._folder)
+        self.generation = retry_transient(fence.claim_first, self._folder)
 
     def claim_next(self) -> None:
         claim = partial(fence.claim_after, self._folder, self.generation)
@@ -80,16 +80,16 @@ class Archive:
         if not self.generation:
             return False
         try:
-            despite_hiccups(write)
+            retry_transient(write)
         except OSError as error:
             logger.error("cannot write to %s: %s", self._folder, error)
             return False
         return True
 
 
-class Chronicle:
-    def __init__(self, seat: Seat, archive: Archive) -> None:
-        self.ledger = Ledger(identity=seat.identity)
+class RunTracker:
+    def __init__(self, seat: LauncherConfig, archive: FencedWriter) -> None:
+        self.ledger = FaultLog(identity=seat.identity)
         self._seat, self._archive = seat, archive
         self._report = Report(identity=seat.identity)
         self._live_seconds: float | None = None  # once this generation has told where it goes on from
@@ -115,7 +115,7 @@ class Chronicle:
         return self.ledger.suspects(self._seat.recovery) if self._seat.is_pod else []
 
     def load(self) -> None:
-        self.ledger = ledger = despite_hiccups(Ledger.load, self._seat.folder, self._seat.identity)
+        self.ledger = ledger = retry_transient(FaultLog.load, self._seat.folder, self._seat.identity)
         if ledger.leader_node:
             self._old_leaders_node = node = ledger.leader_node
             self.generation_closed(Fault(cause=Cause.POD_LOST, message="pod 0 was lost", node=node))
@@ -151,7 +151,7 @@ class Chronicle:
             ledger = ledger.with_last_restart_for(as_interruption(last))
         self._keep(ledger.but(witness_node=None) if join.index == 0 else ledger)
 
-    def note(self, news: News) -> None:
+    def note(self, news: WorkerUpdate) -> None:
         if news.pulse and news.pulse.step is not None:
             self._stand_at(news.pulse.step, news.pulse.trained_seconds)
         if news.activity:
@@ -197,7 +197,7 @@ class Chronicle:
     def _update(self, **fields: object) -> None:
         self._report = self._report.model_copy(update=fields)
 
-    def _keep(self, ledger: Ledger, *, is_urgent: bool = True) -> None:
+    def _keep(self, ledger: FaultLog, *, is_urgent: bool = True) -> None:
         before, self.ledger = self.ledger, ledger
         if is_urgent and ledger != before:
             self._archive.keep(ledger.store)
@@ -208,7 +208,7 @@ def silence(index: int, node: str | None) -> Fault:
     return Fault(cause=Cause.NODE_LOST, message=f"pod {index} went silent", node=node)
 
 
-def storage_fault(seat: Seat, error: OSError) -> Fault:
+def storage_fault(seat: LauncherConfig, error: OSError) -> Fault:
     fix = f"the volume needs room, and must be writable by user {os.getuid()}"
     message = f"cannot write to {seat.folder}: {error}; {fix}"
     return Fault(cause=Cause.STORAGE_ERROR, message=message, node=seat.node)

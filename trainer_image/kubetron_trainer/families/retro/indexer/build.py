@@ -17,7 +17,7 @@ from kubetron.recipe.preparation import EXACT_CHUNKS, Indexing
 from kubetron_trainer.data.indexed_writer import Encoder, in_batches
 from kubetron_trainer.data.prepare import files_of
 from kubetron_trainer.data.readers import read_passages
-from kubetron_trainer.data.tokenizer import Tokenizer, load_tokenizer
+from kubetron_trainer.data.tokenizer import TextTokenizer, load_tokenizer
 from kubetron_trainer.data.types import bad_data
 from kubetron_trainer.families.retro.index import (
     MANIFEST,
@@ -79,7 +79,7 @@ def build_index(
 
 def _work(
     sizes: dict[Path, int],
-    tokenizer: Tokenizer,
+    tokenizer: TextTokenizer,
     encoder: SentenceEncoder,
     settings: Indexing,
     origin: Origin,
@@ -108,7 +108,7 @@ def _work(
 
 
 def _embedded(
-    chunks: Chunks, tokenizer: Tokenizer, encoder: SentenceEncoder, settings: Indexing, work: Path
+    chunks: Chunks, tokenizer: TextTokenizer, encoder: SentenceEncoder, settings: Indexing, work: Path
 ) -> Embedded:
     if chunks.documents < 2:
         raise bad_data(
@@ -173,7 +173,7 @@ def text_digest(sizes: dict[Path, int]) -> str:
     return digest.hexdigest()
 
 
-def tokenized(sizes: dict[Path, int], tokenizer: Tokenizer, settings: Indexing, work: Path) -> Contents:
+def tokenized(sizes: dict[Path, int], tokenizer: TextTokenizer, settings: Indexing, work: Path) -> Contents:
     marker = work / "contents.json"
     if not marker.exists():
         token_type = Encoder(tokenizer, sentences=False).dtype
@@ -182,7 +182,7 @@ def tokenized(sizes: dict[Path, int], tokenizer: Tokenizer, settings: Indexing, 
     return Contents.model_validate_json(marker.read_bytes())
 
 
-def _pieces(sizes: dict[Path, int], tokenizer: Tokenizer, settings: Indexing) -> Iterator[Piece]:
+def _pieces(sizes: dict[Path, int], tokenizer: TextTokenizer, settings: Indexing) -> Iterator[Piece]:
     with metered("tokenizing", sum(sizes.values())) as advance:
         passages = (each for file in sizes for each in read_passages(file, settings.text_field, advance))
         for batch in in_batches(passages):

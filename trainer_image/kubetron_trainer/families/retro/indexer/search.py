@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from tokenizers import decoders
 
 from kubetron.recipe.preparation import Indexing
-from kubetron_trainer.data.tokenizer import Tokenizer, is_local
+from kubetron_trainer.data.tokenizer import TextTokenizer, is_local
 from kubetron_trainer.data.types import bad_data
 from kubetron_trainer.families.retro.index import NUMBER, Chunks
 from kubetron_trainer.families.retro.indexer.workspace import blocks, complete_rows, metered
@@ -101,7 +101,7 @@ def _brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def decoder_of(tokenizer: Tokenizer, kind: str) -> Callable[[list[list[int]]], list[str]]:
+def decoder_of(tokenizer: TextTokenizer, kind: str) -> Callable[[list[list[int]]], list[str]]:
     """A chunk's text comes from its own tokens alone, so its neighbors can tell nothing of later ones."""
     rules = tokenizer.rules and tokenizers.Tokenizer.from_str(tokenizer.rules.to_str())
     if rules and kind in DECODERS:
