@@ -45,8 +45,8 @@ class Dataset:
         return self.samples[index]
 
 
-def megatron_loop(assignment: WorkerContext, clock: Clock) -> None:
-    device = claim_device(assignment)  # before Megatron is imported
+def megatron_loop(ctx: WorkerContext, clock: Clock) -> None:
+    device = claim_device(ctx)  # before Megatron is imported
 
     import torch
     from megatron.core.enums import ModelType
@@ -62,7 +62,7 @@ def megatron_loop(assignment: WorkerContext, clock: Clock) -> None:
     from kubetron_trainer.models.initialize import initialize
     from kubetron_trainer.models.sharding import weights
 
-    kernels, recipe = choose_kernels(assignment.recipe, print)
+    kernels, recipe = choose_kernels(ctx.recipe, print)
     passes, passes_a_step, sums = count(), microbatches(recipe), []
 
     def model(*_: object, **__: object) -> torch.nn.Module:

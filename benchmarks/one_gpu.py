@@ -55,14 +55,14 @@ def llama_config(recipe: Recipe) -> "LlamaConfig":
     )
 
 
-def transformers_loop(assignment: WorkerContext, clock: Clock) -> None:
+def transformers_loop(ctx: WorkerContext, clock: Clock) -> None:
     """bf16 passes over fp32 weights and moments, as ours. It reads nothing back on the clock."""
     import torch
     from transformers import LlamaForCausalLM
 
     from kubetron_trainer.data.mock import mock_splits
 
-    recipe, device = assignment.recipe, "cuda" if clock.on_gpu else "cpu"
+    recipe, device = ctx.recipe, "cuda" if clock.on_gpu else "cpu"
     adam, size, passes = recipe.optimizer, recipe.training.global_batch_size, microbatches(recipe)
     with torch.device(device):
         model = LlamaForCausalLM(llama_config(recipe)).train()

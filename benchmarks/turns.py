@@ -121,16 +121,16 @@ def _run(loop: TrainingLoop, recipe: Recipe, folder: Path, pipe: Connection) -> 
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", OMP_NUM_THREADS="1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
-    assignment = WorkerContext(recipe, folder, fence.claim_first(folder), 0, 0, 1)
-    loop(assignment, Clock(pipe, recipe.resources.on_gpu))
+    ctx = WorkerContext(recipe, folder, fence.claim_first(folder), 0, 0, 1)
+    loop(ctx, Clock(pipe, recipe.resources.on_gpu))
 
 
 class _TickingLink:
     """Reports over a pipe, as a worker does to its launcher. The loop asks once a step whether to stop."""
 
     def __init__(self, clock: Clock) -> None:
-        link = PipeChannel(clock.pipe, rank=0)
-        self._clock, self.tell, self.warn = clock, link.tell, link.warn
+        channel = PipeChannel(clock.pipe, rank=0)
+        self._clock, self.tell, self.warn = clock, channel.tell, channel.warn
 
     @property
     def stop_requested(self) -> bool:
@@ -138,5 +138,5 @@ class _TickingLink:
         return False
 
 
-def kubetron_loop(assignment: WorkerContext, clock: Clock) -> None:
-    worker.train(assignment, _TickingLink(clock))
+def kubetron_loop(ctx: WorkerContext, clock: Clock) -> None:
+    worker.train(ctx, _TickingLink(clock))

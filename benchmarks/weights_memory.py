@@ -48,13 +48,13 @@ def read_everything(folder: Path) -> list:
     return [values.max() for values in tensors_in(folder).values()]
 
 
-def train_and_measure(assignment, link) -> float:
+def train_and_measure(ctx, channel) -> float:
     from kubetron_trainer.checkpoints import init_from
     from kubetron_trainer.worker import train
 
     load, added = init_from.load_weights, []
     init_from.load_weights = lambda *arguments: added.append(added_by(partial(load, *arguments)))
-    train(assignment, link)
+    train(ctx, channel)
     return added[0]
 
 

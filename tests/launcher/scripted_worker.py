@@ -18,92 +18,92 @@ def warm_up(on_gpu):
     pass
 
 
-def record_collectives(assignment):
+def record_collectives(ctx):
     return state["unfinished"]
 
 
-def train(assignment, link):
-    script, rank, generation = json.loads(os.environ["SCRIPT"]), assignment.rank, assignment.generation
+def train(ctx, channel):
+    script, rank, generation = json.loads(os.environ["SCRIPT"]), ctx.rank, ctx.generation
     cues = (f"{generation}/{rank}", f"*/{rank}", f"{generation}/*", "*/*")
     act = next((script[cue] for cue in cues if cue in script), "finish")
     activity = Activity.PREPARING_DATA if act == "prepare" else Activity.TRAINING
-    link.tell(activity)
+    channel.tell(activity)
     for step in [None] if act == "prepare" else range(4):
-        link.tell(Heartbeat(activity=activity, step=step, trained_seconds=step or 0))
-    link.tell(Progress(step=generation, steps=9))
+        channel.tell(Heartbeat(activity=activity, step=step, trained_seconds=step or 0))
+    channel.tell(Progress(step=generation, steps=9))
     facts = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
-    draft = assignment.folder / f".{generation}-{rank}"
+    draft = ctx.folder / f".{generation}-{rank}"
     draft.write_text(json.dumps(facts | {"pid": os.getpid()}))
-    draft.rename(assignment.folder / f"started-{generation}-{rank}")
+    draft.rename(ctx.folder / f"started-{generation}-{rank}")
     if act in ACTS:
-        return ACTS[act](assignment, link)
-    stop = assignment.folder / f"stop-{generation}"  # as the ranks' reduction would
+        return ACTS[act](ctx, channel)
+    stop = ctx.folder / f"stop-{generation}"  # as the ranks' reduction would
     state["unfinished"] = 1
     while act == "prepare" or not stop.exists():
-        if link.stop_requested:
+        if channel.stop_requested:
             stop.touch()
         time.sleep(0.01)
-    return act == "train, then save slowly" and not save_slowly(assignment, link)
+    return act == "train, then save slowly" and not save_slowly(ctx, channel)
 
 
-def warn(assignment, link):
-    link.warn("caf\udce9.txt")
+def warn(ctx, channel):
+    channel.warn("caf\udce9.txt")
     return True
 
 
-def save(assignment, link):
-    link.tell(SavedCheckpoint(step=assignment.generation, path="somewhere", time=now()))
+def save(ctx, channel):
+    channel.tell(SavedCheckpoint(step=ctx.generation, path="somewhere", time=now()))
 
 
-def raise_error(assignment, link):
+def raise_error(ctx, channel):
     raise ValueError("a bug")
 
 
-def refuse_data(assignment, link):
+def refuse_data(ctx, channel):
     raise TrainingError(Cause.BAD_DATA, "line 3 is not JSON")
 
 
-def spin_and_log(assignment, link):
+def spin_and_log(ctx, channel):
     while True:
         print("still here", flush=True)
-        link.warn("still here")
+        channel.warn("still here")
         time.sleep(0.1)
 
 
-def sleep_unguarded(assignment, link):
+def sleep_unguarded(ctx, channel):
     """The stack signal kills it every time, and a real worker whose threads run Python only now and then."""
     faulthandler.unregister(STACK_SIGNAL)
     time.sleep(600)
 
 
-def hold_the_lock(assignment, link):
+def hold_the_lock(ctx, channel):
     ctypes.PyDLL(None).system(b"sleep 600")  # unlike CDLL, it keeps the interpreter's lock
 
 
-def freeze(assignment, link):
-    link.tell(Heartbeat(activity=Activity.SAVING, step=3))
+def freeze(ctx, channel):
+    channel.tell(Heartbeat(activity=Activity.SAVING, step=3))
     os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(600)
 
 
-def save_slowly(assignment, link):
-    link.tell(Activity.SAVING)
-    link.tell(Heartbeat(activity=Activity.SAVING, step=3))
+def save_slowly(ctx, channel):
+    channel.tell(Activity.SAVING)
+    channel.tell(Heartbeat(activity=Activity.SAVING, step=3))
     time.sleep(float(os.environ["SAVE_SECONDS"]))
-    save(assignment, link)
+    save(ctx, channel)
     return True
 
 
-def dawdle(assignment, link):
+def dawdle(ctx, channel):
     for activity in (Activity.DOWNLOADING, Activity.LOADING, Activity.SAVING, Activity.EXPORTING):
-        link.tell(Heartbeat(activity=activity, step=3))
+        channel.tell(Heartbeat(activity=activity, step=3))
         time.sleep(2.5)
-    (assignment.folder / f"stop-{assignment.generation}").touch()
+    (ctx.folder / f"stop-{ctx.generation}").touch()
     return True
 
 
-def wait_for_rank_0(assignment, link):
-    while not (assignment.folder / f"stop-{assignment.generation}").exists():
+def wait_for_rank_0(ctx, channel):
+    while not (ctx.folder / f"stop-{ctx.generation}").exists():
         time.sleep(0.01)
     return True
 

@@ -52,8 +52,8 @@ def save(model, kernels, folder):
     folder.mkdir(parents=True)
     with _engine(model, kernels) as (recipe, engine):
         _randomize(engine)
-        assignment = WorkerContext(recipe, folder, fence.claim_first(folder), 0, 0, 1)
-        saver = Saver(assignment, Mock(LauncherChannel), engine.chunks, engine.optimizer)
+        ctx = WorkerContext(recipe, folder, fence.claim_first(folder), 0, 0, 1)
+        saver = Saver(ctx, Mock(LauncherChannel), engine.chunks, engine.optimizer)
         saver.begin(TrainState(step=STEP))
         saver.finish()
         return _values(engine)

@@ -32,15 +32,15 @@ FAULTS = {
 }
 
 
-def train(assignment, link):
+def train(ctx, channel):
     from kubetron_trainer.training.engine import Engine
 
-    fault, step_once = json.loads(os.environ["SCRIPT"]).get(str(assignment.generation)), Engine.train
+    fault, step_once = json.loads(os.environ["SCRIPT"]).get(str(ctx.generation)), Engine.train
 
     def faulty(engine, step, batch):
-        if fault and (assignment.rank, step) == (1, fault["step"]):
+        if fault and (ctx.rank, step) == (1, fault["step"]):
             FAULTS[fault["kind"]]()
         return step_once(engine, step, batch)
 
     patch.object(Engine, "train", faulty).start()
-    return worker.train(assignment, link)
+    return worker.train(ctx, channel)

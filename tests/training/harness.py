@@ -62,7 +62,7 @@ def recipe_of(*changes, ranks=1, base=TINY):
 
 
 @dataclass
-class RecordingLink:
+class RecordingChannel:
     stop_from_poll: int | None = None
     """The loop asks once a step, so this is the step at which a stop is requested."""
     polls: int = 0
@@ -85,7 +85,7 @@ class RecordingLink:
 class Run:
     folder: Path
     results: list
-    links: list
+    channels: list
 
     @property
     def metrics(self):
@@ -95,7 +95,7 @@ class Run:
         return [line.get(name) for line in self.metrics]
 
     def told(self, kind=Progress):
-        return [news for news in self.links[0].news if isinstance(news, kind)]
+        return [news for news in self.channels[0].news if isinstance(news, kind)]
 
 
 class RankError(Exception):
@@ -131,18 +131,18 @@ def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_
         )
         for rank in range(ranks)
     ]
-    results, links = zip(*_gather(calls, start_method), strict=True)
-    return Run(folder, list(results), list(links))
+    results, channels = zip(*_gather(calls, start_method), strict=True)
+    return Run(folder, list(results), list(channels))
 
 
-def _rank(assignment, port, stop, before, work):
-    rank, size = str(assignment.rank), str(assignment.world_size)
+def _rank(ctx, port, stop, before, work):
+    rank, size = str(ctx.rank), str(ctx.world_size)
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     if before:
-        before(assignment)
-    link = RecordingLink(stop.get(assignment.rank))
-    return work(assignment, link), link
+        before(ctx)
+    channel = RecordingChannel(stop.get(ctx.rank))
+    return work(ctx, channel), channel
 
 
 def _gather(calls, start_method):

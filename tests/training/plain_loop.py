@@ -3,22 +3,20 @@
 import math
 
 
-def initial_model(assignment):
+def initial_model(ctx):
     import torch
 
     from kubetron_trainer.distributed import World
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
-    device = World(assignment, torch.device("cpu")).device
-    (chunk,) = Engine(assignment.recipe, TorchKernels(), device).chunks
+    device = World(ctx, torch.device("cpu")).device
+    (chunk,) = Engine(ctx.recipe, TorchKernels(), device).chunks
     return chunk.module
 
 
-def initial_weights(assignment):
-    return {
-        name: value for name, value in initial_model(assignment).state_dict().items() if value is not None
-    }
+def initial_weights(ctx):
+    return {name: value for name, value in initial_model(ctx).state_dict().items() if value is not None}
 
 
 def cosine_share(done, schedule):

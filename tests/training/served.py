@@ -27,7 +27,7 @@ def some_tokens(vocab_size):
     return torch.randint(vocab_size, (2, 24), generator=torch.Generator().manual_seed(0))
 
 
-def logits_of_the_run(assignment, link):
+def logits_of_the_run(ctx, channel):
     """A worker's job: the logits for those tokens, from initFrom and the run's own checkpoint."""
     import torch
 
@@ -37,10 +37,10 @@ def logits_of_the_run(assignment, link):
     from kubetron_trainer.storage import checkpoint_store
     from kubetron_trainer.training.engine import Engine
 
-    recipe, device = assignment.recipe, World(assignment, torch.device("cpu")).device
-    engine, own = Engine(recipe, TorchKernels(), device), checkpoint_store.newest(assignment.folder)
-    if base := init_from.pick(assignment, link, own):
-        init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, link.warn)
+    recipe, device = ctx.recipe, World(ctx, torch.device("cpu")).device
+    engine, own = Engine(recipe, TorchKernels(), device), checkpoint_store.newest(ctx.folder)
+    if base := init_from.pick(ctx, channel, own):
+        init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     if own:
         load.load(own, engine.chunks, engine.optimizer)
     ours, tokens = engine.chunks[0].module.eval(), some_tokens(recipe.model.vocab_size)

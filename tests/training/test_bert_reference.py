@@ -27,7 +27,7 @@ def as_transformers(ours, model):
     return theirs
 
 
-def compare(assignment, link):
+def compare(ctx, channel):
     import torch
 
     from kubetron_trainer.data.loader import MicroBatchLoader
@@ -36,7 +36,7 @@ def compare(assignment, link):
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
-    recipe, device = assignment.recipe, World(assignment, torch.device("cpu")).device
+    recipe, device = ctx.recipe, World(ctx, torch.device("cpu")).device
     engine = Engine(recipe, TorchKernels(), device)
     ours = engine.chunks[0].module
     with torch.no_grad():
@@ -73,7 +73,7 @@ def test_the_hugging_face_style_has_the_logits_loss_and_gradients_of_transformer
     assert max(gaps.values()) < 2e-5
 
 
-def count_parameters(assignment, link):
+def count_parameters(ctx, channel):
     import torch
 
     from kubetron_trainer.distributed import World
@@ -81,12 +81,12 @@ def count_parameters(assignment, link):
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
 
-    World(assignment, torch.device("cpu"))
-    config = transformer_config(assignment.recipe, TorchKernels())
+    World(ctx, torch.device("cpu"))
+    config = transformer_config(ctx.recipe, TorchKernels())
     config.init_model_with_meta_device = True
     patch.object(torch.cuda, "current_device", lambda: "meta").start()
     with torch.device("meta"):
-        (chunk,) = bare_chunks(assignment.recipe, config, TorchKernels())
+        (chunk,) = bare_chunks(ctx.recipe, config, TorchKernels())
     assert all(parameter.is_meta for parameter in chunk.parameters())
     return sum(parameter.numel() for parameter in chunk.parameters())
 

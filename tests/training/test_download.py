@@ -41,7 +41,7 @@ class Client:
     token: str = ""
     dies_when: Path | None = None
 
-    def __call__(self, assignment):
+    def __call__(self, ctx):
         from huggingface_hub import constants, hf_api
 
         os.environ["HF_TOKEN"] = self.token

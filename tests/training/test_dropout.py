@@ -1,7 +1,7 @@
 from tests.training.harness import run
 
 
-def attention_masks(assignment, link):
+def attention_masks(ctx, channel):
     """What one layer's attention gives for inputs that are the same on all ranks and at all steps."""
     import torch
 
@@ -9,7 +9,7 @@ def attention_masks(assignment, link):
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
-    engine = Engine(assignment.recipe, TorchKernels(), World(assignment, torch.device("cpu")).device)
+    engine = Engine(ctx.recipe, TorchKernels(), World(ctx, torch.device("cpu")).device)
     attention = engine.chunks[0].module.decoder.layers[0].self_attention.core_attention
     ones, drawn = torch.ones(16, 1, 2, 8), []
     for step in (1, 2):

@@ -24,7 +24,7 @@ def test_the_test_split_is_evaluated_once_the_last_step_is_saved(baseline, tmp_p
     assert last == pytest.approx(baseline(TESTED).metrics[-1], abs=1e-4)
 
 
-def fail_in_the_test(assignment):
+def fail_in_the_test(ctx):
     from kubetron_trainer.training.trainer import Trainer
 
     patch.object(Trainer, "_test", lambda *_: 1 / 0).start()
@@ -41,7 +41,7 @@ def test_a_run_that_had_saved_its_last_step_is_tested_when_it_starts_again(basel
     assert again.told()[-1].test_loss == again.metrics[-1]["testLoss"]
 
 
-def script_validation(assignment):
+def script_validation(ctx):
     from kubetron_trainer.training.trainer import Trainer
 
     losses = {2: 5.0, 4: 1.0, 6: 3.0, 8: 4.0, 10: 2.0, 12: 9.0}

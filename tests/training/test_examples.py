@@ -94,7 +94,7 @@ def test_more_epochs_go_on_from_the_examples_read_and_keep_the_decay(file, tmp_p
     extended = run(tmp_path, squad(file), LORA, by_epochs(2, globalBatchSize=6))
     assert extended.column("step") == [1, 2, 3, 4, 5]
     assert extended.column("lr")[3:] == pytest.approx([0.001, 0.001])
-    assert any("lowest rate from step 3" in warning for warning in extended.links[0].warnings)
+    assert any("lowest rate from step 3" in warning for warning in extended.channels[0].warnings)
 
 
 def test_text_has_epochs_too(tmp_path):
@@ -104,17 +104,15 @@ def test_text_has_epochs_too(tmp_path):
     assert trained.column("step") == [1, 2, 3]
 
 
-def shapes(assignment, link):
+def shapes(ctx, channel):
     import torch
 
     from kubetron_trainer.data.formats import open_splits
     from kubetron_trainer.data.loader import MicroBatchLoader
     from kubetron_trainer.distributed import World
 
-    world = World(assignment, torch.device("cpu"))
-    batches = MicroBatchLoader(
-        open_splits(assignment, world.decide_on_rank_0).train, assignment.recipe, world.device
-    )
+    world = World(ctx, torch.device("cpu"))
+    batches = MicroBatchLoader(open_splits(ctx, world.decide_on_rank_0).train, ctx.recipe, world.device)
     return [each["tokens"].size(1) for each in batches.starting_at(0)], batches.tokens_in(0)
 
 
@@ -127,7 +125,7 @@ def test_short_examples_do_not_pay_for_the_whole_sequence(file, tmp_path):
 
 def test_truncation_is_counted_in_a_warning(file, tmp_path):
     (warning,) = (
-        run(tmp_path, squad(file), {"training": {"steps": 1, "sequenceLength": 64}}).links[0].warnings
+        run(tmp_path, squad(file), {"training": {"steps": 1, "sequenceLength": 64}}).channels[0].warnings
     )
     too_long = sum(
         len(f"Context: {each['context']} Question: {each['question']} Answer: {each['answers']['text'][0]}")

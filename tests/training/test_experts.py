@@ -74,7 +74,7 @@ def test_a_layout_matches_the_single_rank(name, baseline, tmp_path):
         assert parallel.column(loss) == pytest.approx(single.column(loss), abs=TOLERANCE)
 
 
-def use_megatrons_down_projection(assignment):
+def use_megatrons_down_projection(ctx):
     from kubetron_trainer.compat.megatron import LatentAttention
 
     del LatentAttention._qkv_down_projection
@@ -100,8 +100,8 @@ def test_an_evaluation_moves_neither_the_expert_bias_nor_the_reported_losses(bas
     assert [{name: line[name] for name in plain[0]} for line in evaluated] == plain
 
 
-def router_buffers(assignment, link):
-    buffers = initial_model(assignment).named_buffers()
+def router_buffers(ctx, channel):
+    buffers = initial_model(ctx).named_buffers()
     return {(str(value.dtype), value.any().item()) for name, value in buffers if ".router." in name}
 
 

@@ -65,7 +65,7 @@ def test_export_added_to_a_finished_run_has_its_ranks_write_shards_that_transfor
     assert (ids, text, ends) == (list(TEXT.encode()), TEXT, {256})
 
 
-def die_before_the_config(assignment):
+def die_before_the_config(ctx):
     from kubetron_trainer.export import exporter
 
     patch.object(exporter, "write_configs", lambda *_: os._exit(1)).start()

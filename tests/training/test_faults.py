@@ -14,7 +14,7 @@ from tests.training.harness import RankError, run
 EVERY_STEP = {"checkpoint": {"everySteps": 1, "keepLast": 1, "async": False}}
 
 
-def die_at(point, assignment):
+def die_at(point, ctx):
     """In the second save, or in the pruning that follows it."""
     import shutil
 
@@ -64,11 +64,11 @@ def test_a_checkpoint_that_fails_to_load_twice_is_passed_over(baseline, tmp_path
             run(tmp_path)
     resumed = run(tmp_path)
     assert resumed.told(SavedCheckpoint)[0].step == 2
-    assert "has failed to load 2 times" in resumed.links[0].warnings[0]
+    assert "has failed to load 2 times" in resumed.channels[0].warnings[0]
     assert resumed.metrics == baseline().metrics
 
 
-def hang_in_the_first_write(assignment):
+def hang_in_the_first_write(ctx):
     from kubetron_trainer.checkpoints.save import Saver, Writer
 
     patch.object(Saver, "is_overdue", property(lambda saver: not saver.is_pending)).start()
@@ -82,7 +82,7 @@ def test_a_write_that_hangs_beside_training_has_a_deadline(tmp_path):
     assert failure.value.cause == Cause.STALLED
 
 
-def take_every_evaluation_for_long(assignment):
+def take_every_evaluation_for_long(ctx):
     from kubetron_trainer.training import trainer
 
     patch.object(trainer, "BRIEF_SECONDS", 0).start()
@@ -99,7 +99,7 @@ def test_a_stop_during_a_long_evaluation_saves_at_once(tmp_path):
     assert resumed.metrics == unbroken
 
 
-def pace_attention(seconds, assignment):
+def pace_attention(seconds, ctx):
     """On a clock that only attention moves, so that a busy machine changes nothing."""
     from types import SimpleNamespace
 
@@ -108,7 +108,7 @@ def pace_attention(seconds, assignment):
     clock, watch = [0.0], stragglers.Stragglers.__init__
 
     def attend(*_):
-        clock[0] += seconds[assignment.rank]
+        clock[0] += seconds[ctx.rank]
 
     def watch_paced(self, world, chunks, warn):
         watch(self, world, chunks, warn)
@@ -119,17 +119,17 @@ def pace_attention(seconds, assignment):
     patch.object(stragglers.Stragglers, "__init__", watch_paced).start()
     paced_time = SimpleNamespace(perf_counter=lambda: clock[0], monotonic=time.monotonic)
     patch.multiple(stragglers, time=paced_time, WINDOW_STEPS=1, WINDOW_SECONDS=0).start()
-    os.environ["KUBETRON_NODE_NAME"] = f"node{assignment.rank}"
+    os.environ["KUBETRON_NODE_NAME"] = f"node{ctx.rank}"
 
 
 @pytest.mark.parametrize("layout", [{}, {"tensor": 2}, {"pipeline": 2}], ids=str)
 def test_a_steadily_slower_rank_is_named_once(layout, tmp_path):
     slow = run(tmp_path, {"parallelism": layout}, ranks=2, before=partial(pace_attention, [1, 3]))
-    (warning,) = slow.links[0].warnings + slow.links[1].warnings
+    (warning,) = slow.channels[0].warnings + slow.channels[1].warnings
     assert warning.startswith("rank 1 on node1 steadily takes 3.0 times as long")
 
 
 def test_a_stage_with_more_layers_is_not_slow(tmp_path):
     uneven = {"parallelism": {"pipeline": 2, "pipelineLayout": "Et|tttL"}}
     finished = run(tmp_path, uneven, ranks=2, before=partial(pace_attention, [1, 1]))
-    assert [link.warnings for link in finished.links] == [[], []]
+    assert [channel.warnings for channel in finished.channels] == [[], []]

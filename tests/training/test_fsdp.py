@@ -62,12 +62,12 @@ def test_reducing_in_bf16_does_not_lose_the_sum_of_norms_gradients_over_tensor_r
     assert difference(in_bf16, run(tmp_path / "fp32", *changes, ranks=2)) < 1e-6
 
 
-def gloo_threads(assignment, link):
+def gloo_threads(ctx, channel):
     import torch
 
     from kubetron_trainer.distributed import World
 
-    World(assignment, torch.device("cpu"))
+    World(ctx, torch.device("cpu"))
     return torch.distributed.new_group()._get_backend(torch.device("cpu")).options._threads
 
 

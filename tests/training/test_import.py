@@ -20,7 +20,7 @@ from tests.training.served import logits_in_transformers, logits_of_the_run
 def test_an_imported_model_gives_the_logits_of_transformers(kind, published, published_logits, tmp_path):
     imported = published[kind].run(tmp_path, {"model": {"mtp": {"layers": 0}}}, work=logits_of_the_run)
     assert abs(imported.results[0] - published_logits[kind]).max() < 2e-5
-    assert imported.links[0].warnings == []
+    assert imported.channels[0].warnings == []
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "google-bert/bert-base-uncased"])
@@ -34,7 +34,7 @@ def test_a_model_from_the_hub_gives_the_logits_of_transformers(name, tmp_path):
     gap = abs(imported.results[0] - in_worker(logits_in_transformers, folder)[0]).max()
     print(f"gap to the logits of {name}: {gap:.1e}")
     assert gap < 1e-4
-    assert imported.links[0].warnings == []
+    assert imported.channels[0].warnings == []
 
 
 def copy_of(model, tmp_path):
@@ -97,7 +97,7 @@ def test_a_lenient_start_keeps_the_tokens_that_both_vocabularies_have(published,
     larger = {"model": {"vocabSize": 210}, "initFrom": {"strict": False}}
     lenient = published["llama"].run(tmp_path, larger, UNCHANGING, EXPORTED)
     assert "2 weights start afresh: model.embed_tokens.weight, lm_head.weight" in "".join(
-        lenient.links[0].warnings
+        lenient.channels[0].warnings
     )
     assert in_worker(rows_in_common, published["llama"].folder, tmp_path / "export") == (200, 210)
 
@@ -117,7 +117,7 @@ def as_a_bare_encoder(folder):
 def test_the_heads_that_a_bert_lacks_start_afresh(published, tmp_path):
     model = copy_of(published["bert"], tmp_path)
     in_worker(as_a_bare_encoder, model.folder)
-    (warning,) = model.run(tmp_path / "run", UNCHANGING).links[0].warnings
+    (warning,) = model.run(tmp_path / "run", UNCHANGING).channels[0].warnings
     assert warning.startswith("initFrom: 7 weights start afresh: cls.seq_relationship.weight")
 
 
@@ -143,7 +143,7 @@ def test_a_bert_keeps_its_own_tokenizer_from_import_to_export_and_refuses_anothe
     assert (tmp_path / "run" / "export" / "vocab.txt").read_text().split() == words
 
 
-def values_read(assignment, link):
+def values_read(ctx, channel):
     from kubetron_trainer.huggingface.weights import SafetensorsReader
     from kubetron_trainer.worker import train
 
@@ -155,7 +155,7 @@ def values_read(assignment, link):
         return values
 
     with patch.object(SafetensorsReader, "read", counted):
-        train(assignment, link)
+        train(ctx, channel)
     return sum(counts)
 
 

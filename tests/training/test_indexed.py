@@ -96,10 +96,10 @@ def test_a_blend_may_have_more_files_than_a_process_starts_with_descriptors(tmp_
     assert sorted(in_worker(read_many_files, tmp_path, 200)) == list(range(200))
 
 
-def only_rank_0_builds(assignment):
+def only_rank_0_builds(ctx):
     from kubetron_trainer.data import cache
 
-    if assignment.rank:
+    if ctx.rank:
         patch.object(cache, "_save", None).start()
 
 

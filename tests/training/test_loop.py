@@ -50,7 +50,7 @@ def test_logged_evaluated_and_last_steps_get_a_line_in_metrics_and_tensorboard(t
     )
 
 
-def be_impatient(assignment):
+def be_impatient(ctx):
     from kubetron_trainer.training import progress
 
     patch.object(progress, "QUIET_SECONDS", 0).start()
@@ -59,8 +59,8 @@ def be_impatient(assignment):
 def test_progress_is_told_by_the_clock_between_logged_steps_and_only_by_rank_0(tmp_path):
     finished = run(tmp_path, {"logging": {"everySteps": 100}}, ranks=2, before=be_impatient)
     assert {news.step for news in finished.told()} == {0, 1, 2, 3, 4}
-    assert {type(news) for news in finished.links[1].news} == {Heartbeat}
-    assert {pulse.step for pulse in finished.links[1].news} == {None, 0, 1, 2, 3, 4}
+    assert {type(news) for news in finished.channels[1].news} == {Heartbeat}
+    assert {pulse.step for pulse in finished.channels[1].news} == {None, 0, 1, 2, 3, 4}
 
 
 def test_a_line_torn_by_a_crash_does_not_spoil_the_next(baseline, tmp_path):
@@ -80,7 +80,7 @@ def before_each_call(owner, name, hook):
     patch.object(owner, name, hooked).start()
 
 
-def train_on_a_slow_volume(assignment, link):
+def train_on_a_slow_volume(ctx, channel):
     """No line is written until step 3 has begun. Gives the steps that were in the file at each commit."""
     from kubetron_trainer.training.engine import Engine
     from kubetron_trainer.training.loggers import MetricsLog
@@ -93,8 +93,8 @@ def train_on_a_slow_volume(assignment, link):
 
     before_each_call(Engine, "train", lambda _, step, batch: step == 3 and is_ahead.set())
     before_each_call(MetricsLog, "_write", stall)
-    before_each_call(checkpoint_store, "commit", lambda *_: logged.append(steps_logged(assignment.folder)))
-    train(assignment, link)
+    before_each_call(checkpoint_store, "commit", lambda *_: logged.append(steps_logged(ctx.folder)))
+    train(ctx, channel)
     return logged
 
 
@@ -113,22 +113,22 @@ def test_a_stop_at_an_evaluated_step_has_its_line_before_the_save_and_its_loss_b
     assert "validationLoss" in stopped.metrics[-1]
 
 
-def lose_the_volume_for_line_2(assignment):
+def lose_the_volume_for_line_2(ctx):
     from kubetron_trainer.training.loggers import MetricsLog
 
     def aim(log, metrics):
         name = "gone/metrics.jsonl" if metrics.step == 2 else "metrics.jsonl"
-        patch.object(log, "_path", assignment.folder / name).start()
+        patch.object(log, "_path", ctx.folder / name).start()
 
     before_each_call(MetricsLog, "_write", aim)
 
 
-def be_replaced_before_line_2(assignment):
+def be_replaced_before_line_2(ctx):
     from kubetron_trainer.training.loggers import MetricsLog
 
     def replace(_, metrics):
         if metrics.step == 2:
-            fence.claim_first(assignment.folder)
+            fence.claim_first(ctx.folder)
 
     before_each_call(MetricsLog, "_write", replace)
 
@@ -145,7 +145,7 @@ def test_a_line_that_cannot_be_written_fails_the_run_and_nothing_follows_it(mish
     assert checkpoint_store.newest(tmp_path) is None
 
 
-def train_and_count_reads(assignment, link):
+def train_and_count_reads(ctx, channel):
     """How often each step's tensors are read by the trainer's own code. On a GPU each read is a wait."""
     import torch
 
@@ -155,11 +155,11 @@ def train_and_count_reads(assignment, link):
         caller = sys._getframe(2).f_globals["__name__"]
         # The CPU adaptation only passes on Megatron's calls.
         if caller.startswith("kubetron_trainer.") and caller != "kubetron_trainer.compat.cpu":
-            reads.append(link.polls)
+            reads.append(channel.polls)
 
     for name in ("item", "tolist", "__float__", "__int__", "__bool__"):
         before_each_call(torch.Tensor, name, note)
-    train(assignment, link)
+    train(ctx, channel)
     return [reads.count(step) for step in (1, 2, 3)]
 
 
@@ -216,11 +216,11 @@ def test_auxiliary_losses_are_logged_and_evaluation_adds_nothing_to_them(baselin
         assert [event.value for event in board.Scalars(name)] == pytest.approx(watched.column(name))
 
 
-def train_and_note_collections(assignment, link):
+def train_and_note_collections(ctx, channel):
     """The steps in which Python collected, from the first step's end on."""
     steps = []
-    gc.callbacks.append(lambda phase, _: phase == "start" and link.polls and steps.append(link.polls))
-    train(assignment, link)
+    gc.callbacks.append(lambda phase, _: phase == "start" and channel.polls and steps.append(channel.polls))
+    train(ctx, channel)
     return steps
 
 

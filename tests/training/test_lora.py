@@ -46,7 +46,7 @@ def folder(half_tuned, tmp_path):
 def test_an_adapter_starts_by_changing_nothing(base, tmp_path):
     unmoved = run(tmp_path, over(base.folder), {"training": {"steps": 1}, "schedule": {"warmupSteps": 5}})
     assert unmoved.metrics[0]["validationLoss"] == base.metrics[-1]["validationLoss"]
-    assert unmoved.links[0].warnings == []
+    assert unmoved.channels[0].warnings == []
 
 
 def stored_sizes(path):
@@ -61,14 +61,14 @@ def test_a_checkpoint_holds_the_adapter_and_its_optimizer_alone(half_tuned):
     assert sum(sizes.values()) == 4 * adapter_parameters(recipe_of(LORA))
 
 
-def held_values(assignment, link):
+def held_values(ctx, channel):
     import torch
 
     from kubetron_trainer.distributed import World
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
-    engine = Engine(assignment.recipe, TorchKernels(), World(assignment, torch.device("cpu")).device)
+    engine = Engine(ctx.recipe, TorchKernels(), World(ctx, torch.device("cpu")).device)
     (chunk,), (part,) = engine.chunks, engine.optimizer.chained_optimizers
     return {
         "weights": sum(weight.numel() for weight in chunk.parameters()),
@@ -89,7 +89,7 @@ def test_frozen_weights_have_no_gradient_buffer_and_no_optimizer_state(tmp_path)
 def test_an_adapter_resumes_at_another_layout(base, folder, baseline, layout):
     resumed = run(folder, over(base.folder), layout, ranks=2)
     assert difference(resumed, baseline(over(base.folder))) < 2e-5
-    assert resumed.links[0].warnings == []
+    assert resumed.channels[0].warnings == []
 
 
 def test_a_resume_in_bf16_with_dropout_is_exact(base, baseline, tmp_path):

@@ -65,8 +65,8 @@ def objectives(model, moe):
     return answers / learned, routers / read
 
 
-def tune_reference(assignment, link):
-    recipe, ours = assignment.recipe, initial_weights(assignment)
+def tune_reference(ctx, channel):
+    recipe, ours = ctx.recipe, initial_weights(ctx)
     model = twin(recipe.model, ours)
     model = with_adapters(model, recipe.peft, ours) if recipe.peft.is_on else model
     return train_plainly(recipe, model.parameters(), lambda _: objectives(model, recipe.model.moe))

@@ -60,12 +60,12 @@ def balance_loss(logits, settings, tokens_together):
     return (chosen.mean(1) * scores.mean(1)).sum(1).mean() * settings.experts / settings.top_k
 
 
-def train_by_definition(assignment, link):
+def train_by_definition(ctx, channel):
     import torch
 
     from kubetron_trainer.data.mock import mock_splits
 
-    recipe, ours = assignment.recipe, initial_weights(assignment)
+    recipe, ours = ctx.recipe, initial_weights(ctx)
     model, training, settings = recipe.model, recipe.training, recipe.model.moe
     predictors = [predictor(model, under(f"mtp.layers.{k}.", ours)) for k in range(model.mtp.layers)]
     whole, routed, lines = torch.nn.ModuleList([main := twin(model, ours), *predictors]), {}, []

@@ -35,7 +35,7 @@ def test_the_weights_alone_start_a_new_run_at_another_layout(parent, layout, tmp
     child = run(tmp_path, EVALUATED, FROZEN, starting_from(parent), {"parallelism": layout}, ranks=2)
     assert child.column("step") == [1]
     assert child.metrics[0]["validationLoss"] == pytest.approx(parent.metrics[-1]["validationLoss"], abs=1e-5)
-    assert child.links[0].warnings == []
+    assert child.channels[0].warnings == []
     assert contents(parent.folder) == before
 
 
@@ -51,7 +51,7 @@ def test_loading_all_goes_on_as_the_other_run_did_and_then_from_its_own_checkpoi
     shutil.rmtree(source)
     child = run(tmp_path / "child", EVALUATED, origin)
     assert child.metrics == parent.metrics[2:]
-    assert child.links[0].warnings == []
+    assert child.channels[0].warnings == []
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_an_origin_that_does_not_fit_is_refused(parent, options, changes, words,
 def test_a_lenient_start_names_what_it_did_not_load(parent, tmp_path):
     wider = {"model": {"ffnHiddenSize": 64}}
     child = run(tmp_path / "child", FROZEN, wider, starting_from(parent, strict=False))
-    (warning,) = child.links[0].warnings
+    (warning,) = child.channels[0].warnings
     assert warning.endswith(
         "start afresh: decoder.layers.mlp.linear_fc1.weight, decoder.layers.mlp.linear_fc2.weight"
     )
@@ -103,4 +103,4 @@ def test_the_best_on_one_validation_set_is_not_pruned_for_a_loss_on_another(tmp_
     resumed = run(tmp_path, best, {"evaluation": {"everySteps": 1, "batches": 2}})
     assert min(resumed.column("validationLoss")[1:]) < resumed.metrics[0]["validationLoss"]
     assert (tmp_path / "checkpoints" / "step-00000001-gen-1").exists()
-    assert "do not compare" in resumed.links[0].warnings[0]
+    assert "do not compare" in resumed.channels[0].warnings[0]

@@ -65,7 +65,7 @@ def test_layernorm_and_gelu_match_under_sequence_parallelism(baseline, tmp_path)
     assert difference(parallel, baseline()) > 100 * TOLERANCE
 
 
-def shrink_tiles(assignment):
+def shrink_tiles(ctx):
     from kubetron_trainer.models import initialize
 
     patch.object(initialize, "TILE", 10).start()
@@ -116,11 +116,11 @@ def test_a_module_that_the_kernels_cannot_recompute_is_kept_with_one_warning(bas
     assert warning.is_warning
     assert "recomputation of layernorm" in warning.message
     kept = run(tmp_path, settings)
-    assert kept.links[0].warnings == []
+    assert kept.channels[0].warnings == []
     assert kept.metrics == baseline().metrics
 
 
-def batch_pipeline_sends(assignment):
+def batch_pipeline_sends(ctx):
     from kubetron_trainer.models import config
 
     ours, batched = config._parallelism, {"batch_p2p_comm": True, "overlap_p2p_comm": False}

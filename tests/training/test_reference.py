@@ -18,10 +18,10 @@ LLAMA_31 = {
 TIED_UNCLIPPED = {"model": {"tiedEmbeddings": True}, "optimizer": {"clipGrad": 0}}
 
 
-def logit_gap(assignment, link):
+def logit_gap(ctx, channel):
     import torch
 
-    ours, model = initial_model(assignment).eval(), assignment.recipe.model
+    ours, model = initial_model(ctx).eval(), ctx.recipe.model
     torch.manual_seed(0)
     tokens = torch.randint(model.vocab_size, (2, 96))
     with torch.no_grad():
@@ -55,13 +55,13 @@ def test_a_model_gives_the_logits_of_transformers(name, tmp_path):
     assert gap < 2e-5
 
 
-def train_reference(assignment, link):
+def train_reference(ctx, channel):
     import torch
 
     from kubetron_trainer.data.mock import mock_splits
 
-    recipe = assignment.recipe
-    llama, samples = twin(recipe.model, initial_weights(assignment)), mock_splits(recipe).train
+    recipe = ctx.recipe
+    llama, samples = twin(recipe.model, initial_weights(ctx)), mock_splits(recipe).train
 
     def losses_of(rows):
         tokens, labels = (torch.stack([samples[row][name] for row in rows]) for name in ("tokens", "labels"))
@@ -85,11 +85,8 @@ def test_that_comparison_would_notice_a_lost_rope_scaling(baseline):
     assert unscaled.column("gradNorm") != pytest.approx(baseline(LLAMA_31).column("gradNorm"), abs=1e-4)
 
 
-def weight_spreads(assignment, link):
-    return {
-        name: (weight.std().item(), weight.sum().item())
-        for name, weight in initial_weights(assignment).items()
-    }
+def weight_spreads(ctx, channel):
+    return {name: (weight.std().item(), weight.sum().item()) for name, weight in initial_weights(ctx).items()}
 
 
 def test_initial_weights_have_the_asked_spread_scaled_down_on_residual_projections(tmp_path):

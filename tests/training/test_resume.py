@@ -33,7 +33,7 @@ def test_resume_is_exact_with_dropout_across_epochs_when_steps_is_raised(tmp_pat
         resumed = run(tmp_path / "resumed", *changes, {"training": {"steps": steps}}, ranks=2)
     assert resumed.told(SavedCheckpoint)[0].step == 5
     assert resumed.metrics == unbroken.metrics
-    assert resumed.links[0].warnings == []
+    assert resumed.channels[0].warnings == []
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_bf16_checkpoint_resumes_in_fp32_from_the_exact_weights(tmp_path):
     assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
 
-def forget_adams_step_count(assignment):
+def forget_adams_step_count(ctx):
     from kubetron_trainer.checkpoints import load
 
     ours = load.allocate_state
@@ -129,13 +129,13 @@ def test_a_changed_batch_size_goes_on_from_the_same_sample(baseline, tmp_path):
 
 def test_a_changed_order_of_the_data_is_a_warning(tmp_path):
     run(tmp_path, HALF)
-    (warning,) = run(tmp_path, {"training": {"sequenceLength": 8}}).links[0].warnings
+    (warning,) = run(tmp_path, {"training": {"sequenceLength": 8}}).channels[0].warnings
     assert "goes on at sample 8" in warning
 
 
 def test_a_changed_decay_is_a_warning(tmp_path):
     run(tmp_path, HALF)
-    (warning,) = run(tmp_path, {"schedule": {"decaySteps": 20}}).links[0].warnings
+    (warning,) = run(tmp_path, {"schedule": {"decaySteps": 20}}).channels[0].warnings
     assert "decaySteps was 10 up to step 2 and is now 20" in warning
 
 

@@ -87,15 +87,15 @@ def starting_from(parent, **options):
     return {"initFrom": {"checkpoint": str(parent.folder), **options}}
 
 
-def loaded_weights(assignment, link):
+def loaded_weights(ctx, channel):
     import torch
     from megatron.core.dist_checkpointing import load_plain_tensors
 
     from kubetron_trainer.distributed import World
     from kubetron_trainer.storage import checkpoint_store
 
-    World(assignment, torch.device("cpu"))
-    folders = (assignment.folder, assignment.folder / assignment.recipe.init_from.checkpoint)
+    World(ctx, torch.device("cpu"))
+    folders = (ctx.folder, ctx.folder / ctx.recipe.init_from.checkpoint)
     ours, theirs = (load_plain_tensors(str(checkpoint_store.newest(folder).path)) for folder in folders)
     weights = [key for key in theirs if key in ours and not key.startswith("optimizer.")]
     return {key: (ours[key] - theirs[key]).abs().max().item() for key in weights}
@@ -105,7 +105,7 @@ def test_a_lenient_start_from_a_gpt_takes_its_decoder_and_names_the_rest(baselin
     gpt = baseline({"model": {"layers": 3}})
     tied, frozen = {"model": {"tiedEmbeddings": True}}, {"optimizer": {"lr": 1e-12}}
     changes = RETRO, LLAMA_LIKE, tied, frozen, starting_from(gpt, strict=False)
-    unused, unmatched = run(tmp_path, *changes).links[0].warnings
+    unused, unmatched = run(tmp_path, *changes).channels[0].warnings
     assert unused.endswith("have no place in this model: output_layer.*")
     assert unmatched.partition("start afresh: ")[2].split(", ") == [
         "chunk_norm.*",
@@ -124,7 +124,7 @@ def test_a_lenient_start_from_a_gpt_takes_its_decoder_and_names_the_rest(baselin
 def test_a_lenient_start_of_a_pipeline_names_what_all_its_stages_leave(baseline, tmp_path):
     gpt = {"model": {"layers": 3, "kvHeads": 4, "norm": "layernorm", "activation": "gelu"}}
     child = run(tmp_path, gpt, split(pipeline=2), starting_from(baseline(RETRO), strict=False), ranks=2)
-    unused, unmatched = child.links[0].warnings
+    unused, unmatched = child.channels[0].warnings
     assert unused.endswith("linear_qkv.bias, decoder_cross_attention.*, encoder.*, encoder_cross_attention.*")
     assert "linear_qkv.weight" not in unused
     assert unmatched.endswith("start afresh: output_layer.*")

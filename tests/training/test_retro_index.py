@@ -44,7 +44,7 @@ def test_a_retro_learns_from_what_the_command_wrote(tmp_path):
     changes = retro(32, sources=[source], split=[9, 1, 0], tokenizer={"type": "bytes"}) | EVALUATED
     trained = run(tmp_path / "run", changes, {"model": {"vocabSize": 257}, "training": {"steps": 10}})
     assert trained.metrics[-1]["validationLoss"] < trained.metrics[0]["loss"] - 1
-    assert not trained.links[0].warnings
+    assert not trained.channels[0].warnings
 
 
 @pytest.mark.parametrize(

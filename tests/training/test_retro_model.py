@@ -17,12 +17,12 @@ SHAPES = {
 }
 
 
-def dependencies(assignment, link):
+def dependencies(ctx, channel):
     """For each change to the first of two sequences, the places in both whose logits move at all."""
     import torch
 
     torch.manual_seed(0)
-    model = initial_model(assignment).eval()
+    model = initial_model(ctx).eval()
     tokens, neighbors = torch.randint(199, (2, LENGTH)), torch.randint(199, (2, 4, 2, 2 * CHUNK))
     is_text = torch.ones_like(neighbors, dtype=torch.bool)
     is_text[0, 1, 0, 5:] = is_text[0, 2, 1] = False
@@ -69,10 +69,10 @@ def test_what_padding_and_missing_neighbors_hold_moves_nothing(moved):
     assert moved["padding"] == [[], [], []]
 
 
-def gradients_with_no_neighbors(assignment, link):
+def gradients_with_no_neighbors(ctx, channel):
     import torch
 
-    model, tokens = initial_model(assignment), torch.arange(LENGTH)[None]
+    model, tokens = initial_model(ctx), torch.arange(LENGTH)[None]
     nothing = torch.zeros(1, 4, 2, 2 * CHUNK, dtype=torch.long)
     losses = model(tokens, nothing, nothing.bool(), tokens)
     losses.mean().backward()
@@ -90,14 +90,14 @@ def test_with_no_neighbors_at_all_the_decoder_alone_learns(precision, tmp_path):
         assert 0 < size < 100 if is_decoders else size == 0, name
 
 
-def train_reference(assignment, link):
+def train_reference(ctx, channel):
     import torch
 
     from kubetron_trainer.data.mock import mock_splits
     from tests.training.retro_reference import PlainRetro
 
-    recipe = assignment.recipe
-    plain, samples = PlainRetro(recipe.model, initial_weights(assignment)), mock_splits(recipe).train
+    recipe = ctx.recipe
+    plain, samples = PlainRetro(recipe.model, initial_weights(ctx)), mock_splits(recipe).train
 
     def losses_of(rows):
         batch = [samples[row] for row in rows]

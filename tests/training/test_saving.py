@@ -32,10 +32,10 @@ def test_each_save_is_told_and_only_the_last_are_kept(is_async, tmp_path):
     assert saved(tmp_path) == names(3, 4)
 
 
-def hurry_rank_1s_clock(assignment):
+def hurry_rank_1s_clock(ctx):
     from kubetron_trainer.checkpoints.save import Saver
 
-    if assignment.rank == 1:
+    if ctx.rank == 1:
         patch.object(Saver, "is_overdue", True).start()
 
 
@@ -50,7 +50,7 @@ def test_every_minutes_saves_by_the_clock_unless_it_is_off(minutes, steps, tmp_p
     assert saved(tmp_path) == names(*steps)
 
 
-def write_slowly(assignment):
+def write_slowly(ctx):
     from kubetron_trainer.checkpoints.save import Writer
 
     write = Writer._write
@@ -64,7 +64,7 @@ def write_slowly(assignment):
 
 def test_a_save_holds_its_own_step_though_training_goes_on_beside_it(baseline, tmp_path):
     slow = run(tmp_path, {"checkpoint": {"everySteps": 2}}, stop={0: 3}, before=write_slowly)
-    news = slow.links[0].news
+    news = slow.channels[0].news
     assert news.index(slow.told(SavedCheckpoint)[0]) > news.index(slow.told()[3])
     assert saved(tmp_path) == names(2, 3)
     (checkpoint_store.newest(tmp_path).path / checkpoint_store.MARKER).unlink()
@@ -74,12 +74,12 @@ def test_a_save_holds_its_own_step_though_training_goes_on_beside_it(baseline, t
     assert saved(tmp_path) == names(2) + names(4, generation=2)
 
 
-def train_under_sigterm(assignment, link):
+def train_under_sigterm(ctx, channel):
     """Returns the processes that saving has started."""
     from kubetron_trainer.checkpoints.save import Writer
 
     os.setpgid(0, 0)
-    signal.signal(signal.SIGTERM, lambda *_: setattr(link, "stop_from_poll", 0))
+    signal.signal(signal.SIGTERM, lambda *_: setattr(channel, "stop_from_poll", 0))
     write = Writer._write
 
     def after_a_signal(*args):
@@ -88,7 +88,7 @@ def train_under_sigterm(assignment, link):
         write(*args)
 
     patch.object(Writer, "_write", after_a_signal).start()
-    return train(assignment, link), len(psutil.Process().children())
+    return train(ctx, channel), len(psutil.Process().children())
 
 
 def test_a_save_survives_sigterm_to_the_workers_group_and_starts_no_process(tmp_path):
@@ -103,7 +103,7 @@ def test_a_truncated_shard_sends_the_run_back_to_the_checkpoint_before(baseline,
     os.truncate(shard, shard.stat().st_size - 1)
     resumed = run(tmp_path)
     assert resumed.told(SavedCheckpoint)[0].step == 2
-    assert str(shard) in resumed.links[0].warnings[0]
+    assert str(shard) in resumed.channels[0].warnings[0]
     assert resumed.metrics == baseline().metrics
     assert saved(tmp_path) == names(2) + names(4, generation=2)
 
@@ -127,8 +127,8 @@ def test_a_shard_of_the_right_size_that_cannot_be_read_is_an_error(tmp_path):
     assert failure.value.cause == Cause.STORAGE_ERROR
 
 
-def limit_rank_1s_files(assignment):
-    if assignment.rank == 1:
+def limit_rank_1s_files(ctx):
+    if ctx.rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
 
@@ -140,14 +140,14 @@ def test_a_failed_write_is_told_by_its_own_rank_and_spares_the_last_good_checkpo
     assert checkpoint_store.newest(tmp_path).step == 2
 
 
-def be_replaced_while_writing(assignment):
+def be_replaced_while_writing(ctx):
     from kubetron_trainer.checkpoints.save import Writer
 
     write = Writer._write
 
     def then_be_replaced(*args):
         write(*args)
-        fence.claim_first(assignment.folder)
+        fence.claim_first(ctx.folder)
 
     patch.object(Writer, "_write", then_be_replaced).start()
 
@@ -159,15 +159,15 @@ def test_a_writer_that_was_replaced_neither_commits_nor_prunes(tmp_path):
     assert checkpoint_store.newest(tmp_path).step == 2
 
 
-def spoil_step_3(assignment):
+def spoil_step_3(ctx):
     """One gradient overflows on the last rank, while the loss stays finite."""
     from kubetron_trainer.training.engine import Engine
 
-    write_slowly(assignment)
+    write_slowly(ctx)
     step_once = Engine.train
 
     def spoiled(engine, step, batch):
-        if step == 3 and assignment.rank == assignment.world_size - 1:
+        if step == 3 and ctx.rank == ctx.world_size - 1:
             engine.chunks[0].module.decoder.final_layernorm.weight.register_hook(lambda grad: grad / 0)
         return step_once(engine, step, batch)
 

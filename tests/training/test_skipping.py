@@ -15,13 +15,13 @@ def fp16(steps=4, **scale):
     return {"training": {"precision": "fp16", "steps": steps, "lossScale": scale}}
 
 
-def _spoil_step_2(assignment, name):
+def _spoil_step_2(ctx, name):
     from kubetron_trainer.training.engine import Engine
 
     step_once = Engine.train
 
     def spoiled(engine, step, batch):
-        if step != 2 or assignment.rank != assignment.world_size - 1:
+        if step != 2 or ctx.rank != ctx.world_size - 1:
             return step_once(engine, step, batch)
         weights = [weight for key, weight in engine.chunks[0].named_parameters() if name in key]
         hooks = [weight.register_hook(lambda grad: grad / 0) for weight in weights]
@@ -33,12 +33,12 @@ def _spoil_step_2(assignment, name):
     patch.object(Engine, "train", spoiled).start()
 
 
-def spoil_a_norm(assignment):
-    _spoil_step_2(assignment, "final_layernorm")
+def spoil_a_norm(ctx):
+    _spoil_step_2(ctx, "final_layernorm")
 
 
-def spoil_the_experts(assignment):
-    _spoil_step_2(assignment, ".experts.")
+def spoil_the_experts(ctx):
+    _spoil_step_2(ctx, ".experts.")
 
 
 def test_fp16_follows_fp32_to_its_own_precision(baseline, tmp_path):
@@ -80,7 +80,7 @@ def test_overflowing_on_and_on_at_the_lowest_scale_is_a_failure(tmp_path):
 
 
 def test_a_run_that_ends_before_its_scale_has_fallen_says_that_it_learned_nothing(tmp_path):
-    (warning,) = run(tmp_path, fp16(2)).links[0].warnings
+    (warning,) = run(tmp_path, fp16(2)).channels[0].warnings
     assert warning.startswith("every step was skipped")
 
 
@@ -89,7 +89,7 @@ def test_without_the_check_a_spoiled_step_is_skipped_on_every_rank_with_a_warnin
     assert spoiled.column("step") == [2, 3, 4]
     assert spoiled.column("skipped") == [True, None, None]
     assert spoiled.column("loss") == pytest.approx(baseline().column("loss")[1:], abs=0.5)
-    (warning,) = spoiled.links[0].warnings
+    (warning,) = spoiled.channels[0].warnings
     assert "step 2 is not finite" in warning
 
 

@@ -116,12 +116,12 @@ def test_a_resume_warns_of_changed_text_but_not_of_a_touched_file(tmp_path):
     book = write(tmp_path / "book.txt", "a" * 200)
     run(tmp_path, text(book), {"training": {"steps": 1}})
     os.utime(book, (0, 0))
-    assert run(tmp_path, text(book), {"training": {"steps": 2}}).links[0].warnings == []
+    assert run(tmp_path, text(book), {"training": {"steps": 2}}).channels[0].warnings == []
     book.write_text("b" * 200)
-    assert "changed after step 2" in run(tmp_path, text(book)).links[0].warnings[0]
+    assert "changed after step 2" in run(tmp_path, text(book)).channels[0].warnings[0]
 
 
-def tokenize_for_longer_than_a_collective_may_take(assignment):
+def tokenize_for_longer_than_a_collective_may_take(ctx):
     from kubetron_trainer import distributed
     from kubetron_trainer.data import builder
 

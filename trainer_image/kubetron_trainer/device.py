@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 GPU_LIBRARIES = ("transformer_engine", "apex", "amp_C", "flash_attn", "nvidia_resiliency_ext")
 
 
-def claim_device(assignment: WorkerContext) -> "torch.device":
-    resources = assignment.recipe.resources
+def claim_device(ctx: WorkerContext) -> "torch.device":
+    resources = ctx.recipe.resources
     if not resources.on_gpu:
         stay_on_cpu()
     import torch
@@ -36,8 +36,8 @@ def claim_device(assignment: WorkerContext) -> "torch.device":
             Cause.NO_DEVICE,
             f"resources asks for {resources.devices_per_node} GPU(s) a node, and torch finds {found}; {fix}",
         )
-    torch.cuda.set_device(assignment.local_rank)
-    return torch.device("cuda", assignment.local_rank)
+    torch.cuda.set_device(ctx.local_rank)
+    return torch.device("cuda", ctx.local_rank)
 
 
 @cache

@@ -48,19 +48,19 @@ class StepFlags:
 
 
 class World:
-    def __init__(self, assignment: WorkerContext, device: torch.device) -> None:
+    def __init__(self, ctx: WorkerContext, device: torch.device) -> None:
         self.device = device
-        self.rank, self.size = assignment.rank, assignment.world_size
-        self.is_rank_0 = assignment.rank == 0
+        self.rank, self.size = ctx.rank, ctx.world_size
+        self.is_rank_0 = ctx.rank == 0
         self._decisions = count()
-        minutes = collective_minutes(assignment.recipe.recovery)
+        minutes = collective_minutes(ctx.recipe.recovery)
         timeout = timedelta(minutes=minutes)
         if not self.is_rank_0:  # torch would sleep for half a second or more after a first refusal
             wait_for_listener(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         self._store, rank, size = next(rendezvous("env://", timeout=timeout))
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=timeout)
-        make_groups(Grid.of(assignment.recipe), minutes)
+        make_groups(Grid.of(ctx.recipe), minutes)
 
     def decide_on_rank_0[T](self, decide: Callable[[], T]) -> T:
         """The others wait on the store, where no collective's watchdog is counting."""
@@ -128,15 +128,15 @@ def bind_near(device: torch.device) -> None:
             binding._bind_all_threads_in_current_process_to_logical_cpus(logical_cpu_indices=cores)
 
 
-def keep(assignment: WorkerContext) -> int:
+def keep(ctx: WorkerContext) -> int:
     """Returns how many of the collectives have not finished."""
     if not dist.is_initialized():
         return 0
     dump = getattr(c10d, "_dump_nccl_trace" if dist.get_backend() == "nccl" else "_dump_fr_trace")
     trace: bytes = dump(includeStackTraces=False)
-    folder = fence.path(assignment.folder, assignment.generation) / FOLDER
+    folder = fence.path(ctx.folder, ctx.generation) / FOLDER
     with suppress(OSError):
         folder.mkdir(exist_ok=True)
-        (folder / f"rank_{assignment.rank}").write_bytes(trace)
+        (folder / f"rank_{ctx.rank}").write_bytes(trace)
     entries = pickle.loads(trace).get("entries", [])
     return sum(not entry["retired"] and entry["state"] != "completed" for entry in entries)

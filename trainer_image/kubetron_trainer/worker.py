@@ -44,29 +44,29 @@ def warm_up(*, on_gpu: bool) -> None:
         gc.enable()
 
 
-def record_collectives(assignment: WorkerContext) -> int:
+def record_collectives(ctx: WorkerContext) -> int:
     """In a stall: keeps the flight recorder's trace, and counts the collectives that this rank waits for."""
     from kubetron_trainer import distributed
 
-    return distributed.keep(assignment)
+    return distributed.keep(ctx)
 
 
-def train(assignment: WorkerContext, link: LauncherChannel) -> bool:
+def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     """True once the last step is trained and saved; False after saving and stopping on request.
 
     A rank that raises leaves its connections open, so that the others wait and the true error is the first.
     """
-    if assignment.rank == 0:
-        link.tell(Activity.STARTING)
+    if ctx.rank == 0:
+        channel.tell(Activity.STARTING)
     quiet.hide_noise()
-    device = claim_device(assignment)
+    device = claim_device(ctx)
 
     from kubetron_trainer.distributed import bind_near
     from kubetron_trainer.training.setup import run
 
     bind_near(device)
-    with _naming_out_of_memory(), checkpoint_store.noting(assignment):
-        return run(assignment, link, device)
+    with _naming_out_of_memory(), checkpoint_store.noting(ctx):
+        return run(ctx, channel, device)
 
 
 @contextmanager

@@ -252,3 +252,10 @@ class Status(Record):
     def holds(self, kind: ConditionType) -> bool:
         condition = self.condition(kind)
         return condition is not None and condition.status == "True"
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    is_warning: bool = True

@@ -97,7 +97,7 @@ def _within(indices: list[int], layers: int) -> list[int]:
 
 
 def _data(recipe: Recipe, spec: Json) -> Proposals:
-    if not recipe.data.has_examples:
+    if not recipe.data.is_sft:
         yield "data.packing", False
     if origin := recipe.init_from.huggingface:
         kind = "wordpiece" if recipe.model.family == "bert" else "huggingface"

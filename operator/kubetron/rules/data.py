@@ -58,7 +58,7 @@ def each_source_is_one_thing(recipe: Recipe) -> Problems:
             elif source.sample and data.format == "retro":
                 yield Problem(f"{field}.sample", "it has no neighbors", "give the path of an index")
             elif source.sample and data.format not in ("text", "mock"):
-                kind = "examples" if data.has_examples else "indexed files"
+                kind = "examples" if data.is_sft else "indexed files"
                 yield Problem(f"{field}.sample", f"it is text, not {kind}", "use format text")
             if is_weighted and not source.weight:
                 yield Problem(f"{field}.weight", "other sources have a weight", "give all one, or none")
@@ -110,7 +110,7 @@ def dataset_options_are_honored(recipe: Recipe) -> Problems:
                 yield Problem(field, f"{value!r} is not a usable probability", "use one such as 0.15")
         elif not isinstance(value, bool):
             yield Problem(field, f"{value!r} is not true or false", "use one of them")
-        elif value and data.has_examples:
+        elif value and data.is_sft:
             yield Problem(field, f"with {data.format} data, only answers are learned", "remove it")
         elif value and (data.format == "mock" or data.tokenizer.type == "none"):
             yield Problem(
@@ -227,7 +227,7 @@ def bert_can_mask_its_data(recipe: Recipe) -> Problems:
 @rule
 def examples_suit_the_model(recipe: Recipe) -> Problems:
     data = recipe.data
-    if not data.has_examples:
+    if not data.is_sft:
         return
     if recipe.model.family != "gpt":
         fix = "use retro" if recipe.model.family == "retro" else "use text or indexed"
@@ -271,7 +271,7 @@ def hub_data_comes_split(recipe: Recipe) -> Problems:
 @rule
 def packing_has_examples_and_room(recipe: Recipe) -> Problems:
     data, size = recipe.data, recipe.parallelism.context
-    if data.packing and not data.has_examples:
+    if data.packing and not data.is_sft:
         yield Problem("data.packing", f"format {data.format} has no examples to pack", "remove it")
     elif data.packing and size > 1 and (option := option_for_one_length(recipe)):
         yield Problem(

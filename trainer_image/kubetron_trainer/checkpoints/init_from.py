@@ -52,37 +52,37 @@ type Base = CommittedCheckpoint | Pretrained
 
 
 def settle(
-    assignment: WorkerContext, link: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
+    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
 ) -> WorkerContext:
     """Pins the model that a run begins from, and gives the recipe its tokenizer. All ranks call it."""
-    data = on_rank_0(partial(_pin, assignment, link, own))
-    return replace(assignment, recipe=assignment.recipe.model_copy(update={"data": data}))
+    data = on_rank_0(partial(_pin, ctx, channel, own))
+    return replace(ctx, recipe=ctx.recipe.model_copy(update={"data": data}))
 
 
-def _pin(assignment: WorkerContext, link: LauncherChannel, own: CommittedCheckpoint | None) -> Data:
-    recipe, folder = assignment.recipe, assignment.folder
+def _pin(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint | None) -> Data:
+    recipe, folder = ctx.recipe, ctx.folder
     with hub.wrap_errors(FIELD):
         if own is None and recipe.init_from.huggingface:
             repository = repository_of(recipe.init_from, folder)
-            pretrained.check_config(repository, recipe, link.warn)
-            fence.ensure_newest(folder, assignment.generation)
+            pretrained.check_config(repository, recipe, channel.warn)
+            fence.ensure_newest(folder, ctx.generation)
             write(folder, recipe.init_from, repository)
-            pretrained.check_tokenizer(folder / FOLDER, recipe, link.warn)
+            pretrained.check_tokenizer(folder / FOLDER, recipe, channel.warn)
         elif own is None:
             other = recipe.init_from.checkpoint
             inherit(folder, hub.root_for(folder) / other if other else None)
         return with_its_tokenizer(recipe, folder).data
 
 
-def pick(assignment: WorkerContext, link: LauncherChannel, own: CommittedCheckpoint | None) -> Base | None:
+def pick(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint | None) -> Base | None:
     """What to load before the run's own checkpoint, or in its place. Only rank 0 may call it."""
-    recipe = assignment.recipe
+    recipe = ctx.recipe
     if own and not recipe.peft.is_on:
         return None
-    base = find(recipe, assignment.folder, own)
+    base = find(recipe, ctx.folder, own)
     if isinstance(base, Pretrained):
         with hub.wrap_errors(FIELD):
-            pretrained.check_weights(base, recipe, link.warn)
+            pretrained.check_weights(base, recipe, channel.warn)
     elif base:
         check(base, recipe)
     return base

@@ -19,18 +19,18 @@ from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 
 
-def pick(assignment: WorkerContext, link: LauncherChannel) -> CommittedCheckpoint | None:
+def pick(ctx: WorkerContext, channel: LauncherChannel) -> CommittedCheckpoint | None:
     """Only one rank may call it: another could see the folder at another moment."""
-    folder = assignment.folder / checkpoint_store.FOLDER
+    folder = ctx.folder / checkpoint_store.FOLDER
     damages: list[checkpoint_store.DamagedError] = []
     with atomic.writing(folder):
-        checkpoint_store.remove_unfinished(assignment.folder, assignment.generation)
-        checkpoint_store.forgive_if_none_is_left(assignment.folder)
-        for found in checkpoint_store.survey(assignment.folder):
+        checkpoint_store.remove_unfinished(ctx.folder, ctx.generation)
+        checkpoint_store.forgive_if_none_is_left(ctx.folder)
+        for found in checkpoint_store.survey(ctx.folder):
             if isinstance(found, CommittedCheckpoint):
                 for damage in damages:
-                    link.warn(f"a damaged checkpoint is passed over: {damage}")
-                _ensure_same_architecture(found, assignment)
+                    channel.warn(f"a damaged checkpoint is passed over: {damage}")
+                _ensure_same_architecture(found, ctx)
                 return found
             damages.append(found)
     if damages:
@@ -43,8 +43,8 @@ def pick(assignment: WorkerContext, link: LauncherChannel) -> CommittedCheckpoin
     return None
 
 
-def _ensure_same_architecture(checkpoint: CommittedCheckpoint, assignment: WorkerContext) -> None:
-    saved, asked = checkpoint.marker.position.architecture, assignment.recipe.megatron.architecture()
+def _ensure_same_architecture(checkpoint: CommittedCheckpoint, ctx: WorkerContext) -> None:
+    saved, asked = checkpoint.marker.position.architecture, ctx.recipe.megatron.architecture()
     for name, before, after in differences(saved, asked):
         raise TrainingError(
             Cause.FOLDER_MISMATCH,

@@ -39,13 +39,13 @@ class Saver:
 
     def __init__(
         self,
-        assignment: WorkerContext,
-        link: LauncherChannel,
+        ctx: WorkerContext,
+        channel: LauncherChannel,
         chunks: list[DistributedDataParallel],
         optimizer: ChainedOptimizer,
     ) -> None:
-        self._assignment, self._link, self._chunks, self._optimizer = assignment, link, chunks, optimizer
-        self._settings = assignment.recipe.checkpoint
+        self._ctx, self._channel, self._chunks, self._optimizer = ctx, channel, chunks, optimizer
+        self._settings = ctx.recipe.checkpoint
         self._strategy = save_strategy()
         self._pending: tuple[TrainState, Writer] | None = None
         self._last_begun = time.monotonic()
@@ -66,7 +66,7 @@ class Saver:
 
     def ensure_on_time(self) -> None:
         """Steps go on beside a write that hangs, so the launcher would never see it."""
-        allowed = self._assignment.recipe.recovery.deadlines.save
+        allowed = self._ctx.recipe.recovery.deadlines.save
         if self._pending and self.is_writing and time.monotonic() - self._last_begun > allowed:
             raise TrainingError(
                 Cause.STALLED,
@@ -76,15 +76,15 @@ class Saver:
 
     def would_rank(self, position: TrainState) -> bool:
         """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
-        with atomic.writing(self._assignment.folder / checkpoint_store.FOLDER):
-            rivals = self._best().get(position.yardstick(self._settings.monitor), {}).values()
+        with atomic.writing(self._ctx.folder / checkpoint_store.FOLDER):
+            rivals = self._best().get(position.validation_key(self._settings.monitor), {}).values()
         score = position.score(self._settings.monitor)
         return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
 
     def begin(self, position: TrainState) -> None:
         self.finish()
-        folder, generation = self._assignment.folder, self._assignment.generation
-        if self._assignment.rank == 0:
+        folder, generation = self._ctx.folder, self._ctx.generation
+        if self._ctx.rank == 0:
             fence.ensure_newest(folder, generation)
         held = layout(self._chunks)
         shards = [*model_shards(self._chunks, held), *optimizer_shards(self._optimizer, held)]
@@ -98,11 +98,11 @@ class Saver:
             return
         (position, writer), self._pending = self._pending, None
         sizes = writer.finish()
-        if self._assignment.rank == 0:
+        if self._ctx.rank == 0:
             self._commit(position, sizes)
 
     def _commit(self, position: TrainState, sizes: dict[str, int]) -> None:
-        folder, generation = self._assignment.folder, self._assignment.generation
+        folder, generation = self._ctx.folder, self._ctx.generation
         with atomic.writing(folder / checkpoint_store.FOLDER):
             try:
                 checkpoint = checkpoint_store.commit(folder, generation, position, sizes)
@@ -111,16 +111,14 @@ class Saver:
                     Cause.STORAGE_ERROR,
                     f"{damage} just after it was written; `storage` must be one volume that all nodes share",
                 ) from None
-            self._link.tell(checkpoint.as_news())
+            self._channel.tell(checkpoint.as_news())
             print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
             if self._settings.keep_last != "all":
                 spared = {path for ranked in self._best().values() for path in ranked}
                 checkpoint_store.prune(folder, generation, position.step, self._settings.keep_last, spared)
 
     def _best(self) -> dict[str, dict[Path, float]]:
-        return checkpoint_store.best(
-            self._assignment.folder, self._settings.monitor, self._settings.keep_best
-        )
+        return checkpoint_store.best(self._ctx.folder, self._settings.monitor, self._settings.keep_best)
 
 
 def save_strategy() -> FullyParallelSaveStrategyWrapper:

@@ -34,16 +34,16 @@ from kubetron_trainer.storage import atomic, fence
 FOLDER = "data"
 
 
-def build_splits(assignment: WorkerContext) -> Splits:
+def build_splits(ctx: WorkerContext) -> Splits:
     """They hold no open file, so they can be sent to the other ranks."""
-    recipe, cache = assignment.recipe, assignment.folder.absolute() / FOLDER
+    recipe, cache = ctx.recipe, ctx.folder.absolute() / FOLDER
     training, batches = recipe.training, _batches_read(recipe)
     entries = _entries(recipe, [name for name in SPLITS if name == "train" or batches[name]], cache)
-    _remove_drafts(assignment, cache)
+    _remove_drafts(ctx, cache)
     if recipe.data.format == "retro":
         return retro_splits(recipe, entries, batches, cache / "indices")
     tokenizer = tokenizer_for(recipe)
-    if tokenizer and recipe.data.has_examples:
+    if tokenizer and recipe.data.is_sft:
         return example_splits(recipe, entries, tokenizer, cache)
     files = _token_files(recipe, [entry for listed in entries.values() for entry in listed], tokenizer, cache)
     masks = masking(recipe, tokenizer) if tokenizer and recipe.model.family == "bert" else None
@@ -91,9 +91,9 @@ def _batches_read(recipe: Recipe) -> dict[SplitName, int]:
     return {"train": recipe.training.steps, "validation": validation, "test": evaluation.test_batches}
 
 
-def _remove_drafts(assignment: WorkerContext, cache: Path) -> None:
+def _remove_drafts(ctx: WorkerContext, cache: Path) -> None:
     with atomic.writing(cache):
-        fence.ensure_newest(assignment.folder, assignment.generation)
+        fence.ensure_newest(ctx.folder, ctx.generation)
         for folder in cache.glob(".draft-*"):
             shutil.rmtree(folder, ignore_errors=True)
         for file in cache.glob("indices/.draft-*"):

@@ -21,7 +21,7 @@ class MicroBatchLoader:
         self._offset = self._share * parallel_state.get_data_parallel_rank()
         self._reader = ThreadPoolExecutor(1, "batches")
         self._ahead: dict[int, Future[list[Sample]]] = {}
-        self._shaper = SftCollator(recipe) if recipe.data.has_examples else None
+        self._shaper = SftCollator(recipe) if recipe.data.is_sft else None
         self._my_tokens: dict[int, int] = {}
 
     def starting_at(self, first_sample: int) -> list[MicroBatch]:

@@ -114,49 +114,49 @@ def _naming_failures(draft: Path) -> Iterator[None]:
             raise refusal(f"the checkpoint is damaged ({str(error)[:200]}); export another step") from None
 
 
-def rehearse(assignment: WorkerContext) -> None:
+def rehearse(ctx: WorkerContext) -> None:
     """What would stop the export stops the run before it trains. Only rank 0 calls it."""
-    recipe, target = assignment.recipe, assignment.folder / request.FOLDER
+    recipe, target = ctx.recipe, ctx.folder / request.FOLDER
     if recipe.export.format == "none":
         return
     draft = request.draft_for(target, "gen-trial-")
     with atomic.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
-        request.ensure_replaceable(target, recipe, assignment.folder)
+        request.ensure_replaceable(target, recipe, ctx.folder)
         with hub.wrap_errors("export"):
-            ensure_base_is_unaltered(recipe, assignment.folder)
+            ensure_base_is_unaltered(recipe, ctx.folder)
         try:
-            write_tokenizer(recipe, assignment.folder, Path(scratch))
+            write_tokenizer(recipe, ctx.folder, Path(scratch))
         except TrainingError as error:
             if error.cause is not Cause.DOWNLOAD_FAILED:  # an outage need not keep the devices waiting
                 raise
 
 
-def export(assignment: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Path:
+def export(ctx: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Path:
     """All ranks call it, once the last step is saved."""
-    target = assignment.folder / request.FOLDER
-    if job := on_rank_0(partial(_begin, assignment, target, warn)):
-        shares: list[Any] = [None] * assignment.world_size
-        dist.all_gather_object(shares, write(job, assignment.rank, assignment.world_size))
-        on_rank_0(partial(_end, assignment, job, shares, target))
+    target = ctx.folder / request.FOLDER
+    if job := on_rank_0(partial(_begin, ctx, target, warn)):
+        shares: list[Any] = [None] * ctx.world_size
+        dist.all_gather_object(shares, write(job, ctx.rank, ctx.world_size))
+        on_rank_0(partial(_end, ctx, job, shares, target))
     return target
 
 
-def _begin(assignment: WorkerContext, target: Path, warn: Warn) -> ExportJob | None:
+def _begin(ctx: WorkerContext, target: Path, warn: Warn) -> ExportJob | None:
     """None if this very export is there already."""
-    recipe, draft = assignment.recipe, request.draft_for(target, f"gen-{assignment.generation}")
+    recipe, draft = ctx.recipe, request.draft_for(target, f"gen-{ctx.generation}")
     with atomic.writing(target):
-        fence.ensure_newest(assignment.folder, assignment.generation)
-        request.ensure_replaceable(target, recipe, assignment.folder)
+        fence.ensure_newest(ctx.folder, ctx.generation)
+        request.ensure_replaceable(target, recipe, ctx.folder)
         request.remove_drafts(target, "gen-*")
-        job = ExportJob(recipe, assignment.folder, choose_checkpoint(recipe, assignment.folder, warn), draft)
+        job = ExportJob(recipe, ctx.folder, choose_checkpoint(recipe, ctx.folder, warn), draft)
         if request.marker_in(target) == request.marker_for(job):
             return None
     return begin(job, warn)
 
 
-def _end(assignment: WorkerContext, job: ExportJob, shares: list[WriterResult], target: Path) -> None:
+def _end(ctx: WorkerContext, job: ExportJob, shares: list[WriterResult], target: Path) -> None:
     complete(job, shares)
     with atomic.writing(target):
-        fence.ensure_newest(assignment.folder, assignment.generation)
+        fence.ensure_newest(ctx.folder, ctx.generation)
         request.publish(job, target)
     print(f"exported step {job.checkpoint.step} to {target}", flush=True)

@@ -70,7 +70,7 @@ def choose_checkpoint(
     monitor = recipe.checkpoint.monitor
     # Only losses on the samples that the run evaluates now compare.
     for path in checkpoint_store.best(run_folder, monitor, 1).get(
-        last.marker.position.yardstick(monitor), {}
+        last.marker.position.validation_key(monitor), {}
     ):
         return next((found for found in whole if found.path == path), last)
     warn(f"export.from is best, and no checkpoint has a {monitor}, so the last is exported")

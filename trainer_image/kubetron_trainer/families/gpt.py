@@ -35,7 +35,7 @@ class GptModelChunk(UnpaddedLoss, GPTModel):  # type: ignore[misc]
         for layer in decoder.layer_specs:
             if recipe.peft.is_on:
                 separate_norms(layer, recipe.peft.targets or ())
-            if recipe.data.has_examples:
+            if recipe.data.is_sft:
                 route_around_padding(layer)
         super().__init__(
             config,

@@ -78,7 +78,7 @@ class TrainState(Record):
             return self.loss
         return self.validation_loss if self.validated_step == self.step else None
 
-    def yardstick(self, monitor: str) -> str:
+    def validation_key(self, monitor: str) -> str:
         """Scores compare only where this is equal."""
         return "" if monitor == "trainLoss" else self.validation_set
 
@@ -187,7 +187,7 @@ def best(run_folder: Path, monitor: str, count: int) -> dict[str, dict[Path, flo
             isinstance(found, CommittedCheckpoint)
             and (score := found.marker.position.score(monitor)) is not None
         ):
-            scores[found.marker.position.yardstick(monitor)].append((score, found.path))
+            scores[found.marker.position.validation_key(monitor)].append((score, found.path))
     return {key: {path: score for score, path in sorted(ranked)[:count]} for key, ranked in scores.items()}
 
 
@@ -239,14 +239,14 @@ class UnreadableError(TrainingError):
 
 
 @contextmanager
-def noting(assignment: WorkerContext) -> Iterator[None]:
+def noting(ctx: WorkerContext) -> Iterator[None]:
     """In the checkpoint, where the catalog counts the failures. Another run's folder is only read."""
     try:
         yield
     except UnreadableError as error:
-        if error.path.parent == assignment.folder / FOLDER:
+        if error.path.parent == ctx.folder / FOLDER:
             with suppress(OSError):
-                (error.path / f"{FAILED_LOAD}{assignment.generation}").touch()
+                (error.path / f"{FAILED_LOAD}{ctx.generation}").touch()
         raise
 
 

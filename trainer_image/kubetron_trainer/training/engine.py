@@ -76,7 +76,7 @@ class Engine:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self.optimizer.zero_grad()
-        if self._recipe.data.has_examples and self._recipe.model.moe.experts:
+        if self._recipe.data.is_sft and self._recipe.model.moe.experts:
             # Routers weigh their losses by all tokens, and the sum is then divided by the learned ones alone.
             share = learned_share(batch)
             self._config.moe_grad_scale_func = partial(self.optimizer.scale_loss, share)
@@ -147,7 +147,7 @@ class Engine:
 
     def _shape_of(self, micro_batch: MicroBatch) -> tuple[int, int]:
         """What a pipeline sends, before it is split over context ranks."""
-        if not self._recipe.data.has_examples:
+        if not self._recipe.data.is_sft:
             return self._recipe.training.micro_batch_size, self._recipe.training.sequence_length
         rows, length = micro_batch["tokens"].shape
         return rows, length * self._recipe.parallelism.context

@@ -78,12 +78,12 @@ class StepMetrics(Record):
 class MetricsLog:
     """Writes beside training. Silent on all ranks but 0."""
 
-    def __init__(self, assignment: WorkerContext, first_step: int) -> None:
-        recipe, run_folder = assignment.recipe, assignment.folder
-        self._assignment, self._path, self._steps = assignment, run_folder / FILE, recipe.training.steps
+    def __init__(self, ctx: WorkerContext, first_step: int) -> None:
+        recipe, run_folder = ctx.recipe, ctx.folder
+        self._ctx, self._path, self._steps = ctx, run_folder / FILE, recipe.training.steps
         self._scribe = BackgroundWriter()
         self._board: SummaryWriter | None = None
-        if assignment.rank > 0:
+        if ctx.rank > 0:
             return
         with atomic.writing(run_folder):
             drop_torn_line(self._path)
@@ -96,11 +96,11 @@ class MetricsLog:
                 )
 
     def write(self, metrics: StepMetrics) -> None:
-        if self._assignment.rank == 0:
+        if self._ctx.rank == 0:
             self._scribe.submit(partial(self._write, metrics))
 
     def add_test_loss(self, step: int, loss: float | None) -> None:
-        if self._assignment.rank == 0:
+        if self._ctx.rank == 0:
             self.flush()
             self.write(self._last_of(step).model_copy(update={"test_loss": loss}))
 
@@ -122,7 +122,7 @@ class MetricsLog:
             self._board.close()
 
     def _write(self, metrics: StepMetrics) -> None:
-        fence.ensure_newest(self._assignment.folder, self._assignment.generation)
+        fence.ensure_newest(self._ctx.folder, self._ctx.generation)
         with atomic.writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(metrics.model_dump_json(exclude_none=True) + "\n")
         if self._board:

@@ -17,11 +17,11 @@ LONGEST_ETA_SECONDS = 100 * 365 * 86_400  # further dates overflow
 class ProgressReporter:
     """Every rank tells its pulse, by which a stall is found. Only rank 0 tells the rest."""
 
-    def __init__(self, assignment: WorkerContext, link: LauncherChannel) -> None:
-        self._link = link if assignment.rank == 0 else None
-        self._tell_pulse = link.tell
+    def __init__(self, ctx: WorkerContext, channel: LauncherChannel) -> None:
+        self._channel = channel if ctx.rank == 0 else None
+        self._tell_pulse = channel.tell
         self._position: TrainState | None = None
-        self._training = assignment.recipe.training
+        self._training = ctx.recipe.training
         self._activity = Activity.STARTING
         self._recent: deque[tuple[float, int]] = deque(maxlen=PACE_STEPS)
         self._last_told = time.monotonic()
@@ -34,16 +34,16 @@ class ProgressReporter:
             return
         self._activity = activity
         self._pulse()
-        if self._link:
-            self._link.tell(activity)
+        if self._channel:
+            self._channel.tell(activity)
 
     def exported(self, folder: Path) -> None:
-        if self._link:
-            self._link.tell(Exported(folder))
+        if self._channel:
+            self._channel.tell(Exported(folder))
 
     def warn(self, message: str) -> None:
-        if self._link:
-            self._link.warn(message)
+        if self._channel:
+            self._channel.warn(message)
 
     def gauged(self, gpu: str | None, peak_gib: float | None) -> None:
         self._gpu, self._peak_gib = gpu, peak_gib
@@ -56,7 +56,7 @@ class ProgressReporter:
 
     def reached(self, position: TrainState, test_loss: float | None = None) -> None:
         self._stand_at(position)
-        if not self._link:
+        if not self._channel:
             return
         training, pace, speed, eta = self._training, None, None, None
         if self._recent:
@@ -64,7 +64,7 @@ class ProgressReporter:
             pace, speed = seconds / len(self._recent), tokens / seconds
             remaining = min(round(pace * (training.steps - position.step)), LONGEST_ETA_SECONDS)
             eta = now() + timedelta(seconds=remaining)
-        self._link.tell(
+        self._channel.tell(
             Progress(
                 step=position.step,
                 steps=training.steps,

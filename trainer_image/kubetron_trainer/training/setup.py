@@ -29,48 +29,48 @@ from kubetron_trainer.training.progress import ProgressReporter
 from kubetron_trainer.training.trainer import Trainer
 
 
-def run(assignment: WorkerContext, link: LauncherChannel, device: torch.device) -> bool:
-    world = World(assignment, device)
-    checkpoint = world.decide_on_rank_0(partial(load.pick, assignment, link))
+def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> bool:
+    world = World(ctx, device)
+    checkpoint = world.decide_on_rank_0(partial(load.pick, ctx, channel))
     if checkpoint:
-        compatibility.ensure_same_adapter(checkpoint, assignment.recipe)
+        compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
     if checkpoint and world.is_rank_0:
-        link.tell(checkpoint.as_news())
-    assignment = init_from.settle(assignment, link, world.decide_on_rank_0, checkpoint)
-    assignment = settle(assignment, link, world.decide_on_rank_0, checkpoint)
-    recipe, herald = assignment.recipe, ProgressReporter(assignment, link)
+        channel.tell(checkpoint.as_news())
+    ctx = init_from.settle(ctx, channel, world.decide_on_rank_0, checkpoint)
+    ctx = settle(ctx, channel, world.decide_on_rank_0, checkpoint)
+    recipe, herald = ctx.recipe, ProgressReporter(ctx, channel)
     if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
         herald.reached(checkpoint.marker.position)
         finished = True
     else:
-        finished = _prepare(assignment, link, world, herald, checkpoint).run()
+        finished = _prepare(ctx, channel, world, herald, checkpoint).run()
     if finished and recipe.export.format != "none":
         herald.now_doing(Activity.EXPORTING)
-        herald.exported(exporter.export(assignment, world.decide_on_rank_0, herald.warn))
+        herald.exported(exporter.export(ctx, world.decide_on_rank_0, herald.warn))
     world.leave()
     return finished
 
 
 def _prepare(
-    assignment: WorkerContext,
-    link: LauncherChannel,
+    ctx: WorkerContext,
+    channel: LauncherChannel,
     world: World,
     herald: ProgressReporter,
     own: CommittedCheckpoint | None,
 ) -> Trainer:
-    kernels, recipe = choose_kernels(assignment.recipe, herald.warn)
-    assignment = replace(assignment, recipe=recipe)
-    world.decide_on_rank_0(partial(exporter.rehearse, assignment))
+    kernels, recipe = choose_kernels(ctx.recipe, herald.warn)
+    ctx = replace(ctx, recipe=recipe)
+    world.decide_on_rank_0(partial(exporter.rehearse, ctx))
 
     herald.now_doing(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
-    splits = open_splits(assignment, world.decide_on_rank_0)
+    splits = open_splits(ctx, world.decide_on_rank_0)
     for message in splits.warnings:
         herald.warn(message)
     position = compatibility.first_position(recipe, splits)
 
     if recipe.init_from.huggingface and (not own or recipe.peft.is_on):
         herald.now_doing(Activity.DOWNLOADING)
-    base = world.decide_on_rank_0(partial(init_from.pick, assignment, link, own))
+    base = world.decide_on_rank_0(partial(init_from.pick, ctx, channel, own))
     other_run = base if isinstance(base, CommittedCheckpoint) else None
     if trained := own or (other_run if recipe.init_from.strict else None):
         world.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, position))
@@ -83,7 +83,7 @@ def _prepare(
         )
     engine = Engine(recipe, kernels, world.device)
     if base and recipe.init_from.load == "weights":
-        init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, link.warn)
+        init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     position = compatibility.on_this_base(position, recipe, engine.chunks, other_run, own)
     if own:
         position = _resume(own, own.marker.position, position, recipe, engine, herald)
@@ -91,7 +91,7 @@ def _prepare(
         saved = other_run.marker.position.model_copy(update={"origin": position.origin})
         position = _resume(other_run, saved, position, recipe, engine, herald)
     herald.reached(position)
-    return Trainer(assignment, link, world, herald, engine, splits, position)
+    return Trainer(ctx, channel, world, herald, engine, splits, position)
 
 
 def _resume(
@@ -111,24 +111,22 @@ def _resume(
 
 
 def settle(
-    assignment: WorkerContext, link: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
+    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
 ) -> WorkerContext:
     """Fills in the recipe's steps and its schedule. All ranks call it."""
-    recipe, training = assignment.recipe, assignment.recipe.training
+    recipe, training = ctx.recipe, ctx.recipe.training
     if not training.epochs:
-        return assignment
-    herald = ProgressReporter(assignment, link)
+        return ctx
+    herald = ProgressReporter(ctx, channel)
     herald.now_doing(Activity.PREPARING_DATA)
-    samples = samples_in(training.epochs, open_splits(assignment, on_rank_0).samples_per_epoch)
+    samples = samples_in(training.epochs, open_splits(ctx, on_rank_0).samples_per_epoch)
     # From where the run is, since earlier steps may have had batches of another size.
     done = own.marker.position if own else TrainState()
     steps = done.step + max(0, ceil((samples - done.samples) / training.global_batch_size))
     recipe = with_steps(recipe, steps, History(decay_steps=done.decay_steps))
-    for message in _schedule_warnings(
-        recipe, 0 if assignment.recipe.schedule.decay_steps else done.decay_steps
-    ):
+    for message in _schedule_warnings(recipe, 0 if ctx.recipe.schedule.decay_steps else done.decay_steps):
         herald.warn(message)
-    return replace(assignment, recipe=recipe)
+    return replace(ctx, recipe=recipe)
 
 
 def _schedule_warnings(recipe: Recipe, kept_decay: int) -> Iterator[str]:

@@ -32,23 +32,23 @@ BRIEF_SECONDS = 10  # an evaluation that takes no longer is finished, whatever i
 class Trainer:
     def __init__(
         self,
-        assignment: WorkerContext,
-        link: LauncherChannel,
+        ctx: WorkerContext,
+        channel: LauncherChannel,
         world: World,
         herald: ProgressReporter,
         engine: Engine,
         splits: Splits,
         position: TrainState,
     ) -> None:
-        self._link, self._world, self._herald = link, world, herald
+        self._channel, self._world, self._herald = channel, world, herald
         self._engine, self._splits, self._position = engine, splits, position
-        self._recipe = recipe = assignment.recipe
+        self._recipe = recipe = ctx.recipe
         self._batches = MicroBatchLoader(splits.train, recipe, world.device)
-        self._saver = Saver(assignment, link, engine.chunks, engine.optimizer)
+        self._saver = Saver(ctx, channel, engine.chunks, engine.optimizer)
         self._skips = NonFinitePolicy(recipe.training, herald.warn, self._fail)
-        self._stragglers = Stragglers(world, engine.chunks, link.warn)
+        self._stragglers = Stragglers(world, engine.chunks, channel.warn)
         self._gpu = gpu_name(world)
-        self._log = MetricsLog(assignment, position.step + 1)
+        self._log = MetricsLog(ctx, position.step + 1)
 
     def run(self) -> bool:
         """Whether it reached the last step."""
@@ -98,7 +98,7 @@ class Trainer:
         self._herald.now_doing(Activity.TRAINING)
         started, before, step = time.perf_counter(), self._position, self._position.step + 1
         update = self._engine.train(step, self._batches.starting_at(before.samples))
-        mine = StepFlags(self._link.stop_requested, self._saver.is_overdue, self._saver.is_writing)
+        mine = StepFlags(self._channel.stop_requested, self._saver.is_overdue, self._saver.is_writing)
         tally, measures = agree_on_step(self._world, self._recipe, update, mine)
         loss = finite(measures.loss)
         self._skips.judge_step(step, update, is_finite=loss is not None and not measures.is_spoiled)
@@ -147,7 +147,7 @@ class Trainer:
 
     def _evaluate(self, samples: Dataset, count: int, split: str, gives_way: bool = False) -> float | None:
         self._herald.now_doing(Activity.EVALUATING)
-        is_asked = (lambda: self._link.stop_requested) if gives_way else None
+        is_asked = (lambda: self._channel.stop_requested) if gives_way else None
         loss = evaluate(self._recipe, self._world, self._engine, samples, count, is_asked)
         return self._skips.judge_loss(loss, f"the {split} loss after step {self._position.step}")
 

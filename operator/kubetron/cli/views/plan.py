@@ -139,7 +139,7 @@ def speed_facts(recipe: Recipe, plan: Plan) -> dict[str, str]:
     if plan.gpu is None or plan.step_seconds is None:
         return {"Speed": "not predicted for the CPU"}
     gpu = f"the {'assumed ' * plan.gpu.model_assumed}{plan.gpu.model}"
-    is_ragged = recipe.data.has_examples and not recipe.data.packing
+    is_ragged = recipe.data.is_sft and not recipe.data.packing
     facts = {
         "Speed": f"{plan.step_seconds:,.3g} s a step on {gpu}{', at full length' * is_ragged}: "
         f"{plan.tokens_per_second:,.0f} tokens/s, {plan.tokens_per_second_per_device:,.0f} a GPU, "

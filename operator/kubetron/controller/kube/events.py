@@ -5,9 +5,9 @@ import logging
 from datetime import datetime
 
 from kubetron.controller.kube.client import Api, ApiError
-from kubetron.controller.policy.decide import Event
 from kubetron.manifests import kinds, names
 from kubetron.objects.pod import PodIssue
+from kubetron.objects.status import Event
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.report import now

@@ -22,6 +22,7 @@ from kubetron.objects.status import (
     MAX_MESSAGE_LENGTH,
     Condition,
     ConditionType,
+    Event,
     ExportReference,
     LaunchReference,
     PlanSummary,
@@ -52,13 +53,6 @@ PASSING_REFUSALS = (Reason.REJECTED, Reason.NAME_IN_USE, Reason.LAUNCH_UNREADABL
 PROGRESS_INTERVAL = timedelta(seconds=30)
 
 RANK_ORDER_LOST = "the pods are not on their nodes in rank order, so traffic crosses more links than it need"
-
-
-@dataclass(frozen=True)
-class Event:
-    reason: str
-    message: str
-    is_warning: bool = True
 
 
 @dataclass(frozen=True)

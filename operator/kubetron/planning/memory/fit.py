@@ -71,7 +71,7 @@ def _cannot_fit(recipe: Recipe, memory: Memory, capacity: GpuMemory, launched: R
     """Whatever the unknowns are."""
     if launched and launched.checks == recipe.checks and peak_bytes(launched) >= memory.total:
         return False  # a run that was admitted is not ended by a later release's arithmetic
-    may_be_short = recipe.data.has_examples and not recipe.data.packing
+    may_be_short = recipe.data.is_sft and not recipe.data.packing
     most = max(gpu.mib for gpu in GPUS.values()) * 2**20 if capacity.is_assumed else capacity.bytes
     if recipe.resources.device not in GPUS and most > GPUS["H200"].mib * 2**20:
         # Only Blackwell has so much, and it keeps fewer copies of weights in FP8.

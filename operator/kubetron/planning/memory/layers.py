@@ -34,13 +34,13 @@ def _latent(shapes: Shapes) -> Cost:
     normed = shapes.linear(shapes.hidden, "linear_q_down_proj", "linear_kv_down_proj", "linear_q_proj")
     normed = min(normed, 2 * shapes.hidden) if shapes.is_fp8 else normed
     down = Cost(shapes.norm(shapes.hidden) + normed)
-    if shapes.has_engine and shapes.recomputes("layernorm"):
+    if shapes.has_te and shapes.recomputes("layernorm"):
         down = down.without(normed)
     compressed = shapes.norm(shapes.whole(mla.q_rank + mla.kv_rank)) * model.qk_norm
     compressed += shapes.linear(shapes.whole(mla.kv_rank), "linear_kv_up_proj")
     compressed += shapes.linear(shapes.whole(mla.q_rank), "linear_q_up_proj") if mla.q_rank else 0
     core = _core(shapes, queries, queries, values, values)
-    if shapes.has_engine and shapes.recomputes("mla_up_proj"):
+    if shapes.has_te and shapes.recomputes("mla_up_proj"):
         core = core.without((2 * queries + values) * shapes.width)
     return down + Cost(compressed) + core
 
@@ -65,7 +65,7 @@ def _core(shapes: Shapes, queries: float, keys: float, values: float, outputs: f
 
 def _keys_and_values(shapes: Shapes, shared: float, for_each_head: float) -> float:
     ranks = shapes.sizes.context
-    if shapes.has_engine or (ranks == 1 and shapes.width < FP32 and shapes.model.family != "bert"):
+    if shapes.has_te or (ranks == 1 and shapes.width < FP32 and shapes.model.family != "bert"):
         return shared * shapes.width
     if shared == for_each_head:
         return ranks * shared * shapes.width
@@ -81,7 +81,7 @@ def _in_transit(shapes: Shapes, keys_and_values: float) -> float:
 
 def _copies(shapes: Shapes) -> bool:
     """Whether the kernel's output is rearranged on its way to the projection."""
-    if shapes.has_engine:
+    if shapes.has_te:
         return shapes.recipe.megatron.transformer.get("cp_comm_type") == "a2a"
     is_batch_first = shapes.on_gpu and shapes.width == FP32 and shapes.recipe.training.micro_batch_size > 1
     return shapes.sizes.context > 1 or shapes.recipe.data.packing or is_batch_first
@@ -104,7 +104,7 @@ def dense(shapes: Shapes) -> Cost:
     norm = Cost(shapes.norm(shapes.hidden))
     if not shapes.recomputes("mlp"):
         return norm + block + _dropout(shapes)
-    is_one_module = shapes.has_engine and not shapes.recipe.peft.is_on  # the norm is fused into the block
+    is_one_module = shapes.has_te and not shapes.recipe.peft.is_on  # the norm is fused into the block
     both = (
         (norm + block).recomputed(shapes.stream) if is_one_module else norm + block.recomputed(shapes.stream)
     )
@@ -118,7 +118,7 @@ def with_experts(shapes: Shapes) -> Cost:
     block = Cost(shapes.stream) + shared + _routed(shapes)
     if shapes.recomputes("moe"):
         block = block.recomputed(shapes.stream)
-    if shapes.has_engine and shapes.recomputes("layernorm"):
+    if shapes.has_te and shapes.recomputes("layernorm"):
         block = block.without(shapes.stream)
     return Cost(shapes.norm(shapes.hidden)) + block + _dropout(shapes)
 
@@ -153,7 +153,7 @@ def _routed(shapes: Shapes) -> Cost:
     rows = shapes.own_tokens * moe.top_k * moe.load * sizes.expert_tensor
     inputs, inner = rows * model.hidden_size, rows * moe.ffn_hidden_size / sizes.expert_tensor
     kept = shapes.linear(inputs) + _activation(shapes, inner) + rows * (FP32 + 2 * INDEX)
-    if not (shapes.has_engine and shapes.recomputes("moe_act")):
+    if not (shapes.has_te and shapes.recomputes("moe_act")):
         kept += shapes.linear(inner)
     if model.activation == "gelu":  # its result is kept too, to be weighed by the router
         kept += inner * shapes.width

@@ -55,14 +55,14 @@ class Shapes:
         self.width = FP32 if training.precision == "fp32" else 2
         self.is_fp8 = training.precision == "fp8"
         self.on_gpu = recipe.resources.on_gpu
-        self.has_engine = not recipe.has_torch_kernels
+        self.has_te = not recipe.has_torch_kernels
         self.tokens = training.micro_batch_size * (length or training.sequence_length) / sizes.context
         self.own_tokens = self.tokens / (sizes.tensor if sizes.sequence else 1)
         self.hidden = self.whole(self.model.hidden_size)
         self.stream = self.hidden * self.width
         # Transformer Engine adds each weight's gradient straight into the gradient buffer.
         fuses = recipe.megatron.transformer.get("gradient_accumulation_fusion", not sizes.fsdp)
-        self.fuses_weight_gradients = self.has_engine and bool(fuses)
+        self.fuses_weight_gradients = self.has_te and bool(fuses)
 
     def split(self, columns: float) -> float:
         """Of a tensor whose columns the tensor ranks share."""

@@ -116,7 +116,7 @@ def widened_gradient_bytes(shapes: Shapes, held: Holding) -> float:
 def workspace_bytes(shapes: Shapes, held: Holding) -> float:
     if not shapes.on_gpu:
         return 0
-    streams = 2 + shapes.has_engine * (1 + 4 * (shapes.model.moe.grouped_gemm and held.sparse_layers > 0))
+    streams = 2 + shapes.has_te * (1 + 4 * (shapes.model.moe.grouped_gemm and held.sparse_layers > 0))
     return streams * WORKSPACE + _stand_in_gradients(shapes, held)
 
 
@@ -151,10 +151,10 @@ def fp8_weight_bytes(shapes: Shapes, held: Holding) -> float:
 def communication_bytes(shapes: Shapes, held: Holding, passing: Cost) -> float:
     sizes, communication = shapes.sizes, shapes.recipe.communication
     gathered = shapes.tokens * shapes.model.hidden_size * shapes.width
-    total = gathered * (sizes.sequence and ("L" in held.parts or not shapes.has_engine))
+    total = gathered * (sizes.sequence and ("L" in held.parts or not shapes.has_te))
     # Received ahead of their turn, or still being sent: activations forward, and gradients back.
     total += shapes.stream * (sizes.pipeline > 1) * (4 if sizes.virtual_pipeline > 1 else 2)
-    if communication.defer_embedding_grad and shapes.has_engine and "L" in held.parts:
+    if communication.defer_embedding_grad and shapes.has_te and "L" in held.parts:
         waiting = min(microbatches(shapes.recipe), communication.defer_limit or microbatches(shapes.recipe))
         total += waiting * (shapes.stream + shapes.split(padded_vocab_size(shapes.recipe)) * shapes.width)
     return total + (_gathered_by_fsdp(shapes, held, passing) if sizes.fsdp else 0)

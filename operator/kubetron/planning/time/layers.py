@@ -31,7 +31,7 @@ def norm(device: Device, elements: float) -> Work:
 def residual(device: Device, tokens: float) -> Work:
     """The sum, and that of its two gradients. Dropout keeps a mask, and has a backward pass."""
     drops = device.model.hidden_dropout > 0
-    unfused = 2 * drops * (not device.tuning.get("bias_dropout_fusion", device.has_engine))
+    unfused = 2 * drops * (not device.tuning.get("bias_dropout_fusion", device.has_te))
     elements = device.hidden * tokens / device.tokens
     return device.pointwise(elements, 3 + drops / 2 + unfused, 3 + 2.5 * drops, kernels=1 + drops)
 
@@ -133,7 +133,7 @@ def core(
     if device.tuning.get("attention_backend") in ("unfused", "local"):
         return _in_steps(device, queries, length, width / 2)
     # Each call computes the blocks on the diagonal whole, and takes as long as a block to start and to end.
-    calls = device.sizes.context if device.volumes.context_pattern == "ring" and device.has_engine else 1
+    calls = device.sizes.context if device.volumes.context_pattern == "ring" and device.has_te else 1
     keys = (length / 2 if is_causal else length) + 1.5 * BLOCK * calls
     flops = 2 * queries * keys * (width + SOFTMAX_WIDTH) * USUAL_WIDTH / (USUAL_WIDTH + SOFTMAX_WIDTH)
     rate = device.peak * device.constants.attention_efficiency
@@ -150,7 +150,7 @@ def core(
 
 
 def _lacks_cudnn(device: Device) -> bool:
-    if device.has_engine:
+    if device.has_te:
         return bool(device.tuning.get("deterministic_mode"))
     return device.recipe.data.packing or device.sizes.context > 1 or device.model.family == "bert"
 
@@ -220,9 +220,9 @@ def _shared_by_context_ranks(device: Device, scores: Work) -> Work:
     if device.volumes.context_pattern == "all-to-all":
         forward = backward = network.all_to_all("context", ahead, calls=4)
         scores += device.moving(4 * ahead, 4 * back, kernels=8)  # into the order of the exchange, and back
-    elif not device.has_engine or device.tuning.get("cp_comm_type") == "all_gather":
+    elif not device.has_te or device.tuning.get("cp_comm_type") == "all_gather":
         forward = network.ring("context", ahead, calls=2)
-        backward = forward * (1 + device.has_engine)  # torch's kernels keep what they gathered
+        backward = forward * (1 + device.has_te)  # torch's kernels keep what they gathered
         scores += device.moving(2 * ahead, 2 * ahead, kernels=4)
     else:  # each block of keys arrives while the one before is attended to
         hidden = (ranks - 1) / ranks

@@ -77,7 +77,7 @@ class Data(Section):
     """Turns text into tokens. Default: that of initFrom.huggingface. It cannot be edited after launch."""
 
     @property
-    def has_examples(self) -> bool:
+    def is_sft(self) -> bool:
         """Prompts with their answers, each of its own length, and not a stream of text."""
         return self.format in ("squad", "chat")
 

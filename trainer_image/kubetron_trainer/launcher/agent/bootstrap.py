@@ -27,7 +27,7 @@ STACK_SIGNAL = signal.SIGUSR2
 
 @dataclass(frozen=True)
 class Begin:
-    assignment: WorkerContext
+    ctx: WorkerContext
     store_host: str
     store_port: int
 
@@ -100,28 +100,28 @@ def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, 
     os.environ.update(variables)
     rank = int(variables["RANK"])
     _name_process(f"standby-{rank}")
-    link = PipeChannel(pipe, rank)
+    channel = PipeChannel(pipe, rank)
     faulthandler.enable(stacks.fileno())  # a crash in native code then leaves a stack too
     faulthandler.register(STACK_SIGNAL, stacks.fileno())
-    signal.signal(signal.SIGTERM, link.request_stop)
+    signal.signal(signal.SIGTERM, channel.request_stop)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    listener = threading.Thread(target=link.listen, args=[stacks], daemon=True)
+    listener = threading.Thread(target=channel.listen, args=[stacks], daemon=True)
     listener.start()
-    link.tell(Heartbeat(activity=Activity.STARTING))
+    channel.tell(Heartbeat(activity=Activity.STARTING))
     try:
         trainer = importlib.import_module(module)
         trainer.warm_up(on_gpu=on_gpu)
-        begin = link.beginning.get()
+        begin = channel.beginning.get()
         _name_process(f"rank-{rank}")
         os.environ.update(MASTER_ADDR=begin.store_host, MASTER_PORT=str(begin.store_port))
-        link.count_unfinished = partial(trainer.record_collectives, begin.assignment)
-        answer = Done(finished=trainer.train(begin.assignment, link))
+        channel.count_unfinished = partial(trainer.record_collectives, begin.ctx)
+        answer = Done(finished=trainer.train(begin.ctx, channel))
     except BaseException as error:
         answer = _failure(error, rank)
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
-    link.send(answer)
+    channel.send(answer)
     # Waits to be killed. If it left now, its peers' connection errors would compete with the real one.
     listener.join()
 

@@ -82,8 +82,8 @@ class WorkerGroup:
         self._workers = self._reserve.take()
         for local_rank, worker in enumerate(self._workers):
             place = (worker.rank, local_rank, recipe.resources.devices)
-            assignment = WorkerContext(recipe, seat.folder, start.generation, *place)
-            worker.tell(Begin(assignment, store_host, start.store_port))
+            ctx = WorkerContext(recipe, seat.folder, start.generation, *place)
+            worker.tell(Begin(ctx, store_host, start.store_port))
         if self._should_stop:
             self.request_stop()
 
