@@ -25,17 +25,11 @@ RULES = rules_in(
     moe,
     pipeline,
     training,
-    training,
-    training,
     init_from,
-    data,
-    data,
-    data,
     data,
     peft,
     passthrough,
     storage,
-    pods,
     pods,
 )
 
