@@ -11,8 +11,8 @@ from kubetron.recipe.schema.runtime import Recovery
 from kubetron_trainer.launcher.leader.fault_log import FILE as LEDGER_FILE
 from kubetron_trainer.launcher.leader.fault_log import FaultLog
 from tests.support.cluster import WORKLOAD_KINDS, Namespace, install_chart, node_of
+from tests.support.endless_run import EndlessRun, train_unbroken
 from tests.support.faults import FAULTS, survived
-from tests.support.subject import Subject, train_unbroken
 
 PODS = 3
 STALL_SECONDS = 8
@@ -26,7 +26,7 @@ def draw_faults(seed: int, count: int, kinds: list[str]) -> list[tuple[str, int,
     return [(kind, draw.randrange(PODS), draw.randint(0, 7)) for kind in islice(dealt, count)]
 
 
-def let_suspects_be_left(run: Subject) -> None:
+def let_suspects_be_left(run: EndlessRun) -> None:
     """A pod that is being moved off a faulty node cannot be struck. With no room elsewhere, it stays."""
     run.advance(1)
     ledger = FaultLog.model_validate_json((run.folder / LEDGER_FILE).read_bytes())
@@ -34,10 +34,10 @@ def let_suspects_be_left(run: Subject) -> None:
     run.wait(lambda: time.monotonic() > end or not {*map(node_of, run.gang)}.intersection(suspects))
 
 
-def endure(namespace: Namespace, faults: list[tuple[str, int, int]], backend: str) -> Subject:
+def train_with_faults(namespace: Namespace, faults: list[tuple[str, int, int]], backend: str) -> EndlessRun:
     # Faults come faster here than checkpoints do, which the default budget would rightly not bear.
     recovery = {"stallSeconds": STALL_SECONDS, "maxRestarts": len(faults)}
-    run = Subject(namespace, resources={"nodes": PODS}, scheduling={"backend": backend}, recovery=recovery)
+    run = EndlessRun(namespace, resources={"nodes": PODS}, scheduling={"backend": backend}, recovery=recovery)
     run.start()
     for number, (fault, index, steps) in enumerate(faults, start=1):
         let_suspects_be_left(run)
@@ -51,7 +51,7 @@ def endure(namespace: Namespace, faults: list[tuple[str, int, int]], backend: st
     return run
 
 
-def differing_steps(run: Subject) -> list[int]:
+def differing_steps(run: EndlessRun) -> list[int]:
     curve = run.curve
     reference = train_unbroken(run.namespace, run.status["progress"]["steps"], resources={"nodes": PODS})
     return sorted({step for step, *_ in set(curve) ^ set(reference)})
@@ -66,7 +66,7 @@ def main() -> None:
 
     install_chart()
     with Namespace.fresh() as namespace:
-        run = endure(
+        run = train_with_faults(
             namespace, draw_faults(arguments.seed, arguments.faults, list(FAULTS)), arguments.backend
         )
         status = run.status

@@ -15,9 +15,9 @@ from kubetron.recipe.launch import LAUNCH_FILE, Owner
 from kubetron.recipe.pod_contract import LAUNCH_MOUNT, LAUNCH_VOLUME, NODE_RANK_VARIABLE, STORAGE_MOUNT
 from kubetron.recipe.pod_template import strategic_merge
 from tests.support.cluster import Namespace, has_backend, install_chart, pod_index
+from tests.support.endless_run import EndlessRun
 from tests.support.nodes import signal_worker
 from tests.support.recipes import launch_of
-from tests.support.subject import Subject
 
 WORKER = Path(__file__).with_name("torchrun_worker.py")
 IMAGE = "localhost/kubetron-trainer:dev"
@@ -26,7 +26,7 @@ STEPS_BETWEEN = 10
 CASES = {"a worker is killed": (1, 5), "pod 1 is deleted": (1, 1), "pod 0 is deleted": (0, 1)}
 
 
-class UnderTorchrun(Subject):
+class UnderTorchrun(EndlessRun):
     """The same pod with another command. Any failure makes JobSet recreate all pods, with no back-off."""
 
     def start(self):
@@ -70,10 +70,10 @@ class UnderTorchrun(Subject):
         ).stdout
 
 
-SIDES = {Subject: "Kubetron", UnderTorchrun: "torchrun"}
+SIDES = {EndlessRun: "Kubetron", UnderTorchrun: "torchrun"}
 
 
-def time_recovery(run: Subject, case: str) -> float:
+def time_recovery(run: EndlessRun, case: str) -> float:
     pod = run.advance(STEPS_BETWEEN).gang[CASES[case][0]]
     with run.restarting():
         if case == "a worker is killed":
@@ -84,11 +84,11 @@ def time_recovery(run: Subject, case: str) -> float:
     return time.time() - struck
 
 
-def time_each_case(kind: type[Subject], workers: str) -> dict[str, float]:
+def time_each_case(kind: type[EndlessRun], workers: str) -> dict[str, float]:
     variables = [{"name": "KUBETRON_WORKERS", "value": "spawn"}] if workers == "spawn" else []
     with Namespace.fresh() as namespace:
         run = kind(namespace, scheduling={"backend": "jobset"}, env=variables)
-        run.order("pace", 0.05)
+        run.inject("step-delay", 0.05)
         run.start()
         seconds = {case: time_recovery(run, case) for case in CASES}
         namespace.kubectl("delete", "ktr,jobsets", "--all", "--cascade=foreground")
@@ -108,7 +108,7 @@ def main() -> None:
         sys.exit("the baseline needs the JobSet controller; on kind, hack/install-controllers.sh installs it")
     times = defaultdict(list)
     for number in range(arguments.rounds):
-        for kind in (UnderTorchrun, Subject) if number % 2 else (Subject, UnderTorchrun):
+        for kind in (UnderTorchrun, EndlessRun) if number % 2 else (EndlessRun, UnderTorchrun):
             for case, seconds in time_each_case(kind, arguments.workers).items():
                 times[kind, case].append(seconds)
                 print(f"round {number + 1}, {SIDES[kind]}: {case}: {seconds:.1f} s", flush=True)
@@ -116,7 +116,7 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, at a load of {os.getloadavg()[0]:.1f} over the last minute")
     missed = False
     for case, (_, target) in CASES.items():
-        ours, theirs = times[Subject, case], times[UnderTorchrun, case]
+        ours, theirs = times[EndlessRun, case], times[UnderTorchrun, case]
         ratio = median(theirs) / median(ours)
         missed |= ratio < target
         listed = [", ".join(f"{each:.1f}" for each in side) for side in (ours, theirs)]

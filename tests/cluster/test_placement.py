@@ -12,7 +12,7 @@ from tests.support.racks import (
     TWO_NODE_EXPERTS,
     hollow_cluster,
     occupy,
-    wait_for_seats,
+    wait_for_nodes,
     whole_nodes,
 )
 from tests.support.recipes import resource
@@ -45,7 +45,7 @@ def test_the_largest_presets_bind_exactly_as_planned_among_1000_nodes(namespace,
             spec = common | {"preset": preset}
             plan = planned(spec, tmp_path)
             run = namespace.submit(spec, name)
-            assert wait_for_seats(run, count, seconds=240) == plan
+            assert wait_for_nodes(run, count, seconds=240) == plan
             run.wait_for_condition("Scheduled")
             assert run.status["placement"]["tensor"] == {"widest": "node", "splitGroups": 0}
             assert ("Warning", "RankOrderLost") not in run.events
@@ -55,7 +55,7 @@ def test_groups_stay_whole_in_uneven_racks(namespace):
     with hollow_cluster(namespace, "a1 a2 a3 b1 c1 c2 c3 d1 d2 d3"):
         occupy(namespace, "d2")
         run = namespace.submit(whole_nodes(6, **TWO_NODE_EXPERTS))
-        racks = [node[0] for node in wait_for_seats(run, 6)]
+        racks = [node[0] for node in wait_for_nodes(run, 6)]
         assert racks[::2] == racks[1::2]
         run.wait_for_condition("Scheduled")
         assert run.status["placement"]["expert"] == {"widest": "rack", "splitGroups": 0}

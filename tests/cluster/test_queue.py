@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.cluster import kubectl, operator_down, pod_index, restart_operator, uids
-from tests.support.racks import hollow_cluster, occupy, seats, wait_for_seats, whole_nodes
+from tests.support.racks import bound_nodes, hollow_cluster, occupy, wait_for_nodes, whole_nodes
 
 
 def waits(run, reason):
@@ -34,20 +34,20 @@ def test_free_devices_that_are_not_on_whole_nodes_admit_nothing(namespace):
         run = namespace.submit(whole_nodes(2))
         assert "needs 2 nodes with 8 free nvidia.com/gpu, 1 has them" in waits(run, "CannotFit")
         namespace.kubectl("delete", "pod", "on-a1")
-        assert sorted(wait_for_seats(run, 2)) == ["a1", "a3"]
+        assert sorted(wait_for_nodes(run, 2)) == ["a1", "a3"]
 
 
 def test_runs_go_by_priority_then_age_and_a_large_one_is_not_starved(namespace, urgent):
     with hollow_cluster(namespace, "a1 a2 a3"):
         running = namespace.submit(whole_nodes(1), "a-running")
-        wait_for_seats(running, 1)
+        wait_for_nodes(running, 1)
         waits(namespace.submit(whole_nodes(9), "b-huge"), "CannotFit")
         large = namespace.submit(whole_nodes(3), "c-large")
         assert "needs 3 nodes with 8 free nvidia.com/gpu, 2 have them" in waits(large, "WaitingForNodes")
         small = namespace.submit(whole_nodes(1), "d-small")
         waits(small, "WaitingInLine")
         hurried = namespace.submit(whole_nodes(1, podTemplate=urgent), "e-urgent")
-        wait_for_seats(hurried, 1)
+        wait_for_nodes(hurried, 1)
 
         version = small.body["metadata"]["resourceVersion"]
         restart_operator()
@@ -56,7 +56,7 @@ def test_runs_go_by_priority_then_age_and_a_large_one_is_not_starved(namespace, 
         assert small.body["metadata"]["resourceVersion"] == version
 
         namespace.kubectl("delete", "ktr", "a-running")
-        wait_for_seats(large, 3)
+        wait_for_nodes(large, 3)
         waits(small, "WaitingForNodes")
 
 
@@ -73,22 +73,22 @@ def test_nodes_stay_promised_through_a_restart_before_any_pod_exists(namespace, 
             second = namespace.submit(whole_nodes(2, podTemplate=urgent), "second")
             namespace.kubectl("delete", "quota", "tight")
         waits(second, "WaitingForNodes")
-        wait_for_seats(first, 2)
+        wait_for_nodes(first, 2)
 
 
 def test_a_cordon_and_a_taken_node_each_move_one_pod_to_the_nearest_spare(namespace, backend):
     with hollow_cluster(namespace, "a1 a2 a3 a4 a5 b1 b2"):
         run = namespace.submit(whole_nodes(3, scheduling={"backend": backend}))
-        before = wait_for_seats(run, 3)
+        before = wait_for_nodes(run, 3)
         survivors = uids([pod_at(run, 0), pod_at(run, 2)])
         spoilt = []
         for spoil in (lambda node: kubectl("cordon", node), lambda node: occupy(namespace, node, 1)):
-            spoilt.append(seats(run)[1])
+            spoilt.append(bound_nodes(run)[1])
             spoil(spoilt[-1])
             namespace.kubectl("delete", "pod", pod_at(run, 1)["metadata"]["name"], "--wait=false")
-            run.wait(lambda: seats(run).get(1) not in (None, *spoilt))
-            assert seats(run)[1].startswith("a")
-        assert (seats(run)[0], seats(run)[2]) == (before[0], before[2])
+            run.wait(lambda: bound_nodes(run).get(1) not in (None, *spoilt))
+            assert bound_nodes(run)[1].startswith("a")
+        assert (bound_nodes(run)[0], bound_nodes(run)[2]) == (before[0], before[2])
         assert uids([pod_at(run, 0), pod_at(run, 2)]) == survivors
 
 
@@ -114,22 +114,22 @@ def test_a_gang_with_a_deleted_node_and_no_spare_lets_go_and_comes_back(namespac
     with hollow_cluster(namespace, "a1 a2 a3"):
         kubectl("cordon", "a3")
         run = namespace.submit(whole_nodes(2, recovery={"gangSeconds": 12}))
-        wait_for_seats(run, 2)
+        wait_for_nodes(run, 2)
         kubectl("delete", "node", "a1")
         run.wait(lambda: run.status["phase"] == "Queued" and not run.pods)
         assert {("Warning", "NodeLost"), ("Warning", "GangIncomplete")} <= set(run.events)
         kubectl("uncordon", "a3")
-        assert sorted(wait_for_seats(run, 2)) == ["a2", "a3"]
+        assert sorted(wait_for_nodes(run, 2)) == ["a2", "a3"]
 
 
 def test_an_edit_keeps_its_nodes_from_a_run_that_waits(namespace, urgent):
     with hollow_cluster(namespace, "a1 a2"):
         run = namespace.submit(whole_nodes(2))
-        wait_for_seats(run, 2)
+        wait_for_nodes(run, 2)
         old, waiting = set(uids(run.pods)), namespace.submit(whole_nodes(2, podTemplate=urgent), "second")
         waits(waiting, "WaitingForNodes")
         run.edit(optimizer={"lr": 0.5})
-        run.wait(lambda: len(seats(run)) == 2 and not old & set(uids(run.pods)))
+        run.wait(lambda: len(bound_nodes(run)) == 2 and not old & set(uids(run.pods)))
         waits(waiting, "WaitingForNodes")
 
 
@@ -146,6 +146,6 @@ def test_pods_go_where_their_volume_can_be_mounted(namespace):
             ("PersistentVolumeClaim", "zonal", modes | wish),
         ]:
             namespace.apply({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec})
-        assert [node[0] for node in wait_for_seats(run, 2)] == ["b", "b"]
+        assert [node[0] for node in wait_for_nodes(run, 2)] == ["b", "b"]
         assert run.status["avoidedNodes"] == []
     kubectl("delete", "pv", namespace.name, "--wait=false")

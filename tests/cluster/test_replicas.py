@@ -31,10 +31,10 @@ def test_the_operator_runs_and_may_write_only_where_it_watches(watched, namespac
 
 
 def test_a_recipe_is_handled_though_the_watch_was_swallowed(watched, namespace):
-    with local_operator(f"--watch={namespace.name}") as (_, tap):
+    with local_operator(f"--watch={namespace.name}") as (_, proxy):
         namespace.submit(parked(suspend=True), "before").wait_for_condition("Suspended")
-        wait_for(lambda: len(tap.watches) >= 4)
-        tap.swallow_watches()
+        wait_for(lambda: len(proxy.watches) >= 4)
+        proxy.swallow_watches()
         namespace.submit(parked(suspend=True), "after").wait_for_condition("Suspended", seconds=60)
 
 
@@ -43,7 +43,7 @@ def test_a_paused_leader_is_replaced_and_writes_nothing_when_it_wakes(watched, n
         return [lease["spec"]["holderIdentity"] for lease in namespace.list("leases")]
 
     flags = [f"--watch={namespace.name}", f"--namespace={namespace.name}"]
-    with local_operator(*flags, "--identity=old") as (old, old_tap):
+    with local_operator(*flags, "--identity=old") as (old, old_proxy):
         wait_for(lambda: holder() == ["old"])
         with local_operator(*flags, "--identity=new") as (new, _):
             old.send_signal(signal.SIGSTOP)
@@ -51,12 +51,12 @@ def test_a_paused_leader_is_replaced_and_writes_nothing_when_it_wakes(watched, n
             run.wait(lambda: run.pods)
             assert holder() == ["new"]
 
-            old_tap.requests.clear()
+            old_proxy.requests.clear()
             old.send_signal(signal.SIGCONT)
             assert old.wait(60) == 1
             # The pause may have caught a renewal on its way, which the API server refuses as stale.
             assert [
-                line for line in old_tap.requests if not line.startswith("GET") and "/leases/" not in line
+                line for line in old_proxy.requests if not line.startswith("GET") and "/leases/" not in line
             ] == []
             assert len(namespace.list("jobs")) == 1
             assert len(run.events) == len(set(run.events))

@@ -3,14 +3,14 @@ import math
 import pytest
 
 from tests.support.cluster import Namespace
-from tests.support.subject import train_unbroken
+from tests.support.endless_run import train_unbroken
 
 ROUND_STEPS = 200
 
 
 @pytest.fixture(scope="session")
 def unbroken_curve(chart):
-    """Gives that many steps of a Subject that met no fault. It trains again only for more than it has."""
+    """Gives that many steps of an EndlessRun that met no fault. It trains again only for more than it has."""
     curve = []
 
     def first(steps):

@@ -1,8 +1,8 @@
-from benchmarks.chaos import differing_steps, draw_faults, endure
+from benchmarks.chaos import differing_steps, draw_faults, train_with_faults
 from tests.support.faults import FAULTS
 
 
 def test_after_mixed_faults_a_run_ends_with_the_losses_of_an_unbroken_one(namespace):
     quick = [fault for fault in FAULTS if fault != "a kubelet stops"]
-    run = endure(namespace, draw_faults(seed=1, count=4, kinds=quick), "job")
+    run = train_with_faults(namespace, draw_faults(seed=1, count=4, kinds=quick), "job")
     assert differing_steps(run) == []

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.cluster import uids
+from tests.support.endless_run import EndlessRun, train_unbroken
 from tests.support.metrics import read_metrics
-from tests.support.subject import Subject, train_unbroken
 
 # Dropout draws by rank, so only without it does another layout give the same losses.
 PLAIN = {"model": {"hiddenDropout": 0.0, "attentionDropout": 0.0}, "resources": {"nodes": 1}}
@@ -21,7 +21,7 @@ def relaunch(run, **edit):
 
 
 def test_a_run_goes_on_from_its_last_step_through_every_edit(namespace, backend):
-    run = Subject(namespace, scheduling={"backend": backend}, **PLAIN).start().advance(10)
+    run = EndlessRun(namespace, scheduling={"backend": backend}, **PLAIN).start().advance(10)
 
     assert relaunch(run, resources={"nodes": 2}) == ("dp2", 2)
     image = run.pods[0]["status"]["containerStatuses"][0]["imageID"]  # another name for the only one at hand
@@ -50,7 +50,9 @@ def test_a_run_goes_on_from_its_last_step_through_every_edit(namespace, backend)
 def test_a_new_recipe_goes_on_in_an_old_folder_unless_it_is_of_another_model(namespace, backend):
     def create(**sections):
         namespace.kubectl("delete", "ktr", "first", "--cascade=foreground", "--ignore-not-found")
-        return Subject(namespace, scheduling={"backend": backend}, resources={"nodes": 1}, **sections).start()
+        return EndlessRun(
+            namespace, scheduling={"backend": backend}, resources={"nodes": 1}, **sections
+        ).start()
 
     def files(run):
         return {path: path.read_bytes() for path in run.folder.glob("checkpoints/*/*")}

@@ -6,10 +6,10 @@ import pytest
 import yaml
 
 from tests.support.cluster import OPERATOR_NAMESPACE, Namespace, command
+from tests.support.endless_run import EndlessRun
 from tests.support.metrics import read_metrics
 from tests.support.monitoring import FILES, argo_health, panel_queries
 from tests.support.prometheus import Prometheus
-from tests.support.subject import Subject
 
 # A run on the CPU has no MFU, and this one does not evaluate.
 EMPTY_PANELS = {("MFU", "A"), ("Runs", "F"), ("Loss", "B")}
@@ -25,9 +25,9 @@ def prometheus(chart, tmp_path):
 
 def test_prometheus_the_log_and_argo_cd_follow_a_run(namespace, prometheus):
     operator, ours = Namespace(OPERATOR_NAMESPACE), f'recipe_namespace="{namespace.name}"'
-    run = Subject(namespace, resources={"nodes": 1}, scheduling={"backend": "job"}).start().advance(10)
+    run = EndlessRun(namespace, resources={"nodes": 1}, scheduling={"backend": "job"}).start().advance(10)
     with run.restarting():
-        run.order("rank-0", "exit 137")
+        run.inject("rank-0", "exit 137")
     run.advance(8).edit(suspend=False)  # it changes nothing, but the status is refreshed 30 s sooner
     prometheus.wait_for(f'kubetron_run_faults_total{{{ours}, cause="WorkerKilled"}} == 1')
     prometheus.wait_for(f"kubetron_run_tokens_per_second{{{ours}}} > 0")
@@ -47,7 +47,7 @@ def test_prometheus_the_log_and_argo_cd_follow_a_run(namespace, prometheus):
     assert {panel for panel, query in queries.items() if not prometheus.query(query)} == EMPTY_PANELS
     assert argo_health(run.body)[0] == "Progressing"
 
-    run.order("rank-0", "out of memory")
+    run.inject("rank-0", "out of memory")
     prometheus.wait_for(f'ALERTS{{{ours}, alertstate="firing"}}')
     firing = [alert for alert in prometheus.get("alerts")["alerts"] if alert["state"] == "firing"]
     (alert,) = (alert for alert in firing if alert["labels"].get("namespace") == namespace.name)

@@ -4,9 +4,9 @@ from datetime import datetime, timedelta
 
 from kubetron.report import now
 from tests.support.cluster import node_of, uids
+from tests.support.endless_run import NODE_LOSS_SECONDS, EndlessRun
 from tests.support.faults import survived
 from tests.support.nodes import processes_of
-from tests.support.subject import NODE_LOSS_SECONDS, Subject
 
 NOT_READY_SECONDS = 50  # for which Kubernetes bears with a silent kubelet
 SLACK_SECONDS = 25  # for polls, the controllers and a busy machine; too little to wait for NotReady as well
@@ -30,7 +30,11 @@ def assert_named(run, node, losses):
 def test_a_pod_on_a_dead_or_cut_off_node_is_replaced_in_time_and_the_node_is_named(
     namespace, backend, assert_unbroken
 ):
-    run = Subject(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 0}).start().advance(10)
+    run = (
+        EndlessRun(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 0})
+        .start()
+        .advance(10)
+    )
     faults = [("a node dies", 1), ("a node is cut off", 0), ("a node is cut off", 1), ("a node dies", 0)]
     for losses, (fault, index) in enumerate(faults, start=1):
         before, deadline = run.gang, now() + timedelta(seconds=NODE_LOSS_SECONDS + SLACK_SECONDS)
@@ -44,7 +48,9 @@ def test_a_pod_on_a_dead_or_cut_off_node_is_replaced_in_time_and_the_node_is_nam
 
 
 def test_a_pod_0_that_outlives_its_kubelet_gives_way_to_its_replacement(namespace, backend, assert_unbroken):
-    run = Subject(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 0}).start().advance()
+    run = (
+        EndlessRun(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 0}).start().advance()
+    )
     before = run.gang
     deadline = now() + timedelta(seconds=NOT_READY_SECONDS + NODE_LOSS_SECONDS + SLACK_SECONDS)
 

@@ -12,8 +12,8 @@ from tests.support.cluster import (
     operator_pods,
     uids,
 )
+from tests.support.endless_run import EndlessRun
 from tests.support.recipes import parked, tiny
-from tests.support.subject import Subject
 
 JOB = {"backend": "job"}
 # Kubernetes looks at a namespace again only after half of its pods' grace period.
@@ -31,7 +31,7 @@ def uninstalled():
 
 def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namespace, assert_unbroken):
     home = Namespace(OPERATOR_NAMESPACE)
-    run = Subject(namespace).start().advance()
+    run = EndlessRun(namespace).start().advance()
     pods, replicas, certificate = (
         uids(run.gang),
         operator_pods(),
@@ -57,9 +57,9 @@ def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namesp
 
 def test_uninstalling_stops_no_run_and_blocks_no_namespace(namespace, assert_unbroken):
     with Namespace.fresh() as doomed:
-        kept = Subject(namespace, scheduling=JOB).start()
+        kept = EndlessRun(namespace, scheduling=JOB).start()
         live, waiting = (
-            Subject(doomed, scheduling=JOB, resources={"nodes": 1}, podTemplate=BRISK).start(),
+            EndlessRun(doomed, scheduling=JOB, resources={"nodes": 1}, podTemplate=BRISK).start(),
             doomed.submit(parked(), "idle"),
         )
         live.advance(1).wait(lambda: waiting.pods)

@@ -7,7 +7,7 @@ from tests.support.cluster import kubectl, node_of
 from tests.support.kueue import has_kueue, kueue_queue, submit_to_kueue
 from tests.support.metrics import read_metrics
 from tests.support.nodes import ON_BREAKABLE_NODES, breakable_nodes, labelled
-from tests.support.racks import PROFILE, RACK, SPINE, seats, wait_for_seats
+from tests.support.racks import PROFILE, RACK, SPINE, bound_nodes, wait_for_nodes
 from tests.support.recipes import tiny
 from tests.training.miniatures import DEEPSEEK
 
@@ -59,9 +59,9 @@ def test_of_two_runs_that_each_need_every_node_one_trains_while_the_other_holds_
         second.pods,
         namespace.list("jobs,pvc", "-l=kubetron.dev/recipe=second"),
     ) == ("Queued", [], [])
-    nodes = set(seats(first).values())
+    nodes = set(bound_nodes(first).values())
     first.edit(suspend=True)
-    assert set(wait_for_seats(second, 2)) == nodes
+    assert set(wait_for_nodes(second, 2)) == nodes
     assert first.live_pods == []
 
 

@@ -5,8 +5,8 @@ import time
 from contextlib import contextmanager
 
 from tests.support.cluster import node_of, uids
+from tests.support.endless_run import NODE_LOSS_SECONDS, EndlessRun
 from tests.support.faults import survive, survived
-from tests.support.subject import NODE_LOSS_SECONDS, Subject
 
 
 @contextmanager
@@ -22,13 +22,13 @@ def pod_0_without_a_name(namespace):
 
 def test_a_late_pod_0_evictions_and_a_drain_cost_no_restart_and_no_step(namespace, backend, assert_unbroken):
     """With no restart to spend, any that was charged would fail the run."""
-    run = Subject(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 0})
-    run.order("hold-pod-0")
+    run = EndlessRun(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 0})
+    run.inject("hold-pod-0")
     run.start().wait(lambda: [pod["status"]["phase"] for pod in run.pods] == ["Running"] * 2)
     leader, follower = run.gang
     with pod_0_without_a_name(namespace):
         time.sleep(1.5 * NODE_LOSS_SECONDS)
-        run.withdraw("hold-pod-0")
+        run.clear("hold-pod-0")
         assert uids(run.advance().gang) == uids([leader, follower])
 
     survive(run, "a pod is evicted", 1)
@@ -53,16 +53,16 @@ def test_a_late_pod_0_evictions_and_a_drain_cost_no_restart_and_no_step(namespac
 
 
 def test_a_frozen_launcher_with_no_peer_is_replaced_and_the_run_resumes(namespace):
-    run = Subject(
+    run = EndlessRun(
         namespace,
         resources={"nodes": 1},
         recovery={"stallSeconds": 30, "maxRestarts": 1},
         podTemplate={"spec": {"terminationGracePeriodSeconds": 5}},
     )
-    run.order("launcher")
+    run.inject("launcher")
     frozen_at = run.start().advance(30).step
     with run.restarting():
-        run.withdraw("launcher")
+        run.clear("launcher")
     run.wait(lambda: run.restarts["byCause"] == {"PodLost": 1})
     run.wait_for_condition("Running")
     assert run.repeated_steps < frozen_at

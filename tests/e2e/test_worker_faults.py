@@ -5,9 +5,9 @@ import time
 import pytest
 
 from tests.support.cluster import node_of, operator_down, uids
+from tests.support.endless_run import STEP_DELAY_SECONDS, EndlessRun
 from tests.support.faults import survive
 from tests.support.nodes import signal_worker
-from tests.support.subject import PACE_SECONDS, Subject
 
 STALL_SECONDS = 12  # far more than a step takes on a busy machine
 
@@ -24,7 +24,7 @@ def test_workers_restart_in_place_and_count_once_until_their_node_is_left_out(
     namespace, backend, assert_unbroken
 ):
     submitted = time.monotonic()
-    run = Subject(namespace, scheduling={"backend": backend}, recovery={"stallSeconds": STALL_SECONDS})
+    run = EndlessRun(namespace, scheduling={"backend": backend}, recovery={"stallSeconds": STALL_SECONDS})
     leader, follower = run.start().advance(10).gang
 
     survive(run, "a worker is killed", 1)
@@ -47,7 +47,7 @@ def test_workers_restart_in_place_and_count_once_until_their_node_is_left_out(
     assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in run.gang] == [0, 0]
     # A step that was made may not have been logged when its worker died.
     assert status["restarts"]["lostSteps"] == pytest.approx(run.repeated_steps, abs=3)
-    least = 0.8 * reached * PACE_SECONDS / (time.monotonic() - submitted)
+    least = 0.8 * reached * STEP_DELAY_SECONDS / (time.monotonic() - submitted)
     assert least < status["goodput"] < 1 - STALL_SECONDS / (time.monotonic() - submitted)
 
     signal_worker(follower, 1, "KILL")
@@ -60,19 +60,19 @@ def test_workers_restart_in_place_and_count_once_until_their_node_is_left_out(
 
 
 def test_a_run_fails_at_its_budget_or_at_once_and_says_where_after_its_pods_are_gone(namespace, backend):
-    run = Subject(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 1})
+    run = EndlessRun(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 1})
     run.spec["resources"] = run.spec["resources"] | {"resourceName": "nvidia.com/gpu"}
     run.spec["env"].append({"name": "KUBETRON_WORKERS", "value": "spawn"})  # as on a GPU
-    run.order("always-rank-1", "exit 137")
+    run.inject("always-rank-1", "exit 137")
     failure = run.start().wait_for_condition("Failed", reason="WorkerKilled", seconds=240)
     assert "exited with code 137" in failure["message"]
     assert run.restarts["byCause"] == {"WorkerKilled": 1}
     run.wait(lambda: not run.live_pods)
 
-    run.withdraw("always-rank-1")
+    run.clear("always-rank-1")
     run.edit(attempt=1)
     node = node_of(run.advance().gang[1])
-    run.order("rank-1", "out of memory")
+    run.inject("rank-1", "out of memory")
     run.wait_for_condition("Failed", reason="OutOfMemory")
     run.wait(lambda: not run.live_pods)
     namespace.kubectl("delete", "pods", "--all")

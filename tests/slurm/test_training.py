@@ -4,16 +4,16 @@ import json
 import shutil
 
 from tests.slurm.jobs import kubetron_run, submit
+from tests.support.endless_run import ENDLESS
 from tests.support.metrics import read_curve
 from tests.support.recipes import ROOT
-from tests.support.subject import ENDLESS
 
 ONLY_AT_A_STOP = {"checkpoint": {"everySteps": 0}}
 
 
 def test_a_job_saves_at_its_time_limit_is_requeued_and_ends_with_the_losses_of_a_local_run(tmp_path):
-    orders = shutil.copytree(ROOT / "tests" / "support" / "mischief", tmp_path / "orders")
-    (orders / "pace").write_text("1")
+    orders = shutil.copytree(ROOT / "tests" / "support" / "fault_injection", tmp_path / "orders")
+    (orders / "step-delay").write_text("1")
     spec = ENDLESS | ONLY_AT_A_STOP | {"training": ENDLESS["training"] | {"steps": 60}}
     flags = ["--time=24:00:00", "--save-seconds=3600", f"--env=PYTHONPATH={orders}"]
     job = submit(spec, tmp_path / "run", *flags)
@@ -25,7 +25,7 @@ def test_a_job_saves_at_its_time_limit_is_requeued_and_ends_with_the_losses_of_a
     assert saved.name == f"step-{job.steps[-1]:08}-gen-1"
     assert job.steps[-1] < 60
 
-    (orders / "pace").unlink()
+    (orders / "step-delay").unlink()
     job.update("TimeLimit=24:00:00")
     job.update("StartTime=now+3")  # Slurm would wait two minutes; with no pause, its launch can fail
     job.wait(lambda: not job.is_requeued)

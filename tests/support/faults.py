@@ -1,4 +1,4 @@
-"""What can befall one pod of a Subject that has one worker in each.
+"""The faults for one pod of an EndlessRun that has one worker in each.
 
 Each is a context: the fault has struck on entering, and what it broke in the cluster is mended on leaving.
 """
@@ -17,8 +17,8 @@ def signalled(signal, run, pod):
 
 
 @contextmanager
-def ordered(fault, run, pod):
-    run.order(f"rank-{pod_index(pod)}", fault)
+def injected(fault, run, pod):
+    run.inject(f"rank-{pod_index(pod)}", fault)
     yield
 
 
@@ -60,8 +60,8 @@ def evicted_and_killed(run, pod):
 FAULTS = {
     "a worker is killed": partial(signalled, "KILL"),
     "a worker freezes": partial(signalled, "STOP"),
-    "a worker raises an error": partial(ordered, "raise"),
-    "a worker hangs and logs": partial(ordered, "hang"),
+    "a worker raises an error": partial(injected, "raise"),
+    "a worker hangs and logs": partial(injected, "hang"),
     "a pod is deleted": deleted,
     "a pod is evicted": evicted,
     "a pod gets SIGTERM": terminated,

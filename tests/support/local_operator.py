@@ -1,4 +1,4 @@
-"""The operator as a process of the test's own, which reaches the API server through a tap."""
+"""The operator as a process of the test's own, which reaches the API server through a recording proxy."""
 
 import json
 import os
@@ -19,7 +19,7 @@ __main__.main()
 """
 
 
-class Tap(socketserver.ThreadingTCPServer):
+class RecordingProxy(socketserver.ThreadingTCPServer):
     """Passes plain HTTP on, and notes the first line of each request."""
 
     daemon_threads = True
@@ -35,8 +35,8 @@ class Tap(socketserver.ThreadingTCPServer):
 
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
-        tap = self.server
-        with socket.create_connection(("127.0.0.1", tap.upstream_port)) as upstream, suppress(OSError):
+        proxy = self.server
+        with socket.create_connection(("127.0.0.1", proxy.upstream_port)) as upstream, suppress(OSError):
             while True:
                 source = select.select([self.request, upstream], [], [])[0][0]
                 if not (data := source.recv(2**16)):
@@ -44,7 +44,7 @@ class _Relay(socketserver.BaseRequestHandler):
                 if source is self.request:
                     self._note(data.partition(b"\r\n")[0].decode(errors="replace"))
                     upstream.sendall(data)
-                elif self not in tap.swallowed:
+                elif self not in proxy.swallowed:
                     self.request.sendall(data)
 
     def _note(self, line):
@@ -56,21 +56,21 @@ class _Relay(socketserver.BaseRequestHandler):
 
 @contextmanager
 def local_operator(*flags):
-    """Gives its process and its tap."""
-    with _process("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE) as proxy:
-        port = int(proxy.stdout.readline().rpartition(b":")[2])
-        with Tap(port) as tap, NamedTemporaryFile("w") as kubeconfig:
-            threading.Thread(target=tap.serve_forever, daemon=True).start()
-            json.dump(_kubeconfig(f"http://127.0.0.1:{tap.server_address[1]}"), kubeconfig)
+    """Gives its process and its proxy."""
+    with _process("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE) as upstream:
+        port = int(upstream.stdout.readline().rpartition(b":")[2])
+        with RecordingProxy(port) as proxy, NamedTemporaryFile("w") as kubeconfig:
+            threading.Thread(target=proxy.serve_forever, daemon=True).start()
+            json.dump(_kubeconfig(f"http://127.0.0.1:{proxy.server_address[1]}"), kubeconfig)
             kubeconfig.flush()
             environment = os.environ | {"KUBECONFIG": kubeconfig.name}
             try:
                 with _process(
                     sys.executable, "-c", IMPATIENT, "--health=", *flags, env=environment
                 ) as process:
-                    yield process, tap
+                    yield process, proxy
             finally:
-                tap.shutdown()
+                proxy.shutdown()
 
 
 @contextmanager
@@ -84,8 +84,8 @@ def _process(*words, **options):
 
 def _kubeconfig(server):
     return {
-        "current-context": "tap",
-        "contexts": [{"name": "tap", "context": {"cluster": "tap", "user": "tap"}}],
-        "clusters": [{"name": "tap", "cluster": {"server": server}}],
-        "users": [{"name": "tap", "user": {"token": "unused"}}],
+        "current-context": "proxy",
+        "contexts": [{"name": "proxy", "context": {"cluster": "proxy", "user": "proxy"}}],
+        "clusters": [{"name": "proxy", "cluster": {"server": server}}],
+        "users": [{"name": "proxy", "user": {"token": "unused"}}],
     }

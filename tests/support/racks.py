@@ -49,14 +49,14 @@ def whole_nodes(nodes, **sections):
     return merge(spec, sections)
 
 
-def seats(run):
+def bound_nodes(run):
     """The node of each pod index that has one."""
     pods = [pod for pod in run.live_pods if "deletionTimestamp" not in pod["metadata"]]
     return {pod_index(pod): node_of(pod) for pod in pods if "nodeName" in pod["spec"]}
 
 
-def wait_for_seats(run, count, seconds=90):
-    found = run.wait(lambda: (bound := seats(run)) and len(bound) == count and bound, seconds)
+def wait_for_nodes(run, count, seconds=90):
+    found = run.wait(lambda: (bound := bound_nodes(run)) and len(bound) == count and bound, seconds)
     return [found[index] for index in range(count)]
 
 

@@ -12,7 +12,7 @@ from tests.support.nodes import ON_BREAKABLE_NODES
 from tests.support.recipes import resource, tiny
 
 CLAIM = "runs"
-PACE_SECONDS = 0.25
+STEP_DELAY_SECONDS = 0.25
 PATIENCE_SECONDS = 240
 NODE_LOSS_SECONDS = 10  # at the least, a machine that is busy with something else would lose nodes by itself
 ENDLESS = tiny(
@@ -29,31 +29,32 @@ ENDLESS = tiny(
 )
 
 
-class Subject(Run):
-    """Orders are those of mischief/sitecustomize.py. `start` applies the recipe."""
+class EndlessRun(Run):
+    """A run whose pods load fault_injection/sitecustomize.py, which lists what `inject` takes."""
 
     def __init__(self, namespace, name="first", **sections):
         super().__init__(namespace, name)
         self._volume = namespace.claim(CLAIM)
-        self._orders = self._volume / f"orders-{name}"
-        shutil.copytree(Path(__file__).parent / "mischief", self._orders, dirs_exist_ok=True)
-        self._orders.chmod(0o777)
-        self.order("pace", PACE_SECONDS)
-        path = {"name": "PYTHONPATH", "value": f"{STORAGE_MOUNT}/{self._orders.name}"}
+        self._injected = self._volume / f"faults-{name}"
+        shutil.copytree(Path(__file__).parent / "fault_injection", self._injected, dirs_exist_ok=True)
+        self._injected.chmod(0o777)
+        self.inject("step-delay", STEP_DELAY_SECONDS)
+        path = {"name": "PYTHONPATH", "value": f"{STORAGE_MOUNT}/{self._injected.name}"}
         self.spec = merge(ENDLESS, sections)
         self.spec["env"] = [*self.spec.get("env", []), path]
 
     def start(self):
+        """Applies the recipe."""
         self.namespace.apply(resource(self.spec, self.name))
         conditions = self.wait(lambda: self.status.get("conditions"))
         assert ("Validated", "True") in [(each["type"], each["status"]) for each in conditions], conditions
         return self
 
-    def order(self, name, text=""):
-        (self._orders / name).write_text(str(text))
+    def inject(self, name, text=""):
+        (self._injected / name).write_text(str(text))
 
-    def withdraw(self, name):
-        (self._orders / name).unlink()
+    def clear(self, name):
+        (self._injected / name).unlink()
 
     @property
     def folder(self):
@@ -111,15 +112,15 @@ class Subject(Run):
         """Brings the end near by an edit, and waits for it."""
         self.edit(training={"steps": self.step + 40})
         self.wait(lambda: not self.gang or self.status["phase"] != "Running")
-        self.withdraw("pace")
+        self.clear("step-delay")
         self.wait_for_condition("Succeeded", seconds=PATIENCE_SECONDS)
 
 
 def train_unbroken(namespace, steps, name="unbroken", **sections):
-    """The curve of a Subject of these sections that meets no fault."""
+    """The curve of an EndlessRun of these sections that meets no fault."""
     quick = {"training": {"steps": steps}, "checkpoint": {"everySteps": 0}}
-    run = Subject(namespace, name, **merge(sections, quick))
-    run.withdraw("pace")
+    run = EndlessRun(namespace, name, **merge(sections, quick))
+    run.clear("step-delay")
     run.start().wait_for_condition("Succeeded", seconds=PATIENCE_SECONDS + steps)
     assert run.restarts["count"] == 0, run.describe()
     return run.curve

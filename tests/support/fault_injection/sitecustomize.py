@@ -1,6 +1,6 @@
 """Runs inside a trainer's pods, from PYTHONPATH, and does what the files beside it say.
 
-pace          the seconds to sleep before each step
+step-delay    the seconds to sleep before each step
 rank-N        a fault for that rank's next step, one of FAULTS. It is removed once it has struck
 always-rank-N the same, for every step
 hold-pod-N    while it exists, that pod's launcher does not start
@@ -17,7 +17,7 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-ORDERS = Path(__file__).parent
+FOLDER = Path(__file__).parent
 ENGINE = "kubetron_trainer.training.engine"
 
 
@@ -43,24 +43,24 @@ FAULTS = {
 }
 
 
-def read_order(name):
+def read_file(name):
     with suppress(FileNotFoundError):
-        return (ORDERS / name).read_text()
+        return (FOLDER / name).read_text()
     return ""
 
 
-def misbehave():
+def before_step():
     name = f"rank-{os.environ['RANK']}"
-    time.sleep(float(read_order("pace") or 0))
-    if fault := read_order(name):
-        (ORDERS / name).unlink()
-    if fault := fault or read_order(f"always-{name}"):
+    time.sleep(float(read_file("step-delay") or 0))
+    if fault := read_file(name):
+        (FOLDER / name).unlink()
+    if fault := fault or read_file(f"always-{name}"):
         FAULTS[fault]()
 
 
-def freeze_on_order():
+def freeze_once_released():
     """As a deadlock would. No process inside a container can send SIGSTOP to its first one."""
-    while (ORDERS / "launcher").exists():
+    while (FOLDER / "launcher").exists():
         time.sleep(0.2)
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     ctypes.PyDLL(None).sleep(3600)  # PyDLL keeps the GIL
@@ -78,15 +78,27 @@ class EngineFinder:
 
         def execute_and_wrap(module):
             execute(module)
+            from unittest.mock import patch  # late, so that the launcher does not pay for it
+
             train = module.Engine.train
-            module.Engine.train = lambda *arguments: misbehave() or train(*arguments)
+            patch.object(module.Engine, "train", lambda *given: before_step() or train(*given)).start()
 
         spec.loader.exec_module = execute_and_wrap
         return spec
 
 
+def require_module(name):
+    """Without importing it. Python only prints an ordinary error of this file, and goes on."""
+    folders = None
+    for part in name.split("."):
+        if not (spec := PathFinder.find_spec(part, folders)):
+            sys.exit(f"{__file__} cannot inject faults: there is no module {name}")
+        folders = spec.submodule_search_locations
+
+
+require_module(ENGINE)
 sys.meta_path.insert(0, EngineFinder)
-if os.getpid() == 1 and (ORDERS / "launcher").exists():
-    threading.Thread(target=freeze_on_order, daemon=True).start()
-while (ORDERS / f"hold-pod-{os.environ.get('KUBETRON_NODE_RANK')}").exists():
+if os.getpid() == 1 and (FOLDER / "launcher").exists():
+    threading.Thread(target=freeze_once_released, daemon=True).start()
+while (FOLDER / f"hold-pod-{os.environ.get('KUBETRON_NODE_RANK')}").exists():
     time.sleep(0.2)
