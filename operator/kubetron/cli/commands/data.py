@@ -138,7 +138,7 @@ def retro_index(
         "overwrite": overwrite,
     }
     _require("retro", "faiss", "sentence_transformers")
-    _become("kubetron_trainer.retrieval", Indexing.model_validate(settings), inputs)
+    _become("kubetron_trainer.families.retro.indexer", Indexing.model_validate(settings), inputs)
 
 
 def _chosen(kind: TokenizerType, path: str | None, lowercase: bool | None) -> "Tokenizer":
