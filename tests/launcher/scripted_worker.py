@@ -8,7 +8,8 @@ import signal
 import time
 
 from kubetron.report import Activity, Cause, Progress, SavedCheckpoint, now
-from kubetron_trainer.contract import Heartbeat, TrainingError
+from kubetron_trainer.contract import Heartbeat
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.agent.bootstrap import STACK_SIGNAL
 
 state = {"unfinished": 0}

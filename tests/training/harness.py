@@ -10,7 +10,8 @@ from pathlib import Path
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.report import Progress
-from kubetron_trainer.contract import TrainingError, WorkerContext
+from kubetron_trainer.contract import WorkerContext
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.ports import free_port
 from kubetron_trainer.storage import fence
 from kubetron_trainer.worker import train

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.report import Activity, Cause, Progress, Record, SavedCheckpoint
+from kubetron.report import Activity, Progress, Record, SavedCheckpoint
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,6 @@ class LauncherChannel(Protocol):
     def tell(self, news: WorkerEvent) -> None: ...
 
     def warn(self, message: str) -> None: ...
-
-
-class TrainingError(Exception):
-    """A failure whose cause is known. The message names what to change."""
-
-    def __init__(self, cause: Cause, message: str, *, is_final: bool = False) -> None:
-        """`is_final` says that a retry cannot mend this one, though others of its cause are retried."""
-        super().__init__(message)
-        self.cause, self.is_final = cause, is_final
 
 
 class OnRankZero(Protocol):

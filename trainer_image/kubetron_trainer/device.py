@@ -8,7 +8,8 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError, WorkerContext
+from kubetron_trainer.contract import WorkerContext
+from kubetron_trainer.errors import TrainingError
 
 if TYPE_CHECKING:
     import torch

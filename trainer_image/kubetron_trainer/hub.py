@@ -10,7 +10,7 @@ from pathlib import Path
 from kubetron.huggingface.hub import HubRefusedError, HubUnreachableError, Repository
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 
 SHARED_CACHE = ".cache/huggingface"

@@ -8,8 +8,9 @@ from importlib import import_module
 
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
-from kubetron_trainer.contract import LauncherChannel, TrainingError, WorkerContext
+from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.device import claim_device, stay_on_cpu
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import checkpoint_store
 
 SAVE_MEMORY = (

@@ -2,7 +2,7 @@ import pytest
 
 from kubetron.recipe import yaml_io
 from kubetron.report import Cause, Fault, Identity, Report, Restarts
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.protocol import Done
 from kubetron_trainer.launcher.root_cause import root_cause
 from kubetron_trainer.launcher.run import termination_message

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.retro.indexer import search, workspace
 from kubetron_trainer.families.retro.indexer.workspace import locked
 from kubetron_trainer.storage import atomic

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data import readers
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.retro.indexer import search
 from tests.support.vocabulary import write_wordpiece
 from tests.unit.retrieval.corpora import embed, index, read_index, write_corpus, write_texts

@@ -1,8 +1,8 @@
 import pytest
 
 from kubetron.recipe.schema.data import Data
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.sources import entries_by_split
+from kubetron_trainer.errors import TrainingError
 
 
 def read(file, content):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.storage.checkpoint_store import MARKER, TrainState
 

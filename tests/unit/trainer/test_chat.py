@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.chat import ChatTemplate
+from kubetron_trainer.errors import TrainingError
 
 PROMPT = "{% if add_generation_prompt %}<assistant>{% endif %}"
 PLAIN = (

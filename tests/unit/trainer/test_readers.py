@@ -3,9 +3,9 @@ import gzip
 import pytest
 
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data import readers
 from kubetron_trainer.data.readers import Passage, list_files, read_passages
+from kubetron_trainer.errors import TrainingError
 
 RECORDS = '{"text": "café\\nau lait"}\n{"id": 2, "text": "one\u2028line"}\n'.encode()
 BOM = "\ufeff".encode()

@@ -5,9 +5,9 @@ import pyarrow
 import pytest
 from pyarrow.parquet import write_table
 
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.readers import read_records
 from kubetron_trainer.data.sft.squad import squad_examples
+from kubetron_trainer.errors import TrainingError
 
 CONTEXT = "Zoë planted an oak, and then an elm."
 ANSWERABLE = {"question": "What came second?", "answers": [{"text": "an elm", "answer_start": 29}]}

@@ -5,8 +5,8 @@ from tokenizers import ByteLevelBPETokenizer
 
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.tokenizer import load_tokenizer
+from kubetron_trainer.errors import TrainingError
 
 TEXT = "Hello, hello  wörld!\n"
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "##s", "!"]

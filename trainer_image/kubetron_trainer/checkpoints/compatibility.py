@@ -24,8 +24,8 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import seeds
 from kubetron_trainer.checkpoints.state_dict import base_layout
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.types import Splits
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, TrainState
 
 VALUES_AT_ONCE = 1 << 22

@@ -29,7 +29,8 @@ from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import load
 from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_layout, model_shards, optimizer_shards
-from kubetron_trainer.contract import LauncherChannel, OnRankZero, TrainingError, WorkerContext
+from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.hub import root_for
 from kubetron_trainer.huggingface import pretrained, weights
 from kubetron_trainer.huggingface.origin import FOLDER, inherit, repository_of, with_its_tokenizer, write

@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.api import CheckpointException
 from kubetron.recipe.base import differences
 from kubetron.report import Cause
 from kubetron_trainer.checkpoints.state_dict import allocate_state, layout, model_shards, optimizer_shards
-from kubetron_trainer.contract import LauncherChannel, TrainingError, WorkerContext
+from kubetron_trainer.contract import LauncherChannel, WorkerContext
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.models.fsdp import ShardedChunk
 from kubetron_trainer.models.sharding import Weight
 from kubetron_trainer.storage import atomic, checkpoint_store

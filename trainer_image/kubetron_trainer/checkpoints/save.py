@@ -27,7 +27,8 @@ from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.report import Cause
 from kubetron_trainer.checkpoints.state_dict import layout, model_shards, optimizer_shards
-from kubetron_trainer.contract import LauncherChannel, TrainingError, WorkerContext
+from kubetron_trainer.contract import LauncherChannel, WorkerContext
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic, checkpoint_store, fence
 from kubetron_trainer.storage.checkpoint_store import TrainState
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 
 FORMAT_VERSION = 1  # part of each name: raise it when the same identity would give another array

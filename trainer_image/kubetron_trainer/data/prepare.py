@@ -14,11 +14,11 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from kubetron.recipe.preparation import Preparation
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.indexed_writer import Encoder, Totals, tokenize
 from kubetron_trainer.data.readers import list_files, read_passages
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.data.types import bad_data, without_extension
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 
 # Errors name a recipe's fields. These are the command's words for them.

@@ -17,8 +17,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.types import bad_data
+from kubetron_trainer.errors import TrainingError
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jl", ".jsonlines")
 GZIP_MAGIC = b"\x1f\x8b"

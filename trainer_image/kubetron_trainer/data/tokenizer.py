@@ -22,7 +22,7 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.hub import wrap_errors
 
 BERT_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")

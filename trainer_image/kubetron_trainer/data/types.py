@@ -13,7 +13,7 @@ from kubetron.recipe.schema.data import DATASET_OPTIONS
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import seeds
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 
 if TYPE_CHECKING:
     from torch import Tensor

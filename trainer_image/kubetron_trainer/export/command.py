@@ -13,7 +13,7 @@ from kubetron.recipe.schema.finetune import ExportRequest
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
 from kubetron_trainer import hub
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import exporter
 from kubetron_trainer.export.request import (
     ExportJob,

@@ -22,8 +22,9 @@ from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
 from kubetron_trainer.checkpoints.compatibility import as_text
-from kubetron_trainer.contract import OnRankZero, TrainingError, WorkerContext
+from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.tokenizer import load_tokenizer
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import request
 from kubetron_trainer.export.assets import (
     ensure_base_is_unaltered,

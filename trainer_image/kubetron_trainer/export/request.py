@@ -20,7 +20,7 @@ from kubetron.recipe.problems import either
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause, Record
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.hub import root_for
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.models.config import DTYPES

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from kubetron.recipe.features import droppable_options, essential_options, without_droppable_options
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.kernels.local import TorchKernels
 from kubetron_trainer.kernels.transformer_engine import TransformerEngineKernels

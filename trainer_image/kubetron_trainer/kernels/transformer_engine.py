@@ -21,7 +21,7 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Training
 from kubetron.report import Cause
 from kubetron_trainer.compat.megatron import mend_latent_attention
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 
 
 class TransformerEngineKernels:

@@ -22,7 +22,7 @@ from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Communication, Recompute, Training
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.kernels.interface import Kernels
 
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

@@ -16,7 +16,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 
 PASSING_ERRORS = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN}
 PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4)

@@ -22,7 +22,8 @@ from pathlib import Path
 
 from kubetron.recipe.base import Json
 from kubetron.report import Cause, Record, SavedCheckpoint, now
-from kubetron_trainer.contract import TrainingError, WorkerContext
+from kubetron_trainer.contract import WorkerContext
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic, fence
 
 FOLDER = "checkpoints"

@@ -13,7 +13,7 @@ from kubetron.recipe.launch import RECIPE_FILE, Launch
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.schema.model import Model
 from kubetron.report import FORMAT_VERSION, Cause, Identity, Record, Report
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import checkpoint_store
 from kubetron_trainer.storage.atomic import write_atomically
 

@@ -14,10 +14,11 @@ from typing import NoReturn
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Cause
 from kubetron_trainer.checkpoints.save import Saver
-from kubetron_trainer.contract import LauncherChannel, TrainingError, WorkerContext
+from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.data.loader import MicroBatch, MicroBatchLoader
 from kubetron_trainer.data.types import Dataset, Splits
 from kubetron_trainer.distributed import StepFlags, World
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.checkpoint_store import TrainState
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.loggers import MetricsLog, StepMetrics

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from kubetron.recipe.problems import either
 from kubetron.report import Cause
-from kubetron_trainer.contract import TrainingError
 from kubetron_trainer.data.readers import UNDECODED, DataRecord
 from kubetron_trainer.data.sft.example import Example, Span
 from kubetron_trainer.data.tokenizer import naming_faults, settings_of, special_tokens, text_beside
+from kubetron_trainer.errors import TrainingError
 
 MARK = "\ue000"  # of Unicode's private use, so in no template
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")

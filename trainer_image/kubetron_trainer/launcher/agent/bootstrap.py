@@ -17,7 +17,8 @@ from queue import SimpleQueue
 from typing import Literal
 
 from kubetron.report import Activity, Cause, Fault, Progress, SavedCheckpoint
-from kubetron_trainer.contract import Exported, Heartbeat, TrainingError, WorkerContext, WorkerEvent
+from kubetron_trainer.contract import Exported, Heartbeat, WorkerContext, WorkerEvent
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.protocol import Done, WorkerUpdate
 
 MAX_MESSAGE_LENGTH = 1500

@@ -11,7 +11,7 @@ from functools import partial
 from aiohttp import web
 
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
-from kubetron_trainer.contract import TrainingError
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.connection import PeerConnection
 from kubetron_trainer.launcher.leader.failure_policy import RunTimeouts

@@ -1,0 +1,12 @@
+"""The error by which any part of the trainer names the cause of a failure."""
+
+from kubetron.report import Cause
+
+
+class TrainingError(Exception):
+    """A failure whose cause is known. The message names what to change."""
+
+    def __init__(self, cause: Cause, message: str, *, is_final: bool = False) -> None:
+        """`is_final` says that a retry cannot mend this one, though others of its cause are retried."""
+        super().__init__(message)
+        self.cause, self.is_final = cause, is_final
