@@ -66,14 +66,25 @@ class Repository:
             return Path(hf_hub_download(self.name, file, revision=self.commit, cache_dir=self.cache))
 
 
-def is_folder(name: str) -> bool:
-    """By its spelling alone. A name that could be a hub id may be a folder too, where one exists."""
+def is_path(name: str) -> bool:
+    """Whether `name` is spelled as a path, which no hub id is. This does not look at the disk."""
     return name.startswith(("/", "."))
 
 
+def is_local(name: str, root: Path = Path(), *, with_file: str | None = None) -> bool:
+    """Whether `name` means a file or folder, and not a hub id.
+
+    A name such as `org/model` could be either, and is local if it exists under `root`. Given `with_file`,
+    only a folder that holds that file counts, so that another folder of the same name does not hide a model.
+    """
+    if is_path(name):
+        return True
+    return (root / name / with_file).is_file() if with_file else (root / name).exists()
+
+
 def open_repository(name: str, revision: str | None, root: Path, cache: Path | None = None) -> Repository:
-    """`root` is where a relative folder lies."""
-    if not is_folder(name) and not (root / name / "config.json").is_file():
+    """The model that a hub id or a folder names. `root` is where a relative folder lies."""
+    if not is_local(name, root, with_file="config.json"):
         return Repository.on_hub(name, revision, cache)
     if revision:
         raise HubRefusedError(

@@ -2,6 +2,7 @@
 
 from math import ceil
 
+from kubetron.huggingface.hub import is_path
 from kubetron.planning.parameters import adapter_parameters, stored_parameters, total_parameters
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.quantities import ONE, thousandths
@@ -23,7 +24,7 @@ def checkpoint_bytes(recipe: Recipe) -> int:
 def _other_bytes(recipe: Recipe) -> int:
     """A download from the hub, and two exports: an old one goes only after a new one is whole."""
     origin, export, parameters = recipe.init_from.huggingface, recipe.export, total_parameters(recipe)
-    is_download = origin is not None and not origin.startswith(("/", "."))
+    is_download = origin is not None and not is_path(origin)
     download = is_download * parameters * (4 if recipe.model.family == "bert" else 2)
     exported = (export.lora == "adapter" and adapter_parameters(recipe)) or parameters
     width = 4 if "fp32" in (recipe.training.precision, export.precision) else 2

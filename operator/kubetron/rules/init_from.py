@@ -3,7 +3,7 @@
 import re
 
 from kubetron.huggingface.config import model_type, obstacles
-from kubetron.huggingface.hub import is_folder
+from kubetron.huggingface.hub import is_path
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, Export, InitFrom
 from kubetron.recipe.schema.spec import Recipe
@@ -36,7 +36,7 @@ def origin_is_no_nemo_archive(recipe: Recipe) -> Problems:
 @rule
 def origins_options_fit_its_kind(recipe: Recipe) -> Problems:
     origin, name = recipe.init_from, recipe.init_from.huggingface
-    if origin.revision and (origin.checkpoint or (name and is_folder(name))):
+    if origin.revision and (origin.checkpoint or (name and is_path(name))):
         yield Problem("initFrom.revision", "only a hub id has revisions", "remove it")
     if not name or origin.checkpoint:
         return

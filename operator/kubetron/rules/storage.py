@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from kubetron.huggingface.hub import is_folder
+from kubetron.huggingface.hub import is_path
 from kubetron.recipe.merge import NEW_CLAIM_FIELDS, merge
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.recipe.problems import Problem
@@ -101,7 +101,7 @@ def _read_paths(recipe: Recipe) -> NamedPaths:
         ("initFrom.huggingface", origin.huggingface),
         ("data.tokenizer.path", recipe.data.tokenizer.path),
     ):
-        if name and is_folder(name):
+        if name and is_path(name):
             yield field, normal_path(STORAGE_MOUNT, name)
     for name, value in recipe.data.to_json().items():
         if name != "tokenizer":

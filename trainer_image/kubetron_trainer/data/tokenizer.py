@@ -17,7 +17,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from kubetron.huggingface.hub import asking_for
+from kubetron.huggingface.hub import asking_for, is_local
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
@@ -176,10 +176,6 @@ def special_tokens(settings: Json) -> dict[str, str]:
     named = {name: value for name, value in settings.items() if name.endswith("_token")}
     texts = {name: value["content"] if isinstance(value, dict) else value for name, value in named.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def is_local(path: str) -> bool:
-    return path.startswith(("/", ".")) or Path(path).exists()
 
 
 def require(path: str, name: str) -> str:

@@ -16,7 +16,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from kubetron.huggingface.architectures.decoder import tensors_of
 from kubetron.huggingface.config import read_architecture, write_config
-from kubetron.huggingface.hub import Repository, open_repository
+from kubetron.huggingface.hub import Repository, is_local
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
@@ -128,10 +128,10 @@ def _copy(source: Repository, target: Path) -> None:
 def _copy_own(path: Path, target: Path) -> Json:
     """`path` is a hub id, a folder or the file of rules. Returns its settings."""
     with hub.wrap_errors("data.tokenizer.path"):
-        if path.exists():
+        if is_local(str(path)):
             _copy(Repository.in_folder(path if path.is_dir() else path.parent), target)
         else:
-            _copy(open_repository(str(path), None, Path.cwd()), target)
+            _copy(Repository.on_hub(str(path)), target)
     if path.is_file():
         shutil.copyfile(path, target / RULES)
     return json.loads((target / SETTINGS).read_bytes()) if (target / SETTINGS).exists() else {}

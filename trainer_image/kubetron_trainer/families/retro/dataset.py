@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kubetron.huggingface.hub import is_local
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.data import SplitName
 from kubetron.recipe.schema.model import Retro
@@ -28,7 +29,7 @@ from kubetron_trainer.data.cache import cached, probe
 from kubetron_trainer.data.gpt_dataset import CUTS
 from kubetron_trainer.data.indexed import checked_ids, prefix_of
 from kubetron_trainer.data.sources import Entry, way_out
-from kubetron_trainer.data.tokenizer import is_local, tokenizer_for
+from kubetron_trainer.data.tokenizer import tokenizer_for
 from kubetron_trainer.data.types import Sample, Shuffle, Splits, bad_data
 from kubetron_trainer.families.retro.index import (
     MANIFEST,

@@ -26,8 +26,9 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders
 
+from kubetron.huggingface.hub import is_local
 from kubetron.recipe.preparation import Indexing
-from kubetron_trainer.data.tokenizer import TextTokenizer, is_local
+from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.data.types import bad_data
 from kubetron_trainer.families.retro.index import NUMBER, Chunks
 from kubetron_trainer.families.retro.indexer.workspace import blocks, complete_rows, metered
