@@ -7,6 +7,8 @@ From a checkout of that commit, with this folder as it was first committed:
 Run folders record their absolute path and the host's name, so both are neutral ones.
 """
 
+# isort: skip_file
+# The imports are those of that commit, and stay as they are.
 import asyncio
 import json
 import os

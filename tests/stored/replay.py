@@ -112,11 +112,11 @@ def resume(folder, tamper=None):
         "place": {key: position[key] for key in ("step", "samples", "skippedSteps", "dataOrder")},
         "metrics": metrics_after(start, folder),
         "caches": caches_in(folder),
-        "warnings": [warning for link in run.links for warning in link.warnings],
+        "warnings": [warning for channel in run.channels for warning in channel.warnings],
     }
 
 
-def _train_watched(tamper, assignment, link):
+def _train_watched(tamper, ctx, channel):
     from megatron.core.tensor_parallel import VocabParallelEmbedding
     from torch.nn.modules.module import register_module_forward_pre_hook
     from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -141,7 +141,7 @@ def _train_watched(tamper, assignment, link):
     _pin_arithmetic()
     register_module_forward_pre_hook(before_forward)
     register_optimizer_step_pre_hook(before_update)
-    assert harness.train(assignment, link)
+    assert harness.train(ctx, channel)
     return notes
 
 

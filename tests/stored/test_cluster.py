@@ -1,0 +1,96 @@
+"""What an operator of format 1 left in the cluster. An upgrade must read all of it, and restart nothing."""
+
+import asyncio
+from dataclasses import replace
+from datetime import datetime
+
+import pytest
+
+from kubetron.controller.policy.admission import admit, is_unedited
+from kubetron.controller.policy.decide import decide
+from kubetron.controller.policy.observation import LaunchCheck, Observation
+from kubetron.controller.queue.scheduler import ReservationStore
+from kubetron.manifests.render import render, scheduling_for
+from kubetron.objects.pod import Pod
+from kubetron.objects.recipe import RecipeResource, Workload
+from kubetron.recipe.launch import Launch
+from kubetron.report import Report
+from tests.stored.replay import V1, read_json
+
+CLUSTER = V1 / "cluster"
+
+
+@pytest.fixture(params=["llama", "deepseek", "lora", "bert", "retro"])
+def stored(request):
+    """Each file of one run, by its stem."""
+    return {path.stem: read_json(path) for path in (CLUSTER / request.param).iterdir()}
+
+
+def frozen_text(stored):
+    return stored["objects"][0]["data"]["launch.json"]
+
+
+def test_a_launch_gives_the_same_objects(stored):
+    """The first is its own ConfigMap, so it also opens whole and is written back byte for byte."""
+    launch, labels = Launch.parse(frozen_text(stored)), stored["recipe"]["metadata"]["labels"]
+    assert render(launch, scheduling_for(launch, labels)) == stored["objects"]
+
+
+def test_the_recipe_gives_the_same_launch_and_hash(stored):
+    """As when its ConfigMap is lost."""
+    resource, profile = RecipeResource.of(stored["recipe"]), read_json(CLUSTER / "profile.json")
+    launch = admit(resource, None, profile, ["jobset", "pytorchjob", "job"])
+    assert launch.hash == stored["recipe"]["status"]["launch"]["hash"]
+    assert launch.serialize() == frozen_text(stored)
+
+
+def test_a_status_and_a_report_open_whole(stored):
+    assert RecipeResource.of(stored["recipe"]).status.to_json() == stored["recipe"]["status"]
+    assert Report.model_validate(stored["report"]).to_json() == stored["report"]
+
+
+def decide_on(stored):
+    resource, launch = RecipeResource.of(stored["recipe"]), Launch.parse(frozen_text(stored))
+    assert is_unedited(resource, launch)
+    workload = stored["objects"][-1]
+    workload["metadata"] |= {"uid": "w", "creationTimestamp": resource.created.isoformat()}
+    seen = Observation(
+        resource,
+        LaunchCheck(launch, launch),
+        datetime.fromisoformat(stored["recipe"]["status"]["progressTime"]),
+        replace(Workload.of(workload), is_suspended=False),  # as once Kueue has admitted it
+        tuple(map(Pod.of, stored["pods"])),
+        leader_report=Report.model_validate(stored["report"]),
+    )
+    return decide(seen)
+
+
+def test_a_run_that_trains_is_left_alone(stored):
+    decision = decide_on(stored)
+    assert (decision.action.name, decision.orders, decision.events) == ("NONE", [], [])
+    assert decision.status.to_json() == stored["recipe"]["status"]
+
+
+def test_a_workload_of_another_launch_would_be_stopped(stored):
+    stored["objects"][-1]["metadata"]["labels"]["kubetron.dev/launch"] = "another"
+    assert decide_on(stored).action.name == "STOP"
+
+
+class OneConfigMap:
+    """As much of an API server as an assignment needs."""
+
+    def __init__(self, body=None):
+        self.body = body
+
+    async def list(self, *_, **__):
+        yield self.body
+
+    async def replace(self, body):
+        self.body = body
+
+
+def test_an_assignment_opens_whole():
+    before, after = OneConfigMap(read_json(CLUSTER / "llama/assignment.json")), OneConfigMap()
+    (assignment,) = asyncio.run(ReservationStore(before).read())
+    asyncio.run(ReservationStore(after).write(assignment))
+    assert after.body == before.body
