@@ -61,6 +61,9 @@ monitoring:
     enabled: false
     labels: {grafana_dashboard: "1"}
 
+# The least time between two writes of a run's status that bring only progress.
+progressSeconds: 30
+
 # The operator's log.
 logging:
   format: json

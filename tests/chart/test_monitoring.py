@@ -47,6 +47,11 @@ def test_the_logging_values_reach_the_operator(chart):
     assert {"--log-format=text", "--log-level=debug"} <= set(arguments)
 
 
+def test_the_time_between_writes_of_progress_reaches_the_operator(chart):
+    assert "--progress-seconds=30" in chart.pod()["containers"][0]["args"]
+    assert "--progress-seconds=5" in chart.pod({"progressSeconds": 5})["containers"][0]["args"]
+
+
 def test_every_query_of_the_dashboard_parses(tmp_path):
     rules = [{"record": f"query_{number}", "expr": it} for number, it in enumerate(panel_queries().values())]
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))

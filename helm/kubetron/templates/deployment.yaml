@@ -43,6 +43,9 @@ spec:
             {{- if (.Values.networkPolicy).enabled }}
             - --network-policies
             {{- end }}
+            {{- with .Values.progressSeconds }}
+            - --progress-seconds={{ . }}
+            {{- end }}
           env:
             # kopf reads it too. Without it kopf names itself after the user, who has no passwd entry.
             - name: POD_ID

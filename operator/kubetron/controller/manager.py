@@ -56,7 +56,9 @@ class Manager:
         )
         self._launches = Launches(api, self._cache, settings.polled_from)
         placing = Placing(api, self._cache, self._dispatcher)
-        self._reconciler = Reconciler(api, self._cache, self._launches, leaders, placing)
+        self._reconciler = Reconciler(
+            api, self._cache, self._launches, leaders, placing, settings.progress_seconds
+        )
         self._watches = Informers(api, self._cache, self._queue, leaders, self._dispatcher, settings.watches)
 
     async def run(self) -> None:

@@ -45,11 +45,17 @@ class StaleError(Exception):
 
 class Reconciler:
     def __init__(
-        self, api: Api, cache: Cache, launches: Launches, leaders: ReportClient, placing: Placing
+        self,
+        api: Api,
+        cache: Cache,
+        launches: Launches,
+        leaders: ReportClient,
+        placing: Placing,
+        progress_seconds: int,
     ) -> None:
         self._api, self._cache, self._launches, self._leaders = api, cache, launches, leaders
         self._placing, self._pods = placing, PodControl(api, cache)
-        self._warnings = Warnings(api)
+        self._warnings, self._progress_seconds = Warnings(api), progress_seconds
 
     async def __call__(self, uid: str) -> float | None:
         resource = self._cache.recipes.get(uid)
@@ -100,6 +106,7 @@ class Reconciler:
             unready_nodes=unready,
             is_cluster_dark=bool(unready) and self._cache.is_dark,
             nodes=self._cache.nodes,
+            progress_seconds=self._progress_seconds,
         )
         if (launch := admission.in_force) and not resource.status.has_ended:
             seen = replace(seen, left_out=await self._placing.left_out(seen, launch))

@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass
 
 from kubetron.controller import logs
+from kubetron.controller.policy.observation import PROGRESS_SECONDS
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Settings:
     network_policies: bool
     log_format: str
     log_level: str
+    progress_seconds: int = PROGRESS_SECONDS
 
     @property
     def polled_from(self) -> str | None:
@@ -41,4 +43,5 @@ def parse_settings() -> Settings:
     add("--network-policies", action="store_true", help="make one for each run")
     add("--log-format", choices=logs.STYLES, default="json")
     add("--log-level", choices=logs.LEVELS, default="info")
+    add("--progress-seconds", type=int, default=PROGRESS_SECONDS, help="between writes of a run's progress")
     return Settings(**vars(parser.parse_args()))

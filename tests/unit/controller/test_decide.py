@@ -46,6 +46,12 @@ def test_progress_alone_is_written_every_30_seconds(run):
     assert after.conditions == before.conditions
 
 
+def test_the_time_between_writes_of_progress_is_a_setting(run):
+    before = run.resource.status
+    assert run.see(after=4, leader_report=report(2), progress_seconds=5).status == before
+    assert run.see(after=1, leader_report=report(3), progress_seconds=5).status.progress.step == 3
+
+
 def test_a_restart_is_written_at_once(run):
     restarts = Restarts(count=1, last=FAULT)
     decision = run.see(

@@ -26,7 +26,7 @@ WAITING_COLOR = "yellow"
 LABEL_WIDTH = len("Checkpoint")
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-STALE = timedelta(minutes=2)  # progress is written every 30 seconds
+STALE = timedelta(minutes=2)  # progress is written every 30 seconds by default, and 60 at most
 UNSEEN = "the operator has not looked at it yet; if this lasts, check that it runs and watches this namespace"
 AXIS_LETTERS = {"tensor": "tp", "context": "cp", "expert": "ep", "data": "dp", "pipeline": "pp"}
 LEVEL_WORDS = {"cluster": "across the cluster"}

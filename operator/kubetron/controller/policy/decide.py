@@ -9,7 +9,6 @@ The events that a change of status deserves. Pure.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 
 from kubetron.controller.policy.node_failure import avoided_nodes, find_lost_pods
 from kubetron.controller.policy.observation import Action, Observation, RunState
@@ -50,7 +49,6 @@ SLOW_START_SECONDS = 30
 # Their causes may go away with no edit, and no watch would say so.
 PASSING_REFUSALS = (Reason.REJECTED, Reason.NAME_IN_USE, Reason.LAUNCH_UNREADABLE)
 
-PROGRESS_INTERVAL = timedelta(seconds=30)
 
 RANK_ORDER_LOST = "the pods are not on their nodes in rank order, so traffic crosses more links than it need"
 
@@ -241,7 +239,8 @@ def with_progress(seen: Observation, status: Status, *, is_transition: bool) -> 
         status = _with_goodput(seen, status)
     if (progress, checkpoint) == (status.progress, status.checkpoint):
         return status
-    is_due = status.progress_time is None or seen.now - status.progress_time >= PROGRESS_INTERVAL
+    written = status.progress_time
+    is_due = written is None or (seen.now - written).total_seconds() >= seen.progress_seconds
     if not (is_due or is_transition or status.phase != "Running"):
         return status
     return _with_goodput(seen, status).model_copy(

@@ -22,6 +22,8 @@ from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.runtime import Placer
 from kubetron.report import Fault, Report
 
+PROGRESS_SECONDS = 30
+
 
 @dataclass(frozen=True)
 class LaunchCheck:
@@ -68,6 +70,8 @@ class Observation:
     """Why the run cannot start, apart from the queue."""
     nodes: Mapping[str, Node] = field(default_factory=dict)
     """All of the cluster's, whose labels tell a new plan what GPUs there are."""
+    progress_seconds: int = PROGRESS_SECONDS
+    """The least time between two writes of the status that bring only progress."""
 
     @cached_property
     def live_pods(self) -> list[Pod]:
