@@ -54,8 +54,8 @@ def megatron_loop(ctx: WorkerContext, clock: Clock) -> None:
     from megatron.training.argument_utils import pretrain_cfg_container_from_args
     from megatron.training.arguments import parse_and_validate_args
 
-    from kubetron_trainer.data.mock import mock_splits
-    from kubetron_trainer.families import gpt
+    from kubetron_trainer.families.gpt import model as gpt
+    from kubetron_trainer.families.registry import family_of, mock_splits
     from kubetron_trainer.kernels.select import choose_kernels
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
@@ -67,7 +67,7 @@ def megatron_loop(ctx: WorkerContext, clock: Clock) -> None:
 
     def model(*_: object, **__: object) -> torch.nn.Module:
         config = transformer_config(recipe, kernels)
-        (chunk,) = bare_chunks(recipe, config, kernels)
+        (chunk,) = bare_chunks(recipe, family_of(recipe).chunk, config, kernels)
         initialize(weights([chunk.to(device)]), recipe, config)
         return chunk
 

@@ -80,8 +80,7 @@ def start_rank(recipe, pipeline_rank):
     from kubetron.parallelism.grid import Grid
     from kubetron.recipe.features import without_droppable_options
     from kubetron_trainer import quiet
-    from kubetron_trainer.data.loader import MicroBatchLoader
-    from kubetron_trainer.data.mock import mock_splits
+    from kubetron_trainer.families.registry import mock_splits, open_loader
 
     quiet.hide_noise()
     from kubetron_trainer.distributed import make_groups
@@ -93,7 +92,7 @@ def start_rank(recipe, pipeline_rank):
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=grid.world)
     make_groups(grid)
     device = torch.device("cuda" if recipe.resources.on_gpu else "cpu")
-    return Engine(recipe, TorchKernels(), device), MicroBatchLoader(mock_splits(recipe).train, recipe, device)
+    return Engine(recipe, TorchKernels(), device), open_loader(mock_splits(recipe).train, recipe, device)
 
 
 def _optimizer_state(engine, recipe):

@@ -29,13 +29,14 @@ def meta_chunks(recipe):
     import torch
 
     from kubetron.recipe.features import without_droppable_options
+    from kubetron_trainer.families.registry import family_of
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
 
     recipe, kernels = without_droppable_options(recipe), TorchKernels()
     with torch.device("meta"):
-        return bare_chunks(recipe, transformer_config(recipe, kernels), kernels)
+        return bare_chunks(recipe, family_of(recipe).chunk, transformer_config(recipe, kernels), kernels)
 
 
 def elements(chunks):

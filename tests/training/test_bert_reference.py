@@ -30,9 +30,8 @@ def as_transformers(ours, model):
 def compare(ctx, channel):
     import torch
 
-    from kubetron_trainer.data.loader import MicroBatchLoader
-    from kubetron_trainer.data.mock import mock_splits
     from kubetron_trainer.distributed import World
+    from kubetron_trainer.families.registry import mock_splits, open_loader
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
@@ -43,7 +42,7 @@ def compare(ctx, channel):
         for vector in (parameter for parameter in ours.parameters() if parameter.ndim == 1):
             vector += 0.2 * torch.randn_like(vector)  # or a misplaced norm or bias would go unseen
     theirs = as_transformers(ours, recipe.model)
-    micro_batches = MicroBatchLoader(mock_splits(recipe).train, recipe, device).starting_at(0)
+    micro_batches = open_loader(mock_splits(recipe).train, recipe, device).starting_at(0)
     batch = {name: torch.cat([each[name] for each in micro_batches]) for name in micro_batches[0]}
     assert batch["types"].any()
     assert not batch["is_text"].all()
@@ -77,6 +76,7 @@ def count_parameters(ctx, channel):
     import torch
 
     from kubetron_trainer.distributed import World
+    from kubetron_trainer.families.registry import family_of
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
@@ -86,7 +86,7 @@ def count_parameters(ctx, channel):
     config.init_model_with_meta_device = True
     patch.object(torch.cuda, "current_device", lambda: "meta").start()
     with torch.device("meta"):
-        (chunk,) = bare_chunks(ctx.recipe, config, TorchKernels())
+        (chunk,) = bare_chunks(ctx.recipe, family_of(ctx.recipe).chunk, config, TorchKernels())
     assert all(parameter.is_meta for parameter in chunk.parameters())
     return sum(parameter.numel() for parameter in chunk.parameters())
 

@@ -107,12 +107,11 @@ def test_text_has_epochs_too(tmp_path):
 def shapes(ctx, channel):
     import torch
 
-    from kubetron_trainer.data.formats import open_splits
-    from kubetron_trainer.data.loader import MicroBatchLoader
     from kubetron_trainer.distributed import World
+    from kubetron_trainer.families.registry import open_loader, open_splits
 
     world = World(ctx, torch.device("cpu"))
-    batches = MicroBatchLoader(open_splits(ctx, world.decide_on_rank_0).train, ctx.recipe, world.device)
+    batches = open_loader(open_splits(ctx, world.decide_on_rank_0).train, ctx.recipe, world.device)
     return [each["tokens"].size(1) for each in batches.starting_at(0)], batches.tokens_in(0)
 
 

@@ -112,7 +112,7 @@ def test_the_flex_dispatcher_is_refused_in_an_image_without_deepep():
 
 
 def last_mock_batch(recipe):
-    from kubetron_trainer.data.mock import mock_splits
+    from kubetron_trainer.families.registry import mock_splits
 
     samples, size = mock_splits(recipe).train, recipe.training.global_batch_size
     tokens = [samples[recipe.training.steps * size - row - 1]["tokens"] for row in range(size)]

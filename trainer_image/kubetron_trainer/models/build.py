@@ -1,5 +1,6 @@
 """Builds this rank's chunks of the model, in the order that Megatron needs."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -9,7 +10,6 @@ from megatron.core.transformer.module import Float16Module, MegatronModule
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.families.registry import family
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.config import decoded, naming_refusals
 from kubetron_trainer.models.fsdp import ShardedChunk, deferred_init, fsdp_settings, initialize_ranges
@@ -17,12 +17,19 @@ from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.lora import add_adapters
 from kubetron_trainer.models.sharding import weights
 
+type ChunkBuilder = Callable[[Recipe, TransformerConfig, Kernels, int | None], MegatronModule]
+"""Makes one chunk of a family's model, given its number on this rank, or None without interleaving."""
+
 
 def build_model(
-    recipe: Recipe, config: TransformerConfig, kernels: Kernels, device: torch.device
+    recipe: Recipe,
+    build_chunk: ChunkBuilder,
+    config: TransformerConfig,
+    kernels: Kernels,
+    device: torch.device,
 ) -> list[DistributedDataParallel]:
     with deferred_init() if recipe.parallelism.fsdp else nullcontext():
-        chunks = [chunk.to(device) for chunk in bare_chunks(recipe, config, kernels)]
+        chunks = [chunk.to(device) for chunk in bare_chunks(recipe, build_chunk, config, kernels)]
     if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
     if not recipe.parallelism.fsdp:
@@ -33,11 +40,11 @@ def build_model(
     return wrapped
 
 
-def bare_chunks(recipe: Recipe, config: TransformerConfig, kernels: Kernels) -> list[MegatronModule]:
+def bare_chunks(
+    recipe: Recipe, build_chunk: ChunkBuilder, config: TransformerConfig, kernels: Kernels
+) -> list[MegatronModule]:
     count = recipe.parallelism.virtual_pipeline
-    chunks = [
-        family(recipe).chunk(recipe, config, kernels, chunk if count > 1 else None) for chunk in range(count)
-    ]
+    chunks = [build_chunk(recipe, config, kernels, chunk if count > 1 else None) for chunk in range(count)]
     for chunk in chunks if recipe.peft.is_on else ():
         add_adapters(chunk, recipe)
     for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):

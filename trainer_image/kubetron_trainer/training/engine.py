@@ -18,7 +18,7 @@ from kubetron_trainer import seeds
 from kubetron_trainer.checkpoints.state_dict import allocate_state
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.data.sft.collator import learned_share
-from kubetron_trainer.families.registry import family
+from kubetron_trainer.families.registry import family_of
 from kubetron_trainer.kernels import transformer_engine
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.aux_losses import take_auxiliary_sums
@@ -54,7 +54,7 @@ class Engine:
         self._seed_dropout(step=0)  # the layers look for Megatron's RNG tracker as they are built
         if config.tp_comm_overlap:
             transformer_engine.allocate_buffers(recipe.training, config)
-        self.chunks = build_model(recipe, config, kernels, device)
+        self.chunks = build_model(recipe, family_of(recipe).chunk, config, kernels, device)
         self.optimizer = build_optimizer(recipe, self.chunks)
         allocate_state(self.optimizer, steps_taken=0)
         self.scaler = LossScaler(self.optimizer) if config.fp16 else None
@@ -135,7 +135,7 @@ class Engine:
     def _run_schedule(self, batch: list[MicroBatch], *, forward_only: bool) -> list[Tensor]:
         rows, length = self._shape_of(batch[0])
         losses: list[Tensor] = get_forward_backward_func()(
-            forward_step_func=family(self._recipe).forward_step,
+            forward_step_func=family_of(self._recipe).forward_step,
             data_iterator=_one_or_list([iter(batch) for _ in self.chunks]),
             model=self.chunks,
             num_microbatches=len(batch),

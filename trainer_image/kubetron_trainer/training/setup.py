@@ -18,10 +18,10 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
 from kubetron_trainer.checkpoints import compatibility, init_from, load
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
-from kubetron_trainer.data.formats import open_splits
 from kubetron_trainer.data.types import samples_in
 from kubetron_trainer.distributed import World
 from kubetron_trainer.export import exporter
+from kubetron_trainer.families.registry import open_splits
 from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, TrainState
 from kubetron_trainer.training.engine import Engine

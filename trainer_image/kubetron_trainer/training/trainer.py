@@ -15,10 +15,11 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Cause
 from kubetron_trainer.checkpoints.save import Saver
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
-from kubetron_trainer.data.loader import MicroBatch, MicroBatchLoader
+from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.data.types import Dataset, Splits
 from kubetron_trainer.distributed import StepFlags, World
 from kubetron_trainer.errors import TrainingError
+from kubetron_trainer.families.registry import open_loader
 from kubetron_trainer.storage.checkpoint_store import TrainState
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.loggers import MetricsLog, StepMetrics
@@ -44,7 +45,7 @@ class Trainer:
         self._channel, self._world, self._herald = channel, world, herald
         self._engine, self._splits, self._position = engine, splits, position
         self._recipe = recipe = ctx.recipe
-        self._batches = MicroBatchLoader(splits.train, recipe, world.device)
+        self._batches = open_loader(splits.train, recipe, world.device)
         self._saver = Saver(ctx, channel, engine.chunks, engine.optimizer)
         self._skips = NonFinitePolicy(recipe.training, herald.warn, self._fail)
         self._stragglers = Stragglers(world, engine.chunks, channel.warn)
@@ -203,7 +204,7 @@ def evaluate(
     is_asked_to_stop: Callable[[], bool] | None,
 ) -> float:
     size, began = recipe.training.global_batch_size, time.monotonic()
-    batches = MicroBatchLoader(samples, recipe, world.device)
+    batches = open_loader(samples, recipe, world.device)
     is_cut_short = False
 
     def until_asked_to_stop() -> Iterator[list[MicroBatch]]:

@@ -32,7 +32,7 @@ from torch import Tensor, nn
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.megatron import copy_recomputed_biases
 from kubetron_trainer.data.loader import MicroBatch
-from kubetron_trainer.families.gpt import GptModelChunk, sum_loss
+from kubetron_trainer.families.gpt.model import GptModelChunk, sum_loss
 from kubetron_trainer.kernels.attention import PaddedAttention
 from kubetron_trainer.kernels.interface import Kernels
 
