@@ -141,15 +141,15 @@ class _ParameterShare:
 
     def _bert_embeddings(self) -> int:
         model, hidden = self.model, self.model.hidden_size
-        if model.family != "bert":
+        if not model.traits.has_learned_positions:
             return 0
         types_and_norm = BERT_TOKEN_TYPES * hidden + self._norm(hidden)
-        return model.bert.max_positions * hidden + types_and_norm * (model.bert.style == "huggingface")
+        return model.bert.max_positions * hidden + types_and_norm * model.is_post_norm
 
     def _retrieval(self) -> int:
         """RETRO's encoder, and the cross-attention on both sides."""
         model, retro, hidden = self.model, self.model.retro, self.model.hidden_size
-        if model.family != "retro":
+        if not model.traits.has_retrieval:
             return 0
         width, norm = model.attention_heads * model.head_dim // self.tensor, self._norm(hidden)
         cross_attention = norm + 3 * (hidden + 1) * width + width * hidden
@@ -160,12 +160,12 @@ class _ParameterShare:
     def _head(self) -> int:
         """All of the last stage but its layers and the output table."""
         model, hidden = self.model, self.model.hidden_size
-        if model.family != "bert":
+        if not model.traits.is_masked_lm:
             return self._norm(hidden)
         dense = hidden * hidden + hidden
         masked_tokens = dense + self._norm(hidden) + self.vocab_size // self.tensor
         sentence_pairs = dense + 2 * hidden + 2
-        return masked_tokens + (sentence_pairs if model.bert.style == "huggingface" else self._norm(hidden))
+        return masked_tokens + (sentence_pairs if model.is_post_norm else self._norm(hidden))
 
     def _norm(self, width: int) -> int:
         return width * (2 if self.model.norm == "layernorm" else 1)

@@ -25,7 +25,7 @@ def _other_bytes(recipe: Recipe) -> int:
     """A download from the hub, and two exports: an old one goes only after a new one is whole."""
     origin, export, parameters = recipe.init_from.huggingface, recipe.export, total_parameters(recipe)
     is_download = origin is not None and not is_path(origin)
-    download = is_download * parameters * (4 if recipe.model.family == "bert" else 2)
+    download = is_download * parameters * recipe.model.traits.published_weight_bytes
     exported = (export.lora == "adapter" and adapter_parameters(recipe)) or parameters
     width = 4 if "fp32" in (recipe.training.precision, export.precision) else 2
     return download + (export.format != "none") * 2 * exported * width

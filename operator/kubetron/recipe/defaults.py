@@ -72,9 +72,9 @@ def _with(recipe: Recipe, proposals: Iterable[tuple[str, Any]]) -> Recipe:
 
 def _model(recipe: Recipe, spec: Json) -> Proposals:
     model, moe = recipe.model, recipe.model.moe
-    if model.family in ("bert", "retro"):
-        yield from (("model.norm", "layernorm"), ("model.activation", "gelu"), ("model.tiedEmbeddings", True))
-    if model.family == "retro":
+    for field, value in model.traits.model_defaults.items():
+        yield f"model.{field}", value
+    if model.traits.has_retrieval:
         retro = model.retro
         yield (
             "model.retro.encoderCrossAttention",
@@ -100,8 +100,7 @@ def _data(recipe: Recipe, spec: Json) -> Proposals:
     if not recipe.data.is_sft:
         yield "data.packing", False
     if origin := recipe.init_from.huggingface:
-        kind = "wordpiece" if recipe.model.family == "bert" else "huggingface"
-        yield "data.tokenizer.type", kind
+        yield "data.tokenizer.type", recipe.model.traits.tokenizer_type
         if recipe.data.tokenizer.has_files or not is_set(spec, "data.tokenizer.type"):
             yield "data.tokenizer.path", origin
 

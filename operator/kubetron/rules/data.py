@@ -13,8 +13,8 @@ import posixpath
 from collections.abc import Iterator
 
 from kubetron.recipe.features import option_for_one_length
-from kubetron.recipe.problems import Problem
-from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE, DATASET_OPTIONS, Data, Source
+from kubetron.recipe.problems import Problem, either
+from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE, Data, Source
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems, rule
 
@@ -32,7 +32,7 @@ def sources_are_named_one_way(recipe: Recipe) -> Problems:
         yield Problem(
             "data.format",
             f"mock would ignore data.{ways[0]} and train on noise",
-            f"use {'retro' if recipe.model.family == 'retro' else 'text or indexed'}, or remove the sources",
+            f"use {either(recipe.model.traits.pretraining_formats)}, or remove the sources",
         )
     elif data.format != "mock" and not ways and not data.is_on_the_hub:
         yield Problem(
@@ -66,15 +66,16 @@ def each_source_is_one_thing(recipe: Recipe) -> Problems:
 
 @rule
 def retro_and_its_data_go_together(recipe: Recipe) -> Problems:
-    family, kind = recipe.model.family, recipe.data.format
-    if family == "retro" and kind in ("text", "indexed"):
+    traits, kind = recipe.model.traits, recipe.data.format
+    if traits.has_retrieval and kind in ("text", "indexed"):
         yield Problem(
             "data.format",
-            f"{kind} data has no neighbors for the retro family to read",
+            f"{kind} data has no neighbors for the {traits.name} family to read",
             "index the text with `kubetron data retro-index`, and use retro",
         )
-    elif family != "retro" and kind == "retro":
-        yield Problem("data.format", f"the {family} family reads no neighbors", "use text or indexed")
+    elif not traits.has_retrieval and kind == "retro":
+        fix = f"use {either(traits.pretraining_formats)}"
+        yield Problem("data.format", f"the {traits.name} family reads no neighbors", fix)
 
 
 @rule
@@ -97,13 +98,13 @@ def nemo_sources_are_whole(recipe: Recipe) -> Problems:
 
 @rule
 def dataset_options_are_honored(recipe: Recipe) -> Problems:
-    family, data = recipe.model.family, recipe.data
+    traits, data = recipe.model.traits, recipe.data
     for name, value in recipe.megatron.dataset.items():
         field = f"megatron.dataset.{name}"
-        if name not in DATASET_OPTIONS[family]:
-            offered = " or ".join(DATASET_OPTIONS[family])
+        if name not in traits.dataset_options:
+            offered = " or ".join(traits.dataset_options)
             fix = f"use {offered}" if offered else "remove it"
-            yield Problem(field, f"the {family} family's data has no such setting", fix)
+            yield Problem(field, f"the {traits.name} family's data has no such setting", fix)
         elif name != "eod_mask_loss":
             is_share = type(value) in (int, float) and 0 <= value < 1
             if not is_share or (name == "masking_probability" and not value):
@@ -192,7 +193,7 @@ def tokenizer_is_usable(recipe: Recipe) -> Problems:
             f"type {tokenizer.type} reads no files",
             "remove it, or use type huggingface, gpt2 or wordpiece",
         )
-    elif tokenizer.type == "none" and recipe.data.format == "text" and recipe.model.family != "bert":
+    elif tokenizer.type == "none" and recipe.data.format == "text" and not recipe.model.traits.is_masked_lm:
         yield Problem(
             "data.tokenizer.type", "text needs a tokenizer", "use bytes, or huggingface with a path"
         )
@@ -208,7 +209,7 @@ def tokenizer_is_usable(recipe: Recipe) -> Problems:
 
 @rule
 def bert_can_mask_its_data(recipe: Recipe) -> Problems:
-    if recipe.model.family != "bert":
+    if not recipe.model.traits.is_masked_lm:
         return
     if recipe.data.format != "mock" and recipe.data.tokenizer.type != "wordpiece":
         yield Problem(
@@ -229,8 +230,8 @@ def examples_suit_the_model(recipe: Recipe) -> Problems:
     data = recipe.data
     if not data.is_sft:
         return
-    if recipe.model.family != "gpt":
-        fix = "use retro" if recipe.model.family == "retro" else "use text or indexed"
+    if not recipe.model.traits.supports_sft:
+        fix = f"use {either(recipe.model.traits.pretraining_formats)}"
         yield Problem("data.format", f"{data.format} is for the gpt family", fix)
     elif data.tokenizer.type == "none":
         yield Problem(

@@ -66,7 +66,7 @@ def export_has_what_it_asks_for(recipe: Recipe) -> Problems:
 
 @rule
 def transformers_can_hold_the_export(recipe: Recipe) -> Problems:
-    if recipe.export.format == "none" or recipe.model.family == "retro":
+    if recipe.export.format == "none" or not recipe.model.traits.supports_huggingface:
         return
     if any(any(other(recipe)) for other in rules_in(model, moe)):
         return

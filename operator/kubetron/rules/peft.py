@@ -26,7 +26,7 @@ def adapter_options_have_an_adapter(recipe: Recipe) -> Problems:
 @rule
 def adapter_suits_the_run(recipe: Recipe) -> Problems:
     obstacles = [
-        ("peft.method", recipe.model.family != "gpt", "LoRA is for the gpt family", "use none"),
+        ("peft.method", not recipe.model.traits.supports_lora, "LoRA is for the gpt family", "use none"),
         ("model.mtp.layers", recipe.model.mtp.layers, "LoRA does not train prediction layers", "use 0"),
         (
             "parallelism.fsdp",

@@ -126,7 +126,7 @@ def options_are_not_in_conflict(recipe: Recipe) -> Problems:
             "communication.overlapGradReduce",
             "it would reduce the gradient before the deferred part is added",
         ),
-        (*deferral, model.family == "bert", "BERT", "only decoders keep the activations for it"),
+        (*deferral, not model.traits.is_causal, "BERT", "only decoders keep the activations for it"),
     ]
     for field, is_on, is_present, other, reason in conflicts:
         if is_on and is_present:

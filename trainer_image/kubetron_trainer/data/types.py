@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from math import ceil
 from typing import TYPE_CHECKING, Protocol
 
-from kubetron.recipe.schema.data import DATASET_OPTIONS
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import seeds
@@ -57,7 +56,7 @@ def samples_in(epochs: float, samples_per_epoch: int) -> int:
 
 
 def dataset_options(recipe: Recipe) -> dict[str, float]:
-    return DATASET_OPTIONS[recipe.model.family] | recipe.megatron.dataset
+    return {**recipe.model.traits.dataset_options, **recipe.megatron.dataset}
 
 
 def without_extension(path: str) -> str:

@@ -65,7 +65,7 @@ def _core(shapes: Shapes, queries: float, keys: float, values: float, outputs: f
 
 def _keys_and_values(shapes: Shapes, shared: float, for_each_head: float) -> float:
     ranks = shapes.sizes.context
-    if shapes.has_te or (ranks == 1 and shapes.width < FP32 and shapes.model.family != "bert"):
+    if shapes.has_te or (ranks == 1 and shapes.width < FP32 and not shapes.model.traits.has_padding_mask):
         return shared * shapes.width
     if shared == for_each_head:
         return ranks * shared * shapes.width
@@ -94,7 +94,7 @@ def _in_steps(shapes: Shapes, queries: float, outputs: float) -> float:
     keys_a_query = shapes.recipe.training.sequence_length * (seen / ranks / 2 if ranks > 1 else 1)
     scores = shapes.split(model.attention_heads) * keys_a_query * (3 if model.attention_dropout else 1)
     # BERT's values are a view, which keeps the queries and keys beside them unless it is cast.
-    beside = 2 * queries * (model.family == "bert" and shapes.width == FP32)
+    beside = 2 * queries * (model.traits.has_padding_mask and shapes.width == FP32)
     return (queries + seen * (queries + outputs) + scores + beside) * FP32
 
 

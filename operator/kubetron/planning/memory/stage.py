@@ -18,7 +18,7 @@ from kubetron.recipe.schema.spec import Recipe
 
 
 def stage_costs(shapes: Shapes) -> list[Cost]:
-    if shapes.model.family == "retro":
+    if shapes.model.traits.has_retrieval:
         return [_retro(shapes)]
     model, first_half = shapes.model, attention(shapes)
     dense = first_half + layers.dense(shapes)
@@ -78,7 +78,7 @@ def _embedding(shapes: Shapes) -> Cost:
     """Its gradient is as large as the table. A tied table's other gradient is added to it."""
     model = shapes.model
     kept = shapes.dropout(shapes.hidden, model.hidden_dropout)
-    if model.family == "bert" and model.bert.style == "huggingface":
+    if model.is_post_norm:
         kept += shapes.norm(shapes.hidden)
     copies = 0 if shapes.recipe.peft.is_on else 1 + (model.tied_embeddings and shapes.sizes.pipeline == 1)
     return Cost(kept, scratch=copies * table_parameters(shapes.recipe) * shapes.width)
@@ -100,8 +100,8 @@ def _loss(shapes: Shapes) -> Cost:
     logits = elements * shapes.width
     scratch = heads * shapes.tokens * model.hidden_size * shapes.width
     scratch += shapes.weight_gradient(table_parameters(shapes.recipe))
-    if model.family == "bert":  # a dense layer, its GELU and a norm come first, and a bias after
-        kept += 2 * shapes.stream + shapes.norm(shapes.hidden) * (model.bert.style == "megatron")
+    if model.traits.is_masked_lm:  # a dense layer, its GELU and a norm come first, and a bias after
+        kept += 2 * shapes.stream + shapes.norm(shapes.hidden) * (not model.is_post_norm)
         scratch = max(scratch, logits)
     if recipe.megatron.transformer.get("cross_entropy_loss_fusion"):  # Megatron's, which keeps them in fp32
         logits, scratch = elements * FP32, max(scratch, logits)

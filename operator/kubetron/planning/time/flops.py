@@ -13,8 +13,8 @@ def model_flops(recipe: Recipe) -> float:
     model, peft, length = recipe.model, recipe.peft, recipe.training.sequence_length
     layers = model.layers + model.mtp.layers
     weights = layers * _attention_weights(model) + _feed_forward_weights(model) + _head_weights(model)
-    scores = layers * _score_width(model) * (length if model.family == "bert" else length / 2)
-    if model.family == "retro":
+    scores = layers * _score_width(model) * (length / 2 if model.traits.is_causal else length)
+    if model.traits.has_retrieval:
         more_weights, more_scores = _retrieval(model, length)
         weights, scores = weights + more_weights, scores + more_scores
     adapted = [sum(widths) for name, widths in adaptable(model).items() if name in (peft.targets or ())]
@@ -55,7 +55,7 @@ def _feed_forward_weights(model: Model) -> float:
 
 def _head_weights(model: Model) -> float:
     hidden, predictors = model.hidden_size, model.mtp.layers
-    squares = 2 * predictors + (model.family == "bert")
+    squares = 2 * predictors + model.traits.is_masked_lm
     return (1 + predictors) * hidden * model.vocab_size + squares * hidden * hidden
 
 

@@ -104,7 +104,7 @@ def self_attention(device: Device, tokens: float, length: float, *, is_causal: b
         _seen(device, length),
         key_width + value_width,
         is_causal=is_causal,
-        is_portable=model.family == "retro" and not is_causal,
+        is_portable=model.traits.has_retrieval and not is_causal,
     )
     work += _shared_by_context_ranks(device, scores).recomputed(device.recomputes("core_attn"))
     work += linear(device, "linear_proj", tokens, heads * value_width, model.hidden_size)
@@ -152,7 +152,7 @@ def core(
 def _lacks_cudnn(device: Device) -> bool:
     if device.has_te:
         return bool(device.tuning.get("deterministic_mode"))
-    return device.recipe.data.packing or device.sizes.context > 1 or device.model.family == "bert"
+    return device.recipe.data.packing or device.sizes.context > 1 or device.model.traits.has_padding_mask
 
 
 def _in_steps(device: Device, queries: float, length: float, width: float) -> Work:
@@ -182,7 +182,7 @@ def _plain(device: Device, tokens: float) -> Work:
     work += device.pointwise(tokens * columns, 0, 2, kernels=0.5)  # the three gradients are joined
     if model.qk_norm:
         work += norm(device, tokens * queries) + norm(device, tokens * keys)
-    return work if model.family == "bert" else work + _rotation(device, tokens * (queries + keys))
+    return work if model.traits.has_learned_positions else work + _rotation(device, tokens * (queries + keys))
 
 
 def _rotation(device: Device, elements: float) -> Work:

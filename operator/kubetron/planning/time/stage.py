@@ -25,7 +25,7 @@ def stage_works(device: Device) -> list[Work]:
         key = parts, plain
         if key not in known:
             work = _layers(device, dense, plain, sparse, count - plain) + Work(launches=SCHEDULE_LAUNCHES)
-            if model.family == "retro":
+            if model.traits.has_retrieval:
                 work += _retrieval(device)
             known[key] = _paced_by_host(device, work + _ends(device, parts, sparse))
         works.append(known[key])
@@ -42,7 +42,7 @@ def output_layer(device: Device) -> Work:
 
 def _attention(device: Device) -> Work:
     length = device.recipe.training.sequence_length
-    return self_attention(device, device.tokens, length, is_causal=device.model.family != "bert")
+    return self_attention(device, device.tokens, length, is_causal=device.model.traits.is_causal)
 
 
 def _dense_layer(device: Device) -> Work:
@@ -129,7 +129,7 @@ def _loss(device: Device) -> Work:
         )
     else:
         work += device.pointwise(logits, 2, 2, kernels=4)
-    if model.family == "bert":  # a dense layer, its GELU and a norm come first, and a bias after
+    if model.traits.is_masked_lm:  # a dense layer, its GELU and a norm come first, and a bias after
         work += linear(device, "", device.own_tokens, model.hidden_size, model.hidden_size)
         work += (
             activation(device, device.hidden) + norm(device, device.hidden) + device.pointwise(logits, 2, 1)

@@ -8,12 +8,6 @@ from kubetron.recipe.base import NonNegative, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000
-# The names in `megatron.dataset` that each family honors, with their defaults.
-DATASET_OPTIONS: dict[str, dict[str, float]] = {
-    "gpt": {"eod_mask_loss": False},
-    "bert": {"masking_probability": 0.15, "short_sequence_probability": 0.1},
-    "retro": {},
-}
 
 type SplitName = Literal["train", "validation", "test"]
 

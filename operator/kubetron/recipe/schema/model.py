@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from kubetron.recipe.base import Count, CountOrZero, Fraction, Json, NonNegative, Positive, Section
+from kubetron.recipe.families import FAMILY_TRAITS, FamilyTraits
 
 # How the experts are computed, and not what they compute: a checkpoint does not depend on these.
 SPEED_OPTIONS = {"dispatcher", "grouped_gemm", "permute_fusion", "shared_expert_overlap"}
@@ -200,8 +201,17 @@ class Model(Section):
     """For the `retro` family."""
 
     @property
+    def traits(self) -> FamilyTraits:
+        return FAMILY_TRAITS[self.family]
+
+    @property
     def has_biases(self) -> bool:
-        return self.family != "gpt"
+        return self.traits.has_biases
+
+    @property
+    def is_post_norm(self) -> bool:
+        """Whether its norms follow the embedding and each residual, as in Hugging Face's BERT."""
+        return self.family == "bert" and self.bert.style == "huggingface"
 
     @property
     def gates(self) -> int:
@@ -210,7 +220,11 @@ class Model(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_retro(self, serialize: SerializerFunctionWrapHandler) -> Json:
-        """So that the other families keep the hashes and stored files that they had before this section."""
+        """Leaves out `retro` where it has no effect.
+
+        That is the stored form of launch.json, run.json and recipe.yaml, and what a launch's hash covers.
+        With the section, a running job whose launch is resolved again would get a new hash, and restart.
+        """
         values: Json = serialize(self)
         if self.family != "retro" and self.retro == NO_RETRO:
             values.pop("retro", None)
