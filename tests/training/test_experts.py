@@ -75,7 +75,7 @@ def test_a_layout_matches_the_single_rank(name, baseline, tmp_path):
 
 
 def use_megatrons_down_projection(ctx):
-    from kubetron_trainer.compat.megatron import LatentAttention
+    from kubetron_trainer.compat.layers import LatentAttention
 
     del LatentAttention._qkv_down_projection
 

@@ -20,12 +20,11 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from torch._C import _distributed_c10d as c10d
 from torch.distributed.rendezvous import rendezvous
-from torch.numa import binding
 
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.runtime import Recovery
+from kubetron_trainer.compat import pytorch
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.ports import wait_for_listener
 from kubetron_trainer.storage import fence
@@ -120,20 +119,18 @@ def bind_near(device: torch.device) -> None:
     """torch's own entry point asks for numactl, which it does not use here and which images lack."""
     if device.type != "cuda":
         return
-    options = binding.NumaOptions(affinity_mode=binding.AffinityMode.NODE)
     # It is only a speed-up, and virtual machines often hide their topology.
     with suppress(OSError, RuntimeError, ValueError, AttributeError):
-        cores = binding._get_logical_cpus_to_bind_to(gpu_index=device.index, numa_options=options)
+        cores = pytorch.numa_cores(device.index)
         if len(cores) >= MIN_CORES_A_WORKER * int(os.environ["LOCAL_WORLD_SIZE"]):
-            binding._bind_all_threads_in_current_process_to_logical_cpus(logical_cpu_indices=cores)
+            pytorch.bind_all_threads(cores)
 
 
 def keep(ctx: WorkerContext) -> int:
     """Returns how many of the collectives have not finished."""
     if not dist.is_initialized():
         return 0
-    dump = getattr(c10d, "_dump_nccl_trace" if dist.get_backend() == "nccl" else "_dump_fr_trace")
-    trace: bytes = dump(includeStackTraces=False)
+    trace = pytorch.flight_recorder_trace()
     folder = fence.path(ctx.folder, ctx.generation) / FOLDER
     with suppress(OSError):
         folder.mkdir(exist_ok=True)

@@ -11,7 +11,6 @@ worker. A thread does none of that, and holds the interpreter's lock only betwee
 import shutil
 import time
 from pathlib import Path
-from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
@@ -19,7 +18,6 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 from megatron.core.distributed import DistributedDataParallel
@@ -27,6 +25,7 @@ from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.report import Cause
 from kubetron_trainer.checkpoints.state_dict import layout, model_shards, optimizer_shards
+from kubetron_trainer.compat.checkpointing import use_local_results_queue
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic, checkpoint_store, fence
@@ -139,8 +138,7 @@ class Writer:
         self._path = path
         self._sizes: dict[str, int] = {}
         self._failure: Exception | None = None
-        # Finding no queue for its results, Megatron would start a process to serve one.
-        filesystem_async._results_queue = SimpleQueue()
+        use_local_results_queue()
         with atomic.writing(path):
             path.mkdir(parents=True, exist_ok=True)
         request = dist_checkpointing.save(

@@ -22,8 +22,9 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, MegatronOptimizer
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from kubetron_trainer.compat.optimizer import range_start
+from kubetron_trainer.compat.pytorch import local_tensor
 from kubetron_trainer.models.fsdp import ShardedChunk
 from kubetron_trainer.models.sharding import Weight, weights
 
@@ -72,7 +73,7 @@ def optimizer_shards(optimizer: ChainedOptimizer, weights: Iterable[Weight]) -> 
             for name, values in _state(part.optimizer, updated).items():
                 yield from describe(
                     f"optimizer.state.{name}.",
-                    values._local_tensor if isinstance(values, DTensor) else values,
+                    local_tensor(values),
                     start,
                     shards_of[parameter],
                     is_only_copy=isinstance(part, DistributedOptimizer),
@@ -124,7 +125,7 @@ def _held(part: MegatronOptimizer) -> Iterator[tuple[Tensor, Tensor, int]]:
             yield main.orig_param, main, main.megatron_fsdp_slice.start
     else:
         for parameter, (group, place) in part.model_param_group_index_map.items():
-            start = part._get_model_param_range_map(parameter)["param"].start
+            start = range_start(part, parameter)
             yield parameter, part.optimizer.param_groups[group]["params"][place], start
 
 

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatron.core.datasets.helpers import build_sample_idx
-from megatron.core.datasets.utils import Split
 from numpy.typing import NDArray
 
 from kubetron_trainer import seeds
+from kubetron_trainer.compat.datasets import GptEpoch
 from kubetron_trainer.data.cache import cached
 from kubetron_trainer.data.indexed import TokenFile
 from kubetron_trainer.data.types import Sample, Shuffle, bad_data
@@ -58,15 +58,6 @@ class TokenRange:
         return self.file.read(sequence, start - origin, int(length))
 
 
-class _Epoch(GPTDataset):  # type: ignore[misc]
-    def __init__(self, documents: TokenRange, config: GPTDatasetConfig, indices: tuple[Any, ...]) -> None:
-        self._indices = indices
-        super().__init__(documents, None, None, None, Split.train, config)
-
-    def _build_document_sample_shuffle_indices(self) -> tuple[Any, ...]:
-        return self._indices
-
-
 @dataclass(frozen=True)
 class GptDataset:
     documents: TokenRange
@@ -87,7 +78,7 @@ class GptDataset:
     def __getitem__(self, index: int) -> Sample:
         epoch, place = divmod(index, self.samples_per_epoch)
         order = Shuffle(self.samples_per_epoch, seeds.derive(self.seed, "samples", epoch))
-        sample = _Epoch(self.documents, self._config, (*self._cut(epoch % CUTS), order))[place]
+        sample = GptEpoch(self.documents, self._config, (*self._cut(epoch % CUTS), order))[place]
         return {name: sample[name] for name in ("tokens", "labels", "loss_mask")}
 
     @cached_property

@@ -22,5 +22,5 @@ class Kernels(Protocol):
     def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
         """The column-parallel and the row-parallel linear layer, with no norm fused in."""
 
-    def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
+    def mtp_layer(self, config: TransformerConfig) -> ModuleSpec:
         """The modules of a multi-token prediction layer, which holds one like the decoder's last."""

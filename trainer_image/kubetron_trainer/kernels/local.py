@@ -11,7 +11,6 @@ import torch
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_decoder_layer_specs
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.multi_token_prediction import get_mtp_layer_spec_for_backend
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -20,7 +19,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.compat.megatron import mend_latent_attention
+from kubetron_trainer.compat.layers import HookedSelfAttention, fix_latent_attention
 from kubetron_trainer.kernels.attention import CausalAttention
 
 
@@ -40,7 +39,7 @@ class TorchKernels:
     def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
         return ColumnParallelLinear, RowParallelLinear
 
-    def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
+    def mtp_layer(self, config: TransformerConfig) -> ModuleSpec:
         last = get_gpt_decoder_layer_specs(config, False, config.normalization)[-1]
         spec = get_mtp_layer_spec_for_backend(_adapt(last, config), LocalSpecProvider())
         spec.submodules.enorm = spec.submodules.hnorm = spec.submodules.layer_norm = norm
@@ -68,7 +67,7 @@ def _adapt(layer: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
     elif config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = norm
     parts.sharded_state_dict_keys_map = _fused_norms(config, has_experts=parts.mlp.func is MoELayer)
-    return mend_latent_attention(layer)
+    return fix_latent_attention(layer)
 
 
 def _fused_norms(config: TransformerConfig, *, has_experts: bool) -> dict[str, str]:
@@ -82,16 +81,12 @@ def _fused_norms(config: TransformerConfig, *, has_experts: bool) -> dict[str, s
     return {f"{name}.": f"{linear}.layer_norm_" for name, linear in followers.items()}
 
 
-class RotaryAttention(SelfAttention):  # type: ignore[misc]
-    def _adjust_key_value_for_inference(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Megatron calls this in training too, just before it rotates by the angles that this hands back."""
-        query, key, value, angles, *rest = super()._adjust_key_value_for_inference(*args, **kwargs)
-        is_plain = not self.config.rotary_interleaved and self._yarn_concentration_factor == 1
-        if angles and is_plain and angles[0].shape == (len(query), 1, 1, query.size(-1)):
-            query, key = _Rotation.apply(query, key, angles[0])  # type: ignore[no-untyped-call]
-            angles = None
-        # As a view, the values would keep the queries and keys from before their rotation in memory.
-        return query, key, value.contiguous(), angles, *rest
+class RotaryAttention(HookedSelfAttention):
+    """Self-attention that rotates the queries and keys in one pass. Megatron's local layers make seven."""
+
+    def rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        query, key = _Rotation.apply(query, key, angles)  # type: ignore[no-untyped-call]
+        return query, key
 
 
 class _Rotation(torch.autograd.Function):

@@ -20,7 +20,7 @@ from torch import nn
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Training
 from kubetron.report import Cause
-from kubetron_trainer.compat.megatron import mend_latent_attention
+from kubetron_trainer.compat.layers import fix_latent_attention
 from kubetron_trainer.errors import TrainingError
 
 
@@ -51,15 +51,15 @@ class TransformerEngineKernels:
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
         block = get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=chunk)
-        block.layer_specs = [mend_latent_attention(layer) for layer in block.layer_specs]
+        block.layer_specs = [fix_latent_attention(layer) for layer in block.layer_specs]
         return block
 
     def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
         return transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear
 
-    def prediction_layer(self, config: TransformerConfig) -> ModuleSpec:
+    def mtp_layer(self, config: TransformerConfig) -> ModuleSpec:
         last = get_gpt_decoder_layer_specs(config, use_transformer_engine=True)[-1]
-        return get_mtp_layer_spec(mend_latent_attention(last), use_transformer_engine=True)
+        return get_mtp_layer_spec(fix_latent_attention(last), use_transformer_engine=True)
 
 
 def separate_norms(layer: ModuleSpec, linears: Container[str]) -> None:

@@ -68,7 +68,7 @@ def _balances(recipe: Recipe) -> bool:
     return bool(moe.experts and moe.balancing != "none" and moe.aux_loss_scale)
 
 
-def loss_with_predictions(
+def mtp_loss(
     config: TransformerConfig,
     states: Tensor,
     labels: Tensor,

@@ -21,6 +21,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.compat.pytorch import local_tensor
 from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.sharding import Weight, weights
 
@@ -96,4 +97,4 @@ def initialize_ranges(chunk: ShardedChunk, recipe: Recipe, config: TransformerCo
         views = zip(shards, whole.chunk(len(shards)), strict=True)
         initialize([Weight(whole, [replace(shard, data=view) for shard, view in views])], recipe, config)
         values.view(-1).copy_(whole.view(-1)[start : start + values.numel()])
-        exact._local_tensor.view(-1).copy_(values.view(-1))
+        local_tensor(exact).view(-1).copy_(values.view(-1))

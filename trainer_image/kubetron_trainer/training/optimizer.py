@@ -14,7 +14,7 @@ from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig, get_megat
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.compat.megatron import fuse_update
+from kubetron_trainer.compat.optimizer import fuse_update
 from kubetron_trainer.models.config import DTYPES, decoded, naming_refusals
 from kubetron_trainer.storage.checkpoint_store import LossScaleState
 

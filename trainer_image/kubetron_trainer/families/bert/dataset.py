@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from megatron.core.datasets.bert_dataset import BERTMaskedWordPieceDataset, BERTMaskedWordPieceDatasetConfig
+from megatron.core.datasets.bert_dataset import BERTMaskedWordPieceDatasetConfig
 from megatron.core.datasets.helpers import build_mapping
-from megatron.core.datasets.masked_dataset import MaskedWordPieceDataset
-from megatron.core.datasets.utils import Split
 from numpy.typing import NDArray
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
+from kubetron_trainer.compat.datasets import BertSample
 from kubetron_trainer.data.cache import cached
 from kubetron_trainer.data.gpt_dataset import TokenRange
 from kubetron_trainer.data.tokenizer import TextTokenizer
@@ -52,15 +51,6 @@ def masking(recipe: Recipe, tokenizer: TextTokenizer) -> BERTMaskedWordPieceData
     )
 
 
-class _OneSample(BERTMaskedWordPieceDataset):  # type: ignore[misc]
-    """Megatron's pairing and masking, without its index of the whole run. It seeds them by the key."""
-
-    def __init__(self, sentences: list[NDArray[np.int64]], length: int, key: int, config: Any) -> None:
-        MaskedWordPieceDataset.__init__(self, sentences, None, None, None, Split.train, config)
-        self.token_lookup = range(len(config.tokenizer.inv_vocab))
-        self.sample_index = {key: (0, len(sentences), length)}
-
-
 @dataclass(frozen=True)
 class BertDataset:
     documents: TokenRange
@@ -81,7 +71,7 @@ class BertDataset:
         first, stop, length = self._groups()[order[place]].tolist()
         sentences = [self.documents.file.read(sentence) for sentence in range(first, stop)]
         key = seeds.derive(self.seed, "masks", index, bits=32)
-        sample = _OneSample(sentences, length, key, self.config)[key]
+        sample = BertSample(sentences, length, key, self.config)[key]
         return {
             "tokens": torch.from_numpy(sample["text"]),
             "labels": torch.from_numpy(sample["labels"]),

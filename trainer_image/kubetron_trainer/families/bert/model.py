@@ -9,14 +9,12 @@ from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.extensions import transformer_engine
-from megatron.core.models.bert import bert_layer_specs, bert_lm_head
-from megatron.core.models.bert.bert_model import BertModel
+from megatron.core.models.bert import bert_layer_specs
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -28,7 +26,8 @@ from torch import Tensor, nn
 
 from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.compat.megatron import copy_recomputed_biases
+from kubetron_trainer.compat.layers import HookedTransformerLayer, copy_recomputed_biases
+from kubetron_trainer.compat.models import PatchedBertModel
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.kernels import local
 from kubetron_trainer.kernels.attention import PaddedAttention
@@ -36,36 +35,32 @@ from kubetron_trainer.kernels.cross_entropy import UnpaddedLoss
 from kubetron_trainer.kernels.interface import Kernels
 
 
-class BertModelChunk(UnpaddedLoss, BertModel):  # type: ignore[misc]
+class BertModelChunk(UnpaddedLoss, PatchedBertModel):
     """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
 
     def __init__(
         self, recipe: Recipe, config: TransformerConfig, kernels: Kernels, chunk: int | None
     ) -> None:
         model, is_hugging_face = recipe.model, recipe.model.bert.style == "huggingface"
-        # The head takes no spec, and without Apex its own norm refuses sequence parallelism.
-        with patch.object(bert_lm_head, "LNImpl", layer_norm):
-            super().__init__(
-                config,
-                num_tokentypes=2 * is_hugging_face,
-                transformer_layer_spec=encoder(config, chunk, post_norm=is_hugging_face),
-                vocab_size=padded_vocab_size(recipe),
-                max_sequence_length=model.bert.max_positions,
-                share_embeddings_and_output_weights=model.tied_embeddings,
-                add_binary_head=is_hugging_face,
-                pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
-                post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
-                vp_stage=chunk,
-            )
+        super().__init__(
+            config,
+            num_tokentypes=2 * is_hugging_face,
+            transformer_layer_spec=encoder(config, chunk, post_norm=is_hugging_face),
+            vocab_size=padded_vocab_size(recipe),
+            max_sequence_length=model.bert.max_positions,
+            share_embeddings_and_output_weights=model.tied_embeddings,
+            add_binary_head=is_hugging_face,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
+            vp_stage=chunk,
+            head_norm=layer_norm,
+        )
         self.unpadded_vocab_size = model.vocab_size
         copy_recomputed_biases(self.encoder.layers)
         if is_hugging_face and self.pre_process:
             embedding = self.embedding
             embedding.layernorm = layer_norm(config)
             embedding.embedding_dropout.register_forward_pre_hook(lambda _, sums: embedding.layernorm(*sums))
-
-    def _sanity_check_attention_and_get_attn_mask_dimension(self) -> str:
-        return "b11s"  # a flag for each key, under both sets of kernels
 
     def forward(self, tokens: Tensor, is_text: Tensor, types: Tensor, labels: Tensor | None) -> Any:
         return super().forward(tokens, is_text, types if self.add_binary_head else None, labels)
@@ -119,7 +114,7 @@ def _transformer_engine_parts(post_norm: bool) -> TransformerLayerSubmodules:
     return parts
 
 
-class PostNormLayer(TransformerLayer):  # type: ignore[misc]
+class PostNormLayer(HookedTransformerLayer):
     """Normalizes after each residual sum, as the first BERT did."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -127,10 +122,9 @@ class PostNormLayer(TransformerLayer):  # type: ignore[misc]
         self.post_attention_layernorm = layer_norm(self.config)
         self.post_mlp_layernorm = layer_norm(self.config)
 
-    def _forward_attention(self, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        states, context = super()._forward_attention(*args, **kwargs)
-        return self.post_attention_layernorm(states), context
+    def after_attention(self, states: Tensor) -> Any:
+        return self.post_attention_layernorm(states)
 
-    def _forward_mlp(self, *args: Any, **kwargs: Any) -> Any:
-        states = self.post_mlp_layernorm(super()._forward_mlp(*args, **kwargs))
+    def after_mlp(self, states: Tensor) -> Any:
+        states = self.post_mlp_layernorm(states)
         return make_viewless_tensor(states, states.requires_grad, keep_graph=True)  # a pipeline frees it

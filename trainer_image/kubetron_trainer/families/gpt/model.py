@@ -2,35 +2,34 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor
 
 from kubetron.parallelism.grid import padded_vocab_size
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.compat.megatron import route_around_padding
+from kubetron_trainer.compat.layers import route_around_padding
+from kubetron_trainer.compat.models import PatchedGptModel
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.kernels.attention import Packed
 from kubetron_trainer.kernels.cross_entropy import UnpaddedLoss
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.kernels.transformer_engine import separate_norms
-from kubetron_trainer.models.aux_losses import loss_with_predictions
+from kubetron_trainer.models.aux_losses import mtp_loss
 
 
-class GptModelChunk(UnpaddedLoss, GPTModel):  # type: ignore[misc]
+class GptModelChunk(UnpaddedLoss, PatchedGptModel):
     """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
 
     def __init__(
         self, recipe: Recipe, config: TransformerConfig, kernels: Kernels, chunk: int | None
     ) -> None:
         model = recipe.model
-        predictors = [kernels.prediction_layer(config) for _ in range(model.mtp.layers)]
+        predictors = [kernels.mtp_layer(config) for _ in range(model.mtp.layers)]
         decoder = kernels.decoder(config, chunk)
         for layer in decoder.layer_specs:
             if recipe.peft.is_on:
@@ -56,21 +55,8 @@ class GptModelChunk(UnpaddedLoss, GPTModel):  # type: ignore[misc]
         if self.mtp_process and model.tied_embeddings:
             self.output_layer.weight = None  # the prediction layers' copy of the embedding serves
 
-    def _preprocess(self, *, padding_mask: Tensor | None, **inputs: Any) -> Any:
-        """Only routers read the mask. Megatron splits it by token on the first stage alone."""
-        if not self.config.num_moe_experts:
-            padding_mask = None
-        elif padding_mask is not None and self.config.sequence_parallel and not self.pre_process:
-            group = self.pg_collection.tp
-            padding_mask = padding_mask.chunk(group.size(), dim=1)[group.rank()]
-        return super()._preprocess(padding_mask=padding_mask, **inputs)
-
-    def _postprocess(self, **inputs: Any) -> Any:
-        if not self.mtp_process:
-            return super()._postprocess(**inputs)
-        needed = ("hidden_states", "input_ids", "position_ids", "attention_mask", "rotary_pos_emb")
-        states = self.mtp(**{name: inputs[name] for name in needed}, embedding=self.embedding)
-        return loss_with_predictions(self.config, states, inputs["labels"], inputs["loss_mask"], self._loss)
+    def loss_with_mtp(self, states: Tensor, labels: Tensor, loss_mask: Tensor) -> Tensor:
+        return mtp_loss(self.config, states, labels, loss_mask, self._loss)
 
     def _loss(self, states: Tensor, labels: Tensor) -> Tensor:
         return self.compute_language_model_loss(labels, self._logits(states))
@@ -79,15 +65,6 @@ class GptModelChunk(UnpaddedLoss, GPTModel):  # type: ignore[misc]
         tied = self.shared_embedding_or_output_weight() if self.share_embeddings_and_output_weights else None
         logits: Tensor = self.output_layer(states, weight=tied)[0]
         return logits
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        """Spares the expert bias and its token counts from the cast to 16 bits, which cannot count to 257."""
-        super()._apply(*args, **kwargs)
-        for router in self.modules():
-            if isinstance(router, TopKRouter) and router.enable_expert_bias:
-                router.expert_bias = router.expert_bias.float()
-                router.local_tokens_per_expert = router.local_tokens_per_expert.float()
-        return self
 
 
 def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:

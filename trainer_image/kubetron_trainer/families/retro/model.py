@@ -30,7 +30,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.compat.megatron import copy_recomputed_biases
+from kubetron_trainer.compat.layers import copy_recomputed_biases, forward_attention, forward_mlp
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.families.gpt.model import GptModelChunk, sum_loss
 from kubetron_trainer.kernels.attention import PaddedAttention
@@ -162,8 +162,8 @@ class RetroModelChunk(GptModelChunk):
         """One layer, as Megatron's block would run it if it could stop for the encoder."""
 
         def run(states: Tensor, context: Tensor | None) -> Any:
-            states, _ = layer._forward_attention(states, **attend)
-            return layer._forward_mlp(reader(states, context, geometry) if reader else states)
+            states = forward_attention(layer, states, **attend)
+            return forward_mlp(layer, reader(states, context, geometry) if reader else states)
 
         config = self.config
         is_recomputed = (
