@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from kubetron.parallelism.grid import Grid
-from kubetron_trainer.distributed import make_groups
+from kubetron_trainer.distributed import initialize_model_parallel
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def rank_of(recipe, pipeline_rank=0):
     rank = pipeline_rank * grid.world // grid.pipeline
     dist.init_process_group(backend, store=store, rank=rank, world_size=grid.world)
     try:
-        make_groups(grid)
+        initialize_model_parallel(grid)
         yield
     finally:
         parallel_state.destroy_model_parallel()

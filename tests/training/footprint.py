@@ -83,14 +83,14 @@ def start_rank(recipe, pipeline_rank):
     from kubetron_trainer.families.registry import mock_splits, open_loader
 
     quiet.hide_noise()
-    from kubetron_trainer.distributed import make_groups
+    from kubetron_trainer.distributed import initialize_model_parallel
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
     recipe, grid = without_droppable_options(recipe), Grid.of(recipe)
     rank = pipeline_rank * grid.world // grid.pipeline
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=grid.world)
-    make_groups(grid)
+    initialize_model_parallel(grid)
     device = torch.device("cuda" if recipe.resources.on_gpu else "cpu")
     return Engine(recipe, TorchKernels(), device), open_loader(mock_splits(recipe).train, recipe, device)
 

@@ -11,13 +11,13 @@ def as_rank(recipe, rank):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from kubetron.parallelism.grid import Grid
-    from kubetron_trainer.distributed import make_groups
+    from kubetron_trainer.distributed import initialize_model_parallel
 
     grid = Grid.of(recipe)
     patch.object(torch.cuda, "current_device", lambda: torch.device("meta")).start()
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=grid.world)
     try:
-        make_groups(grid)
+        initialize_model_parallel(grid)
         tensor_parallel.model_parallel_cuda_manual_seed(0)
         yield
     finally:

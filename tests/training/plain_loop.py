@@ -6,11 +6,11 @@ import math
 def initial_model(ctx):
     import torch
 
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
-    device = World(ctx, torch.device("cpu")).device
+    device = Communicator(ctx, torch.device("cpu")).device
     (chunk,) = Engine(ctx.recipe, TorchKernels(), device).chunks
     return chunk.module
 

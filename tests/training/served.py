@@ -32,12 +32,12 @@ def logits_of_the_run(ctx, channel):
     import torch
 
     from kubetron_trainer.checkpoints import init_from, load
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.storage import checkpoint_store
     from kubetron_trainer.training.engine import Engine
 
-    recipe, device = ctx.recipe, World(ctx, torch.device("cpu")).device
+    recipe, device = ctx.recipe, Communicator(ctx, torch.device("cpu")).device
     engine, own = Engine(recipe, TorchKernels(), device), checkpoint_store.newest(ctx.folder)
     if base := init_from.pick(ctx, channel, own):
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)

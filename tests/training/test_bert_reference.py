@@ -30,12 +30,12 @@ def as_transformers(ours, model):
 def compare(ctx, channel):
     import torch
 
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.families.registry import mock_splits, open_loader
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
-    recipe, device = ctx.recipe, World(ctx, torch.device("cpu")).device
+    recipe, device = ctx.recipe, Communicator(ctx, torch.device("cpu")).device
     engine = Engine(recipe, TorchKernels(), device)
     ours = engine.chunks[0].module
     with torch.no_grad():
@@ -75,13 +75,13 @@ def test_the_hugging_face_style_has_the_logits_loss_and_gradients_of_transformer
 def count_parameters(ctx, channel):
     import torch
 
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.families.registry import family_of
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
 
-    World(ctx, torch.device("cpu"))
+    Communicator(ctx, torch.device("cpu"))
     config = transformer_config(ctx.recipe, TorchKernels())
     config.init_model_with_meta_device = True
     patch.object(torch.cuda, "current_device", lambda: "meta").start()

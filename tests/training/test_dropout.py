@@ -5,11 +5,11 @@ def attention_masks(ctx, channel):
     """What one layer's attention gives for inputs that are the same on all ranks and at all steps."""
     import torch
 
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
-    engine = Engine(ctx.recipe, TorchKernels(), World(ctx, torch.device("cpu")).device)
+    engine = Engine(ctx.recipe, TorchKernels(), Communicator(ctx, torch.device("cpu")).device)
     attention = engine.chunks[0].module.decoder.layers[0].self_attention.core_attention
     ones, drawn = torch.ones(16, 1, 2, 8), []
     for step in (1, 2):

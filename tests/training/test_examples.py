@@ -107,11 +107,11 @@ def test_text_has_epochs_too(tmp_path):
 def shapes(ctx, channel):
     import torch
 
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.families.registry import open_loader, open_splits
 
-    world = World(ctx, torch.device("cpu"))
-    batches = open_loader(open_splits(ctx, world.decide_on_rank_0).train, ctx.recipe, world.device)
+    comm = Communicator(ctx, torch.device("cpu"))
+    batches = open_loader(open_splits(ctx, comm.decide_on_rank_0).train, ctx.recipe, comm.device)
     return [each["tokens"].size(1) for each in batches.starting_at(0)], batches.tokens_in(0)
 
 

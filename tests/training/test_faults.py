@@ -105,18 +105,18 @@ def pace_attention(seconds, ctx):
 
     from kubetron_trainer.training import stragglers
 
-    clock, watch = [0.0], stragglers.Stragglers.__init__
+    clock, watch = [0.0], stragglers.StragglerDetector.__init__
 
     def attend(*_):
         clock[0] += seconds[ctx.rank]
 
-    def watch_paced(self, world, chunks, warn):
-        watch(self, world, chunks, warn)
+    def watch_paced(self, comm, chunks, warn):
+        watch(self, comm, chunks, warn)
         for name, module in chunks[0].named_modules():
             if name.endswith("core_attention"):
                 module.register_forward_pre_hook(attend)
 
-    patch.object(stragglers.Stragglers, "__init__", watch_paced).start()
+    patch.object(stragglers.StragglerDetector, "__init__", watch_paced).start()
     paced_time = SimpleNamespace(perf_counter=lambda: clock[0], monotonic=time.monotonic)
     patch.multiple(stragglers, time=paced_time, WINDOW_STEPS=1, WINDOW_SECONDS=0).start()
     os.environ["KUBETRON_NODE_NAME"] = f"node{ctx.rank}"

@@ -65,9 +65,9 @@ def test_reducing_in_bf16_does_not_lose_the_sum_of_norms_gradients_over_tensor_r
 def gloo_threads(ctx, channel):
     import torch
 
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
 
-    World(ctx, torch.device("cpu"))
+    Communicator(ctx, torch.device("cpu"))
     return torch.distributed.new_group()._get_backend(torch.device("cpu")).options._threads
 
 

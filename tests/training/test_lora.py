@@ -64,11 +64,11 @@ def test_a_checkpoint_holds_the_adapter_and_its_optimizer_alone(half_tuned):
 def held_values(ctx, channel):
     import torch
 
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 
-    engine = Engine(ctx.recipe, TorchKernels(), World(ctx, torch.device("cpu")).device)
+    engine = Engine(ctx.recipe, TorchKernels(), Communicator(ctx, torch.device("cpu")).device)
     (chunk,), (part,) = engine.chunks, engine.optimizer.chained_optimizers
     return {
         "weights": sum(weight.numel() for weight in chunk.parameters()),

@@ -91,10 +91,10 @@ def loaded_weights(ctx, channel):
     import torch
     from megatron.core.dist_checkpointing import load_plain_tensors
 
-    from kubetron_trainer.distributed import World
+    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.storage import checkpoint_store
 
-    World(ctx, torch.device("cpu"))
+    Communicator(ctx, torch.device("cpu"))
     folders = (ctx.folder, ctx.folder / ctx.recipe.init_from.checkpoint)
     ours, theirs = (load_plain_tensors(str(checkpoint_store.newest(folder).path)) for folder in folders)
     weights = [key for key in theirs if key in ours and not key.startswith("optimizer.")]

@@ -46,7 +46,7 @@ class StepFlags:
     busy_writers: float = 0
 
 
-class World:
+class Communicator:
     def __init__(self, ctx: WorkerContext, device: torch.device) -> None:
         self.device = device
         self.rank, self.size = ctx.rank, ctx.world_size
@@ -59,7 +59,7 @@ class World:
         self._store, rank, size = next(rendezvous("env://", timeout=timeout))
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=timeout)
-        make_groups(Grid.of(ctx.recipe), minutes)
+        initialize_model_parallel(Grid.of(ctx.recipe), minutes)
 
     def decide_on_rank_0[T](self, decide: Callable[[], T]) -> T:
         """The others wait on the store, where no collective's watchdog is counting."""
@@ -102,7 +102,7 @@ def collective_minutes(recovery: Recovery) -> int:
     return min(math.ceil(longest / 60) + SPARE_MINUTES, RANK_0_PATIENCE // timedelta(minutes=1))
 
 
-def make_groups(grid: Grid, timeout_minutes: int = 60) -> None:
+def initialize_model_parallel(grid: Grid, timeout_minutes: int = 60) -> None:
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=grid.tensor,
         pipeline_model_parallel_size=grid.pipeline,

@@ -14,7 +14,7 @@ from kubetron.report import Cause
 from kubetron_trainer.checkpoints.state_dict import allocate_state, layout, model_shards, optimizer_shards
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.models.fsdp import ShardedChunk
+from kubetron_trainer.models.fsdp import FsdpChunk
 from kubetron_trainer.models.sharding import Weight
 from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
@@ -77,7 +77,7 @@ def load_part(
     allocate_state(optimizer, steps_taken)
     _load_in_place(list(filter(is_wanted, optimizer_shards(optimizer, held))), checkpoint)
     for chunk in chunks:
-        if isinstance(chunk, ShardedChunk):
+        if isinstance(chunk, FsdpChunk):
             chunk.module.install_optimized_model_weights()
         elif chunk.ddp_config.use_distributed_optimizer:
             chunk.start_param_sync(force_sync=True)

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from kubetron_trainer.compat.optimizer import range_start
 from kubetron_trainer.compat.pytorch import local_tensor
-from kubetron_trainer.models.fsdp import ShardedChunk
+from kubetron_trainer.models.fsdp import FsdpChunk
 from kubetron_trainer.models.sharding import Weight, weights
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -48,7 +48,7 @@ def _all_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
     return [
         weight
         for chunk in chunks
-        for weight in (chunk.layout if isinstance(chunk, ShardedChunk) else weights([chunk.module]))
+        for weight in (chunk.layout if isinstance(chunk, FsdpChunk) else weights([chunk.module]))
     ]
 
 
@@ -56,7 +56,7 @@ def model_shards(chunks: list[DistributedDataParallel], held: list[Weight]) -> I
     ranges = {
         parameter: (values, start)
         for chunk in chunks
-        if isinstance(chunk, ShardedChunk)
+        if isinstance(chunk, FsdpChunk)
         for parameter, values, start in chunk.ranges()
     }
     for weight in held:

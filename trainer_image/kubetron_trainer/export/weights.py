@@ -30,7 +30,7 @@ from kubetron_trainer.export.request import ExportJob, refusal
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.huggingface.weights import EXACT_COPY, INDEX, SINGLE_FILE, SafetensorsReader
 from kubetron_trainer.models.config import DTYPES
-from kubetron_trainer.models.sharding import DOWN, UP, adapted_weight, is_adapter
+from kubetron_trainer.models.sharding import LORA_A, LORA_B, adapted_weight, is_adapter
 from kubetron_trainer.storage import atomic
 
 ROWS_AT_ONCE = 1024
@@ -79,7 +79,7 @@ class Adapters:
 
     def read(self, key: str, tensor: Fused) -> tuple[Tensor, Tensor] | None:
         """A and B in fp32, if that weight has them."""
-        down, up = (key.removesuffix(".weight") + suffix for suffix in (DOWN, UP))
+        down, up = (key.removesuffix(".weight") + suffix for suffix in (LORA_A, LORA_B))
         if down not in self._names:
             return None
         rows, columns = tensor.shape

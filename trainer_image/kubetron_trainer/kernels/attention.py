@@ -33,7 +33,7 @@ FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 
 
 @dataclass
-class Packed(PackedSeqParams):  # type: ignore[misc]
+class PackedSequences(PackedSeqParams):  # type: ignore[misc]
     lengths: tuple[int, ...] = ()
     """On the host, so that no layer waits for the device to learn them."""
 
@@ -74,7 +74,7 @@ class CausalAttention(nn.Module):
         key: Tensor,
         value: Tensor,
         mask: None,
-        packed_seq_params: Packed | None = None,
+        packed_seq_params: PackedSequences | None = None,
         **_: object,
     ) -> Tensor:
         """Packed examples come as one row, with no batch axis. Each is attended to alone, with no mask."""

@@ -11,8 +11,8 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.kernels.interface import Kernels
-from kubetron_trainer.models.config import decoded, naming_refusals
-from kubetron_trainer.models.fsdp import ShardedChunk, deferred_init, fsdp_settings, initialize_ranges
+from kubetron_trainer.models.config import decode_passthrough, wrap_config_errors
+from kubetron_trainer.models.fsdp import FsdpChunk, deferred_init, fsdp_settings, initialize_ranges
 from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.lora import add_adapters
 from kubetron_trainer.models.sharding import weights
@@ -54,7 +54,7 @@ def bare_chunks(
 
 def ddp_config(recipe: Recipe) -> DistributedDataParallelConfig:
     communication = recipe.communication
-    with naming_refusals("data parallelism"):
+    with wrap_config_errors("data parallelism"):
         return DistributedDataParallelConfig(
             use_distributed_optimizer=recipe.optimizer.distributed,
             grad_reduce_in_fp32=communication.grad_reduce_in_fp32,
@@ -62,7 +62,7 @@ def ddp_config(recipe: Recipe) -> DistributedDataParallelConfig:
             overlap_param_gather=communication.overlap_param_gather,
             align_param_gather=communication.align_param_gather,
             **(fsdp_settings(recipe) if recipe.parallelism.fsdp else {}),
-            **decoded(recipe.megatron.ddp),
+            **decode_passthrough(recipe.megatron.ddp),
         )
 
 
@@ -70,7 +70,7 @@ def _data_parallel(
     chunks: list[MegatronModule], config: TransformerConfig, settings: DistributedDataParallelConfig
 ) -> list[DistributedDataParallel]:
     return [
-        ShardedChunk(config, settings, chunk)
+        FsdpChunk(config, settings, chunk)
         if settings.use_megatron_fsdp
         # Later chunks reduce while earlier ones still compute, so small buckets would gain them nothing.
         else DistributedDataParallel(config, settings, chunk, disable_bucketing=index > 0)

@@ -31,8 +31,8 @@ BALANCING = {"auxLoss": "aux_loss", "seqAuxLoss": "seq_aux_loss", "none": "none"
 
 
 def transformer_config(recipe: Recipe, kernels: Kernels) -> TransformerConfig:
-    tuning = kernels.settings(recipe) | decoded(recipe.megatron.transformer)
-    with naming_refusals("model, parallelism or training"):
+    tuning = kernels.settings(recipe) | decode_passthrough(recipe.megatron.transformer)
+    with wrap_config_errors("model, parallelism or training"):
         return config_class(recipe.model)(**recipe_settings(recipe) | tuning)
 
 
@@ -50,7 +50,7 @@ def recipe_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 @contextmanager
-def naming_refusals(subject: str) -> Iterator[None]:
+def wrap_config_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except (AssertionError, ValueError) as error:
@@ -186,7 +186,7 @@ def _latent_attention(model: Model) -> dict[str, Any]:
     }
 
 
-def decoded(values: Json) -> dict[str, Any]:
+def decode_passthrough(values: Json) -> dict[str, Any]:
     """The rules have checked each name and its kind."""
     return {name: _decode(name, value) for name, value in values.items()}
 

@@ -30,7 +30,7 @@ from kubetron_trainer.models.sharding import Weight, weights
 FORGOTTEN_MARKS = ("allreduce", "average_gradients_across_tp_domain")
 
 
-class ShardedChunk(FullyShardedDataParallel):  # type: ignore[misc]
+class FsdpChunk(FullyShardedDataParallel):  # type: ignore[misc]
     def __init__(
         self, config: TransformerConfig, settings: DistributedDataParallelConfig, chunk: MegatronModule
     ) -> None:
@@ -86,7 +86,7 @@ def _hollow_out(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None
 
 
 @torch.no_grad()
-def initialize_ranges(chunk: ShardedChunk, recipe: Recipe, config: TransformerConfig) -> None:
+def initialize_ranges(chunk: FsdpChunk, recipe: Recipe, config: TransformerConfig) -> None:
     """Draws one weight at a time, and keeps this rank's range of it."""
     shards_of = {weight.tensor: weight.shards for weight in chunk.layout}
     copies = [copy for _, copy in chunk.param_and_grad_buffer.optimizer_named_parameters]

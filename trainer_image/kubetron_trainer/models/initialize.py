@@ -28,7 +28,7 @@ def initialize(weights: Iterable[Weight], recipe: Recipe, config: TransformerCon
         if shard.data.ndim == 1:
             shard.data.fill_(0 if shard.key.endswith("bias") else 1)
             continue
-        if shard.key.endswith(sharding.UP):  # so that the adapter starts by changing nothing
+        if shard.key.endswith(sharding.LORA_B):  # so that the adapter starts by changing nothing
             shard.data.zero_()
             continue
         is_residual = shard.key.endswith(RESIDUAL_PROJECTIONS)
@@ -36,7 +36,7 @@ def initialize(weights: Iterable[Weight], recipe: Recipe, config: TransformerCon
         if shard.allow_shape_mismatch:  # Megatron's mark on what has a row for each token, and padding
             rows = recipe.model.vocab_size
         draw = config.output_layer_init_method if is_residual else config.init_method
-        if shard.key.endswith(sharding.DOWN):  # Xavier's
+        if shard.key.endswith(sharding.LORA_A):  # Xavier's
             draw = partial(torch.nn.init.normal_, std=math.sqrt(2 / (rows + columns)))
         _fill(shard, rows, columns, draw, recipe.training.seed)
 

@@ -26,7 +26,7 @@ def add_adapters(chunk: MegatronModule, recipe: Recipe) -> None:
             module.frozen_expert_bias = True
         if (target := name.rpartition(".")[2]) in (recipe.peft.targets or ()):
             is_split = module.weight.shape[::-1] != widths[target]
-            module.lora = Adapter(module.weight, target, recipe.peft, is_split, sizes.sequence)
+            module.lora = LoraAdapter(module.weight, target, recipe.peft, is_split, sizes.sequence)
             module.register_forward_hook(_add_adapter)
     if chunk.pre_process and chunk.decoder.layers:
         # A block that is recomputed has no backward pass unless its input needs a gradient.
@@ -38,7 +38,7 @@ def _add_adapter(linear: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any])
     return output + linear.lora(*inputs), bias
 
 
-class Adapter(nn.Module):
+class LoraAdapter(nn.Module):
     def __init__(
         self, weight: Tensor, target: Target, peft: Peft, is_split: bool, sequence_parallel: bool
     ) -> None:

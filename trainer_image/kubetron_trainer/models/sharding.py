@@ -16,7 +16,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
-DOWN, UP = ".lora.a", ".lora.b"
+LORA_A, LORA_B = ".lora.a", ".lora.b"
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def _split_like(frozen: Weight, matrix: Weight) -> Weight:
 
 
 def is_adapter(key: str) -> bool:
-    return key.endswith((DOWN, UP))
+    return key.endswith((LORA_A, LORA_B))
 
 
 def adapted_weight(key: str) -> str:
-    return key.removesuffix(DOWN).removesuffix(UP) + ".weight"
+    return key.removesuffix(LORA_A).removesuffix(LORA_B) + ".weight"

@@ -27,17 +27,17 @@ from kubetron_trainer.models.config import transformer_config
 from kubetron_trainer.training.optimizer import LossScaler, build_optimizer, build_scheduler
 
 
-class Loss(NamedTuple):
+class LossSum(NamedTuple):
     """Summed over tokens. Each token is counted on exactly one rank."""
 
     total: Tensor
     tokens: Tensor
 
 
-class Update(NamedTuple):
+class StepResult(NamedTuple):
     """Its tensors are scalars on the device, which nothing has yet waited for."""
 
-    loss: Loss
+    loss: LossSum
     auxiliary_sums: list[Tensor]
     grad_norm: Tensor
     lr: float
@@ -69,7 +69,7 @@ class Engine:
             config.param_sync_func = [chunk.start_param_sync for chunk in self.chunks]
         self._overlaps_gather = communication.overlap_param_gather and not is_sharded
 
-    def train(self, step: int, batch: list[MicroBatch]) -> Update:
+    def train(self, step: int, batch: list[MicroBatch]) -> StepResult:
         """Only the weights, Adam's state and the scales of fp16 and FP8 carry from one step to the next."""
         self._seed_dropout(step)
         self._scheduler.step(step - 1 - self._scheduler.num_steps)
@@ -82,7 +82,7 @@ class Engine:
             self._config.moe_grad_scale_func = partial(self.optimizer.scale_loss, share)
         losses = self._run_schedule(batch, forward_only=False)
         is_applied, grad_norm, _ = self.optimizer.step()
-        update = Update(
+        update = StepResult(
             loss=self._total(losses),
             auxiliary_sums=take_auxiliary_sums(self._recipe),
             grad_norm=self._scalar(math.inf if grad_norm is None else grad_norm),  # None after an overflow
@@ -95,7 +95,7 @@ class Engine:
             self.scaler.update(overflowed=not math.isfinite(update.grad_norm))
         return update
 
-    def evaluate(self, batches: Iterator[list[MicroBatch]]) -> Loss:
+    def evaluate(self, batches: Iterator[list[MicroBatch]]) -> LossSum:
         with self._evaluating(), torch.no_grad():
             filled = takewhile(bool, batches)  # held-out examples may end before the batches do
             losses = [loss for batch in filled for loss in self._run_schedule(batch, forward_only=True)]
@@ -152,10 +152,10 @@ class Engine:
         rows, length = micro_batch["tokens"].shape
         return rows, length * self._recipe.parallelism.context
 
-    def _total(self, losses: list[Tensor]) -> Loss:
+    def _total(self, losses: list[Tensor]) -> LossSum:
         if not losses or parallel_state.get_tensor_model_parallel_rank() > 0:
-            return Loss(self._scalar(0), self._scalar(0))
-        return Loss(*torch.stack(losses).double().sum(0))
+            return LossSum(self._scalar(0), self._scalar(0))
+        return LossSum(*torch.stack(losses).double().sum(0))
 
     def _scalar(self, value: float | Tensor) -> Tensor:
         """Megatron gives the norm as a tensor where it has a kernel to clip by one."""

@@ -18,7 +18,7 @@ from pydantic import ConfigDict
 from kubetron.report import Record
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.storage import atomic, fence
-from kubetron_trainer.training.engine import Update
+from kubetron_trainer.training.engine import StepResult
 from kubetron_trainer.training.metrics import Measures
 from kubetron_trainer.training.nonfinite import finite
 
@@ -57,7 +57,7 @@ class StepMetrics(Record):
     test_loss: float | None = None
 
     @classmethod
-    def of(cls, step: int, measures: Measures, update: Update, seconds: float) -> Self:
+    def of(cls, step: int, measures: Measures, update: StepResult, seconds: float) -> Self:
         return cls(
             step=step,
             loss=finite(measures.loss),

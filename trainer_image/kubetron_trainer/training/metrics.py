@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.distributed import StepFlags, World
+from kubetron_trainer.distributed import Communicator, StepFlags
 from kubetron_trainer.models.aux_losses import auxiliary_losses
-from kubetron_trainer.training.engine import Loss, Update
+from kubetron_trainer.training.engine import LossSum, StepResult
 
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -30,23 +30,23 @@ class Measures(NamedTuple):
 
 
 def agree_on_step(
-    world: World, recipe: Recipe, update: Update, mine: StepFlags
+    comm: Communicator, recipe: Recipe, update: StepResult, mine: StepFlags
 ) -> tuple[StepFlags, Measures]:
     norm = update.grad_norm
-    tally, (total, tokens, grad_norm, spoiled, *rest) = world.sum_with(
+    tally, (total, tokens, grad_norm, spoiled, *rest) = comm.sum_with(
         mine,
         *update.loss,
-        norm if world.is_rank_0 else torch.zeros_like(norm),
+        norm if comm.is_rank_0 else torch.zeros_like(norm),
         ~norm.isfinite(),
-        peak_gib_in_own_slot(world),
+        peak_gib_in_own_slot(comm),
         *update.auxiliary_sums,
     )
-    peaks, auxiliary = rest[: world.size], auxiliary_losses(recipe, rest[world.size :])
+    peaks, auxiliary = rest[: comm.size], auxiliary_losses(recipe, rest[comm.size :])
     return tally, Measures(_mean(total, tokens), grad_norm, spoiled > 0, auxiliary, max(peaks))
 
 
-def agree_on_loss(world: World, mine: Loss) -> float:
-    _, (total, tokens) = world.sum_with(StepFlags(), *mine)
+def agree_on_loss(comm: Communicator, mine: LossSum) -> float:
+    _, (total, tokens) = comm.sum_with(StepFlags(), *mine)
     return _mean(total, tokens)
 
 
@@ -54,16 +54,16 @@ def _mean(total: float, tokens: float) -> float:
     return total / max(tokens, 1)
 
 
-def gpu_name(world: World) -> str | None:
-    return torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else None
+def gpu_name(comm: Communicator) -> str | None:
+    return torch.cuda.get_device_name(comm.device) if comm.device.type == "cuda" else None
 
 
-def peak_gib_in_own_slot(world: World) -> torch.Tensor:
+def peak_gib_in_own_slot(comm: Communicator) -> torch.Tensor:
     """A slot for each rank, so that a sum over the ranks gathers them."""
-    if world.device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(world.device)
+    if comm.device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(comm.device)
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
-    slots = torch.zeros(world.size, dtype=torch.float64, device=world.device)
-    slots[world.rank].fill_(peak / 2**30)
+    slots = torch.zeros(comm.size, dtype=torch.float64, device=comm.device)
+    slots[comm.rank].fill_(peak / 2**30)
     return slots

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from kubetron.recipe.schema.training import Training
 from kubetron_trainer.storage.checkpoint_store import TrainState
-from kubetron_trainer.training.engine import Update
+from kubetron_trainer.training.engine import StepResult
 
 PATIENCE_STEPS = 20
 ADVICE = "lower optimizer.lr, raise schedule.warmupSteps, or look at the data and the devices"
@@ -20,7 +20,7 @@ class NonFinitePolicy:
         self._hopeless_steps = 0
         self._has_warned = False
 
-    def judge_step(self, step: int, update: Update, *, is_finite: bool) -> None:
+    def judge_step(self, step: int, update: StepResult, *, is_finite: bool) -> None:
         """An overflow is how fp16 finds its scale, and no fault while the scale can still fall."""
         if not is_finite and update.loss_scale is None:
             self._object(f"the loss or the gradient norm of step {step}")

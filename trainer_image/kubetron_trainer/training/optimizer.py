@@ -15,13 +15,13 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.optimizer import fuse_update
-from kubetron_trainer.models.config import DTYPES, decoded, naming_refusals
+from kubetron_trainer.models.config import DTYPES, decode_passthrough, wrap_config_errors
 from kubetron_trainer.storage.checkpoint_store import LossScaleState
 
 
 def optimizer_config(recipe: Recipe) -> OptimizerConfig:
     adam = recipe.optimizer
-    with naming_refusals("optimizer"):
+    with wrap_config_errors("optimizer"):
         return OptimizerConfig(
             lr=adam.lr,
             min_lr=adam.lr * recipe.schedule.min_lr_ratio,
@@ -32,7 +32,7 @@ def optimizer_config(recipe: Recipe) -> OptimizerConfig:
             clip_grad=adam.clip_grad,
             use_distributed_optimizer=adam.distributed,
             overlap_param_gather=recipe.communication.overlap_param_gather,
-            **_precision(recipe) | _precision_aware(recipe) | decoded(recipe.megatron.optimizer),
+            **_precision(recipe) | _precision_aware(recipe) | decode_passthrough(recipe.megatron.optimizer),
         )
 
 

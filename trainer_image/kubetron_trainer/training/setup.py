@@ -19,7 +19,7 @@ from kubetron.report import Activity
 from kubetron_trainer.checkpoints import compatibility, init_from, load
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.data.types import samples_in
-from kubetron_trainer.distributed import World
+from kubetron_trainer.distributed import Communicator
 from kubetron_trainer.export import exporter
 from kubetron_trainer.families.registry import open_splits
 from kubetron_trainer.kernels.select import choose_kernels
@@ -30,68 +30,68 @@ from kubetron_trainer.training.trainer import Trainer
 
 
 def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> bool:
-    world = World(ctx, device)
-    checkpoint = world.decide_on_rank_0(partial(load.pick, ctx, channel))
+    comm = Communicator(ctx, device)
+    checkpoint = comm.decide_on_rank_0(partial(load.pick, ctx, channel))
     if checkpoint:
         compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
-    if checkpoint and world.is_rank_0:
+    if checkpoint and comm.is_rank_0:
         channel.tell(checkpoint.as_news())
-    ctx = init_from.settle(ctx, channel, world.decide_on_rank_0, checkpoint)
-    ctx = settle(ctx, channel, world.decide_on_rank_0, checkpoint)
-    recipe, herald = ctx.recipe, ProgressReporter(ctx, channel)
+    ctx = init_from.settle(ctx, channel, comm.decide_on_rank_0, checkpoint)
+    ctx = settle(ctx, channel, comm.decide_on_rank_0, checkpoint)
+    recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
     if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
-        herald.reached(checkpoint.marker.position)
+        progress.reached(checkpoint.marker.position)
         finished = True
     else:
-        finished = _prepare(ctx, channel, world, herald, checkpoint).run()
+        finished = _prepare(ctx, channel, comm, progress, checkpoint).run()
     if finished and recipe.export.format != "none":
-        herald.now_doing(Activity.EXPORTING)
-        herald.exported(exporter.export(ctx, world.decide_on_rank_0, herald.warn))
-    world.leave()
+        progress.now_doing(Activity.EXPORTING)
+        progress.exported(exporter.export(ctx, comm.decide_on_rank_0, progress.warn))
+    comm.leave()
     return finished
 
 
 def _prepare(
     ctx: WorkerContext,
     channel: LauncherChannel,
-    world: World,
-    herald: ProgressReporter,
+    comm: Communicator,
+    progress: ProgressReporter,
     own: CommittedCheckpoint | None,
 ) -> Trainer:
-    kernels, recipe = choose_kernels(ctx.recipe, herald.warn)
+    kernels, recipe = choose_kernels(ctx.recipe, progress.warn)
     ctx = replace(ctx, recipe=recipe)
-    world.decide_on_rank_0(partial(exporter.rehearse, ctx))
+    comm.decide_on_rank_0(partial(exporter.rehearse, ctx))
 
-    herald.now_doing(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
-    splits = open_splits(ctx, world.decide_on_rank_0)
+    progress.now_doing(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
+    splits = open_splits(ctx, comm.decide_on_rank_0)
     for message in splits.warnings:
-        herald.warn(message)
+        progress.warn(message)
     position = compatibility.first_position(recipe, splits)
 
     if recipe.init_from.huggingface and (not own or recipe.peft.is_on):
-        herald.now_doing(Activity.DOWNLOADING)
-    base = world.decide_on_rank_0(partial(init_from.pick, ctx, channel, own))
+        progress.now_doing(Activity.DOWNLOADING)
+    base = comm.decide_on_rank_0(partial(init_from.pick, ctx, channel, own))
     other_run = base if isinstance(base, CommittedCheckpoint) else None
     if trained := own or (other_run if recipe.init_from.strict else None):
-        world.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, position))
+        comm.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, position))
 
-    herald.now_doing(Activity.LOADING)
-    if world.is_rank_0:
+    progress.now_doing(Activity.LOADING)
+    if comm.is_rank_0:
         start = f"from {source.path}" if (source := own or base) else "from the start"
         print(
-            f"training {start}: {Grid.of(recipe)} on {world.device.type}, {kernels.name} kernels", flush=True
+            f"training {start}: {Grid.of(recipe)} on {comm.device.type}, {kernels.name} kernels", flush=True
         )
-    engine = Engine(recipe, kernels, world.device)
+    engine = Engine(recipe, kernels, comm.device)
     if base and recipe.init_from.load == "weights":
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     position = compatibility.on_this_base(position, recipe, engine.chunks, other_run, own)
     if own:
-        position = _resume(own, own.marker.position, position, recipe, engine, herald)
+        position = _resume(own, own.marker.position, position, recipe, engine, progress)
     elif other_run and recipe.init_from.load == "all":
         saved = other_run.marker.position.model_copy(update={"origin": position.origin})
-        position = _resume(other_run, saved, position, recipe, engine, herald)
-    herald.reached(position)
-    return Trainer(ctx, channel, world, herald, engine, splits, position)
+        position = _resume(other_run, saved, position, recipe, engine, progress)
+    progress.reached(position)
+    return Trainer(ctx, channel, comm, progress, engine, splits, position)
 
 
 def _resume(
@@ -100,13 +100,13 @@ def _resume(
     first: TrainState,
     recipe: Recipe,
     engine: Engine,
-    herald: ProgressReporter,
+    progress: ProgressReporter,
 ) -> TrainState:
     load.load(source, engine.chunks, engine.optimizer)
     if engine.scaler and saved.loss_scale:
         engine.scaler.resume(saved.loss_scale)
     for message in compatibility.inexactness(recipe, saved, first):
-        herald.warn(message)
+        progress.warn(message)
     return compatibility.carried_on(saved, first)
 
 
@@ -117,15 +117,15 @@ def settle(
     recipe, training = ctx.recipe, ctx.recipe.training
     if not training.epochs:
         return ctx
-    herald = ProgressReporter(ctx, channel)
-    herald.now_doing(Activity.PREPARING_DATA)
+    progress = ProgressReporter(ctx, channel)
+    progress.now_doing(Activity.PREPARING_DATA)
     samples = samples_in(training.epochs, open_splits(ctx, on_rank_0).samples_per_epoch)
     # From where the run is, since earlier steps may have had batches of another size.
     done = own.marker.position if own else TrainState()
     steps = done.step + max(0, ceil((samples - done.samples) / training.global_batch_size))
     recipe = with_steps(recipe, steps, History(decay_steps=done.decay_steps))
     for message in _schedule_warnings(recipe, 0 if ctx.recipe.schedule.decay_steps else done.decay_steps):
-        herald.warn(message)
+        progress.warn(message)
     return replace(ctx, recipe=recipe)
 
 

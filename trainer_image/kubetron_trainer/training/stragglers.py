@@ -15,7 +15,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from kubetron.recipe.pod_contract import NODE_NAME_VARIABLE
-from kubetron_trainer.distributed import World
+from kubetron_trainer.distributed import Communicator
 
 WINDOW_STEPS, WINDOW_SECONDS = 10, 5  # at least both
 STEADY_WINDOWS = 3
@@ -52,34 +52,34 @@ class Stopwatch:
             self._marks.append(time.perf_counter())
 
 
-class Stragglers:
-    def __init__(self, world: World, chunks: list[nn.Module], warn: Callable[[str], None]) -> None:
-        self._world, self._warn = world, warn
-        timed = chunks if world.size > 1 else []
+class StragglerDetector:
+    def __init__(self, comm: Communicator, chunks: list[nn.Module], warn: Callable[[str], None]) -> None:
+        self._comm, self._warn = comm, warn
+        timed = chunks if comm.size > 1 else []
         attentions = [m for c in timed for name, m in c.named_modules() if name.endswith("core_attention")]
         # The last, before which the device's queue has had time to fill.
-        self._watches = Stopwatch(timed, world.device), Stopwatch(attentions[-1:], world.device)
+        self._watches = Stopwatch(timed, comm.device), Stopwatch(attentions[-1:], comm.device)
         self._window = torch.zeros(len(self._watches), dtype=torch.float64)
         self._began = time.monotonic()
-        self._streaks = torch.zeros(world.size, dtype=torch.long)
+        self._streaks = torch.zeros(comm.size, dtype=torch.long)
         self._has_warned = False
 
     def after_step(self, step: int) -> None:
         """All ranks call it, and come to the same verdict. The slow one tells it, as it knows its node."""
-        if self._world.size == 1 or step % WINDOW_STEPS:
+        if self._comm.size == 1 or step % WINDOW_STEPS:
             return
         self._window += torch.tensor([watch.mean_seconds() for watch in self._watches])
         stage, age = parallel_state.get_pipeline_model_parallel_rank(), time.monotonic() - self._began
-        forward, attention, stages, ages = self._world.gather([*self._window.tolist(), stage, age]).T
+        forward, attention, stages, ages = self._comm.gather([*self._window.tolist(), stage, age]).T
         if ages.max() < WINDOW_SECONDS:
             return
         self._window.zero_()
         self._began = time.monotonic()
         ratios = slowness(forward, attention, stages)
-        self._streaks = (self._streaks + 1) * (ratios.amax(1) >= SLOW[self._world.device.type])
+        self._streaks = (self._streaks + 1) * (ratios.amax(1) >= SLOW[self._comm.device.type])
         # A slow rank holds up the forward passes of its whole tensor group, but only its own attention.
         suspicion = ratios.prod(1) * (self._streaks >= STEADY_WINDOWS)
-        rank = self._world.rank
+        rank = self._comm.rank
         if suspicion[rank] > 0 and suspicion.argmax() == rank and not self._has_warned:
             self._has_warned = True
             node = os.environ.get(NODE_NAME_VARIABLE)

@@ -17,7 +17,7 @@ from kubetron_trainer.checkpoints.save import Saver
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.data.types import Dataset, Splits
-from kubetron_trainer.distributed import StepFlags, World
+from kubetron_trainer.distributed import Communicator, StepFlags
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.registry import open_loader
 from kubetron_trainer.storage.checkpoint_store import TrainState
@@ -26,7 +26,7 @@ from kubetron_trainer.training.loggers import MetricsLog, StepMetrics
 from kubetron_trainer.training.metrics import agree_on_loss, agree_on_step, gpu_name
 from kubetron_trainer.training.nonfinite import NonFinitePolicy, finite
 from kubetron_trainer.training.progress import ProgressReporter
-from kubetron_trainer.training.stragglers import Stragglers
+from kubetron_trainer.training.stragglers import StragglerDetector
 
 BRIEF_SECONDS = 10  # an evaluation that takes no longer is finished, whatever is asked
 
@@ -36,20 +36,20 @@ class Trainer:
         self,
         ctx: WorkerContext,
         channel: LauncherChannel,
-        world: World,
-        herald: ProgressReporter,
+        comm: Communicator,
+        progress: ProgressReporter,
         engine: Engine,
         splits: Splits,
         position: TrainState,
     ) -> None:
-        self._channel, self._world, self._herald = channel, world, herald
+        self._channel, self._comm, self._progress = channel, comm, progress
         self._engine, self._splits, self._position = engine, splits, position
         self._recipe = recipe = ctx.recipe
-        self._batches = open_loader(splits.train, recipe, world.device)
+        self._batches = open_loader(splits.train, recipe, comm.device)
         self._saver = Saver(ctx, channel, engine.chunks, engine.optimizer)
-        self._skips = NonFinitePolicy(recipe.training, herald.warn, self._fail)
-        self._stragglers = Stragglers(world, engine.chunks, channel.warn)
-        self._gpu = gpu_name(world)
+        self._skips = NonFinitePolicy(recipe.training, progress.warn, self._fail)
+        self._stragglers = StragglerDetector(comm, engine.chunks, channel.warn)
+        self._gpu = gpu_name(comm)
         self._log = MetricsLog(ctx, position.step + 1)
 
     def run(self) -> bool:
@@ -89,7 +89,7 @@ class Trainer:
             elif not tally.busy_writers:
                 self._finish_saving()
 
-        self._herald.reached(self._position)
+        self._progress.reached(self._position)
         if not (is_stopping and evaluates):
             self._save(wait=True)
         return is_last
@@ -97,11 +97,11 @@ class Trainer:
     def _step(self) -> tuple[StepMetrics, StepFlags]:
         self._log.check()
         self._saver.ensure_on_time()
-        self._herald.now_doing(Activity.TRAINING)
+        self._progress.now_doing(Activity.TRAINING)
         started, before, step = time.perf_counter(), self._position, self._position.step + 1
         update = self._engine.train(step, self._batches.starting_at(before.samples))
         mine = StepFlags(self._channel.stop_requested, self._saver.is_overdue, self._saver.is_writing)
-        tally, measures = agree_on_step(self._world, self._recipe, update, mine)
+        tally, measures = agree_on_step(self._comm, self._recipe, update, mine)
         loss = finite(measures.loss)
         self._skips.judge_step(step, update, is_finite=loss is not None and not measures.is_spoiled)
         if _falls_on(step, self._recipe.training.gc_every_steps):
@@ -115,8 +115,8 @@ class Trainer:
             loss_scale=self._engine.scaler.state if self._engine.scaler else None,
             loss=loss,
         )
-        self._herald.gauged(self._gpu, measures.peak_memory_gib)
-        self._herald.stepped(self._position, seconds, self._batches.tokens_in(before.samples))
+        self._progress.gauged(self._gpu, measures.peak_memory_gib)
+        self._progress.stepped(self._position, seconds, self._batches.tokens_in(before.samples))
         self._stragglers.after_step(step)
         return StepMetrics.of(step, measures, update, seconds), tally
 
@@ -145,12 +145,12 @@ class Trainer:
         loss = self._evaluate(samples, self._recipe.evaluation.test_batches, "test")
         self._log.add_test_loss(self._position.step, loss)
         self._log.flush()
-        self._herald.reached(self._position, test_loss=loss)
+        self._progress.reached(self._position, test_loss=loss)
 
     def _evaluate(self, samples: Dataset, count: int, split: str, gives_way: bool = False) -> float | None:
-        self._herald.now_doing(Activity.EVALUATING)
+        self._progress.now_doing(Activity.EVALUATING)
         is_asked = (lambda: self._channel.stop_requested) if gives_way else None
-        loss = evaluate(self._recipe, self._world, self._engine, samples, count, is_asked)
+        loss = evaluate(self._recipe, self._comm, self._engine, samples, count, is_asked)
         return self._skips.judge_loss(loss, f"the {split} loss after step {self._position.step}")
 
     def _is_among_the_best(self) -> bool:
@@ -158,14 +158,14 @@ class Trainer:
         if not settings.keep_best or settings.monitor != "validationLoss":
             return False
         self._finish_saving()  # it is one of the rivals
-        return self._world.decide_on_rank_0(partial(self._saver.would_rank, self._position))
+        return self._comm.decide_on_rank_0(partial(self._saver.would_rank, self._position))
 
     def _record(self, metrics: StepMetrics) -> None:
         self._log.write(metrics)
-        self._herald.reached(self._position)
+        self._progress.reached(self._position)
 
     def _save(self, *, wait: bool) -> None:
-        self._herald.now_doing(Activity.SAVING)
+        self._progress.now_doing(Activity.SAVING)
         self._engine.gather_weights()
         self._log.flush()  # a run that resumes from here never writes these lines again
         self._saver.begin(self._position)
@@ -174,7 +174,7 @@ class Trainer:
 
     def _finish_saving(self) -> None:
         if self._saver.is_pending:
-            self._herald.now_doing(Activity.SAVING)
+            self._progress.now_doing(Activity.SAVING)
             self._saver.finish()
 
     def _advance(self, **changes: object) -> None:
@@ -183,7 +183,7 @@ class Trainer:
     def _fail(self, message: str) -> NoReturn:
         self._finish_saving()  # what is being written is an earlier step, and good
         self._log.wait()
-        self._world.sum(StepFlags())  # or another rank's error could end rank 0 before it has committed
+        self._comm.sum(StepFlags())  # or another rank's error could end rank 0 before it has committed
         raise TrainingError(Cause.NON_FINITE_LOSS, message)
 
 
@@ -197,14 +197,14 @@ class CutShortError(Exception):
 
 def evaluate(
     recipe: Recipe,
-    world: World,
+    comm: Communicator,
     engine: Engine,
     samples: Dataset,
     count: int,
     is_asked_to_stop: Callable[[], bool] | None,
 ) -> float:
     size, began = recipe.training.global_batch_size, time.monotonic()
-    batches = open_loader(samples, recipe, world.device)
+    batches = open_loader(samples, recipe, comm.device)
     is_cut_short = False
 
     def until_asked_to_stop() -> Iterator[list[MicroBatch]]:
@@ -212,11 +212,11 @@ def evaluate(
         for index in range(count):
             if is_asked_to_stop and index:
                 is_asked = time.monotonic() - began >= BRIEF_SECONDS and is_asked_to_stop()
-                if is_cut_short := world.sum(StepFlags(stop_requests=is_asked)).stop_requests > 0:
+                if is_cut_short := comm.sum(StepFlags(stop_requests=is_asked)).stop_requests > 0:
                     return
             yield batches.starting_at(index * size)
 
     mine = engine.evaluate(until_asked_to_stop())
     if is_cut_short:
         raise CutShortError
-    return agree_on_loss(world, mine)
+    return agree_on_loss(comm, mine)

@@ -15,7 +15,7 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.layers import route_around_padding
 from kubetron_trainer.compat.models import PatchedGptModel
 from kubetron_trainer.data.loader import MicroBatch
-from kubetron_trainer.kernels.attention import Packed
+from kubetron_trainer.kernels.attention import PackedSequences
 from kubetron_trainer.kernels.cross_entropy import UnpaddedLoss
 from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.kernels.transformer_engine import separate_norms
@@ -73,7 +73,7 @@ def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Calla
     packed = None
     if "ends" in micro_batch:
         has_fused_rope = chunk.config.apply_rope_fusion
-        packed = Packed.of(
+        packed = PackedSequences.of(
             micro_batch["ends_on_host"], micro_batch["ends"], restarts_positions=has_fused_rope
         )
     output = chunk(
