@@ -11,7 +11,7 @@ from typing import Self
 
 PATIENCE_SECONDS = 60
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
-TOKEN_SETTING = "huggingface.tokenSecretRef (outside a cluster, HF_TOKEN)"
+TOKEN_FIELD = "huggingface.tokenSecretRef"
 
 
 class HubRefusedError(Exception):
@@ -94,18 +94,18 @@ def open_repository(name: str, revision: str | None, root: Path, cache: Path | N
 
 
 @contextmanager
-def asking_for(name: str) -> Iterator[None]:
+def asking_for(name: str, token_field: str = TOKEN_FIELD) -> Iterator[None]:
     from huggingface_hub import get_token
 
-    token = get_token()
+    token, setting = get_token(), f"{token_field} (outside a cluster, HF_TOKEN)"
     if token and not (token.isascii() and token.isprintable()):  # the HTTP client would quote it in its error
-        raise HubRefusedError(f"the token has characters that no token has; check {TOKEN_SETTING}")
+        raise HubRefusedError(f"the token has characters that no token has; check {setting}")
     try:
         yield
     except Exception as error:  # the library lets those of its HTTP and Xet clients through
         if isinstance(error, OSError) and error.errno in DISK_ERRORS:
             raise
-        if refusal := _refusal(error, name, has_token=bool(token)):
+        if refusal := _refusal(error, name, setting, has_token=bool(token)):
             raise HubRefusedError(refusal) from None
         words = " ".join(f"{type(error).__name__}: {error.__cause__ or error}".split())
         reason = words.replace(token, "***") if token else words
@@ -115,7 +115,7 @@ def asking_for(name: str) -> Iterator[None]:
         ) from None
 
 
-def _refusal(error: Exception, name: str, *, has_token: bool) -> str | None:
+def _refusal(error: Exception, name: str, setting: str, *, has_token: bool) -> str | None:
     from huggingface_hub import errors
 
     if isinstance(error, errors.HFValidationError):
@@ -127,14 +127,12 @@ def _refusal(error: Exception, name: str, *, has_token: bool) -> str | None:
         return f"{name} has no such revision; give one of its branches, tags or commits"
     if isinstance(answer, errors.GatedRepoError):
         if has_token:
-            return (
-                f"{name} is gated, and the token has no access; accept its terms, or change {TOKEN_SETTING}"
-            )
-        return f"{name} is gated; accept its terms on the hub, and set {TOKEN_SETTING}"
+            return f"{name} is gated, and the token has no access; accept its terms, or change {setting}"
+        return f"{name} is gated; accept its terms on the hub, and set {setting}"
     status = answer.response.status_code
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
         return (
             f"the hub has no model {name}, or keeps it private (HTTP {status}); "
-            f"check the id, and {'check' if has_token else 'set'} {TOKEN_SETTING}"
+            f"check the id, and {'check' if has_token else 'set'} {setting}"
         )
     return None
