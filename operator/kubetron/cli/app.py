@@ -122,14 +122,14 @@ def render(
 ) -> None:
     """Print, as YAML, the objects that the operator would make."""
     from kubetron.cli.inputs.check import check_one_labelled
+    from kubetron.manifests.placers.base import PlacerContext
     from kubetron.manifests.render import render as render_launch
-    from kubetron.manifests.render import scheduling_for
     from kubetron.recipe import yaml_io
 
     chosen = [f"scheduling.backend={backend}"] if backend else []
     namespace = Target.of(invocation).namespace
     launch, labels = check_one_labelled(file, [*(overrides or []), *chosen], namespace=namespace)
-    print(yaml_io.dump_all(render_launch(launch, scheduling_for(launch, labels))), end="")
+    print(yaml_io.dump_all(render_launch(launch, PlacerContext(labels))), end="")
 
 
 app.command()(run)

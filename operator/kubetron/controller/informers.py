@@ -67,7 +67,7 @@ class Informers:
             async for body in self._api.list(kinds.POD):
                 if is_ours := self._is_ours(body, listed.recipes):
                     listed.pods[body["metadata"]["uid"]] = Pod.of(body)
-                if tenant := PodUsage.of(body, is_of_a_run=is_ours):
+                if tenant := _usage_of(body, is_of_a_run=is_ours):
                     listed.tenants[body["metadata"]["uid"]] = tenant
             async for body in self._api.list(kinds.NODE):
                 listed.nodes[body["metadata"]["name"]] = Node.of(body)
@@ -103,7 +103,7 @@ class Informers:
     async def _on_pod(self, event: Any, **_: Any) -> None:
         body, is_gone = event["object"], event["type"] == "DELETED"
         is_ours = self._is_ours(body, self._cache.recipes)
-        tenant = None if is_gone else PodUsage.of(body, is_of_a_run=is_ours)
+        tenant = None if is_gone else _usage_of(body, is_of_a_run=is_ours)
         has_changed = self._cache.set_tenant(body["metadata"]["uid"], tenant)
         if not is_ours:
             if has_changed:
@@ -141,6 +141,13 @@ class Informers:
         if resource := recipes.get(uid):
             return bool(resource.owner.namespace == namespace)
         return uid is not None and self._is_watched(namespace)
+
+
+def _usage_of(pod: Json, *, is_of_a_run: bool) -> PodUsage | None:
+    try:
+        return PodUsage.of(pod, is_of_a_run=is_of_a_run)
+    except ValueError:  # an absurd quantity; the scheduler still has the last word on that node
+        return None
 
 
 class NoDiffs(kopf.AnnotationsDiffBaseStorage):

@@ -24,8 +24,9 @@ from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import DeletePod, PinPod, PodAction
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
-from kubetron.manifests.backends.registry import WORKLOAD_TYPES
-from kubetron.manifests.placers.base import pin
+from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
+from kubetron.manifests.placers.base import PlacerContext
+from kubetron.manifests.placers.kubetron import pin
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.objects.status import Reason, RefusedError, StatusReason
@@ -110,10 +111,12 @@ class Reconciler:
         )
         if (launch := admission.in_force) and not resource.status.has_ended:
             seen = replace(seen, left_out=await self._placing.left_out(seen, launch))
-            if workload and seen.has_current_workload:
-                clues = await gather_diagnostics(self._api, self._warnings, launch, workload, seen.gang)
+            if workload and seen.placer and seen.has_current_workload:
+                clues = await gather_diagnostics(
+                    self._api, self._warnings, launch, seen.placer, workload, seen.gang
+                )
                 seen = replace(seen, clues=clues, achieved=await self._placing.achieved(seen, launch))
-        if launch and seen.placer == "kubetron" and find_state(seen).wants_pods:
+        if launch and seen.uses_operator_queue and find_state(seen).wants_pods:
             return await self._placing.join_queue(seen, launch)
         self._placing.leave_queue(uid, is_vacated=seen.is_vacated)
         return seen
@@ -134,13 +137,12 @@ class Reconciler:
         """Returns another decision if the cluster refuses."""
         launch = seen.admission.in_force
         assert launch is not None
-        scheduling = await self._placing.scheduling(seen, launch)
+        context = PlacerContext(seen.resource.labels, list(self._cache.nodes.values()), seen.left_out)
+        objects = await self._launches.render(launch, context)
         await self._confirm(seen.resource)
         self._cache.departed.pop(seen.resource.owner.uid, None)
         try:
-            await self._launches.start(
-                launch, scheduling, has_checkpoint=bool(seen.resource.status.checkpoint)
-            )
+            await self._launches.start(launch, objects, has_checkpoint=bool(seen.resource.status.checkpoint))
         except RefusedError as error:
             return decide(replace(seen, obstacle=error.why))
         except ApiError as error:  # a webhook that is down, say: the status must tell, and the nodes go free
@@ -187,9 +189,7 @@ class Reconciler:
 def _workload_of(resource: RecipeResource) -> tuple[kinds.Kind, str]:
     reference = resource.status.workload
     assert reference is not None
-    return next(
-        chosen.kind for chosen in WORKLOAD_TYPES.values() if chosen.kind.name == reference.kind
-    ), reference.name
+    return BACKENDS_BY_KIND[reference.kind].kind, reference.name
 
 
 class PodControl:

@@ -12,7 +12,9 @@ from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.logs import configure_logging
 from kubetron.controller.settings import parse_settings
 from kubetron.manifests import kinds, names
-from kubetron.manifests.placers.base import QUEUE_LABEL
+from kubetron.manifests.backends.job import JobBackend
+from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.placers.registry import placer_by_queue_label
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import Workload
 from kubetron.recipe.base import Json
@@ -24,13 +26,13 @@ logger = logging.getLogger(__name__)
 
 async def let_go(api: Api) -> None:
     """In every namespace, since one that is no longer watched keeps its Jobs."""
-    for kind in (kinds.JOBSET, kinds.JOB):
-        if await api.serves(kind):
-            for body in [body async for body in api.list(kind, labelSelector=names.UID_LABEL)]:
-                await _hand_over(api, kind, body)
+    for backend in BACKENDS.values():
+        if isinstance(backend, JobBackend) and await api.serves(backend.kind):
+            for body in [body async for body in api.list(backend.kind, labelSelector=names.UID_LABEL)]:
+                await _hand_over(api, backend, body)
 
 
-async def _hand_over(api: Api, kind: kinds.Kind, body: Json) -> None:
+async def _hand_over(api: Api, backend: JobBackend, body: Json) -> None:
     """The garbage collector spares a pod that has a second owner."""
     workload, metadata = Workload.of(body), body["metadata"]
     owners = [owner for owner in metadata.get("ownerReferences", []) if owner["uid"] == workload.recipe_uid]
@@ -38,21 +40,20 @@ async def _hand_over(api: Api, kind: kinds.Kind, body: Json) -> None:
         return
     namespace, selector = metadata["namespace"], f"{names.UID_LABEL}={workload.recipe_uid}"
     pods = [Pod.of(pod) async for pod in api.list(kinds.POD, namespace, labelSelector=selector)]
-    # Half a gang would only idle, and Kueue gives away the quota of a workload that is gone.
-    trains_on = _is_whole(pods, body) and QUEUE_LABEL not in metadata["labels"]
+    is_queued = placer_by_queue_label(metadata["labels"]) is not None
+    # Half a gang would only idle, and a queue such as Kueue gives away the quota of a workload that is gone.
+    trains_on = _is_whole(pods, backend.pod_count(body["spec"])) and not is_queued
     if trains_on:
         patch = {"metadata": {"ownerReferences": [owners[0] | {"controller": False}]}}
         await asyncio.gather(*(_patch(api, namespace, pod, patch) for pod in pods))
-    await api.delete(kind, namespace, metadata["name"], workload.uid)
+    await api.delete(backend.kind, namespace, metadata["name"], workload.uid)
     logger.info("%s/%s %s", namespace, owners[0]["name"], "trains on" if trains_on else "saves and stops")
 
 
-def _is_whole(pods: list[Pod], workload: Json) -> bool:
+def _is_whole(pods: list[Pod], count: int) -> bool:
     """By index, since a lost pod's replacement may not have been made yet."""
-    spec = workload["spec"]
-    job = spec["replicatedJobs"][0]["template"]["spec"] if "replicatedJobs" in spec else spec
     sound = (pod for pod in pods if not pod.is_deleting and (not pod.has_ended or pod.exit_code == 0))
-    return {pod.index for pod in sound if pod.node} == set(range(job["completions"]))
+    return {pod.index for pod in sound if pod.node} == set(range(count))
 
 
 async def _patch(api: Api, namespace: str, pod: Pod, patch: Json) -> None:

@@ -219,3 +219,10 @@ def require_one_of(pod: Json, alternatives: Sequence[Json]) -> None:
 
 def node_affinity(terms: list[Json]) -> Json:
     return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}
+
+
+def restrict_by_name(terms: Sequence[Json], operator: str, nodes: Sequence[str]) -> list[Json]:
+    """The node selector terms, each also requiring that the node's name is `In` or `NotIn` those given."""
+    # A field requirement takes exactly one value.
+    ours = [{"key": "metadata.name", "operator": operator, "values": [node]} for node in nodes]
+    return [term | {"matchFields": [*term.get("matchFields", []), *ours]} for term in terms or [{}]]

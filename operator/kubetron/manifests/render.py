@@ -1,49 +1,63 @@
-"""Everything that a launch needs in the cluster."""
-
-from collections.abc import Mapping, Sequence
+"""The objects that a launch needs in the cluster."""
 
 from kubetron.manifests import kinds, names
-from kubetron.manifests.backends.registry import WORKLOAD_TYPES, workload
-from kubetron.manifests.placers import kueue
-from kubetron.manifests.placers.base import Route, Scheduling
-from kubetron.placement.cluster import Node
+from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.placers.base import Placer, PlacerContext
+from kubetron.manifests.placers.registry import placer_for
+from kubetron.manifests.pod import pod_template
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.report import LEADER_PORT
 
 
-def scheduling_for(
-    launch: Launch, labels: Mapping[str, str], nodes: Sequence[Node] = (), left_out: Sequence[str] = ()
-) -> Scheduling:
-    """`labels` are the recipe's, and `nodes` those that its pods could take, where that is known."""
-    route = Route.of(launch, labels)
-    annotations = kueue.annotations(launch.recipe, launch.levels, nodes) if route.placer == "kueue" else {}
-    return Scheduling(route, annotations, left_out)
-
-
 def render(
-    launch: Launch, scheduling: Scheduling | None = None, polled_from: str | None = names.OPERATOR
+    launch: Launch, context: PlacerContext | None = None, polled_from: str | None = names.OPERATOR
 ) -> list[Json]:
-    """In the order in which to create them. `polled_from` is the operator's namespace; None for no policy."""
-    claims = [] if launch.recipe.storage.claim_name else [claim(launch)]
-    policies = [network_policy(launch.owner, polled_from)] if polled_from else []
+    """Every object of a launch, in the order in which to create them.
+
+    `polled_from` is the operator's namespace, which the NetworkPolicy lets in; None for no policy.
+    """
+    context = context or PlacerContext()
+    placer = placer_for(launch, context.recipe_labels)
+    claims = [] if launch.recipe.storage.claim_name else [_claim(launch)]
+    policies = [_network_policy(launch.owner, polled_from)] if polled_from else []
     return [
         config_map(launch),
         *claims,
-        service(launch),
+        _service(launch),
         *policies,
-        workload(launch, scheduling or scheduling_for(launch, {})),
+        *placer.extra_objects(launch, context),
+        workload(launch, placer, context),
     ]
 
 
+def workload(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
+    """The object that keeps the pods alive: the backend's kind, with the placer's changes."""
+    backend = BACKENDS[launch.backend]
+    template = placer.patch_pod(pod_template(launch, backend.index_label), launch, context)
+    spec = backend.spec(template, launch.recipe.resources.nodes)
+    if placer.starts_suspended:
+        spec = backend.suspend(spec)
+    labels = names.launch_labels(launch) | placer.workload_labels(context.recipe_labels)
+    metadata = names.owned_metadata(launch.owner, names.base_name(launch.owner), labels)
+    return backend.kind.new(metadata, spec=spec)
+
+
+def pod_spec(launch: Launch) -> Json:
+    """The spec of a pod before any placer has changed it, which is what must find room."""
+    spec: Json = pod_template(launch, BACKENDS[launch.backend].index_label)["spec"]
+    return spec
+
+
 def config_map(launch: Launch, stored_before: Launch | None = None) -> Json:
+    """The frozen launch, which the pods mount."""
     name = names.config_map_name(launch.owner, launch.hash)
     metadata = names.owned_metadata(launch.owner, name, names.launch_labels(launch))
     return kinds.CONFIG_MAP.new(metadata, immutable=True, data={LAUNCH_FILE: launch.serialize(stored_before)})
 
 
-def claim(launch: Launch) -> Json:
-    """It has no owner, so checkpoints outlive the recipe, and a new recipe of that name finds them."""
+def _claim(launch: Launch) -> Json:
+    """The run's claim. It has no owner, so checkpoints outlive the recipe, for a new one of that name."""
     owner, storage = launch.owner, launch.recipe.storage
     labels = names.MANAGED_BY | {names.RECIPE_LABEL: names.base_name(owner)}
     spec: Json = {
@@ -57,13 +71,13 @@ def claim(launch: Launch) -> Json:
     )
 
 
-def service(launch: Launch) -> Json:
-    """The name of pod 0, where the other launchers join."""
+def _service(launch: Launch) -> Json:
+    """The DNS name of pod 0, where the other launchers join."""
     labels = names.recipe_labels(launch.owner)
     spec = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
-        "selector": labels | {WORKLOAD_TYPES[launch.backend].index_label: "0"},
+        "selector": labels | {BACKENDS[launch.backend].index_label: "0"},
         "ports": [{"name": "launcher", "port": LEADER_PORT}],
     }
     return kinds.SERVICE.new(
@@ -71,8 +85,11 @@ def service(launch: Launch) -> Json:
     )
 
 
-def network_policy(owner: Owner, operator_namespace: str) -> Json:
-    """Neither NCCL nor the launchers authenticate their peers. What the pods may dial is left open."""
+def _network_policy(owner: Owner, operator_namespace: str) -> Json:
+    """Lets in only the run's own pods and the operator, and leaves open what the pods may dial.
+
+    Neither NCCL nor the launchers authenticate their peers.
+    """
     labels = names.recipe_labels(owner)
     run = {"matchLabels": labels}
     operator = {

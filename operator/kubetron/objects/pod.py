@@ -7,13 +7,12 @@ from typing import Self
 from pydantic import ValidationError
 
 from kubetron.manifests import names
-from kubetron.manifests.backends import pytorchjob
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
-from kubetron.manifests.backends.registry import WORKLOAD_TYPES
-from kubetron.manifests.placers.base import GATE
+from kubetron.manifests.backends.registry import BACKENDS, TRAINER_CONTAINERS
+from kubetron.manifests.placers.kubetron import GATE
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.recipe.base import Json
-from kubetron.recipe.pod_contract import CONTAINER, INTERRUPTED_EXIT_CODE, NODE_ANNOTATION
+from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE, NODE_ANNOTATION
 from kubetron.recipe.pod_template import required_terms
 from kubetron.recipe.schema.spec import RECIPE_KIND
 from kubetron.report import Report
@@ -34,16 +33,20 @@ class PodUsage:
     """Neither a run's nor on its way out."""
 
     @classmethod
-    def of(cls, body: Json, *, is_of_a_run: bool) -> Self | None:
-        if not (node := occupied_node(body)):
+    def of(cls, body: Json, *, is_of_a_run: bool = False) -> Self | None:
+        """None for a pod that takes no room. Raises ValueError for a malformed quantity.
+
+        A pod takes room from when it is bound, nominated by the scheduler or pinned, until it has ended.
+        """
+        metadata, status = body.get("metadata") or {}, body.get("status") or {}
+        labeled_uid = (metadata.get("labels") or {}).get(names.UID_LABEL)
+        pinned_to = _pinned_to(metadata) if labeled_uid else None
+        node = body["spec"].get("nodeName") or status.get("nominatedNodeName") or pinned_to
+        if status.get("phase") in ENDED or not node:
             return None
-        metadata = body["metadata"]
-        recipe_uid = metadata["labels"][names.UID_LABEL] if is_of_a_run else None
+        recipe_uid = labeled_uid if is_of_a_run else None
         is_lasting = not recipe_uid and "deletionTimestamp" not in metadata
-        try:
-            return cls(node, pod_requests(body["spec"]), recipe_uid, is_lasting)
-        except ValueError:  # an absurd quantity; the scheduler still has the last word on that node
-            return None
+        return cls(str(node), pod_requests(body["spec"]), recipe_uid, is_lasting)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,9 +106,9 @@ class Pod:
     def of(cls, body: Json) -> Self:
         metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
         labels = metadata.get("labels", {})
-        index = next((labels[t.index_label] for t in WORKLOAD_TYPES.values() if t.index_label in labels), "")
+        index = next((labels[b.index_label] for b in BACKENDS.values() if b.index_label in labels), "")
         containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-        trainer: Json = next((c for c in containers if c["name"] in (CONTAINER, pytorchjob.CONTAINER)), {})
+        trainer: Json = next((c for c in containers if c["name"] in TRAINER_CONTAINERS), {})
         state = trainer.get("state", {})
         report = _parse_report(_last_exit(trainer).get("message", ""))
         return cls(
@@ -132,14 +135,6 @@ class Pod:
             due=_time(metadata.get("deletionTimestamp")),
             finished=_time(state.get("terminated", {}).get("finishedAt")),
         )
-
-
-def occupied_node(body: Json) -> str | None:
-    """Where a pod takes up room: it is bound there, or the scheduler or Kubetron has promised it the node."""
-    metadata, status = body.get("metadata") or {}, body.get("status") or {}
-    pinned_to = _pinned_to(metadata) if (metadata.get("labels") or {}).get(names.UID_LABEL) else None
-    node: str | None = body["spec"].get("nodeName") or status.get("nominatedNodeName") or pinned_to
-    return None if status.get("phase") in ENDED else node
 
 
 def _time(text: str | None) -> datetime | None:

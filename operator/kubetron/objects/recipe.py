@@ -5,7 +5,9 @@ from datetime import datetime
 from typing import Self
 
 from kubetron.manifests import names
-from kubetron.manifests.placers.base import ROUTE_LABEL, kueue_labels
+from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.placers.base import ROUTE_LABEL
+from kubetron.manifests.placers.registry import placer_labels
 from kubetron.objects.status import Status
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
@@ -24,7 +26,7 @@ class RecipeResource:
     created: datetime
     is_deleting: bool = False
     labels: dict[str, str] = field(default_factory=dict)
-    """Those that concern Kueue."""
+    """Those that a placer reads."""
 
     @classmethod
     def of(cls, body: Json) -> Self:
@@ -37,7 +39,7 @@ class RecipeResource:
             status=Status.model_validate(body.get("status") or {}),
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             is_deleting="deletionTimestamp" in metadata,
-            labels=kueue_labels(metadata.get("labels", {})),
+            labels=placer_labels(metadata.get("labels", {})),
         )
 
     @property
@@ -58,7 +60,7 @@ class Workload:
     is_deleting: bool = False
     is_complete: bool = False
     failure: str | None = None
-    route_digest: str | None = None
+    route: str | None = None
     is_suspended: bool = False
     suspended_at: datetime | None = None
 
@@ -76,7 +78,8 @@ class Workload:
             is_deleting="deletionTimestamp" in metadata,
             is_complete=bool(holding.keys() & COMPLETE),
             failure=holding["Failed"].get("message", "") if "Failed" in holding else None,
-            route_digest=labels.get(ROUTE_LABEL),
-            is_suspended=bool(body["spec"].get("runPolicy", body["spec"]).get("suspend")),
+            route=labels.get(ROUTE_LABEL),
+            # Each backend is asked, since the items of a list name no kind.
+            is_suspended=any(backend.is_suspended(body["spec"]) for backend in BACKENDS.values()),
             suspended_at=datetime.fromisoformat(suspended_at) if suspended_at else None,
         )

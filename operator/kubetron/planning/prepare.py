@@ -15,7 +15,7 @@ from kubetron.recipe.launch import Launch, Owner, digest, spec_digest
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, either
 from kubetron.recipe.resolve import Basis, resolve
-from kubetron.recipe.schema.runtime import BACKENDS, Backend
+from kubetron.recipe.schema.runtime import BACKEND_NAMES, BackendName
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import check
 from kubetron.rules.edits import decay_kept_from_before, forbidden_edits, unmet_wishes
@@ -28,7 +28,7 @@ def prepare(
     spec: Json,
     basis: Basis,
     *,
-    backends: Collection[Backend] = BACKENDS,
+    backends: Collection[BackendName] = BACKEND_NAMES,
     history: History = NO_HISTORY,
     node_labels: Iterable[Mapping[str, str]] = (),
 ) -> Launch:
@@ -62,7 +62,7 @@ def prepare(
         problems += (choice.explained(problem, recipe) if choice else problem for problem in verdict)
         problems += mismatches(recipe, node_labels)
     wanted = recipe.scheduling.backend
-    usable = [backend for backend in BACKENDS if backend in backends and wanted in ("auto", backend)]
+    usable = [backend for backend in BACKEND_NAMES if backend in backends and wanted in ("auto", backend)]
     if not usable:
         fix = f"install it, or use {either(['auto', *backends])}"
         problems.append(Problem("scheduling.backend", f"this cluster does not have {wanted}", fix))

@@ -16,7 +16,7 @@ from pydantic import ConfigDict, Field
 from kubetron.recipe import yaml_io
 from kubetron.recipe.base import Json, Section
 from kubetron.recipe.resolve import Basis
-from kubetron.recipe.schema.runtime import Backend, Level
+from kubetron.recipe.schema.runtime import BackendName, Level
 from kubetron.recipe.schema.spec import API_VERSION, RECIPE_KIND, Recipe
 from kubetron.report import Identity
 
@@ -53,7 +53,7 @@ class Launch(Section):
     owner: Owner
     hash: str
     """Stored and not computed, so that a field added by an upgrade restarts nothing."""
-    backend: Backend
+    backend: BackendName
     recipe: Recipe
     basis: Basis
     spec_digest: str

@@ -14,9 +14,9 @@ def placement_problems(recipe: Recipe, levels: Sequence[Level]) -> Problems:
     """For a recipe that has passed the other rules."""
     if errors := list(_limits_can_be_kept(recipe, levels)):
         yield from errors
-    elif recipe.scheduling.placer == "kueue":
+    elif recipe.scheduling.grouping == "consecutive":
         yield from limits_that_kueue_tightens(recipe, levels)
-    elif recipe.scheduling.placer != "scheduler":
+    elif recipe.scheduling.is_placed_by_kubetron:
         yield from _constraints_that_are_not_weighed(recipe)
 
 
@@ -29,7 +29,7 @@ def _limits_can_be_kept(recipe: Recipe, levels: Sequence[Level]) -> Problems:
             if not levels:
                 fix = f"give the TrainingProfile a topology (for the command, put it in the file), or {fix}"
             yield Problem(field, f"the profile {recipe.profile} has no level {level!r}", fix)
-        elif recipe.scheduling.placer == "scheduler" and pod_groups(recipe, axis):
+        elif recipe.scheduling.grouping == "none" and pod_groups(recipe, axis):
             message = "the scheduler places one pod at a time, and cannot keep a group together"
             yield Problem(field, message, f"set it to {CLUSTER}, or use the placer kubetron or kueue")
 

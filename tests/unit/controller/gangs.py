@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from kubetron.controller.queue.cycle import SchedulingCycle, Snapshot
 from kubetron.controller.queue.types import QueueEntry
-from kubetron.manifests.backends.registry import pod_spec
+from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import PodUsage
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand

@@ -30,7 +30,7 @@ class Run:
         spec = tiny(resources={"nodes": nodes}, training=batch, scheduling={"placer": placer}, **sections)
         self.resource = RecipeResource(OWNER, "1", 1, spec, Status(), START)
         self.launch, self.now = launch_of(spec), START
-        self.workload = Workload("w", OWNER.uid, self.launch.hash, START, route_digest=placer)
+        self.workload = Workload("w", OWNER.uid, self.launch.hash, START, route=placer)
         self.pods = tuple(
             Pod(f"p{i}", f"u{i}", OWNER.uid, self.launch.hash, i, START, f"n{i}", running_since=START)
             for i in range(nodes)

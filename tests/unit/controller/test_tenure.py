@@ -5,10 +5,10 @@ from datetime import timedelta
 
 import pytest
 
-from kubetron.controller.observe.diagnostics import explain
 from kubetron.controller.policy.observation import Action, Diagnostics
 from kubetron.controller.policy.pod_actions import DeletePod, PinPod
 from kubetron.controller.queue.types import ScheduleResult
+from kubetron.manifests.placers.kueue import explain_wait
 from kubetron.objects.pod import PodIssue
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.report import Outcome
@@ -107,8 +107,8 @@ def test_preemption_by_kueue_is_a_free_suspend_with_its_reason():
         {"type": "QuotaReserved", "status": "False", "message": "insufficient quota"},
         {"type": "Evicted", "status": "True", "message": "Preempted to accommodate a workload"},
     ]
-    told = explain([{"metadata": {"creationTimestamp": ""}, "status": {"conditions": conditions}}])
-    held = {"workload": replace(run.workload, is_suspended=True), "clues": Diagnostics(held_by_kueue=told)}
+    told = explain_wait([{"metadata": {"creationTimestamp": ""}, "status": {"conditions": conditions}}])
+    held = {"workload": replace(run.workload, is_suspended=True), "clues": Diagnostics(placer_message=told)}
     decision = run.see(86400, pods=(), **held)
     assert (decision.status.phase, decision.action, decision.status.restarts.count) == (
         "Queued",
@@ -118,12 +118,10 @@ def test_preemption_by_kueue_is_a_free_suspend_with_its_reason():
     assert decision.status.message == "Kueue: Preempted to accommodate a workload; insufficient quota"
 
 
-def test_another_queue_relaunches_but_a_workload_from_before_placers_is_left_running():
+@pytest.mark.parametrize("route", ["kueue", None])
+def test_a_workload_with_another_route_or_none_is_replaced(route):
     run = Run().training()
-    assert run.see(workload=replace(run.workload, route_digest="kueue")).action is Action.STOP
-    run = Run(placer="auto")
-    old = run.see(workload=replace(run.workload, route_digest=None), leader_report=run.report())
-    assert (old.status.phase, old.action) == ("Running", Action.NONE)
+    assert run.see(workload=replace(run.workload, route=route)).action is Action.STOP
 
 
 def test_the_deadline_counts_only_time_on_nodes_and_fails_the_run_once_it_has_saved():

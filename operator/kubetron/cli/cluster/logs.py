@@ -17,8 +17,7 @@ from kubetron.cli.cluster.client import RETRY_SECONDS, NotFoundError, Server, Se
 from kubetron.cli.options import UsageError
 from kubetron.cli.views.status import ending_fault, printable, reasons
 from kubetron.manifests import kinds, names
-from kubetron.manifests.backends import pytorchjob
-from kubetron.manifests.backends.registry import WORKLOAD_TYPES
+from kubetron.manifests.backends.registry import BACKENDS_BY_KIND, TRAINER_CONTAINERS
 from kubetron.manifests.kinds import POD
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource
@@ -132,9 +131,7 @@ def pod_of(server: Server, run: RecipeResource, choice: RankChoice) -> Pod | Non
     """Of those that have a log."""
     if not (workload := run.status.workload):
         return None
-    label = next(
-        chosen.index_label for chosen in WORKLOAD_TYPES.values() if chosen.kind.name == workload.kind
-    )
+    label = BACKENDS_BY_KIND[workload.kind].index_label
     pods = [Pod.of(body) for body in _pods(server, run, f"{label}={choice.index}") if _has_started(body)]
     witnesses = [pod for pod in pods if choice.failed_at and pod.created <= choice.failed_at]
     return next(reversed(witnesses or pods), None)
@@ -142,7 +139,7 @@ def pod_of(server: Server, run: RecipeResource, choice: RankChoice) -> Pod | Non
 
 def container_of(run: RecipeResource) -> str:
     workload = run.status.workload
-    return pytorchjob.CONTAINER if workload and workload.kind == kinds.PYTORCHJOB.name else CONTAINER
+    return BACKENDS_BY_KIND[workload.kind].container if workload else CONTAINER
 
 
 def _index_of(server: Server, run: RecipeResource, rank: int, *, may_be_gone: bool = False) -> int:
@@ -171,4 +168,4 @@ def _pods(server: Server, run: RecipeResource, *labels: str, **selectors: str) -
 
 def _has_started(body: Json) -> bool:
     containers = body.get("status", {}).get("containerStatuses", [])
-    return any(c.get("containerID") for c in containers if c["name"] in (CONTAINER, pytorchjob.CONTAINER))
+    return any(c.get("containerID") for c in containers if c["name"] in TRAINER_CONTAINERS)

@@ -10,6 +10,7 @@ from kubetron.cli.options import File, Format, Output, Overrides, RecipeNamespac
 
 if TYPE_CHECKING:
     from kubetron.cli.inputs.dump import Dump
+    from kubetron.manifests.placers.base import Placer
     from kubetron.placement.preview import Preview
     from kubetron.placement.solver import Shortage
     from kubetron.recipe.launch import Launch
@@ -36,7 +37,7 @@ def plan(
     from kubetron.cli.inputs.dump import Dump, read_dump
     from kubetron.cli.views.placement import PlacementView
     from kubetron.cli.views.plan import plan_view
-    from kubetron.manifests.placers.base import Route
+    from kubetron.manifests.placers.registry import placer_for
     from kubetron.placement.preview import Preview
     from kubetron.planning.plan import make_plan
     from kubetron.planning.time import NetworkPlacement
@@ -51,7 +52,7 @@ def plan(
         seats = {node.name: node.labels for node in placed.nodes}
         placement = NetworkPlacement.of(launch.levels, seats, [node.name for node in placed.nodes])
     planned = make_plan(launch.recipe, dump.node_labels, placement, launch.runners_up)
-    warnings = _warnings(placed, Route.of(launch, labels).placer) if isinstance(placed, Preview) else []
+    warnings = _warnings(placed, placer_for(launch, labels)) if isinstance(placed, Preview) else []
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if output is Format.JSON:
@@ -71,7 +72,7 @@ def plan(
 
 
 def _place(launch: "Launch", dump: "Dump") -> "Preview | Shortage":
-    from kubetron.manifests.backends.registry import pod_spec
+    from kubetron.manifests.render import pod_spec
     from kubetron.placement.demand import Demand
     from kubetron.placement.preview import preview
 
@@ -82,7 +83,7 @@ def _place(launch: "Launch", dump: "Dump") -> "Preview | Shortage":
     return preview(demand, dump.cluster_for(launch.owner))
 
 
-def _warnings(placed: "Preview", placer: str) -> list[str]:
+def _warnings(placed: "Preview", placer: "Placer") -> list[str]:
     warnings, levels = list(placed.achieved.warnings), placed.demand.levels
     if not levels and placed.demand.graph.axes:
         warnings.append("no topology is given, so all nodes count as equally near; add the TrainingProfile")
@@ -91,6 +92,6 @@ def _warnings(placed: "Preview", placer: str) -> list[str]:
         for level in levels
         if not level.nvlink and not any(level.node_label in node.labels for node in placed.cluster.nodes)
     ]
-    if placer != "kubetron":
-        warnings.append(f"this is the placement of the placer kubetron; {placer} will make its own")
+    if not placer.uses_operator_queue:
+        warnings.append(f"this is the placement of the placer kubetron; {placer.name} will make its own")
     return warnings

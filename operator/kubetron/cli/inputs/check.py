@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from kubetron.cli.inputs import files
 from kubetron.cli.options import UsageError
-from kubetron.manifests.placers.base import warnings_of
+from kubetron.manifests.placers.registry import warnings_of
 from kubetron.planning.prepare import prepare
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import NO_HISTORY, History

@@ -10,8 +10,8 @@ from typing import Any
 from kubetron.cli.inputs.files import read_bytes, source_name
 from kubetron.cli.options import UsageError
 from kubetron.manifests.names import RECIPE_ANNOTATION
-from kubetron.objects.pod import occupied_node
-from kubetron.placement.cluster import Amounts, Cluster, Node, pod_requests
+from kubetron.objects.pod import PodUsage
+from kubetron.placement.cluster import Cluster, Node
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.quantities import ONE
@@ -24,8 +24,7 @@ USUAL_PODS = 110 * ONE
 
 @dataclass(frozen=True)
 class _DumpedPod:
-    node: str
-    requests: Amounts
+    usage: PodUsage
     recipe: tuple[str, str | None]
     """Its namespace, and the name of its recipe if it is a trainer."""
 
@@ -33,7 +32,7 @@ class _DumpedPod:
 @dataclass(frozen=True)
 class Dump:
     nodes: dict[str, Node] = field(default_factory=dict)
-    tenants: list[_DumpedPod] = field(default_factory=list)
+    pods: list[_DumpedPod] = field(default_factory=list)
     profiles: dict[str, Json] = field(default_factory=dict)
 
     @property
@@ -43,9 +42,9 @@ class Dump:
     def cluster_for(self, owner: Owner) -> Cluster:
         """A recipe that is running already does not stand in its own way."""
         used: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for tenant in self.tenants:
-            if tenant.recipe != (owner.namespace, owner.name):
-                used[tenant.node].update(tenant.requests)
+        for pod in self.pods:
+            if pod.recipe != (owner.namespace, owner.name):
+                used[pod.usage.node].update(pod.usage.requests)
         return Cluster(list(self.nodes.values()), dict(used))
 
 
@@ -81,11 +80,11 @@ def _add(dump: Dump, kind: str, item: Json) -> None:
         # A sketch of a cluster that is yet to be bought need not say how many pods a node takes.
         dump.nodes[node.name] = replace(node, allocatable={"pods": USUAL_PODS, **node.allocatable})
     elif kind == "Pod":
-        if name := occupied_node(item):
+        if usage := PodUsage.of(item):
             metadata = item.get("metadata") or {}
             annotations = metadata.get("annotations") or {}
             recipe = metadata.get("namespace") or "default", annotations.get(RECIPE_ANNOTATION)
-            dump.tenants.append(_DumpedPod(str(name), pod_requests(item["spec"]), recipe))
+            dump.pods.append(_DumpedPod(usage, recipe))
     elif kind == PROFILE_KIND:
         dump.profiles[item["metadata"]["name"]] = dict(item.get("spec") or {})
     elif not re.fullmatch(KIND, kind) or kind.capitalize() in ("Node", "Pod"):

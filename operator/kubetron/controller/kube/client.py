@@ -12,12 +12,13 @@ from kubernetes.client.exceptions import ApiException
 from kubernetes.dynamic import DynamicClient
 
 from kubetron.controller.metrics import API_REQUESTS
-from kubetron.manifests.kinds import JOB, JOBSET, PYTORCHJOB, Kind
+from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.kinds import Kind
 from kubetron.recipe.base import Json
 
 TIMEOUT_SECONDS = 30
 PAGE_SIZE = 200  # a page of GPU nodes is some megabytes of JSON, and several times that once parsed
-OWNERS = (JOB, JOBSET, PYTORCHJOB)
+WORKLOAD_KINDS = frozenset(backend.kind for backend in BACKENDS.values())
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 
@@ -92,7 +93,7 @@ class Api:
     ) -> None:
         """A workload stays until its pods have gone."""
         options: Json = {"preconditions": {"uid": uid}} if uid else {}
-        if kind in OWNERS:
+        if kind in WORKLOAD_KINDS:
             options["propagationPolicy"] = "Foreground"
         if by_force:
             options["gracePeriodSeconds"] = 0

@@ -15,9 +15,9 @@ from kubetron.controller.kube.client import Api
 from kubetron.controller.kube.events import Warnings, last_event
 from kubetron.controller.policy.observation import Diagnostics
 from kubetron.manifests import kinds, names
-from kubetron.manifests.backends import jobset
-from kubetron.manifests.backends.registry import pod_spec
-from kubetron.manifests.placers.base import QUEUE_LABEL
+from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.placers.base import Placer, WaitQuery
+from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import Workload
 from kubetron.recipe.base import Json
@@ -29,17 +29,15 @@ KUBELET_PATIENCE = timedelta(seconds=20)  # its first try at a new claim or Conf
 NODE_LEASES = "kube-node-lease"
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
-JOB_UID_LABEL = "kueue.x-k8s.io/job-uid"
-# Why it lost its place, then why it has no new one.
-TELLING_CONDITIONS = (("Evicted", "True"), ("QuotaReserved", "False"), ("Admitted", "False"))
-
 
 async def gather_diagnostics(
-    api: Api, warnings: Warnings, launch: Launch, workload: Workload, gang: list[Pod]
+    api: Api, warnings: Warnings, launch: Launch, placer: Placer, workload: Workload, gang: list[Pod]
 ) -> Diagnostics:
     namespace = launch.owner.namespace
     if workload.is_suspended:
-        return Diagnostics(held_by_kueue=await ask_kueue(api, namespace, workload.uid))
+        if placer.wait_query is None:
+            return Diagnostics()
+        return Diagnostics(placer_message=await _ask_placer(api, placer.wait_query, namespace, workload.uid))
     if any(pod.is_deleting for pod in gang):
         home = await api.get(kinds.NAMESPACE, None, namespace)
         if home is None or "deletionTimestamp" in home["metadata"]:
@@ -55,6 +53,14 @@ async def gather_diagnostics(
     return Diagnostics(workload_event, pod_event, unbound_claim)
 
 
+async def _ask_placer(api: Api, query: WaitQuery, namespace: str, workload_uid: str) -> str:
+    for kind in query.kinds:
+        if await api.serves(kind):
+            selector = f"{query.uid_label}={workload_uid}"
+            return query.explain([item async for item in api.list(kind, namespace, labelSelector=selector)])
+    return query.not_installed
+
+
 async def _pod_warning(api: Api, warnings: Warnings, namespace: str, pod: Pod) -> PodIssue | None:
     if not await warnings.concern(namespace, pod.uid):
         return None
@@ -65,11 +71,12 @@ async def _pod_warning(api: Api, warnings: Warnings, namespace: str, pod: Pod) -
 async def _workload_warning(
     api: Api, warnings: Warnings, launch: Launch, workload: Workload
 ) -> PodIssue | None:
-    namespace, job = launch.owner.namespace, jobset.job_name(names.base_name(launch.owner))
+    namespace = launch.owner.namespace
     if await warnings.concern(namespace, workload.uid):
         return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
-    if launch.backend == "jobset" and await warnings.concern(namespace, job):
-        return await last_event(api, namespace, f"involvedObject.name={job},type=Warning", workload.created)
+    child = BACKENDS[launch.backend].child_name(names.base_name(launch.owner))
+    if child and await warnings.concern(namespace, child):
+        return await last_event(api, namespace, f"involvedObject.name={child},type=Warning", workload.created)
     return None
 
 
@@ -130,23 +137,3 @@ async def _waits_for_a_pod(api: Api, claim: Json) -> bool:
     name = claim["spec"].get("storageClassName")
     storage_class = await api.get(kinds.STORAGE_CLASS, None, name) if name else None
     return storage_class is not None and storage_class.get("volumeBindingMode") == "WaitForFirstConsumer"
-
-
-async def ask_kueue(api: Api, namespace: str, workload_uid: str) -> str:
-    for kind in kinds.KUEUE_WORKLOADS:
-        if await api.serves(kind):
-            selector = f"{JOB_UID_LABEL}={workload_uid}"
-            return explain([item async for item in api.list(kind, namespace, labelSelector=selector)])
-    return f"Kueue is not installed; install it, or remove the label {QUEUE_LABEL} and scheduling.placer"
-
-
-def explain(workloads: list[Json]) -> str:
-    if not workloads:
-        return f"Kueue has not taken the workload up; it needs the label {QUEUE_LABEL} on the recipe"
-    newest = max(workloads, key=lambda workload: workload["metadata"]["creationTimestamp"])
-    messages = {
-        (condition["type"], condition["status"]): condition.get("message", "")
-        for condition in items_at(newest, "status", "conditions")
-    }
-    told = [messages[key] for key in TELLING_CONDITIONS if messages.get(key)]
-    return f"Kueue: {'; '.join(dict.fromkeys(told[:2])) or 'the workload is in its queue'}"

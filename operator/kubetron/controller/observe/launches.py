@@ -11,16 +11,17 @@ from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.policy.admission import admit, is_unedited, should_launch
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import kinds, names
-from kubetron.manifests.backends.registry import WORKLOAD_TYPES, workload
-from kubetron.manifests.placers.base import Route, Scheduling
-from kubetron.manifests.render import config_map, render
+from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.placers.base import PlacerContext
+from kubetron.manifests.placers.registry import PLACERS
+from kubetron.manifests.render import config_map, render, workload
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, RefusedError
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.recipe.limits import check_numbers
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.schema.runtime import Backend
+from kubetron.recipe.schema.runtime import BackendName
 
 
 class Launches:
@@ -67,9 +68,13 @@ class Launches:
             return replace(admission, refusal=error.why)
         return LaunchCheck(in_force=wanted, wanted=wanted)
 
-    async def start(self, launch: Launch, scheduling: Scheduling, *, has_checkpoint: bool) -> None:
-        """Raises RefusedError."""
-        for body in render(launch, scheduling, self._polled_from):
+    async def render(self, launch: Launch, context: PlacerContext) -> list[Json]:
+        """The launch's objects. In a thread, since a placer may search the cluster's topology."""
+        return await asyncio.to_thread(render, launch, context, self._polled_from)
+
+    async def start(self, launch: Launch, objects: list[Json], *, has_checkpoint: bool) -> None:
+        """Creates those of the objects that are missing, and deletes older launches. Raises RefusedError."""
+        for body in objects:
             # An empty claim in place of a lost one would send the run back to step 0 without a word.
             if not (has_checkpoint and kinds.Kind.of(body) == kinds.CLAIM):
                 await self._ensure(body, Reason.CREATE_FAILED)
@@ -97,11 +102,11 @@ class Launches:
         self._frozen[owner.uid] = launch
         return launch
 
-    async def _backends(self, resource: RecipeResource) -> list[Backend]:
+    async def _backends(self, resource: RecipeResource) -> list[BackendName]:
         """A run keeps the kind of workload that it started with."""
         if started := resource.status.workload:
-            return [backend for backend, chosen in WORKLOAD_TYPES.items() if chosen.kind.name == started.kind]
-        return [backend for backend, chosen in WORKLOAD_TYPES.items() if await self._api.serves(chosen.kind)]
+            return [name for name, backend in BACKENDS.items() if backend.kind.name == started.kind]
+        return [name for name, backend in BACKENDS.items() if await self._api.serves(backend.kind)]
 
     async def _rehearse(self, launch: Launch) -> None:
         """A dry run, before a good launch is stopped for a bad one.
@@ -109,7 +114,8 @@ class Launches:
         Always as a Job too: the other kinds accept pod templates from which no pod can be made.
         """
         for backend in dict.fromkeys(["job", launch.backend]):
-            body = workload(launch.model_copy(update={"backend": backend}), Scheduling(Route("scheduler")))
+            trial = launch.model_copy(update={"backend": backend})
+            body = workload(trial, PLACERS["scheduler"], PlacerContext())
             body["metadata"]["name"] = f"rehearsal-{launch.hash}"
             try:
                 await self._api.create(body, dry_run=True)

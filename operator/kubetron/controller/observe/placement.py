@@ -11,14 +11,12 @@ from kubetron.controller.queue.capacity import Capacity
 from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.controller.queue.types import QueueEntry
 from kubetron.manifests import kinds
-from kubetron.manifests.backends.registry import pod_spec
-from kubetron.manifests.placers.base import Scheduling
 from kubetron.manifests.pod import require_one_of
-from kubetron.manifests.render import scheduling_for
+from kubetron.manifests.render import pod_spec
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.demand import Demand
 from kubetron.placement.score import Achieved, assess
-from kubetron.placement.solver import eligible, find_shortage
+from kubetron.placement.solver import find_shortage
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
 
@@ -71,7 +69,7 @@ class Placing:
         """Another placer can only be forbidden a node, so it is only while there is room elsewhere."""
         suspects = tuple(entry.name for entry in seen.resource.status.avoided_nodes if entry.is_suspect)
         matters = seen.workload is None or any(pod.node in suspects for pod in seen.live_pods)
-        if not (suspects and matters) or seen.placer == "kubetron":
+        if not (suspects and matters) or seen.uses_operator_queue:
             return ()
         uid, nodes, tenants = launch.owner.uid, [*self._cache.nodes.values()], [*self._cache.tenants.values()]
 
@@ -82,15 +80,6 @@ class Placing:
             )
 
         return suspects if await asyncio.to_thread(has_room) else ()
-
-    async def scheduling(self, seen: Observation, launch: Launch) -> Scheduling:
-        nodes = list(self._cache.nodes.values()) if seen.placer == "kueue" else []
-
-        def derive() -> Scheduling:
-            usable = eligible(Demand.of(launch.recipe, pod_spec(launch), launch.levels), nodes)
-            return scheduling_for(launch, seen.resource.labels, usable, seen.left_out)
-
-        return await asyncio.to_thread(derive)
 
     async def achieved(self, seen: Observation, launch: Launch) -> Achieved | None:
         """From where the pods are, whoever put them there."""

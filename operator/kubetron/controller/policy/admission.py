@@ -10,7 +10,7 @@ from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, spec_digest
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import Basis, find_basis
-from kubetron.recipe.schema.runtime import Backend
+from kubetron.recipe.schema.runtime import BackendName
 
 
 def is_unedited(resource: RecipeResource, frozen: Launch) -> bool:
@@ -22,7 +22,7 @@ def admit(
     resource: RecipeResource,
     frozen: Launch | None,
     profile: Json | None,
-    backends: Collection[Backend],
+    backends: Collection[BackendName],
     node_labels: Sequence[Mapping[str, str]] = (),
 ) -> Launch:
     """What the spec asks for: `frozen` itself if that is the same run. Raises RefusedError."""

@@ -15,7 +15,7 @@ from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import PodAction, find_pod_actions
 from kubetron.controller.policy.timeouts import clocked, goodput, incomplete_since, seconds_left
-from kubetron.manifests.backends.registry import WORKLOAD_TYPES
+from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.names import base_name
 from kubetron.objects.status import (
     MAX_MESSAGE_LENGTH,
@@ -146,7 +146,7 @@ def _launch_fields(seen: Observation) -> Json:
         if seen.resource.status.launch and seen.resource.status.launch.hash != launch.hash:
             fields["export"] = None
         fields["launch"] = LaunchReference(hash=launch.hash, spec_digest=launch.spec_digest)
-        kind = WORKLOAD_TYPES[launch.backend].kind
+        kind = BACKENDS[launch.backend].kind
         fields["workload"] = WorkloadReference(kind=kind.name, name=base_name(launch.owner))
     return fields
 

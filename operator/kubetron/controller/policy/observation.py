@@ -12,14 +12,14 @@ from enum import Enum, auto
 from functools import cached_property
 
 from kubetron.controller.queue.types import ScheduleResult
-from kubetron.manifests.placers.base import Route
+from kubetron.manifests.placers.base import Placer
+from kubetron.manifests.placers.registry import placer_for
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, StatusReason
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import Achieved
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.schema.runtime import Placer
 from kubetron.report import Fault, Report
 
 PROGRESS_SECONDS = 30
@@ -42,7 +42,8 @@ class Diagnostics:
     pod_event: PodIssue | None = None
     unbound_claim: str | None = None
     is_namespace_ending: bool = False
-    held_by_kueue: str | None = None
+    placer_message: str | None = None
+    """Why the placer keeps the workload suspended."""
 
 
 @dataclass(frozen=True)
@@ -78,22 +79,21 @@ class Observation:
         return [pod for pod in self.pods if not pod.has_ended]
 
     @cached_property
-    def route(self) -> Route | None:
+    def placer(self) -> Placer | None:
         launch = self.admission.in_force
-        return Route.of(launch, self.resource.labels) if launch else None
+        return placer_for(launch, self.resource.labels) if launch else None
 
     @property
-    def placer(self) -> Placer | None:
-        if self.workload and self.workload.route_digest is None:  # made before there were placers
-            return "scheduler"
-        return self.route.placer if self.route else None
+    def uses_operator_queue(self) -> bool:
+        return self.placer is not None and self.placer.uses_operator_queue
 
     @cached_property
     def has_current_workload(self) -> bool:
-        launch, workload, route = self.admission.in_force, self.workload, self.route
-        if not (launch and workload and route) or workload.is_deleting:
+        launch, workload, placer = self.admission.in_force, self.workload, self.placer
+        if not (launch and workload and placer) or workload.is_deleting:
             return False
-        is_as_asked = workload.launch_hash == launch.hash and workload.route_digest in (None, route.digest)
+        route = placer.route(self.resource.labels)
+        is_as_asked = workload.launch_hash == launch.hash and workload.route == route
         return is_as_asked and not any(pod.node in self.left_out for pod in self.live_pods)
 
     @property
@@ -107,7 +107,7 @@ class Observation:
         """The queue's last word stands until it has a new one, so that a restart writes nothing."""
         if self.verdict:
             return self.verdict.obstacle
-        return self.earlier_shortage if self.placer == "kubetron" else None
+        return self.earlier_shortage if self.uses_operator_queue else None
 
     @property
     def earlier_shortage(self) -> StatusReason | None:

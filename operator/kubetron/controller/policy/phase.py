@@ -102,13 +102,13 @@ def _unusable_workload(seen: Observation) -> RunState | None:
             "Pending", StatusReason(Reason.STOPPING, "asking the volume for the result"), Action.STOP
         )
     if seen.workload.is_suspended:
-        told = seen.clues.held_by_kueue if seen.placer == "kueue" else None
-        return RunState("Queued", StatusReason(Reason.WAITING_FOR_KUEUE, told or NOT_OUR_DOING))
+        message = seen.clues.placer_message or NOT_OUR_DOING
+        return RunState("Queued", StatusReason(Reason.WAITING_FOR_KUEUE, message))
     return None
 
 
 def _absent(seen: Observation, launch: Launch) -> RunState:
-    is_queued = seen.placer == "kubetron"
+    is_queued = seen.uses_operator_queue
     if (shortage := seen.shortage) and not seen.obstacle:
         return RunState("Queued", shortage, is_incomplete=shortage.reason not in SHORTAGES)
     why = seen.obstacle or StatusReason(

@@ -63,10 +63,9 @@ def overdue_release(seen: Observation, launch: Launch, why: StatusReason) -> Rel
     """For a gang that is incomplete because of `why`: whether it now lets go."""
     tenure, patience = seen.resource.status.tenure, launch.recipe.recovery.gang_seconds
     is_holding, is_shortage = any(pod.node for pod in seen.live_pods), why.reason in SHORTAGES
-    # Kueue has a timeout of its own, and the scheduler has promised nothing to pods that it has not bound.
-    if seen.placer == "kueue" or (seen.placer == "scheduler" and not is_holding):
+    if not (seen.placer and seen.placer.needs_gang_timeout(holds_nodes=is_holding)):
         return None
-    if seen.placer == "kubetron" and seen.verdict is None:
+    if seen.uses_operator_queue and seen.verdict is None:
         return None
     if not is_holding and (is_shortage or why.is_trouble):
         patience = 0 if is_shortage else min(patience, EMPTY_HANDED_PATIENCE)

@@ -15,7 +15,7 @@ from kubetron.controller.metrics import ADMISSIONS
 from kubetron.controller.observe.launches import Launches
 from kubetron.controller.settings import Settings
 from kubetron.manifests import kinds
-from kubetron.manifests.placers.base import warnings_of
+from kubetron.manifests.placers.registry import warnings_of
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import MAX_MESSAGE_LENGTH, Reason
 from kubetron.recipe.base import Json

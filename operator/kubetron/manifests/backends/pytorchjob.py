@@ -1,14 +1,26 @@
-"""A Kubeflow PyTorchJob."""
+"""The backend `pytorchjob`."""
 
+from kubetron.manifests import kinds
+from kubetron.manifests.backends.base import Backend
 from kubetron.recipe.base import Json
 
-INDEX_LABEL = "training.kubeflow.org/replica-index"
-CONTAINER = "pytorch"  # Kubeflow insists
-SUSPEND = {"runPolicy": {"suspend": True}}
 
+class PyTorchJobBackend(Backend):
+    """A Kubeflow PyTorchJob of workers only, since a Master would shift every rank."""
 
-def spec(template: Json, nodes: int) -> Json:
-    """Workers only: a Master would shift every rank. Under `Never`, a lost pod would fail the job."""
-    template["spec"]["containers"][0]["name"] = CONTAINER
-    worker = {"replicas": nodes, "restartPolicy": "OnFailure", "template": template}
-    return {"pytorchReplicaSpecs": {"Worker": worker}}
+    name = "pytorchjob"
+    kind = kinds.PYTORCHJOB
+    index_label = "training.kubeflow.org/replica-index"
+    container = "pytorch"  # Kubeflow insists
+
+    def spec(self, template: Json, nodes: int) -> Json:
+        template["spec"]["containers"][0]["name"] = self.container
+        # Under `Never`, a lost pod would fail the job.
+        worker = {"replicas": nodes, "restartPolicy": "OnFailure", "template": template}
+        return {"pytorchReplicaSpecs": {"Worker": worker}}
+
+    def suspend(self, spec: Json) -> Json:
+        return spec | {"runPolicy": {"suspend": True}}
+
+    def is_suspended(self, spec: Json) -> bool:
+        return bool(spec.get("runPolicy", {}).get("suspend"))

@@ -1,90 +1,94 @@
-"""What a workload needs so that its placer, and nobody else, gives its pods their nodes."""
+"""The Placer interface: all that the operator must know of whoever gives a run's pods their nodes."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
-from kubetron.manifests.pod import node_affinity
+from kubetron.manifests.kinds import Kind
+from kubetron.manifests.pod import node_affinity, restrict_by_name
+from kubetron.placement.cluster import Node
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
-from kubetron.recipe.pod_contract import NODE_ANNOTATION
 from kubetron.recipe.pod_template import required_terms, strategic_merge
-from kubetron.recipe.schema.runtime import Placer
+from kubetron.recipe.schema.runtime import PlacerName
 from kubetron.recipe.schema.spec import GROUP
-from kubetron.rules.placement import limits_that_kueue_tightens
 
-GATE = f"{GROUP}/placement"
 ROUTE_LABEL = f"{GROUP}/route"
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-KUEUE_LABELS = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class", "kueue.x-k8s.io/max-exec-time-seconds")
-
-
-def kueue_labels(labels: Mapping[str, str]) -> dict[str, str]:
-    return {key: labels[key] for key in KUEUE_LABELS if key in labels}
 
 
 @dataclass(frozen=True)
-class Route:
-    """Who admits a launch. It is not frozen with the launch, because a recipe's labels take part."""
+class PlacerContext:
+    """What a placer is told besides the launch. It can change during a run, so it is not frozen with it."""
 
-    placer: Placer
-    queue_labels: Mapping[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, launch: Launch, recipe_labels: Mapping[str, str]) -> Self:
-        placer = launch.recipe.scheduling.placer
-        if placer == "auto":
-            placer = "kueue" if QUEUE_LABEL in recipe_labels else "kubetron"
-        return cls(placer, kueue_labels(recipe_labels) if placer == "kueue" else {})
-
-    @property
-    def digest(self) -> str:
-        """A workload is compared by this and not by Kueue's labels, which others may edit."""
-        return f"{self.placer}-{digest(dict(self.queue_labels))}" if self.queue_labels else self.placer
-
-    @property
-    def labels(self) -> dict[str, str]:
-        return {ROUTE_LABEL: self.digest, **self.queue_labels}
-
-
-def warnings_of(launch: Launch, recipe_labels: Mapping[str, str]) -> list[str]:
-    """The launch's own, and those that follow from its labels."""
-    if launch.recipe.scheduling.placer == "auto" and Route.of(launch, recipe_labels).placer == "kueue":
-        return [*launch.warnings, *map(str, limits_that_kueue_tightens(launch.recipe, launch.levels))]
-    return launch.warnings
+    recipe_labels: Mapping[str, str] = field(default_factory=dict)
+    nodes: Sequence[Node] = ()
+    """All of the cluster's, or none where the cluster is not known."""
+    excluded_nodes: Sequence[str] = ()
+    """Nodes that the placer must not choose."""
 
 
 @dataclass(frozen=True)
-class Scheduling:
-    route: Route
-    annotations: Mapping[str, str] = field(default_factory=dict)
-    """The topology that Kueue is asked for."""
-    left_out: Sequence[str] = ()
-    """Nodes that another placer must not choose."""
+class WaitQuery:
+    """Which of a placer's objects say why it keeps a workload suspended, and how to read them."""
 
-    def apply(self, template: Json) -> Json:
-        if self.route.placer == "kubetron":
-            return strategic_merge(template, {"spec": {"schedulingGates": [{"name": GATE}]}})
-        if self.left_out:
-            terms = _by_name(required_terms(template["spec"]), "NotIn", self.left_out)
-            template = strategic_merge(template, {"spec": node_affinity(terms)})
-        # Kueue refuses a mix, and whoever wrote such annotations into podTemplate meant them.
-        if any(key.startswith("kueue.x-k8s.io/podset-") for key in template["metadata"]["annotations"]):
-            return template
-        return strategic_merge(template, {"metadata": {"annotations": dict(self.annotations)}})
+    kinds: Sequence[Kind]
+    """The versions of that kind. The first that the cluster serves is listed."""
+    uid_label: str
+    """The label in which those objects carry the workload's UID."""
+    explain: Callable[[list[Json]], str]
+    """The status message, from the objects that were found."""
+    not_installed: str
+    """The status message where the cluster serves none of `kinds`."""
 
 
-def pin(pod_uid: str, terms: Sequence[Json], node: str) -> Json:
-    """The strategic patch that releases a gated pod to one node. `terms` may only gain requirements."""
-    return {
-        # Without managedFields, this and every later write of the pod costs the API server far less.
-        "metadata": {"uid": pod_uid, "annotations": {NODE_ANNOTATION: node}, "managedFields": [{}]},
-        "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]}
-        | node_affinity(_by_name(terms, "In", [node])),
-    }
+class Placer(ABC):
+    """A scheduler or queue that admits a run and chooses its nodes. Its methods are pure."""
+
+    name: PlacerName
+    uses_operator_queue: bool = False
+    """Whether the operator's own queue reserves the nodes, and pins the pods to them."""
+    starts_suspended: bool = False
+    """Whether the workload is made suspended, for the placer to resume."""
+    queue_label: str | None = None
+    """The label that puts a recipe in one of the placer's queues, and so makes `auto` choose it."""
+    copied_labels: Sequence[str] = ()
+    """The labels of a recipe that go on its workload."""
+    wait_query: WaitQuery | None = None
+
+    @abstractmethod
+    def patch_pod(self, template: Json, launch: Launch, context: PlacerContext) -> Json:
+        """The pod template, changed so that this placer, and no other, gives the pods their nodes."""
+
+    @abstractmethod
+    def needs_gang_timeout(self, *, holds_nodes: bool) -> bool:
+        """Whether it falls to the operator to time out an incomplete gang, by `recovery.gangSeconds`."""
+
+    def extra_objects(self, launch: Launch, context: PlacerContext) -> list[Json]:
+        """Objects to make before the workload, such as a PodGroup."""
+        return []
+
+    def auto_warnings(self, launch: Launch) -> list[str]:
+        """Warnings for a recipe that `auto` gave this placer, which the rules, seeing no labels, missed."""
+        return []
+
+    def route(self, recipe_labels: Mapping[str, str]) -> str:
+        """The placer's name and a digest of its labels. A workload with another route is replaced.
+
+        Workloads are compared by this and not by the labels themselves, which others may edit.
+        """
+        copied = self._copy(recipe_labels)
+        return f"{self.name}-{digest(copied)}" if copied else self.name
+
+    def workload_labels(self, recipe_labels: Mapping[str, str]) -> dict[str, str]:
+        return {ROUTE_LABEL: self.route(recipe_labels), **self._copy(recipe_labels)}
+
+    def _copy(self, recipe_labels: Mapping[str, str]) -> dict[str, str]:
+        return {key: recipe_labels[key] for key in self.copied_labels if key in recipe_labels}
 
 
-def _by_name(terms: Sequence[Json], operator: str, nodes: Sequence[str]) -> list[Json]:
-    # A field requirement takes exactly one value.
-    ours = [{"key": "metadata.name", "operator": operator, "values": [node]} for node in nodes]
-    return [term | {"matchFields": [*term.get("matchFields", []), *ours]} for term in terms or [{}]]
+def exclude_nodes(template: Json, nodes: Sequence[str]) -> Json:
+    """The pod template, with a node affinity that also rules out those nodes."""
+    if not nodes:
+        return template
+    terms = restrict_by_name(required_terms(template["spec"]), "NotIn", nodes)
+    return strategic_merge(template, {"spec": node_affinity(terms)})

@@ -1,25 +1,84 @@
-"""The same groups, as the annotations of Kueue's topology-aware scheduling."""
+"""The placer `kueue`: Kueue admits the suspended workload, and its topology-aware scheduling places it.
+
+The model's groups become slices of the pod set, in the annotations of the pod template.
+"""
 
 import json
 from collections.abc import Sequence
 
+from kubetron.manifests.kinds import Kind
+from kubetron.manifests.placers.base import Placer, PlacerContext, WaitQuery, exclude_nodes
 from kubetron.parallelism.groups import kept_within, layers, slice_sizes
 from kubetron.placement.cluster import Node
-from kubetron.placement.demand import Graph
+from kubetron.placement.demand import Demand, Graph
 from kubetron.placement.packing import Grains, Packing
 from kubetron.placement.score import narrowest_depth
-from kubetron.placement.slots import Slots, gpu_kind, total
+from kubetron.placement.slots import Slots, eligible, gpu_kind, total
 from kubetron.placement.topology import Tree
+from kubetron.recipe.base import Json
+from kubetron.recipe.launch import Launch
+from kubetron.recipe.pod_template import items_at, strategic_merge
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.rules.placement import limits_that_kueue_tightens
 
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PREFIX = "kueue.x-k8s.io/podset-"
 WORTH_WAITING_FOR = 0.25  # of the heaviest dimension's bytes
+# Why a Workload lost its quota, then why it has no new one.
+WAIT_CONDITIONS = (("Evicted", "True"), ("QuotaReserved", "False"), ("Admitted", "False"))
 
 
-def annotations(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> dict[str, str]:
-    """For the pod template. `nodes` are the eligible ones, or none where the cluster is not known."""
+def explain_wait(workloads: list[Json]) -> str:
+    """Why Kueue holds a run back, from the conditions of its newest Workload."""
+    if not workloads:
+        return f"Kueue has not taken the workload up; it needs the label {QUEUE_LABEL} on the recipe"
+    newest = max(workloads, key=lambda workload: workload["metadata"]["creationTimestamp"])
+    messages = {
+        (condition["type"], condition["status"]): condition.get("message", "")
+        for condition in items_at(newest, "status", "conditions")
+    }
+    reasons = [messages[key] for key in WAIT_CONDITIONS if messages.get(key)]
+    return f"Kueue: {'; '.join(dict.fromkeys(reasons[:2])) or 'the workload is in its queue'}"
+
+
+class KueuePlacer(Placer):
+    """Kueue, with its quotas, preemption and topology-aware scheduling."""
+
+    name = "kueue"
+    starts_suspended = True  # or with no Kueue to suspend it, it would run outside every quota
+    queue_label = QUEUE_LABEL
+    copied_labels = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class", "kueue.x-k8s.io/max-exec-time-seconds")
+    wait_query = WaitQuery(
+        kinds=(Kind("kueue.x-k8s.io/v1beta2", "Workload"), Kind("kueue.x-k8s.io/v1beta1", "Workload")),
+        uid_label="kueue.x-k8s.io/job-uid",
+        explain=explain_wait,
+        not_installed=(
+            f"Kueue is not installed; install it, or remove the label {QUEUE_LABEL} and scheduling.placer"
+        ),
+    )
+
+    def patch_pod(self, template: Json, launch: Launch, context: PlacerContext) -> Json:
+        patched = exclude_nodes(template, context.excluded_nodes)
+        # Kueue refuses a mix, and whoever wrote such annotations into podTemplate meant them.
+        if any(key.startswith(PREFIX) for key in template["metadata"]["annotations"]):
+            return patched
+        recipe, levels, nodes = launch.recipe, launch.levels, context.nodes
+        if nodes:
+            nodes = eligible(Demand.of(recipe, template["spec"], levels), nodes)
+        annotations = topology_annotations(recipe, levels, nodes)
+        return strategic_merge(patched, {"metadata": {"annotations": annotations}})
+
+    def needs_gang_timeout(self, *, holds_nodes: bool) -> bool:
+        return False  # Kueue has a timeout of its own
+
+    def auto_warnings(self, launch: Launch) -> list[str]:
+        return [str(problem) for problem in limits_that_kueue_tightens(launch.recipe, launch.levels)]
+
+
+def topology_annotations(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> dict[str, str]:
+    """The topology to ask Kueue for. `nodes` are the eligible ones, or none where the cluster is unknown."""
     labels = ["", *(level.node_label for level in levels), HOSTNAME_LABEL]
     sizes = _derived_sizes(recipe, levels, nodes) or slice_sizes(recipe, levels, kept_within(recipe, levels))
     slices, found = layers(sizes), {}
@@ -44,7 +103,7 @@ def _narrowest(levels: Sequence[Level], nodes: Sequence[Node]) -> list[int]:
 
 
 def _derived_sizes(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> Grains | None:
-    """keepWithin's, with the heaviest groups that slices can hold in the narrowest level that they fit."""
+    """The slices of keepWithin, and of the heaviest groups in the narrowest level that has room for them."""
     pods = recipe.resources.nodes
     trees = [Tree(levels, seats) for seats in _pools(recipe, nodes) if total(seats) >= pods]
     if not trees or not _narrowest(levels, nodes):
@@ -64,6 +123,7 @@ def _derived_sizes(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node
 
 
 def _pools(recipe: Recipe, nodes: Sequence[Node]) -> list[Slots]:
+    """The slots of an empty cluster, for each kind of GPU."""
     resources, pools = recipe.resources, dict[str, Slots]()
     for node in nodes:
         devices = node.allocatable.get(resources.resource_name or "", 0) // ONE

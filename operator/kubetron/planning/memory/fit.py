@@ -195,7 +195,7 @@ def mismatches(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Prob
     """For a recipe that has passed the rules. Nodes' labels only draw warnings: a pool may gain others."""
     yield from _selects_another_gpu(recipe)
     yield from _lacks_fp8(recipe, node_labels)
-    if recipe.scheduling.placer in ("scheduler", "kueue"):  # Kubetron's own placer reads the memory labels
+    if not recipe.scheduling.is_placed_by_kubetron:  # Kubetron's own placer reads the memory labels
         yield from _lacks_memory(recipe, node_labels)
 
 

@@ -191,7 +191,7 @@ def reach_of(recipe: Recipe, levels: Sequence[Level], node_labels: Sequence[Mapp
         if domains:
             most[level.name] = max(domains.values())
     limits = recipe.scheduling.keep_within.limits
-    if recipe.scheduling.placer == "scheduler":  # which keeps no two pods together
+    if recipe.scheduling.grouping == "none":
         limits = dict.fromkeys(limits, NODE)
     return tuple((axis, most[level]) for axis, level in limits.items() if level in most and axis != "all")
 

@@ -81,10 +81,14 @@ def level_problems(levels: Sequence[Level]) -> Iterator[Problem]:
 
 
 type Device = Literal["gpu", "cpu", "A100", "H100", "H200", "B200", "GB200", "GB300"]
-type Backend = Literal["jobset", "pytorchjob", "job"]
-type Placer = Literal["kubetron", "kueue", "scheduler"]
+type BackendName = Literal["jobset", "pytorchjob", "job"]
+type PlacerName = Literal["kubetron", "kueue", "scheduler"]
 
-BACKENDS: tuple[Backend, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
+BACKEND_NAMES: tuple[BackendName, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
+
+type Grouping = Literal["any", "consecutive", "none"]
+"""Which pods a placer can keep within one domain of the topology."""
+GROUPINGS: dict[PlacerName, Grouping] = {"kubetron": "any", "kueue": "consecutive", "scheduler": "none"}
 
 
 def normal_path(*parts: str) -> PurePosixPath:
@@ -157,13 +161,22 @@ class Storage(Section):
 
 
 class Scheduling(Section):
-    backend: Literal["auto"] | Backend = "auto"
+    backend: Literal["auto"] | BackendName = "auto"
     """The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob, else a plain Job."""
-    placer: Literal["auto"] | Placer = "auto"
+    placer: Literal["auto"] | PlacerName = "auto"
     """Who admits the pods and chooses their nodes. `auto` is `kueue` for a recipe that has the label
     `kueue.x-k8s.io/queue-name`, else `kubetron`. `scheduler` holds no pod back, as autoscaled pools need."""
     keep_within: KeepWithin = KeepWithin()
     """Hard limits, as levels of the profile's topology. The run waits until they can be met."""
+
+    @property
+    def is_placed_by_kubetron(self) -> bool:
+        """As far as the spec tells: a label on the recipe can still give `auto` to another placer."""
+        return self.placer in ("auto", "kubetron")
+
+    @property
+    def grouping(self) -> Grouping:
+        return GROUPINGS["kubetron" if self.placer == "auto" else self.placer]
 
 
 class Deadlines(Section):

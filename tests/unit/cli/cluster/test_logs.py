@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from kubetron.manifests import names
-from kubetron.manifests.backends.registry import WORKLOAD_TYPES
+from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.pod import pod_template
 from kubetron.recipe.launch import LAUNCH_FILE
 from kubetron.report import Cause, Fault, Outcome, Restarts
@@ -26,7 +26,7 @@ class Scene:
     """Two pods of two ranks. A pod's log is its name, if it is asked for by its container's."""
 
     def __init__(self, api, backend="job"):
-        self.api, self.run, self.kind, self.pods = api, Run(), WORKLOAD_TYPES[backend], []
+        self.api, self.run, self.kind, self.pods = api, Run(), BACKENDS[backend], []
         self.run.launch = launch = launch_of(tiny(scheduling={"backend": backend}, **TWO_BY_TWO))
         frozen = f"{CORE}/configmaps/{names.config_map_name(launch.owner, launch.hash)}"
         api.answers = {frozen: [{"data": {LAUNCH_FILE: launch.serialize()}}], f"{CORE}/pods": [self._select]}
@@ -63,7 +63,7 @@ class Scene:
         return {"items": [pod for pod in pods if node in ("", pod["spec"]["nodeName"])]}
 
 
-@pytest.mark.parametrize("kind", WORKLOAD_TYPES)
+@pytest.mark.parametrize("kind", BACKENDS)
 def test_it_takes_the_rank_that_failed_else_the_one_that_logs_the_loss(api, ask, kind):
     scene = Scene(api, kind)
     assert [scene.ask(ask, "--rank", rank).stdout for rank in range(4)] == ["p0\n", "p0\n", "p1\n", "p1\n"]

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from kubetron.manifests.placers.kueue import PREFIX, annotations
+from kubetron.manifests.placers.kueue import PREFIX, topology_annotations
 from kubetron.parallelism.groups import AXES
 from kubetron.placement.cluster import Node
 from kubetron.recipe.schema.runtime import level_names
@@ -24,7 +24,7 @@ FOURS = {"pipeline": 2, "experts": 32, "expert": 32}
 
 
 def asked(demand, spines=()):
-    found = annotations(demand.recipe, demand.levels, cluster_of(spines).nodes)
+    found = topology_annotations(demand.recipe, demand.levels, cluster_of(spines).nodes)
     return {key.removeprefix(PREFIX): value for key, value in found.items()}
 
 
@@ -47,8 +47,10 @@ def test_groups_become_slices_of_the_narrowest_level_that_they_all_fit(spines, e
 
 def test_nothing_is_asked_of_levels_that_the_cluster_lacks():
     demand = demand_of(run_of(8, **FOURS))
-    assert annotations(demand.recipe, LEVELS, [Node.of(node_body(f"n{at}")) for at in range(8)]) == {}
-    assert annotations(demand.recipe, [], cluster_of([[8]]).nodes) == {}
+    assert (
+        topology_annotations(demand.recipe, LEVELS, [Node.of(node_body(f"n{at}")) for at in range(8)]) == {}
+    )
+    assert topology_annotations(demand.recipe, [], cluster_of([[8]]).nodes) == {}
     with_nvlink = demand_of(
         run_of(8, **FOURS), [*TOPOLOGY, {"name": "nvl", "nodeLabel": "nvl", "nvlink": True}]
     )

@@ -1,9 +1,16 @@
+from typing import get_args
+
 import pytest
 
-from kubetron.manifests.backends.registry import workload
-from kubetron.manifests.placers.base import GATE, QUEUE_LABEL, pin
-from kubetron.manifests.render import scheduling_for
-from kubetron.recipe.schema.runtime import BACKENDS
+from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.placers.base import PlacerContext
+from kubetron.manifests.placers.kubetron import GATE, pin
+from kubetron.manifests.placers.kueue import QUEUE_LABEL
+from kubetron.manifests.placers.registry import PLACERS
+from kubetron.manifests.placers.scheduler import SchedulerPlacer
+from kubetron.manifests.render import render
+from kubetron.objects.recipe import Workload
+from kubetron.recipe.schema.runtime import BACKEND_NAMES, GROUPINGS, BackendName, PlacerName
 from tests.support.recipes import launch_of, tiny
 
 PROFILE = {"topology": [{"name": "rack", "nodeLabel": "example.com/rack"}]}
@@ -11,10 +18,10 @@ QUEUED = {QUEUE_LABEL: "team", "kueue.x-k8s.io/priority-class": "high", "team": 
 REQUIRED_TOPOLOGY = "kueue.x-k8s.io/podset-required-topology"
 
 
-def made(labels=None, left_out=(), pod=None, **scheduling):
+def made(labels=None, excluded=(), pod=None, **scheduling):
     spec = tiny(resources={"nodes": 2}, scheduling={"backend": "job"} | scheduling, podTemplate=pod)
     launch = launch_of(spec, PROFILE)
-    return workload(launch, scheduling_for(launch, labels or {}, left_out=left_out))
+    return render(launch, PlacerContext(labels or {}, excluded_nodes=excluded))[-1]
 
 
 def terms(pod_spec):
@@ -29,8 +36,8 @@ def test_by_default_pods_are_gated_beside_a_users_own_gate():
     assert "suspend" not in job["spec"]
 
 
-def test_the_scheduler_as_placer_gates_nothing_and_keeps_off_the_nodes_left_out():
-    pod = made(placer="scheduler", left_out=["n1", "n2"])["spec"]["template"]["spec"]
+def test_the_scheduler_as_placer_gates_nothing_and_keeps_off_excluded_nodes():
+    pod = made(placer="scheduler", excluded=["n1", "n2"])["spec"]["template"]["spec"]
     assert "schedulingGates" not in pod
     assert [(field["operator"], field["values"]) for field in terms(pod)[0]["matchFields"]] == [
         ("NotIn", ["n1"]),
@@ -38,7 +45,7 @@ def test_the_scheduler_as_placer_gates_nothing_and_keeps_off_the_nodes_left_out(
     ]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKEND_NAMES)
 def test_kueues_label_makes_a_suspended_workload_in_its_queue(backend):
     body = made(QUEUED, backend=backend)
     assert body["spec"].get("runPolicy", body["spec"])["suspend"] is True
@@ -63,3 +70,27 @@ def test_a_pin_only_adds_to_each_term():
     ours = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n1"]}]}
     assert terms(pin("uid", theirs, "n1")["spec"]) == [term | ours for term in theirs]
     assert terms(pin("uid", [], "n1")["spec"]) == [ours]
+
+
+def test_the_tables_have_every_name_of_the_schema():
+    assert PLACERS.keys() == GROUPINGS.keys() == set(get_args(PlacerName.__value__))
+    assert tuple(BACKENDS) == BACKEND_NAMES == get_args(BackendName.__value__)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("placer", PLACERS)
+def test_a_workload_is_read_back_as_it_was_made(placer, backend):
+    body = made(placer=placer, backend=backend)
+    body["metadata"] |= {"uid": "w", "creationTimestamp": "2026-01-01T00:00:00Z"}
+    read = Workload.of(body)
+    assert (read.route, read.is_suspended) == (placer, placer == "kueue")
+
+
+def test_a_placers_own_objects_are_made_just_before_the_workload(monkeypatch):
+    class WithPodGroup(SchedulerPlacer):
+        def extra_objects(self, launch, context):
+            return [{"kind": "PodGroup"}]
+
+    monkeypatch.setitem(PLACERS, "scheduler", WithPodGroup())
+    objects = render(launch_of(tiny(scheduling={"placer": "scheduler", "backend": "job"})))
+    assert [body["kind"] for body in objects[-2:]] == ["PodGroup", "Job"]

@@ -1,0 +1,40 @@
+"""The table of placers, and which one a run gets."""
+
+from collections.abc import Mapping
+
+from kubetron.manifests.placers.base import Placer
+from kubetron.manifests.placers.kubetron import KubetronPlacer
+from kubetron.manifests.placers.kueue import KueuePlacer
+from kubetron.manifests.placers.scheduler import SchedulerPlacer
+from kubetron.recipe.launch import Launch
+from kubetron.recipe.schema.runtime import PlacerName
+
+PLACERS: dict[PlacerName, Placer] = {
+    placer.name: placer for placer in (KubetronPlacer(), KueuePlacer(), SchedulerPlacer())
+}
+
+
+def placer_for(launch: Launch, recipe_labels: Mapping[str, str]) -> Placer:
+    """The placer that the recipe names; for `auto`, the one whose queue it is in, or else Kubetron's."""
+    name = launch.recipe.scheduling.placer
+    if name == "auto":
+        return placer_by_queue_label(recipe_labels) or PLACERS["kubetron"]
+    return PLACERS[name]
+
+
+def placer_by_queue_label(labels: Mapping[str, str]) -> Placer | None:
+    """The placer in whose queue those labels put a recipe or a workload."""
+    return next((placer for placer in PLACERS.values() if placer.queue_label in labels), None)
+
+
+def placer_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    """Those of a recipe's labels that some placer reads."""
+    keys = (key for placer in PLACERS.values() for key in placer.copied_labels)
+    return {key: labels[key] for key in keys if key in labels}
+
+
+def warnings_of(launch: Launch, recipe_labels: Mapping[str, str]) -> list[str]:
+    """The launch's own warnings, and those that follow from the placer that its labels choose."""
+    if launch.recipe.scheduling.placer == "auto":
+        return [*launch.warnings, *placer_for(launch, recipe_labels).auto_warnings(launch)]
+    return launch.warnings
