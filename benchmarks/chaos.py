@@ -8,8 +8,8 @@ import time
 from itertools import islice
 
 from kubetron.recipe.schema.runtime import Recovery
-from kubetron_trainer.launcher.leader.fault_log import FILE as LEDGER_FILE
 from kubetron_trainer.launcher.leader.fault_log import FaultLog
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.cluster import WORKLOAD_KINDS, Namespace, install_chart, node_of
 from tests.support.endless_run import EndlessRun, train_unbroken
 from tests.support.faults import FAULTS, survived
@@ -29,7 +29,7 @@ def draw_faults(seed: int, count: int, kinds: list[str]) -> list[tuple[str, int,
 def let_suspects_be_left(run: EndlessRun) -> None:
     """A pod that is being moved off a faulty node cannot be struck. With no room elsewhere, it stays."""
     run.advance(1)
-    ledger = FaultLog.model_validate_json((run.folder / LEDGER_FILE).read_bytes())
+    ledger = FaultLog.model_validate_json(RunDir(run.folder).faults.read_bytes())
     suspects, end = ledger.suspects(Recovery()), time.monotonic() + MOVING_SECONDS
     run.wait(lambda: time.monotonic() > end or not {*map(node_of, run.gang)}.intersection(suspects))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from kubetron.recipe.launch import Launch
 from kubetron_trainer import worker
 from kubetron_trainer.contract import WorkerContext
-from kubetron_trainer.storage import fence
+from kubetron_trainer.storage.run_dir import RunDir
 
 
 class NoLauncher:
@@ -24,10 +24,10 @@ def main(launch_file: str, run_folder: str) -> None:
     recipe, folder = Launch.parse(Path(launch_file).read_text()).recipe, Path(run_folder)
     Path("/proc/self/comm").write_text(f"rank-{os.environ['RANK']}")  # as the launcher names its workers
     generation = int(os.environ["RESTART_ATTEMPT"]) + 1
-    fence.path(folder, generation).mkdir(parents=True, exist_ok=True)
+    RunDir(folder).fence.folder_of(generation).mkdir(parents=True, exist_ok=True)
     ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
     worker.warm_up(on_gpu=recipe.resources.on_gpu)  # the imports, as quick as under the launcher
-    worker.train(WorkerContext(recipe, folder, generation, *ranks), NoLauncher())
+    worker.train(WorkerContext(recipe, RunDir(folder), generation, *ranks), NoLauncher())
 
 
 if __name__ == "__main__":

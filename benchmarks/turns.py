@@ -19,7 +19,7 @@ from kubetron_trainer import worker
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.launcher.agent.bootstrap import PipeChannel
 from kubetron_trainer.launcher.protocol import WorkerUpdate
-from kubetron_trainer.storage import fence
+from kubetron_trainer.storage.run_dir import RunDir
 
 WARM_UP_STEPS = 4
 ONE_RANK_WITHOUT_END = {
@@ -121,7 +121,7 @@ def _run(loop: TrainingLoop, recipe: Recipe, folder: Path, pipe: Connection) -> 
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", OMP_NUM_THREADS="1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
-    ctx = WorkerContext(recipe, folder, fence.claim_first(folder), 0, 0, 1)
+    ctx = WorkerContext(recipe, RunDir(folder), RunDir(folder).fence.claim_first(), 0, 0, 1)
     loop(ctx, Clock(pipe, recipe.resources.on_gpu))
 
 

@@ -43,6 +43,12 @@ class Record(BaseModel):
         return self.model_dump(mode="json", exclude_none=True)
 
 
+class VersionedRecord(Record):
+    """A record that is stored, and so says which format it has."""
+
+    format_version: int = FORMAT_VERSION
+
+
 class Identity(Record):
     """Tells one launch from every other, so that a stale pod or result is never believed."""
 
@@ -181,8 +187,9 @@ class Absence(Record):
     """Since it was last heard."""
 
 
-class Report(Record):
-    format_version: int = FORMAT_VERSION
+class Report(VersionedRecord):
+    """A launcher's account of its run."""
+
     identity: Identity
     outcome: Outcome | None = None
     activity: Activity = Activity.JOINING

@@ -14,6 +14,7 @@ from kubetron.report import Report
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.main import run
 from kubetron_trainer.ports import free_port
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.recipes import OWNER, ROOT, launch_of, tiny
 from tests.support.waiting import wait_for
 
@@ -37,7 +38,7 @@ class Gang:
         launch = launch_of(self.spec, owner=self.owner)
         log = self.root / f"last-words-{len(self.processes)}"
         place = (index, launch.recipe.resources.nodes, f"node{index}", "127.0.0.1", self.port)
-        seat = replace(LauncherConfig(launch, self.folder, *place, True, log, self.module), **changes)
+        seat = replace(LauncherConfig(launch, RunDir(self.folder), *place, True, log, self.module), **changes)
         process = multiprocessing.get_context("fork").Process(target=_pod, args=(seat, self.script))
         process.start()
         process.seat = seat

@@ -33,12 +33,12 @@ def train(ctx, channel):
         channel.tell(Heartbeat(activity=activity, step=step, trained_seconds=step or 0))
     channel.tell(Progress(step=generation, steps=9))
     facts = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
-    draft = ctx.folder / f".{generation}-{rank}"
+    draft = ctx.run_dir.path / f".{generation}-{rank}"
     draft.write_text(json.dumps(facts | {"pid": os.getpid()}))
-    draft.rename(ctx.folder / f"started-{generation}-{rank}")
+    draft.rename(ctx.run_dir.path / f"started-{generation}-{rank}")
     if act in ACTS:
         return ACTS[act](ctx, channel)
-    stop = ctx.folder / f"stop-{generation}"  # as the ranks' reduction would
+    stop = ctx.run_dir.path / f"stop-{generation}"  # as the ranks' reduction would
     state["unfinished"] = 1
     while act == "prepare" or not stop.exists():
         if channel.stop_requested:
@@ -99,12 +99,12 @@ def dawdle(ctx, channel):
     for activity in (Activity.DOWNLOADING, Activity.LOADING, Activity.SAVING, Activity.EXPORTING):
         channel.tell(Heartbeat(activity=activity, step=3))
         time.sleep(2.5)
-    (ctx.folder / f"stop-{ctx.generation}").touch()
+    (ctx.run_dir.path / f"stop-{ctx.generation}").touch()
     return True
 
 
 def wait_for_rank_0(ctx, channel):
-    while not (ctx.folder / f"stop-{ctx.generation}").exists():
+    while not (ctx.run_dir.path / f"stop-{ctx.generation}").exists():
         time.sleep(0.01)
     return True
 

@@ -14,7 +14,8 @@ from kubetron.recipe.launch import Launch
 from kubetron.report import Identity
 from kubetron_trainer.launcher.leader.fault_log import FaultLog
 from kubetron_trainer.launcher.roster import Roster
-from kubetron_trainer.storage.run_dir import read_result, take
+from kubetron_trainer.storage.ownership import take
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.stored.replay import RUNS, V1, read_json, unpack
 
 
@@ -51,7 +52,7 @@ def test_the_same_file_takes_its_folder_again_and_resolves_as_it_did(name, tmp_p
     folder = tmp_path / name
     marker, recipe = read_json(folder / "run.json"), (folder / "recipe.yaml").read_text()
     launch = launch_by_the_command(name)
-    take(folder, launch)
+    take(RunDir(folder), launch)
     assert read_json(folder / "run.json") == marker | {"uid": launch.owner.uid}
     assert (folder / "recipe.yaml").read_text() == recipe.replace("trainer:0.1.0", f"trainer:{__version__}")
 
@@ -59,18 +60,18 @@ def test_the_same_file_takes_its_folder_again_and_resolves_as_it_did(name, tmp_p
 @pytest.mark.parametrize("name", RUNS)
 def test_faults_open_whole(name, workspace, tmp_path):
     folder = workspace / name
-    FaultLog.load(folder, identity_in(folder / "faults.json")).store(tmp_path)
+    FaultLog.load(RunDir(folder), identity_in(folder / "faults.json")).store(RunDir(tmp_path))
     assert read_json(tmp_path / "faults.json") == read_json(folder / "faults.json")
 
 
 @pytest.mark.parametrize(("name", "outcome"), [("finished", "Succeeded"), ("bert", "Failed")])
 def test_a_result_opens_whole(name, outcome, workspace):
     folder = workspace / name
-    result = read_result(folder, identity_in(folder / "result.json"))
+    result = RunDir(folder).read_result(identity_in(folder / "result.json"))
     assert result.outcome == outcome
     assert result.to_json() == read_json(folder / "result.json")
 
 
 def test_a_roster_opens_whole(tmp_path):
-    Roster.load(V1 / "cluster/llama").store(tmp_path)
+    Roster.load(RunDir(V1 / "cluster/llama")).store(RunDir(tmp_path))
     assert read_json(tmp_path / "roster.json") == read_json(V1 / "cluster/llama/roster.json")

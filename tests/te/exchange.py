@@ -11,8 +11,8 @@ from kubetron_trainer.checkpoints.compatibility import on_this_base
 from kubetron_trainer.checkpoints.save import Saver
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.kernels.select import choose_kernels
-from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.storage.checkpoint_store import TrainState
+from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of
 from tests.te.ranks import rank_of
@@ -52,7 +52,7 @@ def save(model, kernels, folder):
     folder.mkdir(parents=True)
     with _engine(model, kernels) as (recipe, engine):
         _randomize(engine)
-        ctx = WorkerContext(recipe, folder, fence.claim_first(folder), 0, 0, 1)
+        ctx = WorkerContext(recipe, RunDir(folder), RunDir(folder).fence.claim_first(), 0, 0, 1)
         saver = Saver(ctx, Mock(LauncherChannel), engine.chunks, engine.optimizer)
         saver.begin(TrainState(step=STEP))
         saver.finish()
@@ -62,7 +62,7 @@ def save(model, kernels, folder):
 def load(model, kernels, folder):
     """The values that a new model has after it resumes, and the steps that its Adam has counted."""
     with _engine(model, kernels) as (_, engine):
-        resume.load(checkpoint_store.newest(folder), engine.chunks, engine.optimizer)
+        resume.load(RunDir(folder).checkpoints.newest(), engine.chunks, engine.optimizer)
         return _values(engine), _steps(engine, kernels)
 
 

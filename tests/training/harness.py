@@ -13,7 +13,7 @@ from kubetron.report import Progress
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.ports import free_port
-from kubetron_trainer.storage import fence
+from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.worker import train
 from tests.support import metrics
 
@@ -123,12 +123,18 @@ def in_worker(function, *args):
 
 def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_method="forkserver"):
     folder.mkdir(parents=True, exist_ok=True)
-    generation = fence.claim_first(folder)
+    generation = RunDir(folder).fence.claim_first()
     port = free_port()
     calls = [
         (
             _rank,
-            (WorkerContext(recipe, folder, generation, rank, rank, ranks), port, stop or {}, before, work),
+            (
+                WorkerContext(recipe, RunDir(folder), generation, rank, rank, ranks),
+                port,
+                stop or {},
+                before,
+                work,
+            ),
         )
         for rank in range(ranks)
     ]

@@ -34,11 +34,10 @@ def logits_of_the_run(ctx, channel):
     from kubetron_trainer.checkpoints import init_from, load
     from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.kernels.local import TorchKernels
-    from kubetron_trainer.storage import checkpoint_store
     from kubetron_trainer.training.engine import Engine
 
     recipe, device = ctx.recipe, Communicator(ctx, torch.device("cpu")).device
-    engine, own = Engine(recipe, TorchKernels(), device), checkpoint_store.newest(ctx.folder)
+    engine, own = Engine(recipe, TorchKernels(), device), ctx.run_dir.checkpoints.newest()
     if base := init_from.pick(ctx, channel, own):
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     if own:

@@ -5,14 +5,14 @@ from unittest.mock import patch
 import pytest
 
 from kubetron.report import Activity, SavedCheckpoint
-from kubetron_trainer.storage import checkpoint_store
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, read_metrics, run
 
 TESTED = {"evaluation": {"everySteps": 4, "batches": 2, "testBatches": 2}}
 
 
 def saved_steps(folder):
-    return sorted(checkpoint.step for checkpoint in checkpoint_store.survey(folder))
+    return sorted(checkpoint.step for checkpoint in RunDir(folder).checkpoints.survey())
 
 
 def test_the_test_split_is_evaluated_once_the_last_step_is_saved(baseline, tmp_path):

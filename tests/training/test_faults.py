@@ -9,6 +9,7 @@ import pytest
 
 from kubetron.report import Activity, Cause, SavedCheckpoint
 from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, run
 
 EVERY_STEP = {"checkpoint": {"everySteps": 1, "keepLast": 1, "async": False}}
@@ -24,7 +25,7 @@ def die_at(point, ctx):
         "before the shards": (Writer, "_write", 2),
         "before the index": (Writer, "finish", 2),
         "before the marker": (atomic, "write_atomically", 2),
-        "before pruning": (checkpoint_store, "prune", 2),
+        "before pruning": (checkpoint_store.CheckpointStore, "prune", 2),
         "while pruning": (shutil, "rmtree", 1),
     }[point]
     original, calls = getattr(owner, name), []
@@ -57,7 +58,7 @@ def test_a_kill_at_any_point_of_a_save_needs_no_cleaning_up(point, step, baselin
 
 def test_a_checkpoint_that_fails_to_load_twice_is_passed_over(baseline, tmp_path):
     run(tmp_path, {"checkpoint": {"everySteps": 1}, "training": {"steps": 3}})
-    (shard,) = checkpoint_store.newest(tmp_path).path.glob("*.distcp")
+    (shard,) = RunDir(tmp_path).checkpoints.newest().path.glob("*.distcp")
     shard.write_bytes(bytes(shard.stat().st_size))
     for _ in range(2):
         with pytest.raises(RankError, match="cannot load"):
@@ -92,7 +93,7 @@ def test_a_stop_during_a_long_evaluation_saves_at_once(tmp_path):
     evaluated = {"evaluation": {"everySteps": 2, "batches": 3}, "parallelism": {"pipeline": 2}}
     stopped = run(tmp_path / "run", evaluated, ranks=2, stop={1: 3}, before=take_every_evaluation_for_long)
     assert stopped.told(Activity)[-2:] == [Activity.EVALUATING, Activity.SAVING]
-    assert (stopped.results, checkpoint_store.newest(stopped.folder).step) == ([False, False], 2)
+    assert (stopped.results, RunDir(stopped.folder).checkpoints.newest().step) == ([False, False], 2)
     resumed = run(tmp_path / "run", evaluated, ranks=2)
     unbroken = run(tmp_path / "unbroken", evaluated, ranks=2).metrics
     del unbroken[1]["validationLoss"]

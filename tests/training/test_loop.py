@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from kubetron.report import Activity, Cause
 from kubetron_trainer.contract import Heartbeat
-from kubetron_trainer.storage import checkpoint_store, fence
+from kubetron_trainer.storage import checkpoint_store
+from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.worker import train
 from tests.training.harness import EXPERTS, RankError, in_worker, read_metrics, run
 
@@ -93,7 +94,9 @@ def train_on_a_slow_volume(ctx, channel):
 
     before_each_call(Engine, "train", lambda _, step, batch: step == 3 and is_ahead.set())
     before_each_call(MetricsLog, "_write", stall)
-    before_each_call(checkpoint_store, "commit", lambda *_: logged.append(steps_logged(ctx.folder)))
+    before_each_call(
+        checkpoint_store.CheckpointStore, "commit", lambda *_: logged.append(steps_logged(ctx.run_dir.path))
+    )
     train(ctx, channel)
     return logged
 
@@ -118,7 +121,7 @@ def lose_the_volume_for_line_2(ctx):
 
     def aim(log, metrics):
         name = "gone/metrics.jsonl" if metrics.step == 2 else "metrics.jsonl"
-        patch.object(log, "_path", ctx.folder / name).start()
+        patch.object(log, "_path", ctx.run_dir.path / name).start()
 
     before_each_call(MetricsLog, "_write", aim)
 
@@ -128,7 +131,7 @@ def be_replaced_before_line_2(ctx):
 
     def replace(_, metrics):
         if metrics.step == 2:
-            fence.claim_first(ctx.folder)
+            ctx.run_dir.fence.claim_first()
 
     before_each_call(MetricsLog, "_write", replace)
 
@@ -142,7 +145,7 @@ def test_a_line_that_cannot_be_written_fails_the_run_and_nothing_follows_it(mish
     with pytest.raises(RankError, match=words):
         run(tmp_path, {"training": {"steps": steps}}, before=mishap)
     assert steps_logged(tmp_path) == [1]
-    assert checkpoint_store.newest(tmp_path) is None
+    assert RunDir(tmp_path).checkpoints.newest() is None
 
 
 def train_and_count_reads(ctx, channel):
@@ -183,7 +186,7 @@ def test_a_stop_at_an_evaluated_step_saves_first(tmp_path):
     stopped = run(tmp_path, evaluated(2), stop={0: 2})
     assert stopped.results == [False]
     assert stopped.told(Activity)[-2:] == [Activity.SAVING, Activity.EVALUATING]
-    assert checkpoint_store.newest(tmp_path).step == 2
+    assert RunDir(tmp_path).checkpoints.newest().step == 2
     assert "validationLoss" in stopped.metrics[-1]
 
 
@@ -270,4 +273,4 @@ def test_a_known_failure_has_its_cause_and_a_fix(changes, cause, words, tmp_path
     with pytest.raises(RankError, match=words) as failure:
         run(tmp_path, changes)
     assert failure.value.cause == cause
-    assert checkpoint_store.newest(tmp_path) is None
+    assert RunDir(tmp_path).checkpoints.newest() is None

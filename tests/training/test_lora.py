@@ -8,7 +8,7 @@ import pytest
 from kubetron.planning.parameters import adapter_parameters, rank_adapter_parameters, rank_parameters
 from kubetron.recipe import yaml_io
 from kubetron.report import Cause
-from kubetron_trainer.storage import checkpoint_store
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, difference, in_worker, recipe_of, run
 from tests.training.miniatures import split
 from tests.training.tuning import LORA
@@ -56,7 +56,7 @@ def stored_sizes(path):
 
 
 def test_a_checkpoint_holds_the_adapter_and_its_optimizer_alone(half_tuned):
-    sizes = in_worker(stored_sizes, checkpoint_store.newest(half_tuned).path)
+    sizes = in_worker(stored_sizes, RunDir(half_tuned).checkpoints.newest().path)
     assert all(key.endswith((".lora.a", ".lora.b")) for key in sizes)
     assert sum(sizes.values()) == 4 * adapter_parameters(recipe_of(LORA))
 

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from kubetron.report import Progress, SavedCheckpoint
-from kubetron_trainer.storage import checkpoint_store
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import EXPERTS, difference, run
 
 HALF = {"training": {"steps": 2}}
@@ -48,7 +48,7 @@ def test_resume_is_exact_with_dropout_across_epochs_when_steps_is_raised(tmp_pat
 def test_a_stop_that_one_rank_hears_saves_all_ranks_and_resumes_exactly(changes, tmp_path):
     stopped = run(tmp_path / "run", DROPOUT, *changes, ranks=2, stop={1: 2})
     assert stopped.results == [False, False]
-    assert checkpoint_store.newest(stopped.folder).step == 2
+    assert RunDir(stopped.folder).checkpoints.newest().step == 2
     resumed = run(tmp_path / "run", DROPOUT, *changes, ranks=2)
     assert resumed.results == [True, True]
     assert resumed.told(Progress)[0].step == 2

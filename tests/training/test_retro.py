@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from kubetron.report import Cause
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.recipes import recipe_of, resource
 from tests.training.harness import RankError, difference, run, run_recipe
 from tests.training.miniatures import RETRO, split
@@ -92,11 +93,10 @@ def loaded_weights(ctx, channel):
     from megatron.core.dist_checkpointing import load_plain_tensors
 
     from kubetron_trainer.distributed import Communicator
-    from kubetron_trainer.storage import checkpoint_store
 
     Communicator(ctx, torch.device("cpu"))
-    folders = (ctx.folder, ctx.folder / ctx.recipe.init_from.checkpoint)
-    ours, theirs = (load_plain_tensors(str(checkpoint_store.newest(folder).path)) for folder in folders)
+    folders = (ctx.run_dir.path, ctx.run_dir.path / ctx.recipe.init_from.checkpoint)
+    ours, theirs = (load_plain_tensors(str(RunDir(folder).checkpoints.newest().path)) for folder in folders)
     weights = [key for key in theirs if key in ours and not key.startswith("optimizer.")]
     return {key: (ours[key] - theirs[key]).abs().max().item() for key in weights}
 

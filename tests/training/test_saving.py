@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from kubetron.report import Cause, SavedCheckpoint
-from kubetron_trainer.storage import checkpoint_store, fence
+from kubetron_trainer.storage import checkpoint_store
+from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.worker import train
 from tests.training.harness import RankError, read_metrics, run
 
@@ -67,7 +68,7 @@ def test_a_save_holds_its_own_step_though_training_goes_on_beside_it(baseline, t
     news = slow.channels[0].news
     assert news.index(slow.told(SavedCheckpoint)[0]) > news.index(slow.told()[3])
     assert saved(tmp_path) == names(2, 3)
-    (checkpoint_store.newest(tmp_path).path / checkpoint_store.MARKER).unlink()
+    (RunDir(tmp_path).checkpoints.newest().path / checkpoint_store.MARKER).unlink()
     resumed = run(tmp_path)
     assert resumed.told(SavedCheckpoint)[0].step == 2
     assert resumed.metrics == baseline().metrics
@@ -94,12 +95,12 @@ def train_under_sigterm(ctx, channel):
 def test_a_save_survives_sigterm_to_the_workers_group_and_starts_no_process(tmp_path):
     stopped = run(tmp_path, EVERY_STEP, {"training": {"steps": 100}}, work=train_under_sigterm)
     assert stopped.results == [(False, 0)]
-    assert checkpoint_store.newest(tmp_path).step == stopped.column("step")[-1]
+    assert RunDir(tmp_path).checkpoints.newest().step == stopped.column("step")[-1]
 
 
 def test_a_truncated_shard_sends_the_run_back_to_the_checkpoint_before(baseline, tmp_path):
     run(tmp_path, EVERY_STEP, {"training": {"steps": 3}})
-    (shard,) = checkpoint_store.newest(tmp_path).path.glob("*.distcp")
+    (shard,) = RunDir(tmp_path).checkpoints.newest().path.glob("*.distcp")
     os.truncate(shard, shard.stat().st_size - 1)
     resumed = run(tmp_path)
     assert resumed.told(SavedCheckpoint)[0].step == 2
@@ -110,7 +111,7 @@ def test_a_truncated_shard_sends_the_run_back_to_the_checkpoint_before(baseline,
 
 def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again_from_nothing(tmp_path):
     run(tmp_path, HALF)
-    (shard,) = checkpoint_store.newest(tmp_path).path.glob("*.distcp")
+    (shard,) = RunDir(tmp_path).checkpoints.newest().path.glob("*.distcp")
     shard.unlink()
     with pytest.raises(RankError, match=f"every checkpoint is damaged.*{shard} is missing") as failure:
         run(tmp_path)
@@ -120,7 +121,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again_from_nothi
 
 def test_a_shard_of_the_right_size_that_cannot_be_read_is_an_error(tmp_path):
     run(tmp_path, HALF)
-    (shard,) = checkpoint_store.newest(tmp_path).path.glob("*.distcp")
+    (shard,) = RunDir(tmp_path).checkpoints.newest().path.glob("*.distcp")
     shard.write_bytes(bytes(shard.stat().st_size))
     with pytest.raises(RankError, match=f"cannot load {shard.parent}") as failure:
         run(tmp_path)
@@ -137,7 +138,7 @@ def test_a_failed_write_is_told_by_its_own_rank_and_spares_the_last_good_checkpo
     with pytest.raises(RankError, match=r"cannot write .*step-00000004") as failure:
         run(tmp_path, {"checkpoint": {"keepLast": 1}}, ranks=2, before=limit_rank_1s_files)
     assert (failure.value.rank, failure.value.cause) == (1, Cause.STORAGE_ERROR)
-    assert checkpoint_store.newest(tmp_path).step == 2
+    assert RunDir(tmp_path).checkpoints.newest().step == 2
 
 
 def be_replaced_while_writing(ctx):
@@ -147,7 +148,7 @@ def be_replaced_while_writing(ctx):
 
     def then_be_replaced(*args):
         write(*args)
-        fence.claim_first(ctx.folder)
+        ctx.run_dir.fence.claim_first()
 
     patch.object(Writer, "_write", then_be_replaced).start()
 
@@ -156,7 +157,7 @@ def test_a_writer_that_was_replaced_neither_commits_nor_prunes(tmp_path):
     run(tmp_path, HALF)
     with pytest.raises(RankError, match="SupersededError"):
         run(tmp_path, {"checkpoint": {"keepLast": 1}}, before=be_replaced_while_writing)
-    assert checkpoint_store.newest(tmp_path).step == 2
+    assert RunDir(tmp_path).checkpoints.newest().step == 2
 
 
 def spoil_step_3(ctx):
@@ -180,4 +181,4 @@ def test_a_step_that_is_not_finite_is_neither_logged_nor_saved_but_the_save_befo
     assert failure.value.cause == Cause.NON_FINITE_LOSS
     assert [line["step"] for line in read_metrics(tmp_path)] == [1, 2]
     assert saved(tmp_path) == names(2)
-    assert checkpoint_store.newest(tmp_path).step == 2
+    assert RunDir(tmp_path).checkpoints.newest().step == 2

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kubetron.report import Cause
 from kubetron_trainer.contract import WorkerContext
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, difference, in_worker, recipe_of, run, run_recipe
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tiny-llama.yaml"
@@ -38,7 +39,7 @@ def write(path, content):
 def open_here(recipe, folder):
     from kubetron_trainer.families.registry import open_splits
 
-    return open_splits(WorkerContext(recipe, folder, 1, 0, 0, 1), lambda decide: decide())
+    return open_splits(WorkerContext(recipe, RunDir(folder), 1, 0, 0, 1), lambda decide: decide())
 
 
 def described(recipe, folder, name):

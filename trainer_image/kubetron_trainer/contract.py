@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Progress, Record, SavedCheckpoint
+from kubetron_trainer.storage.run_dir import RunDir
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,15 @@ class WorkerContext:
     """One rank's part in one generation. torch's `env://` variables are set to match."""
 
     recipe: Recipe
-    folder: Path
+    run_dir: RunDir
     generation: int
     rank: int
     local_rank: int
     world_size: int
+
+    def ensure_newest(self) -> None:
+        """Raises SupersededError if a later generation has the run's folder. It goes before each write."""
+        self.run_dir.fence.ensure_newest(self.generation)
 
 
 class Heartbeat(Record):

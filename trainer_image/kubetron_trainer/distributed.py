@@ -27,14 +27,11 @@ from kubetron.recipe.schema.runtime import Recovery
 from kubetron_trainer.compat import pytorch
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.ports import wait_for_listener
-from kubetron_trainer.storage import fence
 
 SPARE_MINUTES = 5
 RANK_0_PATIENCE = timedelta(days=14)  # tokenizing takes as long as the corpus is large
 
 MIN_CORES_A_WORKER = 2  # a container may have been given most of its cores on another socket
-
-FOLDER = "flight-recorder"
 
 
 @dataclass(frozen=True)
@@ -131,7 +128,7 @@ def keep(ctx: WorkerContext) -> int:
     if not dist.is_initialized():
         return 0
     trace = pytorch.flight_recorder_trace()
-    folder = fence.path(ctx.folder, ctx.generation) / FOLDER
+    folder = ctx.run_dir.flight_recorder(ctx.generation)
     with suppress(OSError):
         folder.mkdir(exist_ok=True)
         (folder / f"rank_{ctx.rank}").write_bytes(trace)

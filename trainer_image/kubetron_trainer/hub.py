@@ -12,6 +12,7 @@ from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.report import Cause
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.run_dir import RunDir
 
 SHARED_CACHE = ".cache/huggingface"
 CONNECTIONS = 8
@@ -29,14 +30,9 @@ TOKENIZER_FILES = (
 )
 
 
-def root_for(run_folder: Path) -> Path:
-    """Where a recipe's relative paths begin."""
-    return Path(STORAGE_MOUNT) if run_folder.is_relative_to(STORAGE_MOUNT) else Path.cwd()
-
-
-def cache_for(run_folder: Path) -> Path | None:
+def cache_for(run_dir: RunDir) -> Path | None:
     """Runs on one volume share a cache. Elsewhere, or given HF_HUB_CACHE, it is the hub library's own."""
-    is_ours = run_folder.is_relative_to(STORAGE_MOUNT) and "HF_HUB_CACHE" not in os.environ
+    is_ours = run_dir.is_on_claim and "HF_HUB_CACHE" not in os.environ
     return Path(STORAGE_MOUNT, SHARED_CACHE) if is_ours else None
 
 

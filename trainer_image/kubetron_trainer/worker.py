@@ -11,7 +11,6 @@ from kubetron_trainer import quiet
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.device import claim_device, stay_on_cpu
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage import checkpoint_store
 
 SAVE_MEMORY = (
     "lower training.microBatchSize, set training.recompute.granularity, "
@@ -66,7 +65,7 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     from kubetron_trainer.training.setup import run
 
     bind_near(device)
-    with _naming_out_of_memory(), checkpoint_store.noting(ctx):
+    with _naming_out_of_memory(), ctx.run_dir.checkpoints.counting_failed_loads(ctx.generation):
         return run(ctx, channel, device)
 
 

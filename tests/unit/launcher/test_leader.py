@@ -13,7 +13,8 @@ from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader.leader import Leader
 from kubetron_trainer.launcher.leader.rendezvous import Participant
 from kubetron_trainer.launcher.protocol import Abort, Done, Join, Leaving, Liveness, Start, Stop, WorkerUpdate
-from kubetron_trainer.storage import checkpoint_store, fence
+from kubetron_trainer.storage import fence
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.recipes import OWNER, launch_of, tiny
 
 
@@ -233,7 +234,7 @@ def test_a_replaced_leader_cannot_end_the_run(tmp_path):
 def test_an_outage_of_the_volume_is_waited_out(tmp_path, monkeypatch, clock):
     run = Run(tmp_path)
     with monkeypatch.context() as outage:
-        outage.setattr(fence, "claim_after", Mock(side_effect=OSError(errno.EIO, "I/O error")))
+        outage.setattr(fence.Fence, "claim_after", Mock(side_effect=OSError(errno.EIO, "I/O error")))
         run.crash(Cause.STORAGE_ERROR)
         clock.return_value += 300
         run.leader.tick()
@@ -276,7 +277,7 @@ def test_at_the_deadline_the_workers_save_before_the_run_fails(tmp_path):
 
 def test_the_save_that_filled_the_volume_is_cleared_away_so_that_the_run_can_go_on(tmp_path, monkeypatch):
     run = Run(tmp_path)
-    unfinished, claim = checkpoint_store.path_for(tmp_path, 4, 1), fence.claim_after
+    unfinished, claim = RunDir(tmp_path).checkpoints.path_for(4, 1), fence.Fence.claim_after
     unfinished.mkdir(parents=True)
 
     def claim_if_there_is_room(*arguments):
@@ -284,6 +285,6 @@ def test_the_save_that_filled_the_volume_is_cleared_away_so_that_the_run_can_go_
             raise OSError(errno.ENOSPC, "No space left on device")
         return claim(*arguments)
 
-    monkeypatch.setattr(fence, "claim_after", claim_if_there_is_room)
+    monkeypatch.setattr(fence.Fence, "claim_after", claim_if_there_is_room)
     run.crash(Cause.STORAGE_ERROR)
     assert (run.report.outcome, run.report.restarts.by_cause) == (None, {"StorageError": 1})

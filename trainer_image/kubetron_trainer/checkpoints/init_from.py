@@ -31,13 +31,12 @@ from kubetron_trainer.checkpoints import load
 from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_layout, model_shards, optimizer_shards
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.hub import root_for
 from kubetron_trainer.huggingface import pretrained, weights
-from kubetron_trainer.huggingface.origin import FOLDER, inherit, repository_of, with_its_tokenizer, write
+from kubetron_trainer.huggingface.origin import inherit, repository_of, with_its_tokenizer, write
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
 from kubetron_trainer.huggingface.weights import SafetensorsReader
-from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.run_dir import RunDir
 
 FIELD = "initFrom.huggingface"
 
@@ -61,18 +60,18 @@ def settle(
 
 
 def _pin(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint | None) -> Data:
-    recipe, folder = ctx.recipe, ctx.folder
+    recipe, run_dir = ctx.recipe, ctx.run_dir
     with hub.wrap_errors(FIELD):
         if own is None and recipe.init_from.huggingface:
-            repository = repository_of(recipe.init_from, folder)
+            repository = repository_of(recipe.init_from, run_dir)
             pretrained.check_config(repository, recipe, channel.warn)
-            fence.ensure_newest(folder, ctx.generation)
-            write(folder, recipe.init_from, repository)
-            pretrained.check_tokenizer(folder / FOLDER, recipe, channel.warn)
+            ctx.ensure_newest()
+            write(run_dir, recipe.init_from, repository)
+            pretrained.check_tokenizer(run_dir.origin, recipe, channel.warn)
         elif own is None:
             other = recipe.init_from.checkpoint
-            inherit(folder, hub.root_for(folder) / other if other else None)
-        return with_its_tokenizer(recipe, folder).data
+            inherit(run_dir, RunDir(run_dir.root / other) if other else None)
+        return with_its_tokenizer(recipe, run_dir).data
 
 
 def pick(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint | None) -> Base | None:
@@ -80,7 +79,7 @@ def pick(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint 
     recipe = ctx.recipe
     if own and not recipe.peft.is_on:
         return None
-    base = find(recipe, ctx.folder, own)
+    base = find(recipe, ctx.run_dir, own)
     if isinstance(base, Pretrained):
         with hub.wrap_errors(FIELD):
             pretrained.check_weights(base, recipe, channel.warn)
@@ -89,14 +88,14 @@ def pick(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint 
     return base
 
 
-def find(recipe: Recipe, run_folder: Path, own: CommittedCheckpoint | None) -> Base | None:
+def find(recipe: Recipe, run_dir: RunDir, own: CommittedCheckpoint | None) -> Base | None:
     origin = recipe.init_from
     if origin.huggingface:
         with hub.wrap_errors(FIELD):
-            return pretrained.fetch_weights(repository_of(origin, run_folder))
+            return pretrained.fetch_weights(repository_of(origin, run_dir))
     if origin.checkpoint:
         step = origin.step or (own.marker.position.base_step if own else 0)
-        return find_checkpoint(origin.checkpoint, step, run_folder)
+        return find_checkpoint(origin.checkpoint, step, run_dir)
     return None
 
 
@@ -126,13 +125,13 @@ def load_weights(
         warn(f"{message} and start afresh: {leftovers.named(unmatched)}")
 
 
-def find_checkpoint(name: str, step: int, run_folder: Path) -> CommittedCheckpoint:
+def find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoint:
     """Step 0 is the newest."""
-    folder = root_for(run_folder) / name
+    folder = run_dir.root / name
     try:
         if any((folder / sign).exists() for sign in NEMO_FILES):
             raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
-        whole = [found for found in checkpoint_store.survey(folder) if isinstance(found, CommittedCheckpoint)]
+        whole = list(RunDir(folder).checkpoints.whole())
     except OSError as error:
         raise _refusal(f"checkpoint: cannot read {folder} ({error.strerror}); give a run's folder") from None
     if not whole:

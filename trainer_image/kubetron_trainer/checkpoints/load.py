@@ -22,12 +22,12 @@ from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 
 def pick(ctx: WorkerContext, channel: LauncherChannel) -> CommittedCheckpoint | None:
     """Only one rank may call it: another could see the folder at another moment."""
-    folder = ctx.folder / checkpoint_store.FOLDER
+    folder = ctx.run_dir.checkpoints.path
     damages: list[checkpoint_store.DamagedError] = []
     with atomic.writing(folder):
-        checkpoint_store.remove_unfinished(ctx.folder, ctx.generation)
-        checkpoint_store.forgive_if_none_is_left(ctx.folder)
-        for found in checkpoint_store.survey(ctx.folder):
+        ctx.run_dir.checkpoints.remove_unfinished(ctx.generation)
+        ctx.run_dir.checkpoints.retry_if_all_given_up()
+        for found in ctx.run_dir.checkpoints.survey():
             if isinstance(found, CommittedCheckpoint):
                 for damage in damages:
                     channel.warn(f"a damaged checkpoint is passed over: {damage}")

@@ -28,7 +28,7 @@ from kubetron_trainer.checkpoints.state_dict import layout, model_shards, optimi
 from kubetron_trainer.compat.checkpointing import use_local_results_queue
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage import atomic, checkpoint_store, fence
+from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import TrainState
 
 INDEX_FILES = (".metadata", "metadata.json")
@@ -76,19 +76,19 @@ class Saver:
 
     def would_rank(self, position: TrainState) -> bool:
         """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
-        with atomic.writing(self._ctx.folder / checkpoint_store.FOLDER):
+        with atomic.writing(self._ctx.run_dir.checkpoints.path):
             rivals = self._best().get(position.validation_key(self._settings.monitor), {}).values()
         score = position.score(self._settings.monitor)
         return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
 
     def begin(self, position: TrainState) -> None:
         self.finish()
-        folder, generation = self._ctx.folder, self._ctx.generation
+        store, generation = self._ctx.run_dir.checkpoints, self._ctx.generation
         if self._ctx.rank == 0:
-            fence.ensure_newest(folder, generation)
+            self._ctx.ensure_newest()
         held = layout(self._chunks)
         shards = [*model_shards(self._chunks, held), *optimizer_shards(self._optimizer, held)]
-        path = checkpoint_store.path_for(folder, position.step, generation)
+        path = store.path_for(position.step, generation)
         self._pending = position, Writer(shards, path, self._strategy)
         self._last_begun = time.monotonic()
 
@@ -102,10 +102,10 @@ class Saver:
             self._commit(position, sizes)
 
     def _commit(self, position: TrainState, sizes: dict[str, int]) -> None:
-        folder, generation = self._ctx.folder, self._ctx.generation
-        with atomic.writing(folder / checkpoint_store.FOLDER):
+        store, generation = self._ctx.run_dir.checkpoints, self._ctx.generation
+        with atomic.writing(store.path):
             try:
-                checkpoint = checkpoint_store.commit(folder, generation, position, sizes)
+                checkpoint = store.commit(generation, position, sizes)
             except checkpoint_store.DamagedError as damage:
                 raise TrainingError(
                     Cause.STORAGE_ERROR,
@@ -115,10 +115,10 @@ class Saver:
             print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
             if self._settings.keep_last != "all":
                 spared = {path for ranked in self._best().values() for path in ranked}
-                checkpoint_store.prune(folder, generation, position.step, self._settings.keep_last, spared)
+                store.prune(generation, position.step, self._settings.keep_last, spared)
 
     def _best(self) -> dict[str, dict[Path, float]]:
-        return checkpoint_store.best(self._ctx.folder, self._settings.monitor, self._settings.keep_best)
+        return self._ctx.run_dir.checkpoints.best(self._settings.monitor, self._settings.keep_best)
 
 
 def save_strategy() -> FullyParallelSaveStrategyWrapper:

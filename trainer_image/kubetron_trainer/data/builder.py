@@ -5,7 +5,6 @@ Rank 0's work on real data: it checks or tokenizes the files, then splits, blend
 No file may be both trained on and evaluated on. The rules see only names; here links are followed.
 """
 
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
@@ -29,14 +28,12 @@ from kubetron_trainer.data.types import Splits, bad_data, dataset_options
 from kubetron_trainer.families.bert.dataset import BertDataset, masking
 from kubetron_trainer.families.retro.dataset import retro_splits
 from kubetron_trainer.families.retro.index import MANIFEST
-from kubetron_trainer.storage import atomic, fence
-
-FOLDER = "data"
+from kubetron_trainer.storage import atomic
 
 
 def build_splits(ctx: WorkerContext) -> Splits:
     """They hold no open file, so they can be sent to the other ranks."""
-    recipe, cache = ctx.recipe, ctx.folder.absolute() / FOLDER
+    recipe, cache = ctx.recipe, ctx.run_dir.data_cache.absolute()
     training, batches = recipe.training, _batches_read(recipe)
     entries = _entries(recipe, [name for name in SPLITS if name == "train" or batches[name]], cache)
     _remove_drafts(ctx, cache)
@@ -93,11 +90,9 @@ def _batches_read(recipe: Recipe) -> dict[SplitName, int]:
 
 def _remove_drafts(ctx: WorkerContext, cache: Path) -> None:
     with atomic.writing(cache):
-        fence.ensure_newest(ctx.folder, ctx.generation)
-        for folder in cache.glob(".draft-*"):
-            shutil.rmtree(folder, ignore_errors=True)
-        for file in cache.glob("indices/.draft-*"):
-            file.unlink(missing_ok=True)
+        ctx.ensure_newest()
+        atomic.remove_drafts(cache)
+        atomic.remove_drafts(cache / "indices")
 
 
 def _token_files(

@@ -10,7 +10,6 @@ from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, Self
-from uuid import uuid4
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,16 +47,11 @@ def _load(path: Path) -> NDArray[Any]:
 
 
 def _save(path: Path, array: NDArray[Any]) -> None:
-    draft = path.with_name(f".draft-{uuid4().hex}.npy")
     with atomic.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        # On NFS, replacing it would break the mappings of other nodes.
+        with atomic.drafting(path, replace=False) as draft:
             np.save(draft, array)
-            atomic.sync(draft)
-            if not path.exists():  # on NFS, replacing it would break the mappings of other nodes
-                draft.rename(path)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 class Stamp(NamedTuple):

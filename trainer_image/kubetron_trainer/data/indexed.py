@@ -15,7 +15,6 @@ from functools import lru_cache
 from hashlib import file_digest, sha256
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDataset
@@ -199,10 +198,8 @@ def stamped_files(entry: Entry) -> tuple[list[Path], list[tuple[str, int, int]]]
 
 
 def _write(passages: Iterable[Passage], encoder: Encoder, folder: Path) -> None:
-    draft = folder.with_name(f".draft-{uuid4().hex}")
-    draft.mkdir(parents=True)
-    tokenize(passages, encoder, draft / "tokens")  # in one process, with a thread on each core
-    with (draft / "tokens.bin").open("rb") as written:
-        atomic.write_atomically(draft / "tokens.sha256", file_digest(written, sha256).hexdigest())
-    draft.rename(folder)
-    atomic.sync(folder.parent)
+    with atomic.drafting(folder) as draft:
+        draft.mkdir(parents=True)
+        tokenize(passages, encoder, draft / "tokens")  # in one process, with a thread on each core
+        with (draft / "tokens.bin").open("rb") as written:
+            (draft / "tokens.sha256").write_text(file_digest(written, sha256).hexdigest(), encoding="ascii")

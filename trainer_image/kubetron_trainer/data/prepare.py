@@ -40,7 +40,7 @@ def prepare(inputs: list[Path], settings: Preparation) -> Totals:
     prefix.parent.mkdir(parents=True, exist_ok=True)
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     with (
-        TemporaryDirectory(prefix=".draft-", dir=prefix.parent) as drafts,
+        TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=prefix.parent) as drafts,
         Progress(*columns, console=Console(stderr=True)) as bar,
     ):
         advance = partial(bar.advance, bar.add_task("tokenizing", total=sum(size for _, size in sizes)))
@@ -50,9 +50,8 @@ def prepare(inputs: list[Path], settings: Preparation) -> Totals:
             raise bad_data("the tokenizer makes no tokens of this text; check both")
         _protect([data, index], settings)
         index.unlink(missing_ok=True)  # first gone and last back, so that no crash leaves a false pair
-        Path(drafts, "tokens.bin").replace(data)
-        Path(drafts, "tokens.idx").replace(index)
-    atomic.sync(prefix.parent)
+        atomic.publish(Path(drafts, "tokens.bin"), data)
+        atomic.publish(Path(drafts, "tokens.idx"), index)
     return totals
 
 

@@ -27,10 +27,11 @@ from kubetron_trainer.data.tokenizer import BERT_TOKENS, load_tokenizer
 from kubetron_trainer.export.request import ExportJob, refusal
 from kubetron_trainer.export.weights import Adapters, cast, save, split
 from kubetron_trainer.huggingface import origin
-from kubetron_trainer.huggingface.origin import FOLDER, GENERATION_CONFIG
+from kubetron_trainer.huggingface.origin import GENERATION_CONFIG
 from kubetron_trainer.huggingface.pretrained import RULES, add_word_list
 from kubetron_trainer.huggingface.weights import CONFIG, config_differences, read_config
 from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.run_dir import RunDir
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -43,10 +44,10 @@ ADAPTER_WEIGHTS, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.j
 
 def write_configs(job: ExportJob) -> None:
     """The config comes last, since without it nothing takes the folder for a model."""
-    recipe, ends, origin = job.recipe, job.ends, job.run_folder / FOLDER
+    recipe, ends, origin = job.recipe, job.ends, job.run_dir.origin
     theirs, generation = _read(origin / CONFIG), _read(origin / GENERATION_CONFIG)
     ids = dict.fromkeys(TOKEN_IDS)  # null, or transformers would assume those of the family's first model
-    if not ends or is_the_origins(recipe, job.run_folder):
+    if not ends or is_the_origins(recipe, job.run_dir):
         ids |= {name: theirs.get(name) for name in TOKEN_IDS}
     else:
         generation = {name: value for name, value in generation.items() if name not in TOKEN_IDS}
@@ -81,12 +82,12 @@ def _write(path: Path, fields: Json) -> None:
     atomic.write_atomically(path, json.dumps(fields, indent=2, sort_keys=True) + "\n")
 
 
-def is_the_origins(recipe: Recipe, run_folder: Path) -> bool:
+def is_the_origins(recipe: Recipe, run_dir: RunDir) -> bool:
     """`recipe` has been through `pin.with_its_tokenizer`."""
-    return recipe.data.tokenizer.path == str(run_folder.absolute() / origin.FOLDER)
+    return recipe.data.tokenizer.path == str(run_dir.absolute().origin)
 
 
-def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> list[int]:
+def write_tokenizer(recipe: Recipe, run_dir: RunDir, target: Path) -> list[int]:
     """Returns the ids that ended a text in training, at which generation must stop."""
     chosen = recipe.data.tokenizer
     if chosen.type == "none":
@@ -96,8 +97,8 @@ def write_tokenizer(recipe: Recipe, run_folder: Path, target: Path) -> list[int]
     ends = [loaded.end_of_document]
     if recipe.data.format == "chat":
         ends += _end_of_turn(rules, ChatTemplate.of(chosen.path or "", loaded.stops()))
-    if is_the_origins(recipe, run_folder):
-        _copy(Repository.in_folder(run_folder / origin.FOLDER), target)
+    if is_the_origins(recipe, run_dir):
+        _copy(Repository.in_folder(run_dir.origin), target)
         return ends
     if chosen.type == "huggingface":
         settings = _copy_own(Path(chosen.path or ""), target)
@@ -170,9 +171,9 @@ def trained_on(job: ExportJob) -> str | None:
     return job.checkpoint.marker.position.origin.get("huggingface")
 
 
-def ensure_base_is_unaltered(recipe: Recipe, run_folder: Path) -> None:
+def ensure_base_is_unaltered(recipe: Recipe, run_dir: RunDir) -> None:
     """PEFT takes the base's own config, which would undo what a lenient start has changed."""
-    config = run_folder / origin.FOLDER / "config.json"
+    config = run_dir.origin / "config.json"
     if recipe.export.lora != "adapter" or not recipe.init_from.huggingface or not config.exists():
         return
     if found := config_differences(read_architecture(read_config(config)), recipe):
@@ -190,7 +191,7 @@ def write_adapter(job: ExportJob) -> None:
                 contents[f"base_model.model.{module}.lora_A.weight"] = down.clone()
                 contents[f"base_model.model.{module}.lora_B.weight"] = rows
     save(contents, job.draft / ADAPTER_WEIGHTS)
-    peft, base, pinned = job.recipe.peft, trained_on(job), origin.read(job.run_folder)
+    peft, base, pinned = job.recipe.peft, trained_on(job), origin.read(job.run_dir)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from uuid import uuid4
 
-from kubetron.recipe.launch import RECIPE_FILE, spec_in
+from kubetron.recipe.launch import spec_in
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.schema.finetune import ExportRequest
@@ -27,18 +27,19 @@ from kubetron_trainer.export.request import (
 from kubetron_trainer.huggingface import origin
 from kubetron_trainer.huggingface.pretrained import Warn
 from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage.run_dir import RunDir
 
 
 def export(request: ExportRequest, warn: Warn) -> ExportJob:
-    run_folder, target = Path(request.run).absolute(), Path(request.output).resolve()
-    recipe = _recipe(request, run_folder)
+    run_dir, target = RunDir(Path(request.run).absolute()), Path(request.output).resolve()
+    recipe = _recipe(request, run_dir)
     with hub.wrap_errors("export"):
-        recipe = origin.with_its_tokenizer(recipe, run_folder)
-        checkpoint = choose_checkpoint(recipe, run_folder, warn, request.step)
-        ensure_replaceable(target, recipe, run_folder)
+        recipe = origin.with_its_tokenizer(recipe, run_dir)
+        checkpoint = choose_checkpoint(recipe, run_dir, warn, request.step)
+        ensure_replaceable(target, recipe, run_dir)
         if marker_in(target) and not request.overwrite:
             raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
-    job = ExportJob(recipe, run_folder, checkpoint, draft_for(target, uuid4().hex[:8]))
+    job = ExportJob(recipe, run_dir, checkpoint, draft_for(target, uuid4().hex[:8]))
     try:
         job = exporter.begin(job, warn)
         exporter.complete(job, [exporter.write(job, 0, 1)])
@@ -54,9 +55,9 @@ def export(request: ExportRequest, warn: Warn) -> ExportJob:
     return job
 
 
-def _recipe(request: ExportRequest, run_folder: Path) -> Recipe:
+def _recipe(request: ExportRequest, run_dir: RunDir) -> Recipe:
     try:
-        spec = merge(spec_in(run_folder), {"export": request.settings | {"format": "huggingface"}})
+        spec = merge(spec_in(run_dir.path), {"export": request.settings | {"format": "huggingface"}})
         if request.tokenizer:
             kind = spec["data"]["tokenizer"]["type"]
             spec["data"]["tokenizer"] |= {
@@ -64,13 +65,13 @@ def _recipe(request: ExportRequest, run_folder: Path) -> Recipe:
                 "path": request.tokenizer,
             }
         if request.base:
-            kind = "checkpoint" if Path(request.base, checkpoint_store.FOLDER).is_dir() else "huggingface"
+            kind = "checkpoint" if RunDir(Path(request.base)).checkpoints.path.is_dir() else "huggingface"
             spec = merge(spec, {"initFrom": {kind: request.base}})
         recipe = validate(Recipe, spec)
     except OSError as error:
         raise refusal(f"cannot read {error.filename} ({error.strerror}); give a run's folder") from None
     except (ValueError, KeyError, RecipeError) as error:
-        raise refusal(f"{run_folder / RECIPE_FILE} is damaged, or of a newer Kubetron ({error})") from None
+        raise refusal(f"{run_dir.recipe} is damaged, or of a newer Kubetron ({error})") from None
     if recipe.model.family == "retro":
         raise refusal("the retro family has no model in transformers to export to; use initFrom.checkpoint")
     if not recipe.peft.is_on and (request.base or recipe.export.lora == "adapter"):

@@ -36,7 +36,7 @@ from kubetron_trainer.export.assets import (
 from kubetron_trainer.export.request import ExportJob, choose_checkpoint, refusal
 from kubetron_trainer.export.weights import TensorFiles, WriterResult
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weights
-from kubetron_trainer.storage import atomic, fence
+from kubetron_trainer.storage import atomic
 
 
 def begin(job: ExportJob, warn: Warn) -> ExportJob:
@@ -48,14 +48,14 @@ def begin(job: ExportJob, warn: Warn) -> ExportJob:
         warn(f"export: {message}")
     with _naming_failures(job.draft):
         TensorFiles(job).ensure_nothing_is_left_out()
-        ensure_base_is_unaltered(recipe, job.run_folder)
+        ensure_base_is_unaltered(recipe, job.run_dir)
         _ensure_same_vocabulary(job)
         if recipe.peft.is_on and not job.is_adapter:
-            job = replace(job, base=init_from.find(recipe, job.run_folder, job.checkpoint))
+            job = replace(job, base=init_from.find(recipe, job.run_dir, job.checkpoint))
             if isinstance(job.base, Pretrained):
                 check_weights(job.base, recipe, warn)
         job.draft.mkdir(parents=True)
-        return replace(job, ends=tuple(write_tokenizer(recipe, job.run_folder, job.draft)))
+        return replace(job, ends=tuple(write_tokenizer(recipe, job.run_dir, job.draft)))
 
 
 def write(job: ExportJob, writer: int, writers: int) -> WriterResult:
@@ -117,16 +117,16 @@ def _naming_failures(draft: Path) -> Iterator[None]:
 
 def rehearse(ctx: WorkerContext) -> None:
     """What would stop the export stops the run before it trains. Only rank 0 calls it."""
-    recipe, target = ctx.recipe, ctx.folder / request.FOLDER
+    recipe, target = ctx.recipe, ctx.run_dir.export
     if recipe.export.format == "none":
         return
     draft = request.draft_for(target, "gen-trial-")
     with atomic.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
-        request.ensure_replaceable(target, recipe, ctx.folder)
+        request.ensure_replaceable(target, recipe, ctx.run_dir)
         with hub.wrap_errors("export"):
-            ensure_base_is_unaltered(recipe, ctx.folder)
+            ensure_base_is_unaltered(recipe, ctx.run_dir)
         try:
-            write_tokenizer(recipe, ctx.folder, Path(scratch))
+            write_tokenizer(recipe, ctx.run_dir, Path(scratch))
         except TrainingError as error:
             if error.cause is not Cause.DOWNLOAD_FAILED:  # an outage need not keep the devices waiting
                 raise
@@ -134,7 +134,7 @@ def rehearse(ctx: WorkerContext) -> None:
 
 def export(ctx: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Path:
     """All ranks call it, once the last step is saved."""
-    target = ctx.folder / request.FOLDER
+    target = ctx.run_dir.export
     if job := on_rank_0(partial(_begin, ctx, target, warn)):
         shares: list[Any] = [None] * ctx.world_size
         dist.all_gather_object(shares, write(job, ctx.rank, ctx.world_size))
@@ -146,10 +146,10 @@ def _begin(ctx: WorkerContext, target: Path, warn: Warn) -> ExportJob | None:
     """None if this very export is there already."""
     recipe, draft = ctx.recipe, request.draft_for(target, f"gen-{ctx.generation}")
     with atomic.writing(target):
-        fence.ensure_newest(ctx.folder, ctx.generation)
-        request.ensure_replaceable(target, recipe, ctx.folder)
+        ctx.ensure_newest()
+        request.ensure_replaceable(target, recipe, ctx.run_dir)
         request.remove_drafts(target, "gen-*")
-        job = ExportJob(recipe, ctx.folder, choose_checkpoint(recipe, ctx.folder, warn), draft)
+        job = ExportJob(recipe, ctx.run_dir, choose_checkpoint(recipe, ctx.run_dir, warn), draft)
         if request.marker_in(target) == request.marker_for(job):
             return None
     return begin(job, warn)
@@ -158,6 +158,6 @@ def _begin(ctx: WorkerContext, target: Path, warn: Warn) -> ExportJob | None:
 def _end(ctx: WorkerContext, job: ExportJob, shares: list[WriterResult], target: Path) -> None:
     complete(job, shares)
     with atomic.writing(target):
-        fence.ensure_newest(ctx.folder, ctx.generation)
+        ctx.ensure_newest()
         request.publish(job, target)
     print(f"exported step {job.checkpoint.step} to {target}", flush=True)

@@ -12,28 +12,28 @@ from datetime import datetime
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 
 from kubetron.huggingface.config import exported
 from kubetron.recipe.base import Json
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.report import Cause, Record
+from kubetron.report import Cause, VersionedRecord
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.hub import root_for
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.models.config import DTYPES
-from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
+from kubetron_trainer.storage.run_dir import RunDir
 
-FOLDER, MARKER = "export", "kubetron.json"
+MARKER = "kubetron.json"
 
 
 @dataclass(frozen=True)
 class ExportJob:
     recipe: Recipe
-    run_folder: Path
+    run_dir: RunDir
     checkpoint: CommittedCheckpoint
     draft: Path
     """Where the files are until all of them are whole."""
@@ -57,21 +57,19 @@ class ExportJob:
 
 
 def choose_checkpoint(
-    recipe: Recipe, run_folder: Path, warn: Callable[[str], None], step: int = 0
+    recipe: Recipe, run_dir: RunDir, warn: Callable[[str], None], step: int = 0
 ) -> CommittedCheckpoint:
-    whole = [found for found in checkpoint_store.survey(run_folder) if isinstance(found, CommittedCheckpoint)]
+    whole = list(run_dir.checkpoints.whole())
     if not whole:
-        raise refusal(f"{run_folder} has no whole checkpoint; give the folder of a run that has saved")
+        raise refusal(f"{run_dir} has no whole checkpoint; give the folder of a run that has saved")
     if step and step not in (steps := sorted({found.step for found in whole})):
-        raise refusal(f"{run_folder} has no checkpoint of step {step}; use {either(steps)}")
+        raise refusal(f"{run_dir} has no checkpoint of step {step}; use {either(steps)}")
     last = next(found for found in whole if step in (0, found.step))
     if step or recipe.export.source == "last":
         return last
     monitor = recipe.checkpoint.monitor
     # Only losses on the samples that the run evaluates now compare.
-    for path in checkpoint_store.best(run_folder, monitor, 1).get(
-        last.marker.position.validation_key(monitor), {}
-    ):
+    for path in run_dir.checkpoints.best(monitor, 1).get(last.marker.position.validation_key(monitor), {}):
         return next((found for found in whole if found.path == path), last)
     warn(f"export.from is best, and no checkpoint has a {monitor}, so the last is exported")
     return last
@@ -81,8 +79,7 @@ def refusal(message: str) -> TrainingError:
     return TrainingError(Cause.BAD_CONFIGURATION, f"export: {message}")
 
 
-class ExportMarker(Record):
-    format_version: int = 1
+class ExportMarker(VersionedRecord):
     step: int
     saved: datetime
     """When its checkpoint was."""
@@ -101,15 +98,17 @@ def marker_in(target: Path) -> ExportMarker | None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return None
     try:
-        return ExportMarker.model_validate_json((target / MARKER).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValidationError):
+        return read_record(ExportMarker, target / MARKER)
+    except (FileNotFoundError, NotADirectoryError, DamagedRecordError):
         raise refusal(f"{target} is there, and is not an export of Kubetron's; move it away") from None
+    except NewerRecordError as error:
+        raise refusal(f"{error}; move {target} away, or export elsewhere") from None
 
 
-def ensure_replaceable(target: Path, recipe: Recipe, run_folder: Path) -> None:
+def ensure_replaceable(target: Path, recipe: Recipe, run_dir: RunDir) -> None:
     marker_in(target)
     base = recipe.init_from.huggingface
-    if recipe.peft.is_on and base and (root_for(run_folder) / base).resolve() == target.resolve():
+    if recipe.peft.is_on and base and (run_dir.root / base).resolve() == target.resolve():
         raise refusal(f"{target} holds the weights that the adapter needs; move them, or export elsewhere")
 
 
@@ -124,12 +123,10 @@ def remove_drafts(target: Path, owners: str) -> None:
 
 
 def publish(job: ExportJob, target: Path) -> None:
-    for file in job.draft.iterdir():
-        atomic.sync(file)
     atomic.write_atomically(job.draft / MARKER, marker_for(job).model_dump_json(indent=2) + "\n")
     replaced = job.draft.with_name(f"{job.draft.name}-replaced")
     if marker_in(target):
+        atomic.sync_all(job.draft)  # now, so that the name is free for only a moment
         target.rename(replaced)
-    job.draft.rename(target)
-    atomic.sync(target.parent)
+    atomic.publish(job.draft, target)
     shutil.rmtree(replaced, ignore_errors=True)

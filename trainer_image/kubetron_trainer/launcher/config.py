@@ -11,6 +11,7 @@ from kubetron.recipe import pod_contract
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.runtime import Recovery
 from kubetron.report import LEADER_PORT, Identity
+from kubetron_trainer.storage.run_dir import RunDir
 
 TRAINING_MODULE = "kubetron_trainer.worker"
 SILENCE_SECONDS = (3.0, 20.0)  # the least and the most
@@ -20,7 +21,7 @@ SLURM_PORTS = 1000  # jobs may share a node
 @dataclass(frozen=True)
 class LauncherConfig:
     launch: Launch
-    folder: Path
+    run_dir: RunDir
     index: int
     members: int
     node: str
@@ -41,7 +42,7 @@ class LauncherConfig:
     def in_pod(cls, launch: Launch) -> Self:
         return cls(
             launch=launch,
-            folder=Path(pod_contract.STORAGE_MOUNT, launch.recipe.storage.path or ""),
+            run_dir=RunDir(Path(pod_contract.STORAGE_MOUNT, launch.recipe.storage.path or "")),
             index=int(os.environ[pod_contract.NODE_RANK_VARIABLE]),
             members=launch.recipe.resources.nodes,
             node=os.environ[pod_contract.NODE_NAME_VARIABLE],
@@ -74,7 +75,9 @@ class LauncherConfig:
     @classmethod
     def alone(cls, launch: Launch, folder: Path) -> Self:
         """One launcher with the ranks of every node."""
-        return cls(launch, folder.absolute(), 0, 1, socket.gethostname(), "127.0.0.1", 0, is_pod=False)
+        return cls(
+            launch, RunDir(folder.absolute()), 0, 1, socket.gethostname(), "127.0.0.1", 0, is_pod=False
+        )
 
     @property
     def is_alone(self) -> bool:

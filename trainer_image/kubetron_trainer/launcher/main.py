@@ -36,7 +36,7 @@ def main() -> int:
     if arguments.output:
         return run(LauncherConfig.alone(frozen, arguments.output))
     seat = LauncherConfig.in_pod(frozen)
-    os.environ.setdefault("HF_HOME", str(seat.folder / "cache" / "huggingface"))  # a restart needs no hub
+    os.environ.setdefault("HF_HOME", str(seat.run_dir.hf_home))  # a restart needs no hub
     return run(seat)
 
 

@@ -1,20 +1,19 @@
 """Which pods have held each index, kept on the volume so that a replaced pod can tell, and stays out."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from kubetron.report import FORMAT_VERSION, Identity, Record
+from kubetron.report import Identity, VersionedRecord
 from kubetron_trainer.storage.atomic import write_atomically
+from kubetron_trainer.storage.records import RecordError, read_record
+from kubetron_trainer.storage.run_dir import RunDir
 
-FILE = "roster.json"
 REMEMBERED = 4  # pods for each index
 
 
-class Roster(Record):
-    format_version: int = FORMAT_VERSION
+class Roster(VersionedRecord):
     identity: Identity | None = None
     leader_address: str | None = None
     """A new leader is found by this sooner than by its name, which resolvers cache."""
@@ -22,13 +21,13 @@ class Roster(Record):
     """By index. The last holds it."""
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        with suppress(OSError, ValidationError):
-            return cls.model_validate_json((folder / FILE).read_bytes())
+    def load(cls, run_dir: RunDir) -> Self:
+        with suppress(OSError, RecordError):
+            return read_record(cls, run_dir.roster)
         return cls()
 
-    def store(self, folder: Path) -> None:
-        write_atomically(folder / FILE, self.model_dump_json(exclude_none=True) + "\n")
+    def store(self, run_dir: RunDir) -> None:
+        write_atomically(run_dir.roster, self.model_dump_json(exclude_none=True) + "\n")
 
     def has_replaced(self, index: int, pod: str) -> bool:
         return pod in self.pods.get(index, [])[:-1]

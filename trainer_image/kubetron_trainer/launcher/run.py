@@ -28,7 +28,7 @@ KEPT_SUSPECTS = 4
 
 async def launch(seat: LauncherConfig, reserve: StandbyPool) -> int:
     """The caller must then exit without waiting for its children, which end with it."""
-    match word_on_the_volume(seat, Roster.load(seat.folder)):
+    match word_on_the_volume(seat, Roster.load(seat.run_dir)):
         case End() as end:
             return conclude(seat, end, None)
         case Dismiss(reason=reason):  # before it could take the folder from its successor

@@ -1,14 +1,12 @@
-"""Writes to the run's volume: atomic files, retries and the errors of a failed write.
+"""Writes to a volume that survive a crash, and what becomes of those that fail.
 
-Writes that survive a crash.
-
-How a failure of the run's volume is told.
-
-A shared file system fails now and then, for a moment. That must not end a run.
+A file or folder is written as a hidden draft beside its place, synced, and then renamed. So a reader sees
+the old one or the new one, whole.
 """
 
 import errno
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,20 +16,57 @@ from uuid import uuid4
 from kubetron.report import Cause
 from kubetron_trainer.errors import TrainingError
 
-PASSING_ERRORS = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN}
+DRAFT_PREFIX = ".draft-"
+TRANSIENT_ERRORS = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN}
 PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whole."""
-    draft = path.with_name(f".{path.name}.{uuid4().hex}")
-    try:
+    with drafting(path) as draft:
         draft.write_text(text, encoding="utf-8")
-        sync(draft)
-        draft.replace(path)
+
+
+@contextmanager
+def drafting(path: Path, *, replace: bool = True) -> Iterator[Path]:
+    """Gives a path at which to make a file or folder, which becomes `path` if the block ends well.
+
+    Without `replace`, the draft is dropped if another writer has made `path` meanwhile.
+    """
+    draft = path.with_name(f"{DRAFT_PREFIX}{uuid4().hex}{path.suffix}")
+    try:
+        yield draft
+        publish(draft, path, replace=replace)
     finally:
+        _remove(draft)
+
+
+def publish(draft: Path, path: Path, *, replace: bool = True) -> None:
+    """Syncs a finished file, or a folder of files, and renames it to `path`."""
+    sync_all(draft)
+    if replace or not path.exists():
+        draft.replace(path)
+        sync(path.parent)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Removes what killed writers have left. No other may be writing in the folder."""
+    for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+        _remove(draft)
+
+
+def _remove(draft: Path) -> None:
+    if draft.is_dir():
+        shutil.rmtree(draft, ignore_errors=True)
+    else:
         draft.unlink(missing_ok=True)
-    sync(path.parent)
+
+
+def sync_all(path: Path) -> None:
+    """Flushes a file, or a folder and the files in it."""
+    if path.is_dir():
+        for file in path.iterdir():
+            sync(file)
+    sync(path)
 
 
 def sync(path: Path) -> None:
@@ -45,6 +80,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Reports an OSError in the block as a `StorageError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -60,11 +96,12 @@ def write_error(path: Path, reason: str) -> TrainingError:
 
 
 def retry_transient[**P, T](action: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Retries an action when a shared file system fails for a moment, which must not end a run."""
     for pause in PAUSES_SECONDS:
         try:
             return action(*args, **kwargs)
         except OSError as error:
-            if error.errno not in PASSING_ERRORS:
+            if error.errno not in TRANSIENT_ERRORS:
                 raise
             time.sleep(pause)
     return action(*args, **kwargs)

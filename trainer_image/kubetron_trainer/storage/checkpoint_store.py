@@ -1,16 +1,10 @@
-"""Lists, commits and prunes the checkpoints in a run's folder. It imports no torch.
+"""Lists, commits and prunes a run's checkpoints. It imports no torch.
 
-What a checkpoint's marker says of the run. It imports no torch.
-
-Which checkpoints a run's folder holds. It imports no torch.
-
-A save goes to a folder named by step and generation, and counts once its marker is written and every
-file that the marker lists is there at its size.
-
-Checkpoints whose files all have the right size, and that still fail to load. It imports no torch.
+A save goes to a folder named by its step and generation. It is committed by writing its marker, and is whole
+while every file that the marker lists is there at its size. One that is whole and still fails to load, again
+and again, is given up.
 """
 
-import json
 import re
 import shutil
 from collections import defaultdict
@@ -21,20 +15,21 @@ from datetime import datetime
 from pathlib import Path
 
 from kubetron.recipe.base import Json
-from kubetron.report import Cause, Record, SavedCheckpoint, now
-from kubetron_trainer.contract import WorkerContext
+from kubetron.report import FORMAT_VERSION, Cause, Record, SavedCheckpoint, VersionedRecord, now
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage import atomic, fence
+from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.fence import Fence
+from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
 
-FOLDER = "checkpoints"
 MARKER = "kubetron.json"
-FORMAT_VERSION = 1
 FAILED_LOAD = "failed-load-"  # and the generation
 TRIES = 2  # one failure may be the volume's
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
 
 
 class LossScaleState(Record):
+    """The state of fp16's dynamic loss scale."""
+
     scale: float
     good_steps: int
     """Since the last overflow or doubling."""
@@ -84,15 +79,19 @@ class TrainState(Record):
         return "" if monitor == "trainLoss" else self.validation_set
 
 
-class CheckpointMarker(Record):
-    format_version: int = FORMAT_VERSION
+class CheckpointMarker(VersionedRecord):
+    """A checkpoint's `kubetron.json`, which is written last and so commits it."""
+
     time: datetime
     position: TrainState
     files: dict[str, int]
+    """The size of each."""
 
 
 @dataclass(frozen=True)
 class CommittedCheckpoint:
+    """A checkpoint that has its marker and all of its files."""
+
     path: Path
     marker: CheckpointMarker
 
@@ -114,46 +113,141 @@ class DamagedError(Exception):
 
 
 class GivenUpError(DamagedError):
-    """Its files all have the right size, and it has failed to load again and again."""
+    """A checkpoint's files all have the right size, and it has failed to load again and again."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(f"{path} has failed to load {TRIES} times (delete its {FAILED_LOAD}* to try again)")
         self.path = path
 
 
-def path_for(run_folder: Path, step: int, generation: int) -> Path:
-    return run_folder / FOLDER / f"step-{step:08d}-gen-{generation}"
+class UnreadableError(TrainingError):
+    """A whole checkpoint has failed to load."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(Cause.STORAGE_ERROR, f"cannot load {path}: {reason}; check the volume")
+        self.path = path
 
 
-def newest(run_folder: Path) -> CommittedCheckpoint | None:
-    return next((found for found in survey(run_folder) if isinstance(found, CommittedCheckpoint)), None)
+@dataclass(frozen=True)
+class CheckpointStore:
+    """A run's `checkpoints/`. Only the newest generation may commit or remove one."""
 
+    path: Path
+    fence: Fence
 
-def survey(run_folder: Path) -> Iterator[CommittedCheckpoint | DamagedError]:
-    """Every committed checkpoint, the newest first."""
-    for _, _, path in _folders(run_folder):
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.path.glob("*"))
+
+    def path_for(self, step: int, generation: int) -> Path:
+        return self.path / f"step-{step:08d}-gen-{generation}"
+
+    def survey(self) -> Iterator[CommittedCheckpoint | DamagedError]:
+        """Every committed checkpoint, or what is wrong with it, the newest first."""
+        for _, _, path in self._folders():
+            try:
+                if checkpoint := read_checkpoint(path):
+                    yield checkpoint
+            except DamagedError as damage:
+                yield damage
+
+    def whole(self) -> Iterator[CommittedCheckpoint]:
+        """The undamaged checkpoints, the newest first."""
+        return (found for found in self.survey() if isinstance(found, CommittedCheckpoint))
+
+    def newest(self) -> CommittedCheckpoint | None:
+        return next(self.whole(), None)
+
+    def best(self, monitor: str, count: int) -> dict[str, dict[Path, float]]:
+        """For each validation key, the whole checkpoints with the lowest scores. The older wins a tie."""
+        if not count:
+            return {}
+        scores: defaultdict[str, list[tuple[float, Path]]] = defaultdict(list)
+        for found in self.whole():
+            state = found.marker.position
+            if (score := state.score(monitor)) is not None:
+                scores[state.validation_key(monitor)].append((score, found.path))
+        return {key: {path: score for score, path in sorted(ranks)[:count]} for key, ranks in scores.items()}
+
+    def commit(self, generation: int, state: TrainState, sizes: dict[str, int]) -> CommittedCheckpoint:
+        """Writes the marker of a save whose ranks have synced the files in `sizes`.
+
+        Raises DamagedError if the files have other sizes as this node sees them.
+        """
+        path = self.path_for(state.step, generation)
+        marker = CheckpointMarker(time=now(), position=state, files=dict(sorted(sizes.items())))
+        atomic.sync(path)
+        self.fence.ensure_newest(generation)
+        atomic.write_atomically(path / MARKER, marker.model_dump_json(indent=1))
+        atomic.sync(self.path)
+        read_checkpoint(path)
+        return CommittedCheckpoint(path, marker)
+
+    def prune(self, generation: int, step: int, keep: int, spared: Container[Path] = ()) -> None:
+        """Keeps the newest `keep` whole checkpoints up to this writer's at `step`, and all later ones."""
+        kept = 0
+        for its_step, its_generation, path in self._folders():
+            if (its_step, its_generation) > (step, generation):
+                continue
+            if kept < keep and _is_whole(path):
+                kept += 1
+            elif kept and path not in spared:
+                self._remove(path, generation)
+
+    def remove_unfinished(self, generation: int, *, even_its_own: bool = False) -> None:
+        """Removes the saves that earlier generations began and can no longer commit."""
+        for _, its_generation, path in self._folders():
+            is_over = its_generation < generation or (even_its_own and its_generation == generation)
+            if is_over and MARKER not in (entry.name for entry in path.iterdir()):
+                self._remove(path, generation)
+
+    @contextmanager
+    def counting_failed_loads(self, generation: int) -> Iterator[None]:
+        """Notes an UnreadableError in its checkpoint, unless that is another run's, which is only read."""
         try:
-            if checkpoint := read(path):
-                yield checkpoint
-        except DamagedError as damage:
-            yield damage
+            yield
+        except UnreadableError as error:
+            if error.path.parent == self.path:
+                with suppress(OSError):
+                    (error.path / f"{FAILED_LOAD}{generation}").touch()
+            raise
+
+    def retry_if_all_given_up(self) -> None:
+        """Forgets failed loads if no checkpoint is left: the likelier cause is the image or the volume."""
+        if self.newest():
+            return
+        for found in self.survey():
+            if isinstance(found, GivenUpError):
+                for note in found.path.glob(f"{FAILED_LOAD}*"):
+                    note.unlink()
+
+    def _folders(self) -> list[tuple[int, int, Path]]:
+        try:
+            names = [(_NAME.fullmatch(path.name), path) for path in self.path.iterdir()]
+        except FileNotFoundError:
+            return []
+        return sorted(((int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
+
+    def _remove(self, path: Path, generation: int) -> None:
+        self.fence.ensure_newest(generation)
+        (path / MARKER).unlink(missing_ok=True)  # first, so that a kill leaves an unfinished folder
+        shutil.rmtree(path, ignore_errors=True)  # a stale writer may hold files; the next start tries again
 
 
-def read(path: Path) -> CommittedCheckpoint | None:
+def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
     """None if it was never committed. A volume that fails raises OSError, and is not taken for damage."""
     try:
-        fields = json.loads((path / MARKER).read_bytes())
-        if fields["formatVersion"] > FORMAT_VERSION:
-            raise TrainingError(
-                Cause.FOLDER_MISMATCH,
-                f"{path} has format {fields['formatVersion']}, and this trainer reads {FORMAT_VERSION}; "
-                "set `image` to the release that wrote it, or a later one",
-            )
-        marker = CheckpointMarker.model_validate(fields)
+        marker = read_record(CheckpointMarker, path / MARKER)
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError):
+    except DamagedRecordError:
         raise DamagedError(f"{path / MARKER} is unreadable") from None
+    except NewerRecordError as error:
+        raise TrainingError(
+            Cause.FOLDER_MISMATCH,
+            f"{path} has format {error.version}, and this trainer reads {FORMAT_VERSION}; "
+            "set `image` to the release that wrote it, or a later one",
+        ) from None
     for name, size in marker.files.items():
         try:
             found = (path / name).stat().st_size
@@ -166,96 +260,8 @@ def read(path: Path) -> CommittedCheckpoint | None:
     return CommittedCheckpoint(path, marker)
 
 
-def commit(
-    run_folder: Path, generation: int, position: TrainState, sizes: dict[str, int]
-) -> CommittedCheckpoint:
-    """`sizes` lists the files, which their writers have synced. Raises DamagedError if they differ here."""
-    path = path_for(run_folder, position.step, generation)
-    marker = CheckpointMarker(time=now(), position=position, files=dict(sorted(sizes.items())))
-    atomic.sync(path)
-    fence.ensure_newest(run_folder, generation)
-    atomic.write_atomically(path / MARKER, marker.model_dump_json(indent=1))
-    atomic.sync(path.parent)
-    read(path)
-    return CommittedCheckpoint(path, marker)
-
-
-def best(run_folder: Path, monitor: str, count: int) -> dict[str, dict[Path, float]]:
-    """For each yardstick, the whole checkpoints with the lowest scores. The older wins a tie."""
-    scores: defaultdict[str, list[tuple[float, Path]]] = defaultdict(list)
-    for found in survey(run_folder) if count else ():
-        if (
-            isinstance(found, CommittedCheckpoint)
-            and (score := found.marker.position.score(monitor)) is not None
-        ):
-            scores[found.marker.position.validation_key(monitor)].append((score, found.path))
-    return {key: {path: score for score, path in sorted(ranked)[:count]} for key, ranked in scores.items()}
-
-
-def prune(run_folder: Path, generation: int, step: int, keep: int, spared: Container[Path] = ()) -> None:
-    """Keeps the newest `keep` whole checkpoints up to this writer's at `step`, and all that is above it."""
-    kept = 0
-    for its_step, its_generation, path in _folders(run_folder):
-        if (its_step, its_generation) > (step, generation):
-            continue
-        if kept < keep and _is_whole(path):
-            kept += 1
-        elif kept and path not in spared:
-            _remove(path, run_folder, generation)
-
-
-def remove_unfinished(run_folder: Path, generation: int, *, even_its_own: bool = False) -> None:
-    """Earlier generations can no longer commit what they began."""
-    for _, its_generation, path in _folders(run_folder):
-        is_over = its_generation < generation or (even_its_own and its_generation == generation)
-        if is_over and MARKER not in (entry.name for entry in path.iterdir()):
-            _remove(path, run_folder, generation)
-
-
-def _folders(run_folder: Path) -> list[tuple[int, int, Path]]:
-    try:
-        names = [(_NAME.fullmatch(path.name), path) for path in (run_folder / FOLDER).iterdir()]
-    except FileNotFoundError:
-        return []
-    return sorted(((int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
-
-
 def _is_whole(path: Path) -> bool:
     try:
-        return read(path) is not None
+        return read_checkpoint(path) is not None
     except DamagedError:
         return False
-
-
-def _remove(path: Path, run_folder: Path, generation: int) -> None:
-    fence.ensure_newest(run_folder, generation)
-    (path / MARKER).unlink(missing_ok=True)  # first, so that a kill leaves an unfinished folder
-    shutil.rmtree(path, ignore_errors=True)  # a stale writer may still hold files; the next start tries again
-
-
-class UnreadableError(TrainingError):
-    def __init__(self, path: Path, reason: str) -> None:
-        super().__init__(Cause.STORAGE_ERROR, f"cannot load {path}: {reason}; check the volume")
-        self.path = path
-
-
-@contextmanager
-def noting(ctx: WorkerContext) -> Iterator[None]:
-    """In the checkpoint, where the catalog counts the failures. Another run's folder is only read."""
-    try:
-        yield
-    except UnreadableError as error:
-        if error.path.parent == ctx.folder / FOLDER:
-            with suppress(OSError):
-                (error.path / f"{FAILED_LOAD}{ctx.generation}").touch()
-        raise
-
-
-def forgive_if_none_is_left(run_folder: Path) -> None:
-    """When every checkpoint fails, the likelier cause is the image or the volume, which may be mended."""
-    if newest(run_folder):
-        return
-    for found in survey(run_folder):
-        if isinstance(found, GivenUpError):
-            for note in found.path.glob(f"{FAILED_LOAD}*"):
-                note.unlink()

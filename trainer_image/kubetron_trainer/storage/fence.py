@@ -1,46 +1,48 @@
 """The fence against stale writers.
 
-A pod that is cut off from the cluster can live on beside its replacement. So each start of the workers
-claims a number by `mkdir`, which is atomic on shared file systems, and only the newest may write.
+A pod that is cut off from the cluster can live on beside its replacement. So each start of the workers, a
+generation, claims a number by `mkdir`, which is atomic on shared file systems, and only the newest may write.
 """
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-
-FOLDER = "generations"
 
 
 class SupersededError(Exception):
+    """A later generation has been claimed, so this one must write no more."""
+
     def __init__(self, generation: int) -> None:
         super().__init__(f"generation {generation} is no longer the newest: another launcher has this folder")
 
 
-def claim_first(run_folder: Path) -> int:
-    """The next free generation, for a leader that has just started."""
-    (run_folder / FOLDER).mkdir(exist_ok=True)
-    while True:
-        taken = [int(entry.name) for entry in (run_folder / FOLDER).iterdir() if entry.name.isdecimal()]
+@dataclass(frozen=True)
+class Fence:
+    """A run's `generations/`, which has a folder for each generation that was claimed."""
+
+    path: Path
+
+    def folder_of(self, generation: int) -> Path:
+        return self.path / str(generation)
+
+    def claim_first(self) -> int:
+        """Claims the next free generation, for a leader that has just started."""
+        self.path.mkdir(exist_ok=True)
+        while True:
+            taken = [int(entry.name) for entry in self.path.iterdir() if entry.name.isdecimal()]
+            with suppress(SupersededError):
+                return self.claim_after(max(taken, default=0))
+
+    def claim_after(self, generation: int) -> int:
         try:
-            return claim_after(run_folder, max(taken, default=0))
-        except SupersededError:
-            continue
+            self.folder_of(generation + 1).mkdir()
+        except FileExistsError:
+            raise SupersededError(generation) from None
+        return generation + 1
 
-
-def claim_after(run_folder: Path, generation: int) -> int:
-    try:
-        path(run_folder, generation + 1).mkdir()
-    except FileExistsError:
-        raise SupersededError(generation) from None
-    return generation + 1
-
-
-def ensure_newest(run_folder: Path, generation: int) -> None:
-    with suppress(FileNotFoundError):  # opening it makes an NFS client check the absences that it has cached
-        os.close(os.open(run_folder / FOLDER, os.O_RDONLY))
-    if path(run_folder, generation + 1).exists():
-        raise SupersededError(generation)
-
-
-def path(run_folder: Path, generation: int) -> Path:
-    return run_folder / FOLDER / str(generation)
+    def ensure_newest(self, generation: int) -> None:
+        with suppress(FileNotFoundError):  # opening it makes an NFS client check its cached absences
+            os.close(os.open(self.path, os.O_RDONLY))
+        if self.folder_of(generation + 1).exists():
+            raise SupersededError(generation)

@@ -17,7 +17,7 @@ from pydantic import ConfigDict
 
 from kubetron.report import Record
 from kubetron_trainer.contract import WorkerContext
-from kubetron_trainer.storage import atomic, fence
+from kubetron_trainer.storage import atomic
 from kubetron_trainer.training.engine import StepResult
 from kubetron_trainer.training.metrics import Measures
 from kubetron_trainer.training.nonfinite import finite
@@ -25,7 +25,6 @@ from kubetron_trainer.training.nonfinite import finite
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-FILE = "metrics.jsonl"
 TAIL_BYTES = 4096  # many lines
 CONSOLE = {
     "loss": "loss {:.4f}",
@@ -79,21 +78,19 @@ class MetricsLog:
     """Writes beside training. Silent on all ranks but 0."""
 
     def __init__(self, ctx: WorkerContext, first_step: int) -> None:
-        recipe, run_folder = ctx.recipe, ctx.folder
-        self._ctx, self._path, self._steps = ctx, run_folder / FILE, recipe.training.steps
+        recipe, run_dir = ctx.recipe, ctx.run_dir
+        self._ctx, self._path, self._steps = ctx, run_dir.metrics, recipe.training.steps
         self._scribe = BackgroundWriter()
         self._board: SummaryWriter | None = None
         if ctx.rank > 0:
             return
-        with atomic.writing(run_folder):
+        with atomic.writing(run_dir.path):
             drop_torn_line(self._path)
             if recipe.logging.tensorboard:
                 from torch.utils import tensorboard
 
                 # The purge hides what an earlier generation logged past its last checkpoint.
-                self._board = tensorboard.SummaryWriter(
-                    str(run_folder / "tensorboard"), purge_step=first_step
-                )
+                self._board = tensorboard.SummaryWriter(str(run_dir.tensorboard), purge_step=first_step)
 
     def write(self, metrics: StepMetrics) -> None:
         if self._ctx.rank == 0:
@@ -122,7 +119,7 @@ class MetricsLog:
             self._board.close()
 
     def _write(self, metrics: StepMetrics) -> None:
-        fence.ensure_newest(self._ctx.folder, self._ctx.generation)
+        self._ctx.ensure_newest()
         with atomic.writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(metrics.model_dump_json(exclude_none=True) + "\n")
         if self._board:

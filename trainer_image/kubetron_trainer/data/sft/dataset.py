@@ -17,7 +17,6 @@ from hashlib import sha256
 from itertools import accumulate, batched
 from pathlib import Path
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 import numpy as np
 import torch
@@ -90,7 +89,8 @@ class ExampleTokenizer:
     def _file(self, paths: list[Path], stamps: object) -> ExampleFile:
         folder = self._cache / sha256(json.dumps([*self._rules, stamps]).encode()).hexdigest()[:24]
         if not folder.exists():
-            _write(self._tokenize(example for path in paths for example in self._read(path)), folder)
+            with atomic.drafting(folder) as draft:
+                _write(self._tokenize(example for path in paths for example in self._read(path)), draft)
         return ExampleFile(folder, **json.loads((folder / "summary.json").read_bytes()))
 
     def _read(self, path: Path) -> Iterator[Example]:
@@ -108,23 +108,19 @@ class ExampleTokenizer:
 
 
 def _write(examples: Iterable[Tokens], folder: Path) -> None:
-    draft = folder.with_name(f".draft-{uuid4().hex}")
-    draft.mkdir(parents=True)
+    folder.mkdir(parents=True)
     digest, ends = sha256(), [0]
     counts: Counter[str] = Counter()
-    with (draft / "ids").open("wb") as ids, (draft / "learned").open("wb") as learned:
+    with (folder / "ids").open("wb") as ids, (folder / "learned").open("wb") as learned:
         for tokens in examples:
             ids.write(tokens.ids.tobytes())
             learned.write(tokens.is_learned.tobytes())
             digest.update(tokens.ids.tobytes() + tokens.is_learned.tobytes())
             ends.append(ends[-1] + len(tokens.ids))
             counts.update(examples=1, lost_prompts=+tokens.lost_prompt, lost_answers=+tokens.lost_answer)
-    (draft / "ends").write_bytes(np.array(ends, ARRAYS["ends"]).tobytes())
-    for name in ARRAYS:
-        atomic.sync(draft / name)
-    atomic.write_atomically(draft / "summary.json", json.dumps({"digest": digest.hexdigest()[:16], **counts}))
-    draft.rename(folder)
-    atomic.sync(folder.parent)
+    (folder / "ends").write_bytes(np.array(ends, ARRAYS["ends"]).tobytes())
+    summary = {"digest": digest.hexdigest()[:16], **counts}
+    (folder / "summary.json").write_text(json.dumps(summary), encoding="ascii")
 
 
 class Part(NamedTuple):

@@ -7,7 +7,6 @@ Documents that are cut into chunks, and the map from each chunk to its neighbors
 The folder that `kubetron data retro-index` writes.
 """
 
-import json
 import shutil
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -24,12 +23,12 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from kubetron.recipe.schema.data import Tokenizer
-from kubetron.report import Record
+from kubetron.report import Record, VersionedRecord
 from kubetron_trainer.data.cache import OPEN_FILES, probe
 from kubetron_trainer.data.types import bad_data
 from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
 
-FORMAT_VERSION = 1
 MANIFEST, TOKENS, DOCUMENTS, NEIGHBORS = "index.json", "tokens.bin", "documents.bin", "neighbors.bin"
 NUMBER = np.dtype("<i8")
 
@@ -200,8 +199,7 @@ class Origin(Record):
     search: str
 
 
-class Manifest(Record):
-    format_version: int = FORMAT_VERSION
+class Manifest(VersionedRecord):
     origin: Origin
     contents: Contents
     tokenizer: Tokenizer
@@ -237,14 +235,12 @@ def write_chunks(pieces: Iterable[Piece], folder: Path, token_type: TokenType, c
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
     try:
-        values = json.loads(path.read_bytes())
-        if values["formatVersion"] > FORMAT_VERSION:
-            raise bad_data(f"{path} was written by a newer Kubetron; use that one, or index the text again")
-        return Manifest.model_validate(values)
-    except (ValueError, KeyError, TypeError):
-        raise bad_data(f"{path} is damaged or not Kubetron's; copy it again, or index the text") from None
+        return read_record(Manifest, folder / MANIFEST)
+    except NewerRecordError as error:
+        raise bad_data(f"{error}; use that one, or index the text again") from None
+    except DamagedRecordError as error:
+        raise bad_data(f"{error}; copy it again, or index the text") from None
 
 
 def open_chunks(folder: Path, contents: Contents) -> Chunks:

@@ -39,7 +39,6 @@ from kubetron_trainer.launcher.protocol import (
 )
 from kubetron_trainer.launcher.roster import Roster
 from kubetron_trainer.launcher.tasks import in_background, in_thread
-from kubetron_trainer.storage.run_dir import read_result
 
 logger = logging.getLogger(__name__)
 
@@ -211,14 +210,14 @@ class LeaderDiscovery:
 
     def _look(self) -> End | Dismiss | None:
         seat = self._seat
-        roster = Roster.load(seat.folder)
+        roster = Roster.load(seat.run_dir)
         if roster.identity == seat.identity and seat.index != 0:
             self._posted_address = roster.leader_address
         return word_on_the_volume(seat, roster)
 
 
 def word_on_the_volume(seat: LauncherConfig, roster: Roster) -> End | Dismiss | None:
-    if result := read_result(seat.folder, seat.identity):
+    if result := seat.run_dir.read_result(seat.identity):
         return End(report=result, is_stored=True)
     if roster.has_replaced(seat.index, seat.pod):
         return replaced(seat.index)

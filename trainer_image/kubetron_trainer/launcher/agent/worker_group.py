@@ -82,7 +82,7 @@ class WorkerGroup:
         self._workers = self._reserve.take()
         for local_rank, worker in enumerate(self._workers):
             place = (worker.rank, local_rank, recipe.resources.devices)
-            ctx = WorkerContext(recipe, seat.folder, start.generation, *place)
+            ctx = WorkerContext(recipe, seat.run_dir, start.generation, *place)
             worker.tell(Begin(ctx, store_host, start.store_port))
         if self._should_stop:
             self.request_stop()

@@ -17,7 +17,7 @@ from kubetron_trainer.launcher.leader.generation import Generation
 from kubetron_trainer.launcher.leader.state import FencedWriter, RunTracker, storage_fault
 from kubetron_trainer.launcher.protocol import Done
 from kubetron_trainer.launcher.root_cause import MAY_BE_ECHOES
-from kubetron_trainer.storage.atomic import PASSING_ERRORS
+from kubetron_trainer.storage.atomic import TRANSIENT_ERRORS
 
 LAST_WORDS_SECONDS = 2  # for word of an eviction, before a crash fails the run
 
@@ -54,7 +54,7 @@ class FailurePolicy:
         try:
             self._archive.claim_next()  # even if none follows: it fences any worker that lives on
         except OSError as error:
-            if error.errno in PASSING_ERRORS and waited < self._seat.recovery.deadlines.start:
+            if error.errno in TRANSIENT_ERRORS and waited < self._seat.recovery.deadlines.start:
                 self._chronicle.warn(f"the run had to wait for its volume: {error.strerror}")
                 return None
             failure = failure or storage_fault(self._seat, error)

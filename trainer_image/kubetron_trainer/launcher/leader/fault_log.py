@@ -2,22 +2,28 @@
 
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 from typing import Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from kubetron.recipe.schema.runtime import Recovery
-from kubetron.report import FORMAT_VERSION, MAX_LISTED, Cause, Fault, Identity, Record, Restarts
+from kubetron.report import (
+    MAX_LISTED,
+    Cause,
+    Fault,
+    Identity,
+    Restarts,
+    VersionedRecord,
+)
 from kubetron_trainer.launcher.root_cause import blamed_node
 from kubetron_trainer.storage.atomic import write_atomically
+from kubetron_trainer.storage.records import RecordError, read_record
+from kubetron_trainer.storage.run_dir import RunDir
 
-FILE = "faults.json"
 FAULTS_TO_SUSPECT = (2, 3)  # the fewer for a small budget, so that a restart is left to use elsewhere
 
 
-class FaultLog(Record):
-    format_version: int = FORMAT_VERSION
+class FaultLog(VersionedRecord):
     identity: Identity
     restarts: Restarts = Restarts()
     charged: int = 0
@@ -40,10 +46,10 @@ class FaultLog(Record):
     """Of a leader that has found others silent. If it is replaced, it was the one that was cut off."""
 
     @classmethod
-    def load(cls, folder: Path, identity: Identity) -> Self:
+    def load(cls, run_dir: RunDir, identity: Identity) -> Self:
         """An edit or a new attempt keeps the totals and gets a new budget."""
-        with suppress(FileNotFoundError, ValidationError):
-            stored = cls.model_validate_json((folder / FILE).read_bytes())
+        with suppress(FileNotFoundError, RecordError):
+            stored = read_record(cls, run_dir.faults)
             if stored.identity == identity:
                 return stored
             if stored.identity.uid == identity.uid:
@@ -53,8 +59,8 @@ class FaultLog(Record):
                 )
         return cls(identity=identity)
 
-    def store(self, folder: Path) -> None:
-        write_atomically(folder / FILE, self.model_dump_json(indent=2, exclude_none=True) + "\n")
+    def store(self, run_dir: RunDir) -> None:
+        write_atomically(run_dir.faults, self.model_dump_json(indent=2, exclude_none=True) + "\n")
 
     def but(self, **changes: object) -> Self:
         return self.model_copy(update=changes)

@@ -24,7 +24,7 @@ class Leader:
     def __init__(self, seat: LauncherConfig) -> None:
         self.is_superseded = False
         self._seat = seat
-        self._archive, self._roll = FencedWriter(seat.folder), Participants()
+        self._archive, self._roll = FencedWriter(seat.run_dir), Participants()
         self._door = Rendezvous(seat, self._archive, self._roll)
         self.chronicle = RunTracker(seat, self._archive)
         self._aftermath = FailurePolicy(seat, self._archive, self.chronicle)

@@ -74,7 +74,7 @@ class Rendezvous:
         return self._farewell is not None
 
     def announce_leader(self) -> None:
-        seat, before = self._seat, Roster.load(self._seat.folder)
+        seat, before = self._seat, Roster.load(self._seat.run_dir)
         if before.identity == seat.identity:
             self._roll.expect(
                 (index for index in before.pods if 0 < index < seat.members), seat.silence_seconds

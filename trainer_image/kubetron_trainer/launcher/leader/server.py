@@ -20,7 +20,7 @@ from kubetron_trainer.launcher.leader.rendezvous import Participant
 from kubetron_trainer.launcher.leader.state import storage_fault
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, Join
 from kubetron_trainer.launcher.tasks import SerialExecutor, from_any_thread, in_background
-from kubetron_trainer.storage import run_dir
+from kubetron_trainer.storage import ownership
 from kubetron_trainer.storage.atomic import retry_transient
 
 FOLDER_PATIENCE_SECONDS = 600  # a deleted recipe's pods may still be saving
@@ -115,20 +115,20 @@ async def _exit_if_the_volume_hangs(seat: LauncherConfig, desk: SerialExecutor) 
     """Heartbeats would go on and no decision would be made, so the gang would idle for ever."""
     patience = max(seat.recovery.stall_seconds, LEAST_VOLUME_PATIENCE_SECONDS)
     await desk.wait_until_stuck(patience)
-    raise TimeoutError(f"{seat.folder} has not answered in {patience} s; check its mount on {seat.node}")
+    raise TimeoutError(f"{seat.run_dir} has not answered in {patience} s; check its mount on {seat.node}")
 
 
 async def _take_folder(seat: LauncherConfig, leader: Leader, desk: SerialExecutor, held: ExitStack) -> None:
     deadline = time.monotonic() + (FOLDER_PATIENCE_SECONDS if seat.is_pod else 0)
-    try_lock = partial(retry_transient, run_dir.try_lock, seat.folder, seat.identity.uid)
+    try_lock = partial(retry_transient, ownership.try_lock, seat.run_dir, seat.identity.uid)
     while (lock := await desk.ask(try_lock)) is None:
-        busy = f"another run is using {seat.folder}"
+        busy = f"another run is using {seat.run_dir}"
         if time.monotonic() >= deadline:
-            raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {run_dir.OTHER_FOLDER}")
+            raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {ownership.OTHER_FOLDER}")
         desk.post(leader.chronicle.warn, f"{busy}; this one waits for it to end")
         await asyncio.sleep(1)
     held.enter_context(lock)
-    await desk.ask(partial(retry_transient, run_dir.take, seat.folder, seat.launch))
+    await desk.ask(partial(retry_transient, ownership.take, seat.run_dir, seat.launch))
 
 
 async def _converse(

@@ -12,15 +12,15 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Report, extended
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader.fault_log import FaultLog
 from kubetron_trainer.launcher.protocol import End, Join, WorkerUpdate
 from kubetron_trainer.launcher.root_cause import MAY_BE_ECHOES, as_interruption
-from kubetron_trainer.storage import checkpoint_store, fence, run_dir
+from kubetron_trainer.storage import fence
 from kubetron_trainer.storage.atomic import retry_transient, write_atomically
+from kubetron_trainer.storage.run_dir import RunDir
 
 MAX_WARNINGS = 10
 STEP_KEEPING_SECONDS = 10  # if every pod is lost at once, only the ledger knows how far they had come
@@ -28,20 +28,18 @@ EXCUSE_SECONDS = 5  # a worker can die of an eviction before its launcher hears 
 
 logger = logging.getLogger(__name__)
 
-TRACEBACK = "traceback.txt"
-
 
 class FencedWriter:
-    def __init__(self, run_folder: Path) -> None:
+    def __init__(self, run_dir: RunDir) -> None:
         self.generation = 0
         """The one that is open or opens next. 0 while the folder is not this leader's."""
-        self._folder = run_folder
+        self._run_dir = run_dir
 
     def claim_first(self) -> None:
-        self.generation = retry_transient(fence.claim_first, self._folder)
+        self.generation = retry_transient(self._run_dir.fence.claim_first)
 
     def claim_next(self) -> None:
-        claim = partial(fence.claim_after, self._folder, self.generation)
+        claim = partial(self._run_dir.fence.claim_after, self.generation)
         try:
             self.generation = claim()
         except OSError as error:
@@ -49,40 +47,40 @@ class FencedWriter:
                 raise
             # Ahead of the fence only here, where no worker has the room to commit it either.
             self.keep(
-                partial(checkpoint_store.remove_unfinished, generation=self.generation, even_its_own=True)
+                lambda run_dir: run_dir.checkpoints.remove_unfinished(self.generation, even_its_own=True)
             )
             self.generation = claim()
 
     def ensure_newest(self) -> None:
         with suppress(OSError):
-            fence.ensure_newest(self._folder, self.generation)
+            self._run_dir.fence.ensure_newest(self.generation)
 
-    def keep(self, write: Callable[[Path], None]) -> None:
+    def keep(self, write: Callable[[RunDir], None]) -> None:
         """A full volume is the workers' to report, and what was to be written lives on in memory."""
         if self.generation:
             with suppress(OSError, fence.SupersededError):
-                fence.ensure_newest(self._folder, self.generation)
-                write(self._folder)
+                self._run_dir.fence.ensure_newest(self.generation)
+                write(self._run_dir)
 
     def keep_traceback(self, text: str) -> None:
-        self.keep(lambda root: write_atomically(fence.path(root, self.generation) / TRACEBACK, text))
+        self.keep(lambda run_dir: write_atomically(run_dir.traceback(self.generation), text))
 
     def make_room(self) -> None:
-        self.keep(partial(checkpoint_store.remove_unfinished, generation=self.generation))
+        self.keep(lambda run_dir: run_dir.checkpoints.remove_unfinished(self.generation))
 
     def keep_result(self, result: Report) -> bool:
         """Raises SupersededError: a stale leader's result would end its successor's run."""
 
         def write() -> None:
-            fence.ensure_newest(self._folder, self.generation)
-            run_dir.write_result(self._folder, result)
+            self._run_dir.fence.ensure_newest(self.generation)
+            self._run_dir.write_result(result)
 
         if not self.generation:
             return False
         try:
             retry_transient(write)
         except OSError as error:
-            logger.error("cannot write to %s: %s", self._folder, error)
+            logger.error("cannot write to %s: %s", self._run_dir, error)
             return False
         return True
 
@@ -115,7 +113,7 @@ class RunTracker:
         return self.ledger.suspects(self._seat.recovery) if self._seat.is_pod else []
 
     def load(self) -> None:
-        self.ledger = ledger = retry_transient(FaultLog.load, self._seat.folder, self._seat.identity)
+        self.ledger = ledger = retry_transient(FaultLog.load, self._seat.run_dir, self._seat.identity)
         if ledger.leader_node:
             self._old_leaders_node = node = ledger.leader_node
             self.generation_closed(Fault(cause=Cause.POD_LOST, message="pod 0 was lost", node=node))
@@ -210,5 +208,5 @@ def silence(index: int, node: str | None) -> Fault:
 
 def storage_fault(seat: LauncherConfig, error: OSError) -> Fault:
     fix = f"the volume needs room, and must be writable by user {os.getuid()}"
-    message = f"cannot write to {seat.folder}: {error}; {fix}"
+    message = f"cannot write to {seat.run_dir}: {error}; {fix}"
     return Fault(cause=Cause.STORAGE_ERROR, message=message, node=seat.node)

@@ -220,10 +220,8 @@ def inverted_index(embedded: Embedded, work: Path) -> Any:
 
 
 def _save(index: Any, path: Path) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(faiss.serialize_index(index))
-    atomic.sync(draft)
-    draft.replace(path)
+    with atomic.drafting(path) as draft:
+        draft.write_bytes(faiss.serialize_index(index))
 
 
 def _spread(count: int, among: int, random: np.random.RandomState) -> NDArray[np.int64]:

@@ -101,8 +101,7 @@ class Workspace:
         sources = {name: self.work / name for name in (index.TOKENS, index.DOCUMENTS)}
         for name, source in (sources | {index.NEIGHBORS: self.neighbors(manifest.probes)}).items():
             if source.exists():
-                source.replace(self.output / name)
-        atomic.sync(self.output)
+                atomic.publish(source, self.output / name)
         index.open_index(self.output, manifest)
         atomic.write_atomically(self.output / MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True))
         self.discard()

@@ -6,7 +6,8 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.protocol import Done
 from kubetron_trainer.launcher.root_cause import root_cause
 from kubetron_trainer.launcher.run import termination_message
-from kubetron_trainer.storage import run_dir
+from kubetron_trainer.storage import ownership
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.recipes import OWNER, launch_of, recipe_of, tiny
 
 NEWCOMER = OWNER.model_copy(update={"uid": "uid-2"})
@@ -18,7 +19,7 @@ def contents(path):
 
 @pytest.fixture
 def used(tmp_path):
-    run_dir.take(tmp_path, launch_of(tiny()))
+    ownership.take(RunDir(tmp_path), launch_of(tiny()))
     (tmp_path / "checkpoints" / "step-00000004-gen-1").mkdir(parents=True)
     (tmp_path / "result.json").write_text("{}")
     return tmp_path
@@ -36,18 +37,18 @@ def used(tmp_path):
 def test_a_recipe_that_does_not_suit_the_folder_changes_nothing(used, sections, words):
     before = contents(used)
     with pytest.raises(TrainingError, match=words):
-        run_dir.take(used, launch_of(tiny(**sections), owner=NEWCOMER))
+        ownership.take(RunDir(used), launch_of(tiny(**sections), owner=NEWCOMER))
     assert contents(used) == before
 
 
 def test_a_run_that_never_resumes_still_goes_on_from_its_own_checkpoints(used):
-    run_dir.take(used, launch_of(tiny(checkpoint={"resume": "never"})))
+    ownership.take(RunDir(used), launch_of(tiny(checkpoint={"resume": "never"})))
     assert not (used / "result.json").exists()
 
 
 def test_a_folder_with_no_checkpoint_may_change_its_model(tmp_path):
-    run_dir.take(tmp_path, launch_of(tiny()))
-    run_dir.take(tmp_path, launch_of(tiny(model={"layers": 2}), owner=NEWCOMER))
+    ownership.take(RunDir(tmp_path), launch_of(tiny()))
+    ownership.take(RunDir(tmp_path), launch_of(tiny(model={"layers": 2}), owner=NEWCOMER))
     (stored,) = yaml_io.load_all((tmp_path / "recipe.yaml").read_bytes())
     assert recipe_of(stored["spec"]).to_json() == recipe_of(tiny(model={"layers": 2})).to_json()
 
@@ -55,20 +56,20 @@ def test_a_folder_with_no_checkpoint_may_change_its_model(tmp_path):
 def test_a_users_own_recipe_file_is_not_overwritten(tmp_path):
     (tmp_path / "recipe.yaml").write_text("mine")
     with pytest.raises(TrainingError, match="not Kubetron's to change"):
-        run_dir.take(tmp_path, launch_of(tiny()))
+        ownership.take(RunDir(tmp_path), launch_of(tiny()))
 
 
 def test_a_folder_of_a_later_format_is_refused(used):
     marker = used / "run.json"
     marker.write_text(marker.read_text().replace('"formatVersion": 1', '"formatVersion": 2'))
     with pytest.raises(TrainingError, match="newer Kubetron"):
-        run_dir.take(used, launch_of(tiny()))
+        ownership.take(RunDir(used), launch_of(tiny()))
 
 
 def test_a_folder_in_use_admits_only_the_same_runs_next_leader(used):
-    with run_dir.try_lock(used, OWNER.uid), run_dir.try_lock(used, OWNER.uid):
-        assert run_dir.try_lock(used, NEWCOMER.uid) is None
-    with run_dir.try_lock(used, NEWCOMER.uid) as lock:
+    with ownership.try_lock(RunDir(used), OWNER.uid), ownership.try_lock(RunDir(used), OWNER.uid):
+        assert ownership.try_lock(RunDir(used), NEWCOMER.uid) is None
+    with ownership.try_lock(RunDir(used), NEWCOMER.uid) as lock:
         assert not lock.closed
 
 
@@ -87,3 +88,11 @@ def test_last_words_fit_the_kubelets_limit_and_still_parse():
     )
     assert len(message) <= 4096
     assert Report.model_validate_json(message).restarts.last.message.startswith("語語語")
+
+
+@pytest.mark.parametrize("name", ["result.json", "faults.json", "roster.json"])
+def test_a_record_of_a_later_format_is_neither_misread_nor_replaced(used, name):
+    (used / name).write_text('{"formatVersion": 2}')
+    with pytest.raises(TrainingError, match=f"{name} was written by a newer Kubetron"):
+        ownership.take(RunDir(used), launch_of(tiny()))
+    assert (used / name).read_text() == '{"formatVersion": 2}'

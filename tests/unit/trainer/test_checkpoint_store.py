@@ -7,10 +7,11 @@ import pytest
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import checkpoint_store, fence
 from kubetron_trainer.storage.checkpoint_store import MARKER, TrainState
+from kubetron_trainer.storage.run_dir import RunDir
 
 
 def begin(folder, step, generation=1):
-    path = checkpoint_store.path_for(folder, step, generation)
+    path = RunDir(folder).checkpoints.path_for(step, generation)
     path.mkdir(parents=True)
     (path / "shard").write_bytes(b"1234")
     return path
@@ -18,20 +19,20 @@ def begin(folder, step, generation=1):
 
 def save(folder, step, generation=1):
     begin(folder, step, generation)
-    return checkpoint_store.commit(folder, generation, TrainState(step=step), {"shard": 4}).path
+    return RunDir(folder).checkpoints.commit(generation, TrainState(step=step), {"shard": 4}).path
 
 
 def remaining(folder):
     return set((folder / "checkpoints").iterdir())
 
 
-def test_the_catalog_imports_no_torch():
+def test_the_store_imports_no_torch():
     code = "import sys, kubetron_trainer.storage.checkpoint_store; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
 def test_a_new_folder_has_no_checkpoint(tmp_path):
-    assert checkpoint_store.newest(tmp_path) is None
+    assert RunDir(tmp_path).checkpoints.newest() is None
 
 
 def test_the_newest_is_the_highest_committed_step_and_then_generation(tmp_path):
@@ -40,7 +41,7 @@ def test_the_newest_is_the_highest_committed_step_and_then_generation(tmp_path):
     expected = save(tmp_path, 100_000_000, generation=10)
     begin(tmp_path, 100_000_001, generation=11)
     (tmp_path / "checkpoints" / "notes").mkdir()
-    assert checkpoint_store.newest(tmp_path).path == expected
+    assert RunDir(tmp_path).checkpoints.newest().path == expected
 
 
 @pytest.mark.parametrize(
@@ -53,36 +54,36 @@ def test_a_damaged_checkpoint_is_passed_over_and_named(name, content, tmp_path):
     file.unlink()
     if content is not None:
         file.write_bytes(content)
-    assert checkpoint_store.newest(tmp_path).step == 1
-    assert str(file) in str(next(checkpoint_store.survey(tmp_path)))
+    assert RunDir(tmp_path).checkpoints.newest().step == 1
+    assert str(file) in str(next(RunDir(tmp_path).checkpoints.survey()))
 
 
 def test_a_later_format_is_refused_and_not_passed_over(tmp_path):
     save(tmp_path, 1)
     (save(tmp_path, 2) / MARKER).write_text(json.dumps({"formatVersion": 2}))
     with pytest.raises(TrainingError, match="has format 2"):
-        checkpoint_store.newest(tmp_path)
+        RunDir(tmp_path).checkpoints.newest()
 
 
 def test_a_commit_notices_a_shard_that_this_node_cannot_see(tmp_path):
     begin(tmp_path, 1)
     with pytest.raises(checkpoint_store.DamagedError, match="other is missing"):
-        checkpoint_store.commit(tmp_path, 1, TrainState(step=1), {"shard": 4, "other": 4})
-    assert checkpoint_store.newest(tmp_path) is None
+        RunDir(tmp_path).checkpoints.commit(1, TrainState(step=1), {"shard": 4, "other": 4})
+    assert RunDir(tmp_path).checkpoints.newest() is None
 
 
 def test_pruning_counts_only_whole_checkpoints_and_touches_nothing_above_itself(tmp_path):
     paths = {step: save(tmp_path, step) for step in range(1, 6)}
     (paths[3] / "shard").unlink()
-    checkpoint_store.prune(tmp_path, 1, step=4, keep=2)
+    RunDir(tmp_path).checkpoints.prune(1, step=4, keep=2)
     assert remaining(tmp_path) == {paths[2], paths[4], paths[5]}
 
 
 def test_pruning_spares_the_last_good_checkpoint_when_its_own_is_damaged(tmp_path):
     good = save(tmp_path, 1)
     (save(tmp_path, 2) / "shard").unlink()
-    checkpoint_store.prune(tmp_path, 1, step=2, keep=1)
-    assert checkpoint_store.newest(tmp_path).path == good
+    RunDir(tmp_path).checkpoints.prune(1, step=2, keep=1)
+    assert RunDir(tmp_path).checkpoints.newest().path == good
 
 
 def fail_to_load(path):
@@ -93,41 +94,41 @@ def fail_to_load(path):
 def test_a_checkpoint_that_twice_failed_to_load_is_neither_taken_nor_kept_in_place_of_a_good_one(tmp_path):
     good = save(tmp_path, 50)
     fail_to_load(save(tmp_path, 100))
-    checkpoint_store.forgive_if_none_is_left(tmp_path)
-    assert checkpoint_store.newest(tmp_path).path == good
+    RunDir(tmp_path).checkpoints.retry_if_all_given_up()
+    assert RunDir(tmp_path).checkpoints.newest().path == good
     newer = save(tmp_path, 110)
-    checkpoint_store.prune(tmp_path, 1, step=110, keep=2)
+    RunDir(tmp_path).checkpoints.prune(1, step=110, keep=2)
     assert remaining(tmp_path) == {good, newer}
 
 
 def test_checkpoints_that_all_failed_to_load_are_tried_again(tmp_path):
     for step in (50, 100):
         fail_to_load(save(tmp_path, step))
-    checkpoint_store.forgive_if_none_is_left(tmp_path)
-    assert checkpoint_store.newest(tmp_path).step == 100
+    RunDir(tmp_path).checkpoints.retry_if_all_given_up()
+    assert RunDir(tmp_path).checkpoints.newest().step == 100
 
 
 def test_a_marker_from_before_step_times_were_kept_is_read(tmp_path):
     position = {"step": 4, "skippedSteps": 0, "samples": 16, "dataOrder": "a1", "origin": {}, "loss": 5.1}
     old = {"formatVersion": 1, "time": "2026-01-01T00:00:00Z", "position": position, "files": {"shard": 4}}
     (begin(tmp_path, 4) / MARKER).write_text(json.dumps(old))
-    found = checkpoint_store.newest(tmp_path)
+    found = RunDir(tmp_path).checkpoints.newest()
     assert (found.marker.position.samples, found.as_news().trained_seconds) == (16, 0)
 
 
 def test_only_earlier_generations_unfinished_folders_are_removed(tmp_path):
     begin(tmp_path, 9, generation=1)
     kept = {save(tmp_path, 1), begin(tmp_path, 2, generation=2), begin(tmp_path, 3, generation=3)}
-    checkpoint_store.remove_unfinished(tmp_path, 2)
+    RunDir(tmp_path).checkpoints.remove_unfinished(2)
     assert remaining(tmp_path) == kept
 
 
 def test_a_superseded_generation_neither_commits_nor_prunes(tmp_path):
     before = {save(tmp_path, 1), save(tmp_path, 2)}
-    fence.claim_after(tmp_path, fence.claim_first(tmp_path))
+    RunDir(tmp_path).fence.claim_after(RunDir(tmp_path).fence.claim_first())
     with pytest.raises(fence.SupersededError):
-        checkpoint_store.prune(tmp_path, 1, step=2, keep=1)
+        RunDir(tmp_path).checkpoints.prune(1, step=2, keep=1)
     assert remaining(tmp_path) == before
     with pytest.raises(fence.SupersededError):
         save(tmp_path, 3)
-    assert checkpoint_store.newest(tmp_path).step == 2
+    assert RunDir(tmp_path).checkpoints.newest().step == 2
