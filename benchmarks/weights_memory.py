@@ -36,9 +36,10 @@ def publish(folder: Path, model) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from kubetron.huggingface.architectures.decoder import tensors_of
+    from kubetron.huggingface.architectures.registry import architecture_for
 
-    shapes = {name: tensor.shape_of(name) for tensor in tensors_of(model).values() for name in tensor.parts}
+    tensors = architecture_for(model).tensors(model)
+    shapes = {name: tensor.shape_of(name) for tensor in tensors.values() for name in tensor.parts}
     zeros = {name: torch.zeros(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
     save_file(zeros, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(write_config(model, 16)))

@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import save_file
 
-from kubetron.huggingface.architectures.decoder import tensors_of
+from kubetron.huggingface.architectures.registry import architecture_for
 from kubetron_trainer.checkpoints.init_from import load_weights
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from tests.te.exchange import _engine
@@ -12,7 +12,7 @@ from tests.te.exchange import _engine
 def publish(model, folder):
     """Every value is above 2, which no initial one is."""
     with _engine(model, "torch") as (recipe, _):
-        tensors = tensors_of(recipe.model).values()
+        tensors = architecture_for(recipe.model).tensors(recipe.model).values()
     values = {name: 2.5 + torch.rand(tensor.shape_of(name)) for tensor in tensors for name in tensor.parts}
     save_file(values, folder / "model.safetensors")
     (folder / "config.json").write_text("{}")

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from kubetron.huggingface.config import read_architecture
+from kubetron.huggingface.config import read_config
 from kubetron.recipe.merge import merge
 from tests.training.harness import TINY, recipe_of, run_recipe
 
@@ -63,7 +63,7 @@ class Published:
         return plain if plain.exists() else self.folder
 
     def recipe(self, *changes, ranks=1):
-        model = read_architecture(json.loads((self.folder / "config.json").read_bytes())).model
+        model = read_config(json.loads((self.folder / "config.json").read_bytes())).model
         fields = model.model_dump(by_alias=True, exclude_unset=True)
         if model.moe.expert_bias:
             fields["moe"]["biasUpdateRate"] = 1e-30

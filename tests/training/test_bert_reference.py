@@ -13,10 +13,10 @@ from tests.training.test_bert import STYLES, bert
 def as_transformers(ours, model):
     from transformers import BertConfig, BertForPreTraining
 
-    from kubetron.huggingface.architectures.bert import tensors_of
+    from kubetron.huggingface.architectures.bert import HfBert
     from kubetron_trainer.export.weights import split
 
-    weights, tensors = {}, tensors_of(model)
+    weights, tensors = {}, HfBert().tensors(model)
     for name, value in ours.named_parameters():
         weights |= split(tensors[name], value[: tensors[name].shape[0]])
     weights["cls.predictions.decoder.weight"] = weights["bert.embeddings.word_embeddings.weight"]

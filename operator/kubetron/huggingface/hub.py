@@ -1,4 +1,7 @@
-"""A model's files at one commit of the hub, or in a folder. No error from here holds the token."""
+"""Tells a folder from a hub id, and fetches a model's files from either.
+
+Each failure says whether a retry could help, and none holds the token.
+"""
 
 import errno
 import os
@@ -9,21 +12,23 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Self
 
-PATIENCE_SECONDS = 60
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
+_TIMEOUT_SECONDS = 60
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
 TOKEN_FIELD = "huggingface.tokenSecretRef"
 
 
 class HubRefusedError(Exception):
-    """Asking again would not help. The message says what to change."""
+    """A model's files are absent, forbidden or wrong, so no retry would help. The message says the fix."""
 
 
 class HubUnreachableError(Exception):
-    """Asking again may help."""
+    """The hub did not answer, so a retry may help."""
 
 
 @dataclass(frozen=True)
 class Repository:
+    """A model's files, at one commit of the hub or in a folder."""
+
     name: str
     """A hub id, or a folder's path."""
     files: frozenset[str]
@@ -51,11 +56,14 @@ class Repository:
             snapshot = Path(config).parent
             return cls(name, cls.in_folder(snapshot).files, snapshot.name, cache)
         with asking_for(name):
-            info = HfApi().model_info(name, revision=revision or "main", timeout=PATIENCE_SECONDS)
+            info = HfApi().model_info(name, revision=revision or "main", timeout=_TIMEOUT_SECONDS)
         return cls(name, frozenset(file.rfilename for file in info.siblings or []), info.sha, cache)
 
     def fetch(self, file: str) -> Path:
-        """A file is in the cache whole or not at all, and of several processes only one downloads it."""
+        """The path of one file, which is downloaded if the cache lacks it.
+
+        A file is in the cache whole or not at all, and of several processes only one downloads it.
+        """
         if file not in self.files:
             raise HubRefusedError(f"{self.name} has no {file}; check that it holds the whole model")
         if self.commit is None:
@@ -103,7 +111,7 @@ def asking_for(name: str, token_field: str = TOKEN_FIELD) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the library lets those of its HTTP and Xet clients through
-        if isinstance(error, OSError) and error.errno in DISK_ERRORS:
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise
         if refusal := _refusal(error, name, setting, has_token=bool(token)):
             raise HubRefusedError(refusal) from None

@@ -2,7 +2,7 @@
 
 import re
 
-from kubetron.huggingface.config import model_type, obstacles
+from kubetron.huggingface.config import why_not_exportable
 from kubetron.huggingface.hub import is_path
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, Export, InitFrom
@@ -70,9 +70,5 @@ def transformers_can_hold_the_export(recipe: Recipe) -> Problems:
         return
     if any(any(other(recipe)) for other in rules_in(model, moe)):
         return
-    if found := list(obstacles(recipe)):
-        yield Problem(
-            "export.format",
-            f"transformers' {model_type(recipe.model)} cannot hold {', '.join(found)}",
-            "change that, or set export.format to none",
-        )
+    if reason := why_not_exportable(recipe):
+        yield Problem("export.format", reason, "change that, or set export.format to none")

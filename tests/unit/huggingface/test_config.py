@@ -2,12 +2,12 @@
 
 import pytest
 
+from kubetron.huggingface.comparison import mismatches
 from kubetron.huggingface.config import (
     ConfigError,
-    mismatches,
     obstacles,
-    parse,
-    read_architecture,
+    parse_config,
+    read_config,
     write_config,
 )
 from kubetron.recipe import presets
@@ -32,8 +32,8 @@ def test_the_rope_of_transformers_4_and_of_5_read_alike():
     older = config_of("llama31_8b")
     newer = {name: value for name, value in older.items() if not name.startswith("rope_")}
     newer["rope_parameters"] = older["rope_scaling"] | {"rope_theta": 500_000}
-    assert read_architecture(newer) == read_architecture(older)
-    assert read_architecture(newer).model.rope == resolved("llama31_8b").model.rope
+    assert read_config(newer) == read_config(older)
+    assert read_config(newer).model.rope == resolved("llama31_8b").model.rope
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_the_rope_of_transformers_4_and_of_5_read_alike():
     ],
 )
 def test_a_setting_that_would_change_the_logits_is_named(name, changes, words):
-    (found,) = read_architecture(config_of(name, **changes)).unsupported
+    (found,) = read_config(config_of(name, **changes)).unsupported
     assert found.startswith(words)
 
 
@@ -63,7 +63,7 @@ def test_any_value_under_any_key_is_read_or_refused_in_words(name, value):
     config, refused = config_of(name, quantization_config=None), 0
     for key in config:
         try:
-            read_architecture(config | {key: value})
+            read_config(config | {key: value})
         except ConfigError:
             refused += 1
     assert refused
@@ -72,11 +72,11 @@ def test_any_value_under_any_key_is_read_or_refused_in_words(name, value):
 @pytest.mark.parametrize("text", [b"", b"[]", b"\xff\xfe{", b"version https://git-lfs"])
 def test_what_is_no_config_is_refused(text):
     with pytest.raises(ConfigError, match="is not"):
-        parse(text)
+        parse_config(text)
 
 
 def test_prediction_layers_may_be_dropped_and_not_added():
     whole = resolved("deepseek_v3").model
-    without = read_architecture(config_of("deepseek_v3", num_nextn_predict_layers=0)).model
+    without = read_config(config_of("deepseek_v3", num_nextn_predict_layers=0)).model
     assert list(mismatches(whole, without)) == []
     assert list(mismatches(without, whole)) == [("mtp.layers", "0", "1")]

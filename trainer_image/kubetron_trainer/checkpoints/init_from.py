@@ -34,7 +34,6 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.huggingface import pretrained, weights
 from kubetron_trainer.huggingface.origin import inherit, repository_of, with_its_tokenizer, write
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
-from kubetron_trainer.huggingface.weights import SafetensorsReader
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.run_dir import RunDir
 
@@ -106,7 +105,7 @@ def load_weights(
         held = base_layout(chunks)
         shards = [*model_shards(chunks, held), *optimizer_shards(optimizer, held)]
         with hub.wrap_errors(FIELD):
-            weights.fill(shards, recipe.model, SafetensorsReader(base.path))
+            weights.load_shards(shards, recipe.model, base.path)
         return
     leftovers = load_checkpoint_weights(base, chunks, optimizer)
     if not recipe.init_from.strict:

@@ -14,8 +14,8 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from kubetron.huggingface.architectures.decoder import tensors_of
-from kubetron.huggingface.config import read_architecture, write_config
+from kubetron.huggingface.architectures.registry import architecture_for
+from kubetron.huggingface.config import read_config, write_config
 from kubetron.huggingface.hub import Repository, is_local
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
@@ -28,8 +28,8 @@ from kubetron_trainer.export.request import ExportJob, refusal
 from kubetron_trainer.export.weights import Adapters, cast, save, split
 from kubetron_trainer.huggingface import origin
 from kubetron_trainer.huggingface.origin import GENERATION_CONFIG
-from kubetron_trainer.huggingface.pretrained import RULES, add_word_list
-from kubetron_trainer.huggingface.weights import CONFIG, config_differences, read_config
+from kubetron_trainer.huggingface.pretrained import TOKENIZER_JSON, add_vocab_txt
+from kubetron_trainer.huggingface.weights import CONFIG, config_differences, load_config
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.run_dir import RunDir
 
@@ -51,7 +51,7 @@ def write_configs(job: ExportJob) -> None:
         ids |= {name: theirs.get(name) for name in TOKEN_IDS}
     else:
         generation = {name: value for name, value in generation.items() if name not in TOKEN_IDS}
-    if job.model.family != "bert":
+    if job.architecture.generates_text:
         ids["eos_token_id"] = _with(ids["eos_token_id"], ends)
         generation = {name: value for name, value in ids.items() if value is not None} | generation
         generation["eos_token_id"] = _with(generation.get("eos_token_id"), ends)
@@ -104,9 +104,9 @@ def write_tokenizer(recipe: Recipe, run_dir: RunDir, target: Path) -> list[int]:
         settings = _copy_own(Path(chosen.path or ""), target)
     else:
         settings = _for_bert(rules) if chosen.type == "wordpiece" else _for_bytes(rules)
-        rules.save(str(target / RULES))
-        add_word_list(target)
-    if not settings.get("eos_token") and recipe.model.family != "bert":
+        rules.save(str(target / TOKENIZER_JSON))
+        add_vocab_txt(target)
+    if not settings.get("eos_token") and architecture_for(recipe.model).generates_text:
         settings["eos_token"] = rules.id_to_token(loaded.end_of_document)
     settings.setdefault("tokenizer_class", GENERIC_CLASS)
     (target / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
@@ -134,7 +134,7 @@ def _copy_own(path: Path, target: Path) -> Json:
         else:
             _copy(Repository.on_hub(str(path)), target)
     if path.is_file():
-        shutil.copyfile(path, target / RULES)
+        shutil.copyfile(path, target / TOKENIZER_JSON)
     return json.loads((target / SETTINGS).read_bytes()) if (target / SETTINGS).exists() else {}
 
 
@@ -176,13 +176,13 @@ def ensure_base_is_unaltered(recipe: Recipe, run_dir: RunDir) -> None:
     config = run_dir.origin / "config.json"
     if recipe.export.lora != "adapter" or not recipe.init_from.huggingface or not config.exists():
         return
-    if found := config_differences(read_architecture(read_config(config)), recipe):
+    if found := config_differences(read_config(load_config(config)), recipe):
         raise refusal(f"an adapter cannot change its base's config, and {', '.join(found)}; export it merged")
 
 
 def write_adapter(job: ExportJob) -> None:
     adapters, contents, targets = Adapters(job), {}, set()
-    for key, tensor in tensors_of(job.model).items():
+    for key, tensor in job.architecture.tensors(job.model).items():
         if adapter := adapters.read(key, tensor):
             down, up = (cast(key, matrix, job.dtype) for matrix in adapter)
             for name, rows in split(tensor, up).items():

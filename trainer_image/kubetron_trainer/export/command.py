@@ -72,8 +72,11 @@ def _recipe(request: ExportRequest, run_dir: RunDir) -> Recipe:
         raise refusal(f"cannot read {error.filename} ({error.strerror}); give a run's folder") from None
     except (ValueError, KeyError, RecipeError) as error:
         raise refusal(f"{run_dir.recipe} is damaged, or of a newer Kubetron ({error})") from None
-    if recipe.model.family == "retro":
-        raise refusal("the retro family has no model in transformers to export to; use initFrom.checkpoint")
+    if not recipe.model.traits.supports_huggingface:
+        raise refusal(
+            f"the {recipe.model.family} family has no model in transformers to export to; "
+            "use initFrom.checkpoint"
+        )
     if not recipe.peft.is_on and (request.base or recipe.export.lora == "adapter"):
         raise refusal("this run trained every weight, and has no adapter; leave out --lora and --base")
     if request.base and recipe.export.lora == "adapter":

@@ -17,7 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from safetensors import SafetensorError
 
-from kubetron.huggingface.config import LATENT_NORM_EPSILON, model_type, obstacles
+from kubetron.huggingface.config import why_not_exportable
 from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
@@ -42,8 +42,8 @@ from kubetron_trainer.storage import atomic
 def begin(job: ExportJob, warn: Warn) -> ExportJob:
     """Does all that can be refused before the long part, and returns the job with what it found."""
     recipe = job.recipe
-    if found := list(obstacles(recipe)):
-        raise refusal(f"transformers' {model_type(recipe.model)} cannot hold {', '.join(found)}")
+    if reason := why_not_exportable(recipe):
+        raise refusal(reason)
     for message in _caveats(job):
         warn(f"export: {message}")
     with _naming_failures(job.draft):
@@ -87,13 +87,9 @@ def _ensure_same_vocabulary(job: ExportJob) -> None:
 
 
 def _caveats(job: ExportJob) -> Iterator[str]:
-    model = job.recipe.model
     if job.recipe.data.tokenizer.type == "none":
         yield "it has no tokenizer, since data.tokenizer.type is none"
-    if model.mtp.layers != job.model.mtp.layers:
-        yield f"the prediction layers are left out, since {model_type(model)} has none"
-    if model.mla.kv_rank and model.norm_epsilon != LATENT_NORM_EPSILON:
-        yield f"transformers' latent norms have an epsilon of {LATENT_NORM_EPSILON}, not model.normEpsilon"
+    yield from job.architecture.export_warnings(job.recipe.model)
     if job.is_adapter and not trained_on(job):
         yield "the adapter names no base model; export the run in initFrom.checkpoint to get it"
     elif job.is_adapter and trained_on(job) != job.recipe.init_from.huggingface:

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from kubetron.huggingface.config import exported
+from kubetron.huggingface.architectures.base import HfArchitecture
+from kubetron.huggingface.architectures.registry import architecture_for
 from kubetron.recipe.base import Json
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.model import Model
@@ -43,8 +44,12 @@ class ExportJob:
     """The ids at which generation must stop."""
 
     @property
+    def architecture(self) -> HfArchitecture:
+        return architecture_for(self.recipe.model)
+
+    @property
     def model(self) -> Model:
-        return exported(self.recipe.model)
+        return self.architecture.exported(self.recipe.model)
 
     @property
     def is_adapter(self) -> bool:

@@ -23,12 +23,11 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from kubetron.huggingface.architectures.decoder import copies_of, tensors_of
 from kubetron.huggingface.tensors import Fused, numbered, stacked_axes
 from kubetron_trainer.checkpoints.compatibility import part_of
 from kubetron_trainer.export.request import ExportJob, refusal
 from kubetron_trainer.huggingface.pretrained import Pretrained
-from kubetron_trainer.huggingface.weights import EXACT_COPY, INDEX, SINGLE_FILE, SafetensorsReader
+from kubetron_trainer.huggingface.weights import INDEX, MAIN_PARAM_PREFIX, SINGLE_FILE, SafetensorsReader
 from kubetron_trainer.models.config import DTYPES
 from kubetron_trainer.models.sharding import LORA_A, LORA_B, adapted_weight, is_adapter
 from kubetron_trainer.storage import atomic
@@ -54,7 +53,8 @@ def split(tensor: Fused, values: Tensor) -> dict[str, Tensor]:
         return dict.fromkeys(tensor.parts, values)
     spans = list(tensor.spans())
     return {
-        name: torch.cat([values[span.ours] for span in spans if span.name == name]) for name in tensor.parts
+        name: torch.cat([values[span.megatron_rows] for span in spans if span.name == name])
+        for name in tensor.parts
     }
 
 
@@ -95,7 +95,11 @@ class Merged:
     def __init__(self, job: ExportJob) -> None:
         assert job.base is not None
         self._job, self._adapters = job, Adapters(job)
-        self._base = (SafetensorsReader if isinstance(job.base, Pretrained) else StoredTensors)(job.base.path)
+        self._base = (
+            SafetensorsReader(job.base.path, job.architecture)
+            if isinstance(job.base, Pretrained)
+            else StoredTensors(job.base.path)
+        )
         self.base_digest = 0
         """The part of it that the tensors read so far make."""
 
@@ -121,7 +125,7 @@ class Merged:
         base = self._base
         if isinstance(base, StoredTensors):
             return base.read(key, tensor.shape)
-        pieces = [base.read(span.name, span.theirs) for span in tensor.spans()]
+        pieces = [base.read(span.name, span.hf_rows) for span in tensor.spans()]
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
 
 
@@ -132,7 +136,7 @@ class StoredTensors:
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         self._entries: dict[str, tuple[str, TensorStorageMetadata]] = {}
         for key, entry in metadata.state_dict_metadata.items():
-            is_moment = key.startswith("optimizer.") and not key.startswith(EXACT_COPY)
+            is_moment = key.startswith("optimizer.") and not key.startswith(MAIN_PARAM_PREFIX)
             if isinstance(entry, TensorStorageMetadata) and not is_moment:
                 chunks = defaultdict(list)
                 for chunk in entry.chunks:
@@ -140,14 +144,16 @@ class StoredTensors:
                 self._entries |= {name: (key, replace(entry, chunks=own)) for name, own in chunks.items()}
 
     def names(self) -> set[str]:
-        return {name for name in self._entries if not name.startswith(EXACT_COPY)}
+        return {name for name in self._entries if not name.startswith(MAIN_PARAM_PREFIX)}
 
     def dtype(self, name: str) -> torch.dtype:
         return self._entry(name)[1].properties.dtype
 
     def read_exact(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Adam's fp32 copy, of a weight that has one."""
-        return self.read(EXACT_COPY + name if EXACT_COPY + name in self._entries else name, shape)
+        return self.read(
+            MAIN_PARAM_PREFIX + name if MAIN_PARAM_PREFIX + name in self._entries else name, shape
+        )
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """`shape` leaves out the vocabulary's padding."""
@@ -187,7 +193,8 @@ class WriterResult:
 
 class TensorFiles:
     def __init__(self, job: ExportJob) -> None:
-        self._job, self._tensors, self._copies = job, tensors_of(job.model), copies_of(job.model)
+        self._job = job
+        self._tensors, self._copies = job.architecture.tensors(job.model), job.architecture.copies(job.model)
         self.keys_by_file = self._plan(job.recipe.export.shard_size_mib * 2**20)
 
     def write(self, writer: int, writers: int) -> WriterResult:

@@ -11,7 +11,7 @@ from kubetron.recipe.schema.finetune import InitFrom
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import VersionedRecord
 from kubetron_trainer import hub
-from kubetron_trainer.huggingface.pretrained import add_word_list
+from kubetron_trainer.huggingface.pretrained import add_vocab_txt
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
 from kubetron_trainer.storage.run_dir import RunDir
@@ -59,7 +59,7 @@ def write(run_dir: RunDir, origin: InitFrom, repository: Repository) -> None:
     folder.mkdir(exist_ok=True)
     for source in sources:
         atomic.sync(shutil.copyfile(source, folder / source.name))
-    add_word_list(folder)
+    add_vocab_txt(folder)
     pin = PinnedRevision(
         name=origin.huggingface or "",
         revision=origin.revision,

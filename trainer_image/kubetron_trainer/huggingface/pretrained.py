@@ -1,49 +1,51 @@
-"""`initFrom.huggingface`: finds the weights and the tokenizer, and refuses those of another model.
+"""`initFrom.huggingface`: fetches a model's weights, and checks it against the recipe.
 
-`initFrom.huggingface`: finds the weights, and refuses those of another model.
-
-The tokenizer that came with a model, beside the one that a recipe asks for.
+Its config, its tokenizer and its tensors are each checked. Under `initFrom.strict` a difference is refused,
+and otherwise it is a warning.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import tokenizers
 
-from kubetron.huggingface.architectures import bert
-from kubetron.huggingface.config import ConfigError, parse, read_architecture
+from kubetron.huggingface.architectures.registry import architecture_for
+from kubetron.huggingface.config import ConfigError, parse_config, read_config
 from kubetron.huggingface.hub import HubRefusedError, Repository
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
 from kubetron_trainer.data.tokenizer import load_tokenizer
-from kubetron_trainer.huggingface import weights as matching
 from kubetron_trainer.huggingface.weights import (
     CONFIG,
     INDEX,
     SINGLE_FILE,
     SafetensorsReader,
     config_differences,
-    listed,
     read_index,
-    surplus,
+    surplus_tensors,
+    unfilled_tensors,
 )
 
-MATCH_IT = "match `model` to it (`kubetron new --from-hf` prints it)"
+TOKENIZER_JSON = "tokenizer.json"
 
-RULES, WORD_LIST = "tokenizer.json", "vocab.txt"
+_VOCAB_TXT = "vocab.txt"
+_MATCH_THE_MODEL = "match `model` to it (`kubetron new --from-hf` prints it)"
+_MAX_LISTED = 6
 
 type Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A model from Hugging Face, all of whose weights are in a folder."""
+
     path: Path
-    """A folder that holds all of the weights."""
 
 
 def fetch_weights(repository: Repository) -> Pretrained:
+    """Downloads the safetensors that are not on the disk yet."""
     if SINGLE_FILE not in repository.files and INDEX not in repository.files:
         raise HubRefusedError(
             f"{repository.name} has neither {SINGLE_FILE} nor its index; give a whole model and no adapter, "
@@ -55,74 +57,87 @@ def fetch_weights(repository: Repository) -> Pretrained:
 
 
 def check_config(repository: Repository, recipe: Recipe, warn: Warn) -> None:
-    """Shapes would not show another rope or epsilon, and this needs none of the weights."""
+    """Compares the config with `model`, which needs no weights. No shape would show another rope."""
     try:
-        theirs = read_architecture(parse(repository.fetch(CONFIG).read_bytes()))
+        theirs = read_config(parse_config(repository.fetch(CONFIG).read_bytes()))
     except ConfigError as error:
         raise HubRefusedError(
             f"the {CONFIG} of {repository.name} {error}; check that it is the right model"
         ) from None
     if found := config_differences(theirs, recipe):
-        _object(f"{repository.name} is another model: {', '.join(found)}", recipe, warn)
+        _refuse_or_warn(f"{repository.name} is another model: {', '.join(found)}", recipe, warn)
 
 
 def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
-    weights = SafetensorsReader(pretrained.path)
-    shapes = weights.shapes()
-    unmatched = matching.unmatched(recipe.model, shapes)
-    absent_heads = {name for name in unmatched if name.startswith(bert.HEADS) and name not in shapes}
-    found = [reason for name, reason in unmatched.items() if name not in absent_heads]
-    found += surplus(recipe.model, weights, shapes)
+    """Compares the names and shapes of the model's tensors with those that the recipe's `model` has."""
+    architecture = architecture_for(recipe.model)
+    reader = SafetensorsReader(pretrained.path, architecture)
+    shapes = reader.shapes()
+    unmatched = unfilled_tensors(recipe.model, shapes)
+    found = [
+        reason
+        for name, reason in unmatched.items()
+        if name in shapes or not name.startswith(architecture.optional_prefixes)
+    ]
+    found += surplus_tensors(recipe.model, reader, shapes)
     if found:
-        _object(f"the weights in {pretrained.path} do not fit: {listed(found)}", recipe, warn)
+        _refuse_or_warn(f"the weights in {pretrained.path} do not fit: {_listed(found)}", recipe, warn)
     if unmatched and recipe.peft.is_on:
         raise HubRefusedError(
-            f"{listed(list(unmatched.values()))}, and LoRA would leave that random; "
+            f"{_listed(list(unmatched.values()))}, and LoRA would leave that random; "
             "match `model` to the weights, or set peft.method to none"
         )
     if unmatched:
-        warn(f"initFrom: {len(unmatched)} weights start afresh: {listed(list(unmatched))}")
+        warn(f"initFrom: {len(unmatched)} weights start afresh: {_listed(list(unmatched))}")
 
 
 def check_tokenizer(folder: Path, recipe: Recipe, warn: Warn) -> None:
-    """`folder` has the model's own. Under other ids its weights would train without an error, and badly."""
+    """Compares `data.tokenizer` with the model's own, which is in `folder`.
+
+    Under other token ids the weights would train without an error, and badly.
+    """
     chosen, name = recipe.data.tokenizer, recipe.init_from.huggingface
-    if chosen.path != name and (token := misread_token(folder, chosen)):
+    if chosen.path != name and (token := _mismatched_token(folder, chosen)):
         message = f"{name} has another vocabulary than data.tokenizer, as its token {token!r} shows"
-        _object(message, recipe, warn, "remove data.tokenizer")
+        _refuse_or_warn(message, recipe, warn, "remove data.tokenizer")
 
 
-def _object(message: str, recipe: Recipe, warn: Warn, fix: str = MATCH_IT) -> None:
-    if recipe.init_from.strict:
-        raise HubRefusedError(f"{message}; {fix}, or set initFrom.strict to false")
-    warn(f"initFrom: {message}")
+def add_vocab_txt(folder: Path) -> None:
+    """Writes a WordPiece tokenizer's vocab.txt, which the `wordpiece` type reads and transformers 5 omits."""
+    tokenizer = None if (folder / _VOCAB_TXT).exists() else _tokenizer_in(folder)
+    if tokenizer and isinstance(tokenizer.model, tokenizers.models.WordPiece):
+        tokenizer.model.save(str(folder), None)
 
 
-def add_word_list(folder: Path) -> None:
-    """The `wordpiece` type reads a file that transformers 5 no longer writes."""
-    rules = None if (folder / WORD_LIST).exists() else _rules_in(folder)
-    if rules and isinstance(rules.model, tokenizers.models.WordPiece):
-        rules.model.save(str(folder), None)
-
-
-def misread_token(folder: Path, chosen: data.Tokenizer) -> str | None:
-    """A token of theirs that has another id in `chosen`. An instruct model may rename the special ones."""
-    if chosen.type == "none" or (theirs := _rules_in(folder)) is None:
+def _mismatched_token(folder: Path, chosen: data.Tokenizer) -> str | None:
+    """A token in `folder` that has another id in `chosen`. An instruct model may rename the special ones."""
+    if chosen.type == "none" or (theirs := _tokenizer_in(folder)) is None:
         return None
     ours, special = load_tokenizer(chosen), theirs.get_added_tokens_decoder()
     if ours.rules is None:
         return theirs.id_to_token(ours.size)  # bytes have no spelling to compare, and no token this high
     ids = ours.rules.get_vocab()
-    misread = [
+    mismatched = [
         token
         for token, number in theirs.get_vocab().items()
         if number not in special and ids.get(token) != number
     ]
-    return min(misread, default=None)
+    return min(mismatched, default=None)
 
 
-def _rules_in(folder: Path) -> tokenizers.Tokenizer | None:
+def _tokenizer_in(folder: Path) -> tokenizers.Tokenizer | None:
     try:
-        return tokenizers.Tokenizer.from_file(str(folder / RULES))
+        return tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_JSON))
     except Exception:  # which is all that the library raises; a run that needs the file will say so
         return None
+
+
+def _refuse_or_warn(message: str, recipe: Recipe, warn: Warn, fix: str = _MATCH_THE_MODEL) -> None:
+    if recipe.init_from.strict:
+        raise HubRefusedError(f"{message}; {fix}, or set initFrom.strict to false")
+    warn(f"initFrom: {message}")
+
+
+def _listed(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
+    return ", ".join(items[:_MAX_LISTED]) + more

@@ -6,7 +6,8 @@ from pathlib import Path
 from textwrap import indent
 
 from kubetron.cli.options import UsageError
-from kubetron.huggingface.config import ConfigError, mismatches, parse, read_architecture
+from kubetron.huggingface.comparison import mismatches
+from kubetron.huggingface.config import ConfigError, parse_config, read_config
 from kubetron.huggingface.hub import HubRefusedError, HubUnreachableError, Repository, open_repository
 from kubetron.planning.prepare import prepare
 from kubetron.recipe import presets, yaml_io
@@ -115,7 +116,7 @@ def problems_in(text: str) -> list[str]:
 def _read(name: str, revision: str | None) -> tuple[Repository, Model]:
     try:
         repository = open_repository(name.removesuffix("/config.json"), revision, Path.cwd())
-        theirs = read_architecture(parse(repository.fetch("config.json").read_bytes()))
+        theirs = read_config(parse_config(repository.fetch("config.json").read_bytes()))
     except (HubRefusedError, HubUnreachableError, OSError) as error:
         raise UsageError(f"--from-hf: {error}") from None
     except ConfigError as error:

@@ -21,7 +21,7 @@ def test_the_spans_of_any_range_of_rows_are_that_range_of_the_interleaving(group
     found = {
         ours: (span.name, theirs)
         for span in tensor.spans(top, top + count)
-        for ours, theirs in zip(range(200)[span.ours], range(200)[span.theirs], strict=True)
+        for ours, theirs in zip(range(200)[span.megatron_rows], range(200)[span.hf_rows], strict=True)
     }
     assert found == dict(enumerate(whole[top : top + count]))
 
