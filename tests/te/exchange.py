@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import torch
 
 from kubetron.recipe.merge import merge
-from kubetron_trainer.checkpoints import load as resume
-from kubetron_trainer.checkpoints.compatibility import on_this_base
-from kubetron_trainer.checkpoints.save import Saver
+from kubetron_trainer.checkpoints.compatibility import with_base_digest
+from kubetron_trainer.checkpoints.load import load_checkpoint
+from kubetron_trainer.checkpoints.save import CheckpointSaver
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage.checkpoint_store import TrainState
@@ -53,23 +53,23 @@ def save(model, kernels, folder):
     with _engine(model, kernels) as (recipe, engine):
         _randomize(engine)
         ctx = WorkerContext(recipe, RunDir(folder), RunDir(folder).fence.claim_first(), 0, 0, 1)
-        saver = Saver(ctx, Mock(LauncherChannel), engine.chunks, engine.optimizer)
+        saver = CheckpointSaver(ctx, Mock(LauncherChannel), engine.chunks, engine.optimizer)
         saver.begin(TrainState(step=STEP))
-        saver.finish()
+        saver.wait_and_commit()
         return _values(engine)
 
 
 def load(model, kernels, folder):
     """The values that a new model has after it resumes, and the steps that its Adam has counted."""
     with _engine(model, kernels) as (_, engine):
-        resume.load(RunDir(folder).checkpoints.newest(), engine.chunks, engine.optimizer)
+        load_checkpoint(RunDir(folder).checkpoints.newest(), engine.chunks, engine.optimizer)
         return _values(engine), _steps(engine, kernels)
 
 
 def base_digest(model, kernels):
     """Of the first weights, which follow from their keys and shapes."""
     with _engine(model, kernels) as (recipe, engine):
-        return on_this_base(TrainState(), recipe, engine.chunks, None, None).base_digest
+        return with_base_digest(TrainState(), recipe, engine.chunks, None, None).base_digest
 
 
 @contextmanager

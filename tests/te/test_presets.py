@@ -13,7 +13,7 @@ from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 from kubetron.planning.parameters import rank_parameters, rank_trained_parameters
 from kubetron.recipe import presets
-from kubetron_trainer.checkpoints.state_dict import layout, model_shards, optimizer_shards
+from kubetron_trainer.checkpoints.state_dict import checkpointed_weights, model_shards, optimizer_shards
 from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of
@@ -82,7 +82,7 @@ def size(tensors):
 @pytest.mark.parametrize(("recipe", "pipeline_rank"), ENDS)
 def test_a_preset_builds_as_planned_and_a_checkpoint_would_hold_all_of_it(gpu, recipe, pipeline_rank):
     with overlap_buffers() as initialize_ub, built(gpu, recipe, pipeline_rank) as engine:
-        held = layout(engine.chunks)
+        held = checkpointed_weights(engine.chunks)
         saved_weights = size(shard.data for shard in model_shards(engine.chunks, held))
         saved_state = size(shard.data for shard in optimizer_shards(engine.optimizer, held))
     model, parts = torch.nn.ModuleList(engine.chunks), engine.optimizer.chained_optimizers

@@ -38,10 +38,10 @@ def logits_of_the_run(ctx, channel):
 
     recipe, device = ctx.recipe, Communicator(ctx, torch.device("cpu")).device
     engine, own = Engine(recipe, TorchKernels(), device), ctx.run_dir.checkpoints.newest()
-    if base := init_from.pick(ctx, channel, own):
+    if base := init_from.choose_base(ctx, channel, own):
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     if own:
-        load.load(own, engine.chunks, engine.optimizer)
+        load.load_checkpoint(own, engine.chunks, engine.optimizer)
     ours, tokens = engine.chunks[0].module.eval(), some_tokens(recipe.model.vocab_size)
     with torch.no_grad():
         if recipe.model.family == "bert":

@@ -19,11 +19,11 @@ def die_at(point, ctx):
     """In the second save, or in the pruning that follows it."""
     import shutil
 
-    from kubetron_trainer.checkpoints.save import Writer
+    from kubetron_trainer.checkpoints.save import ShardWriter
 
     owner, name, call = {
-        "before the shards": (Writer, "_write", 2),
-        "before the index": (Writer, "finish", 2),
+        "before the shards": (ShardWriter, "_write", 2),
+        "before the index": (ShardWriter, "finish", 2),
         "before the marker": (atomic, "write_atomically", 2),
         "before pruning": (checkpoint_store.CheckpointStore, "prune", 2),
         "while pruning": (shutil, "rmtree", 1),
@@ -70,10 +70,10 @@ def test_a_checkpoint_that_fails_to_load_twice_is_passed_over(baseline, tmp_path
 
 
 def hang_in_the_first_write(ctx):
-    from kubetron_trainer.checkpoints.save import Saver, Writer
+    from kubetron_trainer.checkpoints.save import CheckpointSaver, ShardWriter
 
-    patch.object(Saver, "is_overdue", property(lambda saver: not saver.is_pending)).start()
-    patch.object(Writer, "_write", lambda *_: time.sleep(600)).start()
+    patch.object(CheckpointSaver, "is_overdue", property(lambda saver: not saver.is_pending)).start()
+    patch.object(ShardWriter, "_write", lambda *_: time.sleep(600)).start()
 
 
 def test_a_write_that_hangs_beside_training_has_a_deadline(tmp_path):

@@ -102,8 +102,8 @@ def test_a_bf16_checkpoint_resumes_in_fp32_from_the_exact_weights(tmp_path):
 def forget_adams_step_count(ctx):
     from kubetron_trainer.checkpoints import load
 
-    ours = load.allocate_state
-    patch.object(load, "allocate_state", lambda optimizer, steps_taken: ours(optimizer, 0)).start()
+    ours = load.allocate_optimizer_state
+    patch.object(load, "allocate_optimizer_state", lambda optimizer, steps_taken: ours(optimizer, 0)).start()
 
 
 def test_a_wrong_step_count_in_adam_would_show_in_these_tests(baseline, tmp_path):

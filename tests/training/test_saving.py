@@ -34,10 +34,10 @@ def test_each_save_is_told_and_only_the_last_are_kept(is_async, tmp_path):
 
 
 def hurry_rank_1s_clock(ctx):
-    from kubetron_trainer.checkpoints.save import Saver
+    from kubetron_trainer.checkpoints.save import CheckpointSaver
 
     if ctx.rank == 1:
-        patch.object(Saver, "is_overdue", True).start()
+        patch.object(CheckpointSaver, "is_overdue", True).start()
 
 
 def test_all_ranks_save_when_the_clock_of_one_says_so(tmp_path):
@@ -52,15 +52,15 @@ def test_every_minutes_saves_by_the_clock_unless_it_is_off(minutes, steps, tmp_p
 
 
 def write_slowly(ctx):
-    from kubetron_trainer.checkpoints.save import Writer
+    from kubetron_trainer.checkpoints.save import ShardWriter
 
-    write = Writer._write
+    write = ShardWriter._write
 
     def after_a_wait(*args):
         time.sleep(1.5)
         write(*args)
 
-    patch.object(Writer, "_write", after_a_wait).start()
+    patch.object(ShardWriter, "_write", after_a_wait).start()
 
 
 def test_a_save_holds_its_own_step_though_training_goes_on_beside_it(baseline, tmp_path):
@@ -77,18 +77,18 @@ def test_a_save_holds_its_own_step_though_training_goes_on_beside_it(baseline, t
 
 def train_under_sigterm(ctx, channel):
     """Returns the processes that saving has started."""
-    from kubetron_trainer.checkpoints.save import Writer
+    from kubetron_trainer.checkpoints.save import ShardWriter
 
     os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, lambda *_: setattr(channel, "stop_from_poll", 0))
-    write = Writer._write
+    write = ShardWriter._write
 
     def after_a_signal(*args):
         os.killpg(os.getpid(), signal.SIGTERM)
         time.sleep(0.2)
         write(*args)
 
-    patch.object(Writer, "_write", after_a_signal).start()
+    patch.object(ShardWriter, "_write", after_a_signal).start()
     return train(ctx, channel), len(psutil.Process().children())
 
 
@@ -142,15 +142,15 @@ def test_a_failed_write_is_told_by_its_own_rank_and_spares_the_last_good_checkpo
 
 
 def be_replaced_while_writing(ctx):
-    from kubetron_trainer.checkpoints.save import Writer
+    from kubetron_trainer.checkpoints.save import ShardWriter
 
-    write = Writer._write
+    write = ShardWriter._write
 
     def then_be_replaced(*args):
         write(*args)
         ctx.run_dir.fence.claim_first()
 
-    patch.object(Writer, "_write", then_be_replaced).start()
+    patch.object(ShardWriter, "_write", then_be_replaced).start()
 
 
 def test_a_writer_that_was_replaced_neither_commits_nor_prunes(tmp_path):

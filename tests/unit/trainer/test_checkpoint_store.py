@@ -113,7 +113,7 @@ def test_a_marker_from_before_step_times_were_kept_is_read(tmp_path):
     old = {"formatVersion": 1, "time": "2026-01-01T00:00:00Z", "position": position, "files": {"shard": 4}}
     (begin(tmp_path, 4) / MARKER).write_text(json.dumps(old))
     found = RunDir(tmp_path).checkpoints.newest()
-    assert (found.marker.position.samples, found.as_news().trained_seconds) == (16, 0)
+    assert (found.marker.position.samples, found.as_report().trained_seconds) == (16, 0)
 
 
 def test_only_earlier_generations_unfinished_folders_are_removed(tmp_path):

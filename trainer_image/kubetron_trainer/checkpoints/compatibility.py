@@ -23,7 +23,7 @@ from kubetron.recipe.base import differences
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import seeds
-from kubetron_trainer.checkpoints.state_dict import base_layout
+from kubetron_trainer.checkpoints.state_dict import base_weights
 from kubetron_trainer.data.types import Splits
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, TrainState
@@ -32,7 +32,7 @@ VALUES_AT_ONCE = 1 << 22
 MIXERS = (0x2545F4914F6CDD1D, 0x369DEA0F31A53F85)
 
 
-def first_position(recipe: Recipe, splits: Splits) -> TrainState:
+def initial_state(recipe: Recipe, splits: Splits) -> TrainState:
     evaluated = recipe.evaluation.batches * recipe.training.global_batch_size
     return TrainState(
         data_order=splits.order,
@@ -44,7 +44,7 @@ def first_position(recipe: Recipe, splits: Splits) -> TrainState:
     )
 
 
-def carried_on(saved: TrainState, first: TrainState) -> TrainState:
+def resumed_state(saved: TrainState, first: TrainState) -> TrainState:
     changes = {
         "data_order": first.data_order,
         "validation_set": first.validation_set,
@@ -63,7 +63,7 @@ def ensure_same_vocabulary(checkpoint: CommittedCheckpoint, first: TrainState) -
         )
 
 
-def inexactness(recipe: Recipe, saved: TrainState, first: TrainState) -> Iterator[str]:
+def resume_warnings(recipe: Recipe, saved: TrainState, first: TrainState) -> Iterator[str]:
     """How a resumed run will differ from an unbroken one."""
     if saved.data_order != first.data_order:
         yield (
@@ -100,7 +100,7 @@ def ensure_same_adapter(checkpoint: CommittedCheckpoint, recipe: Recipe) -> None
         )
 
 
-def on_this_base(
+def with_base_digest(
     position: TrainState,
     recipe: Recipe,
     chunks: list[DistributedDataParallel],
@@ -139,7 +139,7 @@ def _base_digest(chunks: list[DistributedDataParallel], vocab_size: int) -> str:
 
 
 def _parts(chunks: list[DistributedDataParallel], vocab_size: int) -> Iterator[int]:
-    for shard in (shard for weight in base_layout(chunks) for shard in weight.shards):
+    for shard in (shard for weight in base_weights(chunks) for shard in weight.shards):
         values = shard.data
         if shard.allow_shape_mismatch:  # it has a row for each token, and padding that grows with TP
             values = values[: max(0, vocab_size - shard.global_offset[0])]

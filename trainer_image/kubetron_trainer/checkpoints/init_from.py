@@ -28,7 +28,7 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import load
-from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_layout, model_shards, optimizer_shards
+from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_weights, model_shards, optimizer_shards
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.huggingface import pretrained, weights
@@ -50,7 +50,7 @@ MAX_NAMED = 24
 type Base = CommittedCheckpoint | Pretrained
 
 
-def settle(
+def pin_origin(
     ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
 ) -> WorkerContext:
     """Pins the model that a run begins from, and gives the recipe its tokenizer. All ranks call it."""
@@ -73,12 +73,12 @@ def _pin(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint 
         return with_its_tokenizer(recipe, run_dir).data
 
 
-def pick(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint | None) -> Base | None:
+def choose_base(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint | None) -> Base | None:
     """What to load before the run's own checkpoint, or in its place. Only rank 0 may call it."""
     recipe = ctx.recipe
     if own and not recipe.peft.is_on:
         return None
-    base = find(recipe, ctx.run_dir, own)
+    base = find_base(recipe, ctx.run_dir, own)
     if isinstance(base, Pretrained):
         with hub.wrap_errors(FIELD):
             pretrained.check_weights(base, recipe, channel.warn)
@@ -87,7 +87,7 @@ def pick(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint 
     return base
 
 
-def find(recipe: Recipe, run_dir: RunDir, own: CommittedCheckpoint | None) -> Base | None:
+def find_base(recipe: Recipe, run_dir: RunDir, own: CommittedCheckpoint | None) -> Base | None:
     origin = recipe.init_from
     if origin.huggingface:
         with hub.wrap_errors(FIELD):
@@ -102,7 +102,7 @@ def load_weights(
     base: Base, recipe: Recipe, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer, warn: Warn
 ) -> None:
     if isinstance(base, Pretrained):
-        held = base_layout(chunks)
+        held = base_weights(chunks)
         shards = [*model_shards(chunks, held), *optimizer_shards(optimizer, held)]
         with hub.wrap_errors(FIELD):
             weights.load_shards(shards, recipe.model, base.path)
@@ -233,7 +233,7 @@ def load_checkpoint_weights(
             (loaded if matches else unmatched).add(shard.key)
         return matches and not shard.key.startswith(moments)
 
-    load.load_part(checkpoint, chunks, optimizer, 0, is_wanted, base_layout(chunks))
+    load.load_selected(checkpoint, chunks, optimizer, 0, is_wanted, base_weights(chunks))
     return Leftovers({key for key in stored if not key.startswith("optimizer.")}, loaded, unmatched)
 
 

@@ -11,7 +11,12 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from kubetron.recipe.base import differences
 from kubetron.report import Cause
-from kubetron_trainer.checkpoints.state_dict import allocate_state, layout, model_shards, optimizer_shards
+from kubetron_trainer.checkpoints.state_dict import (
+    allocate_optimizer_state,
+    checkpointed_weights,
+    model_shards,
+    optimizer_shards,
+)
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.models.fsdp import FsdpChunk
@@ -20,7 +25,7 @@ from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 
 
-def pick(ctx: WorkerContext, channel: LauncherChannel) -> CommittedCheckpoint | None:
+def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> CommittedCheckpoint | None:
     """Only one rank may call it: another could see the folder at another moment."""
     folder = ctx.run_dir.checkpoints.path
     damages: list[checkpoint_store.DamagedError] = []
@@ -54,15 +59,15 @@ def _ensure_same_architecture(checkpoint: CommittedCheckpoint, ctx: WorkerContex
         )
 
 
-def load(
+def load_checkpoint(
     checkpoint: CommittedCheckpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer
 ) -> None:
     """Adam's settings are not in a checkpoint, so the recipe's always hold."""
     steps_taken = checkpoint.step - checkpoint.marker.position.skipped_steps
-    load_part(checkpoint, chunks, optimizer, steps_taken, lambda shard: True)
+    load_selected(checkpoint, chunks, optimizer, steps_taken, lambda shard: True)
 
 
-def load_part(
+def load_selected(
     checkpoint: CommittedCheckpoint,
     chunks: list[DistributedDataParallel],
     optimizer: ChainedOptimizer,
@@ -71,10 +76,10 @@ def load_part(
     held: list[Weight] | None = None,
 ) -> None:
     """`held` is by default what a checkpoint of this model holds."""
-    held = layout(chunks) if held is None else held
+    held = checkpointed_weights(chunks) if held is None else held
     _load_in_place(list(filter(is_wanted, model_shards(chunks, held))), checkpoint)
     # Second, because in fp32 Adam's copy is the weights themselves, and is the exact one of the two.
-    allocate_state(optimizer, steps_taken)
+    allocate_optimizer_state(optimizer, steps_taken)
     _load_in_place(list(filter(is_wanted, optimizer_shards(optimizer, held))), checkpoint)
     for chunk in chunks:
         if isinstance(chunk, FsdpChunk):

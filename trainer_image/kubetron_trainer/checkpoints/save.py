@@ -24,7 +24,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.report import Cause
-from kubetron_trainer.checkpoints.state_dict import layout, model_shards, optimizer_shards
+from kubetron_trainer.checkpoints.state_dict import checkpointed_weights, model_shards, optimizer_shards
 from kubetron_trainer.compat.checkpointing import use_local_results_queue
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
@@ -34,8 +34,8 @@ from kubetron_trainer.storage.checkpoint_store import TrainState
 INDEX_FILES = (".metadata", "metadata.json")
 
 
-class Saver:
-    """All ranks must call `begin` and `finish` at the same steps."""
+class CheckpointSaver:
+    """All ranks must call `begin` and `wait_and_commit` at the same steps."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Saver:
         self._ctx, self._channel, self._chunks, self._optimizer = ctx, channel, chunks, optimizer
         self._settings = ctx.recipe.checkpoint
         self._strategy = save_strategy()
-        self._pending: tuple[TrainState, Writer] | None = None
+        self._pending: tuple[TrainState, ShardWriter] | None = None
         self._last_begun = time.monotonic()
 
     @property
@@ -74,7 +74,7 @@ class Saver:
                 "(recovery.deadlines.save); check the volume, and this node's mount of it",
             )
 
-    def would_rank(self, position: TrainState) -> bool:
+    def would_be_among_best(self, position: TrainState) -> bool:
         """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
         with atomic.writing(self._ctx.run_dir.checkpoints.path):
             rivals = self._best().get(position.validation_key(self._settings.monitor), {}).values()
@@ -82,17 +82,17 @@ class Saver:
         return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
 
     def begin(self, position: TrainState) -> None:
-        self.finish()
+        self.wait_and_commit()
         store, generation = self._ctx.run_dir.checkpoints, self._ctx.generation
         if self._ctx.rank == 0:
             self._ctx.ensure_newest()
-        held = layout(self._chunks)
+        held = checkpointed_weights(self._chunks)
         shards = [*model_shards(self._chunks, held), *optimizer_shards(self._optimizer, held)]
         path = store.path_for(position.step, generation)
-        self._pending = position, Writer(shards, path, self._strategy)
+        self._pending = position, ShardWriter(shards, path, self._strategy)
         self._last_begun = time.monotonic()
 
-    def finish(self) -> None:
+    def wait_and_commit(self) -> None:
         """Waits for the save in progress, if there is one."""
         if self._pending is None:
             return
@@ -111,7 +111,7 @@ class Saver:
                     Cause.STORAGE_ERROR,
                     f"{damage} just after it was written; `storage` must be one volume that all nodes share",
                 ) from None
-            self._channel.tell(checkpoint.as_news())
+            self._channel.tell(checkpoint.as_report())
             print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
             if self._settings.keep_last != "all":
                 spared = {path for ranked in self._best().values() for path in ranked}
@@ -129,7 +129,7 @@ def save_strategy() -> FullyParallelSaveStrategyWrapper:
     )
 
 
-class Writer:
+class ShardWriter:
     """All ranks make one together, and finish it together. The tensors may change once it is made."""
 
     def __init__(

@@ -31,14 +31,14 @@ from kubetron_trainer.models.sharding import Weight, weights
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def layout(chunks: list[DistributedDataParallel]) -> list[Weight]:
+def checkpointed_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
     """What a checkpoint holds: all the weights, or under LoRA the adapters alone."""
     held = _all_weights(chunks)
     is_frozen = any(not parameter.requires_grad for chunk in chunks for parameter in chunk.parameters())
     return [weight for weight in held if weight.is_adapter] if is_frozen else held
 
 
-def base_layout(chunks: list[DistributedDataParallel]) -> list[Weight]:
+def base_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
     """What `initFrom` fills: all the weights but the adapters."""
     return [weight for weight in _all_weights(chunks) if not weight.is_adapter]
 
@@ -80,7 +80,7 @@ def optimizer_shards(optimizer: ChainedOptimizer, weights: Iterable[Weight]) -> 
                 )
 
 
-def allocate_state(optimizer: ChainedOptimizer, steps_taken: int) -> None:
+def allocate_optimizer_state(optimizer: ChainedOptimizer, steps_taken: int) -> None:
     """Makes the state that Adam would make in its first update, which a save or a load may come before."""
     for part in _parts(optimizer):
         adam = part.optimizer

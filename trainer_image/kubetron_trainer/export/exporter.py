@@ -51,7 +51,7 @@ def begin(job: ExportJob, warn: Warn) -> ExportJob:
         ensure_base_is_unaltered(recipe, job.run_dir)
         _ensure_same_vocabulary(job)
         if recipe.peft.is_on and not job.is_adapter:
-            job = replace(job, base=init_from.find(recipe, job.run_dir, job.checkpoint))
+            job = replace(job, base=init_from.find_base(recipe, job.run_dir, job.checkpoint))
             if isinstance(job.base, Pretrained):
                 check_weights(job.base, recipe, warn)
         job.draft.mkdir(parents=True)
@@ -111,7 +111,7 @@ def _naming_failures(draft: Path) -> Iterator[None]:
             raise refusal(f"the checkpoint is damaged ({str(error)[:200]}); export another step") from None
 
 
-def rehearse(ctx: WorkerContext) -> None:
+def dry_run(ctx: WorkerContext) -> None:
     """What would stop the export stops the run before it trains. Only rank 0 calls it."""
     recipe, target = ctx.recipe, ctx.run_dir.export
     if recipe.export.format == "none":
@@ -128,7 +128,7 @@ def rehearse(ctx: WorkerContext) -> None:
                 raise
 
 
-def export(ctx: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Path:
+def export_from_run(ctx: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Path:
     """All ranks call it, once the last step is saved."""
     target = ctx.run_dir.export
     if job := on_rank_0(partial(_begin, ctx, target, warn)):

@@ -96,15 +96,19 @@ class CommittedCheckpoint:
     marker: CheckpointMarker
 
     @property
-    def step(self) -> int:
-        return self.marker.position.step
+    def state(self) -> TrainState:
+        return self.marker.position
 
-    def as_news(self) -> SavedCheckpoint:
+    @property
+    def step(self) -> int:
+        return self.state.step
+
+    def as_report(self) -> SavedCheckpoint:
         return SavedCheckpoint(
             step=self.step,
             path=str(self.path),
             time=self.marker.time,
-            trained_seconds=round(self.marker.position.trained_seconds, 3),
+            trained_seconds=round(self.state.trained_seconds, 3),
         )
 
 
@@ -164,7 +168,7 @@ class CheckpointStore:
             return {}
         scores: defaultdict[str, list[tuple[float, Path]]] = defaultdict(list)
         for found in self.whole():
-            state = found.marker.position
+            state = found.state
             if (score := state.score(monitor)) is not None:
                 scores[state.validation_key(monitor)].append((score, found.path))
         return {key: {path: score for score, path in sorted(ranks)[:count]} for key, ranks in scores.items()}

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
-from kubetron_trainer.checkpoints.state_dict import allocate_state
+from kubetron_trainer.checkpoints.state_dict import allocate_optimizer_state
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.data.sft.collator import learned_share
 from kubetron_trainer.families.registry import family_of
@@ -56,7 +56,7 @@ class Engine:
             transformer_engine.allocate_buffers(recipe.training, config)
         self.chunks = build_model(recipe, family_of(recipe).chunk, config, kernels, device)
         self.optimizer = build_optimizer(recipe, self.chunks)
-        allocate_state(self.optimizer, steps_taken=0)
+        allocate_optimizer_state(self.optimizer, steps_taken=0)
         self.scaler = LossScaler(self.optimizer) if config.fp16 else None
         self._scheduler = build_scheduler(recipe, self.optimizer)
         config.grad_scale_func = self.optimizer.scale_loss

@@ -31,12 +31,12 @@ from kubetron_trainer.training.trainer import Trainer
 
 def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> bool:
     comm = Communicator(ctx, device)
-    checkpoint = comm.decide_on_rank_0(partial(load.pick, ctx, channel))
+    checkpoint = comm.decide_on_rank_0(partial(load.find_resume_checkpoint, ctx, channel))
     if checkpoint:
         compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
     if checkpoint and comm.is_rank_0:
-        channel.tell(checkpoint.as_news())
-    ctx = init_from.settle(ctx, channel, comm.decide_on_rank_0, checkpoint)
+        channel.tell(checkpoint.as_report())
+    ctx = init_from.pin_origin(ctx, channel, comm.decide_on_rank_0, checkpoint)
     ctx = settle(ctx, channel, comm.decide_on_rank_0, checkpoint)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
     if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
@@ -46,7 +46,7 @@ def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> b
         finished = _prepare(ctx, channel, comm, progress, checkpoint).run()
     if finished and recipe.export.format != "none":
         progress.now_doing(Activity.EXPORTING)
-        progress.exported(exporter.export(ctx, comm.decide_on_rank_0, progress.warn))
+        progress.exported(exporter.export_from_run(ctx, comm.decide_on_rank_0, progress.warn))
     comm.leave()
     return finished
 
@@ -60,17 +60,17 @@ def _prepare(
 ) -> Trainer:
     kernels, recipe = choose_kernels(ctx.recipe, progress.warn)
     ctx = replace(ctx, recipe=recipe)
-    comm.decide_on_rank_0(partial(exporter.rehearse, ctx))
+    comm.decide_on_rank_0(partial(exporter.dry_run, ctx))
 
     progress.now_doing(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
     splits = open_splits(ctx, comm.decide_on_rank_0)
     for message in splits.warnings:
         progress.warn(message)
-    position = compatibility.first_position(recipe, splits)
+    position = compatibility.initial_state(recipe, splits)
 
     if recipe.init_from.huggingface and (not own or recipe.peft.is_on):
         progress.now_doing(Activity.DOWNLOADING)
-    base = comm.decide_on_rank_0(partial(init_from.pick, ctx, channel, own))
+    base = comm.decide_on_rank_0(partial(init_from.choose_base, ctx, channel, own))
     other_run = base if isinstance(base, CommittedCheckpoint) else None
     if trained := own or (other_run if recipe.init_from.strict else None):
         comm.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, position))
@@ -84,7 +84,7 @@ def _prepare(
     engine = Engine(recipe, kernels, comm.device)
     if base and recipe.init_from.load == "weights":
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
-    position = compatibility.on_this_base(position, recipe, engine.chunks, other_run, own)
+    position = compatibility.with_base_digest(position, recipe, engine.chunks, other_run, own)
     if own:
         position = _resume(own, own.marker.position, position, recipe, engine, progress)
     elif other_run and recipe.init_from.load == "all":
@@ -102,12 +102,12 @@ def _resume(
     engine: Engine,
     progress: ProgressReporter,
 ) -> TrainState:
-    load.load(source, engine.chunks, engine.optimizer)
+    load.load_checkpoint(source, engine.chunks, engine.optimizer)
     if engine.scaler and saved.loss_scale:
         engine.scaler.resume(saved.loss_scale)
-    for message in compatibility.inexactness(recipe, saved, first):
+    for message in compatibility.resume_warnings(recipe, saved, first):
         progress.warn(message)
-    return compatibility.carried_on(saved, first)
+    return compatibility.resumed_state(saved, first)
 
 
 def settle(

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Cause
-from kubetron_trainer.checkpoints.save import Saver
+from kubetron_trainer.checkpoints.save import CheckpointSaver
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.data.types import Dataset, Splits
@@ -46,7 +46,7 @@ class Trainer:
         self._engine, self._splits, self._position = engine, splits, position
         self._recipe = recipe = ctx.recipe
         self._batches = open_loader(splits.train, recipe, comm.device)
-        self._saver = Saver(ctx, channel, engine.chunks, engine.optimizer)
+        self._saver = CheckpointSaver(ctx, channel, engine.chunks, engine.optimizer)
         self._skips = NonFinitePolicy(recipe.training, progress.warn, self._fail)
         self._stragglers = StragglerDetector(comm, engine.chunks, channel.warn)
         self._gpu = gpu_name(comm)
@@ -158,7 +158,7 @@ class Trainer:
         if not settings.keep_best or settings.monitor != "validationLoss":
             return False
         self._finish_saving()  # it is one of the rivals
-        return self._comm.decide_on_rank_0(partial(self._saver.would_rank, self._position))
+        return self._comm.decide_on_rank_0(partial(self._saver.would_be_among_best, self._position))
 
     def _record(self, metrics: StepMetrics) -> None:
         self._log.write(metrics)
@@ -170,12 +170,12 @@ class Trainer:
         self._log.flush()  # a run that resumes from here never writes these lines again
         self._saver.begin(self._position)
         if wait:
-            self._saver.finish()
+            self._saver.wait_and_commit()
 
     def _finish_saving(self) -> None:
         if self._saver.is_pending:
             self._progress.now_doing(Activity.SAVING)
-            self._saver.finish()
+            self._saver.wait_and_commit()
 
     def _advance(self, **changes: object) -> None:
         self._position = self._position.model_copy(update=changes)
