@@ -12,7 +12,11 @@ KEPT_KEYWORDS = ("type", "format", "enum", "pattern", *LIMITS)
 
 def structural_schema(model: type[BaseModel]) -> Json:
     schema = model.model_json_schema(by_alias=True)
-    return _convert(schema, schema.get("$defs", {}), in_list=False)
+    # A nested class's docstring is for the reader of the code. Users read that of the field which holds it.
+    definitions = schema.get("$defs", {})
+    for definition in definitions.values():
+        definition.pop("description", None)
+    return _convert(schema, definitions, in_list=False)
 
 
 def _convert(node: Json, definitions: Json, *, in_list: bool) -> Json:
