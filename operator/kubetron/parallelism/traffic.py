@@ -131,11 +131,8 @@ class MessageSizes:
     def context(self) -> Passes:
         """Keys and values go round, and again with their gradients. Or else tokens are traded for heads."""
         model, mla = self.recipe.model, self.recipe.model.mla
-        per_head = 2 * model.head_dim
-        if mla.kv_rank:
-            per_head = model.head_dim + mla.rope_head_dim + mla.value_head_dim
         heads = max(1, (model.attention_heads if mla.kv_rank else model.kv_heads) / self.grid.tensor)
-        head = self.tokens * per_head * self.width
+        head = self.tokens * (model.key_head_dim + model.value_head_dim) * self.width
         if self.context_pattern == "all-to-all":
             traded = (heads + model.attention_heads / self.grid.tensor) * head
             return Passes(traded, traded)

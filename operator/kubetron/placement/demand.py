@@ -17,8 +17,7 @@ from kubetron.parallelism.traffic import DeviceParameters, Flow, flows, layer_co
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.placement.node_filter import NodeFilter
 from kubetron.planning.memory.estimate import peak_bytes
-from kubetron.planning.memory.state import expert_parameters
-from kubetron.planning.parameters import rank_trained_parameters
+from kubetron.planning.parameters import expert_parameters, rank_trained_parameters
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import REQUIRED, items_at
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level

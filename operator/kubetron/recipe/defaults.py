@@ -11,7 +11,7 @@ from typing import Any
 
 from kubetron.recipe import layout_string
 from kubetron.recipe.base import Json
-from kubetron.recipe.schema.finetune import adaptable
+from kubetron.recipe.layers import lora_targets
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
 
@@ -182,10 +182,10 @@ def _blanks(recipe: Recipe, folder: str, history: History) -> Proposals:
         yield "training.recompute.layers", recompute.layers or 1
     if (moe := recipe.model.moe).experts:
         yield "model.moe.ffnHiddenSize", moe.ffn_hidden_size or recipe.model.ffn_hidden_size
-    if (mla := recipe.model.mla).kv_rank:
-        yield "model.mla.valueHeadDim", mla.value_head_dim or recipe.model.head_dim
+    if recipe.model.mla.kv_rank:
+        yield "model.mla.valueHeadDim", recipe.model.value_head_dim
     if recipe.peft.is_on:
-        yield "peft.targets", recipe.peft.targets or list(adaptable(recipe.model))
+        yield "peft.targets", recipe.peft.targets or list(lora_targets(recipe.model))
     if recipe.resources.on_gpu:
         yield "resources.resourceName", recipe.resources.resource_name or "nvidia.com/gpu"
     yield "storage.path", storage.path or folder

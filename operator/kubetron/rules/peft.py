@@ -1,7 +1,8 @@
 """Fine-tuning needs weights to start from, and an adapter needs layers that it can go beside."""
 
+from kubetron.recipe.layers import lora_targets
 from kubetron.recipe.problems import Problem, either
-from kubetron.recipe.schema.finetune import Peft, adaptable
+from kubetron.recipe.schema.finetune import Peft
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems, rule
 
@@ -54,9 +55,11 @@ def adapter_suits_the_run(recipe: Recipe) -> Problems:
 
 @rule
 def targets_are_in_the_model(recipe: Recipe) -> Problems:
-    layers = adaptable(recipe.model)
+    if not recipe.peft.is_on:
+        return
+    layers = lora_targets(recipe.model)
     for target in dict.fromkeys(recipe.peft.targets or ()):
-        if recipe.peft.is_on and target not in layers:
+        if target not in layers:
             is_expert = target.startswith("linear_fc")
             reason = "takes no adapter in a model with experts" if is_expert else "is not in this model"
             yield Problem("peft.targets", f"{target} {reason}", f"choose from {either(layers)}")

@@ -13,20 +13,22 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
-from kubetron.recipe.schema.finetune import SPLIT_BY_INPUT, Peft, Target, adaptable
+from kubetron.recipe.layers import LinearShape, lora_targets
+from kubetron.recipe.schema.finetune import Peft
 from kubetron.recipe.schema.spec import Recipe
 
 
 def add_adapters(chunk: MegatronModule, recipe: Recipe) -> None:
     """Freezes all that the chunk holds, and gives each target an adapter."""
     chunk.requires_grad_(False)
-    widths, sizes = adaptable(recipe.model), recipe.parallelism
+    shapes, sizes = lora_targets(recipe.model), recipe.parallelism
     for name, module in list(chunk.named_modules()):
         if isinstance(module, TopKRouter):
             module.frozen_expert_bias = True
         if (target := name.rpartition(".")[2]) in (recipe.peft.targets or ()):
-            is_split = module.weight.shape[::-1] != widths[target]
-            module.lora = LoraAdapter(module.weight, target, recipe.peft, is_split, sizes.sequence)
+            shape = shapes[target]
+            is_split = module.weight.shape != (shape.outputs, shape.inputs)
+            module.lora = LoraAdapter(module.weight, shape, recipe.peft, is_split, sizes.sequence)
             module.register_forward_hook(_add_adapter)
     if chunk.pre_process and chunk.decoder.layers:
         # A block that is recomputed has no backward pass unless its input needs a gradient.
@@ -40,14 +42,14 @@ def _add_adapter(linear: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any])
 
 class LoraAdapter(nn.Module):
     def __init__(
-        self, weight: Tensor, target: Target, peft: Peft, is_split: bool, sequence_parallel: bool
+        self, weight: Tensor, shape: LinearShape, peft: Peft, is_split: bool, sequence_parallel: bool
     ) -> None:
         super().__init__()
         self.a = nn.Parameter(weight.new_empty(peft.rank, weight.size(1)))
         self.b = nn.Parameter(weight.new_empty(weight.size(0), peft.rank))
         self.scale, self.dropout, self.sequence_parallel = peft.scale, peft.dropout, sequence_parallel
-        self.splits_input = is_split and target in SPLIT_BY_INPUT
-        self.splits_output = is_split and target not in SPLIT_BY_INPUT
+        self.splits_input = is_split and shape.mode == "row"
+        self.splits_output = is_split and shape.mode != "row"
         for matrix, axis, is_part in ((self.a, 1, self.splits_input), (self.b, 0, self.splits_output)):
             tensor_parallel.set_tensor_model_parallel_attributes(matrix, is_part, axis if is_part else -1, 1)
             # A whole matrix then sees other tokens on each rank, and Megatron sums its gradients.

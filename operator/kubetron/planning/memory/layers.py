@@ -8,6 +8,7 @@ What RETRO adds to a decoder's layers: attention to the neighbors, and the layer
 """
 
 from kubetron.planning.memory.shapes import FP32, Cost, Shapes
+from kubetron.recipe.layers import Block
 
 INDEX = 8
 
@@ -19,26 +20,27 @@ def attention(shapes: Shapes) -> Cost:
 
 
 def _plain(shapes: Shapes) -> Cost:
-    model = shapes.model
+    model, (qkv, _) = shapes.model, shapes.linears.attention
     queries = shapes.split(model.attention_heads * model.head_dim)
     keys = shapes.split(max(model.kv_heads, shapes.sizes.tensor) * model.head_dim)
-    kept = shapes.norm(shapes.hidden) + shapes.linear(shapes.hidden, "linear_qkv")
+    kept = shapes.norm(shapes.hidden) + shapes.linear(shapes.hidden, qkv)
     kept += shapes.norm(queries + keys) * model.qk_norm
     return Cost(kept) + _core(shapes, queries, keys, keys, queries)
 
 
 def _latent(shapes: Shapes) -> Cost:
     model, mla = shapes.model, shapes.model.mla
-    queries = shapes.split(model.attention_heads * (model.head_dim + mla.rope_head_dim))
-    values = shapes.split(model.attention_heads * mla.value_head_dim)
-    normed = shapes.linear(shapes.hidden, "linear_q_down_proj", "linear_kv_down_proj", "linear_q_proj")
+    *to_queries, kv_down, kv_up, _ = shapes.linears.attention
+    queries = shapes.split(model.attention_heads * model.key_head_dim)
+    values = shapes.split(model.attention_heads * model.value_head_dim)
+    normed = shapes.linear(shapes.hidden, to_queries[0], kv_down)
     normed = min(normed, 2 * shapes.hidden) if shapes.is_fp8 else normed
     down = Cost(shapes.norm(shapes.hidden) + normed)
     if shapes.has_te and shapes.recomputes("layernorm"):
         down = down.without(normed)
-    compressed = shapes.norm(shapes.whole(mla.q_rank + mla.kv_rank)) * model.qk_norm
-    compressed += shapes.linear(shapes.whole(mla.kv_rank), "linear_kv_up_proj")
-    compressed += shapes.linear(shapes.whole(mla.q_rank), "linear_q_up_proj") if mla.q_rank else 0
+    compressed = shapes.norm(shapes.whole(mla.q_rank + mla.kv_rank)) if model.qk_norm else 0
+    for up in (kv_up, *to_queries[1:]):
+        compressed += shapes.linear(shapes.whole(up.inputs), up)
     core = _core(shapes, queries, queries, values, values)
     if shapes.has_te and shapes.recomputes("mla_up_proj"):
         core = core.without((2 * queries + values) * shapes.width)
@@ -47,7 +49,7 @@ def _latent(shapes: Shapes) -> Cost:
 
 def _core(shapes: Shapes, queries: float, keys: float, values: float, outputs: float) -> Cost:
     """With the projection after it. The arguments are elements."""
-    model, width = shapes.model, shapes.width
+    model, width, projection = shapes.model, shapes.width, shapes.linears.attention[-1]
     inputs = (queries + keys + values) * width
     has_no_kernel = not shapes.on_gpu and (model.attention_dropout > 0 or queries != outputs)
     if has_no_kernel:
@@ -59,8 +61,8 @@ def _core(shapes: Shapes, queries: float, keys: float, values: float, outputs: f
         gradients = (2 * queries + 2 * outputs) * width + queries * FP32
         core = Cost(kept + statistics, scratch=gradients + _in_transit(shapes, keys + values))
     if shapes.recomputes("core_attn"):
-        return core.recomputed(inputs) + Cost(shapes.linear(outputs, "linear_proj"))
-    return core + Cost(shapes.linear(outputs, "linear_proj", is_kept=not (has_no_kernel or _copies(shapes))))
+        return core.recomputed(inputs) + Cost(shapes.linear(outputs, projection))
+    return core + Cost(shapes.linear(outputs, projection, is_kept=not (has_no_kernel or _copies(shapes))))
 
 
 def _keys_and_values(shapes: Shapes, shared: float, for_each_head: float) -> float:
@@ -99,8 +101,8 @@ def _in_steps(shapes: Shapes, queries: float, outputs: float) -> float:
 
 
 def dense(shapes: Shapes) -> Cost:
-    normed = shapes.linear(shapes.hidden, "linear_fc1")
-    block = Cost(normed) + _block(shapes, shapes.model.ffn_hidden_size)
+    mlp = shapes.linears.mlp
+    block = Cost(shapes.linear(shapes.hidden, mlp[0])) + _block(shapes, mlp)
     norm = Cost(shapes.norm(shapes.hidden))
     if not shapes.recomputes("mlp"):
         return norm + block + _dropout(shapes)
@@ -112,7 +114,7 @@ def dense(shapes: Shapes) -> Cost:
 
 
 def with_experts(shapes: Shapes) -> Cost:
-    shared = _block(shapes, shapes.model.moe.shared_ffn_hidden_size)
+    shared = _block(shapes, shapes.linears.shared_experts)
     if shapes.recomputes("shared_experts"):
         shared = shared.recomputed(0)
     block = Cost(shapes.stream) + shared + _routed(shapes)
@@ -127,19 +129,18 @@ def _dropout(shapes: Shapes) -> Cost:
     return Cost(shapes.dropout(shapes.hidden, shapes.model.hidden_dropout))
 
 
-def _block(shapes: Shapes, columns: int) -> Cost:
-    """From the output of its first linear layer."""
-    model, inner = shapes.model, shapes.split(columns)
-    if not inner:
+def _block(shapes: Shapes, mlp: Block) -> Cost:
+    """An MLP, from the output of its first linear layer."""
+    if not mlp:
         return Cost()
-    gates, matrix = shapes.model.gates, columns * model.hidden_size / shapes.sizes.tensor
-    gathered = shapes.tokens * model.hidden_size * shapes.width
+    fc1, fc2 = mlp
+    inner, gathered = shapes.split(fc2.inputs), shapes.tokens * fc1.inputs * shapes.width
     scratch = max(
-        inner * shapes.width + shapes.weight_gradient(matrix),
-        (gates + shapes.recipe.peft.is_on) * inner * shapes.width,
-        gathered - inner * shapes.width + shapes.weight_gradient(gates * matrix),
+        inner * shapes.width + shapes.weight_gradient(fc2.local_weights(shapes.sharding)),
+        (shapes.model.gates + shapes.recipe.peft.is_on) * inner * shapes.width,
+        gathered - inner * shapes.width + shapes.weight_gradient(fc1.local_weights(shapes.sharding)),
     )
-    return Cost(_activation(shapes, inner) + shapes.linear(inner, "linear_fc2"), scratch=scratch)
+    return Cost(_activation(shapes, inner) + shapes.linear(inner, fc2), scratch=scratch)
 
 
 def _activation(shapes: Shapes, inner: float) -> float:
@@ -151,7 +152,8 @@ def _routed(shapes: Shapes) -> Cost:
     """With the tokens shared evenly over the ranks."""
     model, moe, sizes = shapes.model, shapes.model.moe, shapes.sizes
     rows = shapes.own_tokens * moe.top_k * moe.load * sizes.expert_tensor
-    inputs, inner = rows * model.hidden_size, rows * moe.ffn_hidden_size / sizes.expert_tensor
+    fc1, fc2 = shapes.linears.routed_experts
+    inputs, inner = rows * fc1.inputs, rows * fc2.inputs / sizes.expert_tensor
     kept = shapes.linear(inputs) + _activation(shapes, inner) + rows * (FP32 + 2 * INDEX)
     if not (shapes.has_te and shapes.recomputes("moe_act")):
         kept += shapes.linear(inner)

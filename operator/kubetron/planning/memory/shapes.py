@@ -6,8 +6,9 @@ The sizes of one micro-batch's tensors on one device, and what the simplest oper
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from kubetron.recipe.schema.finetune import Target
+from kubetron.recipe.layers import LinearLayers, LinearShape, Sharding, linear_layers
 from kubetron.recipe.schema.spec import Recipe
 
 FP32 = 4
@@ -52,6 +53,8 @@ class Shapes:
         """`length` is the tokens of one sample, if they are not those of the sequence."""
         training, sizes = recipe.training, recipe.parallelism
         self.recipe, self.model, self.sizes = recipe, recipe.model, sizes
+        # MLA's down projections count as whole: where they are split, a rank has as many more tokens.
+        self.sharding = Sharding(sizes.tensor, sizes.expert, sizes.expert_tensor)
         self.width = FP32 if training.precision == "fp32" else 2
         self.is_fp8 = training.precision == "fp8"
         self.on_gpu = recipe.resources.on_gpu
@@ -63,6 +66,10 @@ class Shapes:
         # Transformer Engine adds each weight's gradient straight into the gradient buffer.
         fuses = recipe.megatron.transformer.get("gradient_accumulation_fusion", not sizes.fsdp)
         self.fuses_weight_gradients = self.has_te and bool(fuses)
+
+    @cached_property
+    def linears(self) -> LinearLayers:
+        return linear_layers(self.model)
 
     def split(self, columns: float) -> float:
         """Of a tensor whose columns the tensor ranks share."""
@@ -84,12 +91,12 @@ class Shapes:
     def dropout(self, elements: float, probability: float) -> float:
         return elements * (1 if self.on_gpu else self.width) if probability else 0
 
-    def linear(self, elements: float, *names: Target, is_kept: bool = False) -> float:
+    def linear(self, elements: float, *layers: LinearShape, is_kept: bool = False) -> float:
         """The input of linear layers. `is_kept` says that something else keeps it anyway."""
         peft, shared = self.recipe.peft, 0 if is_kept else elements * self.width
         if not peft.is_on:
-            return elements * max(1, len(names)) if self.is_fp8 else shared
-        adapters = sum(name in (peft.targets or ()) for name in names)
+            return elements * max(1, len(layers)) if self.is_fp8 else shared
+        adapters = sum(layer.name in (peft.targets or ()) for layer in layers)
         thin = adapters * self.tokens * peft.rank * self.width
         if peft.dropout:
             return thin + adapters * (elements * self.width + self.dropout(elements, peft.dropout))

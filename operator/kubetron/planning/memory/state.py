@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from math import ceil
 
 from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size, table_parameters
-from kubetron.parallelism.pipeline import stages
+from kubetron.parallelism.pipeline import stages_of_rank
+from kubetron.parallelism.traffic import layer_counts
 from kubetron.planning.hardware import GPUS
 from kubetron.planning.memory.shapes import FP32, Cost, Shapes
 from kubetron.planning.parameters import rank_adapter_parameters, rank_parameters
-from kubetron.recipe.schema.finetune import adaptable
-from kubetron.recipe.schema.model import Model
+from kubetron.recipe.layers import LinearShape
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -39,30 +39,16 @@ class Holding:
         return self.parts.count("t") + self.parts.count("m")
 
 
-def expert_parameters(model: Model) -> int:
-    return (model.gates + 1) * model.hidden_size * model.moe.ffn_hidden_size
-
-
 def holding(shapes: Shapes, rank: int) -> Holding:
-    recipe, model, sizes = shapes.recipe, shapes.model, shapes.sizes
-    held, sparse_layers, first = "", 0, 0
-    for index, parts in enumerate(stages(recipe)):
-        end = first + parts.count("t")
-        if index % sizes.pipeline == rank:
-            held += parts
-            sparse_layers += max(0, end - max(first, model.moe.dense_layers)) + parts.count("m")
-        first = end
+    recipe, moe_layers = shapes.recipe, layer_counts(shapes.recipe)[1][rank]
     own, adapters = rank_parameters(recipe, rank), rank_adapter_parameters(recipe, rank)
+    experts = sum(layer.local_parameters(shapes.sharding) for layer in shapes.linears.routed_experts)
     return Holding(
-        parts=held,
-        sparse_layers=sparse_layers * bool(model.moe.experts),
+        parts="".join(stages_of_rank(recipe, rank)),
+        sparse_layers=moe_layers,
         parameters=own + adapters,
         trained=adapters if recipe.peft.is_on else own,
-        routed=sparse_layers
-        * model.moe.experts
-        // sizes.expert
-        * expert_parameters(model)
-        // sizes.expert_tensor,
+        routed=moe_layers * experts,
     )
 
 
@@ -124,17 +110,16 @@ def _stand_in_gradients(shapes: Shapes, held: Holding) -> float:
     """Where gradients go straight to their buffer, autograd is handed an unused tensor of each shape."""
     if not shapes.fuses_weight_gradients or shapes.recipe.peft.is_on:
         return 0
-    model, moe, sizes = shapes.model, shapes.model.moe, shapes.sizes
-    attention = [
-        inputs * outputs / (1 if name.endswith("down_proj") else sizes.tensor)
-        for name, (inputs, outputs) in adaptable(model).items()
-        if not name.startswith("linear_fc")
-    ]
-    columns = model.ffn_hidden_size / sizes.tensor * (held.layers > held.sparse_layers)
+    linears = shapes.linears
+    present: list[LinearShape] = []
+    if held.layers:
+        present += linears.attention
+    if held.layers > held.sparse_layers:
+        present += linears.mlp
     if held.sparse_layers:
-        columns += moe.shared_ffn_hidden_size / sizes.tensor + moe.ffn_hidden_size / sizes.expert_tensor
-    layers = sum(attention) + (model.gates + 1) * model.hidden_size * columns
-    return (layers * bool(held.layers) + table_parameters(shapes.recipe) * ("L" in held.parts)) * shapes.width
+        present += linears.routed_experts + linears.shared_experts
+    output_layer = table_parameters(shapes.recipe) if "L" in held.parts else 0
+    return (sum(layer.local_weights(shapes.sharding) for layer in present) + output_layer) * shapes.width
 
 
 def fp8_weight_bytes(shapes: Shapes, held: Holding) -> float:

@@ -14,8 +14,8 @@ from itertools import islice
 
 from kubetron.planning.memory.estimate import Memory, memory_of_ranks
 from kubetron.planning.memory.shapes import Shapes
-from kubetron.planning.memory.state import expert_parameters, gradient_width, optimizer_width
-from kubetron.planning.parameters import total_parameters
+from kubetron.planning.memory.state import gradient_width, optimizer_width
+from kubetron.planning.parameters import expert_parameters, total_parameters
 from kubetron.planning.search.layout import NOTHING, Layout
 from kubetron.planning.search.space import Rung, SearchSpace
 from kubetron.planning.time import Priced, StepTime, estimate_step, pass_seconds

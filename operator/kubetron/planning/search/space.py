@@ -20,6 +20,7 @@ from typing import cast
 from kubetron.parallelism.grid import Grid
 from kubetron.planning.search.layout import NOTHING, Layout
 from kubetron.recipe import layout_string
+from kubetron.recipe.layers import linear_layers, weights_in
 from kubetron.recipe.layout_string import abbreviate
 from kubetron.recipe.limits import MAXIMA
 from kubetron.recipe.schema.model import Model
@@ -216,10 +217,11 @@ def is_within(reach: Reach, grid: Grid, devices_per_node: int) -> bool:
 
 def tail_cost(model: Model, sequence_length: int) -> float:
     """Of the loss and the prediction layers, in layers. Only matrix products are counted."""
-    moe, width = model.moe, model.attention_heads * model.head_dim
-    inner = moe.top_k * moe.ffn_hidden_size + moe.shared_ffn_hidden_size
-    columns = (model.gates + 1) * (inner if moe.experts else model.ffn_hidden_size)
-    columns += 2 * width + (0 if model.mla.kv_rank else 2 * model.kv_heads * model.head_dim)
+    linears, moe, width = linear_layers(model), model.moe, model.attention_heads * model.head_dim
+    experts = moe.top_k * weights_in(linears.routed_experts) + weights_in(linears.shared_experts)
+    columns = (experts if moe.experts else weights_in(linears.mlp)) // model.hidden_size
+    # Latent attention is taken for ordinary attention's projections of queries and outputs.
+    columns += 2 * width if model.mla.kv_rank else weights_in(linears.attention) // model.hidden_size
     loss = model.vocab_size / (columns + sequence_length * width / model.hidden_size)
     return loss + model.mtp.layers * (1 + loss)
 

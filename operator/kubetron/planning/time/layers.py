@@ -11,8 +11,9 @@ from dataclasses import replace
 
 from kubetron.planning.memory.shapes import FP32
 from kubetron.planning.time.device import Device, Work
+from kubetron.recipe.layers import Block, LinearShape
 
-BLOCK = 128  # keys that a fused kernel takes at a time
+KEY_TILE = 128  # keys that a fused kernel takes at a time
 USUAL_WIDTH = 256  # of a key and a value together, at which the efficiency holds
 SOFTMAX_WIDTH = 64  # what a score's softmax costs, as so much more width
 BACKWARD = 2.5  # a fused kernel makes the scores again
@@ -36,15 +37,16 @@ def residual(device: Device, tokens: float) -> Work:
     return device.pointwise(elements, 3 + drops / 2 + unfused, 3 + 2.5 * drops, kernels=1 + drops)
 
 
-def linear(device: Device, name: str, rows: float, inputs: float, outputs: float) -> Work:
-    """The widths are this rank's. `name` is that of an adapter's target."""
+def linear(device: Device, layer: LinearShape, rows: float) -> Work:
+    """This rank's part of a linear layer over `rows` tokens, with its adapter."""
+    inputs, outputs = layer.local_widths(device.sharding)
     work = device.matrix(rows, inputs, outputs, fp8=device.is_fp8, is_trained=not device.is_frozen)
     if device.is_fp8:
         work += casts(device, rows, inputs, outputs)
-    if device.model.has_biases:  # the bias's gradient
+    if device.model.has_biases:  # the bias's gradient, charged to every linear layer of such a model
         work += device.pointwise(rows * outputs, 0, 1, kernels=0.5)
     peft = device.recipe.peft
-    if peft.is_on and name in (peft.targets or ()):
+    if peft.is_on and layer.name in (peft.targets or ()):
         work += device.matrix(rows, inputs, peft.rank, fp8=False, is_trained=True)
         work += device.matrix(rows, peft.rank, outputs, fp8=False, is_trained=True)
         work += device.pointwise(rows * outputs, 3, 0)
@@ -94,33 +96,31 @@ def self_attention(device: Device, tokens: float, length: float, *, is_causal: b
     """Over sequences of `length`, of which this rank has `tokens` in all."""
     model, mla = device.model, device.model.mla
     heads = model.attention_heads / device.sizes.tensor
-    key_width = model.head_dim + mla.rope_head_dim * bool(mla.kv_rank)
-    value_width = mla.value_head_dim if mla.kv_rank else model.head_dim
     first_norm = norm(device, device.hidden * tokens / device.tokens)
     work = _latent(device) if mla.kv_rank else _plain(device, tokens)
     scores = core(
         device,
         tokens * heads,
         _seen(device, length),
-        key_width + value_width,
+        model.key_head_dim + model.value_head_dim,
         is_causal=is_causal,
         is_portable=model.traits.has_retrieval and not is_causal,
     )
     work += _shared_by_context_ranks(device, scores).recomputed(device.recomputes("core_attn"))
-    work += linear(device, "linear_proj", tokens, heads * value_width, model.hidden_size)
+    work += linear(device, device.linears.attention[-1], tokens)
     first_norm = first_norm.recomputed(device.recomputes("layernorm"))
     return first_norm + shared_by_tensor_ranks(device, work, tokens) + residual(device, tokens)
 
 
 def cross_attention(device: Device, tokens: float, sources: float, length: float) -> Work:
     """Each of `tokens` attends to `length` of the `sources`."""
-    model, hidden = device.model, device.model.hidden_size
+    model, (q, kv, projection) = device.model, device.linears.cross_attention
     heads = model.attention_heads / device.sizes.tensor
     inner = heads * model.head_dim
-    work = linear(device, "", tokens, hidden, inner) + linear(device, "", sources, hidden, 2 * inner)
+    work = linear(device, q, tokens) + linear(device, kv, sources)
     work += _rotation(device, (tokens + sources) * inner)
     work += core(device, tokens * heads, length, 2 * model.head_dim, is_causal=False, is_portable=True)
-    work += linear(device, "", tokens, inner, hidden)
+    work += linear(device, projection, tokens)
     first_norm = norm(device, device.hidden * tokens / device.tokens)
     return first_norm + shared_by_tensor_ranks(device, work, tokens) + residual(device, tokens)
 
@@ -134,7 +134,7 @@ def core(
         return _in_steps(device, queries, length, width / 2)
     # Each call computes the blocks on the diagonal whole, and takes as long as a block to start and to end.
     calls = device.sizes.context if device.volumes.context_pattern == "ring" and device.has_te else 1
-    keys = (length / 2 if is_causal else length) + 1.5 * BLOCK * calls
+    keys = (length / 2 if is_causal else length) + 1.5 * KEY_TILE * calls
     flops = 2 * queries * keys * (width + SOFTMAX_WIDTH) * USUAL_WIDTH / (USUAL_WIDTH + SOFTMAX_WIDTH)
     rate = device.peak * device.constants.attention_efficiency
     if is_portable or _lacks_cudnn(device):
@@ -174,11 +174,11 @@ def _seen(device: Device, length: float) -> float:
 
 
 def _plain(device: Device, tokens: float) -> Work:
-    model = device.model
+    model, (qkv, _) = device.model, device.linears.attention
     queries = model.attention_heads / device.sizes.tensor * model.head_dim
     keys = max(1, model.kv_heads / device.sizes.tensor) * model.head_dim
-    columns = queries + 2 * model.kv_heads / device.sizes.tensor * model.head_dim
-    work = linear(device, "linear_qkv", tokens, model.hidden_size, columns)
+    _, columns = qkv.local_widths(device.sharding)
+    work = linear(device, qkv, tokens)
     work += device.pointwise(tokens * columns, 0, 2, kernels=0.5)  # the three gradients are joined
     if model.qk_norm:
         work += norm(device, tokens * queries) + norm(device, tokens * keys)
@@ -192,23 +192,18 @@ def _rotation(device: Device, elements: float) -> Work:
 
 def _latent(device: Device) -> Work:
     model, mla, tokens, own = device.model, device.model.mla, device.tokens, device.own_tokens
-    heads, hidden = model.attention_heads / device.sizes.tensor, model.hidden_size
-    queries, pairs = (
-        heads * (model.head_dim + mla.rope_head_dim),
-        heads * (model.head_dim + mla.value_head_dim),
-    )
-    down = linear(device, "linear_kv_down_proj", own, hidden, mla.kv_rank + mla.rope_head_dim)
-    up = linear(device, "linear_kv_up_proj", tokens, mla.kv_rank, pairs)
-    if mla.q_rank:
-        down += linear(device, "linear_q_down_proj", own, hidden, mla.q_rank)
-    up += linear(
-        device, "linear_q_up_proj" if mla.q_rank else "linear_q_proj", tokens, mla.q_rank or hidden, queries
-    )
+    down, up, columns = Work(), Work(), 0.0
+    for layer in device.linears.attention[:-1]:
+        if layer.mode == "latent":
+            down += linear(device, layer, own)
+        else:
+            up += linear(device, layer, tokens)
+            columns += layer.local_widths(device.sharding)[1]
     if model.qk_norm:
         down += norm(device, own * mla.kv_rank) + norm(device, own * mla.q_rank)
     # Positions are turned apart from the rest of a head, which is then put together again.
     is_fused = device.tuning.get("apply_rope_fusion")
-    up += device.pointwise(tokens * (queries + pairs), *((2, 2, 2) if is_fused else (4, 5, 12)))
+    up += device.pointwise(tokens * columns, *((2, 2, 2) if is_fused else (4, 5, 12)))
     return down + up.recomputed(device.recomputes("mla_up_proj"))
 
 
@@ -233,7 +228,7 @@ def _shared_by_context_ranks(device: Device, scores: Work) -> Work:
 
 
 def dense(device: Device, tokens: float) -> Work:
-    block = _block(device, tokens, device.model.ffn_hidden_size).recomputed(device.recomputes("mlp"))
+    block = _block(device, tokens, device.linears.mlp).recomputed(device.recomputes("mlp"))
     return _with_norm_and_residual(device, block, tokens)
 
 
@@ -255,21 +250,21 @@ def _with_norm_and_residual(device: Device, block: Work, tokens: float) -> Work:
     return first + block + residual(device, tokens)
 
 
-def _block(device: Device, tokens: float, columns: int) -> Work:
-    hidden, inner = device.model.hidden_size, columns / device.sizes.tensor
-    work = linear(device, "linear_fc1", tokens, hidden, device.model.gates * inner)
-    work += activation(device, tokens * inner) + linear(device, "linear_fc2", tokens, inner, hidden)
+def _block(device: Device, tokens: float, mlp: Block) -> Work:
+    fc1, fc2 = mlp
+    inner, _ = fc2.local_widths(device.sharding)
+    work = linear(device, fc1, tokens) + (activation(device, tokens * inner) + linear(device, fc2, tokens))
     return shared_by_tensor_ranks(device, work, tokens)
 
 
 def _shared_experts(device: Device) -> Work:
-    return _block(device, device.tokens, device.model.moe.shared_ffn_hidden_size)
+    return _block(device, device.tokens, device.linears.shared_experts)
 
 
 def _router(device: Device) -> Work:
     """It scores the tokens, and they are sorted by expert and back."""
-    model, moe, tokens = device.model, device.model.moe, device.own_tokens
-    work = device.matrix(tokens, model.hidden_size, moe.experts, fp8=False, is_trained=not device.is_frozen)
+    moe, tokens, (router,) = device.model.moe, device.own_tokens, device.linears.router
+    work = device.matrix(tokens, router.inputs, router.outputs, fp8=False, is_trained=not device.is_frozen)
     steps = 4 if device.tuning.get("moe_router_fusion") else 16
     work += device.moving(steps * tokens * moe.experts * FP32, steps * tokens * moe.experts * FP32, steps)
     # All-to-all sorts twice each way: by rank before it, and by local expert after it.
@@ -282,12 +277,13 @@ def _router(device: Device) -> Work:
 
 
 def _experts(device: Device) -> Work:
-    model, moe, sizes = device.model, device.model.moe, device.sizes
-    local, inner = moe.experts // sizes.expert, moe.ffn_hidden_size / sizes.expert_tensor
+    moe, sizes = device.model.moe, device.sizes
+    fc1, fc2 = (layer.local_widths(device.sharding) for layer in device.linears.routed_experts)
+    local, inner = moe.experts // sizes.expert, fc2[0]
     rows = device.own_tokens * moe.top_k * device.model.moe.load * sizes.expert_tensor
     together = local if moe.grouped_gemm else 1
     work = Work()
-    for inputs, outputs in ((model.hidden_size, device.model.gates * inner), (inner, model.hidden_size)):
+    for inputs, outputs in (fc1, fc2):
         work += device.matrix(
             rows / local, inputs, outputs, together, fp8=device.is_fp8, is_trained=not device.is_frozen
         )

@@ -106,9 +106,8 @@ def _ends(device: Device, parts: str, layer: Work) -> Work:
 
 def _joining(device: Device) -> Work:
     """Of the decoder's output and the next token's embedding, before a prediction layer."""
-    hidden = device.model.hidden_size
-    projection = linear(device, "", device.tokens, 2 * hidden, hidden / device.sizes.tensor)
-    return norm(device, device.hidden) * 2 + projection
+    (projection,) = device.linears.mtp
+    return norm(device, device.hidden) * 2 + linear(device, projection, device.tokens)
 
 
 def _embedding(device: Device) -> Work:
@@ -130,7 +129,7 @@ def _loss(device: Device) -> Work:
     else:
         work += device.pointwise(logits, 2, 2, kernels=4)
     if model.traits.is_masked_lm:  # a dense layer, its GELU and a norm come first, and a bias after
-        work += linear(device, "", device.own_tokens, model.hidden_size, model.hidden_size)
+        work += linear(device, device.linears.lm_head[0], device.own_tokens)
         work += (
             activation(device, device.hidden) + norm(device, device.hidden) + device.pointwise(logits, 2, 1)
         )

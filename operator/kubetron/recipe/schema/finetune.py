@@ -12,7 +12,6 @@ from typing import Literal
 from pydantic import Field
 
 from kubetron.recipe.base import Count, CountOrZero, Fraction, Json, Positive, Section, Text
-from kubetron.recipe.schema.model import Model
 
 NO_NEMO = "Kubetron cannot read NeMo's .nemo archives, packed or extracted"
 IN_PLACE_OF_NEMO = "give a Kubetron run's folder, or Hugging Face's files for a model that has them"
@@ -48,7 +47,6 @@ type Target = Literal[
     "linear_fc1",
     "linear_fc2",
 ]
-SPLIT_BY_INPUT: tuple[Target, ...] = ("linear_proj", "linear_fc2")
 
 
 class Peft(Section):
@@ -77,28 +75,6 @@ class Peft(Section):
         """All that a run's checkpoints depend on."""
         shape = {"rank": self.rank, "alpha": self.alpha, "targets": sorted(set(self.targets or ()))}
         return {"method": self.method} | (shape if self.is_on else {})
-
-
-def adaptable(model: Model) -> dict[Target, tuple[int, int]]:
-    """The layers that can take an adapter, each with the width of its input and of its output."""
-    hidden, heads, mla = model.hidden_size, model.attention_heads, model.mla
-    layers: dict[Target, tuple[int, int]] = {}
-    if mla.kv_rank:
-        queries, value = heads * (model.head_dim + mla.rope_head_dim), mla.value_head_dim or model.head_dim
-        if mla.q_rank:
-            layers |= {"linear_q_down_proj": (hidden, mla.q_rank), "linear_q_up_proj": (mla.q_rank, queries)}
-        else:
-            layers["linear_q_proj"] = hidden, queries
-        layers["linear_kv_down_proj"] = hidden, mla.kv_rank + mla.rope_head_dim
-        layers["linear_kv_up_proj"] = mla.kv_rank, heads * (model.head_dim + value)
-        layers["linear_proj"] = heads * value, hidden
-    else:
-        layers["linear_qkv"] = hidden, (heads + 2 * model.kv_heads) * model.head_dim
-        layers["linear_proj"] = heads * model.head_dim, hidden
-    if not model.moe.experts:
-        layers["linear_fc1"] = hidden, model.ffn_hidden_size * model.gates
-        layers["linear_fc2"] = model.ffn_hidden_size, hidden
-    return layers
 
 
 class Export(Section):

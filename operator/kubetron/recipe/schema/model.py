@@ -214,6 +214,16 @@ class Model(Section):
         return self.family == "bert" and self.bert.style == "huggingface"
 
     @property
+    def key_head_dim(self) -> int:
+        """The whole width of one head's queries and keys."""
+        return self.head_dim + self.mla.rope_head_dim if self.mla.kv_rank else self.head_dim
+
+    @property
+    def value_head_dim(self) -> int:
+        """The width of one head's values."""
+        return (self.mla.kv_rank and self.mla.value_head_dim) or self.head_dim
+
+    @property
     def gates(self) -> int:
         """The matrices that lead into a feed-forward block's activation."""
         return 2 if self.activation == "swiglu" else 1
