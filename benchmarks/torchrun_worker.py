@@ -13,7 +13,7 @@ from kubetron_trainer.storage.run_dir import RunDir
 class NoLauncher:
     stop_requested = False
 
-    def tell(self, news: object) -> None:
+    def send(self, event: object) -> None:
         pass
 
     def warn(self, message: str) -> None:

@@ -130,7 +130,7 @@ class _TickingLink:
 
     def __init__(self, clock: Clock) -> None:
         channel = PipeChannel(clock.pipe, rank=0)
-        self._clock, self.tell, self.warn = clock, channel.tell, channel.warn
+        self._clock, self.send, self.warn = clock, channel.send, channel.warn
 
     @property
     def stop_requested(self) -> bool:

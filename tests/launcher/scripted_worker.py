@@ -28,10 +28,10 @@ def train(ctx, channel):
     cues = (f"{generation}/{rank}", f"*/{rank}", f"{generation}/*", "*/*")
     act = next((script[cue] for cue in cues if cue in script), "finish")
     activity = Activity.PREPARING_DATA if act == "prepare" else Activity.TRAINING
-    channel.tell(activity)
+    channel.send(activity)
     for step in [None] if act == "prepare" else range(4):
-        channel.tell(Heartbeat(activity=activity, step=step, trained_seconds=step or 0))
-    channel.tell(Progress(step=generation, steps=9))
+        channel.send(Heartbeat(activity=activity, step=step, trained_seconds=step or 0))
+    channel.send(Progress(step=generation, steps=9))
     facts = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
     draft = ctx.run_dir.path / f".{generation}-{rank}"
     draft.write_text(json.dumps(facts | {"pid": os.getpid()}))
@@ -53,7 +53,7 @@ def warn(ctx, channel):
 
 
 def save(ctx, channel):
-    channel.tell(SavedCheckpoint(step=ctx.generation, path="somewhere", time=now()))
+    channel.send(SavedCheckpoint(step=ctx.generation, path="somewhere", time=now()))
 
 
 def raise_error(ctx, channel):
@@ -82,14 +82,14 @@ def hold_the_lock(ctx, channel):
 
 
 def freeze(ctx, channel):
-    channel.tell(Heartbeat(activity=Activity.SAVING, step=3))
+    channel.send(Heartbeat(activity=Activity.SAVING, step=3))
     os.kill(os.getpid(), signal.SIGSTOP)
     time.sleep(600)
 
 
 def save_slowly(ctx, channel):
-    channel.tell(Activity.SAVING)
-    channel.tell(Heartbeat(activity=Activity.SAVING, step=3))
+    channel.send(Activity.SAVING)
+    channel.send(Heartbeat(activity=Activity.SAVING, step=3))
     time.sleep(float(os.environ["SAVE_SECONDS"]))
     save(ctx, channel)
     return True
@@ -97,7 +97,7 @@ def save_slowly(ctx, channel):
 
 def dawdle(ctx, channel):
     for activity in (Activity.DOWNLOADING, Activity.LOADING, Activity.SAVING, Activity.EXPORTING):
-        channel.tell(Heartbeat(activity=activity, step=3))
+        channel.send(Heartbeat(activity=activity, step=3))
         time.sleep(2.5)
     (ctx.run_dir.path / f"stop-{ctx.generation}").touch()
     return True

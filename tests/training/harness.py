@@ -75,8 +75,8 @@ class RecordingChannel:
         self.polls += 1
         return self.stop_from_poll is not None and self.polls >= self.stop_from_poll
 
-    def tell(self, news):
-        self.news.append(news)
+    def send(self, event):
+        self.news.append(event)
 
     def warn(self, message):
         self.warnings.append(message)

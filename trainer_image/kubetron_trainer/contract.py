@@ -12,7 +12,10 @@ from kubetron_trainer.storage.run_dir import RunDir
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """One rank's part in one generation. torch's `env://` variables are set to match."""
+    """What a worker is given to train with: the recipe, the run's folder and its rank in one generation.
+
+    A generation is one start of all workers. torch's `env://` variables are set to match.
+    """
 
     recipe: Recipe
     run_dir: RunDir
@@ -22,21 +25,23 @@ class WorkerContext:
     world_size: int
 
     def ensure_newest(self) -> None:
-        """Raises SupersededError if a later generation has the run's folder. It goes before each write."""
+        """Raises SupersededError if a later generation has the run's folder. Call it before a write."""
         self.run_dir.fence.ensure_newest(self.generation)
 
 
 class Heartbeat(Record):
-    """Every rank's sign of progress: it has begun another activity, or has made a step."""
+    """A rank's sign of progress: it has begun another activity or made a step. It restarts its deadline."""
 
     activity: Activity
     step: int | None = None
-    """The last one done. A generation's first is the one that it goes on from."""
+    """The last step done. The first that a generation reports is the step that it resumes from."""
     trained_seconds: float = 0
 
 
 @dataclass(frozen=True)
 class Exported:
+    """The event of a finished export."""
+
     folder: Path
 
 
@@ -44,17 +49,21 @@ type WorkerEvent = Heartbeat | Activity | Progress | SavedCheckpoint | Exported
 
 
 class LauncherChannel(Protocol):
-    """A worker's line to its launcher. It passes on what rank 0 tells, and all pulses and warnings."""
+    """A worker's connection to its launcher."""
 
     @property
     def stop_requested(self) -> bool:
         """Whether this rank was asked to save and stop. Other ranks may not have been."""
 
-    def tell(self, news: WorkerEvent) -> None: ...
+    def send(self, event: WorkerEvent) -> None:
+        """Passes on every rank's heartbeats, and the other events of rank 0 only."""
 
-    def warn(self, message: str) -> None: ...
+    def warn(self, message: str) -> None:
+        """Adds a warning to the run's report, from any rank."""
 
 
 class OnRankZero(Protocol):
+    """A collective call by which all ranks agree on what rank 0 finds."""
+
     def __call__[T](self, decide: Callable[[], T]) -> T:
         """Runs `decide` on rank 0 alone, and gives every rank its answer."""

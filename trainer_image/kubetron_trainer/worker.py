@@ -57,7 +57,7 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     A rank that raises leaves its connections open, so that the others wait and the true error is the first.
     """
     if ctx.rank == 0:
-        channel.tell(Activity.STARTING)
+        channel.send(Activity.STARTING)
     quiet.hide_noise()
     device = claim_device(ctx)
 

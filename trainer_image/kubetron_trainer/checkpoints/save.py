@@ -111,7 +111,7 @@ class CheckpointSaver:
                     Cause.STORAGE_ERROR,
                     f"{damage} just after it was written; `storage` must be one volume that all nodes share",
                 ) from None
-            self._channel.tell(checkpoint.as_report())
+            self._channel.send(checkpoint.as_report())
             print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
             if self._settings.keep_last != "all":
                 spared = {path for ranked in self._best().values() for path in ranked}

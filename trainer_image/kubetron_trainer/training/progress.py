@@ -19,7 +19,7 @@ class ProgressReporter:
 
     def __init__(self, ctx: WorkerContext, channel: LauncherChannel) -> None:
         self._channel = channel if ctx.rank == 0 else None
-        self._tell_pulse = channel.tell
+        self._tell_pulse = channel.send
         self._position: TrainState | None = None
         self._training = ctx.recipe.training
         self._activity = Activity.STARTING
@@ -35,11 +35,11 @@ class ProgressReporter:
         self._activity = activity
         self._pulse()
         if self._channel:
-            self._channel.tell(activity)
+            self._channel.send(activity)
 
     def exported(self, folder: Path) -> None:
         if self._channel:
-            self._channel.tell(Exported(folder))
+            self._channel.send(Exported(folder))
 
     def warn(self, message: str) -> None:
         if self._channel:
@@ -64,7 +64,7 @@ class ProgressReporter:
             pace, speed = seconds / len(self._recent), tokens / seconds
             remaining = min(round(pace * (training.steps - position.step)), LONGEST_ETA_SECONDS)
             eta = now() + timedelta(seconds=remaining)
-        self._channel.tell(
+        self._channel.send(
             Progress(
                 step=position.step,
                 steps=training.steps,

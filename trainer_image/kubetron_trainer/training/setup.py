@@ -35,7 +35,7 @@ def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> b
     if checkpoint:
         compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
     if checkpoint and comm.is_rank_0:
-        channel.tell(checkpoint.as_report())
+        channel.send(checkpoint.as_report())
     ctx = init_from.pin_origin(ctx, channel, comm.decide_on_rank_0, checkpoint)
     ctx = settle(ctx, channel, comm.decide_on_rank_0, checkpoint)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)

@@ -51,25 +51,25 @@ class PipeChannel:
         self._pipe, self._rank = pipe, rank
         self._sending = threading.Lock()
 
-    def tell(self, news: WorkerEvent) -> None:
-        match news:
+    def send(self, event: WorkerEvent) -> None:
+        match event:
             case Heartbeat():
-                self.send(WorkerUpdate(pulse=news))
+                self.write(WorkerUpdate(pulse=event))
             case _ if self._rank != 0:
                 pass
             case Activity():
-                self.send(WorkerUpdate(activity=news))
+                self.write(WorkerUpdate(activity=event))
             case Progress():
-                self.send(WorkerUpdate(progress=news))
+                self.write(WorkerUpdate(progress=event))
             case SavedCheckpoint():
-                self.send(WorkerUpdate(checkpoint=news))
+                self.write(WorkerUpdate(checkpoint=event))
             case Exported():
-                self.send(WorkerUpdate(export=_as_text(str(news.folder))))
+                self.write(WorkerUpdate(export=_as_text(str(event.folder))))
 
     def warn(self, message: str) -> None:
-        self.send(WorkerUpdate(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
+        self.write(WorkerUpdate(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
 
-    def send(self, message: WorkerUpdate | Done | Collectives) -> None:
+    def write(self, message: WorkerUpdate | Done | Collectives) -> None:
         with self._sending:
             self._pipe.send(message)
 
@@ -92,7 +92,7 @@ class PipeChannel:
         os.killpg(0, signal.SIGKILL)
 
     def _inspect(self) -> None:
-        self.send(Collectives(self.count_unfinished()))
+        self.write(Collectives(self.count_unfinished()))
 
 
 def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, stacks: Connection) -> None:
@@ -108,7 +108,7 @@ def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, 
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     listener = threading.Thread(target=channel.listen, args=[stacks], daemon=True)
     listener.start()
-    channel.tell(Heartbeat(activity=Activity.STARTING))
+    channel.send(Heartbeat(activity=Activity.STARTING))
     try:
         trainer = importlib.import_module(module)
         trainer.warm_up(on_gpu=on_gpu)
@@ -122,7 +122,7 @@ def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, 
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
-    channel.send(answer)
+    channel.write(answer)
     # Waits to be killed. If it left now, its peers' connection errors would compete with the real one.
     listener.join()
 
