@@ -14,6 +14,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from kubetron.parallelism.grid import sizes_in
 from kubetron.placement.score import Spread
 from kubetron.report import Cause, Progress, Record, Restarts, SavedCheckpoint
 
@@ -137,6 +138,11 @@ class PlanSummary(Record):
     """The GPU model that those three are for."""
     hash: str | None = None
     """The hash of the resolved recipe that this describes."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The size of each parallel dimension."""
+        return sizes_in(self.layout)
 
 
 class WorkloadReference(Record):

@@ -4,6 +4,7 @@ Two grids cover the same ranks. Dense layers use tensor, context, data and pipel
 fastest; experts use expert-tensor, expert, expert-data and pipeline.
 """
 
+import re
 from dataclasses import dataclass
 from math import prod
 from typing import Literal, Self
@@ -16,6 +17,15 @@ type Dimension = Literal["tensor", "context", "data", "pipeline", "expert_tensor
 
 DENSE_ORDER: tuple[Dimension, ...] = ("tensor", "context", "data", "pipeline")
 EXPERT_ORDER: tuple[Dimension, ...] = ("expert_tensor", "expert", "expert_data", "pipeline")
+ABBREVIATIONS = {
+    "tensor": "tp",
+    "pipeline": "pp",
+    "virtual_pipeline": "vp",
+    "context": "cp",
+    "expert": "ep",
+    "expert_tensor": "etp",
+    "data": "dp",
+}
 
 
 @dataclass(frozen=True)
@@ -66,10 +76,19 @@ class Grid:
         ]
 
     def __str__(self) -> str:
-        sizes = {"tp": self.tensor, "pp": self.pipeline, "vp": self.virtual_pipeline, "cp": self.context}
-        words = [f"{name}{size}" for name, size in (sizes | {"ep": self.expert}).items() if size > 1]
-        words += [f"etp{self.expert_tensor}"] * (self.expert_tensor != self.tensor)
-        return " ".join([*words, f"dp{self.data}"])
+        """The layout as the status stores it, such as `tp8 pp8 vp2 dp2`. `sizes_in` is its inverse."""
+        implied = dict.fromkeys(ABBREVIATIONS, 1) | {"expert_tensor": self.tensor, "data": 0}
+        sizes = {name: getattr(self, name) for name in ABBREVIATIONS}
+        return " ".join(
+            f"{ABBREVIATIONS[name]}{size}" for name, size in sizes.items() if size != implied[name]
+        )
+
+
+def sizes_in(layout: str) -> dict[str, int]:
+    """The size of each dimension in a stored layout, which is all that a status has of them."""
+    written = {letters: int(size) for letters, size in re.findall(r"([a-z]+)(\d+)", layout)}
+    implied = {"etp": written.get("tp", 1)}
+    return {name: (implied | written).get(letters, 1) for name, letters in ABBREVIATIONS.items()}
 
 
 def microbatches(recipe: Recipe) -> int:

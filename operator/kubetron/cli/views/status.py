@@ -28,7 +28,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 STALE = timedelta(minutes=2)  # progress is written every 30 seconds by default, and 60 at most
 UNSEEN = "the operator has not looked at it yet; if this lasts, check that it runs and watches this namespace"
-AXIS_LETTERS = {"tensor": "tp", "context": "cp", "expert": "ep", "data": "dp", "pipeline": "pp"}
+AXES = ("tensor", "context", "expert", "data", "pipeline")
 LEVEL_WORDS = {"cluster": "across the cluster"}
 PHASE_BEGINS_WITH: dict[Phase, ConditionType] = {
     "Pending": "Scheduled",
@@ -181,9 +181,9 @@ def ending_fault(status: Status) -> Fault | None:
 
 
 def _placement(status: Status) -> Iterator[str]:
-    sizes = dict(re.findall(r"([a-z]+)(\d+)", status.plan.layout if status.plan else ""))
-    for axis, letters in AXIS_LETTERS.items():
-        if (spread := status.placement.get(axis)) and sizes.get(letters, "1") != "1":
+    sizes = status.plan.sizes if status.plan else {}
+    for axis in AXES:
+        if (spread := status.placement.get(axis)) and sizes.get(axis, 1) > 1:
             split = f" ({spread.split_groups} split)" if spread.split_groups else ""
             yield f"{axis} {LEVEL_WORDS.get(spread.widest, f'within a {spread.widest}')}{split}"
 
