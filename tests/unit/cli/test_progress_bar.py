@@ -5,23 +5,27 @@ import sys
 
 import psutil
 
-from kubetron.cli.runners.local import Pace
+from kubetron.cli.runners.progress_bar import RunProgress
+from kubetron.report import Identity, Progress, Report
 from tests.support.terminal import CTRL_C, on_terminal
 from tests.support.waiting import wait_for
 
 WITH_BAR = """
 import sys
-from kubetron.cli.runners.local import run_with_bar
+from kubetron.cli.runners.progress_bar import run_with_bar
 sys.exit(run_with_bar([sys.executable, "-c", sys.argv[1]], {}, keep_open=0))
 """
 SLOW_TO_SAVE = """
-import os, signal, time
+import os, signal, sys, time
+from kubetron.report import Identity, Progress, Report
 def save(*_):
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.write(1, b"asked to save\\n")
 signal.signal(signal.SIGINT, save)
 signal.pthread_sigmask(signal.SIG_SETMASK, ())
-print(f"pid {os.getpid()}.\\nstep  4/10  loss 2.5000  lr 1")
+report = Report(identity=Identity(uid="", hash="", attempt=0), progress=Progress(step=4, steps=10, loss=2.5))
+os.write(int(sys.argv[1].removeprefix("--report-fd=")), report.model_dump_json().encode() + b"\\n")
+print(f"pid {os.getpid()}.\\nstep  9/10  loss 1.0000  is only text")
 time.sleep(60)
 """
 
@@ -30,20 +34,18 @@ def launcher(script):
     return on_terminal(sys.executable, "-c", WITH_BAR, script)
 
 
+def drawn(recovering=False, **fields):
+    bar, identity = RunProgress(), Identity(uid="", hash="", attempt=0)
+    bar.report = Report(identity=identity, recovering=recovering, progress=Progress(steps=900, **fields))
+    return bar.__rich__().step, bar.__rich__().remark
+
+
 def test_the_time_left_is_from_the_pace_since_the_last_start():
-    pace = Pace()
-    for now, line in [
-        (0, "step 500/900  loss 3.0000"),
-        (20, "step 510/900  loss 2.0000  lr 1"),
-        (21, "saved"),
-    ]:
-        pace.hear(line, now)
-    assert (pace.__rich__().step, pace.__rich__().remark) == (510, "loss 2.0000  13 min left")
-    pace.hear("kubetron: generation 2: starting ranks 0 to 1", 30)
-    assert pace.__rich__().remark.endswith("starting again")
-    pace.hear("step 501/900  skipped", 500)
-    pace.hear("step 502/900  skipped", 501)
-    assert pace.__rich__().remark == "6 min 38 s left"
+    assert drawn(step=510, loss=2, step_seconds=2) == (510, "loss 2.0000  13 min left")
+    assert drawn(step=510, loss=2, step_seconds=2, recovering=True) == (510, "loss 2.0000  starting again")
+    assert drawn(step=500, loss=3) == (500, "loss 3.0000")
+    assert drawn(step=502, step_seconds=1) == (502, "6 min 38 s left")
+    assert drawn(step=900, loss=1, step_seconds=1) == (900, "loss 1.0000")
 
 
 def test_every_line_and_the_exit_code_are_the_launchers():

@@ -37,6 +37,8 @@ class LauncherConfig:
     address: str | None = None
     report_port: int | None = None
     """Where a follower answers the operator."""
+    report_fd: int | None = None
+    """A pipe to `kubetron run`, which draws its progress bar from the leader's reports."""
 
     @classmethod
     def in_pod(cls, launch: Launch) -> Self:

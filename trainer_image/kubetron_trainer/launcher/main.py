@@ -5,6 +5,7 @@ import asyncio
 import logging
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -24,6 +25,7 @@ def main() -> int:
     parser.add_argument(
         "--slurm-leader", metavar="HOST", help="with --output: run as one task of a Slurm job"
     )
+    parser.add_argument("--report-fd", type=int, help="with --output: write progress to this pipe, as JSON")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="kubetron: %(message)s")
     try:
@@ -34,7 +36,7 @@ def main() -> int:
     if arguments.output and arguments.slurm_leader:
         return run(LauncherConfig.in_slurm_job(frozen, arguments.output, arguments.slurm_leader))
     if arguments.output:
-        return run(LauncherConfig.alone(frozen, arguments.output))
+        return run(replace(LauncherConfig.alone(frozen, arguments.output), report_fd=arguments.report_fd))
     seat = LauncherConfig.in_pod(frozen)
     os.environ.setdefault("HF_HOME", str(seat.run_dir.hf_home))  # a restart needs no hub
     return run(seat)

@@ -1,6 +1,7 @@
 """Launchers on the network: members join the leader over WebSockets, and the operator asks for reports."""
 
 import asyncio
+import os
 import resource
 import socket
 import time
@@ -9,6 +10,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
 from aiohttp import web
+from pydantic.main import IncEx
 
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
 from kubetron_trainer.errors import TrainingError
@@ -26,6 +28,12 @@ from kubetron_trainer.storage.atomic import retry_transient
 FOLDER_PATIENCE_SECONDS = 600  # a deleted recipe's pods may still be saving
 TICK_SECONDS = 0.5
 SHUTDOWN_SECONDS = 2  # for the members to read the last message
+PIPE_SECONDS = 0.25
+PIPED_FIELDS: dict[str, IncEx | bool] = {
+    "identity": True,
+    "recovering": True,
+    "progress": {"step", "steps", "loss", "step_seconds"},
+}
 LEAST_VOLUME_PATIENCE_SECONDS = 60
 
 
@@ -39,9 +47,11 @@ async def lead(seat: LauncherConfig) -> AsyncIterator[tuple[Leader, int]]:
         async with _serve(listener, lambda: leader.report, join, backlog=max(128, seat.members)):
             governing = in_background(_govern(seat, leader, desk, held))
             guarding = in_background(_exit_if_the_volume_hangs(seat, desk))
+            reporting = in_background(_write_reports(seat.report_fd, leader))
             try:
                 yield leader, listener.getsockname()[1]
             finally:
+                reporting.cancel()
                 governing.cancel()
                 await desk.ask(leader.retire)
                 guarding.cancel()
@@ -109,6 +119,18 @@ async def _govern(seat: LauncherConfig, leader: Leader, desk: SerialExecutor, he
         await desk.ask(leader.tick)
         if fault := deadlines.newly_missed(leader.report.joined, time.monotonic()):
             desk.post(leader.expire, fault)
+
+
+async def _write_reports(pipe: int | None, leader: Leader) -> None:
+    """Writes the progress as JSON Lines. Each is short enough to be written whole or not at all."""
+    if pipe is None:
+        return
+    os.set_blocking(pipe, False)  # a reader that is suspended must not hold up the heartbeats
+    while True:
+        line = leader.report.model_dump_json(include=PIPED_FIELDS, exclude_none=True)
+        with suppress(OSError):
+            os.write(pipe, f"{line}\n".encode())
+        await asyncio.sleep(PIPE_SECONDS)
 
 
 async def _exit_if_the_volume_hangs(seat: LauncherConfig, desk: SerialExecutor) -> None:
