@@ -45,7 +45,7 @@ def script_validation(ctx):
     from kubetron_trainer.training.trainer import Trainer
 
     losses = {2: 5.0, 4: 1.0, 6: 3.0, 8: 4.0, 10: 2.0, 12: 9.0}
-    patch.object(Trainer, "_evaluate", lambda loop, *_: losses[loop._position.step]).start()
+    patch.object(Trainer, "_evaluate", lambda trainer, *_: losses[trainer._state.step]).start()
 
 
 def test_an_evaluation_among_the_best_is_saved_and_outlives_newer_checkpoints(tmp_path):

@@ -86,7 +86,7 @@ def test_a_write_that_hangs_beside_training_has_a_deadline(tmp_path):
 def take_every_evaluation_for_long(ctx):
     from kubetron_trainer.training import trainer
 
-    patch.object(trainer, "BRIEF_SECONDS", 0).start()
+    patch.object(trainer, "SHORT_EVALUATION_SECONDS", 0).start()
 
 
 def test_a_stop_during_a_long_evaluation_saves_at_once(tmp_path):

@@ -54,14 +54,14 @@ def test_logged_evaluated_and_last_steps_get_a_line_in_metrics_and_tensorboard(t
 def be_impatient(ctx):
     from kubetron_trainer.training import progress
 
-    patch.object(progress, "QUIET_SECONDS", 0).start()
+    patch.object(progress, "REPORT_INTERVAL_SECONDS", 0).start()
 
 
 def test_progress_is_told_by_the_clock_between_logged_steps_and_only_by_rank_0(tmp_path):
     finished = run(tmp_path, {"logging": {"everySteps": 100}}, ranks=2, before=be_impatient)
     assert {news.step for news in finished.told()} == {0, 1, 2, 3, 4}
     assert {type(news) for news in finished.channels[1].news} == {Heartbeat}
-    assert {pulse.step for pulse in finished.channels[1].news} == {None, 0, 1, 2, 3, 4}
+    assert {heartbeat.step for heartbeat in finished.channels[1].news} == {None, 0, 1, 2, 3, 4}
 
 
 def test_a_line_torn_by_a_crash_does_not_spoil_the_next(baseline, tmp_path):
@@ -84,7 +84,7 @@ def before_each_call(owner, name, hook):
 def train_on_a_slow_volume(ctx, channel):
     """No line is written until step 3 has begun. Gives the steps that were in the file at each commit."""
     from kubetron_trainer.training.engine import Engine
-    from kubetron_trainer.training.loggers import MetricsLog
+    from kubetron_trainer.training.loggers import MetricsWriter
 
     is_ahead, logged = threading.Event(), []
 
@@ -93,7 +93,7 @@ def train_on_a_slow_volume(ctx, channel):
         time.sleep(0.3)
 
     before_each_call(Engine, "train", lambda _, step, batch: step == 3 and is_ahead.set())
-    before_each_call(MetricsLog, "_write", stall)
+    before_each_call(MetricsWriter, "_write", stall)
     before_each_call(
         checkpoint_store.CheckpointStore, "commit", lambda *_: logged.append(steps_logged(ctx.run_dir.path))
     )
@@ -117,23 +117,23 @@ def test_a_stop_at_an_evaluated_step_has_its_line_before_the_save_and_its_loss_b
 
 
 def lose_the_volume_for_line_2(ctx):
-    from kubetron_trainer.training.loggers import MetricsLog
+    from kubetron_trainer.training.loggers import JsonLinesLogger
 
-    def aim(log, metrics):
+    def aim(logger, metrics):
         name = "gone/metrics.jsonl" if metrics.step == 2 else "metrics.jsonl"
-        patch.object(log, "_path", ctx.run_dir.path / name).start()
+        patch.object(logger, "_path", ctx.run_dir.path / name).start()
 
-    before_each_call(MetricsLog, "_write", aim)
+    before_each_call(JsonLinesLogger, "log", aim)
 
 
 def be_replaced_before_line_2(ctx):
-    from kubetron_trainer.training.loggers import MetricsLog
+    from kubetron_trainer.training.loggers import MetricsWriter
 
     def replace(_, metrics):
         if metrics.step == 2:
             ctx.run_dir.fence.claim_first()
 
-    before_each_call(MetricsLog, "_write", replace)
+    before_each_call(MetricsWriter, "_write", replace)
 
 
 @pytest.mark.parametrize("steps", [2, 100_000], ids=["at-the-end", "midway"])

@@ -126,7 +126,7 @@ def tokenize_for_longer_than_a_collective_may_take(ctx):
     from kubetron_trainer import distributed
     from kubetron_trainer.data import builder
 
-    patch.object(distributed, "collective_minutes", lambda recovery: 0.1).start()
+    patch.object(distributed, "collective_timeout_minutes", lambda recovery: 0.1).start()
     tokenize = builder.tokenize_sources
     patch.object(builder, "tokenize_sources", lambda *args: time.sleep(7) or tokenize(*args)).start()
 

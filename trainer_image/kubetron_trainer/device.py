@@ -1,4 +1,7 @@
-"""Takes the device that the recipe asks for. It runs before Megatron is imported, and so imports late."""
+"""The device of a worker: a GPU and the cores near it, or the CPU.
+
+This runs before Megatron is imported, and must set variables before torch is, so its imports are late.
+"""
 
 import os
 import sys
@@ -16,9 +19,11 @@ if TYPE_CHECKING:
 
 # Megatron takes its optimizer and gradient kernels from these whenever they import, whatever the device.
 GPU_LIBRARIES = ("transformer_engine", "apex", "amp_C", "flash_attn", "nvidia_resiliency_ext")
+MIN_CORES_PER_WORKER = 2  # a container may have been given most of its cores on another socket
 
 
 def claim_device(ctx: WorkerContext) -> "torch.device":
+    """Makes the device that the recipe asks for this rank's current one, and returns it."""
     resources = ctx.recipe.resources
     if not resources.on_gpu:
         stay_on_cpu()
@@ -41,6 +46,19 @@ def claim_device(ctx: WorkerContext) -> "torch.device":
     return torch.device("cuda", ctx.local_rank)
 
 
+def bind_to_numa_node(device: "torch.device") -> None:
+    """Keeps all of this worker's threads on the cores nearest to its GPU."""
+    if device.type != "cuda":
+        return
+    from kubetron_trainer.compat import pytorch
+
+    # It is only a speed-up, and virtual machines often hide their topology.
+    with suppress(OSError, RuntimeError, ValueError, AttributeError):
+        cores = pytorch.numa_cores(device.index)
+        if len(cores) >= MIN_CORES_PER_WORKER * int(os.environ["LOCAL_WORLD_SIZE"]):
+            pytorch.bind_all_threads(cores)
+
+
 @cache
 def stay_on_cpu() -> None:
     """Commits this process to the CPU, even on a machine with a GPU."""
@@ -48,18 +66,16 @@ def stay_on_cpu() -> None:
         raise RuntimeError("megatron.core was imported before the CPU adaptation")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.filterwarnings("ignore", ".* CUDA_DEVICE_MAX_CONNECTIONS to 1")
-    _stop_preempting()
+    _use_batch_scheduling()
     for library in GPU_LIBRARIES:
         sys.modules[library] = None  # type: ignore[assignment]  # Python's way to make an import fail
 
     from kubetron_trainer.compat import cpu
 
     cpu.adapt_torch()
-    cpu.adapt_fsdp()
-    cpu.adapt_gloo()
 
 
-def _stop_preempting() -> None:
+def _use_batch_scheduling() -> None:
     """A gloo thread that wakes and preempts a lock's holder then spins on that lock."""
     with suppress(AttributeError, OSError):  # not Linux, or not allowed
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,4 +1,4 @@
-"""A port for a generation's store, which rank 0 binds a moment later."""
+"""The port of a generation's store: a launcher finds a free one, and rank 0 binds it a moment later."""
 
 import random
 import socket
@@ -7,7 +7,7 @@ import time
 # Below the range that the kernel gives to outgoing connections. One of those could take the port first,
 # and a rank that dials it before rank 0 listens could connect to itself.
 PORTS = range(20_000, 29_000)
-EAGER_SECONDS = 10
+POLLING_SECONDS = 10
 
 
 def free_port() -> int:
@@ -23,9 +23,9 @@ def free_port() -> int:
 def wait_for_listener(host: str, port: int) -> None:
     """Returns as soon as the port is open, or after a few seconds: it only saves the caller's own retries."""
     began = time.monotonic()
-    while (waited := time.monotonic() - began) < EAGER_SECONDS:
+    while (waited := time.monotonic() - began) < POLLING_SECONDS:
         try:
-            socket.create_connection((host, port), EAGER_SECONDS).close()
+            socket.create_connection((host, port), POLLING_SECONDS).close()
         except OSError:
             time.sleep(0.005 + waited / 10)
         else:

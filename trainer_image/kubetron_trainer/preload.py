@@ -1,4 +1,4 @@
-"""Imported by the fork server of CPU workers, so that each starts with its imports done.
+"""The module that the fork server of CPU workers imports, so that each starts with its imports done.
 
 Nothing here may start a thread: a fork would copy its locks without it.
 """

@@ -1,4 +1,4 @@
-"""What torch and Megatron say in every healthy run. Each is hidden by its words, so other warnings show."""
+"""Hides what torch and Megatron say in every healthy run. Each is matched by its words, so all else shows."""
 
 import logging
 import warnings
@@ -23,11 +23,15 @@ WARNINGS = (
     r"The argument order of load has been changed",
     r"torch\.distributed is disabled, unavailable or uninitialized, assuming the intent is to load",
 )
-LOG_MESSAGES = {
-    "megatron.core.datasets.gpt_dataset": "Unable to save",  # an epoch's order is never cached
+# These are for Kubetron's developers, and a user can do nothing about them: see docs/megatron-upgrade.md.
+DEPRECATION_NOTICES = {
     "megatron.core.dist_checkpointing.strategies.torch": "MCore's async save is deprecated",
-    "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
     "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
+}
+LOG_MESSAGES = {
+    **DEPRECATION_NOTICES,
+    "megatron.core.datasets.gpt_dataset": "Unable to save",  # an epoch's order is never cached
+    "megatron.core.distributed.distributed_data_parallel": "full_param_layout not provided",
     "megatron.core.tensor_parallel.random": "CPU RNG state changed",  # on the CPU there is no other
     "torch.utils.cpp_extension": "No CUDA runtime is found",
 }
@@ -37,8 +41,8 @@ def hide_noise() -> None:
     for start in WARNINGS:
         warnings.filterwarnings("ignore", start)
     for logger in LOG_MESSAGES:
-        logging.getLogger(logger).addFilter(_is_news)
+        logging.getLogger(logger).addFilter(_is_shown)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_shown(record: logging.LogRecord) -> bool:
     return LOG_MESSAGES[record.name] not in str(record.msg)

@@ -1,4 +1,4 @@
-"""One rank, from its start to its end. Megatron is imported only once the device is ready for it."""
+"""The entry points of a worker, which is one rank. Megatron is imported only once the device is ready."""
 
 import gc
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from importlib import import_module
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
-from kubetron_trainer.device import claim_device, stay_on_cpu
+from kubetron_trainer.device import bind_to_numa_node, claim_device, stay_on_cpu
 from kubetron_trainer.errors import TrainingError
 
-SAVE_MEMORY = (
+OUT_OF_MEMORY_ADVICE = (
     "lower training.microBatchSize, set training.recompute.granularity, "
     "or raise parallelism.tensor, pipeline or context"
 )
@@ -29,7 +29,7 @@ SLOW_IMPORTS = (
 
 @cache
 def warm_up(*, on_gpu: bool) -> None:
-    """Does the imports ahead of an assignment. It takes no device, so it can wait beside a running worker."""
+    """Does the slow imports ahead of training. It takes no device, so it can run beside a live worker."""
     quiet.hide_noise()
     gc.disable()  # imports make many objects and free few, so collecting among them is wasted
     try:
@@ -45,14 +45,14 @@ def warm_up(*, on_gpu: bool) -> None:
 
 
 def record_collectives(ctx: WorkerContext) -> int:
-    """In a stall: keeps the flight recorder's trace, and counts the collectives that this rank waits for."""
-    from kubetron_trainer import distributed
+    """Dumps the flight recorder in a stall, and returns how many collectives this rank waits for."""
+    from kubetron_trainer import flight_recorder
 
-    return distributed.keep(ctx)
+    return flight_recorder.dump(ctx)
 
 
 def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
-    """True once the last step is trained and saved; False after saving and stopping on request.
+    """Trains this rank. Returns True once the last step is saved, or False after a requested stop.
 
     A rank that raises leaves its connections open, so that the others wait and the true error is the first.
     """
@@ -61,16 +61,15 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     quiet.hide_noise()
     device = claim_device(ctx)
 
-    from kubetron_trainer.distributed import bind_near
     from kubetron_trainer.training.setup import run
 
-    bind_near(device)
-    with _naming_out_of_memory(), ctx.run_dir.checkpoints.counting_failed_loads(ctx.generation):
+    bind_to_numa_node(device)
+    with _wrap_out_of_memory(), ctx.run_dir.checkpoints.counting_failed_loads(ctx.generation):
         return run(ctx, channel, device)
 
 
 @contextmanager
-def _naming_out_of_memory() -> Iterator[None]:
+def _wrap_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -79,4 +78,6 @@ def _naming_out_of_memory() -> Iterator[None]:
         if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
             raise
         detail = str(error).partition("\n")[0][:300]
-        raise TrainingError(Cause.OUT_OF_MEMORY, f"out of memory ({detail}); {SAVE_MEMORY}") from error
+        raise TrainingError(
+            Cause.OUT_OF_MEMORY, f"out of memory ({detail}); {OUT_OF_MEMORY_ADVICE}"
+        ) from error

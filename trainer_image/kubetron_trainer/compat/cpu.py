@@ -1,15 +1,7 @@
 """Lets unmodified megatron-core, which assumes CUDA, run on CPU tensors over gloo.
 
-Lets unmodified megatron-core, which assumes CUDA, run on CPU tensors over gloo.
-
-Only torch's surface is patched. `torch.cuda.is_available()` stays false, so torch never looks for a driver.
-
-What Megatron FSDP needs on the CPU, beyond cpu.py.
-
-Gives each gloo group one worker thread.
-
-torch starts two, and both write the name of the last collective with no lock (ProcessGroupGloo::runLoop in
-2.13). The coalesced ones of FSDP and of overlapped traffic have names long enough to be freed twice.
+Only torch is patched, and before Megatron is imported, so this module never imports Megatron.
+`torch.cuda.is_available()` stays false, so torch never looks for a driver.
 """
 
 import os
@@ -30,12 +22,15 @@ FACTORIES = ("tensor", "empty", "zeros", "ones", "full", "arange", "rand", "empt
 
 
 def adapt_torch() -> None:
+    """Patches torch for the rest of this process, so that what asks for CUDA gets the CPU."""
     _make_the_cpu_current()
     _redirect_cuda_literals()
     _share_the_generator()
     _ignore_streams()
     _use_cuda_type_names()
     _accept_tensors_as_split_sizes()
+    _put_device_meshes_on_the_cpu()
+    _give_gloo_one_thread()
     # Megatron fuses small functions with torch.compile, which here would run a C++ compiler for each.
     _patch(torch, compile=lambda function=None, **_: function or (lambda decorated: decorated))
 
@@ -45,11 +40,18 @@ def _patch(owner: object, **replacements: object) -> None:
         setattr(owner, name, replacement)
 
 
+class _Cpu(str):
+    """The CPU as a device, and a number in FSDP's f"cuda:{...}", which torch would otherwise not parse."""
+
+    def __format__(self, specification: str) -> str:
+        return "0"
+
+
 def _make_the_cpu_current() -> None:
     # A function each: dynamo refuses one object that is listed under two of its rules.
     _patch(
         torch.cuda,
-        current_device=lambda: "cpu",
+        current_device=lambda: _Cpu("cpu"),
         set_device=lambda device: None,
         synchronize=lambda device=None: None,
     )
@@ -149,7 +151,7 @@ def _use_cuda_type_names() -> None:
 
 def _accept_tensors_as_split_sizes() -> None:
     """The experts' dispatcher turns its sizes into arrays only while it copies them from a GPU."""
-    exchange = torch.distributed.all_to_all_single
+    exchange = dist.all_to_all_single
 
     def all_to_all_single(*args: Any, **kwargs: Any) -> Any:
         for name in ("output_split_sizes", "input_split_sizes"):
@@ -157,27 +159,25 @@ def _accept_tensors_as_split_sizes() -> None:
                 kwargs[name] = kwargs[name].tolist()
         return exchange(*args, **kwargs)
 
-    _patch(torch.distributed, all_to_all_single=all_to_all_single)
+    _patch(dist, all_to_all_single=all_to_all_single)
 
 
-class _Cpu(str):
-    """The CPU as a device, and a number in f"cuda:{...}", which torch would otherwise refuse to parse."""
-
-    def __format__(self, specification: str) -> str:
-        return "0"
-
-
-def adapt_fsdp() -> None:
+def _put_device_meshes_on_the_cpu() -> None:
+    """Megatron FSDP asks for a mesh of CUDA devices."""
     from_group = DeviceMesh.from_group
 
     def on_cpu(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
         return from_group(group, "cpu", *args, **kwargs)
 
-    DeviceMesh.from_group = staticmethod(on_cpu)  # type: ignore[method-assign]
-    torch.cuda.current_device = lambda: _Cpu("cpu")  # type: ignore[assignment,return-value]
+    _patch(DeviceMesh, from_group=staticmethod(on_cpu))
 
 
-def adapt_gloo() -> None:
+def _give_gloo_one_thread() -> None:
+    """Gives each gloo group one worker thread.
+
+    torch starts two, and both write the name of the last collective with no lock (ProcessGroupGloo::runLoop
+    in 2.13). The coalesced ones of FSDP and of overlapped traffic have names long enough to be freed twice.
+    """
     gloo: Any = dist.ProcessGroupGloo
     construct = gloo.__init__
 
@@ -189,4 +189,4 @@ def adapt_gloo() -> None:
         options._threads, options._timeout = 1, timeout
         construct(self, store, rank, size, options)
 
-    gloo.__init__ = with_one_thread
+    _patch(gloo, __init__=with_one_thread)

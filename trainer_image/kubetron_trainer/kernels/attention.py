@@ -1,16 +1,11 @@
 """Causal, padded and packed attention on torch's fused kernels.
 
-Where the examples of a packed row begin and end, as Megatron's layers and both attentions take it.
-
-Causal attention on torch's fused kernels, which never hold the whole matrix of scores on a GPU.
-
-Shapes are [sequence, batch, heads, head width], as Megatron passes them.
-
-Attention in which every query sees every key, but no padding.
+On a GPU these never hold the whole matrix of scores. Shapes are [sequence, batch, heads, head width], as
+Megatron passes them.
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -34,12 +29,14 @@ FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SD
 
 @dataclass
 class PackedSequences(PackedSeqParams):  # type: ignore[misc]
+    """Where the examples of a packed row begin and end, as both sets of kernels take it."""
+
     lengths: tuple[int, ...] = ()
     """On the host, so that no layer waits for the device to learn them."""
 
     @classmethod
     def of(cls, on_host: Tensor, on_device: Tensor, *, restarts_positions: bool) -> Self:
-        """Both tensors hold 0 and then each example's end, before context ranks split them.
+        """Describes a row by two copies of its bounds: 0 and then each example's end, before any CP split.
 
         Rotary attention sees only the distance between two positions, so they need not restart at each
         example. Where they run on through the row, they can be applied to all of it at once.
@@ -55,6 +52,8 @@ class PackedSequences(PackedSeqParams):  # type: ignore[misc]
 
 
 class CausalAttention(nn.Module):
+    """A decoder's core attention, with context parallelism and packed rows."""
+
     def __init__(
         self,
         config: TransformerConfig,
@@ -82,13 +81,13 @@ class CausalAttention(nn.Module):
         if packed_seq_params:
             query, key, value = query[:, None], key[:, None], value[:, None]
             lengths = [length // self.context_group.size() for length in packed_seq_params.lengths]
-        keys, values = self._whole_sequences(key, lengths), self._whole_sequences(value, lengths)
+        keys, values = self._gather_sequences(key, lengths), self._gather_sequences(value, lengths)
         with sdpa_kernel(FOR_ANY_LENGTH) if packed_seq_params else nullcontext():
-            outputs = list(map(self._attend_mine, _split(query, lengths), keys, values))
+            outputs = list(map(self._attend_local_queries, _split(query, lengths), keys, values))
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return output[:, 0] if packed_seq_params else output
 
-    def _attend_mine(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend_local_queries(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.context_group.size() == 1:
             return self._attend(query, key, value)
         # The sequence is cut into 2 x CP parts, and rank r holds the r-th from each end.
@@ -97,10 +96,10 @@ class CausalAttention(nn.Module):
         halves = zip(query.chunk(2), ends, strict=True)
         return torch.cat([self._attend(half, key[:end], value[:end]) for half, end in halves])
 
-    def _whole_sequences(self, mine: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    def _gather_sequences(self, local: Tensor, lengths: list[int]) -> Sequence[Tensor]:
         if self.context_group.size() == 1:
-            return _split(mine, lengths)
-        gathered = gather_from_sequence_parallel_region(mine.contiguous(), group=self.context_group)
+            return _split(local, lengths)
+        gathered = gather_from_sequence_parallel_region(local.contiguous(), group=self.context_group)
         by_rank = [_split(share, lengths) for share in gathered.chunk(self.context_group.size())]
         halves = [
             zip(*(share.chunk(2) for share in shares), strict=True) for shares in zip(*by_rank, strict=True)
@@ -111,25 +110,20 @@ class CausalAttention(nn.Module):
         """The queries are those of the last positions that `key` covers."""
         mask = causal_lower_right(len(query), len(key)) if len(query) < len(key) else None
         # In fp32 or with a mask, `enable_gqa` takes the kernel that holds all the scores.
-        shares = mask is None and query.dtype != torch.float32
-        if not shares and (sharing := query.size(2) // key.size(2)) > 1:
-            key, value = key.repeat_interleave(sharing, dim=2), value.repeat_interleave(sharing, dim=2)
+        gqa = mask is None and query.dtype != torch.float32
+        if not gqa:
+            key, value = _repeat_kv_heads(key, value, query.size(2))
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         dropout = self.dropout if self.training else 0.0
-        # Tensor ranks hold different heads, so need different masks. With SP Megatron has forked already.
-        with get_cuda_rng_tracker().fork() if dropout and not self.sequence_parallel else nullcontext():
+        with _dropout_rng(dropout, self.sequence_parallel):
             output = F.scaled_dot_product_attention(
-                query, key, value, mask, dropout, is_causal=mask is None, scale=self.scale, enable_gqa=shares
+                query, key, value, mask, dropout, is_causal=mask is None, scale=self.scale, enable_gqa=gqa
             )
         return output.permute(2, 0, 1, 3).flatten(2)
 
 
-def _split(rows: Tensor, lengths: list[int]) -> Sequence[Tensor]:
-    return rows.split(lengths) if len(lengths) > 1 else [rows]  # a split's backward pass copies
-
-
 class PaddedAttention(nn.Module):
-    """Shapes are [sequence, batch, heads, head width], and the mask's is [batch, 1, 1, keys]."""
+    """Core attention in which every query sees every key but padding. The mask is [batch, 1, 1, keys]."""
 
     def __init__(self, config: TransformerConfig, softmax_scale: float | None = None, **_: object) -> None:
         super().__init__()
@@ -140,12 +134,25 @@ class PaddedAttention(nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, is_padding: Tensor | None, **_: object
     ) -> Tensor:
-        if (sharing := query.size(2) // key.size(2)) > 1:
-            key, value = key.repeat_interleave(sharing, dim=2), value.repeat_interleave(sharing, dim=2)
+        key, value = _repeat_kv_heads(key, value, query.size(2))
         query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
         is_seen = None if is_padding is None else ~is_padding
         dropout = self.dropout if self.training else 0.0
-        # Tensor ranks hold different heads, so need different masks. With SP Megatron has forked already.
-        with get_cuda_rng_tracker().fork() if dropout and not self.sequence_parallel else nullcontext():
+        with _dropout_rng(dropout, self.sequence_parallel):
             output = F.scaled_dot_product_attention(query, key, value, is_seen, dropout, scale=self.scale)
         return output.permute(2, 0, 1, 3).flatten(2)
+
+
+def _split(rows: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    return rows.split(lengths) if len(lengths) > 1 else [rows]  # a split's backward pass copies
+
+
+def _repeat_kv_heads(key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    if (repeats := heads // key.size(2)) > 1:
+        return key.repeat_interleave(repeats, dim=2), value.repeat_interleave(repeats, dim=2)
+    return key, value
+
+
+def _dropout_rng(dropout: float, sequence_parallel: bool) -> AbstractContextManager[None]:
+    """Tensor ranks hold different heads, so need different masks. With SP Megatron has forked already."""
+    return get_cuda_rng_tracker().fork() if dropout and not sequence_parallel else nullcontext()

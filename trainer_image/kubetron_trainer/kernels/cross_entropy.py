@@ -1,11 +1,7 @@
-"""The cross entropy of both sets of kernels, over a vocabulary that the tensor ranks share.
-
-The cross entropy of both sets of kernels, over a vocabulary that the tensor ranks share.
+"""The cross entropy of every family and both sets of kernels, over a vocabulary that tensor ranks share.
 
 Megatron's keeps an fp32 copy of the logits, and passes over it many times. This one reads the logits once
 in each direction, computes in fp32 all the same, and writes their gradient over them.
-
-The loss that every family takes in place of Megatron's.
 """
 
 import math
@@ -17,8 +13,27 @@ from megatron.core.models.common.language_module.language_module import Language
 from torch import Tensor
 
 
+class UnpaddedLoss(LanguageModule):  # type: ignore[misc]
+    """A base for Megatron's language models, whose loss leaves out the padding of the vocabulary."""
+
+    unpadded_vocab_size: int
+
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
+        """Keeps the vocabulary's padding, which grows with TP, out of the softmax."""
+        first_token = self.pg_collection.tp.rank() * logits.size(-1)
+        # Hidden from autograd, which would copy the logits: the gradient at -inf is zero by itself.
+        logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
+        if not self.config.cross_entropy_loss_fusion:
+            return token_losses(logits, labels, self.pg_collection.tp)
+        losses: Tensor = super().compute_language_model_loss(labels, logits)
+        return losses
+
+
 def token_losses(logits: Tensor, labels: Tensor, tensor_group: dist.ProcessGroup) -> Tensor:
-    """`logits` are [sequence, batch, this rank's vocabulary]. Labels and losses are [batch, sequence]."""
+    """Returns each token's cross entropy.
+
+    `logits` are [sequence, batch, this rank's vocabulary]. Labels and losses are [batch, sequence].
+    """
     columns = labels.T.flatten() - tensor_group.rank() * logits.size(-1)
     losses: Tensor = _CrossEntropy.apply(logits.flatten(0, 1), columns, tensor_group)  # type: ignore[no-untyped-call]
     return losses.view(logits.shape[:2]).T.contiguous()
@@ -55,17 +70,3 @@ def _log_sums_and_chosen(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tenso
 def _turn_into_gradient(logits: Tensor, columns: Tensor, log_sums: Tensor, weights: Tensor) -> None:
     is_label = torch.arange(logits.size(1), device=logits.device) == columns[:, None]
     logits.copy_(((logits.float() - log_sums[:, None]).exp() - is_label.float()) * weights[:, None])
-
-
-class UnpaddedLoss(LanguageModule):  # type: ignore[misc]
-    unpadded_vocab_size: int
-
-    def compute_language_model_loss(self, labels: Tensor, logits: Tensor) -> Tensor:
-        """Keeps the vocabulary's padding, which grows with TP, out of the softmax."""
-        first_token = self.pg_collection.tp.rank() * logits.size(-1)
-        # Hidden from autograd, which would copy the logits: the gradient at -inf is zero by itself.
-        logits.data[..., max(0, self.unpadded_vocab_size - first_token) :] = -math.inf
-        if not self.config.cross_entropy_loss_fusion:
-            return token_losses(logits, labels, self.pg_collection.tp)
-        losses: Tensor = super().compute_language_model_loss(labels, logits)
-        return losses

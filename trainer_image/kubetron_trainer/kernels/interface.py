@@ -11,16 +11,18 @@ from kubetron.recipe.schema.spec import Recipe
 
 
 class Kernels(Protocol):
+    """A set of kernels: the modules from which Megatron builds its layers, and the settings they need."""
+
     name: str
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
-        """Fields of Megatron's TransformerConfig."""
+        """Returns fields of Megatron's TransformerConfig."""
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
-        """The modules of one of this rank's chunks of layers."""
+        """Returns the spec of one of this rank's chunks of layers."""
 
     def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
-        """The column-parallel and the row-parallel linear layer, with no norm fused in."""
+        """Returns the column-parallel and the row-parallel linear layer, with no norm fused in."""
 
     def mtp_layer(self, config: TransformerConfig) -> ModuleSpec:
-        """The modules of a multi-token prediction layer, which holds one like the decoder's last."""
+        """Returns the spec of an MTP layer, which holds a layer like the decoder's last."""

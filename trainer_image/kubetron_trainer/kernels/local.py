@@ -1,9 +1,4 @@
-"""Megatron's local layers, with a norm, an attention and rotary positions in plain torch.
-
-Megatron's local layers, with a norm and an attention that run at every parallel layout.
-
-Rotary positions in one pass over the queries and keys. Megatron's plain layers make seven.
-"""
+"""Megatron's local layers, with a norm, an attention and rotary positions that run at every layout."""
 
 from typing import Any
 
@@ -24,6 +19,8 @@ from kubetron_trainer.kernels.attention import CausalAttention
 
 
 class TorchKernels:
+    """The kernels that need nothing but torch, on a GPU or the CPU."""
+
     name = "torch"
 
     def settings(self, recipe: Recipe) -> dict[str, Any]:
@@ -34,20 +31,22 @@ class TorchKernels:
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
         block = get_gpt_decoder_block_spec(config, False, config.normalization, vp_stage=chunk)
-        return TransformerBlockSubmodules([_adapt(layer, config) for layer in block.layer_specs], norm)
+        return TransformerBlockSubmodules(
+            [_with_torch_modules(layer, config) for layer in block.layer_specs], norm
+        )
 
     def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
         return ColumnParallelLinear, RowParallelLinear
 
     def mtp_layer(self, config: TransformerConfig) -> ModuleSpec:
         last = get_gpt_decoder_layer_specs(config, False, config.normalization)[-1]
-        spec = get_mtp_layer_spec_for_backend(_adapt(last, config), LocalSpecProvider())
+        spec = get_mtp_layer_spec_for_backend(_with_torch_modules(last, config), LocalSpecProvider())
         spec.submodules.enorm = spec.submodules.hnorm = spec.submodules.layer_norm = norm
         return spec
 
 
 def norm(config: TransformerConfig, hidden_size: int, eps: float, **_: object) -> nn.Module:
-    """Megatron's own torch norm refuses sequence parallelism."""
+    """Builds torch's norm, for a spec. Megatron's own wrapper of it refuses sequence parallelism."""
     kind = nn.RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm
     module = kind(hidden_size, eps=eps)
     for parameter in module.parameters():
@@ -56,7 +55,15 @@ def norm(config: TransformerConfig, hidden_size: int, eps: float, **_: object) -
     return module
 
 
-def _adapt(layer: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
+class RotaryAttention(HookedSelfAttention):
+    """Self-attention that rotates the queries and keys in one pass. Megatron's local layers make seven."""
+
+    def rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+        query, key = _Rotation.apply(query, key, angles)  # type: ignore[no-untyped-call]
+        return query, key
+
+
+def _with_torch_modules(layer: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
     parts, attention = layer.submodules, layer.submodules.self_attention.submodules
     parts.input_layernorm = parts.pre_mlp_layernorm = norm
     attention.core_attention = CausalAttention
@@ -66,27 +73,19 @@ def _adapt(layer: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
         attention.q_layernorm = attention.kv_layernorm = norm
     elif config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = norm
-    parts.sharded_state_dict_keys_map = _fused_norms(config, has_experts=parts.mlp.func is MoELayer)
+    parts.sharded_state_dict_keys_map = _fused_norm_keys(config, is_moe_layer=parts.mlp.func is MoELayer)
     return fix_latent_attention(layer)
 
 
-def _fused_norms(config: TransformerConfig, *, has_experts: bool) -> dict[str, str]:
+def _fused_norm_keys(config: TransformerConfig, *, is_moe_layer: bool) -> dict[str, str]:
     """Transformer Engine saves these norms as part of the linear layer that follows, and so do we."""
-    followers = {} if has_experts else {"pre_mlp_layernorm": "mlp.linear_fc1"}
+    followers = {} if is_moe_layer else {"pre_mlp_layernorm": "mlp.linear_fc1"}
     if config.multi_latent_attention:
         followers["self_attention.q_layernorm"] = "self_attention.linear_q_up_proj"
         followers["self_attention.kv_layernorm"] = "self_attention.linear_kv_up_proj"
     else:
         followers["input_layernorm"] = "self_attention.linear_qkv"
     return {f"{name}.": f"{linear}.layer_norm_" for name, linear in followers.items()}
-
-
-class RotaryAttention(HookedSelfAttention):
-    """Self-attention that rotates the queries and keys in one pass. Megatron's local layers make seven."""
-
-    def rotate(self, query: Tensor, key: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
-        query, key = _Rotation.apply(query, key, angles)  # type: ignore[no-untyped-call]
-        return query, key
 
 
 class _Rotation(torch.autograd.Function):

@@ -12,17 +12,17 @@ from kubetron_trainer.kernels.transformer_engine import TransformerEngineKernels
 
 
 def choose_kernels(recipe: Recipe, warn: Callable[[str], None]) -> tuple[Kernels, Recipe]:
-    """The kernels, and the recipe as they will run it."""
-    # Where the torch kernels are certain, the rules have said all this.
+    """Returns the kernels of a run, and its recipe without the options that they lack."""
+    # Where the torch kernels are certain, validation has already given these refusals and warnings.
     if not recipe.has_torch_kernels or recipe.training.kernels == "transformerEngine":
         if TransformerEngineKernels.is_installed():
             kernels = TransformerEngineKernels()
-            return kernels, _without_what_needs_apex(recipe, kernels, warn)
-        _fall_back(recipe, warn)
+            return kernels, _without_apex_options(recipe, kernels, warn)
+        _check_fallback(recipe, warn)
     return TorchKernels(), without_droppable_options(recipe)
 
 
-def _without_what_needs_apex(recipe: Recipe, kernels: Kernels, warn: Callable[[str], None]) -> Recipe:
+def _without_apex_options(recipe: Recipe, kernels: Kernels, warn: Callable[[str], None]) -> Recipe:
     communication = recipe.communication
     if not communication.defer_embedding_grad or kernels.settings(recipe)["gradient_accumulation_fusion"]:
         return recipe
@@ -34,9 +34,11 @@ def _without_what_needs_apex(recipe: Recipe, kernels: Kernels, warn: Callable[[s
     return recipe.model_copy(update={"communication": undeferred})
 
 
-def _fall_back(recipe: Recipe, warn: Callable[[str], None]) -> None:
+def _check_fallback(recipe: Recipe, warn: Callable[[str], None]) -> None:
+    """Refuses a recipe that needs Transformer Engine, or warns of what the torch kernels drop."""
     needs = [field for field, _ in essential_options(recipe)]
-    needs += ["training.kernels"] * (recipe.training.kernels == "transformerEngine")
+    if recipe.training.kernels == "transformerEngine":
+        needs.append("training.kernels")
     if needs:
         raise TrainingError(
             Cause.BAD_CONFIGURATION,

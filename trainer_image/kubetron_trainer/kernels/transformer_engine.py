@@ -1,9 +1,4 @@
-"""Megatron's Transformer Engine layers, with the fusions that change nothing but speed.
-
-Megatron's Transformer Engine layers, with the fusions that change nothing but speed.
-
-The buffers through which Transformer Engine overlaps tensor-parallel traffic with matrix products.
-"""
+"""Megatron's Transformer Engine layers, with the fusions that change nothing but speed."""
 
 from collections.abc import Container
 from importlib.util import find_spec
@@ -25,6 +20,8 @@ from kubetron_trainer.errors import TrainingError
 
 
 class TransformerEngineKernels:
+    """The kernels of NVIDIA's Transformer Engine, which need a GPU."""
+
     name = "transformerEngine"
 
     @staticmethod
@@ -63,7 +60,7 @@ class TransformerEngineKernels:
 
 
 def separate_norms(layer: ModuleSpec, linears: Container[str]) -> None:
-    """Takes the norm out of each of those that has one fused in, so that an adapter can read its output.
+    """Takes any fused norm out of the named linear layers, so that an adapter can read its output.
 
     In a checkpoint the norm keeps its fused name. A layer of the torch kernels has nothing to take out.
     """
@@ -83,7 +80,10 @@ def separate_norms(layer: ModuleSpec, linears: Container[str]) -> None:
 
 
 def allocate_buffers(training: Training, config: TransformerConfig) -> None:
-    """All ranks call this before they build a layer."""
+    """Allocates the buffers through which tensor-parallel traffic overlaps with matrix products.
+
+    All ranks call this before they build a layer.
+    """
     from transformer_engine.pytorch.module.base import UserBufferQuantizationMode, initialize_ub
 
     modes = [UserBufferQuantizationMode.FP8] if config.fp8 else []

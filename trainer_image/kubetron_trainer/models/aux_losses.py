@@ -1,11 +1,7 @@
-"""The losses that layers add on their own: those of routers and of multi-token prediction (MTP).
+"""The losses that layers add on their own: those of MoE routers and of multi-token prediction (MTP).
 
-The losses that layers add on their own: those of routers and of multi-token prediction.
-
-The loss of multi-token prediction.
-
-Megatron's own weighs each token by how many others its rank holds, which changes with CP and the micro-batch.
-Here a token weighs as it does in the main loss, which is also how DeepSeek-V3 defines it.
+Megatron's MTP loss weighs each token by how many others its rank holds, which changes with CP and the
+micro-batch. Here a token weighs as it does in the main loss, which is also how DeepSeek-V3 defines it.
 """
 
 from collections.abc import Callable
@@ -24,22 +20,22 @@ from torch import Tensor
 from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.recipe.schema.spec import Recipe
 
-BALANCING = {"auxLoss": "load_balancing_loss", "seqAuxLoss": "seq_load_balancing_loss"}
+BALANCING_METRICS = {"auxLoss": "load_balancing_loss", "seqAuxLoss": "seq_load_balancing_loss"}
 
 
 def take_auxiliary_sums(recipe: Recipe) -> list[torch.Tensor]:
-    """Over this rank's layers since the last call, as scalars on the device.
+    """Returns and clears the sums of this rank's auxiliary losses, as scalars on the device.
 
     Megatron's own reports make several collectives for each. Routers add nothing in an evaluation,
     after which this only serves to start afresh.
     """
     model, moe = recipe.model, recipe.model.moe
-    if not (_balances(recipe) or moe.z_loss_scale or model.mtp.layers):
+    if not (_has_balancing_loss(recipe) or moe.z_loss_scale or model.mtp.layers):
         return []
     routers = get_moe_metrics_tracker()
     tracked = {name: entry.values for name, entry in routers.metrics.items()} | MTPLossLoggingHelper.tracker
     nothing = torch.zeros(1, device=torch.cuda.current_device())
-    names = (BALANCING.get(moe.balancing, ""), "z_loss", "loss_values", "total_values")
+    names = (BALANCING_METRICS.get(moe.balancing, ""), "z_loss", "loss_values", "total_values")
     sums = [tracked.get(name, nothing).sum(dtype=torch.float64) for name in names]
     routers.clear()
     MTPLossLoggingHelper.clean_metrics_in_tracker()
@@ -47,25 +43,20 @@ def take_auxiliary_sums(recipe: Recipe) -> list[torch.Tensor]:
 
 
 def auxiliary_losses(recipe: Recipe, sums: list[float]) -> dict[str, float]:
-    """Their means, before any weight, from a step's sums added over all ranks."""
+    """Returns the means by metric name, before any weight, from a step's sums added over all ranks."""
     if not sums:
         return {}
     model, moe, grid = recipe.model, recipe.model.moe, Grid.of(recipe)
-    balance, z, predicted, tokens = sums
+    balance, z, mtp, tokens = sums
     passes = (model.layers - moe.dense_layers + model.mtp.layers) * microbatches(recipe) * grid.data
     losses = {}
-    if _balances(recipe):
+    if _has_balancing_loss(recipe):
         losses["auxLoss"] = balance / passes
     if moe.z_loss_scale:  # each rank has the mean over its own tokens
         losses["zLoss"] = z / (passes * grid.tensor * grid.context)
     if model.mtp.layers:
-        losses["mtpLoss"] = predicted / max(tokens, 1)
+        losses["mtpLoss"] = mtp / max(tokens, 1)
     return losses
-
-
-def _balances(recipe: Recipe) -> bool:
-    moe = recipe.model.moe
-    return bool(moe.experts and moe.balancing != "none" and moe.aux_loss_scale)
 
 
 def mtp_loss(
@@ -75,22 +66,28 @@ def mtp_loss(
     mask: Tensor,
     loss_of: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
-    """The main loss of each token, whose backward pass also runs that of the prediction layers.
+    """Returns the main loss of each token, whose backward pass also runs that of the MTP layers.
 
-    `states` are the decoder's and then each prediction layer's, joined along the sequence.
+    `states` are the decoder's and then each MTP layer's, joined along the sequence.
     """
     depth = config.mtp_num_layers
     # As one batch, so that the output layer and its collectives run once.
-    losses = loss_of(torch.cat(states.chunk(1 + depth), dim=1), torch.cat([labels, _ahead(labels, depth)]))
-    main, further = losses[: len(labels)], losses[len(labels) :]
-    mask = _ahead(mask, depth)
-    total = (further * mask).sum()
+    all_labels = torch.cat([labels, _shifted_left(labels, depth)])
+    losses = loss_of(torch.cat(states.chunk(1 + depth), dim=1), all_labels)
+    main, mtp_losses = losses[: len(labels)], losses[len(labels) :]
+    mask = _shifted_left(mask, depth)
+    total = (mtp_losses * mask).sum()
     MTPLossLoggingHelper.save_metrics_to_tracker(total, total.new_zeros(()), mask.sum(), 0, 1)
     attached: Tensor = MTPLossAutoScaler.apply(main, total * config.mtp_loss_scaling_factor / depth)
     return attached
 
 
-def _ahead(rows: Tensor, depth: int) -> Tensor:
+def _has_balancing_loss(recipe: Recipe) -> bool:
+    moe = recipe.model.moe
+    return bool(moe.experts and moe.balancing != "none" and moe.aux_loss_scale)
+
+
+def _shifted_left(rows: Tensor, depth: int) -> Tensor:
     """The rows as they are 1 to `depth` tokens later, with zeros past the end, joined along the batch."""
     shifted = [rows]
     for _ in range(depth):

@@ -28,28 +28,32 @@ def build_model(
     kernels: Kernels,
     device: torch.device,
 ) -> list[DistributedDataParallel]:
+    """Returns this rank's chunks on the device, initialized, and wrapped for data parallelism."""
     with deferred_init() if recipe.parallelism.fsdp else nullcontext():
         chunks = [chunk.to(device) for chunk in bare_chunks(recipe, build_chunk, config, kernels)]
     if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
     if not recipe.parallelism.fsdp:
         initialize(weights(chunks), recipe, config)
-    wrapped = _data_parallel(chunks, config, ddp_config(recipe))
-    for chunk in wrapped if recipe.parallelism.fsdp else ():
-        initialize_ranges(chunk, recipe, config)
+    wrapped = _wrap_data_parallel(chunks, config, ddp_config(recipe))
+    if recipe.parallelism.fsdp:
+        for chunk in wrapped:
+            initialize_ranges(chunk, recipe, config)
     return wrapped
 
 
 def bare_chunks(
     recipe: Recipe, build_chunk: ChunkBuilder, config: TransformerConfig, kernels: Kernels
 ) -> list[MegatronModule]:
+    """Returns this rank's chunks with their adapters, before any wrapper or initial weight."""
     count = recipe.parallelism.virtual_pipeline
     chunks = [build_chunk(recipe, config, kernels, chunk if count > 1 else None) for chunk in range(count)]
-    for chunk in chunks if recipe.peft.is_on else ():
-        add_adapters(chunk, recipe)
+    if recipe.peft.is_on:
+        for chunk in chunks:
+            add_adapters(chunk, recipe)
     for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
         tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-    return list(chunks)
+    return chunks
 
 
 def ddp_config(recipe: Recipe) -> DistributedDataParallelConfig:
@@ -66,7 +70,7 @@ def ddp_config(recipe: Recipe) -> DistributedDataParallelConfig:
         )
 
 
-def _data_parallel(
+def _wrap_data_parallel(
     chunks: list[MegatronModule], config: TransformerConfig, settings: DistributedDataParallelConfig
 ) -> list[DistributedDataParallel]:
     return [

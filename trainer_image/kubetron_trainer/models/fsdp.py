@@ -1,11 +1,8 @@
 """Megatron FSDP, and how a model is built for it without ever being whole on one device.
 
-Megatron FSDP: each data-parallel rank keeps a range of every bucket of weights, and gathers a layer
-only while it computes it.
-
-Builds a model for FSDP without ever holding its weights whole, which one device may have no room for.
-
-Megatron's own way, the meta device, makes new parameters that lack the marks of TP and EP.
+Each data-parallel rank keeps a range of every bucket of weights, and gathers a layer only while it computes
+it. One device may have no room for all the weights, so they are drawn only once they are sharded. Megatron's
+own way to that end, the meta device, makes new parameters that lack the attributes of TP and EP.
 """
 
 from collections.abc import Iterator
@@ -27,10 +24,12 @@ from kubetron_trainer.models.sharding import Weight, weights
 
 # Megatron reads these from the sharded parameters, for the gradient's norm and its sum over TP, and leaves
 # them behind on the whole ones.
-FORGOTTEN_MARKS = ("allreduce", "average_gradients_across_tp_domain")
+COPIED_ATTRIBUTES = ("allreduce", "average_gradients_across_tp_domain")
 
 
 class FsdpChunk(FullyShardedDataParallel):  # type: ignore[misc]
+    """A chunk under Megatron FSDP, which remembers where its weights lie in the whole model."""
+
     def __init__(
         self, config: TransformerConfig, settings: DistributedDataParallelConfig, chunk: MegatronModule
     ) -> None:
@@ -39,11 +38,11 @@ class FsdpChunk(FullyShardedDataParallel):  # type: ignore[misc]
         super().__init__(config, settings, chunk)
         self.layout = layout
         for _, sharded in self.param_and_grad_buffer.optimizer_named_parameters:
-            marks = vars(sharded.orig_param)
-            vars(sharded).update({name: marks[name] for name in FORGOTTEN_MARKS if name in marks})
+            whole = vars(sharded.orig_param)
+            vars(sharded).update({name: whole[name] for name in COPIED_ATTRIBUTES if name in whole})
 
     def ranges(self) -> Iterator[tuple[Tensor, Tensor, int]]:
-        """Each parameter, the values of it that this rank keeps, and where in it they start."""
+        """Yields each parameter, the values of it that this rank keeps, and where in it they start."""
         buffers = self.param_and_grad_buffer
         for _, sharded in buffers.optimizer_named_parameters:
             parameter = sharded.orig_param
@@ -53,7 +52,7 @@ class FsdpChunk(FullyShardedDataParallel):  # type: ignore[misc]
 
 
 def fsdp_settings(recipe: Recipe) -> dict[str, Any]:
-    """Fields of Megatron's DistributedDataParallelConfig."""
+    """Returns FSDP's fields of Megatron's DistributedDataParallelConfig."""
     reduced_in = torch.float32 if recipe.communication.grad_reduce_in_fp32 else None  # as the weights
     is_precision_aware = recipe.optimizer.precision_aware
     return {
@@ -66,35 +65,35 @@ def fsdp_settings(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _without_views(weight: Weight) -> Weight:
-    """They would keep the whole parameter in memory."""
-    if not isinstance(weight.tensor, nn.Parameter):
-        return weight
-    return replace(weight, shards=[shard.without_data() for shard in weight.shards])
-
-
 @contextmanager
 def deferred_init() -> Iterator[None]:
-    """Each matrix that is made meanwhile has its shape, and one value in memory."""
-    with nn.modules.module.register_module_parameter_registration_hook(_hollow_out):
+    """Gives each matrix that is made in this context its shape, but only one value in memory."""
+    with nn.modules.module.register_module_parameter_registration_hook(_drop_storage):
         yield
-
-
-def _hollow_out(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
-    if parameter.ndim > 1:
-        parameter.data = parameter.new_zeros(()).expand(parameter.shape)
 
 
 @torch.no_grad()
 def initialize_ranges(chunk: FsdpChunk, recipe: Recipe, config: TransformerConfig) -> None:
     """Draws one weight at a time, and keeps this rank's range of it."""
     shards_of = {weight.tensor: weight.shards for weight in chunk.layout}
-    copies = [copy for _, copy in chunk.param_and_grad_buffer.optimizer_named_parameters]
-    for (parameter, values, start), exact in zip(chunk.ranges(), copies, strict=True):
+    main_params = [main for _, main in chunk.param_and_grad_buffer.optimizer_named_parameters]
+    for (parameter, values, start), main in zip(chunk.ranges(), main_params, strict=True):
         if not values.numel():
             continue
         whole, shards = values.new_empty(parameter.shape), shards_of[parameter]
         views = zip(shards, whole.chunk(len(shards)), strict=True)
         initialize([Weight(whole, [replace(shard, data=view) for shard, view in views])], recipe, config)
         values.view(-1).copy_(whole.view(-1)[start : start + values.numel()])
-        local_tensor(exact).view(-1).copy_(values.view(-1))
+        local_tensor(main).view(-1).copy_(values.view(-1))
+
+
+def _without_views(weight: Weight) -> Weight:
+    """The shards' views would keep the whole parameter in memory."""
+    if not isinstance(weight.tensor, nn.Parameter):
+        return weight
+    return replace(weight, shards=[shard.without_data() for shard in weight.shards])
+
+
+def _drop_storage(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+    if parameter.ndim > 1:
+        parameter.data = parameter.new_zeros(()).expand(parameter.shape)

@@ -24,6 +24,7 @@ RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight")
 
 @torch.no_grad()
 def initialize(weights: Iterable[Weight], recipe: Recipe, config: TransformerConfig) -> None:
+    """Fills the shards: biases with 0, norms with 1, and matrices with their part of the whole one's draw."""
     for shard in (shard for weight in weights for shard in weight.shards):
         if shard.data.ndim == 1:
             shard.data.fill_(0 if shard.key.endswith("bias") else 1)

@@ -29,18 +29,15 @@ def add_adapters(chunk: MegatronModule, recipe: Recipe) -> None:
             shape = shapes[target]
             is_split = module.weight.shape != (shape.outputs, shape.inputs)
             module.lora = LoraAdapter(module.weight, shape, recipe.peft, is_split, sizes.sequence)
-            module.register_forward_hook(_add_adapter)
+            module.register_forward_hook(_add_adapter_output)
     if chunk.pre_process and chunk.decoder.layers:
         # A block that is recomputed has no backward pass unless its input needs a gradient.
         chunk.embedding.register_forward_hook(lambda _, __, states: states.requires_grad_())
 
 
-def _add_adapter(linear: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
-    output, bias = result
-    return output + linear.lora(*inputs), bias
-
-
 class LoraAdapter(nn.Module):
+    """The matrices A and B beside one frozen linear layer, split over the tensor ranks as that layer is."""
+
     def __init__(
         self, weight: Tensor, shape: LinearShape, peft: Peft, is_split: bool, sequence_parallel: bool
     ) -> None:
@@ -56,9 +53,9 @@ class LoraAdapter(nn.Module):
             matrix.sequence_parallel = sequence_parallel and not is_part  # type: ignore[attr-defined]
 
     def forward(self, states: Tensor) -> Tensor:
-        return F.linear(self._shared(F.linear(self._dropped(states), self.a)) * self.scale, self.b)
+        return F.linear(self._exchange(F.linear(self._apply_dropout(states), self.a)) * self.scale, self.b)
 
-    def _dropped(self, states: Tensor) -> Tensor:
+    def _apply_dropout(self, states: Tensor) -> Tensor:
         if not (self.dropout and self.training):
             return states
         # Ranks that hold other columns need other masks. With SP Megatron has forked already.
@@ -66,7 +63,7 @@ class LoraAdapter(nn.Module):
         with tensor_parallel.get_cuda_rng_tracker().fork() if forks else nullcontext():
             return F.dropout(states, self.dropout)
 
-    def _shared(self, thin: Tensor) -> Tensor:
+    def _exchange(self, thin: Tensor) -> Tensor:
         """Passes between the ranks as the frozen layer's own input or output does."""
         if self.splits_input and self.sequence_parallel:
             exchange = tensor_parallel.reduce_scatter_to_sequence_parallel_region
@@ -78,5 +75,10 @@ class LoraAdapter(nn.Module):
             exchange = tensor_parallel.copy_to_tensor_model_parallel_region
         else:
             return thin
-        shared: Tensor = exchange(thin, group=parallel_state.get_tensor_model_parallel_group())
-        return shared
+        exchanged: Tensor = exchange(thin, group=parallel_state.get_tensor_model_parallel_group())
+        return exchanged
+
+
+def _add_adapter_output(linear: Any, inputs: tuple[Tensor], result: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+    output, bias = result
+    return output + linear.lora(*inputs), bias

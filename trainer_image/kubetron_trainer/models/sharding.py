@@ -1,11 +1,7 @@
-"""Where a rank's weights lie in the whole model, by names that no layout or set of kernels changes.
+"""Where a rank's weights lie in the whole model, by checkpoint keys that no layout or set of kernels changes.
 
-Where a rank's weights lie in the whole model, by names that no layout or set of kernels changes.
-
-What an adapter's matrices are called in a checkpoint. It imports no torch.
-
-Beside the weight `X.weight`, of [out, in], lie `X.lora.a`, of [rank, in], and `X.lora.b`, of [out, rank].
-They have its leading axis of layers, and its order of rows and of columns.
+Under LoRA, beside the weight `X.weight`, of [out, in], lie `X.lora.a`, of [rank, in], and `X.lora.b`, of
+[out, rank]. They have its leading axis of layers, and its order of rows and of columns.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,6 +17,8 @@ LORA_A, LORA_B = ".lora.a", ".lora.b"
 
 @dataclass(frozen=True)
 class Weight:
+    """A parameter or buffer of this rank, with its place in the whole model."""
+
     tensor: Tensor
     shards: list[ShardedTensor]
     """Views that cover `tensor` in order. A gated layer has two, which lie apart in the whole model."""
@@ -31,7 +29,10 @@ class Weight:
 
 
 def weights(chunks: Iterable[MegatronModule]) -> Iterator[Weight]:
-    """Leaves out `_extra_state`, which holds nothing without FP8 and differs between the kernels."""
+    """Yields all that the chunks hold.
+
+    It leaves out `_extra_state`, which holds nothing without FP8 and differs between the kernels.
+    """
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
     for chunk in chunks:
         found = {}
@@ -45,8 +46,20 @@ def weights(chunks: Iterable[MegatronModule]) -> Iterator[Weight]:
             yield _split_like(found[adapted_weight(name)], weight) if is_split else weight
 
 
+def is_adapter(key: str) -> bool:
+    return key.endswith((LORA_A, LORA_B))
+
+
+def adapted_weight(key: str) -> str:
+    """Returns the key of the frozen weight beside which an adapter's matrix lies."""
+    return key.removesuffix(LORA_A).removesuffix(LORA_B) + ".weight"
+
+
 def _split_like(frozen: Weight, matrix: Weight) -> Weight:
-    """Megatron takes all that a linear layer holds beside its weight and bias to be whole on each rank."""
+    """Shards an adapter's matrix as its frozen weight is sharded.
+
+    Megatron takes all that a linear layer holds beside its weight and bias to be whole on each rank.
+    """
     split_axis = vars(matrix.tensor)["partition_dim"]
     thin_axis, rank = frozen.shards[0].prepend_axis_num + 1 - split_axis, matrix.tensor.size(1 - split_axis)
 
@@ -66,11 +79,3 @@ def _split_like(frozen: Weight, matrix: Weight) -> Weight:
         for shard, view in zip(frozen.shards, views, strict=True)
     ]
     return Weight(matrix.tensor, shards)
-
-
-def is_adapter(key: str) -> bool:
-    return key.endswith((LORA_A, LORA_B))
-
-
-def adapted_weight(key: str) -> str:
-    return key.removesuffix(LORA_A).removesuffix(LORA_B) + ".weight"

@@ -28,14 +28,14 @@ from kubetron_trainer.training.optimizer import LossScaler, build_optimizer, bui
 
 
 class LossSum(NamedTuple):
-    """Summed over tokens. Each token is counted on exactly one rank."""
+    """This rank's loss, summed over its tokens. Each token is counted on exactly one rank."""
 
     total: Tensor
     tokens: Tensor
 
 
 class StepResult(NamedTuple):
-    """Its tensors are scalars on the device, which nothing has yet waited for."""
+    """What one step gave on this rank. Its tensors are scalars on the device, not yet waited for."""
 
     loss: LossSum
     auxiliary_sums: list[Tensor]
@@ -43,11 +43,14 @@ class StepResult(NamedTuple):
     lr: float
     is_skipped: bool
     loss_scale: float | None
-    """That the step used, in fp16."""
+    """The one that the step used, in fp16."""
     scale_could_fall: bool
+    """Whether that scale was above its minimum."""
 
 
 class Engine:
+    """One rank's model chunks, optimizer and schedule, which train or evaluate on a given batch."""
+
     def __init__(self, recipe: Recipe, kernels: Kernels, device: torch.device) -> None:
         self._recipe, self._device = recipe, device
         self._config = config = transformer_config(recipe, kernels)
@@ -61,16 +64,19 @@ class Engine:
         self._scheduler = build_scheduler(recipe, self.optimizer)
         config.grad_scale_func = self.optimizer.scale_loss
         config.finalize_model_grads_func = finalize_model_grads
-        communication, is_sharded = recipe.communication, recipe.parallelism.fsdp
-        if communication.overlap_grad_reduce and not is_sharded:  # FSDP overlaps by itself
+        communication, has_fsdp = recipe.communication, recipe.parallelism.fsdp
+        if communication.overlap_grad_reduce and not has_fsdp:  # FSDP overlaps by itself
             config.no_sync_func = _one_or_list([chunk.no_sync for chunk in self.chunks])
             config.grad_sync_func = _one_or_list([chunk.start_grad_sync for chunk in self.chunks])
         if communication.align_param_gather:
             config.param_sync_func = [chunk.start_param_sync for chunk in self.chunks]
-        self._overlaps_gather = communication.overlap_param_gather and not is_sharded
+        self._overlaps_gather = communication.overlap_param_gather and not has_fsdp
 
     def train(self, step: int, batch: list[MicroBatch]) -> StepResult:
-        """Only the weights, Adam's state and the scales of fp16 and FP8 carry from one step to the next."""
+        """Runs the forward and backward passes of one step, and updates the weights.
+
+        Only the weights, Adam's state and the scales of fp16 and FP8 carry from one step to the next.
+        """
         self._seed_dropout(step)
         self._scheduler.step(step - 1 - self._scheduler.num_steps)
         for chunk in self.chunks:
@@ -82,7 +88,7 @@ class Engine:
             self._config.moe_grad_scale_func = partial(self.optimizer.scale_loss, share)
         losses = self._run_schedule(batch, forward_only=False)
         is_applied, grad_norm, _ = self.optimizer.step()
-        update = StepResult(
+        result = StepResult(
             loss=self._total(losses),
             auxiliary_sums=take_auxiliary_sums(self._recipe),
             grad_norm=self._scalar(math.inf if grad_norm is None else grad_norm),  # None after an overflow
@@ -92,8 +98,8 @@ class Engine:
             scale_could_fall=bool(self.scaler and self.scaler.can_fall),
         )
         if self.scaler:
-            self.scaler.update(overflowed=not math.isfinite(update.grad_norm))
-        return update
+            self.scaler.update(overflowed=not math.isfinite(result.grad_norm))
+        return result
 
     def evaluate(self, batches: Iterator[list[MicroBatch]]) -> LossSum:
         with self._evaluating(), torch.no_grad():
@@ -103,7 +109,10 @@ class Engine:
         return self._total(losses)
 
     def gather_weights(self) -> None:
-        """With an overlapped gather, an update reaches the other replicas only in the next forward pass."""
+        """Brings every replica's weights up to date.
+
+        With an overlapped gather, an update would reach the other replicas only in the next forward pass.
+        """
         if self._recipe.parallelism.fsdp:  # it gathers ahead, and none may be in flight at a save or the end
             for chunk in self.chunks:
                 chunk.synchronize_param_gather()
@@ -126,7 +135,7 @@ class Engine:
                 chunk.enable_forward_pre_hook()
 
     def _seed_dropout(self, step: int) -> None:
-        """Afresh in each step, so that a checkpoint needs no RNG state and resumes at any layout."""
+        """Seeds afresh in each step, so that a checkpoint needs no RNG state and resumes at any layout."""
         stage = parallel_state.get_pipeline_model_parallel_rank()
         replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
         seed = seeds.derive(self._recipe.training.seed, "dropout", step, stage, replica)
@@ -146,7 +155,7 @@ class Engine:
         return losses
 
     def _shape_of(self, micro_batch: MicroBatch) -> tuple[int, int]:
-        """What a pipeline sends, before it is split over context ranks."""
+        """The rows and the length that a pipeline sends, before they are split over context ranks."""
         if not self._recipe.data.is_sft:
             return self._recipe.training.micro_batch_size, self._recipe.training.sequence_length
         rows, length = micro_batch["tokens"].shape

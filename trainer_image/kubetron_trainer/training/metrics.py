@@ -1,17 +1,18 @@
-"""What a step measured, over all ranks.
+"""What a step measured over all ranks, in the one record that every logger is fed.
 
-What a step measured, over all ranks. It rides on their agreement, and so adds no wait of its own.
-
-The most memory that a rank has used, which the status shows beside the planner's figure.
+The measurements travel in the all-reduce of the step's flags, and so add no wait of their own.
 """
 
+import math
 import resource
 import sys
-from typing import NamedTuple
+from typing import Literal
 
 import torch
+from pydantic import ConfigDict, Field
 
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.report import Record
 from kubetron_trainer.distributed import Communicator, StepFlags
 from kubetron_trainer.models.aux_losses import auxiliary_losses
 from kubetron_trainer.training.engine import LossSum, StepResult
@@ -19,51 +20,80 @@ from kubetron_trainer.training.engine import LossSum, StepResult
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-class Measures(NamedTuple):
-    loss: float
-    grad_norm: float
-    is_spoiled: bool
-    """Whether any rank's gradient norm is not finite."""
-    auxiliary_losses: dict[str, float]
-    peak_memory_gib: float
-    """Of the fullest rank."""
+class StepMetrics(Record):
+    """The metrics of one step, the same on all ranks but for its time. Its dump is a line of metrics.jsonl.
+
+    A value that is not finite is None, and left out. The extra keys are the model's auxiliary losses.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    step: int
+    loss: float | None = None
+    grad_norm: float | None = None
+    lr: float | None = None
+    loss_scale: float | None = None
+    skipped: Literal[True] | None = None
+    step_seconds: float | None = None
+    validation_loss: float | None = None
+    test_loss: float | None = None
+
+    peak_memory_gib: float | None = Field(default=None, exclude=True)
+    """The most that any rank has used, which the status shows beside the planner's figure."""
+    is_finite: bool = Field(default=True, exclude=True)
+    """Whether the loss and every rank's gradient norm are."""
 
 
-def agree_on_step(
-    comm: Communicator, recipe: Recipe, update: StepResult, mine: StepFlags
-) -> tuple[StepFlags, Measures]:
-    norm = update.grad_norm
-    tally, (total, tokens, grad_norm, spoiled, *rest) = comm.sum_with(
-        mine,
-        *update.loss,
+def reduce_step(
+    comm: Communicator, recipe: Recipe, step: int, result: StepResult, flags: StepFlags
+) -> tuple[StepMetrics, StepFlags]:
+    """Sums each rank's result and flags. This is the step's one wait for the device."""
+    norm = result.grad_norm
+    flags, (total, tokens, grad_norm, nonfinite_norms, *rest) = comm.sum_with(
+        flags,
+        *result.loss,
         norm if comm.is_rank_0 else torch.zeros_like(norm),
         ~norm.isfinite(),
-        peak_gib_in_own_slot(comm),
-        *update.auxiliary_sums,
+        _peak_gib_by_rank(comm),
+        *result.auxiliary_sums,
     )
     peaks, auxiliary = rest[: comm.size], auxiliary_losses(recipe, rest[comm.size :])
-    return tally, Measures(_mean(total, tokens), grad_norm, spoiled > 0, auxiliary, max(peaks))
+    loss = finite_or_none(_mean(total, tokens))
+    metrics = StepMetrics(
+        step=step,
+        loss=loss,
+        grad_norm=finite_or_none(grad_norm),
+        lr=result.lr,
+        loss_scale=result.loss_scale,
+        skipped=result.is_skipped or None,
+        peak_memory_gib=max(peaks),
+        is_finite=loss is not None and nonfinite_norms == 0,
+        **{name: finite_or_none(value) for name, value in auxiliary.items()},
+    )
+    return metrics, flags
 
 
-def agree_on_loss(comm: Communicator, mine: LossSum) -> float:
-    _, (total, tokens) = comm.sum_with(StepFlags(), *mine)
+def reduce_loss(comm: Communicator, loss: LossSum) -> float:
+    """Returns the mean over the tokens of all ranks."""
+    _, (total, tokens) = comm.sum_with(StepFlags(), *loss)
     return _mean(total, tokens)
+
+
+def finite_or_none(value: float) -> float | None:
+    """Returns None for infinity and NaN, which JSON cannot hold."""
+    return value if math.isfinite(value) else None
 
 
 def _mean(total: float, tokens: float) -> float:
     return total / max(tokens, 1)
 
 
-def gpu_name(comm: Communicator) -> str | None:
-    return torch.cuda.get_device_name(comm.device) if comm.device.type == "cuda" else None
-
-
-def peak_gib_in_own_slot(comm: Communicator) -> torch.Tensor:
-    """A slot for each rank, so that a sum over the ranks gathers them."""
+def _peak_gib_by_rank(comm: Communicator) -> torch.Tensor:
+    """Zero but at this rank's index, so that a sum over the ranks gathers them."""
     if comm.device.type == "cuda":
         peak = torch.cuda.max_memory_allocated(comm.device)
     else:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
-    slots = torch.zeros(comm.size, dtype=torch.float64, device=comm.device)
-    slots[comm.rank].fill_(peak / 2**30)
-    return slots
+    peaks = torch.zeros(comm.size, dtype=torch.float64, device=comm.device)
+    peaks[comm.rank].fill_(peak / 2**30)
+    return peaks

@@ -1,9 +1,4 @@
-"""Megatron's AdamW, its learning-rate schedule and fp16's loss scale, set up from a recipe.
-
-Megatron's AdamW and its learning-rate schedule, set up from a recipe.
-
-fp16's dynamic loss scale.
-"""
+"""Megatron's AdamW, its learning-rate schedule and fp16's dynamic loss scale, set up from a recipe."""
 
 import math
 from typing import Any
@@ -36,36 +31,8 @@ def optimizer_config(recipe: Recipe) -> OptimizerConfig:
         )
 
 
-def _precision(recipe: Recipe) -> dict[str, Any]:
-    training, scale = recipe.training, recipe.training.loss_scale
-    dtype = DTYPES[training.precision]
-    return {
-        "params_dtype": dtype,
-        "bf16": dtype == torch.bfloat16,
-        "fp16": dtype == torch.float16,
-        "fp8_recipe": training.fp8.scaling if training.precision == "fp8" else None,
-        "initial_loss_scale": scale.initial,
-        "min_loss_scale": scale.minimum,
-        "loss_scale_window": scale.growth_interval,
-        "hysteresis": scale.hysteresis,
-    }
-
-
-def _precision_aware(recipe: Recipe) -> dict[str, Any]:
-    if not recipe.optimizer.precision_aware:
-        return {}
-    return {
-        "use_precision_aware_optimizer": True,
-        "main_grads_dtype": torch.float32 if recipe.communication.grad_reduce_in_fp32 else torch.bfloat16,
-        "exp_avg_dtype": torch.bfloat16,
-        "exp_avg_sq_dtype": torch.bfloat16,
-        # Otherwise it keeps only the 16 bits that a bf16 weight lacks, which no other optimizer could load.
-        "store_param_remainders": False,
-    }
-
-
 class SkippingOptimizer(ChainedOptimizer):  # type: ignore[misc]
-    """Makes no update from gradients that are not finite. Megatron does that only in fp16."""
+    """An optimizer that skips the update if the gradients are not finite. Megatron does so only in fp16."""
 
     def get_grad_norm(self) -> Any:
         self._grad_norm = super().get_grad_norm()
@@ -104,7 +71,7 @@ def build_scheduler(recipe: Recipe, optimizer: ChainedOptimizer) -> OptimizerPar
 
 
 class LossScaler:
-    """Keeps Megatron's scalers as one.
+    """fp16's dynamic loss scale, kept the same in all of Megatron's scalers.
 
     The dense and the expert optimizer have one each, which heeds only its own overflows. But the first
     alone scales the loss, so once they differed the experts' gradients would be divided by the wrong scale.
@@ -121,7 +88,7 @@ class LossScaler:
         self._write(self.state)
 
     def resume(self, saved: LossScaleState) -> None:
-        """Within the recipe's settings, which may have been edited."""
+        """Takes a checkpoint's scale, within the recipe's limits, which may have been edited."""
         scaler = self._scalers[0]
         self.state = LossScaleState(
             scale=max(saved.scale, float(scaler.min_scale)),
@@ -146,3 +113,31 @@ class LossScaler:
         trackers = {"growth_tracker": state.good_steps, "hysteresis_tracker": state.overflows_left}
         for scaler in self._scalers:
             scaler.load_state_dict({"scale": torch.tensor([state.scale]), **trackers})
+
+
+def _precision(recipe: Recipe) -> dict[str, Any]:
+    training, scale = recipe.training, recipe.training.loss_scale
+    dtype = DTYPES[training.precision]
+    return {
+        "params_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "fp8_recipe": training.fp8.scaling if training.precision == "fp8" else None,
+        "initial_loss_scale": scale.initial,
+        "min_loss_scale": scale.minimum,
+        "loss_scale_window": scale.growth_interval,
+        "hysteresis": scale.hysteresis,
+    }
+
+
+def _precision_aware(recipe: Recipe) -> dict[str, Any]:
+    if not recipe.optimizer.precision_aware:
+        return {}
+    return {
+        "use_precision_aware_optimizer": True,
+        "main_grads_dtype": torch.float32 if recipe.communication.grad_reduce_in_fp32 else torch.bfloat16,
+        "exp_avg_dtype": torch.bfloat16,
+        "exp_avg_sq_dtype": torch.bfloat16,
+        # Otherwise it keeps only the 16 bits that a bf16 weight lacks, which no other optimizer could load.
+        "store_param_remainders": False,
+    }

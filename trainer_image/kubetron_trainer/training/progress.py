@@ -1,4 +1,4 @@
-"""What a rank tells its launcher."""
+"""The heartbeats and the progress that a rank sends to its launcher."""
 
 import time
 from collections import deque
@@ -8,84 +8,85 @@ from pathlib import Path
 from kubetron.report import Activity, Progress, now
 from kubetron_trainer.contract import Exported, Heartbeat, LauncherChannel, WorkerContext
 from kubetron_trainer.storage.checkpoint_store import TrainState
+from kubetron_trainer.training.metrics import StepMetrics
 
-QUIET_SECONDS = 2
-PACE_STEPS = 20
+REPORT_INTERVAL_SECONDS = 2  # between logged steps, each of which is reported too
+SPEED_WINDOW_STEPS = 20
 LONGEST_ETA_SECONDS = 100 * 365 * 86_400  # further dates overflow
 
 
 class ProgressReporter:
-    """Every rank tells its pulse, by which a stall is found. Only rank 0 tells the rest."""
+    """Reports to the launcher: heartbeats from every rank, which show a stall, and all else from rank 0."""
 
     def __init__(self, ctx: WorkerContext, channel: LauncherChannel) -> None:
-        self._channel = channel if ctx.rank == 0 else None
-        self._tell_pulse = channel.send
-        self._position: TrainState | None = None
-        self._training = ctx.recipe.training
+        self._channel, self._is_rank_0, self._steps = channel, ctx.rank == 0, ctx.recipe.training.steps
+        self._state: TrainState | None = None
         self._activity = Activity.STARTING
-        self._recent: deque[tuple[float, int]] = deque(maxlen=PACE_STEPS)
-        self._last_told = time.monotonic()
+        self._recent_steps: deque[tuple[float, int]] = deque(maxlen=SPEED_WINDOW_STEPS)  # seconds, tokens
+        self._last_report = time.monotonic()
         self._gpu: str | None = None
-        self._peak_gib: float | None = None
+        self._peak_memory_gib: float | None = None
 
-    def now_doing(self, activity: Activity) -> None:
-        """Starts that activity's deadline."""
+    def begin(self, activity: Activity) -> None:
+        """Starts that activity's deadline, unless the rank is at it already."""
         if activity == self._activity:
             return
         self._activity = activity
-        self._pulse()
-        if self._channel:
+        self._send_heartbeat()
+        if self._is_rank_0:
             self._channel.send(activity)
 
-    def exported(self, folder: Path) -> None:
-        if self._channel:
-            self._channel.send(Exported(folder))
+    def after_step(self, state: TrainState, metrics: StepMetrics, tokens: int, gpu: str | None) -> None:
+        """Sends a heartbeat, and the progress too if none has been sent lately."""
+        assert metrics.step_seconds is not None
+        self._recent_steps.append((metrics.step_seconds, tokens))
+        self._gpu, self._peak_memory_gib = gpu, metrics.peak_memory_gib
+        self._set_state(state)
+        if time.monotonic() - self._last_report >= REPORT_INTERVAL_SECONDS:
+            self.report(state)
 
-    def warn(self, message: str) -> None:
-        if self._channel:
-            self._channel.warn(message)
-
-    def gauged(self, gpu: str | None, peak_gib: float | None) -> None:
-        self._gpu, self._peak_gib = gpu, peak_gib
-
-    def stepped(self, position: TrainState, seconds: float, tokens: int) -> None:
-        self._recent.append((seconds, tokens))
-        self._stand_at(position)
-        if time.monotonic() - self._last_told >= QUIET_SECONDS:
-            self.reached(position)
-
-    def reached(self, position: TrainState, test_loss: float | None = None) -> None:
-        self._stand_at(position)
-        if not self._channel:
+    def report(self, state: TrainState, test_loss: float | None = None) -> None:
+        """Sends the progress at once."""
+        self._set_state(state)
+        if not self._is_rank_0:
             return
-        training, pace, speed, eta = self._training, None, None, None
-        if self._recent:
-            seconds, tokens = map(sum, zip(*self._recent, strict=True))
-            pace, speed = seconds / len(self._recent), tokens / seconds
-            remaining = min(round(pace * (training.steps - position.step)), LONGEST_ETA_SECONDS)
+        step_seconds, tokens_per_second, eta = None, None, None
+        if self._recent_steps:
+            seconds, tokens = map(sum, zip(*self._recent_steps, strict=True))
+            step_seconds, tokens_per_second = seconds / len(self._recent_steps), tokens / seconds
+            remaining = min(round(step_seconds * (self._steps - state.step)), LONGEST_ETA_SECONDS)
             eta = now() + timedelta(seconds=remaining)
         self._channel.send(
             Progress(
-                step=position.step,
-                steps=training.steps,
-                loss=position.loss,
-                validation_loss=position.validation_loss,
+                step=state.step,
+                steps=self._steps,
+                loss=state.loss,
+                validation_loss=state.validation_loss,
                 test_loss=test_loss,
-                tokens_per_second=speed,
-                step_seconds=pace,
-                peak_memory_gib=self._peak_gib,
+                tokens_per_second=tokens_per_second,
+                step_seconds=step_seconds,
+                peak_memory_gib=self._peak_memory_gib,
                 gpu=self._gpu,
                 eta=eta,
             )
         )
-        self._last_told = time.monotonic()
+        self._last_report = time.monotonic()
 
-    def _stand_at(self, position: TrainState) -> None:
-        before, self._position = self._position, position
-        if before is None or before.step != position.step:
-            self._pulse()
+    def report_export(self, folder: Path) -> None:
+        if self._is_rank_0:
+            self._channel.send(Exported(folder))
 
-    def _pulse(self) -> None:
-        at = self._position
-        step, seconds = (at.step, at.trained_seconds) if at else (None, 0)
-        self._tell_pulse(Heartbeat(activity=self._activity, step=step, trained_seconds=seconds))
+    def warn(self, message: str) -> None:
+        """Sends a warning that every rank has, once."""
+        if self._is_rank_0:
+            self._channel.warn(message)
+
+    def _set_state(self, state: TrainState) -> None:
+        before, self._state = self._state, state
+        if before is None or before.step != state.step:
+            self._send_heartbeat()
+
+    def _send_heartbeat(self) -> None:
+        state = self._state
+        step, seconds = (state.step, state.trained_seconds) if state else (None, 0)
+        self._channel.send(Heartbeat(activity=self._activity, step=step, trained_seconds=seconds))

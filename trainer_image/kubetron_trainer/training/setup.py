@@ -1,8 +1,6 @@
-"""Takes a rank from nothing to its first step: the checkpoint, the data, the model.
+"""Takes a rank from nothing to its first step, and on to the export: the checkpoint, the data, the model.
 
-Takes a rank from nothing to its first step: the checkpoint, the data, the model.
-
-How many steps `training.epochs` comes to, which only the data can say.
+The cheap checks come first, so that a run which cannot succeed fails before it downloads or loads anything.
 """
 
 from collections.abc import Iterator
@@ -30,6 +28,7 @@ from kubetron_trainer.training.trainer import Trainer
 
 
 def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> bool:
+    """Does all of one rank's work. Returns True once the run has finished, or False after a stop."""
     comm = Communicator(ctx, device)
     checkpoint = comm.decide_on_rank_0(partial(load.find_resume_checkpoint, ctx, channel))
     if checkpoint:
@@ -37,61 +36,61 @@ def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> b
     if checkpoint and comm.is_rank_0:
         channel.send(checkpoint.as_report())
     ctx = init_from.pin_origin(ctx, channel, comm.decide_on_rank_0, checkpoint)
-    ctx = settle(ctx, channel, comm.decide_on_rank_0, checkpoint)
+    ctx = _resolve_epochs(ctx, channel, comm.decide_on_rank_0, checkpoint)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
     if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
-        progress.reached(checkpoint.marker.position)
+        progress.report(checkpoint.marker.position)
         finished = True
     else:
-        finished = _prepare(ctx, channel, comm, progress, checkpoint).run()
+        finished = _build_trainer(ctx, channel, comm, progress, checkpoint).run()
     if finished and recipe.export.format != "none":
-        progress.now_doing(Activity.EXPORTING)
-        progress.exported(exporter.export_from_run(ctx, comm.decide_on_rank_0, progress.warn))
-    comm.leave()
+        progress.begin(Activity.EXPORTING)
+        progress.report_export(exporter.export_from_run(ctx, comm.decide_on_rank_0, progress.warn))
+    comm.close()
     return finished
 
 
-def _prepare(
+def _build_trainer(
     ctx: WorkerContext,
     channel: LauncherChannel,
     comm: Communicator,
     progress: ProgressReporter,
-    own: CommittedCheckpoint | None,
+    resumed: CommittedCheckpoint | None,
 ) -> Trainer:
     kernels, recipe = choose_kernels(ctx.recipe, progress.warn)
     ctx = replace(ctx, recipe=recipe)
     comm.decide_on_rank_0(partial(exporter.dry_run, ctx))
 
-    progress.now_doing(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
+    progress.begin(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
     splits = open_splits(ctx, comm.decide_on_rank_0)
     for message in splits.warnings:
         progress.warn(message)
-    position = compatibility.initial_state(recipe, splits)
+    state = compatibility.initial_state(recipe, splits)
 
-    if recipe.init_from.huggingface and (not own or recipe.peft.is_on):
-        progress.now_doing(Activity.DOWNLOADING)
-    base = comm.decide_on_rank_0(partial(init_from.choose_base, ctx, channel, own))
+    if recipe.init_from.huggingface and (not resumed or recipe.peft.is_on):
+        progress.begin(Activity.DOWNLOADING)
+    base = comm.decide_on_rank_0(partial(init_from.choose_base, ctx, channel, resumed))
     other_run = base if isinstance(base, CommittedCheckpoint) else None
-    if trained := own or (other_run if recipe.init_from.strict else None):
-        comm.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, position))
+    if trained := resumed or (other_run if recipe.init_from.strict else None):
+        comm.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, state))
 
-    progress.now_doing(Activity.LOADING)
+    progress.begin(Activity.LOADING)
     if comm.is_rank_0:
-        start = f"from {source.path}" if (source := own or base) else "from the start"
+        start = f"from {source.path}" if (source := resumed or base) else "from the start"
         print(
             f"training {start}: {Grid.of(recipe)} on {comm.device.type}, {kernels.name} kernels", flush=True
         )
     engine = Engine(recipe, kernels, comm.device)
     if base and recipe.init_from.load == "weights":
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
-    position = compatibility.with_base_digest(position, recipe, engine.chunks, other_run, own)
-    if own:
-        position = _resume(own, own.marker.position, position, recipe, engine, progress)
+    state = compatibility.with_base_digest(state, recipe, engine.chunks, other_run, resumed)
+    if resumed:
+        state = _resume(resumed, resumed.marker.position, state, recipe, engine, progress)
     elif other_run and recipe.init_from.load == "all":
-        saved = other_run.marker.position.model_copy(update={"origin": position.origin})
-        position = _resume(other_run, saved, position, recipe, engine, progress)
-    progress.reached(position)
-    return Trainer(ctx, channel, comm, progress, engine, splits, position)
+        saved = other_run.marker.position.model_copy(update={"origin": state.origin})
+        state = _resume(other_run, saved, state, recipe, engine, progress)
+    progress.report(state)
+    return Trainer(ctx, channel, comm, progress, engine, splits, state)
 
 
 def _resume(
@@ -110,18 +109,18 @@ def _resume(
     return compatibility.resumed_state(saved, first)
 
 
-def settle(
-    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
+def _resolve_epochs(
+    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, resumed: CommittedCheckpoint | None
 ) -> WorkerContext:
-    """Fills in the recipe's steps and its schedule. All ranks call it."""
+    """Fills in the steps and the schedule that `training.epochs` comes to, which only the data can say."""
     recipe, training = ctx.recipe, ctx.recipe.training
     if not training.epochs:
         return ctx
     progress = ProgressReporter(ctx, channel)
-    progress.now_doing(Activity.PREPARING_DATA)
+    progress.begin(Activity.PREPARING_DATA)
     samples = samples_in(training.epochs, open_splits(ctx, on_rank_0).samples_per_epoch)
     # From where the run is, since earlier steps may have had batches of another size.
-    done = own.marker.position if own else TrainState()
+    done = resumed.marker.position if resumed else TrainState()
     steps = done.step + max(0, ceil((samples - done.samples) / training.global_batch_size))
     recipe = with_steps(recipe, steps, History(decay_steps=done.decay_steps))
     for message in _schedule_warnings(recipe, 0 if ctx.recipe.schedule.decay_steps else done.decay_steps):
@@ -130,7 +129,7 @@ def settle(
 
 
 def _schedule_warnings(recipe: Recipe, kept_decay: int) -> Iterator[str]:
-    """As the rules do where they know the steps."""
+    """The warnings that validation gives where it knows the steps."""
     training, schedule = recipe.training, recipe.schedule
     length, end = f"training.epochs comes to {training.steps} steps", training.steps - schedule.constant_steps
     if schedule.warmup_steps > training.steps:

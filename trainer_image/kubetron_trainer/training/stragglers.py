@@ -19,10 +19,10 @@ from kubetron_trainer.distributed import Communicator
 
 WINDOW_STEPS, WINDOW_SECONDS = 10, 5  # at least both
 STEADY_WINDOWS = 3
-SLOW = {"cuda": 1.25, "cpu": 2.0}  # times the median; processors are shared, and so noisier
+SLOWDOWN_LIMITS = {"cuda": 1.25, "cpu": 2.0}  # times the median; processors are shared, and so noisier
 
 
-class Stopwatch:
+class ForwardTimer:
     """Times the modules' forward passes in training, on the device's own clock. It waits only when read."""
 
     def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
@@ -33,7 +33,7 @@ class Stopwatch:
             module.register_forward_hook(self._mark)
 
     def mean_seconds(self) -> float:
-        """Since it was last read."""
+        """Returns the mean time of a pass since the last call."""
         marks, self._marks = self._marks, []
         if marks and self._on_gpu:
             marks[-1].synchronize()
@@ -53,34 +53,36 @@ class Stopwatch:
 
 
 class StragglerDetector:
+    """Compares the ranks' times over windows of steps, and warns once of a rank that stays slow."""
+
     def __init__(self, comm: Communicator, chunks: list[nn.Module], warn: Callable[[str], None]) -> None:
         self._comm, self._warn = comm, warn
         timed = chunks if comm.size > 1 else []
         attentions = [m for c in timed for name, m in c.named_modules() if name.endswith("core_attention")]
         # The last, before which the device's queue has had time to fill.
-        self._watches = Stopwatch(timed, comm.device), Stopwatch(attentions[-1:], comm.device)
-        self._window = torch.zeros(len(self._watches), dtype=torch.float64)
+        self._timers = ForwardTimer(timed, comm.device), ForwardTimer(attentions[-1:], comm.device)
+        self._window = torch.zeros(len(self._timers), dtype=torch.float64)
         self._began = time.monotonic()
         self._streaks = torch.zeros(comm.size, dtype=torch.long)
         self._has_warned = False
 
     def after_step(self, step: int) -> None:
-        """All ranks call it, and come to the same verdict. The slow one tells it, as it knows its node."""
+        """Ends a window if one is due. All ranks find the same rank; it alone warns, as it knows its node."""
         if self._comm.size == 1 or step % WINDOW_STEPS:
             return
-        self._window += torch.tensor([watch.mean_seconds() for watch in self._watches])
+        self._window += torch.tensor([timer.mean_seconds() for timer in self._timers])
         stage, age = parallel_state.get_pipeline_model_parallel_rank(), time.monotonic() - self._began
         forward, attention, stages, ages = self._comm.gather([*self._window.tolist(), stage, age]).T
         if ages.max() < WINDOW_SECONDS:
             return
         self._window.zero_()
         self._began = time.monotonic()
-        ratios = slowness(forward, attention, stages)
-        self._streaks = (self._streaks + 1) * (ratios.amax(1) >= SLOW[self._comm.device.type])
+        ratios = _slowdowns(forward, attention, stages)
+        self._streaks = (self._streaks + 1) * (ratios.amax(1) >= SLOWDOWN_LIMITS[self._comm.device.type])
         # A slow rank holds up the forward passes of its whole tensor group, but only its own attention.
-        suspicion = ratios.prod(1) * (self._streaks >= STEADY_WINDOWS)
+        scores = ratios.prod(1) * (self._streaks >= STEADY_WINDOWS)
         rank = self._comm.rank
-        if suspicion[rank] > 0 and suspicion.argmax() == rank and not self._has_warned:
+        if scores[rank] > 0 and scores.argmax() == rank and not self._has_warned:
             self._has_warned = True
             node = os.environ.get(NODE_NAME_VARIABLE)
             self._warn(
@@ -89,7 +91,7 @@ class StragglerDetector:
             )
 
 
-def slowness(forward: Tensor, attention: Tensor, stages: Tensor) -> Tensor:
+def _slowdowns(forward: Tensor, attention: Tensor, stages: Tensor) -> Tensor:
     """Each rank's two times, as multiples of its peers' median."""
     times = torch.stack([forward, attention], 1).clamp(min=1e-9)
     ratios = torch.ones_like(times)

@@ -1,8 +1,6 @@
-"""The training loop, and evaluation.
+"""The training loop: steps, evaluations, logs, saves, and a stop on request.
 
-The training loop. Every branch in it depends only on values that all ranks share.
-
-The loss on held-out samples.
+Every branch in it depends only on values that all ranks share, so all make the same collectives.
 """
 
 import gc
@@ -10,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NoReturn
+
+import torch
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Cause
@@ -22,16 +22,18 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.registry import open_loader
 from kubetron_trainer.storage.checkpoint_store import TrainState
 from kubetron_trainer.training.engine import Engine
-from kubetron_trainer.training.loggers import MetricsLog, StepMetrics
-from kubetron_trainer.training.metrics import agree_on_loss, agree_on_step, gpu_name
-from kubetron_trainer.training.nonfinite import NonFinitePolicy, finite
+from kubetron_trainer.training.loggers import MetricsWriter
+from kubetron_trainer.training.metrics import StepMetrics, finite_or_none, reduce_loss, reduce_step
+from kubetron_trainer.training.nonfinite import NonFinitePolicy
 from kubetron_trainer.training.progress import ProgressReporter
 from kubetron_trainer.training.stragglers import StragglerDetector
 
-BRIEF_SECONDS = 10  # an evaluation that takes no longer is finished, whatever is asked
+SHORT_EVALUATION_SECONDS = 10  # an evaluation that takes no longer is finished even if a stop is requested
 
 
 class Trainer:
+    """Trains from a `TrainState` to the recipe's last step, or until a rank is asked to stop."""
+
     def __init__(
         self,
         ctx: WorkerContext,
@@ -40,29 +42,29 @@ class Trainer:
         progress: ProgressReporter,
         engine: Engine,
         splits: Splits,
-        position: TrainState,
+        state: TrainState,
     ) -> None:
         self._channel, self._comm, self._progress = channel, comm, progress
-        self._engine, self._splits, self._position = engine, splits, position
+        self._engine, self._splits, self._state = engine, splits, state
         self._recipe = recipe = ctx.recipe
-        self._batches = open_loader(splits.train, recipe, comm.device)
+        self._loader = open_loader(splits.train, recipe, comm.device)
         self._saver = CheckpointSaver(ctx, channel, engine.chunks, engine.optimizer)
-        self._skips = NonFinitePolicy(recipe.training, progress.warn, self._fail)
+        self._nonfinite = NonFinitePolicy(recipe.training, progress.warn, self._fail)
         self._stragglers = StragglerDetector(comm, engine.chunks, channel.warn)
-        self._gpu = gpu_name(comm)
-        self._log = MetricsLog(ctx, position.step + 1)
+        self._gpu = torch.cuda.get_device_name(comm.device) if comm.device.type == "cuda" else None
+        self._metrics = MetricsWriter(ctx, state.step + 1)
 
     def run(self) -> bool:
-        """Whether it reached the last step."""
+        """Returns whether the run reached its last step."""
         try:
-            finished = self._position.step >= self._recipe.training.steps or self._train()
+            finished = self._state.step >= self._recipe.training.steps or self._train()
             if finished:
-                self._skips.judge_run(self._position)
+                self._nonfinite.check_finished_run(self._state)
             if finished and self._splits.test and self._recipe.evaluation.test_batches:
                 self._test(self._splits.test)
         finally:
-            self._log.wait()
-        self._log.close()
+            self._metrics.wait()
+        self._metrics.close()
         return finished
 
     def _train(self) -> bool:
@@ -71,152 +73,158 @@ class Trainer:
         if recipe.training.gc_every_steps:
             gc.disable()  # a rank that collects on its own holds up all the others
         while True:
-            metrics, tally = self._step()
+            metrics, flags = self._step()
             step, is_last = metrics.step, metrics.step == recipe.training.steps
-            is_stopping = tally.stop_requests > 0 and not is_last
-            evaluates = validation is not None and (is_last or _falls_on(step, recipe.evaluation.every_steps))
+            is_stopping = flags.stop_requests > 0 and not is_last
+            evaluates = validation is not None and (is_last or _is_due(step, recipe.evaluation.every_steps))
             if validation and evaluates:
                 is_stopping = self._validate_or_stop(validation, metrics, is_stopping=is_stopping)
-                loss = self._position.score("validationLoss")
+                loss = self._state.score("validationLoss")
                 metrics = metrics.model_copy(update={"validation_loss": loss})
-            if evaluates or is_last or metrics.skipped or _falls_on(step, recipe.logging.every_steps):
-                self._record(metrics)
+            if evaluates or is_last or metrics.skipped or _is_due(step, recipe.logging.every_steps):
+                self._log(metrics)
             if is_last or is_stopping:
                 break
-            is_due = tally.overdue_clocks or _falls_on(step, recipe.checkpoint.every_steps)
-            if is_due or (evaluates and self._is_among_the_best()):
+            saves = flags.saves_overdue or _is_due(step, recipe.checkpoint.every_steps)
+            if saves or (evaluates and self._is_among_best()):
                 self._save(wait=not recipe.checkpoint.async_)
-            elif not tally.busy_writers:
+            elif not flags.saves_writing:
                 self._finish_saving()
 
-        self._progress.reached(self._position)
+        self._progress.report(self._state)
         if not (is_stopping and evaluates):
             self._save(wait=True)
         return is_last
 
     def _step(self) -> tuple[StepMetrics, StepFlags]:
-        self._log.check()
+        self._metrics.raise_failure()
         self._saver.ensure_on_time()
-        self._progress.now_doing(Activity.TRAINING)
-        started, before, step = time.perf_counter(), self._position, self._position.step + 1
-        update = self._engine.train(step, self._batches.starting_at(before.samples))
-        mine = StepFlags(self._channel.stop_requested, self._saver.is_overdue, self._saver.is_writing)
-        tally, measures = agree_on_step(self._comm, self._recipe, update, mine)
-        loss = finite(measures.loss)
-        self._skips.judge_step(step, update, is_finite=loss is not None and not measures.is_spoiled)
-        if _falls_on(step, self._recipe.training.gc_every_steps):
+        self._progress.begin(Activity.TRAINING)
+        started, before, step = time.perf_counter(), self._state, self._state.step + 1
+        result = self._engine.train(step, self._loader.starting_at(before.samples))
+        flags = StepFlags(self._channel.stop_requested, self._saver.is_overdue, self._saver.is_writing)
+        metrics, flags = reduce_step(self._comm, self._recipe, step, result, flags)
+        self._nonfinite.check_step(metrics, scale_could_fall=result.scale_could_fall)
+        if _is_due(step, self._recipe.training.gc_every_steps):
             gc.collect()
         seconds = time.perf_counter() - started
-        self._advance(
+        metrics = metrics.model_copy(update={"step_seconds": seconds})
+        self._update_state(
             step=step,
-            skipped_steps=before.skipped_steps + update.is_skipped,
+            skipped_steps=before.skipped_steps + result.is_skipped,
             samples=before.samples + self._recipe.training.global_batch_size,
             trained_seconds=before.trained_seconds + seconds,
             loss_scale=self._engine.scaler.state if self._engine.scaler else None,
-            loss=loss,
+            loss=metrics.loss,
         )
-        self._progress.gauged(self._gpu, measures.peak_memory_gib)
-        self._progress.stepped(self._position, seconds, self._batches.tokens_in(before.samples))
+        self._progress.after_step(self._state, metrics, self._loader.tokens_in(before.samples), self._gpu)
         self._stragglers.after_step(step)
-        return StepMetrics.of(step, measures, update, seconds), tally
+        return metrics, flags
 
     def _validate_or_stop(self, samples: Dataset, metrics: StepMetrics, *, is_stopping: bool) -> bool:
-        """Whether it has saved for a stop. That comes first: the grace period may be too short for both."""
-        if not is_stopping and self._validate(samples, gives_way=True):
+        """Validates, and returns whether a stop was requested before or meanwhile, for which it has saved.
+
+        The save comes first, since the grace period may be too short for both.
+        """
+        if not is_stopping and self._validate(samples, interruptible=True):
             return False
-        self._record(metrics)
+        self._log(metrics)
         self._save(wait=True)
         is_last = metrics.step == self._recipe.training.steps
         if is_stopping or is_last:  # or else it has just proved long, and is left out
-            self._validate(samples, gives_way=not is_last)
+            self._validate(samples, interruptible=not is_last)
         return True
 
-    def _validate(self, samples: Dataset, *, gives_way: bool) -> bool:
-        """False if it gave way to a request to stop."""
+    def _validate(self, samples: Dataset, *, interruptible: bool) -> bool:
+        """Returns False if a request to stop interrupted it."""
         try:
-            loss = self._evaluate(samples, self._recipe.evaluation.batches, "validation", gives_way)
-        except CutShortError:
+            loss = self._evaluate(samples, self._recipe.evaluation.batches, "validation", interruptible)
+        except _EvaluationStoppedError:
             return False
-        self._advance(validation_loss=loss, validated_step=self._position.step)
+        self._update_state(validation_loss=loss, validated_step=self._state.step)
         return True
 
     def _test(self, samples: Dataset) -> None:
-        """After the last save, so that a fault here costs no training: the next start tests again."""
+        """Runs after the last save, so that a fault here costs no training: the next start tests again."""
         loss = self._evaluate(samples, self._recipe.evaluation.test_batches, "test")
-        self._log.add_test_loss(self._position.step, loss)
-        self._log.flush()
-        self._progress.reached(self._position, test_loss=loss)
+        self._metrics.add_test_loss(self._state.step, loss)
+        self._metrics.flush()
+        self._progress.report(self._state, test_loss=loss)
 
-    def _evaluate(self, samples: Dataset, count: int, split: str, gives_way: bool = False) -> float | None:
-        self._progress.now_doing(Activity.EVALUATING)
-        is_asked = (lambda: self._channel.stop_requested) if gives_way else None
-        loss = evaluate(self._recipe, self._comm, self._engine, samples, count, is_asked)
-        return self._skips.judge_loss(loss, f"the {split} loss after step {self._position.step}")
+    def _evaluate(
+        self, samples: Dataset, count: int, split: str, interruptible: bool = False
+    ) -> float | None:
+        self._progress.begin(Activity.EVALUATING)
+        should_stop = (lambda: self._channel.stop_requested) if interruptible else None
+        loss = _held_out_loss(self._recipe, self._comm, self._engine, samples, count, should_stop)
+        self._nonfinite.check_loss(loss, f"the {split} loss after step {self._state.step}")
+        return finite_or_none(loss)
 
-    def _is_among_the_best(self) -> bool:
+    def _is_among_best(self) -> bool:
         settings = self._recipe.checkpoint
         if not settings.keep_best or settings.monitor != "validationLoss":
             return False
-        self._finish_saving()  # it is one of the rivals
-        return self._comm.decide_on_rank_0(partial(self._saver.would_be_among_best, self._position))
+        self._finish_saving()  # the save in progress competes too
+        return self._comm.decide_on_rank_0(partial(self._saver.would_be_among_best, self._state))
 
-    def _record(self, metrics: StepMetrics) -> None:
-        self._log.write(metrics)
-        self._progress.reached(self._position)
+    def _log(self, metrics: StepMetrics) -> None:
+        self._metrics.write(metrics)
+        self._progress.report(self._state)
 
     def _save(self, *, wait: bool) -> None:
-        self._progress.now_doing(Activity.SAVING)
+        self._progress.begin(Activity.SAVING)
         self._engine.gather_weights()
-        self._log.flush()  # a run that resumes from here never writes these lines again
-        self._saver.begin(self._position)
+        self._metrics.flush()  # a run that resumes from here never writes these lines again
+        self._saver.begin(self._state)
         if wait:
             self._saver.wait_and_commit()
 
     def _finish_saving(self) -> None:
         if self._saver.is_pending:
-            self._progress.now_doing(Activity.SAVING)
+            self._progress.begin(Activity.SAVING)
             self._saver.wait_and_commit()
 
-    def _advance(self, **changes: object) -> None:
-        self._position = self._position.model_copy(update=changes)
+    def _update_state(self, **changes: object) -> None:
+        self._state = self._state.model_copy(update=changes)
 
     def _fail(self, message: str) -> NoReturn:
         self._finish_saving()  # what is being written is an earlier step, and good
-        self._log.wait()
-        self._comm.sum(StepFlags())  # or another rank's error could end rank 0 before it has committed
+        self._metrics.wait()
+        self._comm.barrier()  # or another rank's error could end rank 0 before it has committed
         raise TrainingError(Cause.NON_FINITE_LOSS, message)
 
 
-def _falls_on(step: int, every_steps: int) -> bool:
-    return every_steps > 0 and step % every_steps == 0
+class _EvaluationStoppedError(Exception):
+    """A request to stop has interrupted a long evaluation. All ranks raise it at once."""
 
 
-class CutShortError(Exception):
-    """Raised on all ranks at once."""
-
-
-def evaluate(
+def _held_out_loss(
     recipe: Recipe,
     comm: Communicator,
     engine: Engine,
     samples: Dataset,
     count: int,
-    is_asked_to_stop: Callable[[], bool] | None,
+    should_stop: Callable[[], bool] | None,
 ) -> float:
+    """The mean loss of the first `count` global batches."""
     size, began = recipe.training.global_batch_size, time.monotonic()
-    batches = open_loader(samples, recipe, comm.device)
-    is_cut_short = False
+    loader = open_loader(samples, recipe, comm.device)
+    is_stopped = False
 
-    def until_asked_to_stop() -> Iterator[list[MicroBatch]]:
-        nonlocal is_cut_short
+    def until_stopped() -> Iterator[list[MicroBatch]]:
+        nonlocal is_stopped
         for index in range(count):
-            if is_asked_to_stop and index:
-                is_asked = time.monotonic() - began >= BRIEF_SECONDS and is_asked_to_stop()
-                if is_cut_short := comm.sum(StepFlags(stop_requests=is_asked)).stop_requests > 0:
+            if should_stop and index:
+                is_asked = time.monotonic() - began >= SHORT_EVALUATION_SECONDS and should_stop()
+                if is_stopped := comm.sum(StepFlags(stop_requests=is_asked)).stop_requests > 0:
                     return
-            yield batches.starting_at(index * size)
+            yield loader.starting_at(index * size)
 
-    mine = engine.evaluate(until_asked_to_stop())
-    if is_cut_short:
-        raise CutShortError
-    return agree_on_loss(comm, mine)
+    loss = engine.evaluate(until_stopped())
+    if is_stopped:
+        raise _EvaluationStoppedError
+    return reduce_loss(comm, loss)
+
+
+def _is_due(step: int, every_steps: int) -> bool:
+    return every_steps > 0 and step % every_steps == 0
