@@ -50,10 +50,10 @@ def slices(demand, free):
     spans = (enclosing_span(demand.pods, demand.groups(axis)) for axis in demand.graph.axes)
     size = next((span for span in spans if span < demand.pods), 1)
     tree, by_name = Tree(LEVELS, [(node, 1) for node in free]), {node.name: node for node in free}
-    for grains in [(size, size, size, 1), (size, size, 1, 1), (1, 1, 1, 1)]:
-        if (packing := Packing(tree, grains)).room(tree.root) >= demand.pods:
+    for block_sizes in [(size, size, size, 1), (size, size, 1, 1), (1, 1, 1, 1)]:
+        if (packing := Packing(tree, block_sizes)).room(tree.root) >= demand.pods:
             break
-    return [by_name[tree.node_at[seat].name] for seat in packing.take(tree.root, demand.pods)]
+    return [by_name[tree.node_at[slot].name] for slot in packing.take(tree.root, demand.pods)]
 
 
 def scheduler(demand, free):

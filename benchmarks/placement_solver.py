@@ -41,11 +41,11 @@ def report_time():
 def report_optimum(seeds):
     ratios, plain_ratios, needless_splits = [], [], 0
     for seed in range(1000, 1000 + seeds):
-        demand, cluster, seats = small_case(Random(seed), most_pods=10)
-        nodes, (limits, least) = nodes_of(place(demand, cluster), cluster), optimum(demand, seats)
+        demand, cluster, slots = small_case(Random(seed), most_pods=10)
+        nodes, (limits, least) = nodes_of(place(demand, cluster), cluster), optimum(demand, slots)
         needless_splits += not keeps(demand, nodes, limits)
         ratios.append(cost(demand, nodes) / least)
-        plain_ratios.append(cost(demand, nodes) / least_cost(demand, seats, []))
+        plain_ratios.append(cost(demand, nodes) / least_cost(demand, slots, []))
     print(f"{seeds} small clusters, {needless_splits} with a needless split")
     for name, found in [("optimum", ratios), ("optimum that may split the heaviest groups", plain_ratios)]:
         print(

@@ -9,8 +9,9 @@ import pytest
 from kubetron.controller.policy.admission import admit, is_unedited
 from kubetron.controller.policy.decide import decide
 from kubetron.controller.policy.observation import LaunchCheck, Observation
-from kubetron.controller.queue.scheduler import ReservationStore
-from kubetron.manifests.render import render, scheduling_for
+from kubetron.controller.queue.store import ReservationStore
+from kubetron.manifests.placers.base import PlacerContext
+from kubetron.manifests.render import render
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.recipe.launch import Launch
@@ -33,7 +34,7 @@ def frozen_text(stored):
 def test_a_launch_gives_the_same_objects(stored):
     """The first is its own ConfigMap, so it also opens whole and is written back byte for byte."""
     launch, labels = Launch.parse(frozen_text(stored)), stored["recipe"]["metadata"]["labels"]
-    assert render(launch, scheduling_for(launch, labels)) == stored["objects"]
+    assert render(launch, PlacerContext(labels)) == stored["objects"]
 
 
 def test_the_recipe_gives_the_same_launch_and_hash(stored):
@@ -67,7 +68,7 @@ def decide_on(stored):
 
 def test_a_run_that_trains_is_left_alone(stored):
     decision = decide_on(stored)
-    assert (decision.action.name, decision.orders, decision.events) == ("NONE", [], [])
+    assert (decision.action.name, decision.pod_actions, decision.events) == ("NONE", [], [])
     assert decision.status.to_json() == stored["recipe"]["status"]
 
 
@@ -77,7 +78,7 @@ def test_a_workload_of_another_launch_would_be_stopped(stored):
 
 
 class OneConfigMap:
-    """As much of an API server as an assignment needs."""
+    """As much of an API server as a reservation needs."""
 
     def __init__(self, body=None):
         self.body = body
@@ -89,8 +90,8 @@ class OneConfigMap:
         self.body = body
 
 
-def test_an_assignment_opens_whole():
+def test_a_reservation_opens_whole():
     before, after = OneConfigMap(read_json(CLUSTER / "llama/assignment.json")), OneConfigMap()
-    (assignment,) = asyncio.run(ReservationStore(before).read())
-    asyncio.run(ReservationStore(after).write(assignment))
+    (reservation,) = asyncio.run(ReservationStore(before).read())
+    asyncio.run(ReservationStore(after).write(reservation))
     assert after.body == before.body

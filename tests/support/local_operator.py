@@ -13,8 +13,8 @@ from tempfile import NamedTemporaryFile
 
 # A silent watch is given up after 70 s, which a test need not sit through.
 IMPATIENT = """
-from kubetron.controller import __main__, kopf_settings
-kopf_settings.SILENCE_SECONDS = 5
+from kubetron.controller import __main__, informers
+informers.SILENCE_SECONDS = 5
 __main__.main()
 """
 

@@ -1,13 +1,13 @@
 """The best placement over every way to share the pods out.
 
-It shares only the traffic and the tolls with the solver.
+It shares only the traffic and the exit costs with the solver.
 """
 
 from collections import Counter
 from functools import partial, reduce
 from math import inf
 
-from kubetron.placement.topology import path, tolls
+from kubetron.placement.topology import exit_costs, path
 from kubetron.recipe.schema.runtime import level_names
 from tests.support.placement import cluster_of, random_demand, random_spines
 
@@ -17,7 +17,7 @@ def distance(paid, one, other):
 
 
 def cost(demand, nodes):
-    paths, paid = [path(node, demand.levels) for node in nodes], tolls(demand.levels)
+    paths, paid = [path(node, demand.levels) for node in nodes], exit_costs(demand.levels)
     return sum(sent * distance(paid, paths[one], paths[other]) for one, other, sent in demand.graph.links)
 
 
@@ -35,25 +35,25 @@ def keep_within(demand):
     return [(axis, names.index(level)) for axis, level in demand.recipe.scheduling.keep_within.limits.items()]
 
 
-def optimum(demand, seats, fixed=None):
+def optimum(demand, slots, fixed=None):
     """The limits that the best placement keeps, and its cost; None if keepWithin cannot be met.
 
-    `seats` lists a node once for each pod that it has room for, and `fixed` maps pods to their nodes.
+    `slots` lists a node once for each pod that it has room for, and `fixed` maps pods to their nodes.
     """
     for depth in range(len(demand.levels) + 1, -1, -1):
         limits = keep_within(demand) + [(axis, depth) for axis in demand.graph.axes[:1]]
-        if (least := least_cost(demand, seats, limits, fixed)) < inf:
+        if (least := least_cost(demand, slots, limits, fixed)) < inf:
             return limits, least
     return None
 
 
-def least_cost(demand, seats, limits, fixed=None):
+def least_cost(demand, slots, limits, fixed=None):
     """A link pays a toll once for the two domains that it joins, so each domain pays half for its boundary.
 
     Sets of pods are bit masks. Each domain lists its least cost for every set that it could hold.
     """
-    paid, everyone = tolls(demand.levels), (1 << demand.pods) - 1
-    rooms, pinned = Counter(path(node, demand.levels) for node in seats), Counter()
+    paid, everyone = exit_costs(demand.levels), (1 << demand.pods) - 1
+    rooms, pinned = Counter(path(node, demand.levels) for node in slots), Counter()
     for pod, node in (fixed or {}).items():
         rooms[path(node, demand.levels)] += 1
         pinned[path(node, demand.levels)] |= 1 << pod
@@ -107,7 +107,7 @@ def _subsets(pods):
 
 
 def small_case(random, most_pods, keep_within=None):
-    """A demand, a cluster with little to spare, and its seats. In some, two pods fit on a node."""
+    """A demand, a cluster with little to spare, and its slots. In some, two pods fit on a node."""
     pods, per_node = random.choice([n for n in (4, 6, 8, 8, 9, 10, 12) if n <= most_pods]), 1
     if pods <= 8 and random.random() < 0.2:
         per_node = 2

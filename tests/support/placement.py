@@ -94,11 +94,11 @@ def random_demand(random, pods, devices=8, keep_within=None):
             continue
 
 
-def random_spines(random, seats, largest_leaf):
+def random_spines(random, slots, largest_leaf):
     """Uneven leaves with that many nodes in all, under one to three spines."""
     spines = [[] for _ in range(random.randint(1, 3))]
-    while seats:
-        size = min(seats, random.randint(1, largest_leaf))
+    while slots:
+        size = min(slots, random.randint(1, largest_leaf))
         random.choice(spines).append(size)
-        seats -= size
+        slots -= size
     return spines

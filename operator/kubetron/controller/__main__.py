@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 
-from kubetron.controller.kube.leader_election import DeposedError
+from kubetron.controller.kube.leader_election import LeaseLostError
 from kubetron.controller.logs import configure_logging
 from kubetron.controller.manager import operate
 from kubetron.controller.settings import parse_settings
@@ -21,7 +21,7 @@ def main() -> None:
     gc.set_threshold(YOUNG_OBJECTS)
     try:
         asyncio.run(operate(settings))
-    except* DeposedError:
+    except* LeaseLostError:
         logger.warning("Another replica has taken the lease; this one starts again")
         os._exit(1)  # a normal exit would wait for calls that hang
 

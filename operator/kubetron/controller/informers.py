@@ -1,9 +1,4 @@
-"""Feeds the cache and the work queue from kopf's watches and a periodic list.
-
-Feeds the cache and the queue: by kopf's watches, and by a periodic list in case they miss something.
-
-kopf, cut down to its watches.
-"""
+"""Feeds the cache and the work queue: from kopf's watches, and from a periodic list in case they miss any."""
 
 import asyncio
 import logging
@@ -27,37 +22,38 @@ from kubetron.recipe.schema.spec import GROUP, VERSION
 
 RELIST_SECONDS = 120
 FIRST_RETRY_SECONDS = 2
-PAUSE_PER_POD_SECONDS = 0.0003  # a pass reads the whole gang, so the events of a large one are gathered
+SILENCE_SECONDS = 70  # a watch that lives gets a bookmark every minute
+PAUSE_PER_POD_SECONDS = 0.0003  # a reconcile reads the whole gang, so a large one's events are batched
 
 logger = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 70  # a watch that lives gets a bookmark every minute
-
 
 class Informers:
+    """The watches on recipes, profiles, pods and nodes."""
+
     def __init__(
         self,
         api: Api,
         cache: Cache,
         queue: WorkQueue,
-        leaders: ReportClient,
-        dispatcher: GangScheduler,
+        reports: ReportClient,
+        scheduler: GangScheduler,
         is_watched: Callable[[str], bool],
     ) -> None:
         """Pods count in every namespace, since they take room; recipes only where `is_watched`."""
         self._api, self._cache, self._queue = api, cache, queue
-        self._leaders, self._dispatcher, self._is_watched = leaders, dispatcher, is_watched
+        self._reports, self._scheduler, self._is_watched = reports, scheduler, is_watched
         self.listed = asyncio.Event()
 
     async def watch_until_signalled(self) -> None:
-        """Only `on.event`: kopf's other handlers add finalizers, or copy each object into an annotation."""
+        """Runs kopf with only `on.event`: its other handlers add finalizers, or annotate each object."""
         registry = kopf.OperatorRegistry()
         kopf.on.login(registry=registry)(kopf.login_via_client)
         kopf.on.event(GROUP, VERSION, kinds.RECIPE.plural, registry=registry)(self._on_recipe)
         kopf.on.event(GROUP, VERSION, kinds.PROFILE.plural, registry=registry)(self._on_profile)
         kopf.on.event("v1", kinds.POD.plural, registry=registry)(self._on_pod)
         kopf.on.event("v1", kinds.NODE.plural, registry=registry)(self._on_node)
-        await kopf.operator(registry=registry, settings=kopf_settings(), clusterwide=True, standalone=True)
+        await kopf.operator(registry=registry, settings=_kopf_settings(), clusterwide=True, standalone=True)
 
     async def relist(self) -> None:
         with self._cache.listing() as listed:
@@ -67,12 +63,12 @@ class Informers:
             async for body in self._api.list(kinds.POD):
                 if is_ours := self._is_ours(body, listed.recipes):
                     listed.pods[body["metadata"]["uid"]] = Pod.of(body)
-                if tenant := _usage_of(body, is_of_a_run=is_ours):
-                    listed.tenants[body["metadata"]["uid"]] = tenant
+                if usage := _usage_of(body, is_of_a_run=is_ours):
+                    listed.pod_usage[body["metadata"]["uid"]] = usage
             async for body in self._api.list(kinds.NODE):
                 listed.nodes[body["metadata"]["name"]] = Node.of(body)
             known = set(self._cache.recipes)
-        self._dispatcher.stir()
+        self._scheduler.wake()
         for uid in known | self._cache.recipes.keys():
             self._queue.add(uid)
 
@@ -103,27 +99,27 @@ class Informers:
     async def _on_pod(self, event: Any, **_: Any) -> None:
         body, is_gone = event["object"], event["type"] == "DELETED"
         is_ours = self._is_ours(body, self._cache.recipes)
-        tenant = None if is_gone else _usage_of(body, is_of_a_run=is_ours)
-        has_changed = self._cache.set_tenant(body["metadata"]["uid"], tenant)
+        usage = None if is_gone else _usage_of(body, is_of_a_run=is_ours)
+        has_changed = self._cache.set_pod_usage(body["metadata"]["uid"], usage)
         if not is_ours:
             if has_changed:
-                self._dispatcher.stir()
+                self._scheduler.wake()
             return
         pod = Pod.of(body)
         if is_gone:
             self._cache.drop_pod(pod)
-            self._leaders.forget(pod)
+            self._reports.forget(pod)
         else:
             self._cache.put_pod(pod)
-        if is_gone or not self._dispatcher.expects(pod):
-            self._dispatcher.stir()
+        if is_gone or not self._scheduler.expects(pod):
+            self._scheduler.wake()
         self._queue.add_within(pod.recipe_uid, PAUSE_PER_POD_SECONDS * self._cache.pod_count(pod.recipe_uid))
 
     async def _on_node(self, event: Any, **_: Any) -> None:
         name = event["object"]["metadata"]["name"]
         node = None if event["type"] == "DELETED" else Node.of(event["object"])
         if self._cache.set_node(name, node):
-            self._dispatcher.stir()
+            self._scheduler.wake()
             for uid in self._cache.recipes_on(name):
                 self._queue.add(uid)
 
@@ -136,7 +132,7 @@ class Informers:
             return None
 
     def _is_ours(self, pod: Json, recipes: Mapping[str, RecipeResource]) -> bool:
-        """Anyone can copy a label, but not into another's namespace."""
+        """Whether the pod is a run's. Anyone can copy a label, but not into another's namespace."""
         namespace, uid = pod["metadata"]["namespace"], pod["metadata"].get("labels", {}).get(names.UID_LABEL)
         if resource := recipes.get(uid):
             return bool(resource.owner.namespace == namespace)
@@ -150,8 +146,8 @@ def _usage_of(pod: Json, *, is_of_a_run: bool) -> PodUsage | None:
         return None
 
 
-class NoDiffs(kopf.AnnotationsDiffBaseStorage):
-    """kopf would copy each object three times an event, for a diff that `on.event` never sees."""
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """Keeps kopf from copying each object three times an event, for a diff that `on.event` never sees."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return kopf.BodyEssence()
@@ -160,11 +156,12 @@ class NoDiffs(kopf.AnnotationsDiffBaseStorage):
         return None
 
 
-def kopf_settings() -> kopf.OperatorSettings:
+def _kopf_settings() -> kopf.OperatorSettings:
+    """Settings that cut kopf down to its watches."""
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False  # its log lines are not events worth keeping
     settings.scanning.disabled = True  # it would need to list every CRD and namespace
-    settings.persistence.diffbase_storage = NoDiffs()
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.queueing.idle_timeout = 0.1  # until then a task for each object holds its whole body
     settings.watching.chunk_size = PAGE_SIZE
     settings.watching.server_timeout = 300

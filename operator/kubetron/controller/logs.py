@@ -14,7 +14,7 @@ from kubetron.recipe.launch import Owner
 
 STYLES = ("json", "text")
 LEVELS = ("debug", "info", "warning", "error")
-CHATTY = ("kopf.objects", "aiohttp.access")  # a line for every watch event, probe and scrape
+NOISY_LOGGERS = ("kopf.objects", "aiohttp.access")  # a line for every watch event, probe and scrape
 
 _subject: ContextVar[Owner | None] = ContextVar("subject", default=None)
 
@@ -39,7 +39,7 @@ def configure_logging(style: str = "json", level: str = "info") -> None:
     # At `debug` the Kubernetes client would log the bodies of answers, and the webhook's key is one.
     logging.basicConfig(level=max(threshold, logging.INFO), handlers=[handler], force=True)
     logging.getLogger("kubetron").setLevel(threshold)
-    for name in CHATTY:
+    for name in NOISY_LOGGERS:
         logging.getLogger(name).setLevel(max(threshold, logging.WARNING))
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: logger.critical("The operator has crashed", exc_info=error)
@@ -47,6 +47,8 @@ def configure_logging(style: str = "json", level: str = "info") -> None:
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": _time(record), "level": record.levelname.lower(), "logger": record.name}
         line |= {"message": record.getMessage(), **_names(record)}
@@ -56,6 +58,8 @@ class JsonFormatter(logging.Formatter):
 
 
 class TextFormatter(logging.Formatter):
+    """Formats a record as text, for a person to read."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
         names = "/".join(_names(record).values())
         subject = f" [{names}]" if names else ""

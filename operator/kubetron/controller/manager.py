@@ -1,9 +1,4 @@
-"""One replica of the operator, with its servers for probes, metrics and the webhook.
-
-One replica of the operator. Each watches the cluster and answers the webhook; only the leader writes.
-
-What the operator listens for: probes and scrapes in plain HTTP, and the API server's reviews over TLS.
-"""
+"""One replica of the operator, and its servers: probes and metrics in plain HTTP, the webhook over TLS."""
 
 import asyncio
 import logging
@@ -23,10 +18,11 @@ from kubetron.controller.kube.client import Api
 from kubetron.controller.kube.leader_election import LeaderElection
 from kubetron.controller.kube.workqueue import WorkQueue
 from kubetron.controller.metrics import IS_LEADER, QUEUE_DEPTH, REGISTRY, serve_metrics
-from kubetron.controller.observe.launches import Launches
-from kubetron.controller.observe.placement import Placing
+from kubetron.controller.observe.launches import LaunchStore
+from kubetron.controller.observe.placement import PlacementObserver
 from kubetron.controller.observe.reports import ReportClient
-from kubetron.controller.queue.scheduler import GangScheduler, ReservationStore
+from kubetron.controller.queue.scheduler import GangScheduler
+from kubetron.controller.queue.store import ReservationStore
 from kubetron.controller.reconciler import Reconciler
 from kubetron.controller.run_metrics import RunCollector
 from kubetron.controller.settings import Settings
@@ -36,69 +32,77 @@ from kubetron.controller.webhook.validator import Validator
 WORKERS = 16
 THREADS = 2 * WORKERS
 URGENT_SECONDS = 5  # for the lease and the webhook, which have deadlines of their own
+MAX_REVIEW_BYTES = 8 * 2**20  # an object before and after an edit, each as large as the API server takes
 
 logger = logging.getLogger(__name__)
 
-MAX_REVIEW_BYTES = 8 * 2**20  # an object before and after an edit, each as large as the API server takes
+
+async def operate(settings: Settings) -> None:
+    """Runs one replica."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
+    async with aiohttp.ClientSession() as session:
+        await Manager(settings, session).run()
 
 
 class Manager:
+    """One replica. Each watches the cluster and answers the webhook; only the leader writes."""
+
     def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
         self._settings, self._cache = settings, Cache()
         self._election = None
         if settings.namespace:
             urgent = Api(connections=1, timeout_seconds=URGENT_SECONDS)
             self._election = LeaderElection(urgent, settings.namespace, settings.identity)
-        api, leaders = Api(THREADS, may_write=self._may_write), ReportClient(session)
+        api, reports = Api(THREADS, may_write=self._may_write), ReportClient(session)
         self._queue = WorkQueue(self._cache.owner_of)
-        self._dispatcher = GangScheduler(
+        self._scheduler = GangScheduler(
             self._cache, ReservationStore(api, settings.watch), notify=self._queue.add
         )
-        self._launches = Launches(api, self._cache, settings.polled_from)
-        placing = Placing(api, self._cache, self._dispatcher)
+        self._launches = LaunchStore(api, self._cache, settings.polled_from)
+        placement = PlacementObserver(api, self._cache, self._scheduler)
         self._reconciler = Reconciler(
-            api, self._cache, self._launches, leaders, placing, settings.progress_seconds
+            api, self._cache, self._launches, reports, placement, settings.progress_seconds
         )
-        self._watches = Informers(api, self._cache, self._queue, leaders, self._dispatcher, settings.watches)
+        self._informers = Informers(api, self._cache, self._queue, reports, self._scheduler, settings.watches)
 
     async def run(self) -> None:
-        """Until a signal. A replica that is deposed raises, so that it comes back remembering nothing."""
+        """Runs until a signal. A replica that loses the lease raises, so that it restarts with no memory."""
         async with asyncio.TaskGroup() as tasks:
-            duties = [tasks.create_task(duty) for duty in self._duties()]
-            await self._watches.watch_until_signalled()
-            for duty in duties:
-                duty.cancel()
+            running = [tasks.create_task(coroutine) for coroutine in self._coroutines()]
+            await self._informers.watch_until_signalled()
+            for task in running:
+                task.cancel()
         if self._election:
             with suppress(Exception):  # the lease then runs out
                 await self._election.resign()
 
-    def _duties(self) -> Iterator[Coroutine[None, None, None]]:
-        settings, ready_after = self._settings, [self._watches.listed]
-        yield self._watches.relist_forever()
+    def _coroutines(self) -> Iterator[Coroutine[None, None, None]]:
+        settings, ready_after = self._settings, [self._informers.listed]
+        yield self._informers.relist_forever()
         yield self._lead()
         if settings.namespace and settings.webhook_port:
             api = Api(connections=4, timeout_seconds=URGENT_SECONDS)
-            trust = CertRotator(api, settings.namespace)
-            ready_after.append(trust.established)
-            yield trust.keep()
-            yield serve_webhook(Validator(api, self._cache, settings), settings.webhook_port, trust.context)
+            certs = CertRotator(api, settings.namespace)
+            ready_after.append(certs.established)
+            yield certs.run()
+            yield _serve_webhook(Validator(api, self._cache, settings), settings.webhook_port, certs.context)
         if settings.health:
-            yield serve_probes(URL(settings.health), ready_after)
+            yield _serve_probes(URL(settings.health), ready_after)
 
     async def _lead(self) -> None:
         # First, or a run whose pods and nodes are not yet known would look as if it had lost them.
-        await self._watches.listed.wait()
+        await self._informers.listed.wait()
         async with asyncio.TaskGroup() as tasks:
             if self._election:
-                tasks.create_task(self._election.campaign())
+                tasks.create_task(self._election.run())
                 await self._election.won.wait()
             logger.info("This replica leads")
-            await self._dispatcher.restore()
+            await self._scheduler.restore()
             IS_LEADER.set_function(self._may_write)
             QUEUE_DEPTH.set_function(partial(len, self._queue))
             REGISTRY.register(RunCollector(self._cache, self._launches.frozen))
             self._queue.open(self._cache.recipes)
-            tasks.create_task(self._dispatcher.serve())
+            tasks.create_task(self._scheduler.serve())
             for _ in range(WORKERS):
                 tasks.create_task(self._queue.serve(self._reconciler))
 
@@ -106,13 +110,7 @@ class Manager:
         return self._election is None or self._election.may_write()
 
 
-async def operate(settings: Settings) -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-    async with aiohttp.ClientSession() as session:
-        await Manager(settings, session).run()
-
-
-async def serve_probes(address: URL, ready_after: Sequence[asyncio.Event]) -> None:
+async def _serve_probes(address: URL, ready_after: Sequence[asyncio.Event]) -> None:
     async def is_alive(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
@@ -129,8 +127,8 @@ async def serve_probes(address: URL, ready_after: Sequence[asyncio.Event]) -> No
     await _listen(routes, address.host, address.port)
 
 
-async def serve_webhook(reviews: Validator, port: int, context: ssl.SSLContext) -> None:
-    await _listen([web.post("/validate", reviews.serve)], None, port, context)
+async def _serve_webhook(validator: Validator, port: int, context: ssl.SSLContext) -> None:
+    await _listen([web.post("/validate", validator.serve)], None, port, context)
 
 
 async def _listen(

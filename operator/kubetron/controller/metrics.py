@@ -1,9 +1,4 @@
-"""The operator's metrics about itself, and the /metrics endpoint.
-
-The operator's metrics about itself. docs/monitoring.md lists them.
-
-Answers a scrape.
-"""
+"""The operator's metrics about itself, which docs/monitoring.md lists, and the /metrics endpoint."""
 
 import asyncio
 import gzip
@@ -51,7 +46,7 @@ for verdict in ("allowed", "denied", "error"):
 
 
 async def serve_metrics(request: web.Request) -> web.Response:
-    """In a thread: with a thousand runs it would hold up the webhook and the lease."""
+    """Answers a scrape, in a thread: with a thousand runs it would hold up the webhook and the lease."""
     body, headers = await asyncio.to_thread(generate_latest, REGISTRY), {"Content-Type": CONTENT_TYPE}
     if "gzip" in request.headers.get(hdrs.ACCEPT_ENCODING, ""):
         body = await asyncio.to_thread(gzip.compress, body, 1)

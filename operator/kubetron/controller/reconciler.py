@@ -1,8 +1,7 @@
-"""One pass over one recipe: observe, decide, act.
+"""Reconciles one recipe: observe, decide, act.
 
-One pass over one recipe: observe, decide, act.
-
-Carries out the orders for single pods.
+All reading is in `_observe`, and all judgement in the pure `decide`. The status is written before pods
+are stopped, and a launch is recorded in it before anything is started.
 """
 
 import asyncio
@@ -13,10 +12,10 @@ from http import HTTPStatus
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
-from kubetron.controller.kube.events import Warnings, record_event
+from kubetron.controller.kube.events import WarningIndex, record_event
 from kubetron.controller.observe.diagnostics import gather_diagnostics, unready_since
-from kubetron.controller.observe.launches import Launches
-from kubetron.controller.observe.placement import Placing
+from kubetron.controller.observe.launches import LaunchStore
+from kubetron.controller.observe.placement import PlacementObserver
 from kubetron.controller.observe.reports import ReportClient
 from kubetron.controller.policy.decide import Decision, decide
 from kubetron.controller.policy.observation import Action, Observation
@@ -34,39 +33,41 @@ from kubetron.recipe.base import Json
 from kubetron.report import now
 
 STALE_RETRY_SECONDS = 0.5
-
-CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is released
+CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is pinned
 
 logger = logging.getLogger(__name__)
 
 
-class StaleError(Exception):
+class _StaleError(Exception):
     """The recipe has changed since the cache saw it."""
 
 
 class Reconciler:
+    """The work queue's work: it brings one recipe's status, workload and pods up to date."""
+
     def __init__(
         self,
         api: Api,
         cache: Cache,
-        launches: Launches,
-        leaders: ReportClient,
-        placing: Placing,
+        launches: LaunchStore,
+        reports: ReportClient,
+        placement: PlacementObserver,
         progress_seconds: int,
     ) -> None:
-        self._api, self._cache, self._launches, self._leaders = api, cache, launches, leaders
-        self._placing, self._pods = placing, PodControl(api, cache)
-        self._warnings, self._progress_seconds = Warnings(api), progress_seconds
+        self._api, self._cache, self._launches, self._reports = api, cache, launches, reports
+        self._placement, self._pods = placement, PodControl(api, cache)
+        self._warnings, self._progress_seconds = WarningIndex(api), progress_seconds
 
     async def __call__(self, uid: str) -> float | None:
+        """Returns the seconds after which to requeue the recipe, or None."""
         resource = self._cache.recipes.get(uid)
         if resource is None or resource.is_deleting:
             self._launches.forget(uid)
-            self._placing.leave_queue(uid, is_vacated=True)  # its pods count for as long as they last
+            self._placement.leave_queue(uid, is_vacated=True)  # its pods count for as long as they last
             return None
         try:
             return await self._reconcile(resource)
-        except StaleError:
+        except _StaleError:
             await self._refresh(resource)
             return STALE_RETRY_SECONDS
 
@@ -75,53 +76,55 @@ class Reconciler:
         decision = decide(seen)
         if decision.status.launch != resource.status.launch:
             # Nothing is started or stopped for a launch until the status has recorded it.
-            await self._publish(resource, decision)
+            await self._write_status(resource, decision)
             return 0
         if decision.action is Action.START:
             decision = await self._start(seen) or decision
-        resource = await self._publish(resource, decision)
+        resource = await self._write_status(resource, decision)
         # After the status, which must outlive the pods that it was read from.
         if decision.action is Action.STOP and seen.workload and not seen.workload.is_deleting:
-            await self._confirm(resource)
+            await self._confirm_unchanged(resource)
             kind, name = _workload_of(resource)
             await self._api.delete(kind, resource.owner.namespace, name, seen.workload.uid)
-        await self._pods.carry_out(resource.owner.namespace, decision.orders)
-        return decision.look_again_seconds
+        await self._pods.apply(resource.owner.namespace, decision.pod_actions)
+        return decision.requeue_after
 
     async def _observe(self, resource: RecipeResource) -> Observation:
         uid = resource.owner.uid
-        admission = await self._launches.admission(resource)
+        admission = await self._launches.check_and_freeze(resource)
         workload = await self._workload(resource)
         pods = self._cache.pods_of(uid)
-        leader, follower = (None, None) if resource.status.has_ended else await self._leaders.reports(pods)
-        unready = await unready_since(self._api, self._doubtful_nodes(pods))
+        leader, follower = (None, None) if resource.status.has_ended else await self._reports.poll(pods)
+        unready = await unready_since(self._api, self._nodes_not_known_ready(pods))
         seen = Observation(
             resource,
             admission,
             now(),
             workload,
             pods,
-            self._cache.departed.get(uid),
+            self._cache.deleted_pod_reports.get(uid),
             leader,
             follower,
             unready_nodes=unready,
-            is_cluster_dark=bool(unready) and self._cache.is_dark,
+            are_most_nodes_unready=bool(unready) and self._cache.are_most_nodes_unready,
             nodes=self._cache.nodes,
             progress_seconds=self._progress_seconds,
         )
         if (launch := admission.in_force) and not resource.status.has_ended:
-            seen = replace(seen, left_out=await self._placing.left_out(seen, launch))
+            seen = replace(seen, excluded_nodes=await self._placement.excluded_nodes(seen, launch))
             if workload and seen.placer and seen.has_current_workload:
-                clues = await gather_diagnostics(
+                diagnostics = await gather_diagnostics(
                     self._api, self._warnings, launch, seen.placer, workload, seen.gang
                 )
-                seen = replace(seen, clues=clues, achieved=await self._placing.achieved(seen, launch))
+                seen = replace(
+                    seen, diagnostics=diagnostics, placement_score=await self._placement.score(seen, launch)
+                )
         if launch and seen.uses_operator_queue and find_state(seen).wants_pods:
-            return await self._placing.join_queue(seen, launch)
-        self._placing.leave_queue(uid, is_vacated=seen.is_vacated)
+            return await self._placement.join_queue(seen, launch)
+        self._placement.leave_queue(uid, is_vacated=seen.is_vacated)
         return seen
 
-    def _doubtful_nodes(self, pods: Iterable[Pod]) -> set[str]:
+    def _nodes_not_known_ready(self, pods: Iterable[Pod]) -> set[str]:
         names = {pod.node for pod in pods if pod.node and (pod.is_deleting or not pod.has_ended)}
         return {name for name in names if not ((node := self._cache.nodes.get(name)) and node.is_ready)}
 
@@ -134,13 +137,13 @@ class Reconciler:
         return workload if workload and workload.recipe_uid == resource.owner.uid else None
 
     async def _start(self, seen: Observation) -> Decision | None:
-        """Returns another decision if the cluster refuses."""
+        """Creates the launch's objects. Returns another decision if the cluster refuses."""
         launch = seen.admission.in_force
         assert launch is not None
-        context = PlacerContext(seen.resource.labels, list(self._cache.nodes.values()), seen.left_out)
+        context = PlacerContext(seen.resource.labels, list(self._cache.nodes.values()), seen.excluded_nodes)
         objects = await self._launches.render(launch, context)
-        await self._confirm(seen.resource)
-        self._cache.departed.pop(seen.resource.owner.uid, None)
+        await self._confirm_unchanged(seen.resource)
+        self._cache.deleted_pod_reports.pop(seen.resource.owner.uid, None)
         try:
             await self._launches.start(launch, objects, has_checkpoint=bool(seen.resource.status.checkpoint))
         except RefusedError as error:
@@ -151,7 +154,7 @@ class Reconciler:
             )
         return None
 
-    async def _publish(self, resource: RecipeResource, decision: Decision) -> RecipeResource:
+    async def _write_status(self, resource: RecipeResource, decision: Decision) -> RecipeResource:
         if decision.status == resource.status:
             return resource
         owner = resource.owner
@@ -162,7 +165,7 @@ class Reconciler:
             )
         except ApiError as error:
             if error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-                raise StaleError from None
+                raise _StaleError from None
             raise
         updated = RecipeResource.of(written)
         if self._cache.recipes.get(owner.uid) is resource:  # unless the watch has been quicker
@@ -171,11 +174,11 @@ class Reconciler:
             await record_event(self._api, owner, event)
         return updated
 
-    async def _confirm(self, resource: RecipeResource) -> None:
-        """Pods are never started or stopped on the word of the cache alone."""
+    async def _confirm_unchanged(self, resource: RecipeResource) -> None:
+        """Raises _StaleError: pods are never started or stopped on the word of the cache alone."""
         body = await self._api.get(kinds.RECIPE, resource.owner.namespace, resource.owner.name)
         if body is None or body["metadata"]["resourceVersion"] != resource.version:
-            raise StaleError
+            raise _StaleError
 
     async def _refresh(self, resource: RecipeResource) -> None:
         uid, known = resource.owner.uid, self._cache.recipes.get(resource.owner.uid)
@@ -186,37 +189,33 @@ class Reconciler:
             self._cache.put_recipe(RecipeResource.of(body))
 
 
-def _workload_of(resource: RecipeResource) -> tuple[kinds.Kind, str]:
-    reference = resource.status.workload
-    assert reference is not None
-    return BACKENDS_BY_KIND[reference.kind].kind, reference.name
-
-
 class PodControl:
+    """Pins, untracks and deletes single pods, a few at a time."""
+
     def __init__(self, api: Api, cache: Cache) -> None:
         self._api, self._cache = api, cache
 
-    async def carry_out(self, namespace: str, orders: list[PodAction]) -> None:
-        turns = asyncio.Semaphore(CALLS_AT_ONCE)
+    async def apply(self, namespace: str, actions: list[PodAction]) -> None:
+        limit = asyncio.Semaphore(CALLS_AT_ONCE)
 
-        async def in_turn(order: PodAction) -> None:
-            async with turns:
-                await self._obey(namespace, order)
+        async def limited(action: PodAction) -> None:
+            async with limit:
+                await self._apply_one(namespace, action)
 
         async with asyncio.TaskGroup() as tasks:
-            for order in orders:
-                tasks.create_task(in_turn(order))
+            for action in actions:
+                tasks.create_task(limited(action))
 
-    async def _obey(self, namespace: str, order: PodAction) -> None:
-        pod = order.pod
-        if isinstance(order, PinPod):
-            await self._patch(namespace, pod, pin(pod.uid, pod.gated_terms or [], order.node))
+    async def _apply_one(self, namespace: str, action: PodAction) -> None:
+        pod = action.pod
+        if isinstance(action, PinPod):
+            await self._patch(namespace, pod, pin(pod.uid, pod.gated_terms or [], action.node))
             return
         if pod.is_tracked:
             metadata = {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [TRACKING_FINALIZER]}
             await self._patch(namespace, pod, {"metadata": metadata})
-        if isinstance(order, DeletePod):
-            await self._api.delete(kinds.POD, namespace, pod.name, pod.uid, by_force=order.by_force)
+        if isinstance(action, DeletePod):
+            await self._api.delete(kinds.POD, namespace, pod.name, pod.uid, by_force=action.by_force)
 
     async def _patch(self, namespace: str, pod: Pod, patch: Json) -> None:
         try:
@@ -232,3 +231,9 @@ class PodControl:
             logger.info("Cannot patch pod %s/%s: %s", namespace, pod.name, error)
             return
         self._cache.update_pod(pod, Pod.of(patched))
+
+
+def _workload_of(resource: RecipeResource) -> tuple[kinds.Kind, str]:
+    reference = resource.status.workload
+    assert reference is not None
+    return BACKENDS_BY_KIND[reference.kind].kind, reference.name

@@ -1,9 +1,4 @@
-"""The Prometheus metrics of runs.
-
-The metrics of runs. They are read from the cache at each scrape, so a deleted run leaves no series.
-
-The figures of one run, by the names of their metrics. Pure. None means no sample.
-"""
+"""The Prometheus metrics of runs. They are read from the cache at each scrape, so a deleted run has none."""
 
 import math
 from collections import Counter
@@ -51,9 +46,12 @@ MEANINGS = {
 
 UNKNOWN_CAUSE = "Other"
 
+type _Samples = Iterator[tuple[str, float | None]]
+"""Values by the names of their metrics. None means no sample."""
+
 
 class RunCollector(Collector):
-    """Only the leader registers one, or every sum would count twice."""
+    """The collector of all runs' metrics. Only the leader registers one, or every sum would count twice."""
 
     def __init__(self, cache: Cache, launch_of: Callable[[str], Launch | None]) -> None:
         """`launch_of` gives the launch in force for a recipe's UID, from memory."""
@@ -63,13 +61,13 @@ class RunCollector(Collector):
         families, moment = {name: _family(name) for name in MEANINGS}, now()
         for names, resource in self._recipes().items():
             uid, status = resource.owner.uid, resource.status
-            families["phase"].add_metric([*names, status.phase, reason_of(status)], 1)
-            for cause, count in restarts_by_cause(status).items():
+            families["phase"].add_metric([*names, status.phase, _reason_of(status)], 1)
+            for cause, count in _restarts_by_cause(status).items():
                 families["faults_total"].add_metric([*names, cause], count)
-            figures = dict(status_figures(status, moment))
+            samples = dict(_status_samples(status, moment))
             if launch := self._launch_of(uid):
-                figures.update(recipe_figures(launch.recipe, status, self._cache.pods_of(uid)))
-            for name, value in figures.items():
+                samples.update(_recipe_samples(launch.recipe, status, self._cache.pods_of(uid)))
+            for name, value in samples.items():
                 if value is not None:
                     families[name].add_metric(names, value)
         yield from families.values()
@@ -86,15 +84,12 @@ def _family(name: str) -> CounterMetricFamily | GaugeMetricFamily:
     return kind(f"kubetron_run_{name}", MEANINGS[name], labels=LABELS + FURTHER_LABELS.get(name, []))
 
 
-type Figures = Iterator[tuple[str, float | None]]
-
-
-def reason_of(status: Status) -> str:
+def _reason_of(status: Status) -> str:
     running = status.condition("Running")
     return running.reason if running else ""
 
 
-def restarts_by_cause(status: Status) -> Counter[str]:
+def _restarts_by_cause(status: Status) -> Counter[str]:
     """The names come from the user's image, and must not make series without bound."""
     counts = Counter[str]()
     for cause, count in status.restarts.by_cause.items():
@@ -102,16 +97,16 @@ def restarts_by_cause(status: Status) -> Counter[str]:
     return counts
 
 
-def status_figures(status: Status, now: datetime) -> Figures:
+def _status_samples(status: Status, now: datetime) -> _Samples:
     yield "goodput_ratio", status.goodput
     yield "held_seconds_total", status.tenure.held_seconds(now)
     yield "restarts_total", status.restarts.count
     yield "lost_steps_total", status.restarts.lost_steps
     if status.progress:
-        yield from _progress(status.progress)
+        yield from _progress_samples(status.progress)
         # The status keeps the last speed of a run that has stopped, and that must not be summed.
-        if reason_of(status) == Reason.TRAINING:
-            yield from _pace(status.progress)
+        if _reason_of(status) == Reason.TRAINING:
+            yield from _speed_samples(status.progress)
     if status.checkpoint:
         yield "checkpoint_step", status.checkpoint.step
         yield "checkpoint_age_seconds", _age(status.checkpoint.time, now)
@@ -126,7 +121,7 @@ def status_figures(status: Status, now: datetime) -> Figures:
             yield "end_timestamp_seconds", since.timestamp()
 
 
-def recipe_figures(recipe: Recipe, status: Status, pods: Iterable[Pod]) -> Figures:
+def _recipe_samples(recipe: Recipe, status: Status, pods: Iterable[Pod]) -> _Samples:
     holding = sum(1 for pod in pods if pod.node and not pod.has_ended)
     yield "devices", holding * recipe.resources.devices_per_node
     if not status.has_ended:
@@ -134,7 +129,7 @@ def recipe_figures(recipe: Recipe, status: Status, pods: Iterable[Pod]) -> Figur
         yield "checkpoint_interval_seconds", 60 * recipe.checkpoint.every_minutes or None
 
 
-def _progress(progress: Progress) -> Figures:
+def _progress_samples(progress: Progress) -> _Samples:
     yield "step", progress.step
     yield "target_steps", progress.steps
     yield "validation_loss", progress.validation_loss
@@ -142,7 +137,7 @@ def _progress(progress: Progress) -> Figures:
         yield "loss", math.nan if progress.loss is None else progress.loss
 
 
-def _pace(progress: Progress) -> Figures:
+def _speed_samples(progress: Progress) -> _Samples:
     yield "tokens_per_second", progress.tokens_per_second
     yield "step_duration_seconds", progress.step_seconds
     yield "mfu_ratio", progress.mfu

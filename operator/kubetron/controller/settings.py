@@ -6,11 +6,14 @@ import socket
 from dataclasses import dataclass
 
 from kubetron.controller import logs
-from kubetron.controller.policy.observation import PROGRESS_SECONDS
+
+PROGRESS_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The operator's flags, parsed."""
+
     health: str
     namespace: str | None
     """The operator's own. Without one it runs alone: no lease, no webhook and no network policies."""
@@ -24,6 +27,7 @@ class Settings:
 
     @property
     def polled_from(self) -> str | None:
+        """The namespace that each run's NetworkPolicy lets in; None for no policies."""
         return self.namespace if self.network_policies else None
 
     def watches(self, namespace: str) -> bool:

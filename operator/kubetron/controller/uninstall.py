@@ -1,4 +1,4 @@
-"""The chart's last act: lets runs train on without their Jobs, which would block a namespace's deletion.
+"""The chart's uninstall hook: runs train on without their Jobs, which would block a namespace's deletion.
 
 Kubernetes deletes a namespace's pods before its Jobs, and a Job with backoffLimitPerIndex keeps each deleted
 pod until it has made a replacement, which that namespace forbids. An operator would see to that.
@@ -24,16 +24,16 @@ CONNECTIONS = 16
 logger = logging.getLogger(__name__)
 
 
-async def let_go(api: Api) -> None:
-    """In every namespace, since one that is no longer watched keeps its Jobs."""
+async def detach_runs(api: Api) -> None:
+    """Deletes the runs' Jobs and JobSets in every namespace, since one that is not watched keeps its Jobs."""
     for backend in BACKENDS.values():
         if isinstance(backend, JobBackend) and await api.serves(backend.kind):
             for body in [body async for body in api.list(backend.kind, labelSelector=names.UID_LABEL)]:
-                await _hand_over(api, backend, body)
+                await _detach(api, backend, body)
 
 
-async def _hand_over(api: Api, backend: JobBackend, body: Json) -> None:
-    """The garbage collector spares a pod that has a second owner."""
+async def _detach(api: Api, backend: JobBackend, body: Json) -> None:
+    """Deletes one workload. A whole gang's pods first get a second owner, which keeps them alive."""
     workload, metadata = Workload.of(body), body["metadata"]
     owners = [owner for owner in metadata.get("ownerReferences", []) if owner["uid"] == workload.recipe_uid]
     if not owners or workload.is_complete or workload.is_suspended or workload.is_deleting:
@@ -52,8 +52,8 @@ async def _hand_over(api: Api, backend: JobBackend, body: Json) -> None:
 
 def _is_whole(pods: list[Pod], count: int) -> bool:
     """By index, since a lost pod's replacement may not have been made yet."""
-    sound = (pod for pod in pods if not pod.is_deleting and (not pod.has_ended or pod.exit_code == 0))
-    return {pod.index for pod in sound if pod.node} == set(range(count))
+    healthy = (pod for pod in pods if not pod.is_deleting and (not pod.has_ended or pod.exit_code == 0))
+    return {pod.index for pod in healthy if pod.node} == set(range(count))
 
 
 async def _patch(api: Api, namespace: str, pod: Pod, patch: Json) -> None:
@@ -73,7 +73,7 @@ async def main() -> None:
     if operator and "deletionTimestamp" not in operator["metadata"]:
         logger.info("The operator is installed, so there is nothing to do")
         return
-    await let_go(api)
+    await detach_runs(api)
 
 
 if __name__ == "__main__":

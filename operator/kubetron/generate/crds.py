@@ -19,7 +19,9 @@ RECIPE_COLUMNS: list[Json] = [
 
 
 def recipe_definition() -> Json:
-    status = structural_schema(Status) | {"description": "What the operator has observed."}
+    status = structural_schema(Status)
+    del status["description"]  # the class's docstring, which is not written for `kubectl explain`
+    status["description"] = "What the operator has observed."
     schema = _resource_schema(
         "One training run of a Megatron model.", spec=structural_schema(Recipe), status=status
     )

@@ -8,6 +8,8 @@ from kubetron.recipe.schema.spec import API_VERSION, PROFILE_KIND, RECIPE_KIND
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of Kubernetes object, at one API version."""
+
     api_version: str
     name: str
 
@@ -29,6 +31,7 @@ class Kind:
         return cls(body["apiVersion"], body["kind"])
 
     def new(self, metadata: Json, **fields: object) -> Json:
+        """An object of this kind."""
         return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, **fields}
 
 

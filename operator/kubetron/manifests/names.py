@@ -12,7 +12,7 @@ MANAGED_BY = {"app.kubernetes.io/managed-by": "kubetron"}
 RECIPE_LABEL = f"{GROUP}/recipe"
 UID_LABEL = f"{GROUP}/recipe-uid"
 LAUNCH_LABEL = f"{GROUP}/launch"
-ASSIGNMENT_LABEL = f"{GROUP}/assignment-of"
+RESERVATION_LABEL = f"{GROUP}/assignment-of"
 RECIPE_ANNOTATION = f"{GROUP}/recipe-name"
 
 # JobSet appends `-node-0-<index>-<5 letters>`, and the whole must be a DNS-1035 label.
@@ -20,20 +20,20 @@ MAX_BASE_LENGTH = 63 - len("-node-0-99999-abcde")
 
 
 def base_name(owner: Owner) -> str:
-    """The recipe's name where that is legal for every child, else a legal likeness that is still unique."""
+    """The recipe's name where that is legal for every child, else a similar legal name that is unique."""
     if len(owner.name) <= MAX_BASE_LENGTH and re.fullmatch(r"[a-z][-a-z0-9]*", owner.name):
         return owner.name
     suffix = f"-{digest(owner.name)[:8]}"
-    likeness = re.sub(r"^(?=[0-9])", "r", owner.name).replace(".", "-")
-    return likeness[: MAX_BASE_LENGTH - len(suffix)].rstrip("-") + suffix
+    similar = re.sub(r"^(?=[0-9])", "r", owner.name).replace(".", "-")
+    return similar[: MAX_BASE_LENGTH - len(suffix)].rstrip("-") + suffix
 
 
 def config_map_name(owner: Owner, launch_hash: str) -> str:
     return f"{base_name(owner)}-{launch_hash}"
 
 
-def assignment_name(owner: Owner) -> str:
-    """With the UID in it, so that it is never what an earlier recipe of this name has left."""
+def reservation_name(owner: Owner) -> str:
+    """The name of a reservation's ConfigMap. It has the UID, so no earlier recipe can have left one."""
     return f"{base_name(owner)}-nodes-{digest(owner.uid)[:8]}"
 
 
@@ -58,6 +58,7 @@ def launch_labels(launch: Launch) -> dict[str, str]:
 
 
 def owned_metadata(owner: Owner, name: str, labels: dict[str, str]) -> Json:
+    """The metadata of an object that is deleted with its recipe."""
     metadata: Json = {"name": name, "namespace": owner.namespace, "labels": labels}
     if owner.uid:  # a recipe that is only being rendered has none
         reference = {"apiVersion": API_VERSION, "kind": RECIPE_KIND, "name": owner.name, "uid": owner.uid}

@@ -1,13 +1,4 @@
-"""The trainer's pod, which is the same under every kind of workload.
-
-The trainer's pod, which is the same under every kind of workload.
-
-The variables that workers get by default, in a pod and under `kubetron run` alike.
-
-Has the kubelet watch a launcher that has no peer to miss it.
-
-Which nodes a pod may take.
-"""
+"""The trainer's pod, which is the same under every backend, and the editing of its node affinity."""
 
 import math
 from collections.abc import Sequence
@@ -35,13 +26,16 @@ USER_ID = 65532
 GRACE_SECONDS = 600  # a pod leaves as soon as it has saved, which for a large model takes minutes
 COMMAND = ["python", "-m", "kubetron_trainer.launcher", f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"]
 
-PERIOD_SECONDS = 10
-START_SECONDS = 60
-LEAST_FAILURES = 3
+PROBE_PERIOD_SECONDS = 10
+PROBE_DELAY_SECONDS = 60
+MIN_PROBE_FAILURES = 3
 
 
 def pod_template(launch: Launch, index_label: str) -> Json:
-    """`index_label` is where the workload's controller writes the pod's index, which is its node rank."""
+    """The trainer's pod, with the recipe's podTemplate merged in.
+
+    `index_label` is where the workload's controller writes the pod's index, which is its node rank.
+    """
     volumes, mounts = _volumes(launch)
     spec = {
         "automountServiceAccountToken": False,
@@ -55,13 +49,13 @@ def pod_template(launch: Launch, index_label: str) -> Json:
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        **spread_over_nodes(launch),
+        **_spread_over_nodes(launch),
         "containers": [_container(launch, index_label) | {"volumeMounts": mounts}],
         "volumes": volumes,
     }
     template = strategic_merge({"metadata": {}, "spec": spec}, launch.recipe.pod_template)
-    require_devices(template["spec"], launch.recipe.resources)
-    probe_a_lone_launcher(items_at(template, "spec", "containers"), launch.recipe, COMMAND)
+    _require_devices(template["spec"], launch.recipe.resources)
+    _add_liveness_probe(items_at(template, "spec", "containers"), launch.recipe)
     if template["spec"].get("hostNetwork"):  # or the leader's name would not resolve
         template["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     # Last, because the operator finds its pods by these.
@@ -70,6 +64,48 @@ def pod_template(launch: Launch, index_label: str) -> Json:
         "annotations": {names.RECIPE_ANNOTATION: launch.owner.name},
     }
     return strategic_merge(template, {"metadata": identity})
+
+
+def default_variables(recipe: Recipe) -> dict[str, str]:
+    """The environment that workers get by default, in a pod and under `kubetron run` alike."""
+    # Each worker would otherwise start a thread for every core of the node.
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    if not recipe.resources.on_gpu:
+        return variables
+    variables |= {
+        "NCCL_DEBUG": "WARN",
+        "NCCL_NVLS_ENABLE": "0",  # its buffers cost memory that the presets need
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # a failed collective ends the worker and does not hang it
+    }
+    gpu = GPUS.get(recipe.resources.device)
+    sizes = recipe.parallelism
+    wants_many_queues = sizes.fsdp or (gpu is not None and gpu.is_blackwell)
+    if max(sizes.tensor, sizes.context) > 1 and not wants_many_queues:
+        # Before Blackwell, Megatron overlaps communication with computation by the order of one queue.
+        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    return variables
+
+
+def require_one_of(pod: Json, alternatives: Sequence[Json]) -> None:
+    """Changes a pod spec so that its node must also meet one of those node selector terms."""
+    terms = [
+        {key: [*items_at(term, key), *items_at(alternative, key)] for key in term | alternative}
+        for term in required_terms(pod) or [{}]
+        for alternative in alternatives
+    ]
+    pod |= strategic_merge(pod, node_affinity(terms))
+
+
+def restrict_by_name(terms: Sequence[Json], operator: str, nodes: Sequence[str]) -> list[Json]:
+    """The node selector terms, each also requiring that the node's name is `In` or `NotIn` those given."""
+    # A field requirement takes exactly one value.
+    ours = [{"key": "metadata.name", "operator": operator, "values": [node]} for node in nodes]
+    return [term | {"matchFields": [*term.get("matchFields", []), *ours]} for term in terms or [{}]]
+
+
+def node_affinity(terms: list[Json]) -> Json:
+    """The part of a pod spec that requires one of those node selector terms."""
+    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}
 
 
 def _container(launch: Launch, index_label: str) -> Json:
@@ -146,45 +182,31 @@ def _volumes(launch: Launch) -> tuple[list[Json], list[Json]]:
     return volumes, mounts
 
 
-def default_variables(recipe: Recipe) -> dict[str, str]:
-    # Each worker would otherwise start a thread for every core of the node.
-    variables = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-    if not recipe.resources.on_gpu:
-        return variables
-    variables |= {
-        "NCCL_DEBUG": "WARN",
-        "NCCL_NVLS_ENABLE": "0",  # its buffers cost memory that the presets need
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",  # a failed collective ends the worker and does not hang it
-    }
-    gpu = GPUS.get(recipe.resources.device)
-    sizes = recipe.parallelism
-    wants_many_queues = sizes.fsdp or (gpu is not None and gpu.is_blackwell)
-    if max(sizes.tensor, sizes.context) > 1 and not wants_many_queues:
-        # Before Blackwell, Megatron overlaps communication with computation by the order of one queue.
-        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    return variables
+def _add_liveness_probe(containers: list[Json], recipe: Recipe) -> None:
+    """Has the kubelet watch the launcher of a one-node run, which has no peer to miss it.
 
-
-def probe_a_lone_launcher(containers: list[Json], recipe: Recipe, command: list[str]) -> None:
-    """The operator cannot judge this: behind a network policy it hears nothing of a healthy run either."""
+    The operator cannot judge this: behind a network policy it hears nothing of a healthy run either.
+    """
     if recipe.resources.nodes > 1:
         return
     # No grace period of the probe's own: in a Job the kubelet stops the whole pod, and would ignore it.
     probe = {
         "httpGet": {"path": REPORT_PATH, "port": LEADER_PORT},
-        "initialDelaySeconds": START_SECONDS,
-        "periodSeconds": PERIOD_SECONDS,
-        "timeoutSeconds": PERIOD_SECONDS,
-        "failureThreshold": max(LEAST_FAILURES, math.ceil(recipe.recovery.stall_seconds / PERIOD_SECONDS)),
+        "initialDelaySeconds": PROBE_DELAY_SECONDS,
+        "periodSeconds": PROBE_PERIOD_SECONDS,
+        "timeoutSeconds": PROBE_PERIOD_SECONDS,
+        "failureThreshold": max(
+            MIN_PROBE_FAILURES, math.ceil(recipe.recovery.stall_seconds / PROBE_PERIOD_SECONDS)
+        ),
     }
     for container in containers:
         # Another command may be someone's `sleep`, to look around in the pod.
-        if container.get("name") == CONTAINER and container.get("command") == command:
+        if container.get("name") == CONTAINER and container.get("command") == COMMAND:
             container.setdefault("livenessProbe", probe)
 
 
-def spread_over_nodes(launch: Launch) -> Json:
-    """Nothing else keeps pods that request no devices from landing on one node."""
+def _spread_over_nodes(launch: Launch) -> Json:
+    """An anti-affinity for pods that request no devices, which would otherwise share one node."""
     if launch.recipe.resources.resource_name:
         return {}
     apart = {
@@ -194,8 +216,8 @@ def spread_over_nodes(launch: Launch) -> Json:
     return {"affinity": {"podAntiAffinity": {PREFERRED: [{"weight": 100, "podAffinityTerm": apart}]}}}
 
 
-def require_devices(pod: Json, resources: Resources) -> None:
-    """Adds to what a podTemplate has said, since a merge would replace these lists."""
+def _require_devices(pod: Json, resources: Resources) -> None:
+    """Adds a toleration and a node affinity. A merge would replace the podTemplate's lists."""
     if resources.resource_name:
         ours = {"key": resources.resource_name, "operator": "Exists", "effect": "NoSchedule"}
         pod["tolerations"] = [*items_at(pod, "tolerations"), ours]
@@ -205,24 +227,3 @@ def require_devices(pod: Json, resources: Resources) -> None:
             {"key": PRODUCT_LABEL, "operator": "DoesNotExist"},
         ]
         require_one_of(pod, [{"matchExpressions": [alternative]} for alternative in alternatives])
-
-
-def require_one_of(pod: Json, alternatives: Sequence[Json]) -> None:
-    """Node selector terms, on top of those that the pod has."""
-    terms = [
-        {key: [*items_at(term, key), *items_at(alternative, key)] for key in term | alternative}
-        for term in required_terms(pod) or [{}]
-        for alternative in alternatives
-    ]
-    pod |= strategic_merge(pod, node_affinity(terms))
-
-
-def node_affinity(terms: list[Json]) -> Json:
-    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}
-
-
-def restrict_by_name(terms: Sequence[Json], operator: str, nodes: Sequence[str]) -> list[Json]:
-    """The node selector terms, each also requiring that the node's name is `In` or `NotIn` those given."""
-    # A field requirement takes exactly one value.
-    ours = [{"key": "metadata.name", "operator": operator, "values": [node]} for node in nodes]
-    return [term | {"matchFields": [*term.get("matchFields", []), *ours]} for term in terms or [{}]]

@@ -1,4 +1,4 @@
-"""Slim records of pods: the runs' own, and what every pod takes up on its node."""
+"""Views of pods: the runs' own, and the room that any pod takes on its node."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,35 +23,8 @@ ENDED = ("Succeeded", "Failed")
 
 
 @dataclass(frozen=True, slots=True)
-class PodUsage:
-    """Any pod that has room on a node, or is about to."""
-
-    node: str
-    requests: Amounts
-    recipe_uid: str | None = None
-    is_lasting: bool = True
-    """Neither a run's nor on its way out."""
-
-    @classmethod
-    def of(cls, body: Json, *, is_of_a_run: bool = False) -> Self | None:
-        """None for a pod that takes no room. Raises ValueError for a malformed quantity.
-
-        A pod takes room from when it is bound, nominated by the scheduler or pinned, until it has ended.
-        """
-        metadata, status = body.get("metadata") or {}, body.get("status") or {}
-        labeled_uid = (metadata.get("labels") or {}).get(names.UID_LABEL)
-        pinned_to = _pinned_to(metadata) if labeled_uid else None
-        node = body["spec"].get("nodeName") or status.get("nominatedNodeName") or pinned_to
-        if status.get("phase") in ENDED or not node:
-            return None
-        recipe_uid = labeled_uid if is_of_a_run else None
-        is_lasting = not recipe_uid and "deletionTimestamp" not in metadata
-        return cls(str(node), pod_requests(body["spec"]), recipe_uid, is_lasting)
-
-
-@dataclass(frozen=True, slots=True)
 class PodIssue:
-    """A reason and a message in Kubernetes' words."""
+    """Why a pod does not run, as Kubernetes gives the reason and the message."""
 
     reason: str
     message: str
@@ -59,7 +32,7 @@ class PodIssue:
 
 @dataclass(frozen=True, slots=True)
 class Crash:
-    """The launcher's container died by itself, so no launcher could count it."""
+    """A death of the launcher's container, which no launcher could report."""
 
     time: datetime
     count: int
@@ -68,6 +41,8 @@ class Crash:
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """One of a run's pods."""
+
     name: str
     uid: str
     recipe_uid: str
@@ -78,24 +53,24 @@ class Pod:
     address: str | None = None
     is_deleting: bool = False
     has_ended: bool = False
-    """It holds no device any more."""
+    """Whether it has succeeded or failed, and so holds no device."""
     running_since: datetime | None = None
     """Set while its launcher runs."""
     exit_code: int | None = None
     report: Report | None = None
     """What its launcher left as the termination message."""
-    trouble: PodIssue | None = None
+    issue: PodIssue | None = None
     crash: Crash | None = None
     gated_terms: list[Json] | None = None
     """Its required node affinity, while it is behind Kubetron's gate."""
     pinned_to: str | None = None
     is_tracked: bool = False
-    """By the Job controller's finalizer."""
+    """Whether it has the Job controller's finalizer."""
     is_orphan: bool = False
     """Only its recipe owns it: the chart was uninstalled while it ran."""
-    bound: datetime | None = None
-    finished: datetime | None = None
-    due: datetime | None = None
+    bound_at: datetime | None = None
+    finished_at: datetime | None = None
+    grace_ends_at: datetime | None = None
     """When its grace period ends, once it is being deleted."""
 
     @property
@@ -125,16 +100,45 @@ class Pod:
             running_since=_time(state.get("running", {}).get("startedAt")),
             exit_code=state.get("terminated", {}).get("exitCode"),
             report=report,
-            trouble=None if report else _trouble(status, containers),
+            issue=None if report else _issue(status, containers),
             crash=None if report or "deletionTimestamp" in metadata else _crash(status, trainer),
             gated_terms=required_terms(spec) if {"name": GATE} in spec.get("schedulingGates", []) else None,
             pinned_to=_pinned_to(metadata),
             is_tracked=TRACKING_FINALIZER in metadata.get("finalizers", []),
             is_orphan=[owner["kind"] for owner in metadata.get("ownerReferences", [])] == [RECIPE_KIND],
-            bound=_time(_scheduling(status).get("lastTransitionTime")) if spec.get("nodeName") else None,
-            due=_time(metadata.get("deletionTimestamp")),
-            finished=_time(state.get("terminated", {}).get("finishedAt")),
+            bound_at=_time(_scheduled_condition(status).get("lastTransitionTime"))
+            if spec.get("nodeName")
+            else None,
+            grace_ends_at=_time(metadata.get("deletionTimestamp")),
+            finished_at=_time(state.get("terminated", {}).get("finishedAt")),
         )
+
+
+@dataclass(frozen=True, slots=True)
+class PodUsage:
+    """The room that a pod, a run's or any other, takes on a node."""
+
+    node: str
+    requests: Amounts
+    recipe_uid: str | None = None
+    is_lasting: bool = True
+    """Whether it may stay for ever: it is no run's, and is not being deleted."""
+
+    @classmethod
+    def of(cls, body: Json, *, is_of_a_run: bool = False) -> Self | None:
+        """None for a pod that takes no room. Raises ValueError for a malformed quantity.
+
+        A pod takes room from when it is bound, nominated by the scheduler or pinned, until it has ended.
+        """
+        metadata, status = body.get("metadata") or {}, body.get("status") or {}
+        labeled_uid = (metadata.get("labels") or {}).get(names.UID_LABEL)
+        pinned_to = _pinned_to(metadata) if labeled_uid else None
+        node = body["spec"].get("nodeName") or status.get("nominatedNodeName") or pinned_to
+        if status.get("phase") in ENDED or not node:
+            return None
+        recipe_uid = labeled_uid if is_of_a_run else None
+        is_lasting = not recipe_uid and "deletionTimestamp" not in metadata
+        return cls(str(node), pod_requests(body["spec"]), recipe_uid, is_lasting)
 
 
 def _time(text: str | None) -> datetime | None:
@@ -146,7 +150,7 @@ def _pinned_to(metadata: Json) -> str | None:
     return node
 
 
-def _scheduling(status: Json) -> Json:
+def _scheduled_condition(status: Json) -> Json:
     return next((item for item in status.get("conditions", []) if item["type"] == "PodScheduled"), {})
 
 
@@ -165,18 +169,23 @@ def _parse_report(message: str) -> Report | None:
 def _crash(status: Json, trainer: Json) -> Crash | None:
     exited = _last_exit(trainer)
     is_disrupted = any(item["type"] == "DisruptionTarget" for item in status.get("conditions", []))
-    was_asked = exited.get("exitCode") in (0, INTERRUPTED_EXIT_CODE)
-    if is_disrupted or was_asked or exited.get("reason") not in CRASH_REASONS or not exited.get("finishedAt"):
+    was_stopped = exited.get("exitCode") in (0, INTERRUPTED_EXIT_CODE)
+    if (
+        is_disrupted
+        or was_stopped
+        or exited.get("reason") not in CRASH_REASONS
+        or not exited.get("finishedAt")
+    ):
         return None
     # Kubeflow restarts a container in its pod, where the Job controller makes another pod.
     count = max(1, trainer.get("restartCount", 0) + ("running" not in trainer.get("state", {})))
     return Crash(datetime.fromisoformat(exited["finishedAt"]), count, exited["reason"] == "OOMKilled")
 
 
-def _trouble(status: Json, containers: list[Json]) -> PodIssue | None:
-    if (condition := _scheduling(status)).get("status") == "False":
-        is_news = condition.get("reason") != "SchedulingGated"
-        return PodIssue(condition.get("reason", ""), condition.get("message", "")) if is_news else None
+def _issue(status: Json, containers: list[Json]) -> PodIssue | None:
+    if (condition := _scheduled_condition(status)).get("status") == "False":
+        is_gated = condition.get("reason") == "SchedulingGated"
+        return None if is_gated else PodIssue(condition.get("reason", ""), condition.get("message", ""))
     if status.get("phase") == "Failed" and status.get("reason"):  # the kubelet refused or evicted it
         return PodIssue(status["reason"], status.get("message", ""))
     for container in containers:

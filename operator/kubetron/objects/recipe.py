@@ -1,4 +1,4 @@
-"""Slim records of recipes and workloads: all that the pure functions see of them."""
+"""Views of a recipe and of its workload, with only what the operator and the command read."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -18,6 +18,8 @@ COMPLETE = {"Complete", "Completed", "Succeeded"}  # one word for each kind
 
 @dataclass(frozen=True)
 class RecipeResource:
+    """A TrainingRecipe as the API server holds it, with its spec not yet resolved."""
+
     owner: Owner
     version: str
     generation: int
@@ -53,6 +55,8 @@ class RecipeResource:
 
 @dataclass(frozen=True)
 class Workload:
+    """A run's Job, JobSet or PyTorchJob."""
+
     uid: str
     recipe_uid: str | None
     launch_hash: str | None
@@ -61,6 +65,7 @@ class Workload:
     is_complete: bool = False
     failure: str | None = None
     route: str | None = None
+    """The `Placer.route` that it was made with."""
     is_suspended: bool = False
     suspended_at: datetime | None = None
 
@@ -68,16 +73,16 @@ class Workload:
     def of(cls, body: Json) -> Self:
         metadata, labels = body["metadata"], body["metadata"].get("labels", {})
         conditions = (body.get("status") or {}).get("conditions") or []
-        holding = {item["type"]: item for item in conditions if item["status"] == "True"}
-        suspended_at = holding.get("Suspended", {}).get("lastTransitionTime")
+        true_conditions = {item["type"]: item for item in conditions if item["status"] == "True"}
+        suspended_at = true_conditions.get("Suspended", {}).get("lastTransitionTime")
         return cls(
             uid=metadata["uid"],
             recipe_uid=labels.get(names.UID_LABEL),
             launch_hash=labels.get(names.LAUNCH_LABEL),
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             is_deleting="deletionTimestamp" in metadata,
-            is_complete=bool(holding.keys() & COMPLETE),
-            failure=holding["Failed"].get("message", "") if "Failed" in holding else None,
+            is_complete=bool(true_conditions.keys() & COMPLETE),
+            failure=true_conditions["Failed"].get("message", "") if "Failed" in true_conditions else None,
             route=labels.get(ROUTE_LABEL),
             # Each backend is asked, since the items of a list name no kind.
             is_suspended=any(backend.is_suspended(body["spec"]) for backend in BACKENDS.values()),

@@ -1,10 +1,6 @@
 """The status of a TrainingRecipe, and every reason that the operator gives in it.
 
-Every reason that the operator gives. docs/failures.md has an entry for each.
-
-A failed run's reason is the launcher's `Cause`, or one of the last group here.
-
-The status of a TrainingRecipe.
+The docstrings of the fields are the CRD's descriptions.
 """
 
 from dataclasses import dataclass
@@ -22,6 +18,11 @@ MAX_MESSAGE_LENGTH = 8192
 
 
 class Reason(StrEnum):
+    """Every reason that the operator gives. docs/failures.md has an entry for each.
+
+    A failed run's reason is the launcher's `Cause`, or one of the last group here.
+    """
+
     VALID = "Valid"
     INVALID_RECIPE = "InvalidRecipe"
     PROFILE_NOT_FOUND = "ProfileNotFound"
@@ -83,16 +84,18 @@ ROUTINE_REASONS = {
 
 @dataclass(frozen=True)
 class StatusReason:
+    """A reason and its message, as they go into a condition or an event."""
+
     reason: Reason | Cause
     message: str
 
     @property
-    def is_trouble(self) -> bool:
+    def is_warning(self) -> bool:
         return self.reason not in ROUTINE_REASONS
 
 
 class RefusedError(Exception):
-    """The recipe, or something that it needs made, was turned down."""
+    """The recipe was refused, or the API server refused an object that it needs."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
@@ -107,6 +110,8 @@ type Truth = Literal["True", "False", "Unknown"]
 
 
 class Condition(Record):
+    """One of a recipe's conditions, in the standard form of Kubernetes."""
+
     type: ConditionType
     """What the condition is about."""
     status: Truth
@@ -122,6 +127,8 @@ class Condition(Record):
 
 
 class PlanSummary(Record):
+    """The main figures of a recipe's plan."""
+
     parameters: int
     """The model's parameters."""
     layout: str
@@ -146,6 +153,8 @@ class PlanSummary(Record):
 
 
 class WorkloadReference(Record):
+    """The kind and name of a run's workload."""
+
     kind: str
     """JobSet, PyTorchJob or Job."""
     name: str
@@ -153,6 +162,8 @@ class WorkloadReference(Record):
 
 
 class LaunchReference(Record):
+    """The hashes that identify a frozen launch."""
+
     hash: str
     """The hash of the resolved recipe, which ends the name of the ConfigMap that holds it."""
     spec_digest: str
@@ -160,6 +171,8 @@ class LaunchReference(Record):
 
 
 class AvoidedNode(Record):
+    """A node that a run keeps off, and why."""
+
     name: str
     """The node."""
     reason: Literal["NodeLost", "NodeRefused", "RepeatedFaults"]
@@ -175,6 +188,8 @@ class AvoidedNode(Record):
 
 
 class Release(Record):
+    """The record of a gang that timed out and gave up its nodes."""
+
     message: str
     """What was missing."""
     workload: str | None = None
@@ -187,7 +202,9 @@ class Release(Record):
     """Since the last such failure, this and not its age is its place in the queue."""
 
 
-class Tenure(Record):
+class NodeHold(Record):
+    """For how long a run has held nodes, and the state of its gang timeout."""
+
     seconds: int = 0
     """For how long pods held nodes, up to `since`."""
     since: datetime | None = None
@@ -206,11 +223,15 @@ class Tenure(Record):
 
 
 class ExportReference(Record):
+    """Where a run's exported model is."""
+
     path: str
     """Its folder, as the trainer sees it."""
 
 
 class Status(Record):
+    """The status of a TrainingRecipe."""
+
     observed_generation: int = 0
     """The generation of the spec that this describes."""
     phase: Phase = "Pending"
@@ -243,7 +264,7 @@ class Status(Record):
     """Faults so far."""
     goodput: float | None = None
     """The share of the time holding devices that went into steps that were kept."""
-    tenure: Tenure = Tenure()
+    tenure: NodeHold = NodeHold()
     """The run's hold on its devices."""
     avoided_nodes: list[AvoidedNode] = Field([])
     """Nodes that the run keeps off while it has a choice."""
@@ -256,12 +277,15 @@ class Status(Record):
         return next((condition for condition in self.conditions if condition.type == kind), None)
 
     def holds(self, kind: ConditionType) -> bool:
+        """Whether that condition is True."""
         condition = self.condition(kind)
         return condition is not None and condition.status == "True"
 
 
 @dataclass(frozen=True)
 class Event:
+    """A Kubernetes event to record on a recipe."""
+
     reason: str
     message: str
     is_warning: bool = True

@@ -1,9 +1,4 @@
-"""A snapshot of the cluster: its nodes, and the resources in use on them.
-
-Kubernetes' arithmetic of resources.
-
-A snapshot of the cluster: its nodes, and what is in use on them.
-"""
+"""A snapshot of the cluster: its nodes, and the resources in use on them, by Kubernetes' arithmetic."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -19,48 +14,13 @@ from kubetron.recipe.quantities import ONE, thousandths
 
 HOST_PORT = "host port "  # begins the name of a resource of which each node has one
 
-__all__ = ["Amounts", "Cluster", "Node", "Taint", "pod_requests"]
-
 type Amounts = Mapping[str, int]
 """Every resource in thousandths."""
 
 
-def amounts(quantities: Json | None) -> dict[str, int]:
-    return {name: thousandths(str(quantity)) for name, quantity in (quantities or {}).items()}
-
-
-def pod_requests(pod_spec: Json) -> Amounts:
-    """What the scheduler sets aside for the pod. Raises ValueError for a malformed quantity."""
-    on_host = bool(pod_spec.get("hostNetwork"))
-    running: Counter[str] = Counter()
-    peak: Counter[str] = Counter()
-    for container in items_at(pod_spec, "initContainers"):
-        if container.get("restartPolicy") == "Always":  # a sidecar stays, beside all that start after it
-            running += _requests(container) + _host_ports(container, on_host)
-        else:
-            peak |= running + _requests(container)
-    for container in items_at(pod_spec, "containers"):
-        running += _requests(container) + _host_ports(container, on_host)
-    own = pod_spec.get("resources") or {}
-    total = Counter(amounts(own.get("limits")) | dict(running | peak) | amounts(own.get("requests")))
-    total += Counter(amounts(pod_spec.get("overhead")) | {"pods": ONE})
-    return {name: ONE if name.startswith(HOST_PORT) else amount for name, amount in total.items()}
-
-
-def _requests(container: Json) -> Counter[str]:
-    resources = container.get("resources") or {}
-    return Counter(amounts(resources.get("limits")) | amounts(resources.get("requests")))
-
-
-def _host_ports(container: Json, on_host: bool) -> Counter[str]:
-    return Counter(
-        f"{HOST_PORT}{number}/{port.get('protocol') or 'TCP'}"
-        for port in items_at(container, "ports")
-        if (number := port.get("hostPort") or (on_host and port.get("containerPort")))
-    )
-
-
 class Taint(NamedTuple):
+    """A node's taint."""
+
     key: str
     value: str
     effect: str
@@ -68,7 +28,7 @@ class Taint(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """Holds nothing that a heartbeat changes."""
+    """A node, without anything that a heartbeat changes."""
 
     name: str
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -89,7 +49,9 @@ class Node:
                 Taint(taint["key"], taint.get("value") or "", taint["effect"])
                 for taint in spec.get("taints") or []
             ),
-            allocatable={intern(name): amount for name, amount in amounts(status.get("allocatable")).items()},
+            allocatable={
+                intern(name): amount for name, amount in _amounts(status.get("allocatable")).items()
+            },
             is_ready=all(
                 str(condition.get("status")) == "True"
                 for condition in items_at(dict(status), "conditions")
@@ -101,14 +63,51 @@ class Node:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The nodes, and the resources in use on each."""
+
     nodes: Sequence[Node]
     used: Mapping[str, Amounts]
     """By the name of the node. Make another Cluster when it changes."""
     surveys: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
-    """Kept by `room.survey`, since most runs in a long queue ask the same of each node."""
+    """Kept by `slots.survey`, since most runs in a long queue ask the same of each node."""
 
     @cached_property
     def gpu_sizes(self) -> list[str]:
         """The values of the nodes' memory label, the smallest first."""
         sizes = {node.labels.get(MEMORY_LABEL, "") for node in self.nodes}
         return sorted(filter(str.isdecimal, sizes), key=int)
+
+
+def pod_requests(pod_spec: Json) -> Amounts:
+    """What the scheduler sets aside for the pod. Raises ValueError for a malformed quantity."""
+    on_host = bool(pod_spec.get("hostNetwork"))
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in items_at(pod_spec, "initContainers"):
+        if container.get("restartPolicy") == "Always":  # a sidecar stays, beside all that start after it
+            running += _requests(container) + _host_ports(container, on_host)
+        else:
+            peak |= running + _requests(container)
+    for container in items_at(pod_spec, "containers"):
+        running += _requests(container) + _host_ports(container, on_host)
+    own = pod_spec.get("resources") or {}
+    total = Counter(_amounts(own.get("limits")) | dict(running | peak) | _amounts(own.get("requests")))
+    total += Counter(_amounts(pod_spec.get("overhead")) | {"pods": ONE})
+    return {name: ONE if name.startswith(HOST_PORT) else amount for name, amount in total.items()}
+
+
+def _requests(container: Json) -> Counter[str]:
+    resources = container.get("resources") or {}
+    return Counter(_amounts(resources.get("limits")) | _amounts(resources.get("requests")))
+
+
+def _host_ports(container: Json, on_host: bool) -> Counter[str]:
+    return Counter(
+        f"{HOST_PORT}{number}/{port.get('protocol') or 'TCP'}"
+        for port in items_at(container, "ports")
+        if (number := port.get("hostPort") or (on_host and port.get("containerPort")))
+    )
+
+
+def _amounts(quantities: Json | None) -> dict[str, int]:
+    return {name: thousandths(str(quantity)) for name, quantity in (quantities or {}).items()}

@@ -1,9 +1,4 @@
-"""What a run asks of the cluster: its pods, and the traffic between them.
-
-What a run asks of the cluster.
-
-The traffic between pods.
-"""
+"""What a run asks of the cluster: its pods, and the traffic between them."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,7 +23,9 @@ type Link = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Graph:
+class TrafficGraph:
+    """The bytes that pass between each pair of a run's pods in a step, by parallel dimension."""
+
     pods: int
     stages: int
     by_axis: dict[Axis, list[Link]]
@@ -49,7 +46,7 @@ class Graph:
 
     @cached_property
     def axes(self) -> list[Axis]:
-        """Those dimensions, the heaviest first."""
+        """The dimensions whose groups span pods, the heaviest first."""
         return sorted(self.totals, key=lambda axis: -self.totals[axis])
 
     @cached_property
@@ -68,6 +65,8 @@ class Graph:
 
 @dataclass(frozen=True)
 class Demand:
+    """A run's pods, as the solver sees them: what each requests, and which nodes it may take."""
+
     recipe: Recipe
     levels: Sequence[Level]
     requests: Amounts
@@ -105,9 +104,9 @@ class Demand:
         return peak_bytes(self.recipe) if is_strict else 0
 
     @cached_property
-    def graph(self) -> Graph:
-        """Made only once there is room, so that a shortage is cheap to find."""
-        return Graph.of(self.recipe)
+    def graph(self) -> TrafficGraph:
+        """The traffic. It is worked out only once there is room, so that a shortage is cheap to find."""
+        return TrafficGraph.of(self.recipe)
 
 
 def _merged(links: Iterable[Link]) -> list[Link]:
@@ -133,8 +132,8 @@ def _between_pods(flow: Flow, devices: int) -> Iterator[tuple[tuple[int, int], f
 
 def _trained_weights(recipe: Recipe) -> list[DeviceParameters]:
     model, sizes = recipe.model, recipe.parallelism
-    per_expert = expert_parameters(model) // sizes.expert_tensor
-    per_expert *= not recipe.peft.is_on  # experts take no adapters
+    # Experts take no adapters.
+    per_expert = 0 if recipe.peft.is_on else expert_parameters(model) // sizes.expert_tensor
     routed = [layers * per_expert * model.moe.experts // sizes.expert for layers in layer_counts(recipe)[1]]
     return [
         DeviceParameters(rank_trained_parameters(recipe, rank) - count, count)

@@ -18,6 +18,8 @@ class _Requirement(NamedTuple):
 
 
 class NodeFilter:
+    """A pod's nodeSelector, required node affinity and tolerations, as a test of nodes."""
+
     def __init__(self, pod_spec: Json) -> None:
         self._selector = {**(pod_spec.get("nodeSelector") or {})}
         self._tolerations = items_at(pod_spec, "tolerations")
@@ -25,11 +27,11 @@ class NodeFilter:
             (_requirements(term, "matchExpressions"), _requirements(term, "matchFields"))
             for term in required_terms(pod_spec)
         ]
-        self._borne: dict[Taint, bool] = {}
+        self._tolerated: dict[Taint, bool] = {}
         self.key = repr((self._selector, self._tolerations, self._terms))
 
-    def objection(self, node: Node) -> str | None:
-        """Why not, in words that follow a count of nodes."""
+    def why_not(self, node: Node) -> str | None:
+        """Why the pod cannot go on that node, in words that follow a count of nodes; None if it can."""
         if not self._selector.items() <= node.labels.items():
             return "outside the nodeSelector"
         if self._terms and not any(_meets(node, *term) for term in self._terms):
@@ -39,10 +41,10 @@ class NodeFilter:
         if node.is_cordoned:
             return "cordoned"
         for taint in node.taints:
-            if taint not in self._borne:
+            if taint not in self._tolerated:
                 is_soft = taint.effect == "PreferNoSchedule"
-                self._borne[taint] = is_soft or any(_bears(t, taint) for t in self._tolerations)
-            if not self._borne[taint]:
+                self._tolerated[taint] = is_soft or any(_tolerates(t, taint) for t in self._tolerations)
+            if not self._tolerated[taint]:
                 return f"tainted {taint.key}"
         return None
 
@@ -81,7 +83,7 @@ def _holds(requirement: _Requirement, labels: Mapping[str, str]) -> bool:
             return len(values) == 1 and _compares(value, other, values[0])
 
 
-def _bears(toleration: Json, taint: Taint) -> bool:
+def _tolerates(toleration: Json, taint: Taint) -> bool:
     if (toleration.get("effect") or taint.effect) != taint.effect:
         return False
     if (toleration.get("key") or taint.key) != taint.key:

@@ -1,8 +1,7 @@
 """Packs pods into domains so that `scheduling.keepWithin` holds.
 
-Groups that must not leave a domain, as blocks of pods that nest like the domains do.
-
-Chooses seats by counting alone, for pods that come in blocks of one size at each depth.
+Groups that must not leave a domain become blocks of pods, which nest like the domains do and have one size
+at each depth. That makes counting exact: no choice of slots for one block can shut another out.
 """
 
 from collections import Counter
@@ -15,18 +14,19 @@ from kubetron.parallelism.groups import Blocks, Limit, blocks, kept_within
 from kubetron.placement.demand import Demand
 from kubetron.placement.topology import Domain, Tree
 
+type BlockSizes = tuple[int, ...]
+"""For each depth, how many consecutive pods must share a domain. Each divides the one before."""
+
 
 def hard_limits(demand: Demand) -> list[Limit]:
-    """Those of keepWithin whose groups span pods."""
+    """The limits of keepWithin whose groups span pods."""
     return [(axis, depth) for axis, depth in kept_within(demand.recipe, demand.levels) if demand.groups(axis)]
-
-
-type Grains = tuple[int, ...]
-"""For each depth, how many consecutive pods must share a domain. Each divides the one before."""
 
 
 @dataclass(frozen=True)
 class Nesting:
+    """The blocks of pods that a set of limits keeps together."""
+
     blocks: list[Blocks]
     """For each depth, the sets of pods that must share a domain."""
 
@@ -39,7 +39,7 @@ class Nesting:
         return cls(nested)
 
     @property
-    def grains(self) -> Grains:
+    def block_sizes(self) -> BlockSizes:
         return tuple(len(found[0]) for found in self.blocks)
 
     @cached_property
@@ -60,62 +60,62 @@ class Nesting:
 
 def anchor(tree: Tree, block: Sequence[int], depth: int, fixed: Mapping[int, int]) -> int | None:
     """A fixed pod of the block, from the domain that has most of them."""
-    homes = {pod: tree.around(fixed[pod], depth) for pod in block if pod in fixed}
+    homes = {pod: tree.domain_of(fixed[pod], depth) for pod in block if pod in fixed}
     counts = Counter(homes.values())
     return max(homes, key=lambda pod: counts[homes[pod]], default=None)
 
 
 class _PackingOption(NamedTuple):
-    """The lesser is the better."""
+    """One way to share some pods among a domain's children. The lesser is the better."""
 
-    tolls: int
-    """Of every domain that it touches."""
+    exit_costs: int
+    """The sum over every domain that it touches."""
     evenness: int
     """Seven and one cut less of a group than four and four."""
     fit: tuple[int, ...]
-    """The free seats around it, from the narrowest domain that holds it outward."""
+    """The free slots around it, from the narrowest domain that holds it outward."""
     shares: list[tuple[Domain, int]]
 
 
 class Packing:
-    """Equal blocks that nest make counting exact: no choice of seats for one block can shut another out."""
+    """The free slots of a tree, counted and taken in whole blocks."""
 
     def __init__(
-        self, tree: Tree, grains: Grains, taken: Sequence[int] = (), within: Domain | None = None
+        self, tree: Tree, block_sizes: BlockSizes, taken: Sequence[int] = (), within: Domain | None = None
     ) -> None:
-        self._tree, self._grains, self._taken = tree, grains, set(taken)
+        self._tree, self._block_sizes, self._taken = tree, block_sizes, set(taken)
         self._free: dict[Domain, int] = {}
         self._room: dict[Domain, int] = {}
         self._choices: dict[Domain, dict[int, _PackingOption]] = {}
         self._count(within or tree.root)
-        for seat in taken:
-            self._subtract(tree.node_at[seat], 1)
+        for slot in taken:
+            self._subtract(tree.node_at[slot], 1)
 
     def room(self, domain: Domain) -> int:
         """The pods that it can still take, in whole blocks of every greater depth."""
         return self._room[domain]
 
     def take(self, domain: Domain, count: int) -> list[int]:
-        """Seats in as few and as tight domains as will do, in the order that keeps the blocks whole."""
-        seats: list[int] = []
+        """Takes slots in as few and as tight domains as will do, in the order that keeps the blocks whole."""
+        slots: list[int] = []
         for node, share in list(self._by_node(domain, count)):
-            seats += [seat for seat in node.seats if seat not in self._taken][:share]
+            slots += [slot for slot in node.slots if slot not in self._taken][:share]
             self._subtract(node, share)
-        self._taken.update(seats)
-        return seats
+        self._taken.update(slots)
+        return slots
 
     def _count(self, domain: Domain) -> None:
         for child in domain.children:
-            self._free[child] = self._room[child] = len(child.seats)
+            self._free[child] = self._room[child] = len(child.slots)
             if child.children:
                 self._count(child)
-        self._free[domain] = self._room[domain] = len(domain.seats)
-        if domain.children and self._grains[domain.depth + 1] > 1:
+        self._free[domain] = self._room[domain] = len(domain.slots)
+        if domain.children and self._block_sizes[domain.depth + 1] > 1:
             self._room[domain] = sum(map(self._usable, domain.children))
 
     def _usable(self, domain: Domain) -> int:
         room = self._room[domain]
-        return room - room % self._grains[domain.depth]
+        return room - room % self._block_sizes[domain.depth]
 
     def _subtract(self, node: Domain, count: int) -> None:
         domain: Domain | None = node
@@ -125,7 +125,7 @@ class Packing:
             self._free[domain] -= count
             self._room[domain] -= lost
             self._choices.pop(domain, None)
-            lost, domain = before - self._usable(domain), domain.above
+            lost, domain = before - self._usable(domain), domain.parent
 
     def _by_node(self, domain: Domain, count: int) -> Iterator[tuple[Domain, int]]:
         if not domain.children:
@@ -141,17 +141,19 @@ class Packing:
         return known[count]
 
     def _divide(self, domain: Domain, count: int) -> _PackingOption:
-        tolls, evenness, fit = self._tree.tolls[domain.depth], -count * count, (self._free[domain],)
+        exit_costs, evenness, fit = self._tree.exit_costs[domain.depth], -count * count, (self._free[domain],)
         if not domain.children:
-            return _PackingOption(tolls, evenness, fit, [])
-        if len(domain.seats) == len(domain.children) and domain.depth == self._tree.depth - 1:
+            return _PackingOption(exit_costs, evenness, fit, [])
+        if len(domain.slots) == len(domain.children) and domain.depth == self._tree.depth - 1:
             free = [(node, 1) for node in domain.children if self._free[node]]  # a shortcut: all are alike
-            return _PackingOption(tolls + count * self._tree.tolls[-1], evenness - count, fit, free[:count])
+            return _PackingOption(
+                exit_costs + count * self._tree.exit_costs[-1], evenness - count, fit, free[:count]
+            )
         shares = list(self._shares(domain, count))
         inner = [self._choose(child, share) for child, share in shares]
-        tolls += sum(choice.tolls for choice in inner)
+        exit_costs += sum(choice.exit_costs for choice in inner)
         evenness += sum(choice.evenness for choice in inner)
-        return _PackingOption(tolls, evenness, (*inner[0].fit, *fit) if len(inner) == 1 else fit, shares)
+        return _PackingOption(exit_costs, evenness, (*inner[0].fit, *fit) if len(inner) == 1 else fit, shares)
 
     def _shares(self, domain: Domain, count: int) -> Iterator[tuple[Domain, int]]:
         """The largest children whole, until the rest fits into one; then the one that it fits best."""

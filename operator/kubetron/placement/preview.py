@@ -1,10 +1,10 @@
-"""The placement that a run would get now, with what it amounts to."""
+"""The placement that a run would get in a given cluster, for `kubetron plan --cluster`."""
 
 from dataclasses import dataclass
 
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.score import Achieved, assess, crossing_bytes
+from kubetron.placement.score import PlacementScore, assess, crossing_bytes
 from kubetron.placement.slots import survey
 from kubetron.placement.solver import Shortage, place
 from kubetron.recipe.base import Json
@@ -12,19 +12,21 @@ from kubetron.recipe.base import Json
 
 @dataclass(frozen=True)
 class Preview:
+    """A placement, with its score and the traffic that crosses each level."""
+
     demand: Demand
     cluster: Cluster
     nodes: list[Node]
     """By the pod's index."""
     free: set[str]
     """The nodes that it could choose from."""
-    achieved: Achieved
+    score: PlacementScore
     crossing: dict[str, dict[str, int]]
 
     def to_json(self) -> Json:
         return {
             "nodes": [node.name for node in self.nodes],
-            "dimensions": {axis: spread.to_json() for axis, spread in self.achieved.dimensions.items()},
+            "dimensions": {axis: spread.to_json() for axis, spread in self.score.dimensions.items()},
             "crossingBytes": self.crossing,
         }
 
@@ -34,6 +36,6 @@ def preview(demand: Demand, cluster: Cluster) -> Preview | Shortage:
         return placement
     by_name = {node.name: node for node in cluster.nodes}
     nodes = [by_name[name] for name in placement.nodes]
-    free = {node.name for seats in survey(demand, cluster, [], []).pools.values() for node, _ in seats}
-    achieved = assess(demand.recipe, demand.levels, nodes)
-    return Preview(demand, cluster, nodes, free, achieved, crossing_bytes(demand.graph, demand.levels, nodes))
+    free = {node.name for slots in survey(demand, cluster, [], []).pools.values() for node, _ in slots}
+    score = assess(demand.recipe, demand.levels, nodes)
+    return Preview(demand, cluster, nodes, free, score, crossing_bytes(demand.graph, demand.levels, nodes))

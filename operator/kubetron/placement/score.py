@@ -1,4 +1,4 @@
-"""What a placement amounts to, whoever made it. `nodes` always has the node of each pod index."""
+"""Scores a placement, whoever made it. `nodes` always has the node of each pod index."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from itertools import groupby
 
 from kubetron.parallelism.groups import AXES, rank_groups
 from kubetron.placement.cluster import Node
-from kubetron.placement.demand import Demand, Graph
+from kubetron.placement.demand import Demand, TrafficGraph
 from kubetron.placement.optimize import cost_of
 from kubetron.placement.packing import hard_limits
 from kubetron.placement.solver import PoolSolver, counted
@@ -20,6 +20,8 @@ CLEARLY_BETTER = 0.9
 
 
 class Spread(Record):
+    """How far the groups of one parallel dimension are spread."""
+
     widest: str
     """The narrowest level that holds each of the groups: `node`, one of the topology, or `cluster`."""
     split_groups: int
@@ -27,14 +29,16 @@ class Spread(Record):
 
 
 @dataclass(frozen=True)
-class Achieved:
+class PlacementScore:
+    """How well a placement suits a run's traffic."""
+
     dimensions: dict[str, Spread]
     warnings: list[str]
     is_rank_order_lost: bool
     """Whether the same nodes in another order would be clearly better."""
 
 
-def assess(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> Achieved:
+def assess(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> PlacementScore:
     names, paths = level_names(levels), [path(node, levels) for node in nodes]
     depths = {axis: _group_depths(recipe, axis, paths) for axis in (*AXES, "all")}
     narrowest = narrowest_depth(levels, nodes)
@@ -55,18 +59,20 @@ def assess(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> Ac
         if count := _wider(depths[axis], names.index(level)):
             warnings.append(f"keepWithin {{{axis}: {level}}} is broken by {counted(count, 'group')}")
     widths = {axis: len(levels) + 1 - min(found, default=len(levels) + 1) for axis, found in depths.items()}
-    return Achieved(dimensions, warnings, _is_order_lost(recipe, levels, nodes, widths))
+    return PlacementScore(dimensions, warnings, _is_order_lost(recipe, levels, nodes, widths))
 
 
 def narrowest_depth(levels: Sequence[Level], nodes: Sequence[Node]) -> int:
-    """Of the level at which groups count as split."""
+    """The depth of the narrowest level that the nodes are labeled with, where groups count as split."""
     labeled = [
         at for at, level in enumerate(levels, 1) if any(level.node_label in node.labels for node in nodes)
     ]
     return max(labeled, default=len(levels) + 1)
 
 
-def crossing_bytes(graph: Graph, levels: Sequence[Level], nodes: Sequence[Node]) -> dict[str, dict[str, int]]:
+def crossing_bytes(
+    graph: TrafficGraph, levels: Sequence[Level], nodes: Sequence[Node]
+) -> dict[str, dict[str, int]]:
     """For each level and dimension, the bytes of a step that pass from one of its domains to another."""
     paths, crossing = [path(node, levels) for node in nodes], {}
     for depth, name in enumerate(level_names(levels)[1:], 1):
@@ -97,20 +103,20 @@ def _is_order_lost(
 ) -> bool:
     demand = Demand.of(recipe, {}, levels)
     by_name, counts = {node.name: node for node in nodes}, Counter(node.name for node in nodes)
-    search = PoolSolver(demand, [(by_name[name], count) for name, count in counts.items()], {})
-    if not demand.graph.axes or not search.can_keep(hard_limits(demand)):
+    solver = PoolSolver(demand, [(by_name[name], count) for name, count in counts.items()], {})
+    if not demand.graph.axes or not solver.can_keep(hard_limits(demand)):
         return False
-    tree, best = search.tree, search.solve(is_quick=True)
-    first_seats = {node.name: node.seats.start for node in tree.domains[-1]}
-    seats = [first_seats[node.name] for node in nodes]
+    tree, best = solver.tree, solver.solve(is_quick=True)
+    first_slots = {node.name: node.slots.start for node in tree.domains[-1]}
+    slots = [first_slots[node.name] for node in nodes]
     if best.width < widths[demand.graph.axes[0]]:
         return True
     # Domains that each hold one stretch of ranks are in rank order, even if a cleverer one exists.
     is_in_order = all(
-        len(stretches := [domain for domain, _ in groupby(tree.around(seat, depth) for seat in seats)])
+        len(stretches := [domain for domain, _ in groupby(tree.domain_of(slot, depth) for slot in slots)])
         == len(set(stretches))
         for depth in range(1, tree.depth + 1)
     )
-    cost = cost_of(tree, demand.graph.links, [tree.codes[seat] for seat in seats])
+    cost = cost_of(tree, demand.graph.links, [tree.codes[slot] for slot in slots])
     floor = tree.least_distance * sum(sent for *_, sent in demand.graph.links)
     return not is_in_order and best.cost - floor < CLEARLY_BETTER * (cost - floor)

@@ -13,7 +13,7 @@ from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.spec import Recipe
 
-MOST_ROOM = 16  # counted even for a smaller run, to tell an empty node from one that is partly used
+MAX_SLOTS = 16  # counted even for a smaller run, to tell an empty node from one that is partly used
 
 type Slots = list[tuple[Node, int]]
 """Nodes, each with the number of pods that it has room for."""
@@ -21,36 +21,71 @@ type Slots = list[tuple[Node, int]]
 
 @dataclass(frozen=True)
 class Survey:
+    """The free slots that a run's pods could take, and how many nodes each reason rules out."""
+
     pools: dict[str, Slots]
     """By the kind of GPU, which is empty where it is unknown or does not matter."""
     ruled_out: Counter[str]
 
 
 def eligible(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
-    """Those that could take a pod if nothing else ran on them."""
+    """The nodes that could take a pod if nothing else ran on them."""
     too_small = _too_small(demand, Cluster(nodes, {}))
     return [
         node
         for node in nodes
-        if not demand.filter.objection(node)
+        if not demand.filter.why_not(node)
         and node.labels.get(MEMORY_LABEL) not in too_small
         and _room(demand, node, {})[0]
     ]
 
 
 def survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> Survey:
-    """`fixed` has the node of each pod that is placed already. The answer is shared: do not change it."""
+    """Finds the free slots for a run's pods. The answer is cached and shared: do not change it.
+
+    `fixed` has the node of each pod that is placed already.
+    """
     if fixed or avoid:
         return _survey(demand, cluster, fixed, avoid)
     resources = demand.recipe.resources
     question = (
         (demand.filter.key, *demand.requests.items()),
-        (resources.resource_name, resources.on_gpu, _most_room(demand), *_too_small(demand, cluster)),
+        (resources.resource_name, resources.on_gpu, _max_slots(demand), *_too_small(demand, cluster)),
     )
     if question not in cluster.surveys:
         cluster.surveys[question] = _survey(demand, cluster, (), ())
     found: Survey = cluster.surveys[question]
     return found
+
+
+def gpu_kind(recipe: Recipe, node: Node) -> str:
+    """The node's GPU product, or "" where it is unknown or does not matter."""
+    return node.labels.get(PRODUCT_LABEL, "") if recipe.resources.on_gpu else ""
+
+
+def total(slots: Iterable[tuple[Node, int]]) -> int:
+    """The number of slots."""
+    return sum(map(itemgetter(1), slots))
+
+
+def spread(slots: Slots, pods: int, holding: Mapping[str, int]) -> list[Slots]:
+    """Choices of slots for pods that request no device: no node takes another pod while one has fewer.
+
+    A second choice, for keepWithin's sake, leaves open which nodes take the last round.
+    """
+    slots = sorted(slots, key=lambda slot: natural(slot[0].name))
+
+    def up_to(most: int) -> Slots:
+        return [(node, max(0, min(room, most - holding.get(node.name, 0)))) for node, room in slots]
+
+    rounds = next(rounds for rounds in count(1) if total(up_to(rounds)) >= pods)
+    if rounds == 1:
+        return [up_to(1)]
+    even, extra = [], pods - total(up_to(rounds - 1))
+    for (node, least), (_, most) in zip(up_to(rounds - 1), up_to(rounds), strict=True):
+        even.append((node, most if extra else least))
+        extra -= even[-1][1] - least
+    return [even, up_to(rounds)]
 
 
 def _survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> Survey:
@@ -59,7 +94,7 @@ def _survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Coll
     kinds = {gpu_kind(demand.recipe, node) for node in fixed if node.allocatable}
     too_small = _too_small(demand, cluster)
     for node in cluster.nodes:
-        room, reason = 0, demand.filter.objection(node) or ""
+        room, reason = 0, demand.filter.why_not(node) or ""
         if not reason:
             room, reason = _room(demand, node, cluster.used.get(node.name, {}))
         if room and node.name in avoided:
@@ -77,46 +112,18 @@ def _survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Coll
     return found
 
 
-def gpu_kind(recipe: Recipe, node: Node) -> str:
-    return node.labels.get(PRODUCT_LABEL, "") if recipe.resources.on_gpu else ""
-
-
-def total(seats: Iterable[tuple[Node, int]]) -> int:
-    return sum(map(itemgetter(1), seats))
-
-
-def spread(seats: Slots, pods: int, holding: Mapping[str, int]) -> list[Slots]:
-    """The seats for pods that request no device: no node takes another pod while one has fewer.
-
-    A second choice, for keepWithin's sake, leaves open which nodes take the last round.
-    """
-    seats = sorted(seats, key=lambda seat: natural(seat[0].name))
-
-    def up_to(most: int) -> Slots:
-        return [(node, max(0, min(room, most - holding.get(node.name, 0)))) for node, room in seats]
-
-    rounds = next(rounds for rounds in count(1) if total(up_to(rounds)) >= pods)
-    if rounds == 1:
-        return [up_to(1)]
-    even, extra = [], pods - total(up_to(rounds - 1))
-    for (node, least), (_, most) in zip(up_to(rounds - 1), up_to(rounds), strict=True):
-        even.append((node, most if extra else least))
-        extra -= even[-1][1] - least
-    return [even, up_to(rounds)]
-
-
 def _too_small(demand: Demand, cluster: Cluster) -> list[str]:
     """Values of the memory label, never the largest: the recipe's checks have judged it by that."""
     return [size for size in cluster.gpu_sizes[:-1] if int(size) * 2**20 < demand.gpu_bytes]
 
 
-def _most_room(demand: Demand) -> int:
-    return 1 if demand.is_one_to_a_node else max(demand.pods, MOST_ROOM)
+def _max_slots(demand: Demand) -> int:
+    return 1 if demand.is_one_to_a_node else max(demand.pods, MAX_SLOTS)
 
 
 def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:
     """The pods that fit, or none and the reason."""
-    room, scarce = _most_room(demand), ""
+    room, scarce = _max_slots(demand), ""
     device = demand.recipe.resources.resource_name
     for name, wanted in demand.requests.items():
         has = ONE if name.startswith(HOST_PORT) else node.allocatable.get(name, 0)

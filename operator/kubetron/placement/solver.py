@@ -1,13 +1,7 @@
-"""Gives each pod index a node, or says why it cannot.
-
-Gives each pod index a node, or says why it cannot.
-
-The search within one pool of nodes.
+"""The solver: it gives each pod index a node, or says in numbers why it cannot.
 
 If all groups of the heaviest dimension can stay within a level, they do: one slow group holds up every
-step. Within that and keepWithin, it looks for the least bytes times tolls.
-
-Why a run cannot be placed, in numbers.
+step. Within that and keepWithin, it looks for the least sum of bytes times exit costs.
 """
 
 from collections import Counter
@@ -20,187 +14,197 @@ from typing import NamedTuple
 from kubetron.parallelism.groups import Limit, blocks
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.initial import Draft, fill_in, orders
+from kubetron.placement.initial import InitialPlacement, place_replacements, pod_orders
 from kubetron.placement.optimize import PodAssignment, anneal, tidy
 from kubetron.placement.packing import Nesting, Packing, hard_limits
-from kubetron.placement.slots import Slots, Survey, eligible, spread, survey, total
+from kubetron.placement.slots import Slots, Survey, spread, survey, total
 from kubetron.placement.topology import Tree
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.runtime import level_names
 
-__all__ = ["Placement", "Shortage", "eligible", "find_shortage", "place"]
-
 NONE_FIXED: Mapping[int, str] = MappingProxyType({})
-
-MOST_REASONS = 5
+MAX_REASONS = 5
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The node of each of a run's pods."""
+
     nodes: list[str]
     """By the pod's index."""
 
 
 @dataclass(frozen=True)
 class Shortage:
+    """Why a run cannot be placed."""
+
     message: str
 
 
 def place(
     demand: Demand, cluster: Cluster, *, fixed: Mapping[int, str] = NONE_FIXED, avoid: Collection[str] = ()
 ) -> Placement | Shortage:
-    """`fixed` pods stay where they are, and count in `cluster.used` already. No other goes to `avoid`."""
-    found = _searches(demand, cluster, fixed, avoid)
-    return found if isinstance(found, Shortage) else Placement(min(search.solve() for search in found).nodes)
+    """The best placement over all pools of GPUs, or why there is none.
+
+    `fixed` pods stay where they are, and count in `cluster.used` already. No other goes to `avoid`.
+    """
+    found = _pool_solvers(demand, cluster, fixed, avoid)
+    return found if isinstance(found, Shortage) else Placement(min(solver.solve() for solver in found).nodes)
 
 
 def find_shortage(
     demand: Demand, cluster: Cluster, *, fixed: Mapping[int, str] = NONE_FIXED, avoid: Collection[str] = ()
 ) -> Shortage | None:
-    """What `place` would say, without its search."""
+    """The shortage that `place` would find, without its search."""
     if not (fixed or hard_limits(demand)):  # then room is all that counts, and no tree need be built
         room = survey(demand, cluster, [], avoid)
-        is_enough = any(total(seats) >= demand.pods for seats in room.pools.values())
-        return None if is_enough else too_few_nodes(demand, room, demand.pods)
-    found = _searches(demand, cluster, fixed, avoid)
+        is_enough = any(total(slots) >= demand.pods for slots in room.pools.values())
+        return None if is_enough else _too_few_nodes(demand, room, demand.pods)
+    found = _pool_solvers(demand, cluster, fixed, avoid)
     return found if isinstance(found, Shortage) else None
 
 
 class Solution(NamedTuple):
-    """The lesser is the better."""
+    """One pool's best placement. The lesser is the better."""
 
     width: int
     """Levels above the node that the heaviest dimension's groups reach."""
     cost: int
-    seats_in_pool: int
+    slots_in_pool: int
     nodes: list[str]
 
 
 @dataclass(frozen=True)
 class PoolSolver:
+    """The search within one pool of nodes."""
+
     demand: Demand
-    seats: Slots
+    slots: Slots
     """Enough for the pods that are not fixed."""
     fixed: Mapping[int, Node]
 
     @cached_property
     def tree(self) -> Tree:
-        nodes = {node.name: node for node in (*self.fixed.values(), *(node for node, _ in self.seats))}
-        rooms = Counter({node.name: room for node, room in self.seats})
+        nodes = {node.name: node for node in (*self.fixed.values(), *(node for node, _ in self.slots))}
+        rooms = Counter({node.name: room for node, room in self.slots})
         rooms.update(node.name for node in self.fixed.values())
         return Tree(self.demand.levels, ((nodes[name], room) for name, room in rooms.items()))
 
     @cached_property
-    def fixed_seats(self) -> dict[int, int]:
-        seats = {node.name: iter(node.seats) for node in self.tree.domains[-1]} if self.fixed else {}
-        return {pod: next(seats[node.name]) for pod, node in sorted(self.fixed.items())}
+    def fixed_slots(self) -> dict[int, int]:
+        slots = {node.name: iter(node.slots) for node in self.tree.domains[-1]} if self.fixed else {}
+        return {pod: next(slots[node.name]) for pod, node in sorted(self.fixed.items())}
 
     def can_keep(self, limits: list[Limit]) -> bool:
+        """Whether the pods fit under those limits."""
         if not limits:
             return True
         nesting = Nesting.of(self.demand, limits)
         if self.fixed:
-            return fill_in(self.tree, self.demand.graph, nesting, self.fixed_seats) is not None
+            return place_replacements(self.tree, self.demand.graph, nesting, self.fixed_slots) is not None
         return self.room(nesting) >= self.demand.pods
 
     def room(self, nesting: Nesting) -> int:
-        """For pods in whole blocks, with none fixed."""
-        return Packing(self.tree, nesting.grains).room(self.tree.root)
+        """How many pods fit in whole blocks, with none fixed."""
+        return Packing(self.tree, nesting.block_sizes).room(self.tree.root)
 
     def solve(self, *, is_quick: bool = False) -> Solution:
-        """The hard limits must be known to fit. A quick solution is a draft."""
+        """The best placement found; `is_quick` skips the annealing. The hard limits must be known to fit."""
         demand, tree, graph = self.demand, self.tree, self.demand.graph
-        depth, limits = next((depth, limits) for depth, limits in self._ambitions() if self.can_keep(limits))
+        depth, limits = next(
+            (depth, limits) for depth, limits in self._limits_to_try() if self.can_keep(limits)
+        )
         nesting = Nesting.of(demand, limits)
         groups = [blocks(demand.pods, demand.groups(axis)) for axis in graph.axes]
-        seats = fill_in(tree, graph, nesting, self.fixed_seats) if self.fixed else None
+        slots = place_replacements(tree, graph, nesting, self.fixed_slots) if self.fixed else None
         sizes = [len(found[0]) for found in groups]
-        seats = seats or Draft(tree, graph, nesting, sizes).seats(orders(demand))
-        layout = PodAssignment(tree, graph, nesting, seats, self.fixed_seats)
+        slots = slots or InitialPlacement(tree, graph, nesting, sizes).slots(pod_orders(demand))
+        assignment = PodAssignment(tree, graph, nesting, slots, self.fixed_slots)
         if not is_quick:
             units = [found for found in (*nesting.blocks, *groups) if len(found[0]) > 1]
-            anneal(layout, [found for at, found in enumerate(units) if found not in units[:at]])
-            tidy(layout)
-        nodes = [tree.node_at[seat].name for seat in layout.seats]
-        return Solution(tree.depth - depth, layout.cost, len(tree.codes), nodes)
+            anneal(assignment, [found for at, found in enumerate(units) if found not in units[:at]])
+            tidy(assignment)
+        nodes = [tree.node_at[slot].name for slot in assignment.slots]
+        return Solution(tree.depth - depth, assignment.cost, len(tree.codes), nodes)
 
-    def _ambitions(self) -> Iterator[tuple[int, list[Limit]]]:
+    def _limits_to_try(self) -> Iterator[tuple[int, list[Limit]]]:
         """The hard limits, with the heaviest dimension kept within ever wider levels."""
         hard, tree = hard_limits(self.demand), self.tree
         for axis in self.demand.graph.axes[:1]:
             groups = self.demand.groups(axis)
             for depth in range(tree.depth, 0, -1):
-                homes = {pod: tree.around(seat, depth) for pod, seat in self.fixed_seats.items()}
+                homes = {pod: tree.domain_of(slot, depth) for pod, slot in self.fixed_slots.items()}
                 is_split = any(len({homes[pod] for pod in group if pod in homes}) > 1 for group in groups)
                 if not is_split and len(groups[0]) <= tree.largest[depth]:
                     yield depth, [*hard, (axis, depth)]
         yield 0, hard
 
 
-def _searches(
+def counted(number: int, noun: str) -> str:
+    """The number with its noun, such as "1 node" or "2 nodes"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def _pool_solvers(
     demand: Demand, cluster: Cluster, fixed: Mapping[int, str], avoid: Collection[str]
 ) -> list[PoolSolver] | Shortage:
     """One for each kind of GPU on which the run fits."""
     known = {node.name: node for node in cluster.nodes} if fixed else {}
     held = {pod: known.get(name) or Node(name) for pod, name in fixed.items()}
     found, wanted = survey(demand, cluster, list(held.values()), avoid), demand.pods - len(fixed)
-    pools = [seats for _, seats in sorted(found.pools.items()) if total(seats) >= wanted] if wanted else [[]]
+    pools = [slots for _, slots in sorted(found.pools.items()) if total(slots) >= wanted] if wanted else [[]]
     if not pools:
-        return too_few_nodes(demand, found, wanted)
-    limits, searches = hard_limits(demand), []
+        return _too_few_nodes(demand, found, wanted)
+    limits, solvers = hard_limits(demand), []
     has_devices = demand.requests.get(demand.recipe.resources.resource_name or "")
-    for seats in sorted(pools, key=total):
-        choices = [seats] if has_devices else spread(seats, wanted, Counter(fixed.values()))
+    for slots in sorted(pools, key=total):
+        choices = [slots] if has_devices else spread(slots, wanted, Counter(fixed.values()))
         tries = [PoolSolver(demand, choice, held) for choice in choices]
-        searches += [search for search in tries if search.can_keep(limits)][:1]
-    return searches or broken_limits(tries[-1])
+        solvers += [solver for solver in tries if solver.can_keep(limits)][:1]
+    return solvers or _broken_limits(tries[-1])
 
 
-def too_few_nodes(demand: Demand, survey: Survey, wanted: int) -> Shortage:
-    kind, seats = max(sorted(survey.pools.items()), key=lambda pool: total(pool[1]), default=("", []))
-    resources, room = demand.recipe.resources, total(seats)
+def _too_few_nodes(demand: Demand, survey: Survey, wanted: int) -> Shortage:
+    kind, slots = max(sorted(survey.pools.items()), key=lambda pool: total(pool[1]), default=("", []))
+    resources, room = demand.recipe.resources, total(slots)
     count = demand.requests.get(resources.resource_name or "", 0) // ONE
     devices = counted(count, "free GPU") if resources.on_gpu else f"{count} free {resources.resource_name}"
-    if count and room == len(seats):
+    if count and room == len(slots):
         have = "none has" if not room else "1 has" if room == 1 else f"{room} have"
         message = f"needs {counted(wanted, 'node')} with {devices}, {have} {'it' if count == 1 else 'them'}"
     else:
         each = f" with {devices} each" if count else ""
         message = f"needs room for {counted(wanted, 'pod')}{each}, there is room for {room}"
     reasons = survey.ruled_out.copy()
-    if others := sum(map(len, survey.pools.values())) - len(seats):
+    if others := sum(map(len, survey.pools.values())) - len(slots):
         reasons[f"with another kind of GPU than {kind or 'the unlabeled'}"] = others
-    listed = sorted(reasons.items(), key=lambda reason: (-reason[1], reason[0]))[:MOST_REASONS]
+    listed = sorted(reasons.items(), key=lambda reason: (-reason[1], reason[0]))[:MAX_REASONS]
     ruled_out = ", ".join(f"{number} {reason}" for reason, number in listed)
     return Shortage(f"{message}; ruled out: {ruled_out}" if listed else message)
 
 
-def broken_limits(search: PoolSolver) -> Shortage:
+def _broken_limits(solver: PoolSolver) -> Shortage:
     """Names one limit that cannot be met, or else all, which cannot be met together."""
-    demand, limits = search.demand, hard_limits(search.demand)
-    limits = next(([limit] for limit in limits if not search.can_keep([limit])), limits)
-    named = " with ".join(_words(demand, limit) for limit in limits)
-    if search.fixed:
-        wanted = counted(demand.pods - len(search.fixed), "pod")
+    demand, limits = solver.demand, hard_limits(solver.demand)
+    limits = next(([limit] for limit in limits if not solver.can_keep([limit])), limits)
+    named = " with ".join(_limit_text(demand, limit) for limit in limits)
+    if solver.fixed:
+        wanted = counted(demand.pods - len(solver.fixed), "pod")
         return Shortage(f"keepWithin cannot be met: {named} leaves no room for {wanted} beside the others")
     nesting, depth = Nesting.of(demand, limits), min(depth for _, depth in limits)
-    size, level = nesting.grains[depth], level_names(demand.levels)[depth]
+    size, level = nesting.block_sizes[depth], level_names(demand.levels)[depth]
     if size == demand.pods and len(limits) == 1:
-        most = search.tree.largest[depth]
+        most = solver.tree.largest[depth]
         arithmetic = f"room for {size} pods in one {level}, and the most that one has is {most}"
     else:
-        groups, fitting = counted(demand.pods // size, "group"), search.room(nesting) // size
+        groups, fitting = counted(demand.pods // size, "group"), solver.room(nesting) // size
         arithmetic = f"room for {groups} of {size} pods, each in one {level}, and there is room for {fitting}"
     labels = [level.node_label for level in demand.levels[depth - 1 : depth]]
-    bare = sum(label not in node.labels for label in labels for node, _ in search.seats)
+    bare = sum(label not in node.labels for label in labels for node, _ in solver.slots)
     hint = f"; {bare} of the free nodes lack the label {labels[0]}" if bare else ""
     return Shortage(f"keepWithin cannot be met: {named} needs {arithmetic}{hint}")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _words(demand: Demand, limit: Limit) -> str:
+def _limit_text(demand: Demand, limit: Limit) -> str:
     axis, depth = limit
     return f"{{{axis}: {level_names(demand.levels)[depth]}}}"

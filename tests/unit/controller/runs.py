@@ -16,9 +16,9 @@ START = datetime(2026, 1, 1, tzinfo=UTC)
 FAULT = Fault(cause=Cause.OUT_OF_MEMORY, message="no room", rank=1, node="n1", time=START)
 
 
-def ended(pods, last_words):
+def ended(pods, final_report):
     return tuple(
-        replace(pod, has_ended=True, running_since=None, exit_code=0, report=last_words) for pod in pods
+        replace(pod, has_ended=True, running_since=None, exit_code=0, report=final_report) for pod in pods
     )
 
 

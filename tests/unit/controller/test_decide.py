@@ -67,7 +67,7 @@ def test_a_failure_is_kept_and_nothing_starts_when_its_workload_is_gone(run):
     failed = run.see(pods=ended(PODS, report(outcome=Outcome.FAILED, restarts=Restarts(last=FAULT)))).status
     assert (failed.condition("Failed").reason, failed.message) == ("OutOfMemory", "rank 1 on n1: no room")
     later = run.see(after=3600, workload=None, pods=())
-    assert (later.status, later.action, later.events, later.look_again_seconds) == (
+    assert (later.status, later.action, later.events, later.requeue_after) == (
         failed,
         Action.NONE,
         [],
@@ -92,7 +92,7 @@ def test_finished_pods_stay_for_their_logs(run):
 
 def test_the_result_of_another_launch_is_not_believed(run):
     stale = report(100, outcome=Outcome.SUCCEEDED, identity=launch_of(tiny(attempt=7)).identity)
-    assert run.see(departed=stale, leader_report=report()).status.phase == "Running"
+    assert run.see(deleted_pod_report=stale, leader_report=report()).status.phase == "Running"
 
 
 def test_suspended_holds_only_once_no_pod_is_left_and_has_the_last_step(run):
@@ -101,7 +101,7 @@ def test_suspended_holds_only_once_no_pod_is_left_and_has_the_last_step(run):
     assert (stopping.action, stopping.status.holds("Suspended")) == (Action.STOP, False)
 
     saved = SavedCheckpoint(step=7, path="/runs/x", time=START)
-    status = run.see(after=1, workload=None, pods=(), departed=report(7, checkpoint=saved)).status
+    status = run.see(after=1, workload=None, pods=(), deleted_pod_report=report(7, checkpoint=saved)).status
     assert (status.holds("Suspended"), status.progress.step, status.checkpoint) == (True, 7, saved)
 
     run.edit(suspend=False)
@@ -119,7 +119,7 @@ def test_a_silent_leader_makes_running_unknown(run):
     assert run.see(after=120).status.condition("Running").status == "Unknown"
 
 
-def test_launchers_that_never_join_are_named_as_trouble(run):
+def test_launchers_that_never_join_are_a_warning(run):
     status = run.see(after=120, leader_report=report(activity=Activity.JOINING, joined=1)).status
     assert status.condition("Running").reason == "LaunchersMissing"
 
@@ -128,7 +128,7 @@ def test_a_container_that_keeps_dying_fails_the_run_but_one_fault_in_every_pod_c
     def crashed(times):
         dead = {
             "crash": Crash(START, times, False),
-            "trouble": PodIssue("Error", "boom"),
+            "issue": PodIssue("Error", "boom"),
             "running_since": None,
         }
         return tuple(replace(pod, **dead) for pod in PODS)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kubetron.controller.uninstall import let_go
+from kubetron.controller.uninstall import detach_runs
 from kubetron.manifests import kinds
 from kubetron.manifests.backends import job
 from kubetron.manifests.render import render
@@ -58,5 +58,5 @@ def pod(index, node="a", exit_code=None, **metadata):
 )
 def test_only_a_whole_gang_outlives_its_workload(backend, others, trains_on):
     cluster = Cluster(backend, [pod(0), *others])
-    asyncio.run(let_go(cluster))
+    asyncio.run(detach_runs(cluster))
     assert (set(cluster.spared), cluster.deleted) == ({"p0", "p1"} if trains_on else set(), ["w"])

@@ -18,15 +18,15 @@ HOST = "kubetron.kubetron.svc"
 
 def test_a_certificate_serves_its_own_host_until_its_last_year():
     certificate = Certificate.stored_in(Certificate.issue(HOST, START).data)
-    assert certificate.serves(HOST, START + LIFETIME - timedelta(days=366))
-    assert not certificate.serves(HOST, START + LIFETIME - timedelta(days=364))
-    assert not certificate.serves("kubetron.elsewhere.svc", START)
+    assert certificate.is_valid_for(HOST, START + LIFETIME - timedelta(days=366))
+    assert not certificate.is_valid_for(HOST, START + LIFETIME - timedelta(days=364))
+    assert not certificate.is_valid_for("kubetron.elsewhere.svc", START)
 
 
 def test_an_empty_secret_and_a_key_that_does_not_match_serve_nothing():
     one, other = Certificate.issue(HOST, START), Certificate.issue(HOST, START)
-    assert not Certificate.stored_in({}).serves(HOST, START)
-    assert not Certificate(one.public, other.private).serves(HOST, START)
+    assert not Certificate.stored_in({}).is_valid_for(HOST, START)
+    assert not Certificate(one.public, other.private).is_valid_for(HOST, START)
 
 
 class HungApi:

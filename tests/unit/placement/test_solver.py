@@ -95,8 +95,8 @@ def test_a_wide_tensor_group_stays_on_nvlink():
     labels = [{"net/spine": "s", "net/leaf": "l", "clique": clique} for clique in "abcabcab"]
     cluster = Cluster([Node.of(node_body(f"n{at}", found, gpus=4)) for at, found in enumerate(labels)], {})
     demand = demand_of(run_of(6, devices=4, tensor=8), topology)
-    achieved = assess(demand.recipe, demand.levels, nodes_of(place(demand, cluster), cluster))
-    assert (achieved.dimensions["tensor"].widest, achieved.warnings) == ("nvlink", [])
+    score = assess(demand.recipe, demand.levels, nodes_of(place(demand, cluster), cluster))
+    assert (score.dimensions["tensor"].widest, score.warnings) == ("nvlink", [])
 
 
 @pytest.mark.parametrize(("spines", "is_same_leaf"), [([[5, 5, 1], [3]], True), ([[4, 4, 1], [3]], False)])
@@ -127,5 +127,5 @@ def test_the_largest_presets_stay_whole_in_a_busy_cluster(preset, axis):
     cluster, demand = cluster_of([[20] * 10] * 5, busy=600), demand_of({"preset": preset})
     placement = place(demand, cluster)
     assert len(set(placement.nodes) - set(cluster.used)) == demand.pods
-    achieved = assess(demand.recipe, LEVELS, nodes_of(placement, cluster))
-    assert (achieved.dimensions[axis].split_groups, achieved.is_rank_order_lost) == (0, False)
+    score = assess(demand.recipe, LEVELS, nodes_of(placement, cluster))
+    assert (score.dimensions[axis].split_groups, score.is_rank_order_lost) == (0, False)

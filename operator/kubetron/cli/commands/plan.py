@@ -84,7 +84,7 @@ def _place(launch: "Launch", dump: "Dump") -> "Preview | Shortage":
 
 
 def _warnings(placed: "Preview", placer: "Placer") -> list[str]:
-    warnings, levels = list(placed.achieved.warnings), placed.demand.levels
+    warnings, levels = list(placed.score.warnings), placed.demand.levels
     if not levels and placed.demand.graph.axes:
         warnings.append("no topology is given, so all nodes count as equally near; add the TrainingProfile")
     warnings += [

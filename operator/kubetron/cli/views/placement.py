@@ -84,7 +84,7 @@ class PlacementView:
             yield Text.assemble(whole, " " * bool(whole and cut), (cut and f"{cut}*", "yellow"))
 
     def _traffic(self) -> Table:
-        crossing, dimensions = self._preview.crossing, self._preview.achieved.dimensions
+        crossing, dimensions = self._preview.crossing, self._preview.score.dimensions
         across = (f"Across\n{name}" for name in crossing)
         table = Table("Bytes a step", "Widest", "Split\ngroups", *across, box=None, pad_edge=False)
         for column in table.columns[2:]:

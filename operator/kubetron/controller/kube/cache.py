@@ -1,4 +1,4 @@
-"""What the watches have seen. All of it can be listed again from the cluster."""
+"""The informers' store. All of it can be listed again from the cluster."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,28 +14,31 @@ from kubetron.report import Report
 
 @dataclass
 class Listing:
-    """Nodes are keyed by name, the rest by UID."""
+    """The result of one relist. Nodes are keyed by name, the rest by UID."""
 
     recipes: dict[str, RecipeResource] = field(default_factory=dict)
     pods: dict[str, Pod] = field(default_factory=dict)
-    tenants: dict[str, PodUsage] = field(default_factory=dict)
+    pod_usage: dict[str, PodUsage] = field(default_factory=dict)
     nodes: dict[str, Node] = field(default_factory=dict)
 
 
 class Cache:
-    """Keyed by UID, so a recipe never inherits anything from an earlier one of its name."""
+    """The recipes, pods and nodes that the watches have seen.
+
+    Recipes and pods are keyed by UID, so a recipe never inherits anything from an earlier one of its name.
+    """
 
     def __init__(self) -> None:
         self.recipes: dict[str, RecipeResource] = {}
-        self.departed: dict[str, Report] = {}
-        self.tenants: dict[str, PodUsage] = {}
+        self.deleted_pod_reports: dict[str, Report] = {}
+        self.pod_usage: dict[str, PodUsage] = {}
         self.nodes: dict[str, Node] = {}
         self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
         self._pods_on: defaultdict[str, dict[str, str]] = defaultdict(dict)  # pod's UID to recipe's
         self._touched: set[str] | None = None
 
     @property
-    def is_dark(self) -> bool:
+    def are_most_nodes_unready(self) -> bool:
         return sum(not node.is_ready for node in self.nodes.values()) > max(1, len(self.nodes) / 2)
 
     def owner_of(self, recipe_uid: str) -> Owner | None:
@@ -58,7 +61,7 @@ class Cache:
     def drop_recipe(self, uid: str) -> None:
         self._touch(uid)
         self.recipes.pop(uid, None)
-        self.departed.pop(uid, None)
+        self.deleted_pod_reports.pop(uid, None)
 
     def put_pod(self, pod: Pod) -> None:
         self._touch(pod.uid)
@@ -67,7 +70,7 @@ class Cache:
             self._pods_on[pod.node][pod.uid] = pod.recipe_uid
 
     def update_pod(self, before: Pod, after: Pod) -> None:
-        """With the answer to a write, unless the watch has been quicker."""
+        """Stores the answer to a write, unless the watch has been quicker."""
         if self._pods.get(before.recipe_uid, {}).get(before.uid) is before:
             self.put_pod(after)
 
@@ -83,21 +86,22 @@ class Cache:
                 del self._pods_on[pod.node]
         # A suspended run's last step is told only by a pod that is gone a moment later.
         if pod.report and pod.index == 0 and pod.recipe_uid in self.recipes:
-            self.departed[pod.recipe_uid] = pod.report
+            self.deleted_pod_reports[pod.recipe_uid] = pod.report
 
-    def set_tenant(self, pod_uid: str, tenant: PodUsage | None) -> bool:
-        """Whether that is a change."""
-        return self._set(self.tenants, pod_uid, tenant)
+    def set_pod_usage(self, pod_uid: str, usage: PodUsage | None) -> bool:
+        """Returns whether that is a change."""
+        return self._set(self.pod_usage, pod_uid, usage)
 
     def set_node(self, name: str, node: Node | None) -> bool:
-        """Whether that is a change."""
+        """Returns whether that is a change."""
         return self._set(self.nodes, name, node)
 
     @contextmanager
     def listing(self) -> Iterator[Listing]:
-        """To be filled from lists, since a watch that reconnects never says what was deleted meanwhile.
+        """Yields a Listing to fill, and then replaces the cache's contents with it.
 
-        What the watches bring in the meantime is newer than the lists, and stands.
+        A watch that reconnects never says what was deleted meanwhile. What the watches bring while the
+        lists are read is newer than the lists, and stands.
         """
         listed, self._touched = Listing(), set()
         try:
@@ -108,7 +112,7 @@ class Cache:
         pods = {uid: pod for siblings in self._pods.values() for uid, pod in siblings.items()}
         _adopt(self.recipes, listed.recipes, newer, self.put_recipe, self.drop_recipe)
         _adopt(pods, listed.pods, newer, self.put_pod, lambda uid: self.drop_pod(pods[uid]))
-        self.tenants = _merged(self.tenants, listed.tenants, newer)
+        self.pod_usage = _merged(self.pod_usage, listed.pod_usage, newer)
         self.nodes = _merged(self.nodes, listed.nodes, newer)
 
     def _set[T](self, records: dict[str, T], key: str, record: T | None) -> bool:

@@ -1,4 +1,4 @@
-"""The API server, in plain JSON. The client is synchronous, so calls run in threads."""
+"""A client for the API server, in plain JSON. The library is synchronous, so calls run in threads."""
 
 import asyncio
 import json
@@ -23,13 +23,15 @@ STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 
 class ApiError(Exception):
+    """An error from the API server, with its HTTP status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
     @property
     def is_refusal(self) -> bool:
-        """The server understood, and said no."""
+        """Whether the server understood the request, and said no."""
         return self.status in (400, 403, 404, 413, 422)
 
 
@@ -38,6 +40,8 @@ class NotLeadingError(Exception):
 
 
 class Api:
+    """An asynchronous client. Each has threads of its own, so that a busy one delays no other."""
+
     def __init__(
         self,
         connections: int,
@@ -45,7 +49,6 @@ class Api:
         may_write: Callable[[], bool] = lambda: True,
         timeout_seconds: int = TIMEOUT_SECONDS,
     ) -> None:
-        """Each has threads of its own, so that a busy one delays no other."""
         self._threads = ThreadPoolExecutor(connections)
         self._may_write, self._timeout_seconds = may_write, timeout_seconds
         configuration = kubernetes.client.Configuration()
@@ -58,6 +61,7 @@ class Api:
         self._client = DynamicClient(kubernetes.client.ApiClient(configuration), discoverer=lambda *_: None)
 
     async def serves(self, kind: Kind) -> bool:
+        """Whether the cluster has that kind."""
         listing = await self._get(kind.group_path)
         return listing is not None and any(item["name"] == kind.plural for item in listing["resources"])
 
@@ -91,7 +95,7 @@ class Api:
     async def delete(
         self, kind: Kind, namespace: str, name: str, uid: str | None = None, *, by_force: bool = False
     ) -> None:
-        """A workload stays until its pods have gone."""
+        """Deletes the object, if it exists and has that UID. A workload stays until its pods have gone."""
         options: Json = {"preconditions": {"uid": uid}} if uid else {}
         if kind in WORKLOAD_KINDS:
             options["propagationPolicy"] = "Foreground"

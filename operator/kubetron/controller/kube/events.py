@@ -39,8 +39,19 @@ async def record_event(api: Api, owner: Owner, event: Event) -> None:
         logger.warning("Cannot record an event: %s", error)
 
 
-class Warnings:
-    """Which objects have any, by one list for a whole namespace.
+async def last_event(
+    api: Api, namespace: str, selector: str, since: datetime | None = None
+) -> PodIssue | None:
+    """The newest event that matches a field selector, unless it is older than `since`."""
+    events = [event async for event in api.list(kinds.EVENT, namespace, fieldSelector=selector)]
+    last = max(events, key=_time, default=None)
+    if last is None or (since and _time(last) < since):
+        return None
+    return PodIssue(last.get("reason", ""), last.get("message", ""))
+
+
+class WarningIndex:
+    """Which objects have a Warning event, from one short-lived list for each namespace.
 
     The API server has no index of events, so it reads all of a namespace's to answer any question.
     """
@@ -49,7 +60,7 @@ class Warnings:
         self._api = api
         self._lists: dict[str, asyncio.Task[set[str]]] = {}
 
-    async def concern(self, namespace: str, uid_or_name: str) -> bool:
+    async def has_warning(self, namespace: str, uid_or_name: str) -> bool:
         if namespace not in self._lists:
             self._lists[namespace] = asyncio.create_task(self._list(namespace))
         return uid_or_name in await asyncio.shield(self._lists[namespace])
@@ -63,16 +74,6 @@ class Warnings:
         finally:
             kept_seconds = min(MAX_KEPT_SECONDS, KEPT_PER_SECOND_SPENT * (loop.time() - started))
             loop.call_later(kept_seconds, self._lists.pop, namespace)
-
-
-async def last_event(
-    api: Api, namespace: str, selector: str, since: datetime | None = None
-) -> PodIssue | None:
-    events = [event async for event in api.list(kinds.EVENT, namespace, fieldSelector=selector)]
-    last = max(events, key=_time, default=None)
-    if last is None or (since and _time(last) < since):
-        return None
-    return PodIssue(last.get("reason", ""), last.get("message", ""))
 
 
 def _time(event: Json) -> datetime:

@@ -22,11 +22,13 @@ RENEW_SECONDS = 2
 logger = logging.getLogger(__name__)
 
 
-class DeposedError(Exception):
+class LeaseLostError(Exception):
     """Another replica has led since this one did, so what this one remembers is out of date."""
 
 
 class LeaderElection:
+    """One replica's part in the election. It may write only for a short time after each renewal."""
+
     def __init__(
         self, api: Api, namespace: str, identity: str, clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -39,25 +41,26 @@ class LeaderElection:
     def may_write(self) -> bool:
         return self._clock() < self._may_write_until
 
-    async def campaign(self) -> None:
-        """Raises DeposedError. An API server that is away only stops the writes."""
+    async def run(self) -> None:
+        """Takes and renews the lease. Raises LeaseLostError; an API server that is away only stops writes."""
         while True:
             try:
                 await self.try_once()
-            except DeposedError:
+            except LeaseLostError:
                 raise
             except Exception as error:
                 logger.warning("Cannot take or renew the lease: %s", error)
             await asyncio.sleep(RENEW_SECONDS)
 
     async def try_once(self) -> None:
+        """Renews the lease, or takes it if it is free."""
         lease = await self._read()
         spec = lease.get("spec") or {}
         is_ours, term = spec.get("holderIdentity") == self._identity, spec.get("leaseTransitions", 0)
         if self._term is not None and not (is_ours and term == self._term):
             self._may_write_until = -math.inf
-            raise DeposedError(f"the lease has passed to {spec.get('holderIdentity') or 'nobody'}")
-        if not (is_ours or self._has_lapsed(lease)):
+            raise LeaseLostError(f"the lease has passed to {spec.get('holderIdentity') or 'nobody'}")
+        if not (is_ours or self._has_expired(lease)):
             return
         asked_at, stamp = self._clock(), now().strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         if not is_ours:
@@ -68,19 +71,19 @@ class LeaderElection:
             self.won.set()
 
     async def resign(self) -> None:
-        """So that the other replica need not wait for the lease to run out."""
+        """Releases the lease, so that the other replica need not wait for it to expire."""
         self._may_write_until = -math.inf
         lease = await self._read()
         if (spec := lease.get("spec") or {}).get("holderIdentity") == self._identity:
             await self._write(lease, spec | {"holderIdentity": ""})
 
-    def _has_lapsed(self, lease: Json) -> bool:
-        """By how long this replica has seen it unchanged, since the holder's clock may differ."""
+    def _has_expired(self, lease: Json) -> bool:
+        """Judges by how long this replica has seen it unchanged, since the holder's clock may differ."""
         spec = lease.get("spec") or {}
         if (renewed := spec.get("renewTime", "")) != self._seen:
             self._seen, self._seen_at = renewed, self._clock()
-        was_handed_back = bool(renewed) and not spec.get("holderIdentity")
-        return was_handed_back or self._seen_at + LEASE_SECONDS <= self._clock()
+        was_released = bool(renewed) and not spec.get("holderIdentity")
+        return was_released or self._seen_at + LEASE_SECONDS <= self._clock()
 
     async def _read(self) -> Json:
         lease = await self._api.get(kinds.LEASE, self._namespace, names.OPERATOR)

@@ -1,4 +1,4 @@
-"""A queue of recipes to reconcile: one at a time for each, however often asked, and again after an error."""
+"""The work queue of recipes to reconcile."""
 
 import asyncio
 import logging
@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 
 class WorkQueue:
+    """A queue of keys, each with one worker at a time, and retried with back-off after an error."""
+
     def __init__(self, owner_of: Callable[[str], Owner | None]) -> None:
         """`owner_of` names a key in the log."""
         self._owner_of, self._is_open = owner_of, False
@@ -31,7 +33,7 @@ class WorkQueue:
         return self._ready.qsize()
 
     def open(self, keys: Iterable[str]) -> None:
-        """Until then it takes nothing, since a replica may stand by for months."""
+        """Starts with those keys. Until then it takes none, since a replica may stand by for months."""
         self._is_open = True
         for key in keys:
             self.add(key)
@@ -46,7 +48,7 @@ class WorkQueue:
         self._wanted.add(key)
 
     def add_within(self, key: str, seconds: float) -> None:
-        """The earliest of such wishes stands."""
+        """Adds the key after that delay, unless it is due sooner."""
         loop, timer = asyncio.get_running_loop(), self._timers.get(key)
         if not self._is_open or (timer and timer.when() <= loop.time() + seconds):
             return
@@ -55,7 +57,7 @@ class WorkQueue:
         self._timers[key] = loop.call_later(seconds, self.add, key)
 
     async def serve(self, work: Work) -> None:
-        """One worker. `work` returns the seconds after which it wants to run again, if it does."""
+        """Runs one worker. `work` returns the seconds after which to requeue the key, or None."""
         while True:
             key = await self._ready.get()
             self._wanted.discard(key)

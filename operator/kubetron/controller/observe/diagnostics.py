@@ -1,10 +1,7 @@
-"""Asks the cluster why pods have not started: their events, their claims and Kueue.
+"""Asks the cluster what the watches do not tell.
 
-Asks the cluster what the watches do not tell: why pods have not started, and when a node fell silent.
-
-What a run's claims mean for its pods: whether they can start at all, and on which nodes.
-
-Asks Kueue why it holds a workload back.
+That is why pods have not started (from their events, their claims and their placer), on which nodes their
+volumes can be mounted, and when a node fell silent.
 """
 
 from collections.abc import Iterable
@@ -12,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from kubetron.controller.kube.client import Api
-from kubetron.controller.kube.events import Warnings, last_event
+from kubetron.controller.kube.events import WarningIndex, last_event
 from kubetron.controller.policy.observation import Diagnostics
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
@@ -25,22 +22,35 @@ from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import items_at
 from kubetron.report import now
 
-KUBELET_PATIENCE = timedelta(seconds=20)  # its first try at a new claim or ConfigMap often fails
+KUBELET_GRACE = timedelta(seconds=20)  # its first try at a new claim or ConfigMap often fails
 NODE_LEASES = "kube-node-lease"
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
+@dataclass(frozen=True)
+class ClaimSurvey:
+    """What a run's claims mean for its pods: whether they can start at all, and on which nodes."""
+
+    node_terms: list[list[Json]]
+    """For each volume that is zonal or local, the node selector terms of which a node must meet one."""
+    unbound: str | None = None
+    """Describes a claim that is not bound."""
+    is_blocking: bool = False
+    """Whether no pod could be scheduled. Not so if the claim awaits its first pod, or is not made yet."""
+
+
 async def gather_diagnostics(
-    api: Api, warnings: Warnings, launch: Launch, placer: Placer, workload: Workload, gang: list[Pod]
+    api: Api, warnings: WarningIndex, launch: Launch, placer: Placer, workload: Workload, gang: list[Pod]
 ) -> Diagnostics:
+    """Why the workload's pods have not all started. It asks nothing while all of them run."""
     namespace = launch.owner.namespace
     if workload.is_suspended:
         if placer.wait_query is None:
             return Diagnostics()
         return Diagnostics(placer_message=await _ask_placer(api, placer.wait_query, namespace, workload.uid))
     if any(pod.is_deleting for pod in gang):
-        home = await api.get(kinds.NAMESPACE, None, namespace)
-        if home is None or "deletionTimestamp" in home["metadata"]:
+        body = await api.get(kinds.NAMESPACE, None, namespace)
+        if body is None or "deletionTimestamp" in body["metadata"]:
             return Diagnostics(is_namespace_ending=True)
     workload_event = pod_event = unbound_claim = None
     if len(gang) < launch.recipe.resources.nodes:
@@ -48,40 +58,16 @@ async def gather_diagnostics(
     idle = [pod for pod in gang if not pod.running_since]
     if any(not pod.node and not pod.is_gated for pod in idle):
         unbound_claim = (await survey_volumes(api, launch)).unbound
-    elif idle and not idle[0].trouble and now() - idle[0].created > KUBELET_PATIENCE:
+    elif idle and not idle[0].issue and now() - idle[0].created > KUBELET_GRACE:
         pod_event = await _pod_warning(api, warnings, namespace, idle[0])
     return Diagnostics(workload_event, pod_event, unbound_claim)
 
 
-async def _ask_placer(api: Api, query: WaitQuery, namespace: str, workload_uid: str) -> str:
-    for kind in query.kinds:
-        if await api.serves(kind):
-            selector = f"{query.uid_label}={workload_uid}"
-            return query.explain([item async for item in api.list(kind, namespace, labelSelector=selector)])
-    return query.not_installed
-
-
-async def _pod_warning(api: Api, warnings: Warnings, namespace: str, pod: Pod) -> PodIssue | None:
-    if not await warnings.concern(namespace, pod.uid):
-        return None
-    event = await last_event(api, namespace, f"involvedObject.uid={pod.uid},reason!=FailedScheduling")
-    return event if event and event.reason.startswith("Failed") else None  # not `Pulling`
-
-
-async def _workload_warning(
-    api: Api, warnings: Warnings, launch: Launch, workload: Workload
-) -> PodIssue | None:
-    namespace = launch.owner.namespace
-    if await warnings.concern(namespace, workload.uid):
-        return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
-    child = BACKENDS[launch.backend].child_name(names.base_name(launch.owner))
-    if child and await warnings.concern(namespace, child):
-        return await last_event(api, namespace, f"involvedObject.name={child},type=Warning", workload.created)
-    return None
-
-
 async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, datetime]:
-    """From the API server and not the cache, since pods are deleted by force on this word."""
+    """Since when each of those nodes has been unready or gone.
+
+    It asks the API server and not the cache, since pods are deleted by force on this answer.
+    """
     found = {}
     for name in node_names:
         conditions = items_at(await api.get(kinds.NODE, None, name), "status", "conditions")
@@ -96,18 +82,9 @@ async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, dateti
     return found
 
 
-@dataclass(frozen=True)
-class ClaimSurvey:
-    reach: list[list[Json]]
-    """For each volume that is zonal or local, the node selector terms of which a node must meet one."""
-    unbound: str | None = None
-    """Describes a claim that is not bound."""
-    is_blocking: bool = False
-    """No pod could be scheduled; as against a claim that binds to its first pod, or is yet to be made."""
-
-
 async def survey_volumes(api: Api, launch: Launch) -> ClaimSurvey:
-    namespace, reach, unbound = launch.owner.namespace, [], None
+    """Reads each claim that the pods mount, and its volume."""
+    namespace, node_terms, unbound = launch.owner.namespace, [], None
     volumes = items_at(pod_spec(launch), "volumes")
     for name in [source["claimName"] for item in volumes if (source := item.get("persistentVolumeClaim"))]:
         claim = await api.get(kinds.CLAIM, namespace, name)
@@ -121,16 +98,43 @@ async def survey_volumes(api: Api, launch: Launch) -> ClaimSurvey:
                 return ClaimSurvey([], unbound, is_blocking=True)
         else:
             volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
-            reach.append(items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms"))
-    return ClaimSurvey([terms for terms in reach if terms], unbound)
+            node_terms.append(items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms"))
+    return ClaimSurvey([terms for terms in node_terms if terms], unbound)
+
+
+async def _ask_placer(api: Api, query: WaitQuery, namespace: str, workload_uid: str) -> str:
+    for kind in query.kinds:
+        if await api.serves(kind):
+            selector = f"{query.uid_label}={workload_uid}"
+            return query.explain([item async for item in api.list(kind, namespace, labelSelector=selector)])
+    return query.not_installed
+
+
+async def _pod_warning(api: Api, warnings: WarningIndex, namespace: str, pod: Pod) -> PodIssue | None:
+    if not await warnings.has_warning(namespace, pod.uid):
+        return None
+    event = await last_event(api, namespace, f"involvedObject.uid={pod.uid},reason!=FailedScheduling")
+    return event if event and event.reason.startswith("Failed") else None  # not `Pulling`
+
+
+async def _workload_warning(
+    api: Api, warnings: WarningIndex, launch: Launch, workload: Workload
+) -> PodIssue | None:
+    namespace = launch.owner.namespace
+    if await warnings.has_warning(namespace, workload.uid):
+        return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
+    child = BACKENDS[launch.backend].child_name(names.base_name(launch.owner))
+    if child and await warnings.has_warning(namespace, child):
+        return await last_event(api, namespace, f"involvedObject.name={child},type=Warning", workload.created)
+    return None
 
 
 async def _describe_unbound(api: Api, claim: Json) -> str:
     metadata, spec = claim["metadata"], claim["spec"]
-    wish = f"{spec['resources']['requests']['storage']}, {', '.join(spec['accessModes'])}"
+    asked = f"{spec['resources']['requests']['storage']}, {', '.join(spec['accessModes'])}"
     # The binder files some of its complaints as Normal events.
     event = await last_event(api, metadata["namespace"], f"involvedObject.uid={metadata['uid']}")
-    return f"claim {metadata['name']} ({wish}) is not bound" + (f": {event.message}" if event else "")
+    return f"claim {metadata['name']} ({asked}) is not bound" + (f": {event.message}" if event else "")
 
 
 async def _waits_for_a_pod(api: Api, claim: Json) -> bool:

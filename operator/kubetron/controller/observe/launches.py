@@ -1,4 +1,4 @@
-"""Freezes launches in the cluster, and starts them."""
+"""Checks recipes, freezes their launches in ConfigMaps, and creates a launch's objects."""
 
 import asyncio
 from dataclasses import replace
@@ -24,7 +24,9 @@ from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.schema.runtime import BackendName
 
 
-class Launches:
+class LaunchStore:
+    """The frozen launch of each recipe, read from its ConfigMap once and then kept in memory."""
+
     def __init__(self, api: Api, cache: Cache, polled_from: str | None = None) -> None:
         """`polled_from` is the namespace that each run's NetworkPolicy lets in; None for no policies."""
         self._api, self._cache, self._polled_from = api, cache, polled_from
@@ -36,7 +38,7 @@ class Launches:
     def forget(self, recipe_uid: str) -> None:
         self._frozen.pop(recipe_uid, None)
 
-    async def admission(self, resource: RecipeResource) -> LaunchCheck:
+    async def check_and_freeze(self, resource: RecipeResource) -> LaunchCheck:
         """Checks a new or edited spec, and freezes it if it is to take over."""
         checked, frozen = await self.check(resource), self.frozen(resource.owner.uid)
         if checked.in_force and checked.in_force is not frozen:
@@ -47,7 +49,7 @@ class Launches:
         return checked
 
     async def check(self, resource: RecipeResource) -> LaunchCheck:
-        """What `admission` would find. It stores nothing, so the webhook asks it too."""
+        """What `check_and_freeze` would find. It stores nothing, so the webhook asks it too."""
         try:
             frozen = await self._load(resource)
         except RefusedError as error:
@@ -63,7 +65,7 @@ class Launches:
             wanted = await asyncio.to_thread(admit, resource, frozen, profile_spec, backends, node_labels)
             if wanted is frozen or not should_launch(resource, wanted, frozen):
                 return replace(admission, wanted=wanted)
-            await self._rehearse(wanted)
+            await self._dry_run(wanted)
         except RefusedError as error:
             return replace(admission, refusal=error.why)
         return LaunchCheck(in_force=wanted, wanted=wanted)
@@ -96,7 +98,7 @@ class Launches:
         stored = await self._api.get(
             kinds.CONFIG_MAP, owner.namespace, names.config_map_name(owner, reference.hash)
         )
-        launch = stored and _genuine(stored, owner)
+        launch = stored and _verified_launch(stored, owner)
         if not launch:
             return None
         self._frozen[owner.uid] = launch
@@ -108,8 +110,8 @@ class Launches:
             return [name for name, backend in BACKENDS.items() if backend.kind.name == started.kind]
         return [name for name, backend in BACKENDS.items() if await self._api.serves(backend.kind)]
 
-    async def _rehearse(self, launch: Launch) -> None:
-        """A dry run, before a good launch is stopped for a bad one.
+    async def _dry_run(self, launch: Launch) -> None:
+        """Has the API server check the workload, before a good launch is stopped for a bad one.
 
         Always as a Job too: the other kinds accept pod templates from which no pod can be made.
         """
@@ -127,6 +129,7 @@ class Launches:
                     raise
 
     async def _ensure(self, body: Json, reason: Reason) -> None:
+        """Creates the object unless the recipe has it already. Raises RefusedError with that reason."""
         kind, metadata = kinds.Kind.of(body), body["metadata"]
         # Asked first, because a quota that is used up refuses even to say that the object exists.
         existing = await self._api.get(kind, metadata["namespace"], metadata["name"])
@@ -144,12 +147,12 @@ class Launches:
             raise RefusedError(Reason.NAME_IN_USE, message)
 
 
-def _genuine(config_map: Json, owner: Owner) -> Launch | None:
-    """Anyone in the namespace can write a ConfigMap."""
+def _verified_launch(config_map: Json, owner: Owner) -> Launch | None:
+    """The launch in a ConfigMap, if it is that recipe's: anyone in the namespace can write one."""
     try:
         launch = Launch.parse(config_map.get("data", {}).get(LAUNCH_FILE, ""))
     except ValidationError as error:
-        raise RefusedError(Reason.LAUNCH_UNREADABLE, _unreadable(config_map, error)) from None
+        raise RefusedError(Reason.LAUNCH_UNREADABLE, _unreadable_message(config_map, error)) from None
     try:
         check_numbers(launch.recipe)
     except RecipeError:
@@ -157,7 +160,7 @@ def _genuine(config_map: Json, owner: Owner) -> Launch | None:
     return launch if launch.owner == owner else None
 
 
-def _unreadable(config_map: Json, error: ValidationError) -> str:
+def _unreadable_message(config_map: Json, error: ValidationError) -> str:
     first = error.errors()[0]
     where = ".".join(map(str, first["loc"])) or LAUNCH_FILE
     return (

@@ -1,4 +1,4 @@
-"""A run's dealings with its placer: its ticket, what its workload must say, and what came of it."""
+"""Observes a run's placement: its entry in the queue, the nodes to exclude, and the score of where it is."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -15,27 +15,32 @@ from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.demand import Demand
-from kubetron.placement.score import Achieved, assess
+from kubetron.placement.score import PlacementScore, assess
 from kubetron.placement.solver import find_shortage
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
 
 
 @dataclass(frozen=True)
-class Needs:
+class _Needs:
+    """The parts of a queue entry that take API calls or time to work out."""
+
     pod_digest: str
     launch_hash: str
     demand: Demand
     priority: int
 
 
-class Placing:
-    def __init__(self, api: Api, cache: Cache, dispatcher: GangScheduler) -> None:
-        self._api, self._cache, self._dispatcher = api, cache, dispatcher
-        self._needs: dict[str, Needs] = {}
-        self._achieved: dict[str, tuple[object, Achieved]] = {}
+class PlacementObserver:
+    """The reconciler's link to the gang scheduler and the solver, with what it remembers of each run."""
+
+    def __init__(self, api: Api, cache: Cache, scheduler: GangScheduler) -> None:
+        self._api, self._cache, self._scheduler = api, cache, scheduler
+        self._needs: dict[str, _Needs] = {}
+        self._scores: dict[str, tuple[object, PlacementScore]] = {}
 
     async def join_queue(self, seen: Observation, launch: Launch) -> Observation:
+        """Submits the run's entry. Returns the observation with the queue's result, or an obstacle."""
         uid, status = launch.owner.uid, seen.resource.status
         needs = self._needs.get(uid)
         is_bound = seen.workload is not None and all(pod.node for pod in seen.gang)
@@ -44,9 +49,9 @@ class Placing:
             if volumes.is_blocking and seen.workload is None:
                 self.leave_queue(uid, is_vacated=True)
                 return replace(seen, obstacle=StatusReason(Reason.CLAIM_UNBOUND, volumes.unbound or ""))
-            needs = self._needs[uid] = await self._needs_of(launch, volumes.reach, needs)
+            needs = self._needs[uid] = await self._needs_of(launch, volumes.node_terms, needs)
         release = status.tenure.release
-        ticket = QueueEntry(
+        entry = QueueEntry(
             launch.owner,
             launch.hash,
             needs.demand,
@@ -54,52 +59,56 @@ class Placing:
             needs.priority,
             since=(release and release.queued_time) or seen.resource.created,
             has_workload=seen.workload is not None,
-            shunned=frozenset(entry.name for entry in status.avoided_nodes),
-            suspects=frozenset(entry.name for entry in status.avoided_nodes if entry.is_suspect),
+            avoided=frozenset(node.name for node in status.avoided_nodes),
+            suspects=frozenset(node.name for node in status.avoided_nodes if node.is_suspect),
         )
-        return replace(seen, verdict=self._dispatcher.post(ticket))
+        return replace(seen, schedule_result=self._scheduler.submit(entry))
 
     def leave_queue(self, uid: str, *, is_vacated: bool) -> None:
-        self._dispatcher.withdraw(uid, is_vacated=is_vacated)
+        self._scheduler.withdraw(uid, is_vacated=is_vacated)
         self._needs.pop(uid, None)
         if is_vacated:
-            self._achieved.pop(uid, None)
+            self._scores.pop(uid, None)
 
-    async def left_out(self, seen: Observation, launch: Launch) -> tuple[str, ...]:
-        """Another placer can only be forbidden a node, so it is only while there is room elsewhere."""
-        suspects = tuple(entry.name for entry in seen.resource.status.avoided_nodes if entry.is_suspect)
+    async def excluded_nodes(self, seen: Observation, launch: Launch) -> tuple[str, ...]:
+        """The nodes that keep faulting, if the run fits without them.
+
+        Another placer cannot be asked to avoid a node where it can, only be forbidden it.
+        """
+        suspects = tuple(node.name for node in seen.resource.status.avoided_nodes if node.is_suspect)
         matters = seen.workload is None or any(pod.node in suspects for pod in seen.live_pods)
         if not (suspects and matters) or seen.uses_operator_queue:
             return ()
-        uid, nodes, tenants = launch.owner.uid, [*self._cache.nodes.values()], [*self._cache.tenants.values()]
+        uid = launch.owner.uid
+        nodes, pod_usage = list(self._cache.nodes.values()), list(self._cache.pod_usage.values())
 
         def has_room() -> bool:
-            cluster = Capacity(nodes, tenants, {uid}).as_if_on(uid, [], {})
+            cluster = Capacity(nodes, pod_usage, {uid}).as_if_on(uid, [], {})
             return not find_shortage(
                 Demand.of(launch.recipe, pod_spec(launch), launch.levels), cluster, avoid=suspects
             )
 
         return suspects if await asyncio.to_thread(has_room) else ()
 
-    async def achieved(self, seen: Observation, launch: Launch) -> Achieved | None:
-        """From where the pods are, whoever put them there."""
+    async def score(self, seen: Observation, launch: Launch) -> PlacementScore | None:
+        """The score of the nodes that the pods are on, whoever put them there."""
         nodes = [node for pod in seen.gang if (node := self._cache.nodes.get(pod.node or ""))]
         if not len(nodes) == len(seen.gang) == launch.recipe.resources.nodes:
             return None
-        key, known = (launch.hash, nodes), self._achieved.get(launch.owner.uid)
+        key, known = (launch.hash, nodes), self._scores.get(launch.owner.uid)
         if known is None or known[0] != key:
             known = key, await asyncio.to_thread(assess, launch.recipe, launch.levels, nodes)
-            self._achieved[launch.owner.uid] = known
+            self._scores[launch.owner.uid] = known
         return known[1]
 
-    async def _needs_of(self, launch: Launch, reach: list[list[Json]], known: Needs | None) -> Needs:
+    async def _needs_of(self, launch: Launch, node_terms: list[list[Json]], known: _Needs | None) -> _Needs:
         spec = pod_spec(launch)
-        for terms in reach:
+        for terms in node_terms:
             require_one_of(spec, terms)
         if known and (known.launch_hash, known.pod_digest) == (launch.hash, digest(spec)):
             return known
         priority = await self._priority(spec.get("priorityClassName"))
-        return Needs(digest(spec), launch.hash, Demand.of(launch.recipe, spec, launch.levels), priority)
+        return _Needs(digest(spec), launch.hash, Demand.of(launch.recipe, spec, launch.levels), priority)
 
     async def _priority(self, class_name: str | None) -> int:
         async for item in self._api.list(kinds.PRIORITY_CLASS):

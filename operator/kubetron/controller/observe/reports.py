@@ -14,34 +14,36 @@ from kubetron.report import LEADER_PORT, REPORT_PATH, Report
 TIMEOUT = aiohttp.ClientTimeout(total=2)
 MAX_REPORT_BYTES = 2**16  # the answer comes from a user's image
 FRESH_SECONDS = 1  # a burst of pod events is not a burst of requests
-USABLE_SECONDS = 45  # a few missed answers are not news
+USABLE_SECONDS = 45  # a few missed answers change nothing
 
 
 class ReportClient:
+    """An HTTP client for the launchers' reports, which remembers each leader's last."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
-        self._heard: dict[str, tuple[float, Report]] = {}
+        self._last: dict[str, tuple[float, Report]] = {}
 
-    async def reports(self, pods: Sequence[Pod]) -> tuple[Report | None, Report | None]:
-        """The leader's, and that of a follower which has lost the leader."""
+    async def poll(self, pods: Sequence[Pod]) -> tuple[Report | None, Report | None]:
+        """The leader's report, and that of a follower which has lost the leader."""
         leader = max((pod for pod in pods if pod.index == 0), key=lambda pod: pod.created, default=None)
         if not (leader and leader.running_since):
             return None, None
-        heard_at, earlier = self._heard.get(leader.uid, (float("-inf"), None))
-        age = time.monotonic() - heard_at
+        received_at, earlier = self._last.get(leader.uid, (float("-inf"), None))
+        age = time.monotonic() - received_at
         report = earlier if age < FRESH_SECONDS else await self._ask(leader)
         if report and report is not earlier:
-            self._heard[leader.uid] = time.monotonic(), report
+            self._last[leader.uid] = time.monotonic(), report
         if report and len(report.absent) < 2:
             return report, None
-        orphan = await self._ask_followers(pods)
-        return report or (earlier if age < USABLE_SECONDS and not orphan else None), orphan
+        follower = await self._ask_followers(pods)
+        return report or (earlier if age < USABLE_SECONDS and not follower else None), follower
 
     def forget(self, pod: Pod) -> None:
-        self._heard.pop(pod.uid, None)
+        self._last.pop(pod.uid, None)
 
     async def _ask_followers(self, pods: Sequence[Pod]) -> Report | None:
-        """The first and the last, since the first may have gone down with the leader's rack."""
+        """Asks the first and the last, since the first may have gone down with the leader's rack."""
         followers = sorted(
             (pod for pod in pods if pod.index > 0 and pod.running_since), key=lambda pod: pod.index
         )

@@ -1,4 +1,4 @@
-"""Which frozen recipe should be in force. Pure."""
+"""Which launch should be in force: the frozen one, or the one that an edited spec asks for."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -14,7 +14,7 @@ from kubetron.recipe.schema.runtime import BackendName
 
 
 def is_unedited(resource: RecipeResource, frozen: Launch) -> bool:
-    """Such a recipe is never resolved or checked again, so no upgrade can change or refuse it."""
+    """Whether the spec is the frozen one's. If so it is not resolved again, so no upgrade can refuse it."""
     return frozen.spec_digest == spec_digest(resource.spec)
 
 
@@ -25,7 +25,7 @@ def admit(
     backends: Collection[BackendName],
     node_labels: Sequence[Mapping[str, str]] = (),
 ) -> Launch:
-    """What the spec asks for: `frozen` itself if that is the same run. Raises RefusedError."""
+    """The launch that the spec asks for: `frozen` itself if that is the same run. Raises RefusedError."""
     history = NO_HISTORY
     if frozen:
         has_trained = resource.status.progress is not None
@@ -38,19 +38,6 @@ def admit(
     except RecipeError as error:
         raise RefusedError(Reason.INVALID_RECIPE, str(error)) from None
     return frozen if frozen and frozen.recipe.to_json() == wanted.recipe.to_json() else wanted
-
-
-def _basis(resource: RecipeResource, frozen: Launch | None, profile: Json | None) -> Basis:
-    if frozen and frozen.recipe.profile == resource.profile:
-        return frozen.basis
-    if profile is None:
-        raise RefusedError(
-            Reason.PROFILE_NOT_FOUND,
-            f"spec.profile: there is no TrainingProfile {resource.profile!r};"
-            " create it, or name one from `kubectl get trainingprofiles`",
-        )
-    basis = find_basis(resource.spec, profile)
-    return frozen.basis.model_copy(update={"profile": profile}) if frozen else basis
 
 
 def should_launch(resource: RecipeResource, wanted: Launch, frozen: Launch | None) -> bool:
@@ -67,3 +54,16 @@ def should_launch(resource: RecipeResource, wanted: Launch, frozen: Launch | Non
     is_longer = recipe.training.steps > steps_done or recipe.training.epochs > before.training.epochs
     wants_export = recipe.export.format != "none" and recipe.export != before.export
     return status.phase == "Failed" or is_longer or wants_export
+
+
+def _basis(resource: RecipeResource, frozen: Launch | None, profile: Json | None) -> Basis:
+    if frozen and frozen.recipe.profile == resource.profile:
+        return frozen.basis
+    if profile is None:
+        raise RefusedError(
+            Reason.PROFILE_NOT_FOUND,
+            f"spec.profile: there is no TrainingProfile {resource.profile!r};"
+            " create it, or name one from `kubectl get trainingprofiles`",
+        )
+    basis = find_basis(resource.spec, profile)
+    return frozen.basis.model_copy(update={"profile": profile}) if frozen else basis

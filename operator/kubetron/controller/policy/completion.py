@@ -1,9 +1,4 @@
-"""Whether a run has succeeded or failed.
-
-Whether a run has ended, and how. Pure.
-
-Ends a run whose containers keep dying. To the launchers each death is a lost pod, which is free. Pure.
-"""
+"""Whether a run has succeeded or failed."""
 
 from collections import Counter
 from datetime import timedelta
@@ -19,6 +14,7 @@ OUT_OF_MEMORY = "its memory limit, or its node's memory, ran out; raise it in po
 
 
 def ended_before(seen: Observation) -> RunState | None:
+    """The state of a run whose status says that it has ended, unless an edit reopens it."""
     status, launch = seen.resource.status, seen.admission.in_force
     is_reopened = launch and status.launch and launch.hash != status.launch.hash
     condition = status.condition("Succeeded" if status.phase == "Succeeded" else "Failed")
@@ -35,15 +31,16 @@ def ended_before(seen: Observation) -> RunState | None:
 
 
 def ended_now(seen: Observation) -> RunState | None:
+    """The state of a run that is seen to have ended, by its launchers' result, its pods or its workload."""
     if result := seen.result:
         if result.outcome is Outcome.SUCCEEDED:
-            return RunState("Succeeded", StatusReason(Reason.COMPLETED, _success(result)))
+            return RunState("Succeeded", StatusReason(Reason.COMPLETED, _success_message(result)))
         if fault := result.restarts.last:
             return RunState("Failed", StatusReason(fault.cause, str(fault)))
     launch = seen.admission.in_force
     if not (launch and seen.workload and seen.has_current_workload):
         return None
-    if fault := fatal_crash(seen, launch):
+    if fault := _fatal_crash(seen, launch):
         return RunState("Failed", StatusReason(fault.cause, str(fault)), fault=fault)
     if seen.workload.failure is not None:
         return RunState(
@@ -58,13 +55,17 @@ def ended_now(seen: Observation) -> RunState | None:
     return None
 
 
-def _success(result: Report) -> str:
+def _success_message(result: Report) -> str:
     saved = f"; the last checkpoint is {result.checkpoint.path}" if result.checkpoint else ""
     saved += f", and the export {result.export}" if result.export else ""
     return f"trained {result.progress.step} steps{saved}" if result.progress else "training is complete"
 
 
-def fatal_crash(seen: Observation, launch: Launch) -> Fault | None:
+def _fatal_crash(seen: Observation, launch: Launch) -> Fault | None:
+    """The fault of a run whose containers keep dying.
+
+    The launchers cannot count this: to them each death is a lost pod, which costs no restart.
+    """
     checkpoint = seen.resource.status.checkpoint
     crashes: Counter[int] = Counter()  # by index, so that one fault in many pods counts once
     for pod in sorted(seen.pods, key=lambda pod: pod.created):
@@ -77,8 +78,8 @@ def fatal_crash(seen: Observation, launch: Launch) -> Fault | None:
         crashes[pod.index] += pod.crash.count
         if pod.crash.is_out_of_memory:
             cause, detail = Cause.OUT_OF_MEMORY, OUT_OF_MEMORY
-        elif pod.trouble and crashes[pod.index] > launch.recipe.recovery.max_restarts:
-            cause, detail = Cause.CONTAINER_CRASHED, pod.trouble.message
+        elif pod.issue and crashes[pod.index] > launch.recipe.recovery.max_restarts:
+            cause, detail = Cause.CONTAINER_CRASHED, pod.issue.message
         else:
             continue
         return Fault(cause=cause, message=f"pod {pod.name}: {detail}", node=pod.node, time=seen.now)

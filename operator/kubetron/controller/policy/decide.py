@@ -1,20 +1,13 @@
-"""From an observation to the new status, its events and the next action.
-
-From an observation to the new status, its events and the next action. Pure.
-
-The figures of a status, from what the launchers have reported. Pure.
-
-The events that a change of status deserves. Pure.
-"""
+"""From an observation to the new status, its events and the next actions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kubetron.controller.policy.node_failure import avoided_nodes, find_lost_pods
 from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import PodAction, find_pod_actions
-from kubetron.controller.policy.timeouts import clocked, goodput, incomplete_since, seconds_left
+from kubetron.controller.policy.pod_replacement import avoided_nodes, find_pods_to_replace
+from kubetron.controller.policy.timeouts import goodput, incomplete_since, seconds_left, updated_hold
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.names import base_name
 from kubetron.objects.status import (
@@ -24,11 +17,11 @@ from kubetron.objects.status import (
     Event,
     ExportReference,
     LaunchReference,
+    NodeHold,
     PlanSummary,
     Reason,
     Status,
     StatusReason,
-    Tenure,
     Truth,
     WorkloadReference,
 )
@@ -47,7 +40,7 @@ STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2
 SLOW_START_SECONDS = 30
 # Their causes may go away with no edit, and no watch would say so.
-PASSING_REFUSALS = (Reason.REJECTED, Reason.NAME_IN_USE, Reason.LAUNCH_UNREADABLE)
+TRANSIENT_REFUSALS = (Reason.REJECTED, Reason.NAME_IN_USE, Reason.LAUNCH_UNREADABLE)
 
 
 RANK_ORDER_LOST = "the pods are not on their nodes in rank order, so traffic crosses more links than it need"
@@ -55,37 +48,39 @@ RANK_ORDER_LOST = "the pods are not on their nodes in rank order, so traffic cro
 
 @dataclass(frozen=True)
 class Decision:
+    """What one reconcile should write and do."""
+
     status: Status
     events: list[Event]
     action: Action
-    orders: list[PodAction]
-    look_again_seconds: float | None
+    pod_actions: list[PodAction]
+    requeue_after: float | None
+    """Seconds until the next reconcile, or None to wait for a watch event."""
 
 
 def decide(seen: Observation) -> Decision:
+    """The whole policy for one recipe. It does no I/O and reads no clock."""
     state, before = find_state(seen), seen.resource.status
-    refusal, losses = seen.admission.refusal, find_lost_pods(seen)
+    refusal, lost = seen.admission.refusal, find_pods_to_replace(seen)
     fields = {
         "observed_generation": seen.resource.generation,
         "phase": state.phase,
         "message": (refusal or state.why).message[:MAX_MESSAGE_LENGTH],
         "conditions": list(_conditions(seen, state)),
         "placement": _placement(seen),
-        "tenure": _tenure(seen, state),
-        "avoided_nodes": avoided_nodes(seen, losses),
+        "tenure": _hold(seen, state),
+        "avoided_nodes": avoided_nodes(seen, lost),
     }
-    status = before.model_copy(update=fields | _launch_fields(seen) | fault_fields(seen, state))
-    status = with_progress(seen, status, is_transition=status != before)
-    events, orders = (
-        list(find_events(seen, status, state.why)),
-        find_pod_actions(seen, losses, wants_pods=state.wants_pods),
-    )
-    return Decision(status, events, state.action, orders, _look_again(seen, state))
+    status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen, state))
+    status = _with_progress(seen, status, is_transition=status != before)
+    events = list(_events(seen, status, state.why))
+    pod_actions = find_pod_actions(seen, lost, wants_pods=state.wants_pods)
+    return Decision(status, events, state.action, pod_actions, _requeue_after(seen, state))
 
 
 def _conditions(seen: Observation, state: RunState) -> Iterator[Condition]:
     before = seen.resource.status
-    for kind, truth, why in _verdicts(seen, state):
+    for kind, truth, why in _condition_values(seen, state):
         old = before.condition(kind)
         yield Condition(
             type=kind,
@@ -97,35 +92,34 @@ def _conditions(seen: Observation, state: RunState) -> Iterator[Condition]:
         )
 
 
-def _verdicts(seen: Observation, state: RunState) -> Iterator[tuple[ConditionType, Truth, StatusReason]]:
+def _condition_values(
+    seen: Observation, state: RunState
+) -> Iterator[tuple[ConditionType, Truth, StatusReason]]:
     if refusal := seen.admission.refusal:
         yield "Validated", "False", refusal
     else:
         yield "Validated", "True", StatusReason(Reason.VALID, "the recipe passes every check")
     if state.is_scheduled:
-        remarks = ["every pod has a node", *(event.message for event in placement_warnings(seen))]
+        remarks = ["every pod has a node", *(event.message for event in _placement_warnings(seen))]
         yield "Scheduled", "True", StatusReason(Reason.PODS_SCHEDULED, "; ".join(remarks))
     else:
         yield "Scheduled", "False", state.why
     if state.why.reason is Reason.LEADER_UNREACHABLE:
         yield "Running", "Unknown", state.why
     else:
-        yield (
-            "Running",
-            "True" if state.why.reason in (Reason.TRAINING, Reason.EXPORTING) else "False",
-            state.why,
-        )
+        is_running = state.why.reason in (Reason.TRAINING, Reason.EXPORTING)
+        yield "Running", "True" if is_running else "False", state.why
     reopened = StatusReason(Reason.REOPENED, "an edit reopened the run")
-    lapses: dict[ConditionType, StatusReason] = {
+    when_false: dict[ConditionType, StatusReason] = {
         "Suspended": StatusReason(Reason.RESUMED, "the run is not suspended"),
         "Succeeded": reopened,
         "Failed": reopened,
     }
-    for kind, lapse in lapses.items():
+    for kind, why in when_false.items():
         if state.phase == kind:
             yield kind, "True", state.why
         elif seen.resource.status.condition(kind):
-            yield kind, "False", lapse
+            yield kind, "False", why
 
 
 def _launch_fields(seen: Observation) -> Json:
@@ -133,15 +127,15 @@ def _launch_fields(seen: Observation) -> Json:
     if described := seen.admission.in_force or seen.admission.wanted:
         earlier = seen.resource.status
         is_same_launch = earlier.launch is not None and earlier.launch.hash == described.hash
-        fields["plan"] = plan_summary(seen, described)
-        heard = (
+        fields["plan"] = _plan_summary(seen, described)
+        reported = (
             text
             for report in seen.reports
             if report.identity.hash == described.hash
             for text in report.warnings
         )
         kept = earlier.warnings if is_same_launch else []
-        fields["warnings"] = list(dict.fromkeys([*described.warnings, *kept, *heard]))
+        fields["warnings"] = list(dict.fromkeys([*described.warnings, *kept, *reported]))
     if launch := seen.admission.in_force:
         if seen.resource.status.launch and seen.resource.status.launch.hash != launch.hash:
             fields["export"] = None
@@ -152,34 +146,34 @@ def _launch_fields(seen: Observation) -> Json:
 
 
 def _placement(seen: Observation) -> dict[str, Spread]:
-    """It stays through the replacement of a pod, and after the end."""
+    """The status's placement, which stays through the replacement of a pod, and after the end."""
     status = seen.resource.status
-    if seen.achieved:
-        return dict(seen.achieved.dimensions)
+    if seen.placement_score:
+        return dict(seen.placement_score.dimensions)
     return {} if seen.is_vacated and not (status.has_ended or seen.result) else status.placement
 
 
-def _tenure(seen: Observation, state: RunState) -> Tenure:
-    tenure = clocked(seen)
+def _hold(seen: Observation, state: RunState) -> NodeHold:
+    hold = updated_hold(seen)
     is_counting = state.is_incomplete and not state.release
-    return tenure.model_copy(
+    return hold.model_copy(
         update={
             "incomplete_since": incomplete_since(seen) if is_counting else None,
-            "release": None if state.why.reason is Reason.TRAINING else state.release or tenure.release,
+            "release": None if state.why.reason is Reason.TRAINING else state.release or hold.release,
         }
     )
 
 
-def _look_again(seen: Observation, state: RunState) -> float | None:
+def _requeue_after(seen: Observation, state: RunState) -> float | None:
     refusal, launch, reason = seen.admission.refusal, seen.admission.in_force, state.why.reason
-    if state.is_settled or (seen.verdict and state.phase == "Queued" and not state.is_incomplete):
-        return STEADY_POLL_SECONDS if refusal and refusal.reason in PASSING_REFUSALS else None
+    if state.is_settled or (seen.schedule_result and state.phase == "Queued" and not state.is_incomplete):
+        return STEADY_POLL_SECONDS if refusal and refusal.reason in TRANSIENT_REFUSALS else None
     if reason is Reason.TRAINING and launch:
         left = seconds_left(seen, launch)
         return min(
             STEADY_POLL_SECONDS, launch.recipe.recovery.node_loss_seconds / 3, left or STEADY_POLL_SECONDS
         )
-    is_stuck = state.why.is_trouble and state.phase == "Pending" and state.action is not Action.STOP
+    is_stuck = state.why.is_warning and state.phase == "Pending" and state.action is not Action.STOP
     is_steady = (
         is_stuck or reason is Reason.WAITING_FOR_KUEUE or _is_slow_to_start(seen)
     ) and not state.release
@@ -192,8 +186,8 @@ def _is_slow_to_start(seen: Observation) -> bool:
     return min(waited, default=0) > SLOW_START_SECONDS
 
 
-def plan_summary(seen: Observation, launch: Launch) -> PlanSummary:
-    """It is worked out once for each launch."""
+def _plan_summary(seen: Observation, launch: Launch) -> PlanSummary:
+    """The status's plan, which is worked out once for each launch."""
     earlier, recipe = seen.resource.status.plan, launch.recipe
     if earlier and earlier.hash == launch.hash:
         return earlier
@@ -211,7 +205,7 @@ def plan_summary(seen: Observation, launch: Launch) -> PlanSummary:
     )
 
 
-def fault_fields(seen: Observation, state: RunState) -> Json:
+def _fault_fields(seen: Observation, state: RunState) -> Json:
     known = [seen.resource.status.restarts, *(report.restarts for report in seen.reports)]
     if state.fault:
         fullest = max(reversed(known), key=lambda restarts: restarts.count)
@@ -222,12 +216,12 @@ def fault_fields(seen: Observation, state: RunState) -> Json:
     return {"restarts": max(faulted, key=lambda entry: entry[:2])[2]} if faulted else {}
 
 
-def with_progress(seen: Observation, status: Status, *, is_transition: bool) -> Status:
-    """A transition is written at once and takes progress along; progress alone waits its turn."""
+def _with_progress(seen: Observation, status: Status, *, is_transition: bool) -> Status:
+    """The status with new progress: at once if it is written anyway, and otherwise at intervals."""
     progress, checkpoint = status.progress, status.checkpoint
     for report in seen.reports:
-        # A leader that is running knows best, even when it has had to go back. A note left by one that
-        # has gone may be older than the status.
+        # A leader that is running knows best, even when it has had to go back. The termination message
+        # of one that has gone may be older than the status.
         is_authority = report is seen.leader_report or report is seen.result
         if report.progress and (is_authority or not progress or report.progress.step > progress.step):
             progress = _rounded(report.progress.model_copy(update={"mfu": _mfu(seen, report)}))
@@ -249,7 +243,7 @@ def with_progress(seen: Observation, status: Status, *, is_transition: bool) -> 
 
 
 def _mfu(seen: Observation, report: Report) -> float | None:
-    """On the GPU that the trainer really has. Tokens count, and not steps, since examples may be short."""
+    """The MFU on the GPU that the trainer really has, by tokens, since examples may be short."""
     launch, progress = seen.admission.in_force, report.progress
     if not (launch and launch.hash == report.identity.hash and progress and progress.tokens_per_second):
         return None
@@ -259,7 +253,7 @@ def _mfu(seen: Observation, report: Report) -> float | None:
 
 
 def _with_goodput(seen: Observation, status: Status) -> Status:
-    """It changes by the second, so it only ever goes along with another write."""
+    """Goodput changes by the second, so it only ever goes along with another write."""
     share = goodput(seen, status.tenure)
     return status if share is None else status.model_copy(update={"goodput": share})
 
@@ -271,7 +265,8 @@ def _rounded(progress: Progress) -> Progress:
     )
 
 
-def find_events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Event]:
+def _events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Event]:
+    """The events for what differs between the old status and the new."""
     before, refusal = seen.resource.status, seen.admission.refusal
     old, new = before.condition("Validated"), after.condition("Validated")
     if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):
@@ -287,14 +282,14 @@ def find_events(seen: Observation, after: Status, why: StatusReason) -> Iterator
         yield Event("Restarted", f"{fault.cause}: {fault}")
     old, new = before.condition("Scheduled"), after.condition("Scheduled")
     if new and new.reason == Reason.PODS_SCHEDULED and (old is None or old.message != new.message):
-        yield from placement_warnings(seen)
+        yield from _placement_warnings(seen)
     was = before.condition("Running")
     if why != refusal and (was is None or was.reason != why.reason):
-        yield Event(why.reason.value, why.message, why.is_trouble)
+        yield Event(why.reason.value, why.message, why.is_warning)
 
 
-def placement_warnings(seen: Observation) -> Iterator[Event]:
-    if seen.achieved:
-        yield from (Event("SlowPlacement", text) for text in seen.achieved.warnings)
-        if seen.achieved.is_rank_order_lost:
+def _placement_warnings(seen: Observation) -> Iterator[Event]:
+    if seen.placement_score:
+        yield from (Event("SlowPlacement", text) for text in seen.placement_score.warnings)
+        if seen.placement_score.is_rank_order_lost:
             yield Event("RankOrderLost", RANK_ORDER_LOST)

@@ -1,9 +1,4 @@
-"""The input of the policy for one recipe, and the state that it finds.
-
-Everything that `decide` knows about one recipe at one moment.
-
-The state of a run, as one pass of the controller finds it.
-"""
+"""The input of the policy for one recipe, and the state that the policy finds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,21 +7,22 @@ from enum import Enum, auto
 from functools import cached_property
 
 from kubetron.controller.queue.types import ScheduleResult
+from kubetron.controller.settings import PROGRESS_SECONDS
 from kubetron.manifests.placers.base import Placer
 from kubetron.manifests.placers.registry import placer_for
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, StatusReason
 from kubetron.placement.cluster import Node
-from kubetron.placement.score import Achieved
+from kubetron.placement.score import PlacementScore
 from kubetron.recipe.launch import Launch
 from kubetron.report import Fault, Report
-
-PROGRESS_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class LaunchCheck:
+    """What came of checking a recipe's spec."""
+
     in_force: Launch | None = None
     """What the pods should run. A refused edit leaves the one before it."""
     wanted: Launch | None = None
@@ -48,25 +44,28 @@ class Diagnostics:
 
 @dataclass(frozen=True)
 class Observation:
+    """Everything that `decide` knows about one recipe at one moment."""
+
     resource: RecipeResource
     admission: LaunchCheck
     now: datetime
     workload: Workload | None = None
     pods: tuple[Pod, ...] = ()
-    departed: Report | None = None
-    """The last words of pods that have been deleted."""
+    deleted_pod_report: Report | None = None
+    """The termination message of a pod 0 that has been deleted."""
     leader_report: Report | None = None
     follower_report: Report | None = None
     """From a launcher that has lost its leader."""
-    clues: Diagnostics = Diagnostics()
+    diagnostics: Diagnostics = Diagnostics()
     unready_nodes: Mapping[str, datetime] = field(default_factory=dict)
-    """Since when, for those that have a pod of this run."""
-    is_cluster_dark: bool = False
-    """Most of all nodes are not ready."""
-    left_out: tuple[str, ...] = ()
+    """Since when each node that has a pod of this run has not been ready."""
+    are_most_nodes_unready: bool = False
+    """Of the whole cluster."""
+    excluded_nodes: tuple[str, ...] = ()
     """Nodes that keep faulting and that the run can do without, where another placer chooses."""
-    verdict: ScheduleResult | None = None
-    achieved: Achieved | None = None
+    schedule_result: ScheduleResult | None = None
+    """The queue's answer. None until a cycle has seen the run's entry, and under other placers."""
+    placement_score: PlacementScore | None = None
     obstacle: StatusReason | None = None
     """Why the run cannot start, apart from the queue."""
     nodes: Mapping[str, Node] = field(default_factory=dict)
@@ -89,28 +88,33 @@ class Observation:
 
     @cached_property
     def has_current_workload(self) -> bool:
+        """Whether the workload is the one that the launch, its placer and the excluded nodes ask for."""
         launch, workload, placer = self.admission.in_force, self.workload, self.placer
         if not (launch and workload and placer) or workload.is_deleting:
             return False
         route = placer.route(self.resource.labels)
         is_as_asked = workload.launch_hash == launch.hash and workload.route == route
-        return is_as_asked and not any(pod.node in self.left_out for pod in self.live_pods)
+        return is_as_asked and not any(pod.node in self.excluded_nodes for pod in self.live_pods)
 
     @property
     def is_vacated(self) -> bool:
-        """No pod is on a node, and none is about to be made."""
+        """Whether no pod is on a node, and none is about to be made."""
         workload = self.workload
         return not self.live_pods and (workload is None or workload.is_complete or workload.is_suspended)
 
     @property
     def shortage(self) -> StatusReason | None:
-        """The queue's last word stands until it has a new one, so that a restart writes nothing."""
-        if self.verdict:
-            return self.verdict.obstacle
+        """Why the queue gives the run no nodes.
+
+        The status's reason stands until the queue has a new result, so that a restart writes nothing.
+        """
+        if self.schedule_result:
+            return self.schedule_result.obstacle
         return self.earlier_shortage if self.uses_operator_queue else None
 
     @property
     def earlier_shortage(self) -> StatusReason | None:
+        """The shortage that the status has."""
         condition = self.resource.status.condition("Scheduled")
         if condition and condition.reason in SHORTAGES:
             return StatusReason(Reason(condition.reason), condition.message)
@@ -126,18 +130,21 @@ class Observation:
 
     @cached_property
     def reports(self) -> list[Report]:
-        """What launchers of this recipe have said, of any launch, the freshest last."""
-        heard = [self.departed, *(pod.report for pod in self.pods), self.leader_report]
-        return [report for report in heard if report and report.identity.uid == self.resource.owner.uid]
+        """The reports of this recipe's launchers, of any launch, the freshest last."""
+        known = [self.deleted_pod_report, *(pod.report for pod in self.pods), self.leader_report]
+        return [report for report in known if report and report.identity.uid == self.resource.owner.uid]
 
     @cached_property
     def result(self) -> Report | None:
+        """The final report of the launch that is in force, if it has ended."""
         launch = self.admission.in_force
-        endings = (report for report in self.reports if report.outcome)
-        return next((report for report in endings if launch and report.identity == launch.identity), None)
+        finals = (report for report in self.reports if report.outcome)
+        return next((report for report in finals if launch and report.identity == launch.identity), None)
 
 
 class Action(Enum):
+    """What to do with a run's workload."""
+
     NONE = auto()
     START = auto()
     STOP = auto()
@@ -145,16 +152,18 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class RunState:
+    """The state of a run, as one reconcile finds it."""
+
     phase: Phase
     why: StatusReason
     action: Action = Action.NONE
     is_scheduled: bool = False
     is_settled: bool = False
-    """Nothing will change until someone edits something."""
+    """Whether nothing will change until someone edits something."""
     fault: Fault | None = None
-    """One that no launcher could report."""
+    """A fault that no launcher could report."""
     wants_pods: bool = False
     is_incomplete: bool = False
-    """The run has been given nodes, and not all of its pods are there to use them."""
+    """Whether the run has been given nodes, and not all of its pods are there to use them."""
     release: Release | None = None
-    """It has been so for too long."""
+    """Set when the gang has been incomplete for too long."""

@@ -1,18 +1,13 @@
-"""A run's phase and reason, and what to do next.
-
-What state a run is in, and what should be done about it. Pure.
-
-What the pods of a live workload are doing. Pure.
-"""
+"""A run's phase and reason, and whether to start or stop its workload."""
 
 from dataclasses import replace
 from datetime import timedelta
 
 from kubetron.controller.policy.completion import ended_before, ended_now
-from kubetron.controller.policy.node_failure import silent_pods
 from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.pending import why_not_scheduled, why_not_started
-from kubetron.controller.policy.timeouts import overdue_release, seconds_left
+from kubetron.controller.policy.pod_replacement import silent_pods
+from kubetron.controller.policy.timeouts import gang_timeout, seconds_left
 from kubetron.manifests.names import service_name
 from kubetron.objects.pod import Pod
 from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, StatusReason
@@ -20,11 +15,13 @@ from kubetron.recipe.launch import Launch
 from kubetron.report import Activity, Cause, Report
 
 SUSPENDED = StatusReason(Reason.SUSPENDED, "the run holds no pods; set spec.suspend to false to go on")
-NOT_OUR_DOING = "something else has suspended the workload; if that is Kueue, set scheduling.placer to kueue"
+SUSPENDED_BY_ANOTHER = (
+    "something else has suspended the workload; if that is Kueue, set scheduling.placer to kueue"
+)
 
 LAUNCHER_START_TIME = timedelta(seconds=60)
 STEPPING = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
-ACTIVITY_WORDS = {
+ACTIVITY_MESSAGES = {
     Activity.STARTING: "the workers are starting",
     Activity.DOWNLOADING: "downloading the first weights",
     Activity.PREPARING_DATA: "preparing the data",
@@ -33,6 +30,7 @@ ACTIVITY_WORDS = {
 
 
 def find_state(seen: Observation) -> RunState:
+    """The first state that applies: ended, suspended, refused, blocked, or else what its pods are doing."""
     launch, resource = seen.admission.in_force, seen.resource
     if ended := ended_before(seen) or ended_now(seen):
         return ended
@@ -42,11 +40,11 @@ def find_state(seen: Observation) -> RunState:
     if launch is None:
         assert seen.admission.refusal is not None
         return RunState("Pending", seen.admission.refusal, is_settled=True)
-    if held_up := _out_of_time(seen, launch) or _letting_go(seen, launch) or _unusable_workload(seen):
-        return held_up
-    state = active_state(seen, launch) if seen.workload else _absent(seen, launch)
-    release = overdue_release(seen, launch, state.why) if state.is_incomplete else None
-    # It stops at the next pass, once the status has the release.
+    if blocked := _past_deadline(seen, launch) or _releasing(seen, launch) or _unusable_workload(seen):
+        return blocked
+    state = _with_workload(seen, launch) if seen.workload else _without_workload(seen, launch)
+    release = gang_timeout(seen, launch, state.why) if state.is_incomplete else None
+    # It stops at the next reconcile, once the status has the release.
     state = replace(state, action=Action.NONE, release=release) if release else state
     return replace(state, wants_pods=True)
 
@@ -59,7 +57,7 @@ def _stopping(seen: Observation, purpose: str, phase: Phase = "Pending") -> RunS
     )
 
 
-def _out_of_time(seen: Observation, launch: Launch) -> RunState | None:
+def _past_deadline(seen: Observation, launch: Launch) -> RunState | None:
     left = seconds_left(seen, launch)
     if left is None or left > 0:
         return None
@@ -70,18 +68,19 @@ def _out_of_time(seen: Observation, launch: Launch) -> RunState | None:
     return stopping or RunState("Failed", StatusReason(Cause.DEADLINE_EXCEEDED, message))
 
 
-def _letting_go(seen: Observation, launch: Launch) -> RunState | None:
+def _releasing(seen: Observation, launch: Launch) -> RunState | None:
+    """The state of a run whose gang timed out: it stops, and then waits out its back-off."""
     release, reference = seen.resource.status.tenure.release, seen.resource.status.launch
     if release is None or reference is None or reference.hash != launch.hash:
         return None
     if seen.workload and seen.workload.uid == release.workload:
-        return RunState("Pending", _released(release), Action.STOP)
+        return RunState("Pending", _why_released(release), Action.STOP)
     if seen.now < release.retry_time:
-        return RunState("Queued", _released(release))
+        return RunState("Queued", _why_released(release))
     return None
 
 
-def _released(release: Release) -> StatusReason:
+def _why_released(release: Release) -> StatusReason:
     return StatusReason(
         Reason.GANG_INCOMPLETE, f"the run let go of its nodes and queues again: {release.message}"
     )
@@ -90,7 +89,7 @@ def _released(release: Release) -> StatusReason:
 def _unusable_workload(seen: Observation) -> RunState | None:
     if seen.workload is None or not seen.has_current_workload:
         return _stopping(seen, "before new ones start")
-    if seen.clues.is_namespace_ending:
+    if seen.diagnostics.is_namespace_ending:
         # Kubernetes deletes a namespace's Jobs only after its pods, and a Job holds a failed pod until it
         # has made the replacement, which such a namespace forbids.
         return RunState(
@@ -102,34 +101,34 @@ def _unusable_workload(seen: Observation) -> RunState | None:
             "Pending", StatusReason(Reason.STOPPING, "asking the volume for the result"), Action.STOP
         )
     if seen.workload.is_suspended:
-        message = seen.clues.placer_message or NOT_OUR_DOING
+        message = seen.diagnostics.placer_message or SUSPENDED_BY_ANOTHER
         return RunState("Queued", StatusReason(Reason.WAITING_FOR_KUEUE, message))
     return None
 
 
-def _absent(seen: Observation, launch: Launch) -> RunState:
+def _without_workload(seen: Observation, launch: Launch) -> RunState:
     is_queued = seen.uses_operator_queue
     if (shortage := seen.shortage) and not seen.obstacle:
         return RunState("Queued", shortage, is_incomplete=shortage.reason not in SHORTAGES)
     why = seen.obstacle or StatusReason(
         Reason.WAITING_FOR_PODS, f"0 of {launch.recipe.resources.nodes} pods have a node"
     )
-    if is_queued and seen.verdict is None:
+    if is_queued and seen.schedule_result is None:
         return RunState("Pending", why)
     return RunState("Pending", why, Action.START, is_incomplete=is_queued)
 
 
-def active_state(seen: Observation, launch: Launch) -> RunState:
+def _with_workload(seen: Observation, launch: Launch) -> RunState:
     nodes, previous = launch.recipe.resources.nodes, seen.resource.status.phase
     has_trained = previous in ("Running", "Recovering")
-    if why := why_not_scheduled(seen.gang, nodes, seen.clues):
+    if why := why_not_scheduled(seen.gang, nodes, seen.diagnostics):
         return RunState("Recovering" if has_trained else "Pending", seen.shortage or why, is_incomplete=True)
     waiting: Phase = "Recovering" if has_trained else "Starting"
-    if why := why_not_started(seen.gang, seen.clues) or _silence(seen, launch):
+    if why := why_not_started(seen.gang, seen.diagnostics) or _why_silent(seen, launch):
         return RunState(waiting, why, is_scheduled=True, is_incomplete=True)
     report = seen.leader_report
     if report is None or report.identity != launch.identity:
-        return _unheard(seen, previous if has_trained else "Starting")
+        return _without_report(seen, previous if has_trained else "Starting")
     if report.activity in STEPPING:
         return RunState(
             "Running", StatusReason(Reason.TRAINING, f"training on {nodes} pod(s)"), is_scheduled=True
@@ -139,24 +138,22 @@ def active_state(seen: Observation, launch: Launch) -> RunState:
     return _before_a_step(seen, launch, report, waiting)
 
 
-def _silence(seen: Observation, launch: Launch) -> StatusReason | None:
+def _why_silent(seen: Observation, launch: Launch) -> StatusReason | None:
     for pod, _ in silent_pods(seen):
-        patience = launch.recipe.recovery.node_loss_seconds
-        message = (
-            f"pod {pod.name} on {pod.node} has fallen silent, and is replaced after {patience} s of that"
-        )
+        limit = launch.recipe.recovery.node_loss_seconds
+        message = f"pod {pod.name} on {pod.node} has fallen silent, and is replaced after {limit} s of that"
         return StatusReason(Reason.POD_SILENT, message)
     return None
 
 
 def _before_a_step(seen: Observation, launch: Launch, report: Report, waiting: Phase) -> RunState:
     nodes = launch.recipe.resources.nodes
-    doing = ACTIVITY_WORDS.get(report.activity, f"{report.joined} of {nodes} launchers have joined")
+    doing = ACTIVITY_MESSAGES.get(report.activity, f"{report.joined} of {nodes} launchers have joined")
     is_incomplete = report.activity is Activity.JOINING and report.joined < nodes
     if (
         is_incomplete
         and report.joined
-        and _have_had_time(seen, seen.gang)
+        and _have_had_time_to_start(seen, seen.gang)
         and not _has_just_failed(seen, report)
     ):
         message = f"{doing}; check that the other pods can resolve {service_name(launch.owner)} and reach it"
@@ -168,17 +165,17 @@ def _before_a_step(seen: Observation, launch: Launch, report: Report, waiting: P
     return RunState(waiting, why, is_scheduled=True, is_incomplete=is_incomplete)
 
 
-def _unheard(seen: Observation, phase: Phase) -> RunState:
-    """Never incomplete: behind a network policy, training may be going well."""
+def _without_report(seen: Observation, phase: Phase) -> RunState:
+    """The leader has not answered. That is no incomplete gang: a network policy may hide a healthy run."""
     leader = seen.gang[0]
-    if _have_had_time(seen, [leader]):
+    if _have_had_time_to_start(seen, [leader]):
         message = f"pod {leader.name} does not answer; check that network policies let the operator reach it"
         return RunState(phase, StatusReason(Reason.LEADER_UNREACHABLE, message), is_scheduled=True)
     waiting: Phase = "Starting" if phase == "Starting" else "Recovering"
     return RunState(waiting, StatusReason(Reason.STARTING, "the launchers are starting"), is_scheduled=True)
 
 
-def _have_had_time(seen: Observation, pods: list[Pod]) -> bool:
+def _have_had_time_to_start(seen: Observation, pods: list[Pod]) -> bool:
     return all(pod.running_since and seen.now - pod.running_since > LAUNCHER_START_TIME for pod in pods)
 
 

@@ -1,30 +1,37 @@
-"""What should be done to single pods. Pure."""
+"""What to do to single pods: pin them to their nodes, or delete them so that they are replaced."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kubetron.controller.policy.node_failure import LostPod
 from kubetron.controller.policy.observation import Observation
+from kubetron.controller.policy.pod_replacement import LostPod
 from kubetron.objects.pod import Pod
 from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE
 
 
 @dataclass(frozen=True)
 class PinPod:
+    """Removes a pod's scheduling gate, and restricts it to one node."""
+
     pod: Pod
     node: str
 
 
 @dataclass(frozen=True)
 class DeletePod:
+    """Deletes a pod. While its workload lives, that makes a replacement with the same index."""
+
     pod: Pod
     by_force: bool = False
-    """No kubelet will ever say that it has stopped."""
+    """For a pod of which no kubelet will ever say that it has stopped."""
 
 
 @dataclass(frozen=True)
 class UntrackPod:
-    """The Job controller skips its back-off for a pod that it does not track. Only ever a speed-up."""
+    """Removes the Job controller's finalizer, so that it replaces the pod with no back-off.
+
+    This is only ever a speed-up.
+    """
 
     pod: Pod
 
@@ -32,31 +39,33 @@ class UntrackPod:
 type PodAction = PinPod | DeletePod | UntrackPod
 
 
-def find_pod_actions(seen: Observation, losses: list[LostPod], *, wants_pods: bool) -> list[PodAction]:
-    lost = {loss.pod.uid for loss in losses}
-    orders: list[PodAction] = [DeletePod(loss.pod, by_force=True) for loss in losses]
-    orders += [DeletePod(pod) for pod in seen.pods if _is_left_over(seen, pod) and pod.uid not in lost]
+def find_pod_actions(seen: Observation, lost: list[LostPod], *, wants_pods: bool) -> list[PodAction]:
+    """Lost pods are deleted by force, so that they are replaced. Nothing else is done to those."""
+    others: list[PodAction] = [DeletePod(pod) for pod in seen.pods if _is_stale_orphan(seen, pod)]
     if wants_pods:
-        orders += [UntrackPod(pod) for pod in seen.gang if _is_interrupted(pod) and pod.uid not in lost]
-        orders += [order for order in _seating(seen) if order.pod.uid not in lost]
-    return orders
+        others += [UntrackPod(pod) for pod in seen.gang if _is_interrupted(pod)]
+        others += _pin_to_reserved_nodes(seen)
+    lost_uids = {each.pod.uid for each in lost}
+    return [
+        *(DeletePod(each.pod, by_force=True) for each in lost),
+        *(action for action in others if action.pod.uid not in lost_uids),
+    ]
 
 
-def _is_left_over(seen: Observation, pod: Pod) -> bool:
-    """Nothing would replace it, so its run saves and starts again. One with the result keeps its log."""
+def _is_stale_orphan(seen: Observation, pod: Pod) -> bool:
+    """Nothing would replace an orphan, so its run saves and restarts. One with the result keeps its log."""
     return pod.is_orphan and not pod.is_deleting and not (pod.has_ended and seen.result)
 
 
 def _is_interrupted(pod: Pod) -> bool:
-    """A pod that crashes keeps its back-off."""
+    """Whether the pod was told to stop. A pod that crashes keeps its back-off."""
     return pod.is_tracked and (pod.is_deleting or (pod.has_ended and pod.exit_code == INTERRUPTED_EXIT_CODE))
 
 
-def _seating(seen: Observation) -> Iterator[PodAction]:
-    verdict = seen.verdict
-    if verdict is None or verdict.obstacle:
+def _pin_to_reserved_nodes(seen: Observation) -> Iterator[PodAction]:
+    if seen.schedule_result is None or seen.schedule_result.obstacle:
         return
-    nodes = verdict.nodes
+    nodes = seen.schedule_result.nodes
     pods = [
         pod for pod in seen.gang if not (pod.has_ended or pod.is_deleting) and 0 <= pod.index < len(nodes)
     ]

@@ -1,4 +1,4 @@
-"""What is taken on each node: by bound pods, and by assignments whose pods are not bound yet. Pure."""
+"""What is taken on each node: by bound pods, and by reservations whose pods are not bound yet."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,32 +16,34 @@ ALL_OF_IT = 2**100
 
 
 class Capacity:
+    """The used and reserved room of a cluster, kept up to date through one scheduling cycle."""
+
     def __init__(
         self,
         nodes: Sequence[Node],
-        tenants: Iterable[PodUsage],
+        pod_usage: Iterable[PodUsage],
         runs: Collection[str],
-        assignments: Mapping[str, Reservation] | None = None,
+        reservations: Mapping[str, Reservation] | None = None,
     ) -> None:
         """`runs` are the UIDs of the recipes that the queue looks after."""
         self.nodes = nodes
         self._bound: defaultdict[str, Usage] = defaultdict(_no_usage)
         self._lasting, self._used = _no_usage(), _no_usage()
         self._taken: dict[str, Usage] = {}
-        for tenant in tenants:
-            if tenant.recipe_uid and tenant.recipe_uid in runs:
-                self._bound[tenant.recipe_uid][tenant.node].update(tenant.requests)
+        for pod in pod_usage:
+            if pod.recipe_uid and pod.recipe_uid in runs:
+                self._bound[pod.recipe_uid][pod.node].update(pod.requests)
                 continue
-            self._used[tenant.node].update(tenant.requests)
-            if tenant.is_lasting:
-                self._lasting[tenant.node].update(tenant.requests)
+            self._used[pod.node].update(pod.requests)
+            if pod.is_lasting:
+                self._lasting[pod.node].update(pod.requests)
         self._now, self._emptied = Cluster(nodes, self._used), Cluster(nodes, self._lasting)
-        for uid, assignment in (dict.fromkeys(self._bound) | dict(assignments or {})).items():
-            self.assign(uid, assignment)
+        for uid, reservation in (dict.fromkeys(self._bound) | dict(reservations or {})).items():
+            self.reserve(uid, reservation)
 
-    def assign(self, uid: str, assignment: Reservation | None) -> None:
-        """A pod and the promise made to it count once, whichever the watches show first."""
-        taken = _usage_of(assignment.nodes, assignment.requests) if assignment else _no_usage()
+    def reserve(self, uid: str, reservation: Reservation | None) -> None:
+        """Sets or clears a run's reservation. It and its pods count once, whichever is seen first."""
+        taken = _usage_of(reservation.nodes, reservation.requests) if reservation else _no_usage()
         for node, amounts in self._bound[uid].items():
             taken[node] |= amounts
         for node, amounts in self._taken.get(uid, {}).items():
@@ -49,15 +51,18 @@ class Capacity:
         _add(self._used, taken)
         self._taken[uid], self._now = taken, Cluster(self.nodes, self._used)
 
-    def as_it_is(self) -> Cluster:
+    def current(self) -> Cluster:
         return self._now
 
     def once_runs_end(self) -> Cluster:
-        """Pods that are not Kubetron's may stay for ever, so nobody is held back on their account."""
+        """The cluster with only the pods that are not Kubetron's.
+
+        Those may stay for ever, so no room is held for a run that they keep out.
+        """
         return self._emptied
 
     def as_if_on(self, uid: str, nodes: Iterable[str], requests: Amounts) -> Cluster:
-        """With a run's pods on those nodes and on no others."""
+        """The cluster with a run's pods on those nodes and on no others."""
         now, then = self._taken.get(uid, _no_usage()), _usage_of(nodes, requests)
         empty: Counter[str] = Counter()
         changed = {
@@ -66,8 +71,8 @@ class Capacity:
         return Cluster(self.nodes, self._used | changed)
 
 
-class HeldBack:
-    """The room that runs ahead in the queue are waiting for."""
+class HeldCapacity:
+    """The room that runs ahead in the queue are waiting for, which later runs may not take."""
 
     def __init__(self) -> None:
         self._amounts: defaultdict[str, dict[str, int]] = defaultdict(dict)
@@ -75,7 +80,7 @@ class HeldBack:
         self._last: tuple[Cluster, Cluster] | None = None
 
     def add(self, demand: Demand, emptied: Cluster) -> None:
-        """Only what it requests, in the pools that are large enough for it, so that other runs still pass."""
+        """Holds only the resources that it requests, in pools large enough for it, so others still pass."""
         wanted = dict.fromkeys(demand.requests.keys() - {POD_SLOTS}, ALL_OF_IT)
         for pool in survey(demand, emptied, [], ()).pools.values():
             if any(pool is held for held in self._pools) or total(pool) < demand.pods:
@@ -86,6 +91,7 @@ class HeldBack:
                 self._amounts[node.name] |= wanted
 
     def on_top_of(self, cluster: Cluster) -> Cluster:
+        """That cluster, with the held room counted as used."""
         if not self._amounts:
             return cluster
         if self._last is None or self._last[0] is not cluster:  # else its surveys still hold

@@ -1,15 +1,10 @@
-"""One cycle of gang scheduling: who keeps their nodes, who gets some, and why the rest wait.
-
-One round of the queue: who keeps their nodes, who gets some, and why the rest wait. Pure.
-
-New nodes for the pods of a gang that have lost theirs. Pure.
-"""
+"""One cycle of gang scheduling: which runs keep their nodes, which get some, and why the rest wait. Pure."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kubetron.controller.queue.capacity import Capacity, HeldBack
-from kubetron.controller.queue.types import QueueEntry, Reservation, ScheduleResult, Seats
+from kubetron.controller.queue.capacity import Capacity, HeldCapacity
+from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult
 from kubetron.objects.pod import PodUsage
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.cluster import Cluster, Node
@@ -20,125 +15,132 @@ GROWING_POOLS = "if the pool grows on demand, set scheduling.placer to scheduler
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """Its maps are keyed by the recipe's UID."""
+class QueueSnapshot:
+    """The input of one scheduling cycle. Its maps are keyed by the recipe's UID."""
 
     nodes: Sequence[Node]
-    tenants: Sequence[PodUsage]
-    tickets: Mapping[str, QueueEntry]
-    assignments: Mapping[str, Reservation]
-    seats: Mapping[str, Seats]
+    pod_usage: Sequence[PodUsage]
+    entries: Mapping[str, QueueEntry]
+    reservations: Mapping[str, Reservation]
+    bound_nodes: Mapping[str, BoundNodes]
 
 
 class SchedulingCycle:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.assignments = dict(snapshot.assignments)
-        self.verdicts: dict[str, ScheduleResult] = {}
+    """One pass over the queue. After `run`, it has the new `reservations` and each run's `results`."""
+
+    def __init__(self, snapshot: QueueSnapshot) -> None:
+        self.reservations = dict(snapshot.reservations)
+        self.results: dict[str, ScheduleResult] = {}
         self._snapshot = snapshot
-        runs = {*snapshot.tickets, *self.assignments}
-        self._capacity = Capacity(snapshot.nodes, snapshot.tenants, runs, self.assignments)
-        self._held_back = HeldBack()
+        runs = {*snapshot.entries, *self.reservations}
+        self._capacity = Capacity(snapshot.nodes, snapshot.pod_usage, runs, self.reservations)
+        self._held = HeldCapacity()
         self._ahead = 0
 
-    def play(self) -> "SchedulingCycle":
-        """Broken gangs come first, since the rest of their devices stand idle; then edited runs."""
-        tickets = sorted(self._snapshot.tickets.values(), key=lambda ticket: ticket.turn)
-        for step in (self._keep, self._trade_in, self._take_turn):
-            for ticket in tickets:
-                if ticket.owner.uid not in self.verdicts:
-                    self._isolated(step, ticket)
+    def run(self) -> "SchedulingCycle":
+        """Serves broken gangs first, since their other devices stand idle; then edited runs; then others."""
+        entries = sorted(self._snapshot.entries.values(), key=lambda entry: entry.sort_key)
+        for step in (self._keep_or_repair, self._readmit_edited, self._admit_or_wait):
+            for entry in entries:
+                if entry.owner.uid not in self.results:
+                    self._isolated(step, entry)
         return self
 
-    def _isolated(self, step: Callable[[QueueEntry], None], ticket: QueueEntry) -> None:
+    def _isolated(self, step: Callable[[QueueEntry], None], entry: QueueEntry) -> None:
         try:
-            step(ticket)
+            step(entry)
         except Exception as error:  # one recipe must not stop the queue for all
             why = StatusReason(
                 Reason.CANNOT_FIT, f"placing it failed with {error!r}; set scheduling.placer to scheduler"
             )
-            self.verdicts[ticket.owner.uid] = ScheduleResult(ticket, obstacle=why)
+            self.results[entry.owner.uid] = ScheduleResult(entry, obstacle=why)
 
-    def _keep(self, ticket: QueueEntry) -> None:
-        uid, held = ticket.owner.uid, self.assignments.get(ticket.owner.uid)
-        promised = held.nodes if held and held.launch_hash == ticket.launch_hash else ()
-        if not (promised or ticket.has_workload):
+    def _keep_or_repair(self, entry: QueueEntry) -> None:
+        uid, held = entry.owner.uid, self.reservations.get(entry.owner.uid)
+        reserved = held.nodes if held and held.launch_hash == entry.launch_hash else ()
+        if not (reserved or entry.has_workload):
             return
-        found = repair(ticket, promised, self._snapshot.seats.get(uid, {}), self._capacity)
+        found = place_replacement_pods(
+            entry, reserved, self._snapshot.bound_nodes.get(uid, {}), self._capacity
+        )
         if not isinstance(found, Shortage):
-            self._grant(ticket, found)
-        elif ticket.has_workload:
-            self._wait(ticket, found, promised)
+            self._reserve(entry, found)
+        elif entry.has_workload:
+            self._wait(entry, found, reserved)
         else:
             self._revoke(uid)
 
-    def _trade_in(self, ticket: QueueEntry) -> None:
+    def _readmit_edited(self, entry: QueueEntry) -> None:
         """An edit does not cost a run its place, unless it now asks for more."""
-        if held := self.assignments.get(ticket.owner.uid):
-            self._revoke(ticket.owner.uid)
-            if held.covers(ticket.demand):
-                self._admit(ticket, self._capacity.as_it_is())
+        if held := self.reservations.get(entry.owner.uid):
+            self._revoke(entry.owner.uid)
+            if held.covers(entry.demand):
+                self._admit(entry, self._capacity.current())
 
-    def _take_turn(self, ticket: QueueEntry) -> None:
-        cluster = self._capacity.as_it_is()
-        if shortage := find_shortage(ticket.demand, cluster):
-            self._wait(ticket, shortage)
-        elif not self._admit(ticket, self._held_back.on_top_of(cluster)):
+    def _admit_or_wait(self, entry: QueueEntry) -> None:
+        cluster = self._capacity.current()
+        if shortage := find_shortage(entry.demand, cluster):
+            self._wait(entry, shortage)
+        elif not self._admit(entry, self._held.on_top_of(cluster)):
             message = f"it fits, but {self._ahead} run(s) ahead of it in the queue wait for the same nodes"
-            self.verdicts[ticket.owner.uid] = ScheduleResult(
-                ticket, obstacle=StatusReason(Reason.WAITING_IN_LINE, message)
+            self.results[entry.owner.uid] = ScheduleResult(
+                entry, obstacle=StatusReason(Reason.WAITING_IN_LINE, message)
             )
-            self._hold_back(ticket)
+            self._hold_capacity(entry)
 
-    def _admit(self, ticket: QueueEntry, cluster: Cluster) -> bool:
-        for avoid in dict.fromkeys([ticket.shunned, frozenset[str]()]):
-            found = place(ticket.demand, cluster, avoid=avoid)
+    def _admit(self, entry: QueueEntry, cluster: Cluster) -> bool:
+        for avoid in dict.fromkeys([entry.avoided, frozenset[str]()]):
+            found = place(entry.demand, cluster, avoid=avoid)
             if not isinstance(found, Shortage):
-                self._grant(ticket, tuple(found.nodes))
+                self._reserve(entry, tuple(found.nodes))
                 return True
         return False
 
-    def _wait(self, ticket: QueueEntry, shortage: Shortage, nodes: tuple[str, ...] = ()) -> None:
-        if lasting := find_shortage(ticket.demand, self._capacity.once_runs_end()):
+    def _wait(self, entry: QueueEntry, shortage: Shortage, nodes: tuple[str, ...] = ()) -> None:
+        if lasting := find_shortage(entry.demand, self._capacity.once_runs_end()):
             message = f"even with no other run here it {lasting.message}; {GROWING_POOLS}"
             why = StatusReason(Reason.CANNOT_FIT, message)
         else:
             why = StatusReason(Reason.WAITING_FOR_NODES, shortage.message)
-            self._hold_back(ticket)
-        self.verdicts[ticket.owner.uid] = ScheduleResult(ticket, nodes, why)
+            self._hold_capacity(entry)
+        self.results[entry.owner.uid] = ScheduleResult(entry, nodes, why)
 
-    def _hold_back(self, ticket: QueueEntry) -> None:
-        """Or a stream of small runs would keep a large one waiting for ever."""
-        self._held_back.add(ticket.demand, self._capacity.once_runs_end())
+    def _hold_capacity(self, entry: QueueEntry) -> None:
+        """Keeps later runs off its nodes, or a stream of small runs would starve a large one."""
+        self._held.add(entry.demand, self._capacity.once_runs_end())
         self._ahead += 1
 
-    def _grant(self, ticket: QueueEntry, nodes: tuple[str, ...]) -> None:
-        uid = ticket.owner.uid
-        assignment = Reservation(ticket.owner, ticket.launch_hash, nodes, ticket.demand.requests)
-        if assignment != self.assignments.get(uid):
-            self.assignments[uid] = assignment
-            self._capacity.assign(uid, assignment)
-        self.verdicts[uid] = ScheduleResult(ticket, nodes)
+    def _reserve(self, entry: QueueEntry, nodes: tuple[str, ...]) -> None:
+        uid = entry.owner.uid
+        reservation = Reservation(entry.owner, entry.launch_hash, nodes, entry.demand.requests)
+        if reservation != self.reservations.get(uid):
+            self.reservations[uid] = reservation
+            self._capacity.reserve(uid, reservation)
+        self.results[uid] = ScheduleResult(entry, nodes)
 
     def _revoke(self, uid: str) -> None:
-        del self.assignments[uid]
-        self._capacity.assign(uid, None)
+        del self.reservations[uid]
+        self._capacity.reserve(uid, None)
 
 
-def repair(
-    ticket: QueueEntry, promised: Sequence[str], seats: Seats, capacity: Capacity
+def place_replacement_pods(
+    entry: QueueEntry, reserved: Sequence[str], bound_nodes: BoundNodes, capacity: Capacity
 ) -> tuple[str, ...] | Shortage:
-    """Moves as few pods as it can. `promised` is empty if the record of the assignment was lost."""
-    uid, demand = ticket.owner.uid, ticket.demand
-    sound = dict(_sound(ticket, promised, seats, capacity))
-    liked = {
+    """The nodes of a whole gang, with new ones for the pods that have lost theirs.
+
+    It moves as few pods as it can. `reserved` is empty if the record of the reservation was lost.
+    """
+    uid, demand = entry.owner.uid, entry.demand
+    usable = dict(_usable_nodes(entry, reserved, bound_nodes, capacity))
+    preferred = {
         index: node
-        for index, node in sound.items()
-        if node not in (ticket.suspects if seats.get(index) == node else ticket.shunned)
+        for index, node in usable.items()
+        if node not in (entry.suspects if bound_nodes.get(index) == node else entry.avoided)
     }
     # Each is the pods that stay, and the nodes that those which move must avoid.
-    attempts = [(liked, ticket.shunned), (sound, ticket.shunned), (sound, frozenset())]
+    attempts = [(preferred, entry.avoided), (usable, entry.avoided), (usable, frozenset())]
     # Under keepWithin a domain with no spare can take no replacement, though the whole run may fit elsewhere.
-    attempts += [({}, ticket.shunned), ({}, frozenset())]
+    attempts += [({}, entry.avoided), ({}, frozenset())]
     shortages = []
     for number, (fixed, avoid) in enumerate(attempts):
         if len(fixed) == demand.pods:
@@ -152,18 +154,18 @@ def repair(
     return shortages[-1]
 
 
-def _sound(
-    ticket: QueueEntry, promised: Sequence[str], seats: Seats, capacity: Capacity
+def _usable_nodes(
+    entry: QueueEntry, reserved: Sequence[str], bound_nodes: BoundNodes, capacity: Capacity
 ) -> Iterator[tuple[int, str]]:
-    """The pods that are on their nodes, and those that still could be."""
-    wanted = dict(enumerate(promised)) or seats
-    seated = {index: node for index, node in wanted.items() if seats.get(index) == node}
-    yield from seated.items()
-    vacant = {index: node for index, node in wanted.items() if index not in seated}
+    """The index and node of each pod that is on its node, or still could be."""
+    wanted = dict(enumerate(reserved)) or bound_nodes
+    bound = {index: node for index, node in wanted.items() if bound_nodes.get(index) == node}
+    yield from bound.items()
+    vacant = {index: node for index, node in wanted.items() if index not in bound}
     if not vacant:
         return
-    uid, demand, names = ticket.owner.uid, ticket.demand, set(vacant.values())
-    used = capacity.as_if_on(uid, seated.values(), demand.requests).used
+    uid, demand, names = entry.owner.uid, entry.demand, set(vacant.values())
+    used = capacity.as_if_on(uid, bound.values(), demand.requests).used
     found = survey(demand, Cluster([node for node in capacity.nodes if node.name in names], used), [], ())
     room = {node.name: count for pool in found.pools.values() for node, count in pool}
     for index, node in vacant.items():

@@ -1,4 +1,4 @@
-"""What a run asks of the queue, what it is given, and what it is told."""
+"""What a run asks of the queue, what is reserved for it, and what it is told."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,30 +9,36 @@ from kubetron.placement.cluster import Amounts
 from kubetron.placement.demand import Demand
 from kubetron.recipe.launch import Owner
 
+type BoundNodes = Mapping[int, str]
+"""The node of each pod index that is bound and is not terminating."""
+
 
 @dataclass(frozen=True)
 class QueueEntry:
+    """A run's request for nodes. It stays in the queue while the run wants pods, also once it has them."""
+
     owner: Owner
     launch_hash: str
     demand: Demand = field(compare=False)
     pod_digest: str
-    """Stands for the demand when tickets are compared."""
+    """Stands for the demand when entries are compared."""
     priority: int
     since: datetime
+    """Within one priority, the earliest goes first."""
     has_workload: bool = False
-    shunned: frozenset[str] = frozenset()
+    avoided: frozenset[str] = frozenset()
     """Nodes to choose only when there is no other."""
     suspects: frozenset[str] = frozenset()
     """Those of them that a running pod should leave, too."""
 
     @property
-    def turn(self) -> tuple[int, datetime, str, str]:
+    def sort_key(self) -> tuple[int, datetime, str, str]:
         return -self.priority, self.since, self.owner.namespace, self.owner.name
 
 
 @dataclass(frozen=True)
 class Reservation:
-    """A promise of room. It holds from before the pods exist until the last has gone."""
+    """Room on nodes that is kept for a run, from before its pods exist until the last has gone."""
 
     owner: Owner
     launch_hash: str
@@ -42,6 +48,7 @@ class Reservation:
     """Of each pod."""
 
     def covers(self, demand: Demand) -> bool:
+        """Whether it is in total at least as large as the demand."""
         return all(
             amount * demand.pods <= self.requests.get(resource, 0) * len(self.nodes)
             for resource, amount in demand.requests.items()
@@ -50,22 +57,19 @@ class Reservation:
 
 @dataclass(frozen=True)
 class ScheduleResult:
-    ticket: QueueEntry
+    """A scheduling cycle's answer to one entry."""
+
+    entry: QueueEntry
     nodes: tuple[str, ...] = ()
     """Empty while the run waits."""
     obstacle: StatusReason | None = None
     """Why it waits, or why a pod that has lost its node has no other."""
 
-    def rewords(self, earlier: "ScheduleResult | None") -> bool:
-        """Only the message differs."""
+    def differs_only_in_message(self, earlier: "ScheduleResult | None") -> bool:
         if not (earlier and earlier.obstacle and self.obstacle) or earlier == self:
             return False
-        return (self.ticket, self.nodes, self.obstacle.reason) == (
-            earlier.ticket,
+        return (self.entry, self.nodes, self.obstacle.reason) == (
+            earlier.entry,
             earlier.nodes,
             earlier.obstacle.reason,
         )
-
-
-type Seats = Mapping[int, str]
-"""The node of each pod index that is bound and is not leaving."""

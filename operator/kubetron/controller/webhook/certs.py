@@ -1,10 +1,7 @@
 """The webhook's self-signed certificate, and its rotation.
 
-The webhook's self-signed certificate, in the form of a TLS Secret's data.
-
-Keeps one certificate in the Secret, in this replica and in the webhook's caBundle.
-
-The chart leaves both fields out, so it renders the same every time and no upgrade or sync overwrites them.
+The chart leaves out the Secret's data and the webhook's caBundle, so it renders the same every time and no
+upgrade or sync overwrites them.
 """
 
 import asyncio
@@ -29,8 +26,8 @@ from kubetron.report import now
 LIFETIME = timedelta(days=3650)
 RENEW_BEFORE = timedelta(days=365)
 CLOCK_SKEW = timedelta(days=1)
-CERTIFICATE_KEY, PRIVATE_KEY = "tls.crt", "tls.key"
 
+CERTIFICATE_KEY, PRIVATE_KEY = "tls.crt", "tls.key"
 SECRET_NAME = f"{names.OPERATOR}-webhook"
 CHECK_SECONDS = 10
 RETRY_SECONDS = 1
@@ -40,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Certificate:
-    """Both in PEM."""
+    """A self-signed certificate and its private key, both in PEM."""
 
     public: bytes
     private: bytes
@@ -63,19 +60,21 @@ class Certificate:
 
     @classmethod
     def stored_in(cls, data: dict[str, str]) -> Self:
+        """The certificate in a TLS Secret's data."""
         return cls(b64decode(data.get(CERTIFICATE_KEY, "")), b64decode(data.get(PRIVATE_KEY, "")))
 
     @property
     def bundle(self) -> str:
-        """What the API server must trust."""
+        """The caBundle that makes the API server trust it."""
         return b64encode(self.public).decode()
 
     @property
     def data(self) -> dict[str, str]:
+        """The data of its TLS Secret."""
         return {CERTIFICATE_KEY: self.bundle, PRIVATE_KEY: b64encode(self.private).decode()}
 
-    def serves(self, host: str, now: datetime) -> bool:
-        """And will for a good while."""
+    def is_valid_for(self, host: str, now: datetime) -> bool:
+        """Whether it is valid for that host, and not yet due for renewal."""
         try:
             signed = x509.load_pem_x509_certificate(self.public)
             key = serialization.load_pem_private_key(self.private, password=None)
@@ -90,14 +89,16 @@ class Certificate:
 
 
 class CertRotator:
+    """Keeps one certificate in the Secret, in this replica's TLS context and in the webhook's caBundle."""
+
     def __init__(self, api: Api, namespace: str) -> None:
         self._api, self._namespace, self._host = api, namespace, f"{names.OPERATOR}.{namespace}.svc"
         self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         self.established = asyncio.Event()
         self._serving = Certificate(b"", b"")
 
-    async def keep(self) -> None:
-        """Every replica does. Each write names the version that it read, so they agree."""
+    async def run(self) -> None:
+        """Runs for ever, in every replica. Each write names the version that it read, so they agree."""
         while True:
             pause = CHECK_SECONDS
             try:
@@ -116,10 +117,10 @@ class CertRotator:
         if secret is None:
             raise LookupError(f"there is no Secret {SECRET_NAME}; run `helm upgrade` to make it again")
         stored = Certificate.stored_in(secret.get("data") or {})
-        if stored.serves(self._host, now()):
+        if stored.is_valid_for(self._host, now()):
             return stored
-        is_fit = self._serving.serves(self._host, now())
-        chosen = self._serving if is_fit else Certificate.issue(self._host, now())
+        is_valid = self._serving.is_valid_for(self._host, now())
+        chosen = self._serving if is_valid else Certificate.issue(self._host, now())
         await self._api.replace(secret | {"data": chosen.data})
         return chosen
 

@@ -12,7 +12,7 @@ from kubetron.controller import logs
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.metrics import ADMISSIONS
-from kubetron.controller.observe.launches import Launches
+from kubetron.controller.observe.launches import LaunchStore
 from kubetron.controller.settings import Settings
 from kubetron.manifests import kinds
 from kubetron.manifests.placers.registry import warnings_of
@@ -31,10 +31,12 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AdmissionResponse:
+    """The webhook's answer: a refusal, or None to admit, and warnings."""
+
     refusal: str | None = None
     warnings: Sequence[str] = ()
 
-    def as_response(self, uid: str) -> Json:
+    def to_json(self, uid: str) -> Json:
         # A warning travels in a header, and one with a control character is dropped.
         response: Json = {"uid": uid, "warnings": [" ".join(text.split()) for text in self.warnings]}
         if self.refusal is None:
@@ -45,6 +47,8 @@ class AdmissionResponse:
 
 
 class Validator:
+    """The validating webhook for recipes and profiles."""
+
     def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
         self._api, self._cache, self._settings = api, cache, settings
 
@@ -57,36 +61,36 @@ class Validator:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise web.HTTPBadRequest(text="expected an AdmissionReview") from None
         with logs.about(subject):
-            ruling = await self._rule_in_time(asked)
-        return web.json_response(review | {"response": ruling.as_response(uid)})
+            response = await self._review_in_time(asked)
+        return web.json_response(review | {"response": response.to_json(uid)})
 
-    async def _rule_in_time(self, asked: Json) -> AdmissionResponse:
+    async def _review_in_time(self, asked: Json) -> AdmissionResponse:
         try:
             async with asyncio.timeout(DEADLINE_SECONDS):
-                ruling = await self._rule(asked["object"], asked.get("oldObject"))
+                response = await self._review(asked["object"], asked.get("oldObject"))
         except Exception:
             logger.exception("A review failed")
             ADMISSIONS.labels("error").inc()
             return AdmissionResponse(warnings=[UNCHECKED])
-        ADMISSIONS.labels("allowed" if ruling.refusal is None else "denied").inc()
-        return ruling
+        ADMISSIONS.labels("allowed" if response.refusal is None else "denied").inc()
+        return response
 
-    async def _rule(self, body: Json, before: Json | None) -> AdmissionResponse:
+    async def _review(self, body: Json, before: Json | None) -> AdmissionResponse:
         spec = body.get("spec") or {}
         # Whatever is wrong with a recipe, it can be suspended, labeled and deleted.
         if before and spec_digest(spec) == spec_digest(before.get("spec") or {}):
             return AdmissionResponse()
         if kinds.Kind.of(body) == kinds.PROFILE:
-            return _rule_on_profile(spec)
-        return await self._rule_on_recipe(RecipeResource.of(body))
+            return _review_profile(spec)
+        return await self._review_recipe(RecipeResource.of(body))
 
-    async def _rule_on_recipe(self, resource: RecipeResource) -> AdmissionResponse:
+    async def _review_recipe(self, resource: RecipeResource) -> AdmissionResponse:
         if not self._settings.watches(namespace := resource.owner.namespace):
             fix = "apply it elsewhere, or have the namespace added to the chart's watchNamespaces"
             return AdmissionResponse(
                 warnings=[f"Kubetron does not watch {namespace}, so this will not run; {fix}"]
             )
-        found = await Launches(self._api, self._cache).check(resource)
+        found = await LaunchStore(self._api, self._cache).check(resource)
         if found.refusal is None:
             return AdmissionResponse(
                 warnings=warnings_of(found.wanted, resource.labels) if found.wanted else ()
@@ -97,7 +101,7 @@ class Validator:
         return AdmissionResponse(refusal=found.refusal.message)
 
 
-def _rule_on_profile(spec: Json) -> AdmissionResponse:
+def _review_profile(spec: Json) -> AdmissionResponse:
     try:
         validate_profile(spec)
     except RecipeError as error:

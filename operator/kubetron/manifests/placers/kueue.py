@@ -10,8 +10,8 @@ from kubetron.manifests.kinds import Kind
 from kubetron.manifests.placers.base import Placer, PlacerContext, WaitQuery, exclude_nodes
 from kubetron.parallelism.groups import kept_within, layers, slice_sizes
 from kubetron.placement.cluster import Node
-from kubetron.placement.demand import Demand, Graph
-from kubetron.placement.packing import Grains, Packing
+from kubetron.placement.demand import Demand, TrafficGraph
+from kubetron.placement.packing import BlockSizes, Packing
 from kubetron.placement.score import narrowest_depth
 from kubetron.placement.slots import Slots, eligible, gpu_kind, total
 from kubetron.placement.topology import Tree
@@ -102,13 +102,13 @@ def _narrowest(levels: Sequence[Level], nodes: Sequence[Node]) -> list[int]:
     return [depth] if (depth := narrowest_depth(levels, nodes)) <= len(levels) else []
 
 
-def _derived_sizes(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> Grains | None:
+def _derived_sizes(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> BlockSizes | None:
     """The slices of keepWithin, and of the heaviest groups in the narrowest level that has room for them."""
     pods = recipe.resources.nodes
-    trees = [Tree(levels, seats) for seats in _pools(recipe, nodes) if total(seats) >= pods]
+    trees = [Tree(levels, slots) for slots in _pools(recipe, nodes) if total(slots) >= pods]
     if not trees or not _narrowest(levels, nodes):
         return None
-    graph, hard = Graph.of(recipe), kept_within(recipe, levels)
+    graph, hard = TrafficGraph.of(recipe), kept_within(recipe, levels)
     for axis in graph.axes:
         if graph.totals[axis] < WORTH_WAITING_FOR * graph.totals[graph.axes[0]]:
             break

@@ -32,7 +32,9 @@ def queued():
     run.see(
         workload=None,
         pods=(),
-        verdict=ScheduleResult(None, obstacle=StatusReason(Reason.WAITING_FOR_NODES, "1 of 2 are free")),
+        schedule_result=ScheduleResult(
+            None, obstacle=StatusReason(Reason.WAITING_FOR_NODES, "1 of 2 are free")
+        ),
     )
     return run
 

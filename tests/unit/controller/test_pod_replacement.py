@@ -16,7 +16,11 @@ def missing(run, *indexes, seconds=60, **fields):
 
 
 def forced(decision):
-    return [order.pod.name for order in decision.orders if isinstance(order, DeletePod) and order.by_force]
+    return [
+        action.pod.name
+        for action in decision.pod_actions
+        if isinstance(action, DeletePod) and action.by_force
+    ]
 
 
 def test_a_pod_on_a_dead_node_is_given_up_after_node_loss_seconds_and_the_node_is_named():
@@ -38,21 +42,21 @@ def test_a_dead_node_does_not_hold_up_a_suspend():
 
 def test_a_control_plane_that_loses_most_nodes_stops_no_run_whose_launchers_hear_each_other():
     run = Run(4).training()
-    dark = {"unready_nodes": {f"n{index}": START for index in range(4)}, "is_cluster_dark": True}
-    assert forced(run.see(600, leader_report=run.report(activity=Activity.LOADING, joined=4), **dark)) == []
-    assert len(forced(run.see(**dark))) == 4
+    outage = {"unready_nodes": {f"n{index}": START for index in range(4)}, "are_most_nodes_unready": True}
+    assert forced(run.see(600, leader_report=run.report(activity=Activity.LOADING, joined=4), **outage)) == []
+    assert len(forced(run.see(**outage))) == 4
 
 
 def test_a_pod_that_outstays_its_grace_period_on_a_ready_node_is_given_up():
     run = Run().training()
     run.edit(suspend=True)
-    stuck = (replace(run.pods[1], is_deleting=True, due=START + timedelta(seconds=600)),)
+    stuck = (replace(run.pods[1], is_deleting=True, grace_ends_at=START + timedelta(seconds=600)),)
     assert [forced(run.see(after, pods=stuck)) for after in (659, 1)] == [[], ["p1"]]
 
 
 def test_more_refused_nodes_than_the_status_lists_cause_no_further_writes():
     run, refused = Run(placer="kubetron"), PodIssue("Unschedulable", "no")
-    pod = replace(run.pods[0], node=None, running_since=None, trouble=refused)
+    pod = replace(run.pods[0], node=None, running_since=None, issue=refused)
     pods = tuple(replace(pod, index=index, pinned_to=f"n{index}") for index in range(128))
     assert run.see(30, pods=pods).status == run.see(2, pods=pods).status
 
@@ -97,13 +101,13 @@ def test_only_a_pod_that_was_asked_to_go_skips_the_jobs_back_off():
         replace(tracked[1], has_ended=True, exit_code=1),
         tracked[2],
     )
-    assert run.see(pods=pods).orders == [UntrackPod(pods[0])]
+    assert run.see(pods=pods).pod_actions == [UntrackPod(pods[0])]
 
 
 def test_a_node_that_keeps_faulting_is_remembered_and_another_placer_relaunches_without_it():
     run = Run().training()
     run.see(leader_report=run.report(suspect_nodes=["n1"]))
-    later = run.see(3600, leader_report=run.report(), left_out=("n1",))
+    later = run.see(3600, leader_report=run.report(), excluded_nodes=("n1",))
     assert [(entry.name, entry.reason) for entry in later.status.avoided_nodes] == [("n1", "RepeatedFaults")]
     assert later.action is Action.STOP
 
@@ -111,10 +115,10 @@ def test_a_node_that_keeps_faulting_is_remembered_and_another_placer_relaunches_
 def test_a_node_that_the_scheduler_turns_down_is_avoided_but_not_for_an_unbound_claim():
     for message, avoided in (("anti-affinity", ["n1"]), ("unbound immediate PersistentVolumeClaims", [])):
         run = Run(placer="kubetron")
-        trouble = PodIssue("Unschedulable", message)
+        issue = PodIssue("Unschedulable", message)
         pods = (
             run.pods[0],
-            replace(run.pods[1], node=None, running_since=None, pinned_to="n1", trouble=trouble),
+            replace(run.pods[1], node=None, running_since=None, pinned_to="n1", issue=issue),
         )
         assert run.see(19, pods=pods).status.avoided_nodes == []
         assert [entry.name for entry in run.see(1, pods=pods).status.avoided_nodes] == avoided

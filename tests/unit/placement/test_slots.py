@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from kubetron.placement.cluster import Cluster, Node
-from kubetron.placement.solver import eligible, find_shortage, place
+from kubetron.placement.slots import eligible
+from kubetron.placement.solver import find_shortage, place
 from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.recipe.pod_template import REQUIRED
 from tests.support.placement import GPU, cluster_of, demand_of, node_body, run_of

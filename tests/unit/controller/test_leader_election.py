@@ -9,8 +9,8 @@ from kubetron.controller.kube.client import ApiError
 from kubetron.controller.kube.leader_election import (
     LEASE_SECONDS,
     WRITE_SECONDS,
-    DeposedError,
     LeaderElection,
+    LeaseLostError,
 )
 
 
@@ -72,7 +72,7 @@ def test_a_paused_leader_stops_writing_before_the_other_starts_and_never_writes_
     server.now = LEASE_SECONDS
     assert writers(second) == [True]
     asyncio.run(second.resign())
-    with pytest.raises(DeposedError):
+    with pytest.raises(LeaseLostError):
         writers(first)
     assert not first.may_write()
 

@@ -9,26 +9,26 @@ IN_ORDER = cluster_of([[4, 4]]).nodes
 SCRAMBLED = IN_ORDER[::2] + IN_ORDER[1::2]
 
 
-def spreads(achieved):
-    return {axis: (spread.widest, spread.split_groups) for axis, spread in achieved.dimensions.items()}
+def spreads(score):
+    return {axis: (spread.widest, spread.split_groups) for axis, spread in score.dimensions.items()}
 
 
 def test_each_dimension_has_its_widest_level_and_its_split_groups():
-    achieved = assess(recipe_of(TWO_GROUPS), LEVELS, IN_ORDER)
-    assert spreads(achieved) == {
+    score = assess(recipe_of(TWO_GROUPS), LEVELS, IN_ORDER)
+    assert spreads(score) == {
         "tensor": ("node", 0),
         "context": ("node", 0),
         "expert": ("leaf", 0),
         "data": ("leaf", 0),
         "pipeline": ("spine", 32),
     }
-    assert achieved.dimensions["tensor"].to_json() == {"widest": "node", "splitGroups": 0}
-    assert (achieved.warnings, achieved.is_rank_order_lost) == ([], False)
+    assert score.dimensions["tensor"].to_json() == {"widest": "node", "splitGroups": 0}
+    assert (score.warnings, score.is_rank_order_lost) == ([], False)
 
 
 def test_a_scrambled_placement_shows():
-    achieved = assess(recipe_of(TWO_GROUPS), LEVELS, SCRAMBLED)
-    assert (spreads(achieved)["expert"], achieved.is_rank_order_lost) == (("spine", 2), True)
+    score = assess(recipe_of(TWO_GROUPS), LEVELS, SCRAMBLED)
+    assert (spreads(score)["expert"], score.is_rank_order_lost) == (("spine", 2), True)
 
 
 def test_a_scrambled_ring_shows_although_it_is_split_in_any_order():
@@ -38,8 +38,8 @@ def test_a_scrambled_ring_shows_although_it_is_split_in_any_order():
 
 
 def test_no_order_is_lost_where_all_are_alike():
-    achieved = assess(recipe_of(TWO_GROUPS), [], SCRAMBLED)
-    assert (spreads(achieved)["expert"], achieved.is_rank_order_lost) == (("cluster", 2), False)
+    score = assess(recipe_of(TWO_GROUPS), [], SCRAMBLED)
+    assert (spreads(score)["expert"], score.is_rank_order_lost) == (("cluster", 2), False)
 
 
 def test_a_tensor_group_on_the_network_draws_a_warning():

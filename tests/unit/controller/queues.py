@@ -1,8 +1,8 @@
-"""Nodes and tickets for the queue's tests."""
+"""Nodes and entries for the queue's tests."""
 
 from datetime import timedelta
 
-from kubetron.controller.queue.cycle import SchedulingCycle, Snapshot
+from kubetron.controller.queue.cycle import QueueSnapshot, SchedulingCycle
 from kubetron.controller.queue.types import QueueEntry
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import PodUsage
@@ -27,11 +27,11 @@ def node(name, *, is_cordoned=False, **labels):
     return Node.of({"metadata": metadata, "spec": {"unschedulable": is_cordoned}, "status": status})
 
 
-def stranger(node_name, gpus=8, **fields):
+def foreign_pod(node_name, gpus=8, **fields):
     return PodUsage(node_name, {GPU: 1000 * gpus, "pods": 1000}, **fields)
 
 
-def ticket(name, nodes, *, gpus=8, age=0, priority=0, spec=None, **fields):
+def queue_entry(name, nodes, *, gpus=8, age=0, priority=0, spec=None, **fields):
     resources = {"nodes": nodes, "devicesPerNode": gpus or 1, "resourceName": GPU if gpus else None}
     owner = Owner(name=name, namespace="team", uid=name)
     sized = tiny(resources=resources, training={"globalBatchSize": nodes * 8 * (gpus or 1)})
@@ -41,30 +41,30 @@ def ticket(name, nodes, *, gpus=8, age=0, priority=0, spec=None, **fields):
 
 
 class Queue:
-    """Feeds each round's assignments into the next."""
+    """Feeds each cycle's reservations into the next."""
 
     def __init__(self, names):
         self.nodes = {name: node(name) for name in names.split()}
-        self.strangers, self.assignments, self.seats = [], {}, {}
+        self.foreign_pods, self.reservations, self.bound_nodes = [], {}, {}
 
-    def play(self, *tickets):
+    def run_cycle(self, *entries):
         own = [
-            PodUsage(name, self.assignments[uid].requests, uid, is_lasting=False)
-            for uid, seats in self.seats.items()
-            for name in seats.values()
+            PodUsage(name, self.reservations[uid].requests, uid, is_lasting=False)
+            for uid, bound_nodes in self.bound_nodes.items()
+            for name in bound_nodes.values()
         ]
-        by_uid = {ticket.owner.uid: ticket for ticket in tickets}
+        by_uid = {entry.owner.uid: entry for entry in entries}
         nodes = [self.nodes[name] for name in sorted(self.nodes)]
-        played = SchedulingCycle(
-            Snapshot(nodes, self.strangers + own, by_uid, self.assignments, self.seats)
-        ).play()
-        self.assignments = played.assignments
-        return played.verdicts
+        cycle = SchedulingCycle(
+            QueueSnapshot(nodes, self.foreign_pods + own, by_uid, self.reservations, self.bound_nodes)
+        ).run()
+        self.reservations = cycle.reservations
+        return cycle.results
 
     def bind(self, uid):
-        self.seats[uid] = dict(enumerate(self.assignments[uid].nodes))
-        return self.assignments[uid].nodes
+        self.bound_nodes[uid] = dict(enumerate(self.reservations[uid].nodes))
+        return self.reservations[uid].nodes
 
     def end(self, uid):
-        del self.assignments[uid]
-        self.seats.pop(uid, None)
+        del self.reservations[uid]
+        self.bound_nodes.pop(uid, None)

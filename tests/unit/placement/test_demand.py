@@ -4,7 +4,7 @@ import pytest
 
 from kubetron.parallelism.groups import blocks, enclosing_span, pod_groups
 from kubetron.parallelism.traffic import DeviceParameters, flows
-from kubetron.placement.demand import Graph
+from kubetron.placement.demand import TrafficGraph
 from kubetron.recipe.merge import merge
 from tests.support.placement import run_of
 from tests.support.recipes import recipe_of
@@ -52,11 +52,11 @@ def test_full_recomputation_repeats_the_forward_traffic():
     [("deepseek_v3", ["expert", "pipeline", "data"]), ("llama31_405b", ["context", "data", "pipeline"])],
 )
 def test_only_what_leaves_a_pod_has_weight(preset, axes):
-    assert Graph.of(recipe_of({"preset": preset})).axes == axes
+    assert TrafficGraph.of(recipe_of({"preset": preset})).axes == axes
 
 
 def test_a_ring_joins_neighbors_and_an_all_to_all_joins_everyone():
-    graph = Graph.of(recipe_of(run_of(4, experts=32, expert=32)))
+    graph = TrafficGraph.of(recipe_of(run_of(4, experts=32, expert=32)))
     assert sorted(link[:2] for link in graph.by_axis["data"]) == [(0, 1), (0, 3), (1, 2), (2, 3)]
     assert len(graph.by_axis["expert"]) == 6
 
