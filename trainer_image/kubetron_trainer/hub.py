@@ -1,4 +1,4 @@
-"""Brings a model's files to the volume. It imports no torch."""
+"""Downloads a model's files to the run's volume, and gives each failure its cause. It imports no torch."""
 
 import os
 import time
@@ -14,34 +14,32 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.run_dir import RunDir
 
-SHARED_CACHE = ".cache/huggingface"
-CONNECTIONS = 8
-ABANDONED_SECONDS = 600
+_SHARED_CACHE = ".cache/huggingface"
+_CONNECTIONS = 8
+_ABANDONED_SECONDS = 600
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *(
-        "tokenizer.model",
-        "vocab.json",
-        "merges.txt",
-        "vocab.txt",
-        "chat_template.jinja",
-        "chat_template.json",
-    ),
+    *("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"),
+    *("chat_template.jinja", "chat_template.json"),
 )
 
 
 def cache_for(run_dir: RunDir) -> Path | None:
-    """Runs on one volume share a cache. Elsewhere, or given HF_HUB_CACHE, it is the hub library's own."""
-    is_ours = run_dir.is_on_claim and "HF_HUB_CACHE" not in os.environ
-    return Path(STORAGE_MOUNT, SHARED_CACHE) if is_ours else None
+    """The download cache that the runs on one volume share.
+
+    Elsewhere, or given HF_HUB_CACHE, it is None, which stands for the hub library's own.
+    """
+    is_shared = run_dir.is_on_claim and "HF_HUB_CACHE" not in os.environ
+    return Path(STORAGE_MOUNT, _SHARED_CACHE) if is_shared else None
 
 
 def fetch_all(repository: Repository, names: Iterable[str]) -> list[Path]:
+    """Downloads several files side by side, and returns their paths."""
     names = sorted(set(names))
     if repository.commit is None:
         return [repository.fetch(name) for name in names]
     _remove_abandoned(repository.fetch("config.json").parents[2] / "blobs")
-    pool, paths = ThreadPoolExecutor(CONNECTIONS), []
+    pool, paths = ThreadPoolExecutor(_CONNECTIONS), []
     try:
         for path in pool.map(repository.fetch, names):
             atomic.sync(path)  # the library does not, and a crash could leave a file of zeros under its name
@@ -52,14 +50,6 @@ def fetch_all(repository: Repository, names: Iterable[str]) -> list[Path]:
     finally:
         pool.shutdown(cancel_futures=True)
     return paths
-
-
-def _remove_abandoned(blobs: Path) -> None:
-    """A download that was killed leaves its part behind, and is not resumed."""
-    for part in blobs.glob("*.incomplete"):
-        with suppress(OSError):  # another run's download has just ended, or the cache is read-only
-            if time.time() - part.stat().st_mtime > ABANDONED_SECONDS:
-                part.unlink()
 
 
 @contextmanager
@@ -74,3 +64,11 @@ def wrap_errors(field: str) -> Iterator[None]:
     except OSError as error:
         message = f"{field}: {error}; check that the volume is readable, writable and has room (storage.size)"
         raise TrainingError(Cause.STORAGE_ERROR, message) from error
+
+
+def _remove_abandoned(blobs: Path) -> None:
+    """A download that was killed leaves its part behind, and is not resumed."""
+    for part in blobs.glob("*.incomplete"):
+        with suppress(OSError):  # another run's download has just ended, or the cache is read-only
+            if time.time() - part.stat().st_mtime > _ABANDONED_SECONDS:
+                part.unlink()

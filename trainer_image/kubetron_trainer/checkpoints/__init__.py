@@ -1,1 +1,1 @@
-"""Saving and resuming. The launcher imports `catalog`, so this file imports nothing."""
+"""Saves and loads checkpoints. `storage.checkpoint_store` lists, commits and prunes their folders."""

@@ -1,10 +1,7 @@
-"""`initFrom`: a run's first weights, from Hugging Face's files or from another run.
+"""`initFrom`: a run's first weights, from Hugging Face's files or from another run's checkpoint.
 
-`initFrom`: a run's first weights, from Hugging Face's files or from another run.
-
-`initFrom.checkpoint`: a run's first weights, from another run's folder, which is never written to.
-
-What a start from another run's checkpoint did not load, on either side.
+The other run's folder is only read. In the functions here, `resumed` is the run's own newest checkpoint: with
+one, the base is needed only beneath an adapter.
 """
 
 from dataclasses import dataclass, replace
@@ -31,104 +28,94 @@ from kubetron_trainer.checkpoints import load
 from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_weights, model_shards, optimizer_shards
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.huggingface import pretrained, weights
-from kubetron_trainer.huggingface.origin import inherit, repository_of, with_its_tokenizer, write
-from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
+from kubetron_trainer.huggingface import origin, pretrained, weights
+from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, abridged
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.run_dir import RunDir
 
-FIELD = "initFrom.huggingface"
+_HF_FIELD = "initFrom.huggingface"
 
 # What a new stage of training may change, such as the positions for a longer context.
-FREE_FIELDS = ("rope.", "hiddenDropout", "attentionDropout", "initStd", "mtp.lossScale", "moe.balancing")
-FREE_FIELDS_OF_EXPERTS = ("auxLossScale", "zLossScale", "biasUpdateRate", "capacityFactor", "padToCapacity")
+_FREE_FIELDS = (
+    *("rope.", "hiddenDropout", "attentionDropout", "initStd", "mtp.lossScale", "moe.balancing"),
+    *("moe.auxLossScale", "moe.zLossScale", "moe.biasUpdateRate", "moe.capacityFactor", "moe.padToCapacity"),
+)
 # In an extracted archive of NeMo 1, and in a checkpoint of NeMo 2.
-NEMO_FILES = ("model_config.yaml", "context/model.yaml")
-
-MAX_NAMED = 24
+_NEMO_FILES = ("model_config.yaml", "context/model.yaml")
+_MAX_LISTED = 24
 
 type Base = CommittedCheckpoint | Pretrained
 
 
 def pin_origin(
-    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, own: CommittedCheckpoint | None
+    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, resumed: CommittedCheckpoint | None
 ) -> WorkerContext:
-    """Pins the model that a run begins from, and gives the recipe its tokenizer. All ranks call it."""
-    data = on_rank_0(partial(_pin, ctx, channel, own))
+    """Records the model that a run begins from, and gives the recipe that tokenizer. All ranks call it."""
+    data = on_rank_0(partial(_record_origin, ctx, channel, resumed))
     return replace(ctx, recipe=ctx.recipe.model_copy(update={"data": data}))
 
 
-def _pin(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint | None) -> Data:
-    recipe, run_dir = ctx.recipe, ctx.run_dir
-    with hub.wrap_errors(FIELD):
-        if own is None and recipe.init_from.huggingface:
-            repository = repository_of(recipe.init_from, run_dir)
-            pretrained.check_config(repository, recipe, channel.warn)
-            ctx.ensure_newest()
-            write(run_dir, recipe.init_from, repository)
-            pretrained.check_tokenizer(run_dir.origin, recipe, channel.warn)
-        elif own is None:
-            other = recipe.init_from.checkpoint
-            inherit(run_dir, RunDir(run_dir.root / other) if other else None)
-        return with_its_tokenizer(recipe, run_dir).data
-
-
-def choose_base(ctx: WorkerContext, channel: LauncherChannel, own: CommittedCheckpoint | None) -> Base | None:
-    """What to load before the run's own checkpoint, or in its place. Only rank 0 may call it."""
+def choose_base(
+    ctx: WorkerContext, channel: LauncherChannel, resumed: CommittedCheckpoint | None
+) -> Base | None:
+    """Finds and checks what to load before `resumed`, or in its place. Only rank 0 may call it."""
     recipe = ctx.recipe
-    if own and not recipe.peft.is_on:
+    if resumed and not recipe.peft.is_on:
         return None
-    base = find_base(recipe, ctx.run_dir, own)
+    base = find_base(recipe, ctx.run_dir, resumed)
     if isinstance(base, Pretrained):
-        with hub.wrap_errors(FIELD):
+        with hub.wrap_errors(_HF_FIELD):
             pretrained.check_weights(base, recipe, channel.warn)
     elif base:
-        check(base, recipe)
+        _check_checkpoint(base, recipe)
     return base
 
 
-def find_base(recipe: Recipe, run_dir: RunDir, own: CommittedCheckpoint | None) -> Base | None:
-    origin = recipe.init_from
-    if origin.huggingface:
-        with hub.wrap_errors(FIELD):
-            return pretrained.fetch_weights(repository_of(origin, run_dir))
-    if origin.checkpoint:
-        step = origin.step or (own.marker.position.base_step if own else 0)
-        return find_checkpoint(origin.checkpoint, step, run_dir)
+def find_base(recipe: Recipe, run_dir: RunDir, resumed: CommittedCheckpoint | None) -> Base | None:
+    """The weights that `initFrom` names, downloaded if need be, or None if it names none."""
+    init_from = recipe.init_from
+    if init_from.huggingface:
+        with hub.wrap_errors(_HF_FIELD):
+            return pretrained.fetch_weights(origin.repository_of(init_from, run_dir))
+    if init_from.checkpoint:
+        step = init_from.step or (resumed.state.base_step if resumed else 0)
+        return _find_checkpoint(init_from.checkpoint, step, run_dir)
     return None
 
 
 def load_weights(
     base: Base, recipe: Recipe, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer, warn: Warn
 ) -> None:
+    """Loads the base's weights, with Adam's fp32 copy of them. All ranks call it."""
     if isinstance(base, Pretrained):
         held = base_weights(chunks)
         shards = [*model_shards(chunks, held), *optimizer_shards(optimizer, held)]
-        with hub.wrap_errors(FIELD):
+        with hub.wrap_errors(_HF_FIELD):
             weights.load_shards(shards, recipe.model, base.path)
-        return
-    leftovers = load_checkpoint_weights(base, chunks, optimizer)
-    if not recipe.init_from.strict:
-        leftovers = leftovers.of_all_stages()
-        if unused := leftovers.unused:
-            names = leftovers.named(unused)
-            warn(f"initFrom: {len(unused)} weights in {base.path} have no place in this model: {names}")
-    if unmatched := leftovers.unmatched:
-        message = f"initFrom: {len(unmatched)} weights have no match in {base.path}"
-        if recipe.peft.is_on:
-            raise TrainingError(
-                Cause.BAD_CONFIGURATION,
-                f"{message}, and LoRA would leave them random: {leftovers.named(unmatched)}; "
-                "match `model` to them, or set peft.method to none",
-            )
-        warn(f"{message} and start afresh: {leftovers.named(unmatched)}")
+    else:
+        _report_unloaded(_load_from_checkpoint(base, chunks, optimizer), base, recipe, warn)
 
 
-def find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoint:
+def _record_origin(ctx: WorkerContext, channel: LauncherChannel, resumed: CommittedCheckpoint | None) -> Data:
+    recipe, run_dir = ctx.recipe, ctx.run_dir
+    with hub.wrap_errors(_HF_FIELD):
+        if resumed is None and recipe.init_from.huggingface:
+            repository = origin.repository_of(recipe.init_from, run_dir)
+            pretrained.check_config(repository, recipe, channel.warn)
+            ctx.ensure_newest()
+            origin.record(run_dir, recipe.init_from, repository)
+            pretrained.check_tokenizer(run_dir.origin, recipe, channel.warn)
+        elif resumed is None:
+            other = recipe.init_from.checkpoint
+            origin.inherit(run_dir, RunDir(run_dir.root / other) if other else None)
+        return origin.with_origin_tokenizer(recipe, run_dir).data
+
+
+def _find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoint:
     """Step 0 is the newest."""
     folder = run_dir.root / name
     try:
-        if any((folder / sign).exists() for sign in NEMO_FILES):
+        if any((folder / file).exists() for file in _NEMO_FILES):
             raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
         whole = list(RunDir(folder).checkpoints.whole())
     except OSError as error:
@@ -141,20 +128,20 @@ def find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoin
     if chosen is None:
         steps = either(sorted({found.step for found in whole}))
         raise _refusal(f"step: {folder} has no checkpoint of step {step}; use {steps}")
-    if chosen.marker.position.base_digest:
+    if chosen.state.base_digest:
         raise _refusal(
             f"checkpoint: {folder} holds only an adapter; export it merged, and use initFrom.huggingface"
         )
     return chosen
 
 
-def check(chosen: CommittedCheckpoint, recipe: Recipe) -> None:
-    origin = recipe.init_from
-    if origin.load == "all" and chosen.step >= recipe.training.steps:
+def _check_checkpoint(chosen: CommittedCheckpoint, recipe: Recipe) -> None:
+    init_from = recipe.init_from
+    if init_from.load == "all" and chosen.step >= recipe.training.steps:
         raise _refusal(
             f"load: all goes on after step {chosen.step}; raise training.steps, or load the weights"
         )
-    if origin.strict:
+    if init_from.strict:
         _ensure_same_model(chosen.path.parents[1], chosen, recipe)
 
 
@@ -166,16 +153,16 @@ def _ensure_same_model(folder: Path, checkpoint: CommittedCheckpoint, recipe: Re
         raise _refusal(
             f"checkpoint: {folder}/recipe.yaml is unreadable; restore it, or set strict to false"
         ) from None
-    free = (*FREE_FIELDS, *(f"moe.{name}" for name in FREE_FIELDS_OF_EXPERTS))
+    free: tuple[str, ...] = _FREE_FIELDS
     if not recipe.model.mtp.layers and recipe.init_from.load == "weights":
-        free += ("mtp.",)  # the prediction layers may be left behind
+        free += ("mtp.",)  # the MTP layers may be left behind
     changes = [
         *(
             change
             for change in differences(theirs, recipe.model.fingerprint())
             if not change[0].startswith(free)
         ),
-        *differences(checkpoint.marker.position.architecture, recipe.megatron.architecture()),
+        *differences(checkpoint.state.architecture, recipe.megatron.architecture()),
     ]
     if changes:
         listed = ", ".join(f"{path} is {there} there and {here} here" for path, there, here in changes)
@@ -185,41 +172,40 @@ def _ensure_same_model(folder: Path, checkpoint: CommittedCheckpoint, recipe: Re
 
 
 @dataclass(frozen=True)
-class Leftovers:
-    """Each is a set of checkpoint keys."""
+class _LoadedKeys:
+    """Which keys a load from another run's checkpoint found, on either side."""
 
     stored: set[str]
     loaded: set[str]
     unmatched: set[str]
     """The model's weights that are not stored, or with another shape."""
 
-    def of_all_stages(self) -> "Leftovers":
-        """All ranks call it."""
+    def of_all_stages(self) -> "_LoadedKeys":
+        """Merged over the pipeline. All ranks call it."""
         group = parallel_state.get_pipeline_model_parallel_group()
         stages = [(self.loaded, self.unmatched)] * group.size()
         if group.size() > 1:
             dist.all_gather_object(stages, (self.loaded, self.unmatched), group)
         loaded, unmatched = (set[str]().union(*keys) for keys in zip(*stages, strict=True))
-        return Leftovers(self.stored, loaded, unmatched)
+        return _LoadedKeys(self.stored, loaded, unmatched)
 
     @property
     def unused(self) -> set[str]:
         return self.stored - self.loaded - self.unmatched
 
-    def named(self, keys: set[str]) -> str:
-        """A module that is left over as a whole is named once, so that a long list still fits a status."""
+    def listed(self, keys: set[str]) -> str:
+        """A module of which every key is listed is named once, so that a long list still fits a status."""
         others = {_module(key) for key in (self.stored | self.loaded | self.unmatched) - keys}
         names = sorted({key if _module(key) in others else f"{_module(key)}.*" for key in keys})
-        more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-        return ", ".join(names[:MAX_NAMED]) + more
+        return abridged(names, _MAX_LISTED)
 
 
-def load_checkpoint_weights(
+def _load_from_checkpoint(
     checkpoint: CommittedCheckpoint,
     chunks: list[DistributedDataParallel],
     optimizer: ChainedOptimizer,
-) -> Leftovers:
-    """With Adam's exact copy of them, and without its moments."""
+) -> _LoadedKeys:
+    """Loads the weights whose shapes match, with Adam's fp32 copy of them and without its moments."""
     stored = load_tensors_metadata(str(checkpoint.path))
     moments = tuple(f"optimizer.state.{name}." for name in MOMENTS)
     loaded: set[str] = set()
@@ -233,8 +219,25 @@ def load_checkpoint_weights(
             (loaded if matches else unmatched).add(shard.key)
         return matches and not shard.key.startswith(moments)
 
-    load.load_selected(checkpoint, chunks, optimizer, 0, is_wanted, base_weights(chunks))
-    return Leftovers({key for key in stored if not key.startswith("optimizer.")}, loaded, unmatched)
+    load.load_selected(checkpoint, chunks, optimizer, 0, base_weights(chunks), is_wanted)
+    return _LoadedKeys({key for key in stored if not key.startswith("optimizer.")}, loaded, unmatched)
+
+
+def _report_unloaded(keys: _LoadedKeys, base: CommittedCheckpoint, recipe: Recipe, warn: Warn) -> None:
+    if not recipe.init_from.strict:
+        keys = keys.of_all_stages()
+        if unused := keys.unused:
+            names = keys.listed(unused)
+            warn(f"initFrom: {len(unused)} weights in {base.path} have no place in this model: {names}")
+    if unmatched := keys.unmatched:
+        message = f"initFrom: {len(unmatched)} weights have no match in {base.path}"
+        if recipe.peft.is_on:
+            raise TrainingError(
+                Cause.BAD_CONFIGURATION,
+                f"{message}, and LoRA would leave them random: {keys.listed(unmatched)}; "
+                "match `model` to them, or set peft.method to none",
+            )
+        warn(f"{message} and start afresh: {keys.listed(unmatched)}")
 
 
 def _refusal(message: str) -> TrainingError:

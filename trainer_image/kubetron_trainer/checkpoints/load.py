@@ -1,4 +1,4 @@
-"""Picks the checkpoint to go on from, and loads it."""
+"""Finds the checkpoint that a run resumes from, and loads a checkpoint at any layout."""
 
 from collections.abc import Callable
 
@@ -9,8 +9,8 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 from torch.distributed.checkpoint.api import CheckpointException
 
-from kubetron.recipe.base import differences
 from kubetron.report import Cause
+from kubetron_trainer.checkpoints.compatibility import ensure_same_architecture
 from kubetron_trainer.checkpoints.state_dict import (
     allocate_optimizer_state,
     checkpointed_weights,
@@ -21,50 +21,45 @@ from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.models.fsdp import FsdpChunk
 from kubetron_trainer.models.sharding import Weight
-from kubetron_trainer.storage import atomic, checkpoint_store
-from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, DamagedError, UnreadableError
 
 
 def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> CommittedCheckpoint | None:
-    """Only one rank may call it: another could see the folder at another moment."""
-    folder = ctx.run_dir.checkpoints.path
-    damages: list[checkpoint_store.DamagedError] = []
-    with atomic.writing(folder):
-        ctx.run_dir.checkpoints.remove_unfinished(ctx.generation)
-        ctx.run_dir.checkpoints.retry_if_all_given_up()
-        for found in ctx.run_dir.checkpoints.survey():
+    """The run's newest whole checkpoint, or None if it has never saved. It removes unfinished saves.
+
+    Only one rank may call it: another could see the folder at another moment.
+    """
+    store = ctx.run_dir.checkpoints
+    damages: list[DamagedError] = []
+    with atomic.writing(store.path):
+        store.remove_unfinished(ctx.generation)
+        store.retry_if_all_given_up()
+        for found in store.survey():
             if isinstance(found, CommittedCheckpoint):
                 for damage in damages:
                     channel.warn(f"a damaged checkpoint is passed over: {damage}")
-                _ensure_same_architecture(found, ctx)
+                ensure_same_architecture(found, ctx.recipe)
                 return found
             damages.append(found)
     if damages:
         raise TrainingError(
             Cause.STORAGE_ERROR,
             f"every checkpoint is damaged, and in the newest {damages[0]}; "
-            f"restore one, or move {folder} away to train from the start",
+            f"restore one, or move {store.path} away to train from the start",
             is_final=True,
         )
     return None
 
 
-def _ensure_same_architecture(checkpoint: CommittedCheckpoint, ctx: WorkerContext) -> None:
-    saved, asked = checkpoint.marker.position.architecture, ctx.recipe.megatron.architecture()
-    for name, before, after in differences(saved, asked):
-        raise TrainingError(
-            Cause.FOLDER_MISMATCH,
-            f"{checkpoint.path} was trained with megatron.transformer.{name} {before}, and not {after}; "
-            "undo the edit, or use another storage.path",
-        )
-
-
 def load_checkpoint(
     checkpoint: CommittedCheckpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer
 ) -> None:
-    """Adam's settings are not in a checkpoint, so the recipe's always hold."""
-    steps_taken = checkpoint.step - checkpoint.marker.position.skipped_steps
-    load_selected(checkpoint, chunks, optimizer, steps_taken, lambda shard: True)
+    """Loads the weights and Adam's state. Adam's settings are not saved, so the recipe's always hold."""
+    steps_taken = checkpoint.step - checkpoint.state.skipped_steps
+    load_selected(
+        checkpoint, chunks, optimizer, steps_taken, checkpointed_weights(chunks), lambda shard: True
+    )
 
 
 def load_selected(
@@ -72,15 +67,14 @@ def load_selected(
     chunks: list[DistributedDataParallel],
     optimizer: ChainedOptimizer,
     steps_taken: int,
+    weights: list[Weight],
     is_wanted: Callable[[ShardedTensor], bool],
-    held: list[Weight] | None = None,
 ) -> None:
-    """`held` is by default what a checkpoint of this model holds."""
-    held = checkpointed_weights(chunks) if held is None else held
-    _load_in_place(list(filter(is_wanted, model_shards(chunks, held))), checkpoint)
+    """Loads those shards of `weights`, and of Adam's state for them, that `is_wanted` selects."""
+    _load_in_place(list(filter(is_wanted, model_shards(chunks, weights))), checkpoint)
     # Second, because in fp32 Adam's copy is the weights themselves, and is the exact one of the two.
     allocate_optimizer_state(optimizer, steps_taken)
-    _load_in_place(list(filter(is_wanted, optimizer_shards(optimizer, held))), checkpoint)
+    _load_in_place(list(filter(is_wanted, optimizer_shards(optimizer, weights))), checkpoint)
     for chunk in chunks:
         if isinstance(chunk, FsdpChunk):
             chunk.module.install_optimized_model_weights()
@@ -94,4 +88,4 @@ def _load_in_place(shards: list[ShardedTensor], checkpoint: CommittedCheckpoint)
     except (CheckpointException, CheckpointingException, OSError) as error:
         causes = error.failures.values() if isinstance(error, CheckpointException) else [(error, None)]
         reason = "; ".join(str(cause)[:300] for cause, _ in causes)
-        raise checkpoint_store.UnreadableError(checkpoint.path, reason) from error
+        raise UnreadableError(checkpoint.path, reason) from error

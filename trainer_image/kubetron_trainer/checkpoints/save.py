@@ -1,9 +1,6 @@
 """Asynchronous saves: begun on all ranks, written beside training, then committed by rank 0.
 
-The life of a save: begun on all ranks, written beside training, then committed by rank 0.
-
-Writes one checkpoint in Megatron's `torch_dist` format, from a copy in host memory, on a thread.
-
+The format is Megatron's `torch_dist`. Each rank writes its shards on a thread, from a copy in host memory.
 Megatron's own helper processes import torch again, die with a SIGTERM to their group and can outlive their
 worker. A thread does none of that, and holds the interpreter's lock only between tensors.
 """
@@ -31,11 +28,14 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import TrainState
 
-INDEX_FILES = (".metadata", "metadata.json")
+_INDEX_FILES = (".metadata", "metadata.json")
 
 
 class CheckpointSaver:
-    """All ranks must call `begin` and `wait_and_commit` at the same steps."""
+    """Saves, commits and prunes a run's checkpoints, one save at a time.
+
+    All ranks must call `begin` and `wait_and_commit` at the same steps.
+    """
 
     def __init__(
         self,
@@ -46,26 +46,27 @@ class CheckpointSaver:
     ) -> None:
         self._ctx, self._channel, self._chunks, self._optimizer = ctx, channel, chunks, optimizer
         self._settings = ctx.recipe.checkpoint
-        self._strategy = save_strategy()
+        self._strategy = _save_strategy()
         self._pending: tuple[TrainState, ShardWriter] | None = None
         self._last_begun = time.monotonic()
 
     @property
     def is_overdue(self) -> bool:
-        """By this rank's clock."""
+        """Whether `checkpoint.everyMinutes` have passed since the last save began, by this rank's clock."""
         return 0 < self._settings.every_minutes * 60 <= time.monotonic() - self._last_begun
 
     @property
     def is_pending(self) -> bool:
+        """Whether a save has begun and is not yet committed."""
         return self._pending is not None
 
     @property
     def is_writing(self) -> bool:
-        """On this rank."""
+        """Whether this rank is still writing its shards."""
         return self._pending is not None and self._pending[1].is_writing
 
     def ensure_on_time(self) -> None:
-        """Steps go on beside a write that hangs, so the launcher would never see it."""
+        """Fails a write that hangs. Steps go on beside it, so the launcher would never see it."""
         allowed = self._ctx.recipe.recovery.deadlines.save
         if self._pending and self.is_writing and time.monotonic() - self._last_begun > allowed:
             raise TrainingError(
@@ -74,38 +75,39 @@ class CheckpointSaver:
                 "(recovery.deadlines.save); check the volume, and this node's mount of it",
             )
 
-    def would_be_among_best(self, position: TrainState) -> bool:
-        """Whether a checkpoint at `position` would be one of the best. Only one rank may ask."""
+    def would_be_among_best(self, state: TrainState) -> bool:
+        """Whether `checkpoint.keepBest` would keep a checkpoint of `state`. Only one rank may ask."""
         with atomic.writing(self._ctx.run_dir.checkpoints.path):
-            rivals = self._best().get(position.validation_key(self._settings.monitor), {}).values()
-        score = position.score(self._settings.monitor)
-        return score is not None and (len(rivals) < self._settings.keep_best or score < max(rivals))
+            best_scores = self._best().get(state.validation_key(self._settings.monitor), {}).values()
+        score = state.score(self._settings.monitor)
+        return score is not None and (len(best_scores) < self._settings.keep_best or score < max(best_scores))
 
-    def begin(self, position: TrainState) -> None:
+    def begin(self, state: TrainState) -> None:
+        """Commits the save before, copies the tensors to the host, and starts to write them."""
         self.wait_and_commit()
         store, generation = self._ctx.run_dir.checkpoints, self._ctx.generation
         if self._ctx.rank == 0:
             self._ctx.ensure_newest()
-        held = checkpointed_weights(self._chunks)
-        shards = [*model_shards(self._chunks, held), *optimizer_shards(self._optimizer, held)]
-        path = store.path_for(position.step, generation)
-        self._pending = position, ShardWriter(shards, path, self._strategy)
+        weights = checkpointed_weights(self._chunks)
+        shards = [*model_shards(self._chunks, weights), *optimizer_shards(self._optimizer, weights)]
+        path = store.path_for(state.step, generation)
+        self._pending = state, ShardWriter(shards, path, self._strategy)
         self._last_begun = time.monotonic()
 
     def wait_and_commit(self) -> None:
-        """Waits for the save in progress, if there is one."""
+        """Waits for the pending save, if there is one. Then rank 0 commits it and prunes older ones."""
         if self._pending is None:
             return
-        (position, writer), self._pending = self._pending, None
+        (state, writer), self._pending = self._pending, None
         sizes = writer.finish()
         if self._ctx.rank == 0:
-            self._commit(position, sizes)
+            self._commit(state, sizes)
 
-    def _commit(self, position: TrainState, sizes: dict[str, int]) -> None:
+    def _commit(self, state: TrainState, sizes: dict[str, int]) -> None:
         store, generation = self._ctx.run_dir.checkpoints, self._ctx.generation
         with atomic.writing(store.path):
             try:
-                checkpoint = store.commit(generation, position, sizes)
+                checkpoint = store.commit(generation, state, sizes)
             except checkpoint_store.DamagedError as damage:
                 raise TrainingError(
                     Cause.STORAGE_ERROR,
@@ -115,22 +117,17 @@ class CheckpointSaver:
             print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
             if self._settings.keep_last != "all":
                 spared = {path for ranked in self._best().values() for path in ranked}
-                store.prune(generation, position.step, self._settings.keep_last, spared)
+                store.prune(generation, state.step, self._settings.keep_last, spared)
 
     def _best(self) -> dict[str, dict[Path, float]]:
         return self._ctx.run_dir.checkpoints.best(self._settings.monitor, self._settings.keep_best)
 
 
-def save_strategy() -> FullyParallelSaveStrategyWrapper:
-    """Data-parallel ranks share the writing of the weights that they all hold."""
-    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    return FullyParallelSaveStrategyWrapper(
-        TorchDistSaveShardedStrategy(), replicas, do_cache_distribution=True
-    )
-
-
 class ShardWriter:
-    """All ranks make one together, and finish it together. The tensors may change once it is made."""
+    """Writes this rank's shards of one checkpoint, on a thread.
+
+    All ranks make one together, and finish it together. The tensors may change once it is made.
+    """
 
     def __init__(
         self, shards: list[ShardedTensor], path: Path, strategy: FullyParallelSaveStrategyWrapper
@@ -150,7 +147,7 @@ class ShardWriter:
             async_strategy="mcore",
         )
         self._finalizers = request.finalize_fns
-        self._thread = Thread(target=self._write, args=(request, _snapshot(request)), daemon=True)
+        self._thread = Thread(target=self._write, args=(request, _copy_to_host(request)), daemon=True)
         self._thread.start()
 
     @property
@@ -170,9 +167,9 @@ class ShardWriter:
             dist.gather_object(self._sizes, gathered)
             if gathered is None:
                 return {}
-            for name in INDEX_FILES:
+            for name in _INDEX_FILES:
                 atomic.sync(self._path / name)
-            index = {name: (self._path / name).stat().st_size for name in INDEX_FILES}
+            index = {name: (self._path / name).stat().st_size for name in _INDEX_FILES}
         return index | {name: size for sizes in gathered for name, size in sizes.items()}
 
     def _write(self, request: Any, buckets: list[Any]) -> None:
@@ -191,7 +188,7 @@ class ShardWriter:
             self._failure = error
 
 
-def _snapshot(request: Any) -> list[Any]:
+def _copy_to_host(request: Any) -> list[Any]:
     if request.preload_fn is None:  # this rank has nothing to write
         return []
     buckets: list[Any] = request.preload_fn()
@@ -202,3 +199,11 @@ def _snapshot(request: Any) -> list[Any]:
         (file, name, (objects, [(item, tensor.clone()) for item, tensor in tensors]))
         for file, name, (objects, tensors) in buckets
     ]
+
+
+def _save_strategy() -> FullyParallelSaveStrategyWrapper:
+    """Data-parallel ranks share the writing of the weights that they all hold."""
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return FullyParallelSaveStrategyWrapper(
+        TorchDistSaveShardedStrategy(), replicas, do_cache_distribution=True
+    )

@@ -1,16 +1,11 @@
-"""The model and Adam's state as shards of the whole, so that they load at any layout.
+"""The weights and Adam's state that a rank holds, as shards of the whole model, which load at any layout.
 
-The weights and buffers that a rank holds, as shards of the whole model, with FSDP or without.
-
-Adam's state as shards of the whole model, so that it loads at any layout, distributed or not.
-
-The keys are those of Megatron's `fully_reshardable` format. Megatron fills that format by gathering a
+The optimizer's keys are those of Megatron's `fully_reshardable` format. Megatron fills that by gathering a
 replica's whole state in the host memory of every rank, and misplaces it when gradient buckets are padded.
 Here each rank describes the range that it holds, and saves and loads it where it lies.
 
-A range of a flattened parameter, as shards of the whole model.
-
-A checkpoint holds boxes, and the distributed optimizer holds ranges that may begin and end in mid-row.
+A checkpoint holds boxes, while FSDP and the distributed optimizer hold ranges of a flattened parameter, which
+may begin and end in mid-row. So each range is cut into boxes.
 """
 
 from collections.abc import Iterable, Iterator
@@ -43,16 +38,8 @@ def base_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
     return [weight for weight in _all_weights(chunks) if not weight.is_adapter]
 
 
-def _all_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
-    """By the keys of the model itself, before which a data-parallel wrapper would put `module.`."""
-    return [
-        weight
-        for chunk in chunks
-        for weight in (chunk.layout if isinstance(chunk, FsdpChunk) else weights([chunk.module]))
-    ]
-
-
 def model_shards(chunks: list[DistributedDataParallel], held: list[Weight]) -> Iterator[ShardedTensor]:
+    """This rank's shards of the weights in `held`, with FSDP or without. They share the weights' memory."""
     ranges = {
         parameter: (values, start)
         for chunk in chunks
@@ -61,17 +48,20 @@ def model_shards(chunks: list[DistributedDataParallel], held: list[Weight]) -> I
     }
     for weight in held:
         if weight.tensor in ranges:
-            yield from describe("", *ranges[weight.tensor], weight.shards, is_only_copy=True)
+            yield from _shards_of_range("", *ranges[weight.tensor], weight.shards, is_only_copy=True)
         else:
             yield from weight.shards
 
 
 def optimizer_shards(optimizer: ChainedOptimizer, weights: Iterable[Weight]) -> Iterator[ShardedTensor]:
+    """This rank's shards of Adam's moments and fp32 copy of `weights`. They share the state's memory."""
     shards_of = {weight.tensor: weight.shards for weight in weights}
-    for part in _parts(optimizer):
-        for parameter, updated, start in (held for held in _held(part) if held[0] in shards_of):
-            for name, values in _state(part.optimizer, updated).items():
-                yield from describe(
+    for part in _optimizers(optimizer):
+        for parameter, updated, start in _updated_ranges(part):
+            if parameter not in shards_of:
+                continue
+            for name, values in _adam_state(part.optimizer, updated).items():
+                yield from _shards_of_range(
                     f"optimizer.state.{name}.",
                     local_tensor(values),
                     start,
@@ -82,7 +72,7 @@ def optimizer_shards(optimizer: ChainedOptimizer, weights: Iterable[Weight]) -> 
 
 def allocate_optimizer_state(optimizer: ChainedOptimizer, steps_taken: int) -> None:
     """Makes the state that Adam would make in its first update, which a save or a load may come before."""
-    for part in _parts(optimizer):
+    for part in _optimizers(optimizer):
         adam = part.optimizer
         if part.config.use_precision_aware_optimizer:
             # Megatron's init_state_fn leaves out an argument that Transformer Engine 2.17 requires.
@@ -99,21 +89,53 @@ def allocate_optimizer_state(optimizer: ChainedOptimizer, steps_taken: int) -> N
                 adam.state[updated]["step"] = torch.tensor(float(steps_taken), device=updated.device)
 
 
-def _parts(optimizer: ChainedOptimizer) -> list[MegatronOptimizer]:
+class Box(NamedTuple):
+    """A box of an array whose elements are contiguous when the array is flattened."""
+
+    start: int
+    """The flat index of its first element. The rest follow with no gap."""
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+def boxes(shape: tuple[int, ...], start: int, end: int) -> Iterator[Box]:
+    """Covers the elements from `start` up to `end` of a flattened array: at most three boxes for a matrix."""
+    strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    while start < end:
+        corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+        axis = next(
+            axis for axis, stride in enumerate(strides) if start % stride == 0 and start + stride <= end
+        )
+        count = min((end - start) // strides[axis], shape[axis] - corner[axis])
+        yield Box(start, corner, (*(1,) * axis, count, *shape[axis + 1 :]))
+        start += count * strides[axis]
+
+
+def _all_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
+    """By the keys of the model itself, before which a data-parallel wrapper would put `module.`."""
+    return [
+        weight
+        for chunk in chunks
+        for weight in (chunk.layout if isinstance(chunk, FsdpChunk) else weights([chunk.module]))
+    ]
+
+
+def _optimizers(optimizer: ChainedOptimizer) -> list[MegatronOptimizer]:
     return [part for part in optimizer.chained_optimizers if not part.is_stub_optimizer]
 
 
-def _state(adam: torch.optim.Optimizer, updated: Tensor) -> dict[str, Tensor]:
-    """A precision-aware Adam is given the bf16 weights, and keeps the fp32 ones in its own state.
+def _adam_state(adam: torch.optim.Optimizer, updated: Tensor) -> dict[str, Tensor]:
+    """The fp32 weights and the moments, by their names in a checkpoint.
 
-    Its bf16 moments have no scale, unlike fp16 and FP8 ones, so they too can be read and written in place.
+    A precision-aware Adam is given the bf16 weights, and keeps the fp32 ones in its own state. Its bf16
+    moments have no scale, unlike fp16 and FP8 ones, so they too can be read and written in place.
     """
     state = adam.state[updated]
     exact = updated if updated.dtype == torch.float32 else state["master_param"]
     return {"param": exact} | {name: state[name] for name in MOMENTS}
 
 
-def _held(part: MegatronOptimizer) -> Iterator[tuple[Tensor, Tensor, int]]:
+def _updated_ranges(part: MegatronOptimizer) -> Iterator[tuple[Tensor, Tensor, int]]:
     """Each parameter, the values of it that Adam updates on this rank, and where in it they start."""
     if not isinstance(part, DistributedOptimizer):
         halves = (parameter for group in getattr(part, "float16_groups", []) for parameter in group)
@@ -129,12 +151,13 @@ def _held(part: MegatronOptimizer) -> Iterator[tuple[Tensor, Tensor, int]]:
             yield parameter, part.optimizer.param_groups[group]["params"][place], start
 
 
-def describe(
+def _shards_of_range(
     prefix: str, values: Tensor, start: int, shards: list[ShardedTensor], *, is_only_copy: bool
 ) -> Iterator[ShardedTensor]:
-    """`values` are the elements from `start` on, and `shards` cover the whole parameter.
+    """A range of a flattened parameter, as shards of the whole model.
 
-    `is_only_copy` is among the data-parallel ranks.
+    `values` are the elements from `start` on, and `shards` cover the whole parameter. `is_only_copy` is
+    among the data-parallel ranks.
     """
     values = values.detach().view(-1)
     for shard in shards:
@@ -153,23 +176,3 @@ def describe(
                 allow_shape_mismatch=shard.allow_shape_mismatch,
             )
         start -= prod(shape)
-
-
-class Box(NamedTuple):
-    start: int
-    """The flat index of its first element. The rest follow with no gap."""
-    corner: tuple[int, ...]
-    shape: tuple[int, ...]
-
-
-def boxes(shape: tuple[int, ...], start: int, end: int) -> Iterator[Box]:
-    """Covers the elements from `start` up to `end` of a flattened array: at most three boxes for a matrix."""
-    strides = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    while start < end:
-        corner = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
-        axis = next(
-            axis for axis, stride in enumerate(strides) if start % stride == 0 and start + stride <= end
-        )
-        count = min((end - start) // strides[axis], shape[axis] - corner[axis])
-        yield Box(start, corner, (*(1,) * axis, count, *shape[axis + 1 :]))
-        start += count * strides[axis]

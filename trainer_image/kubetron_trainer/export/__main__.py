@@ -1,4 +1,7 @@
-"""Megatron is imported only once it has been told that there is no GPU."""
+"""The process that `kubetron export` starts.
+
+Megatron is imported only once it has been told that there is no GPU.
+"""
 
 from kubetron_trainer import quiet
 from kubetron_trainer.device import stay_on_cpu

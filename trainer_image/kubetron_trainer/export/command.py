@@ -15,47 +15,58 @@ from kubetron.recipe.validation import validate
 from kubetron_trainer import hub
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import exporter
-from kubetron_trainer.export.request import (
-    ExportJob,
-    choose_checkpoint,
-    draft_for,
-    ensure_replaceable,
-    marker_in,
-    publish,
-    refusal,
-)
+from kubetron_trainer.export.folder import draft_for, ensure_replaceable, publish, read_marker
+from kubetron_trainer.export.plan import ExportPlan, choose_checkpoint, refusal
 from kubetron_trainer.huggingface import origin
 from kubetron_trainer.huggingface.pretrained import Warn
 from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.run_dir import RunDir
 
 
-def export(request: ExportRequest, warn: Warn) -> ExportJob:
+def export(request: ExportRequest, warn: Warn) -> ExportPlan:
+    """Exports a run as the command asks, and returns what was exported."""
     run_dir, target = RunDir(Path(request.run).absolute()), Path(request.output).resolve()
     recipe = _recipe(request, run_dir)
     with hub.wrap_errors("export"):
-        recipe = origin.with_its_tokenizer(recipe, run_dir)
+        recipe = origin.with_origin_tokenizer(recipe, run_dir)
         checkpoint = choose_checkpoint(recipe, run_dir, warn, request.step)
         ensure_replaceable(target, recipe, run_dir)
-        if marker_in(target) and not request.overwrite:
+        if read_marker(target) and not request.overwrite:
             raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
-    job = ExportJob(recipe, run_dir, checkpoint, draft_for(target, uuid4().hex[:8]))
+    plan = ExportPlan(recipe, run_dir, checkpoint, draft_for(target, uuid4().hex[:8]))
     try:
-        job = exporter.begin(job, warn)
-        exporter.complete(job, [exporter.write(job, 0, 1)])
+        plan = exporter.begin(plan, warn)
+        exporter.complete(plan, [exporter.write(plan, 0, 1)])
         with atomic.writing(target):
-            publish(job, target)
+            publish(plan, target)
     except TrainingError:
         if (checkpoint.path / checkpoint_store.MARKER).exists():
             raise
         fix = "stop the run first, or export a step that it keeps"
         raise refusal(f"the run pruned step {checkpoint.step} during the export; {fix}") from None
     finally:
-        shutil.rmtree(job.draft, ignore_errors=True)
-    return job
+        shutil.rmtree(plan.draft, ignore_errors=True)
+    return plan
+
+
+def main() -> None:
+    """Runs the ExportRequest that the first argument holds as JSON."""
+    request = ExportRequest.model_validate_json(sys.argv[1])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        plan = export(request, _warn)
+    except TrainingError as error:
+        hints = {"initFrom": "--base", "data.tokenizer": "--tokenizer"}
+        options = [option for field, option in hints.items() if str(error).startswith(field)]
+        sys.exit(f"{error}{''.join(f' (if it has moved, pass {option})' for option in options)}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    print(f"exported step {plan.checkpoint.step} to {request.output}")
 
 
 def _recipe(request: ExportRequest, run_dir: RunDir) -> Recipe:
+    """The run's own recipe, with the command's options in it."""
     try:
         spec = merge(spec_in(run_dir.path), {"export": request.settings | {"format": "huggingface"}})
         if request.tokenizer:
@@ -86,18 +97,3 @@ def _recipe(request: ExportRequest, run_dir: RunDir) -> Recipe:
 
 def _warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
-
-
-def main() -> None:
-    request = ExportRequest.model_validate_json(sys.argv[1])
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        job = export(request, _warn)
-    except TrainingError as error:
-        hints = {"initFrom": "--base", "data.tokenizer": "--tokenizer"}
-        options = [option for field, option in hints.items() if str(error).startswith(field)]
-        sys.exit(f"{error}{''.join(f' (if it has moved, pass {option})' for option in options)}")
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        sys.exit(128 + signal.SIGINT)
-    print(f"exported step {job.checkpoint.step} to {request.output}")

@@ -1,8 +1,7 @@
-"""The three steps of an export, for the command and for the end of a run.
+"""The steps of an export, for the command and for the end of a run.
 
-The three steps of an export: one process begins it, any number write, and the first ends it.
-
-The export at the end of a run. All ranks share the writing, so that their devices soon go free.
+One process calls `begin`, any number `write`, and the first `complete`. At the end of a run all ranks share
+the writing, so that their devices are soon free.
 """
 
 from collections.abc import Iterator
@@ -21,83 +20,128 @@ from kubetron.huggingface.config import why_not_exportable
 from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
-from kubetron_trainer.checkpoints.compatibility import as_text
+from kubetron_trainer.checkpoints.base_digest import format_digest
 from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.export import request
-from kubetron_trainer.export.assets import (
-    ensure_base_is_unaltered,
-    trained_on,
-    write_adapter,
-    write_configs,
-    write_tokenizer,
-)
-from kubetron_trainer.export.request import ExportJob, choose_checkpoint, refusal
-from kubetron_trainer.export.weights import TensorFiles, WriterResult
+from kubetron_trainer.export import folder
+from kubetron_trainer.export.adapter import adapter_base, ensure_base_is_unaltered, write_adapter
+from kubetron_trainer.export.assets import write_configs, write_tokenizer
+from kubetron_trainer.export.plan import ExportPlan, choose_checkpoint, refusal
+from kubetron_trainer.export.weights import SafetensorsWriter, WriterResult
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weights
 from kubetron_trainer.storage import atomic
 
 
-def begin(job: ExportJob, warn: Warn) -> ExportJob:
-    """Does all that can be refused before the long part, and returns the job with what it found."""
-    recipe = job.recipe
+def begin(plan: ExportPlan, warn: Warn) -> ExportPlan:
+    """Does all that can be refused before the long part, and returns the plan with what it found."""
+    recipe = plan.recipe
     if reason := why_not_exportable(recipe):
         raise refusal(reason)
-    for message in _caveats(job):
+    for message in _warnings(plan):
         warn(f"export: {message}")
-    with _naming_failures(job.draft):
-        TensorFiles(job).ensure_nothing_is_left_out()
-        ensure_base_is_unaltered(recipe, job.run_dir)
-        _ensure_same_vocabulary(job)
-        if recipe.peft.is_on and not job.is_adapter:
-            job = replace(job, base=init_from.find_base(recipe, job.run_dir, job.checkpoint))
-            if isinstance(job.base, Pretrained):
-                check_weights(job.base, recipe, warn)
-        job.draft.mkdir(parents=True)
-        return replace(job, ends=tuple(write_tokenizer(recipe, job.run_dir, job.draft)))
+    with _wrap_errors(plan.draft):
+        SafetensorsWriter(plan).ensure_nothing_is_left_out()
+        ensure_base_is_unaltered(recipe, plan.run_dir)
+        _ensure_same_vocabulary(plan)
+        if recipe.peft.is_on and not plan.is_adapter:
+            plan = replace(plan, base=init_from.find_base(recipe, plan.run_dir, plan.checkpoint))
+            if isinstance(plan.base, Pretrained):
+                check_weights(plan.base, recipe, warn)
+        plan.draft.mkdir(parents=True)
+        return replace(plan, eos_ids=tuple(write_tokenizer(recipe, plan.run_dir, plan.draft)))
 
 
-def write(job: ExportJob, writer: int, writers: int) -> WriterResult:
-    if job.is_adapter:
+def write(plan: ExportPlan, writer: int, writers: int) -> WriterResult:
+    """Writes one writer's share of the weights in the draft."""
+    if plan.is_adapter:
         return WriterResult({})
-    with _naming_failures(job.draft):
-        return TensorFiles(job).write(writer, writers)
+    with _wrap_errors(plan.draft):
+        return SafetensorsWriter(plan).write(writer, writers)
 
 
-def complete(job: ExportJob, shares: list[WriterResult]) -> None:
-    digest = as_text(sum(share.base_digest for share in shares))
-    if job.base and digest != job.checkpoint.marker.position.base_digest:
+def complete(plan: ExportPlan, results: list[WriterResult]) -> None:
+    """Checks what the writers did, and adds the index or the adapter, and the configs."""
+    digest = format_digest(sum(result.base_digest for result in results))
+    if plan.base and digest != plan.checkpoint.state.base_digest:
         raise refusal(
-            f"{job.base.path} holds other weights than the adapter was trained on; restore them, "
+            f"{plan.base.path} holds other weights than the adapter was trained on; restore them, "
             "or export the adapter alone"
         )
-    with _naming_failures(job.draft):
-        if job.is_adapter:
-            write_adapter(job)
+    with _wrap_errors(plan.draft):
+        if plan.is_adapter:
+            write_adapter(plan)
         else:
-            TensorFiles(job).complete(shares)
-        write_configs(job)
+            SafetensorsWriter(plan).complete(results)
+        write_configs(plan)
 
 
-def _ensure_same_vocabulary(job: ExportJob) -> None:
-    saved, chosen = job.checkpoint.marker.position.vocabulary, job.recipe.data.tokenizer
+def dry_run(ctx: WorkerContext) -> None:
+    """Tries what could stop the export, so that it stops the run before it trains. Only rank 0 calls it."""
+    recipe, target = ctx.recipe, ctx.run_dir.export
+    if recipe.export.format == "none":
+        return
+    draft = folder.draft_for(target, "gen-trial-")
+    with atomic.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
+        folder.ensure_replaceable(target, recipe, ctx.run_dir)
+        with hub.wrap_errors("export"):
+            ensure_base_is_unaltered(recipe, ctx.run_dir)
+        try:
+            write_tokenizer(recipe, ctx.run_dir, Path(scratch))
+        except TrainingError as error:
+            if error.cause is not Cause.DOWNLOAD_FAILED:  # an outage need not keep the devices waiting
+                raise
+
+
+def export_from_run(ctx: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Path:
+    """Exports to the run's `export/`. All ranks call it, once the last step is saved."""
+    target = ctx.run_dir.export
+    if plan := on_rank_0(partial(_begin_in_run, ctx, target, warn)):
+        results: list[Any] = [None] * ctx.world_size
+        dist.all_gather_object(results, write(plan, ctx.rank, ctx.world_size))
+        on_rank_0(partial(_publish_in_run, ctx, plan, results, target))
+    return target
+
+
+def _begin_in_run(ctx: WorkerContext, target: Path, warn: Warn) -> ExportPlan | None:
+    """None if this very export is there already."""
+    recipe, draft = ctx.recipe, folder.draft_for(target, f"gen-{ctx.generation}")
+    with atomic.writing(target):
+        ctx.ensure_newest()
+        folder.ensure_replaceable(target, recipe, ctx.run_dir)
+        folder.remove_drafts(target, "gen-*")
+        plan = ExportPlan(recipe, ctx.run_dir, choose_checkpoint(recipe, ctx.run_dir, warn), draft)
+        if folder.read_marker(target) == folder.marker_for(plan):
+            return None
+    return begin(plan, warn)
+
+
+def _publish_in_run(ctx: WorkerContext, plan: ExportPlan, results: list[WriterResult], target: Path) -> None:
+    complete(plan, results)
+    with atomic.writing(target):
+        ctx.ensure_newest()
+        folder.publish(plan, target)
+    print(f"exported step {plan.checkpoint.step} to {target}", flush=True)
+
+
+def _ensure_same_vocabulary(plan: ExportPlan) -> None:
+    saved, chosen = plan.checkpoint.state.vocabulary, plan.recipe.data.tokenizer
     if saved and chosen.type != "none" and load_tokenizer(chosen).vocabulary() != saved:
         raise refusal(f"{chosen.path} has another vocabulary than the run was trained with; give its own")
 
 
-def _caveats(job: ExportJob) -> Iterator[str]:
-    if job.recipe.data.tokenizer.type == "none":
+def _warnings(plan: ExportPlan) -> Iterator[str]:
+    if plan.recipe.data.tokenizer.type == "none":
         yield "it has no tokenizer, since data.tokenizer.type is none"
-    yield from job.architecture.export_warnings(job.recipe.model)
-    if job.is_adapter and not trained_on(job):
+    yield from plan.architecture.export_warnings(plan.recipe.model)
+    if plan.is_adapter and not adapter_base(plan):
         yield "the adapter names no base model; export the run in initFrom.checkpoint to get it"
-    elif job.is_adapter and trained_on(job) != job.recipe.init_from.huggingface:
-        yield f"the adapter names {trained_on(job)}, which it was trained on, and not today's initFrom"
+    elif plan.is_adapter and adapter_base(plan) != plan.recipe.init_from.huggingface:
+        yield f"the adapter names {adapter_base(plan)}, which it was trained on, and not today's initFrom"
 
 
 @contextmanager
-def _naming_failures(draft: Path) -> Iterator[None]:
+def _wrap_errors(draft: Path) -> Iterator[None]:
     with hub.wrap_errors("export"):
         try:
             yield
@@ -109,51 +153,3 @@ def _naming_failures(draft: Path) -> Iterator[None]:
             if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
                 raise
             raise refusal(f"the checkpoint is damaged ({str(error)[:200]}); export another step") from None
-
-
-def dry_run(ctx: WorkerContext) -> None:
-    """What would stop the export stops the run before it trains. Only rank 0 calls it."""
-    recipe, target = ctx.recipe, ctx.run_dir.export
-    if recipe.export.format == "none":
-        return
-    draft = request.draft_for(target, "gen-trial-")
-    with atomic.writing(target), TemporaryDirectory(prefix=draft.name, dir=draft.parent) as scratch:
-        request.ensure_replaceable(target, recipe, ctx.run_dir)
-        with hub.wrap_errors("export"):
-            ensure_base_is_unaltered(recipe, ctx.run_dir)
-        try:
-            write_tokenizer(recipe, ctx.run_dir, Path(scratch))
-        except TrainingError as error:
-            if error.cause is not Cause.DOWNLOAD_FAILED:  # an outage need not keep the devices waiting
-                raise
-
-
-def export_from_run(ctx: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Path:
-    """All ranks call it, once the last step is saved."""
-    target = ctx.run_dir.export
-    if job := on_rank_0(partial(_begin, ctx, target, warn)):
-        shares: list[Any] = [None] * ctx.world_size
-        dist.all_gather_object(shares, write(job, ctx.rank, ctx.world_size))
-        on_rank_0(partial(_end, ctx, job, shares, target))
-    return target
-
-
-def _begin(ctx: WorkerContext, target: Path, warn: Warn) -> ExportJob | None:
-    """None if this very export is there already."""
-    recipe, draft = ctx.recipe, request.draft_for(target, f"gen-{ctx.generation}")
-    with atomic.writing(target):
-        ctx.ensure_newest()
-        request.ensure_replaceable(target, recipe, ctx.run_dir)
-        request.remove_drafts(target, "gen-*")
-        job = ExportJob(recipe, ctx.run_dir, choose_checkpoint(recipe, ctx.run_dir, warn), draft)
-        if request.marker_in(target) == request.marker_for(job):
-            return None
-    return begin(job, warn)
-
-
-def _end(ctx: WorkerContext, job: ExportJob, shares: list[WriterResult], target: Path) -> None:
-    complete(job, shares)
-    with atomic.writing(target):
-        ctx.ensure_newest()
-        request.publish(job, target)
-    print(f"exported step {job.checkpoint.step} to {target}", flush=True)

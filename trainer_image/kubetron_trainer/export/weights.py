@@ -1,10 +1,7 @@
 """From a checkpoint's tensors to safetensors files.
 
-A run's final weights, one whole tensor at a time.
-
-Reads one layer's tensor at a time from a checkpoint, whatever the layout that wrote it.
-
-The safetensors of a whole model. Each writer plans all of the files alike, and writes its share.
+One layer's tensor is read at a time, whatever the layout that saved it. Every writer assigns the tensors to
+files in the same way, and writes its own share of the files.
 """
 
 import json
@@ -24,24 +21,238 @@ from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from kubetron.huggingface.tensors import Fused, numbered, stacked_axes
-from kubetron_trainer.checkpoints.compatibility import part_of
-from kubetron_trainer.export.request import ExportJob, refusal
+from kubetron_trainer.checkpoints.base_digest import partial_digest
+from kubetron_trainer.export.plan import ExportPlan, refusal
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.huggingface.weights import INDEX, MAIN_PARAM_PREFIX, SINGLE_FILE, SafetensorsReader
 from kubetron_trainer.models.config import DTYPES
 from kubetron_trainer.models.sharding import LORA_A, LORA_B, adapted_weight, is_adapter
 from kubetron_trainer.storage import atomic
 
-ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 1024
 
 
-def dtype_of(key: str, asked: torch.dtype) -> torch.dtype:
-    """The router's bias is never rounded: it decides between experts by small differences."""
-    return torch.float32 if key.endswith("expert_bias") else asked
+@dataclass(frozen=True)
+class WriterResult:
+    """What one writer reports to the process that completes the export."""
+
+    sizes: dict[str, int]
+    """Of each file that it wrote."""
+    base_digest: int = 0
+    """The part of the base's digest that it read."""
+
+
+class SafetensorsWriter:
+    """Writes a whole model's safetensors and their index, alone or as one of several writers."""
+
+    def __init__(self, plan: ExportPlan) -> None:
+        self._plan = plan
+        self._tensors = plan.architecture.tensors(plan.model)
+        self._copies = plan.architecture.copies(plan.model)
+        self._keys_by_file = self._assign_files(plan.recipe.export.shard_size_mib * 2**20)
+
+    def write(self, writer: int, writers: int) -> WriterResult:
+        """Writes every `writers`-th file, from the one numbered `writer` on."""
+        mine = list(self._keys_by_file.items())[writer::writers]
+        if not mine:
+            return WriterResult({})
+        source = MergedWeights(self._plan) if self._plan.base else TrainedWeights(self._plan)
+        sizes = {
+            name: save_safetensors(self._contents(keys, source), self._plan.draft / name)
+            for name, keys in mine
+        }
+        return WriterResult(sizes, source.base_digest)
+
+    def complete(self, results: list[WriterResult]) -> None:
+        """Writes the index, once every file is here as its writer left it."""
+        sizes = {name: size for result in results for name, size in result.sizes.items()}
+        for name in self._keys_by_file:
+            if (self._plan.draft / name).stat().st_size != sizes[name]:
+                raise OSError(f"{name} is not the size that was written")
+        if SINGLE_FILE in self._keys_by_file:
+            return
+        weight_map = {
+            name: file
+            for file, keys in self._keys_by_file.items()
+            for key in keys
+            for name in self._names(key)
+        }
+        index = {"metadata": {"total_size": sum(map(self._bytes, self._tensors))}, "weight_map": weight_map}
+        atomic.write_atomically(self._plan.draft / INDEX, json.dumps(index, indent=2))
+
+    def ensure_nothing_is_left_out(self) -> None:
+        """Refuses a checkpoint with a weight that no file would hold, other than those of MTP layers."""
+        keys = CheckpointReader(self._plan.checkpoint.path).weight_keys()
+        stored = {adapted_weight(key) if is_adapter(key) else key for key in keys}
+        if left_out := sorted(key for key in stored - self._tensors.keys() if not key.startswith("mtp.")):
+            raise refusal(
+                f"{self._plan.checkpoint.path} has {left_out[0]}, which has no place in transformers"
+            )
+
+    def _assign_files(self, limit: int) -> dict[str, list[str]]:
+        groups: list[list[str]] = []
+        room = 0
+        for key in self._tensors:
+            if (size := self._bytes(key)) > room:
+                groups.append([])
+                room = limit
+            groups[-1].append(key)
+            room -= size
+        if len(groups) == 1:
+            return {SINGLE_FILE: groups[0]}
+        return {
+            f"model-{number:05}-of-{len(groups):05}.safetensors": keys
+            for number, keys in enumerate(groups, 1)
+        }
+
+    def _contents(self, keys: list[str], source: "MergedWeights | TrainedWeights") -> dict[str, Tensor]:
+        contents: dict[str, Tensor] = {}
+        for key in keys:
+            contents |= split(self._tensors[key], source.read(key, self._tensors[key]))
+        return contents | {
+            copy: contents[name].clone() for copy, name in self._copies.items() if name in contents
+        }
+
+    def _names(self, key: str) -> list[str]:
+        parts = self._tensors[key].parts
+        return [*parts, *(copy for copy, name in self._copies.items() if name in parts)]
+
+    def _bytes(self, key: str) -> int:
+        tensor = self._tensors[key]
+        times = 1 + len(self._names(key)) - len(tensor.parts)
+        return times * prod(tensor.shape) * _dtype_of(key, self._plan.dtype).itemsize
+
+
+class TrainedWeights:
+    """Reads the weights of a run that trained all of them, in the export's precision."""
+
+    base_digest = 0
+
+    def __init__(self, plan: ExportPlan) -> None:
+        self._checkpoint, self._dtype = CheckpointReader(plan.checkpoint.path), plan.dtype
+
+    def read(self, key: str, tensor: Fused) -> Tensor:
+        is_rounded_already = self._checkpoint.dtype(key) == self._dtype != torch.float32
+        read = self._checkpoint.read if is_rounded_already else self._checkpoint.read_main_param
+        return cast(key, read(key, tensor.shape), self._dtype)
+
+
+class AdapterWeights:
+    """Reads LoRA's matrices from a run's checkpoint."""
+
+    def __init__(self, plan: ExportPlan) -> None:
+        self._checkpoint, self._rank = CheckpointReader(plan.checkpoint.path), plan.recipe.peft.rank
+        self._keys = self._checkpoint.weight_keys()
+
+    def read(self, key: str, tensor: Fused) -> tuple[Tensor, Tensor] | None:
+        """A and B in fp32, if that weight has them."""
+        down, up = (key.removesuffix(".weight") + suffix for suffix in (LORA_A, LORA_B))
+        if down not in self._keys:
+            return None
+        rows, columns = tensor.shape
+        return (
+            self._checkpoint.read_main_param(down, (self._rank, columns)).float(),
+            self._checkpoint.read_main_param(up, (rows, self._rank)).float(),
+        )
+
+
+class MergedWeights:
+    """Reads the frozen weights plus their adapters, summed in fp32 and rounded once."""
+
+    def __init__(self, plan: ExportPlan) -> None:
+        assert plan.base is not None
+        self._plan, self._adapters = plan, AdapterWeights(plan)
+        self._base = (
+            SafetensorsReader(plan.base.path, plan.architecture)
+            if isinstance(plan.base, Pretrained)
+            else CheckpointReader(plan.base.path)
+        )
+        self.base_digest = 0
+        """The part of the base's digest that the tensors read so far make."""
+
+    def read(self, key: str, tensor: Fused) -> Tensor:
+        recipe = self._plan.recipe
+        frozen, adapter = self._frozen(key, tensor), self._adapters.read(key, tensor)
+        trained_in = _dtype_of(key, DTYPES[recipe.training.precision])
+        merged = torch.empty(tensor.shape, dtype=_dtype_of(key, self._plan.dtype))
+        for top in range(0, len(frozen), _ROWS_AT_ONCE):
+            rows = slice(top, top + _ROWS_AT_ONCE)
+            values = frozen[rows]
+            self.base_digest += partial_digest(key, values.to(trained_in), (top, 0)[: values.ndim])
+            if adapter:
+                down, up = adapter
+                values = torch.addmm(values.float(), up[rows], down, alpha=recipe.peft.scale)
+            merged[rows] = values
+        return cast(key, merged, self._plan.dtype)
+
+    def _frozen(self, key: str, tensor: Fused) -> Tensor:
+        base = self._base
+        if isinstance(base, CheckpointReader):
+            return base.read(key, tensor.shape)
+        pieces = [base.read(span.name, span.hf_rows) for span in tensor.spans()]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+
+
+class CheckpointReader:
+    """Reads one layer's tensor at a time from a checkpoint, by its `numbered` key, with no process group."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._reader = path, FileSystemReader(path)
+        metadata = self._reader.read_metadata()
+        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
+        self._entries: dict[str, tuple[str, TensorStorageMetadata]] = {}
+        for key, entry in metadata.state_dict_metadata.items():
+            is_moment = key.startswith("optimizer.") and not key.startswith(MAIN_PARAM_PREFIX)
+            if isinstance(entry, TensorStorageMetadata) and not is_moment:
+                chunks = defaultdict(list)
+                for chunk in entry.chunks:
+                    chunks[numbered(key, chunk.offsets)].append(chunk)
+                self._entries |= {name: (key, replace(entry, chunks=own)) for name, own in chunks.items()}
+
+    def weight_keys(self) -> set[str]:
+        return {name for name in self._entries if not name.startswith(MAIN_PARAM_PREFIX)}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._entry(name)[1].properties.dtype
+
+    def read_main_param(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Adam's fp32 copy of a weight, or the weight itself if it has none."""
+        main_param = MAIN_PARAM_PREFIX + name
+        return self.read(main_param if main_param in self._entries else name, shape)
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """One whole tensor. `shape` leaves out the vocabulary's padding."""
+        key, entry = self._entry(name)
+        stacked = stacked_axes(key)
+        corner = (*entry.chunks[0].offsets[:stacked], *(0,) * len(shape))
+        box = ChunkStorageMetadata(torch.Size(corner), torch.Size((*(1,) * stacked, *shape)))
+        reads = create_read_items_for_chunk_list(key, entry, [box])
+        if sum(prod(item.lengths) for item in reads) != prod(shape):
+            raise refusal(f"{self._path} does not hold all of {name}; check `model` in the run's recipe.yaml")
+        tensor = torch.empty(box.sizes, dtype=entry.properties.dtype)
+        self._reader.read_data(LoadPlan(reads), _IntoTensorPlanner(tensor)).wait()
+        return tensor.view(shape)
+
+    def _entry(self, name: str) -> tuple[str, TensorStorageMetadata]:
+        if name not in self._entries:
+            raise refusal(f"{self._path} has no {name}; check `model` and `peft` in the run's recipe.yaml")
+        return self._entries[name]
+
+
+class _IntoTensorPlanner(DefaultLoadPlanner):
+    """Directs every read of a load into one tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self._tensor = tensor
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._tensor
 
 
 def cast(key: str, values: Tensor, dtype: torch.dtype) -> Tensor:
-    values = values.to(dtype_of(key, dtype))
+    """`values` in the precision to export them in. Any that is not finite there is refused."""
+    values = values.to(_dtype_of(key, dtype))
     if not all(bound.isfinite() for bound in values.aminmax()):
         raise refusal(f"{key} is not finite in {values.dtype}; use another precision, or an earlier step")
     return values
@@ -58,216 +269,15 @@ def split(tensor: Fused, values: Tensor) -> dict[str, Tensor]:
     }
 
 
-class Trained:
-    """Of a run that trained every weight."""
-
-    base_digest = 0
-
-    def __init__(self, job: ExportJob) -> None:
-        self._stored, self._dtype = StoredTensors(job.checkpoint.path), job.dtype
-
-    def read(self, key: str, tensor: Fused) -> Tensor:
-        is_enough = self._stored.dtype(key) == self._dtype != torch.float32
-        values = (self._stored.read if is_enough else self._stored.read_exact)(key, tensor.shape)
-        return cast(key, values, self._dtype)
-
-
-class Adapters:
-    def __init__(self, job: ExportJob) -> None:
-        self._stored, self._rank = StoredTensors(job.checkpoint.path), job.recipe.peft.rank
-        self._names = self._stored.names()
-
-    def read(self, key: str, tensor: Fused) -> tuple[Tensor, Tensor] | None:
-        """A and B in fp32, if that weight has them."""
-        down, up = (key.removesuffix(".weight") + suffix for suffix in (LORA_A, LORA_B))
-        if down not in self._names:
-            return None
-        rows, columns = tensor.shape
-        return (
-            self._stored.read_exact(down, (self._rank, columns)).float(),
-            self._stored.read_exact(up, (rows, self._rank)).float(),
-        )
-
-
-class Merged:
-    """The frozen weights plus their adapters, summed in fp32 and rounded once."""
-
-    def __init__(self, job: ExportJob) -> None:
-        assert job.base is not None
-        self._job, self._adapters = job, Adapters(job)
-        self._base = (
-            SafetensorsReader(job.base.path, job.architecture)
-            if isinstance(job.base, Pretrained)
-            else StoredTensors(job.base.path)
-        )
-        self.base_digest = 0
-        """The part of it that the tensors read so far make."""
-
-    def read(self, key: str, tensor: Fused) -> Tensor:
-        recipe, frozen, adapter = (
-            self._job.recipe,
-            self._frozen(key, tensor),
-            self._adapters.read(key, tensor),
-        )
-        trained_in = dtype_of(key, DTYPES[recipe.training.precision])
-        merged = torch.empty(tensor.shape, dtype=dtype_of(key, self._job.dtype))
-        for top in range(0, len(frozen), ROWS_AT_ONCE):
-            rows = slice(top, top + ROWS_AT_ONCE)
-            values = frozen[rows]
-            self.base_digest += part_of(key, values.to(trained_in), (top, 0)[: values.ndim])
-            if adapter:
-                down, up = adapter
-                values = torch.addmm(values.float(), up[rows], down, alpha=recipe.peft.scale)
-            merged[rows] = values
-        return cast(key, merged, self._job.dtype)
-
-    def _frozen(self, key: str, tensor: Fused) -> Tensor:
-        base = self._base
-        if isinstance(base, StoredTensors):
-            return base.read(key, tensor.shape)
-        pieces = [base.read(span.name, span.hf_rows) for span in tensor.spans()]
-        return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-
-
-class StoredTensors:
-    def __init__(self, path: Path) -> None:
-        self._path, self._reader = path, FileSystemReader(path)
-        metadata = self._reader.read_metadata()
-        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
-        self._entries: dict[str, tuple[str, TensorStorageMetadata]] = {}
-        for key, entry in metadata.state_dict_metadata.items():
-            is_moment = key.startswith("optimizer.") and not key.startswith(MAIN_PARAM_PREFIX)
-            if isinstance(entry, TensorStorageMetadata) and not is_moment:
-                chunks = defaultdict(list)
-                for chunk in entry.chunks:
-                    chunks[numbered(key, chunk.offsets)].append(chunk)
-                self._entries |= {name: (key, replace(entry, chunks=own)) for name, own in chunks.items()}
-
-    def names(self) -> set[str]:
-        return {name for name in self._entries if not name.startswith(MAIN_PARAM_PREFIX)}
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self._entry(name)[1].properties.dtype
-
-    def read_exact(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """Adam's fp32 copy, of a weight that has one."""
-        return self.read(
-            MAIN_PARAM_PREFIX + name if MAIN_PARAM_PREFIX + name in self._entries else name, shape
-        )
-
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """`shape` leaves out the vocabulary's padding."""
-        key, entry = self._entry(name)
-        stacked = stacked_axes(key)
-        corner = (*entry.chunks[0].offsets[:stacked], *(0,) * len(shape))
-        box = ChunkStorageMetadata(torch.Size(corner), torch.Size((*(1,) * stacked, *shape)))
-        reads = create_read_items_for_chunk_list(key, entry, [box])
-        if sum(prod(item.lengths) for item in reads) != prod(shape):
-            raise refusal(f"{self._path} does not hold all of {name}; check `model` in the run's recipe.yaml")
-        tensor = torch.empty(box.sizes, dtype=entry.properties.dtype)
-        self._reader.read_data(LoadPlan(reads), _Into(tensor)).wait()
-        return tensor.view(shape)
-
-    def _entry(self, name: str) -> tuple[str, TensorStorageMetadata]:
-        if name not in self._entries:
-            raise refusal(f"{self._path} has no {name}; check `model` and `peft` in the run's recipe.yaml")
-        return self._entries[name]
-
-
-class _Into(DefaultLoadPlanner):
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__()
-        self._tensor = tensor
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._tensor
-
-
-@dataclass(frozen=True)
-class WriterResult:
-    """What one writer has done."""
-
-    sizes: dict[str, int]
-    base_digest: int = 0
-
-
-class TensorFiles:
-    def __init__(self, job: ExportJob) -> None:
-        self._job = job
-        self._tensors, self._copies = job.architecture.tensors(job.model), job.architecture.copies(job.model)
-        self.keys_by_file = self._plan(job.recipe.export.shard_size_mib * 2**20)
-
-    def write(self, writer: int, writers: int) -> WriterResult:
-        mine = list(self.keys_by_file.items())[writer::writers]
-        if not mine:
-            return WriterResult({})
-        source = Merged(self._job) if self._job.base else Trained(self._job)
-        sizes = {name: save(self._contents(keys, source), self._job.draft / name) for name, keys in mine}
-        return WriterResult(sizes, source.base_digest)
-
-    def complete(self, shares: list[WriterResult]) -> None:
-        """Writes the index, once every file is here as its writer left it."""
-        sizes = {name: size for share in shares for name, size in share.sizes.items()}
-        for name in self.keys_by_file:
-            if (self._job.draft / name).stat().st_size != sizes[name]:
-                raise OSError(f"{name} is not the size that was written")
-        if SINGLE_FILE in self.keys_by_file:
-            return
-        places = {
-            name: file
-            for file, keys in self.keys_by_file.items()
-            for key in keys
-            for name in self._names(key)
-        }
-        index = {"metadata": {"total_size": sum(map(self._bytes, self._tensors))}, "weight_map": places}
-        atomic.write_atomically(self._job.draft / INDEX, json.dumps(index, indent=2))
-
-    def ensure_nothing_is_left_out(self) -> None:
-        names = StoredTensors(self._job.checkpoint.path).names()
-        stored = {adapted_weight(name) if is_adapter(name) else name for name in names}
-        if left_out := sorted(key for key in stored - self._tensors.keys() if not key.startswith("mtp.")):
-            raise refusal(
-                f"{self._job.checkpoint.path} has {left_out[0]}, which has no place in transformers"
-            )
-
-    def _plan(self, limit: int) -> dict[str, list[str]]:
-        groups: list[list[str]] = []
-        room = 0
-        for key in self._tensors:
-            if (size := self._bytes(key)) > room:
-                groups.append([])
-                room = limit
-            groups[-1].append(key)
-            room -= size
-        if len(groups) == 1:
-            return {SINGLE_FILE: groups[0]}
-        return {
-            f"model-{number:05}-of-{len(groups):05}.safetensors": keys
-            for number, keys in enumerate(groups, 1)
-        }
-
-    def _contents(self, keys: list[str], source: Merged | Trained) -> dict[str, Tensor]:
-        contents: dict[str, Tensor] = {}
-        for key in keys:
-            contents |= split(self._tensors[key], source.read(key, self._tensors[key]))
-        return contents | {
-            copy: contents[name].clone() for copy, name in self._copies.items() if name in contents
-        }
-
-    def _names(self, key: str) -> list[str]:
-        parts = self._tensors[key].parts
-        return [*parts, *(copy for copy, name in self._copies.items() if name in parts)]
-
-    def _bytes(self, key: str) -> int:
-        tensor = self._tensors[key]
-        times = 1 + len(self._names(key)) - len(tensor.parts)
-        return times * prod(tensor.shape) * dtype_of(key, self._job.dtype).itemsize
-
-
-def save(tensors: dict[str, Tensor], path: Path) -> int:
-    """Returns the file's size."""
+def save_safetensors(tensors: dict[str, Tensor], path: Path) -> int:
+    """Writes and syncs one file, and returns its size."""
     save_file(tensors, path, metadata={"format": "pt"})
     with suppress(OSError):  # some file systems have no modes
         path.chmod(path.parent.stat().st_mode & 0o666)  # the library's 0600 would keep a server out
     atomic.sync(path)
     return path.stat().st_size
+
+
+def _dtype_of(key: str, asked: torch.dtype) -> torch.dtype:
+    """The router's bias is never rounded: it decides between experts by small differences."""
+    return torch.float32 if key.endswith("expert_bias") else asked

@@ -1,1 +1,1 @@
-"""Hugging Face's weights: how they map to ours, and a run's start from them."""
+"""A run's start from a model of Hugging Face's: its checks, its weights and the record of it."""

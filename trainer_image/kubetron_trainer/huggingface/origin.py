@@ -16,12 +16,14 @@ from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
 from kubetron_trainer.storage.run_dir import RunDir
 
-MARKER = "kubetron.json"
+_MARKER = "kubetron.json"
 GENERATION_CONFIG = "generation_config.json"
-COPIED = ("config.json", GENERATION_CONFIG, *hub.TOKENIZER_FILES)
+_COPIED = ("config.json", GENERATION_CONFIG, *hub.TOKENIZER_FILES)
 
 
 class PinnedRevision(VersionedRecord):
+    """The `kubetron.json` in `origin/`, which says what `initFrom.huggingface` resolved to."""
+
     name: str
     """As the recipe spelled it."""
     revision: str | None
@@ -30,8 +32,9 @@ class PinnedRevision(VersionedRecord):
     """All that the commit has."""
 
 
-def read(run_dir: RunDir) -> PinnedRevision | None:
-    path = run_dir.origin / MARKER
+def read_revision(run_dir: RunDir) -> PinnedRevision | None:
+    """What the run began from, or None if that was no model of Hugging Face's."""
+    path = run_dir.origin / _MARKER
     try:
         return read_record(PinnedRevision, path)
     except FileNotFoundError:
@@ -42,58 +45,62 @@ def read(run_dir: RunDir) -> PinnedRevision | None:
         raise HubRefusedError(f"{error}; use a newer trainer") from None
 
 
-def repository_of(origin: InitFrom, run_dir: RunDir) -> Repository:
-    """At the run's own commit, unless the recipe now names another model."""
-    name, cache, pin = origin.huggingface or "", hub.cache_for(run_dir), read(run_dir)
-    if pin and pin.commit and (pin.name, pin.revision) == (name, origin.revision):
-        return Repository(name, frozenset(pin.files), pin.commit, cache)
-    return open_repository(name, origin.revision, run_dir.root, cache)
+def repository_of(init_from: InitFrom, run_dir: RunDir) -> Repository:
+    """The model to start from: at the run's pinned commit, unless the recipe names another model."""
+    name, cache, pinned = init_from.huggingface or "", hub.cache_for(run_dir), read_revision(run_dir)
+    if pinned and pinned.commit and (pinned.name, pinned.revision) == (name, init_from.revision):
+        return Repository(name, frozenset(pinned.files), pinned.commit, cache)
+    return open_repository(name, init_from.revision, run_dir.root, cache)
 
 
-def write(run_dir: RunDir, origin: InitFrom, repository: Repository) -> None:
+def record(run_dir: RunDir, init_from: InitFrom, repository: Repository) -> None:
+    """Fills `origin/` from `repository`. Its marker comes last."""
     folder = run_dir.origin
     if any(folder.glob("*.safetensors")):
         raise HubRefusedError(f"{folder} is for the run's own use, and holds a model; move that elsewhere")
-    sources = [repository.fetch(name) for name in COPIED if name in repository.files]
-    remove(run_dir)
+    sources = [repository.fetch(name) for name in _COPIED if name in repository.files]
+    _remove(run_dir)
     folder.mkdir(exist_ok=True)
     for source in sources:
         atomic.sync(shutil.copyfile(source, folder / source.name))
     add_vocab_txt(folder)
-    pin = PinnedRevision(
-        name=origin.huggingface or "",
-        revision=origin.revision,
+    pinned = PinnedRevision(
+        name=init_from.huggingface or "",
+        revision=init_from.revision,
         commit=repository.commit,
         files=sorted(repository.files),
     )
-    atomic.write_atomically(folder / MARKER, pin.model_dump_json(indent=1))
+    atomic.write_atomically(folder / _MARKER, pinned.model_dump_json(indent=1))
 
 
 def inherit(run_dir: RunDir, other_run: RunDir | None) -> None:
-    """A later stage keeps the first model's context, token ids and tokenizer for its own export."""
+    """Makes `origin/` a copy of that of the run which this one starts from, or empties it if there is none.
+
+    So a later stage keeps the first model's context, token ids and tokenizer for its own export.
+    """
     if other_run and other_run.path.resolve() == run_dir.path.resolve():
         return
-    if read(run_dir):  # of a start that an edit has replaced before the first save
-        remove(run_dir)
-    if other_run and read(other_run):
+    if read_revision(run_dir):  # of a start that an edit has replaced before the first save
+        _remove(run_dir)
+    if other_run and read_revision(other_run):
         run_dir.origin.mkdir(exist_ok=True)
-        for name in (*COPIED, MARKER):
+        for name in (*_COPIED, _MARKER):
             if (source := other_run.origin / name).exists():
                 atomic.sync(shutil.copyfile(source, run_dir.origin / name))
 
 
-def remove(run_dir: RunDir) -> None:
-    for name in (MARKER, *COPIED):
-        (run_dir.origin / name).unlink(missing_ok=True)
-
-
-def with_its_tokenizer(recipe: Recipe, run_dir: RunDir) -> Recipe:
-    """The recipe with the run's own copy, where its tokenizer is that of the pinned model."""
-    pin, chosen = read(run_dir), recipe.data.tokenizer
-    if pin is None or chosen.path != pin.name:
+def with_origin_tokenizer(recipe: Recipe, run_dir: RunDir) -> Recipe:
+    """The recipe with the tokenizer's copy in `origin/`, if it names that of the pinned model."""
+    pinned, chosen = read_revision(run_dir), recipe.data.tokenizer
+    if pinned is None or chosen.path != pinned.name:
         return recipe
-    if set(pin.files).intersection(hub.TOKENIZER_FILES):
+    if set(pinned.files).intersection(hub.TOKENIZER_FILES):
         chosen = chosen.model_copy(update={"path": str(run_dir.absolute().origin)})
     elif recipe.data.format in ("mock", "indexed", "retro"):
         chosen = Tokenizer()  # weights came without one, and none is needed
     return recipe.model_copy(update={"data": recipe.data.model_copy(update={"tokenizer": chosen})})
+
+
+def _remove(run_dir: RunDir) -> None:
+    for name in (_MARKER, *_COPIED):
+        (run_dir.origin / name).unlink(missing_ok=True)

@@ -32,7 +32,6 @@ TOKENIZER_JSON = "tokenizer.json"
 
 _VOCAB_TXT = "vocab.txt"
 _MATCH_THE_MODEL = "match `model` to it (`kubetron new --from-hf` prints it)"
-_MAX_LISTED = 6
 
 type Warn = Callable[[str], None]
 
@@ -73,22 +72,22 @@ def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
     architecture = architecture_for(recipe.model)
     reader = SafetensorsReader(pretrained.path, architecture)
     shapes = reader.shapes()
-    unmatched = unfilled_tensors(recipe.model, shapes)
+    unfilled = unfilled_tensors(recipe.model, shapes)
     found = [
         reason
-        for name, reason in unmatched.items()
+        for name, reason in unfilled.items()
         if name in shapes or not name.startswith(architecture.optional_prefixes)
     ]
     found += surplus_tensors(recipe.model, reader, shapes)
     if found:
-        _refuse_or_warn(f"the weights in {pretrained.path} do not fit: {_listed(found)}", recipe, warn)
-    if unmatched and recipe.peft.is_on:
+        _refuse_or_warn(f"the weights in {pretrained.path} do not fit: {abridged(found)}", recipe, warn)
+    if unfilled and recipe.peft.is_on:
         raise HubRefusedError(
-            f"{_listed(list(unmatched.values()))}, and LoRA would leave that random; "
+            f"{abridged(list(unfilled.values()))}, and LoRA would leave that random; "
             "match `model` to the weights, or set peft.method to none"
         )
-    if unmatched:
-        warn(f"initFrom: {len(unmatched)} weights start afresh: {_listed(list(unmatched))}")
+    if unfilled:
+        warn(f"initFrom: {len(unfilled)} weights start afresh: {abridged(list(unfilled))}")
 
 
 def check_tokenizer(folder: Path, recipe: Recipe, warn: Warn) -> None:
@@ -107,6 +106,18 @@ def add_vocab_txt(folder: Path) -> None:
     tokenizer = None if (folder / _VOCAB_TXT).exists() else _tokenizer_in(folder)
     if tokenizer and isinstance(tokenizer.model, tokenizers.models.WordPiece):
         tokenizer.model.save(str(folder), None)
+
+
+def abridged(items: Sequence[str], limit: int = 6) -> str:
+    """The first few items, and how many more there are."""
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + more
+
+
+def _refuse_or_warn(message: str, recipe: Recipe, warn: Warn, fix: str = _MATCH_THE_MODEL) -> None:
+    if recipe.init_from.strict:
+        raise HubRefusedError(f"{message}; {fix}, or set initFrom.strict to false")
+    warn(f"initFrom: {message}")
 
 
 def _mismatched_token(folder: Path, chosen: data.Tokenizer) -> str | None:
@@ -130,14 +141,3 @@ def _tokenizer_in(folder: Path) -> tokenizers.Tokenizer | None:
         return tokenizers.Tokenizer.from_file(str(folder / TOKENIZER_JSON))
     except Exception:  # which is all that the library raises; a run that needs the file will say so
         return None
-
-
-def _refuse_or_warn(message: str, recipe: Recipe, warn: Warn, fix: str = _MATCH_THE_MODEL) -> None:
-    if recipe.init_from.strict:
-        raise HubRefusedError(f"{message}; {fix}, or set initFrom.strict to false")
-    warn(f"initFrom: {message}")
-
-
-def _listed(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
-    return ", ".join(items[:_MAX_LISTED]) + more

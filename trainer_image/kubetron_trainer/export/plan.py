@@ -1,0 +1,75 @@
+"""What one export is of: which checkpoint, in which form and precision."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kubetron.huggingface.architectures.base import HfArchitecture
+from kubetron.huggingface.architectures.registry import architecture_for
+from kubetron.recipe.problems import either
+from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.report import Cause
+from kubetron_trainer.errors import TrainingError
+from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
+from kubetron_trainer.models.config import DTYPES
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.run_dir import RunDir
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    """All that the writers of one export need to know. Rank 0 sends it to the others."""
+
+    recipe: Recipe
+    run_dir: RunDir
+    checkpoint: CommittedCheckpoint
+    draft: Path
+    """Where the files are until all of them are whole."""
+    base: CommittedCheckpoint | Pretrained | None = None
+    """The frozen weights to merge an adapter into."""
+    eos_ids: tuple[int, ...] = ()
+    """The ids at which generation must stop."""
+
+    @property
+    def architecture(self) -> HfArchitecture:
+        return architecture_for(self.recipe.model)
+
+    @property
+    def model(self) -> Model:
+        """The part of the recipe's model that the export holds."""
+        return self.architecture.exported(self.recipe.model)
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether LoRA's adapter is exported alone, and not merged into its base."""
+        return self.recipe.peft.is_on and self.recipe.export.lora == "adapter"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        asked = self.recipe.export.precision
+        return DTYPES[self.recipe.training.precision if asked == "auto" else asked]
+
+
+def choose_checkpoint(recipe: Recipe, run_dir: RunDir, warn: Warn, step: int = 0) -> CommittedCheckpoint:
+    """The checkpoint of `step`, or with step 0 the one that `export.from` asks for."""
+    whole = list(run_dir.checkpoints.whole())
+    if not whole:
+        raise refusal(f"{run_dir} has no whole checkpoint; give the folder of a run that has saved")
+    if step and step not in (steps := sorted({found.step for found in whole})):
+        raise refusal(f"{run_dir} has no checkpoint of step {step}; use {either(steps)}")
+    last = next(found for found in whole if step in (0, found.step))
+    if step or recipe.export.source == "last":
+        return last
+    monitor = recipe.checkpoint.monitor
+    # Only losses on the samples that the run evaluates now compare.
+    if best := run_dir.checkpoints.best(monitor, 1).get(last.state.validation_key(monitor)):
+        return next((found for found in whole if found.path in best), last)
+    warn(f"export.from is best, and no checkpoint has a {monitor}, so the last is exported")
+    return last
+
+
+def refusal(message: str) -> TrainingError:
+    """The error for an export that no retry would mend."""
+    return TrainingError(Cause.BAD_CONFIGURATION, f"export: {message}")
