@@ -12,6 +12,7 @@ from unittest.mock import patch
 import pytest
 
 from kubetron_trainer.contract import Exported
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.vocabulary import write_wordpiece
 from tests.training.harness import RankError, in_worker, recipe_of, run
 from tests.training.published import EXPORTED, tensors_in
@@ -144,7 +145,7 @@ def tokenizers_served(root):
     ):
         recipe, target = recipe_of({"data": data}), root / data["tokenizer"]["type"]
         target.mkdir()
-        ends, served = write_tokenizer(recipe, root, target), AutoTokenizer.from_pretrained(target)
+        ends, served = write_tokenizer(recipe, RunDir(root), target), AutoTokenizer.from_pretrained(target)
         (trained,) = load_tokenizer(recipe.data.tokenizer).encode([TEXT])
         is_same = served(TEXT, add_special_tokens=False).input_ids == trained
         found[target.name] = is_same, served.convert_ids_to_tokens(ends), bool(served.chat_template)
