@@ -1,0 +1,59 @@
+"""The table of metrics loggers, and the line on the console."""
+
+import json
+from contextlib import redirect_stdout
+from io import StringIO
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from kubetron_trainer.worker import train
+from tests.training.harness import in_worker, recipe_of, run
+
+
+def train_with_one_more_logger(ctx, channel):
+    from kubetron_trainer.training.loggers import LOGGERS, MetricsLogger
+
+    calls = []
+
+    class Tracker(MetricsLogger):
+        def __init__(self, ctx, first_step):
+            calls.append(first_step)
+
+        def log(self, metrics):
+            calls.append(metrics.to_json())
+
+        def close(self):
+            calls.append("closed")
+
+    with patch.dict(LOGGERS, tracker=Tracker):
+        train(ctx, channel)
+    return calls
+
+
+def test_a_logger_in_the_table_gets_each_line_of_metrics_on_rank_0_alone(tmp_path):
+    tested = {"evaluation": {"everySteps": 2, "batches": 1, "testBatches": 1}}
+    on_rank_0, on_rank_1 = run(tmp_path, tested, ranks=2, work=train_with_one_more_logger).results
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 4]
+    assert on_rank_0 == [1, *lines, "closed"]
+    assert on_rank_1 == []
+
+
+def print_steps(recipe, *steps):
+    from kubetron_trainer.training.loggers import ConsoleLogger
+    from kubetron_trainer.training.metrics import StepMetrics
+
+    logger = ConsoleLogger(SimpleNamespace(recipe=recipe), 1)
+    with redirect_stdout(StringIO()) as printed:
+        for values in steps:
+            logger.log(StepMetrics(**values))
+    return printed.getvalue()
+
+
+def test_the_console_shows_the_values_that_a_step_has():
+    skipped = {"step": 7, "lr": 0.01, "loss_scale": 1024, "skipped": True, "step_seconds": 0.5}
+    last = {"step": 100, "loss": 2.5, "grad_norm": 1, "validation_loss": 3, "test_loss": 4, "auxLoss": 1.0}
+    assert in_worker(print_steps, recipe_of({"training": {"steps": 100}}), skipped, last) == (
+        "step   7/100  lr 1.00e-02  loss scale 1024  skipped  0.50 s\n"
+        "step 100/100  loss 2.5000  grad norm 1.000  validation loss 3.0000  test loss 4.0000\n"
+    )
