@@ -1,11 +1,7 @@
-"""What launchers tell the operator: over HTTP while they run, and in result.json when they end.
-
-What launchers tell the operator: over HTTP while they run, and in result.json when they end.
+"""What launchers report to the operator: over HTTP while they run, and in result.json when they end.
 
 An operator and a trainer image may be of different releases, so unknown keys are ignored and new ones
-need a default.
-
-A loss curve that is small enough for a status: `step:loss` pairs, on one line.
+need a default. The loss curve is small enough for a status: `step:loss` pairs, on one line.
 """
 
 import math
@@ -20,9 +16,8 @@ from pydantic.alias_generators import to_camel
 FORMAT_VERSION = 1
 LEADER_PORT = 29400
 REPORT_PATH = "/report"
-MAX_LISTED = 64  # of absent members, and of suspect nodes
-
-MAX_POINTS = 64
+MAX_LISTED = 64  # of absent launchers, and of suspect nodes
+MAX_POINTS = 64  # of the loss curve
 
 
 def now() -> datetime:
@@ -30,6 +25,8 @@ def now() -> datetime:
 
 
 class Record(BaseModel):
+    """Immutable JSON data with camelCase keys, which ignores the keys that it does not know."""
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         allow_inf_nan=False,
@@ -50,7 +47,7 @@ class VersionedRecord(Record):
 
 
 class Identity(Record):
-    """Tells one launch from every other, so that a stale pod or result is never believed."""
+    """What tells one launch from every other, so that a stale pod or result is never believed."""
 
     uid: str
     hash: str
@@ -58,6 +55,8 @@ class Identity(Record):
 
 
 class Activity(StrEnum):
+    """What the workers are doing. Each activity has a deadline of its own."""
+
     JOINING = "Joining"
     STARTING = "Starting"
     DOWNLOADING = "Downloading"
@@ -70,6 +69,8 @@ class Activity(StrEnum):
 
 
 class Outcome(StrEnum):
+    """How a run has ended."""
+
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
 
@@ -96,7 +97,7 @@ class Cause(StrEnum):
 
     @property
     def is_free(self) -> bool:
-        """Not the run's doing, so not charged to recovery.maxRestarts."""
+        """Whether it is not the run's doing, and so is not charged to recovery.maxRestarts."""
         return self in (Cause.POD_LOST, Cause.NODE_LOST, Cause.INTERRUPTED)
 
     @property
@@ -111,6 +112,8 @@ class Cause(StrEnum):
 
 
 class Progress(Record):
+    """How far training has come, and how fast it goes."""
+
     step: int
     """The last step done."""
     steps: int
@@ -140,6 +143,8 @@ class Progress(Record):
 
 
 class SavedCheckpoint(Record):
+    """A checkpoint that has been committed."""
+
     step: int
     """The step that it holds."""
     path: str
@@ -151,6 +156,8 @@ class SavedCheckpoint(Record):
 
 
 class Fault(Record):
+    """One failure of a worker, a pod or a node."""
+
     cause: Cause
     """The kind of fault."""
     message: str
@@ -169,6 +176,8 @@ class Fault(Record):
 
 
 class Restarts(Record):
+    """How often a run has restarted, and why."""
+
     count: int = 0
     """How often the workers have been restarted after a fault."""
     by_cause: dict[str, int] = Field({})
@@ -180,7 +189,7 @@ class Restarts(Record):
 
 
 class Absence(Record):
-    """A member that had joined, went silent without saying goodbye, and is not back."""
+    """A launcher that had joined, went silent without leaving, and is not back."""
 
     index: int
     seconds: float
@@ -213,7 +222,7 @@ type Point = tuple[int, float]
 
 
 def points_of(curve: str | None) -> list[Point]:
-    """The text comes from a user's image, so what is not a point is passed over."""
+    """The points of a loss curve. It comes from a user's image, so what is no point is passed over."""
     points: dict[int, float] = {}
     for pair in (curve or "").split():
         step, _, loss = pair.partition(":")
@@ -223,7 +232,7 @@ def points_of(curve: str | None) -> list[Point]:
 
 
 def extended(curve: str | None, step: int, loss: float | None) -> str | None:
-    """Ends at `step`, so a run that has gone back to a checkpoint forgets the steps that it lost."""
+    """A loss curve that ends at `step`, so a run that has gone back forgets the steps that it lost."""
     points = [point for point in points_of(curve) if point[0] < step]
     if loss is not None:
         points.append((step, loss))

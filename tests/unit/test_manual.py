@@ -12,7 +12,7 @@ from typer.main import get_command
 from kubetron import __version__
 from kubetron.cli.app import app
 from kubetron.cli.inputs import check, files
-from kubetron.cli.inputs.files import combine_overrides
+from kubetron.cli.inputs.overrides import combine_overrides
 from kubetron.objects.status import Reason
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.merge import merge

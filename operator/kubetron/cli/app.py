@@ -1,4 +1,7 @@
-"""The commands and their options."""
+"""The `kubetron` command, and the subcommands that need no file of their own.
+
+A shell asks for help and completions between keystrokes, so each command imports what it needs when it runs.
+"""
 
 import json
 import os
@@ -18,15 +21,15 @@ from kubetron.cli.commands.run import run
 from kubetron.cli.commands.status import logs, status
 from kubetron.cli.options import (
     FILE_HELP,
+    ClusterTarget,
     Context,
     File,
-    Format,
     Kubeconfig,
     Namespace,
     Output,
+    OutputFormat,
     Overrides,
     RecipeNamespace,
-    Target,
     UsageError,
 )
 
@@ -44,6 +47,8 @@ app.add_typer(data.app, name="data")
 
 
 class BackendChoice(StrEnum):
+    """The values of `render --backend`."""
+
     AUTO = "auto"
     JOBSET = "jobset"
     PYTORCHJOB = "pytorchjob"
@@ -74,14 +79,14 @@ def _options(
 
 
 @app.command()
-def presets(output: Output = Format.TABLE) -> None:
+def presets(output: Output = OutputFormat.TABLE) -> None:
     """List the ready-made recipes."""
     from rich.console import Console
 
     from kubetron.cli.views.plan import presets_table
     from kubetron.planning.plan import describe_presets
 
-    if output is Format.JSON:
+    if output is OutputFormat.JSON:
         print(json.dumps(describe_presets(), indent=2))
     else:
         Console().print(presets_table(describe_presets()))
@@ -101,7 +106,7 @@ def validate(
     from kubetron.cli.inputs.check import check_all
     from kubetron.cli.inputs.files import read
 
-    documents = read(files, overrides or [], Target.of(invocation).namespace)
+    documents = read(files, overrides or [], ClusterTarget.of(invocation).namespace)
     for name in [launch.owner.name for launch in check_all(documents)] or documents.profiles:
         print(f"{name} is valid")
 
@@ -127,7 +132,7 @@ def render(
     from kubetron.recipe import yaml_io
 
     chosen = [f"scheduling.backend={backend}"] if backend else []
-    namespace = Target.of(invocation).namespace
+    namespace = ClusterTarget.of(invocation).namespace
     launch, labels = check_one_labelled(file, [*(overrides or []), *chosen], namespace=namespace)
     print(yaml_io.dump_all(render_launch(launch, PlacerContext(labels))), end="")
 
@@ -149,7 +154,6 @@ def main() -> None:
 
 def complete_for_kubectl() -> None:
     """`kubectl_complete-kubetron`, to which kubectl gives the words so far. It prints a choice a line."""
-
     words = sys.argv[1:] or [""]
     os.environ.update(
         _KUBETRON_COMPLETE="complete_bash",

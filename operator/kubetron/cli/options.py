@@ -1,13 +1,4 @@
-"""The options, completers and error that the commands share.
-
-The one error that the command prints, and exits 1 for.
-
-Which cluster and namespace a command is about, by kubectl's options.
-
-The arguments and options that several commands share.
-
-What the Tab key offers. A shell calls these, so they answer quickly and never complain.
-"""
+"""The options, and the error, that the commands share."""
 
 from dataclasses import dataclass, fields
 from enum import StrEnum
@@ -37,11 +28,13 @@ RecipeNamespace = Annotated[
 
 
 class UsageError(Exception):
-    """Its message names the file or field, and a fix."""
+    """The error that the command prints, and exits 1 for. It names the file or field, and a fix."""
 
 
 @dataclass(frozen=True)
-class Target:
+class ClusterTarget:
+    """The cluster and namespace that a command is about, by kubectl's options."""
+
     namespace: str | None = None
     context: str | None = None
     kubeconfig: str | None = None
@@ -59,15 +52,11 @@ class Target:
         return [word for name, value in chosen if value for word in (f"--{name}", value)]
 
 
-class Format(StrEnum):
+class OutputFormat(StrEnum):
+    """The values of `--output`."""
+
     TABLE = "table"
     JSON = "json"
 
 
-Output = Annotated[Format, typer.Option("--output", "-o", help="How to print it.")]
-
-
-def complete_presets() -> list[str]:
-    from kubetron.recipe.presets import names
-
-    return list(names())
+Output = Annotated[OutputFormat, typer.Option("--output", "-o", help="How to print it.")]

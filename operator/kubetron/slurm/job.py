@@ -1,11 +1,4 @@
-"""What a user asks of Slurm, and the options of sbatch that it comes to.
-
-What a user asks of Slurm, beside the recipe.
-
-A job's time limit, and how long before it the run is told to save.
-
-The options of sbatch: Kubetron's own, and a user's over them.
-"""
+"""What a user asks of Slurm, and the options of sbatch that it comes to: Kubetron's, and theirs over them."""
 
 import re
 from collections.abc import Sequence
@@ -40,20 +33,26 @@ RESERVED = {
     "wrap": "remove it",
 }
 # A default gives way to the options that say the same thing in other terms.
-RIVALS = {
+ALTERNATIVES = {
     "exclusive": {"oversubscribe", "cpus-per-task", "cpus-per-gpu"},
     "gpus-per-node": {"gres", "gpus", "gpus-per-task"},
     "mem": {"mem-per-cpu", "mem-per-gpu", "oversubscribe", "cpus-per-task", "cpus-per-gpu"},
 }
 
+type Options = dict[str, str | None]
+
 
 class SlurmJobError(Exception):
+    """An option or variable that a job cannot be submitted with."""
+
     def __init__(self, subject: str, message: str, fix: str) -> None:
         super().__init__(one_line(f"{subject}: {message}; {fix}"))
 
 
 @dataclass(frozen=True)
 class SlurmJob:
+    """What `kubetron run --slurm` was asked for, beside the recipe."""
+
     folder: PurePosixPath
     """The run's, at the same path on every node."""
     working_folder: PurePosixPath
@@ -76,7 +75,7 @@ class SlurmJob:
 
 
 def seconds_in(time: str) -> int:
-    """As sbatch reads it. 0 is no limit."""
+    """A time limit in seconds, as sbatch reads it. 0 is no limit."""
     if time.lower() in ("unlimited", "infinite"):
         return 0
     if not (match := _CLOCK.fullmatch(time)):
@@ -87,6 +86,7 @@ def seconds_in(time: str) -> int:
 
 
 def seconds_to_save(job: SlurmJob) -> int:
+    """How long before the job's time limit the run is told to save."""
     limit, (least, most) = seconds_in(job.time), DEFAULT_SAVE_SECONDS
     seconds = job.save_seconds
     if seconds is None:
@@ -98,9 +98,6 @@ def seconds_to_save(job: SlurmJob) -> int:
         message = f"{limit} s leave none to train, as the save may begin {seconds} + {EARLY_SECONDS} s sooner"
         raise SlurmJobError("--time", message, "raise it, or lower --save-seconds")
     return seconds
-
-
-type Options = dict[str, str | None]
 
 
 def job_name(launch: Launch, job: SlurmJob) -> str:
@@ -118,7 +115,7 @@ def sbatch_options(launch: Launch, job: SlurmJob) -> list[str]:
     _check_text(job)
     theirs, ours = _theirs(job), _defaults(launch, job)
     stated = {name for name, value in theirs.items() if name != "gres" or _GPU_GRES.search(value or "")}
-    kept = {name: value for name, value in ours.items() if RIVALS.get(name, set()).isdisjoint(stated)}
+    kept = {name: value for name, value in ours.items() if ALTERNATIVES.get(name, set()).isdisjoint(stated)}
     return [f"--{name}" if value is None else f"--{name}={value}" for name, value in (kept | theirs).items()]
 
 

@@ -1,4 +1,7 @@
-"""Text stays text, and on one line: sbatch takes options from lines that bash would see as quoted."""
+"""Quotes text for bash and for sbatch.
+
+It stays on one line, since sbatch takes options from lines that bash would see as quoted.
+"""
 
 import os
 import re

@@ -1,22 +1,14 @@
-"""The batch script, its environment, and its submission on the login node.
-
-The batch script: this run's options and values, and then batch.sh, which is the same for every run.
-
-The launchers' environment: what the script spells out, and what only sbatch's own environment carries.
-
-Programs for the login node's bash. They go to its standard input, so no secret is in a file or in `ps`.
-"""
+"""The batch script: this run's options and variables, and then batch.sh, which is the same for every run."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.resources import files
-from pathlib import PurePosixPath
 
 from kubetron import __version__
 from kubetron.manifests.pod import default_variables
-from kubetron.recipe.launch import RECIPE_FILE, Launch
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.slurm.job import SlurmJob, SlurmJobError, sbatch_options, seconds_to_save
 from kubetron.slurm.quoting import for_bash, for_directive, words_for_bash
@@ -27,18 +19,17 @@ _MOUNT = re.compile(r"[^:,]+:/[^:,]*(:[^:,]+)?")
 HUB_TOKEN = "HF_TOKEN"
 _SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)($|[^A-Z])", re.IGNORECASE)
 
-NO_SBATCH = "there is no sbatch; name a login node of Slurm with --host"
-RECIPE_FOLLOWS = "Kubetron's recipe follows"  # a login shell may greet first
-
 
 @dataclass
-class Variables:
+class JobVariables:
+    """The launchers' environment: what the script spells out, and what only sbatch's own carries."""
+
     written: dict[str, str] = field(default_factory=dict)
     unwritten: dict[str, str] = field(default_factory=dict, repr=False)
 
 
-def batch_script(launch: Launch, job: SlurmJob, variables: Variables) -> str:
-    frozen = json.dumps(without_secrets(launch.to_json()), separators=(",", ":"))
+def batch_script(launch: Launch, job: SlurmJob, variables: JobVariables) -> str:
+    frozen = json.dumps(_without_secrets(launch.to_json()), separators=(",", ":"))
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {for_directive(option)}" for option in sbatch_options(launch, job)),
@@ -56,7 +47,7 @@ def batch_script(launch: Launch, job: SlurmJob, variables: Variables) -> str:
     return "\n".join(lines)
 
 
-def _command(job: SlurmJob, variables: Variables) -> list[str]:
+def _command(job: SlurmJob, variables: JobVariables) -> list[str]:
     """`env` gives the variables to the launcher alone, and over those of an image."""
     if not job.python or job.python.startswith("-") or "=" in job.python:
         raise SlurmJobError("--python", f"env cannot start {job.python!r}", "give a path with no = in it")
@@ -68,7 +59,7 @@ def _command(job: SlurmJob, variables: Variables) -> list[str]:
 
 
 def _container_options(job: SlurmJob) -> list[str]:
-    """Those that pyxis adds to srun."""
+    """The options that pyxis adds to srun."""
     if not job.container_image:
         if job.container_mounts:
             raise SlurmJobError("--container-mount", "there is no container", "add --container-image")
@@ -97,8 +88,8 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET.search(name))
 
 
-def gather(recipe: Recipe, job: SlurmJob, shell: Mapping[str, str]) -> Variables:
-    """A name with no value takes that of the user's `shell`."""
+def gather_variables(recipe: Recipe, job: SlurmJob, shell: Mapping[str, str]) -> JobVariables:
+    """The variables of the recipe and of `--env`. A name with no value takes that of the user's `shell`."""
     wanted: dict[str, tuple[str, str | None]] = {}
     if recipe.huggingface.token_secret_ref and HUB_TOKEN in shell:
         wanted[HUB_TOKEN] = ("spec.huggingface", None)
@@ -108,7 +99,7 @@ def gather(recipe: Recipe, job: SlurmJob, shell: Mapping[str, str]) -> Variables
         name, has_value, given = text.partition("=")
         wanted[name] = ("--env", given if has_value else None)
 
-    variables = Variables()
+    variables = JobVariables()
     for name, (subject, value) in wanted.items():
         if not (name.isascii() and name.isidentifier()):
             raise SlurmJobError(subject, f"{name!r} is no name for a shell", "use letters, digits and _")
@@ -123,38 +114,14 @@ def gather(recipe: Recipe, job: SlurmJob, shell: Mapping[str, str]) -> Variables
     return variables
 
 
-def without_secrets(value: object) -> object:
+def _without_secrets(value: object) -> object:
     """Any part of a launch, less the secrets in its `env` lists: the recipe's, the profile's, a pod's."""
     if isinstance(value, list):
-        return [without_secrets(item) for item in value if not _holds_secret(item)]
+        return [_without_secrets(item) for item in value if not _holds_secret(item)]
     if isinstance(value, dict):
-        return {key: without_secrets(item) for key, item in value.items()}
+        return {key: _without_secrets(item) for key, item in value.items()}
     return value
 
 
 def _holds_secret(item: object) -> bool:
     return isinstance(item, dict) and "value" in item and is_secret(str(item.get("name")))
-
-
-def submit(script: str, path: PurePosixPath, options: Sequence[str], unwritten: Mapping[str, str]) -> str:
-    """Prints the job's id. It repeats the options, since variables like SBATCH_ACCOUNT beat a script's."""
-    lines = [
-        "command -v sbatch >/dev/null || source /etc/profile </dev/null >/dev/null",
-        f"command -v sbatch >/dev/null || {{ echo {for_bash(NO_SBATCH)} >&2; exit 1; }}",
-        "set -e",
-        f"mkdir -p {for_bash(path.parent)}",
-        f"printf %s {for_bash(script)} >{for_bash(path)}",
-        *(f"export {name}={for_bash(value)}" for name, value in unwritten.items()),
-        f"exec sbatch --parsable {words_for_bash([*options, path])} </dev/null",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def print_recipe_if_trained(folder: PurePosixPath) -> str:
-    lines = [
-        f"cd {for_bash(folder)} 2>/dev/null || exit 0",
-        f"[[ -f {RECIPE_FILE} ]] && compgen -G 'checkpoints/*' >/dev/null || exit 0",
-        f"echo {for_bash(RECIPE_FOLLOWS)}",
-        f"cat {RECIPE_FILE}",
-    ]
-    return "\n".join(lines) + "\n"

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from kubetron.cli.inputs import check as launches
 from kubetron.cli.inputs import files
+from kubetron.cli.inputs.check import check_all
 from kubetron.cli.options import UsageError
 from kubetron.recipe import yaml_io
 from kubetron.recipe.limits import MAX_FILE_BYTES
@@ -17,7 +17,7 @@ RECIPE = HEAD + "metadata: {name: first}\nspec:\n  preset: llama3_8b\n"
 def check(tmp_path):
     def call(text, *overrides):
         (tmp_path / "a.yaml").write_text(text)
-        return launches.check_all(files.read([str(tmp_path / "a.yaml")], list(overrides)))
+        return check_all(files.read([str(tmp_path / "a.yaml")], list(overrides)))
 
     return call
 

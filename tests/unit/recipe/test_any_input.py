@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kubetron.cli.inputs import check, files
-from kubetron.cli.inputs.files import combine_overrides
+from kubetron.cli.inputs.overrides import combine_overrides
 from kubetron.cli.options import UsageError
 from kubetron.generate.crds import profile_definition, recipe_definition, schema_in
 from kubetron.manifests.render import render

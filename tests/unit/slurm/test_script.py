@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from kubetron.cli.app import app
 from kubetron.cli.options import UsageError
-from kubetron.cli.runners.slurm import Login
+from kubetron.cli.runners.slurm import LoginNode
 from kubetron.recipe.launch import Launch
 from kubetron.slurm.job import seconds_in
 from kubetron.slurm.quoting import words_for_bash
@@ -45,7 +45,7 @@ def test_a_job_takes_whole_nodes_with_one_task_and_the_recipes_gpus_on_each():
 
 
 def test_the_name_and_log_that_are_printed_are_those_that_the_job_has(monkeypatch):
-    monkeypatch.setattr(Login, "execute", lambda *_: "7\n")
+    monkeypatch.setattr(LoginNode, "execute", lambda *_: "7\n")
     assert "/runs/first/slurm/7.log" in run("--slurm", "--python=python3").stdout
     printed = run("--slurm", "--python=python3", "--sbatch=job-name=mine", "--sbatch=output=/logs/a").stdout
     assert "Submitted mine as job 7" in printed

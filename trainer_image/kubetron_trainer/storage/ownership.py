@@ -48,7 +48,7 @@ def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
 
 
 def take(run_dir: RunDir, launch: Launch) -> None:
-    """Raises TrainingError, with nothing changed, if the folder is not for this recipe."""
+    """Records the launch in the folder. Raises TrainingError, with nothing changed, if it may not have it."""
     recipe = launch.recipe
     ours = RunMarker(
         uid=launch.owner.uid, model=recipe.model.to_json(), tokenizer=recipe.data.tokenizer.to_json()

@@ -1,8 +1,6 @@
 """Reads one namespace from the API server, with the credentials that kubectl would use.
 
-Reads one namespace from the API server, and says what went wrong in a user's terms.
-
-Finds the server, the credentials and the namespace where kubectl would.
+Whatever goes wrong becomes a UsageError, in a user's terms.
 """
 
 import json
@@ -22,12 +20,12 @@ from kubernetes.config import ConfigException, load_incluster_config, load_kube_
 from kubernetes.config.kube_config import KubeConfigMerger
 from kubernetes.dynamic import DynamicClient
 
-from kubetron.cli.options import Target, UsageError
+from kubetron.cli.options import ClusterTarget, UsageError
 from kubetron.manifests.kinds import Kind
 from kubetron.recipe.base import Json
 from kubetron.recipe.problems import suggest
 
-PATIENCE_SECONDS = 15.0
+TIMEOUT_SECONDS = 15.0
 QUIET_SECONDS = 60  # a proxy can swallow a stream without closing it, so a quiet one is opened again
 RETRY_SECONDS = 2.0
 ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
@@ -38,20 +36,22 @@ MALFORMED = (ConfigException, yaml.YAMLError, OSError, ValueError, LookupError, 
 
 
 class ServerUnreachableError(UsageError):
-    """It may pass."""
+    """The API server gave no usable answer, and may give one later."""
 
 
 class NotFoundError(UsageError):
-    pass
+    """There is no object of that name."""
 
 
-class Server:
-    def __init__(self, target: Target, patience_seconds: float = PATIENCE_SECONDS) -> None:
-        configuration, self.namespace = load(target)
+class ClusterClient:
+    """A read-only client for one namespace."""
+
+    def __init__(self, target: ClusterTarget, timeout_seconds: float = TIMEOUT_SECONDS) -> None:
+        configuration, self.namespace = _load_kubeconfig(target)
         if not re.fullmatch("[a-z0-9][-a-z0-9]*", self.namespace):
             raise UsageError(f"{self.namespace!r} is not a namespace; use lower-case letters, digits and -")
         configuration.retries = False
-        self._host, self._patience_seconds = configuration.host, patience_seconds
+        self._host, self._timeout_seconds = configuration.host, timeout_seconds
         self._client = DynamicClient(ApiClient(configuration), discoverer=lambda *_: None)
 
     def get(self, kind: Kind, name: str) -> Json:
@@ -65,7 +65,7 @@ class Server:
         return [item["metadata"]["name"] for item in listing["items"]]
 
     def lines(self, kind: Kind, suffix: str, **query: str) -> Generator[bytes]:
-        """Until the server ends the stream, or it falls quiet."""
+        """The lines of a watch or a log, until the server ends the stream or it falls quiet."""
         with self._explained(), closing(self._open(kind.path(self.namespace) + suffix, query)) as response:
             rest = b""
             try:
@@ -81,7 +81,7 @@ class Server:
 
     def _read(self, path: str, query: dict[str, str], accept: str = "application/json") -> Json:
         with self._explained():
-            body = _parse(self._open(path, query, accept, self._patience_seconds).data)
+            body = _parse(self._open(path, query, accept, self._timeout_seconds).data)
         if not body:
             raise ServerUnreachableError(
                 f"{self._host} does not answer as Kubernetes does; check the context"
@@ -95,7 +95,7 @@ class Server:
             query_params=list(query.items()),
             header_params={"Accept": accept},
             serialize=False,
-            _request_timeout=(self._patience_seconds, quiet or QUIET_SECONDS),
+            _request_timeout=(self._timeout_seconds, quiet or QUIET_SECONDS),
         )
 
     @contextmanager
@@ -134,8 +134,8 @@ def _parse(body: str | bytes | None) -> Json:
     return parsed if isinstance(parsed, dict) else {}
 
 
-def load(target: Target) -> tuple[Configuration, str]:
-    """With the namespace."""
+def _load_kubeconfig(target: ClusterTarget) -> tuple[Configuration, str]:
+    """The server, its credentials and the namespace, from where kubectl would find them."""
     files = target.kubeconfig or os.environ.get("KUBECONFIG") or DEFAULT_FILE
     configuration = Configuration()
     try:

@@ -1,9 +1,4 @@
-"""Finds the pod of a rank, and prints or follows its log.
-
-Prints a pod's log, and follows it through dropped connections and replaced pods.
-
-Which rank's log matters, and which pod has it.
-"""
+"""Finds the pod of a rank, and prints its log or follows it through dropped connections and new pods."""
 
 import json
 import re
@@ -12,8 +7,8 @@ import time
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from kubetron.cli.cluster import watch
-from kubetron.cli.cluster.client import RETRY_SECONDS, NotFoundError, Server, ServerUnreachableError
+from kubetron.cli.cluster import runs
+from kubetron.cli.cluster.client import RETRY_SECONDS, ClusterClient, NotFoundError, ServerUnreachableError
 from kubetron.cli.options import UsageError
 from kubetron.cli.views.status import ending_fault, printable, reasons
 from kubetron.manifests import kinds, names
@@ -29,62 +24,64 @@ STAMPED = re.compile(rb"(?P<time>\d{4}-\d\d-\d\dT\S+) (?P<text>.*)")
 WHAT_IS_KEPT = "; the run's folder has metrics.jsonl, and any traceback in generations/"
 
 
-class Log:
-    """That of one pod index. Only the log goes to standard output."""
+class PodLog:
+    """The log of one pod index. Only the log goes to standard output."""
 
-    def __init__(self, server: Server, run: RecipeResource, rank: int | None, tail: int | None) -> None:
-        self._server, self._run, self._tail = server, run, tail
-        self._choice = choose(server, run, rank)
+    def __init__(
+        self, client: ClusterClient, run: RecipeResource, rank: int | None, tail: int | None
+    ) -> None:
+        self._client, self._run, self._tail = client, run, tail
+        self._choice = _choose_rank(client, run, rank)
         self._pod_uid: str | None = None
         self._printed_until = b""
         self._notice = ""
 
     def print_so_far(self) -> None:
-        if not (pod := pod_of(self._server, self._run, self._choice)):
+        if not (pod := _pod_of(self._client, self._run, self._choice)):
             raise UsageError(self._absence())
         self._copy(pod)
 
     def follow(self) -> None:
-        """Until the run is over."""
+        """Prints the log as it grows, until the run is over."""
         while True:
             try:
-                self._run = watch.refresh(self._server, self._run)
+                self._run = runs.refresh(self._client, self._run)
                 self._catch_up()
-                if watch.is_over(self._run):
+                if runs.is_over(self._run):
                     return
             except NotFoundError:  # the pod went between the list and the read
                 pass
             except ServerUnreachableError as error:
-                if watch.is_over(self._run):
+                if runs.is_over(self._run):
                     raise
-                self._tell(f"still trying: {error}")
+                self._notify(f"still trying: {error}")
             time.sleep(RETRY_SECONDS)
 
     def _catch_up(self) -> None:
-        pod = pod_of(self._server, self._run, self._choice)
+        pod = _pod_of(self._client, self._run, self._choice)
         self._choice = replace(self._choice, failed_at=None)  # next, whichever pod has taken its place
         if pod:
             self._copy(pod, follow="true")
-        elif self._pod_uid is None and watch.is_over(self._run):
+        elif self._pod_uid is None and runs.is_over(self._run):
             raise UsageError(self._absence())
-        elif not watch.is_over(self._run):
-            self._tell(f"waiting for the pod of {self._choice.why}")
+        elif not runs.is_over(self._run):
+            self._notify(f"waiting for the pod of {self._choice.why}")
 
     def _copy(self, pod: Pod, **query: str) -> None:
         if pod.uid != self._pod_uid:
-            self._tell(f"{self._choice.why}: pod {pod.name} on {pod.node}")
+            self._notify(f"{self._choice.why}: pod {pod.name} on {pod.node}")
             self._tail = None if self._pod_uid else self._tail  # a replacement's log is all new
             self._pod_uid, self._printed_until = pod.uid, b""
         if seen := self._printed_until:
             query["sinceTime"] = seen.decode()
         elif self._tail is not None:
             query["tailLines"] = str(self._tail)
-        container = container_of(self._run)
-        for line in self._server.lines(
+        container = _container_of(self._run)
+        for line in self._client.lines(
             POD, f"/{pod.name}/log", container=container, timestamps="true", **query
         ):
             if not (stamped := STAMPED.fullmatch(line)):  # the kubelet's own complaint
-                self._tell(line.decode(errors="replace"))
+                self._notify(line.decode(errors="replace"))
             elif stamped["time"] > seen:  # sinceTime counts in whole seconds, so some lines come again
                 sys.stdout.buffer.write(stamped["text"] + b"\n")
                 sys.stdout.buffer.flush()
@@ -95,7 +92,7 @@ class Log:
         absence = f"no pod has a log of {self._choice.why}" + (WHAT_IS_KEPT if status.progress else "")
         return printable(f"{absence}\n{self._run.owner.name} is {status.phase}: {message}")
 
-    def _tell(self, notice: str) -> None:
+    def _notify(self, notice: str) -> None:
         if notice != self._notice:
             print(printable(f"kubetron: {notice}"), file=sys.stderr, flush=True)
         self._notice = notice
@@ -103,6 +100,8 @@ class Log:
 
 @dataclass(frozen=True)
 class RankChoice:
+    """The rank whose log is shown, and why."""
+
     index: int
     """Of the pod. The ranks in one share its log."""
     why: str
@@ -110,16 +109,16 @@ class RankChoice:
     """The pod that had the index then matters, not its replacement."""
 
 
-def choose(server: Server, run: RecipeResource, rank: int | None) -> RankChoice:
+def _choose_rank(client: ClusterClient, run: RecipeResource, rank: int | None) -> RankChoice:
     if rank is not None:
-        return RankChoice(_index_of(server, run, rank), f"rank {rank}")
+        return RankChoice(_index_of(client, run, rank), f"rank {rank}")
     status = run.status
     fault = status.restarts.last if status.phase == "Recovering" else ending_fault(status)
     if fault and fault.rank is not None:
         why = f"rank {fault.rank}, which failed ({fault.cause})"
-        return RankChoice(_index_of(server, run, fault.rank, may_be_gone=True), why, fault.time)
+        return RankChoice(_index_of(client, run, fault.rank, may_be_gone=True), why, fault.time)
     if fault and fault.node:
-        there = map(Pod.of, _pods(server, run, fieldSelector=f"spec.nodeName={fault.node}"))
+        there = map(Pod.of, _pods(client, run, fieldSelector=f"spec.nodeName={fault.node}"))
         if crashed := [pod for pod in there if pod.crash]:
             return RankChoice(
                 crashed[-1].index, f"the launcher that died ({fault.cause})", crashed[-1].created
@@ -127,27 +126,27 @@ def choose(server: Server, run: RecipeResource, rank: int | None) -> RankChoice:
     return RankChoice(0, "rank 0, which logs the loss")
 
 
-def pod_of(server: Server, run: RecipeResource, choice: RankChoice) -> Pod | None:
-    """Of those that have a log."""
+def _pod_of(client: ClusterClient, run: RecipeResource, choice: RankChoice) -> Pod | None:
+    """The chosen index's pod, among those that have a log."""
     if not (workload := run.status.workload):
         return None
     label = BACKENDS_BY_KIND[workload.kind].index_label
-    pods = [Pod.of(body) for body in _pods(server, run, f"{label}={choice.index}") if _has_started(body)]
-    witnesses = [pod for pod in pods if choice.failed_at and pod.created <= choice.failed_at]
-    return next(reversed(witnesses or pods), None)
+    pods = [Pod.of(body) for body in _pods(client, run, f"{label}={choice.index}") if _has_started(body)]
+    at_the_time = [pod for pod in pods if choice.failed_at and pod.created <= choice.failed_at]
+    return next(reversed(at_the_time or pods), None)
 
 
-def container_of(run: RecipeResource) -> str:
+def _container_of(run: RecipeResource) -> str:
     workload = run.status.workload
     return BACKENDS_BY_KIND[workload.kind].container if workload else CONTAINER
 
 
-def _index_of(server: Server, run: RecipeResource, rank: int, *, may_be_gone: bool = False) -> int:
+def _index_of(client: ClusterClient, run: RecipeResource, rank: int, *, may_be_gone: bool = False) -> int:
     if rank == 0:
         return 0
     if not (launch := run.status.launch):
         raise UsageError(f"{run.owner.name} has no ranks yet; see `kubetron status {run.owner.name}`")
-    frozen = server.get(kinds.CONFIG_MAP, names.config_map_name(run.owner, launch.hash))
+    frozen = client.get(kinds.CONFIG_MAP, names.config_map_name(run.owner, launch.hash))
     # Not as a Launch, which would refuse the fields of a newer operator.
     resources = json.loads(frozen["data"][LAUNCH_FILE])["recipe"]["resources"]
     nodes, devices = int(resources["nodes"]), int(resources["devicesPerNode"])
@@ -159,10 +158,10 @@ def _index_of(server: Server, run: RecipeResource, rank: int, *, may_be_gone: bo
     return min(rank // devices, nodes - 1)
 
 
-def _pods(server: Server, run: RecipeResource, *labels: str, **selectors: str) -> list[Json]:
-    """The oldest first."""
+def _pods(client: ClusterClient, run: RecipeResource, *labels: str, **selectors: str) -> list[Json]:
+    """The run's pods, the oldest first."""
     selector = ",".join([f"{names.UID_LABEL}={run.owner.uid}", *labels])
-    found = server.items(kinds.POD, labelSelector=selector, **selectors)
+    found = client.items(kinds.POD, labelSelector=selector, **selectors)
     return sorted(found, key=lambda body: (body["metadata"]["creationTimestamp"], not Pod.of(body).has_ended))
 
 

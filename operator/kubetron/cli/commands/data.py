@@ -5,22 +5,23 @@ import os
 import re
 import sys
 from enum import StrEnum
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kubetron.cli.options import UsageError
+from kubetron.cli.runners.tools import exec_module, require_extra
 
 if TYPE_CHECKING:
-    from kubetron.recipe.base import Section
     from kubetron.recipe.schema.data import Tokenizer
 
 app = typer.Typer(help="Get data ready for training.", no_args_is_help=True, rich_markup_mode=None)
 
 
 class TokenizerType(StrEnum):
+    """The values of `--tokenizer`."""
+
     HUGGINGFACE = "huggingface"
     GPT2 = "gpt2"
     WORDPIECE = "wordpiece"
@@ -28,6 +29,8 @@ class TokenizerType(StrEnum):
 
 
 class SearchMethod(StrEnum):
+    """The values of `--search`."""
+
     AUTO = "auto"
     EXACT = "exact"
     APPROXIMATE = "approximate"
@@ -61,12 +64,12 @@ def prepare(
     """Tokenize text into Megatron's indexed files."""
     from kubetron.recipe.preparation import Preparation
 
-    chosen = _chosen(tokenizer, tokenizer_path, lowercase)
+    chosen = _tokenizer_of(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and (sentences or lowercase is not None):
         raise UsageError("--sentences, --lowercase and --cased are for BERT; use --tokenizer wordpiece")
     if not Path(output).name or output.endswith("/"):
         raise UsageError(f"--output {output!r} is a folder; add the files' name, as in {Path(output, 'web')}")
-    _require("trainer", "numpy", "tokenizers")
+    require_extra("trainer", "numpy", "tokenizers")
     settings = {
         "output": output,
         "tokenizer": chosen,
@@ -75,7 +78,8 @@ def prepare(
         "workers": workers or _cores(),
         "overwrite": overwrite,
     }
-    _become("kubetron_trainer.data.prepare", Preparation.model_validate(settings), inputs)
+    request = Preparation.model_validate(settings).model_dump_json(by_alias=True)
+    exec_module("kubetron_trainer.data.prepare", request, *inputs)
 
 
 @app.command()
@@ -117,7 +121,7 @@ def retro_index(
     """Find the neighbors of each chunk of a corpus, for RETRO. Run it again to resume."""
     from kubetron.recipe.preparation import Indexing
 
-    chosen = _chosen(tokenizer, tokenizer_path, lowercase)
+    chosen = _tokenizer_of(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and lowercase is not None:
         raise UsageError("--lowercase and --cased are for --tokenizer wordpiece; remove them")
     for option, value in (("--output", output), ("--encoder", encoder)):
@@ -137,11 +141,12 @@ def retro_index(
         "device": device or None,
         "overwrite": overwrite,
     }
-    _require("retro", "faiss", "sentence_transformers")
-    _become("kubetron_trainer.families.retro.indexer", Indexing.model_validate(settings), inputs)
+    require_extra("retro", "faiss", "sentence_transformers")
+    request = Indexing.model_validate(settings).model_dump_json(by_alias=True)
+    exec_module("kubetron_trainer.families.retro.indexer", request, *inputs)
 
 
-def _chosen(kind: TokenizerType, path: str | None, lowercase: bool | None) -> "Tokenizer":
+def _tokenizer_of(kind: TokenizerType, path: str | None, lowercase: bool | None) -> "Tokenizer":
     from kubetron.recipe.schema.data import Tokenizer
 
     chosen = Tokenizer(type=kind.value, path=path or None, lowercase=lowercase)
@@ -160,16 +165,6 @@ def _training_share(split: str) -> float:
     if len(shares) != 3 or not (shares[0] > 0 and min(shares) >= 0 and math.isfinite(sum(shares))):
         raise UsageError(f"--split {split!r} is not shares for training, validation and test; write 98,1,1")
     return shares[0] / sum(shares)
-
-
-def _require(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise UsageError(f"this needs {' and '.join(missing)}; install Kubetron with its [{extra}] extra")
-
-
-def _become(module: str, settings: "Section", inputs: list[Path]) -> NoReturn:
-    arguments = ["-P", "-m", module, settings.model_dump_json(by_alias=True), *map(str, inputs)]
-    os.execv(sys.executable, [sys.executable, *arguments])
 
 
 def _cores() -> int:

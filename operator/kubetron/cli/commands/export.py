@@ -1,28 +1,32 @@
 """`kubetron export`: the trainer's exporter, as a process of its own."""
 
-import os
-import sys
 from enum import StrEnum
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kubetron.cli.options import UsageError
+from kubetron.cli.runners.tools import exec_module, require_extra
 
 
-class Lora(StrEnum):
+class LoraChoice(StrEnum):
+    """The values of `--lora`."""
+
     MERGED = "merged"
     ADAPTER = "adapter"
 
 
 class WeightsChoice(StrEnum):
+    """The values of `--from`."""
+
     LAST = "last"
     BEST = "best"
 
 
-class Precision(StrEnum):
+class PrecisionChoice(StrEnum):
+    """The values of `--precision`."""
+
     AUTO = "auto"
     BF16 = "bf16"
     FP16 = "fp16"
@@ -32,10 +36,10 @@ class Precision(StrEnum):
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, which holds checkpoints/.")],
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: export/ in RUN.")] = None,
-    lora: Annotated[Lora | None, typer.Option(help="A whole model, or the adapter for PEFT.")] = None,
+    lora: Annotated[LoraChoice | None, typer.Option(help="A whole model, or the adapter for PEFT.")] = None,
     source: Annotated[WeightsChoice | None, typer.Option("--from", help="Which checkpoint.")] = None,
     step: Annotated[int | None, typer.Option(min=1, metavar="N", help="In place of --from.")] = None,
-    precision: Annotated[Precision | None, typer.Option(help="auto is that of training.")] = None,
+    precision: Annotated[PrecisionChoice | None, typer.Option(help="auto is that of training.")] = None,
     shard_size_mib: Annotated[
         int | None, typer.Option(min=1, max=2**20, metavar="N", help="The largest file.")
     ] = None,
@@ -52,8 +56,7 @@ def export(
 
     if step and source:
         raise UsageError("--step and --from both choose the checkpoint; give one")
-    if missing := [name for name in ("torch", "megatron", "safetensors") if find_spec(name) is None]:
-        raise UsageError(f"this needs {' and '.join(missing)}; install Kubetron with its [trainer] extra")
+    require_extra("trainer", "torch", "megatron", "safetensors")
     settings = {"lora": lora, "from": source, "precision": precision, "shardSizeMiB": shard_size_mib}
     request = ExportRequest(
         run=str(run),
@@ -64,5 +67,4 @@ def export(
         tokenizer=tokenizer,
         overwrite=overwrite,
     )
-    arguments = ["-P", "-m", "kubetron_trainer.export", request.model_dump_json()]
-    os.execv(sys.executable, [sys.executable, *arguments])
+    exec_module("kubetron_trainer.export", request.model_dump_json())

@@ -6,21 +6,26 @@ from typing import Annotated
 
 import typer
 
-from kubetron.cli import options
 from kubetron.cli.options import Overrides, UsageError
 
 
 class Task(StrEnum):
+    """The values of `--task`."""
+
     PRETRAIN = "pretrain"
     FINETUNE = "finetune"
+
+
+def _complete_presets() -> list[str]:
+    from kubetron.recipe.presets import names
+
+    return list(names())
 
 
 def new(
     preset: Annotated[
         str | None,
-        typer.Argument(
-            metavar="PRESET", help="One of `kubetron presets`.", autocompletion=options.complete_presets
-        ),
+        typer.Argument(metavar="PRESET", help="One of `kubetron presets`.", autocompletion=_complete_presets),
     ] = None,
     from_hf: Annotated[
         str | None, typer.Option(metavar="ID", help="A hub id or a folder, whose model is to be tuned.")
@@ -33,7 +38,7 @@ def new(
 ) -> None:
     """Print a commented recipe to start from."""
     from kubetron.cli.inputs import starters
-    from kubetron.cli.inputs.files import combine_overrides
+    from kubetron.cli.inputs.overrides import combine_overrides
 
     changes = combine_overrides(overrides or [])
     if preset and not (from_hf or revision):

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kubetron.cli.options import File, Format, Output, Overrides, RecipeNamespace, Target, UsageError
+from kubetron.cli.options import (
+    ClusterTarget,
+    File,
+    Output,
+    OutputFormat,
+    Overrides,
+    RecipeNamespace,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from kubetron.cli.inputs.dump import Dump
@@ -27,7 +35,7 @@ def plan(
     file: File,
     overrides: Overrides = None,
     cluster: DumpFile = None,
-    output: Output = Format.TABLE,
+    output: Output = OutputFormat.TABLE,
     namespace: RecipeNamespace = None,
 ) -> None:
     """Show what a recipe amounts to, without running it."""
@@ -45,17 +53,17 @@ def plan(
     if file == cluster == "-":
         raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
     dump = Dump() if cluster is None else read_dump(cluster)
-    namespace = Target.of(invocation).namespace
+    namespace = ClusterTarget.of(invocation).namespace
     launch, labels = check_one_labelled(file, overrides or [], dump=dump, namespace=namespace)
     placed, placement = None if cluster is None else _place(launch, dump), None
     if isinstance(placed, Preview):
-        seats = {node.name: node.labels for node in placed.nodes}
-        placement = NetworkPlacement.of(launch.levels, seats, [node.name for node in placed.nodes])
+        labels_by_node = {node.name: node.labels for node in placed.nodes}
+        placement = NetworkPlacement.of(launch.levels, labels_by_node, [node.name for node in placed.nodes])
     planned = make_plan(launch.recipe, dump.node_labels, placement, launch.runners_up)
     warnings = _warnings(placed, placer_for(launch, labels)) if isinstance(placed, Preview) else []
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    if output is Format.JSON:
+    if output is OutputFormat.JSON:
         found = dict.fromkeys(NULL_ON_THE_CPU) | planned.to_json()
         found |= {"warnings": launch.warnings + warnings, "spec": launch.recipe.to_json()}
         if placed:

@@ -1,9 +1,4 @@
-"""`kubetron run`: training with no Kubernetes, on this machine or under Slurm.
-
-The options of `kubetron run --slurm`.
-
-`kubetron run`: training with no Kubernetes.
-"""
+"""`kubetron run`: training with no Kubernetes, on this machine or under Slurm."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +8,6 @@ import typer
 from kubetron.cli.options import File, Overrides, UsageError
 
 DEFAULT_TIME = "01:00:00"
-
 FOR_ANY_RUN = ("file", "output", "overrides")
 
 
@@ -21,7 +15,7 @@ def _option(name: str, metavar: str | None, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=text, show_default=False)
 
 
-Chosen = Annotated[bool, _option("--slurm", None, "Submit a Slurm job. The options below need this one.")]
+OnSlurm = Annotated[bool, _option("--slurm", None, "Submit a Slurm job. The options below need this one.")]
 Account = Annotated[str | None, _option("--account", "NAME", "The account to charge.")]
 Partition = Annotated[str | None, _option("--partition", "NAME", "The partition to run in.")]
 Time = Annotated[str | None, _option("--time", "TIME", f"The job's time limit. Default: {DEFAULT_TIME}.")]
@@ -50,13 +44,13 @@ DryRun = Annotated[bool, _option("--dry-run", None, "Print the batch script, and
 
 
 def run(
-    context: typer.Context,
+    invocation: typer.Context,
     file: File,
     output: Annotated[
         Path, typer.Option(metavar="DIR", help="The run's folder. A run that is there goes on.")
     ],
     overrides: Overrides = None,
-    on_slurm: Chosen = False,
+    on_slurm: OnSlurm = False,
     account: Account = None,
     partition: Partition = None,
     time: Time = None,
@@ -77,9 +71,9 @@ def run(
     from kubetron.slurm.job import SlurmJob
 
     if not on_slurm:
-        _refuse_slurm_options(context)
+        _refuse_slurm_options(invocation)
         local.run(check_one(file, overrides or [], local.history_in(output)), output)
-    login = slurm.Login(host)
+    login = slurm.LoginNode(host)
     folder = login.locate(output)
     job = SlurmJob(
         folder=folder,
@@ -100,7 +94,7 @@ def run(
     slurm.submit(launch, job, login, is_dry_run=dry_run)
 
 
-def _refuse_slurm_options(context: typer.Context) -> None:
-    for option in context.command.params:
-        if option.name not in FOR_ANY_RUN and context.params.get(option.name or ""):
+def _refuse_slurm_options(invocation: typer.Context) -> None:
+    for option in invocation.command.params:
+        if option.name not in FOR_ANY_RUN and invocation.params.get(option.name or ""):
             raise UsageError(f"{option.opts[0]} is for a Slurm job; add --slurm, or leave it out")

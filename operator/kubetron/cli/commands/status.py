@@ -8,25 +8,25 @@ from typing import Annotated
 
 import typer
 
-from kubetron.cli.options import Context, Kubeconfig, Namespace, Target, UsageError
+from kubetron.cli.options import ClusterTarget, Context, Kubeconfig, Namespace, UsageError
 
 DELETED_EXIT_CODE = 3
+COMPLETION_TIMEOUT_SECONDS = 2
 
-PATIENCE_SECONDS = 2
 
-
-def complete_runs(ctx: typer.Context) -> list[str]:
-    from kubetron.cli.cluster.client import Server
+def _complete_runs(ctx: typer.Context) -> list[str]:
+    """What the Tab key offers. A shell is waiting, so it answers quickly and never complains."""
+    from kubetron.cli.cluster.client import ClusterClient
     from kubetron.manifests.kinds import RECIPE
 
     with suppress(UsageError):
-        return Server(Target.of(ctx), PATIENCE_SECONDS).names(RECIPE)
+        return ClusterClient(ClusterTarget.of(ctx), COMPLETION_TIMEOUT_SECONDS).names(RECIPE)
     return []
 
 
 Name = Annotated[
     str,
-    typer.Argument(metavar="NAME", help="A TrainingRecipe in the cluster.", autocompletion=complete_runs),
+    typer.Argument(metavar="NAME", help="A TrainingRecipe in the cluster.", autocompletion=_complete_runs),
 ]
 
 
@@ -41,20 +41,20 @@ def status(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Show how a run in the cluster is doing, or why it is not."""
-    from kubetron.cli.cluster import watch as screens
-    from kubetron.cli.cluster.client import Server
-    from kubetron.cli.cluster.watch import find, show
+    from kubetron.cli.cluster.client import ClusterClient
+    from kubetron.cli.cluster.runs import find
+    from kubetron.cli.cluster.watch import follow, show
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a message may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
-    target = Target.of(invocation)
-    server = Server(target)
-    run = find(server, name)
+    target = ClusterTarget.of(invocation)
+    client = ClusterClient(target)
+    run = find(client, name)
     if not watch:
         show(run, target)
         return
     with _until_deleted():
-        ended = screens.watch(server, run, target).status
+        ended = follow(client, run, target).status
     # After a refused edit, the run that succeeded is not the one that was asked for.
     if ended.phase != "Succeeded" or not ended.holds("Validated"):
         raise typer.Exit(1)
@@ -80,12 +80,12 @@ def logs(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Print the log of the rank that matters."""
-    from kubetron.cli.cluster import watch
-    from kubetron.cli.cluster.client import Server
-    from kubetron.cli.cluster.logs import Log
+    from kubetron.cli.cluster import runs
+    from kubetron.cli.cluster.client import ClusterClient
+    from kubetron.cli.cluster.logs import PodLog
 
-    server = Server(Target.of(invocation))
-    log = Log(server, watch.find(server, name), rank, tail)
+    client = ClusterClient(ClusterTarget.of(invocation))
+    log = PodLog(client, runs.find(client, name), rank, tail)
     if not follow:
         log.print_so_far()
         return
@@ -95,7 +95,7 @@ def logs(
 
 @contextmanager
 def _until_deleted() -> Iterator[None]:
-    from kubetron.cli.cluster.watch import DeletedError
+    from kubetron.cli.cluster.runs import DeletedError
 
     try:
         yield

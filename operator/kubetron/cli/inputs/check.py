@@ -24,14 +24,16 @@ type NodeLabels = Sequence[Mapping[str, str]]
 def check_all(
     documents: files.Documents, history: History = NO_HISTORY, nodes: NodeLabels = ()
 ) -> list[Launch]:
-    """Raises UsageError with the errors of every document. Warnings go to standard error."""
+    """The launch of each recipe. Raises UsageError with the errors of all, and prints their warnings."""
     launches, errors = [], []
     for name, profile in documents.profiles.items():
         try:
             validate_profile(profile)
         except RecipeError as error:
             errors.append(f"{PROFILE_KIND} {name} is not valid:\n{error}")
-    for document in [] if errors else documents.recipes:
+    if errors:
+        raise UsageError("\n".join(errors))
+    for document in documents.recipes:
         try:
             launches.append(_prepare(document, documents.profile_of(document), history, nodes))
         except RecipeError as error:
@@ -54,7 +56,7 @@ def check_one_labelled(
     dump: "Dump | None" = None,
     namespace: str | None = None,
 ) -> tuple[Launch, dict[str, str]]:
-    """With the recipe's labels. A profile in the file counts before one in the cluster's `dump`."""
+    """One recipe's launch and labels. A profile in the file counts before one in the `dump`."""
     documents = files.read([path], overrides, namespace)
     if len(documents.recipes) != 1:
         raise UsageError(f"{path}: it holds {len(documents.recipes)} {RECIPE_KIND}s; give a file with one")

@@ -31,6 +31,8 @@ class _DumpedPod:
 
 @dataclass(frozen=True)
 class Dump:
+    """A cluster's nodes, pods and profiles, as kubectl printed them."""
+
     nodes: dict[str, Node] = field(default_factory=dict)
     pods: list[_DumpedPod] = field(default_factory=list)
     profiles: dict[str, Json] = field(default_factory=dict)
@@ -40,7 +42,7 @@ class Dump:
         return [node.labels for node in self.nodes.values()]
 
     def cluster_for(self, owner: Owner) -> Cluster:
-        """A recipe that is running already does not stand in its own way."""
+        """The cluster without that recipe's pods, so that a running one does not stand in its own way."""
         used: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for pod in self.pods:
             if pod.recipe != (owner.namespace, owner.name):

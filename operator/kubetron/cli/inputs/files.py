@@ -1,10 +1,6 @@
-"""Reads the files that users would give to `kubectl apply`, and `--set`.
+"""Reads the files that users would give to `kubectl apply`.
 
-Reads the files that users would give to `kubectl apply`.
-
-What the API server asks of all that surrounds an object's spec.
-
-Reads `--set path=value`.
+What surrounds an object's spec is checked as the API server would check it.
 """
 
 import re
@@ -17,16 +13,16 @@ from typing import Any
 
 import yaml
 
+from kubetron.cli.inputs.overrides import combine_overrides
 from kubetron.cli.options import UsageError
 from kubetron.recipe import yaml_io
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
-from kubetron.recipe.limits import MAX_FILE_BYTES, MAX_SPEC_DEPTH, check_size
+from kubetron.recipe.limits import MAX_FILE_BYTES
 from kubetron.recipe.merge import merge
-from kubetron.recipe.problems import RecipeError, closest, one_line, suggest
+from kubetron.recipe.problems import closest, one_line, suggest
 from kubetron.recipe.schema.runtime import LABEL_KEY, NAMESPACE
-from kubetron.recipe.schema.spec import API_VERSION, DEFAULT_PROFILE, GROUP, PROFILE_KIND, RECIPE_KIND, Recipe
-from kubetron.recipe.validation import refuse_stray_nulls
+from kubetron.recipe.schema.spec import API_VERSION, DEFAULT_PROFILE, GROUP, PROFILE_KIND, RECIPE_KIND
 
 LABEL_VALUE = r"([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?"
 NAME_PART = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -37,12 +33,11 @@ SAVED_METADATA = (
     *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
 )
 
-MAPS_OF_TEXT = {"annotations", "labels", "nodeSelector"}
-MAPS_WITH_DOTTED_KEYS = MAPS_OF_TEXT | {"limits", "overhead", "requests"}
-
 
 @dataclass(frozen=True)
 class RecipeDocument:
+    """A TrainingRecipe as its file has it, with the changes of `--set`."""
+
     source: str
     owner: Owner
     spec: Json
@@ -51,6 +46,8 @@ class RecipeDocument:
 
 @dataclass(frozen=True)
 class Documents:
+    """The recipes in the given files, and the specs of their profiles by name."""
+
     recipes: list[RecipeDocument]
     profiles: dict[str, Json]
 
@@ -63,7 +60,7 @@ class Documents:
 
 
 def read(paths: list[str], overrides: list[str], namespace: str | None = None) -> Documents:
-    """Objects of other kinds, such as a claim beside the recipe, are passed over."""
+    """Reads recipes and profiles. Objects of other kinds, such as a claim, are passed over."""
     if namespace and not re.fullmatch(NAMESPACE, namespace):
         raise _refusal("--namespace", f"{namespace!r} is not a legal name; use lower-case letters, digits, -")
     found = Documents([], {})
@@ -123,17 +120,17 @@ def _add(found: Documents, source: str, document: Json, changes: Json, namespace
         if str(document.get("apiVersion")).startswith(GROUP):
             raise _refusal(source, f"kind: there is no {kind}; {suggest(kind, [RECIPE_KIND, PROFILE_KIND])}")
         return
-    if problem := next(envelope_problems(document), None):
+    if problem := next(_envelope_problems(document), None):
         raise _refusal(source, problem)
     metadata, spec = document["metadata"], document.get("spec") or {}
     if kind == PROFILE_KIND:
-        if found.profiles.setdefault(name := name_in(metadata), spec) != spec:
+        if found.profiles.setdefault(name := _name_in(metadata), spec) != spec:
             raise _refusal(source, f"there are two different {PROFILE_KIND}s named {name!r}; keep one")
         return
     written = metadata.get("namespace")
     if namespace and written and namespace != written:
         raise _refusal(source, f"metadata.namespace: it is {written}, not {namespace}; leave out --namespace")
-    owner = Owner(name=name_in(metadata), namespace=written or namespace or "default", uid="")
+    owner = Owner(name=_name_in(metadata), namespace=written or namespace or "default", uid="")
     found.recipes.append(RecipeDocument(source, owner, merge(spec, changes), metadata.get("labels") or {}))
 
 
@@ -141,14 +138,14 @@ def _refusal(source: str, problem: str) -> UsageError:
     return UsageError(one_line(f"{source}: {problem}"))
 
 
-def name_in(metadata: Json) -> Any:
+def _name_in(metadata: Json) -> Any:
     """`kubectl create` would put five random letters after a generateName."""
     prefix = metadata.get("generateName")
     return metadata.get("name") or (f"{prefix[:58]}xxxxx" if prefix and isinstance(prefix, str) else None)
 
 
-def envelope_problems(document: Json) -> Iterator[str]:
-    """Each has its field and a fix."""
+def _envelope_problems(document: Json) -> Iterator[str]:
+    """What is wrong outside the spec, each with its field and a fix."""
     for field in (field for field in document if field not in TOP_LEVEL_FIELDS):
         guess = closest(field, TOP_LEVEL_FIELDS)
         fix = f"did you mean {guess}?" if guess else "indent it under spec, or remove it"
@@ -168,7 +165,7 @@ def envelope_problems(document: Json) -> Iterator[str]:
 def _identity_problems(metadata: Json) -> Iterator[str]:
     for field in (field for field in metadata if field not in WRITTEN_METADATA + SAVED_METADATA):
         yield f"metadata.{field}: there is no such field; {suggest(field, WRITTEN_METADATA)}"
-    name, namespace = name_in(metadata), metadata.get("namespace")
+    name, namespace = _name_in(metadata), metadata.get("namespace")
     if isinstance(name, int | float):
         yield f"metadata.name: {name} is not read as text; put it in quotes"
     elif not (_matches(rf"{NAME_PART}(\.{NAME_PART})*", name) and len(name) <= 253):
@@ -195,55 +192,3 @@ def _tag_problems(field: str, tags: Any) -> Iterator[str]:
 
 def _matches(pattern: str, value: Any) -> bool:
     return isinstance(value, str) and re.fullmatch(pattern, value) is not None
-
-
-def combine_overrides(overrides: list[str]) -> Json:
-    """As one set of values, so that their order cannot make one undo another."""
-    combined: Json = {}
-    for text in overrides:
-        try:
-            _lay_over(combined, _values(text))
-        except (RecipeError, ValueError) as error:
-            raise UsageError(one_line(f"--set {text}: {error}")) from None
-    return combined
-
-
-def _values(text: str) -> Json:
-    path, has_value, written = text.partition("=")
-    names = _names(path.strip().removeprefix("spec."))
-    try:
-        documents = yaml_io.load_all(written)
-    except yaml.YAMLError as error:
-        raise ValueError(yaml_io.explain(error)) from None
-    if has_value and not documents:
-        raise ValueError("--set cannot unset a field; give a value, or take the field out of the file")
-    if not all(names) or len(documents) != 1:
-        raise ValueError("it is not path=value; write it as training.steps=100, in YAML")
-    if "[" in path:
-        raise ValueError("a list is set whole; write it as env=[{name: A, value: b}]")
-    values: Any = documents[0]
-    if isinstance(values, bool | int | float) and MAPS_OF_TEXT.intersection(names[-2:-1]):
-        values = written.strip()
-    for name in reversed(names):
-        values = {name: values}
-    check_size(values)
-    refuse_stray_nulls(Recipe, values)
-    return dict(values)
-
-
-def _names(path: str) -> list[str]:
-    names = path.split(".", MAX_SPEC_DEPTH)
-    for depth, name in enumerate(names[:-1], 1):
-        if name in MAPS_WITH_DOTTED_KEYS and names[0] == "podTemplate":
-            return [*names[:depth], ".".join(names[depth:])]
-    return names
-
-
-def _lay_over(section: Json, values: Json) -> None:
-    for name, value in values.items():
-        if not isinstance(value, dict):
-            section[name] = value
-            continue
-        if not isinstance(section.get(name), dict):
-            section[name] = {}
-        _lay_over(section[name], value)

@@ -62,7 +62,7 @@ def for_preset(name: str, *, is_tuned: bool) -> str:
     about = f"{presets.load(name).description}. " + (
         "" if is_tuned else "Without `data`, it trains on mock tokens."
     )
-    pretraining = RETRIEVING if recipe.model.family == "retro" else PRETRAINING
+    pretraining = RETRIEVING if recipe.model.traits.has_retrieval else PRETRAINING
     return _file(name, about.strip(), spec + (TUNING if is_tuned else pretraining))
 
 
@@ -72,22 +72,22 @@ def for_hugging_face(name: str, revision: str | None) -> str:
     spec = f"initFrom:\n  huggingface: {json.dumps(source, ensure_ascii=False)}\n"
     if repository.commit:
         spec += f'  revision: "{repository.commit}"  # {revision or "main"}, when this file was made\n'
-    is_bert = model.family == "bert"
+    is_tunable = model.traits.supports_sft
     if model.mtp.layers:
         spec += f"# Its {model.mtp.layers} prediction layer(s) are left out: LoRA cannot train them.\n"
     spec += yaml_io.dump_all(
         [{"model": _without_blanks(model.model_dump(by_alias=True, exclude_unset=True))}]
     )
-    if not is_bert and (preset := _preset_of(model)):
+    if is_tunable and (preset := _preset_of(model)):
         spec = f"preset: {preset}  # the same architecture: it gives the layout and the schedule\n" + spec
     else:
-        length = min(512, model.bert.max_positions) if is_bert else 2048
+        length = min(512, model.bert.max_positions) if model.traits.has_learned_positions else 2048
         spec += (
             "resources: {nodes: 1, devicesPerNode: 1}\n"
             f"training: {{steps: 1000, globalBatchSize: 32, sequenceLength: {length}}}\n"
             "optimizer: {lr: 1.0e-4}  # without LoRA, about 1.0e-5\nschedule: {warmupSteps: 50}\n"
         )
-    spec = spec + MORE_PRETRAINING if is_bert else "task: finetune\n" + spec + TUNING
+    spec = "task: finetune\n" + spec + TUNING if is_tunable else spec + MORE_PRETRAINING
     return _file(Path(source).name, f"Goes on from the weights of {Path(source).name}.", spec)
 
 

@@ -1,1 +1,1 @@
-"""Starts a run with no Kubernetes."""
+"""Starts the trainer and its tools with no Kubernetes."""

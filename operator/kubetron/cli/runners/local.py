@@ -6,13 +6,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 from uuid import uuid4
 
 from kubetron.cli.options import UsageError
 from kubetron.cli.runners.progress_bar import run_with_bar
+from kubetron.cli.runners.tools import module_command, require_extra
 from kubetron.cli.views.widgets import can_redraw
 from kubetron.manifests.pod import default_variables
 from kubetron.planning.parameters import total_parameters
@@ -27,6 +27,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def history_in(folder: Path) -> History:
+    """What a folder's earlier run has settled, if it has saved."""
     with suppress(OSError):  # the launcher judges the folder
         if any((folder / "checkpoints").iterdir()):
             return history_of((folder / RECIPE_FILE).read_bytes())
@@ -34,7 +35,7 @@ def history_in(folder: Path) -> History:
 
 
 def history_of(stored_recipe: str | bytes) -> History:
-    """So that a run keeps its decay schedule and its chosen layout, as it does in a cluster."""
+    """A stored recipe's decay schedule and chosen layout, which a run keeps as it does in a cluster."""
     history = NO_HISTORY
     with suppress(LookupError, TypeError, ValueError):
         spec = spec_of(stored_recipe)
@@ -44,13 +45,12 @@ def history_of(stored_recipe: str | bytes) -> History:
 
 
 def as_new_run(launch: Launch) -> Launch:
-    """With a new UID, so that an earlier result in the folder is not taken for this run's."""
+    """The launch with a new UID, so that an earlier result in the folder is not taken for this run's."""
     return launch.model_copy(update={"owner": launch.owner.model_copy(update={"uid": str(uuid4())})})
 
 
 def require_trainer() -> None:
-    if missing := [name for name in ("torch", "megatron") if find_spec(name) is None]:
-        raise UsageError(f"training needs {' and '.join(missing)}; install Kubetron with its [trainer] extra")
+    require_extra("trainer", "torch", "megatron", subject="training")
 
 
 def run(launch: Launch, folder: Path) -> NoReturn:
@@ -66,17 +66,13 @@ def run(launch: Launch, folder: Path) -> NoReturn:
         frozen.write(as_new_run(launch).serialize().encode())
         frozen.seek(0)
         os.set_inheritable(frozen.fileno(), True)
-        arguments = [
-            "-P",
-            "-m",
-            "kubetron_trainer.launcher",
-            f"/dev/fd/{frozen.fileno()}",
-            f"--output={folder}",
-        ]
+        command = module_command(
+            "kubetron_trainer.launcher", f"/dev/fd/{frozen.fileno()}", f"--output={folder}"
+        )
         if can_redraw() and sys.stderr.isatty():
-            sys.exit(run_with_bar([sys.executable, *arguments], variables, keep_open=frozen.fileno()))
+            sys.exit(run_with_bar(command, variables, keep_open=frozen.fileno()))
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # until it has handlers
-        os.execve(sys.executable, [sys.executable, *arguments], variables)
+        os.execve(sys.executable, command, variables)
 
 
 def _variables(recipe: Recipe) -> dict[str, str]:

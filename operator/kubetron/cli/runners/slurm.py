@@ -11,16 +11,16 @@ from kubetron.cli.options import UsageError
 from kubetron.cli.runners import local
 from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
-from kubetron.slurm import script as programs
 from kubetron.slurm.job import SlurmJob, SlurmJobError, job_name, log_file, sbatch_options
-from kubetron.slurm.script import batch_script, gather
+from kubetron.slurm.login import RECIPE_FOLLOWS, read_recipe_program, submit_program
+from kubetron.slurm.script import batch_script, gather_variables
 
 SSH_FAILURE = 255
 
 
 @dataclass(frozen=True)
-class Login:
-    """Where sbatch runs."""
+class LoginNode:
+    """The machine on which sbatch runs: another one over SSH, or with no host this one."""
 
     host: str | None
 
@@ -44,8 +44,8 @@ class Login:
             return local.history_in(Path(folder))
         if not may_connect:
             return NO_HISTORY
-        answer = self.execute(programs.print_recipe_if_trained(folder), f"{folder} cannot be read")
-        return local.history_of(answer.partition(programs.RECIPE_FOLLOWS)[2])
+        answer = self.execute(read_recipe_program(folder), f"{folder} cannot be read")
+        return local.history_of(answer.partition(RECIPE_FOLLOWS)[2])
 
     def execute(self, program: str, failure: str) -> str:
         """Only `bash -s` meets the user's login shell, whatever that is. Errors go to standard error."""
@@ -61,10 +61,10 @@ class Login:
         return answer.stdout.decode(errors="replace")
 
 
-def submit(launch: Launch, job: SlurmJob, login: Login, *, is_dry_run: bool) -> None:
+def submit(launch: Launch, job: SlurmJob, login: LoginNode, *, is_dry_run: bool) -> None:
     launch = local.as_new_run(launch)
     try:
-        variables = gather(launch.recipe, job, os.environ)
+        variables = gather_variables(launch.recipe, job, os.environ)
         script = batch_script(launch, job, variables)
     except SlurmJobError as error:
         raise UsageError(str(error)) from None
@@ -76,7 +76,7 @@ def submit(launch: Launch, job: SlurmJob, login: Login, *, is_dry_run: bool) -> 
             _note(f"Left out of the script, and to be exported for sbatch: {', '.join(variables.unwritten)}")
         return
     path = job.own_folder / f"{launch.owner.uid[:8]}.sbatch"
-    program = programs.submit(script, path, sbatch_options(launch, job), variables.unwritten)
+    program = submit_program(script, path, sbatch_options(launch, job), variables.unwritten)
     answer = login.execute(program, "the job was not submitted")
     if not (ids := re.findall(r"^(?:Submitted batch job )?([0-9]+)\b", answer, re.MULTILINE)):
         raise UsageError(f"sbatch gave no job id for {path}; see whether squeue lists it\n{answer}".strip())

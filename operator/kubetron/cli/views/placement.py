@@ -19,6 +19,8 @@ STYLES = ("green", "", "dim")
 
 
 class PlacementView:
+    """A previewed placement, as a table of domains and a table of traffic."""
+
     def __init__(self, preview: Preview) -> None:
         self._preview, self._demand = preview, preview.demand
         self._paths = [path(node, self._demand.levels) for node in preview.nodes]
@@ -28,7 +30,7 @@ class PlacementView:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         marks = "#o." if options.ascii_only else "■□·"
         yield self._domains(marks)
-        split = "   * split" * any(self._split_groups())
+        split = "   * split" if any(self._split_groups()) else ""
         yield Text(f"{marks[0]} this run   {marks[1]} free   {marks[2]} busy or unsuitable{split}\n", "dim")
         yield self._traffic()
 
@@ -71,7 +73,7 @@ class PlacementView:
             yield from (rank * stages // resources.devices for rank in ranks)
 
     def _split_groups(self) -> list[bool]:
-        """Of the heaviest dimension. Groups that have the same pods are one here."""
+        """Whether each group of the heaviest dimension is split. Groups with the same pods count once."""
         groups = (group for axis in self._demand.graph.axes[:1] for group in self._demand.groups(axis))
         return [len({self._paths[pod][: self._depth] for pod in group}) > 1 for group in groups]
 
@@ -81,7 +83,7 @@ class PlacementView:
                 at for at, group in enumerate(self._demand.groups(axis)) if not set(pods).isdisjoint(group)
             ]
             whole, cut = (_ranges(at for at in here if split[at] is wanted) for wanted in (False, True))
-            yield Text.assemble(whole, " " * bool(whole and cut), (cut and f"{cut}*", "yellow"))
+            yield Text.assemble(whole, " " if whole and cut else "", (cut and f"{cut}*", "yellow"))
 
     def _traffic(self) -> Table:
         crossing, dimensions = self._preview.crossing, self._preview.score.dimensions
@@ -104,7 +106,7 @@ def _bar(counts: Sequence[int], marks: str) -> Text:
 
 
 def _ranges(numbers: Iterable[int]) -> str:
-    """`0-3 8`."""
+    """Numbers as stretches, such as `0-3 8`."""
     runs = groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
     stretches = ([number for _, number in run] for _, run in runs)
     return " ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in stretches)

@@ -1,11 +1,4 @@
-"""What `kubetron plan` and `kubetron presets` show.
-
-What `presets` and `plan` show a person.
-
-A plan's memory, as a bar for each pipeline rank.
-
-A plan's speed: the figures, where a step's time goes, and the layouts that came next.
-"""
+"""What `kubetron plan` and `kubetron presets` show: the facts, and the memory and time as bars."""
 
 import re
 from itertools import accumulate, pairwise
@@ -14,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from kubetron.cli.views.widgets import short_count
 from kubetron.planning.memory.fit import is_close
 from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import Plan, PlannedStage
@@ -42,39 +36,32 @@ SLIGHT = 0.005
 UNITS = (("years", 365 * 86_400), ("days", 86_400), ("hours", 3600), ("minutes", 60))
 
 
-def short(count: float) -> str:
-    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if count >= size:
-            return f"{count / size:.4g}{letter}"
-    return f"{count:g}"
-
-
 def presets_table(presets: list[Json]) -> Table:
     table = _table("Name", "Parameters", "Nodes", "Layout", "Variant")
     for preset in presets:
         nodes = f"{preset['nodes']} x {preset['devicesPerNode']}"
         tuned = ", ".join(name for name in preset["variants"] if name != "default")
-        table.add_row(preset["name"], short(preset["parameters"]), nodes, preset["layout"], tuned)
+        table.add_row(preset["name"], short_count(preset["parameters"]), nodes, preset["layout"], tuned)
     return table
 
 
 def plan_view(launch: Launch, plan: Plan) -> RenderableType:
     recipe = launch.recipe
     model, resources, training = recipe.model, recipe.resources, recipe.training
-    peft, length = recipe.peft, f"{training.steps:,} steps, {short(plan.tokens)} tokens"
+    peft, length = recipe.peft, f"{training.steps:,} steps, {short_count(plan.tokens)} tokens"
     adapter = f"LoRA of rank {peft.rank} on {', '.join(peft.targets or ())}"
     facts = {
         "Recipe": launch.owner.name + (f", from {recipe.preset}" if recipe.preset else ""),
         "Model": f"{plan.parameters:,} parameters, {model.layers} layers of width {model.hidden_size}",
         **({"Adapter": f"{adapter}: {adapter_parameters(recipe):,} parameters"} if peft.is_on else {}),
         "Devices": f"{resources.nodes} x {resources.devices_per_node} = {plan.devices} {resources.device}",
-        "Layout": plan.layout + ", chosen by parallelism.auto" * recipe.parallelism.auto,
+        "Layout": f"{plan.layout}, chosen by parallelism.auto" if recipe.parallelism.auto else plan.layout,
         "Step": f"{plan.microbatches} microbatches x {training.micro_batch_size} x dp{plan.data_parallel}"
-        f" = {training.global_batch_size} sequences, {short(plan.tokens_per_step)} tokens",
+        f" = {training.global_batch_size} sequences, {short_count(plan.tokens_per_step)} tokens",
         "Run": f"{f'{training.epochs:g} epochs' if training.epochs else length} of {recipe.data.format} data",
         "Checkpoint": f"{plan.checkpoint_bytes / GIB:,.2f} GiB",
-        "Memory": memory_summary(plan),
-        **speed_facts(recipe, plan),
+        "Memory": _memory_summary(plan),
+        **_speed_facts(recipe, plan),
     }
     summary = Table.grid(padding=(0, 2))
     for name, fact in facts.items():
@@ -82,14 +69,15 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
     stages = _table("Pipeline rank", "Holds", "Parameters on a device")
     for rank, stage in enumerate(plan.stages):
         stages.add_row(str(rank), _contents(stage), f"{stage.parameters:,}")
-    return Group(summary, "", stages, "", memory_bars(plan), *speed_tables(recipe, plan))
+    return Group(summary, "", stages, "", _memory_bars(plan), *_speed_tables(recipe, plan))
 
 
 def _contents(stage: PlannedStage) -> str:
-    layers = f"{' + '.join(map(str, stage.layers))} layers"
-    return ", ".join(
-        ["embedding"] * stage.embedding + [layers] + ["MTP"] * stage.mtp_layers + ["loss"] * stage.loss
-    )
+    parts = ["embedding"] if stage.embedding else []
+    parts += [f"{' + '.join(map(str, stage.layers))} layers", *["MTP"] * stage.mtp_layers]
+    if stage.loss:
+        parts.append("loss")
+    return ", ".join(parts)
 
 
 def _table(*columns: str) -> Table:
@@ -99,16 +87,17 @@ def _table(*columns: str) -> Table:
     return table
 
 
-def memory_summary(plan: Plan) -> str:
+def _memory_summary(plan: Plan) -> str:
     peak, gpu = f"{plan.peak_memory_gib:,.2f} GiB at the peak", plan.gpu
     if gpu is None:
         return peak
     is_tight = is_close(plan.peak_memory_gib * GIB, gpu.memory_gib * GIB)
     verdict = "does not fit" if not plan.fits else "barely fits" if is_tight else "fits"
-    return f"{peak}: {verdict} the {'assumed ' * gpu.assumed}{gpu.name} ({gpu.memory_gib:.1f} GiB)"
+    name = f"assumed {gpu.name}" if gpu.assumed else gpu.name
+    return f"{peak}: {verdict} the {name} ({gpu.memory_gib:.1f} GiB)"
 
 
-def memory_bars(plan: Plan) -> RenderableType:
+def _memory_bars(plan: Plan) -> RenderableType:
     room = plan.gpu.memory_gib if plan.gpu else plan.peak_memory_gib
     cell = max(room, plan.peak_memory_gib) * GIB / MEMORY_CELLS
     table = Table("Pipeline rank", "GiB", "Memory on a device", box=None, pad_edge=False)
@@ -135,13 +124,13 @@ def _bar(stage: PlannedStage, cell: float, room: int) -> Text:
     return Text.assemble(bar[:room], "|", bar[room:], no_wrap=True)
 
 
-def speed_facts(recipe: Recipe, plan: Plan) -> dict[str, str]:
+def _speed_facts(recipe: Recipe, plan: Plan) -> dict[str, str]:
     if plan.gpu is None or plan.step_seconds is None:
         return {"Speed": "not predicted for the CPU"}
-    gpu = f"the {'assumed ' * plan.gpu.model_assumed}{plan.gpu.model}"
-    is_ragged = recipe.data.is_sft and not recipe.data.packing
+    gpu = f"the assumed {plan.gpu.model}" if plan.gpu.model_assumed else f"the {plan.gpu.model}"
+    length = ", at full length" if recipe.data.is_sft and not recipe.data.packing else ""
     facts = {
-        "Speed": f"{plan.step_seconds:,.3g} s a step on {gpu}{', at full length' * is_ragged}: "
+        "Speed": f"{plan.step_seconds:,.3g} s a step on {gpu}{length}: "
         f"{plan.tokens_per_second:,.0f} tokens/s, {plan.tokens_per_second_per_device:,.0f} a GPU, "
         f"MFU {plan.mfu:.0%}"
     }
@@ -151,7 +140,7 @@ def speed_facts(recipe: Recipe, plan: Plan) -> dict[str, str]:
     return facts
 
 
-def speed_tables(recipe: Recipe, plan: Plan) -> list[RenderableType]:
+def _speed_tables(recipe: Recipe, plan: Plan) -> list[RenderableType]:
     tables: list[RenderableType] = []
     if plan.step_parts and plan.step_seconds:
         tables += ["", _parts(plan.step_parts, plan.step_seconds)]

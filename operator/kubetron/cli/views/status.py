@@ -1,9 +1,4 @@
-"""What `kubetron status` shows: a page, or a line for each change.
-
-What `status` shows: a page, or a line for each change.
-
-What a run's status says, in words.
-"""
+"""What `kubetron status` shows: a page, or a line for each change."""
 
 import re
 import shlex
@@ -14,9 +9,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kubetron.cli.options import Target
-from kubetron.cli.views.plan import short
-from kubetron.cli.views.widgets import CURVE_HEIGHT, Bar, Curve, duration
+from kubetron.cli.options import ClusterTarget
+from kubetron.cli.views.widgets import CURVE_HEIGHT, Bar, Curve, duration, short_count
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import ConditionType, Phase, Reason, Status
 from kubetron.report import Fault, Progress, points_of
@@ -41,24 +35,28 @@ PHASE_BEGINS_WITH: dict[Phase, ConditionType] = {
     "Failed": "Failed",
 }
 
+type Fact = tuple[str, str]
 
-def page(run: RecipeResource, target: Target, now: datetime, *, is_cramped: bool = False) -> RenderableType:
+
+def page(
+    run: RecipeResource, target: ClusterTarget, now: datetime, *, is_cramped: bool = False
+) -> RenderableType:
     status, color = run.status, COLORS.get(run.status.phase, WAITING_COLOR)
     name = f"{run.owner.namespace}/{run.owner.name}"
-    headline = Text.assemble((name, "bold"), "  ", (status.phase, f"bold {color}"), " ", age(status, now))
+    headline = Text.assemble((name, "bold"), "  ", (status.phase, f"bold {color}"), " ", _age(status, now))
     parts: list[RenderableType] = [headline, _rows([*reasons(run), *_advice(run, target)])]
     if progress := status.progress:
-        parts += ["", Bar(progress.step, progress.steps, time_left(status, now), color)]
+        parts += ["", Bar(progress.step, progress.steps, _time_left(status, now), color)]
         if len(points := points_of(progress.loss_curve)) > 1:
             parts += ["", Curve(points, CURVE_HEIGHT // 2 if is_cramped else CURVE_HEIGHT)]
-    if details := list(detail_rows(status, now)):
+    if details := list(_details(status, now)):
         parts += ["", _rows(details)]
-    if figures := list(comparison(status)):
+    if figures := list(_comparison(status)):
         parts += ["", _rows([("", "Measured", "Predicted"), *figures])]
     return Group(*parts)
 
 
-def news(run: RecipeResource) -> list[str]:
+def change_lines(run: RecipeResource) -> list[str]:
     """Lines that stay the same until the status changes. Those that are new are worth printing."""
     status, progress = run.status, run.status.progress
     (reason, message), *remarks = reasons(run)
@@ -66,8 +64,8 @@ def news(run: RecipeResource) -> list[str]:
     if status.restarts.count and (fault := status.restarts.last) and not ending_fault(status):
         lines.append(f"restart {status.restarts.count}  {fault.cause}: {fault}")
     if progress:
-        loss = losses(progress)
-        left = time_left(status, status.progress_time) if status.progress_time else ""
+        loss = _losses(progress)
+        left = _time_left(status, status.progress_time) if status.progress_time else ""
         words = [f"step {progress.step}/{progress.steps}", loss and f"loss {loss}", left]
         lines.append("  ".join(filter(None, words)))
     if status.checkpoint:
@@ -76,14 +74,11 @@ def news(run: RecipeResource) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """A message can quote anything, and must not steer the terminal."""
+    """The text with its control characters spelled out: a message must not steer the terminal."""
     return CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-type Fact = tuple[str, str]
-
-
-def _advice(run: RecipeResource, target: Target) -> Iterator[Fact]:
+def _advice(run: RecipeResource, target: ClusterTarget) -> Iterator[Fact]:
     if ending_fault(run.status):
         logs = shlex.join(["kubetron", "logs", run.owner.name, *target.words])
         yield "Next", f"read `{logs}`, mend the cause, and raise spec.attempt"
@@ -98,26 +93,26 @@ def _rows(rows: Iterable[tuple[str, ...]]) -> Table:
     return table
 
 
-def age(status: Status, now: datetime) -> str:
+def _age(status: Status, now: datetime) -> str:
     if not (condition := status.condition(PHASE_BEGINS_WITH[status.phase])):
         return ""
     since = condition.last_transition_time
     return _ago(since, now) if status.has_ended else f"for {duration((now - since).total_seconds())}"
 
 
-def time_left(status: Status, now: datetime) -> str:
-    """Only while it trains, since nobody knows when a run that waits will go on."""
-    progress, running, told = status.progress, status.condition("Running"), status.progress_time
+def _time_left(status: Status, now: datetime) -> str:
+    """The time left, only while the run trains: nobody knows when one that waits will go on."""
+    progress, running, reported = status.progress, status.condition("Running"), status.progress_time
     is_training = running is not None and running.reason == Reason.TRAINING
     if not (is_training and progress and progress.eta and progress.step < progress.steps):
         return ""
-    if told and now - told > STALE:
-        return f"{duration((progress.eta - told).total_seconds())} left, as of {_ago(told, now)}"
+    if reported and now - reported > STALE:
+        return f"{duration((progress.eta - reported).total_seconds())} left, as of {_ago(reported, now)}"
     return f"{duration(max(1, (progress.eta - now).total_seconds()))} left"
 
 
 def reasons(run: RecipeResource) -> Iterator[Fact]:
-    """Why it is in its phase, and what else wants attention."""
+    """Why the run is in its phase, and what else wants attention."""
     status, validated = run.status, run.status.condition("Validated")
     if not (running := status.condition("Running")):
         yield "State", UNSEEN
@@ -131,12 +126,12 @@ def reasons(run: RecipeResource) -> Iterator[Fact]:
     yield from (("Avoids", f"{node.name}: {node.message}") for node in status.avoided_nodes)
 
 
-def detail_rows(status: Status, now: datetime) -> Iterator[Fact]:
-    if status.progress and (text := losses(status.progress)):
+def _details(status: Status, now: datetime) -> Iterator[Fact]:
+    if status.progress and (text := _losses(status.progress)):
         yield "Loss", text
     if plan := status.plan:
         workload = f", as a {status.workload.kind}" if status.workload else ""
-        yield "Model", f"{short(plan.parameters)} parameters, {plan.layout}{workload}"
+        yield "Model", f"{short_count(plan.parameters)} parameters, {plan.layout}{workload}"
     if text := "; ".join(_placement(status)):
         yield "Placement", text
     if saved := status.checkpoint:
@@ -151,7 +146,7 @@ def detail_rows(status: Status, now: datetime) -> Iterator[Fact]:
         yield "Goodput", f"{status.goodput:.0%}"
 
 
-def comparison(status: Status) -> Iterator[tuple[str, str, str]]:
+def _comparison(status: Status) -> Iterator[tuple[str, str, str]]:
     """Each figure's name, its measurement and its prediction."""
     figures = {
         "Step": ("step_seconds", "{:.3g} s"),
@@ -169,7 +164,7 @@ def comparison(status: Status) -> Iterator[tuple[str, str, str]]:
             yield name, measured or "-", predicted or "-"
 
 
-def losses(progress: Progress) -> str:
+def _losses(progress: Progress) -> str:
     named = {"": progress.loss, "validation ": progress.validation_loss, "test ": progress.test_loss}
     return ", ".join(f"{name}{loss:.4f}" for name, loss in named.items() if loss is not None)
 

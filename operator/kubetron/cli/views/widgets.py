@@ -1,4 +1,4 @@
-"""A progress bar and a curve, of characters alone, so that they read the same in a pipe."""
+"""Bars, curves and figures, of characters alone, so that they read the same in a pipe."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def can_redraw() -> bool:
 
 
 def duration(seconds: float) -> str:
-    """In the two largest units, as `1 h 12 min`."""
+    """A time in its two largest units, such as `1 h 12 min`."""
     whole = max(0, round(seconds))
     for (size, name), (smaller, smaller_name) in pairwise(TIME_UNITS):
         if whole >= size:
@@ -31,6 +31,8 @@ def duration(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class Bar:
+    """A progress bar, with the step and a remark."""
+
     step: int
     steps: int
     remark: str = ""
@@ -48,7 +50,7 @@ class Bar:
 
 @dataclass(frozen=True)
 class Curve:
-    """Of two points or more, in the order of their steps."""
+    """A plot of two points or more, which are in the order of their steps."""
 
     points: Sequence[tuple[int, float]]
     height: int = CURVE_HEIGHT
@@ -82,3 +84,11 @@ class Curve:
             count = 1 + int(max(next_x - x, abs(next_y - y)))
             for at in range(count + 1):
                 yield round(x + (next_x - x) * at / count), round(y + (next_y - y) * at / count)
+
+
+def short_count(count: float) -> str:
+    """A count to four digits, such as `8.03B`."""
+    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if count >= size:
+            return f"{count / size:.4g}{letter}"
+    return f"{count:g}"

@@ -4,7 +4,7 @@ from subprocess import CompletedProcess
 import pytest
 
 from kubetron.cli.app import main
-from kubetron.cli.cluster import client, logs, watch
+from kubetron.cli.cluster import client, logs, runs
 from tests.unit.cli.cluster.api_server import api_server, kubeconfig
 
 
@@ -14,7 +14,7 @@ def api(monkeypatch, tmp_path):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(client, "QUIET_SECONDS", 0.5)
-    for module in (logs, watch):
+    for module in (logs, runs):
         monkeypatch.setattr(module, "RETRY_SECONDS", 0.01)
     with api_server() as serving:
         monkeypatch.setenv("KUBECONFIG", str(kubeconfig(tmp_path / "config", serving.url, here="team")))

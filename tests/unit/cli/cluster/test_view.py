@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 from rich.console import Console
 
-from kubetron.cli.options import Target
+from kubetron.cli.options import ClusterTarget
 from kubetron.cli.views import status
 from kubetron.objects.status import Phase, PlanSummary
 from kubetron.placement.score import Spread
@@ -33,7 +33,7 @@ PHASES = {
 def page(run, after=0, width=200, **changes):
     resource = replace(run.resource, status=run.resource.status.model_copy(update=changes))
     console = Console(file=io.StringIO(), width=width)
-    console.print(status.page(resource, Target(namespace="team"), START + timedelta(seconds=after)))
+    console.print(status.page(resource, ClusterTarget(namespace="team"), START + timedelta(seconds=after)))
     return console.file.getvalue()
 
 
@@ -102,7 +102,7 @@ def test_a_message_stays_text():
     run = stories.failed(FAULT.model_copy(update={"message": "[/bold] [red]x[/red] :smile: \x1b[2J\r"}))
     expected = r"[/bold] [red]x[/red] :smile: \x1b[2J\x0d"
     assert expected in page(run)
-    assert status.news(run.resource)[0].endswith(expected)
+    assert status.change_lines(run.resource)[0].endswith(expected)
 
 
 def test_a_narrow_terminal_loses_nothing_of_a_long_path():
