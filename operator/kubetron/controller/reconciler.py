@@ -34,6 +34,8 @@ from kubetron.report import now
 
 STALE_RETRY_SECONDS = 0.5
 CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is pinned
+# A patch's answer if the pod has gone, or another has its name. The watch will say so.
+POD_IS_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,7 @@ class _StaleError(Exception):
 
 
 class Reconciler:
-    """The work queue's work: it brings one recipe's status, workload and pods up to date."""
+    """Brings one recipe's status, workload and pods up to date. The work queue calls it."""
 
     def __init__(
         self,
@@ -149,9 +151,8 @@ class Reconciler:
         except RefusedError as error:
             return decide(replace(seen, obstacle=error.why))
         except ApiError as error:  # a webhook that is down, say: the status must tell, and the nodes go free
-            return decide(
-                replace(seen, obstacle=StatusReason(Reason.CREATE_FAILED, f"cannot start the run: {error}"))
-            )
+            why = StatusReason(Reason.CREATE_FAILED, f"cannot start the run: {error}")
+            return decide(replace(seen, obstacle=why))
         return None
 
     async def _write_status(self, resource: RecipeResource, decision: Decision) -> RecipeResource:
@@ -175,7 +176,7 @@ class Reconciler:
         return updated
 
     async def _confirm_unchanged(self, resource: RecipeResource) -> None:
-        """Raises _StaleError: pods are never started or stopped on the word of the cache alone."""
+        """Reads the recipe again, since pods are never started or stopped on the word of the cache alone."""
         body = await self._api.get(kinds.RECIPE, resource.owner.namespace, resource.owner.name)
         if body is None or body["metadata"]["resourceVersion"] != resource.version:
             raise _StaleError
@@ -221,12 +222,7 @@ class PodControl:
         try:
             patched = await self._api.patch(kinds.POD, namespace, pod.name, patch)
         except ApiError as error:
-            # The pod has gone, or another has its name. The watch will say so.
-            if error.status not in (
-                HTTPStatus.NOT_FOUND,
-                HTTPStatus.CONFLICT,
-                HTTPStatus.UNPROCESSABLE_ENTITY,
-            ):
+            if error.status not in POD_IS_GONE:
                 raise
             logger.info("Cannot patch pod %s/%s: %s", namespace, pod.name, error)
             return

@@ -19,7 +19,7 @@ from kubetron.placement.packing import BlockSizes, Nesting, Packing, anchor
 from kubetron.placement.topology import Domain, Tree
 
 ORDERS_KEPT = 3
-MAX_CHILD_VISITS = 40_000  # at a domain's children, beyond which leftover blocks take their turns in batches
+MAX_CHILD_VISITS = 40_000  # beyond which leftover blocks are packed in batches
 FEW_LINKS = 2000  # up to which every order is tried with every line of slots
 
 
@@ -82,22 +82,16 @@ class InitialPlacement:
         for depth in range(self._tree.depth, domain.depth, -1):
             base = min(costs, key=costs.__getitem__)
             for size in self._sizes(depth, count):
-                block_sizes = tuple(
-                    lcm(block_size, size) if at <= depth else block_size for at, block_size in enumerate(base)
-                )
-                if (
-                    block_sizes != base
-                    and tuple(slots := self._line_of_slots(domain, count, block_sizes)) not in seen
-                ):
-                    seen.add(tuple(slots))
-                    best = min(
-                        (self._pair(links, line, slots) for line in kept), key=lambda found: found.cost
-                    )
-                    costs[block_sizes] = best.cost
-                    yield best
+                tried = tuple(lcm(old, size) if at <= depth else old for at, old in enumerate(base))
+                if tried == base or tuple(slots := self._line_of_slots(domain, count, tried)) in seen:
+                    continue
+                seen.add(tuple(slots))
+                best = min((self._pair(links, line, slots) for line in kept), key=lambda found: found.cost)
+                costs[tried] = best.cost
+                yield best
 
     def _sizes(self, depth: int, count: int) -> list[int]:
-        """A group that no domain holds still counts, because it then gets a turn of its own."""
+        """The block sizes to try at a depth. A group that no domain holds counts, to be packed by itself."""
         largest = self._tree.largest[depth]
         sizes = (size for size in _divisors(self._graph.pods) if size <= count and largest > 1)
         return [size for size in sizes if size <= largest or (size in self._group_sizes and size < count)]

@@ -148,7 +148,7 @@ class _Moves:
         self.loose = [pod for pod in range(assignment.graph.pods) if pod not in assignment.fixed]
         counts = [*map(len, tree.domains), len(tree.codes)]
         self.depths = [d for d in range(1, tree.depth + 1) if counts[d - 1] < counts[d] < counts[-1]]
-        """Those at which pods can be together or apart."""
+        """The depths at which pods can be together or apart."""
         self._units = [{pod: block[0] for block in blocks for pod in block} for blocks in partitions]
         self._members = [{block[0]: block for block in blocks} for blocks in partitions]
 
@@ -238,7 +238,7 @@ def _tighten(assignment: PodAssignment, depth: int) -> None:
 
 
 def _free_slots(assignment: PodAssignment, domain: Domain) -> list[int]:
-    """The roomiest children's first."""
+    """A domain's free slots, those of the emptiest children first."""
     if not domain.children:
         return [slot for slot in domain.slots if assignment.pod_at[slot] == FREE]
     by_child = sorted((_free_slots(assignment, child) for child in domain.children), key=len, reverse=True)

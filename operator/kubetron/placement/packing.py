@@ -71,7 +71,7 @@ class _PackingOption(NamedTuple):
     exit_costs: int
     """The sum over every domain that it touches."""
     evenness: int
-    """Seven and one cut less of a group than four and four."""
+    """Lower for uneven shares: a split of seven and one cuts less of a group than four and four."""
     fit: tuple[int, ...]
     """The free slots around it, from the narrowest domain that holds it outward."""
     shares: list[tuple[Domain, int]]

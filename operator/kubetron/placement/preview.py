@@ -32,6 +32,7 @@ class Preview:
 
 
 def preview(demand: Demand, cluster: Cluster) -> Preview | Shortage:
+    """Places a run in the cluster and scores the result, or says why it would wait."""
     if isinstance(placement := place(demand, cluster), Shortage):
         return placement
     by_name = {node.name: node for node in cluster.nodes}

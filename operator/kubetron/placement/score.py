@@ -39,6 +39,7 @@ class PlacementScore:
 
 
 def assess(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> PlacementScore:
+    """Scores the placement that has each pod on its node in `nodes`."""
     names, paths = level_names(levels), [path(node, levels) for node in nodes]
     depths = {axis: _group_depths(recipe, axis, paths) for axis in (*AXES, "all")}
     narrowest = narrowest_depth(levels, nodes)

@@ -29,7 +29,7 @@ def exit_costs(levels: Sequence[Level]) -> list[int]:
     for level in reversed(levels):
         last = level.cost or (1.0 if level.nvlink else 2 * last)
         costs.append(last)
-    return [0, *(max(1, round(exit_cost * COST_UNIT)) for exit_cost in reversed(costs))]
+    return [0, *(max(1, round(cost * COST_UNIT)) for cost in reversed(costs))]
 
 
 @dataclass(eq=False, slots=True)
@@ -77,8 +77,8 @@ class Tree:
     def least_distance(self) -> int:
         """The least cost of a byte between any two slots."""
         return sum(
-            exit_cost
-            for exit_cost, found in zip(self.exit_costs, self.domains, strict=True)
+            cost
+            for cost, found in zip(self.exit_costs, self.domains, strict=True)
             if len(found) == len(self.codes)
         )
 

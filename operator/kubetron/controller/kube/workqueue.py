@@ -12,7 +12,7 @@ from kubetron.recipe.launch import Owner
 FIRST_RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 30.0
 
-type Work = Callable[[str], Awaitable[float | None]]
+type _Handler = Callable[[str], Awaitable[float | None]]
 
 logger = logging.getLogger(__name__)
 
@@ -56,25 +56,25 @@ class WorkQueue:
             timer.cancel()
         self._timers[key] = loop.call_later(seconds, self.add, key)
 
-    async def serve(self, work: Work) -> None:
-        """Runs one worker. `work` returns the seconds after which to requeue the key, or None."""
+    async def serve(self, handler: _Handler) -> None:
+        """Runs one worker. `handler` returns the seconds after which to requeue the key, or None."""
         while True:
             key = await self._ready.get()
             self._wanted.discard(key)
             self._active.add(key)
             with logs.about(self._owner_of(key)):
-                delay = await self._attempt(work, key)
+                delay = await self._attempt(handler, key)
             self._active.discard(key)
             if key in self._wanted:
                 self._ready.put_nowait(key)
             elif delay is not None:
                 self.add_within(key, delay)
 
-    async def _attempt(self, work: Work, key: str) -> float | None:
+    async def _attempt(self, handler: _Handler, key: str) -> float | None:
         wait = self._retry_seconds.pop(key, FIRST_RETRY_SECONDS)
         started, outcome = time.monotonic(), "ok"
         try:
-            return await work(key)
+            return await handler(key)
         except Exception:
             logger.exception("Reconciling failed; trying again in %.1f s", wait)
             self._retry_seconds[key], outcome = min(2 * wait, MAX_RETRY_SECONDS), "error"

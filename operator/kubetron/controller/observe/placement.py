@@ -73,7 +73,7 @@ class PlacementObserver:
     async def excluded_nodes(self, seen: Observation, launch: Launch) -> tuple[str, ...]:
         """The nodes that keep faulting, if the run fits without them.
 
-        Another placer cannot be asked to avoid a node where it can, only be forbidden it.
+        Only for other placers, which take a ban and not a preference.
         """
         suspects = tuple(node.name for node in seen.resource.status.avoided_nodes if node.is_suspect)
         matters = seen.workload is None or any(pod.node in suspects for pod in seen.live_pods)

@@ -29,7 +29,7 @@ class LostPod:
 
 
 def find_pods_to_replace(seen: Observation) -> list[LostPod]:
-    """The pods that for `recovery.nodeLossSeconds` were silent, unstoppable or on an unready node."""
+    """The pods that are silent, do not stop, or are on an unready node, after `recovery.nodeLossSeconds`."""
     launch = seen.admission.in_force
     limit = (launch.recipe.recovery if launch else Recovery()).node_loss_seconds
     # All of the run's pods on such a node: a new leader would never miss those that it has not met.

@@ -6,9 +6,7 @@ from kubetron.controller.policy.observation import Observation
 from kubetron.objects.status import SHORTAGES, NodeHold, Release, StatusReason
 from kubetron.recipe.launch import Launch
 
-UNUSED_RESERVATION_SECONDS = (
-    60  # the longest that nodes stay reserved for a run that cannot make or bind a pod
-)
+UNUSED_RESERVATION_SECONDS = 60  # how long nodes stay reserved for a run that cannot make or bind a pod
 FIRST_BACKOFF_SECONDS = 15
 
 

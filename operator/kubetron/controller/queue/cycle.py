@@ -60,9 +60,8 @@ class SchedulingCycle:
         reserved = held.nodes if held and held.launch_hash == entry.launch_hash else ()
         if not (reserved or entry.has_workload):
             return
-        found = place_replacement_pods(
-            entry, reserved, self._snapshot.bound_nodes.get(uid, {}), self._capacity
-        )
+        bound_nodes = self._snapshot.bound_nodes.get(uid, {})
+        found = place_replacement_pods(entry, reserved, bound_nodes, self._capacity)
         if not isinstance(found, Shortage):
             self._reserve(entry, found)
         elif entry.has_workload:

@@ -36,9 +36,9 @@ class GangScheduler:
         self._entries: dict[str, QueueEntry] = {}
         self._results: dict[str, ScheduleResult] = {}
         self._reservations: dict[str, Reservation] = {}
-        self._recorded: dict[str, Reservation] = {}
-        self._vacated: set[str] = set()
-        self._unsynced: set[str] = set()
+        self._recorded: dict[str, Reservation] = {}  # those that the store is known to have
+        self._vacated: set[str] = set()  # runs whose reservations the next cycle drops
+        self._unsynced: set[str] = set()  # recipes not yet reconciled since the operator started
         self._is_woken = asyncio.Event()
         self._next_messages_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -46,11 +46,9 @@ class GangScheduler:
     async def restore(self) -> None:
         """Reads the stored reservations. Call it once the cache is filled, and before any reconcile."""
         for reservation in await self._store.read():
-            resource = self._cache.recipes.get(reservation.owner.uid)
-            if resource and resource.owner == reservation.owner:
-                self._reservations[reservation.owner.uid] = self._recorded[reservation.owner.uid] = (
-                    reservation
-                )
+            uid = reservation.owner.uid
+            if self._cache.owner_of(uid) == reservation.owner:
+                self._reservations[uid] = self._recorded[uid] = reservation
         self._unsynced = set(self._cache.recipes)
 
     def submit(self, entry: QueueEntry) -> ScheduleResult | None:
@@ -106,6 +104,7 @@ class GangScheduler:
             await asyncio.sleep(max(MIN_PAUSE_SECONDS, time.process_time() - started))
 
     async def run_cycle(self) -> None:
+        """Runs one cycle, stores its reservations, and then publishes its results."""
         if self._is_idle():
             return
         snapshot = self._snapshot()
@@ -158,6 +157,7 @@ class GangScheduler:
             logger.warning("Cannot erase the assignment of %s: %s", reservation.owner.default_folder, error)
 
     async def _record(self, result: ScheduleResult) -> ScheduleResult:
+        """Stores the run's reservation if it is new. If that fails, returns a result without nodes."""
         uid = result.entry.owner.uid
         reservation = self._reservations.get(uid)
         if reservation is None or self._recorded.get(uid) == reservation:
