@@ -6,7 +6,7 @@ from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.planning.memory.estimate import memory_by_rank
 from kubetron.planning.memory.fit import FRAGMENTATION, OUTSIDE_TORCH, room_in
 from kubetron.planning.parameters import total_parameters
-from kubetron.planning.search.evaluate import Drafts, needed_bytes
+from kubetron.planning.search.evaluate import LayoutResolver, needed_bytes
 from kubetron.planning.search.layout import Layout
 from kubetron.planning.search.space import SearchSpace
 from kubetron.planning.time import estimate_step
@@ -44,9 +44,9 @@ def small_case(random):
 def least_seconds(spec, mib):
     """Over every size that divides, with no bound and no shortcut. None if nothing fits."""
     basis = find_basis(spec, {})
-    given, drafts = resolve(spec, basis, folder="small"), Drafts(spec, basis)
-    layouts = filter(drafts.passes, _every_layout(given))
-    for recipe in sorted(map(drafts.recipe, layouts), key=lambda recipe: estimate_step(recipe).seconds):
+    given, resolver = resolve(spec, basis, folder="small"), LayoutResolver(spec, basis)
+    layouts = filter(resolver.passes, _every_layout(given))
+    for recipe in sorted(map(resolver.recipe, layouts), key=lambda recipe: estimate_step(recipe).seconds):
         if all(needed_bytes(recipe, memory) <= room_in(mib * 2**20) for memory in memory_by_rank(recipe)):
             return estimate_step(recipe).seconds
     return None
@@ -55,7 +55,7 @@ def least_seconds(spec, mib):
 def _every_layout(recipe):
     world, batch, model = recipe.resources.devices, recipe.training.global_batch_size, recipe.model
     space = SearchSpace(recipe, frozenset())
-    rungs = [rung for ladder in space.ladders for rung in ladder]
+    levels = [level for remaining in space.recompute_levels for level in remaining]
     for tensor, context, pipeline in product(divisors(world), repeat=3):
         data, spare = divmod(world, tensor * context * pipeline)
         if spare or batch % data:
@@ -67,7 +67,7 @@ def _every_layout(recipe):
             range(1, (model.layers + 2) // pipeline + 1) if pipeline > 1 else [1],
         ):
             outline = Layout(tensor, tensor > 1, pipeline, 1, "auto", context, expert, expert_tensor, size)
-            variants = product(rungs, [chunks], space.splits(outline, chunks))
+            variants = product(levels, [chunks], space.splits(outline, chunks))
             yield from {
                 repr(each): each for each in (space.completed(outline, *v) for v in variants)
             }.values()

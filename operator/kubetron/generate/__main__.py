@@ -1,4 +1,4 @@
-"""Run from the repository's root."""
+"""Writes the generated files. Run it from the repository's root."""
 
 import json
 from pathlib import Path
@@ -13,6 +13,7 @@ CRD_FOLDERS = ("crds", "helm/kubetron/files/crds")  # a chart cannot reach outsi
 
 
 def generated_files() -> dict[Path, str]:
+    """The text of each generated file, by its path."""
     files = {
         Path("docs/reference.md"): field_reference(),
         Path("schema/kubetron.json"): json.dumps(editor_schema(), indent=2) + "\n",

@@ -19,6 +19,7 @@ RECIPE_COLUMNS: list[Json] = [
 
 
 def recipe_definition() -> Json:
+    """The CRD of TrainingRecipe."""
     status = structural_schema(Status)
     del status["description"]  # the class's docstring, which is not written for `kubectl explain`
     status["description"] = "What the operator has observed."
@@ -34,11 +35,13 @@ def recipe_definition() -> Json:
 
 
 def profile_definition() -> Json:
+    """The CRD of TrainingProfile."""
     schema = _resource_schema("A cluster's defaults for TrainingRecipes.", spec=structural_schema(Profile))
     return _definition(kinds.PROFILE, "Cluster", "ktp", {"schema": {"openAPIV3Schema": schema}})
 
 
 def schema_in(definition: Json) -> Json:
+    """The OpenAPI schema of a CRD's only version."""
     schema: Json = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     return schema
 

@@ -8,7 +8,7 @@ from kubetron.recipe.schema.spec import API_VERSION, PROFILE_KIND, RECIPE_KIND
 
 
 def editor_schema() -> Json:
-    """Objects of other kinds may share the file, and pass."""
+    """The schema of a file of recipes and profiles. Objects of other kinds may share the file, and pass."""
     recipe, profile = (
         _convert(schema_in(definition)["properties"]["spec"])
         for definition in (recipe_definition(), profile_definition())

@@ -11,6 +11,7 @@ KEPT_KEYWORDS = ("type", "format", "enum", "pattern", *LIMITS)
 
 
 def structural_schema(model: type[BaseModel]) -> Json:
+    """The model's schema with its references inlined, and only the keywords that a CRD may have."""
     schema = model.model_json_schema(by_alias=True)
     # A nested class's docstring is for the reader of the code. Users read that of the field which holds it.
     definitions = schema.get("$defs", {})
@@ -70,7 +71,7 @@ def _flatten(node: Json, definitions: Json) -> Json:
 
 
 def _description(node: Json) -> str:
-    """A default is only described: the API server would fill a real one in over the preset's value."""
+    """The field's docstring and its default, which the API server would otherwise fill in over a preset's."""
     text = " ".join(node.get("description", "").split())
     default = node.get("default")
     if default is None or isinstance(default, dict) or default in ("", []):

@@ -30,7 +30,7 @@ ABBREVIATIONS = {
 
 @dataclass(frozen=True)
 class Grid:
-    """Meaningful for a recipe that has passed the rules."""
+    """The sizes of a run's parallel dimensions. They are meaningful once the recipe has passed the rules."""
 
     world: int
     tensor: int
@@ -65,7 +65,7 @@ class Grid:
         return self.world // self.expert_replica
 
     def groups(self, dimension: Dimension) -> list[range]:
-        """Each is the ranks that differ in that dimension alone."""
+        """The process groups of a dimension: each is the ranks that differ in it alone."""
         order = DENSE_ORDER if dimension in DENSE_ORDER else EXPERT_ORDER
         stride = prod(getattr(self, faster) for faster in order[: order.index(dimension)])
         span = stride * getattr(self, dimension)
@@ -92,11 +92,12 @@ def sizes_in(layout: str) -> dict[str, int]:
 
 
 def microbatches(recipe: Recipe) -> int:
-    """Forward passes of each replica in one step."""
+    """The forward passes of each replica in one step."""
     return recipe.training.global_batch_size // (recipe.training.micro_batch_size * Grid.of(recipe).data)
 
 
 def padded_vocab_size(recipe: Recipe) -> int:
+    """The vocabulary as Megatron pads it, so that the tensor ranks share it evenly."""
     multiple = VOCAB_MULTIPLE * recipe.parallelism.tensor
     return -(-recipe.model.vocab_size // multiple) * multiple
 

@@ -1,8 +1,7 @@
 """The groups of ranks that communicate, and the pods that they tie together.
 
-The groups of ranks that talk, by the dimension that users know them under, and the pods that they tie.
-
-Limits on groups, for a scheduler that knows only runs of consecutive pods.
+An axis is a dimension as users know it from keepWithin. For a scheduler that knows only slices of consecutive
+pods, such as Kueue, the limits on groups are turned into sizes of slices.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,16 +13,19 @@ from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.runtime import Level, level_names
 from kubetron.recipe.schema.spec import Recipe
 
-MOST_LAYERS = 3  # that Kueue takes
+MAX_SLICE_LAYERS = 3  # that Kueue takes
 
 type Axis = Literal["tensor", "context", "expert", "data", "pipeline"]
 type Blocks = list[list[int]]
+
+type Limit = tuple[str, int]
+"""A field of keepWithin, and a depth."""
 
 AXES: tuple[Axis, ...] = ("tensor", "context", "expert", "data", "pipeline")
 
 
 def gradient_groups(grid: Grid) -> list[range]:
-    """Context-parallel ranks hold the same weights, so they reduce gradients with the data-parallel ones."""
+    """The groups that reduce gradients. Context-parallel ranks hold the same weights, and are in them."""
     stage = grid.world // grid.pipeline
     return [
         range(first + offset, first + stage, grid.tensor)
@@ -33,16 +35,16 @@ def gradient_groups(grid: Grid) -> list[range]:
 
 
 def rank_groups(recipe: Recipe, axis: str) -> list[range]:
-    """Those of more than one rank. `axis` is any field of keepWithin."""
+    """The axis's groups of more than one rank. `axis` is any field of keepWithin."""
     return _rank_groups(Grid.of(recipe), recipe.model.moe.experts > 0, axis)
 
 
 def _rank_groups(grid: Grid, has_experts: bool, axis: str) -> list[range]:
     match axis:
         case "tensor":
-            groups = grid.groups("tensor") + grid.groups("expert_tensor") * has_experts
+            groups = grid.groups("tensor") + (grid.groups("expert_tensor") if has_experts else [])
         case "data":
-            groups = gradient_groups(grid) + grid.groups("expert_data") * has_experts
+            groups = gradient_groups(grid) + (grid.groups("expert_data") if has_experts else [])
         case "context" | "expert" | "pipeline":
             groups = grid.groups(axis)
         case _:
@@ -75,7 +77,7 @@ def blocks(pods: int, groups: Iterable[Sequence[int]]) -> Blocks:
                 for member in joining:
                     block_of[member] = kept
     found = sorted(sorted(block) for pod, block in enumerate(block_of) if block[0] == pod)
-    # They differ only where the dense and the expert grid share no rhythm.
+    # They differ only where the dense and the expert grid share no period.
     return found if len(set(map(len, found))) == 1 else [list(range(pods))]
 
 
@@ -92,11 +94,8 @@ def enclosing_span(pods: int, groups: Iterable[Sequence[int]]) -> int:
     return len(blocks(pods, spans)[0])
 
 
-type Limit = tuple[str, int]
-"""A field of keepWithin, and a depth."""
-
-
 def kept_within(recipe: Recipe, levels: Sequence[Level]) -> list[Limit]:
+    """The recipe's keepWithin, with each level as its depth."""
     names = level_names(levels)
     return [(axis, names.index(level)) for axis, level in recipe.scheduling.keep_within.limits.items()]
 
@@ -110,13 +109,13 @@ def slice_sizes(recipe: Recipe, levels: Sequence[Level], limits: Sequence[Limit]
         )
         for depth in range(1, len(levels) + 2)
     ]
-    while len(depths := [depth for depth, size in layers(sizes) if size < pods]) > MOST_LAYERS:
+    while len(depths := [depth for depth, size in layers(sizes) if size < pods]) > MAX_SLICE_LAYERS:
         wide, narrow = depths[:2]  # the wide slices then keep to the narrow level, which is only stricter
         sizes[wide : narrow + 1] = [sizes[wide]] * (narrow + 1 - wide)
     return tuple(sizes)
 
 
 def layers(sizes: Sequence[int]) -> list[tuple[int, int]]:
-    """The depths and sizes that imply the rest, widest first."""
+    """The layers of slices: the depths and sizes that imply the rest, widest first."""
     steps = enumerate(pairwise([*sizes, 1]))
     return [(depth, size) for depth, (size, inner) in steps if depth and size > inner]

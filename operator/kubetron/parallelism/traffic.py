@@ -13,6 +13,8 @@ type Pattern = Literal["ring", "all-to-all"]
 
 
 class Flow(NamedTuple):
+    """The traffic of one group of ranks in a step."""
+
     axis: Axis
     pattern: Pattern
     ranks: Sequence[int]
@@ -21,7 +23,7 @@ class Flow(NamedTuple):
 
 
 class DeviceParameters(NamedTuple):
-    """Parameters on one device."""
+    """The parameters on one device, by the groups that reduce their gradients."""
 
     dense: float
     routed: float
@@ -29,17 +31,17 @@ class DeviceParameters(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """Bytes, in each direction through the model."""
+    """The bytes of a collective in the forward pass and in the backward pass."""
 
     forward: float
     backward: float
 
 
 def flows(recipe: Recipe, trained: Sequence[DeviceParameters]) -> Iterator[Flow]:
-    """`trained` is what has gradients, on each pipeline rank."""
-    grid, volumes, count = Grid.of(recipe), MessageSizes.of(recipe), microbatches(recipe)
-    layers, sparse = layer_counts(recipe)
-    gradients = sum(volumes.parameter()) * (count if recipe.parallelism.fsdp else 1)
+    """Every group's traffic in a step. `trained` is what has gradients, on each pipeline rank."""
+    grid, messages, count = Grid.of(recipe), MessageSizes.of(recipe), microbatches(recipe)
+    layers, moe_layers = layer_counts(recipe)
+    gradients = sum(messages.parameter()) * (count if recipe.parallelism.fsdp else 1)
     recompute = recipe.training.recompute
 
     def in_a_step(passes: Passes, module: str, by_stage: list[int]) -> list[float]:
@@ -47,15 +49,20 @@ def flows(recipe: Recipe, trained: Sequence[DeviceParameters]) -> Iterator[Flow]
         return [(forwards * passes.forward + passes.backward) * count * repeats for repeats in by_stage]
 
     kinds: list[tuple[Axis, Pattern, list[range], list[float]]] = [
-        ("tensor", "ring", grid.groups("tensor"), in_a_step(volumes.block(), "", [2 * n for n in layers])),
-        ("tensor", "ring", grid.groups("expert_tensor"), in_a_step(volumes.expert_tensor(), "moe", sparse)),
+        ("tensor", "ring", grid.groups("tensor"), in_a_step(messages.block(), "", [2 * n for n in layers])),
+        (
+            "tensor",
+            "ring",
+            grid.groups("expert_tensor"),
+            in_a_step(messages.expert_tensor(), "moe", moe_layers),
+        ),
         (
             "context",
-            volumes.context_pattern,
+            messages.context_pattern,
             grid.groups("context"),
-            in_a_step(volumes.context(), "core_attn", layers),
+            in_a_step(messages.context(), "core_attn", layers),
         ),
-        ("expert", "all-to-all", grid.groups("expert"), in_a_step(volumes.expert(), "moe", sparse)),
+        ("expert", "all-to-all", grid.groups("expert"), in_a_step(messages.expert(), "moe", moe_layers)),
         ("data", "ring", gradient_groups(grid), [gradients * weights.dense for weights in trained]),
         ("data", "ring", grid.groups("expert_data"), [gradients * weights.routed for weights in trained]),
     ]
@@ -65,10 +72,10 @@ def flows(recipe: Recipe, trained: Sequence[DeviceParameters]) -> Iterator[Flow]
             if len(ranks) > 1 and gathered:  # a rank does not send its own share
                 yield Flow(axis, pattern, ranks, gathered * (len(ranks) - 1) / len(ranks))
     if grid.pipeline > 1:
-        chunk = volumes.hop() * count
+        chunk = messages.hop() * count
         hop, ends = (
             chunk * grid.virtual_pipeline,
-            chunk * (grid.virtual_pipeline - 1) + volumes.shared_table(),
+            chunk * (grid.virtual_pipeline - 1) + messages.shared_table(),
         )
         for ranks in grid.groups("pipeline"):
             yield from (Flow("pipeline", "ring", ranks[at : at + 2], hop) for at in range(len(ranks) - 1))
@@ -77,15 +84,16 @@ def flows(recipe: Recipe, trained: Sequence[DeviceParameters]) -> Iterator[Flow]
 
 
 def layer_counts(recipe: Recipe) -> tuple[list[int], list[int]]:
-    """For each pipeline rank: its layers, and those of them that have experts."""
+    """For each pipeline rank: its layers, MTP layers included, and the MoE layers among them."""
     moe, ranks = recipe.model.moe, recipe.parallelism.pipeline
-    layers, sparse, before = [0] * ranks, [0] * ranks, 0
-    for index, parts in enumerate(stages(recipe)):
-        count = parts.count("t") + parts.count("m")
+    layers, moe_layers, before = [0] * ranks, [0] * ranks, 0
+    for index, stage in enumerate(stages(recipe)):
+        count = stage.count("t") + stage.count("m")
         layers[index % ranks] += count
-        sparse[index % ranks] += min(count, max(0, before + count - moe.dense_layers)) * (moe.experts > 0)
+        if moe.experts:
+            moe_layers[index % ranks] += min(count, max(0, before + count - moe.dense_layers))
         before += count
-    return layers, sparse
+    return layers, moe_layers
 
 
 @dataclass(frozen=True)
@@ -95,7 +103,7 @@ class MessageSizes:
     recipe: Recipe
     grid: Grid
     tokens: float
-    """That one rank sees."""
+    """The tokens of a micro-batch that one rank sees."""
     width: int
     """Bytes in a number."""
 

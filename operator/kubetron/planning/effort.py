@@ -9,15 +9,15 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.limits import count_values
 from kubetron.recipe.schema.spec import Recipe
 
-MOST_TRIES = 400  # of a small recipe; a large one gets fewer
+MAX_TRIES = 400  # of a small recipe; a large one gets fewer
 
 type Rewrite = Callable[[Json], Recipe | None]
 """The user's recipe with these fields laid over it, or None if the rules refuse that."""
 
 
-def rationed(recipe: Recipe, rewrite: Rewrite) -> Rewrite:
-    """A `rewrite` that refuses everything once it has done enough."""
-    bulk, left = count_values(recipe.to_json()) / 200, float(MOST_TRIES)
+def with_budget(recipe: Recipe, rewrite: Rewrite) -> Rewrite:
+    """Wraps `rewrite`, so that it refuses everything once its budget of work is spent."""
+    bulk, left = count_values(recipe.to_json()) / 200, float(MAX_TRIES)
 
     def attempt(changes: Json) -> Recipe | None:
         nonlocal left

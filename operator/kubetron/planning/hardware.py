@@ -1,8 +1,6 @@
 """The GPU models that a recipe can name, and which of them a run may get.
 
-The GPU models that a recipe can name.
-
-The GPUs that a run may get: the likeliest, for its speed and layout, and the largest, for a refusal.
+Speed and layout are planned for the likeliest GPU. A recipe is refused only if it cannot fit the largest.
 """
 
 from collections import Counter
@@ -21,9 +19,15 @@ ASSUMED = "H100"
 OTHER_MIB = {"NVIDIA-A100-SXM4-40GB": 40_960, "NVIDIA-A100-PCIE-40GB": 40_960, "NVIDIA-H100-NVL": 95_830}
 
 
+type NodeLabels = Iterable[Mapping[str, str]]
+
+
 @dataclass(frozen=True)
 class Rates:
-    """From the data sheets of the SXM part and its reference system. Links count one direction."""
+    """A GPU's peak rates, from the data sheets of the SXM part and its reference system.
+
+    Links count one direction.
+    """
 
     tflops: float
     """Dense, in bf16 or fp16. FP8 has twice as many."""
@@ -39,6 +43,8 @@ class Rates:
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU model."""
+
     products: tuple[str, ...]
     """Its values of PRODUCT_LABEL."""
     mib: int
@@ -74,18 +80,19 @@ class GpuMemory:
     is_assumed: bool = False
 
     def __str__(self) -> str:
-        return f"the {'assumed ' * self.is_assumed}{self.name}'s {self.bytes / 2**30:.1f} GiB"
+        name = f"assumed {self.name}" if self.is_assumed else self.name
+        return f"the {name}'s {self.bytes / 2**30:.1f} GiB"
 
 
 def capacity_of(device: str, gpu_mib: int | None = None) -> GpuMemory:
-    """`gpu_mib` is what the cluster's nodes say, which counts before a model's usual memory."""
+    """A GPU's memory. `gpu_mib` is what the cluster's nodes say, and overrides the model's usual memory."""
     if gpu_mib:
         return GpuMemory("cluster's GPU", gpu_mib * 2**20)
     name = device if device in GPUS else ASSUMED
     return GpuMemory(name, GPUS[name].mib * 2**20, is_assumed=name != device)
 
 
-def labelled_mib(device: str, labels_of_nodes: Iterable[Mapping[str, str]]) -> int | None:
+def labelled_mib(device: str, labels_of_nodes: NodeLabels) -> int | None:
     """The most memory that a GPU of that kind has on any of these nodes, so that a refusal holds for all."""
     gpu = GPUS.get(device)
     sizes = [
@@ -96,7 +103,7 @@ def labelled_mib(device: str, labels_of_nodes: Iterable[Mapping[str, str]]) -> i
     return max((int(size) for size in sizes if size.isdecimal()), default=None)
 
 
-def labelled_model(device: str, labels_of_nodes: Iterable[Mapping[str, str]]) -> str | None:
+def labelled_model(device: str, labels_of_nodes: NodeLabels) -> str | None:
     """The model that the recipe names, or else the one that most of these nodes have."""
     if device in GPUS:
         return device
@@ -105,28 +112,31 @@ def labelled_model(device: str, labels_of_nodes: Iterable[Mapping[str, str]]) ->
     return max(sorted(filter(None, found)), key=found.__getitem__, default=None)
 
 
-type NodeLabels = Iterable[Mapping[str, str]]
+class PlannedHardware(NamedTuple):
+    """The GPU that a run's speed and layout are planned for, with its memory."""
 
-
-class Hardware(NamedTuple):
     model: str
     bytes: int
     is_assumed: bool
-    """Neither the recipe nor a label names the model."""
+    """Whether neither the recipe nor a label names the model."""
 
 
-def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> Hardware:
-    """The commonest, and not the largest: a layout that only one odd node could hold would wait for ever."""
+def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> PlannedHardware:
+    """The commonest GPU on the nodes that the run may get.
+
+    It is not the largest, since a layout that only one odd node could hold would wait for ever.
+    """
     device, selector = recipe.resources.device, node_selector(recipe)
     selected = _selected(recipe, node_labels)
     kinds = _kinds(device, selected)
     mib, product = max(sorted(kinds), key=kinds.__getitem__, default=(None, ""))
     model = labelled_model(device, [{PRODUCT_LABEL: product}] if product else [*selected, selector])
     capacity = capacity_of(model or device, mib or OTHER_MIB.get(selector.get(PRODUCT_LABEL, "")))
-    return Hardware(model or ASSUMED, capacity.bytes, is_assumed=model is None)
+    return PlannedHardware(model or ASSUMED, capacity.bytes, is_assumed=model is None)
 
 
 def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> GpuMemory:
+    """The most memory that a GPU of the run may have."""
     device, selector = recipe.resources.device, node_selector(recipe)
     if mib := labelled_mib(device, _selected(recipe, node_labels)):
         return capacity_of(device, mib)
@@ -136,19 +146,25 @@ def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> GpuMemory:
 
 
 def smallest_bytes(recipe: Recipe, node_labels: NodeLabels) -> int:
-    """0 if no label tells."""
+    """The least memory that a GPU of the run may have, or 0 if no label tells."""
     kinds = _kinds(recipe.resources.device, _selected(recipe, node_labels))
     return min((mib for mib, _ in kinds), default=0) * 2**20
 
 
 def on_model(recipe: Recipe, model: str) -> Recipe:
-    """As if it had named that GPU."""
+    """The recipe as if it had named that GPU."""
     return recipe.model_copy(update={"resources": recipe.resources.model_copy(update={"device": model})})
 
 
 def model_named(name: str) -> str | None:
-    """From a driver's name for a GPU, which its product label repeats with hyphens."""
+    """The model with that driver's name, which its product label repeats with hyphens."""
     return next((model for model, gpu in GPUS.items() if name.replace(" ", "-") in gpu.products), None)
+
+
+def node_selector(recipe: Recipe) -> dict[str, str]:
+    """The well-formed entries of the pod template's nodeSelector."""
+    selector = map_at(recipe.pod_template, "spec", "nodeSelector")
+    return {key: value for key, value in selector.items() if isinstance(value, str)}
 
 
 def _kinds(device: str, node_labels: NodeLabels) -> Counter[tuple[int, str]]:
@@ -162,7 +178,10 @@ def _kinds(device: str, node_labels: NodeLabels) -> Counter[tuple[int, str]]:
 
 
 def _selected(recipe: Recipe, node_labels: NodeLabels) -> list[Mapping[str, str]]:
-    """Less the nodes with too few GPUs for one pod, unless all have too few, as when they are shared."""
+    """The nodes that the selector matches, less those with too few GPUs for one pod.
+
+    If all have too few, as when GPUs are shared, none is left out.
+    """
     selector, wanted = node_selector(recipe), recipe.resources.devices_per_node
     selected = [labels for labels in node_labels if selector.items() <= labels.items()]
     roomy = [labels for labels in selected if not 0 < _gpu_count(labels) < wanted]
@@ -172,8 +191,3 @@ def _selected(recipe: Recipe, node_labels: NodeLabels) -> list[Mapping[str, str]
 def _gpu_count(labels: Mapping[str, str]) -> int:
     count = labels.get(COUNT_LABEL, "")
     return int(count) if count.isdecimal() else 0
-
-
-def node_selector(recipe: Recipe) -> dict[str, str]:
-    selector = map_at(recipe.pod_template, "spec", "nodeSelector")
-    return {key: value for key, value in selector.items() if isinstance(value, str)}

@@ -1,9 +1,4 @@
-"""The dry run: what `kubetron plan` and `kubetron presets` print, and what the status sums up.
-
-The dry run: what `kubetron plan` prints and the status sums up.
-
-The presets at a glance.
-"""
+"""The dry run: what `kubetron plan` and `kubetron presets` print, and what the status sums up."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -12,7 +7,7 @@ from pydantic import Field
 
 from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.parallelism.pipeline import stages, stages_of_rank
-from kubetron.planning.hardware import Hardware, largest_gpu, likeliest_gpu
+from kubetron.planning.hardware import PlannedHardware, largest_gpu, likeliest_gpu
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
 from kubetron.planning.parameters import rank_parameters, total_parameters
 from kubetron.planning.search.layout import Layout
@@ -41,6 +36,8 @@ class PlannedStage(Record):
 
 
 class PlannedGpu(Record):
+    """The GPU that a plan's memory is judged by, and the model that its speed is predicted for."""
+
     name: str
     memory_gib: float = Field(serialization_alias="memoryGiB")
     assumed: bool
@@ -50,6 +47,8 @@ class PlannedGpu(Record):
 
 
 class RunnerUp(Record):
+    """A layout that `parallelism.auto` found to be nearly as fast as the one that it chose."""
+
     layout: str
     step_seconds: float
     slowdown: float
@@ -60,6 +59,8 @@ class RunnerUp(Record):
 
 
 class Plan(Speed):
+    """All that is predicted of a run. `kubetron plan -o json` prints it."""
+
     parameters: int
     layout: str
     devices: int
@@ -84,7 +85,7 @@ def make_plan(
     placement: NetworkPlacement | None = None,
     runners_up: Sequence[Recipe] = (),
 ) -> Plan:
-    """`node_labels` tell what GPUs the cluster has, where that is known."""
+    """Predicts a run that has passed the rules. `node_labels` tell what GPUs the cluster has, if known."""
     hardware, capacity = likeliest_gpu(recipe, node_labels), largest_gpu(recipe, node_labels)
     grid, training = Grid.of(recipe), recipe.training
     tokens_per_step = training.global_batch_size * training.sequence_length
@@ -120,7 +121,12 @@ def peak_memory_gib(recipe: Recipe) -> float:
     return _in_gib(peak_bytes(recipe))
 
 
-def _runner_up(recipe: Recipe, chosen: Recipe, gpu: Hardware) -> RunnerUp:
+def describe_presets() -> list[Json]:
+    """A summary of each preset."""
+    return [_describe(name) for name in presets.names()]
+
+
+def _runner_up(recipe: Recipe, chosen: Recipe, gpu: PlannedHardware) -> RunnerUp:
     seconds = estimate_step(recipe, gpu.model).seconds
     return RunnerUp(
         layout=str(Grid.of(recipe)),
@@ -148,10 +154,6 @@ def _in_gib(size: float) -> float:
     return five_digits(size / GIB)
 
 
-def describe_presets() -> list[Json]:
-    return [_describe(name) for name in presets.names()]
-
-
 def _describe(name: str) -> Json:
     spec = {"preset": name}
     recipe = resolve(spec, find_basis(spec, {}), folder=name)
@@ -160,7 +162,7 @@ def _describe(name: str) -> Json:
         "name": name,
         "description": presets.load(name).description,
         "variants": ["default", *presets.load(name).variants],
-        "tasks": ["pretrain", *["finetune"] * presets.has_fine_tuning(name)],
+        "tasks": ["pretrain", "finetune"] if presets.has_fine_tuning(name) else ["pretrain"],
         "parameters": plan.parameters,
         "nodes": recipe.resources.nodes,
         "devicesPerNode": recipe.resources.devices_per_node,

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
 from kubetron.planning.hardware import largest_gpu, likeliest_gpu
-from kubetron.planning.memory.fit import fits_the_gpu, mismatches
+from kubetron.planning.memory.fit import fits_the_gpu, gpu_mismatches
 from kubetron.planning.search.choose import choose
 from kubetron.planning.search.evaluate import spec_with
 from kubetron.planning.speed import speed_of
@@ -18,7 +18,7 @@ from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.schema.runtime import BACKEND_NAMES, BackendName
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import check
-from kubetron.rules.edits import decay_kept_from_before, forbidden_edits, unmet_wishes
+from kubetron.rules.edits import decay_kept_from_before, forbidden_edits, ineffective_settings
 from kubetron.rules.placement import placement_problems
 from kubetron.rules.storage import paths_stay_in_the_namespace
 
@@ -48,7 +48,9 @@ def prepare(
     choice = choose(recipe, spec, basis, history, node_labels) if recipe.parallelism.auto else None
     laid_out = spec_with(spec, choice.layout) if choice else spec
     recipe = resolved(laid_out) if choice else recipe
-    problems = [*(choice.problems if choice else ()), *check(recipe), *unmet_wishes(recipe, spec, basis)]
+    problems = list(choice.problems) if choice else []
+    problems += check(recipe)
+    problems += ineffective_settings(recipe, spec, basis)
     problems += paths_stay_in_the_namespace(recipe, owner.namespace, basis, history.launched)
     problems += decay_kept_from_before(recipe, spec, history)
     # The arithmetic means nothing for a layout that the rules refuse.
@@ -58,9 +60,9 @@ def prepare(
         problems += placement_problems(recipe, basis.levels)
     if _passes(problems) and recipe.resources.on_gpu:
         capacity = largest_gpu(recipe, node_labels)
-        verdict = fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, laid_out, basis))
-        problems += (choice.explained(problem, recipe) if choice else problem for problem in verdict)
-        problems += mismatches(recipe, node_labels)
+        shortages = fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, laid_out, basis))
+        problems += (choice.explained(problem, recipe) if choice else problem for problem in shortages)
+        problems += gpu_mismatches(recipe, node_labels)
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKEND_NAMES if backend in backends and wanted in ("auto", backend)]
     if not usable:
@@ -77,7 +79,7 @@ def prepare(
         basis=basis,
         spec_digest=spec_digest(spec),
         warnings=list(map(str, problems)),
-        runners_up=[resolved(spec_with(spec, other)) for other in (choice.runners_up if choice else ())],
+        runners_up=[resolved(spec_with(spec, other)) for other in choice.runners_up] if choice else [],
     )
 
 

@@ -1,17 +1,18 @@
 """What a step's time means for a run: its throughput, its length and its cost."""
 
-from kubetron.planning.hardware import Hardware
+from kubetron.planning.hardware import PlannedHardware
 from kubetron.planning.time import NetworkPlacement, estimate_step
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 
 
 def five_digits(value: float) -> float:
+    """Rounds to five significant digits."""
     return float(f"{value:.5g}")
 
 
 class Speed(Record):
-    """A run on the CPU has none of these."""
+    """A run's predicted speed and cost. A run on the CPU has none of these."""
 
     step_seconds: float | None = None
     step_parts: dict[str, float] | None = None
@@ -24,7 +25,8 @@ class Speed(Record):
     gpu_hours: float | None = None
 
 
-def speed_of(recipe: Recipe, gpu: Hardware, placement: NetworkPlacement | None = None) -> Speed:
+def speed_of(recipe: Recipe, gpu: PlannedHardware, placement: NetworkPlacement | None = None) -> Speed:
+    """Predicts the speed on that GPU, and with `placement` on the nodes that the pods would get."""
     if not recipe.resources.on_gpu:
         return Speed()
     step = estimate_step(recipe, gpu.model, placement)

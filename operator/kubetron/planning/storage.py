@@ -15,35 +15,14 @@ ASSUMED_KEPT_WITH_ALL = 20
 
 
 def checkpoint_bytes(recipe: Recipe) -> int:
-    """The weights, with an fp32 copy and Adam's two moments."""
+    """The size of one checkpoint: the weights, with an fp32 copy and Adam's two moments."""
     weight = 4 if recipe.training.precision == "fp32" else 2
     moment = 2 if recipe.optimizer.precision_aware else 4
     return stored_parameters(recipe) * (weight + 4 + 2 * moment)
 
 
-def _other_bytes(recipe: Recipe) -> int:
-    """A download from the hub, and two exports: an old one goes only after a new one is whole."""
-    origin, export, parameters = recipe.init_from.huggingface, recipe.export, total_parameters(recipe)
-    is_download = origin is not None and not is_path(origin)
-    download = is_download * parameters * recipe.model.traits.published_weight_bytes
-    exported = (export.lora == "adapter" and adapter_parameters(recipe)) or parameters
-    width = 4 if "fp32" in (recipe.training.precision, export.precision) else 2
-    return download + (export.format != "none") * 2 * exported * width
-
-
-def _checkpoints_at_once(recipe: Recipe) -> int:
-    """An old one goes only after a new one is whole."""
-    kept = recipe.checkpoint.keep_last
-    return (ASSUMED_KEPT_WITH_ALL if kept == "all" else kept + recipe.checkpoint.keep_best) + 1
-
-
-def _needed_size(recipe: Recipe) -> str:
-    checkpoints = checkpoint_bytes(recipe) * _checkpoints_at_once(recipe)
-    return f"{ceil((checkpoints + _other_bytes(recipe) + SPARE_BYTES) / GIB)}Gi"
-
-
 def with_claim_size(recipe: Recipe, launched: Recipe | None) -> Recipe:
-    """A claim that has been made keeps its size."""
+    """Fills in storage.size for a new claim. A claim that has been made keeps its size."""
     if recipe.storage.claim_name or recipe.storage.size:
         return recipe
     size = (launched and launched.storage.size) or _needed_size(recipe)
@@ -51,6 +30,7 @@ def with_claim_size(recipe: Recipe, launched: Recipe | None) -> Recipe:
 
 
 def claim_holds_the_checkpoints(recipe: Recipe, run_seconds: float | None) -> Problems:
+    """A warning if storage.size is too small for the checkpoints that are kept."""
     size, each = recipe.storage.size, checkpoint_bytes(recipe)
     if size is None:
         return
@@ -58,13 +38,34 @@ def claim_holds_the_checkpoints(recipe: Recipe, run_seconds: float | None) -> Pr
     room = int(max(0, thousandths(size) / ONE - other) // each)
     if room < (_most_saves(recipe, run_seconds) if keeps_all else _checkpoints_at_once(recipe)):
         need = "all are kept" if keeps_all else f"{_checkpoints_at_once(recipe)} are there during a save"
-        beside = f" beside {other / GIB:,.1f} GiB of downloads and exports" * bool(other)
+        beside = f" beside {other / GIB:,.1f} GiB of downloads and exports" if other else ""
         yield Problem(
             "storage.size",
             f"{size} holds {room} checkpoints of {each / GIB:,.1f} GiB{beside}, and {need}",
             "make the claim larger, or lower checkpoint.keepLast or keepBest",
             is_warning=True,
         )
+
+
+def _other_bytes(recipe: Recipe) -> int:
+    """A download from the hub, and two exports: an old one goes only after a new one is whole."""
+    origin, export, parameters = recipe.init_from.huggingface, recipe.export, total_parameters(recipe)
+    is_download = origin is not None and not is_path(origin)
+    download = parameters * recipe.model.traits.published_weight_bytes if is_download else 0
+    exported = (export.lora == "adapter" and adapter_parameters(recipe)) or parameters
+    width = 4 if "fp32" in (recipe.training.precision, export.precision) else 2
+    return download if export.format == "none" else download + 2 * exported * width
+
+
+def _checkpoints_at_once(recipe: Recipe) -> int:
+    """Those kept and one more, since an old one goes only after a new one is whole."""
+    kept = recipe.checkpoint.keep_last
+    return (ASSUMED_KEPT_WITH_ALL if kept == "all" else kept + recipe.checkpoint.keep_best) + 1
+
+
+def _needed_size(recipe: Recipe) -> str:
+    checkpoints = checkpoint_bytes(recipe) * _checkpoints_at_once(recipe)
+    return f"{ceil((checkpoints + _other_bytes(recipe) + SPARE_BYTES) / GIB)}Gi"
 
 
 def _most_saves(recipe: Recipe, run_seconds: float | None) -> int:

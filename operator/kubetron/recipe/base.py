@@ -20,7 +20,10 @@ ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]
 
 
 class Section(BaseModel):
-    """A field's docstring is what `kubectl explain` and the field reference show."""
+    """A frozen, strictly typed part of a spec, whose fields are written in camel case.
+
+    A field's docstring is what `kubectl explain` and the field reference show.
+    """
 
     model_config = ConfigDict(
         alias_generator=to_camel,

@@ -1,7 +1,7 @@
-"""What a user did not set follows what they did.
+"""Derived defaults: the fields that a user leaves out are adjusted to suit the fields that they set.
 
-Each function here proposes values. A proposal stands only where the user's own spec is silent, so what
-they wrote is never changed: if it cannot run, a rule says so.
+Each function here proposes values. A proposal is taken only for a field that the user's own spec omits, so
+what they wrote is never changed: if it cannot run, a rule says so.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,15 +16,17 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.validation import validate
 
 type Proposals = Iterator[tuple[str, Any]]
+"""Dotted paths of fields, each with a value."""
 
 
 @dataclass(frozen=True)
 class History:
-    """What a run has done so far."""
+    """What a run has done so far, which its next launch must agree with."""
 
     launched: Recipe | None = None
+    """The recipe of its last launch."""
     decay_steps: int | None = None
-    """Of the schedule that its checkpoints were trained with."""
+    """The end of the decay in the schedule that its checkpoints were trained with."""
     stored: Recipe | None = None
     """With no cluster: the recipe in its folder, whose layout `parallelism.auto` keeps."""
 
@@ -33,6 +35,7 @@ NO_HISTORY = History()
 
 
 def apply_defaults(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Recipe:
+    """Fills in the derived defaults. `spec` is what the user wrote, and `folder` storage.path's default."""
     # In this order, since each reads what those before it have settled.
     for propose in (_model, _data, _pipeline, _parallelism, _speed_options, _evaluation, _export):
         recipe = _with(
@@ -40,16 +43,17 @@ def apply_defaults(recipe: Recipe, spec: Json, *, folder: str, history: History)
         )
     if not recipe.training.epochs:
         recipe = _with(recipe, _schedule(recipe, history))
-    return _with(recipe, _blanks(recipe, folder, history))
+    return _with(recipe, _empty_fields(recipe, folder, history))
 
 
 def with_steps(recipe: Recipe, steps: int, history: History) -> Recipe:
-    """For the trainer, once the data has shown how many steps `epochs` comes to."""
+    """Sets the steps that `epochs` comes to, once the trainer has seen the data, and the schedule too."""
     recipe = _with(recipe, [("training.steps", steps)])
     return _with(recipe, _schedule(recipe, history))
 
 
 def is_set(spec: Json, path: str) -> bool:
+    """Whether the spec gives a value at that dotted path."""
     section, _, rest = path.partition(".")
     return spec.get(section) is not None and (not rest or is_set(spec[section], rest))
 
@@ -137,8 +141,8 @@ def _speed_options(recipe: Recipe, spec: Json) -> Proposals:
         yield "communication.alignParamGather", False
     if not recipe.parallelism.sequence:
         yield "communication.tensorOverlap", False
-    has_rival = recipe.model.mtp.layers or communication.overlap_grad_reduce or recipe.peft.is_on
-    if recipe.parallelism.pipeline == 1 or has_rival:
+    cannot_defer = recipe.model.mtp.layers or communication.overlap_grad_reduce or recipe.peft.is_on
+    if recipe.parallelism.pipeline == 1 or cannot_defer:
         yield "communication.deferEmbeddingGrad", False
     if not is_distributed or recipe.has_torch_kernels or recipe.training.precision in ("fp16", "fp32"):
         yield "optimizer.precisionAware", False
@@ -172,8 +176,8 @@ def _schedule(recipe: Recipe, history: History) -> Proposals:
         yield "schedule.cooldownSteps", max(1, min(decay_steps // 10, decay_steps - schedule.warmup_steps))
 
 
-def _blanks(recipe: Recipe, folder: str, history: History) -> Proposals:
-    """Fields whose default depends on another field."""
+def _empty_fields(recipe: Recipe, folder: str, history: History) -> Proposals:
+    """Fields whose default depends on another field, and that no preset, profile or user has filled."""
     recompute, storage = recipe.training.recompute, recipe.storage
     if recompute.granularity == "selective":
         yield "training.recompute.modules", recompute.modules or ["core_attn"]

@@ -1,10 +1,7 @@
 """Which of a recipe's options need Transformer Engine, or one length for every micro-batch.
 
-A recipe's options that only Transformer Engine has, each as its field and its value in words.
-
-The rules use this when the kernels are known beforehand, and the trainer when it depends on the image.
-
-Whether a run's micro-batches may be shorter than its sequenceLength.
+The rules ask about Transformer Engine when the kernels are known beforehand, and the trainer asks when they
+depend on the image. Each option comes as its field and its value in words.
 """
 
 from collections.abc import Iterator
@@ -13,11 +10,11 @@ from kubetron.recipe import megatron
 from kubetron.recipe.merge import merge
 from kubetron.recipe.schema.spec import Recipe
 
-RECOMPUTED_BY_IT_ALONE = ("layernorm", "moe_act", "mla_up_proj")
+_RECOMPUTED_ONLY_BY_TE = ("layernorm", "moe_act", "mla_up_proj")
 
 
 def essential_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Doing without these would change the results, or ignore what was asked for by name."""
+    """Options that need Transformer Engine, and that change the results or were asked for by name."""
     if recipe.training.precision == "fp8":
         yield "training.precision", "fp8"
     if recipe.optimizer.precision_aware:
@@ -28,6 +25,7 @@ def essential_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
 
 
 def droppable_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Options that need Transformer Engine, and that change only speed or memory."""
     moe, communication = recipe.model.moe, recipe.communication
     options = [
         ("model.moe.groupedGemm", "grouped GEMM", moe.grouped_gemm),
@@ -38,14 +36,15 @@ def droppable_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
     ]
     yield from ((field, words) for field, words, is_on in options if is_on)
     for module in recipe.training.recompute.modules or ():
-        if module in RECOMPUTED_BY_IT_ALONE:
+        if module in _RECOMPUTED_ONLY_BY_TE:
             yield "training.recompute.modules", f"recomputation of {module}"
 
 
 def without_droppable_options(recipe: Recipe) -> Recipe:
+    """The recipe as the torch kernels run it."""
     moe, modules = recipe.model.moe, recipe.training.recompute.modules
     dispatcher = "alltoall" if moe.dispatcher == "flex" else moe.dispatcher
-    kept = [module for module in modules or () if module not in RECOMPUTED_BY_IT_ALONE]
+    kept = [module for module in modules or () if module not in _RECOMPUTED_ONLY_BY_TE]
     plain = {
         "model": {"moe": {"groupedGemm": False, "permuteFusion": False, "dispatcher": dispatcher}},
         "communication": {"tensorOverlap": False, "deferEmbeddingGrad": False},

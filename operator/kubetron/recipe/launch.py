@@ -1,8 +1,6 @@
 """A resolved recipe, frozen for one launch, and the copy of it in a run's folder.
 
-A resolved recipe, frozen for one launch. The operator stores it in a ConfigMap, and launchers read it.
-
-The resolved recipe that a run keeps in its folder.
+The operator stores a launch in a ConfigMap, and the launchers read it from there.
 """
 
 import json
@@ -21,16 +19,16 @@ from kubetron.recipe.schema.spec import API_VERSION, RECIPE_KIND, Recipe
 from kubetron.report import Identity
 
 LAUNCH_FILE = "launch.json"
-
 RECIPE_FILE = "recipe.yaml"
 
 
 def digest(value: object) -> str:
+    """A short hash of a JSON value, whatever the order of its keys."""
     return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def spec_digest(spec: Json) -> str:
-    """Changes with every edit but that of `suspend`."""
+    """A hash that changes with every edit but that of `suspend`."""
     return digest({key: value for key, value in spec.items() if key != "suspend"})
 
 
@@ -47,6 +45,8 @@ class Owner(Section):
 
 
 class Launch(Section):
+    """A recipe that is resolved and checked, with all that it was resolved from."""
+
     model_config = ConfigDict(validate_by_name=True)
 
     format_version: Literal[1] = 1
@@ -74,7 +74,10 @@ class Launch(Section):
         return self.basis.levels
 
     def serialize(self, stored_before: "Launch | None" = None) -> str:
-        """A run keeps its image through an upgrade, and a trainer refuses fields that it does not know."""
+        """The text of launch.json, without the defaults that an upgrade added since `stored_before`.
+
+        A run keeps its image through an upgrade, and a trainer refuses fields that it does not know.
+        """
         values = self.to_json()
         if stored_before and stored_before.recipe.image == self.recipe.image:
             _drop_new_defaults(values["recipe"], self.recipe, stored_before.recipe)
@@ -100,12 +103,13 @@ def _drop_new_defaults(values: Json, section: Section, before: Section) -> None:
 
 
 def spec_in(run_folder: Path) -> Json:
-    """Raises OSError, or ValueError if the file is not a recipe."""
+    """The spec in a run's recipe.yaml. Raises OSError, or ValueError if the file is not a recipe."""
     path = run_folder / RECIPE_FILE
     return spec_of(path.read_bytes(), str(path))
 
 
 def spec_of(source: str | bytes, origin: str = RECIPE_FILE) -> Json:
+    """The spec in the text of a recipe.yaml. Raises ValueError, which names `origin`."""
     try:
         (resource,) = yaml_io.load_all(source)
         return dict(resource["spec"])

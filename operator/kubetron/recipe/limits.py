@@ -40,7 +40,7 @@ MAXIMA: dict[tuple[str, ...], int] = {
 
 
 def check_size(spec: Json) -> None:
-    """Raises RecipeError. It comes before all else, and stops at a limit however much lies beyond."""
+    """Raises RecipeError if the spec is too large or too deep. It stops reading at the first limit."""
     size = 0
     for count, (value, depth, section) in enumerate(_values_in(spec)):
         size += _own_bytes(value)
@@ -58,6 +58,7 @@ def check_size(spec: Json) -> None:
 
 
 def count_values(spec: Json) -> int:
+    """The maps, lists and scalars in a spec, as a measure of the work to check it."""
     return sum(1 for _ in _values_in(spec))
 
 
@@ -81,7 +82,7 @@ def _own_bytes(value: Any) -> int:
 
 
 def check_numbers(recipe: Section) -> None:
-    """Raises RecipeError."""
+    """Raises RecipeError for each number, or product of numbers, that is above its maximum."""
     sections = {field.partition(".")[0] for fields in MAXIMA for field in fields}
     values = recipe.model_dump(by_alias=True, include=sections)
     problems: dict[str, Problem] = {}

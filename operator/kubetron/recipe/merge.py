@@ -24,7 +24,7 @@ ALTERNATIVES = {
 SWITCHES = {"model.moe": "experts", "model.mla": "kvRank", "model.mtp": "layers"}
 # For a section with two ways to say one thing: the fields that choose each way, and all that go with it.
 NEW_CLAIM_FIELDS = {"size", "storageClassName", "accessMode"}
-RIVALS = {
+EXCLUSIVE_FIELDS = {
     "storage": [({"claimName"}, {"claimName"}), (NEW_CLAIM_FIELDS, NEW_CLAIM_FIELDS)],
     "training": [({"steps"}, {"steps"}), ({"epochs"}, {"epochs"})],
     "initFrom": [
@@ -35,9 +35,9 @@ RIVALS = {
 
 
 def merge(base: Json, override: Json, path: str = "") -> Json:
-    """Values of a wrong type pass through unmerged, for the schema to refuse."""
+    """Lays `override` over `base`. Values of a wrong type pass through, for the schema to refuse."""
     override = _without_nulls(override)
-    outdated = _outdated_fields(base, override, path) | _outdone_fields(override, path)
+    outdated = _outdated_fields(base, override, path) | _excluded_fields(override, path)
     merged = {key: value for key, value in base.items() if key not in outdated}
     for key, value in override.items():
         merged[key] = _merge_value(merged.get(key), value, f"{path}.{key}".lstrip("."))
@@ -77,9 +77,9 @@ def _outdated_fields(base: Json, override: Json, path: str) -> set[str]:
     return set()
 
 
-def _outdone_fields(override: Json, path: str) -> set[str]:
+def _excluded_fields(override: Json, path: str) -> set[str]:
     """What belonged to the other of two ways."""
-    for (choosers, _), (_, others) in permutations(RIVALS.get(path, []), 2):
+    for (choosers, _), (_, others) in permutations(EXCLUSIVE_FIELDS.get(path, []), 2):
         if any(override.get(name) for name in choosers):
             return others
     return set()

@@ -28,9 +28,10 @@ WHOLE_ITEMS = {"env", "volumeMounts", "volumes"}
 
 
 def strategic_merge(base: Json, patch: Json, *, keep_directives: bool = False) -> Json:
-    """`$patch: delete` removes a map or a list item, and `$patch: replace` replaces a map whole.
+    """Lays `patch` over `base`, and merges the items of a list by their key.
 
-    With `keep_directives` the result is itself a patch, which does what both would do in turn.
+    `$patch: delete` removes a map or a list item, and `$patch: replace` replaces a map whole. With
+    `keep_directives` the result is itself a patch, which does what both would do in turn.
     """
     merged = dict(base)
     if patch.get(DIRECTIVE) in ("replace", "delete"):
@@ -88,16 +89,17 @@ def map_at(values: object, *path: str) -> Json:
 
 
 def items_at(values: object, *path: str) -> list[Json]:
-    """Likewise, the maps in the list there."""
+    """The maps in the list at `path` of such a template."""
     found = _value_at(values, path)
     return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []
+
+
+def required_terms(pod: Json) -> list[Json]:
+    """The nodeSelectorTerms of a pod's required node affinity."""
+    return items_at(pod, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
 
 
 def _value_at(values: object, path: tuple[str, ...]) -> object:
     for key in path:
         values = values.get(key) if isinstance(values, dict) else None
     return values
-
-
-def required_terms(pod: Json) -> list[Json]:
-    return items_at(pod, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")

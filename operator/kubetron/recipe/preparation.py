@@ -9,6 +9,8 @@ EXACT_CHUNKS = 32_768  # about where an exact search becomes slower than an appr
 
 
 class Preparation(Section):
+    """The arguments of `kubetron data prepare`."""
+
     output: str
     tokenizer: Tokenizer
     text_field: str
@@ -18,6 +20,8 @@ class Preparation(Section):
 
 
 class Indexing(Section):
+    """The arguments of `kubetron data retro-index`."""
+
     output: str
     tokenizer: Tokenizer
     text_field: str

@@ -17,6 +17,7 @@ SUFFIXES = {suffix: Fraction(1000) ** power for power, suffix in enumerate("num 
 
 @lru_cache(maxsize=4096)
 def thousandths(quantity: str) -> int:
+    """The quantity in thousandths, rounded up as Kubernetes does. Raises ValueError."""
     if not (match := QUANTITY.fullmatch(quantity.strip())):
         raise ValueError(f"{quantity!r} is not a quantity")
     number, exponent, suffix = match.groups()

@@ -17,7 +17,10 @@ from kubetron.recipe.validation import refuse_stray_nulls, validate
 
 
 class Basis(Section):
-    """What lies beneath a recipe. A run keeps its first one, so no upgrade or profile edit changes it."""
+    """The preset and the profile that a recipe is laid over.
+
+    A run keeps its first ones, so that no upgrade or edit of the profile changes it.
+    """
 
     preset: Json
     variants: dict[str, Json] = Field({})
@@ -29,6 +32,7 @@ class Basis(Section):
 
 
 def validate_profile(profile: Json) -> None:
+    """Raises RecipeError if this is no usable spec of a TrainingProfile."""
     check_size(profile)
     refuse_stray_nulls(Profile, profile)
     checked = validate(Profile, merge({}, profile))
@@ -69,7 +73,10 @@ def _fine_tuning(name: str, spec: Json) -> presets.Preset:
 
 
 def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HISTORY) -> Recipe:
-    """`folder` is the default of storage.path."""
+    """Merges the preset, the profile and `spec`, and fills in the defaults. Raises RecipeError.
+
+    `folder` is the default of storage.path.
+    """
     check_size(spec)
     refuse_stray_nulls(Recipe, spec)
     spec = merge({}, spec)

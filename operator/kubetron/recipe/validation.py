@@ -17,6 +17,7 @@ type Location = tuple[int | str, ...]
 
 
 def validate[S: Section](schema: type[S], values: Json) -> S:
+    """Parses `values` as that section. Raises RecipeError."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -24,7 +25,10 @@ def validate[S: Section](schema: type[S], values: Json) -> S:
 
 
 def refuse_stray_nulls(schema: type[Section], values: Json) -> None:
-    """Merging drops nulls, and YAML reads `{steps:100}` and `{steps: 1,000}` as keys that have one."""
+    """Raises RecipeError for an unknown field whose value is null, which merging would drop unseen.
+
+    YAML reads `{steps:100}` and `{steps: 1,000}` as keys with such a value.
+    """
     if (error := RecipeError(_stray_nulls(schema, schema, values, ()))).problems:
         raise error
 

@@ -1,15 +1,9 @@
 """Reads and writes YAML as kubectl does, so that a file means the same to both.
 
-What kubectl makes of a YAML value that has no quotes.
-
-Builds plain data from a YAML parser's events, within limits.
-
-PyYAML's own builder recurses without a limit, cannot tell how far aliases expand, and differs from kubectl
-on keys, tags and anchors. Its C parser is libyaml, of which kubectl's is a port.
-
-Reads and writes YAML as kubectl does, so that a file means the same to both.
-
-PyYAML alone reads `1e-4` as text, and writes the text `25921e05` bare, which kubectl reads as a number.
+PyYAML alone reads `1e-4` as text, and writes the text `25921e05` bare, which kubectl reads as a number. Its
+builder also recurses without a limit, cannot tell how far aliases expand, and differs from kubectl on keys,
+tags and anchors. So only its parser is used, which is libyaml, of which kubectl's is a port. The data is
+built here from the parser's events, within limits.
 """
 
 import json
@@ -55,8 +49,38 @@ _WORDS: dict[str, Scalar] = {
 }
 
 
-def read_plain(text: str) -> Scalar:
-    """Dates and `1:30` stay text. Raises ValueError for `.inf` and `.nan`, which JSON lacks."""
+def load_all(source: str | bytes) -> list[Any]:
+    """Every document that is not empty. Bytes may be UTF-8 or UTF-16. Raises yaml.YAMLError."""
+    try:
+        data = source.encode() if isinstance(source, str) else source
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise yaml.YAMLError(f"it is not UTF-8: {error}") from None
+    if text.lstrip().startswith("{"):
+        # kubectl tries JSON first too. If that fails, the YAML reader takes it or says where it is wrong.
+        with suppress(ValueError, RecursionError):
+            return list(_json_documents(text))
+    builder = _Builder(yaml.parse(_LATER_BOM.sub(r"\1", text), _PARSER))
+    return [document for document in builder.documents() if document is not None]
+
+
+def dump_all(documents: Iterable[Any]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+
+
+def explain(error: yaml.YAMLError) -> str:
+    """What `load_all` found wrong, and a fix."""
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return f"{str(error).splitlines()[0]}; save it as YAML in UTF-8"
+    usual = next((fix for words, fix in _FIXES.items() if words in str(error.problem)), "mend the YAML")
+    return f"{error.problem}; {error.note or usual}"
+
+
+def _read_plain(text: str) -> Scalar:
+    """What kubectl makes of a value that has no quotes. Dates and `1:30` stay text.
+
+    Raises ValueError for `.inf` and `.nan`, which JSON lacks.
+    """
     if text in _WORDS:
         return _WORDS[text]
     if text[0] not in "+-.0123456789":
@@ -73,23 +97,22 @@ def read_plain(text: str) -> Scalar:
     return text
 
 
-def needs_quotes(text: str) -> bool:
-    return bool(_NOT_FINITE.fullmatch(text)) or read_plain(text) != text
+def _needs_quotes(text: str) -> bool:
+    return bool(_NOT_FINITE.fullmatch(text)) or _read_plain(text) != text
 
 
 @dataclass(frozen=True)
 class _Anchored:
+    """The value that an anchor names, with the size and depth that each alias of it adds."""
+
     value: Any
     size: int
     depth: int
 
 
-def documents_in(text: str) -> list[Any]:
-    """Raises yaml.YAMLError, whose `note` may be a fix."""
-    return list(_Builder(yaml.parse(text, _PARSER)).documents())
-
-
 class _Builder:
+    """Builds plain data from a parser's events. It raises yaml.YAMLError, whose `note` may be a fix."""
+
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str, _Anchored | None] = {}  # None while the value is being read
@@ -166,7 +189,7 @@ def _scalar(event: Any) -> Scalar:
     if tag not in _TAGGED_TYPES and (tag or event.style):
         return str(event.value)
     try:
-        value = read_plain(event.value)
+        value = _read_plain(event.value)
     except ValueError as error:
         raise _refusal(event, str(error), "use one, or put it in quotes") from None
     if tag and not isinstance(value, _TAGGED_TYPES[tag]):
@@ -198,28 +221,6 @@ def _refusal(event: Any, problem: str, fix: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark, note=fix)
 
 
-def load_all(source: str | bytes) -> list[Any]:
-    """Every document that is not empty. Bytes may be UTF-8 or UTF-16. Raises yaml.YAMLError."""
-    try:
-        data = source.encode() if isinstance(source, str) else source
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise yaml.YAMLError(f"it is not UTF-8: {error}") from None
-    if text.lstrip().startswith("{"):
-        # kubectl tries JSON first too. If that fails, the YAML reader takes it or says where it is wrong.
-        with suppress(ValueError, RecursionError):
-            return list(_json_documents(text))
-    return [document for document in documents_in(_LATER_BOM.sub(r"\1", text)) if document is not None]
-
-
-def explain(error: yaml.YAMLError) -> str:
-    """What `load_all` found wrong, and a fix."""
-    if not isinstance(error, yaml.MarkedYAMLError):
-        return f"{str(error).splitlines()[0]}; save it as YAML in UTF-8"
-    usual = next((fix for words, fix in _FIXES.items() if words in str(error.problem)), "mend the YAML")
-    return f"{error.problem}; {error.note or usual}"
-
-
 def _json_documents(text: str) -> Iterator[Any]:
     """Unlike YAML, JSON has surrogate pairs, and needs nothing between two documents."""
     decoder = json.JSONDecoder(
@@ -241,7 +242,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _number(text: str) -> Any:
-    if isinstance(number := read_plain(text), str):
+    if isinstance(number := _read_plain(text), str):
         raise ValueError
     return number
 
@@ -257,12 +258,14 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        style = '"' if _ODD_BREAK.search(text) else "|" if "\n" in text else "'" * needs_quotes(text)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style or None)
+        style: str | None
+        if _ODD_BREAK.search(text):
+            style = '"'
+        elif "\n" in text:
+            style = "|"
+        else:
+            style = "'" if _needs_quotes(text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def dump_all(documents: Iterable[Any]) -> str:
-    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)

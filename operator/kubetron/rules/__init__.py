@@ -35,5 +35,5 @@ RULES = rules_in(
 
 
 def check(recipe: Recipe) -> list[Problem]:
-    """Every error and warning at once."""
+    """Runs every rule, and returns all errors and warnings at once."""
     return [problem for rule in RULES for problem in rule(recipe)]

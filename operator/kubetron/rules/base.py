@@ -1,9 +1,4 @@
-"""The `@rule` marker, and the nearest valid values that a rule's fix offers.
-
-The `@rule` marker.
-
-The closest values that would work, in words, for a rule's fix.
-"""
+"""The `@rule` marker, and the nearest valid values that a rule's fix offers."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,7 +13,10 @@ type Problems = Iterator[Problem]
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule cannot count on any other having passed, and stays silent where another has the cause."""
+    """One check of a recipe, which yields its problems.
+
+    A rule cannot count on any other having passed, and stays silent where another reports the cause.
+    """
 
     check: Callable[[Recipe], Problems]
 
@@ -30,6 +28,7 @@ rule = Rule
 
 
 def rules_in(*modules: ModuleType) -> list[Rule]:
+    """The rules of these modules, in the order that they are defined, which is that of their problems."""
     return [value for module in modules for value in vars(module).values() if isinstance(value, Rule)]
 
 
@@ -39,7 +38,7 @@ def divisors(number: int) -> list[int]:
 
 
 def nearest(candidates: Iterable[int], given: int) -> str:
-    """The candidates on either side of `given`, which must be sorted."""
+    """The candidates on either side of `given`, in words. `candidates` must be sorted."""
     options = list(candidates)
     return either([c for c in options if c < given][-1:] + [c for c in options if c > given][:1])
 

@@ -1,12 +1,7 @@
 """Rules for the data: its sources, splits, tokenizer and SFT formats.
 
-The data's sources must be fully named, and its format and options must suit the model.
-
-Each split that is used must have data, and held-out data must stay out of training.
-
-The tokenizer must be fully named, and suit the model.
-
-What data of prompts and answers needs, whose sequences differ in length.
+Sources and the tokenizer must be fully named, and suit the model's family. Each split that is used must have
+data, and held-out data must stay out of training.
 """
 
 import posixpath
@@ -18,16 +13,18 @@ from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE, Data, Source
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems, rule
 
-SHORTEST_BERT_SEQUENCE = 8  # three special tokens, and enough of two sentences to mask one token
-
-SHORTEST_SEQUENCE = 4
+MIN_BERT_SEQUENCE = 8  # three special tokens, and enough of two sentences to mask one token
+MIN_SFT_SEQUENCE = 4
 
 
 @rule
 def sources_are_named_one_way(recipe: Recipe) -> Problems:
     data = recipe.data
     lists = [name for name, sources in data.lists.items() if sources]
-    ways = ["sources"] * bool(data.sources) + lists[:1] + ["blendFile"] * bool(data.blend_file)
+    ways = ["sources"] if data.sources else []
+    ways += lists[:1]
+    if data.blend_file:
+        ways.append("blendFile")
     if data.format == "mock" and ways:
         yield Problem(
             "data.format",
@@ -83,7 +80,8 @@ def nemo_sources_are_whole(recipe: Recipe) -> Problems:
     data = recipe.data
     for name, sources in (("sources", data.sources), *data.lists.items()):
         for index, source in enumerate(sources):
-            given = ["knnMap"] * bool(source.knn_map) + ["retrievalSet"] * bool(source.retrieval_set)
+            files = {"knnMap": source.knn_map, "retrievalSet": source.retrieval_set}
+            given = [key for key, path in files.items() if path]
             field = f"data.{name}[{index}]"
             if given and data.format != "retro":
                 yield Problem(f"{field}.{given[0]}", f"format {data.format} has no neighbors", "remove it")
@@ -138,12 +136,12 @@ def split_has_what_is_used(recipe: Recipe) -> Problems:
 @rule
 def held_out_data_is_not_trained_on(recipe: Recipe) -> Problems:
     data = recipe.data
-    trained = [list(_read_through(source, data)) for source in data.train]
+    trained = [list(_names_that_include(source, data)) for source in data.train]
     named = {names[0]: index for index, names in enumerate(trained) if names}
     reached = {name: index for index, names in enumerate(trained) for name in names}
     for split, sources in (("validation", data.validation), ("test", data.test)):
         for index, source in enumerate(sources):
-            names = list(_read_through(source, data))
+            names = list(_names_that_include(source, data))
             shared = [reached.get(name) for name in names[:1]] + [named.get(name) for name in names]
             if (other := next((each for each in shared if each is not None), None)) is not None:
                 yield Problem(
@@ -153,10 +151,11 @@ def held_out_data_is_not_trained_on(recipe: Recipe) -> Problems:
                 )
 
 
-def _read_through(source: Source, data: Data) -> Iterator[str]:
+def _names_that_include(source: Source, data: Data) -> Iterator[str]:
     """The source's own name, then each folder that would include it as a source."""
     if not source.path:
-        yield from [f"sample: {source.sample}"] * bool(source.sample)
+        if source.sample:
+            yield f"sample: {source.sample}"
     elif data.format in ("indexed", "retro"):
         path = posixpath.normpath(source.path)
         yield path[:-4] if path.endswith((".bin", ".idx")) else path
@@ -217,16 +216,16 @@ def bert_can_mask_its_data(recipe: Recipe) -> Problems:
             "BERT masks whole words, and needs [CLS], [SEP] and [MASK]",
             "use wordpiece, with a path",
         )
-    if recipe.training.sequence_length < SHORTEST_BERT_SEQUENCE:
+    if recipe.training.sequence_length < MIN_BERT_SEQUENCE:
         yield Problem(
             "training.sequenceLength",
             "it leaves BERT no room for two sentences",
-            f"use at least {SHORTEST_BERT_SEQUENCE}",
+            f"use at least {MIN_BERT_SEQUENCE}",
         )
 
 
 @rule
-def examples_suit_the_model(recipe: Recipe) -> Problems:
+def sft_suits_the_model(recipe: Recipe) -> Problems:
     data = recipe.data
     if not data.is_sft:
         return
@@ -245,9 +244,9 @@ def examples_suit_the_model(recipe: Recipe) -> Problems:
     if recipe.model.moe.capacity_factor:
         message = f"the padding of {data.format} data would use up the experts' capacity"
         yield Problem("model.moe.capacityFactor", message, "use 0")
-    if recipe.training.sequence_length < SHORTEST_SEQUENCE:
+    if recipe.training.sequence_length < MIN_SFT_SEQUENCE:
         message = "it leaves no room for a prompt and its answer"
-        yield Problem("training.sequenceLength", message, f"use at least {SHORTEST_SEQUENCE}")
+        yield Problem("training.sequenceLength", message, f"use at least {MIN_SFT_SEQUENCE}")
 
 
 @rule

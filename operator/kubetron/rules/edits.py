@@ -1,9 +1,4 @@
-"""Rules that depend on who set a field and when: edits of a launched run, and settings with no effect.
-
-What may not change once a run has launched, and what does not.
-
-Warnings for what a user would expect and does not get, that depend on who set a field.
-"""
+"""Rules that depend on who set a field and when: edits of a launched run, and settings with no effect."""
 
 from kubetron.recipe.base import Json, differences
 from kubetron.recipe.defaults import History, is_set
@@ -25,6 +20,7 @@ FIXED_FIELDS = (
 
 
 def forbidden_edits(launched: Recipe, edited: Recipe) -> Problems:
+    """An error for each field that may not change after launch, and has."""
     for path, before, after in differences(_comparable(launched), _comparable(edited)):
         if path.startswith("peft.") and "unset" in (before, after):
             continue  # peft.method has changed, which says it all
@@ -37,6 +33,7 @@ def forbidden_edits(launched: Recipe, edited: Recipe) -> Problems:
 
 
 def decay_kept_from_before(recipe: Recipe, spec: Json, history: History) -> Problems:
+    """A warning that an extended run keeps the decay that it began with."""
     schedule = recipe.schedule
     end = recipe.training.steps - schedule.constant_steps
     if history.decay_steps == schedule.decay_steps < end and not is_set(spec, "schedule.decaySteps"):
@@ -48,16 +45,12 @@ def decay_kept_from_before(recipe: Recipe, spec: Json, history: History) -> Prob
         )
 
 
-def _comparable(recipe: Recipe) -> Json:
-    passed_through = {"transformer": recipe.megatron.architecture()}
-    fingerprints = {"model": recipe.model.fingerprint(), "peft": recipe.peft.fingerprint()}
-    return recipe.to_json() | fingerprints | {"megatron": passed_through}
-
-
-def unmet_wishes(recipe: Recipe, spec: Json, basis: Basis) -> Problems:
+def ineffective_settings(recipe: Recipe, spec: Json, basis: Basis) -> Problems:
+    """Warnings for what a user chose or would expect of the preset, and does not get."""
     if recipe.variant != "default" and recipe.variant not in basis.variants:
         message = f"{recipe.preset or 'a recipe with no preset'} has no {recipe.variant} settings"
-        message += " for fine-tuning" * (recipe.task == "finetune")
+        if recipe.task == "finetune":
+            message += " for fine-tuning"
         yield Problem("variant", message, "it runs as the default does", is_warning=True)
     ranks_by_validation = recipe.checkpoint.monitor == "validationLoss"
     if is_set(spec, "checkpoint.keepBest") and ranks_by_validation and not recipe.evaluation.every_steps:
@@ -70,3 +63,9 @@ def unmet_wishes(recipe: Recipe, spec: Json, basis: Basis) -> Problems:
     if is_dropped and basis.preset.get("optimizer", {}).get("precisionAware"):
         message = "the preset's cannot run with these kernels, precision or optimizer, so it is dropped"
         yield Problem(field, message, "the optimizer's state is fp32, and larger", is_warning=True)
+
+
+def _comparable(recipe: Recipe) -> Json:
+    passed_through = {"transformer": recipe.megatron.architecture()}
+    fingerprints = {"model": recipe.model.fingerprint(), "peft": recipe.peft.fingerprint()}
+    return recipe.to_json() | fingerprints | {"megatron": passed_through}

@@ -12,7 +12,7 @@ from kubetron.rules.base import Problems, rule, rules_in
 
 
 @rule
-def origin_is_named(recipe: Recipe) -> Problems:
+def init_from_names_one_source(recipe: Recipe) -> Problems:
     origin = recipe.init_from
     if origin != InitFrom() and not (origin.checkpoint or origin.huggingface):
         fix = "set initFrom.huggingface or checkpoint, or remove them"
@@ -26,7 +26,7 @@ def origin_is_named(recipe: Recipe) -> Problems:
 
 
 @rule
-def origin_is_no_nemo_archive(recipe: Recipe) -> Problems:
+def init_from_is_no_nemo_archive(recipe: Recipe) -> Problems:
     origin = recipe.init_from
     for field, name in (("checkpoint", origin.checkpoint), ("huggingface", origin.huggingface)):
         if name and name.rstrip("/").lower().endswith(".nemo"):
@@ -34,7 +34,7 @@ def origin_is_no_nemo_archive(recipe: Recipe) -> Problems:
 
 
 @rule
-def origins_options_fit_its_kind(recipe: Recipe) -> Problems:
+def init_from_options_suit_its_source(recipe: Recipe) -> Problems:
     origin, name = recipe.init_from, recipe.init_from.huggingface
     if origin.revision and (origin.checkpoint or (name and is_path(name))):
         yield Problem("initFrom.revision", "only a hub id has revisions", "remove it")

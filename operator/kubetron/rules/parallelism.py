@@ -79,12 +79,13 @@ def _unevenly_shared(model: Model, size: int) -> list[str]:
         parts.append(f"{model.kv_heads} key-value heads")
     if projection % size and not (parts or model.mla.kv_rank):
         parts.append(f"the {projection} rows of the query, key and value projection")
+    has_dense_layers = not model.moe.experts or model.moe.dense_layers > 0
     widths = {
-        "an ffnHiddenSize": model.ffn_hidden_size * (not model.moe.experts or model.moe.dense_layers > 0),
+        "an ffnHiddenSize": model.ffn_hidden_size if has_dense_layers else 0,
         "a moe.sharedFfnHiddenSize": model.moe.shared_ffn_hidden_size,
         "an mla.qRank": model.mla.q_rank,
         "an mla.kvRank + ropeHeadDim": model.mla.kv_rank and model.mla.kv_rank + model.mla.rope_head_dim,
-        "the prediction layers' hiddenSize": model.hidden_size * (model.mtp.layers > 0),
+        "the prediction layers' hiddenSize": model.hidden_size if model.mtp.layers else 0,
     }
     return parts + [f"{name} of {width}" for name, width in widths.items() if width % size]
 

@@ -18,7 +18,9 @@ def passed_values_are_known_and_have_an_effect(recipe: Recipe) -> Problems:
             yield Problem(f"megatron.{section}.{name}", *objection)
 
 
-def _objection(recipe: Recipe, config: megatron.Config, name: str, value: Any) -> tuple[str, str] | None:
+def _objection(
+    recipe: Recipe, config: megatron.PassthroughPolicy, name: str, value: Any
+) -> tuple[str, str] | None:
     if name not in config.kinds:
         return "Megatron has no such field", _suggestion(config, name)
     if name not in config.open:
@@ -33,7 +35,7 @@ def _objection(recipe: Recipe, config: megatron.Config, name: str, value: Any) -
     return None
 
 
-def _suggestion(config: megatron.Config, name: str) -> str:
+def _suggestion(config: megatron.PassthroughPolicy, name: str) -> str:
     guess = suggest(name, config.kinds)
     if guess.startswith("did you mean"):
         return guess
@@ -43,7 +45,12 @@ def _suggestion(config: megatron.Config, name: str) -> str:
 
 def _conditions(recipe: Recipe) -> dict[str, tuple[bool, str]]:
     """The needs in policy.yaml: whether each is met, and what it is in words."""
-    model, sizes, training, links = recipe.model, recipe.parallelism, recipe.training, recipe.communication
+    model, sizes, training, communication = (
+        recipe.model,
+        recipe.parallelism,
+        recipe.training,
+        recipe.communication,
+    )
     passed, recompute = recipe.megatron, training.recompute.granularity
     layers, is_delayed = passed.transformer, training.fp8.scaling == "delayed"
     is_deterministic = any(
@@ -51,7 +58,7 @@ def _conditions(recipe: Recipe) -> dict[str, tuple[bool, str]]:
         for variable in recipe.env
     )
     return {
-        "transformerEngine": (True, ""),  # rules/kernels.py sees to it, as does the trainer
+        "transformerEngine": (True, ""),  # rules/training.py sees to it, as does the trainer
         "gpu": (recipe.resources.on_gpu, "a GPU"),
         "deterministicKernels": (is_deterministic, "NVTE_ALLOW_NONDETERMINISTIC_ALGO=0 in env"),
         "gpt": (model.family == "gpt", "model.family gpt"),
@@ -76,9 +83,9 @@ def _conditions(recipe: Recipe) -> dict[str, tuple[bool, str]]:
         "undelayedScaling": (not is_delayed, "another training.fp8.scaling than delayed"),
         "noRecompute": (recompute == "none", "training.recompute.granularity none"),
         "fullRecompute": (recompute == "full", "training.recompute.granularity full"),
-        "tensorOverlap": (links.tensor_overlap, "communication.tensorOverlap"),
-        "buckets": (links.overlap_grad_reduce or sizes.fsdp, "communication.overlapGradReduce"),
-        "halfGradients": (not links.grad_reduce_in_fp32, "communication.gradReduceInFp32 off"),
+        "tensorOverlap": (communication.tensor_overlap, "communication.tensorOverlap"),
+        "buckets": (communication.overlap_grad_reduce or sizes.fsdp, "communication.overlapGradReduce"),
+        "halfGradients": (not communication.grad_reduce_in_fp32, "communication.gradReduceInFp32 off"),
         "distributedOptimizer": (recipe.optimizer.distributed, "optimizer.distributed"),
         "precisionAware": (recipe.optimizer.precision_aware, "optimizer.precisionAware"),
         "offloading": (layers.get("cpu_offloading") is True, "cpu_offloading"),

@@ -1,6 +1,6 @@
 """The layers must split into the pipeline's stages."""
 
-from kubetron.parallelism.pipeline import model_parts
+from kubetron.parallelism.pipeline import whole_model_layout
 from kubetron.recipe import layout_string
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
@@ -23,10 +23,10 @@ def interleaving_has_a_pipeline(recipe: Recipe) -> Problems:
 @rule
 def every_stage_has_work(recipe: Recipe) -> Problems:
     ranks, chunks = recipe.parallelism.pipeline, recipe.parallelism.virtual_pipeline
-    parts = recipe.model.layers + 2  # the prediction layers share the last stage
-    if recipe.parallelism.pipeline_layout != "auto" or ranks * chunks <= parts:
+    modules = recipe.model.layers + 2  # the MTP layers share the last stage
+    if recipe.parallelism.pipeline_layout != "auto" or ranks * chunks <= modules:
         return
-    field, most = ("pipeline", parts) if ranks > parts else ("virtualPipeline", parts // ranks)
+    field, most = ("pipeline", modules) if ranks > modules else ("virtualPipeline", modules // ranks)
     yield Problem(
         f"parallelism.{field}",
         f"pipeline x virtualPipeline = {ranks} x {chunks} = {ranks * chunks} stages is more than"
@@ -66,17 +66,17 @@ def _stage_count(recipe: Recipe, count: int) -> Problems:
 
 
 def _contents(recipe: Recipe, stages: list[str]) -> Problems:
-    parts, wanted = "".join(stages), model_parts(recipe)
-    if parts.count("E") != 1 or not stages[0].startswith("E"):
+    placed, wanted = "".join(stages), whole_model_layout(recipe)
+    if placed.count("E") != 1 or not stages[0].startswith("E"):
         yield Problem(LAYOUT, "the embedding must come first, once", "begin it with its only E")
-    if parts.count("L") != 1 or not stages[-1].endswith("L"):
+    if placed.count("L") != 1 or not stages[-1].endswith("L"):
         yield Problem(LAYOUT, "the loss must come last, once", "end it with its only L")
     for letter, name in (("t", "layers"), ("m", "multi-token prediction layers")):
-        if parts.count(letter) != wanted.count(letter):
+        if placed.count(letter) != wanted.count(letter):
             yield Problem(
                 LAYOUT,
-                f"it places {parts.count(letter)} {name}, and the model has {wanted.count(letter)}",
+                f"it places {placed.count(letter)} {name}, and the model has {wanted.count(letter)}",
                 f"write {wanted.count(letter)} of {letter}, or use auto",
             )
-    if not stages[-1].endswith("m" * parts.count("m") + "L") and stages[-1].endswith("L"):
+    if not stages[-1].endswith("m" * placed.count("m") + "L") and stages[-1].endswith("L"):
         yield Problem(LAYOUT, "the prediction layers must come just before the loss", "end it with mL")

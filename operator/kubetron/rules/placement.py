@@ -11,7 +11,7 @@ from kubetron.rules.base import Problems
 
 
 def placement_problems(recipe: Recipe, levels: Sequence[Level]) -> Problems:
-    """For a recipe that has passed the other rules."""
+    """Checks keepWithin and the pod's constraints, for a recipe that has passed the other rules."""
     if errors := list(_limits_can_be_kept(recipe, levels)):
         yield from errors
     elif recipe.scheduling.grouping == "consecutive":
@@ -35,6 +35,7 @@ def _limits_can_be_kept(recipe: Recipe, levels: Sequence[Level]) -> Problems:
 
 
 def limits_that_kueue_tightens(recipe: Recipe, levels: Sequence[Level]) -> Problems:
+    """Warnings where slices of consecutive pods keep more together than keepWithin asks for."""
     pods, limits, names = recipe.resources.nodes, kept_within(recipe, levels), level_names(levels)
     sizes = slice_sizes(recipe, levels, limits)
     for axis, depth in limits:
@@ -60,14 +61,14 @@ def _constraints_that_are_not_weighed(recipe: Recipe) -> Problems:
         ],
         "resourceClaims": items_at(spec, "resourceClaims"),
     }
-    wishes = {
+    preferences = {
         f"affinity.{kind}": items_at(spec, "affinity", kind, PREFERRED)
         for kind in ("nodeAffinity", "podAffinity", "podAntiAffinity")
     } | {"topologySpreadConstraints": spreads}
-    for field in binding | wishes:
+    for field in binding | preferences:
         if binding.get(field):
             message = "Kubetron chooses nodes without regard to it, so the scheduler may refuse them"
-        elif wishes.get(field):
+        elif preferences.get(field):
             message = "a preference has no effect once Kubetron has chosen the nodes"
         else:
             continue

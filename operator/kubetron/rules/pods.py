@@ -1,8 +1,7 @@
 """Rules for what a user adds to the pods: `podTemplate`, `env` and mounts.
 
-What a user adds to the pods must leave Kubetron's own parts working.
-
-What a podTemplate asks of its nodes. Kubetron adds to these fields, so a slip in one would be lost.
+They must leave Kubetron's own parts working. Kubetron also adds to the template's conditions on nodes, so a
+mistake in one of those would be lost if it were not refused here.
 """
 
 from collections import Counter

@@ -1,10 +1,7 @@
 """Rules for the run's claim and the paths on it.
 
-The run needs a folder of its own that every pod can write.
-
-A claim that a profile names is often one file system for all namespaces, with a folder for each.
-
-Unlike other rules, this needs to know the recipe's namespace, and who named the claim.
+The run needs a folder of its own that every pod can write. A claim that a profile names is often one file
+system for all namespaces, with a folder for each, and a recipe must then keep to its own.
 """
 
 import re
@@ -21,8 +18,11 @@ from kubetron.recipe.schema.runtime import NAMESPACE, normal_path
 from kubetron.recipe.schema.spec import Profile, Recipe
 from kubetron.rules.base import Problems, rule
 
-LONGEST_NAME = 255
-LONGEST_PATH = 1024  # which leaves room for the files below it
+MAX_NAME_BYTES = 255
+MAX_PATH_BYTES = 1024  # which leaves room for the files below it
+
+
+type NamedPaths = Iterator[tuple[str, PurePosixPath]]
 
 
 @rule
@@ -45,8 +45,8 @@ def folder_stays_on_the_volume(recipe: Recipe) -> Problems:
             f"{path!r} is not a folder below the volume's root",
             "use a path such as team/first",
         )
-    elif len(path.encode()) > LONGEST_PATH or max(map(len, path.encode().split(b"/"))) > LONGEST_NAME:
-        fix = f"use at most {LONGEST_PATH:,} bytes, and {LONGEST_NAME} between two slashes"
+    elif len(path.encode()) > MAX_PATH_BYTES or max(map(len, path.encode().split(b"/"))) > MAX_NAME_BYTES:
+        fix = f"use at most {MAX_PATH_BYTES:,} bytes, and {MAX_NAME_BYTES} between two slashes"
         yield Problem("storage.path", "it is too long for a file system", fix)
 
 
@@ -61,13 +61,13 @@ def every_node_can_mount_the_claim(recipe: Recipe) -> Problems:
         )
 
 
-type NamedPaths = Iterator[tuple[str, PurePosixPath]]
-
-
 def paths_stay_in_the_namespace(
     recipe: Recipe, namespace: str, basis: Basis, launched: Recipe | None
 ) -> Problems:
-    """A run that has launched keeps the paths that it had."""
+    """Refuses paths in other namespaces' folders. A run that has launched keeps the paths that it had.
+
+    Unlike a `@rule`, this needs the recipe's namespace, and to know who named the claim.
+    """
     platform, claim = Profile.model_validate(merge({}, basis.profile)).defaults, recipe.storage.claim_name
     if not claim or claim != platform.storage.claim_name:
         return

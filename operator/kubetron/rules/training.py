@@ -1,10 +1,7 @@
 """Rules for the training options, the schedule and the kernels.
 
-Training options must agree with each other.
-
-A run needs one length, and the phases of its schedule must fit in it.
-
-What needs Transformer Engine. Without it, an option for speed is dropped and any other is refused.
+Options must agree with each other. A run needs one length, and the phases of its schedule must fit in it.
+Without Transformer Engine, an option that needs it for speed is dropped, and any other is refused.
 """
 
 from kubetron.parallelism.grid import Grid, microbatches
@@ -69,32 +66,32 @@ def options_suit_the_precision(recipe: Recipe) -> Problems:
 
 @rule
 def options_have_what_they_need(recipe: Recipe) -> Problems:
-    links, sizes, adam = recipe.communication, recipe.parallelism, recipe.optimizer
+    communication, sizes, adam = recipe.communication, recipe.parallelism, recipe.optimizer
     distributed = ("optimizer.distributed", adam.distributed)
     needs = [
-        ("communication.overlapParamGather", links.overlap_param_gather, *distributed),
+        ("communication.overlapParamGather", communication.overlap_param_gather, *distributed),
         (
             "communication.overlapParamGather",
-            links.overlap_param_gather,
+            communication.overlap_param_gather,
             "communication.overlapGradReduce",
-            links.overlap_grad_reduce,
+            communication.overlap_grad_reduce,
         ),
         (
             "communication.alignParamGather",
-            links.align_param_gather,
+            communication.align_param_gather,
             "communication.overlapParamGather",
-            links.overlap_param_gather,
+            communication.overlap_param_gather,
         ),
         (
             "communication.alignParamGather",
-            links.align_param_gather,
+            communication.align_param_gather,
             "parallelism.virtualPipeline above 1",
             sizes.virtual_pipeline > 1,
         ),
-        ("communication.tensorOverlap", links.tensor_overlap, "parallelism.sequence", sizes.sequence),
+        ("communication.tensorOverlap", communication.tensor_overlap, "parallelism.sequence", sizes.sequence),
         (
             "communication.deferEmbeddingGrad",
-            links.defer_embedding_grad,
+            communication.defer_embedding_grad,
             "parallelism.pipeline",
             sizes.pipeline > 1,
         ),
@@ -137,8 +134,12 @@ def options_are_not_in_conflict(recipe: Recipe) -> Problems:
 
 @rule
 def more_than_one_microbatch_is_deferred(recipe: Recipe) -> Problems:
-    links = recipe.communication
-    if links.defer_embedding_grad and Grid.of(recipe).data and 1 in (links.defer_limit, microbatches(recipe)):
+    communication = recipe.communication
+    if (
+        communication.defer_embedding_grad
+        and Grid.of(recipe).data
+        and 1 in (communication.defer_limit, microbatches(recipe))
+    ):
         yield Problem(
             "communication.deferEmbeddingGrad",
             "Megatron cannot defer just one microbatch",
@@ -147,7 +148,7 @@ def more_than_one_microbatch_is_deferred(recipe: Recipe) -> Problems:
 
 
 @rule
-def prediction_layers_are_recomputed_singly(recipe: Recipe) -> Problems:
+def mtp_layers_are_recomputed_singly(recipe: Recipe) -> Problems:
     recompute = recipe.training.recompute
     if recipe.model.mtp.layers and recompute.method == "uniform" and (recompute.layers or 1) > 1:
         yield Problem(

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubetron.parallelism.grid import Grid
-from kubetron.parallelism.pipeline import balanced_stages, weight
+from kubetron.parallelism.pipeline import balanced_stages, stage_load
 from kubetron.planning.plan import make_plan
 from tests.support.recipes import recipe_of
 
@@ -22,15 +22,18 @@ def test_deepseek_v3_gets_the_splits_that_nvidia_wrote_by_hand():
 
 
 @given(st.integers(1, 16), st.integers(1, 8), st.integers(0, 200), st.integers(0, 2))
-def test_the_automatic_split_is_balanced_by_stage_and_by_rank(ranks, chunks, extra, predictions):
-    tail = "m" * predictions + "L"
+def test_the_automatic_split_is_balanced_by_stage_and_by_rank(ranks, chunks, extra, mtp_layers):
+    tail = "m" * mtp_layers + "L"
     parts = "E" + "t" * max(1, ranks * chunks - 2 + extra) + tail
     stages = balanced_stages(parts, ranks, chunks)
     assert ("".join(stages), len(stages)) == (parts, ranks * chunks)
     assert all(stages)
     assert stages[-1].endswith(tail)
-    if weight(tail) <= weight(parts) // len(stages):
-        for loads in (list(map(weight, stages)), [weight("".join(stages[r::ranks])) for r in range(ranks)]):
+    if stage_load(tail) <= stage_load(parts) // len(stages):
+        for loads in (
+            list(map(stage_load, stages)),
+            [stage_load("".join(stages[r::ranks])) for r in range(ranks)],
+        ):
             assert max(loads) <= min(loads) + 1
 
 

@@ -16,7 +16,7 @@ from kubetron.parallelism.grid import Grid
 from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.planning.plan import make_plan
 from kubetron.planning.search import choose, evaluate
-from kubetron.planning.search.evaluate import Drafts, spec_with
+from kubetron.planning.search.evaluate import LayoutResolver, spec_with
 from kubetron.planning.search.layout import Layout
 from kubetron.planning.search.space import SearchSpace, split_by_cost
 from kubetron.planning.time import estimate_step
@@ -129,30 +129,38 @@ def test_the_choice_is_repeatable_and_the_resolved_recipe_repeats_it():
     assert launch_of(launch.as_resource()["spec"], node_labels=[H200]).hash == launch.hash
 
 
-def test_a_draft_is_what_resolving_its_layout_would_give():
+def test_the_resolver_gives_what_resolving_each_layout_would():
     spec = {"preset": "llama31_8b", "variant": "performance", "communication": {"overlapGradReduce": False}}
     basis = find_basis(spec, {})
-    space, drafts = SearchSpace(resolve(spec, basis, folder="draft"), frozenset()), Drafts(spec, basis)
+    space, resolver = (
+        SearchSpace(resolve(spec, basis, folder="draft"), frozenset()),
+        LayoutResolver(spec, basis),
+    )
     layouts = [layout for outline in space.outlines() for layout in space.variants(outline, 0.25)]
     for layout in Random(0).sample(layouts, 40):
         assert (
-            drafts.recipe(layout).to_json()
+            resolver.recipe(layout).to_json()
             == resolve(spec_with(spec, layout), basis, folder="draft").to_json()
         )
 
 
-def test_blocks_priced_for_one_layout_leave_the_time_of_another_as_it_is():
+def test_blocks_cached_for_one_layout_leave_the_time_of_another_as_it_is():
     spec = {"preset": "deepseek_v2_lite", "model": {"mtp": {"layers": 1}}, "training": {"globalBatchSize": 8}}
-    basis, priced = find_basis(spec, {}), {}
-    space, drafts = SearchSpace(resolve(spec, basis, folder="draft"), frozenset()), Drafts(spec, basis)
-    rungs = [*space.ladders[0], 0.25]
+    basis, work_cache = find_basis(spec, {}), {}
+    space, resolver = (
+        SearchSpace(resolve(spec, basis, folder="draft"), frozenset()),
+        LayoutResolver(spec, basis),
+    )
+    levels = [*space.recompute_levels[0], 0.25]
     layouts = [
-        each for outline in space.outlines() for rung in rungs for each in space.variants(outline, rung)
+        each for outline in space.outlines() for level in levels for each in space.variants(outline, level)
     ]
-    recipes = [drafts.recipe(layout) for layout in Random(0).sample(layouts, 120) if drafts.passes(layout)]
+    recipes = [
+        resolver.recipe(layout) for layout in Random(0).sample(layouts, 120) if resolver.passes(layout)
+    ]
     assert len(recipes) > 50
     for recipe in recipes:
-        assert estimate_step(recipe, priced=priced).parts == estimate_step(recipe).parts
+        assert estimate_step(recipe, work_cache=work_cache).parts == estimate_step(recipe).parts
 
 
 def test_the_commonest_gpu_decides_unless_a_node_selector_picks_another():
@@ -227,7 +235,7 @@ def test_a_search_that_runs_out_of_work_says_so_and_gives_a_fair_layout_that_fit
     spec = with_experts("qwen3_235b_a22b", 32, 4096)
     best = estimate_step(recipe_of(spec)).seconds
     choose._search.cache_clear()
-    monkeypatch.setattr(evaluate, "MOST_WORK", 1000)
+    monkeypatch.setattr(evaluate, "MAX_WORK", 1000)
     launch = launch_of(spec)
     assert launch.warnings == [str(choose.CUT_SHORT)]
     assert estimate_step(launch.recipe).seconds < 1.5 * best

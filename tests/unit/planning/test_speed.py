@@ -82,7 +82,7 @@ def test_a_cluster_gives_the_gpu_and_scattered_nodes_a_slower_step(tmp_path):
     assert near["stepSeconds"] < far["stepSeconds"]
 
 
-def test_a_checkpoint_holds_the_prediction_layer():
+def test_a_checkpoint_holds_the_mtp_layer():
     spec = {"preset": "deepseek_v3"}
     plain = spec | {"model": {"mtp": {"layers": 0}}}
     more = make_plan(recipe_of(spec)).checkpoint_bytes - make_plan(recipe_of(plain)).checkpoint_bytes

@@ -12,7 +12,7 @@ from kubetron.planning.hardware import GPUS, PRODUCT_LABEL, labelled_model
 from kubetron.planning.parameters import rank_trained_parameters
 from kubetron.planning.time import NetworkPlacement, estimate_step, mfu, model_flops
 from kubetron.planning.time.constants import constants_of
-from kubetron.planning.time.device import Device
+from kubetron.planning.time.device import DeviceCosts
 from kubetron.planning.time.stage import stage_works
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
@@ -41,7 +41,7 @@ def parts(spec, **sections):
 
 
 def device_of(recipe):
-    return Device(recipe, GPUS["H100"].rates, constants_of("H100"), None)
+    return DeviceCosts(recipe, GPUS["H100"].rates, constants_of("H100"), None)
 
 
 def placed(level, domains):

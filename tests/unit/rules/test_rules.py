@@ -8,7 +8,7 @@ import pytest
 from kubetron.recipe.defaults import History
 from kubetron.rules import RULES
 from tests.support.recipes import launch_of, on, problems_of, recipe_of, tiny
-from tests.unit.rules.cases.pod_needs import limited_to
+from tests.unit.rules.cases.pod_scheduling import limited_to
 
 SUBJECTS = sorted(path.stem for path in Path(__file__).with_name("cases").glob("*.py"))
 CASES = [case for name in SUBJECTS for case in import_module(f"tests.unit.rules.cases.{name}").CASES]

@@ -1,18 +1,18 @@
-"""Each pipeline rank at its fullest: in a backward pass, in the update, or while the model is built."""
+"""The peak memory of each pipeline rank: in a backward pass, in the update, or while the model is built."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import sumprod
 
 from kubetron.planning.memory import state
-from kubetron.planning.memory.shapes import Cost, Shapes
+from kubetron.planning.memory.shapes import ActivationMemory, Shapes
 from kubetron.planning.memory.stage import in_flight, stage_costs
 from kubetron.recipe.schema.spec import Recipe
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Bytes that torch has allocated on one device."""
+    """The bytes that torch has allocated on one device, by their use."""
 
     weights: float = 0
     gradients: float = 0
@@ -27,7 +27,7 @@ class Memory:
 
     @property
     def state(self) -> float:
-        """What no batch changes."""
+        """The bytes that no batch changes."""
         return self.weights + self.gradients + self.optimizer
 
     @property
@@ -36,23 +36,24 @@ class Memory:
 
 
 def memory_by_rank(recipe: Recipe) -> list[Memory]:
-    """For a recipe that has passed the rules."""
+    """Each pipeline rank's peak, for a recipe that has passed the rules."""
     return list(memory_of_ranks(recipe, range(recipe.parallelism.pipeline)))
 
 
 def memory_of_ranks(recipe: Recipe, ranks: Iterable[int]) -> Iterator[Memory]:
-    """One at a time, so that a search can stop at the first that does not fit."""
+    """The peaks of these ranks, one at a time, so that a search can stop at the first that does not fit."""
     shapes = Shapes(recipe)
     costs = stage_costs(shapes)
     return (_peak(shapes, rank, costs[rank :: recipe.parallelism.pipeline]) for rank in ranks)
 
 
 def peak_bytes(recipe: Recipe) -> float:
+    """The highest peak of any rank."""
     return max(memory.total for memory in memory_by_rank(recipe))
 
 
-def _peak(shapes: Shapes, rank: int, chunks: list[Cost]) -> Memory:
-    held = state.holding(shapes, rank)
+def _peak(shapes: Shapes, rank: int, chunks: list[ActivationMemory]) -> Memory:
+    held = state.rank_contents(shapes, rank)
     resting = Memory(
         weights=state.weight_bytes(shapes, held) + state.fp8_weight_bytes(shapes, held),
         gradients=state.gradient_bytes(shapes, held),
@@ -75,11 +76,11 @@ def _peak(shapes: Shapes, rank: int, chunks: list[Cost]) -> Memory:
     return max(moments, key=lambda memory: memory.total)
 
 
-def _fullest(chunks: list[Cost], moments: Iterable[tuple[list[int], int]]) -> Cost:
+def _fullest(chunks: list[ActivationMemory], moments: Iterable[tuple[list[int], int]]) -> ActivationMemory:
     kept = [cost.kept for cost in chunks]
     counts, running = max(moments, key=lambda moment: sumprod(moment[0], kept) + chunks[moment[1]].scratch)
     pairs = list(zip(counts, chunks, strict=True))
-    return Cost(
+    return ActivationMemory(
         sum(count * cost.activations for count, cost in pairs),
         sum(count * cost.experts for count, cost in pairs),
         sum(count * cost.logits for count, cost in pairs),
@@ -87,7 +88,7 @@ def _fullest(chunks: list[Cost], moments: Iterable[tuple[list[int], int]]) -> Co
     )
 
 
-def _while_building(shapes: Shapes, held: state.Holding) -> Memory:
+def _while_building(shapes: Shapes, held: state.RankContents) -> Memory:
     """Chunk by chunk, the weights are copied into one buffer. FSDP never holds them whole."""
     if shapes.sizes.fsdp:
         return Memory()

@@ -1,17 +1,14 @@
 """Whether a recipe fits its GPU, and the smallest change that would make it fit.
 
-Refuses a recipe that cannot fit its GPU, and warns of one that may not.
-
-The smallest change that makes a recipe fit.
-
-Tells where the GPUs that a run may get differ from those that it was checked for.
+A recipe that cannot fit is refused, and one that may not fit draws a warning. So does one whose nodes may
+have other GPUs than those that it was checked for.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
 
-from kubetron.planning.effort import Rewrite, rationed
+from kubetron.planning.effort import Rewrite, with_budget
 from kubetron.planning.hardware import (
     GPUS,
     PRODUCT_LABEL,
@@ -35,9 +32,13 @@ FRAGMENTATION = 1.03
 OUTSIDE_TORCH = 1.5 * GIB
 COMFORTABLE = 0.9  # the share of the GPU that a suggested recipe takes at most
 
-MOST_MOVES = 16
+MAX_MOVES = 16
 WORTHWHILE = 0.97  # a move must leave no more than this of the peak
 GPUS_ON_FAST_LINKS = 8
+
+
+type Changes = dict[str, object]
+"""Values by the paths of their fields."""
 
 
 def room_in(capacity: float) -> float:
@@ -46,10 +47,12 @@ def room_in(capacity: float) -> float:
 
 
 def is_close(peak: float, capacity: float) -> bool:
+    """Whether that peak leaves too little for CUDA, NCCL and fragmentation."""
     return peak > room_in(capacity)
 
 
 def fits_the_gpu(recipe: Recipe, capacity: GpuMemory, launched: Recipe | None, rewrite: Rewrite) -> Problems:
+    """An error or a warning if the peak is near `capacity` or above it, with the nearest change that fits."""
     rank, memory = max(enumerate(memory_by_rank(recipe)), key=lambda pair: pair[1].total)
     if not is_close(memory.total, capacity.bytes):
         return
@@ -62,13 +65,26 @@ def fits_the_gpu(recipe: Recipe, capacity: GpuMemory, launched: Recipe | None, r
     is_refused = recipe.checks.memory == "refuse" and _cannot_fit(recipe, memory, capacity, launched)
     room = min(COMFORTABLE * capacity.bytes, room_in(capacity.bytes))
     fixes = [_nearest(recipe, room, rewrite)]
-    fixes += ["name your GPU in resources.device"] * capacity.is_assumed
-    fixes += ["set checks.memory: warn to try anyway"] * is_refused
+    if capacity.is_assumed:
+        fixes.append("name your GPU in resources.device")
+    if is_refused:
+        fixes.append("set checks.memory: warn to try anyway")
     yield Problem("resources", message, "; or ".join(fixes), is_warning=not is_refused)
 
 
+def gpu_mismatches(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Problems:
+    """Where the GPUs that a run may get differ from those that the rules have passed it for.
+
+    Nodes' labels only draw warnings, since a pool may gain other nodes.
+    """
+    yield from _selects_another_gpu(recipe)
+    yield from _lacks_fp8(recipe, node_labels)
+    if not recipe.scheduling.is_placed_by_kubetron:  # Kubetron's own placer reads the memory labels
+        yield from _lacks_memory(recipe, node_labels)
+
+
 def _cannot_fit(recipe: Recipe, memory: Memory, capacity: GpuMemory, launched: Recipe | None) -> bool:
-    """Whatever the unknowns are."""
+    """Whether it is too large whatever the GPU and the examples' lengths turn out to be."""
     if launched and launched.checks == recipe.checks and peak_bytes(launched) >= memory.total:
         return False  # a run that was admitted is not ended by a later release's arithmetic
     may_be_short = recipe.data.is_sft and not recipe.data.packing
@@ -84,17 +100,15 @@ def _breakdown(memory: Memory) -> str:
 
 
 def _nearest(recipe: Recipe, room: float, rewrite: Rewrite) -> str:
-    if remedy := nearest_fit(recipe, room, rewrite):
+    if remedy := _nearest_fit(recipe, room, rewrite):
         return f"it needs {remedy.peak / GIB:,.1f} GiB with {remedy}"
     return "shorten training.sequenceLength, or spread the model over more devices"
 
 
-type Changes = dict[str, object]
-"""Values by the paths of their fields."""
-
-
 @dataclass(frozen=True)
-class Remedy:
+class _Remedy:
+    """Changes to a recipe, with the recipe and the peak that they give."""
+
     changes: Changes
     recipe: Recipe
     peak: float
@@ -103,10 +117,10 @@ class Remedy:
         return ", ".join(f"{path}: {_as_yaml(value)}" for path, value in self.changes.items())
 
 
-def nearest_fit(recipe: Recipe, room: float, rewrite: Rewrite) -> Remedy | None:
-    """Neither the model, the data nor the global batch changes, and nodes are added last."""
-    best, rewrite = Remedy({}, recipe, peak_bytes(recipe)), rationed(recipe, rewrite)
-    for _ in range(MOST_MOVES):
+def _nearest_fit(recipe: Recipe, room: float, rewrite: Rewrite) -> _Remedy | None:
+    """A few changes that fit `room`. The model, the data and the global batch stay, and nodes come last."""
+    best, rewrite = _Remedy({}, recipe, peak_bytes(recipe)), with_budget(recipe, rewrite)
+    for _ in range(MAX_MOVES):
         options = list(_tried(best, _in_place(best.recipe), rewrite))
         options = options or list(_tried(best, _on_more_nodes(best.recipe), rewrite))
         if not options:
@@ -118,7 +132,7 @@ def nearest_fit(recipe: Recipe, room: float, rewrite: Rewrite) -> Remedy | None:
 
 
 def _in_place(recipe: Recipe) -> Iterator[Changes]:
-    """Those that cost the least speed come first."""
+    """Changes that keep the devices, those that cost the least speed first."""
     sizes, training = recipe.parallelism, recipe.training
     yield {"optimizer.distributed": True}
     yield {"parallelism.sequence": sizes.tensor > 1}
@@ -154,24 +168,21 @@ def _on_more_nodes(recipe: Recipe) -> Iterator[Changes]:
     more: Changes = {"resources.nodes": 2 * resources.nodes}
     if resources.nodes == 1 and 2 * resources.devices_per_node <= GPUS_ON_FAST_LINKS:
         more = {"resources.devicesPerNode": 2 * resources.devices_per_node}
-        recipe = recipe.model_copy(
-            update={
-                "resources": resources.model_copy(update={"devices_per_node": 2 * resources.devices_per_node})
-            }
-        )
+        doubled = resources.model_copy(update={"devices_per_node": 2 * resources.devices_per_node})
+        recipe = recipe.model_copy(update={"resources": doubled})
     yield more
     yield from (more | changes for changes in _wider(recipe))
 
 
-def _tried(start: Remedy, moves: Iterator[Changes], rewrite: Rewrite) -> Iterator[Remedy]:
+def _tried(start: _Remedy, moves: Iterator[Changes], rewrite: Rewrite) -> Iterator[_Remedy]:
     for move in moves:
         remedy = _applied(start.changes | move, rewrite)
         if remedy and remedy.peak < WORTHWHILE * start.peak:
             yield remedy
 
 
-def _pruned(remedy: Remedy, room: float, rewrite: Rewrite) -> Remedy:
-    """Later moves may have made an earlier one needless."""
+def _pruned(remedy: _Remedy, room: float, rewrite: Rewrite) -> _Remedy:
+    """Drops each change that later ones have made needless."""
     for path in list(remedy.changes):
         without = _applied(
             {other: value for other, value in remedy.changes.items() if other != path}, rewrite
@@ -181,22 +192,14 @@ def _pruned(remedy: Remedy, room: float, rewrite: Rewrite) -> Remedy:
     return remedy
 
 
-def _applied(changes: Changes, rewrite: Rewrite) -> Remedy | None:
+def _applied(changes: Changes, rewrite: Rewrite) -> _Remedy | None:
     nested = ({path.partition(".")[0]: {path.partition(".")[2]: value}} for path, value in changes.items())
     recipe = rewrite(reduce(merge, nested, {}))
-    return Remedy(changes, recipe, peak_bytes(recipe)) if recipe else None
+    return _Remedy(changes, recipe, peak_bytes(recipe)) if recipe else None
 
 
 def _as_yaml(value: object) -> str:
     return str(value).replace("'", "").replace("True", "true").replace("False", "false")
-
-
-def mismatches(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Problems:
-    """For a recipe that has passed the rules. Nodes' labels only draw warnings: a pool may gain others."""
-    yield from _selects_another_gpu(recipe)
-    yield from _lacks_fp8(recipe, node_labels)
-    if not recipe.scheduling.is_placed_by_kubetron:  # Kubetron's own placer reads the memory labels
-        yield from _lacks_memory(recipe, node_labels)
 
 
 def _selects_another_gpu(recipe: Recipe) -> Problems:

@@ -1,9 +1,4 @@
-"""The sizes of one micro-batch's tensors on one device, and the memory that operations keep of them.
-
-What a stretch of the model costs one micro-batch, and how stretches combine.
-
-The sizes of one micro-batch's tensors on one device, and what the simplest operations keep of them.
-"""
+"""The sizes of one micro-batch's tensors on one device, and the memory that operations keep of them."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,12 +6,15 @@ from functools import cached_property
 from kubetron.recipe.layers import LinearLayers, LinearShape, Sharding, linear_layers
 from kubetron.recipe.schema.spec import Recipe
 
-FP32 = 4
+FP32 = 4  # bytes
 
 
 @dataclass(frozen=True)
-class Cost:
-    """In bytes. The first three are kept from the forward pass until the backward pass."""
+class ActivationMemory:
+    """The bytes that consecutive modules need for one micro-batch.
+
+    The first three fields are kept from the forward pass until the backward pass.
+    """
 
     activations: float = 0
     experts: float = 0
@@ -28,26 +26,29 @@ class Cost:
     def kept(self) -> float:
         return self.activations + self.experts + self.logits
 
-    def __add__(self, later: "Cost") -> "Cost":
-        """By the time that the backward pass reaches this stretch, it has freed the later one."""
-        return Cost(
+    def __add__(self, later: "ActivationMemory") -> "ActivationMemory":
+        """These modules and then `later`, which the backward pass has freed by the time that it is here."""
+        return ActivationMemory(
             self.activations + later.activations,
             self.experts + later.experts,
             self.logits + later.logits,
             max(self.scratch - later.kept, later.scratch),
         )
 
-    def recomputed(self, inputs: float) -> "Cost":
+    def recomputed(self, inputs: float) -> "ActivationMemory":
         """Keeps only its inputs, and makes the rest again just before its backward pass."""
-        return Cost(inputs, scratch=max(0, self.kept - inputs) + self.scratch)
+        return ActivationMemory(inputs, scratch=max(0, self.kept - inputs) + self.scratch)
 
-    def without(self, activations: float) -> "Cost":
+    def without(self, activations: float) -> "ActivationMemory":
         """Gives up some activations, and makes them again."""
         return replace(self, activations=self.activations - activations, scratch=self.scratch + activations)
 
 
 class Shapes:
-    """`split` and `whole` give elements. The others give bytes."""
+    """The sizes of one micro-batch's tensors on one device.
+
+    `split` and `whole` give elements. The other methods give the bytes that an operation keeps.
+    """
 
     def __init__(self, recipe: Recipe, length: int = 0) -> None:
         """`length` is the tokens of one sample, if they are not those of the sequence."""
@@ -55,14 +56,14 @@ class Shapes:
         self.recipe, self.model, self.sizes = recipe, recipe.model, sizes
         # MLA's down projections count as whole: where they are split, a rank has as many more tokens.
         self.sharding = Sharding(sizes.tensor, sizes.expert, sizes.expert_tensor)
-        self.width = FP32 if training.precision == "fp32" else 2
+        self.width = FP32 if training.precision == "fp32" else 2  # the bytes of one element
         self.is_fp8 = training.precision == "fp8"
         self.on_gpu = recipe.resources.on_gpu
         self.has_te = not recipe.has_torch_kernels
         self.tokens = training.micro_batch_size * (length or training.sequence_length) / sizes.context
-        self.own_tokens = self.tokens / (sizes.tensor if sizes.sequence else 1)
+        self.own_tokens = self.tokens / (sizes.tensor if sizes.sequence else 1)  # after SP
         self.hidden = self.whole(self.model.hidden_size)
-        self.stream = self.hidden * self.width
+        self.stream = self.hidden * self.width  # the bytes of the residual stream
         # Transformer Engine adds each weight's gradient straight into the gradient buffer.
         fuses = recipe.megatron.transformer.get("gradient_accumulation_fusion", not sizes.fsdp)
         self.fuses_weight_gradients = self.has_te and bool(fuses)
@@ -72,11 +73,11 @@ class Shapes:
         return linear_layers(self.model)
 
     def split(self, columns: float) -> float:
-        """Of a tensor whose columns the tensor ranks share."""
+        """The elements of a tensor whose columns the tensor ranks share."""
         return self.tokens * columns / self.sizes.tensor
 
     def whole(self, columns: float) -> float:
-        """Of one whose columns they do not."""
+        """The elements of a tensor whose columns they do not share."""
         return self.own_tokens * columns
 
     def recomputes(self, module: str) -> bool:
@@ -103,5 +104,5 @@ class Shapes:
         return thin + shared * bool(adapters)
 
     def weight_gradient(self, parameters: float) -> float:
-        """Of one micro-batch, until it is added to the gradient buffer."""
+        """One micro-batch's gradient of so many weights, until it is added to the gradient buffer."""
         return 0 if self.fuses_weight_gradients or self.recipe.peft.is_on else parameters * self.width

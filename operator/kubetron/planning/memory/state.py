@@ -1,8 +1,6 @@
 """What a device holds between steps: weights, gradients, Adam's state and the libraries' buffers.
 
-What a device holds between steps: weights, their gradients and Adam's state.
-
-What the libraries allocate for themselves: workspaces, caches and buffers for traffic.
+The buffers are what the libraries allocate for themselves: workspaces, caches and room for traffic.
 """
 
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from kubetron.parallelism.grid import Grid, microbatches, padded_vocab_size, tab
 from kubetron.parallelism.pipeline import stages_of_rank
 from kubetron.parallelism.traffic import layer_counts
 from kubetron.planning.hardware import GPUS
-from kubetron.planning.memory.shapes import FP32, Cost, Shapes
+from kubetron.planning.memory.shapes import FP32, ActivationMemory, Shapes
 from kubetron.planning.parameters import rank_adapter_parameters, rank_parameters
 from kubetron.recipe.layers import LinearShape
 
@@ -23,12 +21,12 @@ FSDP_UNIT = 10**9  # the parameters that Megatron FSDP lets be in transit, unles
 
 
 @dataclass(frozen=True)
-class Holding:
-    """One device's parameters, before FSDP shares them out."""
+class RankContents:
+    """One device's layers and parameters, before FSDP shards them."""
 
-    parts: str
+    layout: str
     """All of its stages, in the letters of a pipeline layout."""
-    sparse_layers: int
+    moe_layers: int
     parameters: int
     trained: int
     routed: int
@@ -36,51 +34,53 @@ class Holding:
 
     @property
     def layers(self) -> int:
-        return self.parts.count("t") + self.parts.count("m")
+        return self.layout.count("t") + self.layout.count("m")
 
 
-def holding(shapes: Shapes, rank: int) -> Holding:
+def rank_contents(shapes: Shapes, rank: int) -> RankContents:
+    """What one device of that pipeline rank holds."""
     recipe, moe_layers = shapes.recipe, layer_counts(shapes.recipe)[1][rank]
     own, adapters = rank_parameters(recipe, rank), rank_adapter_parameters(recipe, rank)
     experts = sum(layer.local_parameters(shapes.sharding) for layer in shapes.linears.routed_experts)
-    return Holding(
-        parts="".join(stages_of_rank(recipe, rank)),
-        sparse_layers=moe_layers,
+    return RankContents(
+        layout="".join(stages_of_rank(recipe, rank)),
+        moe_layers=moe_layers,
         parameters=own + adapters,
         trained=adapters if recipe.peft.is_on else own,
         routed=moe_layers * experts,
     )
 
 
-def updated_parameters(shapes: Shapes, held: Holding) -> float:
-    """Those whose Adam state this device has."""
+def _updated_parameters(shapes: Shapes, held: RankContents) -> float:
+    """The parameters whose Adam state this device has."""
     if not shapes.recipe.optimizer.distributed:
         return held.trained
     grid, routed = Grid.of(shapes.recipe), 0 if shapes.recipe.peft.is_on else held.routed
     return (held.trained - routed) / (grid.data * grid.context) + routed / grid.expert_data
 
 
-def weight_bytes(shapes: Shapes, held: Holding) -> float:
-    return (updated_parameters(shapes, held) if shapes.sizes.fsdp else held.parameters) * shapes.width
+def weight_bytes(shapes: Shapes, held: RankContents) -> float:
+    return (_updated_parameters(shapes, held) if shapes.sizes.fsdp else held.parameters) * shapes.width
 
 
 def gradient_width(shapes: Shapes) -> int:
+    """The bytes of one element of the gradient buffer."""
     return FP32 if shapes.recipe.communication.grad_reduce_in_fp32 else shapes.width
 
 
-def gradient_bytes(shapes: Shapes, held: Holding) -> float:
+def gradient_bytes(shapes: Shapes, held: RankContents) -> float:
     if not shapes.sizes.fsdp:
         return held.trained * gradient_width(shapes)
     width = gradient_width(shapes) if shapes.recipe.optimizer.precision_aware else FP32
-    return updated_parameters(shapes, held) * width
+    return _updated_parameters(shapes, held) * width
 
 
-def optimizer_bytes(shapes: Shapes, held: Holding) -> float:
-    return updated_parameters(shapes, held) * optimizer_width(shapes)
+def optimizer_bytes(shapes: Shapes, held: RankContents) -> float:
+    return _updated_parameters(shapes, held) * optimizer_width(shapes)
 
 
 def optimizer_width(shapes: Shapes) -> int:
-    """Adam's two moments, and its exact copy of weights that have 16 bits."""
+    """The optimizer's bytes for a parameter: Adam's two moments, and an fp32 copy of a 16-bit weight."""
     recipe, moments = shapes.recipe, 2 * FP32
     if recipe.optimizer.precision_aware:
         types = [
@@ -91,22 +91,23 @@ def optimizer_width(shapes: Shapes) -> int:
     return moments + FP32 * has_copy
 
 
-def widened_gradient_bytes(shapes: Shapes, held: Holding) -> float:
-    """For the update, gradients of 16 bits are copied to fp32."""
+def widened_gradient_bytes(shapes: Shapes, held: RankContents) -> float:
+    """The fp32 copy that the update makes of 16-bit gradients."""
     takes_them_as_they_are = shapes.recipe.optimizer.precision_aware or shapes.sizes.fsdp
     if takes_them_as_they_are or gradient_width(shapes) == FP32:
         return 0
-    return updated_parameters(shapes, held) * FP32
+    return _updated_parameters(shapes, held) * FP32
 
 
-def workspace_bytes(shapes: Shapes, held: Holding) -> float:
+def workspace_bytes(shapes: Shapes, held: RankContents) -> float:
+    """The workspaces of cuBLAS, and Transformer Engine's dummy weight gradients."""
     if not shapes.on_gpu:
         return 0
-    streams = 2 + shapes.has_te * (1 + 4 * (shapes.model.moe.grouped_gemm and held.sparse_layers > 0))
-    return streams * WORKSPACE + _stand_in_gradients(shapes, held)
+    streams = 2 + shapes.has_te * (1 + 4 * (shapes.model.moe.grouped_gemm and held.moe_layers > 0))
+    return streams * WORKSPACE + _dummy_gradients(shapes, held)
 
 
-def _stand_in_gradients(shapes: Shapes, held: Holding) -> float:
+def _dummy_gradients(shapes: Shapes, held: RankContents) -> float:
     """Where gradients go straight to their buffer, autograd is handed an unused tensor of each shape."""
     if not shapes.fuses_weight_gradients or shapes.recipe.peft.is_on:
         return 0
@@ -114,15 +115,15 @@ def _stand_in_gradients(shapes: Shapes, held: Holding) -> float:
     present: list[LinearShape] = []
     if held.layers:
         present += linears.attention
-    if held.layers > held.sparse_layers:
+    if held.layers > held.moe_layers:
         present += linears.mlp
-    if held.sparse_layers:
+    if held.moe_layers:
         present += linears.routed_experts + linears.shared_experts
-    output_layer = table_parameters(shapes.recipe) if "L" in held.parts else 0
+    output_layer = table_parameters(shapes.recipe) if "L" in held.layout else 0
     return (sum(layer.local_weights(shapes.sharding) for layer in present) + output_layer) * shapes.width
 
 
-def fp8_weight_bytes(shapes: Shapes, held: Holding) -> float:
+def fp8_weight_bytes(shapes: Shapes, held: RankContents) -> float:
     """Each layer's weights in FP8, and again transposed unless the GPU multiplies them either way."""
     if not shapes.is_fp8:
         return 0
@@ -133,19 +134,20 @@ def fp8_weight_bytes(shapes: Shapes, held: Holding) -> float:
     return _in_layers(shapes, held) * (1 if needs_one else 2)
 
 
-def communication_bytes(shapes: Shapes, held: Holding, passing: Cost) -> float:
+def communication_bytes(shapes: Shapes, held: RankContents, passing: ActivationMemory) -> float:
+    """The buffers of SP, the pipeline, deferred gradients and FSDP, while `passing` is kept."""
     sizes, communication = shapes.sizes, shapes.recipe.communication
     gathered = shapes.tokens * shapes.model.hidden_size * shapes.width
-    total = gathered * (sizes.sequence and ("L" in held.parts or not shapes.has_te))
+    total = gathered * (sizes.sequence and ("L" in held.layout or not shapes.has_te))
     # Received ahead of their turn, or still being sent: activations forward, and gradients back.
     total += shapes.stream * (sizes.pipeline > 1) * (4 if sizes.virtual_pipeline > 1 else 2)
-    if communication.defer_embedding_grad and shapes.has_te and "L" in held.parts:
+    if communication.defer_embedding_grad and shapes.has_te and "L" in held.layout:
         waiting = min(microbatches(shapes.recipe), communication.defer_limit or microbatches(shapes.recipe))
         total += waiting * (shapes.stream + shapes.split(padded_vocab_size(shapes.recipe)) * shapes.width)
     return total + (_gathered_by_fsdp(shapes, held, passing) if sizes.fsdp else 0)
 
 
-def _gathered_by_fsdp(shapes: Shapes, held: Holding, passing: Cost) -> float:
+def _gathered_by_fsdp(shapes: Shapes, held: RankContents, passing: ActivationMemory) -> float:
     """The tables and their gradients stay whole. Layers are gathered ahead, and their gradients queue."""
     grid = Grid.of(shapes.recipe)
     layers, layer = _in_layers(shapes, held), _in_layers(shapes, held) / held.layers
@@ -159,7 +161,7 @@ def _gathered_by_fsdp(shapes: Shapes, held: Holding, passing: Cost) -> float:
     return (weights * shapes.width + gradients) * (grid.data * grid.context > 1)
 
 
-def _in_layers(shapes: Shapes, held: Holding) -> float:
-    has_embedding, has_output = "E" in held.parts or "m" in held.parts, "L" in held.parts
+def _in_layers(shapes: Shapes, held: RankContents) -> float:
+    has_embedding, has_output = "E" in held.layout or "m" in held.layout, "L" in held.layout
     tables = max(has_embedding, has_output) if shapes.model.tied_embeddings else has_embedding + has_output
     return held.parameters - tables * table_parameters(shapes.recipe)

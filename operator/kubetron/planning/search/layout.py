@@ -13,12 +13,15 @@ from kubetron.recipe.schema.training import Recompute
 
 AUTO = "parallelism.auto"
 IN_TRAINING = ("micro_batch_size", "recompute")
-NOTHING = Recompute()
+NO_RECOMPUTE = Recompute()
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Its fields have the names of the recipe's."""
+    """One candidate of the search: the parallel sizes, the micro-batch and what is recomputed.
+
+    Its fields have the names of the recipe's.
+    """
 
     tensor: int = 1
     sequence: bool = False
@@ -29,7 +32,7 @@ class Layout:
     expert: int = 1
     expert_tensor: int = 1
     micro_batch_size: int = 1
-    recompute: Recompute = NOTHING
+    recompute: Recompute = NO_RECOMPUTE
 
     def __hash__(self) -> int:
         """A recompute's list of modules has no hash."""
@@ -49,7 +52,7 @@ class Layout:
         return spec
 
     def laid_over(self, recipe: Recipe) -> Recipe:
-        """Far quicker than resolving, but nothing follows the new values."""
+        """The recipe with these values. It is far quicker than resolving, but no default follows them."""
         sizes = dict(vars(self))
         training = recipe.training.model_copy(update={name: sizes.pop(name) for name in IN_TRAINING})
         parallelism = recipe.parallelism.model_copy(update=sizes)
@@ -60,23 +63,26 @@ NAMES = tuple(field.name for field in fields(Layout))
 
 
 def path_of(name: str) -> str:
+    """The recipe's dotted path for a field of Layout."""
     return f"{_section(name)}.{to_camel(name)}"
 
 
 def pinned_in(spec: Json) -> frozenset[str]:
-    """What the user wrote. A preset's values are not among them."""
+    """The fields of Layout that the user wrote. A preset's values are not among them."""
     return frozenset(name for name in NAMES if is_set(spec, path_of(name)))
 
 
 def describe(recompute: Recompute) -> str:
+    """What is recomputed, in a few words."""
     if recompute.granularity == "selective":
         return ", ".join(recompute.modules or ())
     if recompute.method == "block":
-        return f"{recompute.layers} layer{'s' * (recompute.layers != 1)} a stage"
+        return "1 layer a stage" if recompute.layers == 1 else f"{recompute.layers} layers a stage"
     return recompute.granularity
 
 
 def summary(recipe: Recipe) -> str:
+    """The recipe's layout, as messages name it."""
     size, recompute = recipe.training.micro_batch_size, describe(recipe.training.recompute)
     return f"{Grid.of(recipe)} (micro-batch {size}, recompute: {recompute})"
 

@@ -1,11 +1,10 @@
-"""The candidate layouts of the search.
+"""The candidate layouts that are worth scoring. The rules, not this file, decide which of them can run.
 
-The layouts that are worth weighing. The rules, not this file, decide which of them can run.
+An outline is a layout with only its parallel sizes and its micro-batch chosen. Its variants add the virtual
+pipeline, the split of the layers into stages, and a level of recomputation.
 
-scheduling.keepWithin, as the most pods that a group may have. A wider one would wait for ever.
-
-A split of the layers by what they cost. The plain one takes the embedding and the loss for a layer each,
-but the embedding costs almost nothing, and the loss of a small model as much as several layers.
+Besides `auto`, the layers are split by what they cost. `auto` takes the embedding and the loss for a layer
+each, but the embedding costs almost nothing, and the loss of a small model as much as several layers.
 """
 
 from collections import Counter
@@ -18,7 +17,7 @@ from math import ceil, gcd
 from typing import cast
 
 from kubetron.parallelism.grid import Grid
-from kubetron.planning.search.layout import NOTHING, Layout
+from kubetron.planning.search.layout import NO_RECOMPUTE, Layout
 from kubetron.recipe import layout_string
 from kubetron.recipe.layers import linear_layers, weights_in
 from kubetron.recipe.layout_string import abbreviate
@@ -29,36 +28,29 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Recompute, RecomputedModule
 from kubetron.rules.base import divisors
 
-MOST_TENSOR = 16
-FEWEST_TOKENS_A_CONTEXT_RANK = 512
-MOST_TOKENS_A_MICROBATCH = 65_536  # matrix products have long reached their full speed
-MOST_PIPELINE = MAXIMA["parallelism.pipeline",]
-MOST_CHUNKS = MAXIMA["parallelism.virtualPipeline",]
-MOST_STAGES = MAXIMA["parallelism.pipeline", "parallelism.virtualPipeline"]
+MAX_TENSOR = 16
+MIN_TOKENS_PER_CONTEXT_RANK = 512
+MAX_TOKENS_PER_MICROBATCH = 65_536  # matrix products have long reached their full speed
+MAX_PIPELINE = MAXIMA["parallelism.pipeline",]
+MAX_CHUNKS = MAXIMA["parallelism.virtualPipeline",]
+MAX_STAGES = MAXIMA["parallelism.pipeline", "parallelism.virtualPipeline"]
 
-EVERYTHING = Recompute(granularity="full", method="uniform", layers=1)
+FULL_RECOMPUTE = Recompute(granularity="full", method="uniform", layers=1)
 
-type Rung = Recompute | float
+type RecomputeLevel = Recompute | float
 """A way to recompute. A number is the share of each stage's layers to recompute whole."""
-
-
-@lru_cache(maxsize=256)
-def _fewest_chunks(layers: int, ranks: int) -> list[int]:
-    """Of the counts that give the longest stage the same length, only the least."""
-    counts = range(min(MOST_CHUNKS, min(MOST_STAGES, layers + 2) // ranks), 0, -1)
-    least = [{ceil(n / (ranks * count)): count for count in counts} for n in (layers, layers + 2)]
-    return sorted({1, *least[0].values(), *least[1].values()})
-
-
-type Reach = tuple[tuple[str, int], ...]
+type PodLimits = tuple[tuple[str, int], ...]
+"""The most pods that a group of each axis may have. A wider one would wait for ever."""
 
 
 @dataclass(frozen=True)
 class SearchSpace:
+    """The layouts of one recipe that keep to its pinned fields and to keepWithin."""
+
     recipe: Recipe
     """Its values count where they are pinned."""
     pinned: frozenset[str]
-    reach: Reach = ()
+    pod_limits: PodLimits = ()
 
     @cached_property
     def given(self) -> Layout:
@@ -78,13 +70,14 @@ class SearchSpace:
             sizes = list(self._micro_batches(batch, context))
             for expert, expert_tensor in self._expert_sizes(tensor, resources.devices // pipeline):
                 grid = Grid(resources.devices, tensor, context, pipeline, 1, expert, expert_tensor)
-                if is_within(self.reach, grid, resources.devices_per_node):
+                if is_within(self.pod_limits, grid, resources.devices_per_node):
                     for size in sizes:
                         yield replace(
                             sized, expert=expert, expert_tensor=expert_tensor, micro_batch_size=size
                         )
 
     def chunk_counts(self, outline: Layout) -> list[int]:
+        """The virtual pipeline sizes to try, in rising order."""
         ranks, training = outline.pipeline, self.recipe.training
         if "virtual_pipeline" in self.pinned:
             return [self.given.virtual_pipeline]
@@ -96,35 +89,38 @@ class SearchSpace:
         return _fewest_chunks(self.recipe.model.layers, ranks)
 
     def splits(self, outline: Layout, chunks: int) -> list[str]:
+        """The values of pipelineLayout to try."""
         model, ranks = self.recipe.model, outline.pipeline
         if "pipeline_layout" in self.pinned or ranks == 1 or ranks * chunks > model.layers + 2:
             return [outline.pipeline_layout]
-        tail = tail_cost(model, self.recipe.training.sequence_length)
+        tail = _tail_cost(model, self.recipe.training.sequence_length)
         return ["auto", split_by_cost(model.layers, model.mtp.layers, tail, ranks, chunks)]
 
     @cached_property
-    def ladders(self) -> list[list[Rung]]:
-        """Each climbs from the fastest to the smallest. The last rung of the last is the smallest of all."""
+    def recompute_levels(self) -> list[list[RecomputeLevel]]:
+        """The selective levels, then the full ones, each from the fastest to the one with least memory."""
         if "recompute" in self.pinned:
             return [[self.given.recompute]]
         cheap, block = self._cheap_modules(), "moe" if self.recipe.model.moe.experts else "mlp"
-        lists = [cheap] * bool(cheap) + [[*(name for name in cheap if name != "moe_act"), block]]
+        with_block = [*(name for name in cheap if name != "moe_act"), block]
+        lists = [cheap, with_block] if cheap else [with_block]
         selective = [
             Recompute(granularity="selective", modules=cast(list[RecomputedModule], m)) for m in lists
         ]
-        return [[NOTHING, *selective], [0.125, 0.25, 0.5, 0.75, EVERYTHING]]
+        return [[NO_RECOMPUTE, *selective], [0.125, 0.25, 0.5, 0.75, FULL_RECOMPUTE]]
 
-    def completed(self, outline: Layout, rung: Rung, chunks: int, split: str) -> Layout:
-        if isinstance(rung, float):
-            layers = ceil(rung * ceil(self.recipe.model.layers / (outline.pipeline * chunks)))
+    def completed(self, outline: Layout, level: RecomputeLevel, chunks: int, split: str) -> Layout:
+        """The variant of an outline with these choices."""
+        if isinstance(level, float):
+            layers = ceil(level * ceil(self.recipe.model.layers / (outline.pipeline * chunks)))
             is_all = layers * outline.pipeline * chunks >= self.recipe.model.layers
-            rung = EVERYTHING if is_all else Recompute(granularity="full", method="block", layers=layers)
-        return replace(outline, virtual_pipeline=chunks, pipeline_layout=split, recompute=rung)
+            level = FULL_RECOMPUTE if is_all else Recompute(granularity="full", method="block", layers=layers)
+        return replace(outline, virtual_pipeline=chunks, pipeline_layout=split, recompute=level)
 
-    def variants(self, outline: Layout, rung: Rung) -> Iterator[Layout]:
+    def variants(self, outline: Layout, level: RecomputeLevel) -> Iterator[Layout]:
         for chunks in self.chunk_counts(outline):
             yield from (
-                self.completed(outline, rung, chunks, split) for split in self.splits(outline, chunks)
+                self.completed(outline, level, chunks, split) for split in self.splits(outline, chunks)
             )
 
     def _free[T](self, name: str, choices: Iterable[T]) -> list[T]:
@@ -141,12 +137,10 @@ class SearchSpace:
         model, training, resources = self.recipe.model, self.recipe.training, self.recipe.resources
         world, length = resources.devices, training.sequence_length
         contexts = [n for n in divisors(world) if n == 1 or length % (2 * n) == 0]
-        most_ranks = 1 if self.recipe.parallelism.fsdp else min(MOST_PIPELINE, model.layers)
+        most_ranks = 1 if self.recipe.parallelism.fsdp else min(MAX_PIPELINE, model.layers)
         for tensor, context, pipeline in product(
-            self._free("tensor", (n for n in divisors(model.attention_heads) if n <= MOST_TENSOR)),
-            self._free(
-                "context", (n for n in contexts if n <= max(2, length / FEWEST_TOKENS_A_CONTEXT_RANK))
-            ),
+            self._free("tensor", (n for n in divisors(model.attention_heads) if n <= MAX_TENSOR)),
+            self._free("context", (n for n in contexts if n <= max(2, length / MIN_TOKENS_PER_CONTEXT_RANK))),
             self._free("pipeline", (n for n in divisors(world) if n <= most_ranks)),
         ):
             data, spare = divmod(world, tensor * context * pipeline)
@@ -161,19 +155,19 @@ class SearchSpace:
         ):
             # Ranks that could each hold whole experts gain nothing by splitting them.
             is_needless = experts and gcd(experts // expert, expert_tensor) > 1
-            is_chosen = self.pinned & {"expert", "expert_tensor"} or "expert" in dict(self.reach)
+            is_chosen = self.pinned & {"expert", "expert_tensor"} or "expert" in dict(self.pod_limits)
             if stage % (expert * expert_tensor) == 0 and (is_chosen or not is_needless):
                 yield expert, expert_tensor
 
     def _micro_batches(self, batch: int, context: int) -> Iterator[int]:
-        most = MOST_TOKENS_A_MICROBATCH * context // self.recipe.training.sequence_length
+        most = MAX_TOKENS_PER_MICROBATCH * context // self.recipe.training.sequence_length
         # Ranks that could each hold whole sequences gain nothing by splitting them.
         useful = (n for n in divisors(batch) if "context" in self.pinned or gcd(n, context) == 1)
         sizes = self._free("micro_batch_size", (n for n in useful if n <= max(1, most)))
         return (size for size in sizes if batch % size == 0)
 
     def _cheap_modules(self) -> list[str]:
-        """Those with little arithmetic for what they keep. They are Transformer Engine's alone."""
+        """The modules with little arithmetic for what they keep. Only Transformer Engine recomputes them."""
         model, training = self.recipe.model, self.recipe.training
         is_delayed = training.precision == "fp8" and training.fp8.scaling == "delayed"
         has = {
@@ -184,8 +178,10 @@ class SearchSpace:
         return [name for name, is_there in has.items() if is_there and not self.recipe.has_torch_kernels]
 
 
-def reach_of(recipe: Recipe, levels: Sequence[Level], node_labels: Sequence[Mapping[str, str]]) -> Reach:
-    """A level whose size no label tells sets no limit."""
+def pod_limits_of(
+    recipe: Recipe, levels: Sequence[Level], node_labels: Sequence[Mapping[str, str]]
+) -> PodLimits:
+    """scheduling.keepWithin as numbers of pods. A level whose size no label tells sets no limit."""
     most = {NODE: 1}
     for level in levels:
         domains = Counter(labels[level.node_label] for labels in node_labels if level.node_label in labels)
@@ -197,7 +193,8 @@ def reach_of(recipe: Recipe, levels: Sequence[Level], node_labels: Sequence[Mapp
     return tuple((axis, most[level]) for axis, level in limits.items() if level in most and axis != "all")
 
 
-def is_within(reach: Reach, grid: Grid, devices_per_node: int) -> bool:
+def is_within(pod_limits: PodLimits, grid: Grid, devices_per_node: int) -> bool:
+    """Whether every group of the grid keeps to its most pods."""
     stage = grid.world // grid.pipeline
     # The ranks of a group, and the consecutive ranks that they lie among.
     groups = {
@@ -207,7 +204,7 @@ def is_within(reach: Reach, grid: Grid, devices_per_node: int) -> bool:
         "data": (max(grid.data * grid.context, grid.expert_data), stage),
         "pipeline": (grid.pipeline, grid.world),
     }
-    for axis, most in reach:
+    for axis, most in pod_limits:
         ranks, span = groups[axis]
         straddles = bool(devices_per_node % span and span % devices_per_node)
         if min(ranks, ceil(span / devices_per_node) + straddles) > most:
@@ -215,8 +212,8 @@ def is_within(reach: Reach, grid: Grid, devices_per_node: int) -> bool:
     return True
 
 
-def tail_cost(model: Model, sequence_length: int) -> float:
-    """Of the loss and the prediction layers, in layers. Only matrix products are counted."""
+def _tail_cost(model: Model, sequence_length: int) -> float:
+    """The cost of the loss and the MTP layers, in layers. Only matrix products are counted."""
     linears, moe, width = linear_layers(model), model.moe, model.attention_heads * model.head_dim
     experts = moe.top_k * weights_in(linears.routed_experts) + weights_in(linears.shared_experts)
     columns = (experts if moe.experts else weights_in(linears.mlp)) // model.hidden_size
@@ -227,8 +224,8 @@ def tail_cost(model: Model, sequence_length: int) -> float:
 
 
 @lru_cache(maxsize=512)
-def split_by_cost(layers: int, predictions: int, tail: float, ranks: int, chunks: int) -> str:
-    """Each layer goes to the rank with the least work, and there to the lightest chunk.
+def split_by_cost(layers: int, mtp_layers: int, tail: float, ranks: int, chunks: int) -> str:
+    """A layout string that gives each layer to the rank with the least work, and to its lightest chunk.
 
     Later ranks go first, since they hold fewer activations. Only the ends may be left with no layer.
     """
@@ -242,7 +239,15 @@ def split_by_cost(layers: int, predictions: int, tail: float, ranks: int, chunks
         counts[stage] += 1
         costs[stage] += 1
         loads[rank] += 1
-    parts = ["t" * count for count in counts]
-    parts[0] = f"E{parts[0]}"
-    parts[-1] += "m" * predictions + "L"
-    return abbreviate(parts)
+    layouts = ["t" * count for count in counts]
+    layouts[0] = f"E{layouts[0]}"
+    layouts[-1] += "m" * mtp_layers + "L"
+    return abbreviate(layouts)
+
+
+@lru_cache(maxsize=256)
+def _fewest_chunks(layers: int, ranks: int) -> list[int]:
+    """Of the counts that give the longest stage the same length, only the least."""
+    counts = range(min(MAX_CHUNKS, min(MAX_STAGES, layers + 2) // ranks), 0, -1)
+    least = [{ceil(n / (ranks * count)): count for count in counts} for n in (layers, layers + 2)]
+    return sorted({1, *least[0].values(), *least[1].values()})

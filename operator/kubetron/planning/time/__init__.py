@@ -1,8 +1,8 @@
 """How long a step takes. docs/step-time.md has the method."""
 
-from kubetron.planning.time.device import Priced
+from kubetron.planning.time.device import WorkCache
 from kubetron.planning.time.estimate import StepTime, estimate_step, pass_seconds
 from kubetron.planning.time.flops import mfu, model_flops
 from kubetron.planning.time.network import NetworkPlacement
 
-__all__ = ["NetworkPlacement", "Priced", "StepTime", "estimate_step", "mfu", "model_flops", "pass_seconds"]
+__all__ = ["NetworkPlacement", "StepTime", "WorkCache", "estimate_step", "mfu", "model_flops", "pass_seconds"]

@@ -1,4 +1,7 @@
-"""What data sheets do not say. benchmarks/fit_time.py fits these to published runs, into fitted.json."""
+"""The efficiencies and overheads that data sheets do not give.
+
+benchmarks/fit_time.py fits them to published runs, and writes fitted.json.
+"""
 
 import json
 from dataclasses import dataclass
@@ -11,7 +14,10 @@ SAME_CHIP = {"H200": "H100"}
 
 @dataclass(frozen=True)
 class Constants:
-    """Efficiencies are shares of the data sheet's rate. The defaults are where the fit starts from."""
+    """The fitted constants of one GPU model.
+
+    Efficiencies are shares of the data sheet's rate. The defaults are where the fit starts from.
+    """
 
     product_efficiency: float = 0.72
     """Of a large matrix product in 16 bits, at the clock that the GPU sustains."""
@@ -43,9 +49,11 @@ class Constants:
 
 
 def constants_from(fitted: dict[str, dict[str, float]], gpu: str) -> Constants:
+    """A fit's constants for that GPU: its own, over those that all share."""
     return Constants(**fitted[SHARED] | fitted.get(SAME_CHIP.get(gpu, gpu), {}))
 
 
 @cache
 def constants_of(gpu: str) -> Constants:
+    """The constants in fitted.json for that GPU."""
     return constants_from(json.loads(files(__package__).joinpath("fitted.json").read_bytes()), gpu)

@@ -1,9 +1,4 @@
-"""What single kernels cost on one GPU, and how their costs combine.
-
-What a stretch of the model costs one micro-batch on one device, and how stretches combine.
-
-What single kernels cost on one GPU.
-"""
+"""What single kernels cost on one GPU, and how their costs combine."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, fields
@@ -30,7 +25,10 @@ CAST_BYTES = {"delayed": 4, "tensorwise": 6, "blockwise": 4, "mxfp8": 4}
 
 @dataclass(slots=True)
 class Work:
-    """The fields in PARTS are seconds, of both passes, and follow one another."""
+    """What consecutive modules cost one micro-batch on one device.
+
+    The fields in PARTS are seconds, of both passes, and follow one another.
+    """
 
     products: float = 0
     attention: float = 0
@@ -45,10 +43,10 @@ class Work:
     launches: float = 0
     """Kernels that the host starts."""
     trained: float = 0
-    """Parameters, apart from those of routed experts."""
+    """The trained parameters, apart from those of routed experts."""
     trained_routed: float = 0
     held: float = 0
-    """With the frozen ones."""
+    """The same, with the frozen ones."""
     held_routed: float = 0
 
     @property
@@ -62,32 +60,34 @@ class Work:
         return Work(*[value * times for value in _VALUES(self)])
 
     def recomputed(self, is_on: bool = True) -> "Work":
-        """The forward pass runs again, with its traffic and its third of the kernels."""
+        """With the forward pass run again: its time, its traffic and its third of the kernels."""
         return self + Work(recompute=self.forward, launches=self.launches / 3) if is_on else self
 
 
 _VALUES: "attrgetter[tuple[float, ...]]" = attrgetter(*(field.name for field in fields(Work)))
 
-type Priced = dict[Hashable, Work]
-"""Blocks that have been priced. Recipes that differ only in their layout can share one."""
+type WorkCache = dict[Hashable, Work]
+"""The costs of blocks. Recipes that differ only in their layout can share one."""
 
 
-class Device(Shapes):
+class DeviceCosts(Shapes):
+    """The cost model of one rank's GPU and its links, at the sizes of that rank's tensors."""
+
     def __init__(
         self,
         recipe: Recipe,
         rates: Rates,
         constants: Constants,
         placement: NetworkPlacement | None,
-        priced: Priced | None = None,
+        work_cache: WorkCache | None = None,
     ) -> None:
         super().__init__(recipe)
         sizes, modules = self.sizes, recipe.training.recompute.modules or ()
-        self._priced = {} if priced is None else priced
+        self._work_cache = {} if work_cache is None else work_cache
         self._key = (self.tokens, sizes.tensor, sizes.sequence, sizes.context, *modules)
         self.rates, self.constants = rates, constants
-        self.network, self.volumes = Network(recipe, rates, constants, placement), MessageSizes.of(recipe)
-        self.tuning = recipe.megatron.transformer
+        self.network, self.messages = Network(recipe, rates, constants, placement), MessageSizes.of(recipe)
+        self.passthrough = recipe.megatron.transformer
         self.peak = 1e12 * (rates.fp32_tflops if self.width == FP32 else rates.tflops)
         self.bandwidth = rates.memory_gb_s * 1e9 * constants.memory_efficiency
         self.is_frozen = recipe.peft.is_on
@@ -96,11 +96,14 @@ class Device(Shapes):
         by_blocks = constants.block_scaling_efficiency if scaling in ("blockwise", "mxfp8") else 1
         self._fp8_rate = 2 * self.peak * constants.fp8_efficiency * by_blocks
 
-    def once(self, block: Callable[["Device"], Work], *sizes: int) -> Work:
-        """For a block that no pipeline changes. `sizes` are those that it depends on, besides TP and CP."""
-        if (key := (block, sizes, self._key)) not in self._priced:
-            self._priced[key] = block(self)
-        return self._priced[key]
+    def once(self, block: Callable[["DeviceCosts"], Work], *sizes: int) -> Work:
+        """Costs a block that no pipeline changes, or takes it from the cache.
+
+        `sizes` are those that it depends on, besides TP and CP.
+        """
+        if (key := (block, sizes, self._key)) not in self._work_cache:
+            self._work_cache[key] = block(self)
+        return self._work_cache[key]
 
     def moving(self, forward: float, backward: float, kernels: float = 1) -> Work:
         """Kernels that only read and write, so many bytes in each pass."""
@@ -109,7 +112,7 @@ class Device(Shapes):
         return Work(memory=ahead + back, forward=ahead, launches=2 * kernels)
 
     def pointwise(self, elements: float, forward: float, backward: float, kernels: float = 1) -> Work:
-        """The same, in reads and writes of a tensor of activations."""
+        """Such kernels, with `forward` and `backward` as reads and writes of a tensor of `elements`."""
         size = elements * self.width
         return self.moving(size * forward, size * backward, kernels)
 
@@ -142,7 +145,7 @@ class Device(Shapes):
         weights = count * inputs * outputs
         work = Work(products=forward + backward, forward=forward, launches=2, held=weights)
         if is_trained:
-            sums = 2 * self.volumes.gradient_width
+            sums = 2 * self.messages.gradient_width
             writes = sums if self.fuses_weight_gradients else self.width
             work.products += self.product(inputs, outputs, rows, count, fp8=fp8, writes=writes)
             work.launches, work.trained = 3, weights

@@ -1,9 +1,4 @@
-"""The time of a step: the pipeline, then what is left of the weights' traffic, then the optimizer.
-
-A step: the pipeline, then what is left of the weights' traffic, then the optimizer.
-
-What a pipeline rank does for its weights: gathering them, reducing their gradients, and the optimizer.
-"""
+"""The time of a step: the pipeline, then the traffic of weights that is left, then the update."""
 
 from dataclasses import dataclass
 from math import log, sqrt
@@ -13,7 +8,7 @@ from kubetron.planning.hardware import ASSUMED, GPUS
 from kubetron.planning.memory.shapes import FP32
 from kubetron.planning.time import flops
 from kubetron.planning.time.constants import Constants, constants_of
-from kubetron.planning.time.device import Device, Priced, Work
+from kubetron.planning.time.device import DeviceCosts, Work, WorkCache
 from kubetron.planning.time.network import NetworkPlacement
 from kubetron.planning.time.schedule import StageTime, pipeline_seconds
 from kubetron.planning.time.stage import output_layer, stage_works
@@ -26,6 +21,8 @@ STEP_LAUNCHES = 100
 
 @dataclass(frozen=True)
 class StepTime:
+    """The predicted time of one step, in its parts."""
+
     recipe: Recipe
     gpu: str
     parts: dict[str, float]
@@ -58,11 +55,14 @@ def estimate_step(
     gpu: str | None = None,
     placement: NetworkPlacement | None = None,
     constants: Constants | None = None,
-    priced: Priced | None = None,
+    work_cache: WorkCache | None = None,
 ) -> StepTime:
-    """For a recipe that has passed the rules, on `gpu`, or else its own device, or else the assumed one."""
+    """Predicts a step of a recipe that has passed the rules.
+
+    It runs on `gpu`, or else on the recipe's own device, or else on the assumed one.
+    """
     name = next(name for name in (gpu, recipe.resources.device, ASSUMED) if name in GPUS)
-    device = Device(recipe, GPUS[name].rates, constants or constants_of(name), placement, priced)
+    device = DeviceCosts(recipe, GPUS[name].rates, constants or constants_of(name), placement, work_cache)
     ranks, count = recipe.parallelism.pipeline, microbatches(recipe)
     works = stage_works(device)
     by_rank = _by_rank(works, ranks)
@@ -77,20 +77,20 @@ def estimate_step(
         "tensorTraffic": busiest.tensor,
         "contextTraffic": busiest.context,
         "expertTraffic": busiest.expert,
-        "pipelineTraffic": _hops(device, busiest, count) + shared_table_seconds(device),
-        "dataTraffic": max(data_traffic_seconds(device, work, count) for work in by_rank),
-        "optimizer": max(optimizer_seconds(device, work) for work in by_rank),
+        "pipelineTraffic": _hops(device, busiest, count) + _shared_table_seconds(device),
+        "dataTraffic": max(_data_traffic_seconds(device, work, count) for work in by_rank),
+        "optimizer": max(_optimizer_seconds(device, work) for work in by_rank),
     }
     return StepTime(recipe, name, parts | {"stragglers": _straggling(device) * sum(parts.values())})
 
 
-def pass_seconds(recipe: Recipe, gpu: str, priced: Priced) -> float:
-    """One micro-batch through every stage and back, with no update."""
-    device = Device(recipe, GPUS[gpu].rates, constants_of(gpu), None, priced)
+def pass_seconds(recipe: Recipe, gpu: str, work_cache: WorkCache) -> float:
+    """The time of one micro-batch through every stage and back, with no update."""
+    device = DeviceCosts(recipe, GPUS[gpu].rates, constants_of(gpu), None, work_cache)
     return sum(work.seconds for work in stage_works(device)) * (1 + _straggling(device))
 
 
-def _straggling(device: Device) -> float:
+def _straggling(device: DeviceCosts) -> float:
     """The slowest of n normally distributed speeds lies about sqrt(2 ln n) deviations out."""
     return device.constants.speed_spread * sqrt(2 * log(device.recipe.resources.devices))
 
@@ -101,33 +101,37 @@ def _by_rank(works: list[Work], ranks: int) -> list[Work]:
     return [sum(chunks[1:], chunks[0]) for chunks in kinds.values()]
 
 
-def _pipeline(device: Device, works: list[Work], count: int) -> float:
+def _pipeline(device: DeviceCosts, works: list[Work], count: int) -> float:
     unlike = {id(work): work for work in works}
     kinds = {key: StageTime(work.forward, work.seconds - work.forward) for key, work in unlike.items()}
     stages, ranks = [kinds[id(work)] for work in works], device.sizes.pipeline
-    links = device.recipe.communication
-    if not links.defer_embedding_grad:
+    communication = device.recipe.communication
+    if not communication.defer_embedding_grad:
         return pipeline_seconds(stages, ranks, count)
     # The last rank computes the output layer's weight gradients while the others finish.
-    deferred = device.once(output_layer).products / 3 * min(count, links.defer_limit or count)
+    deferred = device.once(output_layer).products / 3 * min(count, communication.defer_limit or count)
     flush = sum(stage.backward for stage in stages[: ranks - 1])
     stages[-1] = StageTime(stages[-1].forward, stages[-1].backward - deferred / count)
     return pipeline_seconds(stages, ranks, count) + max(0, deferred - flush)
 
 
-def _hops(device: Device, busiest: Work, count: int) -> float:
+def _hops(device: DeviceCosts, busiest: Work, count: int) -> float:
     """Plain pipelines wait for each send. Interleaved ones do so only while they fill and drain."""
     ranks, chunks = device.sizes.pipeline, device.sizes.virtual_pipeline
-    hop = device.network.send("pipeline", device.volumes.hop())
+    hop = device.network.send("pipeline", device.messages.hop())
     if chunks == 1:
         return hop * (2 * (ranks - 1) + min(2, ranks - 1) * (count - 1))
     steady = 2 * hop * chunks * max(0, count - ranks)
     return 2 * hop * (ranks * chunks - 1) + device.overlapped(steady, busiest.seconds)
 
 
-def data_traffic_seconds(device: Device, rank: Work, count: int) -> float:
-    """What a step of `count` micro-batches waits for. `rank` is the work of all of a rank's stages."""
-    sizes, links, (gathered, reduced) = device.sizes, device.recipe.communication, device.volumes.parameter()
+def _data_traffic_seconds(device: DeviceCosts, rank: Work, count: int) -> float:
+    """The data-parallel traffic that a step waits for. `rank` is the work of all of a rank's stages."""
+    sizes, communication, (gathered, reduced) = (
+        device.sizes,
+        device.recipe.communication,
+        device.messages.parameter(),
+    )
     forward, backward = rank.forward, rank.seconds - rank.forward
     if sizes.fsdp:
         gather = _exchange(device, rank.held, rank.held_routed, gathered)
@@ -139,8 +143,8 @@ def data_traffic_seconds(device: Device, rank: Work, count: int) -> float:
     beside = (min(count, sizes.pipeline) * (chunks - 1) + 1) / chunks
     seconds = 0.0
     for width, overlaps, window in (
-        (gathered, links.overlap_param_gather, forward * beside),
-        (reduced, links.overlap_grad_reduce, backward * beside),
+        (gathered, communication.overlap_param_gather, forward * beside),
+        (reduced, communication.overlap_grad_reduce, backward * beside),
     ):
         traffic = _exchange(device, rank.trained, rank.trained_routed, width)
         if overlaps and traffic:
@@ -150,16 +154,14 @@ def data_traffic_seconds(device: Device, rank: Work, count: int) -> float:
     return seconds
 
 
-def shared_table_seconds(device: Device) -> float:
-    return (
-        0
-        if device.is_frozen or not (size := device.volumes.shared_table())
-        else device.network.send("pipeline", size)
-    )
+def _shared_table_seconds(device: DeviceCosts) -> float:
+    """The exchange of a shared embedding's gradient between the first pipeline rank and the last."""
+    size = 0 if device.is_frozen else device.messages.shared_table()
+    return device.network.send("pipeline", size) if size else 0
 
 
-def optimizer_seconds(device: Device, rank: Work) -> float:
-    recipe, grid, gradient = device.recipe, device.network.grid, device.volumes.gradient_width
+def _optimizer_seconds(device: DeviceCosts, rank: Work) -> float:
+    recipe, grid, gradient = device.recipe, device.network.grid, device.messages.gradient_width
     updated = trained = rank.trained + rank.trained_routed
     if recipe.optimizer.distributed or device.sizes.fsdp:
         updated = rank.trained / (grid.data * grid.context) + rank.trained_routed / grid.expert_data
@@ -173,12 +175,12 @@ def optimizer_seconds(device: Device, rank: Work) -> float:
     return (updated * each + whole) / device.bandwidth + STEP_LAUNCHES * device.constants.launch_seconds
 
 
-def _bucket(device: Device) -> float:
-    ranks = device.network.reach("gradient").ranks
+def _bucket(device: DeviceCosts) -> float:
+    ranks = device.network.locality("gradient").ranks
     return float(device.recipe.megatron.ddp.get("bucket_size") or max(BUCKET, BUCKET_FOR_EACH_RANK * ranks))
 
 
-def _exchange(device: Device, dense: float, routed: float, width: float) -> float:
+def _exchange(device: DeviceCosts, dense: float, routed: float, width: float) -> float:
     in_buckets = device.sizes.fsdp or device.recipe.communication.overlap_grad_reduce
     size, ring = _bucket(device) if in_buckets else dense + routed + 1, device.network.ring
     return ring("gradient", dense * width, max(1, dense / size)) + ring(

@@ -1,16 +1,13 @@
-"""The time of each block of a layer: norms, linear layers, attention, feed-forward and experts.
+"""The time of each block of a layer: attention, the MLP and experts, each from its norm to its residual.
 
-The parts that every block is made of: a norm, linear layers, tensor-parallel traffic and a residual.
-
-What attention costs, from its norm to its residual.
-
-What a layer's second half costs: one feed-forward block, or a router and its experts.
+First come the parts that every block is made of: a norm, linear layers, tensor-parallel traffic and a
+residual.
 """
 
 from dataclasses import replace
 
 from kubetron.planning.memory.shapes import FP32
-from kubetron.planning.time.device import Device, Work
+from kubetron.planning.time.device import DeviceCosts, Work
 from kubetron.recipe.layers import Block, LinearShape
 
 KEY_TILE = 128  # keys that a fused kernel takes at a time
@@ -25,24 +22,24 @@ PORTABLE_EFFICIENCY = 0.55
 PACKED_EXAMPLE = 512  # tokens: a guess, since the planner does not read the data
 
 
-def norm(device: Device, elements: float) -> Work:
+def norm(device: DeviceCosts, elements: float) -> Work:
     return device.pointwise(elements, 2, 4, kernels=1.5)
 
 
-def residual(device: Device, tokens: float) -> Work:
-    """The sum, and that of its two gradients. Dropout keeps a mask, and has a backward pass."""
+def _residual(device: DeviceCosts, tokens: float) -> Work:
+    """The residual sum, and that of its two gradients. Dropout keeps a mask, and has a backward pass."""
     drops = device.model.hidden_dropout > 0
-    unfused = 2 * drops * (not device.tuning.get("bias_dropout_fusion", device.has_te))
+    unfused = 2 * drops * (not device.passthrough.get("bias_dropout_fusion", device.has_te))
     elements = device.hidden * tokens / device.tokens
     return device.pointwise(elements, 3 + drops / 2 + unfused, 3 + 2.5 * drops, kernels=1 + drops)
 
 
-def linear(device: Device, layer: LinearShape, rows: float) -> Work:
+def linear(device: DeviceCosts, layer: LinearShape, rows: float) -> Work:
     """This rank's part of a linear layer over `rows` tokens, with its adapter."""
     inputs, outputs = layer.local_widths(device.sharding)
     work = device.matrix(rows, inputs, outputs, fp8=device.is_fp8, is_trained=not device.is_frozen)
     if device.is_fp8:
-        work += casts(device, rows, inputs, outputs)
+        work += _fp8_casts(device, rows, inputs, outputs)
     if device.model.has_biases:  # the bias's gradient, charged to every linear layer of such a model
         work += device.pointwise(rows * outputs, 0, 1, kernels=0.5)
     peft = device.recipe.peft
@@ -54,28 +51,29 @@ def linear(device: Device, layer: LinearShape, rows: float) -> Work:
     return work
 
 
-def casts(device: Device, rows: float, inputs: float, outputs: float) -> Work:
-    """To FP8, of the input and of the output's gradient. With SP, that comes before they are gathered."""
+def _fp8_casts(device: DeviceCosts, rows: float, inputs: float, outputs: float) -> Work:
+    """The casts of the input and of the output's gradient. With SP, they come before the gather."""
     shared = device.sizes.tensor if device.sizes.sequence else 1
     own = (width / shared if width == device.model.hidden_size else width for width in (inputs, outputs))
     forward, backward = (rows * width * device.cast_bytes for width in own)
     return device.moving(forward, backward, kernels=device.cast_bytes / 4)
 
 
-def activation(device: Device, inner: float) -> Work:
+def activation(device: DeviceCosts, inner: float) -> Work:
+    """The MLP's activation function over `inner` elements of its output."""
     if device.model.activation != "swiglu":
         return device.pointwise(inner, 2, 3)
-    if device.tuning.get("bias_activation_fusion", True):
+    if device.passthrough.get("bias_activation_fusion", True):
         return device.pointwise(inner, 3, 5)
     return device.pointwise(inner, 5, 13, kernels=3)
 
 
-def shared_by_tensor_ranks(device: Device, block: Work, tokens: float) -> Work:
+def _shared_by_tensor_ranks(device: DeviceCosts, block: Work, tokens: float) -> Work:
     """Adds the collectives before and after a block."""
-    sizes, volumes = device.sizes, device.volumes
+    sizes, messages = device.sizes, device.messages
     if sizes.tensor == 1:
         return block
-    ahead, back = (size * tokens / device.tokens for size in volumes.block())
+    ahead, back = (size * tokens / device.tokens for size in messages.block())
     forward = device.network.ring("tensor", ahead, calls=2)
     # A frozen layer gathers nothing for its weight's gradient, whose product would also hide the rest.
     regathers = sizes.sequence and not device.is_frozen
@@ -92,16 +90,16 @@ def shared_by_tensor_ranks(device: Device, block: Work, tokens: float) -> Work:
     )
 
 
-def self_attention(device: Device, tokens: float, length: float, *, is_causal: bool) -> Work:
-    """Over sequences of `length`, of which this rank has `tokens` in all."""
+def self_attention(device: DeviceCosts, tokens: float, length: float, *, is_causal: bool) -> Work:
+    """Self-attention over sequences of `length`, of which this rank has `tokens` in all."""
     model, mla = device.model, device.model.mla
     heads = model.attention_heads / device.sizes.tensor
     first_norm = norm(device, device.hidden * tokens / device.tokens)
-    work = _latent(device) if mla.kv_rank else _plain(device, tokens)
-    scores = core(
+    work = _latent_attention(device) if mla.kv_rank else _plain_attention(device, tokens)
+    scores = _core_attention(
         device,
         tokens * heads,
-        _seen(device, length),
+        _effective_length(device, length),
         model.key_head_dim + model.value_head_dim,
         is_causal=is_causal,
         is_portable=model.traits.has_retrieval and not is_causal,
@@ -109,38 +107,48 @@ def self_attention(device: Device, tokens: float, length: float, *, is_causal: b
     work += _shared_by_context_ranks(device, scores).recomputed(device.recomputes("core_attn"))
     work += linear(device, device.linears.attention[-1], tokens)
     first_norm = first_norm.recomputed(device.recomputes("layernorm"))
-    return first_norm + shared_by_tensor_ranks(device, work, tokens) + residual(device, tokens)
+    return first_norm + _shared_by_tensor_ranks(device, work, tokens) + _residual(device, tokens)
 
 
-def cross_attention(device: Device, tokens: float, sources: float, length: float) -> Work:
-    """Each of `tokens` attends to `length` of the `sources`."""
+def cross_attention(device: DeviceCosts, tokens: float, sources: float, length: float) -> Work:
+    """RETRO's cross-attention, in which each of `tokens` attends to `length` of the `sources`."""
     model, (q, kv, projection) = device.model, device.linears.cross_attention
     heads = model.attention_heads / device.sizes.tensor
     inner = heads * model.head_dim
     work = linear(device, q, tokens) + linear(device, kv, sources)
     work += _rotation(device, (tokens + sources) * inner)
-    work += core(device, tokens * heads, length, 2 * model.head_dim, is_causal=False, is_portable=True)
+    work += _core_attention(
+        device, tokens * heads, length, 2 * model.head_dim, is_causal=False, is_portable=True
+    )
     work += linear(device, projection, tokens)
     first_norm = norm(device, device.hidden * tokens / device.tokens)
-    return first_norm + shared_by_tensor_ranks(device, work, tokens) + residual(device, tokens)
+    return first_norm + _shared_by_tensor_ranks(device, work, tokens) + _residual(device, tokens)
 
 
-def core(
-    device: Device, queries: float, length: float, width: int, *, is_causal: bool, is_portable: bool = False
+def _core_attention(
+    device: DeviceCosts,
+    queries: float,
+    length: float,
+    width: int,
+    *,
+    is_causal: bool,
+    is_portable: bool = False,
 ) -> Work:
-    """`queries` counts each head's, and `width` is that of a key and a value."""
+    """The attention kernel. `queries` counts each head's, and `width` is that of a key and a value."""
     drops = device.model.attention_dropout > 0
-    if device.tuning.get("attention_backend") in ("unfused", "local"):
-        return _in_steps(device, queries, length, width / 2)
+    if device.passthrough.get("attention_backend") in ("unfused", "local"):
+        return _unfused_attention(device, queries, length, width / 2)
     # Each call computes the blocks on the diagonal whole, and takes as long as a block to start and to end.
-    calls = device.sizes.context if device.volumes.context_pattern == "ring" and device.has_te else 1
+    calls = device.sizes.context if device.messages.context_pattern == "ring" and device.has_te else 1
     keys = (length / 2 if is_causal else length) + 1.5 * KEY_TILE * calls
     flops = 2 * queries * keys * (width + SOFTMAX_WIDTH) * USUAL_WIDTH / (USUAL_WIDTH + SOFTMAX_WIDTH)
     rate = device.peak * device.constants.attention_efficiency
     if is_portable or _lacks_cudnn(device):
         rate = min(rate, PORTABLE_FLOPS * PORTABLE_EFFICIENCY)
     forward = flops / rate * DROPOUT_SLOWDOWN**drops
-    backward = BACKWARD * forward * DETERMINISTIC_SLOWDOWN ** bool(device.tuning.get("deterministic_mode"))
+    backward = BACKWARD * forward
+    if device.passthrough.get("deterministic_mode"):
+        backward *= DETERMINISTIC_SLOWDOWN
     # Outputs are merged after each call, and the queries' gradients are summed in fp32.
     outputs = queries * width / 2
     merging = device.moving(
@@ -149,31 +157,31 @@ def core(
     return Work(attention=forward + backward, forward=forward, launches=4 * calls) + merging
 
 
-def _lacks_cudnn(device: Device) -> bool:
+def _lacks_cudnn(device: DeviceCosts) -> bool:
     if device.has_te:
-        return bool(device.tuning.get("deterministic_mode"))
+        return bool(device.passthrough.get("deterministic_mode"))
     return device.recipe.data.packing or device.sizes.context > 1 or device.model.traits.has_padding_mask
 
 
-def _in_steps(device: Device, queries: float, length: float, width: float) -> Work:
-    """With the whole matrix of scores in memory, masked half and all."""
+def _unfused_attention(device: DeviceCosts, queries: float, length: float, width: float) -> Work:
+    """Unfused attention, with the whole matrix of scores in memory, masked half and all."""
     count, drops = queries / length, device.model.attention_dropout > 0
     products = device.product(length, length, width, count) + device.product(length, width, length, count)
     softmax = device.pointwise(queries * length, 2 + 2.5 * drops, 3 + 2.5 * drops, kernels=1 + drops)
     return Work(attention=3 * products + softmax.memory, forward=products + softmax.forward, launches=10)
 
 
-def _seen(device: Device, length: float) -> float:
+def _effective_length(device: DeviceCosts, length: float) -> float:
     """The length of a causal sequence whose queries see as many keys as these do."""
     if device.recipe.data.packing:
         return min(length, PACKED_EXAMPLE)
-    size = device.tuning.get("window_size")
-    if not size or not 0 <= size[0] < length or device.tuning.get("window_attn_skip_freq"):
+    size = device.passthrough.get("window_size")
+    if not size or not 0 <= size[0] < length or device.passthrough.get("window_attn_skip_freq"):
         return length
     return float(size[0] * (2 - size[0] / length))
 
 
-def _plain(device: Device, tokens: float) -> Work:
+def _plain_attention(device: DeviceCosts, tokens: float) -> Work:
     model, (qkv, _) = device.model, device.linears.attention
     queries = model.attention_heads / device.sizes.tensor * model.head_dim
     keys = max(1, model.kv_heads / device.sizes.tensor) * model.head_dim
@@ -185,12 +193,12 @@ def _plain(device: Device, tokens: float) -> Work:
     return work if model.traits.has_learned_positions else work + _rotation(device, tokens * (queries + keys))
 
 
-def _rotation(device: Device, elements: float) -> Work:
-    """Of queries and keys."""
+def _rotation(device: DeviceCosts, elements: float) -> Work:
+    """RoPE on so many elements of queries and keys."""
     return device.pointwise(elements, 2, 2, kernels=2)
 
 
-def _latent(device: Device) -> Work:
+def _latent_attention(device: DeviceCosts) -> Work:
     model, mla, tokens, own = device.model, device.model.mla, device.tokens, device.own_tokens
     down, up, columns = Work(), Work(), 0.0
     for layer in device.linears.attention[:-1]:
@@ -201,21 +209,22 @@ def _latent(device: Device) -> Work:
             columns += layer.local_widths(device.sharding)[1]
     if model.qk_norm:
         down += norm(device, own * mla.kv_rank) + norm(device, own * mla.q_rank)
-    # Positions are turned apart from the rest of a head, which is then put together again.
-    is_fused = device.tuning.get("apply_rope_fusion")
-    up += device.pointwise(tokens * columns, *((2, 2, 2) if is_fused else (4, 5, 12)))
+    # RoPE is applied apart from the rest of a head, which is then put together again.
+    is_fused = device.passthrough.get("apply_rope_fusion")
+    forward, backward, kernels = (2, 2, 2) if is_fused else (4, 5, 12)
+    up += device.pointwise(tokens * columns, forward, backward, kernels)
     return down + up.recomputed(device.recomputes("mla_up_proj"))
 
 
-def _shared_by_context_ranks(device: Device, scores: Work) -> Work:
+def _shared_by_context_ranks(device: DeviceCosts, scores: Work) -> Work:
     ranks, network = device.sizes.context, device.network
     if ranks == 1:
         return scores
-    ahead, back = device.volumes.context()
-    if device.volumes.context_pattern == "all-to-all":
+    ahead, back = device.messages.context()
+    if device.messages.context_pattern == "all-to-all":
         forward = backward = network.all_to_all("context", ahead, calls=4)
         scores += device.moving(4 * ahead, 4 * back, kernels=8)  # into the order of the exchange, and back
-    elif not device.has_te or device.tuning.get("cp_comm_type") == "all_gather":
+    elif not device.has_te or device.passthrough.get("cp_comm_type") == "all_gather":
         forward = network.ring("context", ahead, calls=2)
         backward = forward * (1 + device.has_te)  # torch's kernels keep what they gathered
         scores += device.moving(2 * ahead, 2 * ahead, kernels=4)
@@ -227,13 +236,14 @@ def _shared_by_context_ranks(device: Device, scores: Work) -> Work:
     return scores + Work(context=forward + backward, forward=forward, launches=4 * ranks)
 
 
-def dense(device: Device, tokens: float) -> Work:
-    block = _block(device, tokens, device.linears.mlp).recomputed(device.recomputes("mlp"))
+def mlp_block(device: DeviceCosts, tokens: float) -> Work:
+    """The second half of a dense layer."""
+    block = _mlp(device, tokens, device.linears.mlp).recomputed(device.recomputes("mlp"))
     return _with_norm_and_residual(device, block, tokens)
 
 
-def with_experts(device: Device) -> Work:
-    """With the tokens shared evenly over the experts."""
+def moe_block(device: DeviceCosts) -> Work:
+    """The second half of an MoE layer, with the tokens shared evenly over the experts."""
     moe, traffic = device.model.moe, _dispatch(device)
     block = _router(device) + _experts(device)
     if moe.shared_ffn_hidden_size:
@@ -245,27 +255,27 @@ def with_experts(device: Device) -> Work:
     return _with_norm_and_residual(device, block, device.tokens)
 
 
-def _with_norm_and_residual(device: Device, block: Work, tokens: float) -> Work:
+def _with_norm_and_residual(device: DeviceCosts, block: Work, tokens: float) -> Work:
     first = norm(device, device.hidden * tokens / device.tokens).recomputed(device.recomputes("layernorm"))
-    return first + block + residual(device, tokens)
+    return first + block + _residual(device, tokens)
 
 
-def _block(device: Device, tokens: float, mlp: Block) -> Work:
+def _mlp(device: DeviceCosts, tokens: float, mlp: Block) -> Work:
     fc1, fc2 = mlp
     inner, _ = fc2.local_widths(device.sharding)
     work = linear(device, fc1, tokens) + (activation(device, tokens * inner) + linear(device, fc2, tokens))
-    return shared_by_tensor_ranks(device, work, tokens)
+    return _shared_by_tensor_ranks(device, work, tokens)
 
 
-def _shared_experts(device: Device) -> Work:
-    return _block(device, device.tokens, device.linears.shared_experts)
+def _shared_experts(device: DeviceCosts) -> Work:
+    return _mlp(device, device.tokens, device.linears.shared_experts)
 
 
-def _router(device: Device) -> Work:
-    """It scores the tokens, and they are sorted by expert and back."""
+def _router(device: DeviceCosts) -> Work:
+    """The router's scores, and the permutation of tokens by expert and back."""
     moe, tokens, (router,) = device.model.moe, device.own_tokens, device.linears.router
     work = device.matrix(tokens, router.inputs, router.outputs, fp8=False, is_trained=not device.is_frozen)
-    steps = 4 if device.tuning.get("moe_router_fusion") else 16
+    steps = 4 if device.passthrough.get("moe_router_fusion") else 16
     work += device.moving(steps * tokens * moe.experts * FP32, steps * tokens * moe.experts * FP32, steps)
     # All-to-all sorts twice each way: by rank before it, and by local expert after it.
     sorts = 2 if moe.dispatcher == "alltoall" and 1 < device.sizes.expert < moe.experts else 1
@@ -276,7 +286,7 @@ def _router(device: Device) -> Work:
     return work + Work(host=stall, forward=stall)
 
 
-def _experts(device: Device) -> Work:
+def _experts(device: DeviceCosts) -> Work:
     moe, sizes = device.model.moe, device.sizes
     fc1, fc2 = (layer.local_widths(device.sharding) for layer in device.linears.routed_experts)
     local, inner = moe.experts // sizes.expert, fc2[0]
@@ -298,24 +308,24 @@ def _experts(device: Device) -> Work:
     return replace(work, trained=0, held=0, trained_routed=work.trained, held_routed=work.held)
 
 
-def _dispatch(device: Device) -> Work:
-    moe, network, volumes = device.model.moe, device.network, device.volumes
+def _dispatch(device: DeviceCosts) -> Work:
+    moe, network, messages = device.model.moe, device.network, device.messages
     if moe.dispatcher == "allgather":
-        between = network.ring("expert", volumes.expert().forward, calls=2)
+        between = network.ring("expert", messages.expert().forward, calls=2)
     else:
-        size = volumes.expert().forward * device.model.moe.load
+        size = messages.expert().forward * device.model.moe.load
         between = network.all_to_all("expert", size, calls=2, far_share=_far_share(device))
-    within = network.ring("expert_tensor", volumes.expert_tensor().forward * device.model.moe.load, calls=2)
+    within = network.ring("expert_tensor", messages.expert_tensor().forward * device.model.moe.load, calls=2)
     launches = 6 * (bool(between) + bool(within))
     return Work(expert=2 * between, tensor=2 * within, forward=between + within, launches=launches)
 
 
-def _far_share(device: Device) -> float:
+def _far_share(device: DeviceCosts) -> float:
     """DeepEP sends a token to an NVLink domain once, however many of its experts are there."""
-    moe, reach = device.model.moe, device.network.reach("expert")
+    moe, locality = device.model.moe, device.network.locality("expert")
     if moe.dispatcher != "flex":
         return 1
     # Each of a token's groups lies in a domain of its own, or over several, while there are enough of them.
-    spanned = reach.ranks / reach.near
+    spanned = locality.ranks / locality.near
     domains = min(spanned, moe.group_top_k * max(1, spanned / moe.groups))
     return float(domains * (1 - (1 - 1 / domains) ** moe.top_k) / moe.top_k)

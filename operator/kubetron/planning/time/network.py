@@ -21,8 +21,8 @@ NETWORK_HOP_SECONDS = 6e-6
 SHARE_BEYOND_A_LEVEL = 0.85
 
 
-class Reach(NamedTuple):
-    """How the most scattered group of a kind lies."""
+class GroupLocality(NamedTuple):
+    """How the most scattered group of a kind lies in the network."""
 
     ranks: int
     near: int
@@ -33,9 +33,9 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class NetworkPlacement:
-    """Where each pod runs, by its index."""
+    """The NVLink domain and the switches of each pod, by the pod's index."""
 
-    islands: list[str] | None
+    nvlink_domains: list[str] | None
     """Its NVLink domain, where the nodes are labeled with such a level."""
     switches: list[list[str]]
     """For each other level, its domain."""
@@ -48,11 +48,13 @@ class NetworkPlacement:
             return [nodes[node].get(level.node_label) or f"~{node}" for node in pods]
 
         known = [level for level in levels if any(level.node_label in nodes[node] for node in pods)]
-        islands = next((domains(level) for level in known if level.nvlink), None)
-        return cls(islands, [domains(level) for level in known if not level.nvlink])
+        nvlink_domains = next((domains(level) for level in known if level.nvlink), None)
+        return cls(nvlink_domains, [domains(level) for level in known if not level.nvlink])
 
 
 class Network:
+    """The cost model of collectives and sends within each kind of group."""
+
     def __init__(
         self, recipe: Recipe, rates: Rates, constants: Constants, placement: NetworkPlacement | None
     ) -> None:
@@ -61,46 +63,48 @@ class Network:
         self.nvlink = rates.nvlink_gb_s * 1e9 * constants.nvlink_efficiency
         self.card = rates.network_gb_s * 1e9 * constants.network_efficiency
         self.start, self.dispatch = constants.collective_seconds, constants.dispatch_efficiency
-        self._reaches: dict[Kind, Reach] = {}
+        self._localities: dict[Kind, GroupLocality] = {}
 
-    def reach(self, kind: Kind) -> Reach:
-        if kind not in self._reaches:
-            self._reaches[kind] = self._placed(kind, self.placement) if self.placement else self._packed(kind)
-        return self._reaches[kind]
+    def locality(self, kind: Kind) -> GroupLocality:
+        if kind not in self._localities:
+            self._localities[kind] = (
+                self._placed(kind, self.placement) if self.placement else self._packed(kind)
+            )
+        return self._localities[kind]
 
     def ring(self, kind: Kind, size: float, calls: float = 1) -> float:
         """Gathers or scatters `size` bytes in all. Each rank in an NVLink domain lends the ring its card."""
-        ranks, near, _ = reach = self.reach(kind)
+        ranks, near, _ = locality = self.locality(kind)
         if ranks == 1 or not size:
             return 0
-        rate = self.nvlink if near == ranks else min(self.nvlink, near * self._card(reach))
+        rate = self.nvlink if near == ranks else min(self.nvlink, near * self._card(locality))
         hops = (ranks - 1) * NVLINK_HOP_SECONDS + (ranks / near - 1) * NETWORK_HOP_SECONDS
         return calls * (self.start + hops) + size * (ranks - 1) / ranks / rate
 
     def send(self, kind: Kind, size: float, calls: float = 1) -> float:
-        """To a neighbor in the group, over its slowest link."""
-        reach = self.reach(kind)
-        if reach.ranks == 1:
+        """Sends `size` bytes to a neighbor in the group, over its slowest link."""
+        locality = self.locality(kind)
+        if locality.ranks == 1:
             return 0
-        if reach.near == reach.ranks:
+        if locality.near == locality.ranks:
             return calls * (self.start + NVLINK_HOP_SECONDS) + size / self.nvlink
-        return calls * (self.start + NETWORK_HOP_SECONDS) + size / self._card(reach)
+        return calls * (self.start + NETWORK_HOP_SECONDS) + size / self._card(locality)
 
     def all_to_all(self, kind: Kind, size: float, calls: float = 1, far_share: float = 1) -> float:
         """Each rank has `size` bytes to share out. `far_share` of what is meant for other domains leaves."""
-        ranks, near, _ = reach = self.reach(kind)
+        ranks, near, _ = locality = self.locality(kind)
         if ranks == 1:
             return 0
         # What crosses once for a whole domain is passed on over NVLink there.
         over_nvlink = size * (near - 1) / (near if far_share < 1 else ranks) / self.nvlink
-        over_cards = size * far_share * (ranks - near) / ranks / self._card(reach) / self.dispatch
+        over_cards = size * far_share * (ranks - near) / ranks / self._card(locality) / self.dispatch
         hop = NVLINK_HOP_SECONDS if near == ranks else NETWORK_HOP_SECONDS
         return calls * (self.start + hop) + max(over_nvlink, over_cards)
 
-    def _card(self, reach: Reach) -> float:
-        return self.card * SHARE_BEYOND_A_LEVEL**reach.levels
+    def _card(self, locality: GroupLocality) -> float:
+        return self.card * SHARE_BEYOND_A_LEVEL**locality.levels
 
-    def _packed(self, kind: Kind) -> Reach:
+    def _packed(self, kind: Kind) -> GroupLocality:
         """With consecutive ranks in each NVLink domain. A rack is given whole groups where they fit."""
         grid = self.grid
         if kind == "gradient":
@@ -111,20 +115,20 @@ class Network:
             ranks = getattr(grid, kind)
         span = stride * ranks
         if span <= self.rack or self.devices % span == 0:
-            return Reach(ranks, ranks)
-        island = (
+            return GroupLocality(ranks, ranks)
+        domain = (
             max(size for size in range(1, self.rack + 1) if span % size == 0) if self.rack else self.devices
         )
-        return Reach(ranks, max(1, gcd(island, span) // stride))
+        return GroupLocality(ranks, max(1, gcd(domain, span) // stride))
 
-    def _placed(self, kind: Kind, placement: NetworkPlacement) -> Reach:
+    def _placed(self, kind: Kind, placement: NetworkPlacement) -> GroupLocality:
         packed = self._packed(kind)
         if packed.ranks == 1:
             return packed
         groups = gradient_groups(self.grid) if kind == "gradient" else self.grid.groups(kind)
         near, levels = packed.ranks, 0
         for pods in {tuple(rank // self.devices for rank in group) for group in groups}:
-            if placement.islands:
-                near = min(near, *Counter(placement.islands[pod] for pod in pods).values())
+            if placement.nvlink_domains:
+                near = min(near, *Counter(placement.nvlink_domains[pod] for pod in pods).values())
             levels = max(levels, sum(len({names[pod] for pod in pods}) > 1 for names in placement.switches))
-        return Reach(packed.ranks, near if placement.islands else packed.near, levels)
+        return GroupLocality(packed.ranks, near if placement.nvlink_domains else packed.near, levels)

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-GROUPS_PLAYED = 3  # by the third, an interleaved schedule repeats itself
+GROUPS_SIMULATED = 3  # by the third, an interleaved schedule repeats itself
 RESOLUTION = 32
 
 
 class StageTime(NamedTuple):
-    """Seconds for one micro-batch."""
+    """The seconds that one stage takes for one micro-batch."""
 
     forward: float
     backward: float
 
 
 def pipeline_seconds(stages: Sequence[StageTime], ranks: int, count: int) -> float:
-    """From the first forward pass of `count` micro-batches to the last backward pass."""
+    """The time from the first forward pass of `count` micro-batches to the last backward pass."""
     seconds = _without_stalls(stages, ranks, count)
     if len(stages) == ranks:
         return seconds
@@ -24,9 +24,9 @@ def pipeline_seconds(stages: Sequence[StageTime], ranks: int, count: int) -> flo
     unit = max(map(sum, stages)) / RESOLUTION
     rounded = {stage: StageTime(*(round(part / unit) for part in stage)) for stage in set(stages)}
     shape = tuple(map(rounded.__getitem__, stages))
-    played = min(count, GROUPS_PLAYED * ranks)
-    end, period = _played(shape, ranks, played)
-    return seconds * (end + period * (count - played) / ranks) / _without_stalls(shape, ranks, count)
+    simulated = min(count, GROUPS_SIMULATED * ranks)
+    end, period = _simulate(shape, ranks, simulated)
+    return seconds * (end + period * (count - simulated) / ranks) / _without_stalls(shape, ranks, count)
 
 
 def _without_stalls(stages: Sequence[StageTime], ranks: int, count: int) -> float:
@@ -37,7 +37,7 @@ def _without_stalls(stages: Sequence[StageTime], ranks: int, count: int) -> floa
 
 
 @lru_cache(maxsize=4096)
-def _played(stages: tuple[StageTime, ...], ranks: int, count: int) -> tuple[float, float]:
+def _simulate(stages: tuple[StageTime, ...], ranks: int, count: int) -> tuple[float, float]:
     """When the interleaved schedule ends, and how long each further group of micro-batches would take.
 
     Uneven chunks stall one another even where the ranks' sums are even. In each turn a rank makes one forward

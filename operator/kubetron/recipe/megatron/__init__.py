@@ -1,10 +1,7 @@
 """What may be passed through to Megatron, known without importing it.
 
-What may be passed through to Megatron, known without importing it.
-
-kinds.yaml has all of its fields, and policy.yaml says which of them a recipe may set.
-
-Whether a recipe's value is of one of the kinds in kinds.yaml.
+kinds.yaml has all of its fields with the kinds of value that each takes, and policy.yaml says which of them a
+recipe may set.
 """
 
 from dataclasses import dataclass
@@ -35,8 +32,8 @@ WORDS = {
 
 
 @dataclass(frozen=True)
-class Config:
-    """One of Megatron's configurations."""
+class PassthroughPolicy:
+    """The fields of one of Megatron's configurations, and which of them a recipe may set."""
 
     kinds: dict[str, str]
     open: dict[str, list[str]]
@@ -49,25 +46,18 @@ class Config:
     """Reasons, and patterns of the names that they apply to."""
 
     def controller(self, name: str) -> str | None:
+        """The recipe's field that decides that name, if one does."""
         return _first_match(self.controlled, name)
 
     def refusal(self, name: str) -> str:
+        """Why that name cannot be set."""
         return _first_match(self.refused, name) or UNLISTED
 
 
 @cache
-def config(section: str) -> Config:
-    return Config(kinds=_load("kinds.yaml")[section], **_load("policy.yaml")[section])
-
-
-@cache
-def _load(name: str) -> Json:
-    (document,) = yaml_io.load_all(files(__name__).joinpath(name).read_bytes())
-    return dict(document)
-
-
-def _first_match(patterns: dict[str, list[str]], name: str) -> str | None:
-    return next((key for key, group in patterns.items() if any(fnmatchcase(name, it) for it in group)), None)
+def config(section: str) -> PassthroughPolicy:
+    """The policy for one of SECTIONS."""
+    return PassthroughPolicy(kinds=_load("kinds.yaml")[section], **_load("policy.yaml")[section])
 
 
 def expectation(name: str, kinds: str, value: Any) -> str | None:
@@ -78,6 +68,16 @@ def expectation(name: str, kinds: str, value: Any) -> str | None:
         return None
     words = either(WORDS.get(kind) or kind.removeprefix("=") for kind in choices)
     return words.replace("above 0", "of at least 0") if may_be_zero else words
+
+
+@cache
+def _load(name: str) -> Json:
+    (document,) = yaml_io.load_all(files(__name__).joinpath(name).read_bytes())
+    return dict(document)
+
+
+def _first_match(patterns: dict[str, list[str]], name: str) -> str | None:
+    return next((key for key, group in patterns.items() if any(fnmatchcase(name, it) for it in group)), None)
 
 
 def _is_a(kind: str, value: Any, *, may_be_zero: bool) -> bool:

@@ -18,6 +18,8 @@ from kubetron.recipe.merge import merge
 
 @dataclass(frozen=True)
 class Preset:
+    """A preset's spec and its variants, with what it extends merged in."""
+
     description: str
     spec: Json
     variants: dict[str, Json]
@@ -30,6 +32,7 @@ def names() -> tuple[str, ...]:
 
 
 def load(name: str) -> Preset:
+    """The preset's pretraining settings."""
     document = _read(name)
     base = load(document["extends"]) if "extends" in document else Preset("", {}, {})
     # A preset that lists variants has those alone.
@@ -42,6 +45,7 @@ def has_fine_tuning(name: str) -> bool:
 
 
 def load_fine_tuning(name: str, method: str) -> Preset:
+    """The preset's model, with its fine-tuning settings for that peft.method."""
     preset, (spec, variants) = load(name), _fine_tuning(name, method)
     # Named here, so that it stays when a recipe starts from a checkpoint.
     tokenizer = {"type": "huggingface", "path": spec["initFrom"]["huggingface"]}

@@ -1,4 +1,4 @@
-"""What the model reads."""
+"""The schema of `data`: what the model reads."""
 
 from typing import Literal
 
@@ -15,6 +15,8 @@ SPLITS: tuple[SplitName, ...] = ("train", "validation", "test")
 
 
 class Source(Section):
+    """One source of data, with its share of the blend."""
+
     path: Text | None = None
     """As the trainer sees it. A file, or a folder of files. With `indexed`: the prefix of a .bin and .idx
     pair, or either file. With `retro`: a folder that `kubetron data retro-index` wrote."""
@@ -29,6 +31,8 @@ class Source(Section):
 
 
 class Tokenizer(Section):
+    """`data.tokenizer`: the kind of tokenizer, and where its files are."""
+
     type: Literal["none", "bytes", "huggingface", "gpt2", "wordpiece"] = "none"
     """`huggingface` reads tokenizer.json, `gpt2` vocab.json and merges.txt, and `wordpiece` vocab.txt.
     `bytes` needs no files and has 257 tokens. `none` is for mock, indexed and retro data."""
@@ -44,6 +48,8 @@ class Tokenizer(Section):
 
 
 class Data(Section):
+    """`data`: the format, the sources of each split, and the tokenizer."""
+
     format: Literal["mock", "text", "indexed", "squad", "chat", "retro"] = "mock"
     """`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines, tokenized
     once and cached in the run's folder. `indexed` is Megatron's .bin and .idx files, which are only read.
@@ -72,7 +78,7 @@ class Data(Section):
 
     @property
     def is_sft(self) -> bool:
-        """Prompts with their answers, each of its own length, and not a stream of text."""
+        """Whether it is prompts with their answers, each of its own length, and not a stream of text."""
         return self.format in ("squad", "chat")
 
     @property

@@ -1,11 +1,4 @@
-"""The schema of `initFrom`, `peft` and `export`.
-
-Where a run's first weights come from.
-
-Training a small adapter over frozen weights.
-
-The model that a finished run leaves for serving.
-"""
+"""The schema of `initFrom`, `peft` and `export`: what a run starts from, trains and leaves."""
 
 from typing import Literal
 
@@ -17,7 +10,22 @@ NO_NEMO = "Kubetron cannot read NeMo's .nemo archives, packed or extracted"
 IN_PLACE_OF_NEMO = "give a Kubetron run's folder, or Hugging Face's files for a model that has them"
 
 
+type Target = Literal[
+    "linear_qkv",
+    "linear_q_proj",
+    "linear_q_down_proj",
+    "linear_q_up_proj",
+    "linear_kv_down_proj",
+    "linear_kv_up_proj",
+    "linear_proj",
+    "linear_fc1",
+    "linear_fc2",
+]
+
+
 class InitFrom(Section):
+    """`initFrom`: where a run's first weights come from."""
+
     huggingface: Text | None = None
     """A hub id, or a folder with config.json and safetensors, which is only read. A folder begins with `/` or
     `.`; in a pod, a relative one is on the run's own volume."""
@@ -36,20 +44,9 @@ class InitFrom(Section):
     match are loaded, and a warning names the rest."""
 
 
-type Target = Literal[
-    "linear_qkv",
-    "linear_q_proj",
-    "linear_q_down_proj",
-    "linear_q_up_proj",
-    "linear_kv_down_proj",
-    "linear_kv_up_proj",
-    "linear_proj",
-    "linear_fc1",
-    "linear_fc2",
-]
-
-
 class Peft(Section):
+    """`peft`: a small adapter to train over frozen weights."""
+
     method: Literal["lora", "none"] = "none"
     """`lora` freezes the weights of `initFrom`, and trains two thin matrices beside each target. `none`
     trains every weight. A preset's fine-tuning takes `lora`. It cannot be edited after launch."""
@@ -78,6 +75,8 @@ class Peft(Section):
 
 
 class Export(Section):
+    """`export`: the model that a finished run leaves for serving."""
+
     format: Literal["none", "huggingface"] = "none"
     """`huggingface` writes safetensors, config and tokenizer to `export/` in the run's folder."""
     lora: Literal["merged", "adapter"] = "merged"

@@ -1,11 +1,4 @@
-"""The schema of `model`: the architecture, with its experts and its retrieval.
-
-Mixture-of-experts layers.
-
-What RETRO adds to a decoder: an encoder for retrieved text, and attention to it.
-
-The architecture. A run's checkpoints belong to it, so it cannot be edited after launch.
-"""
+"""The schema of `model`: the architecture. A run's checkpoints belong to it, so it is fixed at launch."""
 
 from typing import Annotated, Literal
 
@@ -17,14 +10,15 @@ from kubetron.recipe.families import FAMILY_TRAITS, FamilyTraits
 # How the experts are computed, and not what they compute: a checkpoint does not depend on these.
 SPEED_OPTIONS = {"dispatcher", "grouped_gemm", "permute_fusion", "shared_expert_overlap"}
 
+MAX_LAYERS = 4096
 MAX_ENCODER_LAYERS = 256
 
-LayerIndex = Annotated[int, Field(ge=0, le=4095)]
-
-MAX_LAYERS = 4096
+LayerIndex = Annotated[int, Field(ge=0, le=MAX_LAYERS - 1)]
 
 
 class Moe(Section):
+    """`model.moe`: the experts and the router of the mixture-of-experts layers."""
+
     experts: CountOrZero = 0
     """Routed experts in each MoE layer; 0 is a dense model."""
     top_k: Count = 2
@@ -77,6 +71,8 @@ class Moe(Section):
 
 
 class Retro(Section):
+    """`model.retro`: what RETRO adds to a decoder, an encoder for retrieved text and attention to it."""
+
     chunk_size: Count = 64
     """Tokens in a chunk. A neighbor has twice as many: a chunk, and the one that followed it."""
     neighbors: Count = 2
@@ -86,7 +82,7 @@ class Retro(Section):
     encoder_cross_attention: list[LayerIndex] = Field([3], max_length=MAX_ENCODER_LAYERS)
     """The encoder's layers, counted from 0, in which a neighbor attends to the chunk that retrieved it.
     Unless it is set, layers beyond the last become the last."""
-    decoder_cross_attention: list[LayerIndex] = Field([3, 5], min_length=1, max_length=4096)
+    decoder_cross_attention: list[LayerIndex] = Field([3, 5], min_length=1, max_length=MAX_LAYERS)
     """The decoder's layers, counted from 0, that attend to the neighbors. The encoder reads the states that
     enter the first of them. Unless it is set, layers beyond the last become the last."""
     rotary_dim: Count = 32
@@ -101,10 +97,12 @@ class Retro(Section):
         return sequence_length // self.chunk_size * self.neighbors * self.neighbor_length
 
 
-NO_RETRO = Retro()
+_DEFAULT_RETRO = Retro()
 
 
 class RopeScaling(Section):
+    """`model.rope.scaling`: how rotary positions are stretched for a longer context."""
+
     type: Literal["none", "llama3", "yarn"] = "none"
     """`llama3` slows the low frequencies as Llama 3.1 does, from a context of 8,192 tokens. `yarn` is
     DeepSeek's, and goes with `mla`."""
@@ -117,6 +115,8 @@ class RopeScaling(Section):
 
 
 class Rope(Section):
+    """`model.rope`: the rotary position embeddings."""
+
     base: Count = 10_000
     """The base of the rotary frequencies (theta)."""
     scaling: RopeScaling = RopeScaling()
@@ -124,6 +124,8 @@ class Rope(Section):
 
 
 class Mla(Section):
+    """`model.mla`: the widths of multi-head latent attention."""
+
     kv_rank: CountOrZero = 0
     """The width that keys and values are compressed to; 0 is ordinary attention."""
     q_rank: CountOrZero = 0
@@ -135,6 +137,8 @@ class Mla(Section):
 
 
 class Mtp(Section):
+    """`model.mtp`: the multi-token prediction (MTP) layers."""
+
     layers: int = Field(0, ge=0, le=16)
     """Extra layers, each predicting one token further ahead; 0 is off."""
     loss_scale: NonNegative = 0.1
@@ -142,6 +146,8 @@ class Mtp(Section):
 
 
 class Bert(Section):
+    """`model.bert`: the style and the learned positions of an encoder."""
+
     style: Literal["huggingface", "megatron"] = "megatron"
     """`huggingface` normalizes after the embedding and after each residual, and has token types, a pooler
     and a sentence-pair loss. `megatron` normalizes before each block, and has the masked-token loss alone."""
@@ -150,6 +156,8 @@ class Bert(Section):
 
 
 class Model(Section):
+    """`model`: the whole architecture."""
+
     family: Literal["gpt", "bert", "retro"] = "gpt"
     """`gpt` is a decoder-only model: Llama, Qwen, Mixtral or DeepSeek. `bert` is an encoder with biases and
     learned positions. `retro` is a decoder with biases that also reads retrieved text. For those two,
@@ -236,7 +244,7 @@ class Model(Section):
         With the section, a running job whose launch is resolved again would get a new hash, and restart.
         """
         values: Json = serialize(self)
-        if self.family != "retro" and self.retro == NO_RETRO:
+        if self.family != "retro" and self.retro == _DEFAULT_RETRO:
             values.pop("retro", None)
         return values
 

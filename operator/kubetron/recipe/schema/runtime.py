@@ -1,10 +1,6 @@
 """The schema of how and where a run executes: resources, storage, scheduling and recovery.
 
-The levels of a cluster's network, and the limits that a recipe sets in their terms.
-
-How and where a run executes. None of it changes what is trained.
-
-How patient a run is with faults.
+None of it changes what is trained.
 """
 
 import posixpath
@@ -28,75 +24,19 @@ MAX_NODES = 100_000  # the most that an Indexed Job allows
 NAMESPACE = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 
-class Level(Section):
-    name: str = Field(min_length=1, max_length=63)
-    """What recipes and the status call it, such as `leaf`."""
-    node_label: str = Field(max_length=317, pattern=LABEL_KEY)
-    """The node label whose value names a domain of this level."""
-    nvlink: bool = False
-    """Whether NVLink joins the nodes of one domain, as in a GB200 rack."""
-    cost: float | None = Field(None, gt=0, le=1_000_000)
-    """What a byte pays to leave a domain of this level, where leaving NVLink costs 1. Default: 1 with
-    `nvlink`; otherwise 2 for the narrowest level, and twice as much for each wider one."""
-
-
-class KeepWithin(Section):
-    tensor: Text | None = None
-    """The level that no tensor-parallel group may leave: one of the profile's topology, `node`, or
-    `cluster`, which lifts a profile's limit."""
-    context: Text | None = None
-    """The same, for context-parallel groups."""
-    expert: Text | None = None
-    """The same, for expert-parallel groups."""
-    data: Text | None = None
-    """The same, for the groups that exchange gradients."""
-    pipeline: Text | None = None
-    """The same, for pipelines."""
-    all: Text | None = Field(None)
-    """The same, for the whole run."""
-
-    @property
-    def limits(self) -> dict[str, str]:
-        """The level of each field that limits something."""
-        return {field: level for field, level in self.to_json().items() if level != CLUSTER}
-
-
-def level_names(levels: Sequence[Level]) -> list[str]:
-    """Widest first. A level's index here is its depth."""
-    return [CLUSTER, *(level.name for level in levels), NODE]
-
-
-def level_problems(levels: Sequence[Level]) -> Iterator[Problem]:
-    for index, level in enumerate(levels):
-        field, wider = f"topology[{index}]", levels[:index]
-        if level.name in (CLUSTER, NODE):
-            yield Problem(f"{field}.name", f"the level {level.name} is implied", "remove or rename this one")
-        elif any(other.name == level.name for other in wider):
-            yield Problem(f"{field}.name", f"two levels are called {level.name}", "give each its own name")
-        elif any(other.node_label == level.node_label for other in wider):
-            yield Problem(f"{field}.nodeLabel", f"two levels read {level.node_label}", "keep one")
-        elif wider and wider[-1].nvlink and not level.nvlink:
-            message = f"{level.name} lies inside {wider[-1].name}, which is NVLink"
-            yield Problem(f"{field}.nvlink", message, "list the levels widest first, or set it to true")
-
-
 type Device = Literal["gpu", "cpu", "A100", "H100", "H200", "B200", "GB200", "GB300"]
 type BackendName = Literal["jobset", "pytorchjob", "job"]
 type PlacerName = Literal["kubetron", "kueue", "scheduler"]
-
-BACKEND_NAMES: tuple[BackendName, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
-
 type Grouping = Literal["any", "consecutive", "none"]
 """Which pods a placer can keep within one domain of the topology."""
+
+BACKEND_NAMES: tuple[BackendName, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
 GROUPINGS: dict[PlacerName, Grouping] = {"kubetron": "any", "kueue": "consecutive", "scheduler": "none"}
 
 
-def normal_path(*parts: str) -> PurePosixPath:
-    """Where a path in the pod leads, however it is spelled."""
-    return PurePosixPath("/", posixpath.normpath(posixpath.join("/", *parts)).lstrip("/"))
-
-
 class Resources(Section):
+    """`resources`: the number of pods, and the devices of each."""
+
     nodes: int = Field(1, ge=1, le=MAX_NODES)
     """Pods, each meant for a node of its own."""
     devices_per_node: int = Field(1, ge=1, le=128)
@@ -117,6 +57,8 @@ class Resources(Section):
 
 
 class EnvVar(Section):
+    """One environment variable of the trainer's container."""
+
     name: str = Field(pattern=r"^[ -<>-~]+$")
     """The variable's name."""
     value: str | None = None
@@ -126,6 +68,8 @@ class EnvVar(Section):
 
 
 class Volume(Section):
+    """A further PersistentVolumeClaim to mount."""
+
     claim_name: ObjectName
     """A PersistentVolumeClaim in the recipe's namespace."""
     mount_path: str = Field(pattern=r"^/")
@@ -135,6 +79,8 @@ class Volume(Section):
 
 
 class SecretKey(Section):
+    """A reference to one key of a Secret."""
+
     name: ObjectName
     """A Secret in the recipe's namespace."""
     key: Text = "token"
@@ -142,11 +88,15 @@ class SecretKey(Section):
 
 
 class HuggingFace(Section):
+    """`huggingface`: the credentials for the hub."""
+
     token_secret_ref: SecretKey | None = None
     """The hub token, for gated repositories. Only the trainer's pods read it."""
 
 
 class Storage(Section):
+    """`storage`: the claim and the folder that hold the run."""
+
     claim_name: ObjectName | None = None
     """An existing claim that all pods can mount. Without it a claim is made, which outlives the recipe."""
     path: Text | None = None
@@ -160,7 +110,46 @@ class Storage(Section):
     """The mode of the claim to make. Default: ReadWriteOnce for one node, ReadWriteMany for more."""
 
 
+class Level(Section):
+    """One level of a cluster's network, such as a rack or a leaf switch."""
+
+    name: str = Field(min_length=1, max_length=63)
+    """What recipes and the status call it, such as `leaf`."""
+    node_label: str = Field(max_length=317, pattern=LABEL_KEY)
+    """The node label whose value names a domain of this level."""
+    nvlink: bool = False
+    """Whether NVLink joins the nodes of one domain, as in a GB200 rack."""
+    cost: float | None = Field(None, gt=0, le=1_000_000)
+    """What a byte pays to leave a domain of this level, where leaving NVLink costs 1. Default: 1 with
+    `nvlink`; otherwise 2 for the narrowest level, and twice as much for each wider one."""
+
+
+class KeepWithin(Section):
+    """`scheduling.keepWithin`: the level of the topology that each kind of group may not leave."""
+
+    tensor: Text | None = None
+    """The level that no tensor-parallel group may leave: one of the profile's topology, `node`, or
+    `cluster`, which lifts a profile's limit."""
+    context: Text | None = None
+    """The same, for context-parallel groups."""
+    expert: Text | None = None
+    """The same, for expert-parallel groups."""
+    data: Text | None = None
+    """The same, for the groups that exchange gradients."""
+    pipeline: Text | None = None
+    """The same, for pipelines."""
+    all: Text | None = Field(None)
+    """The same, for the whole run."""
+
+    @property
+    def limits(self) -> dict[str, str]:
+        """The level of each field that limits something."""
+        return {field: level for field, level in self.to_json().items() if level != CLUSTER}
+
+
 class Scheduling(Section):
+    """`scheduling`: the kind of workload, and who places its pods."""
+
     backend: Literal["auto"] | BackendName = "auto"
     """The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob, else a plain Job."""
     placer: Literal["auto"] | PlacerName = "auto"
@@ -180,6 +169,8 @@ class Scheduling(Section):
 
 
 class Deadlines(Section):
+    """`recovery.deadlines`: the seconds that each activity other than a step may take."""
+
     start: Count = 1800
     """From the start of the workers until they have found each other. The first step may take as long."""
     download: Count = 14400
@@ -197,6 +188,8 @@ class Deadlines(Section):
 
 
 class Recovery(Section):
+    """`recovery`: how long a run waits after a fault, and how often it restarts."""
+
     max_restarts: CountOrZero = 3
     """Restarts allowed since the last new checkpoint. Evictions and lost pods are free."""
     stall_seconds: Count = 600
@@ -207,3 +200,28 @@ class Recovery(Section):
     """How long some pods may hold their devices while others are missing. Then all queue again."""
     deadlines: Deadlines = Deadlines()
     """The seconds that each activity other than a step may take before the workers count as stalled."""
+
+
+def level_names(levels: Sequence[Level]) -> list[str]:
+    """The names of all levels, widest first. A level's index here is its depth."""
+    return [CLUSTER, *(level.name for level in levels), NODE]
+
+
+def level_problems(levels: Sequence[Level]) -> Iterator[Problem]:
+    """What is wrong with a profile's topology."""
+    for index, level in enumerate(levels):
+        field, wider = f"topology[{index}]", levels[:index]
+        if level.name in (CLUSTER, NODE):
+            yield Problem(f"{field}.name", f"the level {level.name} is implied", "remove or rename this one")
+        elif any(other.name == level.name for other in wider):
+            yield Problem(f"{field}.name", f"two levels are called {level.name}", "give each its own name")
+        elif any(other.node_label == level.node_label for other in wider):
+            yield Problem(f"{field}.nodeLabel", f"two levels read {level.node_label}", "keep one")
+        elif wider and wider[-1].nvlink and not level.nvlink:
+            message = f"{level.name} lies inside {wider[-1].name}, which is NVLink"
+            yield Problem(f"{field}.nvlink", message, "list the levels widest first, or set it to true")
+
+
+def normal_path(*parts: str) -> PurePosixPath:
+    """Where a path in the pod leads, however it is spelled."""
+    return PurePosixPath("/", posixpath.normpath(posixpath.join("/", *parts)).lstrip("/"))

@@ -1,9 +1,4 @@
-"""The spec of a TrainingRecipe, and of the TrainingProfile that a platform team puts beneath it.
-
-What admission does about a recipe that is predicted to fail.
-
-The spec of a TrainingRecipe, and of the TrainingProfile that a platform team puts beneath it.
-"""
+"""The spec of a TrainingRecipe, and of the TrainingProfile that a platform team puts beneath it."""
 
 from typing import Literal
 
@@ -46,6 +41,8 @@ DEFAULT_PROFILE = "default"
 
 
 class Checks(Section):
+    """`checks`: what admission does about a recipe that is predicted to fail."""
+
     memory: Literal["refuse", "warn"] = "refuse"
     """What becomes of a recipe that clearly cannot fit its GPU."""
 
@@ -124,11 +121,13 @@ class Recipe(Platform):
 
     @property
     def has_torch_kernels(self) -> bool:
-        """For certain. `auto` on a GPU depends on the image."""
+        """Whether it is certain to run without Transformer Engine. `auto` on a GPU depends on the image."""
         return self.training.kernels == "torch" or not self.resources.on_gpu
 
 
 class ProfileResources(Section):
+    """The part of `resources` that a profile may set."""
+
     device: Device | None = None
     """As in a recipe."""
     devices_per_node: int | None = Field(None, ge=1, le=128)
@@ -138,6 +137,8 @@ class ProfileResources(Section):
 
 
 class ProfileDefaults(Platform):
+    """A profile's `defaults`."""
+
     resources: ProfileResources = ProfileResources()
     """What this cluster's nodes have."""
 

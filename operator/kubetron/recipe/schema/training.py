@@ -1,11 +1,4 @@
-"""The schema of the training loop, its optimizer, its parallelism and Megatron's own settings.
-
-The training loop: batches, the optimizer and its schedule, evaluation, logs and checkpoints.
-
-How the model and the batch are split over the devices, and how the parts talk.
-
-Megatron's own settings, for whatever the schema has no field for.
-"""
+"""The schema of the training loop, its optimizer, its parallelism and Megatron's own settings."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -21,6 +14,8 @@ type RecomputedModule = Literal[
 
 
 class Fp8(Section):
+    """`training.fp8`: the scaling and the formats of FP8."""
+
     scaling: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
     """Megatron's FP8 recipe. `mxfp8` needs Blackwell."""
     format: Literal["hybrid", "e4m3"] = "hybrid"
@@ -28,6 +23,8 @@ class Fp8(Section):
 
 
 class LossScale(Section):
+    """`training.lossScale`: the dynamic loss scale of fp16."""
+
     initial: Positive = 2.0**32
     """The scale to start from."""
     growth_interval: Count = 1000
@@ -39,6 +36,8 @@ class LossScale(Section):
 
 
 class Recompute(Section):
+    """`training.recompute`: which activations the backward pass computes again."""
+
     granularity: Literal["none", "selective", "full"] = "none"
     """What the backward pass computes again in place of keeping it."""
     modules: list[RecomputedModule] | None = Field(None, min_length=1)
@@ -51,6 +50,8 @@ class Recompute(Section):
 
 
 class Training(Section):
+    """`training`: the length, the batch, the precision and the kernels."""
+
     steps: CountOrZero = 0
     """Optimizer steps in all; 0 leaves it to `epochs`. Raising it reopens a finished run."""
     epochs: float = Field(0, ge=0, le=1_000_000)
@@ -83,6 +84,8 @@ class Training(Section):
 
 
 class Optimizer(Section):
+    """`optimizer`: AdamW's settings, and how its state is kept."""
+
     lr: Positive = 3e-4
     """The peak learning rate of AdamW."""
     beta1: Fraction = 0.9
@@ -103,6 +106,8 @@ class Optimizer(Section):
 
 
 class Schedule(Section):
+    """`schedule`: the learning rate over time."""
+
     type: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
     """How the rate falls after the warm-up. `wsd` holds it, then falls linearly over `cooldownSteps`."""
     warmup_steps: CountOrZero = 0
@@ -119,6 +124,8 @@ class Schedule(Section):
 
 
 class Evaluation(Section):
+    """`evaluation`: when the held-out splits are evaluated, and on how much."""
+
     every_steps: CountOrZero = 0
     """Steps between evaluations on the validation split, with one more at the last step; 0 is off."""
     batches: Count = 32
@@ -128,6 +135,8 @@ class Evaluation(Section):
 
 
 class Logging(Section):
+    """`logging`: how often metrics are written, and where."""
+
     every_steps: Count = 1
     """Steps between lines of metrics.jsonl. The last step is always logged."""
     tensorboard: bool = True
@@ -135,6 +144,8 @@ class Logging(Section):
 
 
 class Checkpoint(Section):
+    """`checkpoint`: when to save, what to keep, and whether to resume."""
+
     every_steps: CountOrZero = 0
     """Steps between saves; 0 is off. The last step is always saved."""
     every_minutes: NonNegative = 15
@@ -154,6 +165,8 @@ class Checkpoint(Section):
 
 
 class Parallelism(Section):
+    """`parallelism`: how the model and the batch are split over the devices."""
+
     auto: bool = False
     """Whether the planner picks the fastest layout that fits: every size here, training.microBatchSize and
     training.recompute, where the recipe leaves them out. A launched run keeps its layout while it can."""
@@ -181,6 +194,8 @@ class Parallelism(Section):
 
 
 class Communication(Section):
+    """`communication`: the precision of the ranks' collectives, and what they overlap."""
+
     grad_reduce_in_fp32: bool = True
     """Whether gradients are accumulated and reduced in fp32."""
     overlap_grad_reduce: bool = False
@@ -201,6 +216,8 @@ class Communication(Section):
 
 
 class Megatron(Section):
+    """`megatron`: Megatron's own settings, for whatever the schema has no field for."""
+
     transformer: Json = Field({})
     """Fields of TransformerConfig."""
     ddp: Json = Field({})

@@ -4,7 +4,7 @@ from tests.support.recipes import on, tiny
 LORA = {"peft": {"method": "lora"}, "initFrom": {"checkpoint": "/base"}}
 SQUAD = {"format": "squad", "tokenizer": {"type": "bytes"}}
 A = [{"path": "/a"}]
-PREDICTING = {"mtp": {"layers": 1}}
+WITH_MTP = {"mtp": {"layers": 1}}
 
 
 def lora(spec, **peft):
@@ -17,7 +17,7 @@ CASES = [
     ({"preset": "bert_110m", "task": "finetune"}, "spec.task: bert_110m has no fine-tuning settings"),
     (tiny(peft={"rank": 4}), "spec.peft.method: none would ignore the rest"),
     (lora(tiny(model={"family": "bert"})), "spec.peft.method: LoRA is for the gpt family"),
-    (lora(tiny(model=PREDICTING)), "spec.model.mtp.layers: LoRA does not train"),
+    (lora(tiny(model=WITH_MTP)), "spec.model.mtp.layers: LoRA does not train"),
     (lora(on(2, fsdp=True)), "spec.parallelism.fsdp: Kubetron does not shard frozen weights"),
     (lora(tiny(initFrom={"checkpoint": "/base", "load": "all"})), "spec.initFrom.load: an adapter starts"),
     (
@@ -36,7 +36,7 @@ CASES = [
     (tiny(data=SQUAD | {"format": "chat", "sources": A}), "spec.data.tokenizer.type: chat needs a chat"),
     (tiny(data=SQUAD | {"sources": [{"sample": "pydoc"}]}), "spec.data.sources[0].sample: it is text, not"),
     (tiny(data=SQUAD | {"split": [9, 1, 0]}), "spec.data.split: the hub's SQuAD has its own splits"),
-    (tiny(data=SQUAD, model=PREDICTING), "spec.model.mtp.layers: prediction layers do not train on squad"),
+    (tiny(data=SQUAD, model=WITH_MTP), "spec.model.mtp.layers: prediction layers do not train on squad"),
     (tiny(data=SQUAD, training={"sequenceLength": 2}), "spec.training.sequenceLength: it leaves no room"),
     (
         tiny(data=SQUAD | {"tokenizer": {"type": "wordpiece", "path": "/a"}}, model={"family": "bert"}),
