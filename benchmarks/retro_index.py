@@ -23,7 +23,7 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from kubetron.recipe.preparation import Indexing
 from kubetron_trainer.families.retro.indexer import build, search, workspace
-from kubetron_trainer.families.retro.indexer.search import load_encoder
+from kubetron_trainer.families.retro.indexer.embedding import load_encoder
 
 CHUNK_SIZE, WIDTH, MEGABYTE = 64, 384, 10**6
 
@@ -70,7 +70,7 @@ def measure(corpus: Path, settings: Indexing) -> tuple[Counter, object, float]:
             time.sleep(0.1)
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Faiss prints as its files grow
-    search.metered = workspace.metered = build.metered = timed
+    search.show_progress = workspace.show_progress = build.show_progress = timed
     used = [memory()]
     threading.Thread(target=watch, daemon=True).start()
     with timed("all"):

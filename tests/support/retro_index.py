@@ -17,7 +17,7 @@ def write_index(folder, documents, neighbors, chunk_size, vocab_size=200):
     contents = index.write_chunks(((list(ids), True) for ids in documents), folder, "uint16", chunk_size)
     rows = np.array(neighbors, index.NUMBER).reshape(contents.chunks, -1)
     rows.tofile(folder / index.NEIGHBORS)
-    origin = index.Origin(
+    origin = index.IndexOrigin(
         text_digest="",
         text_field="text",
         vocabulary=TextTokenizer().vocabulary(),
@@ -28,7 +28,7 @@ def write_index(folder, documents, neighbors, chunk_size, vocab_size=200):
         encoder_digest="",
         search="exact",
     )
-    manifest = index.Manifest(
+    manifest = index.IndexManifest(
         origin=origin, contents=contents, tokenizer=data.Tokenizer(type="bytes"), vocab_size=vocab_size
     )
     (folder / index.MANIFEST).write_text(manifest.model_dump_json())

@@ -46,12 +46,12 @@ def test_any_type_is_read_by_its_prefix_or_either_file(dtype, ending, tmp_path):
 def test_our_writer_makes_the_bytes_that_megatrons_does(tmp_path):
     import numpy as np
 
-    from kubetron_trainer.data.indexed_writer import Block, write_indexed
+    from kubetron_trainer.data.indexed_writer import TokenBlock, write_indexed
 
     in_worker(build_with_megatron, tmp_path / "theirs", [[[1, 2], [3]], [[4]], [[5, 6, 7]]], "int32")
     parts = [([1, 2, 3, 4], [2, 1, 1], [2, 1]), ([5, 6, 7], [3], [1])]
     blocks = [
-        Block(np.int32(ids).tobytes(), np.int32(sizes), np.int64(counts)) for ids, sizes, counts in parts
+        TokenBlock(np.int32(ids).tobytes(), np.int32(sizes), np.int64(counts)) for ids, sizes, counts in parts
     ]
     write_indexed(blocks, tmp_path / "ours", "int32")
     for end in ("bin", "idx"):

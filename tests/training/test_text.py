@@ -124,11 +124,11 @@ def test_a_resume_warns_of_changed_text_but_not_of_a_touched_file(tmp_path):
 
 def tokenize_for_longer_than_a_collective_may_take(ctx):
     from kubetron_trainer import distributed
-    from kubetron_trainer.data import builder
+    from kubetron_trainer.data import pretraining
 
     patch.object(distributed, "collective_timeout_minutes", lambda recovery: 0.1).start()
-    tokenize = builder.tokenize_sources
-    patch.object(builder, "tokenize_sources", lambda *args: time.sleep(7) or tokenize(*args)).start()
+    tokenize = pretraining.tokenize_sources
+    patch.object(pretraining, "tokenize_sources", lambda *args: time.sleep(7) or tokenize(*args)).start()
 
 
 def test_other_ranks_outwait_the_tokenizing_and_read_the_same_text(tmp_path):

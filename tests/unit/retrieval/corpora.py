@@ -9,7 +9,7 @@ import numpy as np
 from kubetron.recipe.preparation import Indexing
 from kubetron_trainer.families.retro.index import open_index, read_manifest
 from kubetron_trainer.families.retro.indexer.build import build_index
-from kubetron_trainer.families.retro.indexer.search import SentenceEncoder
+from kubetron_trainer.families.retro.indexer.embedding import SentenceEncoder
 
 WIDTH, CHUNK_SIZE, WORD_LENGTH = 32, 32, 4
 

@@ -8,7 +8,7 @@ import pytest
 
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.retro.indexer import search, workspace
-from kubetron_trainer.families.retro.indexer.workspace import locked
+from kubetron_trainer.families.retro.indexer.workspace import lock_workspace
 from kubetron_trainer.storage import atomic
 from tests.unit.retrieval.corpora import embed, index, write_corpus, write_texts, written
 
@@ -110,7 +110,7 @@ def test_a_copy_of_the_text_resumes_and_one_other_letter_does_not(corpus, tmp_pa
 def test_more_probes_repeat_only_the_search(corpus, tmp_path, monkeypatch):
     index(corpus, tmp_path / "whole", search="approximate", probes=8)
     with monkeypatch.context() as patch:
-        patch.setattr("kubetron_trainer.families.retro.indexer.build.Manifest", interrupting(None, 0))
+        patch.setattr("kubetron_trainer.families.retro.indexer.build.IndexManifest", interrupting(None, 0))
         with pytest.raises(KeyboardInterrupt):
             index(corpus, tmp_path / "out", search="approximate", probes=1)
     index(corpus, tmp_path / "out", embed=None, search="approximate", probes=8)
@@ -143,5 +143,5 @@ def test_a_folder_that_is_in_other_use_is_left_alone(corpus, tmp_path):
         index(corpus, tmp_path, overwrite=True)
     with pytest.raises(TrainingError, match="lies in the input"):
         index(tmp_path, tmp_path / "out")
-    with locked(tmp_path / "out"), pytest.raises(TrainingError, match="another command is writing"):
+    with lock_workspace(tmp_path / "out"), pytest.raises(TrainingError, match="another command is writing"):
         index(corpus, tmp_path / "out")

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubetron_trainer.data.sft.example import pack
+from kubetron_trainer.data.sft.dataset import pack
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)

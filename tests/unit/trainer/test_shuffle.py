@@ -1,6 +1,6 @@
 import pytest
 
-from kubetron_trainer.data.types import Shuffle
+from kubetron_trainer.data.shuffle import Shuffle
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 16, 17, 1000])

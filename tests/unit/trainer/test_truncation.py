@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kubetron_trainer.data.readers import DataRecord
-from kubetron_trainer.data.sft.example import Example, tokens_of
+from kubetron_trainer.data.sft.example import SftExample, label_and_truncate
 from kubetron_trainer.data.sft.squad import squad_examples
 from kubetron_trainer.data.tokenizer import TextTokenizer
 
@@ -12,7 +12,7 @@ ENDS = [ord("^")], [ord("$")]
 def cut(example, room, ends=ENDS):
     """The text that is left, what is learned of it, and its counts."""
     ((ids, spans),) = TextTokenizer().encode_with_spans([example.text])
-    tokens = tokens_of(example, ids, spans, ends, room)
+    tokens = label_and_truncate(example, ids, spans, ends, room)
     text, learned = (bytes(some.tolist()).decode() for some in (tokens.ids, tokens.ids[tokens.is_learned]))
     return text, learned, tokens.lost_prompt, tokens.lost_answer
 
@@ -33,13 +33,13 @@ def test_a_passage_is_cut_around_its_answer():
 
 
 def test_a_conversation_loses_its_oldest_turns_and_learns_no_answer_without_its_question():
-    example = Example("^u1A1u2A2u3A3", [(3, 5), (7, 9), (11, 13)])
+    example = SftExample("^u1A1u2A2u3A3", [(3, 5), (7, 9), (11, 13)])
     assert cut(example, 7, ([], [])) == ("^A2u3A3", "A3", True, False)
     assert cut(example, 9, ([], [])) == ("^u2A2u3A3", "A2A3", True, False)
 
 
 def test_an_answer_that_cannot_fit_loses_its_end_and_is_counted_apart():
-    assert cut(Example("^promptABCDEFGHIJ", [(7, 17)]), 8, ([], [])) == ("^mptABCD", "ABCD", False, True)
+    assert cut(SftExample("^promptABCDEFGHIJ", [(7, 17)]), 8, ([], [])) == ("^mptABCD", "ABCD", False, True)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

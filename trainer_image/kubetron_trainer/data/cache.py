@@ -1,11 +1,12 @@
 """Arrays that are built once in the run's folder, and the fingerprints of the files that they come from.
 
-Arrays that are built once, kept in the run's folder, and memory-mapped by every rank.
-
-Tells one .bin and .idx pair from another by a few pages of each, however large they are.
+An array's name is a digest of all that it depends on, and every rank maps it into memory. A fingerprint reads
+only a few pages of a file, so it costs the same however large the file is.
 """
 
+import resource
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -21,11 +22,15 @@ from kubetron_trainer.storage import atomic
 FORMAT_VERSION = 1  # part of each name: raise it when the same identity would give another array
 
 OPEN_FILES = 4096  # of each kind, which keeps any blend within Linux's 65,530 mappings
-PROBES, PROBE_BYTES = 16, 1 << 14
+SAMPLED_PAGES, PAGE_BYTES = 16, 1 << 14
 
 
 def cached(folder: Path, identity: object, build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """Rank 0 asks first. A rank that still finds no file builds the same one, so none ever waits."""
+    """The array that `identity` stands for, which is built if `folder` does not have it.
+
+    The name hashes the `repr` of `identity`. Rank 0 asks first. A rank that still finds no file builds the
+    same one, so none ever waits.
+    """
     path = folder / f"{sha256(repr((FORMAT_VERSION, identity)).encode()).hexdigest()[:32]}.npy"
     try:
         return _load(path)
@@ -55,6 +60,12 @@ def _save(path: Path, array: NDArray[Any]) -> None:
 
 
 class Stamp(NamedTuple):
+    """The fingerprint of a .bin and .idx pair.
+
+    Its `repr` is hashed into the names of cached indices. With another name for the class or a field,
+    running jobs would build them all again.
+    """
+
     written: tuple[tuple[int, int], ...]
     """The time and the size of each file."""
     digest: str
@@ -62,11 +73,11 @@ class Stamp(NamedTuple):
     @classmethod
     def of(cls, prefix: str) -> Self:
         written, data = _written(prefix), Path(f"{prefix}.bin")
-        content = b"%d %b %b" % (data.stat().st_size, probe(data), probe(Path(f"{prefix}.idx")))
+        content = b"%d %b %b" % (data.stat().st_size, sample_pages(data), sample_pages(Path(f"{prefix}.idx")))
         return cls(written, sha256(content).hexdigest()[:16])
 
-    def fits(self, prefix: str) -> bool:
-        """Other times alone are no change: each node may have a copy of its own."""
+    def matches(self, prefix: str) -> bool:
+        """Whether the pair is unchanged. Other times alone are no change: each node may have its own copy."""
         return _written(prefix) == self.written or self.of(prefix).digest == self.digest
 
 
@@ -75,11 +86,19 @@ def _written(prefix: str) -> tuple[tuple[int, int], ...]:
     return tuple((status.st_mtime_ns, status.st_size) for status in found)
 
 
-def probe(path: Path) -> bytes:
-    pages = max(1, -(-path.stat().st_size // PROBE_BYTES))
+def sample_pages(path: Path) -> bytes:
+    """A few pages from all over the file, with its first and its last."""
+    pages = max(1, -(-path.stat().st_size // PAGE_BYTES))
     found = b""
     with path.open("rb") as stream:
-        for page in sorted({(pages - 1) * each // (PROBES - 1) for each in range(PROBES)}):
-            stream.seek(page * PROBE_BYTES)
-            found += stream.read(PROBE_BYTES)
+        for page in sorted({(pages - 1) * each // (SAMPLED_PAGES - 1) for each in range(SAMPLED_PAGES)}):
+            stream.seek(page * PAGE_BYTES)
+            found += stream.read(PAGE_BYTES)
     return found
+
+
+def allow_many_open_files() -> None:
+    """Raises the limit on open files. Each mapping holds one, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS names a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,18 +1,14 @@
-"""Opens and checks Megatron's .bin and .idx files, and makes them from text sources.
+"""Reads Megatron's indexed files: a .bin of tokens, and an .idx of its sequences and documents.
 
-A .bin and .idx pair: checked once by rank 0, then opened by each rank when it first reads from it.
+Rank 0 checks a pair once, and each rank opens it when it first reads from it.
 
-Tokenizes each text source once, into Megatron's indexed files in the run's folder.
+The `repr` of `TokenFile` and of `TokenRange` is hashed into the names of cached indices. With another name
+for either class or for a field, or another field, running jobs would build them all again.
 """
 
-import json
-import resource
 from bisect import bisect_left
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from hashlib import file_digest, sha256
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +16,17 @@ import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 from numpy.typing import NDArray
 
-from kubetron_trainer.data.cache import OPEN_FILES, Stamp, probe
-from kubetron_trainer.data.indexed_writer import HEADER, MAGIC, TYPES, Encoder, tokenize
-from kubetron_trainer.data.readers import Passage, list_files, read_passages
-from kubetron_trainer.data.sources import Entry
-from kubetron_trainer.data.types import bad_data, without_extension
-from kubetron_trainer.storage import atomic
+from kubetron_trainer.data.cache import OPEN_FILES, Stamp, sample_pages
+from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.indexed_writer import HEADER, MAGIC, TYPES, without_extension
 
-_AGAIN = "copy or prepare both files again"
-
-FORMAT_VERSION = 3  # part of each key: raise it when the same text would give other files
+_COPY_AGAIN = "copy or prepare both files again"
 
 
 @dataclass(frozen=True)
 class TokenFile:
+    """A .bin and .idx pair that has been checked. Keep its name and its fields: its `repr` is hashed."""
+
     prefix: str
     tokens: int
     vocab_size: int
@@ -45,18 +38,18 @@ class TokenFile:
 
     @property
     def dataset(self) -> IndexedDataset:
-        """Hold on to it while using its arrays: they are unmapped with it."""
+        """Megatron's reader. Hold on to it while using its arrays: they are unmapped with it."""
         return _open(self.prefix, self.stamp)
 
     def start_of(self, sequence: int) -> int:
-        """In tokens. Like `first_from`, it touches a few pages of an index that may have billions of rows."""
+        """The token at which a sequence starts. It reads one of an index's perhaps billions of rows."""
         dataset = self.dataset
         if sequence == len(dataset):
             return self.tokens
         return int(dataset.index.sequence_pointers[sequence]) // int(dataset.index.dtype_size)
 
     def first_from(self, token: int) -> int:
-        """The first sequence that starts at that token or after it."""
+        """The first sequence that starts at that token or after it. It touches only a few pages."""
         return bisect_left(range(len(self.dataset)), token, key=self.start_of)
 
     def read(self, sequence: int, offset: int = 0, length: int | None = None) -> NDArray[np.int64]:
@@ -64,14 +57,52 @@ class TokenFile:
         try:
             return self.checked(dataset.get(sequence, offset, length))
         except ValueError as error:
-            raise bad_data(f"{self.prefix}.idx points outside its .bin; {_AGAIN}") from error
+            raise bad_data(f"{self.prefix}.idx points outside its .bin; {_COPY_AGAIN}") from error
 
     def checked(self, ids: NDArray[Any]) -> NDArray[np.int64]:
         return checked_ids(ids, self.vocab_size, f"{self.prefix}.bin")
 
 
+@dataclass(frozen=True)
+class TokenRange:
+    """The documents between two tokens of a file, with those at the ends cut to fit.
+
+    Megatron splits by documents, which would leave a single text file, or a few long ones, unsplit.
+    Keep its name and its fields: its `repr` is hashed.
+    """
+
+    file: TokenFile
+    start: int
+    end: int
+
+    @cached_property
+    def sequences(self) -> range:
+        return range(self.file.first_from(self.start + 1) - 1, self.file.first_from(self.end))
+
+    def lengths(self) -> NDArray[np.int32]:
+        dataset, first, stop = self.file.dataset, self.sequences.start, self.sequences.stop
+        lengths: NDArray[np.int32] = dataset.sequence_lengths[first:stop].copy()
+        lengths[0] -= self.start - self.file.start_of(first)
+        lengths[-1] -= self.file.start_of(stop) - self.end
+        if lengths.min() < 0 or lengths.sum(dtype=np.int64) != self.end - self.start:
+            raise bad_data(f"{self.file.prefix}.idx is damaged: its lengths and offsets disagree; replace it")
+        return lengths
+
+    def get(self, document: int, offset: int, length: int | None) -> NDArray[np.int64]:
+        """Tokens of one document. Megatron's GPTDataset calls it, as it would an IndexedDataset's."""
+        sequence = self.sequences[document]
+        origin = self.file.start_of(sequence)
+        start = max(origin, self.start) + offset
+        if length is None:
+            length = min(self.file.start_of(sequence + 1), self.end) - start
+        return self.file.read(sequence, start - origin, int(length))
+
+
 def checked_ids(ids: NDArray[Any], vocab_size: int, file: Path | str) -> NDArray[np.int64]:
-    """On a GPU, a wrong id would be an assert in a kernel, or with TP a silent row of zeros."""
+    """The ids, if all are in the vocabulary.
+
+    On a GPU, a wrong id would be an assert in a kernel, or with TP a silent row of zeros.
+    """
     is_right = (ids >= 0) & (ids < vocab_size) & (ids == np.floor(ids))
     if not is_right.all():
         raise bad_data(
@@ -82,22 +113,23 @@ def checked_ids(ids: NDArray[Any], vocab_size: int, file: Path | str) -> NDArray
 
 
 def prefix_of(path: str) -> str:
+    """The prefix of the pair that `path` names. A prefix may itself end in .bin or .idx."""
     return path if Path(f"{path}.idx").exists() else without_extension(path)
 
 
-def inspect(path: str, field: str, vocab_size: int) -> TokenFile:
-    """Reads a few pages of each file, however large. `read` checks the other tokens as they are used."""
+def open_token_file(path: str, field: str, vocab_size: int) -> TokenFile:
+    """Checks a pair by a few pages of each file. `TokenFile.read` checks other tokens as they are used."""
     prefix = prefix_of(path)
     data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     try:
         stamp = Stamp.of(prefix)  # first, so that any change from here on is seen
-        dtype, size, has_sentences = _described_by(index)
+        dtype, size, has_sentences = _read_index(index)
         if (found := data.stat().st_size) != size:
             raise bad_data(
                 f"{field}: {data} has {found:,} bytes, and its index describes {size:,}; "
-                f"it is cut short or belongs to another index, so {_AGAIN}"
+                f"it is cut short or belongs to another index, so {_COPY_AGAIN}"
             )
-        probes = probe(data)
+        pages = sample_pages(data)
         file = TokenFile(prefix, size // dtype.itemsize, vocab_size, stamp.digest, stamp, has_sentences)
     except OSError as error:
         hint = "name a pair in that folder" if Path(path).is_dir() else "check that `volumes` mounts it"
@@ -105,11 +137,11 @@ def inspect(path: str, field: str, vocab_size: int) -> TokenFile:
             f"{field}: cannot read {error.filename} ({error.strerror}); "
             f"the path must be the prefix of a .bin and an .idx file: {hint}"
         ) from error
-    file.checked(np.frombuffer(probes, dtype))
+    file.checked(np.frombuffer(pages, dtype))
     return file
 
 
-def _described_by(index: Path) -> tuple[np.dtype[Any], int, bool]:
+def _read_index(index: Path) -> tuple[np.dtype[Any], int, bool]:
     """The type of the tokens, their size in bytes, and whether sequences outnumber documents."""
     with index.open("rb") as stream:
         magic, version, code, sequences, boundaries = HEADER.unpack(
@@ -119,7 +151,7 @@ def _described_by(index: Path) -> tuple[np.dtype[Any], int, bool]:
             raise bad_data(f"{index} is not an index of Megatron's; make one with `kubetron data prepare`")
         size = HEADER.size + 12 * sequences + 8 * boundaries
         if index.stat().st_size < size:
-            raise bad_data(f"{index} is cut short: it should have {size:,} bytes; {_AGAIN}")
+            raise bad_data(f"{index} is cut short: it should have {size:,} bytes; {_COPY_AGAIN}")
 
         def number_before(end: int, width: int) -> int:
             stream.seek(end - width)
@@ -131,7 +163,7 @@ def _described_by(index: Path) -> tuple[np.dtype[Any], int, bool]:
         if not sequences or not pointer + length:
             raise bad_data(f"{index} describes no tokens; remove it from the data")
         if number_before(size, 8) != sequences:
-            raise bad_data(f"{index} is damaged: its documents do not cover its sequences; {_AGAIN}")
+            raise bad_data(f"{index} is damaged: its documents do not cover its sequences; {_COPY_AGAIN}")
         return dtype, pointer + length * dtype.itemsize, sequences > boundaries - 1
 
 
@@ -139,7 +171,7 @@ def _described_by(index: Path) -> tuple[np.dtype[Any], int, bool]:
 def _open(prefix: str, stamp: Stamp) -> IndexedDataset:
     try:
         dataset = IndexedDataset(prefix)
-        is_same = stamp.fits(prefix)
+        is_same = stamp.matches(prefix)
     except (OSError, AssertionError, ValueError) as error:
         raise bad_data(f"cannot open {prefix} ({error}); check that every node sees those files") from error
     if not is_same:
@@ -148,58 +180,3 @@ def _open(prefix: str, stamp: Stamp) -> IndexedDataset:
             "leave them unchanged while it runs, and the same on every node"
         )
     return dataset
-
-
-def allow_many_open_files() -> None:
-    """Each mapping holds a descriptor, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS names a hard limit that it does not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def tokenize_sources(entries: list[Entry], encoder: Encoder, text_field: str, cache: Path) -> list[TokenFile]:
-    # All are opened first, so that a misspelled last path is not found after hours of tokenizing.
-    opened = [_open_text(entry, text_field) for entry in entries]
-    rules = [FORMAT_VERSION, encoder.tokenizer.fingerprint(), encoder.sentences]
-    found = []
-    with atomic.writing(cache):
-        for entry, (description, passages) in zip(entries, opened, strict=True):
-            folder = cache / sha256(json.dumps([*rules, description]).encode()).hexdigest()[:24]
-            if not folder.exists():
-                _write(passages, encoder, folder)
-            file = inspect(str(folder / "tokens"), entry.field, encoder.tokenizer.size)
-            found.append(replace(file, digest=(folder / "tokens.sha256").read_text(encoding="ascii")[:16]))
-    return found
-
-
-def _open_text(entry: Entry, text_field: str) -> tuple[object, Iterable[Passage]]:
-    """What tells this text from any other, and the text, not yet read."""
-    if entry.source.path is None:
-        from pydoc_data.topics import topics
-
-        passages = [Passage(topics[name]) for name in sorted(topics)]
-        return passages, passages
-    found, stamps = stamped_files(entry)
-    return (text_field, stamps), (passage for file in found for passage in read_passages(file, text_field))
-
-
-def stamped_files(entry: Entry) -> tuple[list[Path], list[tuple[str, int, int]]]:
-    """A source's files, and what tells them from any others without a read."""
-    try:
-        found = {file: file.stat() for file in list_files(Path(entry.source.path or ""))}
-    except OSError as error:
-        raise bad_data(
-            f"{entry.field}: cannot read {error.filename} ({error.strerror}); "
-            "check the path, that `volumes` mounts it, and data.format"
-        ) from error
-    if not found:
-        raise bad_data(f"{entry.field}: the folder {entry.source.path} has no files; check the path")
-    return list(found), [(str(file), status.st_size, status.st_mtime_ns) for file, status in found.items()]
-
-
-def _write(passages: Iterable[Passage], encoder: Encoder, folder: Path) -> None:
-    with atomic.drafting(folder) as draft:
-        draft.mkdir(parents=True)
-        tokenize(passages, encoder, draft / "tokens")  # in one process, with a thread on each core
-        with (draft / "tokens.bin").open("rb") as written:
-            (draft / "tokens.sha256").write_text(file_digest(written, sha256).hexdigest(), encoding="ascii")

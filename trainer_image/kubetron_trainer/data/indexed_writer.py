@@ -1,8 +1,6 @@
-"""Tokenizes text into Megatron's .bin and .idx files, in constant memory.
+"""Tokenizes text into Megatron's .bin and .idx files, for `format: text` and `kubetron data prepare`.
 
-From passages to indexed files: the one path of `format: text` and `kubetron data prepare`.
-
-Writes Megatron's indexed files in constant memory. Its own builder keeps a list of every sequence.
+It takes constant memory, where Megatron's own builder keeps a list of every sequence. It imports no torch.
 """
 
 import multiprocessing
@@ -47,8 +45,11 @@ TYPES = {
 }
 
 
-class Block(NamedTuple):
-    """Whole documents."""
+type TokenType = Literal["uint16", "int32"]
+
+
+class TokenBlock(NamedTuple):
+    """Whole documents as tokens, ready to be written."""
 
     tokens: bytes
     sequence_lengths: NDArray[np.int32]
@@ -57,28 +58,27 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoder:
+class PassageEncoder:
+    """Tokenizes a batch of passages. Each worker process gets a copy."""
+
     tokenizer: TextTokenizer
     sentences: bool
     """Whether a document is a sequence for each sentence, with no token to end it, as BERT reads it."""
 
-    @property
-    def dtype(self) -> Literal["uint16", "int32"]:
-        return "uint16" if self.tokenizer.size <= 1 << 16 else "int32"
-
-    def __call__(self, passages: list[Passage]) -> Block:
-        documents = self._by_sentence(passages) if self.sentences else self._whole(passages)
+    def __call__(self, passages: list[Passage]) -> TokenBlock:
+        documents = self._by_sentence(passages) if self.sentences else self._by_document(passages)
         sequences = list(chain.from_iterable(documents))
-        return Block(
-            np.fromiter(chain.from_iterable(sequences), self.dtype).tobytes(),
+        return TokenBlock(
+            np.fromiter(chain.from_iterable(sequences), token_type(self.tokenizer)).tobytes(),
             np.array([len(sequence) for sequence in sequences], np.int32),
             np.array([len(document) for document in documents if document], np.int64),
         )
 
-    def _whole(self, passages: list[Passage]) -> list[list[list[int]]]:
+    def _by_document(self, passages: list[Passage]) -> list[list[list[int]]]:
         encoded = self.tokenizer.encode([passage.text for passage in passages])
         for passage, tokens in zip(passages, encoded, strict=True):
-            tokens += [self.tokenizer.end_of_document] * passage.ends_document
+            if passage.ends_document:
+                tokens.append(self.tokenizer.end_of_document)
         return [[tokens] for tokens in encoded if tokens]
 
     def _by_sentence(self, passages: list[Passage]) -> list[list[list[int]]]:
@@ -94,25 +94,30 @@ class Encoder:
         ]
 
 
-class Totals(NamedTuple):
+class TokenCounts(NamedTuple):
+    """How much a pair of indexed files holds."""
+
     documents: int
     sequences: int
     tokens: int
 
 
-def tokenize(passages: Iterable[Passage], encoder: Encoder, prefix: Path, workers: int = 1) -> Totals:
-    """Blocks are written in the order of the text, so the files do not depend on `workers`."""
-    batches = in_batches(passages)
+def tokenize_to_indexed(
+    passages: Iterable[Passage], encoder: PassageEncoder, prefix: Path, workers: int = 1
+) -> TokenCounts:
+    """Writes `prefix`.bin and .idx in the order of the text, so the files do not depend on `workers`."""
+    batches, dtype = in_batches(passages), token_type(encoder.tokenizer)
     if workers == 1:
-        return write_indexed(map(encoder, batches), prefix, encoder.dtype)
+        return write_indexed(map(encoder, batches), prefix, dtype)
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
     try:
-        return write_indexed(_in_order(pool, batches, ahead=2 * workers), prefix, encoder.dtype)
+        return write_indexed(_in_order(pool, batches, ahead=2 * workers), prefix, dtype)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def in_batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    """Groups passages into batches of about `BATCH_CHARACTERS`."""
     batch, characters = [], 0
     for passage in passages:
         batch.append(passage)
@@ -124,31 +129,8 @@ def in_batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
         yield batch
 
 
-def _in_order(pool: ProcessPoolExecutor, batches: Iterable[list[Passage]], ahead: int) -> Iterator[Block]:
-    """The pool's own `map` would read all the text at once."""
-    pending: deque[Future[Block]] = deque()
-    for batch in batches:
-        pending.append(pool.submit(_encode, batch))
-        if len(pending) > ahead:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
-
-
-_encoder: Encoder  # of this worker
-
-
-def _start_worker(encoder: Encoder) -> None:
-    global _encoder
-    _encoder = encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent winds the pool down
-
-
-def _encode(batch: list[Passage]) -> Block:
-    return _encoder(batch)
-
-
-def write_indexed(blocks: Iterable[Block], prefix: Path, dtype: str) -> Totals:
+def write_indexed(blocks: Iterable[TokenBlock], prefix: Path, dtype: str) -> TokenCounts:
+    """Writes the blocks as `prefix`.bin and .idx, and syncs both."""
     code, width = {name: code for code, name in TYPES.items()}[dtype], np.dtype(dtype).itemsize
     documents = sequences = size = 0
     with ExitStack() as stack:
@@ -170,4 +152,40 @@ def write_indexed(blocks: Iterable[Block], prefix: Path, dtype: str) -> Totals:
             shutil.copyfileobj(column, index)
     for end in ("bin", "idx"):
         atomic.sync(Path(f"{prefix}.{end}"))
-    return Totals(documents, sequences, size // width)
+    return TokenCounts(documents, sequences, size // width)
+
+
+def token_type(tokenizer: TextTokenizer) -> TokenType:
+    """The narrowest type that the tokenizer's ids are stored in."""
+    return "uint16" if tokenizer.size <= 1 << 16 else "int32"
+
+
+def without_extension(path: str) -> str:
+    """The prefix of an indexed pair, from itself or the name of either file."""
+    return path[:-4] if path.endswith((".bin", ".idx")) else path
+
+
+def _in_order(
+    pool: ProcessPoolExecutor, batches: Iterable[list[Passage]], ahead: int
+) -> Iterator[TokenBlock]:
+    """Encodes the batches in the pool. Its own `map` would read all the text at once."""
+    pending: deque[Future[TokenBlock]] = deque()
+    for batch in batches:
+        pending.append(pool.submit(_encode, batch))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+_encoder: PassageEncoder  # of this worker
+
+
+def _start_worker(encoder: PassageEncoder) -> None:
+    global _encoder
+    _encoder = encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent winds the pool down
+
+
+def _encode(batch: list[Passage]) -> TokenBlock:
+    return _encoder(batch)

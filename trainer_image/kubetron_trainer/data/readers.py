@@ -1,8 +1,7 @@
-"""Reads plain text, JSON, JSON Lines and Parquet a piece at a time.
+"""Reads plain text, JSON, JSON Lines and Parquet, perhaps gzipped.
 
-Reads plain text and JSON Lines a passage at a time, so that no file is ever whole in memory.
-
-Reads the records of a file of examples, each with the place that an error would name.
+`read_passages` gives the text of pretraining a passage at a time, so that no file is ever whole in memory.
+`read_records` gives the records of SFT data, each with the place that an error would name.
 """
 
 import gzip
@@ -17,7 +16,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from kubetron_trainer.data.types import bad_data
+from kubetron_trainer.data.errors import RECIPE_FIELDS, SettingNames, bad_data
 from kubetron_trainer.errors import TrainingError
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jl", ".jsonlines")
@@ -28,12 +27,42 @@ UNDECODED = re.compile("[\ud800-\udfff]")
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 PARQUET_MAGIC = b"PAR1"
-KINDS: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
+TYPE_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 class Passage(NamedTuple):
+    """A document's text, or a piece of a long one."""
+
     text: str
     ends_document: bool = True
+
+
+class DataRecord(NamedTuple):
+    """A JSON object or a Parquet row, with its place in its file."""
+
+    place: str
+    fields: dict[str, Any]
+
+    def get[T](self, key: str, kind: type[T]) -> T:
+        """The value under `key`, which must be there and of that type."""
+        if key not in self.fields:
+            keys = _some_keys(self.fields)
+            raise self.error(
+                f"the record has no {key!r} (its keys: {keys})", "repair it, or check data.format"
+            )
+        value = self.fields[key]
+        if not isinstance(value, kind):
+            raise self.error(f"{key!r} is {json.dumps(value, default=str)[:40]}, not {TYPE_NAMES[kind]}")
+        if isinstance(value, str) and UNDECODED.search(value):
+            raise self.error(f"{key!r} holds half of a surrogate pair")
+        return value
+
+    def each(self, key: str) -> Iterator["DataRecord"]:
+        """The objects in the list under `key`."""
+        return _objects(self.get(key, list), f"{self.place}, {key}")
+
+    def error(self, what: str, fix: str = "repair the record") -> TrainingError:
+        return bad_data(f"{self.place}: {what}; {fix}")
 
 
 def list_files(path: Path) -> list[Path]:
@@ -44,173 +73,103 @@ def list_files(path: Path) -> list[Path]:
     return [file for name in names for file in list_files(path / name)]
 
 
-class _CountedFile(io.FileIO):
-    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
-        super().__init__(path)
-        self._advance = advance
-
-    def readinto(self, buffer: Any, /) -> int:
-        count = super().readinto(buffer) or 0
-        self._advance(count)
-        return count
-
-
-@contextmanager
-def open_text(file: Path, advance: Callable[[int], None] = lambda count: None) -> Iterator[TextIO]:
-    try:
-        with io.BufferedReader(_CountedFile(file, advance), 1 << 18) as raw:
-            is_zipped = file.name.lower().endswith(".gz") or raw.peek(2).startswith(GZIP_MAGIC)
-            content = gzip.GzipFile(fileobj=raw) if is_zipped else raw
-            yield io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
-    except (OSError, EOFError, zlib.error) as error:
-        raise bad_data(f"cannot read {file}: {error}; repair the file or remove it") from error
-
-
 def read_passages(
-    file: Path, text_field: str, advance: Callable[[int], None] = lambda count: None
+    file: Path,
+    text_field: str,
+    advance: Callable[[int], None] = lambda count: None,
+    names: SettingNames = RECIPE_FIELDS,
 ) -> Iterator[Passage]:
-    """`advance` is told of the file's bytes as they are read."""
+    """The text of a file of plain text or JSON Lines. `advance` is told of its bytes as they are read."""
     is_json_lines = file.name.lower().removesuffix(".gz").endswith(JSON_LINES_SUFFIXES)
     has_text = False
-    with open_text(file, advance) as stream:
-        for passage in (_records if is_json_lines else _by_content)(stream, file, text_field):
+    with _open_text(file, advance) as stream:
+        for passage in (_passages_of_records if is_json_lines else _passages_by_content)(
+            stream, file, text_field, names
+        ):
             has_text = has_text or bool(passage.text.strip())
             yield passage
     if not has_text:
-        raise bad_data(f"{file} has no text; remove it from data.sources, or from its folder")
+        raise bad_data(f"{file} has no text; remove it from {names.sources}, or from its folder")
 
 
-def _by_content(stream: TextIO, file: Path, text_field: str) -> Iterator[Passage]:
-    """Shards of JSON Lines often have names such as part-00000."""
+def read_records(file: Path) -> Iterator[DataRecord]:
+    """The records of Parquet, JSON Lines, or one JSON object or list of objects. The content says which."""
+    with _open_text(file) as stream:
+        with file.open("rb") as raw:
+            is_parquet = raw.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC
+        yield from _parquet_records(file) if is_parquet else _json_records(stream, file)
+
+
+def _passages_by_content(
+    stream: TextIO, file: Path, text_field: str, names: SettingNames
+) -> Iterator[Passage]:
+    """Tells JSON Lines from plain text by its start. Shards often have names such as part-00000."""
     start = _next_passage(stream)
     if start.lstrip().startswith("{"):
         start += "" if start.endswith("\n") else stream.readline()
-        first, *second = map(object_in, islice(filter(str.strip, io.StringIO(start)), 2))
+        first, *second = map(_object_in, islice(filter(str.strip, io.StringIO(start)), 2))
         if first and (text_field in first or any(second)):
-            return _records(chain(io.StringIO(start), stream), file, text_field)
-    return _plain_text(start, stream, file)
-
-
-def object_in(line: str) -> dict[str, Any] | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) else None
+            return _passages_of_records(chain(io.StringIO(start), stream), file, text_field, names)
+    return _passages_of_plain_text(start, stream, file)
 
 
 def _next_passage(stream: TextIO) -> str:
     return stream.read(PASSAGE_CHARACTERS) + stream.readline(PASSAGE_CHARACTERS)
 
 
-def _plain_text(start: str, stream: TextIO, file: Path) -> Iterator[Passage]:
+def _passages_of_plain_text(start: str, stream: TextIO, file: Path) -> Iterator[Passage]:
     """The file is one document, cut at line ends."""
     line, text = 1, start
     while text:
-        ensure_text(text, file, line)
+        _ensure_text(text, file, line)
         following = _next_passage(stream)
         yield Passage(text, ends_document=not following)
         line, text = line + text.count("\n"), following
 
 
-def _records(lines: Iterable[str], file: Path, text_field: str) -> Iterator[Passage]:
-    for place, record in json_lines(lines, file):
-        if text := _text_of(record, text_field, place):
+def _passages_of_records(
+    lines: Iterable[str], file: Path, text_field: str, names: SettingNames
+) -> Iterator[Passage]:
+    for place, record in _json_lines(lines, file):
+        if text := _text_of(record, text_field, place, names):
             yield Passage(text)
 
 
-def json_lines(lines: Iterable[str], file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record, after its place."""
-    for number, line in enumerate(lines, start=1):
-        # Files that were joined with `cat` have a byte order mark at each seam.
-        if (line := line.removeprefix("\ufeff")).strip():
-            ensure_text(line, file, number)
-            yield (place := f"{file}, line {number}"), _record_in(line, place)
-
-
-def _record_in(line: str, place: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise bad_data(f"{place}: not JSON ({reason}); write one whole object on each line") from None
-    if not isinstance(record, dict):
-        raise bad_data(f"{place}: the record is not a JSON object; write one object on each line")
-    return record
-
-
-def _text_of(record: dict[str, Any], text_field: str, place: str) -> str:
+def _text_of(record: dict[str, Any], text_field: str, place: str, names: SettingNames) -> str:
     if text_field not in record:
-        keys = ", ".join(list(record)[:10]) or "none"
-        raise bad_data(f"{place}: the record has no {text_field!r} (its keys: {keys}); set data.textField")
+        keys = _some_keys(record)
+        raise bad_data(
+            f"{place}: the record has no {text_field!r} (its keys: {keys}); set {names.text_field}"
+        )
     text = record[text_field]
     if not isinstance(text, str):
         raise bad_data(
             f"{place}: {text_field!r} is {json.dumps(text)[:40]}, not a string; "
-            "repair the record, or set data.textField"
+            f"repair the record, or set {names.text_field}"
         )
     if UNDECODED.search(text):
         raise bad_data(f"{place}: {text_field!r} holds half of a surrogate pair; repair the record")
     return text
 
 
-def ensure_text(text: str, file: Path, first_line: int) -> None:
-    if found := NOT_TEXT.search(text):
-        line = first_line + text.count("\n", 0, found.start())
-        sign = " (it has a NUL, as UTF-16 and binary files do)" if found[0] == "\0" else ""
-        raise bad_data(f"{file}, line {line}: not UTF-8 text{sign}; convert the file to UTF-8, or remove it")
-
-
-class DataRecord(NamedTuple):
-    place: str
-    fields: dict[str, Any]
-
-    def get[T](self, key: str, kind: type[T]) -> T:
-        if key not in self.fields:
-            keys = ", ".join(list(self.fields)[:10]) or "none"
-            raise self.fault(
-                f"the record has no {key!r} (its keys: {keys})", "repair it, or check data.format"
-            )
-        value = self.fields[key]
-        if not isinstance(value, kind):
-            raise self.fault(f"{key!r} is {json.dumps(value, default=str)[:40]}, not {KINDS[kind]}")
-        if isinstance(value, str) and UNDECODED.search(value):
-            raise self.fault(f"{key!r} holds half of a surrogate pair")
-        return value
-
-    def each(self, key: str) -> Iterator["DataRecord"]:
-        """The objects in the list under `key`."""
-        return _objects(self.get(key, list), f"{self.place}, {key}")
-
-    def fault(self, what: str, fix: str = "repair the record") -> TrainingError:
-        return bad_data(f"{self.place}: {what}; {fix}")
-
-
-def read_records(file: Path) -> Iterator[DataRecord]:
-    """Of Parquet, JSON Lines, or one JSON object or list of objects. The content says which."""
-    with open_text(file) as stream:
-        with file.open("rb") as raw:
-            is_parquet = raw.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC
-        yield from _rows(file) if is_parquet else _json_records(stream, file)
-
-
 def _json_records(stream: TextIO, file: Path) -> Iterator[DataRecord]:
     start, filled = "", []
     for line in stream:
         start += line
-        filled += [line] * bool(line.strip())
+        if line.strip():
+            filled.append(line)
         if len(filled) == 2:
             break
-    is_named_so = file.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
-    starts_so = len(filled) == 2 and object_in(filled[0]) is not None
-    if starts_so or (is_named_so and not start.lstrip().startswith("[")):
-        yield from map(DataRecord._make, json_lines(chain(io.StringIO(start), stream), file))
+    has_lines_suffix = file.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson"))
+    has_object_line = len(filled) == 2 and _object_in(filled[0]) is not None
+    if has_object_line or (has_lines_suffix and not start.lstrip().startswith("[")):
+        yield from map(DataRecord._make, _json_lines(chain(io.StringIO(start), stream), file))
     elif filled:
-        yield from _document(start + stream.read(), file)
+        yield from _json_document(start + stream.read(), file)
 
 
-def _document(text: str, file: Path) -> Iterator[DataRecord]:
-    ensure_text(text, file, 1)
+def _json_document(text: str, file: Path) -> Iterator[DataRecord]:
+    _ensure_text(text, file, 1)
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:
@@ -232,7 +191,7 @@ def _objects(items: list[Any], place: str) -> Iterator[DataRecord]:
         yield DataRecord(f"{place}[{index}]", item)
 
 
-def _rows(file: Path) -> Iterator[DataRecord]:
+def _parquet_records(file: Path) -> Iterator[DataRecord]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -245,7 +204,68 @@ def _rows(file: Path) -> Iterator[DataRecord]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object every key that any other has."""
+    """Drops the nulls, since Parquet gives each object every key that any other has."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+class _CountedFile(io.FileIO):
+    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
+        super().__init__(path)
+        self._advance = advance
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = super().readinto(buffer) or 0
+        self._advance(count)
+        return count
+
+
+@contextmanager
+def _open_text(file: Path, advance: Callable[[int], None] = lambda count: None) -> Iterator[TextIO]:
+    try:
+        with io.BufferedReader(_CountedFile(file, advance), 1 << 18) as raw:
+            is_zipped = file.name.lower().endswith(".gz") or raw.peek(2).startswith(GZIP_MAGIC)
+            content = gzip.GzipFile(fileobj=raw) if is_zipped else raw
+            yield io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
+    except (OSError, EOFError, zlib.error) as error:
+        raise bad_data(f"cannot read {file}: {error}; repair the file or remove it") from error
+
+
+def _json_lines(lines: Iterable[str], file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each record, after its place."""
+    for number, line in enumerate(lines, start=1):
+        # Files that were joined with `cat` have a byte order mark at each seam.
+        if (line := line.removeprefix("\ufeff")).strip():
+            _ensure_text(line, file, number)
+            yield (place := f"{file}, line {number}"), _record_in(line, place)
+
+
+def _record_in(line: str, place: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise bad_data(f"{place}: not JSON ({reason}); write one whole object on each line") from None
+    if not isinstance(record, dict):
+        raise bad_data(f"{place}: the record is not a JSON object; write one object on each line")
+    return record
+
+
+def _object_in(line: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _ensure_text(text: str, file: Path, first_line: int) -> None:
+    if found := NOT_TEXT.search(text):
+        line = first_line + text.count("\n", 0, found.start())
+        sign = " (it has a NUL, as UTF-16 and binary files do)" if found[0] == "\0" else ""
+        raise bad_data(f"{file}, line {line}: not UTF-8 text{sign}; convert the file to UTF-8, or remove it")
+
+
+def _some_keys(record: dict[str, Any]) -> str:
+    return ", ".join(list(record)[:10]) or "none"

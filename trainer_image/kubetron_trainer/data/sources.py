@@ -1,13 +1,19 @@
-"""The sources of each split, from a recipe's lists or from a blend file in either of Megatron's forms."""
+"""The sources of each split, and the check that no file is both trained on and evaluated on.
+
+They come from a recipe's lists, or from a blend file in either of Megatron's forms.
+"""
 
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from kubetron.recipe.schema.data import SPLITS, Data, Source, SplitName
-from kubetron_trainer.data.types import bad_data
+from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.readers import list_files
+from kubetron_trainer.errors import TrainingError
 
 JSON_KEYS: dict[str, SplitName] = {
     "train": "train",
@@ -15,19 +21,29 @@ JSON_KEYS: dict[str, SplitName] = {
     "validation": "validation",
     "test": "test",
 }
-SWITCHES = {"validation": "evaluation.everySteps", "test": "evaluation.testBatches"}
-FORM = "write a weight before every path, or before none"
+EVALUATION_FIELDS = {"validation": "evaluation.everySteps", "test": "evaluation.testBatches"}
+WEIGHT_ADVICE = "write a weight before every path, or before none"
 
 
-class Entry(NamedTuple):
+class SourceEntry(NamedTuple):
+    """A source as one split uses it."""
+
     field: str
     """Where the user named it."""
     source: Source
     shares: tuple[float, float] = (0, 1)
     """Where this split's part of it starts and ends."""
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the split has all of the source, and does not share it by `data.split`."""
+        return self.shares == (0, 1)
 
-def entries_by_split(data: Data) -> dict[SplitName, list[Entry]]:
+
+type SplitEntries = dict[SplitName, list[SourceEntry]]
+
+
+def entries_by_split(data: Data) -> SplitEntries:
     if data.train:
         return {name: _listed(name, sources) for name, sources in data.lists.items()}
     if data.blend_file and data.has_json_blend:
@@ -40,16 +56,68 @@ def entries_by_split(data: Data) -> dict[SplitName, list[Entry]]:
     }
 
 
-def way_out(split: SplitName) -> str:
-    """The end of a fix, for a split that has no data."""
-    return f", or set {SWITCHES[split]}: 0" if split in SWITCHES else ""
+def stamped_files(entry: SourceEntry) -> tuple[list[Path], list[tuple[str, int, int]]]:
+    """A source's files, and the name, size and time of each, which tell it from others without a read."""
+    try:
+        found = {file: file.stat() for file in list_files(Path(entry.source.path or ""))}
+    except OSError as error:
+        raise bad_data(
+            f"{entry.field}: cannot read {error.filename} ({error.strerror}); "
+            "check the path, that `volumes` mounts it, and data.format"
+        ) from error
+    if not found:
+        raise bad_data(f"{entry.field}: the folder {entry.source.path} has no files; check the path")
+    return list(found), [(str(file), status.st_size, status.st_mtime_ns) for file, status in found.items()]
 
 
-def _listed(name: str, sources: list[Source]) -> list[Entry]:
-    return [Entry(f"data.{name}[{index}].path", source) for index, source in enumerate(sources)]
+def ensure_held_out(entries: SplitEntries, files_of: Callable[[str], list[Path]]) -> None:
+    """Refuses a file that is both trained on and evaluated on. Unlike the recipe's rule, it follows links."""
+    held_out = [(name, entry) for name, listed in entries.items() if name != "train" for entry in listed]
+    if not held_out:
+        return
+    paths = {entry.source.path for listed in entries.values() for entry in listed}
+    files = {path: _real_files(path, files_of) for path in paths}
+    trained = {file: entry for entry in entries["train"] for file in files[entry.source.path]}
+    for name, entry in held_out:
+        own = files[entry.source.path]
+        shared = {trained[file].source.path: file for file in own if file in trained}  # one for each source
+        for file in shared.values():
+            other = trained[file]
+            # data.split cuts the same files at the same place, but not a folder and a file in it.
+            if other.shares[1] > entry.shares[0] or files[other.source.path] != own:
+                raise bad_data(
+                    f"{entry.field}: {file} is {name} data, and {other.field} trains on it, "
+                    f"so the {name} loss would be too low; keep it in only one of them"
+                )
 
 
-def _from_text(file: Path) -> list[Entry]:
+def too_little_text(split: SplitName, entry: SourceEntry, amount: str, need: str | int) -> TrainingError:
+    """The error for a source that gives a split `amount`, where one sample needs `need`."""
+    giver, share = ("its list", "") if entry.is_whole else ("data.split", " or raise that share")
+    return bad_data(
+        f"{giver} gives {split} {amount}, and one sample needs {need}; add text{share}{or_turn_off(split)}"
+    )
+
+
+def or_turn_off(split: SplitName) -> str:
+    """The last words of an error about a split that lacks data: how to do without it, if a run can."""
+    return f", or set {EVALUATION_FIELDS[split]}: 0" if split in EVALUATION_FIELDS else ""
+
+
+def _real_files(path: str | None, files_of: Callable[[str], list[Path]]) -> list[Path]:
+    if path is None:
+        return []
+    try:
+        return [file.resolve(strict=True) for file in files_of(path)]
+    except (OSError, RuntimeError):  # reading it will say what is wrong
+        return []
+
+
+def _listed(name: str, sources: list[Source]) -> list[SourceEntry]:
+    return [SourceEntry(f"data.{name}[{index}].path", source) for index, source in enumerate(sources)]
+
+
+def _from_text(file: Path) -> list[SourceEntry]:
     text = _read(file)
     if text.lstrip().startswith(("{", "[")):
         raise bad_data(f"data.blendFile: {file} looks like JSON; give it a name that ends in .json")
@@ -63,40 +131,40 @@ def _from_text(file: Path) -> list[Entry]:
     return entries
 
 
-def _from_json(file: Path) -> dict[SplitName, list[Entry]]:
+def _from_json(file: Path) -> SplitEntries:
     try:
         blends = json.loads(_read(file))
     except json.JSONDecodeError as error:
         raise bad_data(f"{file}, line {error.lineno}: not JSON ({error.msg}); repair it") from None
     if not isinstance(blends, dict):
         raise bad_data(f"{file} is not a JSON object; give it the keys train, valid and test")
-    found: dict[SplitName, list[Entry]] = {}
+    found: SplitEntries = {}
     for key, blend in blends.items():
         if key not in JSON_KEYS or JSON_KEYS[key] in found:
             raise bad_data(f"{file}: the key {key!r} is unknown or repeated; use train, valid and test")
         items = blend.split() if isinstance(blend, str) else [] if blend is None else blend
         if not isinstance(items, list) or any(type(item) not in (str, int, float) for item in items):
-            raise bad_data(f"{file}: {key} is not a list of weights and paths; {FORM}")
+            raise bad_data(f"{file}: {key} is not a list of weights and paths; {WEIGHT_ADVICE}")
         words = [(f"{file}, {key}[{index}]", str(item).strip()) for index, item in enumerate(items)]
         found[JSON_KEYS[key]] = _pair_up(words, file.parent)
     return {name: found.get(name, []) for name in SPLITS}
 
 
-def _pair_up(words: list[tuple[str, str]], folder: Path) -> list[Entry]:
-    """Each word comes with its place. A weight of 0 leaves its path out."""
+def _pair_up(words: list[tuple[str, str]], folder: Path) -> list[SourceEntry]:
+    """Pairs weights with paths. Each word comes with its place. A weight of 0 leaves its path out."""
     if all(_number(word) is None for _, word in words):
-        return [Entry(place, Source(path=str(folder / path))) for place, path in words]
+        return [SourceEntry(place, Source(path=str(folder / path))) for place, path in words]
     entries = []
     for index in range(0, len(words), 2):
         place, word = words[index]
         weight = _number(word)
         if weight is None or not 0 <= weight < math.inf:
-            raise bad_data(f"{place}: {word!r} is not a weight of 0 or more; {FORM}")
+            raise bad_data(f"{place}: {word!r} is not a weight of 0 or more; {WEIGHT_ADVICE}")
         if index + 1 == len(words) or _number(words[index + 1][1]) is not None:
-            raise bad_data(f"{place}: no path follows the weight {word}; {FORM}")
+            raise bad_data(f"{place}: no path follows the weight {word}; {WEIGHT_ADVICE}")
         if weight:
             place, path = words[index + 1]
-            entries.append(Entry(place, Source(path=str(folder / path), weight=weight)))
+            entries.append(SourceEntry(place, Source(path=str(folder / path), weight=weight)))
     return entries
 
 

@@ -1,15 +1,10 @@
-"""Finds a tokenizer's files, loads them, and turns text into tokens.
-
-Turns text into tokens.
-
-Finds a tokenizer's files, in a folder or on the hub.
-"""
+"""Finds a tokenizer's files, in a folder or on the hub, loads them, and turns text into tokens."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from http import HTTPStatus
 from pathlib import Path
@@ -22,16 +17,19 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
+from kubetron_trainer import hub
+from kubetron_trainer.data.errors import RECIPE_FIELDS, SettingNames
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.hub import wrap_errors
 
 BERT_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 
 @dataclass(frozen=True)
 class TextTokenizer:
+    """Turns text into ids, by the rules of a loaded tokenizer or byte by byte."""
+
     rules: tokenizers.Tokenizer | None = None
-    """None for bytes."""
+    """The tokenizers library's own object. None for bytes."""
     size: int = data.BYTES_VOCAB_SIZE
     end_of_document: int = data.BYTES_VOCAB_SIZE - 1
     opening: tuple[int, ...] = ()
@@ -43,7 +41,7 @@ class TextTokenizer:
         return [encoded.ids for encoded in self.rules.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_with_spans(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-        """Also the characters that each token came from."""
+        """The ids of each text, and the characters that each token came from."""
         if self.rules is None:
             return [
                 (list(text.encode()), [(at, at + 1) for at, each in enumerate(text) for _ in each.encode()])
@@ -58,22 +56,69 @@ class TextTokenizer:
         return self.rules.id_to_token(self.end_of_document) or "", *added
 
     def fingerprint(self) -> str:
+        """A digest of all that decides the ids of a text. It is part of the name of cached tokens."""
         return sha256(f"{self.end_of_document} {self.rules and self.rules.to_str()}".encode()).hexdigest()
 
     def vocabulary(self) -> str:
-        """Of what each id stands for. Unlike `fingerprint`, no release of the library changes it."""
+        """A digest of what each id stands for. Unlike `fingerprint`, no library release changes it."""
         words = sorted(self.rules.get_vocab().items()) if self.rules else None
         return sha256(json.dumps([words, self.end_of_document]).encode()).hexdigest()[:16]
 
 
-def tokenizer_for(recipe: Recipe) -> TextTokenizer | None:
-    """None if the run can do without. One that is at hand is checked anyway, but not downloaded for that."""
-    chosen, kind = recipe.data.tokenizer, recipe.data.format
-    reads_ids = recipe.model.family == "bert" or recipe.megatron.dataset.get("eod_mask_loss")
-    is_needed = kind not in ("mock", "indexed") or (kind == "indexed" and reads_ids)
-    if not (is_needed or (chosen.path and is_local(chosen.path))):
-        return None
-    tokenizer = load_tokenizer(chosen)
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """The files of a tokenizer. `path` is a hub id, a folder, or the first of them."""
+
+    path: str
+    names: SettingNames = RECIPE_FIELDS
+
+    def require(self, name: str) -> str:
+        """The path of a file that the tokenizer must have. If `path` is itself a file, that is the one."""
+        if (file := self.find(name)) is None:
+            raise FileNotFoundError(f"there is no {name} there")
+        return str(file)
+
+    def read(self, name: str) -> str | None:
+        """The text of a file that lies beside the first, if there is one."""
+        path = Path(self.path)
+        folder = replace(self, path=str(path.parent.absolute())) if path.is_file() else self
+        file = folder.find(name)
+        return file.read_text(encoding="utf-8-sig") if file else None
+
+    def settings(self) -> Json:
+        """The settings that transformers saved, where its newer file wins over its older one."""
+        older, newer = (
+            json.loads(self.read(name) or "{}")
+            for name in ("special_tokens_map.json", "tokenizer_config.json")
+        )
+        return {**older, **{name: value for name, value in newer.items() if value is not None}}
+
+    @contextmanager
+    def wrap_errors(self, kind: str) -> Iterator[None]:
+        """Reports any failure to load the files as an error in the tokenizer's settings."""
+        try:
+            yield
+        except TrainingError:
+            raise
+        except Exception as error:  # which is all that the library raises for a bad file
+            advice = self.names.beside_tokenizer_path if is_local(self.path) else "and the type"
+            raise TrainingError(
+                Cause.BAD_CONFIGURATION,
+                f"{self.names.tokenizer_path}: cannot load {self.path} as type {kind} "
+                f"({' '.join(str(error).split())[:400]}); check the path, {advice}",
+            ) from error
+
+    def find(self, name: str) -> Path | None:
+        if is_local(self.path):
+            file = Path(self.path, name) if Path(self.path).is_dir() else Path(self.path)
+            return file if file.is_file() else None
+        with hub.wrap_errors(self.names.tokenizer_path), asking_for(self.path, self.names.hub_token):
+            return _download(self.path, name)
+
+
+def tokenizer_for(recipe: Recipe) -> TextTokenizer:
+    """The recipe's tokenizer, if the model's vocabulary can hold it."""
+    tokenizer = load_tokenizer(recipe.data.tokenizer)
     if tokenizer.size > recipe.model.vocab_size:
         raise TrainingError(
             Cause.BAD_CONFIGURATION,
@@ -83,33 +128,46 @@ def tokenizer_for(recipe: Recipe) -> TextTokenizer | None:
     return tokenizer
 
 
-def load_tokenizer(chosen: data.Tokenizer) -> TextTokenizer:
+def local_tokenizer_for(recipe: Recipe) -> TextTokenizer | None:
+    """Like `tokenizer_for`, for a run that can do without: one on disk is checked, and none is downloaded."""
+    path = recipe.data.tokenizer.path
+    return tokenizer_for(recipe) if path and is_local(path) else None
+
+
+def load_tokenizer(chosen: data.Tokenizer, names: SettingNames = RECIPE_FIELDS) -> TextTokenizer:
     if chosen.type == "bytes":
         return TextTokenizer()
-    path = chosen.path or ""
-    with naming_faults(path, chosen.type):
+    files = TokenizerFiles(chosen.path or "", names)
+    with files.wrap_errors(chosen.type):
         if chosen.type == "wordpiece":
-            rules, end = _wordpiece(path, chosen.lowercase)
+            rules, end = _wordpiece(files, chosen.lowercase)
         else:
-            rules, end = _gpt2(path) if chosen.type == "gpt2" else _hugging_face(path)
-        opening = _opening(rules, path) if chosen.type == "huggingface" else ()
+            rules, end = _gpt2(files) if chosen.type == "gpt2" else _hugging_face(files)
+        opening = _opening(rules, files) if chosen.type == "huggingface" else ()
     return TextTokenizer(rules, max(rules.get_vocab().values()) + 1, end, opening)
 
 
-def _opening(rules: tokenizers.Tokenizer, path: str) -> tuple[int, ...]:
-    probe, settings = rules.encode("a"), settings_of(path)
+def special_tokens(settings: Json) -> dict[str, str]:
+    """The special tokens of the settings, by their names in a chat template, such as `eos_token`."""
+    named = {name: value for name, value in settings.items() if name.endswith("_token")}
+    texts = {name: value["content"] if isinstance(value, dict) else value for name, value in named.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def _opening(rules: tokenizers.Tokenizer, files: TokenizerFiles) -> tuple[int, ...]:
+    probe, settings = rules.encode("a"), files.settings()
     added = tuple(probe.ids[: probe.sequence_ids.index(0)]) if 0 in probe.sequence_ids else ()
     if not added and settings.get("add_bos_token") and (first := special_tokens(settings).get("bos_token")):
         return (_id_of(rules, first),)
     return added
 
 
-def _hugging_face(path: str) -> tuple[tokenizers.Tokenizer, int]:
-    rules = tokenizers.Tokenizer.from_file(require(path, "tokenizer.json"))
+def _hugging_face(files: TokenizerFiles) -> tuple[tokenizers.Tokenizer, int]:
+    rules = tokenizers.Tokenizer.from_file(files.require("tokenizer.json"))
     rules.no_truncation()  # a saved tokenizer may have these on, and would silently cut every document
     rules.no_padding()
     for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
-        settings = json.loads(text_beside(path, name) or "{}")
+        settings = json.loads(files.read(name) or "{}")
         if end := settings.get("eos_token"):
             return rules, _id_of(rules, end["content"] if isinstance(end, dict) else end)
         if isinstance(settings.get("eos_token_id"), int):
@@ -117,17 +175,18 @@ def _hugging_face(path: str) -> tuple[tokenizers.Tokenizer, int]:
     raise ValueError("no token ends a document: set eos_token in its tokenizer_config.json")
 
 
-def _gpt2(path: str) -> tuple[tokenizers.Tokenizer, int]:
-    vocabulary = require(path, "vocab.json")
-    beside = Path(path).absolute().with_name(Path(path).name.removesuffix("vocab.json") + "merges.txt")
-    merges = require(str(beside) if Path(path).is_file() else path, "merges.txt")
+def _gpt2(files: TokenizerFiles) -> tuple[tokenizers.Tokenizer, int]:
+    vocabulary = files.require("vocab.json")
+    path = Path(files.path)
+    beside = path.absolute().with_name(path.name.removesuffix("vocab.json") + "merges.txt")
+    merges = (replace(files, path=str(beside)) if path.is_file() else files).require("merges.txt")
     rules = tokenizers.Tokenizer(models.BPE.from_file(vocabulary, merges))
     rules.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return rules, _id_of(rules, "<|endoftext|>")
 
 
-def _wordpiece(path: str, lowercase: bool | None) -> tuple[tokenizers.Tokenizer, int]:
-    lines = Path(require(path, "vocab.txt")).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+def _wordpiece(files: TokenizerFiles, lowercase: bool | None) -> tuple[tokenizers.Tokenizer, int]:
+    lines = Path(files.require("vocab.txt")).read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
     words = {word: number for number, word in enumerate(lines)}
     if lowercase is None:
         lowercase = not any(re.fullmatch("[A-Z][a-z]*", word) for word in words)
@@ -141,55 +200,6 @@ def _id_of(rules: tokenizers.Tokenizer, token: str) -> int:
     if (number := rules.token_to_id(token)) is None:
         raise ValueError(f"its vocabulary has no {token}")
     return int(number)
-
-
-@contextmanager
-def naming_faults(path: str, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except TrainingError:
-        raise
-    except Exception as error:  # which is all that the library raises for a bad file
-        advice = "the type, and `volumes`" if is_local(path) else "and the type"
-        raise TrainingError(
-            Cause.BAD_CONFIGURATION,
-            f"data.tokenizer.path: cannot load {path} as type {kind} "
-            f"({' '.join(str(error).split())[:400]}); check the path, {advice}",
-        ) from error
-
-
-def text_beside(path: str, name: str) -> str | None:
-    file = _find(str(Path(path).parent.absolute()) if Path(path).is_file() else path, name)
-    return file.read_text(encoding="utf-8-sig") if file else None
-
-
-def settings_of(path: str) -> Json:
-    older, newer = (
-        json.loads(text_beside(path, name) or "{}")
-        for name in ("special_tokens_map.json", "tokenizer_config.json")
-    )
-    return {**older, **{name: value for name, value in newer.items() if value is not None}}
-
-
-def special_tokens(settings: Json) -> dict[str, str]:
-    """By their names in a chat template, such as `eos_token`."""
-    named = {name: value for name, value in settings.items() if name.endswith("_token")}
-    texts = {name: value["content"] if isinstance(value, dict) else value for name, value in named.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def require(path: str, name: str) -> str:
-    if (file := _find(path, name)) is None:
-        raise FileNotFoundError(f"there is no {name} there")
-    return str(file)
-
-
-def _find(path: str, name: str) -> Path | None:
-    if is_local(path):
-        file = Path(path, name) if Path(path).is_dir() else Path(path)
-        return file if file.is_file() else None
-    with wrap_errors("data.tokenizer.path"), asking_for(path):
-        return _download(path, name)
 
 
 def _download(path: str, name: str) -> Path | None:

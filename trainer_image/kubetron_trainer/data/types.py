@@ -1,44 +1,42 @@
-"""What every data format provides: datasets, their splits, and a computed shuffle.
-
-What every data format provides.
-
-A random order that is computed and not stored, so that further epochs cost no memory or disk.
-"""
+"""What every data format provides: samples, datasets of them, and a dataset for each split."""
 
 from dataclasses import dataclass
 from math import ceil
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
+
+from torch import Tensor
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.report import Cause
-from kubetron_trainer import seeds
-from kubetron_trainer.errors import TrainingError
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-ROUNDS = 6
 
 type Sample = dict[str, Tensor]
-"""`tokens`, `labels` and `loss_mask`, each as long as a sequence. BERT's also have `is_text`, which is
-false on padding, `types`, and one `is_swapped` for the order of their two parts. Those of examples have no
-padding, and come with the `lengths` of the examples that they hold. RETRO's have `neighbors`, of the shape
-[chunks, neighbors, 2 x chunk size], and `neighbor_mask`, which is true on their real tokens."""
+"""`tokens`, `labels` and `loss_mask`, each as long as a sequence. A family or a format may add to them."""
 
 
 class Dataset(Protocol):
-    """An endless stream. A sample depends on its index alone: not on the layout, nor on the run's length."""
+    """Samples without end. Each depends on its index alone: not on the layout, nor on the run's length."""
 
     def __getitem__(self, index: int) -> Sample: ...
 
 
+class EpochDataset(Dataset, Protocol):
+    """A dataset that reads real data, one epoch after another."""
+
+    @property
+    def samples_per_epoch(self) -> int: ...
+
+    def build_indices(self, samples: int) -> None:
+        """Caches all that reading the first `samples` samples needs."""
+
+
 @dataclass(frozen=True)
 class Splits:
+    """A run's datasets for training, validation and test, with the digests that a checkpoint records."""
+
     train: Dataset
     validation: Dataset | None
     """None when evaluation is off."""
     order: str
-    """Changes whenever an index of `train` comes to mean another sample."""
+    """A digest that changes whenever an index of `train` comes to mean another sample."""
     test: Dataset | None = None
     """None when evaluation.testBatches is 0."""
     validation_order: str = ""
@@ -52,35 +50,10 @@ class Splits:
 
 
 def samples_in(epochs: float, samples_per_epoch: int) -> int:
+    """How many samples so many epochs come to, rounded up."""
     return max(1, ceil(round(epochs * samples_per_epoch, 6)))  # 1.1 x 100 is a hair above 110
 
 
 def dataset_options(recipe: Recipe) -> dict[str, float]:
+    """The recipe's `megatron.dataset`, over the defaults of its family."""
     return {**recipe.model.traits.dataset_options, **recipe.megatron.dataset}
-
-
-def without_extension(path: str) -> str:
-    """The prefix of an indexed pair, from itself or the name of either file."""
-    return path[:-4] if path.endswith((".bin", ".idx")) else path
-
-
-def bad_data(message: str) -> TrainingError:
-    return TrainingError(Cause.BAD_DATA, message)
-
-
-@dataclass(frozen=True)
-class Shuffle:
-    """A permutation of range(size): a Feistel network, applied until its result is in range."""
-
-    size: int
-    seed: int
-
-    def __getitem__(self, place: int) -> int:
-        bits = (self.size.bit_length() + 1) // 2
-        while True:
-            left, right = divmod(place, 1 << bits)
-            for turn in range(ROUNDS):
-                left, right = right, left ^ seeds.derive(self.seed, turn, right, bits=bits)
-            place = left << bits | right
-            if place < self.size:
-                return place

@@ -1,4 +1,9 @@
-"""What differs between the families of models."""
+"""The tables of model families and of data formats, and the data that a recipe gets from them.
+
+This is the only place in the trainer that looks up a family or a format by its name. To add a format, write a
+subclass of `SplitBuilder` and give it a line in `FORMATS`. To add a family, write a folder beside `gpt` and
+give it a line in `FAMILIES`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,25 +12,55 @@ import torch
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.contract import OnRankZero, WorkerContext
-from kubetron_trainer.data import formats, mock
-from kubetron_trainer.data.loader import MicroBatchLoader
+from kubetron_trainer.data import mock
+from kubetron_trainer.data.builder import FamilyDatasets
+from kubetron_trainer.data.loader import Collator, FixedLengthCollator, MicroBatchLoader
+from kubetron_trainer.data.pretraining import IndexedSplitBuilder, TextSplitBuilder
+from kubetron_trainer.data.sft.chat import ChatSplitBuilder
+from kubetron_trainer.data.sft.collator import SftCollator
+from kubetron_trainer.data.sft.squad import SquadSplitBuilder
 from kubetron_trainer.data.types import Dataset, Splits
+from kubetron_trainer.families.bert import dataset as bert_data
 from kubetron_trainer.families.bert import model as bert
+from kubetron_trainer.families.gpt import dataset as gpt_data
 from kubetron_trainer.families.gpt import model as gpt
+from kubetron_trainer.families.retro import dataset as retro_data
 from kubetron_trainer.families.retro import model as retro
+from kubetron_trainer.families.retro.builder import RetroSplitBuilder
 from kubetron_trainer.models.build import ChunkBuilder
 
 
 class Family(NamedTuple):
+    """The model and the data of one `model.family`."""
+
     chunk: ChunkBuilder
     forward_step: Callable[..., Any]
     """As Megatron's schedules call it."""
+    datasets: FamilyDatasets
+    collator: type[Collator] = FixedLengthCollator
+
+
+class DataFormat(NamedTuple):
+    """How one `data.format` is read."""
+
+    open_splits: Callable[[WorkerContext, FamilyDatasets, OnRankZero], Splits]
+    collator: type[Collator] | None = None
+    """In place of the family's, for samples of the format's own shape."""
 
 
 FAMILIES = {
-    "gpt": Family(gpt.GptModelChunk, gpt.forward_step),
-    "bert": Family(bert.BertModelChunk, bert.forward_step),
-    "retro": Family(retro.RetroModelChunk, retro.forward_step),
+    "gpt": Family(gpt.GptModelChunk, gpt.forward_step, gpt_data.DATASETS),
+    "bert": Family(bert.BertModelChunk, bert.forward_step, bert_data.DATASETS, bert_data.BertCollator),
+    "retro": Family(retro.RetroModelChunk, retro.forward_step, retro_data.DATASETS),
+}
+
+FORMATS = {
+    "mock": DataFormat(mock.open_splits),
+    "indexed": DataFormat(IndexedSplitBuilder.open_splits),
+    "text": DataFormat(TextSplitBuilder.open_splits),
+    "chat": DataFormat(ChatSplitBuilder.open_splits, SftCollator),
+    "squad": DataFormat(SquadSplitBuilder.open_splits, SftCollator),
+    "retro": DataFormat(RetroSplitBuilder.open_splits),
 }
 
 
@@ -34,12 +69,16 @@ def family_of(recipe: Recipe) -> Family:
 
 
 def open_splits(ctx: WorkerContext, on_rank_0: OnRankZero) -> Splits:
-    return formats.open_splits(ctx, on_rank_0)
+    """The run's datasets. All ranks call it."""
+    return FORMATS[ctx.recipe.data.format].open_splits(ctx, family_of(ctx.recipe).datasets, on_rank_0)
 
 
 def mock_splits(recipe: Recipe) -> Splits:
-    return mock.mock_splits(recipe)
+    """The datasets that `format: mock` would give the recipe. They need no worker and no folder."""
+    return mock.build_splits(recipe, family_of(recipe).datasets)
 
 
 def open_loader(samples: Dataset, recipe: Recipe, device: torch.device) -> MicroBatchLoader:
-    return MicroBatchLoader(samples, recipe, device)
+    """This rank's loader for one of the run's datasets."""
+    collator = FORMATS[recipe.data.format].collator or family_of(recipe).collator
+    return MicroBatchLoader(samples, recipe, collator(recipe), device)

@@ -1,4 +1,8 @@
-"""Conversations, as the tokenizer's chat template writes them. The assistant's turns are learned."""
+"""The format `chat`: conversations, as the tokenizer's chat template writes them.
+
+The template renders a record as text, in which the assistant's turns are marked to be learned.
+`tokenization.RecordTokenizer` then tokenizes that text.
+"""
 
 import json
 from collections.abc import Iterator
@@ -8,8 +12,10 @@ from typing import Any, Self
 from kubetron.recipe.problems import either
 from kubetron.report import Cause
 from kubetron_trainer.data.readers import UNDECODED, DataRecord
-from kubetron_trainer.data.sft.example import Example, Span
-from kubetron_trainer.data.tokenizer import naming_faults, settings_of, special_tokens, text_beside
+from kubetron_trainer.data.sft.builder import SftSplitBuilder
+from kubetron_trainer.data.sft.example import SftExample, Span
+from kubetron_trainer.data.sft.tokenization import RecordRenderer
+from kubetron_trainer.data.tokenizer import TextTokenizer, TokenizerFiles, special_tokens
 from kubetron_trainer.errors import TrainingError
 
 MARK = "\ue000"  # of Unicode's private use, so in no template
@@ -18,8 +24,22 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 type Message = dict[str, Any]
 
 
+class ChatSplitBuilder(SftSplitBuilder):
+    """Reads `format: chat`."""
+
+    def renderer(self, tokenizer: TextTokenizer) -> RecordRenderer:
+        template = ChatTemplate.of(self.recipe.data.tokenizer.path or "", tokenizer.stops())
+        return RecordRenderer(template.examples, settings=template)  # it writes the special tokens itself
+
+
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A tokenizer's Jinja template, which renders a conversation as the model is served it.
+
+    Its `repr` is hashed into the name of the cached tokens. With another name for the class or a field,
+    running jobs would tokenize their data again.
+    """
+
     source: str
     special_tokens: dict[str, str]
     stops: tuple[str, ...]
@@ -27,9 +47,11 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, path: str, stops: tuple[str, ...]) -> Self:
-        with naming_faults(path, "huggingface"):
-            settings = settings_of(path)
-            source = text_beside(path, "chat_template.jinja") or settings.get("chat_template")
+        """The template of the Hugging Face tokenizer at `path`."""
+        files = TokenizerFiles(path)
+        with files.wrap_errors("huggingface"):
+            settings = files.settings()
+            source = files.read("chat_template.jinja") or settings.get("chat_template")
             if isinstance(source, list):
                 source = next((each["template"] for each in source if each["name"] == "default"), None)
         if not source:
@@ -40,39 +62,43 @@ class ChatTemplate:
             )
         return cls(source, special_tokens(settings), stops)
 
-    def examples(self, record: DataRecord) -> Iterator[Example]:
-        """One, unless the template rewrites earlier turns, as those that drop old reasoning do.
+    def examples(self, record: DataRecord) -> Iterator[SftExample]:
+        """Renders a record as one example, or as several if the template rewrites earlier turns.
 
-        Then each such turn ends an example, so that every answer follows just what it would when served.
+        Templates that drop old reasoning do that. Each such turn then ends an example, so that every answer
+        follows just what it would when served.
         """
         messages, learned = _conversation(record)
         text = ""
         answers: list[Span] = []
         for turn in learned:
-            longer, start = self._through(messages[: turn + 1], record)
+            longer, start = self._render_through(messages[: turn + 1], record)
             if not longer[:start].startswith(text):
-                yield Example(text, answers)
+                yield SftExample(text, answers)
                 answers = []
             text, answers = longer, [*answers, (start, len(longer))]
-        yield Example(text, answers)
+        yield SftExample(text, answers)
 
-    def _through(self, messages: list[Message], record: DataRecord) -> tuple[str, int]:
+    def _render_through(self, messages: list[Message], record: DataRecord) -> tuple[str, int]:
         """The text to the end of the last message, and where the model would begin to write it."""
         prompt = self._render(messages[:-1], record, add_generation_prompt=True)
         whole = self._render(messages, record, add_generation_prompt=False).rstrip()
         if not whole.startswith(prompt):
             whole = prompt + self._last_turn(whole, messages, record)
         if not prompt or len(whole) <= len(prompt):
-            raise record.fault(
+            raise record.error(
                 f"the chat template does not show where message {len(messages)} begins",
                 "check the template, or remove the record",
             )
         if UNDECODED.search(whole):
-            raise record.fault("it holds half of a surrogate pair")
+            raise record.error("it holds half of a surrogate pair")
         return whole if whole.endswith(self.stops) else whole + self.stops[0], len(prompt)
 
     def _last_turn(self, whole: str, messages: list[Message], record: DataRecord) -> str:
-        """From its content on. What closes it is set aside, since a short answer may occur there too."""
+        """The text of the last message, from its content on.
+
+        What closes a turn is set aside for the search, since a short answer may occur there too.
+        """
         marked = [*messages[:-1], messages[-1] | {"content": MARK}]
         _, is_shown, closing = self._render(marked, record, add_generation_prompt=False).rpartition(MARK)
         content = messages[-1]["content"].strip()
@@ -91,7 +117,7 @@ class ChatTemplate:
                 **self.special_tokens,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise record.fault(f"the chat template refuses it ({error})") from None
+            raise record.error(f"the chat template refuses it ({error})") from None
         return str(text)
 
 
@@ -101,27 +127,27 @@ def _conversation(record: DataRecord) -> tuple[list[Message], list[int]]:
         prompt = _messages(record, "prompt", "user")
         messages, first = [*prompt, *_messages(record, "completion", "assistant")], len(prompt)
     else:
-        messages, first = list(map(_checked, record.each("messages"))), 0
+        messages, first = list(map(_checked_message, record.each("messages"))), 0
     learned = [
         turn
         for turn in range(max(1, first), len(messages))
         if messages[turn]["role"] == "assistant" and messages[turn].get("weight") != 0
     ]
     if not learned:
-        raise record.fault("it has no assistant's answer to learn", "add one, or remove the record")
+        raise record.error("it has no assistant's answer to learn", "add one, or remove the record")
     return messages, learned
 
 
 def _messages(record: DataRecord, key: str, role: str) -> list[Message]:
     if isinstance(record.fields.get(key), list):
-        return list(map(_checked, record.each(key)))
+        return list(map(_checked_message, record.each(key)))
     return [{"role": role, "content": record.get(key, str)}]
 
 
-def _checked(message: DataRecord) -> Message:
-    """A template passes in silence over a role that it does not know."""
+def _checked_message(message: DataRecord) -> Message:
+    """The message, if its role is known. A template passes in silence over one that is not."""
     if (role := message.get("role", str)) not in ROLES:
-        raise message.fault(f"{json.dumps(role)} is not a role", f"use {either(ROLES)}")
+        raise message.error(f"{json.dumps(role)} is not a role", f"use {either(ROLES)}")
     # Exports write a null for each key that any message has, and templates test for the key alone.
     fields = {key: value for key, value in message.fields.items() if value is not None}
     only_calls = fields.get("tool_calls") and "content" not in fields

@@ -3,7 +3,6 @@
 Padding follows an example, where causal attention hides it from every token that counts.
 """
 
-from collections.abc import Sized
 from itertools import batched
 from math import lcm
 
@@ -12,20 +11,25 @@ import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor
 
+from kubetron.parallelism.grid import Grid
 from kubetron.recipe.features import option_for_one_length
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.data.types import Dataset, Sample
+from kubetron_trainer.data.loader import Collator, MicroBatch, ToDevice
+from kubetron_trainer.data.types import Sample
 
-ROWS = ("tokens", "labels", "loss_mask")
+PER_TOKEN = ("tokens", "labels", "loss_mask")
 LENGTH_STEP = 32  # kernels are compiled and cached for each shape, so there should be few
 
 type Row = list[Sample]
 """The examples of one row of a micro-batch."""
 
 
-class SftCollator:
+class SftCollator(Collator):
+    """Pads or packs examples into micro-batches. Every stage reads them, to know their lengths."""
+
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._context = recipe, recipe.parallelism.context
+        super().__init__(recipe)
+        self._context = recipe.parallelism.context
         sizes = recipe.parallelism
         ranks = sizes.context * (sizes.tensor if sizes.sequence else 1)
         # Each context rank takes two pieces of every example.
@@ -34,24 +38,33 @@ class SftCollator:
             LENGTH_STEP * (ranks if recipe.training.precision == "fp8" else 1), ranks, self._pieces
         )
 
-    def micro_batches(self, samples: list[Sample]) -> list[Sample]:
-        """With packing, a micro-batch is a single row, and `ends` are those of its examples."""
-        groups = list(batched(map(_examples_in, samples), self._recipe.training.micro_batch_size))
-        is_packed = self._recipe.data.packing
+    def collate(self, samples: list[Sample]) -> list[Sample]:
+        """Makes each micro-batch. With packing it is a single row, and `ends` are those of its examples."""
+        groups = list(batched(map(_examples_in, samples), self.recipe.training.micro_batch_size))
+        is_packed = self.recipe.data.packing
         batches = [
             [[each for row in group for each in row]] if is_packed else list(group) for group in groups
         ]
         lengths = [self._length(rows) for rows in batches]
-        if self._recipe.parallelism.pipeline > 1:  # whose schedules send one shape throughout a step
+        if self.recipe.parallelism.pipeline > 1:  # whose schedules send one shape throughout a step
             lengths = [max(lengths)] * len(lengths)
         shape = self._packed if is_packed else self._padded
         return [shape(rows, length) for rows, length in zip(batches, lengths, strict=True)]
 
+    def micro_batches(self, collated: list[Sample], to_device: ToDevice) -> list[MicroBatch]:
+        if self.recipe.data.packing:
+            return [to_device(each) | {"ends_on_host": each["ends"]} for each in collated]
+        return [to_device(each) for each in collated]
+
+    def count_tokens(self, collated: list[Sample]) -> int:
+        mine = sum(int((~each["is_padding"]).sum()) for each in collated)
+        return mine * Grid.of(self.recipe).data * self._context
+
     def _length(self, rows: list[Row]) -> int:
-        training = self._recipe.training
-        whole = training.sequence_length * (training.micro_batch_size if self._recipe.data.packing else 1)
+        training = self.recipe.training
+        whole = training.sequence_length * (training.micro_batch_size if self.recipe.data.packing else 1)
         needed = max(sum(self._widths(row)) for row in rows)
-        if option_for_one_length(self._recipe):
+        if option_for_one_length(self.recipe):
             return whole
         rounded = _round_up(needed, self._unit)
         return min(rounded, whole) if needed <= whole else rounded
@@ -60,29 +73,25 @@ class SftCollator:
         return [_round_up(len(example["tokens"]), self._pieces) for example in row]
 
     def _padded(self, rows: list[Row], length: int) -> Sample:
-        mine = [self._my_part(example, length) for (example,) in rows]
+        mine = [self._for_context_rank(example, length) for (example,) in rows]
         return {name: torch.stack([part[name] for part in mine]) for name in mine[0]}
 
     def _packed(self, rows: list[Row], length: int) -> Sample:
         (row,), widths = rows, self._widths(rows[0])
         if spare := length - sum(widths):  # an example of its own, so that none seems longer than it is
-            row, widths = [*row, {name: row[0][name][:0] for name in ROWS}], [*widths, spare]
-        mine = [self._my_part(example, width) for example, width in zip(row, widths, strict=True)]
+            row, widths = [*row, {name: row[0][name][:0] for name in PER_TOKEN}], [*widths, spare]
+        mine = [self._for_context_rank(example, width) for example, width in zip(row, widths, strict=True)]
         joined = {name: torch.cat([part[name] for part in mine])[None] for name in mine[0]}
         return joined | {"ends": torch.tensor([0, *widths]).cumsum(0).int()}
 
-    def _my_part(self, example: Sample, width: int) -> Sample:
+    def _for_context_rank(self, example: Sample, width: int) -> Sample:
         count = len(example["tokens"])
-        padded = {name: F.pad(example[name], (0, width - count)) for name in ROWS}
+        padded = {name: F.pad(example[name], (0, width - count)) for name in PER_TOKEN}
         padded["is_padding"] = torch.arange(width) >= count
         if self._context == 1:
             return padded
         rank = parallel_state.get_context_parallel_rank()
         return {name: row.view(self._pieces, -1)[[rank, -1 - rank]].flatten() for name, row in padded.items()}
-
-
-def has_ended(samples: Dataset, first_sample: int) -> bool:
-    return isinstance(samples, Sized) and first_sample >= len(samples)
 
 
 def learned_share(batch: list[Sample]) -> Tensor:
@@ -98,8 +107,8 @@ def learned_share(batch: list[Sample]) -> Tensor:
 
 
 def _examples_in(sample: Sample) -> Row:
-    columns = [sample[name].split(sample["lengths"].tolist()) for name in ROWS]
-    return [dict(zip(ROWS, example, strict=True)) for example in zip(*columns, strict=True)]
+    columns = [sample[name].split(sample["lengths"].tolist()) for name in PER_TOKEN]
+    return [dict(zip(PER_TOKEN, example, strict=True)) for example in zip(*columns, strict=True)]
 
 
 def _round_up(count: int, unit: int) -> int:

@@ -1,11 +1,5 @@
-"""An SFT example, the tokens that a model learns it from, and which examples share a sequence.
+"""An SFT example: which of its tokens are learned, and which are cut when it is too long."""
 
-A prompt with its answers, and the tokens that a model learns it from.
-
-Which examples share a sequence.
-"""
-
-from bisect import bisect_left, insort
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +8,8 @@ from numpy.typing import NDArray
 type Span = tuple[int, int]
 
 
-class Example(NamedTuple):
-    """Its spans count the characters of `text`."""
+class SftExample(NamedTuple):
+    """A prompt with its answers, as text. Its spans count the characters of `text`."""
 
     text: str
     answers: list[Span]
@@ -26,18 +20,27 @@ class Example(NamedTuple):
     """The place in the passage to keep."""
 
 
-class Tokens(NamedTuple):
+class TokenizedExample(NamedTuple):
+    """An example's tokens, and whether truncation took part of its prompt or of its last answer."""
+
     ids: NDArray[np.int32]
     is_learned: NDArray[np.bool_]
     lost_prompt: bool
     lost_answer: bool
 
 
-def tokens_of(
-    example: Example, ids: list[int], spans: list[Span], ends: tuple[list[int], list[int]], room: int
-) -> Tokens:
-    """`ids` and `spans` are those of the text, and `ends` go before and after them. At most `room` remain."""
-    opening, closing = ends
+def label_and_truncate(
+    example: SftExample,
+    ids: list[int],
+    spans: list[Span],
+    delimiters: tuple[list[int], list[int]],
+    limit: int,
+) -> TokenizedExample:
+    """Marks the tokens of the answers as learned, and cuts the example to at most `limit` tokens.
+
+    `ids` and `spans` are those of the text, and `delimiters` go before and after them.
+    """
+    opening, closing = delimiters
     beyond = len(example.text)
     outside = [(-1, -1)] * len(opening), [(beyond - 1, beyond)] * len(closing)  # the closing is learned
     starts, stops = np.array([*outside[0], *spans, *outside[1]]).T
@@ -48,54 +51,32 @@ def tokens_of(
 
     is_learned = np.any([within(span) for span in example.answers], axis=0)
     kept = np.arange(len(starts))
-    if len(kept) > room:
+    if len(kept) > limit:
         passage = np.flatnonzero(within(example.passage))
         evidence = int(np.searchsorted(starts[passage], example.evidence))
-        kept = np.delete(kept, _spare_of(passage, evidence, len(kept) - room))
-    if len(kept) > room:
-        kept = _newest(kept, int(within(example.answers[-1]).sum()), room)
+        kept = np.delete(kept, _passage_to_cut(passage, evidence, len(kept) - limit))
+    if len(kept) > limit:
+        kept = _keep_last_turns(kept, int(within(example.answers[-1]).sum()), limit)
         for earlier in map(within, example.answers[:-1]):
             if earlier.argmax() <= kept[1]:  # nothing is left of what it answers
                 is_learned &= ~earlier
     whole = np.array([*opening, *ids, *closing], dtype=np.int32)
     lost_answer = bool(kept[-1] < len(whole) - 1)
-    return Tokens(whole[kept], is_learned[kept], len(kept) < len(whole) and not lost_answer, lost_answer)
+    return TokenizedExample(
+        whole[kept], is_learned[kept], len(kept) < len(whole) and not lost_answer, lost_answer
+    )
 
 
-def _spare_of(passage: NDArray[np.intp], evidence: int, excess: int) -> NDArray[np.intp]:
+def _passage_to_cut(passage: NDArray[np.intp], evidence: int, excess: int) -> NDArray[np.intp]:
     """The two ends of the passage, around a window that has the evidence as near its middle as can be."""
     width = max(0, len(passage) - excess)
     first = min(max(0, evidence - width // 2), len(passage) - width)
     return np.concatenate([passage[:first], passage[first + width :]])
 
 
-def _newest(kept: NDArray[np.intp], answer: int, room: int) -> NDArray[np.intp]:
+def _keep_last_turns(kept: NDArray[np.intp], answer: int, limit: int) -> NDArray[np.intp]:
     """The first token, which attention leans on, and then the end of the prompt and the last answer."""
     prompt = len(kept) - answer
     # An answer that cannot be whole shares the room with its prompt.
-    prompt_room = room - answer if answer <= room - 2 else max(1, min(prompt, room // 2))
-    return np.concatenate([kept[:1], kept[max(1, prompt - prompt_room + 1) :]])[:room]
-
-
-def pack(lengths: NDArray[np.int64], room: int, seed: int) -> NDArray[np.int64]:
-    """The number of each example's sequence. The longest goes first, into the fullest that can take it."""
-    # Examples of one length are taken at random, so that neighbors in the file do not stay together.
-    shuffled = np.random.RandomState(seed).permutation(len(lengths))  # no release of numpy changes it
-    order = shuffled[np.argsort(-lengths[shuffled], kind="stable")]
-    sequences = np.empty(len(lengths), np.int64)
-    by_gap: dict[int, list[int]] = {}
-    gaps: list[int] = []  # the keys of by_gap, in order
-    count = 0
-    for example, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        if (place := bisect_left(gaps, length)) == len(gaps):
-            gap, sequence, count = room, count, count + 1
-        else:
-            gap = gaps[place]
-            sequence = by_gap[gap].pop()
-            if not by_gap[gap]:
-                del by_gap[gap], gaps[place]
-        sequences[example] = sequence
-        if (gap := gap - length) not in by_gap:
-            insort(gaps, gap)
-        by_gap.setdefault(gap, []).append(sequence)
-    return sequences
+    prompt_limit = limit - answer if answer <= limit - 2 else max(1, min(prompt, limit // 2))
+    return np.concatenate([kept[:1], kept[max(1, prompt - prompt_limit + 1) :]])[:limit]

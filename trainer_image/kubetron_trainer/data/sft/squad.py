@@ -1,4 +1,4 @@
-"""SQuAD 1.1 and 2.0, nested as their authors published them or flat as the hub has them."""
+"""The format `squad`: SQuAD 1.1 and 2.0, nested as their authors published them or flat as on the hub."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,8 +6,11 @@ from pathlib import Path
 from kubetron.huggingface.hub import asking_for
 from kubetron.recipe.schema.data import Source, SplitName
 from kubetron_trainer.data.readers import DataRecord
-from kubetron_trainer.data.sft.example import Example
-from kubetron_trainer.data.sources import Entry
+from kubetron_trainer.data.sft.builder import SftSplitBuilder
+from kubetron_trainer.data.sft.example import SftExample
+from kubetron_trainer.data.sft.tokenization import RecordRenderer
+from kubetron_trainer.data.sources import SourceEntry, SplitEntries
+from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.hub import wrap_errors
 
 HUB_ID = "rajpurkar/squad"
@@ -15,12 +18,25 @@ NO_ANSWER = "unanswerable"
 BEFORE_CONTEXT = "Context: "
 
 
+class SquadSplitBuilder(SftSplitBuilder):
+    """Reads `format: squad`, from the hub if the recipe names no source."""
+
+    def list_sources(self, splits: list[SplitName]) -> SplitEntries:
+        if self.recipe.data.is_on_the_hub:
+            return {split: [_download(split, self.cache / "hub")] for split in splits}
+        return super().list_sources(splits)
+
+    def renderer(self, tokenizer: TextTokenizer) -> RecordRenderer:
+        return RecordRenderer(squad_examples, (list(tokenizer.opening), [tokenizer.end_of_document]))
+
+
 def prompt_for(context: str, question: str) -> str:
-    """A tuned model goes on with a space, the answer and the end-of-sequence token."""
+    """The prompt, after which a tuned model writes a space, the answer and the end-of-sequence token."""
     return f"{BEFORE_CONTEXT}{context} Question: {question} Answer:"
 
 
-def squad_examples(record: DataRecord) -> Iterator[Example]:
+def squad_examples(record: DataRecord) -> Iterator[SftExample]:
+    """An example for each question of a record: a whole file, an article or a single question."""
     if "data" in record.fields and "context" not in record.fields:
         for article in record.each("data"):
             yield from squad_examples(article)
@@ -32,18 +48,18 @@ def squad_examples(record: DataRecord) -> Iterator[Example]:
         yield _example(record.get("context", str), record)
 
 
-def _example(context: str, record: DataRecord) -> Example:
+def _example(context: str, record: DataRecord) -> SftExample:
     prompt = prompt_for(context, record.get("question", str))
     answer, start = _first_answer(record)
     if type(start) is not int or start < 0 or not context.startswith(answer, start):
         start = max(0, context.find(answer))
     text, offset = f"{prompt} {answer.strip()}", len(BEFORE_CONTEXT)
     passage, evidence = (offset, offset + len(context)), offset + start + len(answer) // 2
-    return Example(text, [(len(prompt), len(text))], passage, evidence)
+    return SftExample(text, [(len(prompt), len(text))], passage, evidence)
 
 
 def _first_answer(record: DataRecord) -> tuple[str, object]:
-    """With where the record says that it starts."""
+    """A question's first answer, and where the record says that it starts."""
     is_impossible = record.fields.get("is_impossible")
     if is_impossible is True:
         return NO_ANSWER, None
@@ -56,16 +72,16 @@ def _first_answer(record: DataRecord) -> tuple[str, object]:
     if first is None and is_impossible is None:
         return NO_ANSWER, None
     if first is None or not first.get("text", str).strip():
-        raise record.fault("its answer is empty", "give one, or set is_impossible to true")
+        raise record.error("its answer is empty", "give one, or set is_impossible to true")
     return first.get("text", str), first.fields.get("answer_start")
 
 
-def from_the_hub(split: SplitName, cache: Path) -> Entry:
-    """Fetched once, so that a run resumes on the same file whatever becomes of the hub."""
+def _download(split: SplitName, cache: Path) -> SourceEntry:
+    """Fetches a split once, so that a run resumes on the same file whatever becomes of the hub."""
     from huggingface_hub import hf_hub_download
 
     name = f"plain_text/{split}-00000-of-00001.parquet"
     if not (cache / name).exists():
         with wrap_errors("data.sources is empty, so SQuAD comes from the hub"), asking_for(HUB_ID):
             hf_hub_download(HUB_ID, name, repo_type="dataset", local_dir=cache)
-    return Entry(HUB_ID, Source(path=str(cache / name)))
+    return SourceEntry(HUB_ID, Source(path=str(cache / name)))

@@ -1,1 +1,1 @@
-"""BERT's model and masked samples."""
+"""BERT: the encoder, and its masked samples."""

@@ -1,9 +1,4 @@
-"""BERT, in Hugging Face's style or in Megatron's, under both sets of kernels.
-
-BERT, in Hugging Face's style or in Megatron's.
-
-BERT's layers, in both styles and under both sets of kernels.
-"""
+"""BERT, in Hugging Face's style or in Megatron's, under both sets of kernels."""
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
@@ -36,7 +31,7 @@ from kubetron_trainer.kernels.interface import Kernels
 
 
 class BertModelChunk(UnpaddedLoss, PatchedBertModel):
-    """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
+    """One chunk of a BERT's layers. `chunk` is its number on this rank, or None without interleaving."""
 
     def __init__(
         self, recipe: Recipe, config: TransformerConfig, kernels: Kernels, chunk: int | None
@@ -44,8 +39,8 @@ class BertModelChunk(UnpaddedLoss, PatchedBertModel):
         model, is_hugging_face = recipe.model, recipe.model.bert.style == "huggingface"
         super().__init__(
             config,
-            num_tokentypes=2 * is_hugging_face,
-            transformer_layer_spec=encoder(config, chunk, post_norm=is_hugging_face),
+            num_tokentypes=2 if is_hugging_face else 0,
+            transformer_layer_spec=_encoder_spec(config, chunk, post_norm=is_hugging_face),
             vocab_size=padded_vocab_size(recipe),
             max_sequence_length=model.bert.max_positions,
             share_embeddings_and_output_weights=model.tied_embeddings,
@@ -53,13 +48,13 @@ class BertModelChunk(UnpaddedLoss, PatchedBertModel):
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
             vp_stage=chunk,
-            head_norm=layer_norm,
+            head_norm=_layer_norm,
         )
         self.unpadded_vocab_size = model.vocab_size
         copy_recomputed_biases(self.encoder.layers)
         if is_hugging_face and self.pre_process:
             embedding = self.embedding
-            embedding.layernorm = layer_norm(config)
+            embedding.layernorm = _layer_norm(config)
             embedding.embedding_dropout.register_forward_pre_hook(lambda _, sums: embedding.layernorm(*sums))
 
     def forward(self, tokens: Tensor, is_text: Tensor, types: Tensor, labels: Tensor | None) -> Any:
@@ -67,6 +62,7 @@ class BertModelChunk(UnpaddedLoss, PatchedBertModel):
 
 
 def forward_step(batch: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+    """Runs the next micro-batch, and gives Megatron's schedule the output and its loss function."""
     micro_batch = next(batch)
     output = chunk(*(micro_batch[name] for name in ("tokens", "is_text", "types", "labels")))
     return output, partial(_sum_loss, micro_batch)
@@ -82,14 +78,16 @@ def _sum_loss(micro_batch: MicroBatch, output: tuple[Tensor, Tensor | None]) -> 
     return total, tokens.int(), torch.stack([total.detach(), tokens])
 
 
-def encoder(config: TransformerConfig, chunk: int | None, *, post_norm: bool) -> TransformerBlockSubmodules:
-    parts = (_torch_parts if _has_torch_kernels(config) else _transformer_engine_parts)(post_norm)
+def _encoder_spec(
+    config: TransformerConfig, chunk: int | None, *, post_norm: bool
+) -> TransformerBlockSubmodules:
+    parts = (_torch_submodules if _has_torch_kernels(config) else _transformer_engine_submodules)(post_norm)
     layer = ModuleSpec(PostNormLayer if post_norm else TransformerLayer, submodules=parts)
     layers = [layer] * get_num_layers_to_build(config, chunk)
-    return TransformerBlockSubmodules(layers, layer_norm=None if post_norm else layer_norm)
+    return TransformerBlockSubmodules(layers, layer_norm=None if post_norm else _layer_norm)
 
 
-def layer_norm(config: TransformerConfig, **_: object) -> nn.Module:
+def _layer_norm(config: TransformerConfig, **_: object) -> nn.Module:
     build: Callable[..., nn.Module] = local.norm if _has_torch_kernels(config) else transformer_engine.TENorm
     return build(config, config.hidden_size, config.layernorm_epsilon)
 
@@ -98,14 +96,14 @@ def _has_torch_kernels(config: TransformerConfig) -> bool:
     return bool(config.transformer_impl == "local")
 
 
-def _torch_parts(post_norm: bool) -> TransformerLayerSubmodules:
+def _torch_submodules(post_norm: bool) -> TransformerLayerSubmodules:
     parts = deepcopy(bert_layer_specs.bert_layer_local_spec.submodules)
     parts.self_attention.submodules.core_attention = PaddedAttention
-    parts.input_layernorm = parts.pre_mlp_layernorm = IdentityOp if post_norm else layer_norm
+    parts.input_layernorm = parts.pre_mlp_layernorm = IdentityOp if post_norm else _layer_norm
     return parts
 
 
-def _transformer_engine_parts(post_norm: bool) -> TransformerLayerSubmodules:
+def _transformer_engine_submodules(post_norm: bool) -> TransformerLayerSubmodules:
     parts = bert_layer_specs.get_bert_layer_with_transformer_engine_submodules()
     if post_norm:  # the usual first linear layers have a norm fused in
         column, row = transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear
@@ -115,12 +113,12 @@ def _transformer_engine_parts(post_norm: bool) -> TransformerLayerSubmodules:
 
 
 class PostNormLayer(HookedTransformerLayer):
-    """Normalizes after each residual sum, as the first BERT did."""
+    """A transformer layer that normalizes after each residual sum, as the first BERT did."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.post_attention_layernorm = layer_norm(self.config)
-        self.post_mlp_layernorm = layer_norm(self.config)
+        self.post_attention_layernorm = _layer_norm(self.config)
+        self.post_mlp_layernorm = _layer_norm(self.config)
 
     def after_attention(self, states: Tensor) -> Any:
         return self.post_attention_layernorm(states)

@@ -1,4 +1,4 @@
-"""Decoder-only models."""
+"""GPT: decoder-only models, dense or MoE, with their MTP layers."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -23,13 +23,13 @@ from kubetron_trainer.models.aux_losses import mtp_loss
 
 
 class GptModelChunk(UnpaddedLoss, PatchedGptModel):
-    """One chunk of layers. `chunk` is its number on this rank, or None without interleaving."""
+    """One chunk of a decoder's layers. `chunk` is its number on this rank, or None without interleaving."""
 
     def __init__(
         self, recipe: Recipe, config: TransformerConfig, kernels: Kernels, chunk: int | None
     ) -> None:
         model = recipe.model
-        predictors = [kernels.mtp_layer(config) for _ in range(model.mtp.layers)]
+        mtp_layers = [kernels.mtp_layer(config) for _ in range(model.mtp.layers)]
         decoder = kernels.decoder(config, chunk)
         for layer in decoder.layer_specs:
             if recipe.peft.is_on:
@@ -46,14 +46,14 @@ class GptModelChunk(UnpaddedLoss, PatchedGptModel):
             rotary_base=model.rope.base,
             rope_scaling=model.rope.scaling.type == "llama3",
             rope_scaling_factor=model.rope.scaling.factor,
-            mtp_block_spec=MultiTokenPredictionBlockSubmodules(predictors) if predictors else None,
+            mtp_block_spec=MultiTokenPredictionBlockSubmodules(mtp_layers) if mtp_layers else None,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
             vp_stage=chunk,
         )
         self.unpadded_vocab_size = model.vocab_size
         if self.mtp_process and model.tied_embeddings:
-            self.output_layer.weight = None  # the prediction layers' copy of the embedding serves
+            self.output_layer.weight = None  # the MTP layers' copy of the embedding serves
 
     def loss_with_mtp(self, states: Tensor, labels: Tensor, loss_mask: Tensor) -> Tensor:
         return mtp_loss(self.config, states, labels, loss_mask, self._loss)
@@ -68,7 +68,8 @@ class GptModelChunk(UnpaddedLoss, PatchedGptModel):
 
 
 def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
-    micro_batch = next(batch)  # empty on the pipeline's inner ranks, unless it holds examples
+    """Runs the next micro-batch, and gives Megatron's schedule the output and its loss function."""
+    micro_batch = next(batch)  # empty on the pipeline's inner ranks, unless it holds SFT examples
     tokens, labels, mask, padding = map(micro_batch.get, ("tokens", "labels", "loss_mask", "is_padding"))
     packed = None
     if "ends" in micro_batch:
@@ -83,7 +84,10 @@ def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Calla
 
 
 def sum_loss(micro_batch: MicroBatch, per_token: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Megatron divides the gradients by the tokens of the whole step, and hands back the third value."""
+    """The summed loss, the tokens that count, and both for the log.
+
+    Megatron divides the gradients by the tokens of the whole step, and hands back the third value.
+    """
     mask = micro_batch["loss_mask"]
     total, tokens = (per_token.float() * mask).sum(), mask.sum()
     return total, tokens.int(), torch.stack([total.detach(), tokens])

@@ -1,1 +1,1 @@
-"""RETRO's model, samples and index."""
+"""RETRO: the model, its samples with their neighbors, and their index."""

@@ -1,10 +1,8 @@
-"""The format of the index that `kubetron data retro-index` writes.
+"""The index that `kubetron data retro-index` writes, and the chunked text that RETRO's datasets read.
 
-Arrays in files: described once by rank 0, and mapped by each rank when it first reads from them.
-
-Documents that are cut into chunks, and the map from each chunk to its neighbors.
-
-The folder that `kubetron data retro-index` writes.
+An index is a folder of tokens, a table of documents, each chunk's neighbors, and a manifest. NeMo's files
+open as the same classes. Rank 0 describes the arrays in the files once, and each rank maps a file when it
+first reads from it.
 """
 
 import shutil
@@ -16,7 +14,7 @@ from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +22,9 @@ from pydantic import PositiveInt
 
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.report import Record, VersionedRecord
-from kubetron_trainer.data.cache import OPEN_FILES, probe
-from kubetron_trainer.data.types import bad_data
+from kubetron_trainer.data.cache import OPEN_FILES, sample_pages
+from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.indexed_writer import TokenType
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
 
@@ -35,6 +34,8 @@ NUMBER = np.dtype("<i8")
 
 @dataclass(frozen=True)
 class MappedFile:
+    """A file as rank 0 found it, which every rank must find the same."""
+
     path: Path
     size: int
     digest: str
@@ -43,7 +44,7 @@ class MappedFile:
     @classmethod
     def of(cls, path: Path) -> Self:
         size = path.stat().st_size
-        return cls(path, size, sha256(b"%d %b" % (size, probe(path))).hexdigest()[:16])
+        return cls(path, size, sha256(b"%d %b" % (size, sample_pages(path))).hexdigest()[:16])
 
     def ensure_size(self, size: int) -> None:
         if self.size != size:
@@ -54,14 +55,16 @@ class MappedFile:
 
 
 @dataclass(frozen=True)
-class Column:
+class MappedArray:
+    """An array that lies in a file."""
+
     file: MappedFile
     dtype: str
     length: int
     offset: int = 0
 
     def read(self) -> NDArray[Any]:
-        """Search it with `bisect`: numpy would first copy the whole of one that is not aligned."""
+        """Maps the array. Search it with `bisect`: numpy would first copy all of one that is not aligned."""
         return np.frombuffer(_mapped(self.file), self.dtype, self.length, self.offset)
 
 
@@ -81,15 +84,15 @@ def _mapped(file: MappedFile) -> NDArray[np.uint8]:
 
 
 @dataclass(frozen=True)
-class Chunks:
-    """Chunks are numbered through the whole file. None holds tokens of two documents."""
+class ChunkedText:
+    """Documents that are cut into chunks, which are numbered through the file. No chunk spans two."""
 
-    tokens: Column
-    offsets: Column
+    tokens: MappedArray
+    offsets: MappedArray
     """Of each document in `tokens`, in bytes."""
-    lengths: Column
+    lengths: MappedArray
     """Of each document, in tokens."""
-    first_chunks: Column
+    first_chunks: MappedArray
     count: int
     size: int
     stride: int
@@ -114,7 +117,7 @@ class Chunks:
     def document_of(self, chunk: int) -> int:
         return bisect_right(self.first_chunks.read(), chunk) - 1
 
-    def cut(self, share: float) -> int:
+    def document_at_share(self, share: float) -> int:
         """The document whose start is nearest to that share of the chunks."""
         chunk = share * self.count
         document = self.document_of(int(chunk))
@@ -122,7 +125,7 @@ class Chunks:
         return document + (own.stop - chunk < chunk - own.start)
 
     def read(self, document: int, start: int, length: int) -> NDArray[Any]:
-        """Fewer tokens than `length`, where the document ends first."""
+        """Tokens of a document. They are fewer than `length` where the document ends first."""
         tokens, whole = self.tokens.read(), int(self.lengths.read()[document])
         origin = int(self.offsets.read()[document]) // tokens.itemsize
         if not (0 <= start < whole and 0 <= origin <= len(tokens) - whole):
@@ -130,22 +133,26 @@ class Chunks:
         return tokens[origin + start : origin + min(start + length, whole)]
 
     def starting_at(self, chunk: int, length: int) -> NDArray[Any]:
+        """Tokens from the start of a chunk on, as far as its document goes."""
         document = self.document_of(chunk)
         return self.read(document, (chunk - self.first_chunk(document)) * self.stride, length)
 
 
 @dataclass(frozen=True)
-class Corpus:
-    text: Chunks
-    database: Chunks
+class RetroCorpus:
+    """Chunked text, the database that it retrieves from, and the neighbors of each chunk."""
+
+    text: ChunkedText
+    database: ChunkedText
     """What neighbors are chunks of."""
-    neighbors: Column
+    neighbors: MappedArray
     """A row for each chunk of `text`, nearest first. A negative number is no neighbor."""
     retrieves_itself: bool
     """Whether `database` has the same documents as `text`."""
 
     @property
     def width(self) -> int:
+        """How many neighbors are stored for each chunk."""
         return self.neighbors.length // self.text.count
 
     @property
@@ -166,16 +173,17 @@ class Corpus:
 
 
 def chunks_in(lengths: NDArray[Any], chunk_size: int) -> NDArray[np.int64]:
-    """For each document, with its last chunk perhaps short."""
+    """How many chunks each document has. Its last may be short."""
     return -(-lengths.astype(np.int64) // chunk_size)
 
 
-type TokenType = Literal["uint16", "int32"]
-type Piece = tuple[list[int], bool]
+type TokenizedPassage = tuple[list[int], bool]
 """Tokens, and whether they end their document."""
 
 
-class Contents(Record):
+class IndexContents(Record):
+    """How much text an index holds, and in what form."""
+
     token_type: TokenType
     tokens: int
     documents: int
@@ -183,8 +191,8 @@ class Contents(Record):
     chunk_size: PositiveInt
 
 
-class Origin(Record):
-    """All that the neighbors depend on. The digests are of content, so the files may move."""
+class IndexOrigin(Record):
+    """All that an index's neighbors depend on. The digests are of content, so the files may move."""
 
     text_digest: str
     text_field: str
@@ -199,9 +207,11 @@ class Origin(Record):
     search: str
 
 
-class Manifest(VersionedRecord):
-    origin: Origin
-    contents: Contents
+class IndexManifest(VersionedRecord):
+    """The content of index.json, which is written last and marks the index as finished."""
+
+    origin: IndexOrigin
+    contents: IndexContents
     tokenizer: Tokenizer
     vocab_size: int
     probes: int | None = None
@@ -211,13 +221,18 @@ class Manifest(VersionedRecord):
     """Places in the rows of neighbors that hold none."""
 
 
-def write_chunks(pieces: Iterable[Piece], folder: Path, token_type: TokenType, chunk_size: int) -> Contents:
-    """In constant memory. The table of documents has three columns, one after the other."""
+def write_chunks(
+    passages: Iterable[TokenizedPassage], folder: Path, token_type: TokenType, chunk_size: int
+) -> IndexContents:
+    """Writes the tokens and the table of documents, in constant memory.
+
+    The table has three columns, one after the other: offsets, lengths and first chunks.
+    """
     width, tokens, start, documents, chunks = np.dtype(token_type).itemsize, 0, 0, 0, 0
     with ExitStack() as stack:
         text, table = (stack.enter_context((folder / name).open("wb")) for name in (TOKENS, DOCUMENTS))
         columns = [stack.enter_context(TemporaryFile(dir=folder)) for _ in range(3)]
-        for ids, ends_document in pieces:
+        for ids, ends_document in passages:
             tokens += text.write(np.array(ids, token_type).tobytes()) // width
             if ends_document and (length := tokens - start):
                 for column, number in zip(columns, (start * width, length, chunks), strict=True):
@@ -229,34 +244,35 @@ def write_chunks(pieces: Iterable[Piece], folder: Path, token_type: TokenType, c
             shutil.copyfileobj(column, table)
     for name in (TOKENS, DOCUMENTS):
         atomic.sync(folder / name)
-    return Contents(
+    return IndexContents(
         token_type=token_type, tokens=tokens, documents=documents, chunks=chunks, chunk_size=chunk_size
     )
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> IndexManifest:
     try:
-        return read_record(Manifest, folder / MANIFEST)
+        return read_record(IndexManifest, folder / MANIFEST)
     except NewerRecordError as error:
         raise bad_data(f"{error}; use that one, or index the text again") from None
     except DamagedRecordError as error:
         raise bad_data(f"{error}; copy it again, or index the text") from None
 
 
-def open_chunks(folder: Path, contents: Contents) -> Chunks:
+def open_chunks(folder: Path, contents: IndexContents) -> ChunkedText:
+    """Opens what `write_chunks` wrote."""
     text, table = MappedFile.of(folder / TOKENS), MappedFile.of(folder / DOCUMENTS)
     column_bytes = contents.documents * NUMBER.itemsize
     text.ensure_size(contents.tokens * np.dtype(contents.token_type).itemsize)
     table.ensure_size(3 * column_bytes)
     offsets, lengths, firsts = (
-        Column(table, NUMBER.str, contents.documents, place * column_bytes) for place in range(3)
+        MappedArray(table, NUMBER.str, contents.documents, place * column_bytes) for place in range(3)
     )
-    tokens, size = Column(text, contents.token_type, contents.tokens), contents.chunk_size
-    return Chunks(tokens, offsets, lengths, firsts, contents.chunks, size, stride=size)
+    tokens, size = MappedArray(text, contents.token_type, contents.tokens), contents.chunk_size
+    return ChunkedText(tokens, offsets, lengths, firsts, contents.chunks, size, stride=size)
 
 
-def open_index(folder: Path, manifest: Manifest) -> Corpus:
+def open_index(folder: Path, manifest: IndexManifest) -> RetroCorpus:
     chunks, file = open_chunks(folder, manifest.contents), MappedFile.of(folder / NEIGHBORS)
-    neighbors = Column(file, NUMBER.str, chunks.count * manifest.origin.neighbors)
+    neighbors = MappedArray(file, NUMBER.str, chunks.count * manifest.origin.neighbors)
     file.ensure_size(neighbors.length * NUMBER.itemsize)
-    return Corpus(chunks, chunks, neighbors, retrieves_itself=True)
+    return RetroCorpus(chunks, chunks, neighbors, retrieves_itself=True)

@@ -1,4 +1,4 @@
-"""NeMo 1's retrieval data sets (`retmmap`) and KNN maps."""
+"""Reads NeMo 1's retrieval data sets (`retmmap`) and KNN maps."""
 
 import struct
 from dataclasses import replace
@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import prefix_of
 from kubetron_trainer.data.indexed_writer import TYPES
-from kubetron_trainer.data.types import bad_data
-from kubetron_trainer.families.retro.index import Chunks, Column, Corpus, MappedFile
+from kubetron_trainer.families.retro.index import ChunkedText, MappedArray, MappedFile, RetroCorpus
 
 # Magic, version, stride, type, documents, chunk size, chunks, and whether it is a retrieval set.
 SET_HEADER, SET_MAGIC = struct.Struct("<9sIIBQQQ?"), b"MMIDRET\0\0"
@@ -20,7 +20,8 @@ TOKEN_TYPES = TYPES | {7: "float64"}
 COMPARED_DOCUMENTS = 64
 
 
-def open_nemo(path: str, knn_map: str, retrieval_set: str) -> Corpus:
+def open_nemo(path: str, knn_map: str, retrieval_set: str) -> RetroCorpus:
+    """Opens a data set with its KNN map and the retrieval set that the map points into."""
     (text, _), (database, is_retrieval_set) = _open_set(path), _open_set(retrieval_set)
     if not is_retrieval_set:
         raise bad_data(f"{retrieval_set} is not a retrieval set; give one that was made with --retrieval-db")
@@ -32,7 +33,7 @@ def open_nemo(path: str, knn_map: str, retrieval_set: str) -> Corpus:
             "make both with one tokenizer"
         )
     text, database = replace(text, padding=padding), replace(database, padding=padding)
-    return Corpus(text, database, _open_map(Path(knn_map), text), _have_same_documents(text, database))
+    return RetroCorpus(text, database, _open_map(Path(knn_map), text), _have_same_documents(text, database))
 
 
 def _header(path: Path, layout: struct.Struct) -> tuple[Any, ...]:
@@ -40,7 +41,8 @@ def _header(path: Path, layout: struct.Struct) -> tuple[Any, ...]:
         return layout.unpack(stream.read(layout.size).ljust(layout.size, b"\0"))
 
 
-def _open_set(path: str) -> tuple[Chunks, bool]:
+def _open_set(path: str) -> tuple[ChunkedText, bool]:
+    """The chunks of a data set, and whether it is a retrieval set."""
     index, data = (MappedFile.of(Path(f"{prefix_of(path)}.{end}")) for end in ("idx", "bin"))
     magic, version, stride, code, documents, size, count, is_retrieval_set = _header(index.path, SET_HEADER)
     if (magic, version) != (SET_MAGIC, 1) or code not in TOKEN_TYPES or not size or size % (stride or size):
@@ -50,16 +52,18 @@ def _open_set(path: str) -> tuple[Chunks, bool]:
     index.ensure_size(SET_HEADER.size + 20 * documents + 8 * count)
     if not count or not documents:
         raise bad_data(f"{index.path} describes no tokens; remove it from the data")
-    lengths = Column(index, "<i4", documents, SET_HEADER.size)
-    offsets, firsts = (Column(index, "<i8", documents, SET_HEADER.size + at * documents) for at in (4, 12))
+    lengths = MappedArray(index, "<i4", documents, SET_HEADER.size)
+    offsets, firsts = (
+        MappedArray(index, "<i8", documents, SET_HEADER.size + at * documents) for at in (4, 12)
+    )
     width = np.dtype(TOKEN_TYPES[code]).itemsize
     data.ensure_size(int(offsets.read()[-1]) + (int(lengths.read()[-1]) + size * is_retrieval_set) * width)
-    tokens = Column(data, TOKEN_TYPES[code], data.size // width)
+    tokens = MappedArray(data, TOKEN_TYPES[code], data.size // width)
     # Before NeMo had strides, those four bytes were the upper half of the version.
-    return Chunks(tokens, offsets, lengths, firsts, count, size, stride or size), is_retrieval_set
+    return ChunkedText(tokens, offsets, lengths, firsts, count, size, stride or size), is_retrieval_set
 
 
-def _open_map(path: Path, text: Chunks) -> Column:
+def _open_map(path: Path, text: ChunkedText) -> MappedArray:
     file = MappedFile.of(path)
     magic, version, width, count, first = _header(path, MAP_HEADER)
     if (magic, version) != (MAP_MAGIC, 1) or not width:
@@ -73,10 +77,10 @@ def _open_map(path: Path, text: Chunks) -> Column:
             f"{path} maps {count:,} chunks from chunk {first:,}, and {text.tokens.file.path} has "
             f"{text.count:,}; give the map of that data set, with all its shards merged"
         )
-    return Column(file, "<i8", width * count, offset)
+    return MappedArray(file, "<i8", width * count, offset)
 
 
-def _have_same_documents(one: Chunks, other: Chunks) -> bool:
+def _have_same_documents(one: ChunkedText, other: ChunkedText) -> bool:
     if one.documents != other.documents:
         return False
     some = np.linspace(0, one.documents - 1, COMPARED_DOCUMENTS).astype(int).tolist()

@@ -1,4 +1,4 @@
-"""`kubetron data retro-index`."""
+"""`kubetron data retro-index`: finds the neighbors of each chunk of a corpus."""
 
 import os
 import sys
@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import TextIO
 
 from kubetron.recipe.preparation import Indexing
-from kubetron_trainer.data.prepare import as_a_command
-from kubetron_trainer.families.retro.index import Manifest
+from kubetron_trainer.data.prepare import exit_on_errors
+from kubetron_trainer.families.retro.index import IndexManifest
 from kubetron_trainer.families.retro.indexer.build import build_index
-from kubetron_trainer.families.retro.indexer.search import load_encoder
+from kubetron_trainer.families.retro.indexer.embedding import load_encoder
 
 
-def summary(output: str, manifest: Manifest) -> str:
+def _summary(output: str, manifest: IndexManifest) -> str:
     contents, places = manifest.contents, manifest.contents.chunks * manifest.origin.neighbors
     search = (
         "exact search" if manifest.recall is None else f"approximate search, recall {manifest.recall:.2f}"
     )
-    missing = f", {manifest.missing:,} of {places:,} not found" * bool(manifest.missing)
+    missing = f", {manifest.missing:,} of {places:,} not found" if manifest.missing else ""
     return (
         f"{output}: {contents.documents:,} documents, {contents.tokens:,} tokens, {contents.chunks:,} chunks "
         f"with {manifest.origin.neighbors} neighbors each ({search}{missing})"
@@ -25,7 +25,7 @@ def summary(output: str, manifest: Manifest) -> str:
 
 
 def _take_standard_output() -> TextIO:
-    """Faiss prints a line from C whenever a file of its grows."""
+    """Keeps standard output for the result. Faiss prints a line from C whenever a file of its grows."""
     ours = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return ours
@@ -34,9 +34,9 @@ def _take_standard_output() -> TextIO:
 def main() -> None:
     result = _take_standard_output()
     settings = Indexing.model_validate_json(sys.argv[1])
-    with as_a_command(settings.output, interrupted="interrupted; the same command goes on from here"):
+    with exit_on_errors(settings.output, interrupted="interrupted; the same command goes on from here"):
         manifest = build_index([Path(argument) for argument in sys.argv[2:]], settings, load_encoder)
-    print(summary(settings.output, manifest), file=result, flush=True)
+    print(_summary(settings.output, manifest), file=result, flush=True)
 
 
 if __name__ == "__main__":

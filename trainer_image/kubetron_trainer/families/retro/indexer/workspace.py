@@ -1,10 +1,7 @@
 """The index's output folder, whose unfinished work survives an interruption.
 
-The output folder. Unfinished work lies in a hidden one, and an index counts once it has its manifest.
-
-A file with a row for each chunk, which is written block by block and survives an interruption.
-
-Progress: a bar on a terminal, and in a log a line now and then.
+Unfinished work lies in a hidden folder, and an index counts once it has its manifest. A long stage writes its
+file block by block, with a row for each chunk, and reports its progress.
 """
 
 import fcntl
@@ -25,9 +22,9 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import Progress
 
-from kubetron_trainer.data.types import bad_data
+from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.families.retro import index
-from kubetron_trainer.families.retro.index import MANIFEST, Manifest, Origin
+from kubetron_trainer.families.retro.index import MANIFEST, IndexManifest, IndexOrigin
 from kubetron_trainer.storage import atomic
 
 WORK, LOCK = ".work", ".lock"
@@ -47,7 +44,8 @@ LINE_SECONDS = 30
 
 
 @contextmanager
-def locked(output: Path) -> Iterator["Workspace"]:
+def lock_workspace(output: Path) -> Iterator["IndexWorkspace"]:
+    """Opens the output folder for this command alone."""
     output.mkdir(parents=True, exist_ok=True)
     is_ours = (output / LOCK).exists() or (output / MANIFEST).exists()
     if not is_ours and any(path.name != "lost+found" for path in output.iterdir()):
@@ -57,11 +55,13 @@ def locked(output: Path) -> Iterator["Workspace"]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise bad_data(f"another command is writing {output}; wait for it, or end it") from None
-        yield Workspace(output)
+        yield IndexWorkspace(output)
 
 
 @dataclass(frozen=True)
-class Workspace:
+class IndexWorkspace:
+    """An output folder, with the unfinished work in it."""
+
     output: Path
 
     @property
@@ -71,7 +71,7 @@ class Workspace:
     def neighbors(self, probes: int | None) -> Path:
         return self.work / f"neighbors-{probes or 'exact'}.bin"
 
-    def begin(self, origin: Origin, probes: int, overwrite: bool) -> Manifest | None:
+    def begin(self, origin: IndexOrigin, probes: int, overwrite: bool) -> IndexManifest | None:
         """Readies the work for this origin. Gives the manifest of the index if no work is left."""
         if (unfinished := self._unfinished()) == origin:
             return self.publish() if (self.work / MANIFEST).exists() else None
@@ -80,10 +80,10 @@ class Workspace:
             raise self._refusal("unfinished work", _differences(unfinished, origin))
         if (self.output / MANIFEST).exists() and not overwrite:
             manifest = index.read_manifest(self.output)
-            other_probes = [f"--probes, which was {manifest.probes}"] * (
-                manifest.probes not in (None, probes)
-            )
-            if changed := _differences(manifest.origin, origin) + other_probes:
+            changed = _differences(manifest.origin, origin)
+            if manifest.probes not in (None, probes):
+                changed.append(f"--probes, which was {manifest.probes}")
+            if changed:
                 raise self._refusal("an index", changed)
             index.open_index(self.output, manifest)
             self.discard()
@@ -93,8 +93,8 @@ class Workspace:
         atomic.write_atomically(self.work / ORIGIN, origin.model_dump_json())
         return None
 
-    def publish(self) -> Manifest:
-        """It can be cut off anywhere and called again."""
+    def publish(self) -> IndexManifest:
+        """Moves the finished work into the output. It can be cut off anywhere and called again."""
         manifest = index.read_manifest(self.work)
         (self.output / MANIFEST).unlink(missing_ok=True)  # first gone and last back, so no mix is ever valid
         atomic.sync(self.output)
@@ -111,9 +111,9 @@ class Workspace:
         (self.work / ORIGIN).unlink(missing_ok=True)  # first, so that half of the rest is never resumed
         shutil.rmtree(self.work, ignore_errors=True)  # NFS keeps a file that is still mapped
 
-    def _unfinished(self) -> Origin | None:
+    def _unfinished(self) -> IndexOrigin | None:
         try:
-            return Origin.model_validate_json((self.work / ORIGIN).read_bytes())
+            return IndexOrigin.model_validate_json((self.work / ORIGIN).read_bytes())
         except (FileNotFoundError, ValidationError):
             return None
 
@@ -124,7 +124,7 @@ class Workspace:
         )
 
 
-def _differences(before: Origin, now: Origin) -> list[str]:
+def _differences(before: IndexOrigin, now: IndexOrigin) -> list[str]:
     return [
         OPTIONS.get(name) or f"--{name.replace('_', '-')}, which was {value}"
         for name, value in before
@@ -133,6 +133,7 @@ def _differences(before: Origin, now: Origin) -> list[str]:
 
 
 def blocks(stop: int, start: int = 0) -> Iterator[slice]:
+    """Slices of `BLOCK` rows each."""
     return (slice(first, min(first + BLOCK, stop)) for first in range(start, stop, BLOCK))
 
 
@@ -147,7 +148,7 @@ def complete_rows(
     if done and not (path.exists() and path.stat().st_size >= done * row_bytes):
         done = 0
     if done < count:
-        with path.open("ab") as stream, metered(stage, count, done) as advance:
+        with path.open("ab") as stream, show_progress(stage, count, done) as advance:
             stream.truncate(done * row_bytes)
             saved = time.monotonic()
             for block in blocks(count, done):
@@ -162,26 +163,29 @@ def complete_rows(
 
 
 @contextmanager
-def metered(stage: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each amount of work."""
+def show_progress(stage: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Shows a stage's progress: a bar on a terminal, and in a log a line now and then.
+
+    It gives a function to call with each amount of work.
+    """
     if sys.stderr.isatty():
         with Progress(console=Console(stderr=True)) as bar:
             yield partial(bar.advance, bar.add_task(f"{stage:<10}", total=total, completed=done))
         return
-    began = told = time.monotonic()
+    began = reported = time.monotonic()
     before = done
 
     def advance(amount: int) -> None:
-        nonlocal done, told
+        nonlocal done, reported
         done, now = done + amount, time.monotonic()
-        if now - told >= LINE_SECONDS and before < done < total:
-            told, left = now, timedelta(seconds=round((now - began) * (total - done) / (done - before)))
-            say(f"{stage}: {done / total:.0%}, {left} left")
+        if now - reported >= LINE_SECONDS and before < done < total:
+            reported, left = now, timedelta(seconds=round((now - began) * (total - done) / (done - before)))
+            print_progress(f"{stage}: {done / total:.0%}, {left} left")
 
-    say(f"{stage}: resumed at {done / total:.0%}" if done else f"{stage}: started")
+    print_progress(f"{stage}: resumed at {done / total:.0%}" if done else f"{stage}: started")
     yield advance
-    say(f"{stage}: 100% in {timedelta(seconds=round(time.monotonic() - began))}")
+    print_progress(f"{stage}: 100% in {timedelta(seconds=round(time.monotonic() - began))}")
 
 
-def say(line: str) -> None:
+def print_progress(line: str) -> None:
     print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,135 @@
+"""The formats `indexed` and `text`, which both train on Megatron's indexed files.
+
+`indexed` reads the user's own. `text` first tokenizes each source into such files, once, in the run's folder.
+Both divide a file between the splits by tokens, and leave the making of samples to the model's family.
+"""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import replace
+from hashlib import file_digest, sha256
+from pathlib import Path
+
+from kubetron.recipe.schema.data import SplitName
+from kubetron_trainer.contract import WorkerContext
+from kubetron_trainer.data.blend import PATTERN_VERSION
+from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder, TokenDatasetFactory
+from kubetron_trainer.data.indexed import TokenFile, TokenRange, open_token_file, prefix_of
+from kubetron_trainer.data.indexed_writer import PassageEncoder, tokenize_to_indexed
+from kubetron_trainer.data.readers import Passage, read_passages
+from kubetron_trainer.data.sources import SourceEntry, stamped_files, too_little_text
+from kubetron_trainer.data.tokenizer import TextTokenizer, local_tokenizer_for, tokenizer_for
+from kubetron_trainer.data.types import EpochDataset, dataset_options
+from kubetron_trainer.storage import atomic
+
+FORMAT_VERSION = 3  # part of each key: raise it when the same text would give other files
+
+
+class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
+    def __init__(self, ctx: WorkerContext, family: FamilyDatasets) -> None:
+        super().__init__(ctx, family)
+        assert family.indexed  # the recipe's rules refuse these formats for any other family
+        self._factory = family.indexed(self.recipe, self._tokenizer(family.indexed), self.index_cache)
+        by_path = {entry.source.path: entry for entry in self.all_entries}
+        self._files = dict(zip(by_path, self._open(list(by_path.values())), strict=True))
+
+    @abstractmethod
+    def _tokenizer(self, factory: type[TokenDatasetFactory]) -> TextTokenizer | None: ...
+
+    @abstractmethod
+    def _open(self, entries: list[SourceEntry]) -> list[TokenFile]: ...
+
+    def dataset(self, split: SplitName, entry: SourceEntry, seed: int) -> EpochDataset:
+        file = self._files[entry.source.path]
+        start, end = (round(share * file.tokens) for share in entry.shares)
+        dataset = self._factory.dataset(TokenRange(file, start, end), seed)
+        if not dataset.samples_per_epoch:
+            amount = f"{end - start} tokens of {entry.field} ({entry.source.path or entry.source.sample})"
+            raise too_little_text(split, entry, amount, self._factory.least_text)
+        return dataset
+
+    def order_inputs(self, split: SplitName, datasets: list[EpochDataset]) -> tuple[object, ...]:
+        training, options, entries = self.recipe.training, dataset_options(self.recipe), self.entries[split]
+        mix = [(self._files[each.source.path].digest, each.source.weight, each.shares) for each in entries]
+        inputs = [mix, training.seed, training.sequence_length, options.get("short_sequence_probability")]
+        if len(entries) > 1:
+            inputs.append(PATTERN_VERSION)
+        if split != "train":  # its losses are compared with each other, so which tokens count matters too
+            inputs.append([float(value) for value in options.values()])
+        return tuple(inputs)
+
+    def warnings(self, datasets: dict[SplitName, list[EpochDataset]]) -> Iterable[str]:
+        return self._factory.warnings(self._files.values())
+
+
+class IndexedSplitBuilder(_TokenSplitBuilder):
+    """Reads `format: indexed`: .bin and .idx pairs, where they lie."""
+
+    def files_of(self, path: str) -> list[Path]:
+        return [Path(f"{prefix_of(path)}.bin")]
+
+    def vocabulary(self) -> str:
+        return ""
+
+    def _tokenizer(self, factory: type[TokenDatasetFactory]) -> TextTokenizer | None:
+        if factory.needs_tokenizer(self.recipe):
+            return tokenizer_for(self.recipe)
+        return local_tokenizer_for(self.recipe)
+
+    def _open(self, entries: list[SourceEntry]) -> list[TokenFile]:
+        vocab_size = self._factory.vocab_size
+        return [open_token_file(str(entry.source.path), entry.field, vocab_size) for entry in entries]
+
+
+class TextSplitBuilder(_TokenSplitBuilder):
+    """Reads `format: text`: plain text and JSON Lines."""
+
+    def vocabulary(self) -> str:
+        assert self._factory.tokenizer
+        return self._factory.tokenizer.vocabulary()
+
+    def _tokenizer(self, factory: type[TokenDatasetFactory]) -> TextTokenizer:
+        return tokenizer_for(self.recipe)
+
+    def _open(self, entries: list[SourceEntry]) -> list[TokenFile]:
+        assert self._factory.tokenizer
+        encoder = PassageEncoder(self._factory.tokenizer, sentences=self._factory.reads_sentences)
+        return tokenize_sources(entries, encoder, self.recipe.data.text_field, self.cache)
+
+
+def tokenize_sources(
+    entries: list[SourceEntry], encoder: PassageEncoder, text_field: str, cache: Path
+) -> list[TokenFile]:
+    """The indexed files of each source of text, which are made if `cache` does not have them."""
+    # All are opened first, so that a misspelled last path is not found after hours of tokenizing.
+    opened = [_open_text(entry, text_field) for entry in entries]
+    settings = [FORMAT_VERSION, encoder.tokenizer.fingerprint(), encoder.sentences]
+    found = []
+    with atomic.writing(cache):
+        for entry, (description, passages) in zip(entries, opened, strict=True):
+            folder = cache / sha256(json.dumps([*settings, description]).encode()).hexdigest()[:24]
+            if not folder.exists():
+                _write(passages, encoder, folder)
+            file = open_token_file(str(folder / "tokens"), entry.field, encoder.tokenizer.size)
+            found.append(replace(file, digest=(folder / "tokens.sha256").read_text(encoding="ascii")[:16]))
+    return found
+
+
+def _open_text(entry: SourceEntry, text_field: str) -> tuple[object, Iterable[Passage]]:
+    """What tells this text from any other, and the text, not yet read."""
+    if entry.source.path is None:
+        from pydoc_data.topics import topics
+
+        passages = [Passage(topics[name]) for name in sorted(topics)]
+        return passages, passages
+    found, stamps = stamped_files(entry)
+    return (text_field, stamps), (passage for file in found for passage in read_passages(file, text_field))
+
+
+def _write(passages: Iterable[Passage], encoder: PassageEncoder, folder: Path) -> None:
+    with atomic.drafting(folder) as draft:
+        draft.mkdir(parents=True)
+        tokenize_to_indexed(passages, encoder, draft / "tokens")  # in one process, with a thread on each core
+        with (draft / "tokens.bin").open("rb") as written:
+            (draft / "tokens.sha256").write_text(file_digest(written, sha256).hexdigest(), encoding="ascii")

@@ -1,0 +1,202 @@
+"""The format `retro`: indexes of `kubetron data retro-index`, and NeMo 1's files.
+
+A source is divided between the splits by whole documents. Where it retrieves from its own text, its held-out
+documents are nobody's neighbors, or training would see them.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kubetron.huggingface.hub import is_local
+from kubetron.recipe.schema import data
+from kubetron.recipe.schema.data import SplitName
+from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.contract import WorkerContext
+from kubetron_trainer.data.blend import PATTERN_VERSION
+from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder
+from kubetron_trainer.data.cache import sample_pages
+from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.indexed import checked_ids, prefix_of
+from kubetron_trainer.data.sources import SourceEntry, too_little_text
+from kubetron_trainer.data.tokenizer import tokenizer_for
+from kubetron_trainer.families.retro.dataset import RetroDataset
+from kubetron_trainer.families.retro.index import (
+    MANIFEST,
+    IndexManifest,
+    RetroCorpus,
+    open_index,
+    read_manifest,
+)
+from kubetron_trainer.families.retro.nemo import open_nemo
+
+USUAL_MISSING_SHARE, USUAL_COPIED_SHARE = 0.05, 0.1
+SAMPLED_SOURCES = 32
+
+
+class RetroSplitBuilder(SplitBuilder[RetroDataset]):
+    """Reads `format: retro`: text with the neighbors of its chunks."""
+
+    def __init__(self, ctx: WorkerContext, family: FamilyDatasets) -> None:
+        super().__init__(ctx, family)
+        by_source = {entry.source: entry for entry in self.all_entries}
+        self._sources = {source: _open_source(entry, self.recipe) for source, entry in by_source.items()}
+        self._vocabulary = _shared_vocabulary(self._sources.values(), self.recipe)
+        self._first_held_out = _first_held_out_chunks(self.recipe, self._sources.values())
+
+    def files_of(self, path: str) -> list[Path]:
+        is_index = Path(path, MANIFEST).exists()
+        return super().files_of(path) if is_index else [Path(f"{prefix_of(path)}.bin")]
+
+    def dataset(self, split: SplitName, entry: SourceEntry, seed: int) -> RetroDataset:
+        corpus, model = self._sources[entry.source].corpus, self.recipe.model
+        dataset = RetroDataset(
+            corpus,
+            documents=range(*map(corpus.text.document_at_share, entry.shares)),
+            retrievable=self._first_held_out.get(corpus.database.digests, corpus.database.count),
+            retro=model.retro,
+            chunks_per_sample=self.recipe.training.sequence_length // model.retro.chunk_size,
+            vocab_size=model.vocab_size,
+            cache=self.index_cache,
+            seed=seed,
+        )
+        if not dataset.samples_per_epoch:
+            amount = (
+                f"{len(dataset.documents)} of the {corpus.text.documents:,} documents of "
+                f"{entry.field} ({entry.source.path}), with {dataset.chunks} chunks"
+            )
+            raise too_little_text(split, entry, amount, dataset.chunks_per_sample)
+        return dataset
+
+    def order_inputs(self, split: SplitName, datasets: list[RetroDataset]) -> tuple[object, ...]:
+        mix = [
+            (each.corpus.digests, each.documents, each.retrievable, each.chunks_per_sample, each.seed)
+            for each in datasets
+        ]
+        return mix, self.weights(split, datasets), PATTERN_VERSION
+
+    def vocabulary(self) -> str:
+        return self._vocabulary
+
+    def warnings(self, datasets: dict[SplitName, list[RetroDataset]]) -> Iterator[str]:
+        for split, some in datasets.items():
+            yield from _neighbor_warnings(split, list(zip(self.entries[split], some, strict=True)))
+
+
+class _RetroSource(NamedTuple):
+    entry: SourceEntry
+    corpus: RetroCorpus
+    manifest: IndexManifest | None
+    """None for NeMo's files."""
+
+
+def _open_source(entry: SourceEntry, recipe: Recipe) -> _RetroSource:
+    source, path = entry.source, entry.source.path or ""
+    try:
+        if source.knn_map and source.retrieval_set:
+            opened = _RetroSource(entry, open_nemo(path, source.knn_map, source.retrieval_set), None)
+        else:
+            manifest = read_manifest(_index_folder(entry))
+            opened = _RetroSource(entry, open_index(Path(path), manifest), manifest)
+        _ensure_fits_recipe(opened, recipe)
+    except OSError as error:
+        raise bad_data(
+            f"{entry.field}: cannot read {error.filename} ({error.strerror}); "
+            "check the path, and that `volumes` mounts it"
+        ) from error
+    return opened
+
+
+def _index_folder(entry: SourceEntry) -> Path:
+    path = Path(entry.source.path or "")
+    if (path / MANIFEST).exists():
+        return path
+    if Path(f"{prefix_of(str(path))}.idx").exists():
+        raise bad_data(
+            f"{entry.field}: {path} is a .bin and .idx pair; if it is NeMo's, list it in data.sources "
+            "with its knnMap and retrievalSet"
+        )
+    path.stat()
+    raise bad_data(
+        f"{entry.field}: {path} is not a finished index; give the --output of `kubetron data retro-index`, "
+        "and run that command again if it was interrupted"
+    )
+
+
+def _ensure_fits_recipe(opened: _RetroSource, recipe: Recipe) -> None:
+    (entry, corpus, manifest), model = opened, recipe.model
+    name = f"{entry.field}: {entry.source.path}"
+    if manifest and manifest.vocab_size > model.vocab_size:
+        raise bad_data(
+            f"{name} was made with a tokenizer of {manifest.vocab_size} tokens, and model.vocabSize is "
+            f"{model.vocab_size}; raise that, or index the text with the model's tokenizer"
+        )
+    if corpus.width < model.retro.neighbors:
+        raise bad_data(
+            f"{name} has {corpus.width} neighbors for each chunk, and model.retro.neighbors is "
+            f"{model.retro.neighbors}; lower that, or index the text with more"
+        )
+    for chunks in dict.fromkeys((corpus.text, corpus.database)):
+        path = chunks.tokens.file.path
+        if chunks.size != model.retro.chunk_size:
+            raise bad_data(
+                f"{entry.field}: {path} has chunks of {chunks.size} tokens, and model.retro.chunkSize is "
+                f"{model.retro.chunk_size}; set that to {chunks.size}, or index the text again"
+            )
+        some = np.frombuffer(sample_pages(path), chunks.tokens.dtype)
+        checked_ids(some if chunks.padding is None else some[some != chunks.padding], model.vocab_size, path)
+
+
+def _shared_vocabulary(sources: Iterable[_RetroSource], recipe: Recipe) -> str:
+    """The vocabulary that all indexes and the recipe have. Empty for NeMo's files alone, which name none."""
+    known = [(each.entry, each.manifest) for each in sources if each.manifest]
+    if not known:
+        return ""
+    (first_entry, first), chosen = known[0], recipe.data.tokenizer
+    vocabulary, owner = first.origin.vocabulary, f"{first_entry.source.path} with {_named(first.tokenizer)}"
+    # The same name on the hub is taken on trust, so that a cluster with no way there can train.
+    is_trusted = chosen == first.tokenizer and not is_local(chosen.path or "")
+    if chosen.type != "none" and not is_trusted:
+        vocabulary, owner = tokenizer_for(recipe).vocabulary(), f"data.tokenizer is {_named(chosen)}"
+    for entry, manifest in known:
+        if manifest.origin.vocabulary != vocabulary:
+            raise bad_data(
+                f"{entry.field}: {entry.source.path} was indexed with {_named(manifest.tokenizer)}, and "
+                f"{owner}, which has another vocabulary; use one tokenizer for both"
+            )
+    return vocabulary
+
+
+def _named(tokenizer: data.Tokenizer) -> str:
+    return f"{tokenizer.type} ({tokenizer.path})" if tokenizer.path else tokenizer.type
+
+
+def _first_held_out_chunks(recipe: Recipe, sources: Iterable[_RetroSource]) -> dict[tuple[str, str], int]:
+    """The first chunk of each database that no source may retrieve, by the database's digests."""
+    share = recipe.data.split[0] / sum(recipe.data.split)
+    return {
+        corpus.database.digests: corpus.database.first_chunk(corpus.text.document_at_share(share))
+        for entry, corpus, _ in sources
+        if corpus.retrieves_itself and not entry.is_whole
+    }
+
+
+def _neighbor_warnings(split: SplitName, pairs: list[tuple[SourceEntry, RetroDataset]]) -> Iterator[str]:
+    """Warns of missing neighbors and of copied text, each for the worst source only."""
+    some = pairs[:: -(-len(pairs) // SAMPLED_SOURCES)]
+    share, path = max((dataset.share_of_missing_neighbors(), entry.source.path) for entry, dataset in some)
+    if share > USUAL_MISSING_SHARE:
+        yield (
+            f"about {share:.0%} of the neighbors of the {split} chunks of {path} are missing, held out or "
+            "from their own document, and are masked; index the text with data.split as its --split, "
+            "or with more --neighbors"
+        )
+    share, path = max((dataset.share_of_copies(), entry.source.path) for entry, dataset in some)
+    if share > USUAL_COPIED_SHARE:
+        yield (
+            f"about {share:.0%} of the {split} chunks of {path} retrieve a copy of themselves and of what "
+            f"follows, so the {split} loss will be too low; remove duplicate documents, and keep a chunk's "
+            "own document out of NeMo's map"
+        )
