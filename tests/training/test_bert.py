@@ -87,8 +87,8 @@ def test_a_run_on_text_with_dropout_resumes_exactly_when_its_steps_are_raised(tm
 
 
 def read_masked(recipe, folder, indices):
-    stream = open_here(recipe, folder).train
-    return [{name: value.tolist() for name, value in stream[index].items()} for index in indices]
+    dataset = open_here(recipe, folder).train
+    return [{name: value.tolist() for name, value in dataset[index].items()} for index in indices]
 
 
 def prepared(folder, *options):
@@ -127,9 +127,9 @@ def test_files_without_sentences_are_refused_where_pairs_are_needed(tmp_path):
 
 
 def mask_long_samples(recipe, folder):
-    stream = open_here(recipe, folder).train
+    dataset = open_here(recipe, folder).train
     start = time.process_time()
-    samples = [stream[index] for index in range(100)]
+    samples = [dataset[index] for index in range(100)]
     seconds = (time.process_time() - start) / len(samples)
     return seconds, *(sum(each[name].sum().item() for each in samples) for name in ("loss_mask", "is_text"))
 

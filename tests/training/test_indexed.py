@@ -88,8 +88,8 @@ def read_many_files(folder, count):
     for number in range(count):
         build_with_megatron(folder / str(number), [[[number] * 20]], "uint16")
     sources = [{"path": str(folder / str(number))} for number in range(count)]
-    stream = open_here(recipe_of(indexed(train=sources)), folder).train
-    return [stream[index]["tokens"][0].item() for index in range(count)]
+    dataset = open_here(recipe_of(indexed(train=sources)), folder).train
+    return [dataset[index]["tokens"][0].item() for index in range(count)]
 
 
 def test_a_blend_may_have_more_files_than_a_process_starts_with_descriptors(tmp_path):
@@ -190,13 +190,13 @@ def test_a_pair_that_is_trained_on_is_not_evaluated_on_under_another_name(tmp_pa
 
 
 def read_after_a_change(recipe, folder, documents):
-    from kubetron_trainer.data import indexed as token_files
+    from kubetron_trainer.data import indexed as indexed_files
 
-    stream = open_here(recipe, folder).train
-    token_files._open.cache_clear()  # as on a rank that has not yet read from it
+    dataset = open_here(recipe, folder).train
+    indexed_files._open.cache_clear()  # as on a rank that has not yet read from it
     build_with_megatron(folder / "a", [[document] for document in documents], "uint16")
     os.utime(folder / "a.bin", (0, 0))
-    return stream[0]["tokens"].tolist()
+    return dataset[0]["tokens"].tolist()
 
 
 @pytest.mark.parametrize("documents", [[range(10), range(10, 20)], [range(1, 21)], [range(90)]])

@@ -49,8 +49,8 @@ either_kind = pytest.mark.parametrize("write", [ours, nemos])
 
 def read_samples(recipe, folder, split, count):
     """Each neighbor as its real tokens."""
-    stream, read = getattr(open_here(recipe, folder), split), []
-    for sample in (stream[index] for index in range(count)):
+    dataset, read = getattr(open_here(recipe, folder), split), []
+    for sample in (dataset[index] for index in range(count)):
         pairs = zip(sample["neighbors"], sample.pop("neighbor_mask"), strict=True)
         real = [[ids[mask].tolist() for ids, mask in zip(*pair, strict=True)] for pair in pairs]
         read.append({name: values.tolist() for name, values in sample.items()} | {"neighbors": real})
@@ -224,10 +224,10 @@ def test_an_index_that_is_trained_on_is_not_evaluated_on_under_another_name(tmp_
 def read_after_a_change(recipe, folder):
     from kubetron_trainer.families.retro import index
 
-    stream = open_here(recipe, folder).train
+    dataset = open_here(recipe, folder).train
     index._mapped.cache_clear()  # as on a rank that has not yet read from it
     ours(folder, neighbors=NEIGHBORS[::-1])
-    return stream[0]
+    return dataset[0]
 
 
 def test_other_neighbors_are_another_order_and_are_refused_during_a_run(tmp_path):

@@ -27,7 +27,7 @@ def save_encoder(folder):
     from kubetron.recipe.schema.data import Tokenizer
     from kubetron_trainer.data.tokenizer import load_tokenizer
 
-    words = StaticEmbedding(load_tokenizer(Tokenizer(**write_wordpiece(folder))).rules, embedding_dim=16)
+    words = StaticEmbedding(load_tokenizer(Tokenizer(**write_wordpiece(folder))).backend, embedding_dim=16)
     SentenceTransformer(modules=[words]).save(str(folder / "encoder"), create_model_card=False)
 
 

@@ -47,8 +47,8 @@ def described(recipe, folder, name):
 
 
 def read_samples(recipe, folder, split, indices):
-    stream = getattr(open_here(recipe, folder), split)
-    return [[*stream[index]["tokens"].tolist(), stream[index]["labels"][-1].item()] for index in indices]
+    dataset = getattr(open_here(recipe, folder), split)
+    return [[*dataset[index]["tokens"].tolist(), dataset[index]["labels"][-1].item()] for index in indices]
 
 
 def samples(folder, changes, indices, split="train"):

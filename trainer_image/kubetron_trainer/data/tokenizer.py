@@ -26,9 +26,9 @@ BERT_TOKENS = ("[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 @dataclass(frozen=True)
 class TextTokenizer:
-    """Turns text into ids, by the rules of a loaded tokenizer or byte by byte."""
+    """Turns text into ids, with a loaded tokenizer or byte by byte."""
 
-    rules: tokenizers.Tokenizer | None = None
+    backend: tokenizers.Tokenizer | None = None
     """The tokenizers library's own object. None for bytes."""
     size: int = data.BYTES_VOCAB_SIZE
     end_of_document: int = data.BYTES_VOCAB_SIZE - 1
@@ -36,32 +36,34 @@ class TextTokenizer:
     """What transformers puts before a prompt."""
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        if self.rules is None:
+        if self.backend is None:
             return [list(text.encode()) for text in texts]
-        return [encoded.ids for encoded in self.rules.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoded.ids for encoded in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode_with_spans(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
         """The ids of each text, and the characters that each token came from."""
-        if self.rules is None:
+        if self.backend is None:
             return [
                 (list(text.encode()), [(at, at + 1) for at, each in enumerate(text) for _ in each.encode()])
                 for text in texts
             ]
-        return [(each.ids, each.offsets) for each in self.rules.encode_batch(texts, add_special_tokens=False)]
+        return [
+            (each.ids, each.offsets) for each in self.backend.encode_batch(texts, add_special_tokens=False)
+        ]
 
     def stops(self) -> tuple[str, ...]:
         """The text of the end of a document, and then of every token that was added to the vocabulary."""
-        assert self.rules
-        added = sorted(token.content for token in self.rules.get_added_tokens_decoder().values())
-        return self.rules.id_to_token(self.end_of_document) or "", *added
+        assert self.backend
+        added = sorted(token.content for token in self.backend.get_added_tokens_decoder().values())
+        return self.backend.id_to_token(self.end_of_document) or "", *added
 
     def fingerprint(self) -> str:
         """A digest of all that decides the ids of a text. It is part of the name of cached tokens."""
-        return sha256(f"{self.end_of_document} {self.rules and self.rules.to_str()}".encode()).hexdigest()
+        return sha256(f"{self.end_of_document} {self.backend and self.backend.to_str()}".encode()).hexdigest()
 
     def vocabulary(self) -> str:
         """A digest of what each id stands for. Unlike `fingerprint`, no library release changes it."""
-        words = sorted(self.rules.get_vocab().items()) if self.rules else None
+        words = sorted(self.backend.get_vocab().items()) if self.backend else None
         return sha256(json.dumps([words, self.end_of_document]).encode()).hexdigest()[:16]
 
 
@@ -140,11 +142,11 @@ def load_tokenizer(chosen: data.Tokenizer, names: SettingNames = RECIPE_FIELDS) 
     files = TokenizerFiles(chosen.path or "", names)
     with files.wrap_errors(chosen.type):
         if chosen.type == "wordpiece":
-            rules, end = _wordpiece(files, chosen.lowercase)
+            backend, end = _wordpiece(files, chosen.lowercase)
         else:
-            rules, end = _gpt2(files) if chosen.type == "gpt2" else _hugging_face(files)
-        opening = _opening(rules, files) if chosen.type == "huggingface" else ()
-    return TextTokenizer(rules, max(rules.get_vocab().values()) + 1, end, opening)
+            backend, end = _gpt2(files) if chosen.type == "gpt2" else _hugging_face(files)
+        opening = _opening(backend, files) if chosen.type == "huggingface" else ()
+    return TextTokenizer(backend, max(backend.get_vocab().values()) + 1, end, opening)
 
 
 def special_tokens(settings: Json) -> dict[str, str]:
@@ -154,24 +156,24 @@ def special_tokens(settings: Json) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def _opening(rules: tokenizers.Tokenizer, files: TokenizerFiles) -> tuple[int, ...]:
-    probe, settings = rules.encode("a"), files.settings()
+def _opening(backend: tokenizers.Tokenizer, files: TokenizerFiles) -> tuple[int, ...]:
+    probe, settings = backend.encode("a"), files.settings()
     added = tuple(probe.ids[: probe.sequence_ids.index(0)]) if 0 in probe.sequence_ids else ()
     if not added and settings.get("add_bos_token") and (first := special_tokens(settings).get("bos_token")):
-        return (_id_of(rules, first),)
+        return (_id_of(backend, first),)
     return added
 
 
 def _hugging_face(files: TokenizerFiles) -> tuple[tokenizers.Tokenizer, int]:
-    rules = tokenizers.Tokenizer.from_file(files.require("tokenizer.json"))
-    rules.no_truncation()  # a saved tokenizer may have these on, and would silently cut every document
-    rules.no_padding()
+    backend = tokenizers.Tokenizer.from_file(files.require("tokenizer.json"))
+    backend.no_truncation()  # a saved tokenizer may have these on, and would silently cut every document
+    backend.no_padding()
     for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
         settings = json.loads(files.read(name) or "{}")
         if end := settings.get("eos_token"):
-            return rules, _id_of(rules, end["content"] if isinstance(end, dict) else end)
+            return backend, _id_of(backend, end["content"] if isinstance(end, dict) else end)
         if isinstance(settings.get("eos_token_id"), int):
-            return rules, settings["eos_token_id"]
+            return backend, settings["eos_token_id"]
     raise ValueError("no token ends a document: set eos_token in its tokenizer_config.json")
 
 
@@ -180,9 +182,9 @@ def _gpt2(files: TokenizerFiles) -> tuple[tokenizers.Tokenizer, int]:
     path = Path(files.path)
     beside = path.absolute().with_name(path.name.removesuffix("vocab.json") + "merges.txt")
     merges = (replace(files, path=str(beside)) if path.is_file() else files).require("merges.txt")
-    rules = tokenizers.Tokenizer(models.BPE.from_file(vocabulary, merges))
-    rules.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return rules, _id_of(rules, "<|endoftext|>")
+    backend = tokenizers.Tokenizer(models.BPE.from_file(vocabulary, merges))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return backend, _id_of(backend, "<|endoftext|>")
 
 
 def _wordpiece(files: TokenizerFiles, lowercase: bool | None) -> tuple[tokenizers.Tokenizer, int]:
@@ -190,14 +192,14 @@ def _wordpiece(files: TokenizerFiles, lowercase: bool | None) -> tuple[tokenizer
     words = {word: number for number, word in enumerate(lines)}
     if lowercase is None:
         lowercase = not any(re.fullmatch("[A-Z][a-z]*", word) for word in words)
-    rules = tokenizers.Tokenizer(models.WordPiece(words, unk_token="[UNK]"))
-    rules.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-    rules.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    return rules, {token: _id_of(rules, token) for token in BERT_TOKENS}["[SEP]"]
+    backend = tokenizers.Tokenizer(models.WordPiece(words, unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return backend, {token: _id_of(backend, token) for token in BERT_TOKENS}["[SEP]"]
 
 
-def _id_of(rules: tokenizers.Tokenizer, token: str) -> int:
-    if (number := rules.token_to_id(token)) is None:
+def _id_of(backend: tokenizers.Tokenizer, token: str) -> int:
+    if (number := backend.token_to_id(token)) is None:
         raise ValueError(f"its vocabulary has no {token}")
     return int(number)
 

@@ -63,7 +63,7 @@ def write_tokenizer(recipe: Recipe, run_dir: RunDir, target: Path) -> list[int]:
     if chosen.type == "none":
         return []
     loaded = load_tokenizer(chosen)
-    tokenizer = loaded.rules or _byte_tokenizer()
+    tokenizer = loaded.backend or _byte_tokenizer()
     eos_ids = [loaded.end_of_document]
     if recipe.data.format == "chat":
         eos_ids += _end_of_turn(tokenizer, ChatTemplate.of(chosen.path or "", loaded.stops()))

@@ -125,9 +125,9 @@ def _mismatched_token(folder: Path, chosen: data.Tokenizer) -> str | None:
     if chosen.type == "none" or (theirs := _tokenizer_in(folder)) is None:
         return None
     ours, special = load_tokenizer(chosen), theirs.get_added_tokens_decoder()
-    if ours.rules is None:
+    if ours.backend is None:
         return theirs.id_to_token(ours.size)  # bytes have no spelling to compare, and no token this high
-    ids = ours.rules.get_vocab()
+    ids = ours.backend.get_vocab()
     mismatched = [
         token
         for token, number in theirs.get_vocab().items()

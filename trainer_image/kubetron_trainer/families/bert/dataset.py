@@ -109,8 +109,8 @@ class BertDatasetFactory(TokenDatasetFactory):
     @cached_property
     def _config(self) -> BERTMaskedWordPieceDatasetConfig:
         assert self.tokenizer
-        assert self.tokenizer.rules
-        words = self.tokenizer.rules.get_vocab()
+        assert self.tokenizer.backend
+        words = self.tokenizer.backend.get_vocab()
         # No `pad`: Megatron's padding mask is right only if that is 0, and without one it pads with -1.
         vocabulary = SimpleNamespace(
             inv_vocab=dict.fromkeys(range(self.vocab_size), "")

@@ -63,7 +63,7 @@ def build_index(
         origin = IndexOrigin(
             text_digest=_text_digest(sizes),
             vocabulary=tokenizer.vocabulary(),
-            lowercase=getattr(tokenizer.rules and tokenizer.rules.normalizer, "lowercase", None),
+            lowercase=getattr(tokenizer.backend and tokenizer.backend.normalizer, "lowercase", None),
             encoder_digest=encoder.digest,
             **settings.model_dump(include=set(IndexOrigin.model_fields)),
         )

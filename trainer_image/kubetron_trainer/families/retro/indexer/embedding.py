@@ -75,13 +75,17 @@ def decoder_of(tokenizer: TextTokenizer, kind: str) -> Callable[[list[list[int]]
 
     A chunk's text comes from its own tokens alone, so its neighbors can tell nothing of later ones.
     """
-    rules = tokenizer.rules and tokenizers.Tokenizer.from_str(tokenizer.rules.to_str())
-    if rules and kind in DECODERS:
-        rules.decoder = DECODERS[kind]()
+    backend = tokenizer.backend and tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
+    if backend and kind in DECODERS:
+        backend.decoder = DECODERS[kind]()
 
     def decode(chunks: list[list[int]]) -> list[str]:
         chunks = [[token for token in ids if token != tokenizer.end_of_document] for ids in chunks]
-        return rules.decode_batch(chunks) if rules else [bytes(ids).decode(errors="ignore") for ids in chunks]
+        return (
+            backend.decode_batch(chunks)
+            if backend
+            else [bytes(ids).decode(errors="ignore") for ids in chunks]
+        )
 
     return decode
 

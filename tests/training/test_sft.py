@@ -23,9 +23,9 @@ def file(tmp_path_factory):
 def examples_read(recipe, folder, split="train", epochs=1):
     """The texts of each sample."""
     splits = open_here(recipe, folder)
-    stream = getattr(splits, split)
-    count = epochs * splits.samples_per_epoch if split == "train" else len(stream)
-    samples = (stream[index] for index in range(count))
+    dataset = getattr(splits, split)
+    count = epochs * splits.samples_per_epoch if split == "train" else len(dataset)
+    samples = (dataset[index] for index in range(count))
     return [
         [bytes(text.tolist()) for text in each["tokens"].split(each["lengths"].tolist())] for each in samples
     ]

@@ -10,7 +10,7 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.retro.indexer import search, workspace
 from kubetron_trainer.families.retro.indexer.workspace import lock_workspace
 from kubetron_trainer.storage import atomic
-from tests.unit.retrieval.corpora import embed, index, write_corpus, write_texts, written
+from tests.unit.retro_indexer.corpora import embed, index, write_corpus, write_texts, written
 
 
 @pytest.fixture

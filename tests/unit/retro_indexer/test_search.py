@@ -8,7 +8,7 @@ from kubetron_trainer.data import readers
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.retro.indexer import search
 from tests.support.vocabulary import write_wordpiece
-from tests.unit.retrieval.corpora import embed, index, read_index, write_corpus, write_texts
+from tests.unit.retro_indexer.corpora import embed, index, read_index, write_corpus, write_texts
 
 both_searches = pytest.mark.parametrize("search", ["exact", "approximate"])
 
