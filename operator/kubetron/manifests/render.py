@@ -21,14 +21,7 @@ def render(
     placer = placer_for(launch, context.recipe_labels)
     claims = [] if launch.recipe.storage.claim_name else [_claim(launch)]
     policies = [_network_policy(launch.owner, polled_from)] if polled_from else []
-    return [
-        config_map(launch),
-        *claims,
-        _service(launch),
-        *policies,
-        *placer.extra_objects(launch, context),
-        workload(launch, placer, context),
-    ]
+    return [config_map(launch), *claims, _service(launch), *policies, workload(launch, placer, context)]
 
 
 def workload(launch: Launch, placer: Placer, context: PlacerContext) -> Json:

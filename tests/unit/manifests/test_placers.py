@@ -7,7 +7,6 @@ from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.kubetron import GATE, pin
 from kubetron.manifests.placers.kueue import QUEUE_LABEL
 from kubetron.manifests.placers.registry import PLACERS
-from kubetron.manifests.placers.scheduler import SchedulerPlacer
 from kubetron.manifests.render import render
 from kubetron.objects.recipe import Workload
 from kubetron.recipe.schema.runtime import BACKEND_NAMES, GROUPINGS, BackendName, PlacerName
@@ -84,13 +83,3 @@ def test_a_workload_is_read_back_as_it_was_made(placer, backend):
     body["metadata"] |= {"uid": "w", "creationTimestamp": "2026-01-01T00:00:00Z"}
     read = Workload.of(body)
     assert (read.route, read.is_suspended) == (placer, placer == "kueue")
-
-
-def test_a_placers_own_objects_are_made_just_before_the_workload(monkeypatch):
-    class WithPodGroup(SchedulerPlacer):
-        def extra_objects(self, launch, context):
-            return [{"kind": "PodGroup"}]
-
-    monkeypatch.setitem(PLACERS, "scheduler", WithPodGroup())
-    objects = render(launch_of(tiny(scheduling={"placer": "scheduler", "backend": "job"})))
-    assert [body["kind"] for body in objects[-2:]] == ["PodGroup", "Job"]

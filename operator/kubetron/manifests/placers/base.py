@@ -63,10 +63,6 @@ class Placer(ABC):
     def needs_gang_timeout(self, *, holds_nodes: bool) -> bool:
         """Whether it falls to the operator to time out an incomplete gang, by `recovery.gangSeconds`."""
 
-    def extra_objects(self, launch: Launch, context: PlacerContext) -> list[Json]:
-        """Objects to make before the workload, such as a PodGroup."""
-        return []
-
     def auto_warnings(self, launch: Launch) -> list[str]:
         """Warnings for a recipe that `auto` gave this placer, which the rules, seeing no labels, missed."""
         return []
