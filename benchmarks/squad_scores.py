@@ -7,8 +7,6 @@ import string
 from collections import Counter
 from pathlib import Path
 
-from kubetron_trainer.data.sft.squad import prompt_for
-
 MAX_ANSWER_TOKENS = 16
 # A base model does not end its text, so its answer ends where it goes on to something else.
 STOPS = ["\n", "Question:", "Context:"]
@@ -29,6 +27,8 @@ def answers(folder: Path, shots: list[dict], paragraphs: list[dict]) -> list[str
     """What several prompts begin with is computed once: the solved examples, and then each passage."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+
+    from kubetron_trainer.data.sft.squad import prompt_for
 
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
