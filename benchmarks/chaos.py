@@ -29,8 +29,8 @@ def draw_faults(seed: int, count: int, kinds: list[str]) -> list[tuple[str, int,
 def let_suspects_be_left(run: EndlessRun) -> None:
     """A pod that is being moved off a faulty node cannot be struck. With no room elsewhere, it stays."""
     run.advance(1)
-    ledger = FaultLog.model_validate_json(RunDir(run.folder).faults.read_bytes())
-    suspects, end = ledger.suspects(Recovery()), time.monotonic() + MOVING_SECONDS
+    fault_log = FaultLog.model_validate_json(RunDir(run.folder).faults.read_bytes())
+    suspects, end = fault_log.suspects(Recovery()), time.monotonic() + MOVING_SECONDS
     run.wait(lambda: time.monotonic() > end or not {*map(node_of, run.gang)}.intersection(suspects))
 
 

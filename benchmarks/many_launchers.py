@@ -25,16 +25,16 @@ from kubetron.recipe.resolve import find_basis
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.connection import PeerConnection
-from kubetron_trainer.launcher.leader.server import allow_many_connections, lead
+from kubetron_trainer.launcher.leader.server import raise_open_file_limit, serve_leader
 from kubetron_trainer.launcher.protocol import (
     JOIN_PATH,
-    TO_MEMBER,
+    TO_AGENT,
     Abort,
     Done,
     Join,
     Rejoin,
     Start,
-    ToMember,
+    ToAgent,
 )
 
 SPEC = {"preset": "llama3_8b", "recovery": {"maxRestarts": 1000}}
@@ -47,69 +47,75 @@ class Seconds(NamedTuple):
     """Its processor time in one restart, which other work on the machine changes least."""
 
 
-class Crowd:
-    """Members with the real connections and heartbeats, and no workers."""
+class SimulatedAgents:
+    """Agents with real connections and keep-alives, and no workers."""
 
-    def __init__(self, seat: LauncherConfig, session: aiohttp.ClientSession) -> None:
-        self._seat, self._session = seat, session
-        self._lines: dict[int, PeerConnection[ToMember]] = {}
+    def __init__(self, config: LauncherConfig, session: aiohttp.ClientSession) -> None:
+        self._config, self._session = config, session
+        self._connections: dict[int, PeerConnection[ToAgent]] = {}
         self._started: defaultdict[int, int] = defaultdict(int)
         self._formed: asyncio.Queue[int] = asyncio.Queue()
 
     async def next_generation(self) -> int:
-        """Once every member has been told to start."""
+        """Returns its number, once every agent has been told to start."""
         return await self._formed.get()
 
     def crash(self, index: int) -> None:
-        self._lines[index].send(Done(fault=Fault(cause=Cause.WORKER_ERROR, message="simulated", rank=index)))
+        self._connections[index].send(
+            Done(fault=Fault(cause=Cause.WORKER_ERROR, message="simulated", rank=index))
+        )
 
     async def report(self) -> Report:
         async with self._session.get(REPORT_PATH) as response:
             return Report.model_validate_json(await response.read())
 
-    async def take_part(self, index: int) -> None:
-        seat = self._seat
-        join = Join(identity=seat.identity, index=index, node=f"node-{index}", pod=f"pod-{index}", started=0)
+    async def run_agent(self, index: int) -> None:
+        config = self._config
+        join = Join(
+            identity=config.identity, index=index, node=f"node-{index}", pod_uid=f"pod-{index}", started=0
+        )
         with PeerConnection(
-            await self._session.ws_connect(JOIN_PATH), TO_MEMBER, seat.silence_seconds
-        ) as line:
-            self._lines[index] = line
-            line.send(join)
-            async for message in line:
+            await self._session.ws_connect(JOIN_PATH), TO_AGENT, config.keep_alive_timeout
+        ) as connection:
+            self._connections[index] = connection
+            connection.send(join)
+            async for message in connection:
                 match message:
                     case Start(generation=number):
                         self._started[number] += 1
-                        if self._started[number] == seat.members:
+                        if self._started[number] == config.agent_count:
                             self._formed.put_nowait(number)
                     case Abort():
-                        line.send(Done())
+                        connection.send(Done())
                     case Rejoin():
-                        line.send(join)
-        raise ConnectionError(f"member {index} has lost the leader")
+                        connection.send(join)
+        raise ConnectionError(f"agent {index} has lost the leader")
 
 
 @asynccontextmanager
-async def crowd(seat: LauncherConfig, port: int) -> AsyncIterator[Crowd]:
-    allow_many_connections()
+async def simulate_agents(config: LauncherConfig, port: int) -> AsyncIterator[SimulatedAgents]:
+    raise_open_file_limit()
     async with (
         aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)) as session,
         asyncio.TaskGroup() as group,
     ):
-        members = Crowd(seat, session)
-        tasks = [group.create_task(members.take_part(index)) for index in range(seat.members)]
-        yield members
+        agents = SimulatedAgents(config, session)
+        tasks = [group.create_task(agents.run_agent(index)) for index in range(config.agent_count)]
+        yield agents
         for task in tasks:
             task.cancel()
 
 
-def leaders_seat(folder: Path, members: int) -> LauncherConfig:
+def leader_config(folder: Path, agent_count: int) -> LauncherConfig:
     launch = prepare(Owner(name="crowd", namespace="benchmark", uid="crowd"), SPEC, find_basis(SPEC, {}))
-    return replace(LauncherConfig.alone(launch, folder), members=members, is_pod=True, pod="pod-0")
+    return replace(
+        LauncherConfig.standalone(launch, folder), agent_count=agent_count, is_pod=True, pod_uid="pod-0"
+    )
 
 
-def _lead(seat: LauncherConfig, pipe: Connection) -> None:
+def _lead(config: LauncherConfig, pipe: Connection) -> None:
     async def serve() -> None:
-        async with lead(seat) as (_, port):
+        async with serve_leader(config) as (_, port):
             pipe.send(port)
             await asyncio.Event().wait()
 
@@ -118,33 +124,33 @@ def _lead(seat: LauncherConfig, pipe: Connection) -> None:
 
 
 async def _time(
-    seat: LauncherConfig, port: int, leader: psutil.Process, restarts: int, idle_seconds: float
+    config: LauncherConfig, port: int, leader: psutil.Process, restarts: int, idle_seconds: float
 ) -> Seconds:
     began = time.perf_counter()
-    async with crowd(seat, port) as members:
-        await members.next_generation()
+    async with simulate_agents(config, port) as agents:
+        await agents.next_generation()
         first, later = time.perf_counter() - began, []
         work = -sum(leader.cpu_times()[:2])
         for _ in range(restarts):
             began = time.perf_counter()
-            members.crash(seat.members - 1)
-            await members.next_generation()
+            agents.crash(config.agent_count - 1)
+            await agents.next_generation()
             later.append(time.perf_counter() - began)
         work += sum(leader.cpu_times()[:2])
         await asyncio.sleep(idle_seconds)
-        report = await members.report()
-    if (report.joined, report.restarts.count, report.absent) != (seat.members, restarts, []):
-        raise SystemExit(f"the leader did not hold all {seat.members}: {report}")
+        report = await agents.report()
+    if (report.joined, report.restarts.count, report.absent) != (config.agent_count, restarts, []):
+        raise SystemExit(f"the leader did not hold all {config.agent_count}: {report}")
     return Seconds(first, median(later), work / restarts)
 
 
-def measure(members: int, restarts: int, idle_seconds: float) -> Seconds:
+def measure(agent_count: int, restarts: int, idle_seconds: float) -> Seconds:
     with tempfile.TemporaryDirectory() as folder:
-        seat, (ours, theirs) = leaders_seat(Path(folder), members), multiprocessing.Pipe()
-        leader = multiprocessing.get_context("fork").Process(target=_lead, args=(seat, theirs))
+        config, (ours, theirs) = leader_config(Path(folder), agent_count), multiprocessing.Pipe()
+        leader = multiprocessing.get_context("fork").Process(target=_lead, args=(config, theirs))
         leader.start()
         try:
-            return asyncio.run(_time(seat, ours.recv(), psutil.Process(leader.pid), restarts, idle_seconds))
+            return asyncio.run(_time(config, ours.recv(), psutil.Process(leader.pid), restarts, idle_seconds))
         finally:
             leader.kill()
             leader.join()

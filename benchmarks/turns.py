@@ -125,7 +125,7 @@ def _run(loop: TrainingLoop, recipe: Recipe, folder: Path, pipe: Connection) -> 
     loop(ctx, Clock(pipe, recipe.resources.on_gpu))
 
 
-class _TickingLink:
+class _TickingChannel:
     """Reports over a pipe, as a worker does to its launcher. The loop asks once a step whether to stop."""
 
     def __init__(self, clock: Clock) -> None:
@@ -139,4 +139,4 @@ class _TickingLink:
 
 
 def kubetron_loop(ctx: WorkerContext, clock: Clock) -> None:
-    worker.train(ctx, _TickingLink(clock))
+    worker.train(ctx, _TickingChannel(clock))

@@ -19,12 +19,12 @@ from tests.support.recipes import OWNER, ROOT, launch_of, tiny
 from tests.support.waiting import wait_for
 
 
-def _pod(seat, script):
+def _pod(config, script):
     multiprocessing.forkserver._forkserver.__init__()  # forgets the one that training tests have started
     os.environ.update(SCRIPT=json.dumps(script), PYTHONPATH=str(ROOT), LAUNCHER=str(os.getpid()))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os._exit(run(seat))
+    os._exit(run(config))
 
 
 class Gang:
@@ -36,13 +36,15 @@ class Gang:
 
     def start(self, index, **changes):
         launch = launch_of(self.spec, owner=self.owner)
-        log = self.root / f"last-words-{len(self.processes)}"
+        log = self.root / f"termination-log-{len(self.processes)}"
         place = (index, launch.recipe.resources.nodes, f"node{index}", "127.0.0.1", self.port)
-        seat = replace(LauncherConfig(launch, RunDir(self.folder), *place, True, log, self.module), **changes)
-        process = multiprocessing.get_context("fork").Process(target=_pod, args=(seat, self.script))
+        config = replace(
+            LauncherConfig(launch, RunDir(self.folder), *place, True, log, self.module), **changes
+        )
+        process = multiprocessing.get_context("fork").Process(target=_pod, args=(config, self.script))
         process.start()
-        process.seat = seat
-        process.last_words = lambda: Report.model_validate_json(log.read_bytes())
+        process.config = config
+        process.termination_message = lambda: Report.model_validate_json(log.read_bytes())
         self.processes.append(process)
         return process
 
@@ -58,7 +60,9 @@ class Gang:
     def run(self, script):
         pods = self.start_all(script)
         assert set(self.finish(*pods)) == {0}
-        assert {pod.last_words().model_dump_json() for pod in pods} == {self.result.model_dump_json()}
+        assert {pod.termination_message().model_dump_json() for pod in pods} == {
+            self.result.model_dump_json()
+        }
         return self.result
 
     def worker(self, generation, rank):

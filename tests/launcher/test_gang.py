@@ -70,7 +70,7 @@ def test_sigterm_to_every_process_of_a_pod_is_still_a_clean_stop(gang):
     for process in [*psutil.Process(pod.pid).children(recursive=True), pod]:
         process.terminate()
     assert gang.finish(pod) == [143]
-    assert pod.last_words().restarts.count == 0
+    assert pod.termination_message().restarts.count == 0
 
 
 def test_the_run_fails_at_its_budget_and_keeps_the_traceback(gang):
@@ -121,15 +121,15 @@ def test_a_pod_that_goes_is_replaced_alone_and_is_free(gang, index, number, rest
 
 
 @pytest.mark.parametrize("act", ["train", "prepare"])
-def test_a_stopped_gang_exits_non_zero_with_no_result_and_tells_its_last_step(gang, act):
+def test_a_stopped_gang_exits_non_zero_with_no_result_and_reports_its_last_step(gang, act):
     pods = gang.start_all({"*/*": act})
     gang.worker(1, 0), gang.worker(1, 1)
     wait_for(lambda: gang.report().progress, interval=0.02)
     for pod in pods:
         pod.terminate()
     assert gang.finish(*pods) == [143, 143]
-    last_words = pods[0].last_words()
-    assert (last_words.outcome, last_words.progress.step, last_words.restarts.last) == (None, 1, None)
+    report = pods[0].termination_message()
+    assert (report.outcome, report.progress.step, report.restarts.last) == (None, 1, None)
     assert not (gang.folder / "result.json").exists()
 
 
@@ -162,7 +162,7 @@ def test_a_volume_that_cannot_be_written_fails_the_run_through_the_termination_m
     gang.folder.touch()
     leader = gang.start(0)
     assert gang.finish(leader) == [1]
-    assert (leader.last_words().outcome, leader.last_words().restarts.last.cause) == (
+    assert (leader.termination_message().outcome, leader.termination_message().restarts.last.cause) == (
         "Failed",
         Cause.STORAGE_ERROR,
     )

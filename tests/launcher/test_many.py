@@ -1,17 +1,17 @@
 import asyncio
 
-from benchmarks.many_launchers import crowd, leaders_seat
-from kubetron_trainer.launcher.leader.server import lead
+from benchmarks.many_launchers import leader_config, simulate_agents
+from kubetron_trainer.launcher.leader.server import serve_leader
 
 
 def test_one_leader_forms_a_generation_of_2048_and_forms_it_again_after_a_crash(tmp_path):
-    seat = leaders_seat(tmp_path, members=2048)
+    config = leader_config(tmp_path, agent_count=2048)
 
     async def form_twice():
-        async with lead(seat) as (_, port), crowd(seat, port) as members:
-            first = await members.next_generation()
-            members.crash(2047)
-            return first, await members.next_generation(), await members.report()
+        async with serve_leader(config) as (_, port), simulate_agents(config, port) as agents:
+            first = await agents.next_generation()
+            agents.crash(2047)
+            return first, await agents.next_generation(), await agents.report()
 
     first, second, report = asyncio.run(form_twice())
     assert (first, second, report.joined, report.absent) == (1, 2, 2048, [])

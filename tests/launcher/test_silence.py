@@ -9,7 +9,7 @@ import pytest
 
 from kubetron.report import Cause, Outcome
 from kubetron_trainer.launcher.leader import server
-from kubetron_trainer.launcher.leader.state import FencedWriter
+from kubetron_trainer.launcher.leader.fenced_writer import FencedWriter
 from kubetron_trainer.ports import free_port
 from tests.launcher.gang import is_gone
 from tests.support.waiting import wait_for
@@ -33,7 +33,9 @@ def test_a_silent_pod_is_named_and_free_and_stops_by_itself_once_it_is_replaced(
     os.kill(cut_off.pid, signal.SIGCONT)
     assert gang.finish(cut_off) == [143]
     assert is_gone(stale["pid"])
-    assert gang.finish(gang.start(1, pod=cut_off.seat.pod)) == [143]  # as its kubelet might restart it
+    assert gang.finish(gang.start(1, pod_uid=cut_off.config.pod_uid)) == [
+        143
+    ]  # as its kubelet might restart it
 
     report = gang.report()
     assert (report.absent, report.restarts.by_cause) == ([], {Cause.NODE_LOST: 1})
@@ -41,7 +43,7 @@ def test_a_silent_pod_is_named_and_free_and_stops_by_itself_once_it_is_replaced(
     assert leader.is_alive()
 
 
-def test_followers_tell_of_a_silent_leader_which_gives_way_to_the_next(gang):
+def test_followers_report_a_silent_leader_which_gives_way_to_the_next(gang):
     gang.script, port = {"1/*": "train"}, free_port()
     old, follower = gang.start(0), gang.start(1, report_port=port)
     worker, _ = gang.worker(1, 1), gang.worker(1, 0)
@@ -65,7 +67,7 @@ def test_a_leader_that_is_cut_off_stops_its_workers_and_itself_once_the_volume_s
     assert gang.finish(stale) == [143]
     assert is_gone(worker["pid"])
     gang.worker(2, 0)
-    assert gang.finish(gang.start(0, pod=stale.seat.pod)) == [143]
+    assert gang.finish(gang.start(0, pod_uid=stale.config.pod_uid)) == [143]
     assert not (gang.folder / "generations/3").exists()
 
 
@@ -80,7 +82,7 @@ def test_a_pod_that_hears_from_no_one_gives_up(gang, number):
 
 def test_a_leader_whose_volume_hangs_exits_and_takes_its_workers_along(gang, monkeypatch):
     hang = gang.root / "hang"
-    monkeypatch.setattr(server, "LEAST_VOLUME_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(server, "MIN_VOLUME_TIMEOUT_SECONDS", 1)
     monkeypatch.setattr(FencedWriter, "ensure_newest", lambda _: time.sleep(600 * hang.exists()))
     gang.spec["resources"]["nodes"], gang.spec["recovery"] = 1, {"stallSeconds": 5}
     (leader,) = gang.start_all({"*/*": "train"})

@@ -13,7 +13,7 @@ from kubetron.cli.app import main
 from kubetron.recipe.launch import Launch
 from kubetron.report import Identity
 from kubetron_trainer.launcher.leader.fault_log import FaultLog
-from kubetron_trainer.launcher.roster import Roster
+from kubetron_trainer.launcher.stale_pods import Roster
 from kubetron_trainer.storage.ownership import take
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.stored.replay import RUNS, V1, read_json, unpack

@@ -26,18 +26,27 @@ def clock(monkeypatch):
 
 
 class Run:
-    """A leader and two members that have joined it. A step takes two seconds."""
+    """A leader and two agents that have joined it. A step takes two seconds."""
 
     def __init__(self, folder, owner=OWNER, step=None, was_silent=False, **spec):
         launch = launch_of(tiny(resources={"nodes": 2}, **spec), owner=owner)
-        self.seat = replace(LauncherConfig.alone(launch, folder), members=2, node="node0", is_pod=True)
-        self.leader = Leader(self.seat)
-        self.leader.begin()
+        self.config = replace(
+            LauncherConfig.standalone(launch, folder), agent_count=2, node="node0", is_pod=True
+        )
+        self.leader = Leader(self.config)
+        self.leader.start()
         joins = [
-            Join(identity=launch.identity, index=i, node=f"node{i}", pod=self.seat.pod, started=0, step=step)
+            Join(
+                identity=launch.identity,
+                index=i,
+                node=f"node{i}",
+                pod_uid=self.config.pod_uid,
+                started=0,
+                step=step,
+            )
             for i in (0, 1)
         ]
-        self.peers = [
+        self.agents = [
             Participant(Mock(), join.model_copy(update={"leader_fell_silent": was_silent})) for join in joins
         ]
         self.join()
@@ -47,26 +56,26 @@ class Run:
         return self.leader.report
 
     @property
-    def last_order(self):
-        return self.peers[0].send.call_args.args[0]
+    def last_message(self):
+        return self.agents[0].send.call_args.args[0]
 
     def join(self):
-        for peer in self.peers:
-            self.leader.hear(peer, peer.join)
+        for agent in self.agents:
+            self.leader.on_message(agent, agent.join)
 
     def train(self, first, last, saving=()):
-        self.leader.hear(self.peers[0], WorkerUpdate(activity=Activity.TRAINING))
+        self.leader.on_message(self.agents[0], WorkerUpdate(activity=Activity.TRAINING))
         for step in range(first, last + 1):
-            pulse = Heartbeat(activity=Activity.TRAINING, step=step, trained_seconds=2 * step)
-            self.leader.hear(self.peers[0], WorkerUpdate(pulse=pulse))
+            heartbeat = Heartbeat(activity=Activity.TRAINING, step=step, trained_seconds=2 * step)
+            self.leader.on_message(self.agents[0], WorkerUpdate(heartbeat=heartbeat))
             if step in saving:
                 saved = SavedCheckpoint(step=step, path="", time=now(), trained_seconds=2 * step)
-                self.leader.hear(self.peers[0], WorkerUpdate(checkpoint=saved))
+                self.leader.on_message(self.agents[0], WorkerUpdate(checkpoint=saved))
 
-    def crash(self, cause=Cause.WORKER_KILLED, message="", index=1, **answer):
+    def crash(self, cause=Cause.WORKER_KILLED, message="", index=1, **result):
         fault = Fault(cause=cause, message=message, rank=index, node=f"node{index}")
-        self.leader.hear(self.peers[index], Done(fault=fault, **answer))
-        self.leader.hear(self.peers[1 - index], Done())
+        self.leader.on_message(self.agents[index], Done(fault=fault, **result))
+        self.leader.on_message(self.agents[1 - index], Done())
 
 
 def test_steps_past_the_checkpoint_are_kept_until_a_fault_and_then_lost(tmp_path):
@@ -106,35 +115,35 @@ def test_totals_outlive_the_leader_and_an_edit_but_not_the_recipe(tmp_path):
 
 
 def test_the_loss_curve_outlives_the_leader_and_forgets_lost_steps(tmp_path):
-    def tell(run, step, loss):
-        run.leader.hear(run.peers[0], WorkerUpdate(progress=Progress(step=step, steps=9, loss=loss)))
+    def send_progress(run, step, loss):
+        run.leader.on_message(run.agents[0], WorkerUpdate(progress=Progress(step=step, steps=9, loss=loss)))
 
     run = Run(tmp_path)
     for step in (2, 4, 6):
-        tell(run, step, 10 - step)
+        send_progress(run, step, 10 - step)
     run.train(0, 7, saving=[4])
     successor = Run(tmp_path, step=7)
-    tell(successor, 5, 5.5)
+    send_progress(successor, 5, 5.5)
     assert successor.report.progress.loss_curve == "2:8 4:6 5:5.5"
 
 
-def test_a_ledger_from_before_causes_were_counted_is_carried_on(tmp_path):
+def test_a_fault_log_from_before_causes_were_counted_is_carried_on(tmp_path):
     identity = launch_of(tiny(resources={"nodes": 2})).identity.model_dump_json()
     old = '"restarts": {"count": 2}, "charged": 2, "checkpointStep": 4'
     (tmp_path / "faults.json").write_text(f'{{"formatVersion": 1, "identity": {identity}, {old}}}')
     run = Run(tmp_path)
     run.crash()
-    assert (run.report.restarts.count, run.leader.chronicle.ledger.charged) == (3, 3)
+    assert (run.report.restarts.count, run.leader.tracker.fault_log.charged) == (3, 3)
 
 
 @pytest.mark.parametrize("budget", [0, 1])
-def test_a_crash_just_before_word_of_an_eviction_is_not_charged(tmp_path, budget):
+def test_a_crash_just_before_the_notice_of_an_eviction_is_not_charged(tmp_path, budget):
     run = Run(tmp_path, recovery={"maxRestarts": budget})
     run.train(0, 1)
     run.crash(Cause.WORKER_ERROR, index=0)
-    run.leader.hear(run.peers[1], Leaving())
+    run.leader.on_message(run.agents[1], Leaving())
     assert (run.report.outcome, run.report.restarts.by_cause) == (None, {"Interrupted": 1})
-    assert (run.leader.chronicle.ledger.charged, run.report.absent) == (0, [])
+    assert (run.leader.tracker.fault_log.charged, run.report.absent) == (0, [])
 
 
 def test_a_crash_with_no_eviction_after_it_stands(tmp_path, clock):
@@ -156,7 +165,7 @@ def test_a_node_that_faults_again_and_again_is_suspect_across_checkpoints(tmp_pa
         run.crash(cause, "CUDA error: uncorrectable ECC error encountered")
         run.join()
     assert run.report.suspect_nodes == ["node1"]
-    assert isinstance(run.last_order, Start)
+    assert isinstance(run.last_message, Start)
 
 
 def test_an_error_of_the_recipe_blames_no_node(tmp_path):
@@ -175,7 +184,7 @@ def test_the_last_restart_waits_a_while_for_a_suspect_nodes_pod_to_be_moved(tmp_
     assert (run.report.activity, run.report.suspect_nodes) == (Activity.JOINING, ["node1"])
     clock.return_value += 31
     run.leader.tick()
-    assert isinstance(run.last_order, Start)
+    assert isinstance(run.last_message, Start)
 
 
 @pytest.mark.parametrize("has_trained", [False, True])
@@ -188,14 +197,14 @@ def test_a_missing_gpu_is_the_nodes_fault_only_in_a_run_that_has_trained(tmp_pat
     assert (run.report.outcome, run.report.suspect_nodes) == expected
 
 
-def test_a_member_that_waited_long_for_the_one_that_has_just_finished_is_given_a_moment(tmp_path, clock):
+def test_an_agent_that_waited_long_for_the_one_that_has_just_finished_is_given_a_moment(tmp_path, clock):
     run = Run(tmp_path)
-    run.leader.hear(run.peers[0], Liveness(state="overdue"))
-    run.leader.hear(run.peers[1], Done(finished=True))
-    assert isinstance(run.last_order, Start)
+    run.leader.on_message(run.agents[0], Liveness(state="overdue"))
+    run.leader.on_message(run.agents[1], Done(finished=True))
+    assert isinstance(run.last_message, Start)
     clock.return_value += 6
     run.leader.tick()
-    assert run.last_order == Abort(wants_sightings=True)
+    assert run.last_message == Abort(dump_stacks=True)
 
 
 def test_a_storage_error_that_is_final_is_not_retried(tmp_path):
@@ -209,16 +218,16 @@ def test_a_replaced_leader_takes_the_blame_for_a_silence_only_if_it_was_silent_t
     tmp_path, was_silent, node
 ):
     run = Run(tmp_path)
-    run.leader.lose(run.peers[1], 0, fell_silent=True)
-    run.leader.hear(run.peers[0], Done())
+    run.leader.on_disconnect(run.agents[1], 0, fell_silent=True)
+    run.leader.on_message(run.agents[0], Done())
     assert run.report.restarts.last.node == "node1"
     restarts = Run(tmp_path, was_silent=was_silent).report.restarts
     assert (restarts.by_cause, restarts.last.node) == ({"NodeLost": 1}, node)
 
 
-def test_a_new_leader_reports_the_members_of_the_old_one_that_do_not_come(tmp_path, clock):
-    successor = Leader(Run(tmp_path).seat)
-    successor.begin()
+def test_a_new_leader_reports_the_agents_of_the_old_one_that_do_not_come(tmp_path, clock):
+    successor = Leader(Run(tmp_path).config)
+    successor.start()
     assert successor.report.absent == []
     clock.return_value += 25
     assert [(absence.index, absence.seconds) for absence in successor.report.absent] == [(1, 25)]
@@ -227,8 +236,8 @@ def test_a_new_leader_reports_the_members_of_the_old_one_that_do_not_come(tmp_pa
 def test_a_replaced_leader_cannot_end_the_run(tmp_path):
     stale = Run(tmp_path)
     Run(tmp_path)
-    stale.leader.end(Fault(cause=Cause.STORAGE_ERROR, message=""))
-    assert (stale.last_order.kind, (tmp_path / "result.json").exists()) == ("dismiss", False)
+    stale.leader.end_run(Fault(cause=Cause.STORAGE_ERROR, message=""))
+    assert (stale.last_message.kind, (tmp_path / "result.json").exists()) == ("dismiss", False)
 
 
 def test_an_outage_of_the_volume_is_waited_out(tmp_path, monkeypatch, clock):
@@ -239,14 +248,14 @@ def test_an_outage_of_the_volume_is_waited_out(tmp_path, monkeypatch, clock):
         clock.return_value += 300
         run.leader.tick()
     run.leader.tick()
-    assert (run.report.outcome, run.report.restarts.count, run.last_order.kind) == (None, 1, "rejoin")
+    assert (run.report.outcome, run.report.restarts.count, run.last_message.kind) == (None, 1, "rejoin")
 
 
 def test_going_back_and_forth_between_checkpoints_does_not_renew_the_budget(tmp_path):
     run = Run(tmp_path)
     for step in (100, 50, 100, 50):
-        run.leader.hear(
-            run.peers[0], WorkerUpdate(checkpoint=SavedCheckpoint(step=step, path="", time=now()))
+        run.leader.on_message(
+            run.agents[0], WorkerUpdate(checkpoint=SavedCheckpoint(step=step, path="", time=now()))
         )
         run.crash(Cause.STORAGE_ERROR)
         run.join()
@@ -267,11 +276,11 @@ def test_a_replaced_leader_no_longer_writes(tmp_path):
 def test_at_the_deadline_the_workers_save_before_the_run_fails(tmp_path):
     run = Run(tmp_path)
     run.train(0, 2)
-    run.leader.expire(Fault(cause=Cause.DEADLINE_EXCEEDED, message=""))
-    assert (run.last_order, run.report.outcome) == (Stop(), None)
+    run.leader.on_timeout(Fault(cause=Cause.DEADLINE_EXCEEDED, message=""))
+    assert (run.last_message, run.report.outcome) == (Stop(), None)
     run.train(3, 3, saving=[3])
-    for peer in run.peers:
-        run.leader.hear(peer, Done())
+    for agent in run.agents:
+        run.leader.on_message(agent, Done())
     assert (run.report.outcome, run.report.restarts.lost_steps) == (Outcome.FAILED, 0)
 
 

@@ -1,11 +1,7 @@
 import pytest
 
 from kubetron.recipe import yaml_io
-from kubetron.report import Cause, Fault, Identity, Report, Restarts
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.launcher.protocol import Done
-from kubetron_trainer.launcher.root_cause import root_cause
-from kubetron_trainer.launcher.run import termination_message
 from kubetron_trainer.storage import ownership
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.recipes import OWNER, launch_of, recipe_of, tiny
@@ -71,23 +67,6 @@ def test_a_folder_in_use_admits_only_the_same_runs_next_leader(used):
         assert ownership.try_lock(RunDir(used), NEWCOMER.uid) is None
     with ownership.try_lock(RunDir(used), NEWCOMER.uid) as lock:
         assert not lock.closed
-
-
-def test_the_rank_that_vanished_is_blamed_before_the_peers_that_noticed():
-    causes = (Cause.WORKER_ERROR, Cause.WORKER_KILLED, Cause.WORKER_ERROR)
-    answers = [Done(fault=Fault(cause=cause, message="", rank=rank)) for rank, cause in enumerate(causes)]
-    assert root_cause(answers, someone_is_leaving=False).fault.rank == 1
-    assert root_cause(answers, someone_is_leaving=True).fault.cause is Cause.INTERRUPTED
-
-
-def test_last_words_fit_the_kubelets_limit_and_still_parse():
-    fault = Fault(cause=Cause.BAD_DATA, message="語" * 1500)
-    identity = Identity(uid="u", hash="h", attempt=0)
-    message = termination_message(
-        Report(identity=identity, restarts=Restarts(last=fault), warnings=["w" * 999] * 9)
-    )
-    assert len(message) <= 4096
-    assert Report.model_validate_json(message).restarts.last.message.startswith("語語語")
 
 
 @pytest.mark.parametrize("name", ["result.json", "faults.json", "roster.json"])

@@ -1,4 +1,4 @@
-"""One launcher's place in a run."""
+"""One launcher's settings, as a pod, a Slurm job or a local run gives them."""
 
 import os
 import socket
@@ -14,27 +14,31 @@ from kubetron.report import LEADER_PORT, Identity
 from kubetron_trainer.storage.run_dir import RunDir
 
 TRAINING_MODULE = "kubetron_trainer.worker"
-SILENCE_SECONDS = (3.0, 20.0)  # the least and the most
+KEEP_ALIVE_TIMEOUT_SECONDS = (3.0, 20.0)  # the least and the most
 SLURM_PORTS = 1000  # jobs may share a node
 
 
 @dataclass(frozen=True)
 class LauncherConfig:
+    """What one launcher runs, which of the run's agents it is, and where its leader is."""
+
     launch: Launch
     run_dir: RunDir
     index: int
-    members: int
+    """The pod's index, which decides its ranks. Pod 0 leads."""
+    agent_count: int
     node: str
     leader_host: str
     leader_port: int
-    """0 lets a leader that is the only member take any."""
+    """With 0, a leader that has no followers takes any free port."""
     is_pod: bool
     """Whether an operator watches over it, and replaces it."""
     termination_log: Path = Path("/dev/termination-log")
     training_module: str = TRAINING_MODULE
-    pod: str = field(default_factory=lambda: str(uuid4()))
+    pod_uid: str = field(default_factory=lambda: str(uuid4()))
     """Stays the same when the pod's container is restarted."""
     address: str | None = None
+    """Where followers can reach it, if it leads."""
     report_port: int | None = None
     """Where a follower answers the operator."""
     report_fd: int | None = None
@@ -46,45 +50,52 @@ class LauncherConfig:
             launch=launch,
             run_dir=RunDir(Path(pod_contract.STORAGE_MOUNT, launch.recipe.storage.path or "")),
             index=int(os.environ[pod_contract.NODE_RANK_VARIABLE]),
-            members=launch.recipe.resources.nodes,
+            agent_count=launch.recipe.resources.nodes,
             node=os.environ[pod_contract.NODE_NAME_VARIABLE],
             leader_host=os.environ[pod_contract.LEADER_VARIABLE],
             leader_port=LEADER_PORT,
             is_pod=True,
-            pod=os.environ.get(pod_contract.POD_UID_VARIABLE) or str(uuid4()),
+            pod_uid=os.environ.get(pod_contract.POD_UID_VARIABLE) or str(uuid4()),
             address=os.environ.get(pod_contract.POD_ADDRESS_VARIABLE),
             report_port=LEADER_PORT,
         )
 
     @classmethod
     def in_slurm_job(cls, launch: Launch, folder: Path, leader_host: str) -> Self:
-        """A job is a run: it keeps its id when it is requeued, and its script can be submitted again."""
+        """The job's id joins the run's UID: a requeued job is the same run, one submitted again is not."""
         job = int(os.environ["SLURM_JOB_ID"])
         owner = launch.owner.model_copy(update={"uid": f"{launch.owner.uid}-{job}"})
         launch = launch.model_copy(update={"owner": owner})
-        seat = replace(cls.alone(launch, folder), node=os.environ["SLURMD_NODENAME"])
+        config = replace(cls.standalone(launch, folder), node=os.environ["SLURMD_NODENAME"])
         if launch.recipe.resources.nodes == 1:
-            return seat
+            return config
         return replace(
-            seat,
+            config,
             index=int(os.environ["SLURM_PROCID"]),
-            members=launch.recipe.resources.nodes,
+            agent_count=launch.recipe.resources.nodes,
             leader_host=leader_host,
             leader_port=LEADER_PORT + job % SLURM_PORTS,
             address=socket.gethostname(),  # Slurm's name for a node need not resolve
         )
 
     @classmethod
-    def alone(cls, launch: Launch, folder: Path) -> Self:
+    def standalone(cls, launch: Launch, folder: Path) -> Self:
         """One launcher with the ranks of every node."""
         return cls(
-            launch, RunDir(folder.absolute()), 0, 1, socket.gethostname(), "127.0.0.1", 0, is_pod=False
+            launch=launch,
+            run_dir=RunDir(folder.absolute()),
+            index=0,
+            agent_count=1,
+            node=socket.gethostname(),
+            leader_host="127.0.0.1",
+            leader_port=0,
+            is_pod=False,
         )
 
     @property
-    def is_alone(self) -> bool:
-        """Nobody on another machine has to reach it."""
-        return self.members == 1 and not self.is_pod
+    def is_standalone(self) -> bool:
+        """Whether nothing on another machine has to reach it."""
+        return self.agent_count == 1 and not self.is_pod
 
     @property
     def identity(self) -> Identity:
@@ -95,12 +106,13 @@ class LauncherConfig:
         return self.launch.recipe.recovery
 
     @property
-    def silence_seconds(self) -> float:
-        """After which the other end counts as lost: well before the operator replaces a silent pod."""
-        least, most = SILENCE_SECONDS
+    def keep_alive_timeout(self) -> float:
+        """Seconds after which a silent peer counts as lost: well before the operator replaces its pod."""
+        least, most = KEEP_ALIVE_TIMEOUT_SECONDS
         return min(max(least, self.recovery.node_loss_seconds / 3), most)
 
     @property
     def ranks(self) -> range:
-        count = self.launch.recipe.resources.devices // self.members
+        """The global ranks of this launcher's workers."""
+        count = self.launch.recipe.resources.devices // self.agent_count
         return range(self.index * count, (self.index + 1) * count)

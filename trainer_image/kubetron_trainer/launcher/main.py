@@ -1,4 +1,4 @@
-"""The launcher's command line."""
+"""The launcher's command line. What it imports delays the workers' start, so it imports little."""
 
 import argparse
 import asyncio
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from kubetron import __version__
 from kubetron.recipe.launch import Launch
-from kubetron_trainer.launcher.agent.process import StandbyPool
+from kubetron_trainer.launcher.agent.standby import StandbyPool
 from kubetron_trainer.launcher.config import LauncherConfig
 
 
@@ -29,23 +29,25 @@ def main() -> int:
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="kubetron: %(message)s")
     try:
-        frozen = Launch.parse(arguments.launch.read_text(encoding="utf-8"))
+        launch = Launch.parse(arguments.launch.read_text(encoding="utf-8"))
     except ValidationError as error:
         fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
         sys.exit(f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator")
     if arguments.output and arguments.slurm_leader:
-        return run(LauncherConfig.in_slurm_job(frozen, arguments.output, arguments.slurm_leader))
+        return run(LauncherConfig.in_slurm_job(launch, arguments.output, arguments.slurm_leader))
     if arguments.output:
-        return run(replace(LauncherConfig.alone(frozen, arguments.output), report_fd=arguments.report_fd))
-    seat = LauncherConfig.in_pod(frozen)
-    os.environ.setdefault("HF_HOME", str(seat.run_dir.hf_home))  # a restart needs no hub
-    return run(seat)
+        config = LauncherConfig.standalone(launch, arguments.output)
+        return run(replace(config, report_fd=arguments.report_fd))
+    config = LauncherConfig.in_pod(launch)
+    os.environ.setdefault("HF_HOME", str(config.run_dir.hf_home))  # a restart needs no hub
+    return run(config)
 
 
-def run(seat: LauncherConfig) -> int:
-    reserve = StandbyPool(seat)
-    reserve.fill()  # the workers' imports are most of a pod's start, so they begin before the rest of ours
+def run(config: LauncherConfig) -> int:
+    """Runs one launcher, and returns its exit code."""
+    standby = StandbyPool(config)
+    standby.fill()  # the workers' imports are most of a pod's start, so they begin before the rest of ours
 
-    from kubetron_trainer.launcher.run import launch
+    from kubetron_trainer.launcher.run import run_launcher
 
-    return asyncio.run(launch(seat, reserve))
+    return asyncio.run(run_launcher(config, standby))

@@ -1,44 +1,43 @@
-"""What members and the leader say to each other, as JSON over a WebSocket."""
+"""The messages between the agents and the leader, sent as JSON over a WebSocket.
+
+An agent sends `Join`, and is answered with `Start` once all have joined. While its workers run it sends
+`WorkerUpdate` and `Liveness`, and may be sent `Stop` or `Abort`. It sends one `Done` for each `Start`. When
+all have, the leader sends `Rejoin` or `End`. `Leaving` and `Dismiss` can come at any time.
+"""
 
 import time
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from kubetron.report import (
-    Absence,
-    Activity,
-    Fault,
-    Identity,
-    Progress,
-    Record,
-    Report,
-    SavedCheckpoint,
-)
+from kubetron.report import Absence, Activity, Fault, Identity, Progress, Record, Report, SavedCheckpoint
 from kubetron_trainer.contract import Heartbeat
 
 JOIN_PATH = "/join"
-
-PARTING_SECONDS = 5  # once one rank has ended, for those that have long waited for it to end too
+EXIT_GRACE_SECONDS = 5  # once one rank has ended, for those that have long waited for it to end too
 
 
 class Join(Record):
+    """An agent's request for a place in the next generation."""
+
     kind: Literal["join"] = "join"
     identity: Identity
     index: int
     node: str
-    pod: str
+    pod_uid: str = Field(alias="pod")
     started: float
-    """Of two pods with one index, the later wins."""
+    """When the agent started. Of two pods with one index, the later wins."""
     step: int | None = None
-    """The last that its workers made. A new leader counts the lost steps from it."""
+    """The last step that its workers made. A new leader counts the lost steps from it."""
     leader_fell_silent: bool = False
-    """Whether that is how it lost the leader before."""
+    """Whether it lost the previous leader to silence, and not to a closed connection."""
 
 
 class WorkerUpdate(Record):
+    """One event or warning of a worker, which its agent passes on."""
+
     kind: Literal["news"] = "news"
-    pulse: Heartbeat | None = None
+    heartbeat: Heartbeat | None = Field(None, alias="pulse")
     activity: Activity | None = None
     progress: Progress | None = None
     checkpoint: SavedCheckpoint | None = None
@@ -47,70 +46,78 @@ class WorkerUpdate(Record):
 
 
 class Liveness(Record):
-    """Sent when it changes. Overdue: no worker here is within the deadline of what it is doing."""
+    """Whether an agent's ranks are making progress. It is sent when it changes."""
 
     kind: Literal["timeliness"] = "timeliness"
     state: Literal["onTime", "overdue", "frozen"]
+    """Overdue: no rank here is within its deadline. Frozen: a signal has stopped one for too long."""
+
+
+class Leaving(Record):
+    """An agent's notice that its pod has been told to terminate."""
+
+    kind: Literal["leaving"] = "leaving"
 
 
 class RankStack(Record):
-    """One rank, as it was found in a stall."""
+    """Where one rank was found in a stall."""
 
     rank: int
     node: str
     lateness: str
     """What it has not done, and for how long."""
     is_frozen: bool = False
+    """Whether a signal had stopped it."""
     is_waiting: bool = False
-    """For other ranks."""
+    """Whether it was waiting for other ranks."""
     frames: list[str] = Field([])
     """Of its main thread, the innermost first."""
 
 
-class Leaving(Record):
-    """The pod has been told to end."""
-
-    kind: Literal["leaving"] = "leaving"
-
-
 class Done(Record):
-    """This member's workers have finished, stopped, failed or been killed."""
+    """How a worker, or all of an agent's workers, ended: finished, stopped, failed or aborted."""
 
     kind: Literal["done"] = "done"
     finished: bool = False
+    """Whether training is complete."""
     fault: Fault | None = None
     is_final: bool = False
-    """A retry cannot mend the fault, whatever its cause."""
+    """Whether a retry cannot mend the fault, whatever its cause."""
     traceback: str = ""
-    sightings: list[RankStack] = Field([])
+    stacks: list[RankStack] = Field([], alias="sightings")
 
 
 class Start(Record):
+    """The leader's order to start the workers of a generation."""
+
     kind: Literal["start"] = "start"
     generation: int
     store_port: int
+    """Of the generation's `env://` store, on the leader's host."""
 
 
 class Stop(Record):
-    """Have the workers save and stop."""
+    """The leader's order to have the workers save and stop."""
 
     kind: Literal["stop"] = "stop"
 
 
 class Abort(Record):
-    """Give up on the workers, and answer with Done."""
+    """The leader's order to stop waiting for the workers, and to send `Done`."""
 
     kind: Literal["abort"] = "abort"
-    wants_sightings: bool = False
+    dump_stacks: bool = Field(False, alias="wantsSightings")
 
 
 class Rejoin(Record):
-    """Kill the workers, and join again."""
+    """The leader's order to kill the workers, and to join again."""
 
     kind: Literal["rejoin"] = "rejoin"
 
 
 class End(Record):
+    """The leader's notice that the run has an outcome."""
+
     kind: Literal["end"] = "end"
     report: Report
     is_stored: bool
@@ -118,22 +125,21 @@ class End(Record):
 
 
 class Dismiss(Record):
+    """The end of an agent's connection while the run has no outcome."""
+
     kind: Literal["dismiss"] = "dismiss"
     reason: str
     is_final: bool
-    """Otherwise it may be the leader that is stale, and the member should look for another."""
-
-
-def replaced(index: int) -> Dismiss:
-    return Dismiss(reason=f"a newer pod has index {index}", is_final=True)
+    """Whether the agent must exit. Otherwise the leader may be stale, and the agent looks for another."""
 
 
 type ToLeader = Join | WorkerUpdate | Liveness | Leaving | Done
-type ToMember = Start | Stop | Abort | Rejoin | End | Dismiss
+type ToAgent = Start | Stop | Abort | Rejoin | End | Dismiss
 
 TO_LEADER: TypeAdapter[ToLeader] = TypeAdapter(Annotated[ToLeader, Field(discriminator="kind")])
-TO_MEMBER: TypeAdapter[ToMember] = TypeAdapter(Annotated[ToMember, Field(discriminator="kind")])
+TO_AGENT: TypeAdapter[ToAgent] = TypeAdapter(Annotated[ToAgent, Field(discriminator="kind")])
 
 
 def absence(index: int, last_heard: float) -> Absence:
+    """The report's entry for a pod that was last heard at that monotonic time."""
     return Absence(index=index, seconds=round(time.monotonic() - last_heard, 1))

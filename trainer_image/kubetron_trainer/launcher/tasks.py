@@ -15,21 +15,32 @@ logger = logging.getLogger(__name__)
 
 
 def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """If it raises, the launcher exits: otherwise heartbeats would go on, and the gang would wait."""
+    """Starts a task. If it raises, the launcher exits: keep-alives would go on, and the gang would wait."""
     task = asyncio.create_task(work)
     task.add_done_callback(_exit_if_failed)
     return task
 
 
 def in_thread[T](call: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's, the thread is not waited for at exit: it may be stuck on a volume."""
+    """Runs a call on a thread that is not waited for at exit, since it may be stuck on a volume."""
     future: Future[T] = Future()
-    Thread(target=_fulfil, args=(future, call), daemon=True).start()
+    Thread(target=_run_into, args=(future, call), daemon=True).start()
     return future
 
 
+def from_any_thread[T](call: Callable[[T], None]) -> Callable[[T], None]:
+    """Wraps a function of the current event loop, so that any thread can call it."""
+    loop = asyncio.get_running_loop()
+
+    def schedule(argument: T) -> None:
+        with suppress(RuntimeError):  # the loop has ended
+            loop.call_soon_threadsafe(call, argument)
+
+    return schedule
+
+
 class SerialExecutor:
-    """Runs calls in order, on a thread of its own, so that a slow volume delays no heartbeat."""
+    """An executor that runs calls in order on one thread, so that a slow volume delays no keep-alive."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], object]]] = SimpleQueue()
@@ -37,10 +48,11 @@ class SerialExecutor:
         Thread(target=self._work, daemon=True).start()
 
     def post[**P](self, call: Callable[P, None], *args: P.args, **kwargs: P.kwargs) -> None:
-        """If it raises, the launcher exits."""
+        """Queues a call whose result is not wanted. If it raises, the launcher exits."""
         self._submit(partial(call, *args, **kwargs)).add_done_callback(_exit_if_failed)
 
-    async def ask[**P, T](self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def run[**P, T](self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Queues a call, and waits for its result."""
         return await asyncio.wrap_future(self._submit(partial(call, *args, **kwargs)))
 
     async def wait_until_stuck(self, seconds: int) -> None:
@@ -59,21 +71,10 @@ class SerialExecutor:
     def _work(self) -> None:
         while True:
             self._current, call = self._calls.get()
-            _fulfil(self._current, call)
+            _run_into(self._current, call)
 
 
-def from_any_thread[T](call: Callable[[T], None]) -> Callable[[T], None]:
-    """Wraps a function that must run in the current event loop."""
-    loop = asyncio.get_running_loop()
-
-    def schedule(argument: T) -> None:
-        with suppress(RuntimeError):  # the loop has ended
-            loop.call_soon_threadsafe(call, argument)
-
-    return schedule
-
-
-def _fulfil[T](future: Future[T], call: Callable[[], T]) -> None:
+def _run_into[T](future: Future[T], call: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())

@@ -1,4 +1,7 @@
-"""The first code in a worker's process: it ties the worker to its launcher, imports, waits, then trains."""
+"""The first code in a worker's process: it ties the worker to its launcher, imports, waits, then trains.
+
+A spawned worker imports this module before it has its signal handlers, so it imports little.
+"""
 
 import faulthandler
 import importlib
@@ -27,76 +30,27 @@ STACK_SIGNAL = signal.SIGUSR2
 
 
 @dataclass(frozen=True)
-class Begin:
+class BeginTraining:
+    """The command that turns a standby worker into a rank of a generation."""
+
     ctx: WorkerContext
     store_host: str
     store_port: int
 
 
 @dataclass(frozen=True)
-class Collectives:
-    """The answer to "inspect", sent after the stacks are written."""
+class CollectiveCount:
+    """A worker's reply to "inspect", sent after its stacks and its flight recorder are written."""
 
     unfinished: int
 
 
-type Order = Begin | Literal["stop", "inspect"]
-
-
-class PipeChannel:
-    def __init__(self, pipe: Connection, rank: int) -> None:
-        self.stop_requested = False
-        self.beginning: SimpleQueue[Begin] = SimpleQueue()
-        self.count_unfinished: Callable[[], int] = lambda: 0
-        self._pipe, self._rank = pipe, rank
-        self._sending = threading.Lock()
-
-    def send(self, event: WorkerEvent) -> None:
-        match event:
-            case Heartbeat():
-                self.write(WorkerUpdate(pulse=event))
-            case _ if self._rank != 0:
-                pass
-            case Activity():
-                self.write(WorkerUpdate(activity=event))
-            case Progress():
-                self.write(WorkerUpdate(progress=event))
-            case SavedCheckpoint():
-                self.write(WorkerUpdate(checkpoint=event))
-            case Exported():
-                self.write(WorkerUpdate(export=_as_text(str(event.folder))))
-
-    def warn(self, message: str) -> None:
-        self.write(WorkerUpdate(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
-
-    def write(self, message: WorkerUpdate | Done | Collectives) -> None:
-        with self._sending:
-            self._pipe.send(message)
-
-    def request_stop(self, *_: object) -> None:
-        self.stop_requested = True
-
-    def listen(self, stacks: Connection) -> None:
-        """If the launcher dies, so do this worker and all that it started."""
-        with suppress(EOFError, OSError):
-            while True:
-                match self._pipe.recv():
-                    case Begin() as begin:
-                        self.beginning.put(begin)
-                    case "stop":
-                        self.request_stop()
-                    case "inspect":
-                        faulthandler.dump_traceback(stacks.fileno())
-                        # It writes to the volume, which may be what hangs.
-                        threading.Thread(target=self._inspect, daemon=True).start()
-        os.killpg(0, signal.SIGKILL)
-
-    def _inspect(self) -> None:
-        self.write(Collectives(self.count_unfinished()))
+type WorkerCommand = BeginTraining | Literal["stop", "inspect"]
+type WorkerMessage = WorkerUpdate | Done | CollectiveCount
 
 
 def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, stacks: Connection) -> None:
-    """`module` has `warm_up`, `train` and `record_collectives`, as kubetron_trainer.worker does."""
+    """A worker's entry point. `module` has `warm_up`, `train` and `record_collectives`, as worker.py has."""
     os.setsid()
     os.environ.update(variables)
     rank = int(variables["RANK"])
@@ -112,23 +66,77 @@ def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, 
     try:
         trainer = importlib.import_module(module)
         trainer.warm_up(on_gpu=on_gpu)
-        begin = channel.beginning.get()
+        begin = channel.begin_commands.get()
         _name_process(f"rank-{rank}")
         os.environ.update(MASTER_ADDR=begin.store_host, MASTER_PORT=str(begin.store_port))
         channel.count_unfinished = partial(trainer.record_collectives, begin.ctx)
-        answer = Done(finished=trainer.train(begin.ctx, channel))
+        result = Done(finished=trainer.train(begin.ctx, channel))
     except BaseException as error:
-        answer = _failure(error, rank)
+        result = _failure(error, rank)
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
-    channel.write(answer)
+    channel.write(result)
     # Waits to be killed. If it left now, its peers' connection errors would compete with the real one.
     listener.join()
 
 
+class PipeChannel:
+    """A worker's end of the pipe to its agent: the `LauncherChannel` that the trainer is given."""
+
+    def __init__(self, pipe: Connection, rank: int) -> None:
+        self.stop_requested = False
+        self.begin_commands: SimpleQueue[BeginTraining] = SimpleQueue()
+        self.count_unfinished: Callable[[], int] = lambda: 0
+        self._pipe, self._rank = pipe, rank
+        self._write_lock = threading.Lock()
+
+    def send(self, event: WorkerEvent) -> None:
+        match event:
+            case Heartbeat():
+                self.write(WorkerUpdate(heartbeat=event))
+            case _ if self._rank != 0:
+                pass
+            case Activity():
+                self.write(WorkerUpdate(activity=event))
+            case Progress():
+                self.write(WorkerUpdate(progress=event))
+            case SavedCheckpoint():
+                self.write(WorkerUpdate(checkpoint=event))
+            case Exported():
+                self.write(WorkerUpdate(export=_as_text(str(event.folder))))
+
+    def warn(self, message: str) -> None:
+        self.write(WorkerUpdate(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
+
+    def write(self, message: WorkerMessage) -> None:
+        with self._write_lock:
+            self._pipe.send(message)
+
+    def request_stop(self, *_: object) -> None:
+        self.stop_requested = True
+
+    def listen(self, stacks: Connection) -> None:
+        """Handles the agent's commands. If the launcher dies, so do this worker and all that it started."""
+        with suppress(EOFError, OSError):
+            while True:
+                match self._pipe.recv():
+                    case BeginTraining() as begin:
+                        self.begin_commands.put(begin)
+                    case "stop":
+                        self.request_stop()
+                    case "inspect":
+                        faulthandler.dump_traceback(stacks.fileno())
+                        # It writes to the volume, which may be what hangs.
+                        threading.Thread(target=self._inspect, daemon=True).start()
+        os.killpg(0, signal.SIGKILL)
+
+    def _inspect(self) -> None:
+        self.write(CollectiveCount(self.count_unfinished()))
+
+
 def _name_process(name: str) -> None:
-    """As `top` shows it."""
+    """Sets the name that `top` shows."""
     with suppress(OSError):
         Path("/proc/self/comm").write_text(name)
 
@@ -144,5 +152,5 @@ def _failure(error: BaseException, rank: int) -> Done:
 
 
 def _as_text(message: str) -> str:
-    """File names may hold bytes that are not text, which JSON cannot carry."""
+    """Escapes the bytes of a file name that are not text, which JSON cannot carry."""
     return message.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""One generation's worker processes in one pod."""
+"""Runs and monitors one generation's workers in one pod."""
 
 import asyncio
 import time
@@ -8,141 +8,153 @@ from functools import partial
 
 from kubetron.report import Cause, Fault
 from kubetron_trainer.contract import WorkerContext
-from kubetron_trainer.launcher.agent import watchdog
-from kubetron_trainer.launcher.agent.bootstrap import Begin
-from kubetron_trainer.launcher.agent.process import StandbyPool, WorkerProcess
-from kubetron_trainer.launcher.agent.watchdog import RankWatchdog
+from kubetron_trainer.launcher.agent.bootstrap import BeginTraining
+from kubetron_trainer.launcher.agent.process import WorkerProcess
+from kubetron_trainer.launcher.agent.stack_dump import collect_stacks
+from kubetron_trainer.launcher.agent.stall_watchdog import RankWatchdog
+from kubetron_trainer.launcher.agent.standby import StandbyPool
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.protocol import Done, Liveness, RankStack, Start, WorkerUpdate
 from kubetron_trainer.launcher.root_cause import root_cause
 from kubetron_trainer.launcher.tasks import in_thread
 
-LOOK_SECONDS = 0.25
-POLL_SECONDS = 0.01
-DYING_SECONDS = 300
+MONITOR_SECONDS = 0.25
+STANDBY_POLL_SECONDS = 0.01
+KILL_TIMEOUT_SECONDS = 300
 
 
 class WorkerGroup:
+    """One pod's workers in one generation, each with its watchdog. `send` reaches the leader."""
+
     def __init__(
-        self, seat: LauncherConfig, reserve: StandbyPool, send: Callable[[WorkerUpdate | Liveness], None]
+        self, config: LauncherConfig, standby: StandbyPool, send: Callable[[WorkerUpdate | Liveness], None]
     ) -> None:
-        self._seat, self._reserve, self._send = seat, reserve, send
+        self._config, self._standby, self._send = config, standby, send
         self._workers: list[WorkerProcess] = []
-        self._watches = {rank: RankWatchdog(seat.recovery, time.monotonic()) for rank in seat.ranks}
-        self._answers: dict[int, Done] = {}
-        self._timeliness, self._judged_at = Liveness(state="onTime"), 0.0
-        self._stirred = asyncio.Event()
-        self._should_stop = self._should_abort = self._wants_sightings = False
+        self._watchdogs = {rank: RankWatchdog(config.recovery, time.monotonic()) for rank in config.ranks}
+        self._results: dict[int, Done] = {}
+        self._liveness, self._liveness_checked_at = Liveness(state="onTime"), 0.0
+        self._wake = asyncio.Event()
+        self._should_stop = self._should_abort = self._should_dump_stacks = False
 
     @property
     def step(self) -> int | None:
-        steps = (watch.pulse.step for watch in self._watches.values())
+        """The furthest step that any of the ranks has made."""
+        steps = (watchdog.heartbeat.step for watchdog in self._watchdogs.values())
         return max((step for step in steps if step is not None), default=None)
 
+    async def run(self, start: Start, store_host: str) -> Done:
+        """Runs until all workers have ended, one has failed, or `abort` is called. They live until `kill`."""
+        while True:
+            is_aborted = self._should_abort
+            try:
+                if not (self._workers or is_aborted):
+                    self._start_workers(start, store_host)
+            except (OSError, EOFError) as error:
+                fault = Fault(cause=Cause.WORKER_ERROR, message=f"cannot start a worker: {error!r}")
+                return self._on_this_node(Done(fault=fault))
+            self._read_workers()
+            if failure := root_cause(self._results.values(), is_interrupted=False):
+                return self._on_this_node(failure)
+            if len(self._results) == len(self._config.ranks):
+                return Done(finished=all(result.finished for result in self._results.values()))
+            if is_aborted:
+                return Done(stacks=await self._collect_stacks() if self._should_dump_stacks else [])
+            self._check_liveness()
+            await self._wait_for_event()
+
     def request_stop(self) -> None:
-        """Save, then stop."""
+        """Has the workers save, and then stop."""
         self._should_stop = True
         for worker in self._workers:
-            worker.tell("stop")
+            worker.send("stop")
 
-    def abort(self, *, wants_sightings: bool = False) -> None:
-        self._should_abort, self._wants_sightings = True, wants_sightings
-        self._stirred.set()
-
-    async def run(self, start: Start, store_host: str) -> Done:
-        """Returns once all have answered, one has failed, or `abort` is called. They live until `kill`."""
-        while True:
-            is_last_look = self._should_abort
-            try:
-                if not (self._workers or is_last_look):
-                    self._begin(start, store_host)
-            except (OSError, EOFError) as error:
-                return self._on_this_node(Done(fault=_cannot_start(error)))
-            self._attend()
-            if cause := root_cause(self._answers.values(), someone_is_leaving=False):
-                return self._on_this_node(cause)
-            if len(self._answers) == len(self._seat.ranks):
-                return Done(finished=all(answer.finished for answer in self._answers.values()))
-            if is_last_look:
-                return Done(sightings=await self._inspect() if self._wants_sightings else [])
-            self._judge_timeliness()
-            await self._rest()
+    def abort(self, *, dump_stacks: bool = False) -> None:
+        """Makes `run` return without waiting for the workers."""
+        self._should_abort, self._should_dump_stacks = True, dump_stacks
+        self._wake.set()
 
     async def kill(self) -> None:
         for worker in self._workers:
             worker.kill()
         for worker in self._workers:  # its GPU memory is free only once it has gone
-            await asyncio.wrap_future(in_thread(partial(worker.process.join, DYING_SECONDS)))
+            await asyncio.wrap_future(in_thread(partial(worker.process.join, KILL_TIMEOUT_SECONDS)))
             if worker.process.is_alive():
                 raise RuntimeError(f"rank {worker.rank} cannot be killed; check its node's GPUs and mounts")
         self._workers.clear()
 
-    def _begin(self, start: Start, store_host: str) -> None:
-        seat, recipe = self._seat, self._seat.launch.recipe
-        self._workers = self._reserve.take()
+    def _start_workers(self, start: Start, store_host: str) -> None:
+        """Starts none while the standby workers are not ready, so it is called until there are some."""
+        recipe = self._config.launch.recipe
+        self._workers = self._standby.take()
         for local_rank, worker in enumerate(self._workers):
-            place = (worker.rank, local_rank, recipe.resources.devices)
-            ctx = WorkerContext(recipe, seat.run_dir, start.generation, *place)
-            worker.tell(Begin(ctx, store_host, start.store_port))
+            ctx = WorkerContext(
+                recipe=recipe,
+                run_dir=self._config.run_dir,
+                generation=start.generation,
+                rank=worker.rank,
+                local_rank=local_rank,
+                world_size=recipe.resources.devices,
+            )
+            worker.send(BeginTraining(ctx, store_host, start.store_port))
         if self._should_stop:
             self.request_stop()
 
-    def _attend(self) -> None:
-        for worker in self._unanswered():
-            watch = self._watches[worker.rank]
-            for news in worker.news():
-                if news.pulse:
-                    watch.hear(news.pulse, time.monotonic())
-                if worker.rank == 0 or news.warning:
-                    self._send(news)
-            if worker.answer:
-                self._answers[worker.rank] = worker.answer
-                watch.end(time.monotonic())
-            elif watch.has_stepped:  # no sooner, so that its imports do not slow this start
-                self._reserve.fill()
+    def _read_workers(self) -> None:
+        for worker in self._running():
+            watchdog = self._watchdogs[worker.rank]
+            for update in worker.read_updates():
+                if update.heartbeat:
+                    watchdog.record_heartbeat(update.heartbeat, time.monotonic())
+                if worker.rank == 0 or update.warning:
+                    self._send(update)
+            if worker.result:
+                self._results[worker.rank] = worker.result
+                watchdog.record_end(time.monotonic())
+            elif watchdog.has_stepped:  # no sooner, so that the standby's imports do not slow this start
+                self._standby.fill()
 
-    def _judge_timeliness(self) -> None:
-        now, watches = time.monotonic(), self._watches
-        if now - self._judged_at < LOOK_SECONDS:
+    def _check_liveness(self) -> None:
+        """Asks the watchdogs, and sends the leader their answer if it has changed."""
+        now = time.monotonic()
+        if now - self._liveness_checked_at < MONITOR_SECONDS:
             return
-        self._judged_at = now
-        frozen = [
-            watches[worker.rank].has_been_frozen_too_long(now, is_frozen=worker.is_frozen)
-            for worker in self._unanswered()
+        self._liveness_checked_at = now
+        frozen = [  # a list, since every watchdog must be told
+            self._watchdogs[worker.rank].has_been_frozen_too_long(now, is_frozen=worker.is_frozen)
+            for worker in self._running()
         ]
-        is_overdue = all(watch.is_overdue(now) for watch in watches.values())
-        timeliness = Liveness(state="frozen" if any(frozen) else "overdue" if is_overdue else "onTime")
-        if timeliness != self._timeliness:
-            self._timeliness = timeliness
-            self._send(timeliness)
+        is_overdue = all(watchdog.is_overdue(now) for watchdog in self._watchdogs.values())
+        liveness = Liveness(state="frozen" if any(frozen) else "overdue" if is_overdue else "onTime")
+        if liveness != self._liveness:
+            self._liveness = liveness
+            self._send(liveness)
 
-    async def _inspect(self) -> list[RankStack]:
-        now, node = time.monotonic(), self._seat.node
-        late = {rank: watch.lateness(now) for rank, watch in self._watches.items()}
+    async def _collect_stacks(self) -> list[RankStack]:
+        now, node = time.monotonic(), self._config.node
+        late = {rank: watchdog.lateness(now) for rank, watchdog in self._watchdogs.items()}
         if not self._workers:
             return [RankStack(rank=rank, node=node, lateness=lateness) for rank, lateness in late.items()]
-        return await watchdog.inspect(self._unanswered(), node, late, self._attend)
+        return await collect_stacks(self._running(), node, late, self._read_workers)
 
-    async def _rest(self) -> None:
-        """Until a worker speaks or dies."""
+    async def _wait_for_event(self) -> None:
+        """Waits until a worker sends something or dies, `abort` is called, or the next check is due."""
         loop = asyncio.get_running_loop()
-        ends = [end for w in self._unanswered() for end in (w.pipe.fileno(), w.process.sentinel)]
-        for end in ends:
-            loop.add_reader(end, self._stirred.set)
+        descriptors = [fd for w in self._running() for fd in (w.pipe.fileno(), w.process.sentinel)]
+        for fd in descriptors:
+            loop.add_reader(fd, self._wake.set)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._stirred.wait(), LOOK_SECONDS if ends else POLL_SECONDS)
-        for end in ends:
-            loop.remove_reader(end)
-        self._stirred.clear()
+            await asyncio.wait_for(
+                self._wake.wait(), MONITOR_SECONDS if descriptors else STANDBY_POLL_SECONDS
+            )
+        for fd in descriptors:
+            loop.remove_reader(fd)
+        self._wake.clear()
 
-    def _unanswered(self) -> list[WorkerProcess]:
-        return [worker for worker in self._workers if worker.rank not in self._answers]
+    def _running(self) -> list[WorkerProcess]:
+        return [worker for worker in self._workers if worker.rank not in self._results]
 
     def _on_this_node(self, failure: Done) -> Done:
         assert failure.fault is not None
-        fault = failure.fault.model_copy(update={"node": self._seat.node})
+        fault = failure.fault.model_copy(update={"node": self._config.node})
         return failure.model_copy(update={"fault": fault})
-
-
-def _cannot_start(error: Exception) -> Fault:
-    return Fault(cause=Cause.WORKER_ERROR, message=f"cannot start a worker: {error!r}")

@@ -1,80 +1,77 @@
-"""One start of all workers, as the leader follows it until every member has answered."""
+"""Follows one generation, from its `Start` until every agent has sent its `Done` or is lost."""
 
-import math
-import time
 from collections.abc import Iterable
 
 from kubetron.report import Fault
 from kubetron_trainer.launcher.leader.rendezvous import Participant
-from kubetron_trainer.launcher.protocol import PARTING_SECONDS, Abort, Done, Liveness, ToMember
-from kubetron_trainer.launcher.root_cause import explain, root_cause
+from kubetron_trainer.launcher.leader.stall_detector import StallDetector, diagnose_stall
+from kubetron_trainer.launcher.protocol import Abort, Done, Liveness, ToAgent
+from kubetron_trainer.launcher.root_cause import root_cause
 
 
 class Generation:
-    def __init__(self, members: Iterable[Participant]) -> None:
-        self.members = set(members)
-        self.someone_is_leaving = False
-        self._working, self._on_time = set(self.members), set(self.members)
-        self._answers: list[Done] = []
-        self._is_aborted = self._is_abandoned = False
-        self._answered_at = -math.inf
+    """One start of all workers, as the leader sees it. The first fault or a stall aborts it."""
+
+    def __init__(self, agents: Iterable[Participant]) -> None:
+        self.agents = set(agents)
+        self.is_interrupted = False
+        """Whether its workers have been told to stop, because a pod is leaving or the run has timed out."""
+        self._running = set(self.agents)
+        self._stall_detector = StallDetector(self.agents)
+        self._results: list[Done] = []
+        self._is_aborted = self._is_cancelled = False
 
     @property
     def is_over(self) -> bool:
-        return not self._working
+        return not self._running
 
     @property
     def has_finished(self) -> bool:
-        return all(answer.finished for answer in self._answers)
+        """Whether training is complete."""
+        return all(result.finished for result in self._results)
 
-    def cause(self) -> Done | None:
-        if self._is_abandoned:
+    def failure(self) -> Done | None:
+        """The root cause among its faults, if it had any."""
+        if self._is_cancelled:
             return None
-        stall = explain([sighting for answer in self._answers for sighting in answer.sightings])
-        answers = [stall, *self._answers] if stall else self._answers
-        return root_cause(answers, someone_is_leaving=self.someone_is_leaving)
+        stall = diagnose_stall([stack for result in self._results for stack in result.stacks])
+        results = [stall, *self._results] if stall else self._results
+        return root_cause(results, is_interrupted=self.is_interrupted)
 
-    def tell_all(self, message: ToMember) -> None:
-        for member in self._working:
-            member.send(message)
+    def broadcast(self, message: ToAgent) -> None:
+        """Sends to every agent that is not done."""
+        for agent in self._running:
+            agent.send(message)
 
-    def collect(self, peer: Participant, answer: Done) -> None:
-        if peer not in self._working:
+    def record_result(self, agent: Participant, result: Done) -> None:
+        if agent not in self._running:
             return
-        self._working.remove(peer)
-        self._on_time.discard(peer)
-        self._answers.append(answer)
-        self._answered_at = time.monotonic()
-        if answer.fault:
+        self._running.remove(agent)
+        self._stall_detector.record_done(agent)
+        self._results.append(result)
+        if result.fault:
             self._abort(Abort())
 
-    def lose(self, peer: Participant, fault: Fault) -> None:
-        if peer in self._working:
-            self.collect(peer, Done(fault=fault))
+    def record_lost(self, agent: Participant, fault: Fault) -> None:
+        if agent in self._running:
+            self.record_result(agent, Done(fault=fault))
         elif self._is_aborted:  # its workers went first
-            self._answers.append(Done(fault=fault))
+            self._results.append(Done(fault=fault))
 
-    def note(self, peer: Participant, timeliness: Liveness) -> None:
-        if peer not in self._working:
-            return
-        if timeliness.state == "onTime":
-            self._on_time.add(peer)
-        else:
-            self._on_time.discard(peer)
-        if timeliness.state == "frozen":
-            self._abort(Abort(wants_sightings=True))
+    def record_liveness(self, agent: Participant, liveness: Liveness) -> None:
+        if agent in self._running:
+            self._stall_detector.record_liveness(agent, liveness)
 
     def abort_if_stalled(self) -> None:
-        """Ranks wait for one another, so there is a stall only once none is within its deadline."""
-        if self._working and not self._on_time and time.monotonic() - self._answered_at > PARTING_SECONDS:
-            self._abort(Abort(wants_sightings=True))
+        if self._running and self._stall_detector.is_stalled:
+            self._abort(Abort(dump_stacks=True))
 
-    def abandon(self) -> None:
+    def cancel(self) -> None:
         """Aborts with nothing wrong, so whatever the workers raise as they die is no fault."""
-        self._is_abandoned |= not self._is_aborted
+        self._is_cancelled |= not self._is_aborted
         self._abort(Abort())
 
-    def _abort(self, order: Abort) -> None:
+    def _abort(self, message: Abort) -> None:
         if not self._is_aborted:
             self._is_aborted = True
-            self.tell_all(order)
+            self.broadcast(message)

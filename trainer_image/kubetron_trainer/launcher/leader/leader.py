@@ -1,19 +1,27 @@
-"""The leader's decisions: who is let in, when a generation opens, and when it is wound down.
-
-They wait for the volume, so all but `report` run on one thread beside the event loop.
-"""
+"""The leader's state machine: it admits agents, opens a generation when all have joined, and closes it."""
 
 import time
 
 from kubetron.report import Activity, Cause, Fault, Report
-from kubetron_trainer.launcher import protocol
 from kubetron_trainer.launcher.config import LauncherConfig
-from kubetron_trainer.launcher.leader import failure_policy
 from kubetron_trainer.launcher.leader.failure_policy import FailurePolicy, Finish, Restart
+from kubetron_trainer.launcher.leader.fenced_writer import FencedWriter
 from kubetron_trainer.launcher.leader.generation import Generation
 from kubetron_trainer.launcher.leader.rendezvous import Participant, Participants, Rendezvous
-from kubetron_trainer.launcher.leader.state import FencedWriter, RunTracker, silence
-from kubetron_trainer.launcher.protocol import Dismiss, Done, Join, Leaving, Liveness, ToLeader, WorkerUpdate
+from kubetron_trainer.launcher.leader.run_tracker import RunTracker, silence_fault
+from kubetron_trainer.launcher.protocol import (
+    Dismiss,
+    Done,
+    Join,
+    Leaving,
+    Liveness,
+    Rejoin,
+    Start,
+    Stop,
+    ToLeader,
+    WorkerUpdate,
+)
+from kubetron_trainer.launcher.stale_pods import dismiss_as_replaced
 from kubetron_trainer.ports import free_port
 from kubetron_trainer.storage.fence import SupersededError
 
@@ -21,149 +29,159 @@ WITH_STEPS_TO_SAVE = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
 
 
 class Leader:
-    def __init__(self, seat: LauncherConfig) -> None:
+    """The one place where the run's decisions are made. It knows nothing of the network.
+
+    Its methods wait for the volume, so all but `report` run on one thread beside the event loop.
+    """
+
+    def __init__(self, config: LauncherConfig) -> None:
         self.is_superseded = False
-        self._seat = seat
-        self._archive, self._roll = FencedWriter(seat.run_dir), Participants()
-        self._door = Rendezvous(seat, self._archive, self._roll)
-        self.chronicle = RunTracker(seat, self._archive)
-        self._aftermath = FailurePolicy(seat, self._archive, self.chronicle)
+        self._config = config
+        self._writer, self._participants = FencedWriter(config.run_dir), Participants()
+        self._rendezvous = Rendezvous(config, self._writer, self._participants)
+        self.tracker = RunTracker(config, self._writer)
+        self._policy = FailurePolicy(config, self._writer, self.tracker)
         self._generation: Generation | None = None
-        self._expiry: Fault | None = None
+        self._timeout: Fault | None = None
         self._opens_at = 0.0
 
     @property
     def report(self) -> Report:
-        joined = len(self._roll.seated if self._generation else self._roll.ready)
-        return self.chronicle.report.model_copy(update={"joined": joined, "absent": self._roll.absent})
+        participants = self._participants
+        joined = len(participants.connected if self._generation else participants.ready)
+        return self.tracker.report.model_copy(update={"joined": joined, "absent": participants.absent})
 
-    def begin(self) -> None:
-        """Once the folder is this run's."""
-        self._archive.claim_first()
-        self._door.announce_leader()
-        self.chronicle.load()
+    def start(self) -> None:
+        """Takes over from any earlier leader. The folder must be this run's by now."""
+        self._writer.claim_first()
+        self._rendezvous.announce_leader()
+        self.tracker.load()
         self._advance()
-
-    def end(self, failure: Fault | None) -> None:
-        try:
-            self._door.shut(self.chronicle.end(failure))
-        except SupersededError as error:
-            self._give_way(error)
-
-    def expire(self, fault: Fault) -> None:
-        """Has the workers save, and then fails the run."""
-        self._expiry = fault
-        if self._generation:
-            self._wind_down(self._generation)
-            self._generation.tell_all(protocol.Stop())
-        self._advance()
-
-    def retire(self) -> None:
-        if not self._door.is_shut:
-            self._door.shut(Dismiss(reason="pod 0 is leaving", is_final=False))
 
     def tick(self) -> None:
+        """Checks that no other leader has taken over, and acts on what depends on time alone."""
         try:
-            if self._archive.generation and not self._door.is_shut:
-                self._archive.ensure_newest()
+            if self._writer.generation and not self._rendezvous.is_closed:
+                self._writer.ensure_newest()
         except SupersededError as error:
-            self._give_way(error)
+            self._step_down(error)
         self._advance()
 
-    def hear(self, peer: Participant, message: ToLeader) -> None:
+    def on_message(self, agent: Participant, message: ToLeader) -> None:
         generation = self._generation
         if isinstance(message, Join):
-            peer.join = message
-            self._admit(peer)
-        elif self._door.is_shut or not self._roll.has(peer):
+            agent.join = message
+            self._admit(agent)
+        elif self._rendezvous.is_closed or agent not in self._participants:
             return
         elif isinstance(message, Leaving):
-            self._let_go(peer)
-        elif generation and peer in generation.members:
+            self._on_leaving(agent)
+        elif generation and agent in generation.agents:
             match message:
                 case WorkerUpdate():
-                    self.chronicle.note(message)
+                    self.tracker.record_update(message)
                 case Liveness():
-                    generation.note(peer, message)
+                    generation.record_liveness(agent, message)
                 case Done():
-                    generation.collect(peer, message)
+                    generation.record_result(agent, message)
         self._advance()
 
-    def lose(self, peer: Participant, last_heard: float, *, fell_silent: bool) -> None:
-        if self._door.is_shut or not self._roll.has(peer):
+    def on_disconnect(self, agent: Participant, last_heard: float, *, fell_silent: bool) -> None:
+        if self._rendezvous.is_closed or agent not in self._participants:
             return
-        self._roll.unseat(peer, last_heard)
-        if self._generation and peer in self._generation.members:
-            index, node = peer.join.index, peer.join.node
-            vanished = Fault(cause=Cause.POD_LOST, message=f"pod {index} was lost", node=node)
-            self._generation.lose(peer, silence(index, node) if fell_silent else vanished)
+        self._participants.remove(agent, last_heard)
+        if self._generation and agent in self._generation.agents:
+            index, node = agent.join.index, agent.join.node
+            pod_lost = Fault(cause=Cause.POD_LOST, message=f"pod {index} was lost", node=node)
+            self._generation.record_lost(agent, silence_fault(index, node) if fell_silent else pod_lost)
         self._advance()
 
-    def _admit(self, peer: Participant) -> None:
-        join, rival = peer.join, self._roll.seated.get(peer.join.index)
-        if rival and rival is not peer and not self._door.refusal(join):
-            rival.send(protocol.replaced(join.index))
-            self.lose(rival, time.monotonic(), fell_silent=join.leader_fell_silent)
-        if refusal := self._door.refusal(join):  # asked again: losing the rival may have ended the run
-            peer.send(refusal)
-        else:
-            self._roll.seat(peer)
+    def on_timeout(self, fault: Fault) -> None:
+        """Has the workers save, and then fails the run."""
+        self._timeout = fault
+        if self._generation:
+            self._interrupt(self._generation)
+            self._generation.broadcast(Stop())
+        self._advance()
 
-    def _let_go(self, peer: Participant) -> None:
-        peer.said_goodbye, self._opens_at = True, 0
-        self.chronicle.pod_is_leaving(peer.join)
-        if self._generation and peer in self._generation.members:
-            self._wind_down(self._generation)
-        else:
-            self._roll.unseat(peer, time.monotonic())
-            peer.send(Dismiss(reason="leaving", is_final=True))
+    def end_run(self, failure: Fault | None) -> None:
+        """Stores the outcome and sends it to every agent. With no failure, the run has succeeded."""
+        try:
+            self._rendezvous.close(self.tracker.end_run(failure))
+        except SupersededError as error:
+            self._step_down(error)
 
-    def _wind_down(self, generation: Generation) -> None:
-        generation.someone_is_leaving = True
-        if self.chronicle.activity not in WITH_STEPS_TO_SAVE:
-            generation.abandon()
+    def shut_down(self) -> None:
+        """Sends the agents to look for the next leader, unless the run has ended."""
+        if not self._rendezvous.is_closed:
+            self._rendezvous.close(Dismiss(reason="pod 0 is leaving", is_final=False))
+
+    def _admit(self, agent: Participant) -> None:
+        join, holder = agent.join, self._participants.connected.get(agent.join.index)
+        if holder and holder is not agent and not self._rendezvous.refusal(join):
+            holder.send(dismiss_as_replaced(join.index))
+            self.on_disconnect(holder, time.monotonic(), fell_silent=join.leader_fell_silent)
+        if refusal := self._rendezvous.refusal(join):  # asked again: losing the holder may have ended the run
+            agent.send(refusal)
+        else:
+            self._participants.add(agent)
+
+    def _on_leaving(self, agent: Participant) -> None:
+        agent.is_leaving, self._opens_at = True, 0
+        self.tracker.record_leaving(agent.join)
+        if self._generation and agent in self._generation.agents:
+            self._interrupt(self._generation)
+        else:
+            self._participants.remove(agent, time.monotonic())
+            agent.send(Dismiss(reason="leaving", is_final=True))
+
+    def _interrupt(self, generation: Generation) -> None:
+        """Lets the generation save, if it has steps to save, and otherwise cancels it."""
+        generation.is_interrupted = True
+        if self.tracker.activity not in WITH_STEPS_TO_SAVE:
+            generation.cancel()
 
     def _advance(self) -> None:
-        if self._door.is_shut or not self._archive.generation:
+        """Makes the transition that is due, if any. It follows every event."""
+        if self._rendezvous.is_closed or not self._writer.generation:
             return
         if self._generation:
             self._generation.abort_if_stalled()
             if self._generation.is_over:
-                self._close(self._generation)
-        elif self._expiry:
-            self.end(self._expiry)
-        elif len(self._roll.ready) == self._seat.members and time.monotonic() >= self._opens_at:
-            self._open()
+                self._close_generation(self._generation)
+        elif self._timeout:
+            self.end_run(self._timeout)
+        elif len(self._participants.ready) == self._config.agent_count and time.monotonic() >= self._opens_at:
+            self._open_generation()
 
-    def _open(self) -> None:
-        self._generation = generation = Generation(self._roll.ready)
-        self._roll.ready.clear()
-        joins = [peer.join for peer in generation.members]
-        self._door.record(joins)
-        self.chronicle.generation_opened(joins)
-        generation.tell_all(protocol.Start(generation=self._archive.generation, store_port=free_port()))
+    def _open_generation(self) -> None:
+        self._generation = generation = Generation(self._participants.ready)
+        self._participants.ready.clear()
+        joins = [agent.join for agent in generation.agents]
+        self._rendezvous.record_pods(joins)
+        self.tracker.record_start(joins)
+        generation.broadcast(Start(generation=self._writer.generation, store_port=free_port()))
 
-    def _close(self, generation: Generation) -> None:
+    def _close_generation(self, generation: Generation) -> None:
         try:
-            sequel = self._aftermath.settle(generation, self._expiry)
+            decision = self._policy.restart_or_finish(generation, self._timeout)
         except SupersededError as error:
-            self._give_way(error)
+            self._step_down(error)
             return
-        match sequel:
+        match decision:
             case Finish(failure):
-                self.end(failure)
+                self.end_run(failure)
             case Restart(fault):
                 self._restart(generation, fault)
 
     def _restart(self, generation: Generation, fault: Fault | None) -> None:
         self._generation = None
-        for member in generation.members:
-            member.send(protocol.Rejoin())
-        self.chronicle.generation_closed(fault)
+        for agent in generation.agents:
+            agent.send(Rejoin())
+        self.tracker.record_restart(fault)
         if fault:
-            pause = failure_policy.seconds_to_move(self._seat, self.chronicle.ledger, fault)
-            self._opens_at = time.monotonic() + pause
+            self._opens_at = time.monotonic() + self._policy.restart_delay(fault)
 
-    def _give_way(self, error: SupersededError) -> None:
+    def _step_down(self, error: SupersededError) -> None:
         self.is_superseded = True
-        self._door.shut(Dismiss(reason=str(error), is_final=False))
+        self._rendezvous.close(Dismiss(reason=str(error), is_final=False))

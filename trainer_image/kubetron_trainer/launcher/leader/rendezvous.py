@@ -1,9 +1,4 @@
-"""Which pods have joined the leader, which are missing, and which are turned away.
-
-Who is connected to the leader, who is ready for a generation, and who is missing.
-
-Which pods the leader lets in, and how it sends them away.
-"""
+"""The rendezvous: which agents have joined the leader, which are missing, and which are refused."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -12,100 +7,108 @@ from heapq import nsmallest
 
 from kubetron.report import MAX_LISTED, Absence
 from kubetron_trainer.launcher.config import LauncherConfig
-from kubetron_trainer.launcher.leader.state import FencedWriter
-from kubetron_trainer.launcher.protocol import Dismiss, End, Join, ToMember, absence, replaced
-from kubetron_trainer.launcher.roster import Roster
+from kubetron_trainer.launcher.leader.fenced_writer import FencedWriter
+from kubetron_trainer.launcher.protocol import Dismiss, End, Join, ToAgent, absence
+from kubetron_trainer.launcher.stale_pods import Roster, dismiss_as_replaced
 
 
 @dataclass(eq=False)
 class Participant:
-    """One member's connection, with the latest of its joins."""
+    """An agent as the leader knows it: one connection, with the latest `Join` that came over it."""
 
-    send: Callable[[ToMember], None]
+    send: Callable[[ToAgent], None]
     join: Join
-    said_goodbye: bool = False
+    is_leaving: bool = False
 
 
 class Participants:
+    """The agents that are connected, those of them that are ready for a generation, and the absent ones."""
+
     def __init__(self) -> None:
-        self.seated: dict[int, Participant] = {}
+        self.connected: dict[int, Participant] = {}
         self.ready: set[Participant] = set()
         self._last_heard: dict[int, float] = {}
         self._expected: set[int] = set()
         self._expected_since = self._expected_by = 0.0
 
+    def __contains__(self, agent: Participant) -> bool:
+        return self.connected.get(agent.join.index) is agent
+
     @property
     def absent(self) -> list[Absence]:
-        """The longest absent first. Any thread may ask."""
+        """The pods that went without notice, the longest absent first. Any thread may ask."""
         late = self._expected.copy() if time.monotonic() > self._expected_by else ()
         missing = dict.fromkeys(late, self._expected_since) | self._last_heard.copy()
         longest = nsmallest(MAX_LISTED, ((heard, index) for index, heard in missing.items()))
         return [absence(index, heard) for heard, index in longest]
 
     def expect(self, indexes: Iterable[int], seconds: float) -> None:
-        """The members of the leader before, which are absent if they have not joined by then."""
+        """Counts these agents, the previous leader's, as absent if they have not joined in that time."""
         self._expected_since, self._expected_by = time.monotonic(), time.monotonic() + seconds
-        self._expected = set(indexes) - self.seated.keys()
+        self._expected = set(indexes) - self.connected.keys()
 
-    def has(self, peer: Participant) -> bool:
-        return self.seated.get(peer.join.index) is peer
+    def add(self, agent: Participant) -> None:
+        self.connected[agent.join.index] = agent
+        self.ready.add(agent)
+        self._expected.discard(agent.join.index)
+        self._last_heard.pop(agent.join.index, None)
 
-    def seat(self, peer: Participant) -> None:
-        self.seated[peer.join.index] = peer
-        self.ready.add(peer)
-        self._expected.discard(peer.join.index)
-        self._last_heard.pop(peer.join.index, None)
-
-    def unseat(self, peer: Participant, last_heard: float) -> None:
-        del self.seated[peer.join.index]
-        self.ready.discard(peer)
-        if not peer.said_goodbye:
-            self._last_heard[peer.join.index] = last_heard
+    def remove(self, agent: Participant, last_heard: float) -> None:
+        del self.connected[agent.join.index]
+        self.ready.discard(agent)
+        if not agent.is_leaving:
+            self._last_heard[agent.join.index] = last_heard
 
 
 class Rendezvous:
-    def __init__(self, seat: LauncherConfig, archive: FencedWriter, roll: Participants) -> None:
-        self._seat, self._archive, self._roll = seat, archive, roll
+    """The rules for joining, and the roster that they rest on. Once closed, it admits no agent."""
+
+    def __init__(self, config: LauncherConfig, writer: FencedWriter, participants: Participants) -> None:
+        self._config, self._writer, self._participants = config, writer, participants
         self._roster = Roster()
-        self._farewell: End | Dismiss | None = None
+        self._last_message: End | Dismiss | None = None
 
     @property
-    def is_shut(self) -> bool:
-        return self._farewell is not None
+    def is_closed(self) -> bool:
+        return self._last_message is not None
 
     def announce_leader(self) -> None:
-        seat, before = self._seat, Roster.load(self._seat.run_dir)
-        if before.identity == seat.identity:
-            self._roll.expect(
-                (index for index in before.pods if 0 < index < seat.members), seat.silence_seconds
-            )
-        self._keep(before.with_leader(seat.identity, seat.pod, seat.address))
+        """Puts this leader's pod and address in the roster, and expects the agents that it lists."""
+        config, before = self._config, Roster.load(self._config.run_dir)
+        if before.identity == config.identity:
+            followers = (index for index in before.pods if 0 < index < config.agent_count)
+            self._participants.expect(followers, config.keep_alive_timeout)
+        self._store(before.with_leader(config.identity, config.pod_uid, config.address))
 
-    def record(self, joins: list[Join]) -> None:
-        self._keep(self._roster.with_holders({join.index: join.pod for join in joins}))
+    def record_pods(self, joins: list[Join]) -> None:
+        """Puts a generation's pods in the roster, which marks those before them as replaced."""
+        self._store(self._roster.with_pods({join.index: join.pod_uid for join in joins}))
 
     def refusal(self, join: Join) -> End | Dismiss | None:
-        if join.identity != self._seat.identity or not 0 <= join.index < self._seat.members:
+        """The reply to an agent that may not join, or None if it may."""
+        if join.identity != self._config.identity or not 0 <= join.index < self._config.agent_count:
             return Dismiss(reason="that leader belongs to another launch", is_final=False)
-        if self._farewell:
-            return _fitted(self._farewell, join)
-        rival = self._roll.seated.get(join.index)
-        if self._roster.has_replaced(join.index, join.pod) or (rival and rival.join.started > join.started):
-            return replaced(join.index)
+        if self._last_message:
+            return _addressed_to(join, self._last_message)
+        holder = self._participants.connected.get(join.index)
+        is_older = holder and holder.join.started > join.started
+        if self._roster.is_replaced(join.index, join.pod_uid) or is_older:
+            return dismiss_as_replaced(join.index)
         return None
 
-    def shut(self, farewell: End | Dismiss) -> None:
-        self._farewell = farewell
-        for peer in self._roll.seated.values():
-            peer.send(_fitted(farewell, peer.join))
+    def close(self, message: End | Dismiss) -> None:
+        """Sends that to every agent, and to any that joins later."""
+        self._last_message = message
+        for agent in self._participants.connected.values():
+            agent.send(_addressed_to(agent.join, message))
 
-    def _keep(self, roster: Roster) -> None:
-        if not self._seat.is_alone and roster != self._roster:
+    def _store(self, roster: Roster) -> None:
+        if not self._config.is_standalone and roster != self._roster:
             self._roster = roster
-            self._archive.keep(roster.store)
+            self._writer.try_write(roster.store)
 
 
-def _fitted(farewell: End | Dismiss, join: Join) -> End | Dismiss:
-    """The leader's own member has no other leader to look for."""
-    is_own = isinstance(farewell, Dismiss) and join.index == 0
-    return farewell.model_copy(update={"is_final": True}) if is_own else farewell
+def _addressed_to(join: Join, message: End | Dismiss) -> End | Dismiss:
+    """Makes a dismissal final for the leader's own agent, which has no other leader to look for."""
+    is_own = isinstance(message, Dismiss) and join.index == 0
+    return message.model_copy(update={"is_final": True}) if is_own else message

@@ -1,174 +1,121 @@
-"""Launchers on the network: members join the leader over WebSockets, and the operator asks for reports."""
+"""Runs the leader: accepts the agents' WebSockets, takes the run's folder, and ticks.
+
+The event loop only moves messages. Every call to the `Leader` goes through one `SerialExecutor`.
+"""
 
 import asyncio
-import os
 import resource
-import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
 from aiohttp import web
-from pydantic.main import IncEx
 
-from kubetron.report import REPORT_PATH, Cause, Fault, Report
+from kubetron.report import Cause, Fault
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.connection import PeerConnection
-from kubetron_trainer.launcher.leader.failure_policy import RunTimeouts
+from kubetron_trainer.launcher.leader.fenced_writer import storage_fault
 from kubetron_trainer.launcher.leader.leader import Leader
 from kubetron_trainer.launcher.leader.rendezvous import Participant
-from kubetron_trainer.launcher.leader.state import storage_fault
+from kubetron_trainer.launcher.leader.timeouts import RunTimeouts
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, Join
+from kubetron_trainer.launcher.report_server import listen, serve_report, write_reports
 from kubetron_trainer.launcher.tasks import SerialExecutor, from_any_thread, in_background
 from kubetron_trainer.storage import ownership
 from kubetron_trainer.storage.atomic import retry_transient
 
-FOLDER_PATIENCE_SECONDS = 600  # a deleted recipe's pods may still be saving
+FOLDER_TIMEOUT_SECONDS = 600  # a deleted recipe's pods may still be saving
+MIN_VOLUME_TIMEOUT_SECONDS = 60
 TICK_SECONDS = 0.5
-SHUTDOWN_SECONDS = 2  # for the members to read the last message
-PIPE_SECONDS = 0.25
-PIPED_FIELDS: dict[str, IncEx | bool] = {
-    "identity": True,
-    "recovering": True,
-    "progress": {"step", "steps", "loss", "step_seconds"},
-}
-LEAST_VOLUME_PATIENCE_SECONDS = 60
 
 
 @asynccontextmanager
-async def lead(seat: LauncherConfig) -> AsyncIterator[tuple[Leader, int]]:
-    """Serves while the context lasts. Gives the leader and its port."""
-    leader, desk = Leader(seat), SerialExecutor()
-    allow_many_connections()
-    join = web.get(JOIN_PATH, partial(_converse, seat, leader, desk))
-    with ExitStack() as held, _listen(seat, seat.leader_port) as listener:
-        async with _serve(listener, lambda: leader.report, join, backlog=max(128, seat.members)):
-            governing = in_background(_govern(seat, leader, desk, held))
-            guarding = in_background(_exit_if_the_volume_hangs(seat, desk))
-            reporting = in_background(_write_reports(seat.report_fd, leader))
+async def serve_leader(config: LauncherConfig) -> AsyncIterator[tuple[Leader, int]]:
+    """Leads the run while the context lasts. Gives the leader and its port."""
+    leader, executor = Leader(config), SerialExecutor()
+    raise_open_file_limit()
+    join = web.get(JOIN_PATH, partial(_serve_agent, config, leader, executor))
+    with ExitStack() as locks, listen(config, config.leader_port) as listener:
+        async with serve_report(listener, lambda: leader.report, join, backlog=max(128, config.agent_count)):
+            ticking = in_background(_start_and_tick(config, leader, executor, locks))
+            guarding = in_background(_exit_if_the_volume_hangs(config, executor))
+            reporting = in_background(write_reports(config.report_fd, lambda: leader.report))
             try:
                 yield leader, listener.getsockname()[1]
             finally:
                 reporting.cancel()
-                governing.cancel()
-                await desk.ask(leader.retire)
+                ticking.cancel()
+                await executor.run(leader.shut_down)
                 guarding.cancel()
 
 
-@asynccontextmanager
-async def answer_for_follower(seat: LauncherConfig, report: Callable[[], Report]) -> AsyncIterator[None]:
-    """Only followers can tell the operator that pod 0 is silent. Training does without it."""
-    listener = None
-    if seat.report_port:
-        with suppress(OSError):
-            listener = _listen(seat, seat.report_port)
-    if listener is None:
-        yield
-        return
-    with listener:
-        async with _serve(listener, report):
-            yield
-
-
-def allow_many_connections() -> None:
-    """The usual soft limit is 1,024 open files."""
+def raise_open_file_limit() -> None:
+    """Allows a connection for each agent. The usual soft limit is 1,024 open files."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-@asynccontextmanager
-async def _serve(
-    listener: socket.socket, report: Callable[[], Report], *routes: web.RouteDef, backlog: int = 128
-) -> AsyncIterator[None]:
-    async def answer(_: web.Request) -> web.Response:
-        return web.json_response(report().to_json())
+async def _serve_agent(
+    config: LauncherConfig, leader: Leader, executor: SerialExecutor, request: web.Request
+) -> web.WebSocketResponse:
+    socket = web.WebSocketResponse(compress=False)
+    await socket.prepare(request)
+    agent = None
+    with PeerConnection(socket, TO_LEADER, config.keep_alive_timeout) as connection:
+        try:
+            async for message in connection:
+                if agent is None and isinstance(message, Join):
+                    agent = Participant(from_any_thread(connection.send), message)
+                if agent:
+                    executor.post(leader.on_message, agent, message)
+        finally:
+            if agent:
+                executor.post(
+                    leader.on_disconnect, agent, connection.last_heard, fell_silent=connection.fell_silent
+                )
+    if connection.fell_silent and request.transport:
+        request.transport.abort()  # a clean close would wait for an answer
+    return socket
 
-    application = web.Application()
-    application.add_routes([web.get(REPORT_PATH, answer), *routes])
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
-    await runner.setup()
-    await web.SockSite(runner, listener, backlog=backlog).start()
+
+async def _start_and_tick(
+    config: LauncherConfig, leader: Leader, executor: SerialExecutor, locks: ExitStack
+) -> None:
+    timeouts = RunTimeouts(config, time.monotonic())
     try:
-        yield
-    finally:
-        await runner.cleanup()
-
-
-def _listen(seat: LauncherConfig, port: int) -> socket.socket:
-    if seat.is_alone:
-        return socket.create_server((seat.leader_host, port))
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("", port))
-
-
-async def _govern(seat: LauncherConfig, leader: Leader, desk: SerialExecutor, held: ExitStack) -> None:
-    deadlines = RunTimeouts(seat, time.monotonic())
-    try:
-        await _take_folder(seat, leader, desk, held)
-        await desk.ask(leader.begin)
+        await _take_folder(config, leader, executor, locks)
+        await executor.run(leader.start)
     except TrainingError as error:
-        desk.post(leader.end, Fault(cause=error.cause, message=str(error)))
+        executor.post(leader.end_run, Fault(cause=error.cause, message=str(error)))
     except OSError as error:
-        desk.post(leader.end, storage_fault(seat, error))
+        executor.post(leader.end_run, storage_fault(config, error))
     while True:
         await asyncio.sleep(TICK_SECONDS)
-        await desk.ask(leader.tick)
-        if fault := deadlines.newly_missed(leader.report.joined, time.monotonic()):
-            desk.post(leader.expire, fault)
+        await executor.run(leader.tick)
+        if fault := timeouts.check(leader.report.joined, time.monotonic()):
+            executor.post(leader.on_timeout, fault)
 
 
-async def _write_reports(pipe: int | None, leader: Leader) -> None:
-    """Writes the progress as JSON Lines. Each is short enough to be written whole or not at all."""
-    if pipe is None:
-        return
-    os.set_blocking(pipe, False)  # a reader that is suspended must not hold up the heartbeats
-    while True:
-        line = leader.report.model_dump_json(include=PIPED_FIELDS, exclude_none=True)
-        with suppress(OSError):
-            os.write(pipe, f"{line}\n".encode())
-        await asyncio.sleep(PIPE_SECONDS)
-
-
-async def _exit_if_the_volume_hangs(seat: LauncherConfig, desk: SerialExecutor) -> None:
-    """Heartbeats would go on and no decision would be made, so the gang would idle for ever."""
-    patience = max(seat.recovery.stall_seconds, LEAST_VOLUME_PATIENCE_SECONDS)
-    await desk.wait_until_stuck(patience)
-    raise TimeoutError(f"{seat.run_dir} has not answered in {patience} s; check its mount on {seat.node}")
-
-
-async def _take_folder(seat: LauncherConfig, leader: Leader, desk: SerialExecutor, held: ExitStack) -> None:
-    deadline = time.monotonic() + (FOLDER_PATIENCE_SECONDS if seat.is_pod else 0)
-    try_lock = partial(retry_transient, ownership.try_lock, seat.run_dir, seat.identity.uid)
-    while (lock := await desk.ask(try_lock)) is None:
-        busy = f"another run is using {seat.run_dir}"
+async def _take_folder(
+    config: LauncherConfig, leader: Leader, executor: SerialExecutor, locks: ExitStack
+) -> None:
+    deadline = time.monotonic() + (FOLDER_TIMEOUT_SECONDS if config.is_pod else 0)
+    try_lock = partial(retry_transient, ownership.try_lock, config.run_dir, config.identity.uid)
+    while (lock := await executor.run(try_lock)) is None:
+        busy = f"another run is using {config.run_dir}"
         if time.monotonic() >= deadline:
             raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {ownership.OTHER_FOLDER}")
-        desk.post(leader.chronicle.warn, f"{busy}; this one waits for it to end")
+        executor.post(leader.tracker.warn, f"{busy}; this one waits for it to end")
         await asyncio.sleep(1)
-    held.enter_context(lock)
-    await desk.ask(partial(retry_transient, ownership.take, seat.run_dir, seat.launch))
+    locks.enter_context(lock)
+    await executor.run(partial(retry_transient, ownership.take, config.run_dir, config.launch))
 
 
-async def _converse(
-    seat: LauncherConfig, leader: Leader, desk: SerialExecutor, request: web.Request
-) -> web.WebSocketResponse:
-    connection = web.WebSocketResponse(compress=False)
-    await connection.prepare(request)
-    peer = None
-    with PeerConnection(connection, TO_LEADER, seat.silence_seconds) as line:
-        try:
-            async for message in line:
-                if peer is None and isinstance(message, Join):
-                    peer = Participant(from_any_thread(line.send), message)
-                if peer:
-                    desk.post(leader.hear, peer, message)
-        finally:
-            if peer:
-                desk.post(leader.lose, peer, line.last_heard, fell_silent=line.fell_silent)
-    if line.fell_silent and request.transport:
-        request.transport.abort()  # a polite close would wait for an answer
-    return connection
+async def _exit_if_the_volume_hangs(config: LauncherConfig, executor: SerialExecutor) -> None:
+    """Otherwise keep-alives would go on and no decision would be made, so the gang would idle for ever."""
+    timeout = max(config.recovery.stall_seconds, MIN_VOLUME_TIMEOUT_SECONDS)
+    await executor.wait_until_stuck(timeout)
+    raise TimeoutError(f"{config.run_dir} has not answered in {timeout} s; check its mount on {config.node}")

@@ -1,0 +1,86 @@
+"""The leader's writes to the run's folder. None is made once another leader has taken over."""
+
+import errno
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from kubetron.report import Cause, Fault, Report
+from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.storage.atomic import retry_transient, write_atomically
+from kubetron_trainer.storage.fence import SupersededError
+from kubetron_trainer.storage.run_dir import RunDir
+
+logger = logging.getLogger(__name__)
+
+
+class FencedWriter:
+    """The leader's claim on a generation, which it checks before every write."""
+
+    def __init__(self, run_dir: RunDir) -> None:
+        self.generation = 0
+        """The one that is open or opens next. 0 while the folder is not this leader's."""
+        self._run_dir = run_dir
+
+    def claim_first(self) -> None:
+        self.generation = retry_transient(self._run_dir.fence.claim_first)
+
+    def claim_next(self) -> None:
+        """Claims the next generation, making room on a full volume. Raises SupersededError."""
+        claim = partial(self._run_dir.fence.claim_after, self.generation)
+        try:
+            self.generation = claim()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # Ahead of the fence only here, where no worker has the room to commit it either.
+            self.try_write(
+                lambda run_dir: run_dir.checkpoints.remove_unfinished(self.generation, even_its_own=True)
+            )
+            self.generation = claim()
+
+    def ensure_newest(self) -> None:
+        """Raises SupersededError if another leader has taken over. A volume in error does not count."""
+        with suppress(OSError):
+            self._run_dir.fence.ensure_newest(self.generation)
+
+    def try_write(self, write: Callable[[RunDir], None]) -> None:
+        """Writes if it can. A full volume is the workers' to report, and the data lives on in memory."""
+        if self.generation:
+            with suppress(OSError, SupersededError):
+                self._run_dir.fence.ensure_newest(self.generation)
+                write(self._run_dir)
+
+    def write_traceback(self, text: str) -> None:
+        self.try_write(lambda run_dir: write_atomically(run_dir.traceback(self.generation), text))
+
+    def remove_unfinished_checkpoints(self) -> None:
+        self.try_write(lambda run_dir: run_dir.checkpoints.remove_unfinished(self.generation))
+
+    def write_result(self, result: Report) -> bool:
+        """Writes result.json, and returns whether it could.
+
+        Raises SupersededError: a stale leader's result would end its successor's run.
+        """
+
+        def write() -> None:
+            self._run_dir.fence.ensure_newest(self.generation)
+            self._run_dir.write_result(result)
+
+        if not self.generation:
+            return False
+        try:
+            retry_transient(write)
+        except OSError as error:
+            logger.error("cannot write to %s: %s", self._run_dir, error)
+            return False
+        return True
+
+
+def storage_fault(config: LauncherConfig, error: OSError) -> Fault:
+    """The fault of a leader that cannot write to the run's folder."""
+    fix = f"the volume needs room, and must be writable by user {os.getuid()}"
+    message = f"cannot write to {config.run_dir}: {error}; {fix}"
+    return Fault(cause=Cause.STORAGE_ERROR, message=message, node=config.node)
