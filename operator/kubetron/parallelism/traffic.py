@@ -86,14 +86,13 @@ def flows(recipe: Recipe, trained: Sequence[DeviceParameters]) -> Iterator[Flow]
 def layer_counts(recipe: Recipe) -> tuple[list[int], list[int]]:
     """For each pipeline rank: its layers, MTP layers included, and the MoE layers among them."""
     moe, ranks = recipe.model.moe, recipe.parallelism.pipeline
-    layers, moe_layers, before = [0] * ranks, [0] * ranks, 0
+    layers, moe_layers, dense_left = [0] * ranks, [0] * ranks, moe.dense_layers
     for index, stage in enumerate(stages(recipe)):
         count = stage.count("t") + stage.count("m")
         layers[index % ranks] += count
-        if moe.experts:
-            moe_layers[index % ranks] += min(count, max(0, before + count - moe.dense_layers))
-        before += count
-    return layers, moe_layers
+        moe_layers[index % ranks] += max(0, count - dense_left) if dense_left > 0 else count
+        dense_left -= count
+    return layers, moe_layers if moe.experts else [0] * ranks
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ def rank_parameters(recipe: Recipe, pipeline_rank: int) -> int:
 
 def rank_adapter_parameters(recipe: Recipe, pipeline_rank: int) -> int:
     """What one device of that pipeline rank holds of the adapter."""
+    if not recipe.peft.is_on:
+        return 0
     layers = sum(stage.count("t") for stage in stages_of_rank(recipe, pipeline_rank))
     return layers * _adapters_of_a_layer(recipe, _sharding(recipe))
 

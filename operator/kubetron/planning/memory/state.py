@@ -39,7 +39,8 @@ class RankContents:
 
 def rank_contents(shapes: Shapes, rank: int) -> RankContents:
     """What one device of that pipeline rank holds."""
-    recipe, moe_layers = shapes.recipe, layer_counts(shapes.recipe)[1][rank]
+    recipe = shapes.recipe
+    moe_layers = layer_counts(recipe)[1][rank] if shapes.model.moe.experts else 0
     own, adapters = rank_parameters(recipe, rank), rank_adapter_parameters(recipe, rank)
     experts = sum(layer.local_parameters(shapes.sharding) for layer in shapes.linears.routed_experts)
     return RankContents(

@@ -93,8 +93,7 @@ class SearchSpace:
         model, ranks = self.recipe.model, outline.pipeline
         if "pipeline_layout" in self.pinned or ranks == 1 or ranks * chunks > model.layers + 2:
             return [outline.pipeline_layout]
-        tail = _tail_cost(model, self.recipe.training.sequence_length)
-        return ["auto", split_by_cost(model.layers, model.mtp.layers, tail, ranks, chunks)]
+        return ["auto", split_by_cost(model.layers, model.mtp.layers, self._tail, ranks, chunks)]
 
     @cached_property
     def recompute_levels(self) -> list[list[RecomputeLevel]]:
@@ -125,6 +124,10 @@ class SearchSpace:
 
     def _free[T](self, name: str, choices: Iterable[T]) -> list[T]:
         return [getattr(self.given, name)] if name in self.pinned else list(choices)
+
+    @cached_property
+    def _tail(self) -> float:
+        return _tail_cost(self.recipe.model, self.recipe.training.sequence_length)
 
     @cached_property
     def _pinned_stages(self) -> int:

@@ -25,7 +25,7 @@ def stage_works(device: DeviceCosts) -> list[Work]:
         key = stage, dense_count
         if key not in known:
             work = _layers(device, dense, dense_count, moe, count - dense_count)
-            work += Work(launches=SCHEDULE_LAUNCHES)
+            work.launches += SCHEDULE_LAUNCHES
             if model.traits.has_retrieval:
                 work += _retrieval(device)
             known[key] = _paced_by_host(device, work + _embedding_and_loss(device, stage, moe))
@@ -63,7 +63,9 @@ def _recomputed_layers(device: DeviceCosts, count: int) -> int:
 
 
 def _layers(device: DeviceCosts, dense: Work, dense_count: int, moe: Work, moe_count: int) -> Work:
-    work = dense * dense_count + moe * moe_count
+    work = moe * moe_count
+    if dense_count:
+        work += dense * dense_count
     again = _recomputed_layers(device, dense_count + moe_count)
     if not again:
         return work
