@@ -13,13 +13,13 @@ from pydantic import ConfigDict, Field
 
 from kubetron.recipe import yaml_io
 from kubetron.recipe.base import Json, Section
+from kubetron.recipe.pod_contract import RECIPE_FILE
 from kubetron.recipe.resolve import Basis
 from kubetron.recipe.schema.runtime import BackendName, Level
 from kubetron.recipe.schema.spec import API_VERSION, RECIPE_KIND, Recipe
 from kubetron.report import Identity
 
 LAUNCH_FILE = "launch.json"
-RECIPE_FILE = "recipe.yaml"
 
 
 def digest(value: object) -> str:

@@ -3,6 +3,7 @@
 CONTAINER = "trainer"
 LAUNCH_MOUNT = "/etc/kubetron"
 STORAGE_MOUNT = "/runs"
+RECIPE_FILE = "recipe.yaml"  # in a run's folder
 
 NODE_RANK_VARIABLE = "KUBETRON_NODE_RANK"
 NODE_NAME_VARIABLE = "KUBETRON_NODE_NAME"

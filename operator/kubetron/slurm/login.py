@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
-from kubetron.recipe.launch import RECIPE_FILE
+from kubetron.recipe.pod_contract import RECIPE_FILE
 from kubetron.slurm.quoting import for_bash, words_for_bash
 
 NO_SBATCH = "there is no sbatch; name a login node of Slurm with --host"

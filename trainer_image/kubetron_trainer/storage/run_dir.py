@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kubetron.recipe.launch import RECIPE_FILE
-from kubetron.recipe.pod_contract import STORAGE_MOUNT
+from kubetron.recipe.pod_contract import RECIPE_FILE, STORAGE_MOUNT
 from kubetron.report import Identity, Report
 from kubetron_trainer.storage.atomic import write_atomically
 from kubetron_trainer.storage.checkpoint_store import CheckpointStore

@@ -18,7 +18,8 @@ from kubetron.manifests.pod import default_variables
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.storage import GIB
 from kubetron.recipe.defaults import NO_HISTORY, History
-from kubetron.recipe.launch import RECIPE_FILE, Launch, spec_of
+from kubetron.recipe.launch import Launch, spec_of
+from kubetron.recipe.pod_contract import RECIPE_FILE
 from kubetron.recipe.schema.spec import Recipe
 
 TRAINING_BYTES_PER_PARAMETER = 16  # weights, gradients and Adam's moments, before any activation
