@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import resource
+from contextlib import ExitStack
 from dataclasses import replace
 from urllib.request import urlopen
 
@@ -13,8 +14,8 @@ import psutil
 from kubetron.report import Report
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.main import run
-from kubetron_trainer.ports import free_port
 from kubetron_trainer.storage.run_dir import RunDir
+from tests.support.ports import reserved_port
 from tests.support.recipes import OWNER, ROOT, launch_of, tiny
 from tests.support.waiting import wait_for
 
@@ -31,8 +32,12 @@ class Gang:
     def __init__(self, root):
         self.root, self.folder, self.processes = root, root / "run", []
         self.script, self.spec, self.owner = {}, tiny(resources={"nodes": 2}), OWNER
-        self.port = free_port()
+        self._ports = ExitStack()
+        self.port = self.reserve_port()
         self.module = "tests.launcher.scripted_worker"
+
+    def reserve_port(self):
+        return self._ports.enter_context(reserved_port())
 
     def start(self, index, **changes):
         launch = launch_of(self.spec, owner=self.owner)
@@ -83,6 +88,7 @@ class Gang:
         for process in self.processes:
             process.kill()
             process.join()
+        self._ports.close()
 
     @property
     def result(self):

@@ -10,7 +10,6 @@ import pytest
 from kubetron.report import Cause, Outcome
 from kubetron_trainer.launcher.leader import server
 from kubetron_trainer.launcher.leader.fenced_writer import FencedWriter
-from kubetron_trainer.ports import free_port
 from tests.launcher.gang import is_gone
 from tests.support.waiting import wait_for
 
@@ -44,7 +43,7 @@ def test_a_silent_pod_is_named_and_free_and_stops_by_itself_once_it_is_replaced(
 
 
 def test_followers_report_a_silent_leader_which_gives_way_to_the_next(gang):
-    gang.script, port = {"1/*": "train"}, free_port()
+    gang.script, port = {"1/*": "train"}, gang.reserve_port()
     old, follower = gang.start(0), gang.start(1, report_port=port)
     worker, _ = gang.worker(1, 1), gang.worker(1, 0)
     wait_for(lambda: gang.report().kept_seconds == 3)
@@ -63,7 +62,7 @@ def test_a_leader_that_is_cut_off_stops_its_workers_and_itself_once_the_volume_s
     gang.spec["resources"]["nodes"] = 1
     (stale,) = gang.start_all({"1/*": "train", "2/*": "train"})
     worker = gang.worker(1, 0)
-    gang.start(0, leader_port=free_port())
+    gang.start(0, leader_port=gang.reserve_port())
     assert gang.finish(stale) == [143]
     assert is_gone(worker["pid"])
     gang.worker(2, 0)

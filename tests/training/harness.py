@@ -12,10 +12,10 @@ from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.report import Progress
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.ports import free_port
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.worker import train
 from tests.support import metrics
+from tests.support.ports import reserved_port
 
 PATIENCE_SECONDS = 240
 
@@ -123,22 +123,12 @@ def in_worker(function, *args):
 
 def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_method="forkserver"):
     folder.mkdir(parents=True, exist_ok=True)
-    generation = RunDir(folder).fence.claim_first()
-    port = free_port()
-    calls = [
-        (
-            _rank,
-            (
-                WorkerContext(recipe, RunDir(folder), generation, rank, rank, ranks),
-                port,
-                stop or {},
-                before,
-                work,
-            ),
-        )
-        for rank in range(ranks)
-    ]
-    results, channels = zip(*_gather(calls, start_method), strict=True)
+    run_dir = RunDir(folder)
+    generation = run_dir.fence.claim_first()
+    contexts = [WorkerContext(recipe, run_dir, generation, rank, rank, ranks) for rank in range(ranks)]
+    with reserved_port() as port:
+        calls = [(_rank, (ctx, port, stop or {}, before, work)) for ctx in contexts]
+        results, channels = zip(*_gather(calls, start_method), strict=True)
     return Run(folder, list(results), list(channels))
 
 
@@ -155,7 +145,7 @@ def _rank(ctx, port, stop, before, work):
 def _gather(calls, start_method):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     context = multiprocessing.get_context(start_method)
-    context.set_forkserver_preload(["kubetron_trainer.preload"])
+    context.set_forkserver_preload(["tests.training.preload"])
     pipes = [context.Pipe() for _ in calls]
     processes = [
         context.Process(target=_answer, args=(theirs, *call))
