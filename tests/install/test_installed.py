@@ -6,13 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from contextlib import contextmanager
 
 import pytest
 
 from kubetron.recipe import yaml_io
 from tests.support.metrics import read_metrics
 from tests.support.recipes import EXAMPLE, ROOT, resource, tiny
+from tests.support.viewer import KUBETRON
 from tests.support.waiting import wait_for
 
 
@@ -38,34 +39,35 @@ def git_url(scratch):
     return f"git+{repository.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_trains_the_example(source, tmp_path):
-    environment = tmp_path / "environment"
+@contextmanager
+def installed(requirement, scratch):
+    """The folder of its commands."""
+    environment = scratch / "environment"
     call("uv", "venv", "--quiet", "--python", sys.executable, environment)
     pins = ["--constraint", ROOT / "constraints.txt"]
-    call(
-        "uv",
-        "pip",
-        "install",
-        "--quiet",
-        "--python",
-        environment,
-        *pins,
-        f"kubetron[trainer] @ {source(tmp_path)}",
-    )
-    shutil.copy(EXAMPLE, tmp_path)
     try:
-        assert "llama3_8b" in call(environment / "bin/kubectl-kubetron", "presets", cwd=tmp_path)
-        call(
-            environment / "bin/kubetron",
-            "run",
-            EXAMPLE.name,
-            "--output=run",
-            "--set=training.steps=12",
-            cwd=tmp_path,
-        )
+        call("uv", "pip", "install", "--quiet", "--python", environment, *pins, requirement)
+        yield environment / "bin"
     finally:
         shutil.rmtree(environment)
+
+
+def test_a_copy_from_git_plans_the_example_without_the_trainer_extra(tmp_path):
+    shutil.copy(EXAMPLE, tmp_path)
+    with installed(f"kubetron @ {git_url(tmp_path)}", tmp_path) as commands:
+        assert "llama3_8b" in call(commands / "kubectl-kubetron", "presets", cwd=tmp_path)
+        plan = ["plan", EXAMPLE.name, "--output=json"]
+        expected = call(KUBETRON, *plan, cwd=tmp_path)
+        assert call(commands / "kubetron", *plan, cwd=tmp_path) == expected
+
+
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.long)])
+def test_an_installed_copy_trains_the_example(source, tmp_path):
+    shutil.copy(EXAMPLE, tmp_path)
+    with installed(f"kubetron[trainer] @ {source(tmp_path)}", tmp_path) as commands:
+        assert "llama3_8b" in call(commands / "kubectl-kubetron", "presets", cwd=tmp_path)
+        train = ["run", EXAMPLE.name, "--output=run", "--set=training.steps=12"]
+        call(commands / "kubetron", *train, cwd=tmp_path)
     metrics = read_metrics(tmp_path / "run")
     assert metrics[12]["loss"] < metrics[1]["loss"] - 1
     assert json.loads((tmp_path / "run/result.json").read_text())["outcome"] == "Succeeded"
@@ -73,7 +75,7 @@ def test_an_installed_copy_trains_the_example(source, tmp_path):
 
 def start_run(folder, spec):
     (folder / "given.yaml").write_text(yaml_io.dump_all([resource(spec)]))
-    command = [Path(sys.executable).with_name("kubetron"), "run", "given.yaml", "--output=a $(run)"]
+    command = [KUBETRON, "run", "given.yaml", "--output=a $(run)"]
     return subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True, start_new_session=True)
 
 
