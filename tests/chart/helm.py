@@ -36,7 +36,7 @@ class Chart:
 
     def render(self, values: Object | None = None, namespace: str = "kubetron") -> list[Object]:
         manifests = self.helm("template", "--namespace", namespace, "release", values=values)
-        return [document for document in yaml.safe_load_all(manifests) if document]
+        return [document for document in yaml.load_all(manifests, yaml.CSafeLoader) if document]
 
     def one(self, kind: str, values: Object | None = None) -> Object:
         (found,) = (document for document in self.render(values) if document["kind"] == kind)
