@@ -19,11 +19,12 @@ from tests.support.ports import reserved_port
 
 PATIENCE_SECONDS = 240
 
+# A run costs what its layers do, so it has the fewest that can be mistaken for each other.
 # 200 tokens are padded to 256 at TP 2 and to 512 at TP 4, where two ranks hold nothing but padding.
 TINY = {
     "resources": {"device": "cpu"},
     "model": {
-        "layers": 4,
+        "layers": 2,
         "hiddenSize": 32,
         "ffnHiddenSize": 48,
         "attentionHeads": 4,
@@ -39,7 +40,6 @@ TINY = {
 # The bias moves fast enough to change the routing within a step.
 EXPERTS = {
     "model": {
-        "layers": 2,
         "moe": {
             "experts": 4,
             "topK": 2,

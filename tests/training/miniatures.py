@@ -1,11 +1,13 @@
 """Changes that give the tiny model the architecture of a larger one."""
 
+DEEP = {"model": {"layers": 4}}  # one for each stage of an interleaved pipeline
 QWEN = {"model": {"qkNorm": True, "headDim": 16}}
 MIXTRAL = {"model": {"moe": {"experts": 4, "topK": 2, "auxLossScale": 0.1, "zLossScale": 0.01}}}
 LATENT = {"model": {"kvHeads": 4, "mla": {"kvRank": 12, "ropeHeadDim": 4, "valueHeadDim": 6}}}
 # The weights of the small losses, and the bias's step, are large enough for a fault in them to show.
 DEEPSEEK = {
     "model": {
+        "layers": 3,  # a dense one, and two with experts
         "kvHeads": 4,
         "normEpsilon": 1e-6,
         "rope": {"scaling": {"type": "yarn", "factor": 40, "originalContext": 64, "mscale": 0.707}},
@@ -47,6 +49,11 @@ RETRO = {
     "training": {"microBatchSize": 2},
     "evaluation": {"everySteps": 2, "batches": 1},
 }
+
+
+def depth_for(*changes):
+    """A pipeline has several layers on each rank."""
+    return DEEP if any("pipeline" in change.get("parallelism", {}) for change in changes) else {}
 
 
 def moe(**settings):

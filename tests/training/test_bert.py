@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.vocabulary import CLS, MASK, SEP, write_wordpiece
 from tests.training.harness import RankError, difference, in_worker, recipe_of, run, run_recipe
+from tests.training.miniatures import depth_for
 from tests.training.test_text import open_here
 
 STYLES = ["huggingface", "megatron"]
@@ -56,7 +57,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("style", STYLES)
 def test_each_layout_matches_one_rank(style, layout, baseline, tmp_path):
     ranks, changes = LAYOUTS[layout]
-    gap = difference(run(tmp_path, bert(style), changes, ranks=ranks), baseline(bert(style)))
+    model = bert(style), depth_for(changes)
+    gap = difference(run(tmp_path, *model, changes, ranks=ranks), baseline(*model))
     print(f"gap to one rank: {gap:.1e}")
     assert gap < 1e-4
 

@@ -4,7 +4,7 @@ import pytest
 
 from kubetron.report import SavedCheckpoint
 from tests.training.harness import difference, run
-from tests.training.miniatures import DEEPSEEK, LATENT, MIXTRAL, QWEN, moe, split
+from tests.training.miniatures import DEEPSEEK, LATENT, MIXTRAL, QWEN, depth_for, moe, split
 from tests.training.plain_loop import initial_model
 
 TOLERANCE = 1e-4
@@ -66,7 +66,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_matches_the_single_rank(name, baseline, tmp_path):
     model, ranks, *changes = LAYOUTS[name]
-    parallel, single = run(tmp_path, COMMON, model, *changes, ranks=ranks), baseline(COMMON, model)
+    shared = COMMON, model, depth_for(*changes)
+    parallel, single = run(tmp_path, *shared, *changes, ranks=ranks), baseline(*shared)
     gap = difference(parallel, single)
     print(f"gap of {name}: {gap:.1e}")
     assert gap < TOLERANCE

@@ -11,6 +11,7 @@ from kubetron.report import Activity, Cause, SavedCheckpoint
 from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, run
+from tests.training.miniatures import DEEP
 
 EVERY_STEP = {"checkpoint": {"everySteps": 1, "keepLast": 1, "async": False}}
 
@@ -132,5 +133,5 @@ def test_a_steadily_slower_rank_is_named_once(layout, tmp_path):
 
 def test_a_stage_with_more_layers_is_not_slow(tmp_path):
     uneven = {"parallelism": {"pipeline": 2, "pipelineLayout": "Et|tttL"}}
-    finished = run(tmp_path, uneven, ranks=2, before=partial(pace_attention, [1, 1]))
+    finished = run(tmp_path, DEEP, uneven, ranks=2, before=partial(pace_attention, [1, 1]))
     assert [channel.warnings for channel in finished.channels] == [[], []]

@@ -4,6 +4,7 @@ import pytest
 
 from kubetron.report import Progress
 from tests.training.harness import EXPERTS, difference, run
+from tests.training.miniatures import DEEP
 
 TOLERANCE = 1e-4
 EVALUATED = {"evaluation": {"everySteps": 2, "batches": 2}}
@@ -25,8 +26,8 @@ def sharded(**sizes):
 
 
 LAYOUTS = {
-    "fsdp2": (2, [], [sharded()]),
-    "fsdp-cp2-tied-recomputed": (2, [TIED], [sharded(context=2), RECOMPUTED]),
+    "fsdp2": (2, [DEEP], [sharded()]),
+    "fsdp-cp2-tied-recomputed": (2, [DEEP, TIED], [sharded(context=2), RECOMPUTED]),
     "fsdp2-tp2-sp": (4, [], [sharded(tensor=2, sequence=True)]),
     "fsdp-deepseek-tp2-ep2": (4, [EXPERTS, DEEPSEEK], [sharded(tensor=2, expert=2, expertTensor=1)]),
 }

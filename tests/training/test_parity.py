@@ -6,6 +6,7 @@ import pytest
 
 from kubetron.rules import check
 from tests.training.harness import difference, recipe_of, run
+from tests.training.miniatures import DEEP, depth_for, split
 
 TOLERANCE = 1e-4
 EVALUATED = {"evaluation": {"everySteps": 2, "batches": 2}}
@@ -13,10 +14,6 @@ OVERLAP = {"communication": {"overlapGradReduce": True, "overlapParamGather": Tr
 INTERLEAVED = {"parallelism": {"pipeline": 2, "virtualPipeline": 2}}
 TIED = {"model": {"tiedEmbeddings": True}}
 BF16 = {"training": {"precision": "bf16"}}
-
-
-def split(**sizes):
-    return {"parallelism": sizes}
 
 
 def recompute(**settings):
@@ -46,8 +43,9 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_matches_the_single_rank(name, baseline, tmp_path):
     ranks, *changes = LAYOUTS[name]
-    parallel = run(tmp_path, EVALUATED, *changes, ranks=ranks)
-    gap = difference(parallel, baseline(EVALUATED))
+    depth = depth_for(*changes)
+    parallel = run(tmp_path, EVALUATED, depth, *changes, ranks=ranks)
+    gap = difference(parallel, baseline(EVALUATED, depth))
     print(f"gap of {name}: {gap:.1e}")
     assert gap < TOLERANCE
     assert parallel.results == [True] * ranks
@@ -55,7 +53,7 @@ def test_a_layout_matches_the_single_rank(name, baseline, tmp_path):
 
 @pytest.mark.parametrize(("ranks", "changes"), [(2, [split(pipeline=2)]), (4, [INTERLEAVED, OVERLAP])])
 def test_tied_embeddings_stay_tied_across_a_pipeline(ranks, changes, baseline, tmp_path):
-    assert difference(run(tmp_path, TIED, *changes, ranks=ranks), baseline(TIED)) < TOLERANCE
+    assert difference(run(tmp_path, DEEP, TIED, *changes, ranks=ranks), baseline(DEEP, TIED)) < TOLERANCE
 
 
 def test_layernorm_and_gelu_match_under_sequence_parallelism(baseline, tmp_path):
@@ -93,8 +91,8 @@ def test_another_seed_gives_another_run(baseline, tmp_path):
 )
 def test_recomputing_changes_nothing_even_with_dropout(settings, baseline, tmp_path):
     dropout = {"model": {"hiddenDropout": 0.1, "attentionDropout": 0.1}}
-    assert difference(run(tmp_path, dropout, settings), baseline(dropout)) < 1e-6
-    assert difference(baseline(dropout), baseline()) > 100 * TOLERANCE
+    assert difference(run(tmp_path, DEEP, dropout, settings), baseline(DEEP, dropout)) < 1e-6
+    assert difference(baseline(DEEP, dropout), baseline(DEEP)) > 100 * TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -129,4 +127,5 @@ def batch_pipeline_sends(ctx):
 
 def test_batched_sends_would_spoil_an_interleaved_pipeline(baseline, tmp_path):
     """So `pp2-vp2` above fails without the setting that turns them off."""
-    assert difference(run(tmp_path, INTERLEAVED, ranks=2, before=batch_pipeline_sends), baseline()) > 0.1
+    batched = run(tmp_path, DEEP, INTERLEAVED, ranks=2, before=batch_pipeline_sends)
+    assert difference(batched, baseline(DEEP)) > 0.1

@@ -13,6 +13,7 @@ from kubetron.rules import check, passthrough
 from tests.support.recipes import ROOT
 from tests.training import megatron_kinds
 from tests.training.harness import RankError, difference, in_worker, recipe_of, run
+from tests.training.miniatures import DEEP
 
 ON_GPU = {"resources": {"device": "H100"}, "training": {"precision": "bf16"}}
 HALF = {"training": {"steps": 2}}
@@ -145,7 +146,7 @@ def test_tuning_changes_no_number(baseline, tmp_path):
         "parallelism": {"pipeline": 2, "virtualPipeline": 2},
         **transformer(microbatch_group_size_per_vp_stage=4, overlap_p2p_comm_warmup_flush=True),
     }
-    assert difference(run(tmp_path / "pipeline", grouped, ranks=2), baseline()) < 1e-4
+    assert difference(run(tmp_path / "pipeline", DEEP, grouped, ranks=2), baseline(DEEP)) < 1e-4
 
 
 def test_a_checkpoint_is_not_loaded_into_another_architecture(tmp_path):

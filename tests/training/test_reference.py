@@ -5,7 +5,7 @@ import math
 import pytest
 
 from tests.training.harness import run
-from tests.training.miniatures import DEEPSEEK, MIXTRAL, QWEN, moe
+from tests.training.miniatures import DEEP, DEEPSEEK, MIXTRAL, QWEN, moe
 from tests.training.plain_loop import initial_model, initial_weights, train_plainly
 from tests.training.twins import twin
 
@@ -90,7 +90,7 @@ def weight_spreads(ctx, channel):
 
 
 def test_initial_weights_have_the_asked_spread_scaled_down_on_residual_projections(tmp_path):
-    (spreads,) = run(tmp_path, {"model": {"vocabSize": 256}}, work=weight_spreads).results
+    (spreads,) = run(tmp_path, DEEP, {"model": {"vocabSize": 256}}, work=weight_spreads).results
     matrices = {name: spread for name, spread in spreads.items() if "layernorm" not in name}
     for name, (deviation, _) in matrices.items():
         is_residual = "linear_proj" in name or "linear_fc2" in name

@@ -7,16 +7,13 @@ import pytest
 from kubetron.report import Progress, SavedCheckpoint
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import EXPERTS, difference, run
+from tests.training.miniatures import DEEP, split
 
 HALF = {"training": {"steps": 2}}
 BF16 = {"training": {"precision": "bf16"}}
 PLAIN_OPTIMIZER = {"optimizer": {"distributed": False}}
 OVERLAP = {"communication": {"overlapGradReduce": True, "overlapParamGather": True}}
 DROPOUT = {"model": {"hiddenDropout": 0.1, "attentionDropout": 0.1}}
-
-
-def split(**sizes):
-    return {"parallelism": sizes}
 
 
 def test_resume_is_exact_with_dropout_across_epochs_when_steps_is_raised(tmp_path):
@@ -66,13 +63,13 @@ def test_a_checkpoint_resumes_at_other_layouts_and_with_either_optimizer(baselin
         (1, []),
     ]
     for steps, (ranks, changes) in enumerate(journey, start=1):
-        resumed = run(tmp_path, tied, *changes, {"training": {"steps": steps}}, ranks=ranks)
+        resumed = run(tmp_path, DEEP, tied, *changes, {"training": {"steps": steps}}, ranks=ranks)
         assert resumed.told(Progress)[0].step == steps - 1
-    assert difference(resumed, baseline(tied, {"training": {"steps": len(journey)}})) < 1e-4
+    assert difference(resumed, baseline(DEEP, tied, {"training": {"steps": len(journey)}})) < 1e-4
 
 
 def test_optimizer_state_survives_padded_buckets_that_are_cut_in_mid_row(baseline, tmp_path):
-    batch = {"training": {"globalBatchSize": 3}}
+    batch = DEEP | {"training": {"globalBatchSize": 3}}
     run(tmp_path, batch, HALF, OVERLAP, {"megatron": {"ddp": {"bucket_size": 2000}}}, ranks=3)
     assert difference(run(tmp_path, batch), baseline(batch)) < 1e-4
 
