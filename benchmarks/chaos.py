@@ -30,7 +30,7 @@ def let_suspects_be_left(run: EndlessRun) -> None:
     """A pod that is being moved off a faulty node cannot be struck. With no room elsewhere, it stays."""
     run.advance(1)
     fault_log = FaultLog.model_validate_json(RunDir(run.folder).faults.read_bytes())
-    suspects, end = fault_log.suspects(Recovery()), time.monotonic() + MOVING_SECONDS
+    suspects, end = fault_log.suspect_nodes(Recovery()), time.monotonic() + MOVING_SECONDS
     run.wait(lambda: time.monotonic() > end or not {*map(node_of, run.gang)}.intersection(suspects))
 
 

@@ -13,7 +13,7 @@ from random import Random
 from published import InexpressibleError, rows
 from published_times import recipe_as_run
 
-from kubetron.planning.prepare import prepare
+from kubetron.planning.prepare import prepare_launch
 from kubetron.planning.search.layout import summary
 from kubetron.planning.time import estimate_step
 from kubetron.recipe.base import Json
@@ -33,7 +33,7 @@ SIZES = ("tensor", "pipeline", "virtualPipeline", "context", "expert", "expertTe
 
 
 def planned(spec: Json, basis: Basis | None = None, labels: list[dict[str, str]] | None = None) -> Recipe:
-    return prepare(OWNER, spec, basis or find_basis(spec, {}), node_labels=labels or ()).recipe
+    return prepare_launch(OWNER, spec, basis or find_basis(spec, {}), node_labels=labels or ()).recipe
 
 
 def show(name: str, theirs: Recipe, ours: Recipe) -> float:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import aiohttp
 import psutil
 
-from kubetron.planning.prepare import prepare
+from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.resolve import find_basis
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
@@ -107,7 +107,9 @@ async def simulate_agents(config: LauncherConfig, port: int) -> AsyncIterator[Si
 
 
 def leader_config(folder: Path, agent_count: int) -> LauncherConfig:
-    launch = prepare(Owner(name="crowd", namespace="benchmark", uid="crowd"), SPEC, find_basis(SPEC, {}))
+    launch = prepare_launch(
+        Owner(name="crowd", namespace="benchmark", uid="crowd"), SPEC, find_basis(SPEC, {})
+    )
     return replace(
         LauncherConfig.standalone(launch, folder), agent_count=agent_count, is_pod=True, pod_uid="pod-0"
     )

@@ -9,7 +9,7 @@ from turns import Clock
 from kubetron.parallelism.grid import microbatches
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.contract import WorkerContext
-from kubetron_trainer.device import claim_device
+from kubetron_trainer.device import select_device
 
 # The baseline at its fastest: it logs, checks and evaluates nothing.
 UNBURDENED = """--log-interval 1000000 --no-check-for-nan-in-loss-and-grad --rerun-mode disabled
@@ -46,7 +46,7 @@ class Dataset:
 
 
 def megatron_loop(ctx: WorkerContext, clock: Clock) -> None:
-    device = claim_device(ctx)  # before Megatron is imported
+    device = select_device(ctx)  # before Megatron is imported
 
     import torch
     from megatron.core.enums import ModelType
@@ -54,8 +54,9 @@ def megatron_loop(ctx: WorkerContext, clock: Clock) -> None:
     from megatron.training.argument_utils import pretrain_cfg_container_from_args
     from megatron.training.arguments import parse_and_validate_args
 
+    from kubetron_trainer.data_formats import mock_splits
     from kubetron_trainer.families.gpt import model as gpt
-    from kubetron_trainer.families.registry import family_of, mock_splits
+    from kubetron_trainer.families.registry import family_of
     from kubetron_trainer.kernels.select import choose_kernels
     from kubetron_trainer.models.build import bare_chunks
     from kubetron_trainer.models.config import transformer_config
@@ -82,7 +83,7 @@ def megatron_loop(ctx: WorkerContext, clock: Clock) -> None:
         if next(passes) % passes_a_step == 0:
             clock.tick(losses)
         batch = {name: rows.to(device, non_blocking=True) for name, rows in next(batches).items()}
-        output, sum_loss = gpt.forward_step(iter([batch]), chunk)
+        output, sum_loss = gpt.gpt_forward_step(iter([batch]), chunk)
 
         def loss(per_token):
             total, tokens, report = sum_loss(per_token)

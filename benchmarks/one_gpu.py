@@ -60,7 +60,7 @@ def transformers_loop(ctx: WorkerContext, clock: Clock) -> None:
     import torch
     from transformers import LlamaForCausalLM
 
-    from kubetron_trainer.families.registry import mock_splits
+    from kubetron_trainer.data_formats import mock_splits
 
     recipe, device = ctx.recipe, "cuda" if clock.on_gpu else "cpu"
     adam, size, passes = recipe.optimizer, recipe.training.global_batch_size, microbatches(recipe)

@@ -21,7 +21,7 @@ import numpy as np
 import psutil
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
-from kubetron.recipe.preparation import Indexing
+from kubetron.recipe.tool_requests import RetroIndexRequest
 from kubetron_trainer.families.retro.indexer import build, search, workspace
 from kubetron_trainer.families.retro.indexer.embedding import load_encoder
 
@@ -50,7 +50,7 @@ def write_text(path: Path, chunks: int) -> None:
             file.write(json.dumps({"text": " ".join(words[at] for at in drawn)}) + "\n")
 
 
-def measure(corpus: Path, settings: Indexing) -> tuple[Counter, object, float]:
+def measure(corpus: Path, settings: RetroIndexRequest) -> tuple[Counter, object, float]:
     """CPU seconds by stage, the manifest, and the most memory that was added to that of the encoder."""
     seconds, encoder, process = Counter(), load_encoder(settings), psutil.Process()
 
@@ -90,7 +90,7 @@ def main() -> None:
         write_models(folder := Path(name))
         for chunks in (arguments.chunks, 10 * arguments.chunks):
             write_text(corpus := folder / f"{chunks}.jsonl", chunks)
-            settings = Indexing(
+            settings = RetroIndexRequest(
                 output=str(folder / str(chunks)),
                 tokenizer={"type": "gpt2", "path": name},
                 textField="text",

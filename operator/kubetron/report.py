@@ -96,13 +96,13 @@ class Cause(StrEnum):
     DEADLINE_EXCEEDED = "DeadlineExceeded"
 
     @property
-    def is_free(self) -> bool:
+    def is_exempt_from_budget(self) -> bool:
         """Whether it is not the run's doing, and so is not charged to recovery.maxRestarts."""
         return self in (Cause.POD_LOST, Cause.NODE_LOST, Cause.INTERRUPTED)
 
     @property
     def is_retried(self) -> bool:
-        return self.is_free or self in (
+        return self.is_exempt_from_budget or self in (
             Cause.WORKER_ERROR,
             Cause.WORKER_KILLED,
             Cause.STALLED,
@@ -221,7 +221,7 @@ class Report(VersionedRecord):
 type Point = tuple[int, float]
 
 
-def points_of(curve: str | None) -> list[Point]:
+def parse_loss_curve(curve: str | None) -> list[Point]:
     """The points of a loss curve. It comes from a user's image, so what is no point is passed over."""
     points: dict[int, float] = {}
     for pair in (curve or "").split():
@@ -231,9 +231,9 @@ def points_of(curve: str | None) -> list[Point]:
     return sorted((step, loss) for step, loss in points.items() if math.isfinite(loss))
 
 
-def extended(curve: str | None, step: int, loss: float | None) -> str | None:
+def append_loss_point(curve: str | None, step: int, loss: float | None) -> str | None:
     """A loss curve that ends at `step`, so a run that has gone back forgets the steps that it lost."""
-    points = [point for point in points_of(curve) if point[0] < step]
+    points = [point for point in parse_loss_curve(curve) if point[0] < step]
     if loss is not None:
         points.append((step, loss))
     while len(points) > MAX_POINTS:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from kubetron.report import points_of
+from kubetron.report import parse_loss_curve
 from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, restart_operator
 from tests.support.metrics import read_curve, read_log, read_metrics
 from tests.support.recipes import example_spec, tiny
@@ -63,7 +63,7 @@ def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken,
     assert {("Normal", "Training"), ("Normal", "Completed")} <= set(run.events)
     assert [event for event in run.events if event[0] == "Warning"] == []
 
-    points, viewer = points_of(status["progress"]["lossCurve"]), Viewer(namespace, tmp_path)
+    points, viewer = parse_loss_curve(status["progress"]["lossCurve"]), Viewer(namespace, tmp_path)
     assert (len(points) > 1, points[-1][0]) == (True, 100)
     assert [loss for _, loss in points] == pytest.approx([losses[step - 1] for step, _ in points], rel=1e-4)
     assert "\nstep 100/100  loss" in viewer.ask("logs", "unbroken").stdout

@@ -13,7 +13,7 @@ import psutil
 
 from kubetron.report import Report
 from kubetron_trainer.launcher.config import LauncherConfig
-from kubetron_trainer.launcher.main import run
+from kubetron_trainer.launcher.main import start_launcher
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.ports import reserved_port
 from tests.support.recipes import OWNER, ROOT, launch_of, tiny
@@ -25,7 +25,7 @@ def _pod(config, script):
     os.environ.update(SCRIPT=json.dumps(script), PYTHONPATH=str(ROOT), LAUNCHER=str(os.getpid()))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os._exit(run(config))
+    os._exit(start_launcher(config))
 
 
 class Gang:

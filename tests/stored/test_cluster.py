@@ -6,8 +6,8 @@ from datetime import datetime
 
 import pytest
 
-from kubetron.controller.policy.admission import admit, is_unedited
 from kubetron.controller.policy.decide import decide
+from kubetron.controller.policy.launch_check import is_unedited, resolve_launch
 from kubetron.controller.policy.observation import LaunchCheck, Observation
 from kubetron.controller.queue.store import ReservationStore
 from kubetron.manifests.placers.base import PlacerContext
@@ -40,7 +40,7 @@ def test_a_launch_gives_the_same_objects(stored):
 def test_the_recipe_gives_the_same_launch_and_hash(stored):
     """As when its ConfigMap is lost."""
     resource, profile = RecipeResource.of(stored["recipe"]), read_json(CLUSTER / "profile.json")
-    launch = admit(resource, None, profile, ["jobset", "pytorchjob", "job"])
+    launch = resolve_launch(resource, None, profile, ["jobset", "pytorchjob", "job"])
     assert launch.hash == stored["recipe"]["status"]["launch"]["hash"]
     assert launch.serialize() == frozen_text(stored)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kubetron.planning.prepare import prepare
+from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe import yaml_io
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.merge import merge
@@ -56,7 +56,7 @@ def resource(spec, name="first"):
 
 
 def launch_of(spec, profile=None, owner=OWNER, **options):
-    return prepare(owner, spec, find_basis(spec, profile or {}), **options)
+    return prepare_launch(owner, spec, find_basis(spec, profile or {}), **options)
 
 
 def recipe_of(spec, profile=None, **options):

@@ -11,8 +11,8 @@ from kubetron_trainer.checkpoints.load import load_checkpoint
 from kubetron_trainer.checkpoints.save import CheckpointSaver
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.kernels.select import choose_kernels
-from kubetron_trainer.storage.checkpoint_store import TrainState
 from kubetron_trainer.storage.run_dir import RunDir
+from kubetron_trainer.storage.train_state import TrainState
 from kubetron_trainer.training.engine import Engine
 from tests.support.recipes import recipe_of
 from tests.te.ranks import rank_of

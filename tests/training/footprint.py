@@ -80,7 +80,7 @@ def start_rank(recipe, pipeline_rank):
     from kubetron.parallelism.grid import Grid
     from kubetron.recipe.features import without_droppable_options
     from kubetron_trainer import quiet
-    from kubetron_trainer.families.registry import mock_splits, open_loader
+    from kubetron_trainer.data_formats import mock_splits, open_loader
 
     quiet.hide_noise()
     from kubetron_trainer.distributed import initialize_model_parallel

@@ -1,7 +1,7 @@
 """What a model computes, here and in transformers, and its export by the command."""
 
 from kubetron.recipe import yaml_io
-from kubetron.recipe.schema.finetune import ExportRequest
+from kubetron.recipe.tool_requests import ExportRequest
 
 
 def logits_in_transformers(*folders):

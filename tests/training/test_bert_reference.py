@@ -30,8 +30,8 @@ def as_transformers(ours, model):
 def compare(ctx, channel):
     import torch
 
+    from kubetron_trainer.data_formats import mock_splits, open_loader
     from kubetron_trainer.distributed import Communicator
-    from kubetron_trainer.families.registry import mock_splits, open_loader
     from kubetron_trainer.kernels.local import TorchKernels
     from kubetron_trainer.training.engine import Engine
 

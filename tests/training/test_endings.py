@@ -12,7 +12,7 @@ TESTED = {"evaluation": {"everySteps": 4, "batches": 2, "testBatches": 2}}
 
 
 def saved_steps(folder):
-    return sorted(checkpoint.step for checkpoint in RunDir(folder).checkpoints.survey())
+    return sorted(checkpoint.step for checkpoint in RunDir(folder).checkpoints.scan())
 
 
 def test_the_test_split_is_evaluated_once_the_last_step_is_saved(baseline, tmp_path):

@@ -39,7 +39,7 @@ def test_405b_reaches_megatron_with_transformer_engine_and_its_fusions():
         "bf16": True,
         "apply_rope_fusion": True,
         "bias_activation_fusion": True,
-        "cross_entropy_loss_fusion": False,  # the loss is kernels/loss.py's
+        "cross_entropy_loss_fusion": False,  # the loss is kernels/cross_entropy.py's
         "gradient_accumulation_fusion": False,  # Apex is not here
         "tensor_model_parallel_size": 8,
         "sequence_parallel": True,
@@ -112,7 +112,7 @@ def test_the_flex_dispatcher_is_refused_in_an_image_without_deepep():
 
 
 def last_mock_batch(recipe):
-    from kubetron_trainer.families.registry import mock_splits
+    from kubetron_trainer.data_formats import mock_splits
 
     samples, size = mock_splits(recipe).train, recipe.training.global_batch_size
     tokens = [samples[recipe.training.steps * size - row - 1]["tokens"] for row in range(size)]

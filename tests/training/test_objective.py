@@ -63,7 +63,7 @@ def balance_loss(logits, settings, tokens_together):
 def train_by_definition(ctx, channel):
     import torch
 
-    from kubetron_trainer.families.registry import mock_splits
+    from kubetron_trainer.data_formats import mock_splits
 
     recipe, ours = ctx.recipe, initial_weights(ctx)
     model, training, settings = recipe.model, recipe.training, recipe.model.moe

@@ -29,9 +29,9 @@ def test_the_list_of_fields_is_that_of_the_installed_megatron():
 
 @pytest.mark.parametrize("section", megatron.SECTIONS)
 def test_the_policy_speaks_only_of_fields_and_needs_that_exist(section):
-    config = megatron.config(section)
+    config = megatron.policy_for(section)
     assert set(config.architecture) <= set(config.open) <= set(config.kinds)
-    assert [name for name in config.open if config.controller(name)] == []
+    assert [name for name in config.open if config.controlling_field(name)] == []
     needs = {need for needs in config.open.values() for need in needs}
     assert needs <= set(passthrough._conditions(recipe_of()))
     for patterns in (*config.controlled.values(), *config.refused.values()):
@@ -47,7 +47,7 @@ def names_that_fields_decide(recipe):
 def test_no_name_that_a_field_decides_is_open():
     decided = in_worker(names_that_fields_decide, recipe_of(base={"preset": "deepseek_v3"}))
     assert "kv_lora_rank" in decided
-    assert decided & set(megatron.config("transformer").open) == set()
+    assert decided & set(megatron.policy_for("transformer").open) == set()
 
 
 def configured(recipe, names):
@@ -158,4 +158,6 @@ def test_a_checkpoint_is_not_loaded_into_another_architecture(tmp_path):
 
 def test_the_manual_lists_every_name_that_may_be_set():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "megatron.md").read_text()))
-    assert {name for section in megatron.SECTIONS for name in megatron.config(section).open} - listed == set()
+    assert {
+        name for section in megatron.SECTIONS for name in megatron.policy_for(section).open
+    } - listed == set()

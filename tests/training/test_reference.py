@@ -58,7 +58,7 @@ def test_a_model_gives_the_logits_of_transformers(name, tmp_path):
 def train_reference(ctx, channel):
     import torch
 
-    from kubetron_trainer.families.registry import mock_splits
+    from kubetron_trainer.data_formats import mock_splits
 
     recipe = ctx.recipe
     llama, samples = twin(recipe.model, initial_weights(ctx)), mock_splits(recipe).train

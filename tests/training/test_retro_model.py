@@ -93,7 +93,7 @@ def test_with_no_neighbors_at_all_the_decoder_alone_learns(precision, tmp_path):
 def train_reference(ctx, channel):
     import torch
 
-    from kubetron_trainer.families.registry import mock_splits
+    from kubetron_trainer.data_formats import mock_splits
     from tests.training.retro_reference import PlainRetro
 
     recipe = ctx.recipe

@@ -107,8 +107,8 @@ def test_text_has_epochs_too(tmp_path):
 def shapes(ctx, channel):
     import torch
 
+    from kubetron_trainer.data_formats import open_loader, open_splits
     from kubetron_trainer.distributed import Communicator
-    from kubetron_trainer.families.registry import open_loader, open_splits
 
     comm = Communicator(ctx, torch.device("cpu"))
     batches = open_loader(open_splits(ctx, comm.decide_on_rank_0).train, ctx.recipe, comm.device)

@@ -37,7 +37,7 @@ def write(path, content):
 
 
 def open_here(recipe, folder):
-    from kubetron_trainer.families.registry import open_splits
+    from kubetron_trainer.data_formats import open_splits
 
     return open_splits(WorkerContext(recipe, RunDir(folder), 1, 0, 0, 1), lambda decide: decide())
 

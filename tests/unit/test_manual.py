@@ -16,9 +16,9 @@ from kubetron.cli.inputs.overrides import combine_overrides
 from kubetron.objects.status import Reason
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.merge import merge
+from kubetron.recipe.parsing import parse_section
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.recipe.validation import validate
 from kubetron.report import Cause
 from tests.support.manual import PAGES, blocks, commands
 from tests.support.recipes import ROOT, at_path, example_spec, launch_of, tiny
@@ -110,7 +110,9 @@ def check_value(parameter, value):
         assert value in choices
     if "--set" in parameter.opts:
         shown = [text for text in value or () if not PLACEHOLDER.fullmatch(text.rpartition("=")[2])]
-        validate(Recipe, merge(tiny(), combine_overrides([text for text in shown if text != "path=value"])))
+        parse_section(
+            Recipe, merge(tiny(), combine_overrides([text for text in shown if text != "path=value"]))
+        )
 
 
 @pytest.mark.parametrize("words", [w for w in commands("helm") if "helm/kubetron" in w], ids=" ".join)

@@ -22,7 +22,7 @@ GPU_LIBRARIES = ("transformer_engine", "apex", "amp_C", "flash_attn", "nvidia_re
 MIN_CORES_PER_WORKER = 2  # a container may have been given most of its cores on another socket
 
 
-def claim_device(ctx: WorkerContext) -> "torch.device":
+def select_device(ctx: WorkerContext) -> "torch.device":
     """Makes the device that the recipe asks for this rank's current one, and returns it."""
     resources = ctx.recipe.resources
     if not resources.on_gpu:

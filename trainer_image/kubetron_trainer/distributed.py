@@ -105,7 +105,7 @@ def initialize_model_parallel(grid: Grid, timeout_minutes: int = 60) -> None:
 
 
 def collective_timeout_minutes(recovery: Recovery) -> int:
-    """Longer than any deadline that ranks spend in a collective: the launcher must find a stall first."""
+    """The process groups' timeout. It exceeds every deadline, so that the launcher finds a stall first."""
     limits = recovery.deadlines
     longest = max(recovery.stall_seconds, *limits.model_dump(exclude={"data", "download"}).values())
     return min(math.ceil(longest / 60) + SPARE_MINUTES, RANK_0_TIMEOUT // timedelta(minutes=1))

@@ -29,7 +29,7 @@ def cache_for(run_dir: RunDir) -> Path | None:
 
     Elsewhere, or given HF_HUB_CACHE, it is None, which stands for the hub library's own.
     """
-    is_shared = run_dir.is_on_claim and "HF_HUB_CACHE" not in os.environ
+    is_shared = run_dir.is_on_pvc and "HF_HUB_CACHE" not in os.environ
     return Path(STORAGE_MOUNT, _SHARED_CACHE) if is_shared else None
 
 

@@ -9,7 +9,7 @@ from importlib import import_module
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
-from kubetron_trainer.device import bind_to_numa_node, claim_device, stay_on_cpu
+from kubetron_trainer.device import bind_to_numa_node, select_device, stay_on_cpu
 from kubetron_trainer.errors import TrainingError
 
 OUT_OF_MEMORY_ADVICE = (
@@ -17,7 +17,7 @@ OUT_OF_MEMORY_ADVICE = (
     "or raise parallelism.tensor, pipeline or context"
 )
 SLOW_IMPORTS = (
-    "kubetron_trainer.training.setup",
+    "kubetron_trainer.training.run",
     # torch and Megatron import these in the middle of the first step or save.
     "torch._dynamo",
     "torch.distributed.checkpoint",
@@ -59,13 +59,13 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     if ctx.rank == 0:
         channel.send(Activity.STARTING)
     quiet.hide_noise()
-    device = claim_device(ctx)
+    device = select_device(ctx)
 
-    from kubetron_trainer.training.setup import run
+    from kubetron_trainer.training.run import run_rank
 
     bind_to_numa_node(device)
     with _wrap_out_of_memory(), ctx.run_dir.checkpoints.counting_failed_loads(ctx.generation):
-        return run(ctx, channel, device)
+        return run_rank(ctx, channel, device)
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""The operator: a thin shell of kopf and API calls around the pure `admit` and `decide`."""
+"""The operator: a thin shell of kopf and API calls around the pure `policy`."""

@@ -17,9 +17,9 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.kube.leader_election import LeaderElection
 from kubetron.controller.kube.workqueue import WorkQueue
+from kubetron.controller.launches import LaunchStore
 from kubetron.controller.metrics import IS_LEADER, QUEUE_DEPTH, REGISTRY, serve_metrics
-from kubetron.controller.observe.launches import LaunchStore
-from kubetron.controller.observe.placement import PlacementObserver
+from kubetron.controller.observe.placement import SchedulerClient
 from kubetron.controller.observe.reports import ReportClient
 from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.controller.queue.store import ReservationStore
@@ -59,7 +59,7 @@ class Manager:
             self._cache, ReservationStore(api, settings.watch), notify=self._queue.add
         )
         self._launches = LaunchStore(api, self._cache, settings.polled_from)
-        placement = PlacementObserver(api, self._cache, self._scheduler)
+        placement = SchedulerClient(api, self._cache, self._scheduler)
         self._reconciler = Reconciler(
             api, self._cache, self._launches, reports, placement, settings.progress_seconds
         )

@@ -13,9 +13,9 @@ from http import HTTPStatus
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.events import WarningIndex, record_event
+from kubetron.controller.launches import LaunchStore
 from kubetron.controller.observe.diagnostics import gather_diagnostics, unready_since
-from kubetron.controller.observe.launches import LaunchStore
-from kubetron.controller.observe.placement import PlacementObserver
+from kubetron.controller.observe.placement import SchedulerClient
 from kubetron.controller.observe.reports import ReportClient
 from kubetron.controller.policy.decide import Decision, decide
 from kubetron.controller.policy.observation import Action, Observation
@@ -53,7 +53,7 @@ class Reconciler:
         cache: Cache,
         launches: LaunchStore,
         reports: ReportClient,
-        placement: PlacementObserver,
+        placement: SchedulerClient,
         progress_seconds: int,
     ) -> None:
         self._api, self._cache, self._launches, self._reports = api, cache, launches, reports
@@ -93,14 +93,14 @@ class Reconciler:
 
     async def _observe(self, resource: RecipeResource) -> Observation:
         uid = resource.owner.uid
-        admission = await self._launches.check_and_freeze(resource)
+        launch_check = await self._launches.check_and_freeze(resource)
         workload = await self._workload(resource)
         pods = self._cache.pods_of(uid)
         leader, follower = (None, None) if resource.status.has_ended else await self._reports.poll(pods)
         unready = await unready_since(self._api, self._nodes_not_known_ready(pods))
         seen = Observation(
             resource,
-            admission,
+            launch_check,
             now(),
             workload,
             pods,
@@ -112,7 +112,7 @@ class Reconciler:
             nodes=self._cache.nodes,
             progress_seconds=self._progress_seconds,
         )
-        if (launch := admission.in_force) and not resource.status.has_ended:
+        if (launch := launch_check.in_force) and not resource.status.has_ended:
             seen = replace(seen, excluded_nodes=await self._placement.excluded_nodes(seen, launch))
             if workload and seen.placer and seen.has_current_workload:
                 diagnostics = await gather_diagnostics(
@@ -140,7 +140,7 @@ class Reconciler:
 
     async def _start(self, seen: Observation) -> Decision | None:
         """Creates the launch's objects. Returns another decision if the cluster refuses."""
-        launch = seen.admission.in_force
+        launch = seen.launch_check.in_force
         assert launch is not None
         context = PlacerContext(seen.resource.labels, list(self._cache.nodes.values()), seen.excluded_nodes)
         objects = await self._launches.render(launch, context)
@@ -149,10 +149,10 @@ class Reconciler:
         try:
             await self._launches.start(launch, objects, has_checkpoint=bool(seen.resource.status.checkpoint))
         except RefusedError as error:
-            return decide(replace(seen, obstacle=error.why))
+            return decide(replace(seen, start_blocker=error.why))
         except ApiError as error:  # a webhook that is down, say: the status must tell, and the nodes go free
             why = StatusReason(Reason.CREATE_FAILED, f"cannot start the run: {error}")
-            return decide(replace(seen, obstacle=why))
+            return decide(replace(seen, start_blocker=why))
         return None
 
     async def _write_status(self, resource: RecipeResource, decision: Decision) -> RecipeResource:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from kubetron.huggingface.architectures.registry import ARCHITECTURES, architecture_for
 from kubetron.huggingface.comparison import mismatches
 from kubetron.recipe.base import Json
+from kubetron.recipe.parsing import parse_section
 from kubetron.recipe.problems import RecipeError, either
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.recipe.validation import validate
 
 
 class ConfigError(Exception):
@@ -48,7 +48,7 @@ def read_config(config: Json) -> HfConfig:
     architecture = ARCHITECTURES[model_type]
     config = architecture.defaults | config
     try:
-        model = validate(Model, architecture.read_config(config))
+        model = parse_section(Model, architecture.read_config(config))
         return HfConfig(model, list(architecture.unsupported(config)))
     except KeyError as error:
         raise ConfigError(f"has no {error.args[0]}") from None
@@ -64,7 +64,7 @@ def write_config(model: Model, context: int) -> Json:
     return architecture_for(model).write_config(model, context)
 
 
-def obstacles(recipe: Recipe) -> Iterator[str]:
+def export_blockers(recipe: Recipe) -> Iterator[str]:
     """What an export would get wrong, found by writing its config and reading that back."""
     model = architecture_for(recipe.model).exported(recipe.model)
     read_back = read_config(write_config(model, recipe.training.sequence_length))
@@ -76,7 +76,7 @@ def obstacles(recipe: Recipe) -> Iterator[str]:
 
 
 def why_not_exportable(recipe: Recipe) -> str | None:
-    """The `obstacles` in one sentence, or None if there are none."""
-    if found := list(obstacles(recipe)):
+    """The `export_blockers` in one sentence, or None if there are none."""
+    if found := list(export_blockers(recipe)):
         return f"transformers' {architecture_for(recipe.model).model_type} cannot hold {', '.join(found)}"
     return None

@@ -55,7 +55,7 @@ class Repository:
                 raise HubRefusedError(f"{name} is not in the cache; unset HF_HUB_OFFLINE, or give a folder")
             snapshot = Path(config).parent
             return cls(name, cls.in_folder(snapshot).files, snapshot.name, cache)
-        with asking_for(name):
+        with wrap_hub_errors(name):
             info = HfApi().model_info(name, revision=revision or "main", timeout=_TIMEOUT_SECONDS)
         return cls(name, frozenset(file.rfilename for file in info.siblings or []), info.sha, cache)
 
@@ -70,7 +70,7 @@ class Repository:
             return Path(self.name, file)
         from huggingface_hub import hf_hub_download
 
-        with asking_for(self.name):
+        with wrap_hub_errors(self.name):
             return Path(hf_hub_download(self.name, file, revision=self.commit, cache_dir=self.cache))
 
 
@@ -102,7 +102,8 @@ def open_repository(name: str, revision: str | None, root: Path, cache: Path | N
 
 
 @contextmanager
-def asking_for(name: str, token_field: str = TOKEN_FIELD) -> Iterator[None]:
+def wrap_hub_errors(name: str, token_field: str = TOKEN_FIELD) -> Iterator[None]:
+    """Turns the hub library's errors about `name` into ours, with a fix and without the token."""
     from huggingface_hub import get_token
 
     token, setting = get_token(), f"{token_field} (outside a cluster, HF_TOKEN)"

@@ -75,7 +75,7 @@ def stacked_axes(key: str) -> int:
     return len(_STACKED.findall(key))
 
 
-def numbered(key: str, offsets: Sequence[int]) -> str:
+def layer_key(key: str, offsets: Sequence[int]) -> str:
     """The key of one layer's or expert's tensor, which lies at `offsets` under a checkpoint's key."""
     numbers = iter(offsets)
     return _STACKED.sub(lambda _: f"{next(numbers)}.", key)

@@ -37,7 +37,7 @@ class Kind:
 
 RECIPE = Kind(API_VERSION, RECIPE_KIND)
 PROFILE = Kind(API_VERSION, PROFILE_KIND)
-CLAIM = Kind("v1", "PersistentVolumeClaim")
+PVC = Kind("v1", "PersistentVolumeClaim")
 CONFIG_MAP = Kind("v1", "ConfigMap")
 EVENT = Kind("v1", "Event")
 NAMESPACE = Kind("v1", "Namespace")

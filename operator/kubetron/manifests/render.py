@@ -59,7 +59,7 @@ def _claim(launch: Launch) -> Json:
     }
     if storage.storage_class_name is not None:
         spec["storageClassName"] = storage.storage_class_name
-    return kinds.CLAIM.new(
+    return kinds.PVC.new(
         {"name": names.claim_name(launch), "namespace": owner.namespace, "labels": labels}, spec=spec
     )
 

@@ -47,22 +47,22 @@ class Grid:
         return cls(recipe.resources.devices, *dense, sizes.expert, sizes.expert_tensor)
 
     @property
-    def replica(self) -> int:
+    def model_parallel_size(self) -> int:
         """The devices that work on one micro-batch."""
         return self.tensor * self.context * self.pipeline
 
     @property
     def data(self) -> int:
-        return self.world // self.replica
+        return self.world // self.model_parallel_size
 
     @property
-    def expert_replica(self) -> int:
+    def expert_model_parallel_size(self) -> int:
         """The devices that hold one copy of the experts."""
         return self.expert_tensor * self.expert * self.pipeline
 
     @property
     def expert_data(self) -> int:
-        return self.world // self.expert_replica
+        return self.world // self.expert_model_parallel_size
 
     def groups(self, dimension: Dimension) -> list[range]:
         """The process groups of a dimension: each is the ranks that differ in it alone."""

@@ -109,13 +109,13 @@ def slice_sizes(recipe: Recipe, levels: Sequence[Level], limits: Sequence[Limit]
         )
         for depth in range(1, len(levels) + 2)
     ]
-    while len(depths := [depth for depth, size in layers(sizes) if size < pods]) > MAX_SLICE_LAYERS:
+    while len(depths := [depth for depth, size in slice_levels(sizes) if size < pods]) > MAX_SLICE_LAYERS:
         wide, narrow = depths[:2]  # the wide slices then keep to the narrow level, which is only stricter
         sizes[wide : narrow + 1] = [sizes[wide]] * (narrow + 1 - wide)
     return tuple(sizes)
 
 
-def layers(sizes: Sequence[int]) -> list[tuple[int, int]]:
+def slice_levels(sizes: Sequence[int]) -> list[tuple[int, int]]:
     """The layers of slices: the depths and sizes that imply the rest, widest first."""
     steps = enumerate(pairwise([*sizes, 1]))
     return [(depth, size) for depth, (size, inner) in steps if depth and size > inner]

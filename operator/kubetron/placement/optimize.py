@@ -112,7 +112,7 @@ def anneal(assignment: PodAssignment, partitions: Sequence[Blocks]) -> None:
             _cool(assignment, moves, temperature, work // len(ROUNDS))
 
 
-def tidy(assignment: PodAssignment) -> None:
+def defragment(assignment: PodAssignment) -> None:
     """At no higher cost, leaves large free domains whole and puts pods in an order that is easy to read."""
     for depth in range(1, assignment.tree.depth + 1):
         _tighten(assignment, depth)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.score import PlacementScore, assess, crossing_bytes
-from kubetron.placement.slots import survey
+from kubetron.placement.slots import find_free_slots
 from kubetron.placement.solver import Shortage, place
 from kubetron.recipe.base import Json
 
@@ -37,6 +37,8 @@ def preview(demand: Demand, cluster: Cluster) -> Preview | Shortage:
         return placement
     by_name = {node.name: node for node in cluster.nodes}
     nodes = [by_name[name] for name in placement.nodes]
-    free = {node.name for slots in survey(demand, cluster, [], []).pools.values() for node, _ in slots}
+    free = {
+        node.name for slots in find_free_slots(demand, cluster, [], []).pools.values() for node, _ in slots
+    }
     score = assess(demand.recipe, demand.levels, nodes)
     return Preview(demand, cluster, nodes, free, score, crossing_bytes(demand.graph, demand.levels, nodes))

@@ -10,7 +10,7 @@ from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand, TrafficGraph
 from kubetron.placement.optimize import cost_of
 from kubetron.placement.packing import hard_limits
-from kubetron.placement.solver import PoolSolver, counted
+from kubetron.placement.solver import PoolSolver, pluralize
 from kubetron.placement.topology import path
 from kubetron.recipe.schema.runtime import Level, level_names
 from kubetron.recipe.schema.spec import Recipe
@@ -53,12 +53,12 @@ def assess(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> Pl
     nvlink = next((depth for depth, level in enumerate(levels, 1) if level.nvlink), len(levels) + 1)
     if count := _wider(depths["tensor"], nvlink):
         warnings.append(
-            f"tensor parallelism crosses the network in {counted(count, 'group')}, which is far slower"
+            f"tensor parallelism crosses the network in {pluralize(count, 'group')}, which is far slower"
             " than NVLink; lower parallelism.tensor, or keep it within an NVLink level of the topology"
         )
     for axis, level in recipe.scheduling.keep_within.limits.items():
         if count := _wider(depths[axis], names.index(level)):
-            warnings.append(f"keepWithin {{{axis}: {level}}} is broken by {counted(count, 'group')}")
+            warnings.append(f"keepWithin {{{axis}: {level}}} is broken by {pluralize(count, 'group')}")
     widths = {axis: len(levels) + 1 - min(found, default=len(levels) + 1) for axis, found in depths.items()}
     return PlacementScore(dimensions, warnings, _is_order_lost(recipe, levels, nodes, widths))
 

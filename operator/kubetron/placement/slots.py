@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from kubetron.placement.cluster import HOST_PORT, Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.topology import natural
+from kubetron.placement.topology import natural_sort_key
 from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.spec import Recipe
@@ -20,7 +20,7 @@ type Slots = list[tuple[Node, int]]
 
 
 @dataclass(frozen=True)
-class Survey:
+class FreeSlots:
     """The free slots that a run's pods could take, and how many nodes each reason rules out."""
 
     pools: dict[str, Slots]
@@ -40,7 +40,9 @@ def eligible(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
     ]
 
 
-def survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> Survey:
+def find_free_slots(
+    demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]
+) -> FreeSlots:
     """Finds the free slots for a run's pods. The answer is cached and shared: do not change it.
 
     `fixed` has the node of each pod that is placed already.
@@ -54,7 +56,7 @@ def survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Colle
     )
     if question not in cluster.surveys:
         cluster.surveys[question] = _survey(demand, cluster, (), ())
-    found: Survey = cluster.surveys[question]
+    found: FreeSlots = cluster.surveys[question]
     return found
 
 
@@ -73,7 +75,7 @@ def spread(slots: Slots, pods: int, holding: Mapping[str, int]) -> list[Slots]:
 
     A second choice, for keepWithin's sake, leaves open which nodes take the last round.
     """
-    slots = sorted(slots, key=lambda slot: natural(slot[0].name))
+    slots = sorted(slots, key=lambda slot: natural_sort_key(slot[0].name))
 
     def up_to(most: int) -> Slots:
         return [(node, max(0, min(room, most - holding.get(node.name, 0)))) for node, room in slots]
@@ -88,8 +90,8 @@ def spread(slots: Slots, pods: int, holding: Mapping[str, int]) -> list[Slots]:
     return [even, up_to(rounds)]
 
 
-def _survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> Survey:
-    found = Survey({}, Counter())
+def _survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> FreeSlots:
+    found = FreeSlots({}, Counter())
     taken, avoided = {node.name for node in fixed}, set(avoid)
     kinds = {gpu_kind(demand.recipe, node) for node in fixed if node.allocatable}
     too_small = _too_small(demand, cluster)

@@ -15,9 +15,9 @@ from kubetron.parallelism.groups import Limit, blocks
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.initial import InitialPlacement, place_replacements, pod_orders
-from kubetron.placement.optimize import PodAssignment, anneal, tidy
+from kubetron.placement.optimize import PodAssignment, anneal, defragment
 from kubetron.placement.packing import Nesting, Packing, hard_limits
-from kubetron.placement.slots import Slots, Survey, spread, survey, total
+from kubetron.placement.slots import FreeSlots, Slots, find_free_slots, spread, total
 from kubetron.placement.topology import Tree
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.runtime import level_names
@@ -57,7 +57,7 @@ def find_shortage(
 ) -> Shortage | None:
     """The shortage that `place` would find, without its search."""
     if not (fixed or hard_limits(demand)):  # then room is all that counts, and no tree need be built
-        room = survey(demand, cluster, [], avoid)
+        room = find_free_slots(demand, cluster, [], avoid)
         is_enough = any(total(slots) >= demand.pods for slots in room.pools.values())
         return None if is_enough else _too_few_nodes(demand, room, demand.pods)
     found = _pool_solvers(demand, cluster, fixed, avoid)
@@ -123,7 +123,7 @@ class PoolSolver:
         if not is_quick:
             units = [found for found in (*nesting.blocks, *groups) if len(found[0]) > 1]
             anneal(assignment, [found for at, found in enumerate(units) if found not in units[:at]])
-            tidy(assignment)
+            defragment(assignment)
         nodes = [tree.node_at[slot].name for slot in assignment.slots]
         return Solution(tree.depth - depth, assignment.cost, len(tree.codes), nodes)
 
@@ -140,7 +140,7 @@ class PoolSolver:
         yield 0, hard
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     """The number with its noun, such as "1 node" or "2 nodes"."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
@@ -151,7 +151,7 @@ def _pool_solvers(
     """One for each kind of GPU on which the run fits."""
     known = {node.name: node for node in cluster.nodes} if fixed else {}
     held = {pod: known.get(name) or Node(name) for pod, name in fixed.items()}
-    found, wanted = survey(demand, cluster, list(held.values()), avoid), demand.pods - len(fixed)
+    found, wanted = find_free_slots(demand, cluster, list(held.values()), avoid), demand.pods - len(fixed)
     pools = [slots for _, slots in sorted(found.pools.items()) if total(slots) >= wanted] if wanted else [[]]
     if not pools:
         return _too_few_nodes(demand, found, wanted)
@@ -164,17 +164,17 @@ def _pool_solvers(
     return solvers or _broken_limits(tries[-1])
 
 
-def _too_few_nodes(demand: Demand, survey: Survey, wanted: int) -> Shortage:
+def _too_few_nodes(demand: Demand, survey: FreeSlots, wanted: int) -> Shortage:
     kind, slots = max(sorted(survey.pools.items()), key=lambda pool: total(pool[1]), default=("", []))
     resources, room = demand.recipe.resources, total(slots)
     count = demand.requests.get(resources.resource_name or "", 0) // ONE
-    devices = counted(count, "free GPU") if resources.on_gpu else f"{count} free {resources.resource_name}"
+    devices = pluralize(count, "free GPU") if resources.on_gpu else f"{count} free {resources.resource_name}"
     if count and room == len(slots):
         have = "none has" if not room else "1 has" if room == 1 else f"{room} have"
-        message = f"needs {counted(wanted, 'node')} with {devices}, {have} {'it' if count == 1 else 'them'}"
+        message = f"needs {pluralize(wanted, 'node')} with {devices}, {have} {'it' if count == 1 else 'them'}"
     else:
         each = f" with {devices} each" if count else ""
-        message = f"needs room for {counted(wanted, 'pod')}{each}, there is room for {room}"
+        message = f"needs room for {pluralize(wanted, 'pod')}{each}, there is room for {room}"
     reasons = survey.ruled_out.copy()
     if others := sum(map(len, survey.pools.values())) - len(slots):
         reasons[f"with another kind of GPU than {kind or 'the unlabeled'}"] = others
@@ -189,7 +189,7 @@ def _broken_limits(solver: PoolSolver) -> Shortage:
     limits = next(([limit] for limit in limits if not solver.can_keep([limit])), limits)
     named = " with ".join(_limit_text(demand, limit) for limit in limits)
     if solver.fixed:
-        wanted = counted(demand.pods - len(solver.fixed), "pod")
+        wanted = pluralize(demand.pods - len(solver.fixed), "pod")
         return Shortage(f"keepWithin cannot be met: {named} leaves no room for {wanted} beside the others")
     nesting, depth = Nesting.of(demand, limits), min(depth for _, depth in limits)
     size, level = nesting.block_sizes[depth], level_names(demand.levels)[depth]
@@ -197,7 +197,7 @@ def _broken_limits(solver: PoolSolver) -> Shortage:
         most = solver.tree.largest[depth]
         arithmetic = f"room for {size} pods in one {level}, and the most that one has is {most}"
     else:
-        groups, fitting = counted(demand.pods // size, "group"), solver.room(nesting) // size
+        groups, fitting = pluralize(demand.pods // size, "group"), solver.room(nesting) // size
         arithmetic = f"room for {groups} of {size} pods, each in one {level}, and there is room for {fitting}"
     labels = [level.node_label for level in demand.levels[depth - 1 : depth]]
     bare = sum(label not in node.labels for label in labels for node, _ in solver.slots)

@@ -96,13 +96,13 @@ class Tree:
             self.node_at += [domain] * members[0][1]
         else:
             named = [(name, list(inner)) for name, inner in groupby(members, lambda member: member[0][depth])]
-            for index, (name, inner) in enumerate(sorted(named, key=lambda pair: natural(pair[0]))):
+            for index, (name, inner) in enumerate(sorted(named, key=lambda pair: natural_sort_key(pair[0]))):
                 child = Domain(name, depth + 1, domain.code | index << self.shifts[depth + 1], domain)
                 domain.children.append(self._grow(child, inner))
         domain.slots = range(first, len(self.node_at))
         return domain
 
 
-def natural(name: str) -> tuple[int, str]:
+def natural_sort_key(name: str) -> tuple[int, str]:
     """A sort key that puts node-2 before node-10."""
     return len(name), name

@@ -22,7 +22,7 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 
 
-class PlannedStage(Record):
+class PlannedRank(Record):
     """One pipeline rank, with all of its chunks."""
 
     layers: list[int]
@@ -67,7 +67,7 @@ class Plan(Speed):
     data_parallel: int
     microbatches: int
     pipeline_layout: str
-    stages: list[PlannedStage]
+    stages: list[PlannedRank]
     tokens_per_step: int
     tokens: int
     checkpoint_bytes: int
@@ -137,9 +137,9 @@ def _runner_up(recipe: Recipe, chosen: Recipe, gpu: PlannedHardware) -> RunnerUp
     )
 
 
-def _stage(recipe: Recipe, rank: int, memory: Memory) -> PlannedStage:
+def _stage(recipe: Recipe, rank: int, memory: Memory) -> PlannedRank:
     chunks = stages_of_rank(recipe, rank)
-    return PlannedStage(
+    return PlannedRank(
         layers=[chunk.count("t") for chunk in chunks],
         embedding="E" in chunks[0],
         mtp_layers=chunks[-1].count("m"),

@@ -23,7 +23,7 @@ from kubetron.rules.placement import placement_problems
 from kubetron.rules.storage import paths_stay_in_the_namespace
 
 
-def prepare(
+def prepare_launch(
     owner: Owner,
     spec: Json,
     basis: Basis,
@@ -60,8 +60,10 @@ def prepare(
         problems += placement_problems(recipe, basis.levels)
     if _passes(problems) and recipe.resources.on_gpu:
         capacity = largest_gpu(recipe, node_labels)
-        shortages = fits_the_gpu(recipe, capacity, history.launched, partial(_rewritten, laid_out, basis))
-        problems += (choice.explained(problem, recipe) if choice else problem for problem in shortages)
+        memory_problems = fits_the_gpu(
+            recipe, capacity, history.launched, partial(_rewritten, laid_out, basis)
+        )
+        problems += (choice.explained(problem, recipe) if choice else problem for problem in memory_problems)
         problems += gpu_mismatches(recipe, node_labels)
     wanted = recipe.scheduling.backend
     usable = [backend for backend in BACKEND_NAMES if backend in backends and wanted in ("auto", backend)]

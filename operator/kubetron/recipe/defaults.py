@@ -12,8 +12,8 @@ from typing import Any
 from kubetron.recipe import layout_string
 from kubetron.recipe.base import Json
 from kubetron.recipe.layers import lora_targets
+from kubetron.recipe.parsing import parse_section
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.recipe.validation import validate
 
 type Proposals = Iterator[tuple[str, Any]]
 """Dotted paths of fields, each with a value."""
@@ -71,7 +71,7 @@ def _with(recipe: Recipe, proposals: Iterable[tuple[str, Any]]) -> Recipe:
         for parent in parents:
             section = section[parent]
         section[name] = value
-    return validate(Recipe, values)
+    return parse_section(Recipe, values)
 
 
 def _model(recipe: Recipe, spec: Json) -> Proposals:

@@ -1,7 +1,7 @@
 """The traits of each `model.family`: how it is built, what it learns from, and what may be done with it.
 
-Code that treats families differently reads `model.traits`, and does not compare names. The table needs no
-torch, so the rules, the planner, the command and the trainer share it.
+Outside the schema and the rules, code that treats families differently reads `model.traits`. The table needs
+no torch, so the rules, the planner, the command and the trainer share it.
 """
 
 from collections.abc import Mapping

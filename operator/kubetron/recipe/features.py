@@ -20,7 +20,7 @@ def essential_options(recipe: Recipe) -> Iterator[tuple[str, str]]:
     if recipe.optimizer.precision_aware:
         yield "optimizer.precisionAware", "a precision-aware optimizer"
     for section, name, value in recipe.megatron.entries():
-        if value is not False and "transformerEngine" in megatron.config(section).open.get(name, ()):
+        if value is not False and "transformerEngine" in megatron.policy_for(section).open.get(name, ()):
             yield f"megatron.{section}.{name}", name
 
 

@@ -48,15 +48,15 @@ def either(choices: Iterable[object]) -> str:
     return f"{', '.join(most)} or {last}" if most else last
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     """A name without case or separators: the same for hiddenSize, hidden_size and Hidden-Size."""
     return re.sub(r"[-_.\s]", "", name[:MAX_NAME_LENGTH].lower())
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
     """The known name that `word` is most likely a misspelling of."""
-    by_folded = {folded(name): name for name in known}
-    close = get_close_matches(folded(word), by_folded, n=1, cutoff=0.7)
+    by_folded = {normalize_name(name): name for name in known}
+    close = get_close_matches(normalize_name(word), by_folded, n=1, cutoff=0.7)
     return by_folded[close[0]] if close else None
 
 

@@ -10,10 +10,10 @@ from kubetron.recipe.base import Json, Section
 from kubetron.recipe.defaults import NO_HISTORY, History, apply_defaults, is_set
 from kubetron.recipe.limits import check_numbers, check_size
 from kubetron.recipe.merge import merge
+from kubetron.recipe.parsing import parse_section, refuse_stray_nulls
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.schema.runtime import Level, level_problems
 from kubetron.recipe.schema.spec import Profile, Recipe
-from kubetron.recipe.validation import refuse_stray_nulls, validate
 
 
 class Basis(Section):
@@ -35,7 +35,7 @@ def validate_profile(profile: Json) -> None:
     """Raises RecipeError if this is no usable spec of a TrainingProfile."""
     check_size(profile)
     refuse_stray_nulls(Profile, profile)
-    checked = validate(Profile, merge({}, profile))
+    checked = parse_section(Profile, merge({}, profile))
     if problems := list(level_problems(checked.topology)):
         raise RecipeError(problems)
     if checked.defaults.storage.path:
@@ -82,7 +82,7 @@ def resolve(spec: Json, basis: Basis, *, folder: str, history: History = NO_HIST
     spec = merge({}, spec)
     defaults = merge({}, basis.profile).get("defaults", {})
     preset = merge(basis.preset, basis.variants.get(str(spec.get("variant")), {}))
-    recipe = validate(Recipe, merge(merge(_rescale(preset, defaults, spec), defaults), spec))
+    recipe = parse_section(Recipe, merge(merge(_rescale(preset, defaults, spec), defaults), spec))
     recipe = apply_defaults(recipe, spec, folder=folder, history=history)
     check_numbers(recipe)
     return recipe

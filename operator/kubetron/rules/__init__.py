@@ -4,6 +4,7 @@ from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import (
     data,
+    export,
     init_from,
     model,
     moe,
@@ -26,6 +27,7 @@ RULES = rules_in(
     pipeline,
     training,
     init_from,
+    export,
     data,
     peft,
     passthrough,

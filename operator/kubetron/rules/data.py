@@ -44,7 +44,7 @@ def sources_are_named_one_way(recipe: Recipe) -> Problems:
 
 
 @rule
-def each_source_is_one_thing(recipe: Recipe) -> Problems:
+def source_has_a_path_or_a_sample(recipe: Recipe) -> Problems:
     data = recipe.data
     for name, sources in (("sources", data.sources), *data.lists.items()):
         is_weighted = any(source.weight for source in sources)
@@ -118,7 +118,7 @@ def dataset_options_are_honored(recipe: Recipe) -> Problems:
 
 
 @rule
-def split_has_what_is_used(recipe: Recipe) -> Problems:
+def splits_in_use_have_data(recipe: Recipe) -> Problems:
     data, evaluation = recipe.data, recipe.evaluation
     if not data.split[0]:
         yield Problem(
@@ -166,7 +166,7 @@ def _names_that_include(source: Source, data: Data) -> Iterator[str]:
 
 
 @rule
-def what_is_named_is_read(recipe: Recipe) -> Problems:
+def data_fields_are_used(recipe: Recipe) -> Problems:
     data, evaluation = recipe.data, recipe.evaluation
     for name, sources, switch, is_on in (
         ("validation", data.validation, "everySteps", evaluation.every_steps),

@@ -1,14 +1,12 @@
-"""`initFrom` must name one thing and ask for what can be had, and `export` must have somewhere to go."""
+"""Rules for `initFrom`: it must name one source, and ask for what that source has."""
 
 import re
 
-from kubetron.huggingface.config import why_not_exportable
 from kubetron.huggingface.hub import is_path
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, Export, InitFrom
+from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, InitFrom
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.rules import model, moe
-from kubetron.rules.base import Problems, rule, rules_in
+from kubetron.rules.base import Problems, rule
 
 
 @rule
@@ -49,26 +47,3 @@ def init_from_options_suit_its_source(recipe: Recipe) -> Problems:
         yield Problem("initFrom.load", "Hugging Face's files hold only weights", "remove it")
     if recipe.model.family == "bert" and recipe.model.bert.style != "huggingface":
         yield Problem("model.bert.style", "Hugging Face's weights are of the other style", "use huggingface")
-
-
-@rule
-def export_has_what_it_asks_for(recipe: Recipe) -> Problems:
-    export = recipe.export
-    if export.format == "none":
-        return
-    if export.lora != Export().lora and not recipe.peft.is_on:
-        yield Problem("export.lora", "this run trains no adapter", "remove it, or set peft.method to lora")
-    if export.source == "best" and not recipe.checkpoint.keep_best:
-        yield Problem(
-            "export.from", "the best checkpoint is not kept", "set checkpoint.keepBest, or use last"
-        )
-
-
-@rule
-def transformers_can_hold_the_export(recipe: Recipe) -> Problems:
-    if recipe.export.format == "none" or not recipe.model.traits.supports_huggingface:
-        return
-    if any(any(other(recipe)) for other in rules_in(model, moe)):
-        return
-    if reason := why_not_exportable(recipe):
-        yield Problem("export.format", reason, "change that, or set export.format to none")

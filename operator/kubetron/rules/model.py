@@ -44,7 +44,7 @@ def query_heads_form_equal_groups(recipe: Recipe) -> Problems:
 
 
 @rule
-def options_belong_to_a_part_that_is_on(recipe: Recipe) -> Problems:
+def options_need_their_feature_enabled(recipe: Recipe) -> Problems:
     model = recipe.model
     parts = [
         ("moe", model.moe != Moe() and not model.moe.experts, "moe.experts"),

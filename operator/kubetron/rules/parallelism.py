@@ -13,24 +13,24 @@ from kubetron.rules.base import Problems, divisors, nearest, nearest_multiples, 
 def replicas_fill_the_devices(recipe: Recipe) -> Problems:
     grid, nodes, per_node = Grid.of(recipe), recipe.resources.nodes, recipe.resources.devices_per_node
     devices = f"{nodes} x {per_node} = {grid.world} devices"
-    unit = lcm(grid.replica, grid.expert_replica)
+    unit = lcm(grid.model_parallel_size, grid.expert_model_parallel_size)
     node_counts = nearest_multiples(unit // gcd(unit, per_node), nodes)
-    if grid.world % grid.replica:
+    if grid.world % grid.model_parallel_size:
         yield Problem(
             "resources.nodes",
             f"{devices} is not a multiple of tensor x pipeline x context"
-            f" = {grid.tensor} x {grid.pipeline} x {grid.context} = {grid.replica}",
+            f" = {grid.tensor} x {grid.pipeline} x {grid.context} = {grid.model_parallel_size}",
             f"use {node_counts} nodes, or change spec.parallelism",
         )
     experts = recipe.model.moe.experts
-    is_implied = grid.replica % grid.expert_replica == 0
-    if grid.world % grid.expert_replica and not is_implied:
+    is_implied = grid.model_parallel_size % grid.expert_model_parallel_size == 0
+    if grid.world % grid.expert_model_parallel_size and not is_implied:
         fitting = [n for n in divisors(experts) if grid.world % (n * grid.expert_tensor * grid.pipeline) == 0]
         other_size = f"set expert to {nearest(fitting, grid.expert)}, or " if fitting else ""
         yield Problem(
             "parallelism.expert" if grid.expert > 1 else "parallelism.expertTensor",
             f"{devices} is not a multiple of expertTensor x expert x pipeline"
-            f" = {grid.expert_tensor} x {grid.expert} x {grid.pipeline} = {grid.expert_replica}",
+            f" = {grid.expert_tensor} x {grid.expert} x {grid.pipeline} = {grid.expert_model_parallel_size}",
             f"{other_size}use {node_counts} nodes",
         )
 
@@ -38,7 +38,7 @@ def replicas_fill_the_devices(recipe: Recipe) -> Problems:
 @rule
 def batch_divides_into_microbatches(recipe: Recipe) -> Problems:
     grid, batch, micro = Grid.of(recipe), recipe.training.global_batch_size, recipe.training.micro_batch_size
-    if grid.world % grid.replica:
+    if grid.world % grid.model_parallel_size:
         return
     one_pass = micro * grid.data
     is_interleaved = grid.virtual_pipeline > 1 and grid.pipeline > 1

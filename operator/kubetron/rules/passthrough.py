@@ -14,7 +14,7 @@ from kubetron.rules.base import Problems, rule
 @rule
 def passed_values_are_known_and_have_an_effect(recipe: Recipe) -> Problems:
     for section, name, value in recipe.megatron.entries():
-        if objection := _objection(recipe, megatron.config(section), name, value):
+        if objection := _objection(recipe, megatron.policy_for(section), name, value):
             yield Problem(f"megatron.{section}.{name}", *objection)
 
 
@@ -24,7 +24,7 @@ def _objection(
     if name not in config.kinds:
         return "Megatron has no such field", _suggestion(config, name)
     if name not in config.open:
-        if field := config.controller(name):
+        if field := config.controlling_field(name):
             return f"{field} decides it", "set that in its place"
         return f"it cannot be set: {config.refusal(name)}", "remove it"
     if expected := expectation(name, config.kinds[name], value):
@@ -39,7 +39,7 @@ def _suggestion(config: megatron.PassthroughPolicy, name: str) -> str:
     guess = suggest(name, config.kinds)
     if guess.startswith("did you mean"):
         return guess
-    homes = [section for section in megatron.SECTIONS if name in megatron.config(section).kinds]
+    homes = [section for section in megatron.SECTIONS if name in megatron.policy_for(section).kinds]
     return f"move it to megatron.{homes[0]}" if homes else "docs/megatron.md lists those that may be set"
 
 

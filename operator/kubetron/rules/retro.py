@@ -60,7 +60,7 @@ def neighbors_divide_over_their_ranks(recipe: Recipe) -> Problems:
 
 
 @rule
-def retro_has_what_is_asked(recipe: Recipe) -> Problems:
+def retro_supports_the_options(recipe: Recipe) -> Problems:
     model, sizes, training = recipe.model, recipe.parallelism, recipe.training
     if model.family != "retro":
         return

@@ -228,7 +228,7 @@ def transformer_engine_splits_only_16_bit_attention(recipe: Recipe) -> Problems:
 
 
 @rule
-def torch_kernels_have_what_is_asked(recipe: Recipe) -> Problems:
+def torch_kernels_support_the_options(recipe: Recipe) -> Problems:
     if not recipe.has_torch_kernels:
         return
     for field, value in essential_options(recipe):

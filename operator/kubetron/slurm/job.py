@@ -107,7 +107,7 @@ def job_name(launch: Launch, job: SlurmJob) -> str:
 
 
 def log_file(job: SlurmJob, job_id: str) -> str:
-    """A user's own is given as written, since only Slurm can fill in all of a pattern."""
+    """The path of the job's log. A user's own is given as written, since only Slurm can fill in a pattern."""
     return _theirs(job).get("output") or str(job.own_folder / f"{job_id}.log")
 
 

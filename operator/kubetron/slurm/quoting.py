@@ -21,7 +21,7 @@ def words_for_bash(words: Iterable[object]) -> str:
 
 
 def for_directive(option: str) -> str:
-    """sbatch reads its own lines, and unlike bash takes a backslash as an escape within any quotes."""
+    """Quotes an option for an #SBATCH line, where a backslash is an escape within any quotes."""
     name, _, value = option.partition("=")
     if re.fullmatch(r"[\w@%+=:,./-]*", value, re.ASCII):
         return option

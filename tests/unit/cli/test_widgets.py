@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from kubetron.cli.views.widgets import Bar, Curve, duration
-from kubetron.report import MAX_POINTS, extended, points_of
+from kubetron.report import MAX_POINTS, append_loss_point, parse_loss_curve
 
 
 def drawn(picture, width=80, encoding="utf-8"):
@@ -50,15 +50,15 @@ def test_any_curve_fits_the_terminal(points, width):
 def test_a_long_runs_curve_keeps_its_ends_and_stays_small_and_even():
     curve = None
     for step in range(1, 3001):
-        curve = extended(curve, step, 1 + 10 / step)
-    steps = [step for step, _ in points_of(curve)]
+        curve = append_loss_point(curve, step, 1 + 10 / step)
+    steps = [step for step, _ in parse_loss_curve(curve)]
     assert (len(steps), steps[0], steps[-1]) == (MAX_POINTS, 1, 3000)
     assert max(later - earlier for earlier, later in pairwise(steps)) <= 2 * 3000 / MAX_POINTS
 
 
 def test_going_back_to_the_start_leaves_no_curve():
-    assert extended("1:5 2:4", 0, None) is None
+    assert append_loss_point("1:5 2:4", 0, None) is None
 
 
 def test_what_is_not_a_point_is_passed_over():
-    assert points_of("3:1 x 2:nan :4 1:2 3:0.5") == [(1, 2), (3, 0.5)]
+    assert parse_loss_curve("3:1 x 2:nan :4 1:2 3:0.5") == [(1, 2), (3, 0.5)]

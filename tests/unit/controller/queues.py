@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from kubetron.controller.queue.cycle import QueueSnapshot, SchedulingCycle
+from kubetron.controller.queue.scheduling_cycle import QueueSnapshot, SchedulingCycle
 from kubetron.controller.queue.types import QueueEntry
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import PodUsage

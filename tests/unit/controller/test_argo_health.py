@@ -52,10 +52,10 @@ def test_a_run_is_suspended_only_once_its_pods_have_gone():
 
 def test_a_refused_edit_is_degraded_while_the_run_goes_on():
     run = Run().training()
-    admission = LaunchCheck(
+    launch_check = LaunchCheck(
         run.launch, refusal=StatusReason(Reason.INVALID_RECIPE, 'spec.model: "naïve"\nedit')
     )
-    seen = Observation(run.resource, admission, run.now, run.workload, run.pods)
+    seen = Observation(run.resource, launch_check, run.now, run.workload, run.pods)
     status = decide(replace(seen, leader_report=run.report())).status
     assert (status.phase, health(run, status)) == ("Running", ("Degraded", 'spec.model: "naïve"\nedit'))
 
@@ -65,5 +65,5 @@ def test_a_refused_edit_is_degraded_while_the_run_goes_on():
 )
 def test_an_obstacle_is_degraded_unless_it_tends_to_pass(reason, expected):
     run = Run()
-    run.see(workload=None, pods=(), obstacle=StatusReason(reason, "no"))
+    run.see(workload=None, pods=(), start_blocker=StatusReason(reason, "no"))
     assert health(run) == (expected, "no")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kubetron.controller.policy.admission import should_launch
+from kubetron.controller.policy.launch_check import should_launch
 from kubetron.controller.policy.observation import Action
 from kubetron.objects.pod import Crash, PodIssue
 from kubetron.report import Activity, Outcome, Restarts, SavedCheckpoint

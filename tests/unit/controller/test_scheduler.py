@@ -109,9 +109,9 @@ def test_a_long_queue_gets_new_messages_at_a_limited_rate_but_nodes_at_once():
             await nodes_of(scheduler, *waiting)
             return scheduler.submit(waiting[0])
 
-        assert "2 have" in (await with_nodes()).obstacle.message
-        assert "3 have" in (await with_nodes("a3")).obstacle.message
-        assert "3 have" in (await with_nodes("a4")).obstacle.message
+        assert "2 have" in (await with_nodes()).wait_reason.message
+        assert "3 have" in (await with_nodes("a3")).wait_reason.message
+        assert "3 have" in (await with_nodes("a4")).wait_reason.message
         assert len((await with_nodes("a5", "a6")).nodes) == 6
 
     asyncio.run(main())

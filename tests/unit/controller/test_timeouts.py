@@ -16,7 +16,7 @@ from tests.unit.controller.queues import queue_entry
 from tests.unit.controller.runs import START, Run, ended
 
 GRANTED = ScheduleResult(queue_entry("first", 2), ("n0", "n1"))
-SHORT = replace(GRANTED, obstacle=StatusReason(Reason.WAITING_FOR_NODES, "needs 2 nodes, 1 has them"))
+SHORT = replace(GRANTED, wait_reason=StatusReason(Reason.WAITING_FOR_NODES, "needs 2 nodes, 1 has them"))
 NOTHING = {"workload": None, "pods": ()}
 
 

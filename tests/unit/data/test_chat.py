@@ -24,7 +24,7 @@ def conversation(*contents):
 
 def examples(fields, source=PLAIN):
     template = ChatTemplate(source + PROMPT, {"bos_token": "^", "eos_token": "$"}, ("$", "<end>"))
-    found = template.examples(DataRecord("a.jsonl, line 7", fields))
+    found = template.render_examples(DataRecord("a.jsonl, line 7", fields))
     return [(each.text, [each.text[slice(*span)] for span in each.answers]) for each in found]
 
 

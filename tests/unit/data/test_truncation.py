@@ -14,7 +14,7 @@ def cut(example, room, ends=ENDS):
     ((ids, spans),) = TextTokenizer().encode_with_spans([example.text])
     tokens = label_and_truncate(example, ids, spans, ends, room)
     text, learned = (bytes(some.tolist()).decode() for some in (tokens.ids, tokens.ids[tokens.is_learned]))
-    return text, learned, tokens.lost_prompt, tokens.lost_answer
+    return text, learned, tokens.prompt_truncated, tokens.answer_truncated
 
 
 def question(context, answer):
@@ -46,7 +46,7 @@ def test_an_answer_that_cannot_fit_loses_its_end_and_is_counted_apart():
 @given(st.integers(0, 40), st.integers(1, 30), st.integers(0, 40), st.integers(5, 140))
 def test_an_example_always_fits_and_keeps_an_answer_that_can(before, length, after, room):
     answer = "X" * length
-    text, learned, _, lost_answer = cut(question("a" * before + answer + "b" * after, answer), room)
+    text, learned, _, answer_truncated = cut(question("a" * before + answer + "b" * after, answer), room)
     assert len(text) == min(room, before + 2 * length + after + 33)
-    assert lost_answer == (length + 2 > room - 2 and not learned.endswith("$"))
-    assert learned == f" {answer}$" or (lost_answer and learned.startswith(" X"))
+    assert answer_truncated == (length + 2 > room - 2 and not learned.endswith("$"))
+    assert learned == f" {answer}$" or (answer_truncated and learned.startswith(" X"))

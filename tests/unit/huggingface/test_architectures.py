@@ -40,7 +40,7 @@ def test_one_class_and_one_entry_make_a_new_type():
     class Dropped(Llama):
         model_type = "dropped"
 
-        def suits(self, model):
+        def is_export_type_for(self, model):
             return model.hidden_dropout > 0
 
         def read_config(self, config):

@@ -3,13 +3,7 @@
 import pytest
 
 from kubetron.huggingface.comparison import mismatches
-from kubetron.huggingface.config import (
-    ConfigError,
-    obstacles,
-    parse_config,
-    read_config,
-    write_config,
-)
+from kubetron.huggingface.config import ConfigError, export_blockers, parse_config, read_config, write_config
 from kubetron.recipe import presets
 from kubetron.recipe.resolve import find_basis, resolve
 
@@ -25,7 +19,7 @@ def config_of(name, **changes):
 
 @pytest.mark.parametrize("name", [name for name in presets.names() if name != "retro"])
 def test_transformers_can_hold_every_preset_but_retro(name):
-    assert list(obstacles(resolved(name))) == []
+    assert list(export_blockers(resolved(name))) == []
 
 
 def test_the_rope_of_transformers_4_and_of_5_read_alike():

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubetron.huggingface.tensors import Fused, numbered
+from kubetron.huggingface.tensors import Fused, layer_key
 
 
 @given(
@@ -28,5 +28,5 @@ def test_the_spans_of_any_range_of_rows_are_that_range_of_the_interleaving(group
 
 def test_a_key_gets_the_numbers_that_it_leaves_out():
     expected = "decoder.layers.3.mlp.experts.experts.5.linear_fc1.weight"
-    assert numbered("decoder.layers.mlp.experts.experts.linear_fc1.weight", (3, 5, 64, 0)) == expected
-    assert numbered("decoder.layers.3.mlp.experts.experts.linear_fc1.weight", (5, 64, 0)) == expected
+    assert layer_key("decoder.layers.mlp.experts.experts.linear_fc1.weight", (3, 5, 64, 0)) == expected
+    assert layer_key("decoder.layers.3.mlp.experts.experts.linear_fc1.weight", (5, 64, 0)) == expected

@@ -11,7 +11,7 @@ from kubetron.report import Activity, Cause, Fault, Outcome, Progress, SavedChec
 from kubetron_trainer.contract import Heartbeat
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader.leader import Leader
-from kubetron_trainer.launcher.leader.rendezvous import Participant
+from kubetron_trainer.launcher.leader.rendezvous import JoinedAgent
 from kubetron_trainer.launcher.protocol import Abort, Done, Join, Leaving, Liveness, Start, Stop, WorkerUpdate
 from kubetron_trainer.storage import fence
 from kubetron_trainer.storage.run_dir import RunDir
@@ -47,7 +47,7 @@ class Run:
             for i in (0, 1)
         ]
         self.agents = [
-            Participant(Mock(), join.model_copy(update={"leader_fell_silent": was_silent})) for join in joins
+            JoinedAgent(Mock(), join.model_copy(update={"leader_fell_silent": was_silent})) for join in joins
         ]
         self.join()
 

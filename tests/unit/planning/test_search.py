@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kubetron.cli.runners.local import history_of
-from kubetron.controller.policy.admission import admit
+from kubetron.controller.policy.launch_check import resolve_launch
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Status
 from kubetron.parallelism.grid import Grid
@@ -267,7 +267,7 @@ def test_the_operator_keeps_the_stored_launch_when_a_new_release_would_choose_an
     frozen = Launch.parse(launch_of(SMALL).serialize())
     monkeypatch.setattr(choose, "_search", lambda *_: choose.LayoutChoice(Layout(tensor=8, expert_tensor=8)))
     spec = merge(SMALL, {"checkpoint": {"everySteps": 7}})
-    wanted = admit(RecipeResource(OWNER, "2", 2, spec, Status(), now()), frozen, {}, ["jobset"])
+    wanted = resolve_launch(RecipeResource(OWNER, "2", 2, spec, Status(), now()), frozen, {}, ["jobset"])
     assert (wanted.recipe.checkpoint.every_steps, Layout.of(wanted.recipe)) == (7, Layout.of(frozen.recipe))
 
 

@@ -13,7 +13,7 @@ from kubetron.planning.parameters import rank_trained_parameters
 from kubetron.planning.time import NetworkPlacement, estimate_step, mfu, model_flops
 from kubetron.planning.time.constants import constants_of
 from kubetron.planning.time.device import DeviceCosts
-from kubetron.planning.time.stage import stage_works
+from kubetron.planning.time.stage import stage_times
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.recipe.schema.runtime import Level
@@ -61,7 +61,7 @@ def test_every_family_stays_below_the_peak_of_every_gpu(spec):
 @pytest.mark.parametrize("spec", FAMILIES, ids=FAMILY_NAMES)
 def test_the_layers_that_are_timed_hold_the_parameters_that_are_counted(spec):
     recipe = recipe_of(spec)
-    works, ranks = stage_works(device_of(recipe)), recipe.parallelism.pipeline
+    works, ranks = stage_times(device_of(recipe)), recipe.parallelism.pipeline
     for rank in (0, ranks - 1):
         timed = sum(work.trained + work.trained_routed for work in works[rank::ranks])
         assert timed == pytest.approx(rank_trained_parameters(recipe, rank), rel=0.02)

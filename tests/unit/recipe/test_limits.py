@@ -6,7 +6,7 @@ from functools import reduce
 import pytest
 import yaml
 
-from kubetron.planning import effort
+from kubetron.planning import search_budget
 from kubetron.recipe import limits, yaml_io
 from kubetron.recipe.layout_string import MAX_EXPANDED_LENGTH
 from kubetron.recipe.merge import merge
@@ -106,8 +106,8 @@ def test_a_file_that_would_fill_the_memory_or_the_stack_is_refused(text, words):
 
 def test_a_large_recipe_gets_fewer_tries_at_a_remedy():
     def tries(recipe):
-        rewrite = effort.with_budget(recipe, lambda _: recipe)
-        return sum(rewrite({}) is not None for _ in range(2 * effort.MAX_TRIES))
+        rewrite = search_budget.with_budget(recipe, lambda _: recipe)
+        return sum(rewrite({}) is not None for _ in range(2 * search_budget.MAX_TRIES))
 
     assert tries(recipe_of({"preset": "llama31_405b"})) > 200
     assert 0 < tries(recipe_of(tiny(env=variables(2000, 1)))) < 20

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from kubetron.recipe.preparation import Indexing
+from kubetron.recipe.tool_requests import RetroIndexRequest
 from kubetron_trainer.families.retro.index import open_index, read_manifest
 from kubetron_trainer.families.retro.indexer.build import build_index
 from kubetron_trainer.families.retro.indexer.embedding import SentenceEncoder
@@ -57,7 +57,7 @@ def index(corpus, output, embed=embed, weights="first", **changes):
         "overwrite": False,
     }
     inputs, encoder = corpus if isinstance(corpus, list) else [corpus], SentenceEncoder(embed, WIDTH, weights)
-    return build_index(inputs, Indexing.model_validate(settings | changes), lambda _: encoder)
+    return build_index(inputs, RetroIndexRequest.model_validate(settings | changes), lambda _: encoder)
 
 
 def read_index(folder):

@@ -52,3 +52,16 @@ def test_a_draft_can_give_way_to_what_another_writer_made(tmp_path):
         make_file(draft)
         path.write_text("theirs")
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "theirs")
+
+
+def test_a_folder_keeps_its_name_until_its_replacement_is_synced(tmp_path, monkeypatch):
+    path, draft, aside = (tmp_path / name for name in ("made", "draft", "aside"))
+    path.mkdir()
+    make_folder(draft)
+    with monkeypatch.context() as outage:
+        outage.setattr(atomic, "sync", Mock(side_effect=OSError(errno.EIO, "I/O error")))
+        with pytest.raises(OSError, match="I/O"):
+            atomic.publish(draft, path, aside=aside)
+    assert (path.exists(), aside.exists()) == (True, False)
+    atomic.publish(draft, path, aside=aside)
+    assert ((path / "part").read_text(), list(aside.iterdir())) == ("new", [])

@@ -6,8 +6,9 @@ import pytest
 
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import checkpoint_store, fence
-from kubetron_trainer.storage.checkpoint_store import MARKER, TrainState
+from kubetron_trainer.storage.checkpoint_store import MARKER
 from kubetron_trainer.storage.run_dir import RunDir
+from kubetron_trainer.storage.train_state import TrainState
 
 
 def begin(folder, step, generation=1):
@@ -55,7 +56,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_named(name, content, tmp_path):
     if content is not None:
         file.write_bytes(content)
     assert RunDir(tmp_path).checkpoints.newest().step == 1
-    assert str(file) in str(next(RunDir(tmp_path).checkpoints.survey()))
+    assert str(file) in str(next(RunDir(tmp_path).checkpoints.scan()))
 
 
 def test_a_later_format_is_refused_and_not_passed_over(tmp_path):
@@ -67,7 +68,7 @@ def test_a_later_format_is_refused_and_not_passed_over(tmp_path):
 
 def test_a_commit_notices_a_shard_that_this_node_cannot_see(tmp_path):
     begin(tmp_path, 1)
-    with pytest.raises(checkpoint_store.DamagedError, match="other is missing"):
+    with pytest.raises(checkpoint_store.DamagedCheckpointError, match="other is missing"):
         RunDir(tmp_path).checkpoints.commit(1, TrainState(step=1), {"shard": 4, "other": 4})
     assert RunDir(tmp_path).checkpoints.newest() is None
 

@@ -15,7 +15,7 @@ def contents(path):
 
 @pytest.fixture
 def used(tmp_path):
-    ownership.take(RunDir(tmp_path), launch_of(tiny()))
+    ownership.take_run_dir(RunDir(tmp_path), launch_of(tiny()))
     (tmp_path / "checkpoints" / "step-00000004-gen-1").mkdir(parents=True)
     (tmp_path / "result.json").write_text("{}")
     return tmp_path
@@ -33,18 +33,18 @@ def used(tmp_path):
 def test_a_recipe_that_does_not_suit_the_folder_changes_nothing(used, sections, words):
     before = contents(used)
     with pytest.raises(TrainingError, match=words):
-        ownership.take(RunDir(used), launch_of(tiny(**sections), owner=NEWCOMER))
+        ownership.take_run_dir(RunDir(used), launch_of(tiny(**sections), owner=NEWCOMER))
     assert contents(used) == before
 
 
 def test_a_run_that_never_resumes_still_goes_on_from_its_own_checkpoints(used):
-    ownership.take(RunDir(used), launch_of(tiny(checkpoint={"resume": "never"})))
+    ownership.take_run_dir(RunDir(used), launch_of(tiny(checkpoint={"resume": "never"})))
     assert not (used / "result.json").exists()
 
 
 def test_a_folder_with_no_checkpoint_may_change_its_model(tmp_path):
-    ownership.take(RunDir(tmp_path), launch_of(tiny()))
-    ownership.take(RunDir(tmp_path), launch_of(tiny(model={"layers": 2}), owner=NEWCOMER))
+    ownership.take_run_dir(RunDir(tmp_path), launch_of(tiny()))
+    ownership.take_run_dir(RunDir(tmp_path), launch_of(tiny(model={"layers": 2}), owner=NEWCOMER))
     (stored,) = yaml_io.load_all((tmp_path / "recipe.yaml").read_bytes())
     assert recipe_of(stored["spec"]).to_json() == recipe_of(tiny(model={"layers": 2})).to_json()
 
@@ -52,14 +52,14 @@ def test_a_folder_with_no_checkpoint_may_change_its_model(tmp_path):
 def test_a_users_own_recipe_file_is_not_overwritten(tmp_path):
     (tmp_path / "recipe.yaml").write_text("mine")
     with pytest.raises(TrainingError, match="not Kubetron's to change"):
-        ownership.take(RunDir(tmp_path), launch_of(tiny()))
+        ownership.take_run_dir(RunDir(tmp_path), launch_of(tiny()))
 
 
 def test_a_folder_of_a_later_format_is_refused(used):
     marker = used / "run.json"
     marker.write_text(marker.read_text().replace('"formatVersion": 1', '"formatVersion": 2'))
     with pytest.raises(TrainingError, match="newer Kubetron"):
-        ownership.take(RunDir(used), launch_of(tiny()))
+        ownership.take_run_dir(RunDir(used), launch_of(tiny()))
 
 
 def test_a_folder_in_use_admits_only_the_same_runs_next_leader(used):
@@ -73,5 +73,5 @@ def test_a_folder_in_use_admits_only_the_same_runs_next_leader(used):
 def test_a_record_of_a_later_format_is_neither_misread_nor_replaced(used, name):
     (used / name).write_text('{"formatVersion": 2}')
     with pytest.raises(TrainingError, match=f"{name} was written by a newer Kubetron"):
-        ownership.take(RunDir(used), launch_of(tiny()))
+        ownership.take_run_dir(RunDir(used), launch_of(tiny()))
     assert (used / name).read_text() == '{"formatVersion": 2}'

@@ -14,7 +14,7 @@ from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.distributed import DistributedDataParallel
 from torch import Tensor
 
-from kubetron.huggingface.tensors import numbered, stacked_axes
+from kubetron.huggingface.tensors import layer_key, stacked_axes
 from kubetron_trainer import seeds
 from kubetron_trainer.checkpoints.state_dict import base_weights
 
@@ -34,7 +34,7 @@ def base_digest(chunks: list[DistributedDataParallel], vocab_size: int) -> str:
 
 @torch.no_grad()
 def partial_digest(key: str, box: Tensor, offset: Sequence[int]) -> int:
-    """What the box at `offset` in one layer's vector or matrix adds to the digest."""
+    """One shard's term of the digest. `box` is the part of a layer's vector or matrix at `offset`."""
     top, left = (0, *offset)[-2:]
     box = torch.atleast_2d(box)
     columns = _factors(key, "columns", left, box.size(1), box.device)
@@ -54,7 +54,7 @@ def _partial_digests(chunks: list[DistributedDataParallel], vocab_size: int) -> 
             values = values[: max(0, vocab_size - shard.global_offset[0])]
         if is_main_replica(shard.replica_id) and values.numel():
             offset = shard.global_offset
-            yield partial_digest(numbered(shard.key, offset), values, offset[stacked_axes(shard.key) :])
+            yield partial_digest(layer_key(shard.key, offset), values, offset[stacked_axes(shard.key) :])
 
 
 def _bits(values: Tensor) -> Tensor:

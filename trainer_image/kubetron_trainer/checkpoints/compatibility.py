@@ -14,7 +14,8 @@ from kubetron.report import Cause
 from kubetron_trainer.checkpoints.base_digest import base_digest
 from kubetron_trainer.data.types import Splits
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, TrainState
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.train_state import TrainState
 
 
 def initial_state(recipe: Recipe, splits: Splits) -> TrainState:

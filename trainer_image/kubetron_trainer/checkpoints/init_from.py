@@ -117,7 +117,7 @@ def _find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoi
     try:
         if any((folder / file).exists() for file in _NEMO_FILES):
             raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
-        whole = list(RunDir(folder).checkpoints.whole())
+        whole = list(RunDir(folder).checkpoints.intact())
     except OSError as error:
         raise _refusal(f"checkpoint: cannot read {folder} ({error.strerror}); give a run's folder") from None
     if not whole:

@@ -22,7 +22,11 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.models.fsdp import FsdpChunk
 from kubetron_trainer.models.sharding import Weight
 from kubetron_trainer.storage import atomic
-from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, DamagedError, UnreadableError
+from kubetron_trainer.storage.checkpoint_store import (
+    CheckpointLoadError,
+    CommittedCheckpoint,
+    DamagedCheckpointError,
+)
 
 
 def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> CommittedCheckpoint | None:
@@ -31,11 +35,11 @@ def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> Comm
     Only one rank may call it: another could see the folder at another moment.
     """
     store = ctx.run_dir.checkpoints
-    damages: list[DamagedError] = []
+    damages: list[DamagedCheckpointError] = []
     with atomic.writing(store.path):
         store.remove_unfinished(ctx.generation)
         store.retry_if_all_given_up()
-        for found in store.survey():
+        for found in store.scan():
             if isinstance(found, CommittedCheckpoint):
                 for damage in damages:
                     channel.warn(f"a damaged checkpoint is passed over: {damage}")
@@ -88,4 +92,4 @@ def _load_in_place(shards: list[ShardedTensor], checkpoint: CommittedCheckpoint)
     except (CheckpointException, CheckpointingException, OSError) as error:
         causes = error.failures.values() if isinstance(error, CheckpointException) else [(error, None)]
         reason = "; ".join(str(cause)[:300] for cause, _ in causes)
-        raise UnreadableError(checkpoint.path, reason) from error
+        raise CheckpointLoadError(checkpoint.path, reason) from error

@@ -26,7 +26,7 @@ from kubetron_trainer.compat.checkpointing import use_local_results_queue
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic, checkpoint_store
-from kubetron_trainer.storage.checkpoint_store import TrainState
+from kubetron_trainer.storage.train_state import TrainState
 
 _INDEX_FILES = (".metadata", "metadata.json")
 
@@ -108,7 +108,7 @@ class CheckpointSaver:
         with atomic.writing(store.path):
             try:
                 checkpoint = store.commit(generation, state, sizes)
-            except checkpoint_store.DamagedError as damage:
+            except checkpoint_store.DamagedCheckpointError as damage:
                 raise TrainingError(
                     Cause.STORAGE_ERROR,
                     f"{damage} just after it was written; `storage` must be one volume that all nodes share",

@@ -25,9 +25,9 @@ from kubetron_trainer.data.readers import list_files
 from kubetron_trainer.data.sources import (
     SourceEntry,
     SplitEntries,
+    disable_hint,
     ensure_held_out,
     entries_by_split,
-    or_turn_off,
 )
 from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.data.types import Dataset, EpochDataset, Splits
@@ -152,7 +152,7 @@ class SplitBuilder[D: EpochDataset](ABC):
         for split, listed in entries.items():
             if not listed:
                 raise bad_data(
-                    f"data.blendFile: {data.blend_file} has no {split} data; add it{or_turn_off(split)}"
+                    f"data.blendFile: {data.blend_file} has no {split} data; add it{disable_hint(split)}"
                 )
         ensure_held_out(entries, self.files_of)
         return entries

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-from kubetron.recipe.preparation import Preparation
+from kubetron.recipe.tool_requests import DataPrepareRequest
 from kubetron_trainer.data.errors import COMMAND_OPTIONS, bad_data
 from kubetron_trainer.data.indexed_writer import (
     PassageEncoder,
@@ -27,7 +27,7 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 
 
-def prepare(inputs: list[Path], settings: Preparation) -> TokenCounts:
+def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
     """Tokenizes the inputs into a draft, and moves the finished pair into place."""
     prefix = Path(without_extension(settings.output))
     data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
@@ -63,7 +63,7 @@ def files_of_input(path: Path) -> list[Path]:
     return found
 
 
-def _refuse_to_overwrite(outputs: list[Path], settings: Preparation) -> None:
+def _refuse_to_overwrite(outputs: list[Path], settings: DataPrepareRequest) -> None:
     for path in outputs:
         if path.exists() and not settings.overwrite:
             raise bad_data(f"{path} exists; choose another --output, or pass --overwrite")
@@ -87,7 +87,7 @@ def exit_on_errors(output: str, interrupted: str = "interrupted") -> Iterator[No
 
 
 def main() -> None:
-    settings = Preparation.model_validate_json(sys.argv[1])
+    settings = DataPrepareRequest.model_validate_json(sys.argv[1])
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a worker is one core
     with exit_on_errors(settings.output):
         totals = prepare([Path(argument) for argument in sys.argv[2:]], settings)

@@ -95,11 +95,11 @@ def too_little_text(split: SplitName, entry: SourceEntry, amount: str, need: str
     """The error for a source that gives a split `amount`, where one sample needs `need`."""
     giver, share = ("its list", "") if entry.is_whole else ("data.split", " or raise that share")
     return bad_data(
-        f"{giver} gives {split} {amount}, and one sample needs {need}; add text{share}{or_turn_off(split)}"
+        f"{giver} gives {split} {amount}, and one sample needs {need}; add text{share}{disable_hint(split)}"
     )
 
 
-def or_turn_off(split: SplitName) -> str:
+def disable_hint(split: SplitName) -> str:
     """The last words of an error about a split that lacks data: how to do without it, if a run can."""
     return f", or set {EVALUATION_FIELDS[split]}: 0" if split in EVALUATION_FIELDS else ""
 

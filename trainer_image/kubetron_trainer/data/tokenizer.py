@@ -12,7 +12,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from kubetron.huggingface.hub import asking_for, is_local
+from kubetron.huggingface.hub import is_local, wrap_hub_errors
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
@@ -114,7 +114,7 @@ class TokenizerFiles:
         if is_local(self.path):
             file = Path(self.path, name) if Path(self.path).is_dir() else Path(self.path)
             return file if file.is_file() else None
-        with hub.wrap_errors(self.names.tokenizer_path), asking_for(self.path, self.names.hub_token):
+        with hub.wrap_errors(self.names.tokenizer_path), wrap_hub_errors(self.path, self.names.hub_token):
             return _download(self.path, name)
 
 

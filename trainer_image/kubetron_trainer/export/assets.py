@@ -109,7 +109,7 @@ def _has_origin_tokenizer(recipe: Recipe, run_dir: RunDir) -> bool:
 def _end_of_turn(tokenizer: tokenizers.Tokenizer, template: ChatTemplate) -> list[int]:
     """A base model's template may close an answer with a special token that is not its end of sequence."""
     probe = DataRecord("a trial conversation", {"prompt": "Hello", "completion": "Hello"})
-    *_, example = template.examples(probe)
+    *_, example = template.render_examples(probe)
     last = tokenizer.encode(example.text, add_special_tokens=False).ids[-1]
     return [last] if last in tokenizer.get_added_tokens_decoder() else []
 

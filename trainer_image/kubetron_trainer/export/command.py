@@ -8,10 +8,10 @@ from uuid import uuid4
 
 from kubetron.recipe.launch import spec_in
 from kubetron.recipe.merge import merge
+from kubetron.recipe.parsing import parse_section
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.schema.finetune import ExportRequest
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.recipe.validation import validate
+from kubetron.recipe.tool_requests import ExportRequest
 from kubetron_trainer import hub
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import exporter
@@ -78,7 +78,7 @@ def _recipe(request: ExportRequest, run_dir: RunDir) -> Recipe:
         if request.base:
             kind = "checkpoint" if RunDir(Path(request.base)).checkpoints.path.is_dir() else "huggingface"
             spec = merge(spec, {"initFrom": {kind: request.base}})
-        recipe = validate(Recipe, spec)
+        recipe = parse_section(Recipe, spec)
     except OSError as error:
         raise refusal(f"cannot read {error.filename} ({error.strerror}); give a run's folder") from None
     except (ValueError, KeyError, RecipeError) as error:

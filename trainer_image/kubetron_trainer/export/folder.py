@@ -70,8 +70,5 @@ def publish(plan: ExportPlan, target: Path) -> None:
     """Gives a finished draft its marker and the name `target`, in place of an earlier export."""
     atomic.write_atomically(plan.draft / _MARKER, marker_for(plan).model_dump_json(indent=2) + "\n")
     replaced = plan.draft.with_name(f"{plan.draft.name}-replaced")
-    if read_marker(target):
-        atomic.sync_all(plan.draft)  # now, so that the name is free for only a moment
-        target.rename(replaced)
-    atomic.publish(plan.draft, target)
+    atomic.publish(plan.draft, target, aside=replaced if read_marker(target) else None)
     shutil.rmtree(replaced, ignore_errors=True)

@@ -54,7 +54,7 @@ class ExportPlan:
 
 def choose_checkpoint(recipe: Recipe, run_dir: RunDir, warn: Warn, step: int = 0) -> CommittedCheckpoint:
     """The checkpoint of `step`, or with step 0 the one that `export.from` asks for."""
-    whole = list(run_dir.checkpoints.whole())
+    whole = list(run_dir.checkpoints.intact())
     if not whole:
         raise refusal(f"{run_dir} has no whole checkpoint; give the folder of a run that has saved")
     if step and step not in (steps := sorted({found.step for found in whole})):

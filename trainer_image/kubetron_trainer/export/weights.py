@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from kubetron.huggingface.tensors import Fused, numbered, stacked_axes
+from kubetron.huggingface.tensors import Fused, layer_key, stacked_axes
 from kubetron_trainer.checkpoints.base_digest import partial_digest
 from kubetron_trainer.export.plan import ExportPlan, refusal
 from kubetron_trainer.huggingface.pretrained import Pretrained
@@ -206,7 +206,7 @@ class CheckpointReader:
             if isinstance(entry, TensorStorageMetadata) and not is_moment:
                 chunks = defaultdict(list)
                 for chunk in entry.chunks:
-                    chunks[numbered(key, chunk.offsets)].append(chunk)
+                    chunks[layer_key(key, chunk.offsets)].append(chunk)
                 self._entries |= {name: (key, replace(entry, chunks=own)) for name, own in chunks.items()}
 
     def weight_keys(self) -> set[str]:

@@ -1,32 +1,20 @@
-"""The tables of model families and of data formats, and the data that a recipe gets from them.
+"""The table of model families, and the only place in the trainer that looks one up by its name.
 
-This is the only place in the trainer that looks up a family or a format by its name. To add a format, write a
-subclass of `SplitBuilder` and give it a line in `FORMATS`. To add a family, write a folder beside `gpt` and
-give it a line in `FAMILIES`.
+To add a family, write a folder beside `gpt` and give it a line in `FAMILIES`.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.contract import OnRankZero, WorkerContext
-from kubetron_trainer.data import mock
 from kubetron_trainer.data.builder import FamilyDatasets
-from kubetron_trainer.data.loader import Collator, FixedLengthCollator, MicroBatchLoader
-from kubetron_trainer.data.pretraining import IndexedSplitBuilder, TextSplitBuilder
-from kubetron_trainer.data.sft.chat import ChatSplitBuilder
-from kubetron_trainer.data.sft.collator import SftCollator
-from kubetron_trainer.data.sft.squad import SquadSplitBuilder
-from kubetron_trainer.data.types import Dataset, Splits
-from kubetron_trainer.families.bert import dataset as bert_data
-from kubetron_trainer.families.bert import model as bert
-from kubetron_trainer.families.gpt import dataset as gpt_data
-from kubetron_trainer.families.gpt import model as gpt
-from kubetron_trainer.families.retro import dataset as retro_data
-from kubetron_trainer.families.retro import model as retro
-from kubetron_trainer.families.retro.builder import RetroSplitBuilder
+from kubetron_trainer.data.loader import Collator, FixedLengthCollator
+from kubetron_trainer.families.bert.dataset import BERT_DATASETS, BertCollator
+from kubetron_trainer.families.bert.model import BertModelChunk, bert_forward_step
+from kubetron_trainer.families.gpt.dataset import GPT_DATASETS
+from kubetron_trainer.families.gpt.model import GptModelChunk, gpt_forward_step
+from kubetron_trainer.families.retro.dataset import RETRO_DATASETS
+from kubetron_trainer.families.retro.model import RetroModelChunk, retro_forward_step
 from kubetron_trainer.models.build import ChunkBuilder
 
 
@@ -40,45 +28,12 @@ class Family(NamedTuple):
     collator: type[Collator] = FixedLengthCollator
 
 
-class DataFormat(NamedTuple):
-    """How one `data.format` is read."""
-
-    open_splits: Callable[[WorkerContext, FamilyDatasets, OnRankZero], Splits]
-    collator: type[Collator] | None = None
-    """In place of the family's, for samples of the format's own shape."""
-
-
 FAMILIES = {
-    "gpt": Family(gpt.GptModelChunk, gpt.forward_step, gpt_data.DATASETS),
-    "bert": Family(bert.BertModelChunk, bert.forward_step, bert_data.DATASETS, bert_data.BertCollator),
-    "retro": Family(retro.RetroModelChunk, retro.forward_step, retro_data.DATASETS),
-}
-
-FORMATS = {
-    "mock": DataFormat(mock.open_splits),
-    "indexed": DataFormat(IndexedSplitBuilder.open_splits),
-    "text": DataFormat(TextSplitBuilder.open_splits),
-    "chat": DataFormat(ChatSplitBuilder.open_splits, SftCollator),
-    "squad": DataFormat(SquadSplitBuilder.open_splits, SftCollator),
-    "retro": DataFormat(RetroSplitBuilder.open_splits),
+    "gpt": Family(GptModelChunk, gpt_forward_step, GPT_DATASETS),
+    "bert": Family(BertModelChunk, bert_forward_step, BERT_DATASETS, BertCollator),
+    "retro": Family(RetroModelChunk, retro_forward_step, RETRO_DATASETS),
 }
 
 
 def family_of(recipe: Recipe) -> Family:
     return FAMILIES[recipe.model.family]
-
-
-def open_splits(ctx: WorkerContext, on_rank_0: OnRankZero) -> Splits:
-    """The run's datasets. All ranks call it."""
-    return FORMATS[ctx.recipe.data.format].open_splits(ctx, family_of(ctx.recipe).datasets, on_rank_0)
-
-
-def mock_splits(recipe: Recipe) -> Splits:
-    """The datasets that `format: mock` would give the recipe. They need no worker and no folder."""
-    return mock.build_splits(recipe, family_of(recipe).datasets)
-
-
-def open_loader(samples: Dataset, recipe: Recipe, device: torch.device) -> MicroBatchLoader:
-    """This rank's loader for one of the run's datasets."""
-    collator = FORMATS[recipe.data.format].collator or family_of(recipe).collator
-    return MicroBatchLoader(samples, recipe, collator(recipe), device)

@@ -17,7 +17,7 @@ from kubetron.huggingface.architectures.registry import ARCHITECTURES, architect
 from kubetron.huggingface.comparison import mismatches
 from kubetron.huggingface.config import ConfigError, HfConfig, parse_config
 from kubetron.huggingface.hub import HubRefusedError
-from kubetron.huggingface.tensors import Fused, numbered, stacked_axes
+from kubetron.huggingface.tensors import Fused, layer_key, stacked_axes
 from kubetron.recipe.base import Json
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
@@ -172,7 +172,7 @@ def load_shards(shards: Iterable[ShardedTensor], model: Model, folder: Path) -> 
     reader, tensors = SafetensorsReader(folder, architecture), architecture.tensors(model)
     for shard in shards:
         key = shard.key.removeprefix(MAIN_PARAM_PREFIX)
-        if tensor := tensors.get(numbered(key, shard.global_offset)):
+        if tensor := tensors.get(layer_key(key, shard.global_offset)):
             _load_shard(shard, tensor, stacked_axes(key), reader)
 
 

@@ -34,16 +34,16 @@ def main() -> int:
         fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
         sys.exit(f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator")
     if arguments.output and arguments.slurm_leader:
-        return run(LauncherConfig.in_slurm_job(launch, arguments.output, arguments.slurm_leader))
+        return start_launcher(LauncherConfig.in_slurm_job(launch, arguments.output, arguments.slurm_leader))
     if arguments.output:
         config = LauncherConfig.standalone(launch, arguments.output)
-        return run(replace(config, report_fd=arguments.report_fd))
+        return start_launcher(replace(config, report_fd=arguments.report_fd))
     config = LauncherConfig.in_pod(launch)
     os.environ.setdefault("HF_HOME", str(config.run_dir.hf_home))  # a restart needs no hub
-    return run(config)
+    return start_launcher(config)
 
 
-def run(config: LauncherConfig) -> int:
+def start_launcher(config: LauncherConfig) -> int:
     """Runs one launcher, and returns its exit code."""
     standby = StandbyPool(config)
     standby.fill()  # the workers' imports are most of a pod's start, so they begin before the rest of ours

@@ -23,6 +23,7 @@ BALANCING_TYPES = {"auxLoss": "aux_loss", "seqAuxLoss": "seq_aux_loss", "none": 
 
 
 def transformer_config(recipe: Recipe, kernels: Kernels) -> TransformerConfig:
+    """Megatron's TransformerConfig for a recipe and a set of kernels."""
     tuning = kernels.settings(recipe) | decode_passthrough(recipe.megatron.transformer)
     with wrap_config_errors("model, parallelism or training"):
         return _config_class(recipe.model)(**recipe_settings(recipe) | tuning)

@@ -22,6 +22,7 @@ PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4)
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Writes a text file, which a reader sees whole or not at all."""
     with drafting(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
@@ -40,9 +41,14 @@ def drafting(path: Path, *, replace: bool = True) -> Iterator[Path]:
         _remove(draft)
 
 
-def publish(draft: Path, path: Path, *, replace: bool = True) -> None:
-    """Syncs a finished file, or a folder of files, and renames it to `path`."""
-    sync_all(draft)
+def publish(draft: Path, path: Path, *, replace: bool = True, aside: Path | None = None) -> None:
+    """Syncs a finished file, or a folder of files, and renames it to `path`.
+
+    A rename cannot replace a folder, so one that is at `path` is first renamed to `aside`.
+    """
+    _sync_all(draft)
+    if aside:
+        path.rename(aside)
     if replace or not path.exists():
         draft.replace(path)
         sync(path.parent)
@@ -61,7 +67,7 @@ def _remove(draft: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def sync_all(path: Path) -> None:
+def _sync_all(path: Path) -> None:
     """Flushes a file, or a folder and the files in it."""
     if path.is_dir():
         for file in path.iterdir():

@@ -1,7 +1,7 @@
 """Lists, commits and prunes a run's checkpoints. It imports no torch.
 
-A save goes to a folder named by its step and generation. It is committed by writing its marker, and is whole
-while every file that the marker lists is there at its size. One that is whole and still fails to load, again
+A save goes to a folder named by its step and generation. It is committed by writing its marker, and is intact
+while every file that the marker lists is there at its size. One that is intact and still fails to load, again
 and again, is given up.
 """
 
@@ -14,69 +14,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from kubetron.recipe.base import Json
-from kubetron.report import FORMAT_VERSION, Cause, Record, SavedCheckpoint, VersionedRecord, now
+from kubetron.report import FORMAT_VERSION, Cause, SavedCheckpoint, VersionedRecord, now
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.fence import Fence
 from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
+from kubetron_trainer.storage.train_state import TrainState
 
 MARKER = "kubetron.json"
 FAILED_LOAD = "failed-load-"  # and the generation
 TRIES = 2  # one failure may be the volume's
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
-
-
-class LossScaleState(Record):
-    """The state of fp16's dynamic loss scale."""
-
-    scale: float
-    good_steps: int
-    """Since the last overflow or doubling."""
-    overflows_left: int
-    """Until the scale halves."""
-
-
-class TrainState(Record):
-    """How far a run has come. With the weights and Adam's moments, it is all that a resume needs."""
-
-    step: int = 0
-    skipped_steps: int = 0
-    """Those that made no update, and that Adam has not counted."""
-    samples: int = 0
-    trained_seconds: float = 0
-    """The time that these steps took."""
-    decay_steps: int = 0
-    """Of the schedule so far. With `epochs`, no recipe holds it."""
-    data_order: str = ""
-    vocabulary: str = ""
-    """A digest of the tokenizer's, where the run tokenizes text."""
-    validation_set: str = ""
-    """A digest of the samples that an evaluation reads. Only losses on the same ones compare."""
-    origin: Json = {}  # noqa: RUF012
-    """The recipe's `initFrom`, as it was when the run began."""
-    architecture: Json = {}  # noqa: RUF012  # pydantic copies it
-    """What `megatron.transformer` adds to `model`."""
-    adapter: Json = {}  # noqa: RUF012
-    """The shape of `peft`, in a checkpoint that holds only an adapter."""
-    base_digest: str = ""
-    """Of the frozen weights beneath that adapter."""
-    base_step: int = 0
-    """Of the checkpoint that they came from, with initFrom.checkpoint."""
-    loss_scale: LossScaleState | None = None
-    loss: float | None = None
-    validation_loss: float | None = None
-    validated_step: int | None = None
-
-    def score(self, monitor: str) -> float | None:
-        """What ranks a checkpoint among the best: only a value that was measured at its own step."""
-        if monitor == "trainLoss":
-            return self.loss
-        return self.validation_loss if self.validated_step == self.step else None
-
-    def validation_key(self, monitor: str) -> str:
-        """Scores compare only where this is equal."""
-        return "" if monitor == "trainLoss" else self.validation_set
 
 
 class CheckpointMarker(VersionedRecord):
@@ -112,11 +60,11 @@ class CommittedCheckpoint:
         )
 
 
-class DamagedError(Exception):
+class DamagedCheckpointError(Exception):
     """A checkpoint was committed, and is no longer whole."""
 
 
-class GivenUpError(DamagedError):
+class RepeatedLoadFailureError(DamagedCheckpointError):
     """A checkpoint's files all have the right size, and it has failed to load again and again."""
 
     def __init__(self, path: Path) -> None:
@@ -124,8 +72,8 @@ class GivenUpError(DamagedError):
         self.path = path
 
 
-class UnreadableError(TrainingError):
-    """A whole checkpoint has failed to load."""
+class CheckpointLoadError(TrainingError):
+    """An intact checkpoint has failed to load."""
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(Cause.STORAGE_ERROR, f"cannot load {path}: {reason}; check the volume")
@@ -146,28 +94,28 @@ class CheckpointStore:
     def path_for(self, step: int, generation: int) -> Path:
         return self.path / f"step-{step:08d}-gen-{generation}"
 
-    def survey(self) -> Iterator[CommittedCheckpoint | DamagedError]:
+    def scan(self) -> Iterator[CommittedCheckpoint | DamagedCheckpointError]:
         """Every committed checkpoint, or what is wrong with it, the newest first."""
         for _, _, path in self._folders():
             try:
                 if checkpoint := read_checkpoint(path):
                     yield checkpoint
-            except DamagedError as damage:
+            except DamagedCheckpointError as damage:
                 yield damage
 
-    def whole(self) -> Iterator[CommittedCheckpoint]:
+    def intact(self) -> Iterator[CommittedCheckpoint]:
         """The undamaged checkpoints, the newest first."""
-        return (found for found in self.survey() if isinstance(found, CommittedCheckpoint))
+        return (found for found in self.scan() if isinstance(found, CommittedCheckpoint))
 
     def newest(self) -> CommittedCheckpoint | None:
-        return next(self.whole(), None)
+        return next(self.intact(), None)
 
     def best(self, monitor: str, count: int) -> dict[str, dict[Path, float]]:
-        """For each validation key, the whole checkpoints with the lowest scores. The older wins a tie."""
+        """For each validation key, the intact checkpoints with the lowest scores. The older wins a tie."""
         if not count:
             return {}
         scores: defaultdict[str, list[tuple[float, Path]]] = defaultdict(list)
-        for found in self.whole():
+        for found in self.intact():
             state = found.state
             if (score := state.score(monitor)) is not None:
                 scores[state.validation_key(monitor)].append((score, found.path))
@@ -188,12 +136,12 @@ class CheckpointStore:
         return CommittedCheckpoint(path, marker)
 
     def prune(self, generation: int, step: int, keep: int, spared: Container[Path] = ()) -> None:
-        """Keeps the newest `keep` whole checkpoints up to this writer's at `step`, and all later ones."""
+        """Keeps the newest `keep` intact checkpoints up to this writer's at `step`, and all later ones."""
         kept = 0
         for its_step, its_generation, path in self._folders():
             if (its_step, its_generation) > (step, generation):
                 continue
-            if kept < keep and _is_whole(path):
+            if kept < keep and _is_intact(path):
                 kept += 1
             elif kept and path not in spared:
                 self._remove(path, generation)
@@ -210,7 +158,7 @@ class CheckpointStore:
         """Notes an UnreadableError in its checkpoint, unless that is another run's, which is only read."""
         try:
             yield
-        except UnreadableError as error:
+        except CheckpointLoadError as error:
             if error.path.parent == self.path:
                 with suppress(OSError):
                     (error.path / f"{FAILED_LOAD}{generation}").touch()
@@ -220,8 +168,8 @@ class CheckpointStore:
         """Forgets failed loads if no checkpoint is left: the likelier cause is the image or the volume."""
         if self.newest():
             return
-        for found in self.survey():
-            if isinstance(found, GivenUpError):
+        for found in self.scan():
+            if isinstance(found, RepeatedLoadFailureError):
                 for note in found.path.glob(f"{FAILED_LOAD}*"):
                     note.unlink()
 
@@ -239,13 +187,16 @@ class CheckpointStore:
 
 
 def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
-    """None if it was never committed. A volume that fails raises OSError, and is not taken for damage."""
+    """Reads the checkpoint at `path` and checks its files' sizes. None if it was never committed.
+
+    A volume that fails raises OSError, and is not taken for damage.
+    """
     try:
         marker = read_record(CheckpointMarker, path / MARKER)
     except FileNotFoundError:
         return None
     except DamagedRecordError:
-        raise DamagedError(f"{path / MARKER} is unreadable") from None
+        raise DamagedCheckpointError(f"{path / MARKER} is unreadable") from None
     except NewerRecordError as error:
         raise TrainingError(
             Cause.FOLDER_MISMATCH,
@@ -256,16 +207,16 @@ def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
         try:
             found = (path / name).stat().st_size
         except FileNotFoundError:
-            raise DamagedError(f"{path / name} is missing") from None
+            raise DamagedCheckpointError(f"{path / name} is missing") from None
         if found != size:
-            raise DamagedError(f"{path / name} has {found} bytes in place of {size}")
+            raise DamagedCheckpointError(f"{path / name} has {found} bytes in place of {size}")
     if len(list(path.glob(f"{FAILED_LOAD}*"))) >= TRIES:
-        raise GivenUpError(path)
+        raise RepeatedLoadFailureError(path)
     return CommittedCheckpoint(path, marker)
 
 
-def _is_whole(path: Path) -> bool:
+def _is_intact(path: Path) -> bool:
     try:
         return read_checkpoint(path) is not None
-    except DamagedError:
+    except DamagedCheckpointError:
         return False

@@ -47,7 +47,7 @@ def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
     return lock
 
 
-def take(run_dir: RunDir, launch: Launch) -> None:
+def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
     """Records the launch in the folder. Raises TrainingError, with nothing changed, if it may not have it."""
     recipe = launch.recipe
     ours = RunMarker(

@@ -1,4 +1,4 @@
-"""The layout of a run's folder. docs/architecture.md lists what each file holds."""
+"""The layout of a run's folder. docs/training.md and docs/architecture.md say what its files hold."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ class RunDir:
         return type(self)(self.path.absolute())
 
     @property
-    def is_on_claim(self) -> bool:
+    def is_on_pvc(self) -> bool:
         """Whether it is on a pod's volume, which other runs may share."""
         return self.path.is_relative_to(STORAGE_MOUNT)
 
     @property
     def root(self) -> Path:
         """Where the recipe's relative paths begin."""
-        return Path(STORAGE_MOUNT) if self.is_on_claim else Path.cwd()
+        return Path(STORAGE_MOUNT) if self.is_on_pvc else Path.cwd()
 
     @property
     def fence(self) -> Fence:

@@ -24,7 +24,7 @@ from kubetron_trainer.kernels.interface import Kernels
 from kubetron_trainer.models.aux_losses import take_auxiliary_sums
 from kubetron_trainer.models.build import build_model
 from kubetron_trainer.models.config import transformer_config
-from kubetron_trainer.training.optimizer import LossScaler, build_optimizer, build_scheduler
+from kubetron_trainer.training.optimizer import LossScaler, build_lr_scheduler, build_optimizer
 
 
 class LossSum(NamedTuple):
@@ -61,7 +61,7 @@ class Engine:
         self.optimizer = build_optimizer(recipe, self.chunks)
         allocate_optimizer_state(self.optimizer, steps_taken=0)
         self.scaler = LossScaler(self.optimizer) if config.fp16 else None
-        self._scheduler = build_scheduler(recipe, self.optimizer)
+        self._scheduler = build_lr_scheduler(recipe, self.optimizer)
         config.grad_scale_func = self.optimizer.scale_loss
         config.finalize_model_grads_func = finalize_model_grads
         communication, has_fsdp = recipe.communication, recipe.parallelism.fsdp

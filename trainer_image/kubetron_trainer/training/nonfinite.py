@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from kubetron.recipe.schema.training import Training
-from kubetron_trainer.storage.checkpoint_store import TrainState
+from kubetron_trainer.storage.train_state import TrainState
 from kubetron_trainer.training.metrics import StepMetrics
 
 MAX_SKIPPED_STEPS = 20  # in a row, not counting those after which fp16's loss scale could fall

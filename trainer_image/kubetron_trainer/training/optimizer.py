@@ -11,10 +11,11 @@ from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.optimizer import fuse_update
 from kubetron_trainer.models.config import DTYPES, decode_passthrough, wrap_config_errors
-from kubetron_trainer.storage.checkpoint_store import LossScaleState
+from kubetron_trainer.storage.train_state import LossScaleState
 
 
 def optimizer_config(recipe: Recipe) -> OptimizerConfig:
+    """The recipe's `optimizer` and precision, as Megatron's OptimizerConfig."""
     adam = recipe.optimizer
     with wrap_config_errors("optimizer"):
         return OptimizerConfig(
@@ -43,6 +44,7 @@ class SkippingOptimizer(ChainedOptimizer):  # type: ignore[misc]
 
 
 def build_optimizer(recipe: Recipe, chunks: list[DistributedDataParallel]) -> ChainedOptimizer:
+    """Megatron's AdamW over this rank's chunks."""
     built = get_megatron_optimizer(optimizer_config(recipe), chunks, use_gloo_process_groups=False)
     parts = built.chained_optimizers if isinstance(built, ChainedOptimizer) else [built]  # FSDP's is not
     fuse_update(parts)
@@ -51,7 +53,8 @@ def build_optimizer(recipe: Recipe, chunks: list[DistributedDataParallel]) -> Ch
     return ChainedOptimizer(parts) if fails_instead else SkippingOptimizer(parts)
 
 
-def build_scheduler(recipe: Recipe, optimizer: ChainedOptimizer) -> OptimizerParamScheduler:
+def build_lr_scheduler(recipe: Recipe, optimizer: ChainedOptimizer) -> OptimizerParamScheduler:
+    """Megatron's learning-rate schedule, from the recipe's `schedule`."""
     adam, schedule = recipe.optimizer, recipe.schedule
     return OptimizerParamScheduler(
         optimizer,

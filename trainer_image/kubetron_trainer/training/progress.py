@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kubetron.report import Activity, Progress, now
 from kubetron_trainer.contract import Exported, Heartbeat, LauncherChannel, WorkerContext
-from kubetron_trainer.storage.checkpoint_store import TrainState
+from kubetron_trainer.storage.train_state import TrainState
 from kubetron_trainer.training.metrics import StepMetrics
 
 REPORT_INTERVAL_SECONDS = 2  # between logged steps, each of which is reported too

@@ -17,10 +17,10 @@ from kubetron_trainer.checkpoints.save import CheckpointSaver
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.data.loader import MicroBatch
 from kubetron_trainer.data.types import Dataset, Splits
+from kubetron_trainer.data_formats import open_loader
 from kubetron_trainer.distributed import Communicator, StepFlags
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.families.registry import open_loader
-from kubetron_trainer.storage.checkpoint_store import TrainState
+from kubetron_trainer.storage.train_state import TrainState
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.loggers import MetricsWriter
 from kubetron_trainer.training.metrics import StepMetrics, finite_or_none, reduce_loss, reduce_step

@@ -1,1 +1,1 @@
-"""The commands that look at a run in a cluster. They only read."""
+"""The API client, and the reading of runs and logs, behind `status` and `logs`. It only reads."""

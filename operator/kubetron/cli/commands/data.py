@@ -62,7 +62,7 @@ def prepare(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are there.")] = False,
 ) -> None:
     """Tokenize text into Megatron's indexed files."""
-    from kubetron.recipe.preparation import Preparation
+    from kubetron.recipe.tool_requests import DataPrepareRequest
 
     chosen = _tokenizer_of(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and (sentences or lowercase is not None):
@@ -78,7 +78,7 @@ def prepare(
         "workers": workers or _cores(),
         "overwrite": overwrite,
     }
-    request = Preparation.model_validate(settings).model_dump_json(by_alias=True)
+    request = DataPrepareRequest.model_validate(settings).model_dump_json(by_alias=True)
     exec_module("kubetron_trainer.data.prepare", request, *inputs)
 
 
@@ -119,7 +119,7 @@ def retro_index(
     ] = False,
 ) -> None:
     """Find the neighbors of each chunk of a corpus, for RETRO. Run it again to resume."""
-    from kubetron.recipe.preparation import Indexing
+    from kubetron.recipe.tool_requests import RetroIndexRequest
 
     chosen = _tokenizer_of(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and lowercase is not None:
@@ -142,7 +142,7 @@ def retro_index(
         "overwrite": overwrite,
     }
     require_extra("retro", "faiss", "sentence_transformers")
-    request = Indexing.model_validate(settings).model_dump_json(by_alias=True)
+    request = RetroIndexRequest.model_validate(settings).model_dump_json(by_alias=True)
     exec_module("kubetron_trainer.families.retro.indexer", request, *inputs)
 
 

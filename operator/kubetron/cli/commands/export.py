@@ -52,7 +52,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
 ) -> None:
     """Write a checkpoint for transformers and vLLM. Defaults come from the run's `export`."""
-    from kubetron.recipe.schema.finetune import ExportRequest
+    from kubetron.recipe.tool_requests import ExportRequest
 
     if step and source:
         raise UsageError("--step and --from both choose the checkpoint; give one")

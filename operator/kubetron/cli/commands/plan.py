@@ -17,7 +17,7 @@ from kubetron.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from kubetron.cli.inputs.dump import Dump
+    from kubetron.cli.inputs.cluster_dump import ClusterDump
     from kubetron.manifests.placers.base import Placer
     from kubetron.placement.preview import Preview
     from kubetron.placement.solver import Shortage
@@ -42,7 +42,7 @@ def plan(
     from rich.console import Console
 
     from kubetron.cli.inputs.check import check_one_labelled
-    from kubetron.cli.inputs.dump import Dump, read_dump
+    from kubetron.cli.inputs.cluster_dump import ClusterDump, read_dump
     from kubetron.cli.views.placement import PlacementView
     from kubetron.cli.views.plan import plan_view
     from kubetron.manifests.placers.registry import placer_for
@@ -52,7 +52,7 @@ def plan(
 
     if file == cluster == "-":
         raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
-    dump = Dump() if cluster is None else read_dump(cluster)
+    dump = ClusterDump() if cluster is None else read_dump(cluster)
     namespace = ClusterTarget.of(invocation).namespace
     launch, labels = check_one_labelled(file, overrides or [], dump=dump, namespace=namespace)
     placed, placement = None if cluster is None else _place(launch, dump), None
@@ -79,7 +79,7 @@ def plan(
         raise UsageError(f"{launch.owner.name} would wait in this cluster: {placed.message}")
 
 
-def _place(launch: "Launch", dump: "Dump") -> "Preview | Shortage":
+def _place(launch: "Launch", dump: "ClusterDump") -> "Preview | Shortage":
     from kubetron.manifests.render import pod_spec
     from kubetron.placement.demand import Demand
     from kubetron.placement.preview import preview

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kubetron.cli.inputs import files
 from kubetron.cli.options import UsageError
 from kubetron.manifests.placers.registry import warnings_of
-from kubetron.planning.prepare import prepare
+from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch
@@ -16,7 +16,7 @@ from kubetron.recipe.resolve import find_basis, validate_profile
 from kubetron.recipe.schema.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
 
 if TYPE_CHECKING:
-    from kubetron.cli.inputs.dump import Dump
+    from kubetron.cli.inputs.cluster_dump import ClusterDump
 
 type NodeLabels = Sequence[Mapping[str, str]]
 
@@ -53,7 +53,7 @@ def check_one_labelled(
     path: str,
     overrides: list[str],
     history: History = NO_HISTORY,
-    dump: "Dump | None" = None,
+    dump: "ClusterDump | None" = None,
     namespace: str | None = None,
 ) -> tuple[Launch, dict[str, str]]:
     """One recipe's launch and labels. A profile in the file counts before one in the `dump`."""
@@ -68,5 +68,5 @@ def check_one_labelled(
 
 def _prepare(document: files.RecipeDocument, profile: Json, history: History, nodes: NodeLabels) -> Launch:
     basis = find_basis(document.spec, profile)
-    launch = prepare(document.owner, document.spec, basis, history=history, node_labels=nodes)
+    launch = prepare_launch(document.owner, document.spec, basis, history=history, node_labels=nodes)
     return launch.model_copy(update={"warnings": warnings_of(launch, document.labels)})

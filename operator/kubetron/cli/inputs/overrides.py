@@ -8,9 +8,9 @@ from kubetron.cli.options import UsageError
 from kubetron.recipe import yaml_io
 from kubetron.recipe.base import Json
 from kubetron.recipe.limits import MAX_SPEC_DEPTH, check_size
+from kubetron.recipe.parsing import refuse_stray_nulls
 from kubetron.recipe.problems import RecipeError, one_line
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.recipe.validation import refuse_stray_nulls
 
 MAPS_OF_TEXT = {"annotations", "labels", "nodeSelector"}
 MAPS_WITH_DOTTED_KEYS = MAPS_OF_TEXT | {"limits", "overhead", "requests"}

@@ -9,7 +9,7 @@ from kubetron.cli.options import UsageError
 from kubetron.huggingface.comparison import mismatches
 from kubetron.huggingface.config import ConfigError, parse_config, read_config
 from kubetron.huggingface.hub import HubRefusedError, HubUnreachableError, Repository, open_repository
-from kubetron.planning.prepare import prepare
+from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe import presets, yaml_io
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
@@ -107,7 +107,7 @@ def problems_in(text: str) -> list[str]:
     (document,) = yaml_io.load_all(text)
     owner = Owner(name=document["metadata"]["name"], namespace="default", uid="")
     try:
-        prepare(owner, document["spec"], find_basis(document["spec"], {}))
+        prepare_launch(owner, document["spec"], find_basis(document["spec"], {}))
     except RecipeError as error:
         return list(map(str, error.problems))
     return []

@@ -17,7 +17,7 @@ def require_extra(extra: str, *modules: str, subject: str = "this") -> None:
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
-    """`-P` keeps a user's files in the current folder from shadowing a library."""
+    """The command that runs a module. `-P` keeps files in the current folder from shadowing a library."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from kubetron.placement.preview import Preview
 from kubetron.placement.score import narrowest_depth
-from kubetron.placement.topology import UNLABELED, natural, path
+from kubetron.placement.topology import UNLABELED, natural_sort_key, path
 from kubetron.recipe.schema.runtime import level_names
 
 WIDEST_BAR = 24
@@ -60,7 +60,7 @@ class PlacementView:
         inside: dict[str, list[int]] = {}
         for pod in pods:
             inside.setdefault(self._paths[pod][len(domain)], []).append(pod)
-        for name in sorted(inside, key=natural):
+        for name in sorted(inside, key=natural_sort_key):
             if len(domain) + 1 == self._depth or not name.startswith(UNLABELED):
                 yield (*domain, name), inside[name]
             if len(domain) + 1 < self._depth:

@@ -10,7 +10,7 @@ from rich.text import Text
 from kubetron.cli.views.widgets import short_count
 from kubetron.planning.memory.fit import is_close
 from kubetron.planning.parameters import adapter_parameters
-from kubetron.planning.plan import Plan, PlannedStage
+from kubetron.planning.plan import Plan, PlannedRank
 from kubetron.planning.search.layout import describe
 from kubetron.planning.storage import GIB
 from kubetron.recipe.base import Json
@@ -72,7 +72,7 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
     return Group(summary, "", stages, "", _memory_bars(plan), *_speed_tables(recipe, plan))
 
 
-def _contents(stage: PlannedStage) -> str:
+def _contents(stage: PlannedRank) -> str:
     parts = ["embedding"] if stage.embedding else []
     parts += [f"{' + '.join(map(str, stage.layers))} layers", *["MTP"] * stage.mtp_layers]
     if stage.loss:
@@ -113,7 +113,7 @@ def _memory_bars(plan: Plan) -> RenderableType:
     return Group(table, "", parts)
 
 
-def _bar(stage: PlannedStage, cell: float, room: int) -> Text:
+def _bar(stage: PlannedRank, cell: float, room: int) -> Text:
     """Dots are free, and the stroke is where the GPU's memory ends."""
     ends = (round(size / cell) for size in accumulate(stage.memory_bytes.values(), initial=0))
     bar = Text()

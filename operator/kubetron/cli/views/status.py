@@ -13,7 +13,7 @@ from kubetron.cli.options import ClusterTarget
 from kubetron.cli.views.widgets import CURVE_HEIGHT, Bar, Curve, duration, short_count
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import ConditionType, Phase, Reason, Status
-from kubetron.report import Fault, Progress, points_of
+from kubetron.report import Fault, Progress, parse_loss_curve
 
 COLORS: dict[Phase, str] = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Suspended": "blue"}
 WAITING_COLOR = "yellow"
@@ -47,7 +47,7 @@ def page(
     parts: list[RenderableType] = [headline, _rows([*reasons(run), *_advice(run, target)])]
     if progress := status.progress:
         parts += ["", Bar(progress.step, progress.steps, _time_left(status, now), color)]
-        if len(points := points_of(progress.loss_curve)) > 1:
+        if len(points := parse_loss_curve(progress.loss_curve)) > 1:
             parts += ["", Curve(points, CURVE_HEIGHT // 2 if is_cramped else CURVE_HEIGHT)]
     if details := list(_details(status, now)):
         parts += ["", _rows(details)]

@@ -1,1 +1,1 @@
-"""Reads and writes what one reconcile needs from the cluster and the launchers."""
+"""Gathers what one reconcile needs to know from the cluster, the launchers and the gang scheduler."""

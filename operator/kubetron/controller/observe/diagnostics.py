@@ -28,7 +28,7 @@ LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
 @dataclass(frozen=True)
-class ClaimSurvey:
+class ClaimStatus:
     """What a run's claims mean for its pods: whether they can start at all, and on which nodes."""
 
     node_terms: list[list[Json]]
@@ -82,24 +82,24 @@ async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, dateti
     return found
 
 
-async def survey_volumes(api: Api, launch: Launch) -> ClaimSurvey:
+async def survey_volumes(api: Api, launch: Launch) -> ClaimStatus:
     """Reads each claim that the pods mount, and its volume."""
     namespace, node_terms, unbound = launch.owner.namespace, [], None
     volumes = items_at(pod_spec(launch), "volumes")
     for name in [source["claimName"] for item in volumes if (source := item.get("persistentVolumeClaim"))]:
-        claim = await api.get(kinds.CLAIM, namespace, name)
+        claim = await api.get(kinds.PVC, namespace, name)
         if claim is None:
             unbound = f"there is no PersistentVolumeClaim {name} in namespace {namespace}; create it"
             if launch.recipe.storage.claim_name or name != names.claim_name(launch):
-                return ClaimSurvey([], unbound, is_blocking=True)
+                return ClaimStatus([], unbound, is_blocking=True)
         elif claim.get("status", {}).get("phase") != "Bound":
             unbound = await _describe_unbound(api, claim)
             if not await _waits_for_a_pod(api, claim):
-                return ClaimSurvey([], unbound, is_blocking=True)
+                return ClaimStatus([], unbound, is_blocking=True)
         else:
             volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
             node_terms.append(items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms"))
-    return ClaimSurvey([terms for terms in node_terms if terms], unbound)
+    return ClaimStatus([terms for terms in node_terms if terms], unbound)
 
 
 async def _ask_placer(api: Api, query: WaitQuery, namespace: str, workload_uid: str) -> str:

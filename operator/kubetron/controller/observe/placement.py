@@ -31,7 +31,7 @@ class _Needs:
     priority: int
 
 
-class PlacementObserver:
+class SchedulerClient:
     """The reconciler's link to the gang scheduler and the solver, with what it remembers of each run."""
 
     def __init__(self, api: Api, cache: Cache, scheduler: GangScheduler) -> None:
@@ -48,7 +48,7 @@ class PlacementObserver:
             volumes = await survey_volumes(self._api, launch)
             if volumes.is_blocking and seen.workload is None:
                 self.leave_queue(uid, is_vacated=True)
-                return replace(seen, obstacle=StatusReason(Reason.CLAIM_UNBOUND, volumes.unbound or ""))
+                return replace(seen, start_blocker=StatusReason(Reason.CLAIM_UNBOUND, volumes.unbound or ""))
             needs = self._needs[uid] = await self._needs_of(launch, volumes.node_terms, needs)
         release = status.tenure.release
         entry = QueueEntry(

@@ -15,7 +15,7 @@ OUT_OF_MEMORY = "its memory limit, or its node's memory, ran out; raise it in po
 
 def ended_before(seen: Observation) -> RunState | None:
     """The state of a run whose status says that it has ended, unless an edit reopens it."""
-    status, launch = seen.resource.status, seen.admission.in_force
+    status, launch = seen.resource.status, seen.launch_check.in_force
     is_reopened = launch and status.launch and launch.hash != status.launch.hash
     condition = status.condition("Succeeded" if status.phase == "Succeeded" else "Failed")
     if not status.has_ended or is_reopened or condition is None:
@@ -37,7 +37,7 @@ def ended_now(seen: Observation) -> RunState | None:
             return RunState("Succeeded", StatusReason(Reason.COMPLETED, _success_message(result)))
         if fault := result.restarts.last:
             return RunState("Failed", StatusReason(fault.cause, str(fault)))
-    launch = seen.admission.in_force
+    launch = seen.launch_check.in_force
     if not (launch and seen.workload and seen.has_current_workload):
         return None
     if fault := _fatal_crash(seen, launch):

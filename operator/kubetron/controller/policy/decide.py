@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kubetron.controller.policy.node_avoidance import avoided_nodes
 from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import PodAction, find_pod_actions
-from kubetron.controller.policy.pod_replacement import avoided_nodes, find_pods_to_replace
+from kubetron.controller.policy.pod_replacement import find_pods_to_replace
 from kubetron.controller.policy.timeouts import goodput, incomplete_since, seconds_left, updated_hold
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.names import base_name
@@ -61,7 +62,7 @@ class Decision:
 def decide(seen: Observation) -> Decision:
     """The whole policy for one recipe. It does no I/O and reads no clock."""
     state, before = find_state(seen), seen.resource.status
-    refusal, lost = seen.admission.refusal, find_pods_to_replace(seen)
+    refusal, lost = seen.launch_check.refusal, find_pods_to_replace(seen)
     fields = {
         "observed_generation": seen.resource.generation,
         "phase": state.phase,
@@ -95,7 +96,7 @@ def _conditions(seen: Observation, state: RunState) -> Iterator[Condition]:
 def _condition_values(
     seen: Observation, state: RunState
 ) -> Iterator[tuple[ConditionType, Truth, StatusReason]]:
-    if refusal := seen.admission.refusal:
+    if refusal := seen.launch_check.refusal:
         yield "Validated", "False", refusal
     else:
         yield "Validated", "True", StatusReason(Reason.VALID, "the recipe passes every check")
@@ -124,7 +125,7 @@ def _condition_values(
 
 def _launch_fields(seen: Observation) -> Json:
     fields: Json = {}
-    if described := seen.admission.in_force or seen.admission.wanted:
+    if described := seen.launch_check.in_force or seen.launch_check.wanted:
         earlier = seen.resource.status
         is_same_launch = earlier.launch is not None and earlier.launch.hash == described.hash
         fields["plan"] = _plan_summary(seen, described)
@@ -136,7 +137,7 @@ def _launch_fields(seen: Observation) -> Json:
         )
         kept = earlier.warnings if is_same_launch else []
         fields["warnings"] = list(dict.fromkeys([*described.warnings, *kept, *reported]))
-    if launch := seen.admission.in_force:
+    if launch := seen.launch_check.in_force:
         if seen.resource.status.launch and seen.resource.status.launch.hash != launch.hash:
             fields["export"] = None
         fields["launch"] = LaunchReference(hash=launch.hash, spec_digest=launch.spec_digest)
@@ -165,7 +166,7 @@ def _hold(seen: Observation, state: RunState) -> NodeHold:
 
 
 def _requeue_after(seen: Observation, state: RunState) -> float | None:
-    refusal, launch, reason = seen.admission.refusal, seen.admission.in_force, state.why.reason
+    refusal, launch, reason = seen.launch_check.refusal, seen.launch_check.in_force, state.why.reason
     if state.is_settled or (seen.schedule_result and state.phase == "Queued" and not state.is_incomplete):
         return STEADY_POLL_SECONDS if refusal and refusal.reason in TRANSIENT_REFUSALS else None
     if reason is Reason.TRAINING and launch:
@@ -244,7 +245,7 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
 
 def _mfu(seen: Observation, report: Report) -> float | None:
     """The MFU on the GPU that the trainer really has, by tokens, since examples may be short."""
-    launch, progress = seen.admission.in_force, report.progress
+    launch, progress = seen.launch_check.in_force, report.progress
     if not (launch and launch.hash == report.identity.hash and progress and progress.tokens_per_second):
         return None
     gpu, training = model_named(progress.gpu or ""), launch.recipe.training
@@ -267,7 +268,7 @@ def _rounded(progress: Progress) -> Progress:
 
 def _events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Event]:
     """The events for what differs between the old status and the new."""
-    before, refusal = seen.resource.status, seen.admission.refusal
+    before, refusal = seen.resource.status, seen.launch_check.refusal
     old, new = before.condition("Validated"), after.condition("Validated")
     if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):
         yield Event(new.reason, new.message, is_warning=refusal is not None)

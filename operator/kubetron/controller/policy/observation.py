@@ -47,7 +47,7 @@ class Observation:
     """Everything that `decide` knows about one recipe at one moment."""
 
     resource: RecipeResource
-    admission: LaunchCheck
+    launch_check: LaunchCheck
     now: datetime
     workload: Workload | None = None
     pods: tuple[Pod, ...] = ()
@@ -66,7 +66,7 @@ class Observation:
     schedule_result: ScheduleResult | None = None
     """The queue's answer. None until a cycle has seen the run's entry, and under other placers."""
     placement_score: PlacementScore | None = None
-    obstacle: StatusReason | None = None
+    start_blocker: StatusReason | None = None
     """Why the run cannot start, apart from the queue."""
     nodes: Mapping[str, Node] = field(default_factory=dict)
     """All of the cluster's, whose labels tell a new plan what GPUs there are."""
@@ -79,7 +79,7 @@ class Observation:
 
     @cached_property
     def placer(self) -> Placer | None:
-        launch = self.admission.in_force
+        launch = self.launch_check.in_force
         return placer_for(launch, self.resource.labels) if launch else None
 
     @property
@@ -89,7 +89,7 @@ class Observation:
     @cached_property
     def has_current_workload(self) -> bool:
         """Whether the workload is the one that the launch, its placer and the excluded nodes ask for."""
-        launch, workload, placer = self.admission.in_force, self.workload, self.placer
+        launch, workload, placer = self.launch_check.in_force, self.workload, self.placer
         if not (launch and workload and placer) or workload.is_deleting:
             return False
         route = placer.route(self.resource.labels)
@@ -109,7 +109,7 @@ class Observation:
         The status's reason stands until the queue has a new result, so that a restart writes nothing.
         """
         if self.schedule_result:
-            return self.schedule_result.obstacle
+            return self.schedule_result.wait_reason
         return self.earlier_shortage if self.uses_operator_queue else None
 
     @property
@@ -123,7 +123,7 @@ class Observation:
     @cached_property
     def gang(self) -> list[Pod]:
         """The newest pod of each index in the launch that is in force, in rank order."""
-        launch = self.admission.in_force
+        launch = self.launch_check.in_force
         current = (pod for pod in self.pods if launch and pod.launch_hash == launch.hash)
         newest = {pod.index: pod for pod in sorted(current, key=lambda pod: (pod.created, not pod.has_ended))}
         return [newest[index] for index in sorted(newest)]
@@ -137,7 +137,7 @@ class Observation:
     @cached_property
     def result(self) -> Report | None:
         """The final report of the launch that is in force, if it has ended."""
-        launch = self.admission.in_force
+        launch = self.launch_check.in_force
         finals = (report for report in self.reports if report.outcome)
         return next((report for report in finals if launch and report.identity == launch.identity), None)
 

@@ -31,15 +31,15 @@ ACTIVITY_MESSAGES = {
 
 def find_state(seen: Observation) -> RunState:
     """The first state that applies: ended, suspended, refused, blocked, or else what its pods are doing."""
-    launch, resource = seen.admission.in_force, seen.resource
+    launch, resource = seen.launch_check.in_force, seen.resource
     if ended := ended_before(seen) or ended_now(seen):
         return ended
     if resource.is_suspended:
         stopping = _stopping(seen, "to suspend the run", resource.status.phase)
         return stopping or RunState("Suspended", SUSPENDED, is_settled=True)
     if launch is None:
-        assert seen.admission.refusal is not None
-        return RunState("Pending", seen.admission.refusal, is_settled=True)
+        assert seen.launch_check.refusal is not None
+        return RunState("Pending", seen.launch_check.refusal, is_settled=True)
     if blocked := _past_deadline(seen, launch) or _releasing(seen, launch) or _unusable_workload(seen):
         return blocked
     state = _with_workload(seen, launch) if seen.workload else _without_workload(seen, launch)
@@ -108,9 +108,9 @@ def _unusable_workload(seen: Observation) -> RunState | None:
 
 def _without_workload(seen: Observation, launch: Launch) -> RunState:
     is_queued = seen.uses_operator_queue
-    if (shortage := seen.shortage) and not seen.obstacle:
+    if (shortage := seen.shortage) and not seen.start_blocker:
         return RunState("Queued", shortage, is_incomplete=shortage.reason not in SHORTAGES)
-    why = seen.obstacle or StatusReason(
+    why = seen.start_blocker or StatusReason(
         Reason.WAITING_FOR_PODS, f"0 of {launch.recipe.resources.nodes} pods have a node"
     )
     if is_queued and seen.schedule_result is None:

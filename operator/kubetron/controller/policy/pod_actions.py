@@ -40,7 +40,7 @@ type PodAction = PinPod | DeletePod | UntrackPod
 
 
 def find_pod_actions(seen: Observation, lost: list[LostPod], *, wants_pods: bool) -> list[PodAction]:
-    """Lost pods are deleted by force, so that they are replaced. Nothing else is done to those."""
+    """The pods to pin, untrack or delete. A lost pod is only deleted, by force, so that it is replaced."""
     others: list[PodAction] = [DeletePod(pod) for pod in seen.pods if _is_stale_orphan(seen, pod)]
     if wants_pods:
         others += [UntrackPod(pod) for pod in seen.gang if _is_interrupted(pod)]
@@ -63,7 +63,7 @@ def _is_interrupted(pod: Pod) -> bool:
 
 
 def _pin_to_reserved_nodes(seen: Observation) -> Iterator[PodAction]:
-    if seen.schedule_result is None or seen.schedule_result.obstacle:
+    if seen.schedule_result is None or seen.schedule_result.wait_reason:
         return
     nodes = seen.schedule_result.nodes
     pods = [

@@ -1,4 +1,4 @@
-"""Which pods must be replaced because their nodes have failed, and which nodes the run should then avoid.
+"""Which pods must be replaced because their nodes have failed.
 
 A pod is replaced in four steps. `find_pods_to_replace` gives it up, and the reconciler deletes it by force.
 The workload's controller makes another with its index. Under Kubetron's placer, the queue's
@@ -7,17 +7,10 @@ The workload's controller makes another with its index. Under Kubetron's placer,
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 
 from kubetron.controller.policy.observation import Observation
-from kubetron.controller.policy.pending import waits_for_a_claim
 from kubetron.objects.pod import Pod
-from kubetron.objects.status import AvoidedNode
 from kubetron.recipe.schema.runtime import Recovery
-from kubetron.report import MAX_LISTED
-
-AVOID_FOR = timedelta(minutes=10)  # the node may well be repaired by then
-UNSCHEDULABLE_TIMEOUT = timedelta(seconds=20)
 
 
 @dataclass(frozen=True)
@@ -30,7 +23,7 @@ class LostPod:
 
 def find_pods_to_replace(seen: Observation) -> list[LostPod]:
     """The pods that are silent, do not stop, or are on an unready node, after `recovery.nodeLossSeconds`."""
-    launch = seen.admission.in_force
+    launch = seen.launch_check.in_force
     limit = (launch.recipe.recovery if launch else Recovery()).node_loss_seconds
     # All of the run's pods on such a node: a new leader would never miss those that it has not met.
     silent = {pod.node for pod, seconds in silent_pods(seen) if seconds >= limit}
@@ -50,7 +43,7 @@ def find_pods_to_replace(seen: Observation) -> list[LostPod]:
 
 def silent_pods(seen: Observation) -> Iterator[tuple[Pod, float]]:
     """The pods that other launchers do not hear, each with the seconds of its silence."""
-    launch, leader, follower = seen.admission.in_force, seen.leader_report, seen.follower_report
+    launch, leader, follower = seen.launch_check.in_force, seen.leader_report, seen.follower_report
     # A leader that hears nobody, while others live and do not hear it, is the one that is cut off.
     report = follower if follower and (leader is None or leader.joined <= 1) else leader
     if report is None or launch is None or report.identity != launch.identity:
@@ -61,32 +54,6 @@ def silent_pods(seen: Observation) -> Iterator[tuple[Pod, float]]:
         # A pod that started during the silence is the replacement.
         if pod and pod.running_since and absence.seconds < (seen.now - pod.running_since).total_seconds():
             yield pod, absence.seconds
-
-
-def avoided_nodes(seen: Observation, lost: list[LostPod]) -> list[AvoidedNode]:
-    """The status's new list of nodes to avoid."""
-    known = seen.resource.status.avoided_nodes
-    report = seen.leader_report
-    suspects = report.suspect_nodes if report and report.identity.uid == seen.resource.owner.uid else []
-    entries = [
-        *(entry for entry in known if entry.is_suspect),
-        *(
-            AvoidedNode(
-                name=name, reason="RepeatedFaults", message=f"node {name} keeps faulting", time=seen.now
-            )
-            for name in suspects
-        ),
-        *(entry for entry in known if seen.now - entry.time < AVOID_FOR or seen.resource.status.has_ended),
-        *(
-            AvoidedNode(name=each.pod.node or "", reason="NodeLost", message=each.message, time=seen.now)
-            for each in lost
-        ),
-        *_refusing_nodes(seen),
-    ]
-    first: dict[str, AvoidedNode] = {}
-    for entry in entries:
-        first.setdefault(entry.name, entry)
-    return list(first.values())[:MAX_LISTED]
 
 
 def _pods_on_dead_nodes(seen: Observation, limit: int) -> list[LostPod]:
@@ -101,17 +68,3 @@ def _pods_on_dead_nodes(seen: Observation, limit: int) -> list[LostPod]:
         if (since := seen.unready_nodes.get(pod.node or "")) and (pod.is_deleting or not pod.has_ended)
         if (seen.now - since).total_seconds() >= limit
     ]
-
-
-def _refusing_nodes(seen: Observation) -> Iterator[AvoidedNode]:
-    """Nodes that the scheduler or the kubelet turned down, for a reason that the solver cannot see."""
-    is_crowded = any(pod.is_deleting for pod in seen.live_pods)  # by the run's own pods, on their way out
-    for pod in seen.gang:
-        if not (pod.pinned_to and pod.issue) or pod.is_deleting:
-            continue
-        is_unschedulable = not pod.node and not is_crowded and not waits_for_a_claim(pod)
-        is_overdue = is_unschedulable and seen.now - pod.created >= UNSCHEDULABLE_TIMEOUT
-        is_rejected = pod.has_ended and pod.exit_code is None and seen.now - pod.created < AVOID_FOR
-        if is_overdue or is_rejected:
-            message = f"node {pod.pinned_to} did not take pod {pod.name}: {pod.issue.message[:200]}"
-            yield AvoidedNode(name=pod.pinned_to, reason="NodeRefused", message=message, time=seen.now)

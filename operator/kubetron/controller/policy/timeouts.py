@@ -15,7 +15,7 @@ def updated_hold(seen: Observation) -> NodeHold:
 
     It goes by the pods' own times where they are known, since the operator may have been down.
     """
-    hold, launch, status = seen.resource.status.tenure, seen.admission.in_force, seen.resource.status
+    hold, launch, status = seen.resource.status.tenure, seen.launch_check.in_force, seen.resource.status
     changes: dict[str, object] = {}
     holding = [pod.bound_at or pod.created for pod in seen.live_pods if pod.node]
     bound = [pod.bound_at or pod.created for pod in seen.gang if pod.node]

@@ -7,7 +7,7 @@ from kubetron.controller.queue.types import Reservation
 from kubetron.objects.pod import PodUsage
 from kubetron.placement.cluster import Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
-from kubetron.placement.slots import Slots, survey, total
+from kubetron.placement.slots import Slots, find_free_slots, total
 
 type Usage = defaultdict[str, Counter[str]]
 
@@ -71,7 +71,7 @@ class Capacity:
         return Cluster(self.nodes, self._used | changed)
 
 
-class HeldCapacity:
+class CapacityForWaitingRuns:
     """The room that runs ahead in the queue are waiting for, which later runs may not take."""
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class HeldCapacity:
     def add(self, demand: Demand, emptied: Cluster) -> None:
         """Holds only the resources that it requests, in pools large enough for it, so others still pass."""
         wanted = dict.fromkeys(demand.requests.keys() - {POD_SLOTS}, ALL_OF_IT)
-        for pool in survey(demand, emptied, [], ()).pools.values():
+        for pool in find_free_slots(demand, emptied, [], ()).pools.values():
             if any(pool is held for held in self._pools) or total(pool) < demand.pods:
                 continue
             self._pools.append(pool)  # runs that ask the same get the same survey

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
-from kubetron.controller.queue.cycle import QueueSnapshot, SchedulingCycle
+from kubetron.controller.queue.scheduling_cycle import QueueSnapshot, SchedulingCycle
 from kubetron.controller.queue.store import ReservationStore
 from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult
 from kubetron.objects.pod import Pod
@@ -75,7 +75,7 @@ class GangScheduler:
     def expects(self, pod: Pod) -> bool:
         """Whether the pod only takes the room reserved for it, and so needs no cycle."""
         result = self._results.get(pod.recipe_uid)
-        if result is None or result.obstacle or pod.has_ended or pod.is_deleting:
+        if result is None or result.wait_reason or pod.has_ended or pod.is_deleting:
             return False
         is_reserved = pod.launch_hash == result.entry.launch_hash and 0 <= pod.index < len(result.nodes)
         return is_reserved and (pod.node or pod.pinned_to) in (None, result.nodes[pod.index])
@@ -170,7 +170,7 @@ class GangScheduler:
             return replace(
                 result,
                 nodes=(),
-                obstacle=StatusReason(Reason.CREATE_FAILED, f"cannot record its nodes: {error}"),
+                wait_reason=StatusReason(Reason.CREATE_FAILED, f"cannot record its nodes: {error}"),
             )
         self._recorded[uid] = reservation
         return result
@@ -179,7 +179,7 @@ class GangScheduler:
         """Every pod in the cluster wakes the loop, but none matters while all runs are on their nodes."""
         for uid, entry in self._entries.items():
             result = self._results.get(uid)
-            if result is None or result.entry != entry or result.obstacle:
+            if result is None or result.entry != entry or result.wait_reason:
                 return False
             if self._bound_nodes(entry) != dict(enumerate(result.nodes)) or entry.suspects & {*result.nodes}:
                 return False

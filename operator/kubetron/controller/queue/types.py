@@ -62,14 +62,14 @@ class ScheduleResult:
     entry: QueueEntry
     nodes: tuple[str, ...] = ()
     """Empty while the run waits."""
-    obstacle: StatusReason | None = None
+    wait_reason: StatusReason | None = None
     """Why it waits, or why a pod that has lost its node has no other."""
 
     def differs_only_in_message(self, earlier: "ScheduleResult | None") -> bool:
-        if not (earlier and earlier.obstacle and self.obstacle) or earlier == self:
+        if not (earlier and earlier.wait_reason and self.wait_reason) or earlier == self:
             return False
-        return (self.entry, self.nodes, self.obstacle.reason) == (
+        return (self.entry, self.nodes, self.wait_reason.reason) == (
             earlier.entry,
             earlier.nodes,
-            earlier.obstacle.reason,
+            earlier.wait_reason.reason,
         )

@@ -11,8 +11,8 @@ from aiohttp import web
 from kubetron.controller import logs
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
+from kubetron.controller.launches import LaunchStore
 from kubetron.controller.metrics import ADMISSIONS
-from kubetron.controller.observe.launches import LaunchStore
 from kubetron.controller.settings import Settings
 from kubetron.manifests import kinds
 from kubetron.manifests.placers.registry import warnings_of

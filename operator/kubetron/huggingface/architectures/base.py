@@ -39,7 +39,7 @@ class HfArchitecture(ABC):
     generates_text: ClassVar[bool]
 
     @abstractmethod
-    def suits(self, model: Model) -> bool:
+    def is_export_type_for(self, model: Model) -> bool:
         """Whether `model`, which is of this family, has the features that set this type apart."""
 
     def read_config(self, config: Json) -> Json:

@@ -33,7 +33,7 @@ class HfBert(HfArchitecture):
     optional_prefixes = ("cls.", "bert.pooler.")
     generates_text = False
 
-    def suits(self, model: Model) -> bool:
+    def is_export_type_for(self, model: Model) -> bool:
         return True
 
     def read_config(self, config: Json) -> Json:

@@ -18,7 +18,7 @@ class DeepseekV2(Deepseek):
         "norm_topk_prob": OFF,
     }
 
-    def suits(self, model: Model) -> bool:
+    def is_export_type_for(self, model: Model) -> bool:
         return model.mla.kv_rank > 0 and model.moe.experts > 0 and model.moe.score == "softmax"
 
     def read_router(self, config: Json) -> Json:

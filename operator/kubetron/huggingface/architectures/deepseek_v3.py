@@ -19,7 +19,7 @@ class DeepseekV3(Deepseek):
         "norm_topk_prob": (True,),
     }
 
-    def suits(self, model: Model) -> bool:
+    def is_export_type_for(self, model: Model) -> bool:
         return model.mla.kv_rank > 0 and (model.moe.score == "sigmoid" or not model.moe.experts)
 
     def read_config(self, config: Json) -> Json:

@@ -14,7 +14,7 @@ class Llama(Decoder):
     rope_scaling = "llama3"
     input_norm_key = "self_attention.linear_qkv.layer_norm_weight"
 
-    def suits(self, model: Model) -> bool:
+    def is_export_type_for(self, model: Model) -> bool:
         return True
 
     def read_config(self, config: Json) -> Json:

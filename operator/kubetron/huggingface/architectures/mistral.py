@@ -12,5 +12,5 @@ class Mistral(Llama):
     defaults = Llama.defaults | {"num_key_value_heads": 8, "sliding_window": 4096}
     limits = Llama.limits | {"sliding_window": (None,)}
 
-    def suits(self, model: Model) -> bool:
+    def is_export_type_for(self, model: Model) -> bool:
         return False  # without its window it is a Llama, and is exported as one

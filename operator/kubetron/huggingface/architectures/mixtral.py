@@ -16,7 +16,7 @@ class Mixtral(Llama):
     moe_module = "block_sparse_moe"
     expert_projections = ("w1", "w3", "w2")
 
-    def suits(self, model: Model) -> bool:
+    def is_export_type_for(self, model: Model) -> bool:
         return model.moe.experts > 0
 
     def read_config(self, config: Json) -> Json:

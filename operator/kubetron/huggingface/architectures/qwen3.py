@@ -15,7 +15,7 @@ class Qwen3(Llama):
     defaults = Llama.defaults | {"num_key_value_heads": 32, "head_dim": 128}
     limits = Llama.limits | {"use_sliding_window": OFF}
 
-    def suits(self, model: Model) -> bool:
+    def is_export_type_for(self, model: Model) -> bool:
         return model.qk_norm
 
     def read_config(self, config: Json) -> Json:

@@ -16,8 +16,8 @@ class Qwen3Moe(Qwen3):
     defaults = Decoder.defaults | {"num_key_value_heads": 4, "norm_topk_prob": False}
     limits = Qwen3.limits | {"decoder_sparse_step": (1,)}
 
-    def suits(self, model: Model) -> bool:
-        return super().suits(model) and model.moe.experts > 0
+    def is_export_type_for(self, model: Model) -> bool:
+        return super().is_export_type_for(model) and model.moe.experts > 0
 
     def read_config(self, config: Json) -> Json:
         fields = super().read_config(config)

@@ -28,11 +28,13 @@ ARCHITECTURES: dict[str, HfArchitecture] = {
 
 
 def architecture_for(model: Model) -> HfArchitecture:
-    """The type that is nearest to `model`. `config.obstacles` says whether it is near enough.
+    """The type that is nearest to `model`. `config.export_blockers` says whether it is near enough.
 
     The model's family must be one that `supports_huggingface`.
     """
     *_, nearest = (
-        each for each in ARCHITECTURES.values() if each.family == model.family and each.suits(model)
+        each
+        for each in ARCHITECTURES.values()
+        if each.family == model.family and each.is_export_type_for(model)
     )
     return nearest

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from kubetron.manifests.kinds import Kind
 from kubetron.manifests.placers.base import Placer, PlacerContext, WaitQuery, exclude_nodes
-from kubetron.parallelism.groups import kept_within, layers, slice_sizes
+from kubetron.parallelism.groups import kept_within, slice_levels, slice_sizes
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand, TrafficGraph
 from kubetron.placement.packing import BlockSizes, Packing
@@ -81,7 +81,7 @@ def topology_annotations(recipe: Recipe, levels: Sequence[Level], nodes: Sequenc
     """The topology to ask Kueue for. `nodes` are the eligible ones, or none where the cluster is unknown."""
     labels = ["", *(level.node_label for level in levels), HOSTNAME_LABEL]
     sizes = _derived_sizes(recipe, levels, nodes) or slice_sizes(recipe, levels, kept_within(recipe, levels))
-    slices, found = layers(sizes), {}
+    slices, found = slice_levels(sizes), {}
     if slices and slices[0][1] == recipe.resources.nodes:
         found["required-topology"] = labels[slices.pop(0)[0]]
     elif depths := [depth for depth, _ in slices[:1]] + _narrowest(levels, nodes):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from kubetron.manifests.placers.base import Placer
+from kubetron.manifests.placers.kube_scheduler import SchedulerPlacer
 from kubetron.manifests.placers.kubetron import KubetronPlacer
 from kubetron.manifests.placers.kueue import KueuePlacer
-from kubetron.manifests.placers.scheduler import SchedulerPlacer
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.runtime import PlacerName
 

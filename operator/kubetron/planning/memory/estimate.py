@@ -6,7 +6,7 @@ from math import sumprod
 
 from kubetron.planning.memory import state
 from kubetron.planning.memory.shapes import ActivationMemory, Shapes
-from kubetron.planning.memory.stage import in_flight, stage_costs
+from kubetron.planning.memory.stage import in_flight, stage_activation_memory
 from kubetron.recipe.schema.spec import Recipe
 
 
@@ -43,7 +43,7 @@ def memory_by_rank(recipe: Recipe) -> list[Memory]:
 def memory_of_ranks(recipe: Recipe, ranks: Iterable[int]) -> Iterator[Memory]:
     """The peaks of these ranks, one at a time, so that a search can stop at the first that does not fit."""
     shapes = Shapes(recipe)
-    costs = stage_costs(shapes)
+    costs = stage_activation_memory(shapes)
     return (_peak(shapes, rank, costs[rank :: recipe.parallelism.pipeline]) for rank in ranks)
 
 

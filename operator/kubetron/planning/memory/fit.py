@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
 
-from kubetron.planning.effort import Rewrite, with_budget
 from kubetron.planning.hardware import (
     GPUS,
     PRODUCT_LABEL,
@@ -20,6 +19,7 @@ from kubetron.planning.hardware import (
     smallest_bytes,
 )
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
+from kubetron.planning.search_budget import Rewrite, with_budget
 from kubetron.planning.storage import GIB
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem

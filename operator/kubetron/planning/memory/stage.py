@@ -11,7 +11,7 @@ from kubetron.planning.memory.shapes import FP32, ActivationMemory, Shapes
 from kubetron.recipe.schema.spec import Recipe
 
 
-def stage_costs(shapes: Shapes) -> list[ActivationMemory]:
+def stage_activation_memory(shapes: Shapes) -> list[ActivationMemory]:
     """What each stage needs for one micro-batch."""
     if shapes.model.traits.has_retrieval:
         return [_retro(shapes)]

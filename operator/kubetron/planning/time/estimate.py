@@ -11,7 +11,7 @@ from kubetron.planning.time.constants import Constants, constants_of
 from kubetron.planning.time.device import DeviceCosts, Work, WorkCache
 from kubetron.planning.time.network import NetworkPlacement
 from kubetron.planning.time.schedule import StageTime, pipeline_seconds
-from kubetron.planning.time.stage import output_layer, stage_works
+from kubetron.planning.time.stage import output_layer, stage_times
 from kubetron.recipe.schema.spec import Recipe
 
 BUCKET = 40e6  # parameters, as Megatron groups them where it overlaps
@@ -64,7 +64,7 @@ def estimate_step(
     name = next(name for name in (gpu, recipe.resources.device, ASSUMED) if name in GPUS)
     device = DeviceCosts(recipe, GPUS[name].rates, constants or constants_of(name), placement, work_cache)
     ranks, count = recipe.parallelism.pipeline, microbatches(recipe)
-    works = stage_works(device)
+    works = stage_times(device)
     by_rank = _by_rank(works, ranks)
     busiest = max(by_rank, key=lambda work: work.seconds) * count
     parts = {
@@ -87,7 +87,7 @@ def estimate_step(
 def pass_seconds(recipe: Recipe, gpu: str, work_cache: WorkCache) -> float:
     """The time of one micro-batch through every stage and back, with no update."""
     device = DeviceCosts(recipe, GPUS[gpu].rates, constants_of(gpu), None, work_cache)
-    return sum(work.seconds for work in stage_works(device)) * (1 + _straggling(device))
+    return sum(work.seconds for work in stage_times(device)) * (1 + _straggling(device))
 
 
 def _straggling(device: DeviceCosts) -> float:

@@ -11,7 +11,7 @@ SCHEDULE_LAUNCHES = 10  # the sends and receives of a stage, and the start of it
 SHARPNESS = 4  # of the turn from waiting for the GPU to waiting for the host
 
 
-def stage_works(device: DeviceCosts) -> list[Work]:
+def stage_times(device: DeviceCosts) -> list[Work]:
     """What each stage costs one micro-batch. Stages that are alike share one object."""
     model, recipe, sizes = device.model, device.recipe, device.sizes
     dense = moe = device.once(_dense_layer)

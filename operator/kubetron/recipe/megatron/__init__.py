@@ -45,7 +45,7 @@ class PassthroughPolicy:
     refused: dict[str, list[str]]
     """Reasons, and patterns of the names that they apply to."""
 
-    def controller(self, name: str) -> str | None:
+    def controlling_field(self, name: str) -> str | None:
         """The recipe's field that decides that name, if one does."""
         return _first_match(self.controlled, name)
 
@@ -55,7 +55,7 @@ class PassthroughPolicy:
 
 
 @cache
-def config(section: str) -> PassthroughPolicy:
+def policy_for(section: str) -> PassthroughPolicy:
     """The policy for one of SECTIONS."""
     return PassthroughPolicy(kinds=_load("kinds.yaml")[section], **_load("policy.yaml")[section])
 

@@ -8,6 +8,7 @@ from kubetron.recipe.base import NonNegative, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000
+SFT_FORMATS = ("squad", "chat")
 
 type SplitName = Literal["train", "validation", "test"]
 
@@ -79,7 +80,7 @@ class Data(Section):
     @property
     def is_sft(self) -> bool:
         """Whether it is prompts with their answers, each of its own length, and not a stream of text."""
-        return self.format in ("squad", "chat")
+        return self.format in SFT_FORMATS
 
     @property
     def is_on_the_hub(self) -> bool:

@@ -9,7 +9,6 @@ from kubetron.recipe.base import Count, CountOrZero, Fraction, Json, Positive, S
 NO_NEMO = "Kubetron cannot read NeMo's .nemo archives, packed or extracted"
 IN_PLACE_OF_NEMO = "give a Kubetron run's folder, or Hugging Face's files for a model that has them"
 
-
 type Target = Literal[
     "linear_qkv",
     "linear_q_proj",
@@ -87,16 +86,3 @@ class Export(Section):
     """The type of the weights. `auto` is the one that they were trained in."""
     shard_size_mib: Count = Field(2048, alias="shardSizeMiB")
     """The largest file, unless one tensor is larger. An exporting worker holds one file in memory."""
-
-
-class ExportRequest(Section):
-    """What `kubetron export` asks of the trainer."""
-
-    run: str
-    output: str
-    settings: Json
-    """Fields of Export, to lay over the run's own."""
-    step: int
-    base: str | None
-    tokenizer: str | None
-    overwrite: bool

@@ -28,7 +28,8 @@ type Device = Literal["gpu", "cpu", "A100", "H100", "H200", "B200", "GB200", "GB
 type BackendName = Literal["jobset", "pytorchjob", "job"]
 type PlacerName = Literal["kubetron", "kueue", "scheduler"]
 type Grouping = Literal["any", "consecutive", "none"]
-"""Which pods a placer can keep within one domain of the topology."""
+"""Which pods a placer can keep within one domain of the topology: any set of them, only pods with
+consecutive indices, or none."""
 
 BACKEND_NAMES: tuple[BackendName, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
 GROUPINGS: dict[PlacerName, Grouping] = {"kubetron": "any", "kueue": "consecutive", "scheduler": "none"}

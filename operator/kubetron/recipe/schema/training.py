@@ -229,7 +229,7 @@ class Megatron(Section):
 
     def architecture(self) -> Json:
         """The values that change what the weights mean, and so cannot be edited after launch."""
-        names = megatron.config("transformer").architecture if self.transformer else []
+        names = megatron.policy_for("transformer").architecture if self.transformer else []
         return {name: value for name, value in self.transformer.items() if name in names}
 
     def entries(self) -> Iterator[tuple[str, str, Any]]:

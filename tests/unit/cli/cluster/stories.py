@@ -19,11 +19,11 @@ def unseen():
 
 
 def refused():
-    run, admission = (
+    run, launch_check = (
         Run(),
         LaunchCheck(refusal=StatusReason(Reason.INVALID_RECIPE, "spec.model: it is odd; mend it")),
     )
-    run.resource = replace(run.resource, status=decide(Observation(run.resource, admission, START)).status)
+    run.resource = replace(run.resource, status=decide(Observation(run.resource, launch_check, START)).status)
     return run
 
 
@@ -33,7 +33,7 @@ def queued():
         workload=None,
         pods=(),
         schedule_result=ScheduleResult(
-            None, obstacle=StatusReason(Reason.WAITING_FOR_NODES, "1 of 2 are free")
+            None, wait_reason=StatusReason(Reason.WAITING_FOR_NODES, "1 of 2 are free")
         ),
     )
     return run
@@ -73,10 +73,10 @@ def succeeded():
 
 def succeeded_before_a_refused_edit():
     run = succeeded()
-    admission = LaunchCheck(
+    launch_check = LaunchCheck(
         run.launch, refusal=StatusReason(Reason.INVALID_RECIPE, "spec.model: it is fixed")
     )
-    run.resource = replace(run.resource, status=decide(Observation(run.resource, admission, START)).status)
+    run.resource = replace(run.resource, status=decide(Observation(run.resource, launch_check, START)).status)
     assert run.resource.status.phase == "Succeeded"
     return run
 

@@ -15,7 +15,7 @@ from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.sft.dataset import ExampleRange, SftDataset, SingleEpoch
 from kubetron_trainer.data.sft.tokenization import RecordRenderer, RecordTokenizer
-from kubetron_trainer.data.sources import SourceEntry, or_turn_off
+from kubetron_trainer.data.sources import SourceEntry, disable_hint
 from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
 from kubetron_trainer.data.types import EpochDataset
 
@@ -45,7 +45,7 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
         ):
             raise bad_data(
                 f"data.split gives {split} none of the {file.examples} examples of {entry.field} "
-                f"({entry.source.path}); add some, or list the source in data.train{or_turn_off(split)}"
+                f"({entry.source.path}); add some, or list the source in data.train{disable_hint(split)}"
             )
         return SftDataset([ExampleRange(file, examples)], self.index_cache, seed, self._packed_length)
 

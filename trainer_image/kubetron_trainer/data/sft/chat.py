@@ -29,7 +29,9 @@ class ChatSplitBuilder(SftSplitBuilder):
 
     def renderer(self, tokenizer: TextTokenizer) -> RecordRenderer:
         template = ChatTemplate.of(self.recipe.data.tokenizer.path or "", tokenizer.stops())
-        return RecordRenderer(template.examples, settings=template)  # it writes the special tokens itself
+        return RecordRenderer(
+            template.render_examples, settings=template
+        )  # it writes the special tokens itself
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class ChatTemplate:
             )
         return cls(source, special_tokens(settings), stops)
 
-    def examples(self, record: DataRecord) -> Iterator[SftExample]:
+    def render_examples(self, record: DataRecord) -> Iterator[SftExample]:
         """Renders a record as one example, or as several if the template rewrites earlier turns.
 
         Templates that drop old reasoning do that. Each such turn then ends an example, so that every answer

@@ -25,8 +25,8 @@ class TokenizedExample(NamedTuple):
 
     ids: NDArray[np.int32]
     is_learned: NDArray[np.bool_]
-    lost_prompt: bool
-    lost_answer: bool
+    prompt_truncated: bool
+    answer_truncated: bool
 
 
 def label_and_truncate(
@@ -61,9 +61,9 @@ def label_and_truncate(
             if earlier.argmax() <= kept[1]:  # nothing is left of what it answers
                 is_learned &= ~earlier
     whole = np.array([*opening, *ids, *closing], dtype=np.int32)
-    lost_answer = bool(kept[-1] < len(whole) - 1)
+    answer_truncated = bool(kept[-1] < len(whole) - 1)
     return TokenizedExample(
-        whole[kept], is_learned[kept], len(kept) < len(whole) and not lost_answer, lost_answer
+        whole[kept], is_learned[kept], len(kept) < len(whole) and not answer_truncated, answer_truncated
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from kubetron.huggingface.hub import asking_for
+from kubetron.huggingface.hub import wrap_hub_errors
 from kubetron.recipe.schema.data import Source, SplitName
 from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.builder import SftSplitBuilder
@@ -82,6 +82,6 @@ def _download(split: SplitName, cache: Path) -> SourceEntry:
 
     name = f"plain_text/{split}-00000-of-00001.parquet"
     if not (cache / name).exists():
-        with wrap_errors("data.sources is empty, so SQuAD comes from the hub"), asking_for(HUB_ID):
+        with wrap_errors("data.sources is empty, so SQuAD comes from the hub"), wrap_hub_errors(HUB_ID):
             hf_hub_download(HUB_ID, name, repo_type="dataset", local_dir=cache)
     return SourceEntry(HUB_ID, Source(path=str(cache / name)))

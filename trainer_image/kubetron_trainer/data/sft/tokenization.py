@@ -117,7 +117,11 @@ def _write(examples: Iterable[TokenizedExample], folder: Path) -> None:
             learned.write(tokens.is_learned.tobytes())
             digest.update(tokens.ids.tobytes() + tokens.is_learned.tobytes())
             ends.append(ends[-1] + len(tokens.ids))
-            counts.update(examples=1, lost_prompts=+tokens.lost_prompt, lost_answers=+tokens.lost_answer)
+            counts.update(
+                examples=1,
+                lost_prompts=int(tokens.prompt_truncated),
+                lost_answers=int(tokens.answer_truncated),
+            )
     (folder / "ends").write_bytes(np.array(ends, ARRAYS["ends"]).tobytes())
     summary = {"digest": digest.hexdigest()[:16], **counts}
     (folder / "summary.json").write_text(json.dumps(summary), encoding="ascii")

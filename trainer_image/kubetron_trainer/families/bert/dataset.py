@@ -185,4 +185,4 @@ class BertCollator(FixedLengthCollator):
         return masked / self.recipe.training.global_batch_size
 
 
-DATASETS = FamilyDatasets(mock=MockBertDataset.of, indexed=BertDatasetFactory)
+BERT_DATASETS = FamilyDatasets(mock=MockBertDataset.of, indexed=BertDatasetFactory)

@@ -61,7 +61,7 @@ class BertModelChunk(UnpaddedLoss, PatchedBertModel):
         return super().forward(tokens, is_text, types if self.add_binary_head else None, labels)
 
 
-def forward_step(batch: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
+def bert_forward_step(batch: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Any, Callable[..., Any]]:
     """Runs the next micro-batch, and gives Megatron's schedule the output and its loss function."""
     micro_batch = next(batch)
     output = chunk(*(micro_batch[name] for name in ("tokens", "is_text", "types", "labels")))

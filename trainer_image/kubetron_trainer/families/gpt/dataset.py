@@ -125,4 +125,4 @@ class MockGptDataset:
         return {"tokens": text[:-1], "labels": text[1:], "loss_mask": torch.ones(self.sequence_length)}
 
 
-DATASETS = FamilyDatasets(mock=MockGptDataset.of, indexed=GptDatasetFactory)
+GPT_DATASETS = FamilyDatasets(mock=MockGptDataset.of, indexed=GptDatasetFactory)

@@ -67,7 +67,7 @@ class GptModelChunk(UnpaddedLoss, PatchedGptModel):
         return logits
 
 
-def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+def gpt_forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
     """Runs the next micro-batch, and gives Megatron's schedule the output and its loss function."""
     micro_batch = next(batch)  # empty on the pipeline's inner ranks, unless it holds SFT examples
     tokens, labels, mask, padding = map(micro_batch.get, ("tokens", "labels", "loss_mask", "is_padding"))

@@ -167,4 +167,4 @@ class MockRetroDataset:
         return self.text[index] | retrieved
 
 
-DATASETS = FamilyDatasets(mock=MockRetroDataset.of, indexed=None)
+RETRO_DATASETS = FamilyDatasets(mock=MockRetroDataset.of, indexed=None)

@@ -212,7 +212,7 @@ class RetroModelChunk(GptModelChunk):
         return output
 
 
-def forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+def retro_forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
     """Runs the next micro-batch, and gives Megatron's schedule the output and its loss function."""
     micro_batch = next(batch)
     output = chunk(*(micro_batch[name] for name in ("tokens", "neighbors", "neighbor_mask", "labels")))

@@ -73,7 +73,7 @@ class FailurePolicy:
         """
         recovery = self._config.recovery
         is_last_chance = not self._has_budget or fault.cause is Cause.NO_DEVICE
-        is_suspect = not fault.cause.is_free and fault.node in self._tracker.suspect_nodes
+        is_suspect = not fault.cause.is_exempt_from_budget and fault.node in self._tracker.suspect_nodes
         if is_last_chance and is_suspect:
             return min(recovery.node_loss_seconds, MAX_RESTART_DELAY_SECONDS)
         return 0
@@ -87,4 +87,4 @@ class FailurePolicy:
         has_trained = self._tracker.fault_log.step is not None
         has_lost_a_device = fault.cause is Cause.NO_DEVICE and self._config.is_pod and has_trained
         is_retried = fault.cause.is_retried or has_lost_a_device
-        return fault.cause.is_free or (is_retried and self._has_budget)
+        return fault.cause.is_exempt_from_budget or (is_retried and self._has_budget)

@@ -107,7 +107,7 @@ class FaultLog(VersionedRecord):
         if node := blamed_node(fault):
             blame[node] += times * (max(FAULTS_TO_SUSPECT) if fault.cause is Cause.NO_DEVICE else 1)
         restarts = {"count": self.restarts.count + times, "by_cause": dict(+by_cause), "last": fault}
-        charge = 0 if fault.cause.is_free else times
+        charge = 0 if fault.cause.is_exempt_from_budget else times
         return self.replace(
             restarts=self.restarts.model_copy(update=restarts),
             charged=max(0, self.charged + charge),

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from kubetron.report import Fault
-from kubetron_trainer.launcher.leader.rendezvous import Participant
+from kubetron_trainer.launcher.leader.rendezvous import JoinedAgent
 from kubetron_trainer.launcher.leader.stall_detector import StallDetector, diagnose_stall
 from kubetron_trainer.launcher.protocol import Abort, Done, Liveness, ToAgent
 from kubetron_trainer.launcher.root_cause import root_cause
@@ -12,7 +12,7 @@ from kubetron_trainer.launcher.root_cause import root_cause
 class Generation:
     """One start of all workers, as the leader sees it. The first fault or a stall aborts it."""
 
-    def __init__(self, agents: Iterable[Participant]) -> None:
+    def __init__(self, agents: Iterable[JoinedAgent]) -> None:
         self.agents = set(agents)
         self.is_interrupted = False
         """Whether its workers have been told to stop, because a pod is leaving or the run has timed out."""
@@ -43,7 +43,7 @@ class Generation:
         for agent in self._running:
             agent.send(message)
 
-    def record_result(self, agent: Participant, result: Done) -> None:
+    def record_result(self, agent: JoinedAgent, result: Done) -> None:
         if agent not in self._running:
             return
         self._running.remove(agent)
@@ -52,13 +52,13 @@ class Generation:
         if result.fault:
             self._abort(Abort())
 
-    def record_lost(self, agent: Participant, fault: Fault) -> None:
+    def record_lost(self, agent: JoinedAgent, fault: Fault) -> None:
         if agent in self._running:
             self.record_result(agent, Done(fault=fault))
         elif self._is_aborted:  # its workers went first
             self._results.append(Done(fault=fault))
 
-    def record_liveness(self, agent: Participant, liveness: Liveness) -> None:
+    def record_liveness(self, agent: JoinedAgent, liveness: Liveness) -> None:
         if agent in self._running:
             self._stall_detector.record_liveness(agent, liveness)
 

@@ -7,7 +7,7 @@ from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader.failure_policy import FailurePolicy, Finish, Restart
 from kubetron_trainer.launcher.leader.fenced_writer import FencedWriter
 from kubetron_trainer.launcher.leader.generation import Generation
-from kubetron_trainer.launcher.leader.rendezvous import Participant, Participants, Rendezvous
+from kubetron_trainer.launcher.leader.rendezvous import JoinedAgent, JoinedAgents, Rendezvous
 from kubetron_trainer.launcher.leader.run_tracker import RunTracker, silence_fault
 from kubetron_trainer.launcher.protocol import (
     Dismiss,
@@ -37,7 +37,7 @@ class Leader:
     def __init__(self, config: LauncherConfig) -> None:
         self.is_superseded = False
         self._config = config
-        self._writer, self._participants = FencedWriter(config.run_dir), Participants()
+        self._writer, self._participants = FencedWriter(config.run_dir), JoinedAgents()
         self._rendezvous = Rendezvous(config, self._writer, self._participants)
         self.tracker = RunTracker(config, self._writer)
         self._policy = FailurePolicy(config, self._writer, self.tracker)
@@ -67,7 +67,7 @@ class Leader:
             self._step_down(error)
         self._advance()
 
-    def on_message(self, agent: Participant, message: ToLeader) -> None:
+    def on_message(self, agent: JoinedAgent, message: ToLeader) -> None:
         generation = self._generation
         if isinstance(message, Join):
             agent.join = message
@@ -86,7 +86,7 @@ class Leader:
                     generation.record_result(agent, message)
         self._advance()
 
-    def on_disconnect(self, agent: Participant, last_heard: float, *, fell_silent: bool) -> None:
+    def on_disconnect(self, agent: JoinedAgent, last_heard: float, *, fell_silent: bool) -> None:
         if self._rendezvous.is_closed or agent not in self._participants:
             return
         self._participants.remove(agent, last_heard)
@@ -116,7 +116,7 @@ class Leader:
         if not self._rendezvous.is_closed:
             self._rendezvous.close(Dismiss(reason="pod 0 is leaving", is_final=False))
 
-    def _admit(self, agent: Participant) -> None:
+    def _admit(self, agent: JoinedAgent) -> None:
         join, holder = agent.join, self._participants.connected.get(agent.join.index)
         if holder and holder is not agent and not self._rendezvous.refusal(join):
             holder.send(dismiss_as_replaced(join.index))
@@ -126,7 +126,7 @@ class Leader:
         else:
             self._participants.add(agent)
 
-    def _on_leaving(self, agent: Participant) -> None:
+    def _on_leaving(self, agent: JoinedAgent) -> None:
         agent.is_leaving, self._opens_at = True, 0
         self.tracker.record_leaving(agent.join)
         if self._generation and agent in self._generation.agents:

@@ -13,7 +13,7 @@ from kubetron_trainer.launcher.stale_pods import Roster, dismiss_as_replaced
 
 
 @dataclass(eq=False)
-class Participant:
+class JoinedAgent:
     """An agent as the leader knows it: one connection, with the latest `Join` that came over it."""
 
     send: Callable[[ToAgent], None]
@@ -21,17 +21,17 @@ class Participant:
     is_leaving: bool = False
 
 
-class Participants:
+class JoinedAgents:
     """The agents that are connected, those of them that are ready for a generation, and the absent ones."""
 
     def __init__(self) -> None:
-        self.connected: dict[int, Participant] = {}
-        self.ready: set[Participant] = set()
+        self.connected: dict[int, JoinedAgent] = {}
+        self.ready: set[JoinedAgent] = set()
         self._last_heard: dict[int, float] = {}
         self._expected: set[int] = set()
         self._expected_since = self._expected_by = 0.0
 
-    def __contains__(self, agent: Participant) -> bool:
+    def __contains__(self, agent: JoinedAgent) -> bool:
         return self.connected.get(agent.join.index) is agent
 
     @property
@@ -47,13 +47,13 @@ class Participants:
         self._expected_since, self._expected_by = time.monotonic(), time.monotonic() + seconds
         self._expected = set(indexes) - self.connected.keys()
 
-    def add(self, agent: Participant) -> None:
+    def add(self, agent: JoinedAgent) -> None:
         self.connected[agent.join.index] = agent
         self.ready.add(agent)
         self._expected.discard(agent.join.index)
         self._last_heard.pop(agent.join.index, None)
 
-    def remove(self, agent: Participant, last_heard: float) -> None:
+    def remove(self, agent: JoinedAgent, last_heard: float) -> None:
         del self.connected[agent.join.index]
         self.ready.discard(agent)
         if not agent.is_leaving:
@@ -63,7 +63,7 @@ class Participants:
 class Rendezvous:
     """The rules for joining, and the roster that they rest on. Once closed, it admits no agent."""
 
-    def __init__(self, config: LauncherConfig, writer: FencedWriter, participants: Participants) -> None:
+    def __init__(self, config: LauncherConfig, writer: FencedWriter, participants: JoinedAgents) -> None:
         self._config, self._writer, self._participants = config, writer, participants
         self._roster = Roster()
         self._last_message: End | Dismiss | None = None

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Collection
 
-from kubetron.report import Activity, Cause, Fault, Outcome, Report, extended
+from kubetron.report import Activity, Cause, Fault, Outcome, Report, append_loss_point
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader.fault_log import FaultLog
 from kubetron_trainer.launcher.leader.fenced_writer import FencedWriter
@@ -98,7 +98,7 @@ class RunTracker:
         if update.activity is Activity.TRAINING:
             self._update_report(recovering=False)
         if progress := update.progress:
-            curve = extended(self.fault_log.loss_curve, progress.step, progress.loss)
+            curve = append_loss_point(self.fault_log.loss_curve, progress.step, progress.loss)
             self._set_fault_log(self.fault_log.replace(loss_curve=curve), flush=False)
             self._update_report(progress=progress.model_copy(update={"loss_curve": curve}))
         if saved := update.checkpoint:

@@ -18,7 +18,7 @@ from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.connection import PeerConnection
 from kubetron_trainer.launcher.leader.fenced_writer import storage_fault
 from kubetron_trainer.launcher.leader.leader import Leader
-from kubetron_trainer.launcher.leader.rendezvous import Participant
+from kubetron_trainer.launcher.leader.rendezvous import JoinedAgent
 from kubetron_trainer.launcher.leader.timeouts import RunTimeouts
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, Join
 from kubetron_trainer.launcher.report_server import listen, serve_report, write_reports
@@ -68,7 +68,7 @@ async def _serve_agent(
         try:
             async for message in connection:
                 if agent is None and isinstance(message, Join):
-                    agent = Participant(from_any_thread(connection.send), message)
+                    agent = JoinedAgent(from_any_thread(connection.send), message)
                 if agent:
                     executor.post(leader.on_message, agent, message)
         finally:
@@ -111,7 +111,7 @@ async def _take_folder(
         executor.post(leader.tracker.warn, f"{busy}; this one waits for it to end")
         await asyncio.sleep(1)
     locks.enter_context(lock)
-    await executor.run(partial(retry_transient, ownership.take, config.run_dir, config.launch))
+    await executor.run(partial(retry_transient, ownership.take_run_dir, config.run_dir, config.launch))
 
 
 async def _exit_if_the_volume_hangs(config: LauncherConfig, executor: SerialExecutor) -> None:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from kubetron.report import Cause, Fault
-from kubetron_trainer.launcher.leader.rendezvous import Participant
+from kubetron_trainer.launcher.leader.rendezvous import JoinedAgent
 from kubetron_trainer.launcher.protocol import EXIT_GRACE_SECONDS, Done, Liveness, RankStack
 
 FRAMES_IN_MESSAGE = 4
@@ -19,7 +19,7 @@ RANKS_LISTED = 32
 class StallDetector:
     """The leader's view of one generation's progress, from the `Liveness` of its agents."""
 
-    def __init__(self, agents: Iterable[Participant]) -> None:
+    def __init__(self, agents: Iterable[JoinedAgent]) -> None:
         self._on_time = set(agents)
         self._has_frozen_rank = False
         self._last_done_at = -math.inf
@@ -31,14 +31,14 @@ class StallDetector:
             return True
         return not self._on_time and time.monotonic() - self._last_done_at > EXIT_GRACE_SECONDS
 
-    def record_liveness(self, agent: Participant, liveness: Liveness) -> None:
+    def record_liveness(self, agent: JoinedAgent, liveness: Liveness) -> None:
         if liveness.state == "onTime":
             self._on_time.add(agent)
         else:
             self._on_time.discard(agent)
         self._has_frozen_rank |= liveness.state == "frozen"
 
-    def record_done(self, agent: Participant) -> None:
+    def record_done(self, agent: JoinedAgent) -> None:
         self._on_time.discard(agent)
         self._last_done_at = time.monotonic()
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TextIO
 
-from kubetron.recipe.preparation import Indexing
+from kubetron.recipe.tool_requests import RetroIndexRequest
 from kubetron_trainer.data.prepare import exit_on_errors
 from kubetron_trainer.families.retro.index import IndexManifest
 from kubetron_trainer.families.retro.indexer.build import build_index
@@ -33,7 +33,7 @@ def _take_standard_output() -> TextIO:
 
 def main() -> None:
     result = _take_standard_output()
-    settings = Indexing.model_validate_json(sys.argv[1])
+    settings = RetroIndexRequest.model_validate_json(sys.argv[1])
     with exit_on_errors(settings.output, interrupted="interrupted; the same command goes on from here"):
         manifest = build_index([Path(argument) for argument in sys.argv[2:]], settings, load_encoder)
     print(_summary(settings.output, manifest), file=result, flush=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from kubetron.recipe.preparation import EXACT_CHUNKS, Indexing
+from kubetron.recipe.tool_requests import EXACT_CHUNKS, RetroIndexRequest
 from kubetron_trainer.data.errors import COMMAND_OPTIONS, bad_data
 from kubetron_trainer.data.indexed_writer import in_batches, token_type
 from kubetron_trainer.data.prepare import files_of_input
@@ -53,7 +53,9 @@ type Search = Callable[[Queries], NDArray[np.int64]]
 
 
 def build_index(
-    inputs: list[Path], settings: Indexing, load_encoder: Callable[[Indexing], SentenceEncoder]
+    inputs: list[Path],
+    settings: RetroIndexRequest,
+    load_encoder: Callable[[RetroIndexRequest], SentenceEncoder],
 ) -> IndexManifest:
     """Builds the index of the inputs, or finishes one that was begun."""
     output = Path(settings.output)
@@ -78,7 +80,7 @@ def _run_stages(
     sizes: dict[Path, int],
     tokenizer: TextTokenizer,
     encoder: SentenceEncoder,
-    settings: Indexing,
+    settings: RetroIndexRequest,
     origin: IndexOrigin,
     workspace: IndexWorkspace,
 ) -> IndexManifest:
@@ -105,7 +107,11 @@ def _run_stages(
 
 
 def _embed(
-    chunks: ChunkedText, tokenizer: TextTokenizer, encoder: SentenceEncoder, settings: Indexing, work: Path
+    chunks: ChunkedText,
+    tokenizer: TextTokenizer,
+    encoder: SentenceEncoder,
+    settings: RetroIndexRequest,
+    work: Path,
 ) -> EmbeddedChunks:
     if chunks.documents < 2:
         raise bad_data(
@@ -127,7 +133,9 @@ def _embed(
     return EmbeddedChunks(chunks, vectors, chunks.first_chunk(training))
 
 
-def _search_for(embedded: EmbeddedChunks, settings: Indexing, work: Path) -> tuple[Search, float | None]:
+def _search_for(
+    embedded: EmbeddedChunks, settings: RetroIndexRequest, work: Path
+) -> tuple[Search, float | None]:
     """The search that the settings choose, and its recall if it is approximate."""
     count, chunks = settings.neighbors, embedded.chunks.count
     if settings.search == "exact" or (settings.search == "auto" and chunks <= EXACT_CHUNKS):
@@ -171,7 +179,7 @@ def _text_digest(sizes: dict[Path, int]) -> str:
 
 
 def _tokenize(
-    sizes: dict[Path, int], tokenizer: TextTokenizer, settings: Indexing, work: Path
+    sizes: dict[Path, int], tokenizer: TextTokenizer, settings: RetroIndexRequest, work: Path
 ) -> IndexContents:
     marker = work / "contents.json"
     if not marker.exists():
@@ -182,7 +190,7 @@ def _tokenize(
 
 
 def _tokenized_passages(
-    sizes: dict[Path, int], tokenizer: TextTokenizer, settings: Indexing
+    sizes: dict[Path, int], tokenizer: TextTokenizer, settings: RetroIndexRequest
 ) -> Iterator[TokenizedPassage]:
     with show_progress("tokenizing", sum(sizes.values())) as advance:
         passages = (

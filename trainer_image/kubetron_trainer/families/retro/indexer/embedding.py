@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenizers import decoders
 
 from kubetron.huggingface.hub import is_local
-from kubetron.recipe.preparation import Indexing
+from kubetron.recipe.tool_requests import RetroIndexRequest
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.tokenizer import TextTokenizer
 
@@ -32,7 +32,7 @@ class SentenceEncoder:
     """Of its weights, since what a name stands for can change."""
 
 
-def load_encoder(settings: Indexing) -> SentenceEncoder:
+def load_encoder(settings: RetroIndexRequest) -> SentenceEncoder:
     """Loads the sentence-transformers model that `--encoder` names."""
     name = settings.encoder
     if is_local(name) and not Path(name).is_dir():

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, RefusedError
-from kubetron.planning.prepare import prepare
+from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, spec_digest
@@ -18,7 +18,7 @@ def is_unedited(resource: RecipeResource, frozen: Launch) -> bool:
     return frozen.spec_digest == spec_digest(resource.spec)
 
 
-def admit(
+def resolve_launch(
     resource: RecipeResource,
     frozen: Launch | None,
     profile: Json | None,
@@ -32,7 +32,7 @@ def admit(
         history = History(frozen.recipe, frozen.recipe.schedule.decay_steps if has_trained else None)
     try:
         basis = _basis(resource, frozen, profile)
-        wanted = prepare(
+        wanted = prepare_launch(
             resource.owner, resource.spec, basis, backends=backends, history=history, node_labels=node_labels
         )
     except RecipeError as error:

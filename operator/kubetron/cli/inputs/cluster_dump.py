@@ -30,7 +30,7 @@ class _DumpedPod:
 
 
 @dataclass(frozen=True)
-class Dump:
+class ClusterDump:
     """A cluster's nodes, pods and profiles, as kubectl printed them."""
 
     nodes: dict[str, Node] = field(default_factory=dict)
@@ -50,8 +50,8 @@ class Dump:
         return Cluster(list(self.nodes.values()), dict(used))
 
 
-def read_dump(path: str) -> Dump:
-    source, dump = source_name(path), Dump()
+def read_dump(path: str) -> ClusterDump:
+    source, dump = source_name(path), ClusterDump()
     try:
         document = json.loads(read_bytes(path, FIX))
     except (ValueError, RecursionError) as error:
@@ -74,7 +74,7 @@ def read_dump(path: str) -> Dump:
     return dump
 
 
-def _add(dump: Dump, kind: str, item: Json) -> None:
+def _add(dump: ClusterDump, kind: str, item: Json) -> None:
     if kind == "Node":
         node = Node.of(item)
         if not isinstance(node.name, str) or node.name in dump.nodes:

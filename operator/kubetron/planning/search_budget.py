@@ -17,23 +17,23 @@ type Rewrite = Callable[[Json], Recipe | None]
 
 def with_budget(recipe: Recipe, rewrite: Rewrite) -> Rewrite:
     """Wraps `rewrite`, so that it refuses everything once its budget of work is spent."""
-    bulk, left = count_values(recipe.to_json()) / 200, float(MAX_TRIES)
+    cost_per_try, left = count_values(recipe.to_json()) / 200, float(MAX_TRIES)
 
     def attempt(changes: Json) -> Recipe | None:
         nonlocal left
-        if left < bulk:
+        if left < cost_per_try:
             return None
         changed = rewrite(changes)
-        left -= bulk + (_arithmetic(changed) if changed else 0)
+        left -= cost_per_try + (_evaluation_cost(changed) if changed else 0)
         return changed
 
     return attempt
 
 
-def _arithmetic(recipe: Recipe) -> float:
+def _evaluation_cost(recipe: Recipe) -> float:
     """What its memory and its limits on placement cost to work out, in tries."""
     sizes = recipe.parallelism
     group = recipe.megatron.transformer.get("microbatch_group_size_per_vp_stage", sizes.pipeline)
-    moments: int = sizes.pipeline * sizes.virtual_pipeline * group
+    schedule_events: int = sizes.pipeline * sizes.virtual_pipeline * group
     grouped_ranks = recipe.resources.devices * len(recipe.scheduling.keep_within.limits)
-    return moments / 1000 + (grouped_ranks + recipe.model.layers * sizes.pipeline) / 3000
+    return schedule_events / 1000 + (grouped_ranks + recipe.model.layers * sizes.pipeline) / 3000

@@ -11,12 +11,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from kubetron.recipe.base import Json, Section
-from kubetron.recipe.problems import Problem, RecipeError, closest, either, folded, suggest
+from kubetron.recipe.problems import Problem, RecipeError, closest, either, normalize_name, suggest
 
 type Location = tuple[int | str, ...]
 
 
-def validate[S: Section](schema: type[S], values: Json) -> S:
+def parse_section[S: Section](schema: type[S], values: Json) -> S:
     """Parses `values` as that section. Raises RecipeError."""
     try:
         return schema.model_validate(values)
@@ -93,13 +93,15 @@ def _dotted(path: Location) -> str:
 
 def _unknown_field(root: type[Section], owner: type[Section], path: Location) -> Problem:
     name, known = str(path[-1]), _fields(owner)
-    wanted = folded(name)
-    homes = [home for home in _paths(root) if wanted in (folded(home[-1]), folded("".join(home)))]
+    wanted = normalize_name(name)
+    homes = [
+        home for home in _paths(root) if wanted in (normalize_name(home[-1]), normalize_name("".join(home)))
+    ]
     if ":" in name or "=" in name:
         fix = "write it as name: value, with a space after the colon"
     elif name[:1].isdigit():
         fix = "write numbers with no comma, as in 1000 or 0.5"
-    elif 0 < len(homes) <= 3 and wanted not in map(folded, known):
+    elif 0 < len(homes) <= 3 and wanted not in map(normalize_name, known):
         fix = f"did you mean {either('.'.join(('spec', *home)) for home in homes)}?"
     else:
         fix = suggest(name, known)

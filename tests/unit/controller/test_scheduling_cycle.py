@@ -11,7 +11,7 @@ from tests.unit.controller.queues import GPU, Queue, foreign_pod, node, queue_en
 
 
 def reasons(results):
-    return {uid: result.obstacle and result.obstacle.reason for uid, result in results.items()}
+    return {uid: result.wait_reason and result.wait_reason.reason for uid, result in results.items()}
 
 
 def started(queue, first):
@@ -23,7 +23,9 @@ def test_of_two_runs_that_each_need_every_node_the_older_gets_all_and_the_other_
     queue, older, newer = Queue("a1 a2 b1"), queue_entry("z", 3, age=5), queue_entry("y", 3)
     results = queue.run_cycle(newer, older)
     assert (sorted(results["z"].nodes), results["y"].nodes) == (["a1", "a2", "b1"], ())
-    assert results["y"].obstacle.message.startswith("needs 3 nodes with 8 free nvidia.com/gpu, none has them")
+    assert results["y"].wait_reason.message.startswith(
+        "needs 3 nodes with 8 free nvidia.com/gpu, none has them"
+    )
     assert queue.reservations.keys() == {"z"}
     queue.end("z")
     assert len(queue.run_cycle(newer)["y"].nodes) == 3
@@ -43,7 +45,7 @@ def test_free_devices_count_only_on_one_node():
     queue.foreign_pods = [foreign_pod("a1", 1, is_lasting=False), foreign_pod("a2", 1, is_lasting=False)]
     assert (
         "2 nodes with 8 free nvidia.com/gpu, 1 has"
-        in queue.run_cycle(queue_entry("r", 2))["r"].obstacle.message
+        in queue.run_cycle(queue_entry("r", 2))["r"].wait_reason.message
     )
 
 
@@ -121,7 +123,7 @@ def test_a_broken_gang_gets_the_next_free_node_before_any_waiting_run():
     run, before = started(queue, queue_entry("run", 2))
     del queue.nodes[queue.bound_nodes["run"].pop(0)]
     urgent = queue_entry("urgent", 1, priority=9)
-    assert queue.run_cycle(run, urgent)["run"].obstacle is not None
+    assert queue.run_cycle(run, urgent)["run"].wait_reason is not None
     queue.nodes["b1"] = node("b1")
     results = queue.run_cycle(run, urgent)
     assert (results["run"].nodes, results["urgent"].nodes) == (("b1", before[1]), ())
@@ -138,7 +140,7 @@ def test_a_pod_leaves_a_suspect_node_only_when_there_is_another():
     queue = Queue("a1 a2")
     run, before = started(queue, queue_entry("run", 2))
     run = replace(run, avoided=frozenset(before[:1]), suspects=frozenset(before[:1]))
-    assert queue.run_cycle(run)["run"] == replace(queue.run_cycle(run)["run"], nodes=before, obstacle=None)
+    assert queue.run_cycle(run)["run"] == replace(queue.run_cycle(run)["run"], nodes=before, wait_reason=None)
     queue.nodes["b1"] = node("b1")
     assert queue.run_cycle(run)["run"].nodes == ("b1", before[1])
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kubetron.controller.queue.capacity import Capacity, HeldCapacity
+from kubetron.controller.queue.capacity import Capacity, CapacityForWaitingRuns
 from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult
 from kubetron.objects.pod import PodUsage
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.cluster import Cluster, Node
-from kubetron.placement.slots import survey
+from kubetron.placement.slots import find_free_slots
 from kubetron.placement.solver import Shortage, find_shortage, place
 
 GROWING_POOLS = "if the pool grows on demand, set scheduling.placer to scheduler"
@@ -34,7 +34,7 @@ class SchedulingCycle:
         self._snapshot = snapshot
         runs = {*snapshot.entries, *self.reservations}
         self._capacity = Capacity(snapshot.nodes, snapshot.pod_usage, runs, self.reservations)
-        self._held = HeldCapacity()
+        self._held = CapacityForWaitingRuns()
         self._ahead = 0
 
     def run(self) -> "SchedulingCycle":
@@ -53,7 +53,7 @@ class SchedulingCycle:
             why = StatusReason(
                 Reason.CANNOT_FIT, f"placing it failed with {error!r}; set scheduling.placer to scheduler"
             )
-            self.results[entry.owner.uid] = ScheduleResult(entry, obstacle=why)
+            self.results[entry.owner.uid] = ScheduleResult(entry, wait_reason=why)
 
     def _keep_or_repair(self, entry: QueueEntry) -> None:
         uid, held = entry.owner.uid, self.reservations.get(entry.owner.uid)
@@ -83,7 +83,7 @@ class SchedulingCycle:
         elif not self._admit(entry, self._held.on_top_of(cluster)):
             message = f"it fits, but {self._ahead} run(s) ahead of it in the queue wait for the same nodes"
             self.results[entry.owner.uid] = ScheduleResult(
-                entry, obstacle=StatusReason(Reason.WAITING_IN_LINE, message)
+                entry, wait_reason=StatusReason(Reason.WAITING_IN_LINE, message)
             )
             self._hold_capacity(entry)
 
@@ -165,7 +165,9 @@ def _usable_nodes(
         return
     uid, demand, names = entry.owner.uid, entry.demand, set(vacant.values())
     used = capacity.as_if_on(uid, bound.values(), demand.requests).used
-    found = survey(demand, Cluster([node for node in capacity.nodes if node.name in names], used), [], ())
+    found = find_free_slots(
+        demand, Cluster([node for node in capacity.nodes if node.name in names], used), [], ()
+    )
     room = {node.name: count for pool in found.pools.values() for node, count in pool}
     for index, node in vacant.items():
         if room.get(node, 0) > 0:

@@ -1,14 +1,14 @@
-"""What `kubetron data` asks of the trainer."""
+"""What `kubetron data` and `kubetron export` pass to the trainer's tools."""
 
 from typing import Literal
 
-from kubetron.recipe.base import Count, Section
+from kubetron.recipe.base import Count, Json, Section
 from kubetron.recipe.schema.data import Tokenizer
 
 EXACT_CHUNKS = 32_768  # about where an exact search becomes slower than an approximate one
 
 
-class Preparation(Section):
+class DataPrepareRequest(Section):
     """The arguments of `kubetron data prepare`."""
 
     output: str
@@ -19,7 +19,7 @@ class Preparation(Section):
     overwrite: bool
 
 
-class Indexing(Section):
+class RetroIndexRequest(Section):
     """The arguments of `kubetron data retro-index`."""
 
     output: str
@@ -33,4 +33,17 @@ class Indexing(Section):
     probes: Count
     batch_size: Count
     device: str | None
+    overwrite: bool
+
+
+class ExportRequest(Section):
+    """What `kubetron export` asks of the trainer."""
+
+    run: str
+    output: str
+    settings: Json
+    """Fields of Export, to lay over the run's own."""
+    step: int
+    base: str | None
+    tokenizer: str | None
     overwrite: bool

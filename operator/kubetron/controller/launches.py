@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
-from kubetron.controller.policy.admission import admit, is_unedited, should_launch
+from kubetron.controller.policy.launch_check import is_unedited, resolve_launch, should_launch
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
@@ -56,18 +56,20 @@ class LaunchStore:
             return LaunchCheck(refusal=error.why)
         if frozen and is_unedited(resource, frozen):
             return LaunchCheck(in_force=frozen, wanted=frozen)
-        admission = LaunchCheck(in_force=frozen)
+        launch_check = LaunchCheck(in_force=frozen)
         try:
             profile = await self._api.get(kinds.PROFILE, None, resource.profile)
             profile_spec = None if profile is None else profile.get("spec") or {}
             backends = await self._backends(resource)
             node_labels = [node.labels for node in self._cache.nodes.values()]
-            wanted = await asyncio.to_thread(admit, resource, frozen, profile_spec, backends, node_labels)
+            wanted = await asyncio.to_thread(
+                resolve_launch, resource, frozen, profile_spec, backends, node_labels
+            )
             if wanted is frozen or not should_launch(resource, wanted, frozen):
-                return replace(admission, wanted=wanted)
+                return replace(launch_check, wanted=wanted)
             await self._dry_run(wanted)
         except RefusedError as error:
-            return replace(admission, refusal=error.why)
+            return replace(launch_check, refusal=error.why)
         return LaunchCheck(in_force=wanted, wanted=wanted)
 
     async def render(self, launch: Launch, context: PlacerContext) -> list[Json]:
@@ -78,7 +80,7 @@ class LaunchStore:
         """Creates those of the objects that are missing, and deletes older launches. Raises RefusedError."""
         for body in objects:
             # An empty claim in place of a lost one would send the run back to step 0 without a word.
-            if not (has_checkpoint and kinds.Kind.of(body) == kinds.CLAIM):
+            if not (has_checkpoint and kinds.Kind.of(body) == kinds.PVC):
                 await self._ensure(body, Reason.CREATE_FAILED)
         namespace = launch.owner.namespace
         outdated = f"{names.UID_LABEL}={launch.owner.uid},{names.LAUNCH_LABEL}!={launch.hash}"
@@ -140,7 +142,7 @@ class LaunchStore:
                 if not error.is_refusal:
                     raise
                 raise RefusedError(reason, f"cannot create {kind.name} {metadata['name']}: {error}") from None
-        elif kind != kinds.CLAIM and _recipe_uid(existing) != _recipe_uid(body):
+        elif kind != kinds.PVC and _recipe_uid(existing) != _recipe_uid(body):
             message = (
                 f"{kind.name} {metadata['name']} belongs to something else; delete it, or rename the recipe"
             )

@@ -17,17 +17,18 @@ from kubetron.report import Activity
 from kubetron_trainer.checkpoints import compatibility, init_from, load
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.data.types import samples_in
+from kubetron_trainer.data_formats import open_splits
 from kubetron_trainer.distributed import Communicator
 from kubetron_trainer.export import exporter
-from kubetron_trainer.families.registry import open_splits
 from kubetron_trainer.kernels.select import choose_kernels
-from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint, TrainState
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.train_state import TrainState
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.progress import ProgressReporter
 from kubetron_trainer.training.trainer import Trainer
 
 
-def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> bool:
+def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> bool:
     """Does all of one rank's work. Returns True once the run has finished, or False after a stop."""
     comm = Communicator(ctx, device)
     checkpoint = comm.decide_on_rank_0(partial(load.find_resume_checkpoint, ctx, channel))
@@ -39,7 +40,7 @@ def run(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> b
     ctx = _resolve_epochs(ctx, channel, comm.decide_on_rank_0, checkpoint)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
     if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
-        progress.report(checkpoint.marker.position)
+        progress.report(checkpoint.state)
         finished = True
     else:
         finished = _build_trainer(ctx, channel, comm, progress, checkpoint).run()
@@ -85,9 +86,9 @@ def _build_trainer(
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     state = compatibility.with_base_digest(state, recipe, engine.chunks, other_run, resumed)
     if resumed:
-        state = _resume(resumed, resumed.marker.position, state, recipe, engine, progress)
+        state = _resume(resumed, resumed.state, state, recipe, engine, progress)
     elif other_run and recipe.init_from.load == "all":
-        saved = other_run.marker.position.model_copy(update={"origin": state.origin})
+        saved = other_run.state.model_copy(update={"origin": state.origin})
         state = _resume(other_run, saved, state, recipe, engine, progress)
     progress.report(state)
     return Trainer(ctx, channel, comm, progress, engine, splits, state)
@@ -120,7 +121,7 @@ def _resolve_epochs(
     progress.begin(Activity.PREPARING_DATA)
     samples = samples_in(training.epochs, open_splits(ctx, on_rank_0).samples_per_epoch)
     # From where the run is, since earlier steps may have had batches of another size.
-    done = resumed.marker.position if resumed else TrainState()
+    done = resumed.state if resumed else TrainState()
     steps = done.step + max(0, ceil((samples - done.samples) / training.global_batch_size))
     recipe = with_steps(recipe, steps, History(decay_steps=done.decay_steps))
     for message in _schedule_warnings(recipe, 0 if ctx.recipe.schedule.decay_steps else done.decay_steps):

@@ -1,0 +1,56 @@
+"""What a checkpoint's marker records of its run, beside the weights and Adam's moments."""
+
+from kubetron.recipe.base import Json
+from kubetron.report import Record
+
+
+class LossScaleState(Record):
+    """The state of fp16's dynamic loss scale."""
+
+    scale: float
+    good_steps: int
+    """Since the last overflow or doubling."""
+    overflows_left: int
+    """Until the scale halves."""
+
+
+class TrainState(Record):
+    """How far a run has come. With the weights and Adam's moments, it is all that a resume needs."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    """Those that made no update, and that Adam has not counted."""
+    samples: int = 0
+    trained_seconds: float = 0
+    """The time that these steps took."""
+    decay_steps: int = 0
+    """Of the schedule so far. With `epochs`, no recipe holds it."""
+    data_order: str = ""
+    vocabulary: str = ""
+    """A digest of the tokenizer's, where the run tokenizes text."""
+    validation_set: str = ""
+    """A digest of the samples that an evaluation reads. Only losses on the same ones compare."""
+    origin: Json = {}  # noqa: RUF012
+    """The recipe's `initFrom`, as it was when the run began."""
+    architecture: Json = {}  # noqa: RUF012  # pydantic copies it
+    """What `megatron.transformer` adds to `model`."""
+    adapter: Json = {}  # noqa: RUF012
+    """The shape of `peft`, in a checkpoint that holds only an adapter."""
+    base_digest: str = ""
+    """Of the frozen weights beneath that adapter."""
+    base_step: int = 0
+    """Of the checkpoint that they came from, with initFrom.checkpoint."""
+    loss_scale: LossScaleState | None = None
+    loss: float | None = None
+    validation_loss: float | None = None
+    validated_step: int | None = None
+
+    def score(self, monitor: str) -> float | None:
+        """What ranks a checkpoint among the best: only a value that was measured at its own step."""
+        if monitor == "trainLoss":
+            return self.loss
+        return self.validation_loss if self.validated_step == self.step else None
+
+    def validation_key(self, monitor: str) -> str:
+        """Scores compare only where this is equal."""
+        return "" if monitor == "trainLoss" else self.validation_set
