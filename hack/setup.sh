@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what the other scripts need, inside the checkout. A step that is up to date does nothing.
+# Installs what the other scripts need, inside the checkout. A step that is up to date does nothing,
+# and different steps may run at once.
 #
 #   setup.sh venv         .venv: Python 3.12, Kubetron (editable), the trainer and the development packages
 #   setup.sh tools        .tools/bin: uv, kubectl, helm, kind, actionlint and shellcheck
@@ -20,7 +21,9 @@ install_installers() {
   ln -sf ../installers/bin/uv "$TOOLS/bin/"
 }
 
-installers() { when_changed "$TOOLS/installers" "$(fingerprint "$ROOT/hack/installers.txt")" install_installers; }
+installers() {
+  when_changed "$TOOLS/installers" "$(fingerprint "$ROOT/hack/installers.txt")" install_installers
+}
 
 install_from_conda() {
   say "installing hack/conda/$1.txt from conda-forge"
@@ -72,9 +75,11 @@ create_venv() {
 
 fill_venv() {
   say "installing Python packages into .venv (about 5 GB the first time, mostly torch)"
-  # Without bytecode, each of the many processes that the tests start would compile torch for itself.
-  uv pip install --quiet --python .venv --compile-bytecode --constraint constraints.txt \
+  uv pip install --quiet --python .venv --constraint constraints.txt \
     --editable '.[trainer,retro]' --group dev || die "cannot install the packages in pyproject.toml from PyPI"
+  # Bytecode for what every trainer imports, so that no test's first worker is slow. Most of the rest is never used.
+  PYTHONDONTWRITEBYTECODE='' .venv/bin/python -W ignore -c 'import megatron.core, torch._dynamo' &>/dev/null ||
+    die "the Python in .venv cannot import megatron.core"
 }
 
 venv() {
@@ -85,12 +90,7 @@ venv() {
   when_changed .venv "$(fingerprint pyproject.toml constraints.txt)" fill_venv
 }
 
-main() {
-  installers
-  for step; do "$step"; done
-}
-
 for step in "${@:-help}"; do
   [[ $step =~ ^(venv|tools|monitoring|kubernetes)$ ]] || { usage && exit 2; }
 done
-locked "$TOOLS/lock" main "$@"
+for step in installers "$@"; do locked "$TOOLS/locks/$step" "$step"; done

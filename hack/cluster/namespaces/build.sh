@@ -59,12 +59,16 @@ prune_old_builds() {
   builder rmi --prune >/dev/null
 }
 
-# build_image NAME DOCKERFILE FLAG...
-build_image() {
-  local log=$BUILD/$1.log
+prepare_builds() {
+  mkdir -p "$BUILD"
   prune_old_builds
   # Builds trust the authorities that this machine trusts, or they would fail behind a company's proxy.
   printf '[global]\ncert = /etc/ssl/certs/ca-certificates.crt\n' >"$BUILD/pip.conf"
+}
+
+# build_image NAME DOCKERFILE FLAG...
+build_image() {
+  local log=$BUILD/$1.log
   builder build --isolation chroot --pull-never --layers \
     --volume /etc/ssl/certs:/etc/ssl/certs:ro --volume "$BUILD/pip.conf:/etc/pip.conf:ro" \
     --tag "localhost/$1:dev" --file "$2" "${@:3}" . &>"$log" && return

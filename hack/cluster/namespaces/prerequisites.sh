@@ -3,7 +3,7 @@
 
 DEBIAN_PACKAGES=(
   buildah catatonit containerd containernetworking-plugins debian-archive-keyring etcd-server iproute2 jq
-  mmdebstrap nftables openssl procps runc skopeo
+  mmdebstrap nftables openssl procps runc
 )
 
 check_machine() {
