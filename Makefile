@@ -3,13 +3,18 @@
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-# The tiers compete for cores, so they run one at a time even under -j.
+# Or each of the many Python processes that the tests start would compile its imports for itself.
+unexport PYTHONDONTWRITEBYTECODE
+
 MAKEFLAGS += --no-print-directory
-.NOTPARALLEL:
-.PHONY: help demo demo-down test test-fast test-training test-slurm test-cluster test-te test-gpu lint format generate constraints setup
+# For targets that run at once. Each prints its output in one piece, when it ends.
+TOGETHER := --jobs --output-sync=target
+CLUSTER_TESTS := tests/e2e tests/cluster
+.PHONY: help demo demo-down test all-tiers test-fast test-launcher test-training test-slurm test-cluster \
+	test-cluster-shared test-cluster-exclusive test-long test-te test-gpu lint format generate constraints setup monitoring images
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-23s %s\n", $$1, $$2}' Makefile
 
 demo: setup ## Start a cluster and train a small Llama on two nodes
 	@hack/demo.sh
@@ -17,24 +22,40 @@ demo: setup ## Start a cluster and train a small Llama on two nodes
 demo-down: ## Remove the demo's cluster, with its checkpoints
 	@KUBETRON_CLUSTER=demo hack/cluster.sh down
 
-# The images are built beside the fast tier, which leaves a core free. If that fails, test-cluster tries again.
-test: setup ## Run every check, and every test but test-te and test-gpu
-	@hack/cluster.sh images >.tools/images.log 2>&1 & $(MAKE) test-fast; status=$$?; wait; exit $$status
-	@$(MAKE) test-training test-slurm test-cluster
+test: ## Run every check, and every test but test-long, test-te and test-gpu
+	@echo '==> the tiers run side by side, and each prints its output when it ends'
+	@$(MAKE) $(TOGETHER) all-tiers
 
-test-fast: lint ## Lint, then the unit and chart tests
-	@hack/setup.sh monitoring
+# The clusters, the launcher and Slurm spend much of their time waiting. The two tiers that never wait take turns.
+all-tiers: test-cluster-exclusive test-cluster-shared test-training test-slurm
+ifeq ($(MAKECMDGOALS),all-tiers)
+test-training: test-fast
+endif
+
+test-fast: lint monitoring ## Lint, then the unit and chart tests
 	$(BIN)/pytest tests/unit tests/chart
 
-test-training: setup ## Train with no cluster, from the checkout and from a wheel
-	$(BIN)/pytest tests/launcher tests/training tests/install
+test-launcher: setup ## Test the launcher, with real processes that do not train
+	$(BIN)/pytest tests/launcher
+
+test-training: test-launcher ## The launcher, then training with no cluster, from the checkout and from a wheel
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/install tests/stored tests/training
 
 test-slurm: setup ## Train under a real Slurm of two nodes; skipped unless root on Debian or Ubuntu
 	hack/slurm.sh --or-skip $(BIN)/pytest tests/slurm
 
-test-cluster: setup ## Test the operator and whole runs on a fresh cluster
-	@hack/setup.sh monitoring
-	hack/with-cluster.sh $(BIN)/pytest tests/cluster tests/e2e
+test-cluster: ## Test the operator and whole runs, on two fresh clusters at once
+	@$(MAKE) $(TOGETHER) test-cluster-exclusive test-cluster-shared
+
+test-cluster-shared: images setup monitoring ## Run the cluster tests that can run side by side
+	hack/with-cluster.sh $(BIN)/pytest -n 5 --dist loadgroup -m 'not exclusive and not long' $(CLUSTER_TESTS)
+
+test-cluster-exclusive: images setup ## Run the other cluster tests, one at a time
+	hack/with-cluster.sh --nodes 3 $(BIN)/pytest -m 'exclusive and not long' $(CLUSTER_TESTS)
+
+test-long: setup monitoring ## Run the proofs that take minutes each
+	$(BIN)/pytest -m long tests/install tests/stored tests/training
+	hack/with-cluster.sh $(BIN)/pytest -m long $(CLUSTER_TESTS)
 
 test-te: ## Build every preset and exchange checkpoints with the real Transformer Engine, with no GPU
 	hack/te.sh pytest -W ignore::DeprecationWarning tests/te
@@ -64,3 +85,9 @@ constraints: ## Bring constraints.txt in line with pyproject.toml, keeping the p
 
 setup: ## Make .venv and .tools
 	@hack/setup.sh venv tools
+
+monitoring:
+	@hack/setup.sh monitoring
+
+images:
+	@hack/cluster.sh images

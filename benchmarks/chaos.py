@@ -13,6 +13,7 @@ from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.cluster import WORKLOAD_KINDS, Namespace, install_chart, node_of
 from tests.support.endless_run import EndlessRun, train_unbroken
 from tests.support.faults import FAULTS, survived
+from tests.support.nodes import ON_BREAKABLE_NODES, wait_for_recovery
 
 PODS = 3
 STALL_SECONDS = 8
@@ -37,7 +38,13 @@ def let_suspects_be_left(run: EndlessRun) -> None:
 def train_with_faults(namespace: Namespace, faults: list[tuple[str, int, int]], backend: str) -> EndlessRun:
     # Faults come faster here than checkpoints do, which the default budget would rightly not bear.
     recovery = {"stallSeconds": STALL_SECONDS, "maxRestarts": len(faults)}
-    run = EndlessRun(namespace, resources={"nodes": PODS}, scheduling={"backend": backend}, recovery=recovery)
+    run = EndlessRun(
+        namespace,
+        resources={"nodes": PODS},
+        scheduling={"backend": backend},
+        recovery=recovery,
+        podTemplate=ON_BREAKABLE_NODES,
+    )
     run.start()
     for number, (fault, index, steps) in enumerate(faults, start=1):
         let_suspects_be_left(run)
@@ -47,13 +54,19 @@ def train_with_faults(namespace: Namespace, faults: list[tuple[str, int, int]], 
                 f"{number:3}  step {step:4}  pod {index}  {fault:34} {time.monotonic() - started:5.1f} s",
                 flush=True,
             )
+        wait_for_recovery()
     run.finish()
     return run
 
 
 def differing_steps(run: EndlessRun) -> list[int]:
     curve = run.curve
-    reference = train_unbroken(run.namespace, run.status["progress"]["steps"], resources={"nodes": PODS})
+    reference = train_unbroken(
+        run.namespace,
+        run.status["progress"]["steps"],
+        resources={"nodes": PODS},
+        podTemplate=ON_BREAKABLE_NODES,
+    )
     return sorted({step for step, *_ in set(curve) ^ set(reference)})
 
 

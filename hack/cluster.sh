@@ -5,6 +5,7 @@
 #   cluster.sh up [N]       start a cluster of N nodes (default 2; 0 is a control plane alone)
 #   cluster.sh load         put the two images on its nodes
 #   cluster.sh reload       `images`, then `load`
+#   cluster.sh controllers  start the add-on controllers that are in the folder KUBETRON_CONTROLLER_BINARIES
 #   cluster.sh run CMD...   run a command where the API server, pod addresses and cluster DNS can be reached
 #   cluster.sh status       succeed if the cluster is running
 #   cluster.sh down         remove it, with its volumes
@@ -43,7 +44,7 @@ choose_driver() {
   fi
 }
 
-# A driver defines driver::prepare, start, running, run, stop, python_image, build and load.
+# A driver defines driver::prepare, start, running, run, stop, python_image, build, load and start_controllers.
 DRIVER=$(choose_driver)
 case $DRIVER in
   kind) source "$ROOT/hack/cluster/kind.sh" ;;
@@ -57,17 +58,22 @@ source "$ROOT/hack/cluster/volumes.sh"
 
 kube() { (driver::run kubectl "$@"); }
 
+worker_nodes() { kube get nodes --selector '!node-role.kubernetes.io/control-plane' --output name; }
+
 require_running() {
   driver::running || die "the cluster '$KUBETRON_CLUSTER' is not running; start it with: $0 up"
 }
 
 build_images() {
-  local python
+  local python operator
   python=$(driver::python_image)
+  driver::build kubetron-operator operator/Dockerfile --build-arg "BASE_IMAGE=$python" &
+  operator=$!
+  trap wait EXIT # a failure must not release the lock while that build goes on
   driver::build kubetron-torch-cpu hack/images/torch-cpu.Dockerfile --build-arg "BASE_IMAGE=$python" \
     --build-arg "TRITON=$(grep -o '^triton==[^ ]*' constraints.txt)"
-  driver::build kubetron-operator operator/Dockerfile --build-arg "BASE_IMAGE=$python"
   driver::build kubetron-trainer trainer_image/Dockerfile --build-arg BASE_IMAGE=localhost/kubetron-torch-cpu:dev
+  wait "$operator"
 }
 
 images() {
@@ -107,6 +113,14 @@ up() {
   say "the cluster is up after $SECONDS s"
 }
 
+controllers() {
+  require_running
+  [[ -d ${KUBETRON_CONTROLLER_BINARIES:-} && -d ${KUBETRON_UPSTREAM_CRDS:-} ]] ||
+    die "set KUBETRON_CONTROLLER_BINARIES and KUBETRON_UPSTREAM_CRDS to the folders of the controllers and their CRDs"
+  KUBETRON_CONTROLLER_BINARIES=$(realpath "$KUBETRON_CONTROLLER_BINARIES")
+  driver::start_controllers
+}
+
 run() {
   (($#)) || die "run needs a command"
   require_running
@@ -122,7 +136,7 @@ down() {
 }
 
 case ${1:-} in
-  images | up | load | reload | run | status | down | signal) "$@" ;;
+  images | up | load | reload | controllers | run | status | down | signal) "$@" ;;
   kubelet | network | power) switch "$@" ;;
   help | -h | --help) usage ;;
   *) usage >&2 && exit 2 ;;

@@ -1,17 +1,44 @@
 """What the tiers share. The cluster fixtures are used only by tests/cluster and tests/e2e."""
 
+import fcntl
+import os
+import sys
+
 import pytest
 from hypothesis import settings
 
-from tests.support.cluster import WORKLOAD_KINDS, Namespace, has_backend, install_chart
+from tests.support import markers
+from tests.support.cluster import (
+    WORKLOAD_CRDS,
+    WORKLOAD_KINDS,
+    Namespace,
+    has_backend,
+    install_chart_for_tests,
+)
+
+# Or each of the many processes that the tests start would compile torch for itself.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    markers.running_test = item
+
+
 @pytest.fixture(scope="session")
-def chart():
-    install_chart()
+def chart(tmp_path_factory, worker_id):
+    """Of the workers of pytest-xdist, the first installs it while the others wait."""
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder if worker_id == "master" else folder.parent
+    with (shared / "chart.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (shared / "chart.installed").exists():
+            install_chart_for_tests()
+            (shared / "chart.installed").touch()
 
 
 @pytest.fixture
@@ -20,7 +47,7 @@ def namespace(chart):
         yield fresh
 
 
-@pytest.fixture(params=WORKLOAD_KINDS)
+@pytest.fixture(params=["job", *(pytest.param(add_on, marks=pytest.mark.long) for add_on in WORKLOAD_CRDS)])
 def backend(request, chart):
     """Each backend whose controller is in the cluster."""
     if not has_backend(request.param):

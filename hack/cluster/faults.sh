@@ -1,14 +1,17 @@
 # shellcheck shell=bash
 # Breaking nodes and workers. A driver defines driver::kubelet, network and power, which take a node and on or off.
 
-# The first node is for the operator, and the tests break only the others.
+STABLE_NODES=3 # for the operator and for ordinary runs; the tests break only the others
+
 label_nodes() {
-  local node role=operator
-  for node in $(kube get nodes --selector '!node-role.kubernetes.io/control-plane' --output name); do
-    kube label "$node" "test.kubetron.dev/role=$role" >/dev/null
-    role=breakable
-  done
+  local workers
+  mapfile -t workers < <(worker_nodes)
+  label_as stable "${workers[@]:0:STABLE_NODES}"
+  label_as breakable "${workers[@]:STABLE_NODES}"
 }
+
+# label_as ROLE NODE...
+label_as() { (($# == 1)) || kube label "${@:2}" "test.kubetron.dev/role=$1" >/dev/null; }
 
 # switch PART NODE on|off
 switch() {

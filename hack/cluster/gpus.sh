@@ -4,10 +4,10 @@
 GPUS_PER_NODE=8
 
 advertise_gpus() {
-  local node gpus="{\"nvidia.com/gpu\": \"$GPUS_PER_NODE\"}"
-  for node in $(kube get nodes --selector '!node-role.kubernetes.io/control-plane' --output name); do
-    kube wait "$node" --for condition=Ready --timeout 120s >/dev/null
-    kube patch "$node" --subresource status \
-      --patch "{\"status\": {\"capacity\": $gpus, \"allocatable\": $gpus}}" >/dev/null
-  done
+  local workers gpus="{\"nvidia.com/gpu\": \"$GPUS_PER_NODE\"}"
+  mapfile -t workers < <(worker_nodes)
+  ((${#workers[@]})) || return 0
+  kube wait "${workers[@]}" --for condition=Ready --timeout 120s >/dev/null
+  kube patch "${workers[@]}" --subresource status \
+    --patch "{\"status\": {\"capacity\": $gpus, \"allocatable\": $gpus}}" >/dev/null
 }

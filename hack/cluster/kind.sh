@@ -85,6 +85,8 @@ driver::load() {
   for name; do kind load docker-image --name "$KIND_NAME" "localhost/$name:dev"; done
 }
 
+driver::start_controllers() { die "kind runs no controller from a binary; use hack/install-controllers.sh"; }
+
 driver::has_node() { [[ $1 == "$KIND_NAME"-worker* ]] && docker container inspect "$1" &>/dev/null; }
 
 driver::kubelet() { docker exec "$1" systemctl "$([[ $2 == on ]] && echo start || echo stop)" kubelet; }

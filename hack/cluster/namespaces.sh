@@ -14,13 +14,14 @@ source "$ROOT/hack/cluster/namespaces/pki.sh"
 source "$ROOT/hack/cluster/namespaces/control-plane.sh"
 source "$ROOT/hack/cluster/namespaces/nodes.sh"
 source "$ROOT/hack/cluster/namespaces/faults.sh"
+source "$ROOT/hack/cluster/namespaces/controllers.sh"
 source "$ROOT/hack/cluster/namespaces/build.sh"
 source "$ROOT/hack/cluster/namespaces/store.sh"
 source "$ROOT/hack/cluster/namespaces/prerequisites.sh"
 
 driver::prepare() {
   check_machine
-  install_debian_packages
+  locked "$KUBETRON_CACHE/packages.lock" install_debian_packages
   "$ROOT/hack/setup.sh" tools kubernetes
 }
 
@@ -45,6 +46,7 @@ driver::stop() {
 }
 
 driver::python_image() {
+  prepare_builds >&2
   build_python_image >&2
   echo localhost/kubetron-python:dev
 }

@@ -5,11 +5,12 @@ import json
 import pytest
 
 from tests.support.cluster import kubectl, operator_down, restart_operator, uids
+from tests.support.markers import exclusive
 from tests.support.recipes import parked
 
 
 def frozen_recipe(run):
-    stored = run.namespace.get("configmap", f"first-{run.status['launch']['hash']}")
+    stored = run.namespace.get("configmaps", f"first-{run.status['launch']['hash']}")
     return json.loads(stored["data"]["launch.json"])["recipe"]
 
 
@@ -111,14 +112,15 @@ def test_a_recipe_born_suspended_makes_nothing(namespace):
 
 def test_someone_elses_job_of_the_same_name_is_left_alone(namespace):
     namespace.kubectl("create", "job", "first", "--image=example")
-    uid = namespace.get("job", "first")["metadata"]["uid"]
+    uid = namespace.get("jobs", "first")["metadata"]["uid"]
     run = namespace.submit(parked())
     assert "Job first" in run.wait_for_condition("Scheduled", "False", "NameInUse")["message"]
     run.edit(suspend=True)
     run.wait_for_condition("Suspended")
-    assert namespace.get("job", "first")["metadata"]["uid"] == uid
+    assert namespace.get("jobs", "first")["metadata"]["uid"] == uid
 
 
+@exclusive
 def test_an_operator_restart_writes_nothing(namespace):
     run = namespace.submit(parked(env=[{"name": "LARGE", "value": "x" * 100_000}]))
     run.wait_for_condition("Scheduled", "False", "Unschedulable")
@@ -128,11 +130,12 @@ def test_an_operator_restart_writes_nothing(namespace):
     assert run.body["metadata"]["resourceVersion"] == version
 
 
+@exclusive
 def test_a_launch_that_cannot_be_read_is_explained_and_its_pods_are_left_alone(namespace):
     run = namespace.submit(parked())
     pods = uids(run.wait(lambda: run.pods))
     name = f"first-{run.status['launch']['hash']}"
-    later = json.loads(namespace.get("configmap", name)["data"]["launch.json"]) | {"formatVersion": 2}
+    later = json.loads(namespace.get("configmaps", name)["data"]["launch.json"]) | {"formatVersion": 2}
     with operator_down():
         namespace.kubectl("delete", "configmap", name)
         namespace.kubectl("create", "configmap", name, f"--from-literal=launch.json={json.dumps(later)}")

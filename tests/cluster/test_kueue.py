@@ -3,7 +3,10 @@
 import pytest
 
 from tests.support.kueue import QUEUE_LABEL, has_kueue, kueue_queue, submit_to_kueue
+from tests.support.markers import adds_nodes
 from tests.support.racks import TWO_NODE_EXPERTS, hollow_cluster, wait_for_nodes, whole_nodes
+
+pytestmark = adds_nodes
 
 
 def test_without_kueue_a_labelled_run_holds_nothing_until_the_label_goes(namespace):
@@ -20,6 +23,7 @@ def test_without_kueue_a_labelled_run_holds_nothing_until_the_label_goes(namespa
         wait_for_nodes(run, 2)
 
 
+@pytest.mark.long
 def test_kueue_keeps_groups_whole_and_its_reason_for_waiting_is_shown(namespace, backend):
     spec = whole_nodes(6, scheduling={"backend": backend}, **TWO_NODE_EXPERTS)
     with kueue_queue(namespace, gpus=48), hollow_cluster(namespace, "a1 a2 a3 b1 c1 c2 c3 d1 d2"):

@@ -5,6 +5,7 @@ import random
 
 from tests.support.cluster import command, kubectl
 from tests.support.hollow_nodes import ON_HOLLOW_NODES, hollow_node
+from tests.support.markers import adds_nodes, exclusive
 from tests.support.racks import (
     PROFILE,
     RACK,
@@ -16,6 +17,8 @@ from tests.support.racks import (
     whole_nodes,
 )
 from tests.support.recipes import resource
+
+pytestmark = adds_nodes
 
 
 def uneven_cluster(count):
@@ -37,6 +40,7 @@ def planned(spec, folder):
     return json.loads(plan.stdout)["placement"]["nodes"]
 
 
+@exclusive
 def test_the_largest_presets_bind_exactly_as_planned_among_1000_nodes(namespace, tmp_path):
     namespace.claim("runs")
     common = {"profile": "racks", "podTemplate": ON_HOLLOW_NODES, "storage": {"claimName": "runs"}}

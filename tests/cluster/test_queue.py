@@ -3,7 +3,10 @@
 import pytest
 
 from tests.support.cluster import kubectl, operator_down, pod_index, restart_operator, uids
+from tests.support.markers import adds_nodes, exclusive
 from tests.support.racks import bound_nodes, hollow_cluster, occupy, wait_for_nodes, whole_nodes
+
+pytestmark = adds_nodes
 
 
 def waits(run, reason):
@@ -37,6 +40,7 @@ def test_free_devices_that_are_not_on_whole_nodes_admit_nothing(namespace):
         assert sorted(wait_for_nodes(run, 2)) == ["a1", "a3"]
 
 
+@exclusive
 def test_runs_go_by_priority_then_age_and_a_large_one_is_not_starved(namespace, urgent):
     with hollow_cluster(namespace, "a1 a2 a3"):
         running = namespace.submit(whole_nodes(1), "a-running")
@@ -60,6 +64,7 @@ def test_runs_go_by_priority_then_age_and_a_large_one_is_not_starved(namespace, 
         waits(small, "WaitingForNodes")
 
 
+@exclusive
 def test_nodes_stay_promised_through_a_restart_before_any_pod_exists(namespace, urgent):
     with hollow_cluster(namespace, "a1 a2"):
         namespace.kubectl("create", "quota", "tight", "--hard=pods=1")

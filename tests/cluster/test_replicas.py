@@ -4,20 +4,23 @@ import signal
 
 import pytest
 
-from tests.support.cluster import Namespace, install_chart
+from tests.support.cluster import Namespace, upgrade_chart
 from tests.support.local_operator import local_operator
+from tests.support.markers import exclusive
 from tests.support.recipes import parked, resource
 from tests.support.waiting import wait_for
+
+pytestmark = exclusive
 
 
 @pytest.fixture(scope="module")
 def watched(chart):
     with Namespace.fresh() as only:
-        install_chart(watchNamespaces=[only.name])
+        upgrade_chart(watchNamespaces=[only.name])
         try:
             yield only
         finally:
-            install_chart()
+            upgrade_chart()
 
 
 def test_the_operator_runs_and_may_write_only_where_it_watches(watched, namespace):
@@ -25,7 +28,7 @@ def test_the_operator_runs_and_may_write_only_where_it_watches(watched, namespac
     assert f"Kubetron does not watch {namespace.name}, so this will not run" in applied.stderr
     run = watched.submit(parked())
     run.wait(lambda: run.pods)
-    assert "status" not in namespace.get("ktr", "first")
+    assert "status" not in namespace.get("trainingrecipes", "first")
     may = ["auth", "can-i", "create", "jobs", "--as=system:serviceaccount:kubetron:kubetron-operator"]
     assert [place.kubectl(*may, check=False).stdout for place in (watched, namespace)] == ["yes\n", "no\n"]
 

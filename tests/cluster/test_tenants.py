@@ -27,11 +27,11 @@ def test_kubernetes_own_roles_cover_recipes_but_not_their_status_or_profiles(nam
 def test_a_runs_network_policy_selects_its_own_pods_and_the_operators(namespace):
     def selected(place, selector):
         labels = ",".join(f"{key}={value}" for key, value in selector["matchLabels"].items())
-        return {pod["metadata"]["name"] for pod in place.list("pods", "--selector", labels)}
+        return {pod["metadata"]["name"] for pod in place.list("pods", labels=labels)}
 
     run, other = namespace.submit(parked()), namespace.submit(parked(), "other")
     (pod,), _ = run.wait(lambda: run.pods), other.wait(lambda: other.pods)
-    policy = namespace.get("networkpolicy", "first-ranks")
+    policy = namespace.get("networkpolicies", "first-ranks")
     assert policy["metadata"]["ownerReferences"][0]["name"] == "first"
     assert selected(namespace, policy["spec"]["podSelector"]) == {pod["metadata"]["name"]}
     (operator,) = policy["spec"]["ingress"][1]["from"]
@@ -51,7 +51,7 @@ def test_a_pod_elsewhere_with_a_runs_labels_is_not_part_of_it(namespace):
         elsewhere.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
         run.edit(suspend=True)
         run.wait_for_condition("Suspended")  # which it is only once none of its pods is left
-        assert elsewhere.get("pod", "copy")["status"]["phase"] == "Pending"
+        assert elsewhere.get("pods", "copy")["status"]["phase"] == "Pending"
 
 
 def test_a_recipe_of_200_kb_reconciles_and_nothing_that_is_watched_gains_a_mark(namespace):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import OPERATOR_NAMESPACE, Namespace, command, kubectl, operator_down
+from tests.support.markers import exclusive
 from tests.support.recipes import parked, resource
 from tests.support.waiting import wait_for
 
@@ -44,7 +45,7 @@ def test_an_impossible_recipe_is_refused_in_the_words_of_validate(namespace, spe
     refused = apply(namespace, spec)
     assert refused.returncode == 1
     assert [problem for problem in said_by_validate(spec) if problem not in refused.stderr] == []
-    assert namespace.list("ktr") == []
+    assert namespace.list("trainingrecipes") == []
 
 
 def test_warnings_are_kubectls_and_a_dry_run_makes_nothing(namespace):
@@ -57,7 +58,7 @@ def test_warnings_are_kubectls_and_a_dry_run_makes_nothing(namespace):
 
 def test_a_pod_template_that_makes_no_pod_is_refused(namespace):
     assert "nodeSelektor" in apply(namespace, parked(podTemplate={"spec": {"nodeSelektor": {}}})).stderr
-    assert namespace.list("ktr") == []
+    assert namespace.list("trainingrecipes") == []
 
 
 def test_a_forbidden_edit_is_refused_and_another_is_not(namespace):
@@ -77,6 +78,7 @@ def test_a_recipe_may_come_before_its_profile_but_a_bad_profile_is_refused(names
     assert "spec.defaults.storage.path: every run would share that folder" in refused.stderr
 
 
+@exclusive
 def test_an_operator_that_is_away_blocks_nothing_and_checks_when_it_is_back(namespace):
     with operator_down():
         run = namespace.submit(IMPOSSIBLE)
@@ -87,11 +89,12 @@ def test_an_operator_that_is_away_blocks_nothing_and_checks_when_it_is_back(name
     run.wait_for_condition("Suspended")
 
 
+@exclusive
 def test_a_sync_that_replaces_the_secret_and_the_webhook_keeps_the_certificate(namespace):
     home = Namespace(OPERATOR_NAMESPACE)
-    before = home.get("secret", "kubetron-webhook")["data"]
+    before = home.get("secrets", "kubetron-webhook")["data"]
     home.kubectl("patch", "secret", "kubetron-webhook", "--type=merge", "-p", '{"data": null}')
     forget = json.dumps([{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}])
     kubectl("patch", "validatingwebhookconfiguration", "kubetron", "--type=json", "-p", forget)
     wait_for(lambda: apply(namespace, IMPOSSIBLE, "--dry-run=server").returncode)
-    assert wait_for(lambda: home.get("secret", "kubetron-webhook").get("data")) == before
+    assert wait_for(lambda: home.get("secrets", "kubetron-webhook").get("data")) == before

@@ -4,8 +4,17 @@ import pytest
 
 from tests.support.cluster import Namespace
 from tests.support.endless_run import train_unbroken
+from tests.support.markers import breaks_nodes
+from tests.support.nodes import wait_for_recovery
 
 ROUND_STEPS = 200
+
+
+@pytest.fixture(autouse=True)
+def whole_nodes_at_the_start(request, chart):
+    """The test before may have left nodes that are still coming back."""
+    if breaks_nodes.mark in request.node.iter_markers():
+        wait_for_recovery()
 
 
 @pytest.fixture(scope="session")

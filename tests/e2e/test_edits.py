@@ -5,6 +5,7 @@ import pytest
 from tests.support.cluster import uids
 from tests.support.endless_run import EndlessRun, train_unbroken
 from tests.support.metrics import read_metrics
+from tests.support.waiting import wait_for
 
 # Dropout draws by rank, so only without it does another layout give the same losses.
 PLAIN = {"model": {"hiddenDropout": 0.0, "attentionDropout": 0.0}, "resources": {"nodes": 1}}
@@ -49,7 +50,8 @@ def test_a_run_goes_on_from_its_last_step_through_every_edit(namespace, backend)
 
 def test_a_new_recipe_goes_on_in_an_old_folder_unless_it_is_of_another_model(namespace, backend):
     def create(**sections):
-        namespace.kubectl("delete", "ktr", "first", "--cascade=foreground", "--ignore-not-found")
+        namespace.kubectl("delete", "ktr", "first", "--ignore-not-found")
+        wait_for(lambda: not namespace.list("pods"), PATIENCE_SECONDS)  # they save as they go
         return EndlessRun(
             namespace, scheduling={"backend": backend}, resources={"nodes": 1}, **sections
         ).start()

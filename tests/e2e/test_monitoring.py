@@ -28,7 +28,7 @@ def test_prometheus_the_log_and_argo_cd_follow_a_run(namespace, prometheus):
     run = EndlessRun(namespace, resources={"nodes": 1}, scheduling={"backend": "job"}).start().advance(10)
     with run.restarting():
         run.inject("rank-0", "exit 137")
-    run.advance(8).edit(suspend=False)  # it changes nothing, but the status is refreshed 30 s sooner
+    run.advance(8)
     prometheus.wait_for(f'kubetron_run_faults_total{{{ours}, cause="WorkerKilled"}} == 1')
     prometheus.wait_for(f"kubetron_run_tokens_per_second{{{ours}}} > 0")
 

@@ -6,14 +6,17 @@ from tests.support.cluster import (
     OPERATOR_NAMESPACE,
     Namespace,
     command,
-    install_chart,
     kubectl,
     leading_replica,
     operator_pods,
     uids,
+    upgrade_chart,
 )
 from tests.support.endless_run import EndlessRun
+from tests.support.markers import exclusive
 from tests.support.recipes import parked, tiny
+
+pytestmark = exclusive
 
 JOB = {"backend": "job"}
 # Kubernetes looks at a namespace again only after half of its pods' grace period.
@@ -26,7 +29,7 @@ def uninstalled():
         command("helm", "uninstall", "kubetron", "--namespace", OPERATOR_NAMESPACE, "--wait")
         yield
     finally:
-        install_chart()
+        upgrade_chart()
 
 
 def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namespace, assert_unbroken):
@@ -35,11 +38,12 @@ def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namesp
     pods, replicas, certificate = (
         uids(run.gang),
         operator_pods(),
-        home.get("secret", "kubetron-webhook")["data"],
+        home.get("secrets", "kubetron-webhook")["data"],
     )
 
+    run.slow_down()
     new_pods = {"resources": {"limits": {"memory": "900Mi"}}}
-    install_chart(**new_pods, trainerImage={"repository": "localhost/next"})
+    upgrade_chart(**new_pods, trainerImage={"repository": "localhost/next"})
     try:
         run.wait(lambda: not operator_pods().keys() & replicas.keys())
         killed = run.wait(leading_replica)
@@ -49,9 +53,9 @@ def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namesp
         run.wait(lambda: run.status["progress"]["step"] > step)
 
         assert (uids(run.gang), run.generation, run.restarts["count"], run.repeated_steps) == (pods, 1, 0, 0)
-        assert home.get("secret", "kubetron-webhook")["data"] == certificate
+        assert home.get("secrets", "kubetron-webhook")["data"] == certificate
     finally:
-        install_chart(**new_pods)
+        upgrade_chart(**new_pods)
     assert_unbroken(run)
 
 
@@ -64,8 +68,9 @@ def test_uninstalling_stops_no_run_and_blocks_no_namespace(namespace, assert_unb
         )
         live.advance(1).wait(lambda: waiting.pods)
         pods = uids(kept.advance(1).gang)
+        kept.slow_down()
         with uninstalled():
-            assert len(doomed.list("ktr")) == 2
+            assert len(doomed.list("trainingrecipes")) == 2
             kubectl("delete", "namespace", doomed.name, "--timeout=240s")
             assert (uids(kept.advance(8).gang), kept.generation) == (pods, 1)
             assert list(kept.folder.glob("checkpoints/*"))

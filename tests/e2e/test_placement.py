@@ -3,13 +3,17 @@
 import pytest
 
 from kubetron.recipe.merge import merge
-from tests.support.cluster import kubectl, node_of
+from tests.support import api
+from tests.support.cluster import node_of
 from tests.support.kueue import has_kueue, kueue_queue, submit_to_kueue
+from tests.support.markers import breaks_nodes
 from tests.support.metrics import read_metrics
 from tests.support.nodes import ON_BREAKABLE_NODES, breakable_nodes, labelled
 from tests.support.racks import PROFILE, RACK, SPINE, bound_nodes, wait_for_nodes
 from tests.support.recipes import tiny
 from tests.training.miniatures import DEEPSEEK
+
+pytestmark = breaks_nodes
 
 TRAINING_SECONDS = 400
 
@@ -24,7 +28,7 @@ def kueue(chart):
 def racks(chart):
     """Of three nodes, two and one, in no order of names."""
     by_node = dict(zip(breakable_nodes(), "abacba", strict=True))
-    kubectl("apply", "-f", "-", stdin=PROFILE)
+    api.apply("trainingprofiles", PROFILE)
     with labelled({node: {SPINE: "s", RACK: rack} for node, rack in by_node.items()}):
         yield by_node
 
@@ -57,7 +61,7 @@ def test_of_two_runs_that_each_need_every_node_one_trains_while_the_other_holds_
     assert (
         second.status["phase"],
         second.pods,
-        namespace.list("jobs,pvc", "-l=kubetron.dev/recipe=second"),
+        namespace.list("jobs", "persistentvolumeclaims", labels="kubetron.dev/recipe=second"),
     ) == ("Queued", [], [])
     nodes = set(bound_nodes(first).values())
     first.edit(suspend=True)
@@ -65,6 +69,7 @@ def test_of_two_runs_that_each_need_every_node_one_trains_while_the_other_holds_
     assert first.live_pods == []
 
 
+@pytest.mark.long
 def test_preemption_by_kueue_loses_no_step_and_is_charged_nothing(kueue, backend, namespace, racks):
     spec = on_whole_nodes(2, scheduling={"backend": backend})
     endless = {"training": {"steps": 100_000}, "recovery": {"maxRestarts": 0}, "logging": {"everySteps": 1}}

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from tests.support.cluster import node_of, uids
 from tests.support.endless_run import NODE_LOSS_SECONDS, EndlessRun
 from tests.support.faults import survive, survived
+from tests.support.markers import breaks_nodes
+from tests.support.nodes import ON_BREAKABLE_NODES
 
 
 @contextmanager
@@ -20,9 +22,15 @@ def pod_0_without_a_name(namespace):
     select(absent=None)
 
 
+@breaks_nodes
 def test_a_late_pod_0_evictions_and_a_drain_cost_no_restart_and_no_step(namespace, backend, assert_unbroken):
     """With no restart to spend, any that was charged would fail the run."""
-    run = EndlessRun(namespace, scheduling={"backend": backend}, recovery={"maxRestarts": 0})
+    run = EndlessRun(
+        namespace,
+        scheduling={"backend": backend},
+        recovery={"maxRestarts": 0},
+        podTemplate=ON_BREAKABLE_NODES,
+    )
     run.inject("hold-pod-0")
     run.start().wait(lambda: [pod["status"]["phase"] for pod in run.pods] == ["Running"] * 2)
     leader, follower = run.gang

@@ -7,11 +7,13 @@ import pytest
 
 from kubetron.report import parse_loss_curve
 from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, restart_operator
+from tests.support.markers import exclusive
 from tests.support.metrics import read_curve, read_log, read_metrics
 from tests.support.recipes import example_spec, tiny
 from tests.support.viewer import Viewer
 
 TRAINING_SECONDS = 400
+shares_the_curve = pytest.mark.xdist_group("example")
 
 
 def curve(run):
@@ -42,6 +44,7 @@ def train_unbroken(namespace, backend, unbroken):
     return run
 
 
+@shares_the_curve
 def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken, tmp_path):
     run = train_unbroken(namespace, backend, unbroken)
 
@@ -71,6 +74,7 @@ def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken,
     assert "ask for the role view" in viewer.ask("status", "unbroken", "-n", "default", check=False).stderr
 
 
+@shares_the_curve
 def test_suspended_halfway_and_resumed_it_gives_the_same_losses(namespace, backend, unbroken, tmp_path):
     if not unbroken:
         train_unbroken(namespace, backend, unbroken)
@@ -101,6 +105,7 @@ def suspend_and_resume(run, viewer):
     wait_for_success(run)
 
 
+@exclusive
 def test_a_failure_is_kept_after_the_pods_and_only_an_edit_retries_it(namespace, backend, tmp_path):
     data = {"format": "text", "sources": [{"path": "/data/absent.txt"}], "tokenizer": {"type": "bytes"}}
     run = namespace.submit(tiny(scheduling={"backend": backend}, resources={"nodes": 2}, data=data))

@@ -7,6 +7,7 @@ import pytest
 from tests.support.cluster import node_of, operator_down, uids
 from tests.support.endless_run import STEP_DELAY_SECONDS, EndlessRun
 from tests.support.faults import survive
+from tests.support.markers import exclusive
 from tests.support.nodes import signal_worker
 
 STALL_SECONDS = 12  # far more than a step takes on a busy machine
@@ -20,6 +21,7 @@ def counted(run, **by_cause):
     return restarts["last"]
 
 
+@exclusive
 def test_workers_restart_in_place_and_count_once_until_their_node_is_left_out(
     namespace, backend, assert_unbroken
 ):

@@ -1,24 +1,22 @@
-"""Drives a real cluster as a user would, with kubectl and helm."""
+"""Drives a real cluster as a user would, with kubectl and helm, and watches it through `api`."""
 
 import json
-import os
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
+from tests.support import api, markers
 from tests.support.recipes import ROOT, resource
 from tests.support.waiting import wait_for
 
 OPERATOR_NAMESPACE = "kubetron"
-ROLE_LABEL = "test.kubetron.dev/role"  # `operator` on the first node, and `breakable` on the other real ones
+ROLE_LABEL = "test.kubetron.dev/role"  # `stable` on the first three nodes, and `breakable` on the others
 UNCHECKED_LABEL = "test.kubetron.dev/unchecked"
-WORKLOAD_RESOURCES = {
-    "job": "jobs",
-    "jobset": "jobsets.jobset.x-k8s.io",
-    "pytorchjob": "pytorchjobs.kubeflow.org",
-}
+WORKLOAD_RESOURCES = {"job": "jobs", "jobset": "jobsets", "pytorchjob": "pytorchjobs"}
+WORKLOAD_CRDS = {"jobset": "jobsets.jobset.x-k8s.io", "pytorchjob": "pytorchjobs.kubeflow.org"}
 WORKLOAD_KINDS = {"job": "Job", "jobset": "JobSet", "pytorchjob": "PyTorchJob"}
+PROGRESS_SECONDS = 3
 INDEX_LABELS = ("batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")
 
 
@@ -34,13 +32,10 @@ def kubectl(*words, **options):
 
 
 def install_chart(**settings):
-    # What follows deletes and breaks things across the cluster, so it never takes whichever is current.
-    assert "KUBETRON_CLUSTER" in os.environ, (
-        "run this with `make test-cluster`, or inside `hack/cluster.sh run`"
-    )
+    api.require_test_cluster()
     images = {"image": "localhost/kubetron-operator", "trainerImage": "localhost/kubetron-trainer"}
     values = {name: {"repository": repository, "tag": "dev"} for name, repository in images.items()}
-    values["nodeSelector"] = {ROLE_LABEL: "operator"}
+    values["nodeSelector"] = {ROLE_LABEL: "stable"}
     unchecked = {"key": UNCHECKED_LABEL, "operator": "DoesNotExist"}
     values["webhook"] = {"namespaceSelector": {"matchExpressions": [unchecked]}}
     chart = ROOT / "helm" / "kubetron"
@@ -50,27 +45,41 @@ def install_chart(**settings):
     wait_for(lambda: not any("deletionTimestamp" in pod["metadata"] for pod in operator_pods().values()))
 
 
+def install_chart_for_tests(**settings):
+    """Runs keep off the breakable nodes unless they ask for them, and report their progress soon."""
+    on_stable_nodes = {"podTemplate": {"spec": {"nodeSelector": {ROLE_LABEL: "stable"}}}}
+    install_chart(profile={"defaults": on_stable_nodes}, progressSeconds=PROGRESS_SECONDS, **settings)
+
+
+def upgrade_chart(**settings):
+    """With no settings, back to those that the tests start with."""
+    markers.require(markers.exclusive)
+    install_chart_for_tests(**settings)
+
+
 def operator_pods():
     """By name."""
-    pods = Namespace(OPERATOR_NAMESPACE).list("pods", "--selector=app.kubernetes.io/component=operator")
+    pods = api.list_all("pods", OPERATOR_NAMESPACE, labels="app.kubernetes.io/component=operator")
     return {pod["metadata"]["name"]: pod for pod in pods}
 
 
 def leading_replica():
     """Its pod's name, or nothing."""
-    return Namespace(OPERATOR_NAMESPACE).get("lease", "kubetron")["spec"].get("holderIdentity")
+    return api.get("leases", "kubetron", OPERATOR_NAMESPACE)["spec"].get("holderIdentity")
 
 
 def restart_operator():
     """A replica that remembers nothing takes over."""
+    markers.require(markers.exclusive)
     before = wait_for(leading_replica)
-    kubectl("--namespace", OPERATOR_NAMESPACE, "delete", "pod", before, "--wait=false", "--ignore-not-found")
+    api.delete("pods", before, OPERATOR_NAMESPACE)
     wait_for(lambda: leading_replica() not in (before, "", None))
 
 
 @contextmanager
 def operator_down(replicas=2):
     """`replicas` come back."""
+    markers.require(markers.exclusive)
     scale = ["--namespace", OPERATOR_NAMESPACE, "scale", "deployment/kubetron", "--replicas"]
     kubectl(*scale, "0")
     try:
@@ -81,7 +90,7 @@ def operator_down(replicas=2):
 
 
 def has_backend(backend):
-    return backend == "job" or kubectl("get", "crd", WORKLOAD_RESOURCES[backend], check=False).returncode == 0
+    return backend == "job" or api.exists("customresourcedefinitions", WORKLOAD_CRDS[backend])
 
 
 def pod_index(pod):
@@ -107,11 +116,12 @@ class Namespace:
         """At the restricted Pod Security level."""
         name = f"test-{uuid4().hex[:8]}"
         metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
-        kubectl("create", "-f", "-", stdin={"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+        api.apply("namespaces", {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         try:
             yield cls(name)
         finally:
-            kubectl("delete", "namespace", name, "--wait=false", "--ignore-not-found")
+            api.delete("trainingrecipes", namespace=name)  # they would train on for some seconds
+            api.delete("namespaces", name)
 
     def kubectl(self, *words, **options):
         return kubectl("--namespace", self.name, *words, **options)
@@ -119,18 +129,19 @@ class Namespace:
     def apply(self, body):
         self.kubectl("apply", "-f", "-", stdin=body)
 
-    def list(self, kinds, *flags):
-        return json.loads(self.kubectl("get", kinds, "-o", "json", *flags).stdout)["items"]
+    def list(self, *resources, **selectors):
+        return [item for each in resources for item in api.list_all(each, self.name, **selectors)]
 
-    def get(self, kind, name):
-        return json.loads(self.kubectl("get", kind, name, "-o", "json").stdout)
+    def get(self, resource, name):
+        return api.get(resource, name, self.name)
 
     def made_by_kubetron(self):
         """The kind and name of each object but the pods."""
-        items = self.list(
-            "configmaps,services,pvc,jobs", "--selector", "app.kubernetes.io/managed-by=kubetron"
-        )
-        return {(item["kind"], item["metadata"]["name"]) for item in items}
+        return {
+            (kind, item["metadata"]["name"])
+            for kind in ("ConfigMap", "Service", "PersistentVolumeClaim", "Job")
+            for item in self.list(f"{kind.lower()}s", labels="app.kubernetes.io/managed-by=kubetron")
+        }
 
     def bypass_webhook(self):
         """As if the operator were away at each `kubectl apply`, to reach the controller's checks."""
@@ -139,15 +150,14 @@ class Namespace:
     def claim(self, name):
         """Makes a claim, and returns its folder on this machine."""
         spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
-        self.apply(
-            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
-        )
+        body = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
+        api.apply("persistentvolumeclaims", body, self.name)
         return self.folder_of(name)
 
     def folder_of(self, claim):
         """The test cluster's volumes are folders of this machine."""
-        volume = wait_for(lambda: self.get("pvc", claim)["spec"].get("volumeName"))
-        return Path(self.get("pv", volume)["spec"]["hostPath"]["path"])
+        volume = wait_for(lambda: self.get("persistentvolumeclaims", claim)["spec"].get("volumeName"))
+        return Path(api.get("persistentvolumes", volume)["spec"]["hostPath"]["path"])
 
     def submit(self, spec, name="first"):
         self.apply(resource(spec, name))
@@ -160,7 +170,7 @@ class Run:
 
     @property
     def body(self):
-        return self.namespace.get("ktr", self.name)
+        return self.namespace.get("trainingrecipes", self.name)
 
     @property
     def status(self):
@@ -169,9 +179,7 @@ class Run:
     @property
     def pods(self):
         selector = f"kubetron.dev/recipe-uid={self.body['metadata']['uid']}"
-        return sorted(
-            self.namespace.list("pods", "--selector", selector), key=lambda pod: pod["metadata"]["name"]
-        )
+        return sorted(self.namespace.list("pods", labels=selector), key=lambda pod: pod["metadata"]["name"])
 
     @property
     def live_pods(self):
@@ -179,9 +187,7 @@ class Run:
 
     @property
     def events(self):
-        events = self.namespace.list(
-            "events", f"--field-selector=involvedObject.uid={self.body['metadata']['uid']}"
-        )
+        events = self.namespace.list("events", fields=f"involvedObject.uid={self.body['metadata']['uid']}")
         return [(event["type"], event["reason"]) for event in events]
 
     @property

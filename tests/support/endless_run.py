@@ -8,11 +8,11 @@ from kubetron.recipe.merge import merge
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from tests.support.cluster import Run, pod_index
 from tests.support.metrics import read_curve, read_log
-from tests.support.nodes import ON_BREAKABLE_NODES
 from tests.support.recipes import resource, tiny
 
 CLAIM = "runs"
 STEP_DELAY_SECONDS = 0.25
+SLOW_STEP_DELAY_SECONDS = 1
 PATIENCE_SECONDS = 240
 NODE_LOSS_SECONDS = 10  # at the least, a machine that is busy with something else would lose nodes by itself
 ENDLESS = tiny(
@@ -25,7 +25,6 @@ ENDLESS = tiny(
     checkpoint={"everySteps": 7},
     recovery={"nodeLossSeconds": NODE_LOSS_SECONDS},
     storage={"claimName": CLAIM},
-    podTemplate=ON_BREAKABLE_NODES,
 )
 
 
@@ -38,7 +37,7 @@ class EndlessRun(Run):
         self._injected = self._volume / f"faults-{name}"
         shutil.copytree(Path(__file__).parent / "fault_injection", self._injected, dirs_exist_ok=True)
         self._injected.chmod(0o777)
-        self.inject("step-delay", STEP_DELAY_SECONDS)
+        self.speed_up()
         path = {"name": "PYTHONPATH", "value": f"{STORAGE_MOUNT}/{self._injected.name}"}
         self.spec = merge(ENDLESS, sections)
         self.spec["env"] = [*self.spec.get("env", []), path]
@@ -55,6 +54,13 @@ class EndlessRun(Run):
 
     def clear(self, name):
         (self._injected / name).unlink()
+
+    def slow_down(self):
+        """For a long wait, since each step that the run makes meanwhile is one more for the unbroken run."""
+        self.inject("step-delay", SLOW_STEP_DELAY_SECONDS)
+
+    def speed_up(self):
+        self.inject("step-delay", STEP_DELAY_SECONDS)
 
     @property
     def folder(self):

@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 
 from kubernetes import client, config
 
+from tests.support import markers
 from tests.support.cluster import ROLE_LABEL
 
 SELECTOR = f"{ROLE_LABEL}=hollow"
@@ -47,6 +48,7 @@ def hollow_node(name, labels=None, capacity=None):
 @contextmanager
 def hollow_nodes(nodes):
     """Takes those of `hollow_node`. On leaving, removes them with their pods: delete your runs first."""
+    markers.require(markers.adds_nodes)
     with config.new_client_from_config() as api:
         kubelets = _Kubelets(api, [node["metadata"]["name"] for node in nodes])
         try:

@@ -4,7 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.cluster import ROLE_LABEL, Run, kubectl
+from tests.support import api
+from tests.support.cluster import ROLE_LABEL, Run
 from tests.support.racks import RACK, SPINE
 from tests.support.recipes import resource
 
@@ -12,7 +13,7 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 def has_kueue():
-    return kubectl("get", "crd", "workloads.kueue.x-k8s.io", check=False).returncode == 0
+    return api.exists("customresourcedefinitions", "workloads.kueue.x-k8s.io")
 
 
 def _kueue(kind, name, **fields):

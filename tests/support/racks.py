@@ -3,7 +3,8 @@
 from contextlib import contextmanager
 
 from kubetron.recipe.merge import merge
-from tests.support.cluster import kubectl, node_of, pod_index
+from tests.support import api
+from tests.support.cluster import node_of, pod_index
 from tests.support.hollow_nodes import ON_HOLLOW_NODES, hollow_node, hollow_nodes
 from tests.support.recipes import tiny
 
@@ -30,12 +31,12 @@ def hollow_cluster(namespace, nodes):
     """`nodes` are Node objects, or names that begin with the letter of their rack."""
     if isinstance(nodes, str):
         nodes = [hollow_node(name, {SPINE: "s", RACK: name[0]}) for name in nodes.split()]
-    kubectl("apply", "-f", "-", stdin=PROFILE)
+    api.apply("trainingprofiles", PROFILE)
     with hollow_nodes(nodes):
         try:
             yield
         finally:
-            namespace.kubectl("delete", "ktr", "--all")
+            api.delete("trainingrecipes", namespace=namespace.name)
 
 
 def whole_nodes(nodes, **sections):

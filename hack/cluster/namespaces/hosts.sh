@@ -54,6 +54,17 @@ start_host() {
   on "$1" mount --make-rshared /
 }
 
+# connect_host HOST IP: to the control plane's bridge.
+connect_host() {
+  local port=${1:0:15} # the longest name that a link may have
+  # Only the network namespace is entered, so that the other host's process id means something.
+  nsenter --target "$(host_pid "$1")" --net ip link add eth0 type veth peer name "$port" netns "$(host_pid control-plane)"
+  on control-plane ip link set "$port" master br0 up
+  on "$1" ip address add "$2/24" dev eth0
+  on "$1" ip link set eth0 up
+  on "$1" ip route add "$NETWORK" via "$CONTROL_PLANE_IP"
+}
+
 stop_host() {
   local pid
   pid=$(host_pid "$1") || return 0

@@ -8,16 +8,10 @@ connect_node() {
   local node=node$1 ip pods
   ip=$(node_ip "$1")
   pods=$(node_pod_network "$1")
-  # Only the network namespace is entered, so that the other host's process id means something.
-  nsenter --target "$(host_pid "$node")" --net \
-    ip link add eth0 type veth peer name "$node" netns "$(host_pid control-plane)"
-  on control-plane ip link set "$node" master br0 up
+  connect_host "$node" "$ip"
   on control-plane ip route replace "$pods" via "$ip"
   # The control plane has no kube-proxy, and borrows that of the first node.
   if (($1 == 1)); then on control-plane ip route replace "$SERVICE_NETWORK" via "$ip"; fi
-  on "$node" ip address add "$ip/24" dev eth0
-  on "$node" ip link set eth0 up
-  on "$node" ip route add "$NETWORK" via "$CONTROL_PLANE_IP"
   install -D --mode 644 /dev/stdin "$STATE/hosts/$node/cni/pods.conflist" <<END
 {"cniVersion": "0.4.0", "name": "pods", "plugins": [
   {"type": "ptp", "ipam": {"type": "host-local", "subnet": "$pods", "routes": [{"dst": "$NETWORK"}]}}
