@@ -46,6 +46,9 @@ when_changed() {
   echo "$wanted" >"$stamp"
 }
 
+# conda_install SPECS PREFIX FLAG...: one at a time, since they share a cache.
+conda_install() { locked "$TOOLS/locks/conda" "$TOOLS/installers/bin/python" "$ROOT/hack/conda/install.py" "$@"; }
+
 fingerprint() { cat "$@" | sha256sum | cut -c-16; }
 
 [[ $OSTYPE == linux* ]] || die "these scripts need Linux"

@@ -27,7 +27,7 @@ installers() {
 
 install_from_conda() {
   say "installing hack/conda/$1.txt from conda-forge"
-  "$TOOLS/installers/bin/python" "$ROOT/hack/conda/install.py" "$ROOT/hack/conda/$1.txt" "$TOOLS/$1"
+  conda_install "$ROOT/hack/conda/$1.txt" "$TOOLS/$1"
 }
 
 from_conda() { when_changed "$TOOLS/$1" "$(fingerprint "$ROOT/hack/conda/$1.txt")" install_from_conda "$1"; }

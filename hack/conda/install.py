@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ def main() -> None:
         asyncio.run(install(read_specs(args.specs), args.prefix, args.runs_at))
     except (GatewayError, InstallerError, SolverError) as error:
         sys.exit(f"error: cannot install {args.specs} from conda-forge: {error}")
+    os._exit(0)  # on a busy machine, one of rattler's threads can crash Python while it shuts down
 
 
 if __name__ == "__main__":

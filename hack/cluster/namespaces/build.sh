@@ -34,8 +34,7 @@ build_python_image() {
     --dpkgopt 'path-exclude=/usr/share/locale/*' \
     --dpkgopt 'path-exclude=/usr/share/man/*' \
     bookworm "$work/debian.tar" || die "cannot make a Debian root file system"
-  "$TOOLS/installers/bin/python" "$ROOT/hack/conda/install.py" "$ROOT/hack/conda/python.txt" "$work/python" \
-    --runs-at /usr/local
+  conda_install "$ROOT/hack/conda/python.txt" "$work/python" --runs-at /usr/local
   rm -rf "$work"/python/{conda-meta,include,man,share/{doc,man}}
 
   container=$(builder from scratch)
