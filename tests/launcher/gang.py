@@ -5,8 +5,10 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import resource
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from types import ModuleType
 from urllib.request import urlopen
 
 import psutil
@@ -22,6 +24,7 @@ from tests.support.waiting import wait_for
 
 def _pod(config, script):
     multiprocessing.forkserver._forkserver.__init__()  # forgets the one that training tests have started
+    sys.modules["__main__"] = ModuleType("__main__")  # or each worker would import pytest's
     os.environ.update(SCRIPT=json.dumps(script), PYTHONPATH=str(ROOT), LAUNCHER=str(os.getpid()))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

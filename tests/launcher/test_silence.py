@@ -32,9 +32,8 @@ def test_a_silent_pod_is_named_and_free_and_stops_by_itself_once_it_is_replaced(
     os.kill(cut_off.pid, signal.SIGCONT)
     assert gang.finish(cut_off) == [143]
     assert is_gone(stale["pid"])
-    assert gang.finish(gang.start(1, pod_uid=cut_off.config.pod_uid)) == [
-        143
-    ]  # as its kubelet might restart it
+    restarted = gang.start(1, pod_uid=cut_off.config.pod_uid)  # as its kubelet might
+    assert gang.finish(restarted) == [143]
 
     report = gang.report()
     assert (report.absent, report.restarts.by_cause) == ([], {Cause.NODE_LOST: 1})
@@ -52,7 +51,8 @@ def test_followers_report_a_silent_leader_which_gives_way_to_the_next(gang):
     assert wait_for(lambda: gang.report(port).absent)[0].index == 0
     wait_for(lambda: is_gone(worker["pid"]))
 
-    old.kill()  # on loopback, its successor needs its port
+    old.kill()
+    old.join()  # on loopback, its successor needs its port
     assert gang.finish(gang.start(0, node="spare"), follower) == [0, 0]
     restarts = gang.result.restarts
     assert (restarts.by_cause, restarts.last.node, restarts.lost_steps) == ({Cause.NODE_LOST: 1}, "node0", 3)
