@@ -5,6 +5,7 @@ import faulthandler
 import json
 import os
 import signal
+import threading
 import time
 
 from kubetron.report import Activity, Cause, Progress, SavedCheckpoint, now
@@ -65,9 +66,15 @@ def refuse_data(ctx, channel):
 
 
 def spin_and_log(ctx, channel):
+    def keep_warning():
+        while True:
+            channel.warn("still here")
+            time.sleep(0.1)
+
+    # A stack that was taken in the middle of a warning would be too deep to name this function.
+    threading.Thread(target=keep_warning, daemon=True).start()
     while True:
         print("still here", flush=True)
-        channel.warn("still here")
         time.sleep(0.1)
 
 
