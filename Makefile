@@ -32,8 +32,9 @@ ifeq ($(MAKECMDGOALS),all-tiers)
 test-training: test-fast
 endif
 
+# `nice`, here and in lint, lets the images be built first: the clusters wait for them.
 test-fast: lint monitoring ## Lint, then the unit and chart tests
-	$(BIN)/pytest tests/unit tests/chart
+	nice $(BIN)/pytest tests/unit tests/chart
 
 test-launcher: setup ## Test the launcher, with real processes that do not train
 	$(BIN)/pytest tests/launcher
@@ -66,7 +67,7 @@ test-gpu: setup ## Train on this machine's GPU
 lint: setup ## Check style, types, import layers, shell scripts and workflows
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	nice $(BIN)/mypy
 	$(BIN)/lint-imports
 	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run operator/kubetron/slurm/batch.sh
 	.tools/bin/actionlint
