@@ -9,7 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
 # For targets that run at once. Each prints its output in one piece, when it ends.
 TOGETHER := --jobs --output-sync=target
-CLUSTER_TESTS := tests/e2e tests/cluster
+# For what never waits, so that it delays neither the images' build nor a test that has a deadline.
+YIELD := nice -n 5
+CLUSTER_TESTS := --timeout 1800 tests/e2e tests/cluster
 .PHONY: help demo demo-down test all-tiers test-fast test-launcher test-training test-slurm test-cluster \
 	test-cluster-shared test-cluster-exclusive test-long test-te test-gpu lint format generate constraints setup monitoring images
 
@@ -32,15 +34,14 @@ ifeq ($(MAKECMDGOALS),all-tiers)
 test-training: test-fast
 endif
 
-# `nice`, here and in lint, lets the images be built first: the clusters wait for them.
 test-fast: lint monitoring ## Lint, then the unit and chart tests
-	nice $(BIN)/pytest tests/unit tests/chart
+	$(YIELD) $(BIN)/pytest tests/unit tests/chart
 
 test-launcher: setup ## Test the launcher, with real processes that do not train
 	$(BIN)/pytest tests/launcher
 
 test-training: test-launcher ## The launcher, then training with no cluster, from the checkout and from a wheel
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/install tests/stored tests/training
+	$(YIELD) $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/install tests/stored tests/training
 
 test-slurm: setup ## Train under a real Slurm of two nodes; skipped unless root on Debian or Ubuntu
 	hack/slurm.sh --or-skip $(BIN)/pytest tests/slurm
@@ -49,7 +50,7 @@ test-cluster: ## Test the operator and whole runs, on two fresh clusters at once
 	@$(MAKE) $(TOGETHER) test-cluster-exclusive test-cluster-shared
 
 test-cluster-shared: images setup monitoring ## Run the cluster tests that can run side by side
-	hack/with-cluster.sh $(BIN)/pytest -n 5 --dist loadgroup -m 'not exclusive and not long' $(CLUSTER_TESTS)
+	hack/with-cluster.sh $(BIN)/pytest -n 4 --dist loadgroup -m 'not exclusive and not long' $(CLUSTER_TESTS)
 
 test-cluster-exclusive: images setup ## Run the other cluster tests, one at a time
 	hack/with-cluster.sh --nodes 3 $(BIN)/pytest -m 'exclusive and not long' $(CLUSTER_TESTS)
@@ -67,7 +68,7 @@ test-gpu: setup ## Train on this machine's GPU
 lint: setup ## Check style, types, import layers, shell scripts and workflows
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	nice $(BIN)/mypy
+	$(YIELD) $(BIN)/mypy
 	$(BIN)/lint-imports
 	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run operator/kubetron/slurm/batch.sh
 	.tools/bin/actionlint

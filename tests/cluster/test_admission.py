@@ -100,7 +100,11 @@ def test_an_edit_replaces_the_workload_and_its_config_map(namespace):
     launch = run.status["launch"]["hash"]
     run.wait(lambda: [pod["metadata"]["labels"]["kubetron.dev/launch"] for pod in run.pods] == [launch])
     assert run.status["plan"]["layout"] == "dp2"
-    assert [name for kind, name in namespace.made_by_kubetron() if kind == "ConfigMap"] == [f"first-{launch}"]
+
+    def config_maps():
+        return [name for kind, name in namespace.made_by_kubetron() if kind == "ConfigMap"]
+
+    run.wait(lambda: config_maps() == [f"first-{launch}"])  # the old one goes after the new Job has come
 
 
 def test_a_recipe_born_suspended_makes_nothing(namespace):

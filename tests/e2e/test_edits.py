@@ -3,13 +3,12 @@
 import pytest
 
 from tests.support.cluster import uids
-from tests.support.endless_run import EndlessRun, train_unbroken
+from tests.support.endless_run import PATIENCE_SECONDS, EndlessRun, train_unbroken
 from tests.support.metrics import read_metrics
 from tests.support.waiting import wait_for
 
 # Dropout draws by rank, so only without it does another layout give the same losses.
 PLAIN = {"model": {"hiddenDropout": 0.0, "attentionDropout": 0.0}, "resources": {"nodes": 1}}
-PATIENCE_SECONDS = 240
 
 
 def relaunch(run, **edit):
@@ -42,7 +41,7 @@ def test_a_run_goes_on_from_its_last_step_through_every_edit(namespace, backend)
     last = len(curve) + 3
     shrunk = {"resources": {"nodes": 1}, "parallelism": {"pipeline": 1}}
     run.edit(activeDeadlineSeconds=3600, optimizer={"lr": 1e-4}, training={"steps": last}, **shrunk)
-    run.wait_for_condition("Succeeded", seconds=PATIENCE_SECONDS)
+    run.wait_for_condition("Succeeded")
     metrics = read_metrics(run.folder)
     assert metrics[len(curve) + 1]["lr"] == pytest.approx(metrics[len(curve)]["lr"] / 10, rel=0.01)
     assert (list(metrics), run.repeated_steps, run.restarts["count"]) == ([*range(1, last + 1)], 0, 0)
@@ -67,5 +66,5 @@ def test_a_new_recipe_goes_on_in_an_old_folder_unless_it_is_of_another_model(nam
     assert files(stranger) == saved
 
     heir = create(training={"steps": reached + 3})
-    heir.wait_for_condition("Succeeded", seconds=PATIENCE_SECONDS)
+    heir.wait_for_condition("Succeeded")
     assert (heir.step, heir.repeated_steps) == (reached + 3, 0)

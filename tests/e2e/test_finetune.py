@@ -2,9 +2,8 @@
 
 import json
 
+from tests.support.cluster import TRAINING_SECONDS
 from tests.support.recipes import example_spec, tiny
-
-TRAINING_SECONDS = 400
 
 
 def test_a_finished_run_is_exported_by_an_edit_and_then_tuned_from_its_export(namespace):

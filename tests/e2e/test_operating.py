@@ -14,7 +14,7 @@ from tests.support.cluster import (
 )
 from tests.support.endless_run import EndlessRun
 from tests.support.markers import exclusive
-from tests.support.recipes import parked, tiny
+from tests.support.recipes import parked
 
 pytestmark = exclusive
 
@@ -81,10 +81,12 @@ def test_uninstalling_stops_no_run_and_blocks_no_namespace(namespace, assert_unb
 
 
 def test_a_run_finishes_while_the_chart_is_uninstalled_and_the_status_catches_up(namespace):
-    run = namespace.submit(tiny(scheduling=JOB))
-    run.wait(lambda: any("nodeName" in pod["spec"] for pod in run.pods))
+    run = EndlessRun(namespace, scheduling=JOB, resources={"nodes": 1}, training={"steps": 4})
+    run.inject("hold-pod-0")  # or it could finish before the operator has gone
+    run.start().wait(lambda: any("nodeName" in pod["spec"] for pod in run.pods))
     with uninstalled():
-        run.wait(lambda: not run.live_pods, seconds=300)
+        run.clear("hold-pod-0")
+        run.wait(lambda: not run.live_pods)
         assert run.status["phase"] != "Succeeded"
         namespace.kubectl("delete", "pods", "--all")  # as the pod collector would, with their last words
     run.wait_for_condition("Succeeded")

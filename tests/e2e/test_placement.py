@@ -4,7 +4,7 @@ import pytest
 
 from kubetron.recipe.merge import merge
 from tests.support import api
-from tests.support.cluster import node_of
+from tests.support.cluster import TRAINING_SECONDS, node_of
 from tests.support.kueue import has_kueue, kueue_queue, submit_to_kueue
 from tests.support.markers import breaks_nodes
 from tests.support.metrics import read_metrics
@@ -14,8 +14,6 @@ from tests.support.recipes import tiny
 from tests.training.miniatures import DEEPSEEK
 
 pytestmark = breaks_nodes
-
-TRAINING_SECONDS = 400
 
 
 @pytest.fixture

@@ -6,13 +6,12 @@ import re
 import pytest
 
 from kubetron.report import parse_loss_curve
-from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, restart_operator
+from tests.support.cluster import TRAINING_SECONDS, WORKLOAD_KINDS, WORKLOAD_RESOURCES, restart_operator
 from tests.support.markers import exclusive
 from tests.support.metrics import read_curve, read_log, read_metrics
 from tests.support.recipes import example_spec, tiny
 from tests.support.viewer import Viewer
 
-TRAINING_SECONDS = 400
 shares_the_curve = pytest.mark.xdist_group("example")
 
 
@@ -63,7 +62,7 @@ def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken,
     assert header == ["NAME", "PHASE", "STEP", "LOSS", "RESTARTS", "AGE"]
     assert (row[:3], row[4]) == (["unbroken", "Succeeded", "100"], "0")
     run.wait(lambda: not run.live_pods)
-    assert {("Normal", "Training"), ("Normal", "Completed")} <= set(run.events)
+    run.wait(lambda: {("Normal", "Training"), ("Normal", "Completed")} <= set(run.events))
     assert [event for event in run.events if event[0] == "Warning"] == []
 
     points, viewer = parse_loss_curve(status["progress"]["lossCurve"]), Viewer(namespace, tmp_path)

@@ -66,7 +66,7 @@ def test_a_run_fails_at_its_budget_or_at_once_and_says_where_after_its_pods_are_
     run.spec["resources"] = run.spec["resources"] | {"resourceName": "nvidia.com/gpu"}
     run.spec["env"].append({"name": "KUBETRON_WORKERS", "value": "spawn"})  # as on a GPU
     run.inject("always-rank-1", "exit 137")
-    failure = run.start().wait_for_condition("Failed", reason="WorkerKilled", seconds=240)
+    failure = run.start().wait_for_condition("Failed", reason="WorkerKilled")
     assert "exited with code 137" in failure["message"]
     assert run.restarts["byCause"] == {"WorkerKilled": 1}
     run.wait(lambda: not run.live_pods)

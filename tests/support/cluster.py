@@ -17,6 +17,7 @@ WORKLOAD_RESOURCES = {"job": "jobs", "jobset": "jobsets", "pytorchjob": "pytorch
 WORKLOAD_CRDS = {"jobset": "jobsets.jobset.x-k8s.io", "pytorchjob": "pytorchjobs.kubeflow.org"}
 WORKLOAD_KINDS = {"job": "Job", "jobset": "JobSet", "pytorchjob": "PyTorchJob"}
 PROGRESS_SECONDS = 3
+TRAINING_SECONDS = 1200  # for a whole run, on a slow machine that the other tests share
 INDEX_LABELS = ("batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")
 
 

@@ -13,7 +13,7 @@ from tests.support.recipes import resource, tiny
 CLAIM = "runs"
 STEP_DELAY_SECONDS = 0.25
 SLOW_STEP_DELAY_SECONDS = 1
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 480  # less than a pod's grace period, and than the default of stallSeconds
 NODE_LOSS_SECONDS = 10  # at the least, a machine that is busy with something else would lose nodes by itself
 ENDLESS = tiny(
     resources={"nodes": 2},
@@ -98,6 +98,9 @@ class EndlessRun(Run):
     def wait(self, look, seconds=PATIENCE_SECONDS, interval=0.25):
         return super().wait(look, seconds, interval)
 
+    def wait_for_condition(self, kind, status="True", reason=None, seconds=PATIENCE_SECONDS):
+        return super().wait_for_condition(kind, status, reason, seconds)
+
     def advance(self, steps=3):
         target = self.step + steps
         self.wait(lambda: self.step >= target, interval=0.05)
@@ -119,7 +122,7 @@ class EndlessRun(Run):
         self.edit(training={"steps": self.step + 40})
         self.wait(lambda: not self.gang or self.status["phase"] != "Running")
         self.clear("step-delay")
-        self.wait_for_condition("Succeeded", seconds=PATIENCE_SECONDS)
+        self.wait_for_condition("Succeeded")
 
 
 def train_unbroken(namespace, steps, name="unbroken", **sections):
