@@ -52,6 +52,12 @@ new_cgroup() {
   done
 }
 
+# A whole cluster would otherwise get no more of a busy machine than one process does.
+double_cpu_weight() {
+  [[ ! -f $1/cpu.shares ]] || echo 2048 >"$1/cpu.shares"
+  [[ ! -f $1/cpu.weight ]] || echo 200 >"$1/cpu.weight"
+}
+
 remove_cgroup() { [[ ! -d $1 ]] || await 20 "the removal of $1" find "$1" -depth -type d -delete; }
 
 create_cgroups() {
@@ -65,6 +71,7 @@ create_cgroups() {
     remove_cgroup "$tree"
     echo "$mount $tree" >>"$STATE/cgroups"
     new_cgroup "$tree"
+    double_cpu_weight "$tree"
     if cgroup_v2; then delegate "$tree"; fi
   done <<<"$own"
 }
