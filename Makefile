@@ -12,7 +12,7 @@ TOGETHER := --jobs --output-sync=target
 # For what never waits, so that it delays neither the images' build nor a test that has a deadline.
 YIELD := nice -n 5
 CLUSTER_TESTS := --timeout 1800 tests/e2e tests/cluster
-.PHONY: help demo demo-down test all-tiers test-fast test-launcher test-training test-slurm test-cluster \
+.PHONY: help demo demo-down test before-clusters test-fast test-launcher test-training test-slurm test-cluster \
 	test-cluster-shared test-cluster-exclusive test-long test-te test-gpu lint format generate constraints setup monitoring images
 
 help: ## List the targets
@@ -25,12 +25,13 @@ demo-down: ## Remove the demo's cluster, with its checkpoints
 	@KUBETRON_CLUSTER=demo hack/cluster.sh down
 
 test: ## Run every check, and every test but test-long, test-te and test-gpu
-	@echo '==> the tiers run side by side, and each prints its output when it ends'
-	@$(MAKE) $(TOGETHER) all-tiers
+	@echo '==> tiers run side by side, and each prints its output when it ends'
+	@$(MAKE) $(TOGETHER) before-clusters
+	@$(MAKE) test-cluster
 
-# The clusters, the launcher and Slurm spend much of their time waiting. The two tiers that never wait take turns.
-all-tiers: test-cluster-exclusive test-cluster-shared test-training test-slurm
-ifeq ($(MAKECMDGOALS),all-tiers)
+# Ranks wait for each other at every collective, so beside busy clusters they run many times slower.
+before-clusters: images test-training test-slurm
+ifeq ($(MAKECMDGOALS),before-clusters)
 test-training: test-fast
 endif
 
@@ -41,7 +42,7 @@ test-launcher: setup ## Test the launcher, with real processes that do not train
 	$(BIN)/pytest tests/launcher
 
 test-training: test-launcher ## The launcher, then training with no cluster, from the checkout and from a wheel
-	$(YIELD) $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/install tests/stored tests/training
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/install tests/stored tests/training
 
 test-slurm: setup ## Train under a real Slurm of two nodes; skipped unless root on Debian or Ubuntu
 	hack/slurm.sh --or-skip $(BIN)/pytest tests/slurm
