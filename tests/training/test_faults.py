@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from kubetron.report import Activity, Cause, SavedCheckpoint
-from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage import atomic, retention
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, run
 from tests.training.miniatures import DEEP
@@ -26,7 +26,7 @@ def die_at(point, ctx):
         "before the shards": (ShardWriter, "_write", 2),
         "before the index": (ShardWriter, "finish", 2),
         "before the marker": (atomic, "write_atomically", 2),
-        "before pruning": (checkpoint_store.CheckpointStore, "prune", 2),
+        "before pruning": (retention, "prune", 2),
         "while pruning": (shutil, "rmtree", 1),
     }[point]
     original, calls = getattr(owner, name), []

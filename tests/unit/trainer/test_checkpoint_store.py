@@ -5,10 +5,11 @@ import sys
 import pytest
 
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage import checkpoint_store, fence
+from kubetron_trainer.storage import checkpoint_store, fence, retention
 from kubetron_trainer.storage.checkpoint_store import MARKER
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
+from tests.support.recipes import recipe_of, tiny
 
 
 def begin(folder, step, generation=1):
@@ -21,6 +22,10 @@ def begin(folder, step, generation=1):
 def save(folder, step, generation=1):
     begin(folder, step, generation)
     return RunDir(folder).checkpoints.commit(generation, TrainState(step=step), {"shard": 4}).path
+
+
+def prune(folder, step, keep):
+    retention.prune(RunDir(folder).checkpoints, 1, step, recipe_of(tiny(checkpoint={"keepLast": keep})))
 
 
 def remaining(folder):
@@ -76,14 +81,14 @@ def test_a_commit_notices_a_shard_that_this_node_cannot_see(tmp_path):
 def test_pruning_counts_only_whole_checkpoints_and_touches_nothing_above_itself(tmp_path):
     paths = {step: save(tmp_path, step) for step in range(1, 6)}
     (paths[3] / "shard").unlink()
-    RunDir(tmp_path).checkpoints.prune(1, step=4, keep=2)
+    prune(tmp_path, step=4, keep=2)
     assert remaining(tmp_path) == {paths[2], paths[4], paths[5]}
 
 
 def test_pruning_spares_the_last_good_checkpoint_when_its_own_is_damaged(tmp_path):
     good = save(tmp_path, 1)
     (save(tmp_path, 2) / "shard").unlink()
-    RunDir(tmp_path).checkpoints.prune(1, step=2, keep=1)
+    prune(tmp_path, step=2, keep=1)
     assert RunDir(tmp_path).checkpoints.newest().path == good
 
 
@@ -98,7 +103,7 @@ def test_a_checkpoint_that_twice_failed_to_load_is_neither_taken_nor_kept_in_pla
     RunDir(tmp_path).checkpoints.retry_if_all_given_up()
     assert RunDir(tmp_path).checkpoints.newest().path == good
     newer = save(tmp_path, 110)
-    RunDir(tmp_path).checkpoints.prune(1, step=110, keep=2)
+    prune(tmp_path, step=110, keep=2)
     assert remaining(tmp_path) == {good, newer}
 
 
@@ -128,7 +133,7 @@ def test_a_superseded_generation_neither_commits_nor_prunes(tmp_path):
     before = {save(tmp_path, 1), save(tmp_path, 2)}
     RunDir(tmp_path).fence.claim_after(RunDir(tmp_path).fence.claim_first())
     with pytest.raises(fence.SupersededError):
-        RunDir(tmp_path).checkpoints.prune(1, step=2, keep=1)
+        prune(tmp_path, step=2, keep=1)
     assert remaining(tmp_path) == before
     with pytest.raises(fence.SupersededError):
         save(tmp_path, 3)

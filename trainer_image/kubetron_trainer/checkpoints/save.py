@@ -25,7 +25,7 @@ from kubetron_trainer.checkpoints.state_dict import checkpointed_weights, model_
 from kubetron_trainer.compat.checkpointing import use_local_results_queue
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage import atomic, checkpoint_store, retention
 from kubetron_trainer.storage.train_state import TrainState
 
 _INDEX_FILES = (".metadata", "metadata.json")
@@ -115,9 +115,7 @@ class CheckpointSaver:
                 ) from None
             self._channel.send(checkpoint.as_report())
             print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
-            if self._settings.keep_last != "all":
-                spared = {path for ranked in self._best().values() for path in ranked}
-                store.prune(generation, state.step, self._settings.keep_last, spared)
+            retention.prune(store, generation, state.step, self._ctx.recipe)
 
     def _best(self) -> dict[str, dict[Path, float]]:
         return self._ctx.run_dir.checkpoints.best(self._settings.monitor, self._settings.keep_best)

@@ -1,4 +1,4 @@
-"""Lists, commits and prunes a run's checkpoints. It imports no torch.
+"""Lists, commits and removes a run's checkpoints. It imports no torch.
 
 A save goes to a folder named by its step and generation. It is committed by writing its marker, and is intact
 while every file that the marker lists is there at its size. One that is intact and still fails to load, again
@@ -8,7 +8,7 @@ and again, is given up.
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -96,7 +96,7 @@ class CheckpointStore:
 
     def scan(self) -> Iterator[CommittedCheckpoint | DamagedCheckpointError]:
         """Every committed checkpoint, or what is wrong with it, the newest first."""
-        for _, _, path in self._folders():
+        for _, _, path in self.folders():
             try:
                 if checkpoint := read_checkpoint(path):
                     yield checkpoint
@@ -135,23 +135,12 @@ class CheckpointStore:
         read_checkpoint(path)
         return CommittedCheckpoint(path, marker)
 
-    def prune(self, generation: int, step: int, keep: int, spared: Container[Path] = ()) -> None:
-        """Keeps the newest `keep` intact checkpoints up to this writer's at `step`, and all later ones."""
-        kept = 0
-        for its_step, its_generation, path in self._folders():
-            if (its_step, its_generation) > (step, generation):
-                continue
-            if kept < keep and _is_intact(path):
-                kept += 1
-            elif kept and path not in spared:
-                self._remove(path, generation)
-
     def remove_unfinished(self, generation: int, *, even_its_own: bool = False) -> None:
         """Removes the saves that earlier generations began and can no longer commit."""
-        for _, its_generation, path in self._folders():
+        for _, its_generation, path in self.folders():
             is_over = its_generation < generation or (even_its_own and its_generation == generation)
             if is_over and MARKER not in (entry.name for entry in path.iterdir()):
-                self._remove(path, generation)
+                self.remove(path, generation)
 
     @contextmanager
     def counting_failed_loads(self, generation: int) -> Iterator[None]:
@@ -173,14 +162,15 @@ class CheckpointStore:
                 for note in found.path.glob(f"{FAILED_LOAD}*"):
                     note.unlink()
 
-    def _folders(self) -> list[tuple[int, int, Path]]:
+    def folders(self) -> list[tuple[int, int, Path]]:
+        """The step, generation and path of every save, finished or not, the newest first."""
         try:
             names = [(_NAME.fullmatch(path.name), path) for path in self.path.iterdir()]
         except FileNotFoundError:
             return []
         return sorted(((int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
 
-    def _remove(self, path: Path, generation: int) -> None:
+    def remove(self, path: Path, generation: int) -> None:
         self.fence.ensure_newest(generation)
         (path / MARKER).unlink(missing_ok=True)  # first, so that a kill leaves an unfinished folder
         shutil.rmtree(path, ignore_errors=True)  # a stale writer may hold files; the next start tries again
@@ -213,10 +203,3 @@ def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
     if len(list(path.glob(f"{FAILED_LOAD}*"))) >= TRIES:
         raise RepeatedLoadFailureError(path)
     return CommittedCheckpoint(path, marker)
-
-
-def _is_intact(path: Path) -> bool:
-    try:
-        return read_checkpoint(path) is not None
-    except DamagedCheckpointError:
-        return False
