@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field
 
 from kubetron.recipe import yaml_io
 from kubetron.recipe.base import Json, Section
+from kubetron.recipe.env import without_env_values
 from kubetron.recipe.pod_contract import RECIPE_FILE
 from kubetron.recipe.resolve import Basis
 from kubetron.recipe.schema.runtime import BackendName, Level
@@ -84,13 +85,17 @@ class Launch(Section):
         return json.dumps(values, indent=1, ensure_ascii=False)
 
     def as_resource(self) -> Json:
-        """A TrainingRecipe that repeats this launch whatever the presets become."""
+        """A TrainingRecipe that repeats this launch whatever the presets become, less `env`'s values."""
         return {
             "apiVersion": API_VERSION,
             "kind": RECIPE_KIND,
             "metadata": {"name": self.owner.name},
-            "spec": self.recipe.to_json(),
+            "spec": self.to_public_json()["recipe"],
         }
+
+    def to_public_json(self) -> Json:
+        """The launch as it may lie in a run's folder: `env` takes its values from a Secret, or the shell."""
+        return dict(without_env_values(self.to_json(), secret=f"{self.owner.name}-env"))
 
 
 def _drop_new_defaults(values: Json, section: Section, before: Section) -> None:
