@@ -47,6 +47,24 @@ def test_over_ssh_text_stays_text_and_secrets_reach_the_nodes_through_no_file(tm
     files = {path.suffix: path.read_text() for path in (job.folder / "slurm").iterdir()}
     assert files.keys() == {".sbatch", ".json", ".log"}
     assert "$ecret" not in "".join(files.values())
+    assert "#PBS" not in "".join(files.values())
+
+
+def test_the_recipes_variables_act_on_the_launcher_alone_and_outlast_a_requeue(start, tmp_path):
+    (tmp_path / "profile").write_text(f"touch {tmp_path}/sourced")
+    given = {"NOTE": "made-up", "NOTE_EMPTY": "", "PATH": "/nowhere", "SBATCH_PARTITION": "nowhere"}
+    given |= {"BASH_ENV": f"{tmp_path}/profile", "ON_TERM": "save", "EXIT_CODE": "143"}
+    env = [{"name": name, "value": value} for name, value in given.items()]
+    job = start(f"--set=env={json.dumps(env)}", NOTE="the shell's", NOTE_EMPTY="the shell's")
+    assert "made-up" not in slurm("ps", "-eww", "-o", "args")
+    job.warn_of_time_limit()
+    assert job.outcome() == ("PENDING", 1)
+    for path in job.folder.glob("seen-*"):
+        path.unlink()
+    job.update("StartTime=now+3")
+    job.wait(lambda: len(seen(job)) == 2)
+    assert seen(job) == 2 * [{"NOTE": "made-up", "NOTE_EMPTY": ""}]
+    assert not (tmp_path / "sourced").exists()
 
 
 def test_over_ssh_a_longer_run_keeps_the_decay_of_the_one_in_the_folder(tmp_path, python):

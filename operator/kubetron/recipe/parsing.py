@@ -93,6 +93,9 @@ def _dotted(path: Location) -> str:
 
 def _unknown_field(root: type[Section], owner: type[Section], path: Location) -> Problem:
     name, known = str(path[-1]), _fields(owner)
+    if _is_in_env(path[:-1]) and not (name.isalpha() and closest(name, known)):  # as in {name: A, value:text}
+        fix = "write it as {name: NAME, value: 'VALUE'}, with a space after each colon"
+        return Problem(_dotted(path[:-1]), f"it has a field that is not {either(known)}", fix)
     wanted = normalize_name(name)
     homes = [
         home for home in _paths(root) if wanted in (normalize_name(home[-1]), normalize_name("".join(home)))
@@ -113,13 +116,19 @@ def _wrong_value(path: Location, errors: list[ErrorDetails]) -> tuple[str, str]:
     if kind == "missing":
         presets_give_it = path[0] in ("model", "training")
         return "it is required", "set it, or name a preset" if presets_give_it else "set it"
+    shown = "the value" if _is_in_env(path) else reprlib.repr(given)
     if kind == "string_type" and isinstance(given, int | float):
-        return f"{given} is not read as text", "put it in quotes"
-    message = f"{reprlib.repr(given)} is not allowed"
+        return f"{shown} is not read as text", "put it in quotes"
+    message = f"{shown} is not allowed"
     listed = " ".join(error["msg"] for error in errors if error["type"] == "literal_error")
     if isinstance(given, str) and (guess := closest(given, re.findall(r"'([^']*)'", listed))):
         return message, f"did you mean {guess}?"
     return message, f"it should {' or '.join(map(_expectation, errors))}"
+
+
+def _is_in_env(path: Location) -> bool:
+    """Whatever is there may be a token, so no message repeats it."""
+    return path[:1] == ("env",) or path[:2] == ("defaults", "env")
 
 
 def _expectation(error: ErrorDetails) -> str:

@@ -3,7 +3,12 @@
 CONTAINER = "trainer"
 LAUNCH_MOUNT = "/etc/kubetron"
 STORAGE_MOUNT = "/runs"
-RECIPE_FILE = "recipe.yaml"  # in a run's folder
+
+# In a run's folder.
+RECIPE_FILE = "recipe.yaml"
+CHECKPOINTS_FOLDER = "checkpoints"
+EXPORT_FOLDER = "export"
+HF_HOME_FOLDER = "cache/huggingface"
 
 NODE_RANK_VARIABLE = "KUBETRON_NODE_RANK"
 NODE_NAME_VARIABLE = "KUBETRON_NODE_NAME"

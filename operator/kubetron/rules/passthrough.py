@@ -54,7 +54,7 @@ def _conditions(recipe: Recipe) -> dict[str, tuple[bool, str]]:
     passed, recompute = recipe.megatron, training.recompute.granularity
     layers, is_delayed = passed.transformer, training.fp8.scaling == "delayed"
     is_deterministic = any(
-        (variable.name, variable.value) == ("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+        variable.name == "NVTE_ALLOW_NONDETERMINISTIC_ALGO" and (variable.value == "0" or variable.value_from)
         for variable in recipe.env
     )
     return {

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import PurePosixPath
 
 from kubetron.recipe.base import Json
+from kubetron.recipe.env import token_warnings
 from kubetron.recipe.limits import MAX_NODE_CONDITIONS
 from kubetron.recipe.pod_contract import (
     CONTAINER,
@@ -47,6 +48,15 @@ def variables_are_the_users_to_set(recipe: Recipe) -> Problems:
     for variable in recipe.env:
         if variable.value is not None and variable.value_from is not None:
             yield Problem("env", f"{variable.name} has both value and valueFrom", "keep one")
+        if "\0" in (variable.value or ""):
+            yield Problem("env", f"{variable.name} holds a null character", "remove it")
+
+
+@rule
+def tokens_are_in_secrets(recipe: Recipe) -> Problems:
+    yield from token_warnings(
+        {"env": [item.to_json() for item in recipe.env], "podTemplate": recipe.pod_template}
+    )
 
 
 @rule

@@ -9,6 +9,7 @@ from importlib.resources import files
 from kubetron import __version__
 from kubetron.manifests.pod import default_variables
 from kubetron.recipe.launch import Launch
+from kubetron.recipe.pod_contract import HF_HOME_FOLDER
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.slurm.job import SlurmJob, SlurmJobError, sbatch_options, seconds_to_save
 from kubetron.slurm.quoting import for_bash, for_directive, words_for_bash
@@ -17,24 +18,38 @@ REQUEUE_SECONDS = 10  # of the time to save, kept back for the script itself
 _MOUNT = re.compile(r"[^:,]+:/[^:,]*(:[^:,]+)?")
 
 HUB_TOKEN = "HF_TOKEN"
-_SECRET = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|KEY|CREDENTIALS?)($|[^A-Z])", re.IGNORECASE)
+CARRIER_PREFIX = "KUBETRON_ENV_"
 
 
 @dataclass
 class JobVariables:
-    """The launchers' environment: what the script spells out, and what only sbatch's own carries."""
+    """The launchers' variables. The script names them, and only sbatch's environment has their values.
 
-    written: dict[str, str] = field(default_factory=dict)
-    unwritten: dict[str, str] = field(default_factory=dict, repr=False)
+    There each has a carrier, a name with a prefix, so that PATH, BASH_ENV, LD_PRELOAD or SBATCH_ACCOUNT acts
+    on the launcher alone. Slurm keeps that environment with the job, through a requeue.
+    """
+
+    values: dict[str, str] = field(default_factory=dict, repr=False)
+    from_shell: set[str] = field(default_factory=set)
+    """The names whose values are the user's shell's."""
+
+    @property
+    def carriers(self) -> dict[str, str]:
+        return {CARRIER_PREFIX + name: value for name, value in self.values.items()}
+
+    def exported_as(self, name: str) -> str:
+        """What someone who gives the script to sbatch by hand has to export."""
+        return name if name in self.from_shell else CARRIER_PREFIX + name
 
 
 def batch_script(launch: Launch, job: SlurmJob, variables: JobVariables) -> str:
-    frozen = json.dumps(_without_secrets(launch.to_json()), separators=(",", ":"))
+    frozen = json.dumps(launch.to_public_json(), separators=(",", ":"))
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {for_directive(option)}" for option in sbatch_options(launch, job)),
         f"# Written by Kubetron {__version__}.",
         "",
+        *(_require_carrier(name, variables) for name in variables.values),
         *(f'export {name}="${{{name}-{value}}}"' for name, value in default_variables(launch.recipe).items()),
         f"folder={for_bash(job.folder)}",
         f"may_requeue={str(job.requeue).lower()}",
@@ -47,15 +62,26 @@ def batch_script(launch: Launch, job: SlurmJob, variables: JobVariables) -> str:
     return "\n".join(lines)
 
 
+def _require_carrier(name: str, variables: JobVariables) -> str:
+    """A line that ends the job if the value has not come with it. `env` would take it to be empty."""
+    carrier, by_hand = CARRIER_PREFIX + name, variables.exported_as(name)
+    return f'export {carrier}="${{{carrier}-${{{by_hand}?export it for sbatch}}}}"'
+
+
 def _command(job: SlurmJob, variables: JobVariables) -> list[str]:
-    """`env` gives the variables to the launcher alone, and over those of an image."""
+    """`env` gives the variables to the launcher alone, and over those of an image.
+
+    With -S it reads the carriers itself, so no value is in a command line.
+    """
     if not job.python or job.python.startswith("-") or "=" in job.python:
         raise SlurmJobError("--python", f"env cannot start {job.python!r}", "give a path with no = in it")
     # Every node reads what rank 0 downloads, and a container's own files are its node's alone.
-    needs_cache = job.container_image and "HF_HOME" not in variables.unwritten
-    cache = {"HF_HOME": str(job.folder / "cache" / "huggingface")} if needs_cache else {}
-    assignments = [f"{name}={value}" for name, value in (cache | variables.written).items()]
-    return ["env", *assignments, job.python, "-P", "-m", "kubetron_trainer.launcher"]
+    needs_cache = job.container_image and "HF_HOME" not in variables.values
+    cache = [f"HF_HOME={job.folder / HF_HOME_FOLDER}"] if needs_cache else []
+    drops = [f"-u {carrier}" for carrier in variables.carriers]
+    assignments = [f"{name}=${{{CARRIER_PREFIX}{name}}}" for name in variables.values]
+    carried = ["-S", " ".join(drops + assignments)] if assignments else []
+    return ["env", *carried, *cache, job.python, "-P", "-m", "kubetron_trainer.launcher"]
 
 
 def _container_options(job: SlurmJob) -> list[str]:
@@ -84,10 +110,6 @@ def _mount(text: str) -> str:
     return mount
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET.search(name))
-
-
 def gather_variables(recipe: Recipe, job: SlurmJob, shell: Mapping[str, str]) -> JobVariables:
     """The variables of the recipe and of `--env`. A name with no value takes that of the user's `shell`."""
     wanted: dict[str, tuple[str, str | None]] = {}
@@ -102,26 +124,13 @@ def gather_variables(recipe: Recipe, job: SlurmJob, shell: Mapping[str, str]) ->
     variables = JobVariables()
     for name, (subject, value) in wanted.items():
         if not (name.isascii() and name.isidentifier()):
-            raise SlurmJobError(subject, f"{name!r} is no name for a shell", "use letters, digits and _")
+            shown = re.sub(r"(?s)(?<=[:\s]).+", "...", name)  # `NAME: value` would be a name too
+            raise SlurmJobError(subject, f"{shown!r} is no name for a shell", "use letters, digits and _")
         if value is None and name not in shell:
             raise SlurmJobError(
                 subject, f"{name} takes its value from this shell, which has none", "export it"
             )
-        if value and "\0" in value:
-            raise SlurmJobError(subject, f"{name} holds a null character", "remove it")
-        home = variables.unwritten if value is None or is_secret(name) else variables.written
-        home[name] = shell[name] if value is None else value
+        if value is None:
+            variables.from_shell.add(name)
+        variables.values[name] = shell[name] if value is None else value
     return variables
-
-
-def _without_secrets(value: object) -> object:
-    """Any part of a launch, less the secrets in its `env` lists: the recipe's, the profile's, a pod's."""
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value if not _holds_secret(item)]
-    if isinstance(value, dict):
-        return {key: _without_secrets(item) for key, item in value.items()}
-    return value
-
-
-def _holds_secret(item: object) -> bool:
-    return isinstance(item, dict) and "value" in item and is_secret(str(item.get("name")))

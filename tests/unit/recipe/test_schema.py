@@ -27,7 +27,10 @@ from tests.support.recipes import launch_of, problems_of, tiny
             tiny(optimizer={"lr": float("nan")}),
             "spec.optimizer.lr: nan is not allowed; it should be a finite number",
         ),
-        (tiny(env=[{"name": "A", "value": 1}]), "spec.env[0].value: 1 is not read as text; put it in quotes"),
+        (
+            tiny(env=[{"name": "A", "value": 1}]),
+            "spec.env[0].value: the value is not read as text; put it in quotes",
+        ),
         (tiny(data=[]), "spec.data: [] is not allowed; it should be a map of fields"),
         (
             tiny(checkpoint={"keepLast": 0}),

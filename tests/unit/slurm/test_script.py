@@ -15,7 +15,6 @@ from kubetron.cli.runners.slurm import LoginNode
 from kubetron.recipe.launch import Launch
 from kubetron.slurm.job import seconds_in
 from kubetron.slurm.quoting import words_for_bash
-from kubetron.slurm.script import is_secret
 from tests.support.recipes import resource, tiny
 
 GPUS = tiny(resources={"nodes": 2, "devicesPerNode": 4, "device": "H100"})
@@ -87,27 +86,42 @@ def test_srun_gets_the_container_with_the_runs_folder_mounted(tmp_path):
         (tmp_path / name).chmod(0o755)
     flags = ["--container-image=reg#a/b:1", "--container-mount=/my data", "--container-mount=/a:/b:ro"]
     text = script(*flags, "--env=NCCL_DEBUG=INFO", folder=tmp_path)
-    job = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    job = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "KUBETRON_ENV_NCCL_DEBUG": "INFO"}
     words = subprocess.check_output(["bash", "-c", text], env=job, text=True).splitlines()
     assert words[words.index("--container-image=reg#a/b:1") + 1 :] == [
         f"--container-mounts={tmp_path}:{tmp_path},/my data:/my data,/a:/b:ro",
         "--no-container-entrypoint",
-        *("env", f"HF_HOME={tmp_path}/cache/huggingface", "NCCL_DEBUG=INFO"),
+        *("env", "-S", "-u KUBETRON_ENV_NCCL_DEBUG NCCL_DEBUG=${KUBETRON_ENV_NCCL_DEBUG}"),
+        f"HF_HOME={tmp_path}/cache/huggingface",
         *("python3", "-P", "-m", "kubetron_trainer.launcher"),
         *(f"{tmp_path}/slurm/7.json", f"--output={tmp_path}", "--slurm-leader=n1"),
     ]
     assert Launch.parse((tmp_path / "slurm" / "7.json").read_text()).recipe.resources.devices == 8
 
 
-def test_no_secret_is_in_the_script_wherever_it_was_given(monkeypatch):
+def test_no_value_is_in_the_script_wherever_it_was_given(monkeypatch):
     monkeypatch.setenv("PLAIN", "hush-1")
-    profile = resource({"defaults": {"env": [{"name": "WANDB_API_KEY", "value": "hush-2"}]}}, "default")
-    spec = GPUS | {"env": [{"name": "HF_TOKEN", "value": "hush-3"}]}
-    flags = ["--slurm", "--dry-run", "--env=PLAIN", "--env=DB_PASSWORD=hush-4"]
+    profile = resource({"defaults": {"env": [{"name": "PROXY", "value": "hush-2"}]}}, "default")
+    sidecar = {"name": "side", "image": "a", "env": [{"name": "SIDE", "value": "hush-3"}]}
+    spec = GPUS | {
+        "env": [{"name": "DSN", "value": "hush-4"}],
+        "podTemplate": {"spec": {"containers": [sidecar]}},
+    }
+    flags = ["--slurm", "--dry-run", "--env=PLAIN", "--env=GIVEN=hush-5"]
     answer = run(*flags, spec=spec, beside=[profile | {"kind": "TrainingProfile"}])
     assert "hush" not in answer.output
-    assert "WANDB_API_KEY, HF_TOKEN, PLAIN, DB_PASSWORD" in answer.stderr
-    assert not is_secret("TOKENIZERS_PARALLELISM")
+    assert "KUBETRON_ENV_PROXY, KUBETRON_ENV_DSN, PLAIN, KUBETRON_ENV_GIVEN" in answer.stderr
+
+
+def test_a_script_that_is_submitted_without_a_value_ends_and_names_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIN", "1")
+    text = script("--env=PLAIN", "--env=PATH=/mine", folder=tmp_path / "run")
+    for exported, missing in [({}, "PLAIN"), ({"PLAIN": ""}, "KUBETRON_ENV_PATH")]:
+        job = {"PATH": os.environ["PATH"]} | exported
+        answer = subprocess.run(["bash", "-c", text], env=job, capture_output=True, text=True)
+        assert answer.returncode
+        assert f" {missing}: export it for sbatch" in answer.stderr
+    assert not (tmp_path / "run").exists()
 
 
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=1))
@@ -128,7 +142,7 @@ def test_bash_reads_any_words_back_from_one_line(words):
         ("--sbatch=comment=a\nb", "--sbatch: .* does not fit a line"),
         ("--sbatch=-N 3", "--sbatch: '-N 3' is not one long option"),
         ("--sbatch=nodes=3", "--sbatch: nodes is not free to set; set resources.nodes"),
-        ("--env=A B=1", "--env: 'A B' is no name"),
+        ("--env=A B=1", "--env: 'A ...' is no name"),
         ("--env=NEVER_EXPORTED", "--env: NEVER_EXPORTED takes its value from this shell"),
         (
             "--set=env=[{name: FROM_A_SECRET, valueFrom: {secretKeyRef: {name: a, key: b}}}]",

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from kubetron.recipe.pod_contract import RECIPE_FILE, STORAGE_MOUNT
+from kubetron.recipe.pod_contract import (
+    CHECKPOINTS_FOLDER,
+    EXPORT_FOLDER,
+    HF_HOME_FOLDER,
+    RECIPE_FILE,
+    STORAGE_MOUNT,
+)
 from kubetron.report import Identity, Report
 from kubetron_trainer.storage.atomic import write_atomically
 from kubetron_trainer.storage.checkpoint_store import CheckpointStore
@@ -41,7 +47,7 @@ class RunDir:
 
     @property
     def checkpoints(self) -> CheckpointStore:
-        return CheckpointStore(self.path / "checkpoints", self.fence)
+        return CheckpointStore(self.path / CHECKPOINTS_FOLDER, self.fence)
 
     @property
     def marker(self) -> Path:
@@ -81,7 +87,7 @@ class RunDir:
 
     @property
     def hf_home(self) -> Path:
-        return self.path / "cache" / "huggingface"
+        return self.path / HF_HOME_FOLDER
 
     @property
     def origin(self) -> Path:
@@ -89,7 +95,7 @@ class RunDir:
 
     @property
     def export(self) -> Path:
-        return self.path / "export"
+        return self.path / EXPORT_FOLDER
 
     def traceback(self, generation: int) -> Path:
         return self.fence.folder_of(generation) / "traceback.txt"

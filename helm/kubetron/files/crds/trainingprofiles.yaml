@@ -85,7 +85,8 @@ spec:
                           description: The variable's name.
                         value:
                           type: string
-                          description: Its value.
+                          description: Its value, which is written to no file of the run's folder. A token belongs
+                            in a Secret.
                         valueFrom:
                           type: object
                           description: Where to read it from, as in a container.

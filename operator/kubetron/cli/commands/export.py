@@ -8,6 +8,7 @@ import typer
 
 from kubetron.cli.options import UsageError
 from kubetron.cli.runners.tools import exec_module, require_extra
+from kubetron.recipe.pod_contract import EXPORT_FOLDER
 
 
 class LoraChoice(StrEnum):
@@ -60,7 +61,7 @@ def export(
     settings = {"lora": lora, "from": source, "precision": precision, "shardSizeMiB": shard_size_mib}
     request = ExportRequest(
         run=str(run),
-        output=str(output or run / "export"),
+        output=str(output or run / EXPORT_FOLDER),
         settings=settings,
         step=step or 0,
         base=base,

@@ -30,7 +30,7 @@ ContainerMounts = Annotated[
 ]
 Variables = Annotated[
     list[str] | None,
-    _option("--env", "NAME[=VALUE]", "Set a variable, or pass on this shell's without writing it down."),
+    _option("--env", "NAME[=VALUE]", "Set a variable, or pass on this shell's. No value is written down."),
 ]
 SbatchOptions = Annotated[
     list[str] | None, _option("--sbatch", "OPTION[=VALUE]", "Any other option of sbatch, such as qos=high.")

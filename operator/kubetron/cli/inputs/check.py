@@ -10,6 +10,7 @@ from kubetron.manifests.placers.registry import warnings_of
 from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import NO_HISTORY, History
+from kubetron.recipe.env import token_warnings
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import find_basis, validate_profile
@@ -31,6 +32,9 @@ def check_all(
             validate_profile(profile)
         except RecipeError as error:
             errors.append(f"{PROFILE_KIND} {name} is not valid:\n{error}")
+        else:
+            for problem in token_warnings(profile):
+                print(f"warning: {PROFILE_KIND} {name}: {problem}", file=sys.stderr)
     if errors:
         raise UsageError("\n".join(errors))
     for document in documents.recipes:

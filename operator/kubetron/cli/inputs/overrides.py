@@ -1,5 +1,6 @@
 """Reads `--set path=value`."""
 
+import re
 from typing import Any
 
 import yaml
@@ -23,7 +24,8 @@ def combine_overrides(overrides: list[str]) -> Json:
         try:
             _lay_over(combined, _values(text))
         except (RecipeError, ValueError) as error:
-            raise UsageError(one_line(f"--set {text}: {error}")) from None
+            shown = re.sub(r"(?s)(\benv\b).+", r"\1...", text)  # a value of it may be a token
+            raise UsageError(one_line(f"--set {shown}: {error}")) from None
     return combined
 
 

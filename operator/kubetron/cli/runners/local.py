@@ -19,7 +19,7 @@ from kubetron.planning.parameters import total_parameters
 from kubetron.planning.storage import GIB
 from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, spec_of
-from kubetron.recipe.pod_contract import RECIPE_FILE
+from kubetron.recipe.pod_contract import CHECKPOINTS_FOLDER, RECIPE_FILE
 from kubetron.recipe.schema.spec import Recipe
 
 TRAINING_BYTES_PER_PARAMETER = 16  # weights, gradients and Adam's moments, before any activation
@@ -30,7 +30,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 def history_in(folder: Path) -> History:
     """What a folder's earlier run has settled, if it has saved."""
     with suppress(OSError):  # the launcher judges the folder
-        if any((folder / "checkpoints").iterdir()):
+        if any((folder / CHECKPOINTS_FOLDER).iterdir()):
             return history_of((folder / RECIPE_FILE).read_bytes())
     return NO_HISTORY
 

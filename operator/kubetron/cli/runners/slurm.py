@@ -72,11 +72,11 @@ def submit(launch: Launch, job: SlurmJob, login: LoginNode, *, is_dry_run: bool)
         _note("warning: spec.volumes: Slurm has no claims; use the nodes' own paths, or --container-mount")
     if is_dry_run:
         print(script, end="")
-        if variables.unwritten:
-            _note(f"Left out of the script, and to be exported for sbatch: {', '.join(variables.unwritten)}")
+        if names := ", ".join(map(variables.exported_as, variables.values)):
+            _note(f"Left out of the script, and to be exported for sbatch: {names}")
         return
     path = job.own_folder / f"{launch.owner.uid[:8]}.sbatch"
-    program = submit_program(script, path, sbatch_options(launch, job), variables.unwritten)
+    program = submit_program(script, path, sbatch_options(launch, job), variables.carriers)
     answer = login.execute(program, "the job was not submitted")
     if not (ids := re.findall(r"^(?:Submitted batch job )?([0-9]+)\b", answer, re.MULTILINE)):
         raise UsageError(f"sbatch gave no job id for {path}; see whether squeue lists it\n{answer}".strip())

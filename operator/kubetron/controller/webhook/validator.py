@@ -19,6 +19,7 @@ from kubetron.manifests.placers.registry import warnings_of
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import MAX_MESSAGE_LENGTH, Reason
 from kubetron.recipe.base import Json
+from kubetron.recipe.env import token_warnings
 from kubetron.recipe.launch import Owner, spec_digest
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import validate_profile
@@ -106,4 +107,4 @@ def _review_profile(spec: Json) -> AdmissionResponse:
         validate_profile(spec)
     except RecipeError as error:
         return AdmissionResponse(refusal=str(error))
-    return AdmissionResponse()
+    return AdmissionResponse(warnings=list(map(str, token_warnings(spec))))

@@ -62,8 +62,8 @@ class EnvVar(Section):
 
     name: str = Field(pattern=r"^[ -<>-~]+$")
     """The variable's name."""
-    value: str | None = None
-    """Its value."""
+    value: str | None = Field(None, repr=False)
+    """Its value, which is written to no file of the run's folder. A token belongs in a Secret."""
     value_from: Json | None = None
     """Where to read it from, as in a container."""
 
