@@ -216,6 +216,9 @@ class Report(VersionedRecord):
     """Nodes that are blamed for repeated faults."""
     export: str | None = None
     """The folder of the finished export."""
+    continuation: str | None = None
+    """That the run goes on from another recipe's checkpoint: the step, and what differs. A later leader
+    may not repeat it."""
 
 
 type Point = tuple[int, float]

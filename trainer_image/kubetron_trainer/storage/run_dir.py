@@ -62,6 +62,10 @@ class RunDir:
         return self.path / RECIPE_FILE
 
     @property
+    def history(self) -> Path:
+        return self.path / "history.json"
+
+    @property
     def result(self) -> Path:
         return self.path / "result.json"
 

@@ -1,6 +1,9 @@
 """What a checkpoint's marker records of its run, beside the weights and Adam's moments."""
 
+from datetime import datetime
+
 from kubetron.recipe.base import Json
+from kubetron.recipe.continuation import Change
 from kubetron.report import Record
 
 
@@ -12,6 +15,16 @@ class LossScaleState(Record):
     """Since the last overflow or doubling."""
     overflows_left: int
     """Until the scale halves."""
+
+
+class HistoryEntry(Record):
+    """A recipe that trained the steps from its first up to the next entry's."""
+
+    first_step: int
+    name: str
+    time: datetime
+    changes: list[Change]
+    """From the recipe before it."""
 
 
 class TrainState(Record):
@@ -30,6 +43,9 @@ class TrainState(Record):
     """A digest of the tokenizer's, where the run tokenizes text."""
     validation_set: str = ""
     """A digest of the samples that an evaluation reads. Only losses on the same ones compare."""
+    recipe: Json = {}  # noqa: RUF012
+    """The spec that trained the last step. Read it by `history.trained_spec`."""
+    history: list[HistoryEntry] = []  # noqa: RUF012
     origin: Json = {}  # noqa: RUF012
     """The recipe's `initFrom`, as it was when the run began."""
     architecture: Json = {}  # noqa: RUF012  # pydantic copies it

@@ -1,0 +1,133 @@
+"""How a recipe differs from the one that trained a checkpoint, and whether it may go on from there.
+
+The webhook, the command and the launcher all ask here. `trained` is always a spec as `recorded_spec` gives
+it, of this release or an earlier one.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from kubetron.recipe.base import Json, differences
+from kubetron.recipe.defaults import History, with_steps
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.schema.model import SPEED_OPTIONS
+from kubetron.recipe.schema.spec import Platform, Recipe
+from kubetron.report import Record
+
+MAX_LISTED_CHANGES = 8
+START_AFRESH = "to start afresh, use another --output, or a new recipe with another storage.path"
+
+_NOT_RECORDED = {*Platform.model_fields, "profile", "attempt", "huggingface", "active_deadline_seconds"}
+# These change the weights by rounding at most.
+_LAYOUT = (
+    *("resources", "parallelism", "communication", "megatron.ddp", "optimizer.distributed"),
+    *("optimizer.precisionAware", "training.microBatchSize", "training.recompute", "training.kernels"),
+    *(f"model.moe.{to_camel(name)}" for name in SPEED_OPTIONS),
+)
+_LENGTH = ("training.steps", "training.epochs")
+_FOLLOWS_THE_LENGTH = ("schedule.decaySteps", "schedule.cooldownSteps")
+_NO_PART_IN_TRAINING = (
+    *("preset", "task", "variant", "suspend", "checks", "evaluation", "logging", "checkpoint", "export"),
+    *("data.test", "training.gcEverySteps", "training.checkNan", "initFrom.strict"),
+)
+
+
+class Change(Record):
+    """One field that differs between two recipes."""
+
+    field: str
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        return f"{self.field} was {_brief(self.before)} and is now {_brief(self.after)}"
+
+    def is_in(self, *fields: str) -> bool:
+        return any(f"{self.field}.".startswith(f"{field}.") for field in fields)
+
+
+def recorded_spec(recipe: Recipe) -> Json:
+    """What a checkpoint records of its recipe: all but where it ran, so no value of `env` either."""
+    return recipe.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=_NOT_RECORDED)
+
+
+def changes_since(trained: Json, recipe: Recipe) -> list[Change]:
+    """How `recipe` trains otherwise than `trained` did. Raises ValueError if that is of a later release."""
+    before = recorded_spec(Recipe.model_validate(trained))  # a field added since then takes its default
+    found = (
+        Change(field=f, before=old, after=new) for f, old, new in differences(before, recorded_spec(recipe))
+    )
+    return [change for change in found if not change.is_in(*_NO_PART_IN_TRAINING)]
+
+
+def continuation_problems(
+    trained: Json, steps_made: int, recipe: Recipe, steps: int | None
+) -> Iterator[Problem]:
+    """Why `recipe` may not go on from step `steps_made`: some of what it asks for would have no effect.
+
+    `steps` is its last step, or None while only the data can say what its `epochs` come to.
+    """
+    changes = changes_since(trained, recipe)
+    length = "training.epochs" if recipe.training.epochs else "training.steps"
+    origin = [change for change in changes if change.is_in("initFrom")]
+    # An adapter's base may have moved: the trainer compares its weights.
+    if origin and (recipe.init_from.huggingface or recipe.init_from.checkpoint) and not recipe.peft.is_on:
+        yield Problem(
+            "initFrom",
+            f"the run goes on from its own step {steps_made}, so this would have no effect: {listed(origin)}",
+            f"undo that or remove initFrom; {START_AFRESH}",
+        )
+    if steps is None or steps > steps_made:
+        return
+    harmless = [*_LAYOUT, *_LENGTH, "initFrom"]
+    if any(change.is_in(*_LENGTH) for change in changes):
+        harmless += _FOLLOWS_THE_LENGTH
+    unused = [change for change in changes if not change.is_in(*harmless)]
+    differs = f", though {listed(unused)}" if unused else ""
+    if steps < steps_made:
+        yield Problem(
+            length,
+            f"it ends at step {steps}, and {steps_made} steps are made already{differs}",
+            f"raise it to go on, or take an earlier step by initFrom or `export --step`; {START_AFRESH}",
+        )
+    elif unused:
+        yield Problem(
+            length,
+            f"all {steps_made} steps are made already, so nothing would be trained{differs}",
+            f"undo that, or raise {length} to go on with the new values; {START_AFRESH}",
+        )
+
+
+def decay_of(trained: Json) -> int | None:
+    """The step at which that spec's rate reaches its minimum, if it has a decay and says so."""
+    schedule = trained["schedule"]
+    return None if schedule["type"] == "constant" else int(schedule["decaySteps"]) or None
+
+
+def with_decay(recipe: Recipe, decay_steps: int, trained: Json) -> Recipe:
+    """`recipe`, whose decay was derived from its steps alone, with the shorter one of its checkpoint."""
+    schedule = recipe.schedule
+
+    def derived(cooldown_steps: int, history: History) -> Recipe:
+        unset = schedule.model_copy(update={"decay_steps": 0, "cooldown_steps": cooldown_steps})
+        return with_steps(recipe.model_copy(update={"schedule": unset}), recipe.training.steps, history)
+
+    cooldown = schedule.cooldown_steps
+    if cooldown and derived(0, History(decay_steps=schedule.decay_steps)).schedule == schedule:
+        cooldown = trained["schedule"]["cooldownSteps"]  # it was derived too
+    return derived(cooldown, History(decay_steps=max(decay_steps, schedule.warmup_steps + cooldown)))
+
+
+def listed(changes: Iterable[Change]) -> str:
+    """The first few changes, for a message."""
+    names = list(map(str, islice(changes, MAX_LISTED_CHANGES + 1)))
+    return ", ".join([*names[:-1], "and more"] if len(names) > MAX_LISTED_CHANGES else names)
+
+
+def _brief(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 120 else f"{text[:60]} ... {text[-55:]}"
