@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from kubetron.huggingface.hub import HubRefusedError, HubUnreachableError, Repository
+from kubetron.huggingface.hub import TEMPLATE_FOLDER, HubRefusedError, HubUnreachableError, Repository
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.report import Cause
 from kubetron_trainer.errors import TrainingError
@@ -17,11 +18,20 @@ from kubetron_trainer.storage.run_dir import RunDir
 _SHARED_CACHE = ".cache/huggingface"
 _CONNECTIONS = 8
 _ABANDONED_SECONDS = 600
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt"),
-    *("chat_template.jinja", "chat_template.json"),
+VOCABULARY_FILES = (
+    *("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json"),
+    *("tokenizer.model", "tiktoken.model", "spiece.model", "sentencepiece.bpe.model"),
 )
+_TOKENIZER_FILES = (
+    *VOCABULARY_FILES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", f"{TEMPLATE_FOLDER}/*.jinja"),
+)
+
+
+def tokenizer_files(names: Iterable[str]) -> list[str]:
+    """Those of a repository's files that make up its tokenizer."""
+    return sorted(name for name in names if any(fnmatchcase(name, each) for each in _TOKENIZER_FILES))
 
 
 def cache_for(run_dir: RunDir) -> Path | None:

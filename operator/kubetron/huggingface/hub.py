@@ -15,6 +15,7 @@ from typing import Self
 _TIMEOUT_SECONDS = 60
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
 TOKEN_FIELD = "huggingface.tokenSecretRef"
+TEMPLATE_FOLDER = "additional_chat_templates"  # where transformers keeps those that have a name
 
 
 class HubRefusedError(Exception):
@@ -40,7 +41,8 @@ class Repository:
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
         try:
-            return cls(str(folder), frozenset(entry.name for entry in folder.iterdir()))
+            entries = [*folder.iterdir(), *folder.glob(f"{TEMPLATE_FOLDER}/*")]
+            return cls(str(folder), frozenset(entry.relative_to(folder).as_posix() for entry in entries))
         except OSError as error:
             fix = "give the folder that holds config.json"
             raise HubRefusedError(f"cannot read {folder} ({error.strerror}); {fix}") from None

@@ -14,7 +14,7 @@ ALTERNATIVES = {
     "data": ("format", {"sources", "train", "validation", "test", "blendFile", "textField"}),
     "peft": ("method", {"rank", "alpha", "dropout", "targets"}),
     "initFrom": ("huggingface", {"revision"}),
-    "data.tokenizer": ("type", {"path", "lowercase"}),
+    "data.tokenizer": ("type", {"path", "lowercase", "documentStart", "documentEnd"}),
     "model.rope.scaling": ("type", {"factor", "originalContext", "mscale"}),
     "training": ("precision", {"fp8", "lossScale"}),
     "schedule": ("type", {"cooldownSteps"}),

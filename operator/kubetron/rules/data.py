@@ -111,7 +111,9 @@ def dataset_options_are_honored(recipe: Recipe) -> Problems:
             yield Problem(field, f"{value!r} is not true or false", "use one of them")
         elif value and data.is_sft:
             yield Problem(field, f"with {data.format} data, only answers are learned", "remove it")
-        elif value and (data.format == "mock" or data.tokenizer.type == "none"):
+        elif value and (
+            data.format == "mock" or "none" in (data.tokenizer.type, data.tokenizer.document_end)
+        ):
             yield Problem(
                 field, "no token is known to end a document", "remove it, or use real data and a tokenizer"
             )
@@ -204,6 +206,21 @@ def tokenizer_is_usable(recipe: Recipe) -> Problems:
             f"{vocab_size} is less than the tokenizer's 256 bytes + 1 end of document = {BYTES_VOCAB_SIZE}",
             f"use at least {BYTES_VOCAB_SIZE}",
         )
+
+
+@rule
+def document_tokens_take_effect(recipe: Recipe) -> Problems:
+    data = recipe.data
+    chosen = {"documentStart": data.tokenizer.document_start, "documentEnd": data.tokenizer.document_end}
+    for field in (f"data.tokenizer.{name}" for name, token in chosen.items() if token):
+        if data.tokenizer.type == "none":
+            yield Problem(field, "type none has no tokens", "remove it, or name the tokenizer")
+        elif recipe.model.traits.is_masked_lm:
+            yield Problem(field, "BERT puts [CLS] and [SEP] around its sentences", "remove it")
+        elif data.format == "chat":
+            yield Problem(field, "the chat template opens and ends a conversation", "remove it")
+    if data.format == "squad" and data.tokenizer.document_end == "none":
+        yield Problem("data.tokenizer.documentEnd", "the model would not learn to stop", "name a token")
 
 
 @rule

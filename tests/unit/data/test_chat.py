@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from kubetron_trainer.data.readers import DataRecord
@@ -99,21 +97,3 @@ def test_a_bad_conversation_is_named_by_its_place(fields, words):
 def test_a_templates_own_refusal_is_passed_on():
     with pytest.raises(TrainingError, match=r"line 7: the chat template refuses it \(no users\)"):
         examples({"prompt": "a", "completion": "b"}, "{{ raise_exception('no users') }}")
-
-
-def test_a_template_is_found_in_each_place_where_transformers_keeps_it(tmp_path):
-    def found(**settings):
-        (tmp_path / "tokenizer_config.json").write_text(
-            json.dumps({"eos_token": {"content": "$"}, **settings})
-        )
-        return ChatTemplate.of(str(tmp_path), ("$",))
-
-    with pytest.raises(TrainingError, match="has no chat template"):
-        found()
-    assert found(chat_template="a") == ChatTemplate("a", {"eos_token": "$"}, ("$",))
-    assert (
-        found(chat_template=[{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}]).source
-        == "b"
-    )
-    (tmp_path / "chat_template.jinja").write_text("c")
-    assert found(chat_template="a").source == "c"

@@ -84,7 +84,7 @@ def test_an_outage_is_retried_and_no_error_holds_the_token(token, cause, monkeyp
         raise ConnectionError(f"Bearer {token}")
 
     monkeypatch.setenv("HF_TOKEN", token)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", download)
     with pytest.raises(TrainingError) as raised:
         load("huggingface", "team/model")
     assert raised.value.cause == cause

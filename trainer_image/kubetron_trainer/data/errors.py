@@ -17,6 +17,8 @@ class SettingNames(NamedTuple):
     sources: str
     text_field: str
     tokenizer_path: str
+    document_start: str
+    document_end: str
     hub_token: str
     beside_tokenizer_path: str
     """What else to check when a local tokenizer does not load. It follows "check the path, "."""
@@ -26,6 +28,8 @@ RECIPE_FIELDS = SettingNames(
     sources="data.sources",
     text_field="data.textField",
     tokenizer_path="data.tokenizer.path",
+    document_start="data.tokenizer.documentStart",
+    document_end="data.tokenizer.documentEnd",
     hub_token=TOKEN_FIELD,
     beside_tokenizer_path="the type, and `volumes`",
 )
@@ -33,6 +37,8 @@ COMMAND_OPTIONS = SettingNames(
     sources="the inputs",
     text_field="--text-field",
     tokenizer_path="--tokenizer-path",
+    document_start="--document-start",
+    document_end="--document-end",
     hub_token="HF_TOKEN",
     beside_tokenizer_path="and --tokenizer",
 )

@@ -57,6 +57,14 @@ class TokenBlock(NamedTuple):
     """In sequences."""
 
 
+class PassageBatch(NamedTuple):
+    """Passages that follow each other, as one piece of work."""
+
+    passages: list[Passage]
+    opens_document: bool
+    """Whether the first begins a document, and does not go on with that of the batch before."""
+
+
 @dataclass(frozen=True)
 class PassageEncoder:
     """Tokenizes a batch of passages. Each worker process gets a copy."""
@@ -65,8 +73,18 @@ class PassageEncoder:
     sentences: bool
     """Whether a document is a sequence for each sentence, with no token to end it, as BERT reads it."""
 
-    def __call__(self, passages: list[Passage]) -> TokenBlock:
-        documents = self._by_sentence(passages) if self.sentences else self._by_document(passages)
+    def identity(self) -> list[object]:
+        """All that decides which tokens a text gives. It is part of the name of cached tokens."""
+        documents = (
+            [] if self.sentences else [self.tokenizer.start_of_document, self.tokenizer.end_of_document]
+        )
+        return [self.tokenizer.fingerprint(), self.sentences, *documents]
+
+    def __call__(self, batch: PassageBatch) -> TokenBlock:
+        if self.sentences:
+            documents = self._by_sentence(batch.passages)
+        else:
+            documents = [[tokens] for tokens in self.by_passage(batch) if tokens]
         sequences = list(chain.from_iterable(documents))
         return TokenBlock(
             np.fromiter(chain.from_iterable(sequences), token_type(self.tokenizer)).tobytes(),
@@ -74,12 +92,20 @@ class PassageEncoder:
             np.array([len(document) for document in documents if document], np.int64),
         )
 
-    def _by_document(self, passages: list[Passage]) -> list[list[list[int]]]:
-        encoded = self.tokenizer.encode([passage.text for passage in passages])
-        for passage, tokens in zip(passages, encoded, strict=True):
-            if passage.ends_document:
-                tokens.append(self.tokenizer.end_of_document)
-        return [[tokens] for tokens in encoded if tokens]
+    def by_passage(self, batch: PassageBatch) -> list[list[int]]:
+        """The ids of each passage, with those that open and end a document."""
+        start, end, opens = (
+            self.tokenizer.start_of_document,
+            self.tokenizer.end_of_document,
+            batch.opens_document,
+        )
+        encoded = self.tokenizer.encode([passage.text for passage in batch.passages])
+        for passage, tokens in zip(batch.passages, encoded, strict=True):
+            if opens:
+                tokens[:0] = start
+            if (opens := passage.ends_document) and end is not None:
+                tokens.append(end)
+        return encoded
 
     def _by_sentence(self, passages: list[Passage]) -> list[list[list[int]]]:
         texts = [_SENTENCE_END.split(passage.text) for passage in passages]
@@ -116,17 +142,17 @@ def tokenize_to_indexed(
         pool.shutdown(cancel_futures=True)
 
 
-def in_batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+def in_batches(passages: Iterable[Passage]) -> Iterator[PassageBatch]:
     """Groups passages into batches of about `BATCH_CHARACTERS`."""
-    batch, characters = [], 0
+    batch, characters, opens = [], 0, True
     for passage in passages:
         batch.append(passage)
         characters += len(passage.text)
         if characters >= BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
+            yield PassageBatch(batch, opens)
+            batch, characters, opens = [], 0, passage.ends_document
     if batch:
-        yield batch
+        yield PassageBatch(batch, opens)
 
 
 def write_indexed(blocks: Iterable[TokenBlock], prefix: Path, dtype: str) -> TokenCounts:
@@ -165,9 +191,7 @@ def without_extension(path: str) -> str:
     return path[:-4] if path.endswith((".bin", ".idx")) else path
 
 
-def _in_order(
-    pool: ProcessPoolExecutor, batches: Iterable[list[Passage]], ahead: int
-) -> Iterator[TokenBlock]:
+def _in_order(pool: ProcessPoolExecutor, batches: Iterable[PassageBatch], ahead: int) -> Iterator[TokenBlock]:
     """Encodes the batches in the pool. Its own `map` would read all the text at once."""
     pending: deque[Future[TokenBlock]] = deque()
     for batch in batches:
@@ -187,5 +211,5 @@ def _start_worker(encoder: PassageEncoder) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent winds the pool down
 
 
-def _encode(batch: list[Passage]) -> TokenBlock:
+def _encode(batch: PassageBatch) -> TokenBlock:
     return _encoder(batch)

@@ -104,7 +104,7 @@ def tokenize_sources(
     """The indexed files of each source of text, which are made if `cache` does not have them."""
     # All are opened first, so that a misspelled last path is not found after hours of tokenizing.
     opened = [_open_text(entry, text_field) for entry in entries]
-    settings = [FORMAT_VERSION, encoder.tokenizer.fingerprint(), encoder.sentences]
+    settings = [FORMAT_VERSION, *encoder.identity()]
     found = []
     with atomic.writing(cache):
         for entry, (description, passages) in zip(entries, opened, strict=True):

@@ -16,7 +16,8 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
 from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.chat import ChatTemplate
-from kubetron_trainer.data.tokenizer import BERT_TOKENS, load_tokenizer
+from kubetron_trainer.data.tokenizer import load_tokenizer
+from kubetron_trainer.data.tokenizer.loading import BERT_TOKENS
 from kubetron_trainer.export.plan import ExportPlan
 from kubetron_trainer.huggingface.origin import GENERATION_CONFIG
 from kubetron_trainer.huggingface.pretrained import TOKENIZER_JSON, add_vocab_txt
@@ -64,9 +65,9 @@ def write_tokenizer(recipe: Recipe, run_dir: RunDir, target: Path) -> list[int]:
         return []
     loaded = load_tokenizer(chosen)
     tokenizer = loaded.backend or _byte_tokenizer()
-    eos_ids = [loaded.end_of_document]
+    eos_ids = [loaded.closing]
     if recipe.data.format == "chat":
-        eos_ids += _end_of_turn(tokenizer, ChatTemplate.of(chosen.path or "", loaded.stops()))
+        eos_ids += _end_of_turn(tokenizer, ChatTemplate.of(chosen.path or "", loaded))
     if _has_origin_tokenizer(recipe, run_dir):
         _copy_tokenizer_files(Repository.in_folder(run_dir.origin), target)
         return eos_ids
@@ -79,7 +80,7 @@ def write_tokenizer(recipe: Recipe, run_dir: RunDir, target: Path) -> list[int]:
         tokenizer.save(str(target / TOKENIZER_JSON))
         add_vocab_txt(target)
     if not settings.get("eos_token") and architecture_for(recipe.model).generates_text:
-        settings["eos_token"] = tokenizer.id_to_token(loaded.end_of_document)
+        settings["eos_token"] = tokenizer.id_to_token(loaded.closing)
     settings.setdefault("tokenizer_class", _GENERIC_CLASS)
     (target / _TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
     return eos_ids
@@ -128,7 +129,8 @@ def _copy_named_tokenizer(path: Path, target: Path) -> Json:
 
 
 def _copy_tokenizer_files(source: Repository, target: Path) -> None:
-    for name in source.files.intersection(hub.TOKENIZER_FILES):
+    for name in hub.tokenizer_files(source.files):
+        (target / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source.fetch(name), target / name)
 
 

@@ -4,6 +4,7 @@ So a branch that moves changes no run, and a restart or an export asks the hub f
 """
 
 import shutil
+from pathlib import Path
 
 from kubetron.huggingface.hub import HubRefusedError, Repository, open_repository
 from kubetron.recipe.schema.data import Tokenizer
@@ -18,7 +19,6 @@ from kubetron_trainer.storage.run_dir import RunDir
 
 _MARKER = "kubetron.json"
 GENERATION_CONFIG = "generation_config.json"
-_COPIED = ("config.json", GENERATION_CONFIG, *hub.TOKENIZER_FILES)
 
 
 class PinnedRevision(VersionedRecord):
@@ -58,11 +58,11 @@ def record(run_dir: RunDir, init_from: InitFrom, repository: Repository) -> None
     folder = run_dir.origin
     if any(folder.glob("*.safetensors")):
         raise HubRefusedError(f"{folder} is for the run's own use, and holds a model; move that elsewhere")
-    sources = [repository.fetch(name) for name in _COPIED if name in repository.files]
+    sources = {name: repository.fetch(name) for name in _copied(repository.files)}
     _remove(run_dir)
     folder.mkdir(exist_ok=True)
-    for source in sources:
-        atomic.sync(shutil.copyfile(source, folder / source.name))
+    for name, source in sources.items():
+        _copy(source, folder / name)
     add_vocab_txt(folder)
     pinned = PinnedRevision(
         name=init_from.huggingface or "",
@@ -84,9 +84,8 @@ def inherit(run_dir: RunDir, other_run: RunDir | None) -> None:
         _remove(run_dir)
     if other_run and read_revision(other_run):
         run_dir.origin.mkdir(exist_ok=True)
-        for name in (*_COPIED, _MARKER):
-            if (source := other_run.origin / name).exists():
-                atomic.sync(shutil.copyfile(source, run_dir.origin / name))
+        for name in (*_copied(Repository.in_folder(other_run.origin).files), _MARKER):
+            _copy(other_run.origin / name, run_dir.origin / name)
 
 
 def with_origin_tokenizer(recipe: Recipe, run_dir: RunDir) -> Recipe:
@@ -94,13 +93,23 @@ def with_origin_tokenizer(recipe: Recipe, run_dir: RunDir) -> Recipe:
     pinned, chosen = read_revision(run_dir), recipe.data.tokenizer
     if pinned is None or chosen.path != pinned.name:
         return recipe
-    if set(pinned.files).intersection(hub.TOKENIZER_FILES):
+    if hub.tokenizer_files(pinned.files):
         chosen = chosen.model_copy(update={"path": str(run_dir.absolute().origin)})
     elif recipe.data.format in ("mock", "indexed", "retro"):
         chosen = Tokenizer()  # weights came without one, and none is needed
     return recipe.model_copy(update={"data": recipe.data.model_copy(update={"tokenizer": chosen})})
 
 
+def _copied(files: frozenset[str]) -> list[str]:
+    return [*files & {"config.json", GENERATION_CONFIG}, *hub.tokenizer_files(files)]
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    atomic.sync(shutil.copyfile(source, target))
+
+
 def _remove(run_dir: RunDir) -> None:
-    for name in (_MARKER, *_COPIED):
-        (run_dir.origin / name).unlink(missing_ok=True)
+    if run_dir.origin.exists():
+        for name in (_MARKER, *_copied(Repository.in_folder(run_dir.origin).files)):
+            (run_dir.origin / name).unlink(missing_ok=True)

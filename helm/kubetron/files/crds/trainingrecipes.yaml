@@ -1281,9 +1281,9 @@ spec:
                         - gpt2
                         - wordpiece
                         type: string
-                        description: '`huggingface` reads tokenizer.json, `gpt2` vocab.json and merges.txt, and
-                          `wordpiece` vocab.txt. `bytes` needs no files and has 257 tokens. `none` is for mock,
-                          indexed and retro data. Default: none.'
+                        description: '`huggingface` is transformers'' AutoTokenizer. `gpt2` reads vocab.json and
+                          merges.txt, and `wordpiece` vocab.txt. `bytes` needs no files and has 257 tokens. `none`
+                          is for mock, indexed and retro data. Default: none.'
                       path:
                         minLength: 1
                         type: string
@@ -1292,6 +1292,16 @@ spec:
                         type: boolean
                         description: 'With `wordpiece`: whether text loses its capitals and accents. Default: if
                           the vocabulary has no capitals.'
+                      documentStart:
+                        minLength: 1
+                        type: string
+                        description: 'The token that opens a document, as the vocabulary spells it, or `bos`, `eos`
+                          or `none`. Default: as the base model was trained.'
+                      documentEnd:
+                        minLength: 1
+                        type: string
+                        description: 'The token that ends a document, in the same way. Default: as the base model
+                          was trained.'
               checkpoint:
                 type: object
                 description: When to save, and what to keep.

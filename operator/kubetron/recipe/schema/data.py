@@ -35,13 +35,18 @@ class Tokenizer(Section):
     """`data.tokenizer`: the kind of tokenizer, and where its files are."""
 
     type: Literal["none", "bytes", "huggingface", "gpt2", "wordpiece"] = "none"
-    """`huggingface` reads tokenizer.json, `gpt2` vocab.json and merges.txt, and `wordpiece` vocab.txt.
-    `bytes` needs no files and has 257 tokens. `none` is for mock, indexed and retro data."""
+    """`huggingface` is transformers' AutoTokenizer. `gpt2` reads vocab.json and merges.txt, and `wordpiece`
+    vocab.txt. `bytes` needs no files and has 257 tokens. `none` is for mock, indexed and retro data."""
     path: Text | None = None
     """Where those files are: a hub id, a folder, or the first of them."""
     lowercase: bool | None = None
     """With `wordpiece`: whether text loses its capitals and accents. Default: if the vocabulary has no
     capitals."""
+    document_start: Text | None = None
+    """The token that opens a document, as the vocabulary spells it, or `bos`, `eos` or `none`. Default: as
+    the base model was trained."""
+    document_end: Text | None = None
+    """The token that ends a document, in the same way. Default: as the base model was trained."""
 
     @property
     def has_files(self) -> bool:

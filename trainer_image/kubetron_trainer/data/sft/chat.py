@@ -15,7 +15,7 @@ from kubetron_trainer.data.readers import UNDECODED, DataRecord
 from kubetron_trainer.data.sft.builder import SftSplitBuilder
 from kubetron_trainer.data.sft.example import SftExample, Span
 from kubetron_trainer.data.sft.tokenization import RecordRenderer
-from kubetron_trainer.data.tokenizer import TextTokenizer, TokenizerFiles, special_tokens
+from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.errors import TrainingError
 
 MARK = "\ue000"  # of Unicode's private use, so in no template
@@ -28,10 +28,8 @@ class ChatSplitBuilder(SftSplitBuilder):
     """Reads `format: chat`."""
 
     def renderer(self, tokenizer: TextTokenizer) -> RecordRenderer:
-        template = ChatTemplate.of(self.recipe.data.tokenizer.path or "", tokenizer.stops())
-        return RecordRenderer(
-            template.render_examples, settings=template
-        )  # it writes the special tokens itself
+        template = ChatTemplate.of(self.recipe.data.tokenizer.path or "", tokenizer)
+        return RecordRenderer(template.render_examples, settings=template, writes_special_tokens=True)
 
 
 @dataclass(frozen=True)
@@ -48,21 +46,16 @@ class ChatTemplate:
     """The tokens that can end a turn. A turn that the template ends with none of them gets the first."""
 
     @classmethod
-    def of(cls, path: str, stops: tuple[str, ...]) -> Self:
+    def of(cls, path: str, tokenizer: TextTokenizer) -> Self:
         """The template of the Hugging Face tokenizer at `path`."""
-        files = TokenizerFiles(path)
-        with files.wrap_errors("huggingface"):
-            settings = files.settings()
-            source = files.read("chat_template.jinja") or settings.get("chat_template")
-            if isinstance(source, list):
-                source = next((each["template"] for each in source if each["name"] == "default"), None)
+        source = tokenizer.chat_templates.get("default")
         if not source:
             raise TrainingError(
                 Cause.BAD_CONFIGURATION,
                 f"data.tokenizer.path: {path} has no chat template, as is usual for a base model; start "
                 "from its instruct model, or give a copy of the tokenizer with a chat_template.jinja added",
             )
-        return cls(source, special_tokens(settings), stops)
+        return cls(source, tokenizer.special_tokens, tokenizer.stops())
 
     def render_examples(self, record: DataRecord) -> Iterator[SftExample]:
         """Renders a record as one example, or as several if the template rewrites earlier turns.

@@ -27,7 +27,7 @@ class SquadSplitBuilder(SftSplitBuilder):
         return super().list_sources(splits)
 
     def renderer(self, tokenizer: TextTokenizer) -> RecordRenderer:
-        return RecordRenderer(squad_examples, (list(tokenizer.opening), [tokenizer.end_of_document]))
+        return RecordRenderer(squad_examples, (list(tokenizer.opening), [tokenizer.closing]))
 
 
 def prompt_for(context: str, question: str) -> str:

@@ -33,6 +33,7 @@ class RecordRenderer(NamedTuple):
     """The ids that go before and after an example's text."""
     settings: object = None
     """Whatever else the text depends on. Its `repr` is hashed into the name of the cached tokens."""
+    writes_special_tokens: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,12 @@ class RecordTokenizer:
     def tokenize_records(self, paths: list[Path]) -> Iterator[TokenizedExample]:
         """Reads, renders and tokenizes the records of these files."""
         examples = (example for path in paths for example in self._examples_in(path))
+        tokenizer = self._tokenizer
+        encode = (
+            tokenizer.encode_rendered if self._renderer.writes_special_tokens else tokenizer.encode_with_spans
+        )
         for some in batched(examples, EXAMPLES_AT_ONCE):
-            encoded = self._tokenizer.encode_with_spans([example.text for example in some])
+            encoded = encode([example.text for example in some])
             for example, (ids, spans) in zip(some, encoded, strict=True):
                 yield label_and_truncate(example, ids, spans, self._renderer.delimiters, self._most_tokens)
 

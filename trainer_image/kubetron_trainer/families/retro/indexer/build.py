@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kubetron.recipe.tool_requests import EXACT_CHUNKS, RetroIndexRequest
 from kubetron_trainer.data.errors import COMMAND_OPTIONS, bad_data
-from kubetron_trainer.data.indexed_writer import in_batches, token_type
+from kubetron_trainer.data.indexed_writer import PassageEncoder, in_batches, token_type
 from kubetron_trainer.data.prepare import files_of_input
 from kubetron_trainer.data.readers import read_passages
 from kubetron_trainer.data.tokenizer import TextTokenizer, load_tokenizer
@@ -198,6 +198,7 @@ def _tokenized_passages(
             for file in sizes
             for each in read_passages(file, settings.text_field, advance, COMMAND_OPTIONS)
         )
+        encoder = PassageEncoder(tokenizer, sentences=False)
         for batch in in_batches(passages):
-            for (_, ends), ids in zip(batch, tokenizer.encode([each.text for each in batch]), strict=True):
-                yield [*ids, tokenizer.end_of_document] if ends else ids, ends
+            for passage, ids in zip(batch.passages, encoder.by_passage(batch), strict=True):
+                yield ids, passage.ends_document

@@ -78,9 +78,10 @@ def decoder_of(tokenizer: TextTokenizer, kind: str) -> Callable[[list[list[int]]
     backend = tokenizer.backend and tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
     if backend and kind in DECODERS:
         backend.decoder = DECODERS[kind]()
+    delimiters = (*tokenizer.start_of_document, tokenizer.end_of_document)
 
     def decode(chunks: list[list[int]]) -> list[str]:
-        chunks = [[token for token in ids if token != tokenizer.end_of_document] for ids in chunks]
+        chunks = [[token for token in ids if token not in delimiters] for ids in chunks]
         return (
             backend.decode_batch(chunks)
             if backend

@@ -1,0 +1,88 @@
+"""A loaded tokenizer, as plain data that can be sent to other processes."""
+
+import json
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import tokenizers
+
+from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE
+from kubetron_trainer.data.tokenizer.special import SpannedIds, SpecialTokens
+
+
+@dataclass(frozen=True)
+class TextTokenizer:
+    """Turns text into ids, with the tokenizers library or byte by byte.
+
+    Text that spells a special token stays text. Only `encode_rendered` gives special tokens.
+    """
+
+    backend: tokenizers.Tokenizer | None = None
+    """The library's own object, which takes any spelling of a special token for it. None for bytes."""
+    size: int = BYTES_VOCAB_SIZE
+    end_of_sequence: int = BYTES_VOCAB_SIZE - 1
+    """The token at which a server stops. In an instruct model it may be the end of a turn."""
+    opening: tuple[int, ...] = ()
+    """What goes before a prompt that has no chat template."""
+    closing: int = BYTES_VOCAB_SIZE - 1
+    """What ends the answer to such a prompt."""
+    start_of_document: tuple[int, ...] = ()
+    end_of_document: int | None = BYTES_VOCAB_SIZE - 1
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    """By their names in a chat template, such as `eos_token`."""
+    chat_templates: dict[str, str] = field(default_factory=dict)
+    """By name, such as `default` and `tool_use`. A template that has no name is `default`."""
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        if self.backend is None:
+            return [list(text.encode()) for text in texts]
+        return [each.ids for each in self._special.plain.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_spans(self, texts: list[str]) -> list[SpannedIds]:
+        """The ids of each text, and the characters that each token came from."""
+        if self.backend is None:
+            return [
+                (list(text.encode()), [(at, at + 1) for at, each in enumerate(text) for _ in each.encode()])
+                for text in texts
+            ]
+        encoded = self._special.plain.encode_batch(texts, add_special_tokens=False)
+        return [(each.ids, each.offsets) for each in encoded]
+
+    def escape(self, text: str) -> str:
+        """A user's text for a chat template, with a mark inside each spelling of a special token.
+
+        Other text comes back as it is. No search for a special token finds one in the result.
+        """
+        return self._special.escape(text)
+
+    def encode_rendered(self, texts: list[str]) -> list[SpannedIds]:
+        """Like `encode_with_spans`, for what a chat template made of `escape`d text.
+
+        The template's special tokens get their ids. The marks give no token, though the spans count them.
+        """
+        return self._special.encode_rendered(texts)
+
+    def stops(self) -> tuple[str, ...]:
+        """The text of the end of a sequence, and then of every token that was added to the vocabulary."""
+        assert self.backend
+        added = sorted(token.content for token in self.backend.get_added_tokens_decoder().values())
+        return self.backend.id_to_token(self.end_of_sequence) or "", *added
+
+    def fingerprint(self) -> str:
+        """A digest of the rules and of the end of a sequence. It is part of the name of cached tokens."""
+        return sha256(f"{self.end_of_sequence} {self.backend and self.backend.to_str()}".encode()).hexdigest()
+
+    def vocabulary(self) -> str:
+        """A digest of what each id stands for. Unlike `fingerprint`, no library release changes it."""
+        words = sorted(self.backend.get_vocab().items()) if self.backend else None
+        return sha256(json.dumps([words, self.end_of_sequence]).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        assert self.backend
+        return SpecialTokens(self.backend, self.special_tokens.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
