@@ -25,7 +25,8 @@ from kubetron.recipe.resolve import find_basis
 from kubetron.report import REPORT_PATH, Cause, Fault, Report
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.connection import PeerConnection
-from kubetron_trainer.launcher.leader.server import raise_open_file_limit, serve_leader
+from kubetron_trainer.launcher.handshake import authenticate_leader
+from kubetron_trainer.launcher.leader.server import serve_leader
 from kubetron_trainer.launcher.protocol import (
     JOIN_PATH,
     TO_AGENT,
@@ -36,6 +37,8 @@ from kubetron_trainer.launcher.protocol import (
     Start,
     ToAgent,
 )
+from kubetron_trainer.launcher.run_key import RunKey
+from kubetron_trainer.open_files import allow_many_open_files
 
 SPEC = {"preset": "llama3_8b", "recovery": {"maxRestarts": 1000}}
 
@@ -48,10 +51,10 @@ class Seconds(NamedTuple):
 
 
 class SimulatedAgents:
-    """Agents with real connections and keep-alives, and no workers."""
+    """Agents with real connections, proofs and keep-alives, and no workers."""
 
-    def __init__(self, config: LauncherConfig, session: aiohttp.ClientSession) -> None:
-        self._config, self._session = config, session
+    def __init__(self, config: LauncherConfig, key: RunKey, session: aiohttp.ClientSession) -> None:
+        self._config, self._key, self._session = config, key, session
         self._connections: dict[int, PeerConnection[ToAgent]] = {}
         self._started: defaultdict[int, int] = defaultdict(int)
         self._formed: asyncio.Queue[int] = asyncio.Queue()
@@ -74,9 +77,9 @@ class SimulatedAgents:
         join = Join(
             identity=config.identity, index=index, node=f"node-{index}", pod_uid=f"pod-{index}", started=0
         )
-        with PeerConnection(
-            await self._session.ws_connect(JOIN_PATH), TO_AGENT, config.keep_alive_timeout
-        ) as connection:
+        socket = await self._session.ws_connect(JOIN_PATH)
+        await authenticate_leader(socket, self._find_key)
+        with PeerConnection(socket, TO_AGENT, config.keep_alive_timeout) as connection:
             self._connections[index] = connection
             connection.send(join)
             async for message in connection:
@@ -91,15 +94,18 @@ class SimulatedAgents:
                         connection.send(join)
         raise ConnectionError(f"agent {index} has lost the leader")
 
+    async def _find_key(self, _: str) -> RunKey:
+        return self._key
+
 
 @asynccontextmanager
-async def simulate_agents(config: LauncherConfig, port: int) -> AsyncIterator[SimulatedAgents]:
-    raise_open_file_limit()
+async def simulate_agents(config: LauncherConfig, key: RunKey, port: int) -> AsyncIterator[SimulatedAgents]:
+    allow_many_open_files()
     async with (
         aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)) as session,
         asyncio.TaskGroup() as group,
     ):
-        agents = SimulatedAgents(config, session)
+        agents = SimulatedAgents(config, key, session)
         tasks = [group.create_task(agents.run_agent(index)) for index in range(config.agent_count)]
         yield agents
         for task in tasks:
@@ -115,9 +121,9 @@ def leader_config(folder: Path, agent_count: int) -> LauncherConfig:
     )
 
 
-def _lead(config: LauncherConfig, pipe: Connection) -> None:
+def _lead(config: LauncherConfig, key: RunKey, pipe: Connection) -> None:
     async def serve() -> None:
-        async with serve_leader(config) as (_, port):
+        async with serve_leader(config, key) as (_, port):
             pipe.send(port)
             await asyncio.Event().wait()
 
@@ -126,10 +132,10 @@ def _lead(config: LauncherConfig, pipe: Connection) -> None:
 
 
 async def _time(
-    config: LauncherConfig, port: int, leader: psutil.Process, restarts: int, idle_seconds: float
+    config: LauncherConfig, key: RunKey, port: int, leader: psutil.Process, restarts: int, idle_seconds: float
 ) -> Seconds:
     began = time.perf_counter()
-    async with simulate_agents(config, port) as agents:
+    async with simulate_agents(config, key, port) as agents:
         await agents.next_generation()
         first, later = time.perf_counter() - began, []
         work = -sum(leader.cpu_times()[:2])
@@ -149,10 +155,12 @@ async def _time(
 def measure(agent_count: int, restarts: int, idle_seconds: float) -> Seconds:
     with tempfile.TemporaryDirectory() as folder:
         config, (ours, theirs) = leader_config(Path(folder), agent_count), multiprocessing.Pipe()
-        leader = multiprocessing.get_context("fork").Process(target=_lead, args=(config, theirs))
+        key = RunKey.generate(config)
+        leader = multiprocessing.get_context("fork").Process(target=_lead, args=(config, key, theirs))
         leader.start()
         try:
-            return asyncio.run(_time(config, ours.recv(), psutil.Process(leader.pid), restarts, idle_seconds))
+            port, process = ours.recv(), psutil.Process(leader.pid)
+            return asyncio.run(_time(config, key, port, process, restarts, idle_seconds))
         finally:
             leader.kill()
             leader.join()

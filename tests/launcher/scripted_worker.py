@@ -33,9 +33,11 @@ def train(ctx, channel):
     for step in [None] if act == "prepare" else range(4):
         channel.send(Heartbeat(activity=activity, step=step, trained_seconds=step or 0))
     channel.send(Progress(step=generation, steps=9))
-    facts = {name: os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+    facts = {
+        name: os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NCCL_SOCKET_IFNAME")
+    }
     draft = ctx.run_dir.path / f".{generation}-{rank}"
-    draft.write_text(json.dumps(facts | {"pid": os.getpid()}))
+    draft.write_text(json.dumps(facts | {"pid": os.getpid(), "key": ctx.key.hex()}))
     draft.rename(ctx.run_dir.path / f"started-{generation}-{rank}")
     if act in ACTS:
         return ACTS[act](ctx, channel)

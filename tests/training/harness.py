@@ -125,7 +125,10 @@ def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_
     folder.mkdir(parents=True, exist_ok=True)
     run_dir = RunDir(folder)
     generation = run_dir.fence.claim_first()
-    contexts = [WorkerContext(recipe, run_dir, generation, rank, rank, ranks) for rank in range(ranks)]
+    key = os.urandom(32)
+    contexts = [
+        WorkerContext(recipe, run_dir, generation, rank, rank, ranks, key=key) for rank in range(ranks)
+    ]
     with reserved_port() as port:
         calls = [(_rank, (ctx, port, stop or {}, before, work)) for ctx in contexts]
         results, channels = zip(*_gather(calls, start_method), strict=True)

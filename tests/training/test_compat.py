@@ -63,6 +63,7 @@ INTERNALS = {
     "torch.cuda": {"_lazy_call": None},
     "torch.distributed:ProcessGroupGloo": {"_Options": None},
     "torch.distributed:ProcessGroupGloo._Options": {"_devices": None, "_threads": None, "_timeout": None},
+    "torch.distributed.distributed_c10d": {"_pickler": None, "_unpickler": None},
     "torch.distributed.tensor:DTensor": {"_local_tensor": None},
     "torch.numa.binding": {
         "_bind_all_threads_in_current_process_to_logical_cpus": "logical_cpu_indices",

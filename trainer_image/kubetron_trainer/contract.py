@@ -1,7 +1,7 @@
 """The contract between a launcher and its workers. It imports no torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -23,6 +23,8 @@ class WorkerContext:
     rank: int
     local_rank: int
     world_size: int
+    key: bytes = field(default=b"", repr=False, kw_only=True)
+    """What this generation's ranks sign their pickles with. A launcher always gives one."""
 
     def ensure_newest(self) -> None:
         """Raises SupersededError if a later generation has the run's folder. Call it before a write."""

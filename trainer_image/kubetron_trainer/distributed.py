@@ -2,7 +2,7 @@
 
 import math
 import os
-import pickle
+import socket
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from datetime import timedelta
@@ -16,8 +16,10 @@ from torch.distributed.rendezvous import rendezvous
 
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.runtime import Recovery
+from kubetron_trainer.compat import object_collectives
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.ports import wait_for_listener
+from kubetron_trainer.signing import dump_signed, load_signed, sign
 
 SPARE_MINUTES = 5
 RANK_0_TIMEOUT = timedelta(days=14)  # tokenizing takes as long as the corpus is large
@@ -40,28 +42,31 @@ class Communicator:
         self.device = device
         self.rank, self.size = ctx.rank, ctx.world_size
         self.is_rank_0 = ctx.rank == 0
-        self._decisions = count()
+        self._key, self._decisions = ctx.key, count()
+        object_collectives.sign_with(ctx.key)
         minutes = collective_timeout_minutes(ctx.recipe.recovery)
         timeout = timedelta(minutes=minutes)
-        if not self.is_rank_0:  # torch would sleep for half a second or more after a first refusal
-            wait_for_listener(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        self._store, rank, size = next(rendezvous("env://", timeout=timeout))
+        self._store = _open_store(ctx, timeout)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=self._store, rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group(
+            backend, store=self._store, rank=self.rank, world_size=self.size, timeout=timeout
+        )
         initialize_model_parallel(Grid.of(ctx.recipe), minutes)
 
     def decide_on_rank_0[T](self, decide: Callable[[], T]) -> T:
         """Runs `decide` on rank 0 alone, and returns its answer on every rank.
 
-        The others wait on the store, where no collective's watchdog is counting.
+        The others wait on the store, where no collective's watchdog is counting. Anyone who reaches the
+        store can write to it, so the answer is signed, and its name cannot be known before it is there.
         """
-        key = f"kubetron/decision/{next(self._decisions)}"
+        subject = f"decision {next(self._decisions)} of rank 0"
+        name = "kubetron/decision/" + sign(self._key, "name", subject.encode()).hex()
         if self.is_rank_0:
             decision = decide()
-            self._store.set(key, pickle.dumps(decision))
+            self._store.set(name, dump_signed(self._key, subject, decision))
             return decision
-        self._store.wait([key], RANK_0_TIMEOUT)
-        return cast(T, pickle.loads(self._store.get(key)))
+        self._store.wait([name], RANK_0_TIMEOUT)
+        return cast(T, load_signed(self._key, subject, self._store.get(name)))
 
     def sum(self, mine: StepFlags) -> StepFlags:
         return self.sum_with(mine)[0]
@@ -88,6 +93,18 @@ class Communicator:
     def close(self) -> None:
         self.barrier()  # no rank says that it is done before rank 0 has committed
         dist.destroy_process_group()
+
+
+def _open_store(ctx: WorkerContext, timeout: timedelta) -> dist.Store:
+    """The generation's store, which rank 0 serves: on loopback alone, if all ranks are on its node."""
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    if ctx.rank != 0:
+        wait_for_listener(host, port)  # torch would sleep for half a second or more after a first refusal
+    elif host == "127.0.0.1" and os.environ.get("LOCAL_WORLD_SIZE") == str(ctx.world_size):
+        listener = socket.create_server((host, port)).detach()  # torch's own would be on every address
+        return dist.TCPStore(host, port, ctx.world_size, True, timeout, master_listen_fd=listener)
+    store: dist.Store = next(rendezvous("env://", timeout=timeout))[0]
+    return store
 
 
 def initialize_model_parallel(grid: Grid, timeout_minutes: int = 60) -> None:

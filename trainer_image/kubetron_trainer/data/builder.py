@@ -18,7 +18,6 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.blend import Blend
-from kubetron_trainer.data.cache import allow_many_open_files
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import TokenFile, TokenRange
 from kubetron_trainer.data.readers import list_files
@@ -31,6 +30,7 @@ from kubetron_trainer.data.sources import (
 )
 from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.data.types import Dataset, EpochDataset, Splits
+from kubetron_trainer.open_files import allow_many_open_files
 from kubetron_trainer.storage import atomic
 
 

@@ -4,9 +4,7 @@ An array's name is a digest of all that it depends on, and every rank maps it in
 only a few pages of a file, so it costs the same however large the file is.
 """
 
-import resource
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -95,10 +93,3 @@ def sample_pages(path: Path) -> bytes:
             stream.seek(page * PAGE_BYTES)
             found += stream.read(PAGE_BYTES)
     return found
-
-
-def allow_many_open_files() -> None:
-    """Raises the limit on open files. Each mapping holds one, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS names a hard limit that it does not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

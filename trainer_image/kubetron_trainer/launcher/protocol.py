@@ -3,6 +3,8 @@
 An agent sends `Join`, and is answered with `Start` once all have joined. While its workers run it sends
 `WorkerUpdate` and `Liveness`, and may be sent `Stop` or `Abort`. It sends one `Done` for each `Start`. When
 all have, the leader sends `Rejoin` or `End`. `Leaving` and `Dismiss` can come at any time.
+
+None is sent or read until both sides have proved the run's key: see handshake.py.
 """
 
 import time

@@ -1,16 +1,25 @@
 """Serves a launcher's report: over HTTP to the operator, and through a pipe to `kubetron run`."""
 
 import asyncio
+import logging
 import os
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from pydantic.main import IncEx
 
 from kubetron.report import REPORT_PATH, Report
 from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.unproven import UnprovenConnection, UnprovenPeers
+from kubetron_trainer.open_files import allow_many_open_files
+
+logger = logging.getLogger(__name__)
+# Anyone can send a malformed request, and must not fill the run's log with them.
+logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
+logging.getLogger("aiohttp.websocket").setLevel(logging.ERROR)
 
 SHUTDOWN_SECONDS = 2  # for the agents to read the leader's last message
 PIPE_SECONDS = 0.25
@@ -32,21 +41,31 @@ def listen(config: LauncherConfig, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serve_report(
-    listener: socket.socket, report: Callable[[], Report], *routes: web.RouteDef, backlog: int = 128
+    config: LauncherConfig, listener: socket.socket, report: Callable[[], Report], *routes: web.RouteDef
 ) -> AsyncIterator[None]:
-    """Serves the report, and any other routes, while the context lasts."""
+    """Serves the report, and any other routes, while the context lasts. Anyone may read the report."""
 
     async def get_report(_: web.Request) -> web.Response:
-        return web.json_response(report().to_json())
+        response = web.json_response(report().to_json())
+        response.force_close()  # or the connection could meet its time limit in the middle of a later request
+        return response
 
     application = web.Application()
     application.add_routes([web.get(REPORT_PATH, get_report), *routes])
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)
+    runner = web.AppRunner(
+        application, access_log=None, logger=logger, auto_decompress=False, shutdown_timeout=SHUTDOWN_SECONDS
+    )
     await runner.setup()
-    await web.SockSite(runner, listener, backlog=backlog).start()
+    make_handler, peers = runner.server, UnprovenPeers(config.agent_count, config.keep_alive_timeout)
+    assert make_handler is not None
+    allow_many_open_files()
+    server = await asyncio.get_running_loop().create_server(
+        lambda: UnprovenConnection(peers, make_handler()), sock=listener, backlog=max(128, config.agent_count)
+    )
     try:
         yield
     finally:
+        server.close()
         await runner.cleanup()
 
 
@@ -61,7 +80,7 @@ async def serve_follower_report(config: LauncherConfig, report: Callable[[], Rep
         yield
         return
     with listener:
-        async with serve_report(listener, report):
+        async with serve_report(config, listener, report):
             yield
 
 

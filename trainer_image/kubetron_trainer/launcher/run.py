@@ -14,6 +14,7 @@ from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.leader.server import serve_leader
 from kubetron_trainer.launcher.protocol import Dismiss, End
 from kubetron_trainer.launcher.report_server import serve_follower_report
+from kubetron_trainer.launcher.run_key import RunKey
 from kubetron_trainer.launcher.stale_pods import Roster, check_ended_or_replaced
 
 logger = logging.getLogger(__name__)
@@ -37,8 +38,10 @@ async def run_launcher(config: LauncherConfig, standby: StandbyPool) -> int:
         agent = Agent(config, standby)
         async with serve_follower_report(config, lambda: agent.report):
             return _finish(config, await _run_agent(agent), None)
-    async with serve_leader(config) as (leader, port):
-        ending = await _run_agent(Agent(replace(config, leader_host="127.0.0.1", leader_port=port), standby))
+    key = RunKey.generate(config)
+    async with serve_leader(config, key) as (leader, port):
+        agent = Agent(replace(config, leader_host="127.0.0.1", leader_port=port), standby, key)
+        ending = await _run_agent(agent)
     return _finish(config, ending, None if leader.is_superseded else leader.report)
 
 

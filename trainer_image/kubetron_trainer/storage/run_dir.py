@@ -101,6 +101,12 @@ class RunDir:
     def export(self) -> Path:
         return self.path / EXPORT_FOLDER
 
+    def key(self, key_id: str) -> Path:
+        return self.path / f".key-{key_id}"
+
+    def keys(self) -> list[Path]:
+        return list(self.path.glob(self.key("*").name))
+
     def traceback(self, generation: int) -> Path:
         return self.fence.folder_of(generation) / "traceback.txt"
 

@@ -7,7 +7,7 @@ import time
 import aiohttp
 
 from kubetron.report import Cause, Report
-from kubetron_trainer.launcher.agent.discovery import LeaderDiscovery
+from kubetron_trainer.launcher.agent.discovery import LeaderDiscovery, ProvenLeader
 from kubetron_trainer.launcher.agent.standby import StandbyPool
 from kubetron_trainer.launcher.agent.worker_group import WorkerGroup
 from kubetron_trainer.launcher.config import LauncherConfig
@@ -25,6 +25,7 @@ from kubetron_trainer.launcher.protocol import (
     ToAgent,
     absence,
 )
+from kubetron_trainer.launcher.run_key import RunKey
 from kubetron_trainer.launcher.tasks import in_background
 
 logger = logging.getLogger(__name__)
@@ -33,8 +34,9 @@ logger = logging.getLogger(__name__)
 class Agent:
     """The supervisor of one pod's workers. They run only while it is connected to the leader."""
 
-    def __init__(self, config: LauncherConfig, standby: StandbyPool) -> None:
-        self._config, self._standby, self._discovery = config, standby, LeaderDiscovery(config)
+    def __init__(self, config: LauncherConfig, standby: StandbyPool, key: RunKey | None = None) -> None:
+        """The leader's own agent is given the key. A follower reads it from the run's folder."""
+        self._config, self._standby, self._discovery = config, standby, LeaderDiscovery(config, key)
         self._join = Join(
             identity=config.identity,
             index=config.index,
@@ -96,14 +98,14 @@ class Agent:
     async def _follow_leader(self) -> End | Dismiss:
         """Connects once, and handles the leader's messages until the connection ends."""
         try:
-            async with self._discovery.connect() as (connection, leader_address):
-                self._connection = connection
+            async with self._discovery.connect() as leader:
+                self._connection = connection = leader.connection
                 connection.send(self._join)
                 async for message in connection:
                     if isinstance(message, End | Dismiss):
                         self._leaderless_since, self._leader_left_cleanly = connection.last_heard, True
                         return message
-                    await self._handle(message, connection, leader_address)
+                    await self._handle(message, leader)
                 self._leaderless_since, self._leader_left_cleanly = connection.last_heard, False
                 self._update_join(leader_fell_silent=connection.fell_silent)
                 how = "went silent" if connection.fell_silent else "has gone"
@@ -114,9 +116,8 @@ class Agent:
             self._connection = None
             await self._kill_workers()  # a pod that is cut off must not train on
 
-    async def _handle(
-        self, message: ToAgent, connection: PeerConnection[ToAgent], leader_address: str
-    ) -> None:
+    async def _handle(self, message: ToAgent, leader: ProvenLeader) -> None:
+        connection = leader.connection
         match message:
             case Start() if self._is_leaving:
                 connection.send(Done())
@@ -125,7 +126,7 @@ class Agent:
                 logger.info("generation %d: starting ranks %d to %d", message.generation, ranks[0], ranks[-1])
                 self._update_join(leader_fell_silent=False)
                 self._workers = workers = WorkerGroup(self._config, self._standby, connection.send)
-                self._workers_task = in_background(_run_workers(workers, message, connection, leader_address))
+                self._workers_task = in_background(_run_workers(workers, message, leader))
             case Stop() if self._workers:
                 self._workers.request_stop()
             case Abort() if self._workers:
@@ -150,10 +151,8 @@ class Agent:
         self._join = self._join.model_copy(update=changes)
 
 
-async def _run_workers(
-    workers: WorkerGroup, start: Start, connection: PeerConnection[ToAgent], leader_address: str
-) -> None:
-    result = await workers.run(start, leader_address)
+async def _run_workers(workers: WorkerGroup, start: Start, leader: ProvenLeader) -> None:
+    result = await workers.run(start, leader.address, leader.key.for_generation(start.generation))
     if result.fault and result.traceback and result.fault.cause in (Cause.WORKER_ERROR, Cause.WORKER_KILLED):
         logger.error("%s\n%s", result.fault, result.traceback)
-    connection.send(result)
+    leader.connection.send(result)

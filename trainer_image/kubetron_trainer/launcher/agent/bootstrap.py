@@ -110,7 +110,8 @@ class PipeChannel:
         self.write(WorkerUpdate(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))
 
     def write(self, message: WorkerMessage) -> None:
-        with self._write_lock:
+        """Sends a message, unless the agent has gone, in which case `listen` ends this process."""
+        with self._write_lock, suppress(ConnectionError):
             self._pipe.send(message)
 
     def request_stop(self, *_: object) -> None:

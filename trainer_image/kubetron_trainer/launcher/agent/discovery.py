@@ -1,10 +1,12 @@
-"""How an agent finds its leader, or learns from the volume that it need not."""
+"""How an agent finds its leader and makes sure of it, or learns from the volume that it need not."""
 
 import asyncio
 import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import aiohttp
@@ -12,7 +14,9 @@ from yarl import URL
 
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.connection import PeerConnection
+from kubetron_trainer.launcher.handshake import authenticate_leader
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_AGENT, Dismiss, End, ToAgent
+from kubetron_trainer.launcher.run_key import RunKey
 from kubetron_trainer.launcher.stale_pods import Roster, check_ended_or_replaced
 from kubetron_trainer.launcher.tasks import in_thread
 
@@ -24,11 +28,20 @@ VOLUME_SECONDS = 2
 CLOSE_SECONDS = 0.1  # the leader may be dead
 
 
+@dataclass(frozen=True)
+class ProvenLeader:
+    """A leader that has proved the run's key: the connection to it, its address and that key."""
+
+    connection: PeerConnection[ToAgent]
+    address: str
+    key: RunKey
+
+
 class LeaderDiscovery:
     """An agent's attempts to connect, by the leader's name and by its address in the roster in turn."""
 
-    def __init__(self, config: LauncherConfig) -> None:
-        self._config = config
+    def __init__(self, config: LauncherConfig, key: RunKey | None) -> None:
+        self._config, self._key = config, key
         self._attempts = count()
         self._roster_address: str | None = None
         self._volume_read = in_thread(self._read_volume)
@@ -47,8 +60,8 @@ class LeaderDiscovery:
         return self._volume_read.result() if done else None
 
     @asynccontextmanager
-    async def connect(self) -> AsyncIterator[tuple[PeerConnection[ToAgent], str]]:
-        """Gives a connection and the leader's address. A new session each time resolves the name again."""
+    async def connect(self) -> AsyncIterator[ProvenLeader]:
+        """Connects, and has the peer prove the key. A new session each time resolves the name again."""
         config, (turn, is_by_address) = self._config, divmod(next(self._attempts), 2)
         host = self._roster_address if is_by_address and self._roster_address else config.leader_host
         url = URL.build(scheme="http", host=host, port=config.leader_port, path=JOIN_PATH)
@@ -57,8 +70,11 @@ class LeaderDiscovery:
         async with aiohttp.ClientSession(timeout=timeout) as session:
             socket = await session.ws_connect(url)
             try:
+                address = socket.get_extra_info("peername", [host])[0]
+                async with asyncio.timeout(config.keep_alive_timeout):
+                    key = await authenticate_leader(socket, self._find_key)
                 with PeerConnection(socket, TO_AGENT, config.keep_alive_timeout) as connection:
-                    yield connection, socket.get_extra_info("peername", [host])[0]
+                    yield ProvenLeader(connection, address, key)
             finally:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(socket.close(), CLOSE_SECONDS)
@@ -66,6 +82,11 @@ class LeaderDiscovery:
     async def back_off(self) -> None:
         mean = RETRY_SECONDS + self._config.agent_count / ATTEMPTS_PER_SECOND
         await asyncio.sleep(mean * random.uniform(0.5, 1.5))
+
+    async def _find_key(self, key_id: str) -> RunKey:
+        if self._key is None or self._key.id != key_id:
+            self._key = await asyncio.wrap_future(in_thread(partial(RunKey.read, self._config, key_id)))
+        return self._key
 
     def _read_volume(self) -> End | Dismiss | None:
         config = self._config

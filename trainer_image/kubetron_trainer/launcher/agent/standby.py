@@ -16,6 +16,8 @@ from kubetron_trainer.launcher.config import TRAINING_MODULE, LauncherConfig
 from kubetron_trainer.launcher.tasks import in_thread
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class StandbyPool:
@@ -61,6 +63,8 @@ class StandbyPool:
             "WORLD_SIZE": str(resources.devices),
             "LOCAL_WORLD_SIZE": str(len(config.ranks)),
         }
+        if config.agent_count == 1:  # no other machine has to reach the ranks
+            variables |= {name: os.environ.get(name, LOOPBACK_INTERFACE) for name in INTERFACE_VARIABLES}
         ours, theirs = self._context.Pipe()
         our_stacks, their_stacks = self._context.Pipe(duplex=False)
         with theirs, their_stacks:

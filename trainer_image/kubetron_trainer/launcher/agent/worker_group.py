@@ -43,13 +43,13 @@ class WorkerGroup:
         steps = (watchdog.heartbeat.step for watchdog in self._watchdogs.values())
         return max((step for step in steps if step is not None), default=None)
 
-    async def run(self, start: Start, store_host: str) -> Done:
+    async def run(self, start: Start, store_host: str, key: bytes) -> Done:
         """Runs until all workers have ended, one has failed, or `abort` is called. They live until `kill`."""
         while True:
             is_aborted = self._should_abort
             try:
                 if not (self._workers or is_aborted):
-                    self._start_workers(start, store_host)
+                    self._start_workers(start, store_host, key)
             except (OSError, EOFError) as error:
                 fault = Fault(cause=Cause.WORKER_ERROR, message=f"cannot start a worker: {error!r}")
                 return self._on_this_node(Done(fault=fault))
@@ -83,7 +83,7 @@ class WorkerGroup:
                 raise RuntimeError(f"rank {worker.rank} cannot be killed; check its node's GPUs and mounts")
         self._workers.clear()
 
-    def _start_workers(self, start: Start, store_host: str) -> None:
+    def _start_workers(self, start: Start, store_host: str, key: bytes) -> None:
         """Starts none while the standby workers are not ready, so it is called until there are some."""
         recipe = self._config.launch.recipe
         self._workers = self._standby.take()
@@ -95,6 +95,7 @@ class WorkerGroup:
                 rank=worker.rank,
                 local_rank=local_rank,
                 world_size=recipe.resources.devices,
+                key=key,
             )
             worker.send(BeginTraining(ctx, store_host, start.store_port))
         if self._should_stop:

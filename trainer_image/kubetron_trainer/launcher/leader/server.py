@@ -4,7 +4,6 @@ The event loop only moves messages. Every call to the `Leader` goes through one 
 """
 
 import asyncio
-import resource
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -16,30 +15,34 @@ from kubetron.report import Cause, Fault
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.connection import PeerConnection
+from kubetron_trainer.launcher.handshake import authenticate_agent
 from kubetron_trainer.launcher.leader.fenced_writer import storage_fault
 from kubetron_trainer.launcher.leader.leader import Leader
 from kubetron_trainer.launcher.leader.rendezvous import JoinedAgent
 from kubetron_trainer.launcher.leader.timeouts import RunTimeouts
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, Join
 from kubetron_trainer.launcher.report_server import listen, serve_report, write_reports
+from kubetron_trainer.launcher.run_key import RunKey
 from kubetron_trainer.launcher.tasks import SerialExecutor, from_any_thread, in_background
+from kubetron_trainer.launcher.unproven import lift_limits
 from kubetron_trainer.storage import ownership
 from kubetron_trainer.storage.atomic import retry_transient
 
 FOLDER_TIMEOUT_SECONDS = 600  # a deleted recipe's pods may still be saving
 MIN_VOLUME_TIMEOUT_SECONDS = 60
 TICK_SECONDS = 0.5
+LINGER_SECONDS = 5  # for followers to come and hear an outcome that is not in the folder
 
 
 @asynccontextmanager
-async def serve_leader(config: LauncherConfig) -> AsyncIterator[tuple[Leader, int]]:
+async def serve_leader(config: LauncherConfig, key: RunKey) -> AsyncIterator[tuple[Leader, int]]:
     """Leads the run while the context lasts. Gives the leader and its port."""
     leader, executor = Leader(config), SerialExecutor()
-    raise_open_file_limit()
-    join = web.get(JOIN_PATH, partial(_serve_agent, config, leader, executor))
+    absent = set(range(1, config.agent_count))  # the followers that have never joined
+    join = web.get(JOIN_PATH, partial(_serve_agent, config, key, leader, executor, absent))
     with ExitStack() as locks, listen(config, config.leader_port) as listener:
-        async with serve_report(listener, lambda: leader.report, join, backlog=max(128, config.agent_count)):
-            ticking = in_background(_start_and_tick(config, leader, executor, locks))
+        async with serve_report(config, listener, lambda: leader.report, join):
+            ticking = in_background(_start_and_tick(config, key, leader, executor, locks))
             guarding = in_background(_exit_if_the_volume_hangs(config, executor))
             reporting = in_background(write_reports(config.report_fd, lambda: leader.report))
             try:
@@ -48,27 +51,34 @@ async def serve_leader(config: LauncherConfig) -> AsyncIterator[tuple[Leader, in
                 reporting.cancel()
                 ticking.cancel()
                 await executor.run(leader.shut_down)
+                await _withdraw_key(config, key, leader, executor, absent)
                 guarding.cancel()
 
 
-def raise_open_file_limit() -> None:
-    """Allows a connection for each agent. The usual soft limit is 1,024 open files."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
 async def _serve_agent(
-    config: LauncherConfig, leader: Leader, executor: SerialExecutor, request: web.Request
-) -> web.WebSocketResponse:
+    config: LauncherConfig,
+    key: RunKey,
+    leader: Leader,
+    executor: SerialExecutor,
+    absent: set[int],
+    request: web.Request,
+) -> web.StreamResponse:
     socket = web.WebSocketResponse(compress=False)
-    await socket.prepare(request)
+    try:
+        await socket.prepare(request)
+        await authenticate_agent(socket, key)
+    except ConnectionError:
+        if request.transport:
+            request.transport.abort()
+        return web.Response()
+    lift_limits(request)
     agent = None
     with PeerConnection(socket, TO_LEADER, config.keep_alive_timeout) as connection:
         try:
             async for message in connection:
                 if agent is None and isinstance(message, Join):
                     agent = JoinedAgent(from_any_thread(connection.send), message)
+                    absent.discard(message.index)
                 if agent:
                     executor.post(leader.on_message, agent, message)
         finally:
@@ -82,10 +92,11 @@ async def _serve_agent(
 
 
 async def _start_and_tick(
-    config: LauncherConfig, leader: Leader, executor: SerialExecutor, locks: ExitStack
+    config: LauncherConfig, key: RunKey, leader: Leader, executor: SerialExecutor, locks: ExitStack
 ) -> None:
     timeouts = RunTimeouts(config, time.monotonic())
     try:
+        await executor.run(partial(retry_transient, key.post, config))  # first: followers must hear a refusal
         await _take_folder(config, leader, executor, locks)
         await executor.run(leader.start)
     except TrainingError as error:
@@ -95,6 +106,8 @@ async def _start_and_tick(
     while True:
         await asyncio.sleep(TICK_SECONDS)
         await executor.run(leader.tick)
+        with suppress(OSError, TrainingError):
+            await executor.run(key.post, config)  # again, if it has been deleted or opened to others
         if fault := timeouts.check(leader.report.joined, time.monotonic()):
             executor.post(leader.on_timeout, fault)
 
@@ -112,6 +125,18 @@ async def _take_folder(
         await asyncio.sleep(1)
     locks.enter_context(lock)
     await executor.run(partial(retry_transient, ownership.take_run_dir, config.run_dir, config.launch))
+
+
+async def _withdraw_key(
+    config: LauncherConfig, key: RunKey, leader: Leader, executor: SerialExecutor, absent: set[int]
+) -> None:
+    """Takes the key from the folder, once followers have had time to hear an outcome that is not there."""
+    is_stored = await executor.run(config.run_dir.read_result, config.identity) is not None
+    if leader.report.outcome and not is_stored and await executor.run(key.is_posted, config):
+        deadline = time.monotonic() + LINGER_SECONDS
+        while absent and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+    await executor.run(key.remove, config, with_others=is_stored)  # a refused launch leaves all else alone
 
 
 async def _exit_if_the_volume_hangs(config: LauncherConfig, executor: SerialExecutor) -> None:
