@@ -214,7 +214,7 @@ def test_a_late_follower_hears_of_a_refusal_that_leaves_the_folder_as_it_was(gan
     assert {path.name: path.read_bytes() for path in gang.folder.iterdir()} == before
 
 
-def test_a_key_that_is_opened_to_others_is_closed_again(gang):
+def test_a_key_that_is_opened_to_others_is_closed_again_and_keeps_no_follower_out(gang):
     leader = gang.start(0)
     (path,) = wait_for(lambda: keys(gang), interval=0.02)
     path.chmod(0o644)

@@ -12,6 +12,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from kubetron.parallelism.grid import Grid
@@ -95,15 +96,15 @@ class Communicator:
         dist.destroy_process_group()
 
 
-def _open_store(ctx: WorkerContext, timeout: timedelta) -> dist.Store:
+def _open_store(ctx: WorkerContext, timeout: timedelta) -> Store:
     """The generation's store, which rank 0 serves: on loopback alone, if all ranks are on its node."""
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if ctx.rank != 0:
         wait_for_listener(host, port)  # torch would sleep for half a second or more after a first refusal
     elif host == "127.0.0.1" and os.environ.get("LOCAL_WORLD_SIZE") == str(ctx.world_size):
         listener = socket.create_server((host, port)).detach()  # torch's own would be on every address
-        return dist.TCPStore(host, port, ctx.world_size, True, timeout, master_listen_fd=listener)
-    store: dist.Store = next(rendezvous("env://", timeout=timeout))[0]
+        return TCPStore(host, port, ctx.world_size, True, timeout, master_listen_fd=listener)
+    store: Store = next(rendezvous("env://", timeout=timeout))[0]
     return store
 
 

@@ -23,7 +23,8 @@ class UnprovenPeers:
         self._by_host[connection.host].add(connection)
         self._room -= 1
         if self._room < 0:
-            min(max(self._by_host.values(), key=len), key=lambda each: each.deadline.when()).drop()
+            most = max(self._by_host.values(), key=len)
+            min(most, key=lambda each: each.deadline.when()).drop()
 
     def discard(self, connection: "UnprovenConnection") -> None:
         connection.deadline.cancel()
