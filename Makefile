@@ -71,7 +71,7 @@ lint: setup ## Check style, types, import layers, shell scripts and workflows
 	$(BIN)/ruff format --check
 	$(YIELD) $(BIN)/mypy
 	$(BIN)/lint-imports
-	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run operator/kubetron/slurm/batch.sh
+	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run operator/kubetron/slurm/*.sh
 	.tools/bin/actionlint
 
 format: setup ## Format the Python code, and apply ruff's safe fixes

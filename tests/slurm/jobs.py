@@ -24,10 +24,14 @@ def queue():
     return slurm("squeue", "--noheader", "--format=%i").split()
 
 
-def kubetron_run(spec, folder, *flags, **variables):
+def kubetron_run(spec, folder, *flags, name="first", **variables):
     command = [KUBETRON, "run", "-", "--output", folder, *flags]
     return subprocess.run(
-        command, input=json.dumps(resource(spec)), env=os.environ | variables, capture_output=True, text=True
+        command,
+        input=json.dumps(resource(spec, name)),
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
     )
 
 

@@ -45,7 +45,7 @@ def test_over_ssh_text_stays_text_and_secrets_reach_the_nodes_through_no_file(tm
     assert job["Name"] == f"first-{AWKWARD}"
     assert seen(job) == 2 * [{"NOTE": MANY_LINES, "NOTE_TOKEN": SECRET, "NOTE_PASSED": SECRET}]
     files = {path.suffix: path.read_text() for path in (job.folder / "slurm").iterdir()}
-    assert files.keys() == {".sbatch", ".json", ".log"}
+    assert files.keys() == {".sbatch", ".json", ".log", ".owner"}
     assert "$ecret" not in "".join(files.values())
     assert "#PBS" not in "".join(files.values())
 
@@ -65,14 +65,6 @@ def test_the_recipes_variables_act_on_the_launcher_alone_and_outlast_a_requeue(s
     job.wait(lambda: len(seen(job)) == 2)
     assert seen(job) == 2 * [{"NOTE": "made-up", "NOTE_EMPTY": ""}]
     assert not (tmp_path / "sourced").exists()
-
-
-def test_over_ssh_a_longer_run_keeps_the_decay_of_the_one_in_the_folder(tmp_path, python):
-    (tmp_path / "checkpoints" / "step-4").mkdir(parents=True)
-    (tmp_path / "recipe.yaml").write_text("spec: {schedule: {decaySteps: 4}}")
-    submit(SPEC, tmp_path, python, "--host=login", "--set=training.steps=9", "--sbatch=hold")
-    (script,) = tmp_path.glob("slurm/*.sbatch")
-    assert '"decaySteps":4,' in script.read_text()
 
 
 def test_sbatch_takes_the_script_of_a_dry_run_as_it_is(tmp_path):

@@ -17,8 +17,9 @@ on_time_limit() {
   disown
 }
 
+require_folder "$SLURM_JOB_ID" || exit
 frozen=$folder/slurm/$SLURM_JOB_ID.json
-mkdir -p "$folder/slurm" && printf '%s\n' "$launch" >"$frozen" || exit
+mkdir -p "$folder/slurm" && mark_folder "$SLURM_JOB_ID" "$SLURM_JOB_NAME" && printf '%s\n' "$launch" >"$frozen" || exit
 leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 before=$(checkpoints)
 is_time_up=false watchdog=

@@ -1,10 +1,11 @@
-"""The batch script: this run's options and variables, and then batch.sh, which is the same for every run."""
+"""The batch script: this run's options and variables, and then the .sh files, the same for every run."""
 
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.resources import files
+from pathlib import PurePosixPath
 
 from kubetron import __version__
 from kubetron.manifests.pod import default_variables
@@ -51,15 +52,24 @@ def batch_script(launch: Launch, job: SlurmJob, variables: JobVariables) -> str:
         "",
         *(_require_carrier(name, variables) for name in variables.values),
         *(f'export {name}="${{{name}-{value}}}"' for name, value in default_variables(launch.recipe).items()),
-        f"folder={for_bash(job.folder)}",
         f"may_requeue={str(job.requeue).lower()}",
         f"save_seconds={seconds_to_save(job) - REQUEUE_SECONDS}",
         f"launcher=({words_for_bash([*_container_options(job), *_command(job, variables)])})",
         f"launch={for_bash(frozen)}",
         "",
-        files(__package__).joinpath("batch.sh").read_text().partition("\n")[2],
+        folder_functions(job.folder, launch.owner.name),
+        _source_of("batch.sh"),
     ]
     return "\n".join(lines)
+
+
+def folder_functions(folder: PurePosixPath, recipe_name: str) -> str:
+    """The bash that keeps a folder to one recipe's jobs, for the batch script and the login node alike."""
+    return f"folder={for_bash(folder)}\nrecipe={for_bash(recipe_name)}\n{_source_of('folder.sh')}"
+
+
+def _source_of(name: str) -> str:
+    return files(__package__).joinpath(name).read_text().partition("\n")[2]
 
 
 def _require_carrier(name: str, variables: JobVariables) -> str:

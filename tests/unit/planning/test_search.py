@@ -8,7 +8,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kubetron.cli.runners.local import history_of
+from kubetron.cli.runners.folder_record import FolderRecord
 from kubetron.controller.policy.launch_check import resolve_launch
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Status
@@ -273,7 +273,7 @@ def test_the_operator_keeps_the_stored_launch_when_a_new_release_would_choose_an
 
 def test_a_run_with_no_cluster_keeps_the_layout_in_its_folder():
     stored = launch_of(merge(SMALL, {"parallelism": {"tensor": 8}}))
-    history = history_of(yaml_io.dump_all([stored.as_resource()]))
+    history = FolderRecord.parse("", yaml_io.dump_all([stored.as_resource()])).history
     assert (
         Layout.of(recipe_of(SMALL, history=history))
         == Layout.of(stored.recipe)

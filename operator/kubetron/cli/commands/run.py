@@ -68,11 +68,14 @@ def run(
     """Train with no Kubernetes: on this machine, where Ctrl-C saves and stops, or under Slurm."""
     from kubetron.cli.inputs.check import check_one
     from kubetron.cli.runners import local, slurm
+    from kubetron.cli.runners.folder_record import FolderRecord
     from kubetron.slurm.job import SlurmJob
 
     if not on_slurm:
         _refuse_slurm_options(invocation)
-        local.run(check_one(file, overrides or [], local.history_in(output)), output)
+        launch = check_one(file, overrides or [], FolderRecord.read(output).history)
+        slurm.require_no_job(launch, output)
+        local.run(launch, output)
     login = slurm.LoginNode(host)
     folder = login.locate(output)
     job = SlurmJob(
@@ -90,7 +93,9 @@ def run(
         container_image=container_image,
         container_mounts=container_mounts or [],
     )
-    launch = check_one(file, overrides or [], login.history_in(folder, may_connect=not dry_run))
+    record = login.record_in(folder, may_connect=not dry_run)
+    launch = check_one(file, overrides or [], record.history)
+    record.ensure_continues(launch)
     slurm.submit(launch, job, login, is_dry_run=dry_run)
 
 

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 from uuid import uuid4
@@ -17,32 +16,12 @@ from kubetron.cli.views.widgets import can_redraw
 from kubetron.manifests.pod import default_variables
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.storage import GIB
-from kubetron.recipe.defaults import NO_HISTORY, History
-from kubetron.recipe.launch import Launch, spec_of
-from kubetron.recipe.pod_contract import CHECKPOINTS_FOLDER, RECIPE_FILE
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.spec import Recipe
 
 TRAINING_BYTES_PER_PARAMETER = 16  # weights, gradients and Adam's moments, before any activation
 WORKER_BYTES = 100 * 2**20
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-
-
-def history_in(folder: Path) -> History:
-    """What a folder's earlier run has settled, if it has saved."""
-    with suppress(OSError):  # the launcher judges the folder
-        if any((folder / CHECKPOINTS_FOLDER).iterdir()):
-            return history_of((folder / RECIPE_FILE).read_bytes())
-    return NO_HISTORY
-
-
-def history_of(stored_recipe: str | bytes) -> History:
-    """A stored recipe's decay schedule and chosen layout, which a run keeps as it does in a cluster."""
-    history = NO_HISTORY
-    with suppress(LookupError, TypeError, ValueError):
-        spec = spec_of(stored_recipe)
-        history = History(decay_steps=int(spec["schedule"]["decaySteps"]))
-        history = History(decay_steps=history.decay_steps, stored=Recipe.model_validate(spec))
-    return history
 
 
 def as_new_run(launch: Launch) -> Launch:

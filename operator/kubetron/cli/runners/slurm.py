@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,10 +10,10 @@ from pathlib import Path, PurePosixPath
 
 from kubetron.cli.options import UsageError
 from kubetron.cli.runners import local
-from kubetron.recipe.defaults import NO_HISTORY, History
+from kubetron.cli.runners.folder_record import FolderRecord
 from kubetron.recipe.launch import Launch
-from kubetron.slurm.job import SlurmJob, SlurmJobError, job_name, log_file, sbatch_options
-from kubetron.slurm.login import RECIPE_FOLLOWS, read_recipe_program, submit_program
+from kubetron.slurm.job import SlurmJob, SlurmJobError, job_name, log_file
+from kubetron.slurm.login import FILE_FOLLOWS, read_record_program, require_folder_program, submit_program
 from kubetron.slurm.script import batch_script, gather_variables
 
 SSH_FAILURE = 255
@@ -39,13 +40,15 @@ class LoginNode:
         local.require_trainer()
         return sys.executable
 
-    def history_in(self, folder: PurePosixPath, *, may_connect: bool) -> History:
+    def record_in(self, folder: PurePosixPath, *, may_connect: bool) -> FolderRecord:
         if not self.host:
-            return local.history_in(Path(folder))
+            return FolderRecord.read(Path(folder))
         if not may_connect:
-            return NO_HISTORY
-        answer = self.execute(read_recipe_program(folder), f"{folder} cannot be read")
-        return local.history_of(answer.partition(RECIPE_FOLLOWS)[2])
+            return FolderRecord()
+        _, *texts = self.execute(read_record_program(folder), f"{folder} cannot be read").split(
+            FILE_FOLLOWS, 2
+        )
+        return FolderRecord.parse(*texts) if texts else FolderRecord()
 
     def execute(self, program: str, failure: str) -> str:
         """Only `bash -s` meets the user's login shell, whatever that is. Errors go to standard error."""
@@ -59,6 +62,13 @@ class LoginNode:
         if answer.returncode:
             raise UsageError(f"{failure}; mend the error above")
         return answer.stdout.decode(errors="replace")
+
+
+def require_no_job(launch: Launch, folder: Path) -> None:
+    """Keeps a local run out of the folder of another recipe's job, where Slurm can be asked."""
+    if shutil.which("squeue"):
+        program = require_folder_program(PurePosixPath(folder.absolute()), launch.owner.name)
+        LoginNode(None).execute(program, "the run was not started")
 
 
 def submit(launch: Launch, job: SlurmJob, login: LoginNode, *, is_dry_run: bool) -> None:
@@ -76,7 +86,7 @@ def submit(launch: Launch, job: SlurmJob, login: LoginNode, *, is_dry_run: bool)
             _note(f"Left out of the script, and to be exported for sbatch: {names}")
         return
     path = job.own_folder / f"{launch.owner.uid[:8]}.sbatch"
-    program = submit_program(script, path, sbatch_options(launch, job), variables.carriers)
+    program = submit_program(script, path, launch, job, variables.carriers)
     answer = login.execute(program, "the job was not submitted")
     if not (ids := re.findall(r"^(?:Submitted batch job )?([0-9]+)\b", answer, re.MULTILINE)):
         raise UsageError(f"sbatch gave no job id for {path}; see whether squeue lists it\n{answer}".strip())
