@@ -1485,6 +1485,10 @@ spec:
                   - message
                   - lastTransitionTime
                   - observedGeneration
+              continuation:
+                type: string
+                description: 'If the run went on from an earlier recipe''s checkpoint: the step, that recipe, and
+                  what differs.'
               warnings:
                 type: array
                 description: What deserves a look but does not stop the run.
@@ -1529,6 +1533,10 @@ spec:
                   specDigest:
                     type: string
                     description: The hash of the spec that it was resolved from.
+              trainedLaunch:
+                type: string
+                description: The hash of the earlier launch that trained the newest checkpoint, until the one in
+                  force has saved.
               workload:
                 type: object
                 description: What keeps the pods alive.
@@ -1539,6 +1547,19 @@ spec:
                   name:
                     type: string
                     description: Its name, which is also its pods' `kubetron.dev/recipe` label.
+              folder:
+                type: object
+                description: The run's folder, which is one recipe's for as long as that recipe exists.
+                properties:
+                  claimName:
+                    type: string
+                    description: The claim that holds it.
+                  path:
+                    type: string
+                    description: Its path on that claim.
+                  owner:
+                    type: string
+                    description: The recipe that it belongs to. If that is another one, this one does not start.
               placement:
                 type: object
                 description: How far the groups of each dimension are spread, from where the pods really are.

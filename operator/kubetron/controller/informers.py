@@ -90,10 +90,10 @@ class Informers:
         self._queue.add(uid)
 
     async def _on_profile(self, event: Any, **_: Any) -> None:
+        name = event["object"]["metadata"]["name"]
+        self._cache.put_profile(name, event["object"].get("spec") or {})
         for uid, resource in self._cache.recipes.items():
-            if resource.profile == event["object"]["metadata"]["name"] and not resource.status.holds(
-                "Validated"
-            ):
+            if resource.profile == name and not resource.status.holds("Validated"):
                 self._queue.add(uid)
 
     async def _on_pod(self, event: Any, **_: Any) -> None:

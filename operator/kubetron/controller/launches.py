@@ -1,6 +1,7 @@
 """Checks recipes, freezes their launches in ConfigMaps, and creates a launch's objects."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 
@@ -8,7 +9,7 @@ from pydantic import ValidationError
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
-from kubetron.controller.policy.launch_check import is_unedited, resolve_launch, should_launch
+from kubetron.controller.policy.launch_check import is_unedited, resolve_launch, should_launch, with_folder
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
@@ -16,7 +17,7 @@ from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.registry import PLACERS
 from kubetron.manifests.render import config_map, render, workload
 from kubetron.objects.recipe import RecipeResource
-from kubetron.objects.status import Reason, RefusedError
+from kubetron.objects.status import Reason, RefusedError, Status
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.recipe.limits import check_numbers
@@ -41,11 +42,14 @@ class LaunchStore:
     async def check_and_freeze(self, resource: RecipeResource) -> LaunchCheck:
         """Checks a new or edited spec, and freezes it if it is to take over."""
         checked, frozen = await self.check(resource), self.frozen(resource.owner.uid)
+        # With no await since the check, so that no other recipe has been given the folder meanwhile.
+        if checked.folder and (latest := self._cache.recipes.get(resource.owner.uid)):
+            self._cache.folders.decide(latest, checked.folder)
         if checked.in_force and checked.in_force is not frozen:
             try:
                 await self._ensure(config_map(checked.in_force, frozen), Reason.REJECTED)
             except RefusedError as error:
-                return LaunchCheck(in_force=frozen, refusal=error.why)
+                return LaunchCheck(in_force=frozen, refusal=error.why, folder=checked.folder)
         return checked
 
     async def check(self, resource: RecipeResource) -> LaunchCheck:
@@ -54,6 +58,10 @@ class LaunchStore:
             frozen = await self._load(resource)
         except RefusedError as error:
             return LaunchCheck(refusal=error.why)
+        found = await self._check_spec(resource, frozen)
+        return with_folder(resource, found, frozen, self._cache.folders.rival)
+
+    async def _check_spec(self, resource: RecipeResource, frozen: Launch | None) -> LaunchCheck:
         if frozen and is_unedited(resource, frozen):
             return LaunchCheck(in_force=frozen, wanted=frozen)
         launch_check = LaunchCheck(in_force=frozen)
@@ -62,8 +70,9 @@ class LaunchStore:
             profile_spec = None if profile is None else profile.get("spec") or {}
             backends = await self._backends(resource)
             node_labels = [node.labels for node in self._cache.nodes.values()]
+            trained = await self._trained(resource, frozen)
             wanted = await asyncio.to_thread(
-                resolve_launch, resource, frozen, profile_spec, backends, node_labels
+                resolve_launch, resource, frozen, profile_spec, backends, node_labels, trained
             )
             if wanted is frozen or not should_launch(resource, wanted, frozen):
                 return replace(launch_check, wanted=wanted)
@@ -76,14 +85,15 @@ class LaunchStore:
         """The launch's objects. In a thread, since a placer may search the cluster's topology."""
         return await asyncio.to_thread(render, launch, context, self._polled_from)
 
-    async def start(self, launch: Launch, objects: list[Json], *, has_checkpoint: bool) -> None:
+    async def start(self, launch: Launch, objects: list[Json], status: Status) -> None:
         """Creates those of the objects that are missing, and deletes older launches. Raises RefusedError."""
         for body in objects:
             # An empty claim in place of a lost one would send the run back to step 0 without a word.
-            if not (has_checkpoint and kinds.Kind.of(body) == kinds.PVC):
+            if not (status.checkpoint and kinds.Kind.of(body) == kinds.PVC):
                 await self._ensure(body, Reason.CREATE_FAILED)
         namespace = launch.owner.namespace
-        outdated = f"{names.UID_LABEL}={launch.owner.uid},{names.LAUNCH_LABEL}!={launch.hash}"
+        kept = ",".join({launch.hash, status.trained_launch or launch.hash})  # edits are compared with that
+        outdated = f"{names.UID_LABEL}={launch.owner.uid},{names.LAUNCH_LABEL} notin ({kept})"
         async for item in self._api.list(kinds.CONFIG_MAP, namespace, labelSelector=outdated):
             await self._api.delete(
                 kinds.CONFIG_MAP, namespace, item["metadata"]["name"], item["metadata"]["uid"]
@@ -95,16 +105,23 @@ class LaunchStore:
         if known and reference and known.hash == reference.hash:
             return known
         self.forget(owner.uid)
-        if reference is None:
-            return None
-        stored = await self._api.get(
-            kinds.CONFIG_MAP, owner.namespace, names.config_map_name(owner, reference.hash)
-        )
-        launch = stored and _verified_launch(stored, owner)
-        if not launch:
-            return None
-        self._frozen[owner.uid] = launch
+        launch = await self._read(owner, reference.hash) if reference else None
+        if launch:
+            self._frozen[owner.uid] = launch
         return launch
+
+    async def _trained(self, resource: RecipeResource, frozen: Launch | None) -> Launch | None:
+        launch_hash = resource.status.trained_hash
+        if frozen and frozen.hash == launch_hash:
+            return frozen
+        with suppress(RefusedError):  # the launcher compares too
+            return await self._read(resource.owner, launch_hash) if launch_hash else None
+        return None
+
+    async def _read(self, owner: Owner, launch_hash: str) -> Launch | None:
+        name = names.config_map_name(owner, launch_hash)
+        stored = await self._api.get(kinds.CONFIG_MAP, owner.namespace, name)
+        return _verified_launch(stored, owner) if stored else None
 
     async def _backends(self, resource: RecipeResource) -> list[BackendName]:
         """A run keeps the kind of workload that it started with."""

@@ -55,6 +55,7 @@ class Manager:
             self._election = LeaderElection(urgent, settings.namespace, settings.identity)
         api, reports = Api(THREADS, may_write=self._may_write), ReportClient(session)
         self._queue = WorkQueue(self._cache.owner_of)
+        self._cache.folders.on_vacated = self._queue.add
         self._scheduler = GangScheduler(
             self._cache, ReservationStore(api, settings.watch), notify=self._queue.add
         )

@@ -147,7 +147,7 @@ class Reconciler:
         await self._confirm_unchanged(seen.resource)
         self._cache.deleted_pod_reports.pop(seen.resource.owner.uid, None)
         try:
-            await self._launches.start(launch, objects, has_checkpoint=bool(seen.resource.status.checkpoint))
+            await self._launches.start(launch, objects, seen.resource.status)
         except RefusedError as error:
             return decide(replace(seen, start_blocker=error.why))
         except ApiError as error:  # a webhook that is down, say: the status must tell, and the nodes go free

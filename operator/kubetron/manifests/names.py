@@ -46,7 +46,12 @@ def policy_name(owner: Owner) -> str:
 
 
 def claim_name(launch: Launch) -> str:
-    return launch.recipe.storage.claim_name or f"{base_name(launch.owner)}-checkpoints"
+    return launch.recipe.storage.claim_name or new_claim_name(launch.owner)
+
+
+def new_claim_name(owner: Owner) -> str:
+    """The name of the claim that is made for a recipe which names none."""
+    return f"{base_name(owner)}-checkpoints"
 
 
 def recipe_labels(owner: Owner) -> dict[str, str]:

@@ -28,6 +28,7 @@ class Reason(StrEnum):
     PROFILE_NOT_FOUND = "ProfileNotFound"
     REJECTED = "Rejected"
     LAUNCH_UNREADABLE = "LaunchUnreadable"
+    FOLDER_IN_USE = "FolderInUse"
 
     WAITING_FOR_NODES = "WaitingForNodes"
     WAITING_IN_LINE = "WaitingInLine"
@@ -170,6 +171,17 @@ class LaunchReference(Record):
     """The hash of the spec that it was resolved from."""
 
 
+class RunFolder(Record):
+    """Where a run's folder is, and whose it is."""
+
+    claim_name: str
+    """The claim that holds it."""
+    path: str
+    """Its path on that claim."""
+    owner: str | None = None
+    """The recipe that it belongs to. If that is another one, this one does not start."""
+
+
 class AvoidedNode(Record):
     """A node that a run keeps off, and why."""
 
@@ -242,14 +254,20 @@ class Status(Record):
         [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
     """Validated, Scheduled, Running, Suspended, Succeeded and Failed."""
+    continuation: str | None = None
+    """If the run went on from an earlier recipe's checkpoint: the step, that recipe, and what differs."""
     warnings: list[str] = Field([])
     """What deserves a look but does not stop the run."""
     plan: PlanSummary | None = None
     """What the recipe amounts to."""
     launch: LaunchReference | None = None
     """The frozen recipe that is in force."""
+    trained_launch: str | None = None
+    """The hash of the earlier launch that trained the newest checkpoint, until the one in force has saved."""
     workload: WorkloadReference | None = None
     """What keeps the pods alive."""
+    folder: RunFolder | None = None
+    """The run's folder, which is one recipe's for as long as that recipe exists."""
     placement: dict[str, Spread] = Field({})
     """How far the groups of each dimension are spread, from where the pods really are."""
     progress: Progress | None = None
@@ -272,6 +290,18 @@ class Status(Record):
     @property
     def has_ended(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_folder_mismatch(self) -> bool:
+        """Whether the run has failed because its launcher refused the folder."""
+        failed = self.condition("Failed")
+        return self.phase == "Failed" and failed is not None and failed.reason == Cause.FOLDER_MISMATCH
+
+    @property
+    def trained_hash(self) -> str | None:
+        """The hash of the launch that made the run's steps, where that is known."""
+        has_trained = self.progress is not None and not self.is_folder_mismatch
+        return self.trained_launch or (self.launch.hash if self.launch and has_trained else None)
 
     def condition(self, kind: ConditionType) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

@@ -44,7 +44,8 @@ def page(
     status, color = run.status, COLORS.get(run.status.phase, WAITING_COLOR)
     name = f"{run.owner.namespace}/{run.owner.name}"
     headline = Text.assemble((name, "bold"), "  ", (status.phase, f"bold {color}"), " ", _age(status, now))
-    parts: list[RenderableType] = [headline, _rows([*reasons(run), *_advice(run, target)])]
+    facts = [*_continuation(status), *reasons(run), *_advice(run, target)]
+    parts: list[RenderableType] = [headline, _rows(facts)]
     if progress := status.progress:
         parts += ["", Bar(progress.step, progress.steps, _time_left(status, now), color)]
         if len(points := parse_loss_curve(progress.loss_curve)) > 1:
@@ -60,7 +61,8 @@ def change_lines(run: RecipeResource) -> list[str]:
     """Lines that stay the same until the status changes. Those that are new are worth printing."""
     status, progress = run.status, run.status.progress
     (reason, message), *remarks = reasons(run)
-    lines = [f"{status.phase}  {reason}: {message}", *(f"{name}: {text}" for name, text in remarks)]
+    facts = [*_continuation(status), (f"{status.phase}  {reason}", message), *remarks]
+    lines = [f"{name}: {text}" for name, text in facts]
     if status.restarts.count and (fault := status.restarts.last) and not ending_fault(status):
         lines.append(f"restart {status.restarts.count}  {fault.cause}: {fault}")
     if progress:
@@ -78,8 +80,16 @@ def printable(text: str) -> str:
     return CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
+def _continuation(status: Status) -> Iterator[Fact]:
+    if status.continuation:
+        yield "Continued", status.continuation
+
+
 def _advice(run: RecipeResource, target: ClusterTarget) -> Iterator[Fact]:
-    if ending_fault(run.status):
+    if run.status.is_folder_mismatch:
+        where = "a new recipe with another storage.path" if run.status.progress else "another storage.path"
+        yield "Next", f"edit the recipe as the message says, or start afresh with {where}"
+    elif ending_fault(run.status):
         logs = shlex.join(["kubetron", "logs", run.owner.name, *target.words])
         yield "Next", f"read `{logs}`, mend the cause, and raise spec.attempt"
 

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from kubetron.controller.kube.folders import FolderIndex
 from kubetron.objects.pod import Pod, PodUsage
 from kubetron.objects.recipe import RecipeResource
 from kubetron.placement.cluster import Node
+from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.report import Report
 
@@ -30,6 +32,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.recipes: dict[str, RecipeResource] = {}
+        self.folders = FolderIndex()
         self.deleted_pod_reports: dict[str, Report] = {}
         self.pod_usage: dict[str, PodUsage] = {}
         self.nodes: dict[str, Node] = {}
@@ -57,10 +60,18 @@ class Cache:
     def put_recipe(self, resource: RecipeResource) -> None:
         self._touch(resource.owner.uid)
         self.recipes[resource.owner.uid] = resource
+        self.folders.put(resource)
+
+    def put_profile(self, name: str, spec: Json) -> None:
+        self.folders.set_profile(name, spec)
+        for resource in self.recipes.values():
+            if resource.profile == name and resource.status.folder is None:
+                self.folders.put(resource)
 
     def drop_recipe(self, uid: str) -> None:
         self._touch(uid)
         self.recipes.pop(uid, None)
+        self.folders.drop(uid)
         self.deleted_pod_reports.pop(uid, None)
 
     def put_pod(self, pod: Pod) -> None:

@@ -34,7 +34,7 @@ def ended_now(seen: Observation) -> RunState | None:
     """The state of a run that is seen to have ended, by its launchers' result, its pods or its workload."""
     if result := seen.result:
         if result.outcome is Outcome.SUCCEEDED:
-            return RunState("Succeeded", StatusReason(Reason.COMPLETED, _success_message(result)))
+            return RunState("Succeeded", StatusReason(Reason.COMPLETED, _success_message(seen, result)))
         if fault := result.restarts.last:
             return RunState("Failed", StatusReason(fault.cause, str(fault)))
     launch = seen.launch_check.in_force
@@ -55,10 +55,16 @@ def ended_now(seen: Observation) -> RunState | None:
     return None
 
 
-def _success_message(result: Report) -> str:
+def _success_message(seen: Observation, result: Report) -> str:
     saved = f"; the last checkpoint is {result.checkpoint.path}" if result.checkpoint else ""
     saved += f", and the export {result.export}" if result.export else ""
-    return f"trained {result.progress.step} steps{saved}" if result.progress else "training is complete"
+    if result.progress is None:
+        return "training is complete"
+    step, goes_on = result.progress.step, bool(result.continuation or seen.resource.status.continuation)
+    is_inherited = result.checkpoint is not None and result.checkpoint.time <= seen.resource.created
+    if not result.kept_seconds and (goes_on or is_inherited):
+        return f"no step was made, since an earlier recipe had trained all {step} in this folder{saved}"
+    return f"trained to step {step}{saved}" if goes_on else f"trained {step} steps{saved}"
 
 
 def _fatal_crash(seen: Observation, launch: Launch) -> Fault | None:

@@ -35,7 +35,7 @@ from kubetron.planning.speed import speed_of
 from kubetron.planning.time import mfu
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
-from kubetron.report import Progress, Report
+from kubetron.report import Activity, Progress, Report
 
 STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2
@@ -44,6 +44,7 @@ SLOW_START_SECONDS = 30
 TRANSIENT_REFUSALS = (Reason.REJECTED, Reason.NAME_IN_USE, Reason.LAUNCH_UNREADABLE)
 
 
+WAITS_FOR_FOLDER = "this one waits for it to end"  # how a launcher of any release ends that warning
 RANK_ORDER_LOST = "the pods are not on their nodes in rank order, so traffic crosses more links than it need"
 
 
@@ -63,10 +64,13 @@ def decide(seen: Observation) -> Decision:
     """The whole policy for one recipe. It does no I/O and reads no clock."""
     state, before = find_state(seen), seen.resource.status
     refusal, lost = seen.launch_check.refusal, find_pods_to_replace(seen)
+    continuation = _continuation(seen)
+    message = f"{continuation}; {state.why.message}" if continuation else state.why.message
     fields = {
         "observed_generation": seen.resource.generation,
         "phase": state.phase,
-        "message": (refusal or state.why).message[:MAX_MESSAGE_LENGTH],
+        "message": (refusal.message if refusal else message)[:MAX_MESSAGE_LENGTH],
+        "continuation": continuation,
         "conditions": list(_conditions(seen, state)),
         "placement": _placement(seen),
         "tenure": _hold(seen, state),
@@ -77,6 +81,13 @@ def decide(seen: Observation) -> Decision:
     events = list(_events(seen, status, state.why))
     pod_actions = find_pod_actions(seen, lost, wants_pods=state.wants_pods)
     return Decision(status, events, state.action, pod_actions, _requeue_after(seen, state))
+
+
+def _continuation(seen: Observation) -> str | None:
+    """What a launcher has said of the checkpoint that the run began from. Only the first leader says it."""
+    said = (report.continuation for report in seen.reports if report.continuation)
+    text = seen.resource.status.continuation or next(said, None)
+    return text and text[: MAX_MESSAGE_LENGTH // 2].rstrip(".")
 
 
 def _conditions(seen: Observation, state: RunState) -> Iterator[Condition]:
@@ -124,7 +135,7 @@ def _condition_values(
 
 
 def _launch_fields(seen: Observation) -> Json:
-    fields: Json = {}
+    fields: Json = {"folder": seen.launch_check.folder or seen.resource.status.folder}
     if described := seen.launch_check.in_force or seen.launch_check.wanted:
         earlier = seen.resource.status
         is_same_launch = earlier.launch is not None and earlier.launch.hash == described.hash
@@ -136,14 +147,22 @@ def _launch_fields(seen: Observation) -> Json:
             for text in report.warnings
         )
         kept = earlier.warnings if is_same_launch else []
-        fields["warnings"] = list(dict.fromkeys([*described.warnings, *kept, *reported]))
+        warnings = dict.fromkeys([*described.warnings, *kept, *reported])
+        fields["warnings"] = [text for text in warnings if not _is_wait_that_is_over(seen, text)]
     if launch := seen.launch_check.in_force:
         if seen.resource.status.launch and seen.resource.status.launch.hash != launch.hash:
-            fields["export"] = None
+            fields |= {"export": None, "trained_launch": seen.resource.status.trained_hash}
         fields["launch"] = LaunchReference(hash=launch.hash, spec_digest=launch.spec_digest)
         kind = BACKENDS[launch.backend].kind
         fields["workload"] = WorkloadReference(kind=kind.name, name=base_name(launch.owner))
     return fields
+
+
+def _is_wait_that_is_over(seen: Observation, warning: str) -> bool:
+    """Whether the warning says that the run waits for its folder, and it does not."""
+    leader = seen.leader_report
+    is_waiting = leader and leader.activity is Activity.JOINING and not (leader.recovering or leader.outcome)
+    return warning.endswith(WAITS_FOR_FOLDER) and not is_waiting
 
 
 def _placement(seen: Observation) -> dict[str, Spread]:
@@ -219,7 +238,7 @@ def _fault_fields(seen: Observation, state: RunState) -> Json:
 
 def _with_progress(seen: Observation, status: Status, *, is_transition: bool) -> Status:
     """The status with new progress: at once if it is written anyway, and otherwise at intervals."""
-    progress, checkpoint = status.progress, status.checkpoint
+    progress, checkpoint, trained_launch = status.progress, status.checkpoint, status.trained_launch
     for report in seen.reports:
         # A leader that is running knows best, even when it has had to go back. The termination message
         # of one that has gone may be older than the status.
@@ -227,6 +246,9 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
         if report.progress and (is_authority or not progress or report.progress.step > progress.step):
             progress = _rounded(report.progress.model_copy(update={"mfu": _mfu(seen, report)}))
         if report.checkpoint and (is_authority or not checkpoint or report.checkpoint.step > checkpoint.step):
+            is_newer = checkpoint is None or report.checkpoint.step > checkpoint.step
+            if is_newer and status.launch and report.identity.hash == status.launch.hash:
+                trained_launch = None
             checkpoint = report.checkpoint
     if seen.result and seen.result.export:
         status = status.model_copy(update={"export": ExportReference(path=seen.result.export)})
@@ -238,9 +260,8 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
     is_due = written is None or (seen.now - written).total_seconds() >= seen.progress_seconds
     if not (is_due or is_transition or status.phase != "Running"):
         return status
-    return _with_goodput(seen, status).model_copy(
-        update={"progress": progress, "checkpoint": checkpoint, "progress_time": seen.now}
-    )
+    news = {"progress": progress, "checkpoint": checkpoint, "trained_launch": trained_launch}
+    return _with_goodput(seen, status).model_copy(update=news | {"progress_time": seen.now})
 
 
 def _mfu(seen: Observation, report: Report) -> float | None:
@@ -272,6 +293,8 @@ def _events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Eve
     old, new = before.condition("Validated"), after.condition("Validated")
     if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):
         yield Event(new.reason, new.message, is_warning=refusal is not None)
+    if after.continuation and not before.continuation:
+        yield Event("Continued", after.continuation)
     yield from (Event("CheckRecipe", text) for text in after.warnings if text not in before.warnings)
     yield from (
         Event(entry.reason, entry.message)

@@ -1,16 +1,28 @@
 """Which launch should be in force: the frozen one, or the one that an edited spec asks for."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from math import ceil
+from pathlib import PurePosixPath
 
+from kubetron.controller.kube.folders import FolderUser
+from kubetron.controller.policy.observation import LaunchCheck
+from kubetron.manifests import names
 from kubetron.objects.recipe import RecipeResource
-from kubetron.objects.status import Reason, RefusedError
+from kubetron.objects.status import Reason, RefusedError, RunFolder, Status, StatusReason
 from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
+from kubetron.recipe.continuation import changes_since, continuation_problems, decay_of, recorded_spec
 from kubetron.recipe.defaults import NO_HISTORY, History
-from kubetron.recipe.launch import Launch, spec_digest
-from kubetron.recipe.problems import RecipeError
+from kubetron.recipe.launch import Launch, Owner, spec_digest
+from kubetron.recipe.problems import Problem, RecipeError
 from kubetron.recipe.resolve import Basis, find_basis
 from kubetron.recipe.schema.runtime import BackendName
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.report import Cause
+
+DIVERGENCES = (Cause.NON_FINITE_LOSS,)
+SIZE_OF_AN_EPOCH = ("data", "training.globalBatchSize", "training.sequenceLength")
 
 
 def is_unedited(resource: RecipeResource, frozen: Launch) -> bool:
@@ -24,20 +36,61 @@ def resolve_launch(
     profile: Json | None,
     backends: Collection[BackendName],
     node_labels: Sequence[Mapping[str, str]] = (),
+    trained: Launch | None = None,
 ) -> Launch:
-    """The launch that the spec asks for: `frozen` itself if that is the same run. Raises RefusedError."""
-    history = NO_HISTORY
-    if frozen:
-        has_trained = resource.status.progress is not None
-        history = History(frozen.recipe, frozen.recipe.schedule.decay_steps if has_trained else None)
+    """The launch that the spec asks for: `frozen` itself if that is the same run. Raises RefusedError.
+
+    `trained` is the launch that made the run's steps, where that is known.
+    """
+    status, history = resource.status, NO_HISTORY
+    # A run that its folder has turned away at once has nothing to keep, so any field may be corrected.
+    kept = None if status.is_folder_mismatch and status.progress is None else frozen
+    if kept:
+        decay_steps = decay_of(recorded_spec((trained or kept).recipe)) if status.progress else None
+        history = History(kept.recipe, decay_steps)
     try:
-        basis = _basis(resource, frozen, profile)
+        basis = _basis(resource, kept, profile)
         wanted = prepare_launch(
             resource.owner, resource.spec, basis, backends=backends, history=history, node_labels=node_labels
         )
     except RecipeError as error:
         raise RefusedError(Reason.INVALID_RECIPE, str(error)) from None
-    return frozen if frozen and frozen.recipe.to_json() == wanted.recipe.to_json() else wanted
+    if frozen and frozen.recipe.to_json() == wanted.recipe.to_json():
+        return frozen
+    if trained and (problems := list(_edits_without_effect(status, trained.recipe, wanted.recipe))):
+        raise RefusedError(Reason.INVALID_RECIPE, str(RecipeError(problems)))
+    return wanted
+
+
+def _edits_without_effect(status: Status, trained: Recipe, wanted: Recipe) -> Iterator[Problem]:
+    """What the launcher would refuse once it had stopped the run, as far as the status can tell."""
+    made = status.checkpoint.step if status.checkpoint else 0
+    if status.progress and status.phase in ("Running", "Succeeded"):  # one that trains saves as it stops
+        made = max(made, status.progress.step)
+    if made:
+        steps = None if _may_go_back(status) else _last_step(status, made, trained, wanted)
+        yield from continuation_problems(recorded_spec(trained), made, wanted, steps)
+
+
+def _may_go_back(status: Status) -> bool:
+    """Whether the loss has diverged since the last save. Only the folder tells where the run then resumes."""
+    fault, saved = status.restarts.last, status.checkpoint
+    if status.phase == "Succeeded" or not (fault and saved):
+        return False
+    return fault.cause in DIVERGENCES and fault.time >= saved.time
+
+
+def _last_step(status: Status, made: int, trained: Recipe, wanted: Recipe) -> int | None:
+    """The step at which `wanted` ends, or None if only its data can say."""
+    before, after, progress = trained.training, wanted.training, status.progress
+    if not after.epochs:
+        return after.steps
+    if progress is None or after.epochs > before.epochs:
+        return None
+    changes = changes_since(recorded_spec(trained), wanted)
+    has_other_epoch = any(change.is_in(*SIZE_OF_AN_EPOCH) for change in changes)
+    is_known = made >= progress.steps or not (has_other_epoch or status.trained_launch)
+    return ceil(progress.steps * (after.epochs / before.epochs)) if is_known else None
 
 
 def should_launch(resource: RecipeResource, wanted: Launch, frozen: Launch | None) -> bool:
@@ -54,6 +107,47 @@ def should_launch(resource: RecipeResource, wanted: Launch, frozen: Launch | Non
     is_longer = recipe.training.steps > steps_done or recipe.training.epochs > before.training.epochs
     wants_export = recipe.export.format != "none" and recipe.export != before.export
     return status.phase == "Failed" or is_longer or wants_export
+
+
+def folder_of(launch: Launch) -> RunFolder:
+    """The launch's folder, with no owner."""
+    path = PurePosixPath(launch.recipe.storage.path or "")
+    return RunFolder(claim_name=names.claim_name(launch), path=str(path))
+
+
+def with_folder(
+    resource: RecipeResource,
+    found: LaunchCheck,
+    frozen: Launch | None,
+    rival_for: Callable[[Owner, RunFolder], FolderUser | None],
+) -> LaunchCheck:
+    """The check with its launch's folder. If that is another recipe's, no new launch takes over."""
+    launch = found.in_force or found.wanted
+    if launch is None:
+        return found
+    folder = folder_of(launch)
+    rival = rival_for(resource.owner, folder)
+    if rival is None:
+        return replace(found, folder=folder.model_copy(update={"owner": resource.owner.name}))
+    taken = folder.model_copy(update={"owner": rival.recipe.name})
+    if launch is frozen and resource.status.has_ended:  # it asks for nothing
+        return replace(found, folder=taken)
+    refusal = StatusReason(Reason.FOLDER_IN_USE, str(_folder_in_use(folder, rival, frozen)))
+    keeps_another = frozen is not None and folder_of(frozen) != folder
+    return LaunchCheck(in_force=frozen, refusal=refusal, folder=None if keeps_another else taken)
+
+
+def _folder_in_use(folder: RunFolder, rival: FolderUser, frozen: Launch | None) -> Problem:
+    ours, theirs, name = PurePosixPath(folder.path), PurePosixPath(rival.folder.path), rival.recipe.name
+    relation = "is"
+    if ours != theirs:
+        relation = f"{'lies in' if ours.is_relative_to(theirs) else 'holds'} {theirs},"
+    elsewhere = "apply this one under a new name with another" if frozen else "use another"
+    return Problem(
+        "storage.path",
+        f"{ours} on claim {folder.claim_name} {relation} the folder of recipe {name}",
+        f"{elsewhere} storage.path (initFrom.checkpoint starts from a run's weights), or delete {name}",
+    )
 
 
 def _basis(resource: RecipeResource, frozen: Launch | None, profile: Json | None) -> Basis:

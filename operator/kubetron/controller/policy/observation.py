@@ -12,7 +12,7 @@ from kubetron.manifests.placers.base import Placer
 from kubetron.manifests.placers.registry import placer_for
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import RecipeResource, Workload
-from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, StatusReason
+from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, RunFolder, StatusReason
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import PlacementScore
 from kubetron.recipe.launch import Launch
@@ -28,6 +28,8 @@ class LaunchCheck:
     wanted: Launch | None = None
     """What the spec asks for, unless it is refused."""
     refusal: StatusReason | None = None
+    folder: RunFolder | None = None
+    """The launch's folder, and whose it is. None leaves the status's as it is."""
 
 
 @dataclass(frozen=True)

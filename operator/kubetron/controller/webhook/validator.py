@@ -99,6 +99,9 @@ class Validator:
         # The profile may be the next document of the file, and mending a launch may take an edit.
         if found.refusal.reason in (Reason.PROFILE_NOT_FOUND, Reason.LAUNCH_UNREADABLE):
             return AdmissionResponse(warnings=[found.refusal.message])
+        owner = found.folder.owner if found.folder and found.refusal.reason is Reason.FOLDER_IN_USE else None
+        if owner and await self._api.get(kinds.RECIPE, namespace, owner) is None:
+            return AdmissionResponse()  # it has just been deleted, and the cache has yet to hear
         return AdmissionResponse(refusal=found.refusal.message)
 
 
