@@ -87,6 +87,7 @@ class Cause(StrEnum):
     INTERRUPTED = "Interrupted"
     OUT_OF_MEMORY = "OutOfMemory"
     NON_FINITE_LOSS = "NonFiniteLoss"
+    DIVERGED = "Diverged"
     BAD_DATA = "BadData"
     BAD_CONFIGURATION = "BadConfiguration"
     DOWNLOAD_FAILED = "DownloadFailed"
@@ -99,6 +100,11 @@ class Cause(StrEnum):
     def is_exempt_from_budget(self) -> bool:
         """Whether it is not the run's doing, and so is not charged to recovery.maxRestarts."""
         return self in (Cause.POD_LOST, Cause.NODE_LOST, Cause.INTERRUPTED)
+
+    @property
+    def gives_up_checkpoints(self) -> bool:
+        """Whether the next attempt may start from an earlier checkpoint than the last, or from none."""
+        return self in (Cause.NON_FINITE_LOSS, Cause.DIVERGED)
 
     @property
     def is_retried(self) -> bool:

@@ -24,6 +24,7 @@ SCRATCH = {
     "data": {"tokenizer": {"type": "bytes"}},
     "training": {"steps": 3},
     "optimizer": {"lr": 1},
+    "recovery": {"onDivergence": "ignore"},
     "checkpoint": {"everySteps": 1, "keepLast": "all", "keepBest": 1, "monitor": "trainLoss"},
 }
 SHARDED = {"export": {"format": "huggingface", "shardSizeMiB": 1}}

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from kubetron.report import Activity, Cause, SavedCheckpoint
-from kubetron_trainer.storage import atomic, retention
+from kubetron_trainer.storage import atomic, checkpoint_store, retention
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, run
 from tests.training.miniatures import DEEP
@@ -17,9 +17,7 @@ EVERY_STEP = {"checkpoint": {"everySteps": 1, "keepLast": 1, "async": False}}
 
 
 def die_at(point, ctx):
-    """In the second save, or in the pruning that follows it."""
-    import shutil
-
+    """In the second save, or in the first pruning, which waits for the loss to vouch for that save."""
     from kubetron_trainer.checkpoints.save import ShardWriter
 
     owner, name, call = {
@@ -27,7 +25,7 @@ def die_at(point, ctx):
         "before the index": (ShardWriter, "finish", 2),
         "before the marker": (atomic, "write_atomically", 2),
         "before pruning": (retention, "prune", 2),
-        "while pruning": (shutil, "rmtree", 1),
+        "while pruning": (checkpoint_store, "remove_files", 1),
     }[point]
     original, calls = getattr(owner, name), []
 
@@ -45,7 +43,7 @@ def die_at(point, ctx):
         ("before the index", 1),
         ("before the marker", 1),
         ("before pruning", 2),
-        ("while pruning", 2),
+        ("while pruning", 3),
     ],
 )
 def test_a_kill_at_any_point_of_a_save_needs_no_cleaning_up(point, step, baseline, tmp_path):

@@ -61,8 +61,12 @@ def test_overflows_are_skipped_and_the_scale_and_adams_count_resume_exactly(is_d
     for line in (unbroken.folder / "metrics.jsonl").read_text().splitlines():
         json.loads(line, parse_constant=pytest.fail)
 
-    for steps in (1, first_update, 12):  # before Adam has any state, then halfway to a doubling
-        resumed = run(tmp_path / "resumed", *changes, {"training": {"steps": steps}})
+    for stop in (
+        {0: 1},
+        {0: first_update - 1},
+        None,
+    ):  # before Adam has any state, then halfway to a doubling
+        resumed = run(tmp_path / "resumed", *changes, stop=stop)
     assert resumed.metrics == unbroken.metrics
 
 
@@ -79,9 +83,14 @@ def test_overflowing_on_and_on_at_the_lowest_scale_is_a_failure(tmp_path):
     assert failure.value.cause == Cause.NON_FINITE_LOSS
 
 
-def test_a_run_that_ends_before_its_scale_has_fallen_says_that_it_learned_nothing(tmp_path):
-    (warning,) = run(tmp_path, fp16(2)).channels[0].warnings
-    assert warning.startswith("every step was skipped")
+def test_a_run_that_ends_before_its_scale_has_fallen_fails_and_starts_afresh_once_mended(tmp_path):
+    changes = {"checkpoint": {"everySteps": 1}, "export": {"format": "huggingface"}}
+    for _ in range(2):
+        with pytest.raises(RankError, match=r"every update was skipped.*lossScale\.initial") as failure:
+            run(tmp_path, fp16(3), changes)
+        assert failure.value.cause == Cause.NON_FINITE_LOSS
+        assert [*tmp_path.glob("export"), *tmp_path.glob("checkpoints/*")] == []
+    assert run(tmp_path, fp16(3, initial=64), {"optimizer": {"lr": 1e-30}}).column("skipped") == [None] * 3
 
 
 def test_without_the_check_a_spoiled_step_is_skipped_on_every_rank_with_a_warning(baseline, tmp_path):

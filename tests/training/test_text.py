@@ -102,7 +102,7 @@ def test_sources_are_blended_by_weight_or_else_by_size(weights, counts, tmp_path
 
 def test_tokens_are_made_once_and_again_only_when_the_file_changes(tmp_path):
     book = write(tmp_path / "book.txt", "a" * 200)
-    abandoned = tmp_path / "data" / ".draft-1"
+    abandoned = tmp_path / "data" / f".draft-{1:032x}"
     abandoned.mkdir(parents=True)
     samples(tmp_path, text(book), [0])
     assert not abandoned.exists()

@@ -60,6 +60,8 @@ def _other_bytes(recipe: Recipe) -> int:
 def _checkpoints_at_once(recipe: Recipe) -> int:
     """Those kept and one more, since an old one goes only after a new one is whole."""
     kept = recipe.checkpoint.keep_last
+    if kept == 1 and not recipe.recovery.ignores_divergence:
+        kept = 2  # the last healthy one, while the loss is high
     return (ASSUMED_KEPT_WITH_ALL if kept == "all" else kept + recipe.checkpoint.keep_best) + 1
 
 

@@ -11,21 +11,23 @@ from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
 from tests.support.recipes import recipe_of, tiny
 
+SHARD = "__0_0.distcp"
+
 
 def begin(folder, step, generation=1):
     path = RunDir(folder).checkpoints.path_for(step, generation)
     path.mkdir(parents=True)
-    (path / "shard").write_bytes(b"1234")
+    (path / SHARD).write_bytes(b"1234")
     return path
 
 
 def save(folder, step, generation=1):
     begin(folder, step, generation)
-    return RunDir(folder).checkpoints.commit(generation, TrainState(step=step), {"shard": 4}).path
+    return RunDir(folder).checkpoints.commit(generation, TrainState(step=step), {SHARD: 4}).path
 
 
 def prune(folder, step, keep):
-    retention.prune(RunDir(folder).checkpoints, 1, step, recipe_of(tiny(checkpoint={"keepLast": keep})))
+    retention.prune(RunDir(folder).checkpoints, 1, step, recipe_of(tiny(checkpoint={"keepLast": keep})), step)
 
 
 def remaining(folder):
@@ -52,7 +54,7 @@ def test_the_newest_is_the_highest_committed_step_and_then_generation(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("shard", None), ("shard", b"123"), (MARKER, b""), (MARKER, b"[]"), (MARKER, b"\xff")],
+    [(SHARD, None), (SHARD, b"123"), (MARKER, b""), (MARKER, b"[]"), (MARKER, b"\xff")],
 )
 def test_a_damaged_checkpoint_is_passed_over_and_named(name, content, tmp_path):
     save(tmp_path, 1)
@@ -74,20 +76,20 @@ def test_a_later_format_is_refused_and_not_passed_over(tmp_path):
 def test_a_commit_notices_a_shard_that_this_node_cannot_see(tmp_path):
     begin(tmp_path, 1)
     with pytest.raises(checkpoint_store.DamagedCheckpointError, match="other is missing"):
-        RunDir(tmp_path).checkpoints.commit(1, TrainState(step=1), {"shard": 4, "other": 4})
+        RunDir(tmp_path).checkpoints.commit(1, TrainState(step=1), {SHARD: 4, "other": 4})
     assert RunDir(tmp_path).checkpoints.newest() is None
 
 
 def test_pruning_counts_only_whole_checkpoints_and_touches_nothing_above_itself(tmp_path):
     paths = {step: save(tmp_path, step) for step in range(1, 6)}
-    (paths[3] / "shard").unlink()
+    (paths[3] / SHARD).unlink()
     prune(tmp_path, step=4, keep=2)
     assert remaining(tmp_path) == {paths[2], paths[4], paths[5]}
 
 
 def test_pruning_spares_the_last_good_checkpoint_when_its_own_is_damaged(tmp_path):
     good = save(tmp_path, 1)
-    (save(tmp_path, 2) / "shard").unlink()
+    (save(tmp_path, 2) / SHARD).unlink()
     prune(tmp_path, step=2, keep=1)
     assert RunDir(tmp_path).checkpoints.newest().path == good
 
@@ -116,7 +118,7 @@ def test_checkpoints_that_all_failed_to_load_are_tried_again(tmp_path):
 
 def test_a_marker_from_before_step_times_were_kept_is_read(tmp_path):
     position = {"step": 4, "skippedSteps": 0, "samples": 16, "dataOrder": "a1", "origin": {}, "loss": 5.1}
-    old = {"formatVersion": 1, "time": "2026-01-01T00:00:00Z", "position": position, "files": {"shard": 4}}
+    old = {"formatVersion": 1, "time": "2026-01-01T00:00:00Z", "position": position, "files": {SHARD: 4}}
     (begin(tmp_path, 4) / MARKER).write_text(json.dumps(old))
     found = RunDir(tmp_path).checkpoints.newest()
     assert (found.marker.position.samples, found.as_report().trained_seconds) == (16, 0)

@@ -39,8 +39,11 @@ def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> Comm
     with atomic.writing(store.path):
         store.remove_unfinished(ctx.generation)
         store.retry_if_all_given_up()
+        newest = store.newest(ignore_divergence=ctx.recipe.recovery.ignores_divergence)
         for found in store.scan():
             if isinstance(found, CommittedCheckpoint):
+                if found.is_diverged and found != newest:
+                    continue
                 for damage in damages:
                     channel.warn(f"a damaged checkpoint is passed over: {damage}")
                 ensure_same_architecture(found, ctx.recipe)

@@ -25,14 +25,14 @@ from kubetron_trainer.checkpoints.state_dict import checkpointed_weights, model_
 from kubetron_trainer.compat.checkpointing import use_local_results_queue
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage import atomic, checkpoint_store, retention
+from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.train_state import TrainState
 
 _INDEX_FILES = (".metadata", "metadata.json")
 
 
 class CheckpointSaver:
-    """Saves, commits and prunes a run's checkpoints, one save at a time.
+    """Saves and commits a run's checkpoints, one save at a time.
 
     All ranks must call `begin` and `wait_and_commit` at the same steps.
     """
@@ -95,7 +95,7 @@ class CheckpointSaver:
         self._last_begun = time.monotonic()
 
     def wait_and_commit(self) -> None:
-        """Waits for the pending save, if there is one. Then rank 0 commits it and prunes older ones."""
+        """Waits for the pending save, if there is one. Then rank 0 commits it."""
         if self._pending is None:
             return
         (state, writer), self._pending = self._pending, None
@@ -115,7 +115,6 @@ class CheckpointSaver:
                 ) from None
             self._channel.send(checkpoint.as_report())
             print(f"saved {checkpoint.path}\n", end="", flush=True)  # one write: a thread prints the steps
-            retention.prune(store, generation, state.step, self._ctx.recipe)
 
     def _best(self) -> dict[str, dict[Path, float]]:
         return self._ctx.run_dir.checkpoints.best(self._settings.monitor, self._settings.keep_best)

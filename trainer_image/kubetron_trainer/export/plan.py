@@ -54,17 +54,23 @@ class ExportPlan:
 
 def choose_checkpoint(recipe: Recipe, run_dir: RunDir, warn: Warn, step: int = 0) -> CommittedCheckpoint:
     """The checkpoint of `step`, or with step 0 the one that `export.from` asks for."""
-    whole = list(run_dir.checkpoints.intact())
-    if not whole:
-        raise refusal(f"{run_dir} has no whole checkpoint; give the folder of a run that has saved")
-    if step and step not in (steps := sorted({found.step for found in whole})):
-        raise refusal(f"{run_dir} has no checkpoint of step {step}; use {either(steps)}")
-    last = next(found for found in whole if step in (0, found.step))
+    store, whole = run_dir.checkpoints, run_dir.checkpoints.usable()
+    last = store.at_step(step) if step else next(iter(whole), None)
+    if last is None:
+        if not (steps := sorted({found.step for found in store.intact()})):
+            raise refusal(f"{run_dir} has no whole checkpoint; give the folder of a run that has saved")
+        if step:
+            raise refusal(f"{run_dir} has no checkpoint of step {step}; use {either(steps)}")
+        raise refusal(f"every checkpoint in {run_dir} has diverged; to export one all the same, pass --step")
+    if last.state.is_untrained:
+        raise refusal(f"every update up to step {last.step} was skipped, so nothing was trained; train on")
+    if not step and (newest := next(store.intact(), last)).generation == last.generation and newest != last:
+        warn(f"export: step {newest.step} has diverged, so it is passed over")
     if step or recipe.export.source == "last":
         return last
     monitor = recipe.checkpoint.monitor
     # Only losses on the samples that the run evaluates now compare.
-    if best := run_dir.checkpoints.best(monitor, 1).get(last.state.validation_key(monitor)):
+    if best := store.best(monitor, 1).get(last.state.validation_key(monitor)):
         return next((found for found in whole if found.path in best), last)
     warn(f"export.from is best, and no checkpoint has a {monitor}, so the last is exported")
     return last

@@ -6,6 +6,7 @@ the old one or the new one, whole.
 
 import errno
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from kubetron.report import Cause
 from kubetron_trainer.errors import TrainingError
 
 DRAFT_PREFIX = ".draft-"
+DRAFT_NAME = re.compile(r"\.draft-[0-9a-f]{32}(\.[^.]+)?")
 TRANSIENT_ERRORS = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN}
 PAUSES_SECONDS = (0.1, 0.5, 1, 2, 4)
 
@@ -57,7 +59,8 @@ def publish(draft: Path, path: Path, *, replace: bool = True, aside: Path | None
 def remove_drafts(folder: Path) -> None:
     """Removes what killed writers have left. No other may be writing in the folder."""
     for draft in folder.glob(f"{DRAFT_PREFIX}*"):
-        _remove(draft)
+        if DRAFT_NAME.fullmatch(draft.name):
+            _remove(draft)
 
 
 def _remove(draft: Path) -> None:

@@ -2,13 +2,12 @@
 
 A save goes to a folder named by its step and generation. It is committed by writing its marker, and is intact
 while every file that the marker lists is there at its size. One that is intact and still fails to load, again
-and again, is given up.
+and again, is given up. One that is noted as diverged is passed over, unless it is asked for.
 """
 
 import re
-import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,15 +15,22 @@ from pathlib import Path
 
 from kubetron.report import FORMAT_VERSION, Cause, SavedCheckpoint, VersionedRecord, now
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage import atomic, pins
 from kubetron_trainer.storage.fence import Fence
 from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
 from kubetron_trainer.storage.train_state import TrainState
 
 MARKER = "kubetron.json"
 FAILED_LOAD = "failed-load-"  # and the generation
+DIVERGED, HEALTHY = "diverged", "healthy"  # what the loss has said of a checkpoint since it was saved
 TRIES = 2  # one failure may be the volume's
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
+# What Megatron and Kubetron write in a checkpoint's folder. Anything else there is a user's.
+_OUR_FILE = re.compile(
+    r"__[0-9]+_[0-9]+\.distcp|\.metadata(\.tmp)?|metadata\.json|common\.pt"
+    rf"|{DIVERGED}|{HEALTHY}|{FAILED_LOAD}[0-9]+|{pins.PIN}[0-9a-f]+|{atomic.DRAFT_NAME.pattern}"
+)
+_WITHDRAWN_MARKER = f"{atomic.DRAFT_PREFIX}{0:032}.json"
 
 
 class CheckpointMarker(VersionedRecord):
@@ -42,6 +48,19 @@ class CommittedCheckpoint:
 
     path: Path
     marker: CheckpointMarker
+    is_diverged: bool = False
+    is_healthy: bool = False
+    """Whether the loss has vouched for its weights. Of most, that is known a step after the save."""
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it has diverged, or was saved in an explosion that is not known to have passed."""
+        trend = self.state.loss_trend
+        return self.is_diverged or bool(trend and trend.has_exploded and not self.is_healthy)
+
+    @property
+    def generation(self) -> int:
+        return int(self.path.name.rpartition("-")[2])
 
     @property
     def state(self) -> TrainState:
@@ -107,19 +126,53 @@ class CheckpointStore:
         """The undamaged checkpoints, the newest first."""
         return (found for found in self.scan() if isinstance(found, CommittedCheckpoint))
 
-    def newest(self) -> CommittedCheckpoint | None:
-        return next(self.intact(), None)
+    def newest(self, *, ignore_divergence: bool = False) -> CommittedCheckpoint | None:
+        """The checkpoint that the next launch resumes from."""
+        sound = next((found for found in self.intact() if not found.is_diverged), None)
+        if not ignore_divergence:
+            return sound
+        # Not one that a later attempt has left behind.
+        diverged = [found for found in self.intact() if found.is_diverged]
+        return max(filter(None, [*diverged, sound]), key=lambda it: (it.generation, it.step), default=None)
+
+    def usable(self) -> list[CommittedCheckpoint]:
+        """Those that an export or another run may take by default, the newest first.
+
+        They have not diverged, nor are they of an explosion that the run has yet to judge.
+        """
+        sound = [found for found in self.intact() if not found.is_diverged]
+        if sound and sound[0].is_suspect:
+            return [found for found in sound if found.is_healthy or found.step <= sound[0].state.healthy_step]
+        return sound
+
+    def at_step(self, step: int) -> CommittedCheckpoint | None:
+        """The checkpoint of a step that is asked for by its number, and so may have diverged."""
+        matches = (found for found in self.intact() if found.step == step)
+        return min(matches, key=lambda found: found.is_diverged, default=None)
 
     def best(self, monitor: str, count: int) -> dict[str, dict[Path, float]]:
-        """For each validation key, the intact checkpoints with the lowest scores. The older wins a tie."""
-        if not count:
-            return {}
-        scores: defaultdict[str, list[tuple[float, Path]]] = defaultdict(list)
-        for found in self.intact():
-            state = found.state
-            if (score := state.score(monitor)) is not None:
-                scores[state.validation_key(monitor)].append((score, found.path))
-        return {key: {path: score for score, path in sorted(ranks)[:count]} for key, ranks in scores.items()}
+        return best_of(self.usable(), monitor, count) if count else {}
+
+    def note_health(self, checkpoint: CommittedCheckpoint, generation: int) -> None:
+        self.fence.ensure_newest(generation)
+        atomic.write_atomically(checkpoint.path / HEALTHY, "")
+
+    def note_divergence(self, generation: int, healthy_step: int, reason: str) -> None:
+        """Notes every save, finished or not, that is later than `healthy_step` and any healthy checkpoint.
+
+        The newest comes last, so that a run which is killed meanwhile resumes from it and fails again.
+        """
+        self.fence.ensure_newest(generation)
+        vouched = (found.step for found in self.intact() if found.is_healthy and not found.is_diverged)
+        healthy_step = max(healthy_step, next(vouched, 0))
+        for step, _, path in reversed(self.folders()):
+            if step > healthy_step and not (path / DIVERGED).exists():
+                atomic.write_atomically(path / DIVERGED, f"{reason}\n")
+
+    def forgive(self, checkpoint: CommittedCheckpoint, generation: int) -> None:
+        """Takes back the note on a checkpoint that a run goes on from."""
+        self.note_health(checkpoint, generation)
+        (checkpoint.path / DIVERGED).unlink(missing_ok=True)
 
     def commit(self, generation: int, state: TrainState, sizes: dict[str, int]) -> CommittedCheckpoint:
         """Writes the marker of a save whose ranks have synced the files in `sizes`.
@@ -171,9 +224,39 @@ class CheckpointStore:
         return sorted(((int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
 
     def remove(self, path: Path, generation: int) -> None:
+        """Removes a save unless it is pinned. A user's files in it stay, and so their folder."""
         self.fence.ensure_newest(generation)
-        (path / MARKER).unlink(missing_ok=True)  # first, so that a kill leaves an unfinished folder
-        shutil.rmtree(path, ignore_errors=True)  # a stale writer may hold files; the next start tries again
+        if pins.is_pinned(path):
+            return
+        if path.is_symlink():  # to where a user has moved it
+            path.unlink()
+            return
+        with suppress(FileNotFoundError):  # first, so that a kill leaves an unfinished folder
+            (path / MARKER).rename(path / _WITHDRAWN_MARKER)
+            if pins.is_pinned(path):
+                (path / _WITHDRAWN_MARKER).rename(path / MARKER)
+                return
+        remove_files(path)
+
+
+def remove_files(path: Path) -> None:
+    """Removes what was saved in a folder that has no marker, and the folder if it holds nothing else."""
+    with suppress(OSError):  # a stale writer may hold files; the next start tries again
+        for file in path.iterdir():
+            if _OUR_FILE.fullmatch(file.name):
+                file.unlink(missing_ok=True)
+        path.rmdir()
+
+
+def best_of(
+    checkpoints: Iterable[CommittedCheckpoint], monitor: str, count: int
+) -> dict[str, dict[Path, float]]:
+    """For each validation key, the checkpoints with the lowest scores. The older wins a tie."""
+    scores: defaultdict[str, list[tuple[float, Path]]] = defaultdict(list)
+    for found in checkpoints:
+        if (score := found.state.score(monitor)) is not None:
+            scores[found.state.validation_key(monitor)].append((score, found.path))
+    return {key: {path: score for score, path in sorted(ranks)[:count]} for key, ranks in scores.items()}
 
 
 def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
@@ -202,4 +285,5 @@ def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
             raise DamagedCheckpointError(f"{path / name} has {found} bytes in place of {size}")
     if len(list(path.glob(f"{FAILED_LOAD}*"))) >= TRIES:
         raise RepeatedLoadFailureError(path)
-    return CommittedCheckpoint(path, marker)
+    is_healthy = marker.position.healthy_step >= marker.position.step or (path / HEALTHY).exists()
+    return CommittedCheckpoint(path, marker, is_diverged=(path / DIVERGED).exists(), is_healthy=is_healthy)

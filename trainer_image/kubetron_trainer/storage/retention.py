@@ -3,21 +3,45 @@
 from pathlib import Path
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.storage.checkpoint_store import CheckpointStore
+from kubetron_trainer.storage.checkpoint_store import CheckpointStore, CommittedCheckpoint, best_of
 
 
-def prune(store: CheckpointStore, generation: int, step: int, recipe: Recipe) -> None:
-    """Removes what the recipe does not keep, up to this writer's checkpoint at `step`. Later ones stay."""
-    settings = recipe.checkpoint
-    if settings.keep_last == "all":
+def prune(store: CheckpointStore, generation: int, step: int, recipe: Recipe, healthy_step: int) -> None:
+    """Removes what the recipe does not keep, up to this writer's checkpoint at `step`.
+
+    The loss has vouched for the weights up to `healthy_step`, and the newest checkpoint of those stays.
+    So does the last that diverged, until an attempt has saved in its place. Both count towards `keepLast`
+    where they can, and so need no room of their own.
+    """
+    intact = list(store.intact())
+    diverged = [found for found in intact if found.is_diverged]
+    sound = [found for found in intact if not found.is_diverged]
+    own = [found for found in sound if (found.step, found.generation) <= (step, generation)]
+    healthy = [found for found in own if found.step <= healthy_step or found.is_healthy]
+    if healthy and not healthy[0].is_healthy:
+        store.note_health(healthy[0], generation)
+    keep = recipe.checkpoint.keep_last
+    if keep == "all":
         return
-    intact = {checkpoint.path for checkpoint in store.intact()}
-    best: set[Path] = set().union(*store.best(settings.monitor, settings.keep_best).values())
-    kept = 0
-    for its_step, its_generation, path in store.folders():
-        if (its_step, its_generation) > (step, generation):
-            continue
-        if kept < settings.keep_last and path in intact:
-            kept += 1
-        elif kept and path not in best:
-            store.remove(path, generation)
+    since = max((found.generation for found in own), default=0)
+    last_diverged = max(diverged, key=lambda found: (found.generation, found.step), default=None)
+    extras = [last_diverged] if last_diverged and last_diverged.generation >= since else []
+    if healthy and healthy[0] not in own[: max(1, keep - len(extras))]:
+        extras.append(healthy[0])
+    kept = {found.path for found in (*own[: max(1, keep - len(extras))], *extras)}
+    kept |= _best(recipe, sound) | _best(recipe, healthy)
+
+    spare = [found.path for found in (*own, *diverged)]
+    if healthy:  # a damaged one may yet be restored, so it goes only for a later one that is healthy
+        spare += [
+            path
+            for its_step, its_generation, path in store.folders()
+            if (its_step, its_generation) < (healthy[0].step, healthy[0].generation)
+        ]
+    for path in sorted(set(spare) - kept):
+        store.remove(path, generation)
+
+
+def _best(recipe: Recipe, checkpoints: list[CommittedCheckpoint]) -> set[Path]:
+    count = recipe.checkpoint.keep_best or int(recipe.export.source == "best")
+    return set().union(*best_of(checkpoints, recipe.checkpoint.monitor, count).values())

@@ -17,6 +17,40 @@ class LossScaleState(Record):
     """Until the scale halves."""
 
 
+class LossTrend(Record):
+    """The state of `training.divergence`, which explains the terms."""
+
+    task: str
+    """A digest of what decides the loss beside the weights. Losses compare only where it is equal."""
+    healthy_step: int
+    """The last whose weights gave a usual loss."""
+    mean: float
+    level: float
+    ceiling: float
+    last: float
+    """The last finite loss."""
+    steps: int = 1
+    """Those in the mean, which leaves out the suspect ones."""
+    spikes: int = 0
+    """The suspicions that have passed."""
+    peak: float = 0
+    """The highest loss that a usual one has followed."""
+    suspicion: int = 0
+    suspect_step: int = 0
+    """Where the suspicion began."""
+    excess: float = 1
+    has_exploded: bool = False
+    """Whether the suspect losses are too many or too high for noise."""
+
+
+class UpdateCount(Record):
+    """A run's own steps, without those that `initFrom.load: all` took over."""
+
+    applied: int = 0
+    """At a rate above 0."""
+    skipped: int = 0
+
+
 class HistoryEntry(Record):
     """A recipe that trained the steps from its first up to the next entry's."""
 
@@ -60,6 +94,23 @@ class TrainState(Record):
     loss: float | None = None
     validation_loss: float | None = None
     validated_step: int | None = None
+    loss_trend: LossTrend | None = None
+    updates: UpdateCount | None = None
+    """Read it by `own_updates`."""
+
+    @property
+    def healthy_step(self) -> int:
+        """The last step whose weights are not in doubt."""
+        return self.loss_trend.healthy_step if self.loss_trend else self.step
+
+    @property
+    def own_updates(self) -> UpdateCount:
+        return self.updates or UpdateCount(applied=self.step - self.skipped_steps, skipped=self.skipped_steps)
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether every update was skipped, so that the weights are those that the run began with."""
+        return self.own_updates.skipped > 0 and self.own_updates.applied == 0
 
     def score(self, monitor: str) -> float | None:
         """What ranks a checkpoint among the best: only a value that was measured at its own step."""

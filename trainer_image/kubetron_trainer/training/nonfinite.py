@@ -43,9 +43,17 @@ class NonFinitePolicy:
         if not math.isfinite(loss):
             self._fail_or_warn(subject)
 
-    def check_finished_run(self, state: TrainState) -> None:
-        if state.skipped_steps == state.step:
-            self._warn("every step was skipped, so the weights are the initial ones; see metrics.jsonl")
+    def check_last_step(self, state: TrainState) -> None:
+        """Fails a run that has come to its end with the weights that it began with."""
+        if not state.is_untrained:
+            return
+        subject = "every update was skipped, so nothing was trained"
+        if state.loss_scale is None:
+            self._fail(f"{subject}: the gradients were not finite; {ADVICE}")
+        self._fail(
+            f"{subject}: fp16 overflowed, and its loss scale was still {state.loss_scale.scale:g}; "
+            "use training.precision bf16, lower training.lossScale.initial, or raise training.steps"
+        )
 
     def _fail_or_warn(self, subject: str) -> None:
         if self._training.check_nan:

@@ -20,11 +20,13 @@ from kubetron_trainer.data.types import Dataset, Splits
 from kubetron_trainer.data_formats import open_loader
 from kubetron_trainer.distributed import Communicator, StepFlags
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage.train_state import TrainState
+from kubetron_trainer.storage.train_state import TrainState, UpdateCount
+from kubetron_trainer.training.divergence import DivergenceDetector, has_diverged
 from kubetron_trainer.training.engine import Engine
+from kubetron_trainer.training.keeper import CheckpointKeeper
 from kubetron_trainer.training.loggers import MetricsWriter
 from kubetron_trainer.training.metrics import StepMetrics, finite_or_none, reduce_loss, reduce_step
-from kubetron_trainer.training.nonfinite import NonFinitePolicy
+from kubetron_trainer.training.nonfinite import ADVICE, NonFinitePolicy
 from kubetron_trainer.training.progress import ProgressReporter
 from kubetron_trainer.training.stragglers import StragglerDetector
 
@@ -50,6 +52,9 @@ class Trainer:
         self._loader = open_loader(splits.train, recipe, comm.device)
         self._saver = CheckpointSaver(ctx, channel, engine.chunks, engine.optimizer)
         self._nonfinite = NonFinitePolicy(recipe.training, progress.warn, self._fail)
+        self._saving_step = 0
+        self._keeper = CheckpointKeeper(ctx, comm, progress)
+        self._detector = DivergenceDetector(recipe, state.data_order)
         self._stragglers = StragglerDetector(comm, engine.chunks, channel.warn)
         self._gpu = torch.cuda.get_device_name(comm.device) if comm.device.type == "cuda" else None
         self._metrics = MetricsWriter(ctx, state.step + 1)
@@ -57,9 +62,12 @@ class Trainer:
     def run(self) -> bool:
         """Returns whether the run reached its last step."""
         try:
-            finished = self._state.step >= self._recipe.training.steps or self._train()
-            if finished:
-                self._nonfinite.check_finished_run(self._state)
+            if self._recipe.recovery.ignores_divergence:
+                self._update_state(loss_trend=None)
+                self._keeper.forgive_newest()
+            if finished := self._state.step >= self._recipe.training.steps:
+                self._check_health(is_last=True)
+            finished = finished or self._train()
             if finished and self._splits.test and self._recipe.evaluation.test_batches:
                 self._test(self._splits.test)
         finally:
@@ -75,6 +83,7 @@ class Trainer:
         while True:
             metrics, flags = self._step()
             step, is_last = metrics.step, metrics.step == recipe.training.steps
+            self._check_health(is_last=is_last, metrics=metrics)
             is_stopping = flags.stop_requests > 0 and not is_last
             evaluates = validation is not None and (is_last or _is_due(step, recipe.evaluation.every_steps))
             if validation and evaluates:
@@ -90,6 +99,7 @@ class Trainer:
                 self._save(wait=not recipe.checkpoint.async_)
             elif not flags.saves_writing:
                 self._finish_saving()
+            self._keeper.prune_once_healthy(self._state)
 
         self._progress.report(self._state)
         if not (is_stopping and evaluates):
@@ -104,13 +114,20 @@ class Trainer:
         result = self._engine.train(step, self._loader.starting_at(before.samples))
         flags = StepFlags(self._channel.stop_requested, self._saver.is_overdue, self._saver.is_writing)
         metrics, flags = reduce_step(self._comm, self._recipe, step, result, flags)
+        if (
+            not self._recipe.recovery.ignores_divergence
+        ):  # first: even a step that fails may vouch for the last
+            self._update_state(loss_trend=self._detector.after_step(before.loss_trend, step, metrics.loss))
         self._nonfinite.check_step(metrics, scale_could_fall=result.scale_could_fall)
         if _is_due(step, self._recipe.training.gc_every_steps):
             gc.collect()
         seconds = time.perf_counter() - started
         metrics = metrics.model_copy(update={"step_seconds": seconds})
+        applied, skipped = before.own_updates.applied, before.own_updates.skipped
+        is_applied = not result.is_skipped and result.lr > 0
         self._update_state(
             step=step,
+            updates=UpdateCount(applied=applied + is_applied, skipped=skipped + result.is_skipped),
             skipped_steps=before.skipped_steps + result.is_skipped,
             samples=before.samples + self._recipe.training.global_batch_size,
             trained_seconds=before.trained_seconds + seconds,
@@ -120,6 +137,26 @@ class Trainer:
         self._progress.after_step(self._state, metrics, self._loader.tokens_in(before.samples), self._gpu)
         self._stragglers.after_step(step)
         return metrics, flags
+
+    def _check_health(self, *, is_last: bool, metrics: StepMetrics | None = None) -> None:
+        """Fails a run that has diverged, or that ends untrained. `metrics` are of a step just made."""
+        state, trend = self._state, self._state.loss_trend
+        is_untrained = is_last and state.is_untrained
+        is_diverged = trend is not None and has_diverged(trend, is_last_step=is_last)
+        if metrics and (is_untrained or is_diverged):
+            self._log(metrics)
+        if is_untrained:
+            self._nonfinite.check_last_step(state)
+        if trend and is_diverged:
+            if metrics:
+                self._save(wait=False)  # for `onDivergence: ignore` to go on from
+            self._fail(
+                f"the loss diverged at step {trend.suspect_step}, from about {trend.mean:.3g}, and was "
+                f"{trend.last:.3g} at step {state.step}; {ADVICE}, or set recovery.onDivergence to ignore",
+                Cause.DIVERGED,
+            )
+        if trend and is_last and not trend.suspicion:  # no later step will vouch for this one
+            self._update_state(loss_trend=trend.model_copy(update={"healthy_step": state.step}))
 
     def _validate_or_stop(self, samples: Dataset, metrics: StepMetrics, *, is_stopping: bool) -> bool:
         """Validates, and returns whether a stop was requested before or meanwhile, for which it has saved.
@@ -173,25 +210,31 @@ class Trainer:
 
     def _save(self, *, wait: bool) -> None:
         self._progress.begin(Activity.SAVING)
+        self._finish_saving()
         self._engine.gather_weights()
         self._metrics.flush()  # a run that resumes from here never writes these lines again
         self._saver.begin(self._state)
+        self._saving_step = self._state.step
         if wait:
-            self._saver.wait_and_commit()
+            self._finish_saving()
 
     def _finish_saving(self) -> None:
         if self._saver.is_pending:
             self._progress.begin(Activity.SAVING)
             self._saver.wait_and_commit()
+            self._keeper.prune(self._saving_step, self._state)
 
     def _update_state(self, **changes: object) -> None:
         self._state = self._state.model_copy(update=changes)
 
-    def _fail(self, message: str) -> NoReturn:
-        self._finish_saving()  # what is being written is an earlier step, and good
+    def _fail(self, message: str, cause: Cause = Cause.NON_FINITE_LOSS) -> NoReturn:
+        # Before the commit, so that no kill leaves the last step to be taken for a finished run's.
+        self._keeper.note_divergence(self._state, message)
+        self._finish_saving()
         self._metrics.wait()
+        outlook = self._keeper.settle_failure(self._state)
         self._comm.barrier()  # or another rank's error could end rank 0 before it has committed
-        raise TrainingError(Cause.NON_FINITE_LOSS, message)
+        raise TrainingError(cause, f"{message}; {outlook}")
 
 
 class _EvaluationStoppedError(Exception):

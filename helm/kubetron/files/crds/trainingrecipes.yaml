@@ -190,6 +190,14 @@ spec:
                     type: integer
                     description: 'How long some pods may hold their devices while others are missing. Then all queue
                       again. Default: 900.'
+                  onDivergence:
+                    enum:
+                    - fail
+                    - ignore
+                    type: string
+                    description: What to do about a loss that rises far and stays there. `fail`, the default, ends
+                      the run, and the next attempt starts from the last checkpoint before the rise. `ignore` trains
+                      on.
                   deadlines:
                     type: object
                     description: The seconds that each activity other than a step may take before the workers count
@@ -1676,6 +1684,7 @@ spec:
                         - Interrupted
                         - OutOfMemory
                         - NonFiniteLoss
+                        - Diverged
                         - BadData
                         - BadConfiguration
                         - DownloadFailed

@@ -199,8 +199,15 @@ class Recovery(Section):
     """How long a node or pod may be silent before its pod is replaced."""
     gang_seconds: Count = 900
     """How long some pods may hold their devices while others are missing. Then all queue again."""
+    on_divergence: Literal["fail", "ignore"] | None = None
+    """What to do about a loss that rises far and stays there. `fail`, the default, ends the run, and the next
+    attempt starts from the last checkpoint before the rise. `ignore` trains on."""
     deadlines: Deadlines = Deadlines()
     """The seconds that each activity other than a step may take before the workers count as stalled."""
+
+    @property
+    def ignores_divergence(self) -> bool:
+        return self.on_divergence == "ignore"
 
 
 def level_names(levels: Sequence[Level]) -> list[str]:
