@@ -21,7 +21,6 @@ from kubetron.recipe.schema.spec import Recipe
 
 TRAINING_BYTES_PER_PARAMETER = 16  # weights, gradients and Adam's moments, before any activation
 WORKER_BYTES = 100 * 2**20
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def as_new_run(launch: Launch) -> Launch:
@@ -62,8 +61,7 @@ def _variables(recipe: Recipe) -> dict[str, str]:
                 f"spec.env: {variable.name} has a valueFrom, which needs a cluster; export it here"
             )
     written = {variable.name: variable.value or "" for variable in recipe.env if variable.value_from is None}
-    one_machine = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
-    return default_variables(recipe) | one_machine | dict(os.environ) | written
+    return default_variables(recipe) | dict(os.environ) | written
 
 
 def _require_gpus(recipe: Recipe, variables: dict[str, str]) -> None:
