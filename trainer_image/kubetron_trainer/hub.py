@@ -9,13 +9,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kubetron.huggingface.hub import TEMPLATE_FOLDER, HubRefusedError, HubUnreachableError, Repository
-from kubetron.recipe.pod_contract import STORAGE_MOUNT
+from kubetron.recipe.pod_contract import CACHE_FOLDER, NAMESPACE_VARIABLE, STORAGE_MOUNT
 from kubetron.report import Cause
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.run_dir import RunDir
 
-_SHARED_CACHE = ".cache/huggingface"
 _CONNECTIONS = 8
 _ABANDONED_SECONDS = 600
 VOCABULARY_FILES = (
@@ -35,12 +34,15 @@ def tokenizer_files(names: Iterable[str]) -> list[str]:
 
 
 def cache_for(run_dir: RunDir) -> Path | None:
-    """The download cache that the runs on one volume share.
+    """The download cache that one namespace's runs on a volume share. No other namespace's reads it.
 
     Elsewhere, or given HF_HUB_CACHE, it is None, which stands for the hub library's own.
     """
-    is_shared = run_dir.is_on_pvc and "HF_HUB_CACHE" not in os.environ
-    return Path(STORAGE_MOUNT, _SHARED_CACHE) if is_shared else None
+    if not run_dir.is_on_pvc or "HF_HUB_CACHE" in os.environ:
+        return None
+    # A command that someone runs in a pod has no launcher, and goes by where the run is.
+    top = os.environ.get(NAMESPACE_VARIABLE) or Path(*run_dir.path.relative_to(STORAGE_MOUNT).parts[:1])
+    return Path(STORAGE_MOUNT, top, CACHE_FOLDER, "huggingface")
 
 
 def fetch_all(repository: Repository, names: Iterable[str]) -> list[Path]:

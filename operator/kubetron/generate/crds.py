@@ -4,6 +4,7 @@ from kubetron.generate.openapi import structural_schema
 from kubetron.manifests import kinds
 from kubetron.objects.status import Status
 from kubetron.recipe.base import Json
+from kubetron.recipe.limits import MAXIMA
 from kubetron.recipe.schema.spec import GROUP, VERSION, Profile, Recipe
 
 AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
@@ -23,9 +24,7 @@ def recipe_definition() -> Json:
     status = structural_schema(Status)
     del status["description"]  # the class's docstring, which is not written for `kubectl explain`
     status["description"] = "What the operator has observed."
-    schema = _resource_schema(
-        "One training run of a Megatron model.", spec=structural_schema(Recipe), status=status
-    )
+    schema = _resource_schema("One training run of a Megatron model.", spec=_spec_schema(), status=status)
     version = {
         "schema": {"openAPIV3Schema": schema | {"required": ["spec"]}},
         "subresources": {"status": {}},
@@ -43,6 +42,21 @@ def profile_definition() -> Json:
 def schema_in(definition: Json) -> Json:
     """The OpenAPI schema of a CRD's only version."""
     schema: Json = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    return schema
+
+
+def _spec_schema() -> Json:
+    """With Kubetron's limits, since the API server refuses by its own maximum before the webhook is asked."""
+    spec = structural_schema(Recipe)
+    for (path, *others), most in MAXIMA.items():
+        if not others and (field := _field_at(spec, path)):
+            field["maximum"] = most
+    return spec
+
+
+def _field_at(schema: Json, path: str) -> Json:
+    for name in path.split("."):
+        schema = schema.get("properties", {}).get(name, {})
     return schema
 
 

@@ -2,7 +2,6 @@
 
 from kubetron.generate.crds import profile_definition, recipe_definition, schema_in
 from kubetron.recipe.base import Json
-from kubetron.recipe.limits import MAXIMA
 from kubetron.recipe.presets import names
 from kubetron.recipe.schema.spec import API_VERSION, PROFILE_KIND, RECIPE_KIND
 
@@ -14,9 +13,6 @@ def editor_schema() -> Json:
         for definition in (recipe_definition(), profile_definition())
     )
     recipe["properties"]["preset"]["enum"] = [*names(), None]
-    for (path, *others), most in MAXIMA.items():
-        if not others and (field := _field_at(recipe, path)):
-            field["maximum"] = most
     kind = {"type": "string", "examples": [RECIPE_KIND, PROFILE_KIND]}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -40,12 +36,6 @@ def _of_kind(kind: str, spec: Json) -> Json:
             "additionalProperties": False,
         },
     }
-
-
-def _field_at(schema: Json, path: str) -> Json:
-    for name in path.split("."):
-        schema = schema.get("properties", {}).get(name, {})
-    return schema
 
 
 def _convert(node: Json, *, is_field: bool = False) -> Json:

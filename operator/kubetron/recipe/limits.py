@@ -12,6 +12,9 @@ from kubetron.recipe.problems import Problem, RecipeError
 
 MAX_FILE_BYTES = 16 * 2**20  # a list of a thousand recipes, saved from a cluster
 MAX_FILE_DEPTH = 100
+# Keys and values. A file has this many for each recipe or profile, and as many for all else in it together.
+MAX_OBJECT_NODES = 120_000  # the largest spec, with a key for each value, and its metadata and status
+MAX_FILE_OBJECTS = 5_000
 MAX_SPEC_BYTES = 512 * 2**10  # a launch must fit a ConfigMap, with its preset and profile
 MAX_SPEC_VALUES = 50_000
 MAX_SPEC_DEPTH = 32
@@ -94,10 +97,14 @@ def check_numbers(recipe: Section) -> None:
         if len(fields) > 1:
             names = " x ".join(field.rpartition(".")[2] for field in fields)
             amount = f"{names} = {' x '.join(map(str, numbers))} = {amount}"
-        fix = f"use at most {most // prod(numbers[1:]):,}"
-        problems[fields[0]] = Problem(fields[0], f"{amount} is above Kubetron's limit of {most:,}", fix)
+        problems[fields[0]] = above_limit(fields[0], amount, most, most // prod(numbers[1:]))
     if problems:
         raise RecipeError(problems.values())
+
+
+def above_limit(field: str, amount: str, limit: int, most: float) -> Problem:
+    """`most` is what the field itself may be, where the `limit` is that of a product."""
+    return Problem(field, f"{amount} is above Kubetron's limit of {limit:,}", f"use at most {most:,}")
 
 
 def _number_at(values: Any, field: str) -> float:

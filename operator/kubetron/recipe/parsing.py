@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from kubetron.recipe.base import Json, Section
+from kubetron.recipe.limits import MAXIMA, above_limit
 from kubetron.recipe.problems import Problem, RecipeError, closest, either, normalize_name, suggest
 
 type Location = tuple[int | str, ...]
@@ -53,6 +54,9 @@ def _problems(schema: type[Section], errors: list[ErrorDetails]) -> Iterator[Pro
         found = list(group)
         if found[0]["type"] in ("extra_forbidden", "invalid_key"):
             yield _unknown_field(schema, owner, path)
+        elif found[0]["type"] == "less_than_equal" and (most := MAXIMA.get((_dotted(path),))):
+            # The schema's own bound is wider, for what is stored.
+            yield above_limit(_dotted(path), f"{found[0]['input']:,}", most, most)
         else:
             yield Problem(_dotted(path), *_wrong_value(path, found))
 

@@ -10,11 +10,14 @@ CHECKPOINTS_FOLDER = "checkpoints"
 EXPORT_FOLDER = "export"
 HF_HOME_FOLDER = "cache/huggingface"
 
+CACHE_FOLDER = ".cache"  # in a namespace's folder. No recipe can have that name
+
 NODE_RANK_VARIABLE = "KUBETRON_NODE_RANK"
 NODE_NAME_VARIABLE = "KUBETRON_NODE_NAME"
 POD_UID_VARIABLE = "KUBETRON_POD_UID"
 POD_ADDRESS_VARIABLE = "KUBETRON_POD_ADDRESS"
 LEADER_VARIABLE = "KUBETRON_LEADER"
+NAMESPACE_VARIABLE = "KUBETRON_NAMESPACE"  # the launcher sets it, for its workers
 WORKERS_VARIABLE = "KUBETRON_WORKERS"  # the only one that a user may set
 
 NODE_ANNOTATION = "kubetron.dev/node"  # where the operator has pinned the pod

@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 
 from kubetron.recipe.base import Json
-from kubetron.recipe.limits import MAX_FILE_BYTES, MAX_FILE_DEPTH
+from kubetron.recipe.limits import MAX_FILE_BYTES, MAX_FILE_DEPTH, MAX_FILE_OBJECTS, MAX_OBJECT_NODES
 
 _TRUE = ("y", "yes", "true", "on")
 _FALSE = ("n", "no", "false", "off")
@@ -30,6 +30,11 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _TAGGED_TYPES = {"null": type(None), "bool": bool, "int": int, "float": int | float}
+
+_TOO_DEEP = f"it is nested more than {MAX_FILE_DEPTH} levels deep"
+_OUR_KINDS = ("TrainingRecipe", "TrainingProfile")  # the schema, which has them, imports this module
+_JSON_KINDS = tuple(map(json.dumps, _OUR_KINDS))
+_JSON_TOKEN = re.compile(r""""(?:[^"\\]++|\\.)*+"?|[{}\[]|[^\s"{}\[\],:]++""")
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _LATER_BOM = re.compile(r"^(---.*\n)\ufeff", re.MULTILINE)  # of files that were joined
@@ -51,16 +56,19 @@ _WORDS: dict[str, Scalar] = {
 
 def load_all(source: str | bytes) -> list[Any]:
     """Every document that is not empty. Bytes may be UTF-8 or UTF-16. Raises yaml.YAMLError."""
+    if len(source) > MAX_FILE_BYTES:
+        raise _too_large(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
     try:
         data = source.encode() if isinstance(source, str) else source
         text = data.decode(json.detect_encoding(data))
     except UnicodeError as error:
         raise yaml.YAMLError(f"it is not UTF-8: {error}") from None
     if text.lstrip().startswith("{"):
+        _count_json(text)
         # kubectl tries JSON first too. If that fails, the YAML reader takes it or says where it is wrong.
         with suppress(ValueError, RecursionError):
             return list(_json_documents(text))
-    builder = _Builder(yaml.parse(_LATER_BOM.sub(r"\1", text), _PARSER))
+    builder = _Builder(yaml.parse(_LATER_BOM.sub(r"\1", text) if "\ufeff" in text else text, _PARSER))
     return [document for document in builder.documents() if document is not None]
 
 
@@ -101,12 +109,41 @@ def _needs_quotes(text: str) -> bool:
     return bool(_NOT_FINITE.fullmatch(text)) or _read_plain(text) != text
 
 
+@dataclass
+class _NodeCount:
+    """Counts keys and values as they are read, so that a file which is no recipe is refused at its start.
+
+    Those of a recipe or profile are given back at its end, so a long list of them is read whole.
+    """
+
+    nodes: int = 0
+    objects: int = 0
+    total: int = 0
+    """With nothing given back."""
+
+    def add(self, nodes: int) -> None:
+        self.nodes, self.total = self.nodes + nodes, self.total + nodes
+        if self.nodes > MAX_OBJECT_NODES:
+            raise _too_large(
+                f"it holds more than {MAX_OBJECT_NODES:,} keys and values in one recipe, or outside any,"
+                " with its aliases written out"
+            )
+
+    def end_object(self, nodes_before: int) -> None:
+        self.nodes, self.objects = nodes_before, self.objects + 1
+        if self.objects > MAX_FILE_OBJECTS:
+            raise _too_large(
+                f"it holds more than {MAX_FILE_OBJECTS:,} recipes and profiles", "split the file"
+            )
+
+
 @dataclass(frozen=True)
 class _Anchored:
-    """The value that an anchor names, with the size and depth that each alias of it adds."""
+    """The value that an anchor names, with the size, nodes and depth that each alias of it adds."""
 
     value: Any
     size: int
+    nodes: int
     depth: int
 
 
@@ -118,6 +155,7 @@ class _Builder:
         self._anchors: dict[str, _Anchored | None] = {}  # None while the value is being read
         self._size = 0  # about the length of the file, had its aliases been written out
         self._deepest = 0
+        self._nodes = _NodeCount()
 
     def documents(self) -> Iterator[Any]:
         for event in self._events:
@@ -128,10 +166,11 @@ class _Builder:
     def _value(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             anchored = self._anchored(event)
-            self._count(event, anchored.size, depth + anchored.depth)
+            self._count(event, anchored.size, anchored.nodes, depth + anchored.depth)
             return anchored.value
         size_before, deepest_before, self._deepest = self._size, self._deepest, depth
-        self._count(event, 1 + len(getattr(event, "value", "")), depth)
+        nodes_before, total_before = self._nodes.nodes, self._nodes.total
+        self._count(event, 1 + len(getattr(event, "value", "")), 1, depth)
         if event.anchor:
             self._anchors[event.anchor] = None
         value: Any
@@ -142,7 +181,10 @@ class _Builder:
         else:
             value = _scalar(event)
         if event.anchor:
-            self._anchors[event.anchor] = _Anchored(value, self._size - size_before, self._deepest - depth)
+            size, nodes = self._size - size_before, self._nodes.total - total_before
+            self._anchors[event.anchor] = _Anchored(value, size, nodes, self._deepest - depth)
+        if isinstance(value, dict) and value.get("kind") in _OUR_KINDS:
+            self._nodes.end_object(nodes_before)
         self._deepest = max(self._deepest, deepest_before)
         return value
 
@@ -158,10 +200,11 @@ class _Builder:
             return anchored
         raise _refusal(event, f"*{event.anchor} refers to itself", "write the value out")
 
-    def _count(self, event: Any, size: int, depth: int) -> None:
+    def _count(self, event: Any, size: int, nodes: int, depth: int) -> None:
+        self._nodes.add(nodes)
         self._size, self._deepest = self._size + size, max(self._deepest, depth)
         if depth > MAX_FILE_DEPTH:
-            raise _refusal(event, f"it is nested more than {MAX_FILE_DEPTH} levels deep", "flatten it")
+            raise _refusal(event, _TOO_DEEP, "flatten it")
         if self._size > MAX_FILE_BYTES:
             problem = f"with its aliases written out, it is larger than {MAX_FILE_BYTES >> 20} MiB"
             raise _refusal(event, problem, "repeat less")
@@ -219,6 +262,29 @@ def _merged(event: Any, value: Any, earlier: Json) -> Json:
 
 def _refusal(event: Any, problem: str, fix: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark, note=fix)
+
+
+def _too_large(problem: str, fix: str = "give a file of recipes") -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, note=fix)
+
+
+def _count_json(text: str) -> None:
+    """Holds JSON to the same limits before it is decoded, since the decoder cannot be stopped."""
+    count, open_maps, ours = _NodeCount(), [], set()  # a map is known by the count before it
+    for found in _JSON_TOKEN.finditer(text):
+        token = found[0]
+        if token == "}" and open_maps:
+            if (start := open_maps.pop()) in ours:
+                ours.remove(start)
+                count.end_object(start)
+            continue
+        if token == "{":
+            open_maps.append(count.nodes)
+        elif token in _JSON_KINDS:
+            ours.update(open_maps[-1:])
+        count.add(1)
+        if len(open_maps) > MAX_FILE_DEPTH + 1:
+            raise _too_large(_TOO_DEEP, "flatten it")
 
 
 def _json_documents(text: str) -> Iterator[Any]:

@@ -3,6 +3,8 @@
 import re
 
 from kubetron.huggingface.hub import is_path
+from kubetron.recipe.base import Json
+from kubetron.recipe.defaults import History, is_set
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, InitFrom
 from kubetron.recipe.schema.spec import Recipe
@@ -47,3 +49,21 @@ def init_from_options_suit_its_source(recipe: Recipe) -> Problems:
         yield Problem("initFrom.load", "Hugging Face's files hold only weights", "remove it")
     if recipe.model.family == "bert" and recipe.model.bert.style != "huggingface":
         yield Problem("model.bert.style", "Hugging Face's weights are of the other style", "use huggingface")
+
+
+def mock_data_is_asked_for(recipe: Recipe, spec: Json, history: History) -> Problems:
+    """Refuses to train real weights on mock tokens by default. A run that has begun so goes on.
+
+    Unlike a `@rule`, this needs to know who set `data.format`.
+    """
+    origin, data, earlier = recipe.init_from, recipe.data, history.launched or history.stored
+    if data.format != "mock" or is_set(spec, "data.format") or not (origin.huggingface or origin.checkpoint):
+        return
+    if data.sources or data.blend_file or any(data.lists.values()):  # another rule asks for their format
+        return
+    if not (earlier and earlier.data.format == "mock" and earlier.init_from == origin):
+        yield Problem(
+            "data",
+            "it names nothing to train on, and mock tokens would spoil the weights of initFrom",
+            "give data.format and data.sources, or for a trial write data: {format: mock}",
+        )

@@ -11,7 +11,7 @@ from typing import Any
 
 from kubetron.huggingface.hub import is_path
 from kubetron.recipe.merge import NEW_CLAIM_FIELDS, merge
-from kubetron.recipe.pod_contract import STORAGE_MOUNT
+from kubetron.recipe.pod_contract import CACHE_FOLDER, STORAGE_MOUNT
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.resolve import Basis
 from kubetron.recipe.schema.runtime import NAMESPACE, normal_path
@@ -68,11 +68,14 @@ def paths_stay_in_the_namespace(
 
     Unlike a `@rule`, this needs the recipe's namespace, and to know who named the claim.
     """
+    path = recipe.storage.path or ""
+    if not launched and path.split("/")[:2] == [namespace, CACHE_FOLDER]:
+        message = f"{namespace}/{CACHE_FOLDER} holds the namespace's downloads"
+        yield Problem("storage.path", message, "choose another folder")
     platform, claim = Profile.model_validate(merge({}, basis.profile)).defaults, recipe.storage.claim_name
     if not claim or claim != platform.storage.claim_name:
         return
     whose = f"the profile's claim {claim} has a folder for each namespace, and this recipe is in {namespace}"
-    path = recipe.storage.path or ""
     if not launched and not re.match(f"{namespace}/[^/]", path):
         yield Problem("storage.path", whose, f"use {namespace}/{path.rstrip('/').rpartition('/')[2]}")
     added = [item for item in recipe.volumes if item.claim_name == claim and item not in platform.volumes]

@@ -1,17 +1,20 @@
 """One recipe cannot keep the operator busy. Nothing here is timed: without its limit, a case takes hours."""
 
+import json
 import re
+import tracemalloc
 from functools import reduce
 
 import pytest
 import yaml
 
+from kubetron.generate.crds import recipe_definition, schema_in
 from kubetron.planning import search_budget
 from kubetron.recipe import limits, yaml_io
 from kubetron.recipe.layout_string import MAX_EXPANDED_LENGTH
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import RecipeError
-from tests.support.recipes import ROOT, at_path, launch_of, problems_of, recipe_of, tiny
+from tests.support.recipes import ROOT, at_path, launch_of, problems_of, recipe_of, resource, tiny
 
 FIELDS = [(fields[0], most) for fields, most in limits.MAXIMA.items() if len(fields) == 1]
 
@@ -21,6 +24,30 @@ def test_a_number_above_its_limit_is_refused_in_words(field, most):
     assert problems_of(merge(tiny(parallelism={"pipeline": 2}), at_path(field, most + 1))) == [
         f"spec.{field}: {most + 1:,} is above Kubetron's limit of {most:,}; use at most {most:,}"
     ]
+
+
+def limits_in_the_manual():
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| ([0-9,]+) \|$", (ROOT / "docs" / "recipes.md").read_text(), re.MULTILINE
+    )
+    return {field: int(most.replace(",", "")) for field, most in rows if field in dict(FIELDS)}
+
+
+@pytest.mark.parametrize("field", dict(FIELDS))
+@pytest.mark.parametrize("factor", [10, 1000, 2**32])
+def test_however_far_above_it_a_number_is_the_error_names_the_manuals_limit(field, factor):
+    most = limits_in_the_manual()[field]
+    (problem,) = problems_of(merge(tiny(parallelism={"pipeline": 2}), at_path(field, most * factor)))
+    assert problem.endswith(f"is above Kubetron's limit of {most:,}; use at most {most:,}")
+
+
+def test_the_api_server_refuses_by_the_manuals_limits():
+    spec = schema_in(recipe_definition())["properties"]["spec"]
+    for field, most in limits_in_the_manual().items():
+        if not field.startswith("megatron."):  # whose fields the CRD does not spell out
+            assert (
+                reduce(lambda node, name: node["properties"][name], field.split("."), spec)["maximum"] == most
+            )
 
 
 def test_a_product_above_its_limit_is_refused_with_its_factors():
@@ -38,6 +65,7 @@ def test_the_manual_states_every_limit():
     counts = [f"{limits.MAX_SPEC_VALUES:,} values", f"{MAX_EXPANDED_LENGTH:,} characters"]
     depths = [f"{limits.MAX_FILE_DEPTH} levels", f"{limits.MAX_SPEC_DEPTH} levels"]
     counts.append(f"{limits.MAX_NODE_CONDITIONS} in all")
+    counts += [f"{limits.MAX_OBJECT_NODES:,} keys and values", f"{limits.MAX_FILE_OBJECTS:,} recipes"]
     assert [words for words in sizes + counts + depths if words not in page] == []
 
 
@@ -102,6 +130,41 @@ def chain(link):
 def test_a_file_that_would_fill_the_memory_or_the_stack_is_refused(text, words):
     with pytest.raises(yaml.YAMLError, match=re.escape(words)):
         yaml_io.load_all(text)
+
+
+@pytest.mark.parametrize(
+    ("head", "item", "tail"),
+    [
+        ("", "- 1\n", ""),
+        ("kind: TrainingRecipe\nspec: [", "a,", "]"),
+        ("", "key@: 1\n", ""),
+        ("", "---\n", ""),
+        ("", "---\nkind: ConfigMap\n", ""),
+        ("", "---\nkind: TrainingRecipe\n", ""),
+        ("- &a [1]\n", "- *a\n", ""),
+        ('{"kind": "TrainingRecipe", "spec": [', '"a",', "1]}"),
+        ("", "{}", ""),
+        ("", '{"kind": "TrainingRecipe"}\n', ""),
+    ],
+)
+def test_a_file_of_many_small_things_is_refused_before_it_is_built(head, item, tail, monkeypatch):
+    monkeypatch.setattr(yaml_io, "MAX_OBJECT_NODES", 1000)
+    monkeypatch.setattr(yaml_io, "MAX_FILE_OBJECTS", 100)
+    text = head + "".join(item.replace("@", str(number)) for number in range(50_000)) + tail
+    tracemalloc.start()
+    try:
+        with pytest.raises(yaml.YAMLError, match=r"holds more than (1,000 keys|100 recipes)"):
+            yaml_io.load_all(text)
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(text) + 200_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("start", ["", "---\n"], ids=["json", "yaml"])
+def test_a_list_of_the_largest_recipes_is_read(start):
+    spec = {f"k{number}": 0 for number in range(limits.MAX_SPEC_VALUES)}
+    listed = {"kind": "List", "items": 2 * [resource(spec)]}
+    assert yaml_io.load_all(start + json.dumps(listed)) == [listed]
 
 
 def test_a_large_recipe_gets_fewer_tries_at_a_remedy():

@@ -16,6 +16,7 @@ def reading(path):
 FOREIGN = [
     *(({"storage": {"path": path}}, "storage.path") for path in ("other/first", "team", "team/", "team2/a")),
     ({"storage": {"claimName": "runs", "path": ".cache/a"}}, "storage.path"),
+    ({"initFrom": {"checkpoint": "other/.cache/huggingface"}}, "initFrom.checkpoint"),
     *(
         ({"initFrom": {"checkpoint": path}}, "initFrom.checkpoint")
         for path in ("other/first", "/runs/other/first", "team/../other/first", "//runs/./other/first")
@@ -62,3 +63,9 @@ def test_a_launched_run_keeps_the_paths_that_it_had_and_gains_no_other():
     history = History(recipe_of(spec))
     assert recipe_of(spec | {"attempt": 1}, PROFILE, history=history).storage.path == "old/first"
     assert len(problems_of(spec | reading("/runs/other/a"), PROFILE, history=history)) == 1
+
+
+@pytest.mark.parametrize("profile", [{}, PROFILE])
+def test_no_run_takes_the_folder_of_the_namespaces_downloads(profile):
+    (problem,) = problems_of(tiny(storage={"path": "team/.cache/huggingface"}), profile)
+    assert problem.startswith("spec.storage.path: team/.cache holds the namespace's downloads")

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from kubetron import __version__
 from kubetron.recipe.launch import Launch
+from kubetron.recipe.pod_contract import NAMESPACE_VARIABLE
 from kubetron_trainer.launcher.agent.standby import StandbyPool
 from kubetron_trainer.launcher.config import LauncherConfig
 
@@ -40,6 +41,7 @@ def main() -> int:
         return start_launcher(replace(config, report_fd=arguments.report_fd))
     config = LauncherConfig.in_pod(launch)
     os.environ.setdefault("HF_HOME", str(config.run_dir.hf_home))  # a restart needs no hub
+    os.environ[NAMESPACE_VARIABLE] = launch.owner.namespace
     return start_launcher(config)
 
 

@@ -296,7 +296,7 @@ spec:
                 description: The devices to train on.
                 properties:
                   nodes:
-                    maximum: 100000
+                    maximum: 16384
                     minimum: 1
                     type: integer
                     description: 'Pods, each meant for a node of its own. Default: 1.'
@@ -338,22 +338,22 @@ spec:
                       retrieved text. For those two, layernorm, gelu and tied embeddings are the defaults. Default:
                       gpt.'
                   layers:
-                    maximum: 4096
+                    maximum: 1024
                     minimum: 1
                     type: integer
                     description: Transformer layers. In the `retro` family, those of the decoder.
                   hiddenSize:
-                    maximum: 2147483647
+                    maximum: 1048576
                     minimum: 1
                     type: integer
                     description: The width of the residual stream.
                   ffnHiddenSize:
-                    maximum: 2147483647
+                    maximum: 4194304
                     minimum: 1
                     type: integer
                     description: The inner width of each feed-forward block.
                   attentionHeads:
-                    maximum: 2147483647
+                    maximum: 8192
                     minimum: 1
                     type: integer
                     description: Query heads.
@@ -368,7 +368,7 @@ spec:
                     type: integer
                     description: 'The width of one head. Default: hiddenSize / attentionHeads.'
                   vocabSize:
-                    maximum: 2147483647
+                    maximum: 16777216
                     minimum: 1
                     type: integer
                     description: Tokens in the vocabulary, before any padding.
@@ -454,7 +454,7 @@ spec:
                       after launch.
                     properties:
                       experts:
-                        maximum: 2147483647
+                        maximum: 65536
                         minimum: 0
                         type: integer
                         description: 'Routed experts in each MoE layer; 0 is a dense model. Default: 0.'
@@ -540,6 +540,7 @@ spec:
                         type: number
                         description: 'An expert drops tokens beyond this multiple of an even share; 0 drops none.
                           Default: 0.0.'
+                        maximum: 65536
                       padToCapacity:
                         type: boolean
                         description: 'Whether each expert''s input is padded to that capacity, which makes its shapes
@@ -632,7 +633,7 @@ spec:
                         description: 'Tokens in a chunk. A neighbor has twice as many: a chunk, and the one that
                           followed it. Default: 64.'
                       neighbors:
-                        maximum: 2147483647
+                        maximum: 1024
                         minimum: 1
                         type: integer
                         description: 'Neighbors that each chunk reads. Default: 2.'
@@ -771,12 +772,12 @@ spec:
                     description: 'Whether tensor-parallel ranks also split the norms and dropout by token (SP).
                       Default: false.'
                   pipeline:
-                    maximum: 2147483647
+                    maximum: 128
                     minimum: 1
                     type: integer
                     description: 'Ranks that the layers are spread over (PP). Default: 1.'
                   virtualPipeline:
-                    maximum: 2147483647
+                    maximum: 32
                     minimum: 1
                     type: integer
                     description: 'Interleaved chunks of layers on each pipeline rank (VPP); 1 is off. Default: 1.'
@@ -823,17 +824,17 @@ spec:
                     description: 'In place of `steps`: passes over the training data, such as 3 or 0.5, rounded
                       up to a whole step. Raising it reopens a finished run. Default: 0.'
                   globalBatchSize:
-                    maximum: 2147483647
+                    maximum: 16777216
                     minimum: 1
                     type: integer
                     description: Sequences in one step, over all devices.
                   microBatchSize:
-                    maximum: 2147483647
+                    maximum: 65536
                     minimum: 1
                     type: integer
                     description: 'Sequences in one forward pass on one device. Default: 1.'
                   sequenceLength:
-                    maximum: 2147483647
+                    maximum: 16777216
                     minimum: 1
                     type: integer
                     description: Tokens in a sequence.

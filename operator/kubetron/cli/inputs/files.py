@@ -95,8 +95,6 @@ def read_bytes(path: str, fix: str, most: int = -1) -> bytes:
 
 def _load(source: str, path: str) -> list[Any]:
     data = read_bytes(path, "give a recipe file, or - for standard input", MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise _refusal(source, f"it is larger than {MAX_FILE_BYTES >> 20} MiB; give a file of recipes")
     try:
         return yaml_io.load_all(data)
     except yaml.YAMLError as error:
