@@ -54,14 +54,22 @@ def test_a_draft_can_give_way_to_what_another_writer_made(tmp_path):
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "theirs")
 
 
-def test_a_folder_keeps_its_name_until_its_replacement_is_synced(tmp_path, monkeypatch):
-    path, draft, aside = (tmp_path / name for name in ("made", "draft", "aside"))
-    path.mkdir()
-    make_folder(draft)
-    with monkeypatch.context() as outage:
-        outage.setattr(atomic, "sync", Mock(side_effect=OSError(errno.EIO, "I/O error")))
-        with pytest.raises(OSError, match="I/O"):
-            atomic.publish(draft, path, aside=aside)
-    assert (path.exists(), aside.exists()) == (True, False)
-    atomic.publish(draft, path, aside=aside)
-    assert ((path / "part").read_text(), list(aside.iterdir())) == ("new", [])
+def test_a_draft_takes_its_name_only_once_it_is_synced(tmp_path, monkeypatch):
+    make_folder(draft := tmp_path / "draft")
+    monkeypatch.setattr(atomic, "sync", Mock(side_effect=OSError(errno.EIO, "I/O error")))
+    with pytest.raises(OSError, match="I/O"):
+        atomic.publish(draft, tmp_path / "made")
+    assert list(tmp_path.iterdir()) == [draft]
+
+
+def test_a_file_that_is_set_aside_replaces_no_other(tmp_path):
+    for text in "abc":
+        (tmp_path / "notes").write_text(text)
+        atomic.set_aside(tmp_path / "notes", tmp_path / "kept")
+    assert [path.read_text() for path in sorted(tmp_path.glob("kept/*"))] == list("abc")
+
+
+def test_a_users_file_that_is_named_like_a_draft_stays(tmp_path):
+    (tmp_path / ".draft-of-my-paper").touch()
+    atomic.remove_drafts(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 1

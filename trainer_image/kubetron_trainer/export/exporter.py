@@ -99,7 +99,7 @@ def export_from_run(ctx: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Pa
     if plan := on_rank_0(partial(_begin_in_run, ctx, target, warn)):
         results: list[Any] = [None] * ctx.world_size
         dist.all_gather_object(results, write(plan, ctx.rank, ctx.world_size))
-        on_rank_0(partial(_publish_in_run, ctx, plan, results, target))
+        on_rank_0(partial(_publish_in_run, ctx, plan, results, target, warn))
     return target
 
 
@@ -109,18 +109,20 @@ def _begin_in_run(ctx: WorkerContext, target: Path, warn: Warn) -> ExportPlan | 
     with atomic.writing(target):
         ctx.ensure_newest()
         folder.ensure_replaceable(target, recipe, ctx.run_dir)
-        folder.remove_drafts(target, "gen-*")
+        folder.remove_drafts(target, "gen-([0-9]+|trial-[a-z0-9_]+)")
         plan = ExportPlan(recipe, ctx.run_dir, choose_checkpoint(recipe, ctx.run_dir, warn), draft)
-        if folder.read_marker(target) == folder.marker_for(plan):
+        if folder.holds(target, plan):
             return None
     return begin(plan, warn)
 
 
-def _publish_in_run(ctx: WorkerContext, plan: ExportPlan, results: list[WriterResult], target: Path) -> None:
+def _publish_in_run(
+    ctx: WorkerContext, plan: ExportPlan, results: list[WriterResult], target: Path, warn: Warn
+) -> None:
     complete(plan, results)
     with atomic.writing(target):
         ctx.ensure_newest()
-        folder.publish(plan, target)
+        folder.publish(plan, target, warn)
     print(f"exported step {plan.checkpoint.step} to {target}", flush=True)
 
 

@@ -80,9 +80,10 @@ def inherit(run_dir: RunDir, other_run: RunDir | None) -> None:
     """
     if other_run and other_run.path.resolve() == run_dir.path.resolve():
         return
-    if read_revision(run_dir):  # of a start that an edit has replaced before the first save
+    inherits = other_run and read_revision(other_run)
+    if inherits or read_revision(run_dir):  # of a start that an edit has replaced before the first save
         _remove(run_dir)
-    if other_run and read_revision(other_run):
+    if other_run and inherits:
         run_dir.origin.mkdir(exist_ok=True)
         for name in (*_copied(Repository.in_folder(other_run.origin).files), _MARKER):
             _copy(other_run.origin / name, run_dir.origin / name)
@@ -110,6 +111,14 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _remove(run_dir: RunDir) -> None:
-    if run_dir.origin.exists():
-        for name in (_MARKER, *_copied(Repository.in_folder(run_dir.origin).files)):
-            (run_dir.origin / name).unlink(missing_ok=True)
+    """Frees the names of the copies. A file that the marker does not account for may be a user's."""
+    folder, pinned = run_dir.origin, read_revision(run_dir)
+    if not folder.exists():
+        return
+    ours = {*_copied(frozenset(pinned.files)), "vocab.txt"} if pinned else set()
+    (folder / _MARKER).unlink(missing_ok=True)
+    for name in _copied(Repository.in_folder(folder).files):
+        if name in ours:
+            (folder / name).unlink()
+        else:
+            atomic.set_aside(folder / name, folder / "kept")

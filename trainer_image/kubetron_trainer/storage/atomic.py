@@ -11,6 +11,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 from uuid import uuid4
 
@@ -43,17 +44,21 @@ def drafting(path: Path, *, replace: bool = True) -> Iterator[Path]:
         _remove(draft)
 
 
-def publish(draft: Path, path: Path, *, replace: bool = True, aside: Path | None = None) -> None:
-    """Syncs a finished file, or a folder of files, and renames it to `path`.
-
-    A rename cannot replace a folder, so one that is at `path` is first renamed to `aside`.
-    """
-    _sync_all(draft)
-    if aside:
-        path.rename(aside)
+def publish(draft: Path, path: Path, *, replace: bool = True) -> None:
+    """Syncs a finished file, or a folder of files, and renames it to `path`."""
+    sync_all(draft)
     if replace or not path.exists():
         draft.replace(path)
         sync(path.parent)
+
+
+def set_aside(file: Path, folder: Path) -> Path:
+    """Moves a user's file out of the way, to a free name in `folder`, and returns where it is."""
+    folder.mkdir(parents=True, exist_ok=True)
+    numbered = (folder / f"{file.name}.{number}" for number in count(2))
+    return file.rename(
+        next(path for path in chain([folder / file.name], numbered) if not os.path.lexists(path))
+    )
 
 
 def remove_drafts(folder: Path) -> None:
@@ -70,7 +75,7 @@ def _remove(draft: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _sync_all(path: Path) -> None:
+def sync_all(path: Path) -> None:
     """Flushes a file, or a folder and the files in it."""
     if path.is_dir():
         for file in path.iterdir():
