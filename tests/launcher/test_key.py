@@ -125,6 +125,7 @@ def test_a_false_leader_starts_no_worker_and_ends_no_follower(gang):
     config = follower.config
     key = RunKey.generate(config)
     key.post(config)  # as a leader that was killed leaves it
+    (gang.folder / ".key-notes").touch()
     success = End(report=Report(identity=config.identity, outcome=Outcome.SUCCEEDED), is_stored=True)
     orders = [Start(generation=1, store_port=gang.port), success, Dismiss(reason="go", is_final=True)]
     heard = []
@@ -148,7 +149,7 @@ def test_a_false_leader_starts_no_worker_and_ends_no_follower(gang):
     asyncio.run(try_all())
     assert (heard, follower.is_alive(), list(gang.folder.glob("started-*"))) == ([], True, [])
     assert gang.finish(gang.start(0), follower) == [0, 0]
-    assert keys(gang) == []
+    assert [path.name for path in gang.folder.glob(".key-*")] == [".key-notes"]
 
 
 def test_a_handshake_that_is_relayed_to_the_true_leader_fails(gang):
@@ -203,7 +204,7 @@ def test_unproven_peers_are_bounded_in_number_bytes_and_time_and_keep_no_one_out
 
 def test_a_late_follower_hears_of_a_refusal_that_leaves_the_folder_as_it_was(gang):
     gang.folder.mkdir()
-    before = {"metrics.jsonl": b"someone's own", ".lock": b"", ".key-of-another": b"kept"}
+    before = {"metrics.jsonl": b"someone's own", ".lock": b"", f".key-{noise()}": b"another's"}
     for name, content in before.items():
         (gang.folder / name).write_bytes(content)
     leader = gang.start(0)

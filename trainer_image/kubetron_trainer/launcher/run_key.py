@@ -44,7 +44,7 @@ class RunKey:
                     raise PermissionError(f"its key {path} is not this user's alone, and is not trusted")
                 key = cls._of(config, file.read(KEY_BYTES))
         except FileNotFoundError:
-            raise FileNotFoundError(f"its key is not in {path.parent}, which all nodes must share") from None
+            raise FileNotFoundError(f"its key is not in {path.parent} yet; all nodes must share it") from None
         if key.id != key_id or len(key.secret) != KEY_BYTES:
             raise PermissionError("that leader belongs to another launch")
         return key

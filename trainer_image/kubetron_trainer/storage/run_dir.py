@@ -105,7 +105,7 @@ class RunDir:
         return self.path / f".key-{key_id}"
 
     def keys(self) -> list[Path]:
-        return list(self.path.glob(self.key("*").name))
+        return list(self.path.glob(self.key("[0-9a-f]" * 64).name))
 
     def traceback(self, generation: int) -> Path:
         return self.fence.folder_of(generation) / "traceback.txt"
