@@ -61,7 +61,13 @@ def test_a_run_resumes_as_it_did(name, caches, workspace, rounding):
     assert found["tokens"] == then["tokens"]
     assert found["metrics"] == expected_metrics(name, rounding)
     assert found["warnings"] == then["warnings"]
-    assert found["caches"] == then["caches"]
+    assert contents(found["caches"]) == contents(then["caches"])
+
+
+def contents(caches):
+    """A source that is tokenized again lies under another key, with its counts beside the same files."""
+    files = {(name.rpartition("/")[2], digest) for name, digest in caches.items()}
+    return {(name, digest) for name, digest in files if name != "source.json"}
 
 
 def test_one_bit_of_adams_state_is_noticed(workspace):

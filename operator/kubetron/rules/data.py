@@ -6,10 +6,12 @@ data, and held-out data must stay out of training.
 
 import posixpath
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 from kubetron.recipe.features import option_for_one_length
 from kubetron.recipe.problems import Problem, either
 from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE, Data, Source
+from kubetron.recipe.schema.data_paths import climbs_from_wildcard, split_named_by
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems, rule
 
@@ -163,8 +165,22 @@ def _names_that_include(source: Source, data: Data) -> Iterator[str]:
         yield path[:-4] if path.endswith((".bin", ".idx")) else path
     else:
         yield (path := posixpath.normpath(source.path))
-        while (name := posixpath.basename(path)) and not name.startswith("."):  # a folder skips hidden names
-            yield (path := posixpath.dirname(path))
+        for folder in PurePosixPath(path).parents:
+            below = PurePosixPath(path).relative_to(folder)
+            if below.parts[0].startswith("."):  # a folder passes over hidden names
+                break
+            if split_named_by(below) in (None, "train"):  # and held-out files, which the trainer checks
+                yield str(folder)
+
+
+@rule
+def globs_stay_in_their_folder(recipe: Recipe) -> Problems:
+    for name, sources in (("sources", recipe.data.sources), *recipe.data.lists.items()):
+        for index, source in enumerate(sources):
+            if climbs_from_wildcard(source.path or ""):
+                yield Problem(
+                    f"data.{name}[{index}].path", "it has .. after a wildcard", "write it without .."
+                )
 
 
 @rule

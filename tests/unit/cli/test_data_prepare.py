@@ -105,5 +105,5 @@ def test_a_mistake_is_one_line_and_exit_1(arguments, words):
 def test_an_error_names_options_and_leaves_the_users_own_words_alone(tmp_path):
     (tmp_path / "data.sources.txt").write_text("")
     assert prepare("data.sources.txt", *BYTES).stderr.endswith(
-        "data.sources.txt has no text; remove it from the inputs, or from its folder\n"
+        "data.sources.txt has no text; remove it from the inputs\n"
     )

@@ -84,7 +84,7 @@ def third_line(**changes):
         (
             "a.json",
             FORMS["original.json"].replace(b"true", b"false"),
-            "a.json, data[0], paragraphs[0], qas[1]: its answer is empty",
+            "a.json, line 1, data[0], paragraphs[0], qas[1]: its answer is empty",
         ),
         ("a.json", b"[1]", "a.json, item [0]: 1 is not an object"),
         ("a.jsonl.gz", FORMS["flat.jsonl.gz"][:-9], "cannot read"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 
-from kubetron_trainer.data import readers
+from kubetron_trainer.data.readers import records
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.retro.indexer import search
 from tests.support.vocabulary import write_wordpiece
@@ -66,7 +66,7 @@ def test_many_copies_of_one_chunk_find_each_other(search, tmp_path):
 
 
 def test_a_plain_file_is_one_document_however_many_passages_it_is_read_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "PASSAGE_CHARACTERS", 50)
+    monkeypatch.setattr(records, "PASSAGE_CHARACTERS", 50)
     (tmp_path / "long.txt").write_text("to be or not to be\n" * 100)
     (tmp_path / "short.txt").write_text("alas")
     manifest = index([tmp_path / "long.txt", tmp_path / "short.txt"], tmp_path / "out")

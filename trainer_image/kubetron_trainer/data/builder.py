@@ -20,13 +20,13 @@ from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.blend import Blend
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import TokenFile, TokenRange
-from kubetron_trainer.data.readers import list_files
 from kubetron_trainer.data.sources import (
     SourceEntry,
     SplitEntries,
     disable_hint,
     ensure_held_out,
     entries_by_split,
+    open_source,
 )
 from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.data.types import Dataset, EpochDataset, Splits
@@ -157,9 +157,9 @@ class SplitBuilder[D: EpochDataset](ABC):
         ensure_held_out(entries, self.files_of)
         return entries
 
-    def files_of(self, path: str) -> list[Path]:
+    def files_of(self, entry: SourceEntry) -> list[Path]:
         """The files that hold a source's text."""
-        return list_files(Path(path))
+        return open_source(entry).files
 
     def blend(self, split: SplitName, datasets: list[D]) -> EpochDataset:
         return Blend(datasets, self.weights(split, datasets), self.index_cache)

@@ -21,7 +21,7 @@ from kubetron_trainer.data.indexed_writer import (
     tokenize_to_indexed,
     without_extension,
 )
-from kubetron_trainer.data.readers import list_files, read_passages
+from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
@@ -32,7 +32,7 @@ def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
     prefix = Path(without_extension(settings.output))
     data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     _refuse_to_overwrite([data, index], settings)
-    sizes = [(file, file.stat().st_size) for path in inputs for file in files_of_input(path)]
+    sources = [SourceReader(path, names=COMMAND_OPTIONS) for path in inputs]
     encoder = PassageEncoder(load_tokenizer(settings.tokenizer, COMMAND_OPTIONS), settings.sentences)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
@@ -40,12 +40,8 @@ def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
         TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=prefix.parent) as drafts,
         Progress(*columns, console=Console(stderr=True)) as bar,
     ):
-        advance = partial(bar.advance, bar.add_task("tokenizing", total=sum(size for _, size in sizes)))
-        passages = (
-            each
-            for file, _ in sizes
-            for each in read_passages(file, settings.text_field, advance, COMMAND_OPTIONS)
-        )
+        advance = partial(bar.advance, bar.add_task("tokenizing", total=sum(each.size for each in sources)))
+        passages = (each for source in sources for each in source.passages(settings.text_field, advance))
         totals = tokenize_to_indexed(passages, encoder, Path(drafts, "tokens"), settings.workers)
         if not totals.tokens:
             raise bad_data("the tokenizer makes no tokens of this text; check both")
@@ -53,14 +49,14 @@ def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
         index.unlink(missing_ok=True)  # first gone and last back, so that no crash leaves a false pair
         atomic.publish(Path(drafts, "tokens.bin"), data)
         atomic.publish(Path(drafts, "tokens.idx"), index)
+    print_left_out(sources)
     return totals
 
 
-def files_of_input(path: Path) -> list[Path]:
-    """The files that an argument names, of which there must be some."""
-    if not (found := list_files(path)):
-        raise bad_data(f"the folder {path} has no files; check the path")
-    return found
+def print_left_out(sources: list[SourceReader]) -> None:
+    for source in sources:
+        for line in source.counts.left_out(source.path):
+            print(line, file=sys.stderr)
 
 
 def _refuse_to_overwrite(outputs: list[Path], settings: DataPrepareRequest) -> None:

@@ -6,7 +6,7 @@ Both divide a file between the splits by tokens, and leave the making of samples
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -17,8 +17,8 @@ from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder, TokenDatasetFactory
 from kubetron_trainer.data.indexed import TokenFile, TokenRange, open_token_file, prefix_of
 from kubetron_trainer.data.indexed_writer import PassageEncoder, tokenize_to_indexed
-from kubetron_trainer.data.readers import Passage, read_passages
-from kubetron_trainer.data.sources import SourceEntry, stamped_files, too_little_text
+from kubetron_trainer.data.readers import Passage, SourceCounts, SourceReader
+from kubetron_trainer.data.sources import SourceEntry, left_out_of, open_source, too_little_text
 from kubetron_trainer.data.tokenizer import TextTokenizer, local_tokenizer_for, tokenizer_for
 from kubetron_trainer.data.types import EpochDataset, dataset_options
 from kubetron_trainer.storage import atomic
@@ -66,8 +66,8 @@ class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
 class IndexedSplitBuilder(_TokenSplitBuilder):
     """Reads `format: indexed`: .bin and .idx pairs, where they lie."""
 
-    def files_of(self, path: str) -> list[Path]:
-        return [Path(f"{prefix_of(path)}.bin")]
+    def files_of(self, entry: SourceEntry) -> list[Path]:
+        return [Path(f"{prefix_of(str(entry.source.path))}.bin")]
 
     def vocabulary(self) -> str:
         return ""
@@ -83,7 +83,7 @@ class IndexedSplitBuilder(_TokenSplitBuilder):
 
 
 class TextSplitBuilder(_TokenSplitBuilder):
-    """Reads `format: text`: plain text and JSON Lines."""
+    """Reads `format: text`: documents in any format that `readers` knows."""
 
     def vocabulary(self) -> str:
         assert self._factory.tokenizer
@@ -95,41 +95,57 @@ class TextSplitBuilder(_TokenSplitBuilder):
     def _open(self, entries: list[SourceEntry]) -> list[TokenFile]:
         assert self._factory.tokenizer
         encoder = PassageEncoder(self._factory.tokenizer, sentences=self._factory.reads_sentences)
-        return tokenize_sources(entries, encoder, self.recipe.data.text_field, self.cache)
+        found = tokenize_sources(entries, encoder, self.recipe.data.text_field, self.cache)
+        self.counts = {entry.source.path: counts for entry, (_, counts) in zip(entries, found, strict=True)}
+        return [file for file, _ in found]
+
+    def warnings(self, datasets: dict[SplitName, list[EpochDataset]]) -> Iterator[str]:
+        yield from left_out_of(self.counts)
+        yield from super().warnings(datasets)
 
 
 def tokenize_sources(
     entries: list[SourceEntry], encoder: PassageEncoder, text_field: str, cache: Path
-) -> list[TokenFile]:
+) -> list[tuple[TokenFile, SourceCounts]]:
     """The indexed files of each source of text, which are made if `cache` does not have them."""
-    # All are opened first, so that a misspelled last path is not found after hours of tokenizing.
-    opened = [_open_text(entry, text_field) for entry in entries]
-    settings = [FORMAT_VERSION, *encoder.identity()]
+    # All are listed first, so that a misspelled last path is not found after hours of tokenizing.
+    readers = [open_source(entry) if entry.source.path else _PydocReader() for entry in entries]
+    settings = [FORMAT_VERSION, *encoder.identity(), text_field]
     found = []
     with atomic.writing(cache):
-        for entry, (description, passages) in zip(entries, opened, strict=True):
-            folder = cache / sha256(json.dumps([*settings, description]).encode()).hexdigest()[:24]
+        for entry, reader in zip(entries, readers, strict=True):
+            folder = cache / sha256(json.dumps([*settings, reader.identity]).encode()).hexdigest()[:24]
             if not folder.exists():
-                _write(passages, encoder, folder)
+                _write(reader, text_field, encoder, folder)
+            reader.recall_counts(folder)
             file = open_token_file(str(folder / "tokens"), entry.field, encoder.tokenizer.size)
-            found.append(replace(file, digest=(folder / "tokens.sha256").read_text(encoding="ascii")[:16]))
+            digest = (folder / "tokens.sha256").read_text(encoding="ascii")[:16]
+            found.append((replace(file, digest=digest), reader.counts))
     return found
 
 
-def _open_text(entry: SourceEntry, text_field: str) -> tuple[object, Iterable[Passage]]:
-    """What tells this text from any other, and the text, not yet read."""
-    if entry.source.path is None:
+class _PydocReader(SourceReader):
+    """`sample: pydoc`: Python's language reference, with a document for each topic."""
+
+    def __init__(self) -> None:
         from pydoc_data.topics import topics
 
-        passages = [Passage(topics[name]) for name in sorted(topics)]
-        return passages, passages
-    found, stamps = stamped_files(entry)
-    return (text_field, stamps), (passage for file in found for passage in read_passages(file, text_field))
+        self._passages = [Passage(topics[name]) for name in sorted(topics)]
+        self.counts = SourceCounts(files=0, passed_over={}, records=len(topics))
+
+    @property
+    def identity(self) -> object:
+        return self._passages
+
+    def passages(self, text_field: str, advance: object = None) -> Iterator[Passage]:
+        return iter(self._passages)
 
 
-def _write(passages: Iterable[Passage], encoder: PassageEncoder, folder: Path) -> None:
+def _write(reader: SourceReader, text_field: str, encoder: PassageEncoder, folder: Path) -> None:
     with atomic.drafting(folder) as draft:
         draft.mkdir(parents=True)
+        passages = reader.passages(text_field)
         tokenize_to_indexed(passages, encoder, draft / "tokens")  # in one process, with a thread on each core
+        reader.counts.save(draft)
         with (draft / "tokens.bin").open("rb") as written:
             (draft / "tokens.sha256").write_text(file_digest(written, sha256).hexdigest(), encoding="ascii")

@@ -6,13 +6,13 @@ They come from a recipe's lists, or from a blend file in either of Megatron's fo
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from kubetron.recipe.schema.data import SPLITS, Data, Source, SplitName
 from kubetron_trainer.data.errors import bad_data
-from kubetron_trainer.data.readers import list_files
+from kubetron_trainer.data.readers import SourceCounts, SourceReader
 from kubetron_trainer.errors import TrainingError
 
 JSON_KEYS: dict[str, SplitName] = {
@@ -22,6 +22,7 @@ JSON_KEYS: dict[str, SplitName] = {
     "test": "test",
 }
 EVALUATION_FIELDS = {"validation": "evaluation.everySteps", "test": "evaluation.testBatches"}
+REPORTED_SOURCES = 8
 WEIGHT_ADVICE = "write a weight before every path, or before none"
 
 
@@ -33,6 +34,8 @@ class SourceEntry(NamedTuple):
     source: Source
     shares: tuple[float, float] = (0, 1)
     """Where this split's part of it starts and ends."""
+    held_out: bool = False
+    """Whether it is listed for validation or test, and so is never trained on."""
 
     @property
     def is_whole(self) -> bool:
@@ -45,9 +48,9 @@ type SplitEntries = dict[SplitName, list[SourceEntry]]
 
 def entries_by_split(data: Data) -> SplitEntries:
     if data.train:
-        return {name: _listed(name, sources) for name, sources in data.lists.items()}
+        return _mark_held_out({name: _listed(name, sources) for name, sources in data.lists.items()})
     if data.blend_file and data.has_json_blend:
-        return _from_json(Path(data.blend_file))
+        return _mark_held_out(_from_json(Path(data.blend_file)))
     entries = _from_text(Path(data.blend_file)) if data.blend_file else _listed("sources", data.sources)
     cuts = [sum(data.split[:index]) / sum(data.split) for index in range(len(SPLITS) + 1)]
     return {
@@ -56,35 +59,48 @@ def entries_by_split(data: Data) -> SplitEntries:
     }
 
 
-def stamped_files(entry: SourceEntry) -> tuple[list[Path], list[tuple[str, int, int]]]:
-    """A source's files, and the name, size and time of each, which tell it from others without a read."""
+def open_source(entry: SourceEntry) -> SourceReader:
+    """Lists a source's files, and reads none."""
     try:
-        found = {file: file.stat() for file in list_files(Path(entry.source.path or ""))}
+        return SourceReader(Path(entry.source.path or ""), entry.held_out)
     except OSError as error:
         raise bad_data(
             f"{entry.field}: cannot read {error.filename} ({error.strerror}); "
             "check the path, that `volumes` mounts it, and data.format"
         ) from error
-    if not found:
-        raise bad_data(f"{entry.field}: the folder {entry.source.path} has no files; check the path")
-    return list(found), [(str(file), status.st_size, status.st_mtime_ns) for file, status in found.items()]
+    except TrainingError as error:
+        raise bad_data(f"{entry.field}: {error}") from None
 
 
-def ensure_held_out(entries: SplitEntries, files_of: Callable[[str], list[Path]]) -> None:
+def stamped_files(entry: SourceEntry) -> tuple[list[Path], list[tuple[str, int, int]]]:
+    """A source's files, and the name, size and time of each."""
+    reader = open_source(entry)
+    return reader.files, reader.stamps
+
+
+def left_out_of(counts: dict[str | None, SourceCounts]) -> Iterator[str]:
+    """Warnings of what the reader left out, by each source's path. A blend may have thousands of sources."""
+    lines = [found for path, each in counts.items() if (found := [*each.left_out(path)])]
+    for found in lines[:REPORTED_SOURCES]:
+        yield from found
+    if more := len(lines[REPORTED_SOURCES:]):
+        yield f"{more:,} more sources had files or records passed over; see data/*/source.json in the run"
+
+
+def ensure_held_out(entries: SplitEntries, files_of: Callable[[SourceEntry], list[Path]]) -> None:
     """Refuses a file that is both trained on and evaluated on. Unlike the recipe's rule, it follows links."""
     held_out = [(name, entry) for name, listed in entries.items() if name != "train" for entry in listed]
     if not held_out:
         return
-    paths = {entry.source.path for listed in entries.values() for entry in listed}
-    files = {path: _real_files(path, files_of) for path in paths}
-    trained = {file: entry for entry in entries["train"] for file in files[entry.source.path]}
+    files = {entry: _real_files(entry, files_of) for listed in entries.values() for entry in listed}
+    trained = {file: entry for entry in entries["train"] for file in files[entry]}
     for name, entry in held_out:
-        own = files[entry.source.path]
+        own = files[entry]
         shared = {trained[file].source.path: file for file in own if file in trained}  # one for each source
         for file in shared.values():
             other = trained[file]
             # data.split cuts the same files at the same place, but not a folder and a file in it.
-            if other.shares[1] > entry.shares[0] or files[other.source.path] != own:
+            if other.shares[1] > entry.shares[0] or files[other] != own:
                 raise bad_data(
                     f"{entry.field}: {file} is {name} data, and {other.field} trains on it, "
                     f"so the {name} loss would be too low; keep it in only one of them"
@@ -104,13 +120,20 @@ def disable_hint(split: SplitName) -> str:
     return f", or set {EVALUATION_FIELDS[split]}: 0" if split in EVALUATION_FIELDS else ""
 
 
-def _real_files(path: str | None, files_of: Callable[[str], list[Path]]) -> list[Path]:
-    if path is None:
+def _real_files(entry: SourceEntry, files_of: Callable[[SourceEntry], list[Path]]) -> list[Path]:
+    if entry.source.path is None:
         return []
     try:
-        return [file.resolve(strict=True) for file in files_of(path)]
+        return [file.resolve(strict=True) for file in files_of(entry)]
     except (OSError, RuntimeError):  # reading it will say what is wrong
         return []
+
+
+def _mark_held_out(entries: SplitEntries) -> SplitEntries:
+    return {
+        name: [entry._replace(held_out=name != "train") for entry in listed]
+        for name, listed in entries.items()
+    }
 
 
 def _listed(name: str, sources: list[Source]) -> list[SourceEntry]:

@@ -58,6 +58,7 @@ CASES = [
         "spec.megatron.dataset.masking_probability: 15",
     ),
     (tiny(data={"sources": [{"path": "/a"}]}), "spec.data.format: mock would ignore data.sources"),
+    (text(sources=[{"path": "/a/**/../b"}]), "spec.data.sources[0].path: it has .. after a wildcard"),
     (text(sources=[]), "spec.data.sources: format text has nothing to read"),
     (text(sources=[{}]), "spec.data.sources[0]: it needs either path or sample"),
     (text(sources=[{"path": "/a", "weight": 1}, {"path": "/b"}]), "spec.data.sources[1].weight: "),

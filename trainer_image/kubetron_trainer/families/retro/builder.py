@@ -25,6 +25,7 @@ from kubetron_trainer.data.tokenizer import tokenizer_for
 from kubetron_trainer.families.retro.dataset import RetroDataset
 from kubetron_trainer.families.retro.index import (
     MANIFEST,
+    TOKENS,
     IndexManifest,
     RetroCorpus,
     open_index,
@@ -46,9 +47,9 @@ class RetroSplitBuilder(SplitBuilder[RetroDataset]):
         self._vocabulary = _shared_vocabulary(self._sources.values(), self.recipe)
         self._first_held_out = _first_held_out_chunks(self.recipe, self._sources.values())
 
-    def files_of(self, path: str) -> list[Path]:
-        is_index = Path(path, MANIFEST).exists()
-        return super().files_of(path) if is_index else [Path(f"{prefix_of(path)}.bin")]
+    def files_of(self, entry: SourceEntry) -> list[Path]:
+        path = str(entry.source.path)
+        return [Path(path, TOKENS) if Path(path, MANIFEST).exists() else Path(f"{prefix_of(path)}.bin")]
 
     def dataset(self, split: SplitName, entry: SourceEntry, seed: int) -> RetroDataset:
         corpus, model = self._sources[entry.source].corpus, self.recipe.model

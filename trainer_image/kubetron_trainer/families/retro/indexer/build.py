@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from kubetron.recipe.tool_requests import EXACT_CHUNKS, RetroIndexRequest
 from kubetron_trainer.data.errors import COMMAND_OPTIONS, bad_data
 from kubetron_trainer.data.indexed_writer import PassageEncoder, in_batches, token_type
-from kubetron_trainer.data.prepare import files_of_input
-from kubetron_trainer.data.readers import read_passages
+from kubetron_trainer.data.prepare import print_left_out
+from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.tokenizer import TextTokenizer, load_tokenizer
 from kubetron_trainer.families.retro.index import (
     MANIFEST,
@@ -59,11 +59,11 @@ def build_index(
 ) -> IndexManifest:
     """Builds the index of the inputs, or finishes one that was begun."""
     output = Path(settings.output)
-    sizes, tokenizer = _input_files(inputs, output), load_tokenizer(settings.tokenizer, COMMAND_OPTIONS)
+    sources, tokenizer = _open_inputs(inputs, output), load_tokenizer(settings.tokenizer, COMMAND_OPTIONS)
     with lock_workspace(output) as workspace:
         encoder = load_encoder(settings)
         origin = IndexOrigin(
-            text_digest=_text_digest(sizes),
+            text_digest=_text_digest(sources),
             vocabulary=tokenizer.vocabulary(),
             lowercase=getattr(tokenizer.backend and tokenizer.backend.normalizer, "lowercase", None),
             encoder_digest=encoder.digest,
@@ -71,20 +71,20 @@ def build_index(
         )
         if finished := workspace.begin(origin, settings.probes, settings.overwrite):
             return finished
-        manifest = _run_stages(sizes, tokenizer, encoder, settings, origin, workspace)
+        manifest = _run_stages(sources, tokenizer, encoder, settings, origin, workspace)
         atomic.write_atomically(workspace.work / MANIFEST, manifest.model_dump_json())
         return workspace.publish()
 
 
 def _run_stages(
-    sizes: dict[Path, int],
+    sources: list[SourceReader],
     tokenizer: TextTokenizer,
     encoder: SentenceEncoder,
     settings: RetroIndexRequest,
     origin: IndexOrigin,
     workspace: IndexWorkspace,
 ) -> IndexManifest:
-    contents = _tokenize(sizes, tokenizer, settings, workspace.work)
+    contents = _tokenize(sources, tokenizer, settings, workspace.work)
     embedded = _embed(open_chunks(workspace.work, contents), tokenizer, encoder, settings, workspace.work)
     search, measured = _search_for(embedded, settings, workspace.work)
     probes = None if measured is None else settings.probes
@@ -152,52 +152,51 @@ def _search_for(
     return search, measured
 
 
-def _input_files(inputs: list[Path], output: Path) -> dict[Path, int]:
-    """The files with their sizes. One that is named twice would retrieve itself, as another document."""
+def _open_inputs(inputs: list[Path], output: Path) -> list[SourceReader]:
+    """Lists the inputs. A file that is named twice would retrieve itself, as another document."""
     found: dict[Path, Path] = {}
+    sources = []
     for path in inputs:
         if output.resolve().is_relative_to(path.resolve()):
             raise bad_data(f"--output {output} lies in the input {path}; choose a folder outside it")
-        for file in files_of_input(path):
+        sources.append(SourceReader(path, names=COMMAND_OPTIONS))
+        for file in sources[-1].files:
             if (real := file.resolve(strict=True)) in found:
                 raise bad_data(f"{file} is among the inputs twice (also as {found[real]}); name it once")
             if not file.is_file():
                 raise bad_data(f"{file} is not a regular file, so it cannot be read again; save it as one")
             found[real] = file
-    return {file: file.stat().st_size for file in found.values()}
+    return sources
 
 
-def _text_digest(sizes: dict[Path, int]) -> str:
+def _text_digest(sources: list[SourceReader]) -> str:
     """A digest of the content alone, so that work goes on after the files were copied to another machine."""
     digest = sha256()
-    with show_progress("reading", sum(sizes.values())) as advance:
-        for file, size in sizes.items():
+    with show_progress("reading", sum(each.size for each in sources)) as advance:
+        for file in (file for source in sources for file in source.files):
             with file.open("rb") as stream:
                 digest.update(file_digest(stream, sha256).digest())
-            advance(size)
+            advance(file.stat().st_size)
     return digest.hexdigest()
 
 
 def _tokenize(
-    sizes: dict[Path, int], tokenizer: TextTokenizer, settings: RetroIndexRequest, work: Path
+    sources: list[SourceReader], tokenizer: TextTokenizer, settings: RetroIndexRequest, work: Path
 ) -> IndexContents:
     marker = work / "contents.json"
     if not marker.exists():
-        passages = _tokenized_passages(sizes, tokenizer, settings)
+        passages = _tokenized_passages(sources, tokenizer, settings)
         contents = write_chunks(passages, work, token_type(tokenizer), settings.chunk_size)
         atomic.write_atomically(marker, contents.model_dump_json())
+        print_left_out(sources)
     return IndexContents.model_validate_json(marker.read_bytes())
 
 
 def _tokenized_passages(
-    sizes: dict[Path, int], tokenizer: TextTokenizer, settings: RetroIndexRequest
+    sources: list[SourceReader], tokenizer: TextTokenizer, settings: RetroIndexRequest
 ) -> Iterator[TokenizedPassage]:
-    with show_progress("tokenizing", sum(sizes.values())) as advance:
-        passages = (
-            each
-            for file in sizes
-            for each in read_passages(file, settings.text_field, advance, COMMAND_OPTIONS)
-        )
+    with show_progress("tokenizing", sum(each.size for each in sources)) as advance:
+        passages = (each for source in sources for each in source.passages(settings.text_field, advance))
         encoder = PassageEncoder(tokenizer, sentences=False)
         for batch in in_batches(passages):
             for passage, ids in zip(batch.passages, encoder.by_passage(batch), strict=True):

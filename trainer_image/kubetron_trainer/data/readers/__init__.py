@@ -1,0 +1,17 @@
+"""The one reader of text, chat and SQuAD data: from a file, a folder or a glob to passages or records.
+
+`listing` chooses a source's files, `streams` decompresses and decodes them, `formats` parses them, and
+`source` joins the three. Everything streams, so memory grows with the longest record and not with a file.
+"""
+
+from kubetron_trainer.data.readers.records import UNDECODED, DataRecord, Passage
+from kubetron_trainer.data.readers.source import SourceCounts, SourceReader, read_records
+
+__all__ = [
+    "UNDECODED",
+    "DataRecord",
+    "Passage",
+    "SourceCounts",
+    "SourceReader",
+    "read_records",
+]

@@ -1,0 +1,167 @@
+"""Chooses a source's files. A file that is named is read. A folder or a glob gives those that are data.
+
+A downloaded data set also holds its card, its licence, the markers and metadata of the tools that wrote it,
+and its held-out splits. Those are told by their names, and each one that is passed over is reported.
+"""
+
+import errno
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from kubetron.recipe.schema.data_paths import WILDCARD, climbs_from_wildcard, split_named_by
+from kubetron_trainer.data.errors import bad_data
+
+FORMATS_BY_SUFFIX = {
+    **dict.fromkeys(("json", "jsonl", "jsonlines", "ndjson", "jl"), "json"),
+    **dict.fromkeys(("csv", "tsv"), "csv"),
+    **dict.fromkeys(("parquet", "pq", "arrow", "feather"), "table"),
+    "txt": "text",
+}
+HIDDEN, CARD, METADATA, EMPTY = "hidden", "a card or licence", "metadata", "empty"
+HELD_OUT, BESIDE_DATA = "validation or test data", "not a data file"
+EXTRAS = {
+    HIDDEN: r"\..*|__MACOSX|__pycache__|lost\+found|Thumbs\.db|desktop\.ini|~\$.*",
+    CARD: (
+        r"(README|LICEN[CS]ES?|COPYING|NOTICE|CITATION|CHANGELOG|DATASHEET|DATA(SET)?[-_]?CARD)"
+        r"(?-i:[-_.][A-Z0-9][A-Z0-9._-]*|[-_.][a-z]{2})?(\.(md|txt|rst|html|pdf|cff|bib))?"
+    ),
+    METADATA: (
+        r"dataset[-_](infos?|dict|metadata)\.json|(state|croissant|manifest|metadata)\.json|cache-\w+\.arrow"
+        r"|_(common_)?metadata|_spark_metadata|(MD5|SHA\d*|CHECK)SUMS?(\.txt)?|.*\.(crc|md5|sha\d+)"
+    ),
+    "a log": r".*\.log(\.\d+)?|nohup\.out|slurm-\d+\.out|wget-log(\.\d+)?|logs?\.txt",
+    "a marker": r"_(SUCCESS|DONE|(started|committed)_.*)|(?-i:SUCCESS|DONE)|.*\.(lock|done|completed?)",
+    "unfinished": r"_temporary|.*\.(incomplete|crdownload|part|aria2|tmp)",
+}
+_EXTRA = re.compile("|".join(f"(?P<_{at}>{names})" for at, names in enumerate(EXTRAS.values())), re.I | re.S)
+# Text like any other in a folder of documents, but not in a data set of records with a card or metadata.
+_BESIDE_DATA = re.compile(r"\.(md|rst|py|sh|ipynb|ya?ml|toml|cfg|html|bib|pdf|png|jpe?g|gif|svg|webp)", re.I)
+
+
+class SourceFiles(NamedTuple):
+    """A source's files in the order of their names, and why each other one was passed over."""
+
+    files: list[Path]
+    passed_over: dict[str, str]
+
+
+def format_by_name(file: PurePath) -> str | None:
+    """What the last known suffix says, as in a.json.gz or a.jsonl.00."""
+    known = (FORMATS_BY_SUFFIX.get(suffix) for suffix in reversed(file.name.lower().split(".")[1:]))
+    return next(filter(None, known), None)
+
+
+def list_source(path: Path, held_out: bool = False) -> SourceFiles:
+    """Lists a file, a folder or a glob. Only a `held_out` source keeps its validation and test files."""
+    folder, pattern = _folder_and_pattern(path)
+    if not pattern and not path.is_dir():
+        return SourceFiles([path], {})
+    reasons = dict(_matches(folder, pattern) if pattern else _walk(folder, PurePath()))
+    if pattern and all(reasons.values()):  # such as *.log: it can mean nothing else
+        reasons = {name: None if (folder / name).is_file() else why for name, why in reasons.items()}
+    names = [name for name, why in reasons.items() if not why]
+    if {CARD, METADATA} & {*reasons.values()} and any(map(_has_records, names)):
+        reasons |= {name: BESIDE_DATA for name in names if _BESIDE_DATA.fullmatch(name.suffix)}
+    reasons |= {name: EMPTY for name in names if not reasons[name] and _is_empty(folder / name)}
+    splits = _splits_of([name for name in names if not reasons[name]])
+    others = [name for name, split in splits.items() if split != "train"]
+    if held_out and others and len(others) < len(splits):
+        raise bad_data(
+            f"{path} is to be evaluated on, and holds training files beside {others[0]}; "
+            "name only the files of that split, as with a glob"
+        )
+    if not held_out and split_named_by(PurePath(pattern)) in (None, "train"):
+        reasons |= dict.fromkeys(others, HELD_OUT)
+    passed_over = {str(name): why for name, why in reasons.items() if why}
+    if not (files := [folder / name for name, why in reasons.items() if not why]):
+        if passed_over:
+            raise bad_data(f"{path} has only {summarize(passed_over)}; to read such a file, name it itself")
+        raise bad_data(f"{'no file matches' if pattern else 'there is no file in'} {path}; check the path")
+    return SourceFiles(files, passed_over)
+
+
+def summarize(passed_over: dict[str, str]) -> str:
+    """Names the first few files for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for name, why in passed_over.items():
+        by_reason.setdefault(why, []).append(name)
+    return ", ".join(
+        f"{', '.join(names[:3])}{f' and {len(names) - 3:,} more' if names[3:] else ''} ({why})"
+        for why, names in by_reason.items()
+    )
+
+
+def _folder_and_pattern(path: Path) -> tuple[Path, str]:
+    """What exists under its very name is no pattern, whatever its characters."""
+    folder = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not WILDCARD.search(pattern := str(path.relative_to(folder))):
+        return path, ""
+    if climbs_from_wildcard(pattern):
+        raise bad_data(f"{path} has .. after a wildcard; write the path without it")
+    return folder, pattern
+
+
+def _matches(folder: Path, pattern: str) -> Iterator[tuple[PurePath, str | None]]:
+    found = {*map(PurePath, glob.iglob(pattern, root_dir=folder, recursive=True))}  # noqa: PTH207
+    for name in sorted(found):
+        if found.isdisjoint(name.parents):
+            extra = next((each for each in reversed(name.parents) if _is_unasked(each.name, pattern)), name)
+            yield from _visit(folder, extra)
+
+
+def _is_unasked(name: str, pattern: str) -> bool:
+    """Whether a folder is one that a listing passes over, and only a wildcard led into it."""
+    return name not in pattern.split("/") and _why_extra(name, is_folder=True) is not None
+
+
+def _walk(root: Path, below: PurePath) -> Iterator[tuple[PurePath, str | None]]:
+    folder = root / below
+    names = sorted(os.listdir(folder))  # noqa: PTH208
+    if {"blobs", "snapshots"} <= {*names}:
+        raise bad_data(f"{folder} is the hub's cache, which has each file twice; name a folder in snapshots/")
+    if "_delta_log" in names:
+        raise bad_data(f"{folder} is a Delta table, whose files include deleted rows; export it as Parquet")
+    if any(folder.samefile(root / parent) for parent in below.parents):
+        raise OSError(errno.ELOOP, "it is a link to a folder that holds it", str(folder))
+    for name in names:
+        yield from _visit(root, below / name)
+
+
+def _visit(root: Path, name: PurePath) -> Iterator[tuple[PurePath, str | None]]:
+    is_folder = os.path.isdir(root / name)  # noqa: PTH112
+    if (why := _why_extra(name.name, is_folder)) or not is_folder:
+        yield name, why
+    else:
+        yield from _walk(root, name)
+
+
+def _why_extra(name: str, is_folder: bool) -> str | None:
+    if (found := _EXTRA.fullmatch(name)) is None or (
+        is_folder and name[0] not in "._" and name != "lost+found"
+    ):
+        return None
+    why = [*EXTRAS][int(str(found.lastgroup)[1:])]
+    return None if why == CARD and _has_records(PurePath(name)) else why
+
+
+def _has_records(name: PurePath) -> bool:
+    return format_by_name(name) not in (None, "text")
+
+
+def _is_empty(file: Path) -> bool:
+    return not file.stat().st_size and file.is_file()
+
+
+def _splits_of(names: list[PurePath]) -> dict[PurePath, str]:
+    """The split that each name has in it, if any.
+
+    Among documents, test-pilots.txt is a title. It names a split only where another file names `train`.
+    """
+    named = {name: split for name in names if (split := split_named_by(name))}
+    if "train" in named.values():
+        return named
+    return {name: split for name, split in named.items() if _has_records(name) or split_named_by(name, True)}

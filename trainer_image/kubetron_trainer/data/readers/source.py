@@ -1,0 +1,192 @@
+"""Reads a source's files, each by its format, as passages or as records, and counts what it finds."""
+
+import io
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Self
+
+from kubetron_trainer.data.errors import RECIPE_FIELDS, SettingNames, bad_data
+from kubetron_trainer.data.readers import formats
+from kubetron_trainer.data.readers.listing import format_by_name, list_source, summarize
+from kubetron_trainer.data.readers.records import (
+    LONGEST_TEXT,
+    UNDECODED,
+    DataRecord,
+    Passage,
+    excerpt,
+    in_passages,
+    lacks,
+)
+from kubetron_trainer.data.readers.streams import Advance, decoded, open_content
+
+READER_VERSION = 1  # part of each cache's key: raise it when the same files would be read otherwise
+COUNTS_FILE = "source.json"
+LONGEST_SFT_RECORD = 1 << 29  # SQuAD's own form is one object for a whole data set
+
+
+@dataclass
+class SourceCounts:
+    """What a source held. It is stored beside the source's tokens."""
+
+    files: int
+    passed_over: dict[str, str]
+    """The reason for each file or folder that was not read, by its name within the source."""
+    records: int = 0
+    """Objects, rows and plain files, with the empty ones."""
+    empty: int = 0
+    """Records that were left out because their text is empty or null."""
+
+    def save(self, folder: Path) -> None:
+        (folder / COUNTS_FILE).write_text(json.dumps(asdict(self)), encoding="ascii")
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(**json.loads((folder / COUNTS_FILE).read_bytes()))
+
+    def left_out(self, source: object) -> Iterator[str]:
+        """A line for each kind of thing that was not read."""
+        if self.passed_over:
+            yield f"{source}: passed over {summarize(self.passed_over)}; to read such a file, name it itself"
+        if self.empty:
+            share = f"{self.empty:,} of {self.records:,} records"
+            yield f"{source}: passed over {share}, whose text is empty or null"
+
+
+class SourceReader:
+    """A file, a folder or a glob. It is listed at once, and `counts` grows as it is read."""
+
+    def __init__(self, path: Path, held_out: bool = False, names: SettingNames = RECIPE_FIELDS) -> None:
+        self.path, self._names = path, names
+        self.files, passed_over = list_source(path, held_out)
+        self.counts = SourceCounts(len(self.files), passed_over)
+        found = [(file, file.stat()) for file in self.files]
+        self.stamps = [(str(file), status.st_size, status.st_mtime_ns) for file, status in found]
+        """The name, size and time of each file, which tell it from others without a read."""
+
+    @property
+    def size(self) -> int:
+        return sum(size for _, size, _ in self.stamps)
+
+    @property
+    def identity(self) -> object:
+        """What a cache of this source is named by."""
+        return READER_VERSION, self.stamps
+
+    def recall_counts(self, folder: Path) -> None:
+        """Takes the records' counts from a cache. What is passed over may have changed since it was made."""
+        stored = SourceCounts.load(folder)
+        self.counts.records, self.counts.empty = stored.records, stored.empty
+
+    def passages(self, text_field: str, advance: Advance = lambda count: None) -> Iterator[Passage]:
+        """The text of each document: a record's `text_field`, or a whole plain file."""
+        has_text = False
+        for file in self.files:
+            with open_content(file, advance) as content:
+                for passage in self._passages_in(content, file, text_field):
+                    has_text = has_text or not passage.text.isspace()
+                    yield passage
+        if not has_text:
+            raise bad_data(f"{self.path} has no text; remove it from {self._names.sources}")
+
+    def records(self, advance: Advance = lambda count: None) -> Iterator[DataRecord]:
+        """The records, whole. Those of a table have no key for a null or an empty cell."""
+        for file in self.files:
+            with open_content(file, advance) as content:
+                for record in _records_in(content, file):
+                    self.counts.records += 1
+                    if record.fields:
+                        yield record
+                    else:
+                        self.counts.empty += 1
+
+    def _passages_in(self, content: io.BufferedReader, file: Path, field: str) -> Iterator[Passage]:
+        if _is_table(content, file):
+            return self._texts_of(formats.table_records(content, file, field), field)
+        chunks = decoded(content, file)
+        start = next(chunks)
+        kind = format_by_name(file)
+        match kind if kind in ("json", "csv") else _format_by_content(start, field):
+            case "json":
+                parser = formats.JsonParser(chain([start], chunks), file, formats.LONGEST_RECORD)
+                return self._texts_of(iter(parser), field)
+            case "csv":
+                return self._texts_of(formats.csv_records(start, chunks, file, field), field)
+        self.counts.records += 1
+        passages = in_passages(chain([start], chunks))
+        first = [*islice(passages, 1)]
+        self.counts.empty += not first
+        return chain(first, passages)
+
+    def _texts_of(self, records: Iterator[DataRecord], field: str) -> Iterator[Passage]:
+        for record in records:
+            self.counts.records += 1
+            if not (text := self._text_of(record, field)):
+                self.counts.empty += 1
+            elif len(text) <= LONGEST_TEXT:
+                yield Passage(text)
+            elif len(text) <= formats.LONGEST_RECORD:
+                yield from in_passages([text])
+            else:
+                raise formats.too_long(record.place, formats.LONGEST_RECORD)
+
+    def _text_of(self, record: DataRecord, field: str) -> str:
+        if field not in record.fields:
+            raise record.error(lacks(field, record.fields), f"set {self._names.text_field}")
+        text = record.fields[field]
+        if isinstance(text, str):
+            if not text.isascii() and UNDECODED.search(text):
+                raise record.error(f"{field!r} holds half of a surrogate pair")
+            return text
+        if text is None or (isinstance(text, float) and math.isnan(text)):  # NaN is pandas' null
+            return ""
+        fix = f"repair the record, or set {self._names.text_field}"
+        raise record.error(f"{field!r} is {excerpt(text)}, not a string", fix)
+
+
+def read_records(file: Path) -> Iterator[DataRecord]:
+    return SourceReader(file).records()
+
+
+def _records_in(content: io.BufferedReader, file: Path) -> Iterator[DataRecord]:
+    if _is_table(content, file):
+        for place, fields in formats.table_records(content, file, None):
+            yield DataRecord(place, formats.without_nulls(fields))
+        return
+    chunks = decoded(content, file)
+    start = next(chunks)
+    if format_by_name(file) == "csv":
+        for place, cells in formats.csv_records(start, chunks, file, None):
+            yield DataRecord(place, {name: cell for name, cell in cells.items() if cell})
+    else:
+        yield from formats.JsonParser(chain([start], chunks), file, LONGEST_SFT_RECORD)
+
+
+def _is_table(content: io.BufferedReader, file: Path) -> bool:
+    magics = formats.PARQUET, formats.ARROW_FILE, formats.ARROW_STREAM
+    return content.peek().startswith(magics) or file.suffix.lower() in (".parquet", ".arrow")
+
+
+def _format_by_content(start: str, field: str) -> str:
+    """Tells records from plain text by their start. Shards have names such as part-00000."""
+    first, _, rest = (start := start.lstrip()).partition("\n")
+    if first.startswith("{"):
+        keys, is_long = _keys_in(first), len(first) == len(start) > 1 << 16
+        has_records = keys and (field in keys or _keys_in(rest.lstrip().partition("\n")[0]))
+        return "json" if has_records or (is_long and re.match(r'\{\s*"', first)) else "text"
+    if re.match(r'\[\s*\{\s*"', start) and re.search(rf'"{re.escape(field)}"\s*:', start):
+        return "json"
+    delimiter = formats.delimiter_in(first, field)
+    return "csv" if delimiter and {field, f'"{field}"'} & {*first.split(delimiter)} else "text"
+
+
+def _keys_in(line: str) -> list[str]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict):
+            return list(record)
+    return []
