@@ -21,13 +21,14 @@ class NoLauncher:
 
 
 def main(launch_file: str, run_folder: str) -> None:
-    recipe, folder = Launch.parse(Path(launch_file).read_text()).recipe, Path(run_folder)
+    launch, folder = Launch.parse(Path(launch_file).read_text()), Path(run_folder)
+    recipe = launch.recipe
     Path("/proc/self/comm").write_text(f"rank-{os.environ['RANK']}")  # as the launcher names its workers
     generation = int(os.environ["RESTART_ATTEMPT"]) + 1
     RunDir(folder).fence.folder_of(generation).mkdir(parents=True, exist_ok=True)
     ranks = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
     worker.warm_up(on_gpu=recipe.resources.on_gpu)  # the imports, as quick as under the launcher
-    worker.train(WorkerContext(recipe, RunDir(folder), generation, *ranks), NoLauncher())
+    worker.train(WorkerContext(launch, recipe, RunDir(folder), generation, *ranks), NoLauncher())
 
 
 if __name__ == "__main__":

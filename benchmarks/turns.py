@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.recipe.schema.spec import Recipe
@@ -121,7 +122,9 @@ def _run(loop: TrainingLoop, recipe: Recipe, folder: Path, pipe: Connection) -> 
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1", OMP_NUM_THREADS="1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
-    ctx = WorkerContext(recipe, RunDir(folder), RunDir(folder).fence.claim_first(), 0, 0, 1)
+    ctx = WorkerContext(
+        Launch.as_given(recipe), recipe, RunDir(folder), RunDir(folder).fence.claim_first(), 0, 0, 1
+    )
     loop(ctx, Clock(pipe, recipe.resources.on_gpu))
 
 

@@ -14,8 +14,9 @@ from kubetron.recipe.launch import Launch
 from kubetron.report import Identity
 from kubetron_trainer.launcher.leader.fault_log import FaultLog
 from kubetron_trainer.launcher.stale_pods import Roster
-from kubetron_trainer.storage.ownership import take_run_dir
+from kubetron_trainer.storage.ownership import record_launch, take_run_dir
 from kubetron_trainer.storage.run_dir import RunDir
+from kubetron_trainer.storage.train_state import TrainState
 from tests.stored.replay import RUNS, V1, read_json, unpack
 
 
@@ -53,7 +54,8 @@ def test_the_same_file_takes_its_folder_again_and_resolves_as_it_did(name, tmp_p
     marker, recipe = read_json(folder / "run.json"), (folder / "recipe.yaml").read_text()
     launch = launch_by_the_command(name)
     take_run_dir(RunDir(folder), launch)
-    assert read_json(folder / "run.json") == marker | {"uid": launch.owner.uid}
+    record_launch(RunDir(folder), launch, TrainState())
+    assert read_json(folder / "run.json").items() >= (marker | {"uid": launch.owner.uid}).items()
     assert (folder / "recipe.yaml").read_text() == recipe.replace("trainer:0.1.0", f"trainer:{__version__}")
 
 

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import torch
 
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.merge import merge
 from kubetron_trainer.checkpoints.compatibility import with_base_digest
 from kubetron_trainer.checkpoints.load import load_checkpoint
@@ -52,7 +53,9 @@ def save(model, kernels, folder):
     folder.mkdir(parents=True)
     with _engine(model, kernels) as (recipe, engine):
         _randomize(engine)
-        ctx = WorkerContext(recipe, RunDir(folder), RunDir(folder).fence.claim_first(), 0, 0, 1)
+        ctx = WorkerContext(
+            Launch.as_given(recipe), recipe, RunDir(folder), RunDir(folder).fence.claim_first(), 0, 0, 1
+        )
         saver = CheckpointSaver(ctx, Mock(LauncherChannel), engine.chunks, engine.optimizer)
         saver.begin(TrainState(step=STEP))
         saver.wait_and_commit()

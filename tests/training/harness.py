@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.merge import merge
 from kubetron.recipe.resolve import find_basis, resolve
 from kubetron.report import Progress
@@ -126,8 +127,10 @@ def run_recipe(folder, recipe, ranks, stop=None, before=None, work=train, start_
     run_dir = RunDir(folder)
     generation = run_dir.fence.claim_first()
     key = os.urandom(32)
+    launch = recipe if isinstance(recipe, Launch) else Launch.as_given(recipe)
     contexts = [
-        WorkerContext(recipe, run_dir, generation, rank, rank, ranks, key=key) for rank in range(ranks)
+        WorkerContext(launch, launch.recipe, run_dir, generation, rank, rank, ranks, key=key)
+        for rank in range(ranks)
     ]
     with reserved_port() as port:
         calls = [(_rank, (ctx, port, stop or {}, before, work)) for ctx in contexts]

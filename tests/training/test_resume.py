@@ -136,10 +136,10 @@ def test_a_changed_decay_is_a_warning(tmp_path):
     assert "decaySteps was 10 up to step 2 and is now 20" in warning
 
 
-def test_a_run_that_is_past_its_steps_finishes_without_training(tmp_path):
+def test_a_run_that_has_made_its_steps_finishes_without_training(tmp_path):
     first = run(tmp_path)
     lines = (tmp_path / "metrics.jsonl").read_text()
-    again = run(tmp_path, HALF)
+    again = run(tmp_path)
     assert again.results == [True]
     assert again.told(SavedCheckpoint) == first.told(SavedCheckpoint)
     assert [(news.step, news.loss) for news in again.told(Progress)] == [(4, first.column("loss")[-1])]

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from kubetron.recipe.launch import Launch
 from kubetron.report import Cause
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.storage.run_dir import RunDir
@@ -39,7 +40,8 @@ def write(path, content):
 def open_here(recipe, folder):
     from kubetron_trainer.data_formats import open_splits
 
-    return open_splits(WorkerContext(recipe, RunDir(folder), 1, 0, 0, 1), lambda decide: decide())
+    ctx = WorkerContext(Launch.as_given(recipe), recipe, RunDir(folder), 1, 0, 0, 1)
+    return open_splits(ctx, lambda decide: decide())
 
 
 def described(recipe, folder, name):

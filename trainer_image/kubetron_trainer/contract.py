@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Progress, Record, SavedCheckpoint
 from kubetron_trainer.storage.run_dir import RunDir
@@ -17,7 +18,9 @@ class WorkerContext:
     A generation is one start of all workers. torch's `env://` variables are set to match.
     """
 
+    launch: Launch
     recipe: Recipe
+    """The launch's, with what the worker has settled since, such as the steps that `epochs` come to."""
     run_dir: RunDir
     generation: int
     rank: int
@@ -47,7 +50,14 @@ class Exported:
     folder: Path
 
 
-type WorkerEvent = Heartbeat | Activity | Progress | SavedCheckpoint | Exported
+@dataclass(frozen=True)
+class Continued:
+    """The event of a run that goes on from an earlier run's checkpoint."""
+
+    description: str
+
+
+type WorkerEvent = Heartbeat | Activity | Progress | SavedCheckpoint | Exported | Continued
 
 
 class LauncherChannel(Protocol):

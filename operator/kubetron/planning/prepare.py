@@ -11,7 +11,7 @@ from kubetron.planning.speed import speed_of
 from kubetron.planning.storage import claim_holds_the_checkpoints, with_claim_size
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import NO_HISTORY, History
-from kubetron.recipe.launch import Launch, Owner, digest, spec_digest
+from kubetron.recipe.launch import Launch, Owner, launch_hash, spec_digest
 from kubetron.recipe.merge import merge
 from kubetron.recipe.problems import Problem, RecipeError, either
 from kubetron.recipe.resolve import Basis, resolve
@@ -75,7 +75,7 @@ def prepare_launch(
     recipe = recipe.model_copy(update={"suspend": False})  # a resumed run is the same launch
     return Launch(
         owner=owner,
-        hash=digest(recipe.to_json()),
+        hash=launch_hash(recipe, sets_decay=bool((spec.get("schedule") or {}).get("decaySteps"))),
         backend=usable[0],
         recipe=recipe,
         basis=basis,

@@ -55,13 +55,19 @@ def recorded_spec(recipe: Recipe) -> Json:
     return recipe.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=_NOT_RECORDED)
 
 
+def as_trained(spec: Json, trained: Json) -> Json:
+    """`spec` with the sections of `trained` that decide the weights. The rest, such as `export`, stay."""
+    return spec | {name: section for name, section in trained.items() if name not in _NO_PART_IN_TRAINING}
+
+
 def changes_since(trained: Json, recipe: Recipe) -> list[Change]:
     """How `recipe` trains otherwise than `trained` did. Raises ValueError if that is of a later release."""
     before = recorded_spec(Recipe.model_validate(trained))  # a field added since then takes its default
     found = (
         Change(field=f, before=old, after=new) for f, old, new in differences(before, recorded_spec(recipe))
     )
-    return [change for change in found if not change.is_in(*_NO_PART_IN_TRAINING)]
+    idle = _FOLLOWS_THE_LENGTH if recipe.schedule.type == "constant" else ()
+    return [change for change in found if not change.is_in(*_NO_PART_IN_TRAINING, *idle)]
 
 
 def continuation_problems(

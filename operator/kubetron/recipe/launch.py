@@ -21,6 +21,7 @@ from kubetron.recipe.schema.spec import API_VERSION, RECIPE_KIND, Recipe
 from kubetron.report import Identity
 
 LAUNCH_FILE = "launch.json"
+_SETS_DECAY = "-d"
 
 
 def digest(value: object) -> str:
@@ -31,6 +32,15 @@ def digest(value: object) -> str:
 def spec_digest(spec: Json) -> str:
     """A hash that changes with every edit but that of `suspend`."""
     return digest({key: value for key, value in spec.items() if key != "suspend"})
+
+
+def launch_hash(recipe: Recipe, *, sets_decay: bool) -> str:
+    """What tells a recipe's launches apart.
+
+    A decay that the user has set replaces a checkpoint's, and an equal one that was derived does not. The
+    hash carries that, since a run keeps its trainer, and that one would refuse a field that is new to it.
+    """
+    return digest(recipe.to_json()) + (_SETS_DECAY if sets_decay else "")
 
 
 class Owner(Section):
@@ -66,9 +76,26 @@ class Launch(Section):
     def parse(cls, text: str) -> Self:
         return cls.model_validate_json(text)
 
+    @classmethod
+    def as_given(cls, recipe: Recipe, uid: str = "") -> Self:
+        """A resolved recipe's launch with no check made, for a program that starts the workers itself."""
+        return cls(
+            owner=Owner(name="unnamed", namespace="default", uid=uid),
+            hash=launch_hash(recipe, sets_decay=True),
+            backend="job",
+            recipe=recipe,
+            basis=Basis(preset={}, profile={}),
+            spec_digest="",
+        )
+
     @property
     def identity(self) -> Identity:
         return Identity(uid=self.owner.uid, hash=self.hash, attempt=self.recipe.attempt)
+
+    @property
+    def sets_decay(self) -> bool:
+        """Whether `schedule.decaySteps` is the user's own, and not derived from the steps."""
+        return self.hash.endswith(_SETS_DECAY)
 
     @property
     def levels(self) -> list[Level]:

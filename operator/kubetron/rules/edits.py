@@ -36,7 +36,8 @@ def decay_kept_from_before(recipe: Recipe, spec: Json, history: History) -> Prob
     """A warning that an extended run keeps the decay that it began with."""
     schedule = recipe.schedule
     end = recipe.training.steps - schedule.constant_steps
-    if history.decay_steps == schedule.decay_steps < end and not is_set(spec, "schedule.decaySteps"):
+    is_kept = history.decay_steps == schedule.decay_steps < end and not is_set(spec, "schedule.decaySteps")
+    if is_kept and schedule.type != "constant":
         yield Problem(
             "schedule.decaySteps",
             f"the run keeps its first decay, and is at its lowest rate from step {schedule.decay_steps}",

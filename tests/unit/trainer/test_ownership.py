@@ -4,6 +4,7 @@ from kubetron.recipe import yaml_io
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import ownership
 from kubetron_trainer.storage.run_dir import RunDir
+from kubetron_trainer.storage.train_state import TrainState
 from tests.support.recipes import OWNER, launch_of, recipe_of, tiny
 
 NEWCOMER = OWNER.model_copy(update={"uid": "uid-2"})
@@ -38,7 +39,12 @@ def test_a_recipe_that_does_not_suit_the_folder_changes_nothing(used, sections, 
 
 
 def test_a_run_that_never_resumes_still_goes_on_from_its_own_checkpoints(used):
-    ownership.take_run_dir(RunDir(used), launch_of(tiny(checkpoint={"resume": "never"})))
+    launch, before = launch_of(tiny(checkpoint={"resume": "never"})), contents(used)
+    ownership.take_run_dir(RunDir(used), launch)
+    assert contents(used) == before
+    assert not ownership.is_recorded(RunDir(used), launch.identity)
+    ownership.record_launch(RunDir(used), launch, TrainState())
+    assert ownership.is_recorded(RunDir(used), launch.identity)
     assert not (used / "result.json").exists()
 
 

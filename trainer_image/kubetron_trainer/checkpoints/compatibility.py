@@ -15,6 +15,7 @@ from kubetron_trainer.checkpoints.base_digest import base_digest
 from kubetron_trainer.data.types import Splits
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.history import kept_decay
 from kubetron_trainer.storage.train_state import TrainState
 
 
@@ -54,14 +55,12 @@ def resume_warnings(recipe: Recipe, saved: TrainState, initial: TrainState) -> I
             f"evaluation reads other samples after step {saved.step}, so its losses do not compare with "
             "those before; checkpoint.keepBest keeps the best of each"
         )
-    if saved.decay_steps not in (0, initial.decay_steps) and recipe.schedule.type != "constant":
+    if kept_decay(saved) not in (None, 0, initial.decay_steps) and recipe.schedule.type != "constant":
         yield (
             f"schedule.decaySteps was {saved.decay_steps} up to step {saved.step} and is now "
             f"{initial.decay_steps}, so the learning rate may jump; "
             f"set it to {saved.decay_steps} if unintended"
         )
-    if saved.origin != initial.origin and not recipe.peft.is_on:  # whose base is checked by its content
-        yield f"initFrom has changed, and has no effect: the run goes on from its own step {saved.step}"
     if recipe.training.precision == "fp8" and recipe.training.fp8.scaling == "delayed":
         yield (
             f"FP8's delayed scales are not in a checkpoint, and start afresh after step {saved.step}; "

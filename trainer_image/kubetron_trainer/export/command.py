@@ -20,16 +20,18 @@ from kubetron_trainer.export.plan import ExportPlan, choose_checkpoint, refusal
 from kubetron_trainer.huggingface import origin
 from kubetron_trainer.huggingface.pretrained import Warn
 from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.history import trained_spec
 from kubetron_trainer.storage.run_dir import RunDir
 
 
 def export(request: ExportRequest, warn: Warn) -> ExportPlan:
     """Exports a run as the command asks, and returns what was exported."""
     run_dir, target = RunDir(Path(request.run).absolute()), Path(request.output).resolve()
-    recipe = _recipe(request, run_dir)
+    latest = _latest_recipe(request, run_dir)
     with hub.wrap_errors("export"):
-        recipe = origin.with_origin_tokenizer(recipe, run_dir)
-        checkpoint = choose_checkpoint(recipe, run_dir, warn, request.step)
+        checkpoint = choose_checkpoint(latest, run_dir, warn, request.step)
+        recipe = origin.with_origin_tokenizer(_recipe(request, latest, checkpoint), run_dir)
         ensure_replaceable(target, recipe, run_dir)
         if read_marker(target) and not request.overwrite:
             raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
@@ -65,24 +67,27 @@ def main() -> None:
     print(f"exported step {plan.checkpoint.step} to {request.output}")
 
 
-def _recipe(request: ExportRequest, run_dir: RunDir) -> Recipe:
-    """The run's own recipe, with the command's options in it."""
+def _latest_recipe(request: ExportRequest, run_dir: RunDir) -> Recipe:
+    """The folder's `recipe.yaml` with the command's options, which says what to export, and in which form."""
     try:
         spec = merge(spec_in(run_dir.path), {"export": request.settings | {"format": "huggingface"}})
-        if request.tokenizer:
-            kind = spec["data"]["tokenizer"]["type"]
-            spec["data"]["tokenizer"] |= {
-                "type": kind.replace("none", "huggingface"),
-                "path": request.tokenizer,
-            }
-        if request.base:
-            kind = "checkpoint" if RunDir(Path(request.base)).checkpoints.path.is_dir() else "huggingface"
-            spec = merge(spec, {"initFrom": {kind: request.base}})
-        recipe = parse_section(Recipe, spec)
+        return parse_section(Recipe, spec)
     except OSError as error:
         raise refusal(f"cannot read {error.filename} ({error.strerror}); give a run's folder") from None
-    except (ValueError, KeyError, RecipeError) as error:
+    except (ValueError, RecipeError) as error:
         raise refusal(f"{run_dir.recipe} is damaged, or of a newer Kubetron ({error})") from None
+
+
+def _recipe(request: ExportRequest, latest: Recipe, checkpoint: CommittedCheckpoint) -> Recipe:
+    """The recipe that trained the checkpoint, with the command's options in it."""
+    spec = trained_spec(checkpoint) | {"export": latest.export.to_json()}
+    if request.tokenizer:
+        kind = spec["data"]["tokenizer"]["type"]
+        spec["data"]["tokenizer"] |= {"type": kind.replace("none", "huggingface"), "path": request.tokenizer}
+    if request.base:
+        kind = "checkpoint" if RunDir(Path(request.base)).checkpoints.path.is_dir() else "huggingface"
+        spec = merge(spec, {"initFrom": {kind: request.base}})
+    recipe = parse_section(Recipe, spec)
     if not recipe.model.traits.supports_huggingface:
         raise refusal(
             f"the {recipe.model.family} family has no model in transformers to export to; "

@@ -44,6 +44,7 @@ class WorkerUpdate(Record):
     progress: Progress | None = None
     checkpoint: SavedCheckpoint | None = None
     export: str | None = None
+    continuation: str | None = None
     warning: str | None = None
 
 

@@ -20,6 +20,7 @@ from kubetron_trainer.launcher.stale_pods import Roster, check_ended_or_replaced
 logger = logging.getLogger(__name__)
 
 MAX_TERMINATION_BYTES = 4096  # the kubelet cuts what is longer
+MIN_CONTINUATION_LENGTH = 200  # enough for its step
 MIN_SUSPECT_NODES = 4  # that a shortened termination message still lists
 
 
@@ -55,6 +56,10 @@ def termination_message(report: Report) -> bytes:
             report = report.model_copy(update={"suspect_nodes": report.suspect_nodes[:MIN_SUSPECT_NODES]})
         elif report.warnings:
             report = report.model_copy(update={"warnings": report.warnings[:-1]})
+        elif len(report.continuation or "") > MIN_CONTINUATION_LENGTH:
+            report = report.model_copy(
+                update={"continuation": (report.continuation or "")[:MIN_CONTINUATION_LENGTH]}
+            )
         elif fault and fault.message:
             fault = fault.model_copy(update={"message": fault.message[: len(fault.message) // 2]})
             report = report.model_copy(

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pydantic import Field
 
 from kubetron.recipe.base import Json
-from kubetron.recipe.continuation import changes_since, recorded_spec
-from kubetron.recipe.launch import spec_in
+from kubetron.recipe.continuation import changes_since, listed, recorded_spec, with_decay
+from kubetron.recipe.launch import Launch, spec_in
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause, VersionedRecord, now
 from kubetron_trainer.errors import TrainingError
@@ -51,15 +51,40 @@ def trained_spec(checkpoint: CommittedCheckpoint) -> Json:
         ) from None
 
 
-def with_recipe(
-    state: TrainState, name: str, recipe: Recipe, source: CommittedCheckpoint | None
-) -> TrainState:
-    """`state`, whose next steps the recipe of that name trains. It goes on from `source`, if from any."""
-    entries = source.state.history if source else []
-    changes = changes_since(trained_spec(source), recipe) if source else []
+def state_of(checkpoint: CommittedCheckpoint) -> TrainState:
+    """A checkpoint's state, with its spec in it whichever release saved it."""
+    return checkpoint.state.model_copy(update={"recipe": trained_spec(checkpoint)})
+
+
+def kept_decay(done: TrainState) -> int | None:
+    """The step at which the decay so far ends. A constant schedule has none to keep."""
+    return done.decay_steps if done.recipe and done.recipe["schedule"]["type"] != "constant" else None
+
+
+def recipe_after(done: TrainState, launch: Launch) -> Recipe:
+    """The launch's recipe, as it goes on from `done`: that decay holds, unless the user has set another."""
+    recipe, decay_steps = launch.recipe, kept_decay(done)
+    if decay_steps and decay_steps < recipe.schedule.decay_steps and not launch.sets_decay:
+        return with_decay(recipe, decay_steps, done.recipe)
+    return recipe
+
+
+def with_recipe(state: TrainState, done: TrainState, launch: Launch) -> TrainState:
+    """`state`, with the launch on record as what trains its next steps. `done` has the record so far."""
+    recipe, name, entries = recipe_after(done, launch), launch.owner.name, done.history
+    changes = changes_since(done.recipe, recipe) if done.recipe else []
     if changes or not entries or entries[-1].name != name:
         entries = [*entries, HistoryEntry(first_step=state.step + 1, name=name, time=now(), changes=changes)]
     return state.model_copy(update={"recipe": recorded_spec(recipe), "history": entries})
+
+
+def describe_continuation(done: TrainState, launch: Launch, steps: int) -> str:
+    """What the user is told first when a new run finds checkpoints in its folder."""
+    author = f"an earlier run{f' of {done.history[-1].name}' if done.history else ''}"
+    if steps == done.step:
+        return f"no step is made: {author} has trained all {steps} steps, with the same settings"
+    changes = listed(changes_since(done.recipe, recipe_after(done, launch)))
+    return f"goes on from step {done.step} of {author}: {changes or 'nothing differs'}"
 
 
 def write_history(run_dir: RunDir, state: TrainState) -> None:

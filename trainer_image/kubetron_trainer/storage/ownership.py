@@ -1,30 +1,64 @@
-"""Takes a run's folder for one launch, without harming what another run left there."""
+"""Takes a run's folder for one launch, without harming what another run left there.
+
+The leader makes the checks that need no data and no weights. A folder with no checkpoint is then the
+launch's at once. One with checkpoints stays as it is until rank 0 has made the other checks too, and calls
+`record_launch`.
+"""
 
 import fcntl
-from typing import IO
+from contextlib import suppress
+from typing import IO, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from kubetron.recipe import yaml_io
 from kubetron.recipe.base import Json, differences
+from kubetron.recipe.continuation import as_trained, continuation_problems
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.schema.model import Model
-from kubetron.report import Cause, VersionedRecord
+from kubetron.report import Cause, Identity, Record, VersionedRecord
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.atomic import write_atomically
-from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.history import recipe_after, state_of, write_history
+from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, RecordError, read_record
 from kubetron_trainer.storage.run_dir import RunDir
+from kubetron_trainer.storage.train_state import TrainState
 
 OTHER_FOLDER = "use another --output, or a new recipe with another storage.path"
+MAX_FORMER_RUNS = 32
+
+
+class ClusterOwner(Record):
+    """The TrainingRecipe that has a folder."""
+
+    name: str
+    namespace: str
+    claim_name: str | None = None
+
+    @classmethod
+    def of(cls, launch: Launch) -> Self:
+        owner = launch.owner
+        return cls(name=owner.name, namespace=owner.namespace, claim_name=launch.recipe.storage.claim_name)
+
+    def is_compared_with(self, other: Self) -> bool:
+        """Whether the operator sees that the two have one folder. Claims can lead to one file system."""
+        claims = {self.claim_name, other.claim_name} - {None}
+        return self.namespace == other.namespace and (self.name == other.name or len(claims) <= 1)
 
 
 class RunMarker(VersionedRecord):
     """`run.json`: whose folder this is. Its version is that of the folder as a whole."""
 
     uid: str
+    hash: str | None = None
+    attempt: int | None = None
+    owner: ClusterOwner | None = None
     model: Json
     tokenizer: Json
+    former_runs: dict[str, int] = Field({})
+    """The UIDs of the runs that had the folder before, each with the step at which it left it."""
 
 
 def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
@@ -32,9 +66,10 @@ def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
 
     A run's own earlier leader may be cut off and still hold it; generations keep that one harmless.
     """
+    _refuse_strangers_files(run_dir)
     run_dir.path.mkdir(parents=True, exist_ok=True)
-    lock = run_dir.lock.open("a+b")
     marker = _read_marker(run_dir)
+    lock = run_dir.lock.open("a+b")
     try:
         if marker and marker.uid != uid:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -48,22 +83,73 @@ def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
 
 
 def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
-    """Records the launch in the folder. Raises TrainingError, with nothing changed, if it may not have it."""
-    recipe = launch.recipe
-    ours = RunMarker(
-        uid=launch.owner.uid, model=recipe.model.to_json(), tokenizer=recipe.data.tokenizer.to_json()
-    )
-    theirs = _read_marker(run_dir)
-    if theirs is None:
-        _refuse_strangers_files(run_dir)
-    elif not run_dir.checkpoints.is_empty:
-        _refuse_another_model(run_dir, theirs, ours)
-    if theirs is None or theirs.uid != ours.uid:
+    """Makes the leader's checks. Raises TrainingError, with nothing changed, if one fails."""
+    _refuse_strangers_files(run_dir)
+    recipe, theirs, newest = launch.recipe, _read_marker(run_dir), run_dir.checkpoints.newest()
+    if theirs is None or theirs.uid != launch.owner.uid:
         _apply_resume_policy(run_dir, recipe.checkpoint.resume)
+    if theirs and not run_dir.checkpoints.is_empty:
+        _refuse_another_owner(run_dir, theirs, launch, newest.step if newest else 0)
+        _refuse_another_model(run_dir, theirs, _marker_of(run_dir, launch))
     _refuse_newer_records(run_dir)
-    write_atomically(run_dir.marker, ours.model_dump_json(indent=2) + "\n")
-    write_atomically(run_dir.recipe, yaml_io.dump_all([launch.as_resource()]))
+    if newest:
+        ensure_can_go_on(newest, launch, None if recipe.training.epochs else recipe.training.steps)
+    if run_dir.checkpoints.is_empty:
+        record_launch(run_dir, launch, TrainState())
+
+
+def ensure_can_go_on(checkpoint: CommittedCheckpoint, launch: Launch, steps: int | None) -> None:
+    """Refuses a launch that asks for what would have no effect. `steps` is its last step, once known."""
+    done = state_of(checkpoint)
+    if problems := list(continuation_problems(done.recipe, done.step, recipe_after(done, launch), steps)):
+        raise _mismatch(f"{checkpoint.path.parents[1]} holds an earlier run: {'; '.join(map(str, problems))}")
+
+
+def record_launch(run_dir: RunDir, launch: Launch, state: TrainState) -> None:
+    """Makes the folder the launch's. `state` is what it goes on from, with the spec that then holds."""
+    before, marker = _read_marker(run_dir), _marker_of(run_dir, launch)
+    former = dict(before.former_runs) if before else {}
+    if before and before.uid != marker.uid:
+        former[before.uid] = state.step
+    former.pop(marker.uid, None)
+    marker = marker.model_copy(update={"former_runs": dict(list(former.items())[-MAX_FORMER_RUNS:])})
+    resource = launch.as_resource()
+    resource["spec"] = as_trained(resource["spec"], state.recipe)
+
+    # Without run.json the other files would be a stranger's. With it, a kill among them is mended by the
+    # next start, so the marker that says that they are this launch's comes last.
+    if before is None:
+        _write_marker(run_dir, marker)
     run_dir.result.unlink(missing_ok=True)
+    write_history(run_dir, state)
+    write_atomically(run_dir.recipe, yaml_io.dump_all([resource]))
+    _write_marker(run_dir, marker)
+
+
+def is_recorded(run_dir: RunDir, identity: Identity) -> bool:
+    """Whether that launch has passed its checks, and the folder is its own."""
+    with suppress(FileNotFoundError, RecordError):
+        marker = read_record(RunMarker, run_dir.marker)
+        return (marker.uid, marker.hash, marker.attempt) == (identity.uid, identity.hash, identity.attempt)
+    return False
+
+
+def is_of_another_run(run_dir: RunDir, uid: str) -> bool:
+    marker = _read_marker(run_dir)
+    return marker is not None and marker.uid != uid
+
+
+def _marker_of(run_dir: RunDir, launch: Launch) -> RunMarker:
+    return RunMarker(
+        **launch.identity.model_dump(),
+        owner=ClusterOwner.of(launch) if run_dir.is_on_pvc else None,
+        model=launch.recipe.model.to_json(),
+        tokenizer=launch.recipe.data.tokenizer.to_json(),
+    )
+
+
+def _write_marker(run_dir: RunDir, marker: RunMarker) -> None:
+    write_atomically(run_dir.marker, marker.model_dump_json(indent=2, exclude_none=True) + "\n")
 
 
 def _read_marker(run_dir: RunDir) -> RunMarker | None:
@@ -78,17 +164,33 @@ def _read_marker(run_dir: RunDir) -> RunMarker | None:
 
 
 def _refuse_strangers_files(run_dir: RunDir) -> None:
-    for path in (run_dir.recipe, run_dir.result, run_dir.metrics, run_dir.checkpoints.path):
-        if path.exists():
+    for path in (run_dir.recipe, run_dir.history, run_dir.result, run_dir.metrics, run_dir.checkpoints.path):
+        if path.exists() and not run_dir.marker.exists():
             raise _mismatch(
                 f"{run_dir} has no {run_dir.marker.name}, so its {path.name} is not Kubetron's to change; "
                 f"{OTHER_FOLDER}"
             )
 
 
+def _refuse_another_owner(run_dir: RunDir, theirs: RunMarker, launch: Launch, step: int) -> None:
+    """Refuses what the operator cannot: it sees no folder, and under Slurm there is no operator."""
+    if (left_at := theirs.former_runs.get(launch.owner.uid, step)) < step:
+        raise _mismatch(
+            f"this run left {run_dir} at step {left_at}, and another has trained there up to step {step}; "
+            "to go on from that one's weights, delete this recipe and apply it again, or submit it again"
+        )
+    if not (theirs.owner and run_dir.is_on_pvc) or launch.recipe.checkpoint.resume == "required":
+        return
+    if not (owner := theirs.owner).is_compared_with(ClusterOwner.of(launch)):
+        raise _mismatch(
+            f"{run_dir} belongs to the recipe {owner.namespace}/{owner.name}, by another claim; "
+            "use another storage.path, or if that recipe is gone, set checkpoint.resume to required"
+        )
+
+
 def _refuse_newer_records(run_dir: RunDir) -> None:
     """The leader starts afresh any of these that it cannot read, which would lose a newer release's."""
-    for path in (run_dir.result, run_dir.faults, run_dir.roster):
+    for path in (run_dir.history, run_dir.result, run_dir.faults, run_dir.roster):
         try:
             read_record(VersionedRecord, path)
         except (OSError, DamagedRecordError):

@@ -3,26 +3,24 @@
 The cheap checks come first, so that a run which cannot succeed fails before it downloads or loads anything.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from math import ceil
 
 import torch
 
 from kubetron.parallelism.grid import Grid
-from kubetron.recipe.defaults import History, with_steps
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
 from kubetron_trainer.checkpoints import compatibility, init_from, load
-from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
-from kubetron_trainer.data.types import samples_in
+from kubetron_trainer.contract import Continued, LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.data_formats import open_splits
 from kubetron_trainer.distributed import Communicator
 from kubetron_trainer.export import exporter
 from kubetron_trainer.kernels.select import choose_kernels
+from kubetron_trainer.storage import atomic, history, ownership
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.train_state import TrainState
+from kubetron_trainer.training import length
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.progress import ProgressReporter
 from kubetron_trainer.training.trainer import Trainer
@@ -31,24 +29,79 @@ from kubetron_trainer.training.trainer import Trainer
 def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device) -> bool:
     """Does all of one rank's work. Returns True once the run has finished, or False after a stop."""
     comm = Communicator(ctx, device)
-    checkpoint = comm.decide_on_rank_0(partial(load.find_resume_checkpoint, ctx, channel))
+    on_rank_0 = comm.decide_on_rank_0
+    checkpoint = on_rank_0(partial(load.find_resume_checkpoint, ctx, channel))
     if checkpoint:
         compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
-    if checkpoint and comm.is_rank_0:
-        channel.send(checkpoint.as_report())
-    ctx = init_from.pin_origin(ctx, channel, comm.decide_on_rank_0, checkpoint)
-    ctx = _resolve_epochs(ctx, channel, comm.decide_on_rank_0, checkpoint)
+    ctx = init_from.pin_origin(ctx, channel, on_rank_0, checkpoint)
+    done = on_rank_0(partial(_steps_done, ctx, checkpoint))
+    ctx = _settle_length(ctx, channel, on_rank_0, done)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
-    if checkpoint and checkpoint.step >= recipe.training.steps and not recipe.evaluation.test_batches:
-        progress.report(checkpoint.state)
+    if checkpoint:
+        on_rank_0(partial(_go_on_from, checkpoint, done, ctx, channel))
+    # An adapter's base that has moved is loaded, to compare it.
+    has_moved = recipe.peft.is_on and done.recipe.get("initFrom") != recipe.init_from.to_json()
+    if (
+        checkpoint
+        and done.step == recipe.training.steps
+        and not (recipe.evaluation.test_batches or has_moved)
+    ):
+        progress.report(done)
+        _export(ctx, comm, progress)
+        on_rank_0(partial(_record, ctx, done))
         finished = True
-    else:
-        finished = _build_trainer(ctx, channel, comm, progress, checkpoint).run()
-    if finished and recipe.export.format != "none":
-        progress.begin(Activity.EXPORTING)
-        progress.report_export(exporter.export_from_run(ctx, comm.decide_on_rank_0, progress.warn))
+    elif finished := _build_trainer(ctx, channel, comm, progress, checkpoint, done).run():
+        _export(ctx, comm, progress)
     comm.close()
     return finished
+
+
+def _steps_done(ctx: WorkerContext, resumed: CommittedCheckpoint | None) -> TrainState:
+    """The state that the run goes on from: its own checkpoint's, another run's, or that of step 0."""
+    source = resumed
+    if source is None and ctx.recipe.init_from.load == "all":
+        base = init_from.find_base(ctx.recipe, ctx.run_dir, None)
+        source = base if isinstance(base, CommittedCheckpoint) else None
+    return history.state_of(source) if source else TrainState()
+
+
+def _settle_length(
+    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, done: TrainState
+) -> WorkerContext:
+    """Gives the recipe the steps that its `epochs` come to, and the decay that it goes on with."""
+    asked, progress = ctx.recipe, ProgressReporter(ctx, channel)
+    if asked.training.epochs:
+        progress.begin(Activity.PREPARING_DATA)
+        recipe = length.with_epochs_counted(asked, open_splits(ctx, on_rank_0).samples_per_epoch, done)
+    else:
+        recipe = asked.model_copy(update={"schedule": history.recipe_after(done, ctx.launch).schedule})
+    for message in length.schedule_warnings(asked, recipe, done):
+        progress.warn(message)
+    return replace(ctx, recipe=recipe)
+
+
+def _go_on_from(
+    checkpoint: CommittedCheckpoint, done: TrainState, ctx: WorkerContext, channel: LauncherChannel
+) -> None:
+    """Checks that the recipe may go on from the folder's checkpoint, and reports that it does."""
+    steps = ctx.recipe.training.steps
+    ownership.ensure_can_go_on(checkpoint, ctx.launch, steps)
+    channel.send(checkpoint.as_report())
+    if ownership.is_of_another_run(ctx.run_dir, ctx.launch.owner.uid):
+        channel.send(Continued(history.describe_continuation(done, ctx.launch, steps)))
+
+
+def _record(ctx: WorkerContext, state: TrainState) -> None:
+    """Records the launch in its folder. Rank 0 calls it once every check has passed."""
+    with atomic.writing(ctx.run_dir.path):
+        ctx.ensure_newest()
+        ownership.record_launch(ctx.run_dir, ctx.launch, state)
+
+
+def _export(ctx: WorkerContext, comm: Communicator, progress: ProgressReporter) -> None:
+    if ctx.recipe.export.format != "none":
+        progress.begin(Activity.EXPORTING)
+        progress.report_export(exporter.export_from_run(ctx, comm.decide_on_rank_0, progress.warn))
 
 
 def _build_trainer(
@@ -57,6 +110,7 @@ def _build_trainer(
     comm: Communicator,
     progress: ProgressReporter,
     resumed: CommittedCheckpoint | None,
+    done: TrainState,
 ) -> Trainer:
     kernels, recipe = choose_kernels(ctx.recipe, progress.warn)
     ctx = replace(ctx, recipe=recipe)
@@ -86,10 +140,14 @@ def _build_trainer(
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     state = compatibility.with_base_digest(state, recipe, engine.chunks, other_run, resumed)
     if resumed:
-        state = _resume(resumed, resumed.state, state, recipe, engine, progress)
+        state = _resume(resumed, done, state, recipe, engine, progress)
     elif other_run and recipe.init_from.load == "all":
-        saved = other_run.state.model_copy(update={"origin": state.origin})
+        saved = other_run.state.model_copy(update={"origin": state.origin, "recipe": done.recipe})
         state = _resume(other_run, saved, state, recipe, engine, progress)
+    if state.step < recipe.training.steps:
+        state = history.with_recipe(state, done, ctx.launch)
+    comm.barrier()  # any rank may have found a fault in what it loaded
+    comm.decide_on_rank_0(partial(_record, ctx, state))
     progress.report(state)
     return Trainer(ctx, channel, comm, progress, engine, splits, state)
 
@@ -108,38 +166,3 @@ def _resume(
     for message in compatibility.resume_warnings(recipe, saved, first):
         progress.warn(message)
     return compatibility.resumed_state(saved, first)
-
-
-def _resolve_epochs(
-    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, resumed: CommittedCheckpoint | None
-) -> WorkerContext:
-    """Fills in the steps and the schedule that `training.epochs` comes to, which only the data can say."""
-    recipe, training = ctx.recipe, ctx.recipe.training
-    if not training.epochs:
-        return ctx
-    progress = ProgressReporter(ctx, channel)
-    progress.begin(Activity.PREPARING_DATA)
-    samples = samples_in(training.epochs, open_splits(ctx, on_rank_0).samples_per_epoch)
-    # From where the run is, since earlier steps may have had batches of another size.
-    done = resumed.state if resumed else TrainState()
-    steps = done.step + max(0, ceil((samples - done.samples) / training.global_batch_size))
-    recipe = with_steps(recipe, steps, History(decay_steps=done.decay_steps))
-    for message in _schedule_warnings(recipe, 0 if ctx.recipe.schedule.decay_steps else done.decay_steps):
-        progress.warn(message)
-    return replace(ctx, recipe=recipe)
-
-
-def _schedule_warnings(recipe: Recipe, kept_decay: int) -> Iterator[str]:
-    """The warnings that validation gives where it knows the steps."""
-    training, schedule = recipe.training, recipe.schedule
-    length, end = f"training.epochs comes to {training.steps} steps", training.steps - schedule.constant_steps
-    if schedule.warmup_steps > training.steps:
-        yield (
-            f"{length}, which ends within the {schedule.warmup_steps}-step warm-up, below the peak rate; "
-            "lower schedule.warmupSteps or training.globalBatchSize"
-        )
-    elif kept_decay == schedule.decay_steps < end:
-        yield (
-            f"{length}, and the run is at its lowest rate from step {schedule.decay_steps}; "
-            f"set schedule.decaySteps to {end} to stretch the decay"
-        )

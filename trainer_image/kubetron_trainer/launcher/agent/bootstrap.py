@@ -20,7 +20,7 @@ from queue import SimpleQueue
 from typing import Literal
 
 from kubetron.report import Activity, Cause, Fault, Progress, SavedCheckpoint
-from kubetron_trainer.contract import Exported, Heartbeat, WorkerContext, WorkerEvent
+from kubetron_trainer.contract import Continued, Exported, Heartbeat, WorkerContext, WorkerEvent
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.protocol import Done, WorkerUpdate
 
@@ -105,6 +105,8 @@ class PipeChannel:
                 self.write(WorkerUpdate(checkpoint=event))
             case Exported():
                 self.write(WorkerUpdate(export=_as_text(str(event.folder))))
+            case Continued():
+                self.write(WorkerUpdate(continuation=event.description[:MAX_MESSAGE_LENGTH]))
 
     def warn(self, message: str) -> None:
         self.write(WorkerUpdate(warning=_as_text(message)[:MAX_MESSAGE_LENGTH]))

@@ -89,6 +89,7 @@ class WorkerGroup:
         self._workers = self._standby.take()
         for local_rank, worker in enumerate(self._workers):
             ctx = WorkerContext(
+                launch=self._config.launch,
                 recipe=recipe,
                 run_dir=self._config.run_dir,
                 generation=start.generation,

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from kubetron.report import Cause, Fault, Report
+from kubetron.report import Cause, Fault, Identity, Report
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.storage.atomic import retry_transient, write_atomically
 from kubetron_trainer.storage.fence import SupersededError
+from kubetron_trainer.storage.ownership import is_recorded
 from kubetron_trainer.storage.run_dir import RunDir
 
 logger = logging.getLogger(__name__)
@@ -19,10 +20,11 @@ logger = logging.getLogger(__name__)
 class FencedWriter:
     """The leader's claim on a generation, which it checks before every write."""
 
-    def __init__(self, run_dir: RunDir) -> None:
+    def __init__(self, run_dir: RunDir, identity: Identity) -> None:
         self.generation = 0
         """The one that is open or opens next. 0 while the folder is not this leader's."""
-        self._run_dir = run_dir
+        self._run_dir, self._identity = run_dir, identity
+        self._is_recorded = False
 
     def claim_first(self) -> None:
         self.generation = retry_transient(self._run_dir.fence.claim_first)
@@ -53,11 +55,17 @@ class FencedWriter:
                 self._run_dir.fence.ensure_newest(self.generation)
                 write(self._run_dir)
 
+    def try_record(self, write: Callable[[RunDir], None]) -> None:
+        """As `try_write`, for what replaces an earlier launch's record: not until this one has the folder."""
+        with suppress(OSError):
+            if self._has_the_folder():
+                self.try_write(write)
+
     def write_traceback(self, text: str) -> None:
-        self.try_write(lambda run_dir: write_atomically(run_dir.traceback(self.generation), text))
+        self.try_record(lambda run_dir: write_atomically(run_dir.traceback(self.generation), text))
 
     def remove_unfinished_checkpoints(self) -> None:
-        self.try_write(lambda run_dir: run_dir.checkpoints.remove_unfinished(self.generation))
+        self.try_record(lambda run_dir: run_dir.checkpoints.remove_unfinished(self.generation))
 
     def write_result(self, result: Report) -> bool:
         """Writes result.json, and returns whether it could.
@@ -69,14 +77,18 @@ class FencedWriter:
             self._run_dir.fence.ensure_newest(self.generation)
             self._run_dir.write_result(result)
 
-        if not self.generation:
-            return False
         try:
+            if not (self.generation and retry_transient(self._has_the_folder)):
+                return False
             retry_transient(write)
         except OSError as error:
             logger.error("cannot write to %s: %s", self._run_dir, error)
             return False
         return True
+
+    def _has_the_folder(self) -> bool:
+        self._is_recorded = self._is_recorded or is_recorded(self._run_dir, self._identity)
+        return self._is_recorded
 
 
 def storage_fault(config: LauncherConfig, error: OSError) -> Fault:

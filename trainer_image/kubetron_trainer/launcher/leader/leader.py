@@ -37,7 +37,7 @@ class Leader:
     def __init__(self, config: LauncherConfig) -> None:
         self.is_superseded = False
         self._config = config
-        self._writer, self._participants = FencedWriter(config.run_dir), JoinedAgents()
+        self._writer, self._participants = FencedWriter(config.run_dir, config.identity), JoinedAgents()
         self._rendezvous = Rendezvous(config, self._writer, self._participants)
         self.tracker = RunTracker(config, self._writer)
         self._policy = FailurePolicy(config, self._writer, self.tracker)

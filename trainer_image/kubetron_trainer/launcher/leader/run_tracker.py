@@ -106,6 +106,9 @@ class RunTracker:
             self._set_fault_log(self.fault_log.with_checkpoint(saved.step, saved.trained_seconds))
         if update.export:
             self._update_report(export=update.export)
+        if update.continuation and update.continuation != self._report.continuation:
+            logger.info("%s", update.continuation)
+            self._update_report(continuation=update.continuation)
         if update.warning:
             self.warn(update.warning)
 
@@ -122,7 +125,7 @@ class RunTracker:
         self.fault_log = log.with_failure(failure) if failure else log
         self._update_report(outcome=Outcome.FAILED if failure else Outcome.SUCCEEDED)
         is_stored = self._writer.write_result(self.report)
-        self._writer.try_write(self.fault_log.store)
+        self._writer.try_record(self.fault_log.store)
         return End(report=self.report, is_stored=is_stored)
 
     def _record_step(self, step: int, seconds: float) -> None:
@@ -140,7 +143,7 @@ class RunTracker:
     def _set_fault_log(self, log: FaultLog, *, flush: bool = True) -> None:
         before, self.fault_log = self.fault_log, log
         if flush and log != before:
-            self._writer.try_write(log.store)
+            self._writer.try_record(log.store)
             self._flushed_at = time.monotonic()
 
 
