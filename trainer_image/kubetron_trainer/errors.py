@@ -10,3 +10,7 @@ class TrainingError(Exception):
         """`is_final` says that a retry cannot mend this one, though others of its cause are retried."""
         super().__init__(message)
         self.cause, self.is_final = cause, is_final
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """So that one can come back from a pool's process."""
+        return TrainingError, (self.cause, str(self)), {"is_final": self.is_final}

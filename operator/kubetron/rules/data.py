@@ -27,13 +27,13 @@ def sources_are_named_one_way(recipe: Recipe) -> Problems:
     ways += lists[:1]
     if data.blend_file:
         ways.append("blendFile")
-    if data.format == "mock" and ways:
+    if not data.traits.has_sources and ways:
         yield Problem(
             "data.format",
             f"mock would ignore data.{ways[0]} and train on noise",
             f"use {either(recipe.model.traits.pretraining_formats)}, or remove the sources",
         )
-    elif data.format != "mock" and not ways and not data.is_on_the_hub:
+    elif data.traits.has_sources and not ways and not data.is_on_the_hub:
         yield Problem(
             "data.sources", f"format {data.format} has nothing to read", "add one, as [{path: /data/web}]"
         )
@@ -54,9 +54,9 @@ def source_has_a_path_or_a_sample(recipe: Recipe) -> Problems:
             field = f"data.{name}[{index}]"
             if bool(source.path) == bool(source.sample):
                 yield Problem(field, "it needs either path or sample", "give one of them")
-            elif source.sample and data.format == "retro":
+            elif source.sample and data.traits.has_neighbors:
                 yield Problem(f"{field}.sample", "it has no neighbors", "give the path of an index")
-            elif source.sample and data.format not in ("text", "mock"):
+            elif source.sample and data.traits.has_sources and not data.traits.is_text:
                 kind = "examples" if data.is_sft else "indexed files"
                 yield Problem(f"{field}.sample", f"it is text, not {kind}", "use format text")
             if is_weighted and not source.weight:
@@ -65,14 +65,14 @@ def source_has_a_path_or_a_sample(recipe: Recipe) -> Problems:
 
 @rule
 def retro_and_its_data_go_together(recipe: Recipe) -> Problems:
-    traits, kind = recipe.model.traits, recipe.data.format
-    if traits.has_retrieval and kind in ("text", "indexed"):
+    traits, data = recipe.model.traits, recipe.data
+    if traits.has_retrieval and data.traits.has_sources and not (data.traits.has_neighbors or data.is_sft):
         yield Problem(
             "data.format",
-            f"{kind} data has no neighbors for the {traits.name} family to read",
+            f"{data.format} data has no neighbors for the {traits.name} family to read",
             "index the text with `kubetron data retro-index`, and use retro",
         )
-    elif not traits.has_retrieval and kind == "retro":
+    elif not traits.has_retrieval and data.traits.has_neighbors:
         fix = f"use {either(traits.pretraining_formats)}"
         yield Problem("data.format", f"the {traits.name} family reads no neighbors", fix)
 
@@ -85,7 +85,7 @@ def nemo_sources_are_whole(recipe: Recipe) -> Problems:
             files = {"knnMap": source.knn_map, "retrievalSet": source.retrieval_set}
             given = [key for key, path in files.items() if path]
             field = f"data.{name}[{index}]"
-            if given and data.format != "retro":
+            if given and not data.traits.has_neighbors:
                 yield Problem(f"{field}.{given[0]}", f"format {data.format} has no neighbors", "remove it")
             elif len(given) == 1:
                 other = "retrievalSet" if source.knn_map else "knnMap"
@@ -160,7 +160,7 @@ def _names_that_include(source: Source, data: Data) -> Iterator[str]:
     if not source.path:
         if source.sample:
             yield f"sample: {source.sample}"
-    elif data.format in ("indexed", "retro"):
+    elif data.traits.is_tokenized:
         path = posixpath.normpath(source.path)
         yield path[:-4] if path.endswith((".bin", ".idx")) else path
     else:
@@ -193,7 +193,7 @@ def data_fields_are_used(recipe: Recipe) -> Problems:
         if sources and not is_on:
             message = f"it is not read while evaluation.{switch} is 0"
             yield Problem(f"data.{name}", message, "raise that, or remove the list", is_warning=True)
-    if data.format != "text" and data.text_field != Data().text_field:
+    if not data.traits.is_text and data.text_field != Data().text_field:
         yield Problem("data.textField", f"format {data.format} reads no text", "remove it", is_warning=True)
 
 
@@ -210,7 +210,7 @@ def tokenizer_is_usable(recipe: Recipe) -> Problems:
             f"type {tokenizer.type} reads no files",
             "remove it, or use type huggingface, gpt2 or wordpiece",
         )
-    elif tokenizer.type == "none" and recipe.data.format == "text" and not recipe.model.traits.is_masked_lm:
+    elif tokenizer.type == "none" and recipe.data.traits.is_text and not recipe.model.traits.is_masked_lm:
         yield Problem(
             "data.tokenizer.type", "text needs a tokenizer", "use bytes, or huggingface with a path"
         )
@@ -233,7 +233,7 @@ def document_tokens_take_effect(recipe: Recipe) -> Problems:
             yield Problem(field, "type none has no tokens", "remove it, or name the tokenizer")
         elif recipe.model.traits.is_masked_lm:
             yield Problem(field, "BERT puts [CLS] and [SEP] around its sentences", "remove it")
-        elif data.format == "chat":
+        elif data.traits.has_template:
             yield Problem(field, "the chat template opens and ends a conversation", "remove it")
     if data.format == "squad" and data.tokenizer.document_end == "none":
         yield Problem("data.tokenizer.documentEnd", "the model would not learn to stop", "name a token")
@@ -243,7 +243,7 @@ def document_tokens_take_effect(recipe: Recipe) -> Problems:
 def bert_can_mask_its_data(recipe: Recipe) -> Problems:
     if not recipe.model.traits.is_masked_lm:
         return
-    if recipe.data.format != "mock" and recipe.data.tokenizer.type != "wordpiece":
+    if recipe.data.traits.has_sources and recipe.data.tokenizer.type != "wordpiece":
         yield Problem(
             "data.tokenizer.type",
             "BERT masks whole words, and needs [CLS], [SEP] and [MASK]",
@@ -269,7 +269,7 @@ def sft_suits_the_model(recipe: Recipe) -> Problems:
         yield Problem(
             "data.tokenizer.type", f"{data.format} needs a tokenizer", "use huggingface, with a path"
         )
-    elif data.format == "chat" and data.tokenizer.type != "huggingface":
+    elif data.traits.has_template and data.tokenizer.type != "huggingface":
         message = f"chat needs a chat template, and {data.tokenizer.type} has none"
         yield Problem("data.tokenizer.type", message, "use huggingface, with a path")
     if recipe.model.mtp.layers and not recipe.peft.is_on:  # LoRA has a rule of its own
@@ -285,7 +285,12 @@ def sft_suits_the_model(recipe: Recipe) -> Problems:
 @rule
 def chat_ends_in_a_token_that_the_model_knows(recipe: Recipe) -> Problems:
     origin, data = recipe.init_from.huggingface, recipe.data
-    if recipe.peft.is_on and data.format == "chat" and origin and data.tokenizer.path not in (origin, None):
+    if (
+        recipe.peft.is_on
+        and data.traits.has_template
+        and origin
+        and data.tokenizer.path not in (origin, None)
+    ):
         yield Problem(
             "data.tokenizer.path",
             f"LoRA freezes the output layer, so if {origin} never trained the token that ends a turn in this"

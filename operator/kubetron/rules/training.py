@@ -165,7 +165,7 @@ def length_is_given_once(recipe: Recipe) -> Problems:
         yield Problem("training.steps", "it is required", "set it or training.epochs, or name a preset")
     elif training.steps and training.epochs:
         yield Problem("training.epochs", "training.steps gives the run's length too", "keep one of them")
-    elif training.epochs and recipe.data.format == "mock":
+    elif training.epochs and not recipe.data.traits.has_sources:
         yield Problem("training.epochs", "mock data has no end", "use training.steps")
 
 

@@ -19,6 +19,8 @@ class SettingNames(NamedTuple):
     tokenizer_path: str
     document_start: str
     document_end: str
+    chat_template: str
+    chat_template_arguments: str
     hub_token: str
     beside_tokenizer_path: str
     """What else to check when a local tokenizer does not load. It follows "check the path, "."""
@@ -30,6 +32,8 @@ RECIPE_FIELDS = SettingNames(
     tokenizer_path="data.tokenizer.path",
     document_start="data.tokenizer.documentStart",
     document_end="data.tokenizer.documentEnd",
+    chat_template="data.chatTemplate",
+    chat_template_arguments="data.chatTemplateArguments",
     hub_token=TOKEN_FIELD,
     beside_tokenizer_path="the type, and `volumes`",
 )
@@ -39,6 +43,8 @@ COMMAND_OPTIONS = SettingNames(
     tokenizer_path="--tokenizer-path",
     document_start="--document-start",
     document_end="--document-end",
+    chat_template="--chat-template",
+    chat_template_arguments="--chat-template-arguments",
     hub_token="HF_TOKEN",
     beside_tokenizer_path="and --tokenizer",
 )

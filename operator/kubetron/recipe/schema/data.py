@@ -5,10 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from kubetron.recipe.base import NonNegative, Positive, Section, Text
+from kubetron.recipe.formats import FORMAT_TRAITS, FormatTraits
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000
-SFT_FORMATS = ("squad", "chat")
 
 type SplitName = Literal["train", "validation", "test"]
 
@@ -83,9 +83,12 @@ class Data(Section):
     """Turns text into tokens. Default: that of initFrom.huggingface. It cannot be edited after launch."""
 
     @property
+    def traits(self) -> FormatTraits:
+        return FORMAT_TRAITS[self.format]
+
+    @property
     def is_sft(self) -> bool:
-        """Whether it is prompts with their answers, each of its own length, and not a stream of text."""
-        return self.format in SFT_FORMATS
+        return self.traits.is_sft
 
     @property
     def is_on_the_hub(self) -> bool:

@@ -63,9 +63,18 @@ class SpecialTokens:
             texts, self._backend.encode_batch(texts, add_special_tokens=False), strict=True
         ):
             ids = each.ids
-            is_right = MARK not in text and not self._normalized_into_special(text, ids)
-            found.append((ids, each.offsets) if is_right else self._encode_by_aliases(text))
+            found.append((ids, each.offsets) if self._is_right(text, ids) else self._encode_by_aliases(text))
         return found
+
+    def rendered_ids(self, texts: list[str]) -> list[list[int]]:
+        encoded = (each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        return [
+            ids if self._is_right(text, ids) else self._encode_by_aliases(text)[0]
+            for text, ids in zip(texts, encoded, strict=True)
+        ]
+
+    def _is_right(self, text: str, ids: list[int]) -> bool:
+        return MARK not in text and not self._normalized_into_special(text, ids)
 
     def _normalized_into_special(self, text: str, ids: list[int]) -> bool:
         """Whether the normalizer may have made a special token of other text, as by lowering its case."""

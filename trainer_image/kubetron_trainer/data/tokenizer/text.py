@@ -16,7 +16,7 @@ from kubetron_trainer.data.tokenizer.special import SpannedIds, SpecialTokens
 class TextTokenizer:
     """Turns text into ids, with the tokenizers library or byte by byte.
 
-    Text that spells a special token stays text. Only `encode_rendered` gives special tokens.
+    Text that spells a special token stays text. Only what a template rendered gives special tokens.
     """
 
     backend: tokenizers.Tokenizer | None = None
@@ -63,6 +63,10 @@ class TextTokenizer:
         The template's special tokens get their ids. The marks give no token, though the spans count them.
         """
         return self._special.encode_rendered(texts)
+
+    def rendered_ids(self, texts: list[str]) -> list[list[int]]:
+        """The ids of `encode_rendered` alone, which is faster."""
+        return self._special.rendered_ids(texts)
 
     def stops(self) -> tuple[str, ...]:
         """The text of the end of a sequence, and then of every token that was added to the vocabulary."""
