@@ -64,7 +64,8 @@ class Communicator:
         name = "kubetron/decision/" + sign(self._key, "name", subject.encode()).hex()
         if self.is_rank_0:
             decision = decide()
-            self._store.set(name, dump_signed(self._key, subject, decision))
+            signed = dump_signed(self._key, subject, decision)
+            self._store.set(name, signed)  # type: ignore[arg-type]  # torch's stub allows only text
             return decision
         self._store.wait([name], RANK_0_TIMEOUT)
         return cast(T, load_signed(self._key, subject, self._store.get(name)))
