@@ -1,11 +1,11 @@
 """The schema of `data`: what the model reads."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
 
 from kubetron.recipe.base import NonNegative, Positive, Section, Text
-from kubetron.recipe.formats import FORMAT_TRAITS, FormatTraits
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000
@@ -13,6 +13,33 @@ MAX_SOURCES = 10_000
 type SplitName = Literal["train", "validation", "test"]
 
 SPLITS: tuple[SplitName, ...] = ("train", "validation", "test")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormatTraits:
+    """What a format of data reads and holds. Rules and the trainer read these, and do not test its name."""
+
+    has_sources: bool = True
+    """Whether it reads anything, and so has an end."""
+    is_text: bool = False
+    """Whether it is documents, which the run tokenizes."""
+    is_tokenized: bool = False
+    """Whether a source is one set of files of tokens, and not a folder of any files."""
+    has_neighbors: bool = False
+    is_sft: bool = False
+    """Whether it is prompts with their answers, each of its own length, and not a stream of text."""
+    has_template: bool = False
+    """Whether a chat template writes its records."""
+
+
+FORMAT_TRAITS = {
+    "mock": FormatTraits(has_sources=False),
+    "text": FormatTraits(is_text=True),
+    "indexed": FormatTraits(is_tokenized=True),
+    "squad": FormatTraits(is_sft=True),
+    "chat": FormatTraits(is_sft=True, has_template=True),
+    "retro": FormatTraits(is_tokenized=True, has_neighbors=True),
+}
 
 
 class Source(Section):
