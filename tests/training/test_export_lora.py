@@ -94,16 +94,16 @@ def test_an_adapter_over_another_runs_checkpoint_is_merged_and_is_no_base_itself
         run(tmp_path / "third", {"initFrom": {"checkpoint": str(tmp_path / "tuned")}})
 
 
-def test_an_adapter_names_the_base_that_it_was_trained_on_whatever_the_recipe_now_says(
+def test_an_adapter_has_the_base_and_shape_that_it_was_trained_with_whatever_the_recipe_now_says(
     tuned, published, tmp_path
 ):
     folder = shutil.copytree(tuned["llama"], tmp_path / "run")
-    edit = {"initFrom": {"huggingface": "/another"}, "data": {"tokenizer": {"type": "none"}}}
+    edit = {"initFrom": {"huggingface": "/another"}, "peft": {"alpha": 64, "rank": 2}}
     keep_recipe(folder, published["llama"].recipe(LORA, ADAPTER, edit))
-    _, warnings = in_worker(export_command, folder, tmp_path / "out")
+    in_worker(export_command, folder, tmp_path / "out")
     config = json.loads((tmp_path / "out" / "adapter_config.json").read_bytes())
     assert config["base_model_name_or_path"] == str(published["llama"].folder)
-    assert warnings[-1].endswith("which it was trained on, and not today's initFrom")
+    assert (config["lora_alpha"], config["r"]) == (LORA["peft"]["alpha"], LORA["peft"]["rank"])
 
 
 def test_an_adapter_over_a_stretched_rope_is_refused_before_training(published, tmp_path):

@@ -14,6 +14,7 @@ from kubetron_trainer.launcher.leader.leader import Leader
 from kubetron_trainer.launcher.leader.rendezvous import JoinedAgent
 from kubetron_trainer.launcher.protocol import Abort, Done, Join, Leaving, Liveness, Start, Stop, WorkerUpdate
 from kubetron_trainer.storage import fence
+from kubetron_trainer.storage.ownership import take_run_dir
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.recipes import OWNER, launch_of, tiny
 
@@ -33,6 +34,7 @@ class Run:
         self.config = replace(
             LauncherConfig.standalone(launch, folder), agent_count=2, node="node0", is_pod=True
         )
+        take_run_dir(self.config.run_dir, launch)
         self.leader = Leader(self.config)
         self.leader.start()
         joins = [

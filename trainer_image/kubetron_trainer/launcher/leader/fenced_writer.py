@@ -68,23 +68,22 @@ class FencedWriter:
         self.try_record(lambda run_dir: run_dir.checkpoints.remove_unfinished(self.generation))
 
     def write_result(self, result: Report) -> bool:
-        """Writes result.json, and returns whether it could.
+        """Writes result.json, and returns whether it did. A refused launch leaves the earlier result.
 
         Raises SupersededError: a stale leader's result would end its successor's run.
         """
 
-        def write() -> None:
+        def write() -> bool:
             self._run_dir.fence.ensure_newest(self.generation)
-            self._run_dir.write_result(result)
+            if self._has_the_folder():
+                self._run_dir.write_result(result)
+            return self._is_recorded
 
         try:
-            if not (self.generation and retry_transient(self._has_the_folder)):
-                return False
-            retry_transient(write)
+            return bool(self.generation) and retry_transient(write)
         except OSError as error:
             logger.error("cannot write to %s: %s", self._run_dir, error)
             return False
-        return True
 
     def _has_the_folder(self) -> bool:
         self._is_recorded = self._is_recorded or is_recorded(self._run_dir, self._identity)
