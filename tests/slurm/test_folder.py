@@ -52,13 +52,16 @@ def test_a_job_that_only_has_the_id_of_an_earlier_one_keeps_nobody_out(tmp_path)
 def test_the_newest_checkpoint_refuses_a_job_before_the_queue_and_gives_a_longer_one_its_decay(
     tmp_path, where
 ):
+    other = tiny(optimizer={"lr": 0.5})
     for name, step, spec in [
-        ("00000004-gen-9", 4, tiny(optimizer={"lr": 0.5})),
+        ("00000004-gen-9", 4, other),
         ("00000004-gen-10", 4, SPEC),
+        ("00000020-gen-11", 20, other),
     ]:
         (checkpoint := tmp_path / "checkpoints" / f"step-{name}").mkdir(parents=True)
         position = {"step": step, "recipe": recorded_spec(recipe_of(spec))}
         (checkpoint / "kubetron.json").write_text(json.dumps({"position": position}))
+    (checkpoint / "diverged").touch()
     before = files(tmp_path)
     refused = kubetron_run(SPEC, tmp_path, "--slurm", NOTHING, *where, "--set=optimizer.lr=0.5")
     assert "optimizer.lr was 0.0003 and is now 0.5" in refused.stderr

@@ -19,7 +19,6 @@ from kubetron.recipe.schema.spec import Platform, Recipe
 from kubetron.report import Record
 
 MAX_LISTED_CHANGES = 8
-START_AFRESH = "to start afresh, use another --output, or a new recipe with another storage.path"
 
 _NOT_RECORDED = {*Platform.model_fields, "profile", "attempt", "huggingface", "active_deadline_seconds"}
 # These change the weights by rounding at most.
@@ -70,14 +69,20 @@ def changes_since(trained: Json, recipe: Recipe) -> list[Change]:
     return [change for change in found if not change.is_in(*_NO_PART_IN_TRAINING, *idle)]
 
 
+def other_folder(*, on_cluster: bool) -> str:
+    """The fix for a run that may not go on in its folder."""
+    return "use a new recipe with another storage.path" if on_cluster else "use another --output"
+
+
 def continuation_problems(
-    trained: Json, steps_made: int, recipe: Recipe, steps: int | None
+    trained: Json, steps_made: int, recipe: Recipe, steps: int | None, *, on_cluster: bool
 ) -> Iterator[Problem]:
     """Why `recipe` may not go on from step `steps_made`: some of what it asks for would have no effect.
 
     `steps` is its last step, or None while only the data can say what its `epochs` come to.
     """
     changes = changes_since(trained, recipe)
+    afresh = f"to start afresh, {other_folder(on_cluster=on_cluster)}"
     length = "training.epochs" if recipe.training.epochs else "training.steps"
     origin = [change for change in changes if change.is_in("initFrom")]
     # An adapter's base may have moved: the trainer compares its weights.
@@ -85,7 +90,7 @@ def continuation_problems(
         yield Problem(
             "initFrom",
             f"the run goes on from its own step {steps_made}, so this would have no effect: {listed(origin)}",
-            f"undo that or remove initFrom; {START_AFRESH}",
+            f"undo that or remove initFrom; {afresh}",
         )
     if steps is None or steps > steps_made:
         return
@@ -98,13 +103,13 @@ def continuation_problems(
         yield Problem(
             length,
             f"it ends at step {steps}, and {steps_made} steps are made already{differs}",
-            f"raise it to go on, or take an earlier step by initFrom or `export --step`; {START_AFRESH}",
+            f"raise it to go on, or take an earlier step by initFrom or `export --step`; {afresh}",
         )
     elif unused:
         yield Problem(
             length,
             f"all {steps_made} steps are made already, so nothing would be trained{differs}",
-            f"undo that, or raise {length} to go on with the new values; {START_AFRESH}",
+            f"undo that, or raise {length} to go on with the new values; {afresh}",
         )
 
 

@@ -10,6 +10,7 @@ from kubetron.slurm.quoting import for_bash, words_for_bash
 from kubetron.slurm.script import folder_functions
 
 CHECKPOINT_MARKERS = f"{CHECKPOINTS_FOLDER}/step-*-gen-*/kubetron.json"
+DIVERGED_NOTE = "diverged"  # beside the marker of a checkpoint that a run does not resume from
 NO_SBATCH = "there is no sbatch; name a login node of Slurm with --host"
 FILE_FOLLOWS = "--- a file of the run's folder follows ---"  # a login shell may greet first
 
@@ -46,7 +47,9 @@ def read_record_program(folder: PurePosixPath) -> str:
     """Prints the marker of the folder's newest checkpoint, and then its recipe, each after FILE_FOLLOWS."""
     lines = [
         f"cd {for_bash(folder)} 2>/dev/null || exit 0",
-        f"newest=$(compgen -G '{CHECKPOINT_MARKERS}' | sort -V | tail -n 1)",
+        f"newest=$(for marker in {CHECKPOINT_MARKERS}; do",
+        f'  [[ -e $marker && ! -e ${{marker%/*}}/{DIVERGED_NOTE} ]] && echo "$marker"',
+        "done | sort -V | tail -n 1)",
         "[[ $newest ]] || exit 0",
         f'for file in "$newest" {RECIPE_FILE}; do',
         f'  echo {for_bash(FILE_FOLLOWS)} && cat "$file" 2>/dev/null || true',

@@ -57,7 +57,7 @@ def test_an_edit_that_a_finished_run_would_not_train_is_refused(edit, words, is_
     before = operator.edit("one", suspend=is_suspended).status
     refusal = operator.ask("one", **edit)
     assert words in refusal
-    assert "to start afresh" in refusal
+    assert "to start afresh, use a new recipe with another storage.path" in refusal
 
     decision = operator.edit("one", **edit)
     status = decision.status
@@ -90,13 +90,13 @@ def test_a_live_run_may_end_sooner_but_not_before_the_step_that_it_has_reached()
     assert [operator.ask("one", **edit) for edit in (steps(30), steps(31) | NEW_RATE)] == [None, None]
 
 
-@pytest.mark.parametrize(("cause", "least"), [(Cause.OUT_OF_MEMORY, 20), (Cause.NON_FINITE_LOSS, 1)])
+@pytest.mark.parametrize(("cause", "least"), [(Cause.OUT_OF_MEMORY, 20), (Cause.DIVERGED, 1)])
 def test_a_failed_run_counts_only_the_steps_that_it_is_sure_to_resume_from(cause, least):
     operator = launched()
     operator.train("one", 30, 20, cause, outcome=Outcome.FAILED)
     assert operator.ask("one", **steps(least + 1), **NEW_RATE) is None
-    assert (operator.ask("one", **steps(15)) is None) == (least < 15)
-    assert "spec.initFrom" in operator.ask("one", initFrom={"checkpoint": "other"})
+    for edit in (steps(15), {"initFrom": {"checkpoint": "other"}}):
+        assert (operator.ask("one", **edit) is None) == (cause is Cause.DIVERGED)
 
 
 def test_an_edit_is_compared_with_what_was_trained_and_not_with_the_edit_before():
@@ -166,6 +166,20 @@ def test_a_recipe_that_finds_its_work_done_says_that_it_made_no_step(sign):
     )
     assert "no step was made" in message
     assert "trained 40 steps" not in message
+
+
+def test_that_it_made_no_step_is_not_said_of_a_recipe_that_is_then_given_more():
+    operator, saved = launched(), SavedCheckpoint(step=40, path="/runs/x", time=START)
+    done = {"outcome": Outcome.SUCCEEDED, "kept_seconds": 0, "checkpoint": saved}
+    operator.train("one", 40, continuation="no step is made", **done)
+    assert "no step" not in operator.edit("one", **steps(60)).status.message
+    assert operator.train("one", 41, continuation=GOES_ON).status.continuation == GOES_ON
+
+
+def test_setting_the_decay_that_was_derived_launches_again_since_it_replaces_a_checkpoints():
+    operator = launched()
+    before = operator.train("one", 30).status.launch.hash
+    assert operator.edit("one", schedule={"decaySteps": 40}).status.launch.hash != before
 
 
 def test_the_warning_that_a_run_waits_for_its_folder_goes_when_it_has_it():

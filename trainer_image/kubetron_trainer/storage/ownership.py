@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError
 
 from kubetron.recipe import yaml_io
 from kubetron.recipe.base import Json, differences
-from kubetron.recipe.continuation import as_trained, continuation_problems
+from kubetron.recipe.continuation import as_trained, continuation_problems, other_folder
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.schema.model import Model
@@ -26,7 +26,6 @@ from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordErro
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
 
-OTHER_FOLDER = "use another --output, or a new recipe with another storage.path"
 MAX_FORMER_RUNS = 32
 
 
@@ -101,8 +100,10 @@ def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
 def ensure_can_go_on(checkpoint: CommittedCheckpoint, launch: Launch, steps: int | None) -> None:
     """Refuses a launch that asks for what would have no effect. `steps` is its last step, once known."""
     done = state_of(checkpoint)
-    if problems := list(continuation_problems(done.recipe, done.step, recipe_after(done, launch), steps)):
-        raise _mismatch(f"{checkpoint.path.parents[1]} holds an earlier run: {'; '.join(map(str, problems))}")
+    run_dir, recipe = RunDir(checkpoint.path.parents[1]), recipe_after(done, launch)
+    found = continuation_problems(done.recipe, done.step, recipe, steps, on_cluster=run_dir.is_on_pvc)
+    if problems := list(found):
+        raise _mismatch(f"{run_dir} holds an earlier run: {'; '.join(map(str, problems))}")
 
 
 def record_launch(run_dir: RunDir, launch: Launch, state: TrainState) -> None:
@@ -135,8 +136,17 @@ def is_recorded(run_dir: RunDir, identity: Identity) -> bool:
 
 
 def is_of_another_run(run_dir: RunDir, uid: str) -> bool:
-    marker = _read_marker(run_dir)
-    return marker is not None and marker.uid != uid
+    """Whether the newest checkpoint is an earlier run's: this one may have the folder, and no step yet."""
+    marker, newest = _read_marker(run_dir), run_dir.checkpoints.newest()
+    if marker is None:
+        return False
+    taken_at = next(reversed(marker.former_runs.values()), None)
+    return marker.uid != uid or (newest is not None and newest.step == taken_at)
+
+
+def start_elsewhere(run_dir: RunDir) -> str:
+    """The fix that every refusal offers, in the words of where the run is."""
+    return other_folder(on_cluster=run_dir.is_on_pvc)
 
 
 def _marker_of(run_dir: RunDir, launch: Launch) -> RunMarker:
@@ -158,7 +168,7 @@ def _read_marker(run_dir: RunDir) -> RunMarker | None:
     except FileNotFoundError:
         return None
     except DamagedRecordError as error:
-        raise _mismatch(f"{error}; restore it, or {OTHER_FOLDER}") from None
+        raise _mismatch(f"{error}; restore it, or {start_elsewhere(run_dir)}") from None
     except NewerRecordError:
         raise _mismatch(f"{run_dir} was written by a newer Kubetron; use a newer trainer") from None
 
@@ -168,7 +178,7 @@ def _refuse_strangers_files(run_dir: RunDir) -> None:
         if path.exists() and not run_dir.marker.exists():
             raise _mismatch(
                 f"{run_dir} has no {run_dir.marker.name}, so its {path.name} is not Kubetron's to change; "
-                f"{OTHER_FOLDER}"
+                f"{start_elsewhere(run_dir)}"
             )
 
 
@@ -207,7 +217,8 @@ def _refuse_another_model(run_dir: RunDir, theirs: RunMarker, ours: RunMarker) -
     if changes:
         listed = ", ".join(f"{path} is {there} there and {here} here" for path, there, here in changes)
         raise _mismatch(
-            f"{run_dir} holds checkpoints of another model: {listed}; match them, or {OTHER_FOLDER}"
+            f"{run_dir} holds checkpoints of another model: {listed}; "
+            f"match them, or {start_elsewhere(run_dir)}"
         )
 
 
@@ -220,10 +231,13 @@ def _fingerprint(marker: RunMarker) -> Json:
 def _apply_resume_policy(run_dir: RunDir, resume: str) -> None:
     if resume == "never" and not run_dir.checkpoints.is_empty:
         raise _mismatch(
-            f"checkpoint.resume is never, and {run_dir} has checkpoints; use auto, or {OTHER_FOLDER}"
+            f"checkpoint.resume is never, and {run_dir} has checkpoints; "
+            f"use auto, or {start_elsewhere(run_dir)}"
         )
     if resume == "required" and run_dir.checkpoints.newest() is None:
-        raise _mismatch(f"checkpoint.resume is required, and {run_dir} has none; use auto, or {OTHER_FOLDER}")
+        raise _mismatch(
+            f"checkpoint.resume is required, and {run_dir} has none; use auto, or {start_elsewhere(run_dir)}"
+        )
 
 
 def _mismatch(message: str) -> TrainingError:

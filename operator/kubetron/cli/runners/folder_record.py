@@ -16,7 +16,7 @@ from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, spec_of
 from kubetron.recipe.pod_contract import RECIPE_FILE
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.slurm.login import CHECKPOINT_MARKERS
+from kubetron.slurm.login import CHECKPOINT_MARKERS, DIVERGED_NOTE
 
 UNREADABLE = (LookupError, TypeError, ValueError)
 
@@ -32,7 +32,10 @@ class FolderRecord:
     @classmethod
     def read(cls, folder: Path) -> Self:
         with suppress(OSError):
-            if marker := max(folder.glob(CHECKPOINT_MARKERS), key=_step_and_generation, default=None):
+            sound = (
+                path for path in folder.glob(CHECKPOINT_MARKERS) if not path.with_name(DIVERGED_NOTE).exists()
+            )
+            if marker := max(sound, key=_step_and_generation, default=None):
                 stored = folder / RECIPE_FILE
                 return cls.parse(marker.read_bytes(), stored.read_bytes() if stored.exists() else "")
         return cls()
@@ -61,7 +64,8 @@ class FolderRecord:
             return
         recipe = launch.recipe
         steps = None if recipe.training.epochs else recipe.training.steps
-        if problems := list(continuation_problems(recorded_spec(self.recipe), self.step, recipe, steps)):
+        found = continuation_problems(recorded_spec(self.recipe), self.step, recipe, steps, on_cluster=False)
+        if problems := list(found):
             heading = f"{launch.owner.name} cannot go on in that folder, and was not submitted:"
             raise UsageError("\n".join([heading, *map(str, problems)]))
 

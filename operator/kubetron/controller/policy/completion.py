@@ -61,9 +61,8 @@ def _success_message(seen: Observation, result: Report) -> str:
     if result.progress is None:
         return "training is complete"
     step, goes_on = result.progress.step, bool(result.continuation or seen.resource.status.continuation)
-    is_inherited = result.checkpoint is not None and result.checkpoint.time <= seen.resource.created
-    if not result.kept_seconds and (goes_on or is_inherited):
-        return f"no step was made, since an earlier recipe had trained all {step} in this folder{saved}"
+    if not result.kept_seconds and (goes_on or seen.is_inherited(result.checkpoint)):
+        return f"no step was made, and the run is at step {step}{saved}"
     return f"trained to step {step}{saved}" if goes_on else f"trained {step} steps{saved}"
 
 

@@ -84,9 +84,13 @@ def decide(seen: Observation) -> Decision:
 
 
 def _continuation(seen: Observation) -> str | None:
-    """What a launcher has said of the checkpoint that the run began from. Only the first leader says it."""
-    said = (report.continuation for report in seen.reports if report.continuation)
-    text = seen.resource.status.continuation or next(said, None)
+    """What a launcher last said of the checkpoint that the run began from. A later one may say nothing."""
+    status, launch = seen.resource.status, seen.launch_check.in_force
+    ours = (report for report in reversed(seen.reports) if launch and report.identity == launch.identity)
+    text = next((report.continuation for report in ours if report.continuation), status.continuation)
+    is_relaunched = launch and status.launch and launch.hash != status.launch.hash
+    if is_relaunched and status.phase == "Succeeded" and seen.is_inherited(status.checkpoint):
+        return None  # it said that no step is made, and the next launcher says what holds instead
     return text and text[: MAX_MESSAGE_LENGTH // 2].rstrip(".")
 
 
@@ -293,7 +297,7 @@ def _events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Eve
     old, new = before.condition("Validated"), after.condition("Validated")
     if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):
         yield Event(new.reason, new.message, is_warning=refusal is not None)
-    if after.continuation and not before.continuation:
+    if after.continuation and after.continuation != before.continuation:
         yield Event("Continued", after.continuation)
     yield from (Event("CheckRecipe", text) for text in after.warnings if text not in before.warnings)
     yield from (

@@ -19,9 +19,7 @@ from kubetron.recipe.problems import Problem, RecipeError
 from kubetron.recipe.resolve import Basis, find_basis
 from kubetron.recipe.schema.runtime import BackendName
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.report import Cause
 
-DIVERGENCES = (Cause.NON_FINITE_LOSS,)
 SIZE_OF_AN_EPOCH = ("data", "training.globalBatchSize", "training.sequenceLength")
 
 
@@ -55,7 +53,12 @@ def resolve_launch(
         )
     except RecipeError as error:
         raise RefusedError(Reason.INVALID_RECIPE, str(error)) from None
-    if frozen and frozen.recipe.to_json() == wanted.recipe.to_json():
+    # A decay that the user has come to set replaces the checkpoint's, even if it is the one that was derived.
+    if (
+        frozen
+        and frozen.recipe.to_json() == wanted.recipe.to_json()
+        and frozen.sets_decay >= wanted.sets_decay
+    ):
         return frozen
     if trained and (problems := list(_edits_without_effect(status, trained.recipe, wanted.recipe))):
         raise RefusedError(Reason.INVALID_RECIPE, str(RecipeError(problems)))
@@ -67,9 +70,9 @@ def _edits_without_effect(status: Status, trained: Recipe, wanted: Recipe) -> It
     made = status.checkpoint.step if status.checkpoint else 0
     if status.progress and status.phase in ("Running", "Succeeded"):  # one that trains saves as it stops
         made = max(made, status.progress.step)
-    if made:
-        steps = None if _may_go_back(status) else _last_step(status, made, trained, wanted)
-        yield from continuation_problems(recorded_spec(trained), made, wanted, steps)
+    if made and not _may_go_back(status):
+        steps = _last_step(status, made, trained, wanted)
+        yield from continuation_problems(recorded_spec(trained), made, wanted, steps, on_cluster=True)
 
 
 def _may_go_back(status: Status) -> bool:
@@ -77,7 +80,7 @@ def _may_go_back(status: Status) -> bool:
     fault, saved = status.restarts.last, status.checkpoint
     if status.phase == "Succeeded" or not (fault and saved):
         return False
-    return fault.cause in DIVERGENCES and fault.time >= saved.time
+    return fault.cause.gives_up_checkpoints and fault.time >= saved.time
 
 
 def _last_step(status: Status, made: int, trained: Recipe, wanted: Recipe) -> int | None:

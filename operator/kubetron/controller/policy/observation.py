@@ -16,7 +16,7 @@ from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, RunFolder
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import PlacementScore
 from kubetron.recipe.launch import Launch
-from kubetron.report import Fault, Report
+from kubetron.report import Fault, Report, SavedCheckpoint
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,10 @@ class Observation:
         route = placer.route(self.resource.labels)
         is_as_asked = workload.launch_hash == launch.hash and workload.route == route
         return is_as_asked and not any(pod.node in self.excluded_nodes for pod in self.live_pods)
+
+    def is_inherited(self, checkpoint: SavedCheckpoint | None) -> bool:
+        """Whether the checkpoint is older than the recipe."""
+        return checkpoint is not None and checkpoint.time <= self.resource.created
 
     @property
     def is_vacated(self) -> bool:

@@ -120,7 +120,8 @@ async def _take_folder(
     while (lock := await executor.run(try_lock)) is None:
         busy = f"another run is using {config.run_dir}"
         if time.monotonic() >= deadline:
-            raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; stop it, or {ownership.OTHER_FOLDER}")
+            fix = f"stop it, or {ownership.start_elsewhere(config.run_dir)}"
+            raise TrainingError(Cause.FOLDER_MISMATCH, f"{busy}; {fix}")
         executor.post(leader.tracker.warn, f"{busy}; this one waits for it to end")
         await asyncio.sleep(1)
     locks.enter_context(lock)
