@@ -7,7 +7,7 @@ import pytest
 from kubetron.controller.policy.launch_check import should_launch
 from kubetron.controller.policy.observation import Action
 from kubetron.objects.pod import Crash, PodIssue
-from kubetron.report import Activity, Outcome, Restarts, SavedCheckpoint
+from kubetron.report import Activity, Cause, Outcome, Restarts, SavedCheckpoint
 from tests.support.recipes import launch_of, tiny
 from tests.unit.controller.runs import FAULT, START, Run, ended
 
@@ -159,6 +159,16 @@ def test_which_edits_reopen_a_run_that_has_ended(run, outcome, edit, reopens):
     run.see(pods=ended(PODS, report(100, outcome=outcome, restarts=Restarts(last=FAULT))))
     wanted = run.edit(**edit)
     assert should_launch(run.resource, wanted, run.launch) == reopens
+
+
+@pytest.mark.parametrize("healthy", [None, SavedCheckpoint(step=4, path="/runs/x", time=START)])
+def test_a_run_that_has_diverged_shows_its_healthy_checkpoint_or_none(run, healthy):
+    latest = report(9, checkpoint=SavedCheckpoint(step=8, path="/runs/y", time=START))
+    assert run.see(after=60, leader_report=latest).status.checkpoint.step == 8
+    restarts = Restarts(last=FAULT.model_copy(update={"cause": Cause.DIVERGED}))
+    result = report(9, outcome=Outcome.FAILED, restarts=restarts, checkpoint=healthy)
+    status = run.see(pods=ended(PODS, result)).status
+    assert (status.condition("Failed").reason, status.checkpoint) == ("Diverged", healthy)
 
 
 def test_a_changed_profile_never_reopens_a_failed_run(run):

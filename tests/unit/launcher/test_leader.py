@@ -17,6 +17,7 @@ from kubetron_trainer.storage import fence
 from kubetron_trainer.storage.ownership import take_run_dir
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.recipes import OWNER, launch_of, tiny
+from tests.unit.trainer.test_checkpoint_store import save
 
 
 @pytest.fixture(autouse=True)
@@ -89,8 +90,20 @@ def test_steps_past_the_checkpoint_are_kept_until_a_fault_and_then_lost(tmp_path
     run.join()
     run.train(4, 6)
     assert (run.report.kept_seconds, run.report.restarts.lost_steps) == (12, 3)
-    run.crash(Cause.NON_FINITE_LOSS)
+    run.crash(Cause.OUT_OF_MEMORY)
     assert (run.report.kept_seconds, run.report.restarts.lost_steps) == (8, 5)
+
+
+@pytest.mark.parametrize("cause", [Cause.DIVERGED, Cause.NON_FINITE_LOSS])
+@pytest.mark.parametrize("healthy", [0, 2])
+def test_a_run_that_has_diverged_reports_the_checkpoint_that_the_next_attempt_takes(cause, healthy, tmp_path):
+    run = Run(tmp_path)
+    run.train(0, 5, saving=[2, 4])
+    if healthy:
+        save(tmp_path, healthy)
+    run.crash(cause)
+    assert (run.report.outcome, run.report.restarts.lost_steps) == (Outcome.FAILED, 5 - healthy)
+    assert (run.report.checkpoint.step if run.report.checkpoint else 0) == healthy
 
 
 def test_going_back_past_a_damaged_checkpoint_loses_its_steps_too(tmp_path):

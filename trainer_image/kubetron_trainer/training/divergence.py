@@ -22,8 +22,8 @@ LEAST_MARGIN = 1.0  # of the ceiling over the mean, in nats
 FORGOTTEN_SHARE = 1 / 3  # of what the model has learned, at the ceiling
 NEAR_SHARE = 1 / 4  # of the way from the level to the ceiling
 # A run that ends under suspicion has no time to recover, and is judged by either of these.
-CHANCE = 1e-4  # that its own noise gives so many high losses
-EXCESS = 4.0  # the product of their ratios to a uniform guess, or to the highest loss that has passed
+CHANCE = 1e-6  # that its own noise gives so many high losses
+EXCESS = 4.0  # the product of their ratios to the worst loss that a healthy model could give
 
 
 class DivergenceDetector:
@@ -33,6 +33,7 @@ class DivergenceDetector:
         training = recipe.training
         self._uniform = math.log(recipe.model.vocab_size)
         self._batch_size = training.global_batch_size
+        self._starts_at_random = not (recipe.init_from.checkpoint or recipe.init_from.huggingface)
         # Each can move the loss for good, or change its noise.
         sections = [section.to_json() for section in (recipe.model, recipe.megatron)]
         causes = [data_order, self._batch_size, training.precision, *sections]
@@ -51,22 +52,24 @@ class DivergenceDetector:
         return self._after_usual(trend, step, loss, is_healthy=is_near or loss <= trend.mean)
 
     def _first(self, step: int, loss: float) -> LossTrend:
-        ceiling = self._ceiling(loss, 1)
+        # Random weights do as badly on one sample as on any other.
+        ceiling = self._ceiling(loss, math.inf if step == 1 and self._starts_at_random else 1)
         return LossTrend(
             task=self._task, healthy_step=step - 1, mean=loss, level=loss, ceiling=ceiling, last=loss
         )
 
     def _after_high(self, trend: LossTrend, step: int, loss: float | None) -> LossTrend:
-        ratio = math.sqrt(EXCESS) if loss is None else loss / max(self._uniform, trend.peak, LEAST_MARGIN)
+        # A small batch may hold nothing but hard samples, whatever the run has seen so far.
+        worst = max(self._uniform * (1 + 1 / self._batch_size), trend.peak, LEAST_MARGIN)
+        rate = max(trend.spikes / trend.steps, 1 / (self._batch_size + 2))
+        ratio = math.sqrt(EXCESS) if loss is None else loss / worst
         suspicion, excess = trend.suspicion + 1, min(EXCESS, trend.excess * max(1, ratio))
-        rate = (trend.spikes + 1) / (trend.steps + 2)  # Laplace's rule, so that a short past proves little
+        is_unlikely = suspicion > 1 and rate**suspicion < CHANCE
         changes = {
             "suspicion": suspicion,
             "suspect_step": trend.suspect_step or step,
             "excess": excess,
-            "has_exploded": trend.has_exploded
-            or excess >= EXCESS
-            or (suspicion > 1 and rate**suspicion < CHANCE),
+            "has_exploded": trend.has_exploded or is_unlikely or excess >= EXCESS,
             "last": trend.last if loss is None else loss,
         }
         return trend.model_copy(update=changes)
@@ -89,7 +92,7 @@ class DivergenceDetector:
             peak=max(trend.peak, trend.last),
         )
 
-    def _ceiling(self, mean: float, steps: int) -> float:
+    def _ceiling(self, mean: float, steps: float) -> float:
         doubt = self._uniform / math.sqrt(steps * self._batch_size)  # of a mean of so few samples
         return mean + max(LEAST_MARGIN, FORGOTTEN_SHARE * (self._uniform - mean)) + doubt
 

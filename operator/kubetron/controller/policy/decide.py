@@ -254,6 +254,8 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
             if is_newer and status.launch and report.identity.hash == status.launch.hash:
                 trained_launch = None
             checkpoint = report.checkpoint
+    if seen.result and (fault := seen.result.restarts.last) and fault.cause.gives_up_checkpoints:
+        checkpoint = seen.result.checkpoint  # the healthy one, if there is one
     if seen.result and seen.result.export:
         status = status.model_copy(update={"export": ExportReference(path=seen.result.export)})
     if is_transition:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Report, append_loss_point
 from kubetron_trainer.launcher.config import LauncherConfig
@@ -119,6 +120,8 @@ class RunTracker:
 
     def end_run(self, failure: Fault | None) -> End:
         """Stores the outcome, and returns the message that announces it. Raises SupersededError."""
+        if failure and failure.cause.gives_up_checkpoints:
+            self._go_back_to_healthy_checkpoint()
         log, self._trained_seconds = self.fault_log.replace(leader_node=None, witness_node=None), None
         if failure and log.step is not None:
             log = log.rewound_to(log.checkpoint_step, log.saved_seconds)
@@ -127,6 +130,14 @@ class RunTracker:
         is_stored = self._writer.write_result(self.report)
         self._writer.try_record(self.fault_log.store)
         return End(report=self.report, is_stored=is_stored)
+
+    def _go_back_to_healthy_checkpoint(self) -> None:
+        with suppress(OSError):
+            newest = retry_transient(self._config.run_dir.checkpoints.newest)
+            saved = newest.as_report() if newest else None
+            self._update_report(checkpoint=saved)
+            step, seconds = (saved.step, saved.trained_seconds) if saved else (0, 0)
+            self.fault_log = self.fault_log.with_checkpoint(step, seconds)
 
     def _record_step(self, step: int, seconds: float) -> None:
         if self._trained_seconds is None:
