@@ -61,10 +61,12 @@ def as_trained(spec: Json, trained: Json) -> Json:
 
 def changes_since(trained: Json, recipe: Recipe) -> list[Change]:
     """How `recipe` trains otherwise than `trained` did. Raises ValueError if that is of a later release."""
-    before = recorded_spec(Recipe.model_validate(trained))  # a field added since then takes its default
-    found = (
-        Change(field=f, before=old, after=new) for f, old, new in differences(before, recorded_spec(recipe))
+    # Through the schema, so that a field added since then takes its default.
+    before, after = (
+        recorded_spec(one) | {"peft": one.peft.to_json() | one.peft.fingerprint()}
+        for one in (Recipe.model_validate(trained), recipe)
     )
+    found = (Change(field=field, before=old, after=new) for field, old, new in differences(before, after))
     idle = _FOLLOWS_THE_LENGTH if recipe.schedule.type == "constant" else ()
     return [change for change in found if not change.is_in(*_NO_PART_IN_TRAINING, *idle)]
 

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 
 from kubetron.recipe import yaml_io
@@ -81,3 +83,34 @@ def test_a_record_of_a_later_format_is_neither_misread_nor_replaced(used, name):
     with pytest.raises(TrainingError, match=f"{name} was written by a newer Kubetron"):
         ownership.take_run_dir(RunDir(used), launch_of(tiny()))
     assert (used / name).read_text() == '{"formatVersion": 2}'
+
+
+def test_a_folder_of_someone_elses_gets_no_lock_file(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    with pytest.raises(TrainingError, match="not Kubetron's to change"):
+        ownership.try_lock(RunDir(tmp_path), OWNER.uid)
+    assert [path.name for path in tmp_path.iterdir()] == ["metrics.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("names", "claim", "is_refused"),
+    [
+        ({}, "other", False),
+        ({"name": "second"}, "shared", False),  # the operator has compared the two
+        ({"name": "second"}, "other", True),
+        ({"namespace": "rivals"}, "shared", True),
+    ],
+)
+def test_a_folder_that_is_reached_by_another_claim_stays_its_recipes(
+    tmp_path, monkeypatch, names, claim, is_refused
+):
+    monkeypatch.setattr(RunDir, "is_on_pvc", True)
+    ownership.take_run_dir(RunDir(tmp_path), launch_of(tiny(storage={"claimName": "shared"})))
+    (tmp_path / "checkpoints" / "step-00000004-gen-1").mkdir(parents=True)
+    newcomer = launch_of(tiny(storage={"claimName": claim}), owner=NEWCOMER.model_copy(update=names))
+    with (
+        pytest.raises(TrainingError, match="belongs to the recipe team/first")
+        if is_refused
+        else nullcontext()
+    ):
+        ownership.take_run_dir(RunDir(tmp_path), newcomer)

@@ -84,7 +84,8 @@ def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
 def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
     """Makes the leader's checks. Raises TrainingError, with nothing changed, if one fails."""
     _refuse_strangers_files(run_dir)
-    recipe, theirs, newest = launch.recipe, _read_marker(run_dir), run_dir.checkpoints.newest()
+    recipe, theirs = launch.recipe, _read_marker(run_dir)
+    newest = run_dir.checkpoints.newest(ignore_divergence=recipe.recovery.ignores_divergence)
     if theirs is None or theirs.uid != launch.owner.uid:
         _apply_resume_policy(run_dir, recipe.checkpoint.resume)
     if theirs and not run_dir.checkpoints.is_empty:

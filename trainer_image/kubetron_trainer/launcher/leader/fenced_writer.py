@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from kubetron.report import Cause, Fault, Identity, Report
 from kubetron_trainer.launcher.config import LauncherConfig
@@ -25,8 +26,11 @@ class FencedWriter:
         """The one that is open or opens next. 0 while the folder is not this leader's."""
         self._run_dir, self._identity = run_dir, identity
         self._is_recorded = False
+        self._cached_before: set[Path] = set()
 
     def claim_first(self) -> None:
+        if not retry_transient(self._has_the_folder):
+            self._cached_before = set(self._run_dir.data_cache.rglob("*"))
         self.generation = retry_transient(self._run_dir.fence.claim_first)
 
     def claim_next(self) -> None:
@@ -66,6 +70,17 @@ class FencedWriter:
 
     def remove_unfinished_checkpoints(self) -> None:
         self.try_record(lambda run_dir: run_dir.checkpoints.remove_unfinished(self.generation))
+
+    def undo_caching(self) -> None:
+        """Removes what a refused launch has added to the cache of a folder that is still another's."""
+
+        def undo(run_dir: RunDir) -> None:
+            if not self._has_the_folder():
+                for path in sorted(set(run_dir.data_cache.rglob("*")) - self._cached_before, reverse=True):
+                    remove = path.rmdir if path.is_dir() else path.unlink
+                    remove()
+
+        self.try_write(undo)
 
     def write_result(self, result: Report) -> bool:
         """Writes result.json, and returns whether it did. A refused launch leaves the earlier result.

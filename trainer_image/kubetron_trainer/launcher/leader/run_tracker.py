@@ -16,6 +16,7 @@ from kubetron_trainer.storage.atomic import retry_transient
 logger = logging.getLogger(__name__)
 
 MAX_WARNINGS = 10
+REFUSALS = (Cause.FOLDER_MISMATCH, Cause.BAD_CONFIGURATION, Cause.BAD_DATA)
 STEP_FLUSH_SECONDS = 10  # if every pod is lost at once, only the fault log knows how far they had come
 RECLASSIFY_SECONDS = 5  # a worker can die of an eviction before its launcher hears of it
 
@@ -128,6 +129,8 @@ class RunTracker:
         self.fault_log = log.with_failure(failure) if failure else log
         self._update_report(outcome=Outcome.FAILED if failure else Outcome.SUCCEEDED)
         is_stored = self._writer.write_result(self.report)
+        if failure and failure.cause in REFUSALS:
+            self._writer.undo_caching()
         self._writer.try_record(self.fault_log.store)
         return End(report=self.report, is_stored=is_stored)
 
