@@ -31,5 +31,5 @@ def write_index(folder, documents, neighbors, chunk_size, vocab_size=200):
     manifest = index.IndexManifest(
         origin=origin, contents=contents, tokenizer=data.Tokenizer(type="bytes"), vocab_size=vocab_size
     )
-    (folder / index.MANIFEST).write_text(manifest.model_dump_json())
+    (folder / index.MANIFEST).write_text(manifest.model_dump_json(by_alias=True))
     return {"path": str(folder)}

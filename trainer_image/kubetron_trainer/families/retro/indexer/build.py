@@ -72,7 +72,7 @@ def build_index(
         if finished := workspace.begin(origin, settings.probes, settings.overwrite):
             return finished
         manifest = _run_stages(sources, tokenizer, encoder, settings, origin, workspace)
-        atomic.write_atomically(workspace.work / MANIFEST, manifest.model_dump_json())
+        atomic.write_atomically(workspace.work / MANIFEST, manifest.model_dump_json(by_alias=True))
         return workspace.publish()
 
 

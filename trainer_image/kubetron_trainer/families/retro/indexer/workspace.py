@@ -103,7 +103,9 @@ class IndexWorkspace:
             if source.exists():
                 atomic.publish(source, self.output / name)
         index.open_index(self.output, manifest)
-        atomic.write_atomically(self.output / MANIFEST, manifest.model_dump_json(indent=1, exclude_none=True))
+        atomic.write_atomically(
+            self.output / MANIFEST, manifest.model_dump_json(indent=1, by_alias=True, exclude_none=True)
+        )
         self.discard()
         return manifest
 
