@@ -3,12 +3,14 @@
 import subprocess
 import sys
 import time
+from itertools import chain, cycle, islice, pairwise
 
 import pytest
 
 from tests.support.vocabulary import CLS, MASK, SEP, write_wordpiece
-from tests.training.harness import RankError, difference, in_worker, recipe_of, run, run_recipe
+from tests.training.harness import difference, in_worker, recipe_of, run, run_recipe
 from tests.training.miniatures import depth_for
+from tests.training.test_indexed import build_with_megatron
 from tests.training.test_text import open_here
 
 STYLES = ["huggingface", "megatron"]
@@ -123,9 +125,31 @@ def test_samples_of_indexed_sentences_are_pairs_that_each_epoch_masks_afresh(tmp
     assert len({tuple(sample["loss_mask"]) for sample in samples}) > 10
 
 
-def test_files_without_sentences_are_refused_where_pairs_are_needed(tmp_path):
-    with pytest.raises(RankError, match="data prepare --sentences"):
-        in_worker(read_masked, prepared(tmp_path), tmp_path, [0])
+def read_an_epoch(recipe, folder):
+    """The text of each sample, as its two parts in their true order."""
+    splits, found = open_here(recipe, folder), []
+    for sample in (splits.train[index] for index in range(splits.samples_per_epoch)):
+        text = sample["labels"].where(sample["loss_mask"] > 0, sample["tokens"])
+        parts = [
+            text[(sample["types"] == part) & sample["is_text"] & (text > MASK)].tolist() for part in (0, 1)
+        ]
+        found.append(parts[::-1] if sample["is_swapped"] else parts)
+    return found
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_an_epoch_has_every_token_of_documents_that_megatron_drops_or_cuts_short(style, tmp_path):
+    tokenizer, words = write_wordpiece(tmp_path), cycle(range(MASK + 1, MASK + 30))
+    lengths = [[4, 5], [7], [1], [], [3, 600, 0, 2], [100], [20, 2], [2, 2, 2]]
+    documents = [[list(islice(words, length)) for length in each] for each in lengths]
+    in_worker(build_with_megatron, tmp_path / "a", documents, "uint16")
+    data = {"format": "indexed", "train": [{"path": str(tmp_path / "a")}], "tokenizer": tokenizer}
+    whole = {"evaluation": {"everySteps": 0}, "megatron": {"dataset": {"short_sequence_probability": 0}}}
+    read = in_worker(read_an_epoch, recipe_of(bert(style), {"data": data}, whole), tmp_path)
+    texts = [first + second for first, second in read]
+    assert sorted(chain(*texts)) == sorted(chain(*chain(*documents)))
+    assert all(after - before in (1, -28) for text in texts for before, after in pairwise(text))
+    assert sum(not second for _, second in read) == (1 if style == "huggingface" else len(read))
 
 
 def mask_long_samples(recipe, folder):

@@ -208,12 +208,24 @@ def test_a_pair_that_is_replaced_during_a_run_is_refused_but_not_a_copy(document
     assert failure.value.cause == Cause.BAD_DATA
 
 
-def test_a_file_of_sentences_draws_a_warning_for_a_gpt_model(tmp_path):
-    recipe = recipe_of(indexed(train=[write(tmp_path / "a", [range(20), range(20)])]))
-    assert in_worker(described, recipe, tmp_path, "warnings") == ()
-    in_worker(build_with_megatron, tmp_path / "a", [[range(20), range(20)]], "uint16")
-    (warning,) = in_worker(described, recipe, tmp_path, "warnings")
-    assert "a.idx has its documents split into sentences" in warning
+def test_a_decoder_reads_a_file_of_sentences_as_it_reads_the_same_documents_whole(tmp_path):
+    documents = [
+        [],
+        *([range(at, at + 3), [], range(at + 3, at + 11)] for at in range(0, 110, 11)),
+        [],
+        [[1]],
+    ]
+    in_worker(build_with_megatron, tmp_path / "sentences", documents, "uint16")
+    whole = write(
+        tmp_path / "whole", [[token for each in document for token in each] for document in documents]
+    )
+    evaluated = {"evaluation": {"everySteps": 1}}
+    for split, count in (("train", 12), ("validation", 6)):
+        found, expected = (
+            samples(tmp_path, indexed(sources=[source], split=[2, 1, 0]) | evaluated, range(count), split)
+            for source in ({"path": str(tmp_path / "sentences")}, whole)
+        )
+        assert found == expected
 
 
 def test_the_validation_order_follows_the_validation_data_alone(tmp_path):

@@ -19,7 +19,7 @@ from kubetron_trainer import seeds
 from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.blend import Blend
 from kubetron_trainer.data.errors import bad_data
-from kubetron_trainer.data.indexed import TokenFile, TokenRange
+from kubetron_trainer.data.indexed import TokenRange
 from kubetron_trainer.data.sources import (
     SourceEntry,
     SplitEntries,
@@ -64,8 +64,9 @@ class TokenDatasetFactory(ABC):
     @abstractmethod
     def dataset(self, tokens: TokenRange, seed: int) -> EpochDataset: ...
 
-    def warnings(self, files: Iterable[TokenFile]) -> Iterable[str]:
-        return ()
+    @abstractmethod
+    def regroups(self, dataset: EpochDataset) -> bool:
+        """Whether it joins or divides sequences where Megatron would not, which gives another order."""
 
 
 class FamilyDatasets(NamedTuple):

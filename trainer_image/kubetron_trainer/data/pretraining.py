@@ -57,10 +57,12 @@ class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
             inputs.append(PATTERN_VERSION)
         if split != "train":  # its losses are compared with each other, so which tokens count matters too
             inputs.append([float(value) for value in options.values()])
+        if any(map(self._factory.regroups, datasets)):
+            inputs.append("regrouped")
         return tuple(inputs)
 
     def warnings(self, datasets: dict[SplitName, list[EpochDataset]]) -> Iterable[str]:
-        return self._factory.warnings(self._files.values())
+        return ()
 
 
 class IndexedSplitBuilder(_TokenSplitBuilder):
@@ -100,8 +102,7 @@ class TextSplitBuilder(_TokenSplitBuilder):
         return [file for file, _ in found]
 
     def warnings(self, datasets: dict[SplitName, list[EpochDataset]]) -> Iterator[str]:
-        yield from left_out_of(self.counts)
-        yield from super().warnings(datasets)
+        return left_out_of(self.counts)
 
 
 def tokenize_sources(

@@ -1,6 +1,7 @@
 """BERT's samples: masked sentences from an indexed file, or made-up ones.
 
 Sentences are grouped into samples once. Each epoch reads them in an order of its own, and masks them afresh.
+A document that Megatron's grouping would drop or cut short is divided into windows of tokens instead.
 Besides the usual tensors, a sample has `is_text`, which is false on padding, `types`, which tells its two
 parts apart, and one `is_swapped` for their order.
 """
@@ -24,9 +25,10 @@ from kubetron_trainer.compat.datasets import BertSample
 from kubetron_trainer.data.builder import FamilyDatasets, TokenDatasetFactory
 from kubetron_trainer.data.cache import cached
 from kubetron_trainer.data.indexed import TokenRange
+from kubetron_trainer.data.indexed_writer import LONGEST_SENTENCE
 from kubetron_trainer.data.loader import FixedLengthCollator
 from kubetron_trainer.data.shuffle import epoch_and_sample
-from kubetron_trainer.data.types import Sample, dataset_options
+from kubetron_trainer.data.types import EpochDataset, Sample, dataset_options
 from kubetron_trainer.families.gpt.dataset import MockGptDataset
 
 SPECIAL_TOKENS = 3  # [CLS] A [SEP] B [SEP]
@@ -34,7 +36,7 @@ SPECIAL_TOKENS = 3  # [CLS] A [SEP] B [SEP]
 
 @dataclass(frozen=True)
 class BertDataset:
-    """Groups of sentences, which Megatron pairs and masks."""
+    """Groups of sentences and windows of tokens, which Megatron pairs and masks."""
 
     documents: TokenRange
     cache: Path
@@ -43,16 +45,19 @@ class BertDataset:
 
     @cached_property
     def samples_per_epoch(self) -> int:
-        return len(self._groups())
+        return len(self._groups()) + len(self.windows())
 
     def build_indices(self, samples: int) -> None:
         self._groups()
 
     def __getitem__(self, index: int) -> Sample:
         _, number = epoch_and_sample(index, self.samples_per_epoch, self.seed)
-        first, stop, length = self._groups()[number].tolist()
-        sentences = [self.documents.file.read(sentence) for sentence in range(first, stop)]
         key = seeds.derive(self.seed, "masks", index, bits=32)
+        if number < len(groups := self._groups()):
+            first, stop, length = groups[number].tolist()
+            sentences = [self.documents.file.read(sentence) for sentence in range(first, stop)]
+        else:
+            sentences, length = self._read_window(number - len(groups), index), self._most_tokens
         sample = BertSample(sentences, length, key, self.config)[key]
         return {
             "tokens": torch.from_numpy(sample["text"]),
@@ -63,26 +68,71 @@ class BertDataset:
             "is_swapped": torch.tensor(sample["is_random"]),
         }
 
+    @property
+    def _most_tokens(self) -> int:
+        return int(self.config.sequence_length) - SPECIAL_TOKENS
+
+    @property
+    def _fewest_sentences(self) -> int:
+        return 2 if self.config.classification_head else 1
+
+    def windows(self) -> NDArray[Any]:
+        """For each window: its first token in the file, and the one after its last."""
+
+        def divide() -> NDArray[Any]:
+            dataset, (bounds, is_divided) = self.documents.file.dataset, self._survey()
+            starts = dataset.index.sequence_pointers[bounds[:-1]] // int(dataset.index.dtype_size)
+            sizes = np.diff(starts, append=self.documents.file.start_of(bounds[-1]))[is_divided]
+            counts = -(-sizes // self._most_tokens)
+            start, size, count = (each.repeat(counts) for each in (starts[is_divided], sizes, counts))
+            at = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+            return np.stack([start + size * edge // count for edge in (at, at + 1)], axis=1)
+
+        return cached(
+            self.cache, ("windows", self.documents, self._most_tokens, self._fewest_sentences), divide
+        )
+
     def _groups(self) -> NDArray[Any]:
-        """For each sample: its first sentence, the one after its last, and its most tokens."""
-        documents, file, config = self.documents, self.documents.file, self.config
-        most_tokens, short = config.sequence_length - SPECIAL_TOKENS, float(config.short_sequence_probability)
-        seed, fewest = 1 + seeds.derive(self.seed, "groups", bits=30), 1 + config.classification_head
+        """For each group: its first sentence, the one after its last, and its most tokens."""
+        most_tokens, fewest = self._most_tokens, self._fewest_sentences
+        seed, short = (
+            1 + seeds.derive(self.seed, "groups", bits=30),
+            float(self.config.short_sequence_probability),
+        )
 
         def group() -> Any:
-            dataset = file.dataset
-            # A sentence belongs to the split in which it starts.
-            first, stop = file.first_from(documents.start), file.first_from(documents.end)
-            inner = dataset.document_indices[
-                (dataset.document_indices > first) & (dataset.document_indices < stop)
-            ]
-            bounds = np.concatenate([[first], inner, [stop]])
+            dataset, (bounds, is_divided) = self.documents.file.dataset, self._survey()
             no_limit = np.iinfo(np.int64).max
-            return build_mapping(
+            groups = build_mapping(
                 bounds, dataset.sequence_lengths, 1, no_limit, most_tokens, short, seed, False, fewest
             )
+            return groups[~is_divided[np.searchsorted(bounds, groups[:, 0], "right") - 1]]
 
-        return cached(self.cache, ("groups", documents, most_tokens, short, seed, fewest), group)
+        return cached(
+            self.cache, ("sentence groups", self.documents, most_tokens, short, seed, fewest), group
+        )
+
+    def _survey(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """The sentences at which documents start and end, and which documents are divided into windows."""
+        file = self.documents.file
+        dataset = file.dataset
+        # A sentence belongs to the split in which it starts.
+        first, stop = file.first_from(self.documents.start), file.first_from(self.documents.end)
+        bounds = np.unique(dataset.document_indices.clip(first, stop))
+        longest = np.maximum.reduceat(dataset.sequence_lengths[:stop], bounds[:-1])
+        # Of whole documents, so that a lone sentence at a cut between splits does not alter a run's order.
+        ends = np.searchsorted(dataset.document_indices, bounds[:-1], "right")
+        counts = dataset.document_indices[ends] - dataset.document_indices[ends - 1]
+        is_dropped = (counts < self._fewest_sentences) | ((counts > 1) & (longest > LONGEST_SENTENCE))
+        return bounds, is_dropped | (longest > self._most_tokens)
+
+    def _read_window(self, number: int, index: int) -> list[NDArray[np.int64]]:
+        """The parts of sentences in a window. A single one is cut in two where a pair is needed."""
+        window = TokenRange(self.documents.file, *self.windows()[number].tolist())
+        parts = [part for at in range(len(window.sequences)) if len(part := window.get(at, 0, None))]
+        if len(parts) >= self._fewest_sentences:
+            return parts
+        return np.split(parts[0], [1 + seeds.derive(self.seed, "cut", index) % max(1, len(parts[0]) - 1)])
 
 
 class BertDatasetFactory(TokenDatasetFactory):
@@ -101,10 +151,14 @@ class BertDatasetFactory(TokenDatasetFactory):
 
     @property
     def least_text(self) -> str:
-        return "a document of sentences, two for style huggingface (see `data prepare --sentences`)"
+        return "a sentence that starts there (see `data prepare --sentences`)"
 
     def dataset(self, tokens: TokenRange, seed: int) -> BertDataset:
         return BertDataset(tokens, self.index_cache, seed, self._config)
+
+    def regroups(self, dataset: EpochDataset) -> bool:
+        assert isinstance(dataset, BertDataset)
+        return len(dataset.windows()) > 0
 
     @cached_property
     def _config(self) -> BERTMaskedWordPieceDatasetConfig:

@@ -1,6 +1,6 @@
 """A decoder's samples: equal lengths of the shuffled documents of an indexed file, or made-up tokens."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,44 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.datasets import GptEpoch
 from kubetron_trainer.data.builder import FamilyDatasets, TokenDatasetFactory
 from kubetron_trainer.data.cache import cached
-from kubetron_trainer.data.indexed import TokenFile, TokenRange
+from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.indexed import TokenRange
 from kubetron_trainer.data.shuffle import document_seed, epoch_and_sample, epochs_to_index
-from kubetron_trainer.data.types import Sample, dataset_options
+from kubetron_trainer.data.types import EpochDataset, Sample, dataset_options
 
 LONGEST_MOCK_STRIDE = 3
+
+
+@dataclass(frozen=True)
+class JoinedSentences(TokenRange):
+    """A range of a file that has a sequence for each sentence, in which a whole document counts as one.
+
+    Megatron shuffles sequences, which would scatter a document's sentences.
+    """
+
+    @cached_property
+    def sequences(self) -> range:
+        firsts = self.file.dataset.document_indices
+        first = bisect_left(firsts, self.file.first_from(self.start + 1)) - 1
+        return range(first, bisect_left(firsts, self.file.first_from(self.end)))
+
+    def lengths(self) -> NDArray[np.int32]:
+        dataset = self.file.dataset
+        inner = dataset.document_indices[self.sequences.start + 1 : self.sequences.stop]
+        starts = dataset.index.sequence_pointers[inner] // int(dataset.index.dtype_size)
+        lengths = np.diff(starts, prepend=self.start, append=self.end)
+        if not 0 <= lengths.min() <= lengths.max() <= np.iinfo(np.int32).max:
+            raise bad_data(f"{self.file.prefix}.idx is damaged, or has a document of 2^31 tokens; replace it")
+        return lengths.astype(np.int32)
+
+    def get(self, document: int, offset: int, length: int | None) -> NDArray[np.int64]:
+        dataset, number = self.file.dataset, self.sequences[document]
+        first, stop = dataset.document_indices[number : number + 2].tolist()
+        origin = self.file.start_of(first)
+        start = max(origin, self.start) + offset
+        if length is None:
+            length = min(self.file.start_of(stop), self.end) - start
+        return self.file.read(first, start - origin, int(length))  # sentences lie end to end in the file
 
 
 @dataclass(frozen=True)
@@ -92,15 +125,13 @@ class GptDatasetFactory(TokenDatasetFactory):
     def dataset(self, tokens: TokenRange, seed: int) -> GptDataset:
         masks_eod = dataset_options(self.recipe)["eod_mask_loss"]
         eod = self.tokenizer.end_of_document if self.tokenizer and masks_eod else None
+        if tokens.file.has_sentences:
+            tokens = JoinedSentences(tokens.file, tokens.start, tokens.end)
         return GptDataset(tokens, self.index_cache, seed, self.recipe.training.sequence_length, eod)
 
-    def warnings(self, files: Iterable[TokenFile]) -> Iterator[str]:
-        if prefixes := [file.prefix for file in files if file.has_sentences]:
-            others = f" (as have {len(prefixes) - 1:,} more)" if len(prefixes) > 1 else ""
-            yield (
-                f"{prefixes[0]}.idx has its documents split into sentences{others}, and the gpt family reads "
-                "those in a shuffled order; prepare the text without --sentences or --split-sentences"
-            )
+    def regroups(self, dataset: EpochDataset) -> bool:
+        assert isinstance(dataset, GptDataset)
+        return dataset.documents.file.has_sentences
 
 
 @dataclass(frozen=True)
