@@ -14,6 +14,7 @@ from kubetron.recipe.merge import NEW_CLAIM_FIELDS, merge
 from kubetron.recipe.pod_contract import CACHE_FOLDER, STORAGE_MOUNT
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.resolve import Basis
+from kubetron.recipe.schema.data_paths import folder_of_glob
 from kubetron.recipe.schema.runtime import NAMESPACE, normal_path
 from kubetron.recipe.schema.spec import Profile, Recipe
 from kubetron.rules.base import Problems, rule
@@ -88,6 +89,7 @@ def paths_stay_in_the_namespace(
 
 
 def _is_foreign(path: PurePosixPath, mount: PurePosixPath, namespace: str) -> bool:
+    path = folder_of_glob(path)
     if mount.is_relative_to(path):  # a folder is read with all below it
         return True
     if not path.is_relative_to(mount):

@@ -78,6 +78,7 @@ TEXT_FORMATS = {
     "semicolons.CSV": as_csv(";"),
     "declared.csv": "sep=;\n" + as_csv(";"),
     "column.csv": as_csv(";", ["text"]),
+    "capitals.csv": as_csv(",").replace("id,text", "ID,Text"),
     "a.tsv": as_csv("\t"),
     "excel.txt": as_csv("\t"),
 }
@@ -154,6 +155,11 @@ def test_blank_lines_pandas_nulls_and_the_seams_of_joined_files_are_skipped(tmp_
     assert read(tmp_path / "a.jsonl", untidy) == read(tmp_path / "b.jsonl", RECORDS)
 
 
+def test_a_space_after_each_delimiter_is_no_text_where_the_header_has_one(tmp_path):
+    assert read(tmp_path / "a.csv", b'id, text\n1, "a, b"\n2, c\n') == [Passage("a, b"), Passage("c")]
+    assert read(tmp_path / "a.csv", b"id,text\n2, c\n") == [Passage(" c")]
+
+
 def test_quotes_are_text_in_a_tsv_that_was_written_without_quoting(tmp_path):
     passages = read(tmp_path / "a.tsv", b'id\ttext\n1\t"An oak\n2\t"Yes," he said\n')
     assert passages == [Passage('"An oak'), Passage('"Yes," he said')]
@@ -197,6 +203,13 @@ def test_a_record_past_the_limit_is_refused_before_it_is_read_whole(name, conten
     assert sum(progress) < 200_000
 
 
+def test_an_example_with_a_text_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "LONGEST_TEXT", 3)
+    (tmp_path / "a.jsonl").write_text('{"turns": [{"a": "oak"}, "elm"]}\n{"turns": [{"a": "pine"}]}')
+    with pytest.raises(TrainingError, match="line 2: a text has more than 3 characters"):
+        list(SourceReader(tmp_path / "a.jsonl").records())
+
+
 def test_a_json_list_on_one_line_is_never_whole_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "CHUNK_BYTES", 10_000)
     (tmp_path / "a.json").write_text(json.dumps([{"text": "oak " * 1000}] * 1000))
@@ -234,6 +247,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\
         ("a.csv", b"id,body\n1,a\n", r"a.csv, line 2: the record has no 'text' \(its keys: id, body\)"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: the row has 3 cells, and the header 2"),
         ("a.csv", b'id,text\n1,a\n2,"b\nc', "a.csv, line 3: a quoted cell does not end"),
+        ("a.csv", b"A title,\nid,text\n1,a\n", "or make the first row name the columns"),
         ("a.csv", b"text,text\na,b\n", "a.csv, line 1: two columns are named 'text'"),
         ("a.parquet", TABLES["a.parquet"][:-9], "cannot read .*a.parquet as Parquet"),
         ("a.arrow", TABLES["stream.arrow"][:-20], "cannot read .*a.arrow as Arrow"),

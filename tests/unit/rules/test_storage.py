@@ -31,6 +31,10 @@ FOREIGN = [
         (reading(path), "data.sources[0].path")
         for path in ("/runs/other/a", "/runs", "/", "../../runs/other")
     ),
+    *(
+        (reading(glob), "data.sources[0].path")
+        for glob in ("/runs/*/a", "/runs/team*/a", "/runs/[_o]ther", "/r?ns/other", "/**/a", "/runs/other/*")
+    ),
     (reading("/again/other/a") | {"volumes": AGAIN}, "data.sources[0].path"),
 ]
 
@@ -51,6 +55,7 @@ def test_another_namespaces_folder_is_refused(changes, field):
         {"initFrom": {"huggingface": "other/model"}},
         reading("/runs/_shared/web"),
         reading("/data/other/web"),
+        reading("/runs/team/**/*.parquet"),
     ],
     ids=str,
 )

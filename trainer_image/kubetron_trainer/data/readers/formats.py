@@ -136,13 +136,14 @@ def csv_records(start: str, rest: Iterator[str], file: Path, column: str | None)
         delimiter = delimiter_in(header, column) or "\0"  # a single column has none, and text has no NUL
     may_lack_quoting = delimiter == "\t" or ".tsv" in file.name.lower()
     quoting = csv.QUOTE_NONE if may_lack_quoting and not _is_quoted(start, delimiter) else csv.QUOTE_MINIMAL
-    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True)
+    is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # as in `id, text`
+    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
     place = f"{file}, line {skipped + 1}"
     try:
         for cells in rows:
             if not names:
-                names = _column_names(cells, place)
+                names = _column_names(cells, column, place)
             elif len(cells) >= len(names) and not any(cells[len(names) :]):
                 yield DataRecord(place, dict(zip(names, cells, strict=False)))
             elif "".join(cells).strip():
@@ -160,8 +161,11 @@ def csv_records(start: str, rest: Iterator[str], file: Path, column: str | None)
         ) from None
 
 
-def _column_names(cells: list[str], place: str) -> list[str]:
+def _column_names(cells: list[str], column: str | None, place: str) -> list[str]:
+    """A header's names, in lower case unless one is `column`. An empty row has none."""
     names = [cell.strip() for cell in cells]
+    if column not in names:
+        names = [column if column and name.lower() == column.lower() else name.lower() for name in names]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise bad_data(f"{place}: two columns are named {twice[:40]!r}; give each a name of its own")
     return names if any(names) else []

@@ -34,7 +34,7 @@ class DataRecord(NamedTuple):
         value = self.fields[key]
         if not isinstance(value, kind):
             raise self.error(f"{key!r} is {excerpt(value)}, not {TYPE_NAMES[kind]}")
-        if isinstance(value, str) and UNDECODED.search(value):
+        if isinstance(value, str) and has_surrogate(value):
             raise self.error(f"{key!r} holds half of a surrogate pair")
         return value
 
@@ -56,6 +56,15 @@ def as_record(value: object, place: str) -> DataRecord:
 def lacks(key: str, keys: Iterable[str]) -> str:
     """The words for a record without `key`."""
     return f"the record has no {key!r} (its keys: {', '.join(each[:40] for each in [*keys][:10]) or 'none'})"
+
+
+def has_surrogate(text: str) -> bool:
+    """What `UNDECODED` finds, several times as fast."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
 
 
 def excerpt(value: object) -> str:

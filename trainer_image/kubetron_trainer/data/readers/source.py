@@ -16,10 +16,10 @@ from kubetron_trainer.data.readers import formats
 from kubetron_trainer.data.readers.listing import format_by_name, list_source, summarize
 from kubetron_trainer.data.readers.records import (
     LONGEST_TEXT,
-    UNDECODED,
     DataRecord,
     Passage,
     excerpt,
+    has_surrogate,
     in_passages,
     lacks,
 )
@@ -101,6 +101,7 @@ class SourceReader:
                 for record in _records_in(content, file):
                     self.counts.records += 1
                     if record.fields:
+                        _ensure_texts_fit(record)
                         yield record
                     else:
                         self.counts.empty += 1
@@ -116,16 +117,19 @@ class SourceReader:
                 parser = formats.JsonParser(chain([start], chunks), file, formats.LONGEST_RECORD)
                 return self._texts_of(iter(parser), field)
             case "csv":
-                return self._texts_of(formats.csv_records(start, chunks, file, field), field)
+                rows = formats.csv_records(start, chunks, file, field)
+                return self._texts_of(rows, field, ", or make the first row name the columns")
         self.counts.records += 1
         passages = in_passages(chain([start], chunks))
         first = [*islice(passages, 1)]
         self.counts.empty += not first
         return chain(first, passages)
 
-    def _texts_of(self, records: Iterator[DataRecord], field: str) -> Iterator[Passage]:
+    def _texts_of(self, records: Iterator[DataRecord], field: str, other_fix: str = "") -> Iterator[Passage]:
         for record in records:
             self.counts.records += 1
+            if field not in record.fields:
+                raise record.error(lacks(field, record.fields), f"set {self._names.text_field}{other_fix}")
             if not (text := self._text_of(record, field)):
                 self.counts.empty += 1
             elif len(text) <= LONGEST_TEXT:
@@ -136,11 +140,9 @@ class SourceReader:
                 raise formats.too_long(record.place, formats.LONGEST_RECORD)
 
     def _text_of(self, record: DataRecord, field: str) -> str:
-        if field not in record.fields:
-            raise record.error(lacks(field, record.fields), f"set {self._names.text_field}")
         text = record.fields[field]
         if isinstance(text, str):
-            if not text.isascii() and UNDECODED.search(text):
+            if has_surrogate(text):
                 raise record.error(f"{field!r} holds half of a surrogate pair")
             return text
         if text is None or (isinstance(text, float) and math.isnan(text)):  # NaN is pandas' null
@@ -165,6 +167,19 @@ def _records_in(content: io.BufferedReader, file: Path) -> Iterator[DataRecord]:
             yield DataRecord(place, {name: cell for name, cell in cells.items() if cell})
     else:
         yield from formats.JsonParser(chain([start], chunks), file, LONGEST_SFT_RECORD)
+
+
+def _ensure_texts_fit(record: DataRecord) -> None:
+    """Refuses a text that is too long to tokenize whole, as an example must be."""
+    values: list[object] = [record.fields]
+    while values:
+        if isinstance(value := values.pop(), str):
+            if len(value) > LONGEST_TEXT:
+                raise record.error(
+                    f"a text has more than {LONGEST_TEXT:,} characters", "shorten or remove it"
+                )
+        elif isinstance(value, dict | list):
+            values.extend(value.values() if isinstance(value, dict) else value)
 
 
 def _is_table(content: io.BufferedReader, file: Path) -> bool:
