@@ -20,6 +20,7 @@ TINY = {
     "resources": {"device": "cpu"},
     "model": {"layers": 4, "hiddenSize": 32, "ffnHiddenSize": 64, "attentionHeads": 4, "vocabSize": 300},
     "training": {"steps": 4, "globalBatchSize": 8, "sequenceLength": 16, "precision": "fp32"},
+    "data": {"format": "mock"},
 }
 
 

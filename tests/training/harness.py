@@ -34,6 +34,7 @@ TINY = {
         "initStd": 0.1,
     },
     "training": {"steps": 4, "globalBatchSize": 4, "sequenceLength": 16, "precision": "fp32"},
+    "data": {"format": "mock"},
     "optimizer": {"lr": 0.01},
     "schedule": {"decaySteps": 10},
     "logging": {"tensorboard": False},

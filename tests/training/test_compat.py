@@ -28,6 +28,9 @@ INTERNALS = {
     "megatron.core.models.bert.bert_model:BertModel": {
         "_sanity_check_attention_and_get_attn_mask_dimension": "self"
     },
+    "megatron.core.models.common.embeddings:RotaryEmbedding": {
+        "_apply_scaling": "self freqs factor ... original_max_position_embeddings"
+    },
     "megatron.core.models.gpt:GPTModel": {
         "_apply": "self fn ...",
         "_preprocess": "self ... padding_mask ...",

@@ -96,9 +96,9 @@ def test_weights_that_their_own_config_does_not_describe_are_refused(kind, words
 def test_a_lenient_start_keeps_the_tokens_that_both_vocabularies_have(published, tmp_path):
     larger = {"model": {"vocabSize": 210}, "initFrom": {"strict": False}}
     lenient = published["llama"].run(tmp_path, larger, UNCHANGING, EXPORTED)
-    assert "2 weights start afresh: model.embed_tokens.weight, lm_head.weight" in "".join(
-        lenient.channels[0].warnings
-    )
+    told = "".join(lenient.channels[0].warnings)
+    assert "the first 200 tokens keep their rows in the embedding and the output layer; the 10 that" in told
+    assert "afresh" not in told
     assert in_worker(rows_in_common, published["llama"].folder, tmp_path / "export") == (200, 210)
 
 

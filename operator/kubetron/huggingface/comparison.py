@@ -1,11 +1,12 @@
-"""Whether two models compute the same from the same weights."""
+"""Whether two models compute the same from the same weights, and whether one's positions reach as far."""
 
 import json
 from collections.abc import Iterator
+from math import tau
 
 from kubetron.huggingface.architectures.decoder import expert_width
 from kubetron.recipe.base import Json, differences
-from kubetron.recipe.schema.model import Model
+from kubetron.recipe.schema.model import Model, Rope
 
 _ROUTING_FIELDS = (
     *("experts", "topK", "ffnHiddenSize", "sharedFfnHiddenSize", "denseLayers"),
@@ -22,14 +23,54 @@ def mismatches(theirs: Model, ours: Model) -> Iterator[tuple[str, str, str]]:
             yield path, _shown(there), _shown(here)
 
 
+def listed_mismatches(theirs: Model, ours: Model) -> list[str]:
+    """The `mismatches`, in words."""
+    return [
+        f"model.{path} is {there} there and {here} here" for path, there, here in mismatches(theirs, ours)
+    ]
+
+
+def rope_changes(theirs: Model, ours: Model) -> list[str]:
+    """The mismatches of `rope` alone, in words."""
+    return listed_mismatches(theirs, theirs.model_copy(update={"rope": ours.rope}))
+
+
+def has_shorter_reach(theirs: Rope, ours: Rope) -> bool:
+    """Whether `ours` undoes some of the stretching of `theirs`.
+
+    It does if its longest wavelength is shorter, or if with no higher base it scales to a shorter context.
+    """
+    if _longest_wavelength(ours) < _longest_wavelength(theirs):
+        return True
+    before, after = theirs.scaling, ours.scaling
+    if "none" in (before.type, after.type) or ours.base > theirs.base:
+        return False
+    return after.original_context * after.factor < before.original_context * before.factor
+
+
+def rope_as_yaml(rope: Rope) -> str:
+    """`model.rope` on one line, with all that it takes to override a preset's."""
+    return json.dumps(_rope_fields(rope)).replace('"', "")
+
+
+def _longest_wavelength(rope: Rope) -> float:
+    """In tokens, for a wide head. Either scaling slows only waves longer than the original context."""
+    wavelength, scaling = tau * rope.base, rope.scaling
+    is_slowed = scaling.type != "none" and wavelength > scaling.original_context
+    return tau * (rope.base * scaling.factor) if is_slowed else wavelength
+
+
+def _rope_fields(rope: Rope) -> Json:
+    scaling = {"type": "none"} if rope.scaling.type == "none" else rope.scaling.to_json()
+    return {"base": rope.base, "scaling": scaling}
+
+
 def _output_fields(model: Model) -> Json:
     """The fields that decide the output: none that concerns only training or speed, or has no effect here."""
     fields = model.model_dump(
         mode="json", by_alias=True, exclude={"hidden_dropout", "attention_dropout", "init_std"}
     )
-    scaling, mla = model.rope.scaling, model.mla
-    kept = {"none": ["type"], "llama3": ["type", "factor"]}.get(scaling.type, fields["rope"]["scaling"])
-    fields["rope"]["scaling"] = {name: fields["rope"]["scaling"][name] for name in kept}
+    fields["rope"], mla = _rope_fields(model.rope), model.mla
     fields["mla"]["valueHeadDim"] = mla.value_head_dim or model.head_dim
     if not mla.kv_rank:
         fields["mla"] = {"kvRank": 0}

@@ -19,6 +19,8 @@ from kubetron.recipe.schema.runtime import BACKEND_NAMES, BackendName
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import check
 from kubetron.rules.edits import decay_kept_from_before, forbidden_edits, ineffective_settings
+from kubetron.rules.init_from import mock_data_is_asked_for
+from kubetron.rules.model import original_context_takes_effect
 from kubetron.rules.placement import placement_problems
 from kubetron.rules.storage import paths_stay_in_the_namespace
 
@@ -51,6 +53,8 @@ def prepare_launch(
     problems = list(choice.problems) if choice else []
     problems += check(recipe)
     problems += ineffective_settings(recipe, spec, basis)
+    problems += mock_data_is_asked_for(recipe, spec, history)
+    problems += original_context_takes_effect(recipe, spec)
     problems += paths_stay_in_the_namespace(recipe, owner.namespace, basis, history.launched)
     problems += decay_kept_from_before(recipe, spec, history)
     # The arithmetic means nothing for a layout that the rules refuse.

@@ -16,6 +16,7 @@ from kubetron.recipe.base import Json, Section
 from kubetron.recipe.env import without_env_values
 from kubetron.recipe.pod_contract import RECIPE_FILE
 from kubetron.recipe.resolve import Basis
+from kubetron.recipe.schema.model import LLAMA3_CONTEXT, YARN_CONTEXT
 from kubetron.recipe.schema.runtime import BackendName, Level
 from kubetron.recipe.schema.spec import API_VERSION, RECIPE_KIND, Recipe
 from kubetron.report import Identity
@@ -40,7 +41,7 @@ def launch_hash(recipe: Recipe, *, sets_decay: bool) -> str:
     A decay that the user has set replaces a checkpoint's, and an equal one that was derived does not. The
     hash carries that, since a run keeps its trainer, and that one would refuse a field that is new to it.
     """
-    return digest(recipe.to_json()) + (_SETS_DECAY if sets_decay else "")
+    return digest(_in_format_1(recipe.to_json(), recipe)) + (_SETS_DECAY if sets_decay else "")
 
 
 class Owner(Section):
@@ -109,6 +110,7 @@ class Launch(Section):
         values = self.to_json()
         if stored_before and stored_before.recipe.image == self.recipe.image:
             _drop_new_defaults(values["recipe"], self.recipe, stored_before.recipe)
+        values["recipe"] = _in_format_1(values["recipe"], self.recipe)
         return json.dumps(values, indent=1, ensure_ascii=False)
 
     def as_resource(self) -> Json:
@@ -123,6 +125,15 @@ class Launch(Section):
     def to_public_json(self) -> Json:
         """The launch as it may lie in a run's folder: `env` takes its values from a Secret, or the shell."""
         return dict(without_env_values(self.to_json(), secret=f"{self.owner.name}-env"))
+
+
+def _in_format_1(values: Json, recipe: Recipe) -> Json:
+    """`values` with Llama 3.1's scaling as 0.1.0 stored it, on which its trainers and hashes rely."""
+    scaling = recipe.model.rope.scaling
+    if (scaling.type, scaling.original_context) == ("llama3", LLAMA3_CONTEXT):
+        stored = scaling.to_json() | {"originalContext": YARN_CONTEXT, "mscale": scaling.mscale}
+        values["model"]["rope"]["scaling"] = stored
+    return values
 
 
 def _drop_new_defaults(values: Json, section: Section, before: Section) -> None:

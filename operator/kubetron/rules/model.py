@@ -1,7 +1,9 @@
 """The architecture must make sense at any layout."""
 
+from kubetron.recipe.base import Json
+from kubetron.recipe.defaults import is_set
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.schema.model import Bert, Mla, Moe, Mtp, Retro, Rope
+from kubetron.recipe.schema.model import LLAMA3_CONTEXT, YARN_CONTEXT, Bert, Mla, Moe, Mtp, Retro, Rope
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems, nearest_divisors, nearest_multiples, rule
 
@@ -92,8 +94,8 @@ def bert_is_a_plain_encoder(recipe: Recipe) -> Problems:
         "model.activation": model.activation != "gelu",
         "parallelism.context": recipe.parallelism.context > 1,
     }
-    for field, is_set in foreign.items():
-        if is_set:
+    for field, is_used in foreign.items():
+        if is_used:
             yield Problem(field, "the bert family does not offer this", "remove it")
     if model.bert.style == "huggingface" and "layernorm" in (recipe.training.recompute.modules or ()):
         message = "layernorm cannot be recomputed: this style's norms come after their blocks"
@@ -103,4 +105,23 @@ def bert_is_a_plain_encoder(recipe: Recipe) -> Problems:
             "training.sequenceLength",
             f"{length} is more than the model's {model.bert.max_positions} learned positions",
             f"use at most {model.bert.max_positions}, or raise model.bert.maxPositions",
+        )
+
+
+def original_context_takes_effect(recipe: Recipe, spec: Json) -> Problems:
+    """Says that `llama3` with an `mscale` is the form that 0.1.0 stored, whose original context is fixed.
+
+    Unlike a `@rule`, this needs the spec as it was written.
+    """
+    field = "model.rope.scaling.originalContext"
+    if recipe.model.rope.scaling.type != "llama3" or not is_set(spec, field):
+        return
+    if (
+        written := spec["model"]["rope"]["scaling"]["originalContext"]
+    ) != recipe.model.rope.scaling.original_context:
+        yield Problem(
+            field,
+            f"llama3 with an mscale is how Kubetron 0.1.0 stored a run that it trained from {LLAMA3_CONTEXT}",
+            f"set it to {LLAMA3_CONTEXT}, or remove mscale to train from {written}",
+            is_warning=written == YARN_CONTEXT,  # as in every such folder's recipe.yaml
         )

@@ -18,6 +18,13 @@ class PatchedGptModel(GPTModel):  # type: ignore[misc]
         """Returns each token's loss, from the decoder's and each MTP layer's states, joined by sequence."""
         raise NotImplementedError
 
+    def scale_rope(self, factor: float, original_context: int) -> None:
+        """Llama 3's scaling. Megatron's own argument for it always takes a context of 8,192 tokens."""
+        rope = self.rotary_pos_emb
+        rope.inv_freq = rope._apply_scaling(
+            rope.inv_freq, factor, original_max_position_embeddings=original_context
+        )
+
     def _preprocess(self, *, padding_mask: Tensor | None, **inputs: Any) -> Any:
         """Only routers read the mask. Megatron splits it by token on the first stage alone."""
         if not self.config.num_moe_experts:

@@ -5,8 +5,10 @@ Where one A serves q, k and v, or gate and up, each of them gets a copy.
 
 import json
 
+from kubetron.huggingface.comparison import listed_mismatches
 from kubetron.huggingface.config import read_config
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.checkpoints.stages import earlier_stage, trained_model
 from kubetron_trainer.export.plan import ExportPlan, refusal
 from kubetron_trainer.export.weights import AdapterWeights, cast, save_safetensors, split
 from kubetron_trainer.huggingface import origin
@@ -56,10 +58,14 @@ def adapter_base(plan: ExportPlan) -> str | None:
 def ensure_base_is_unaltered(recipe: Recipe, run_dir: RunDir) -> None:
     """Refuses to export an adapter alone if `model` differs from its base's config.
 
-    PEFT takes the base's own config, which would undo what `initFrom.strict: false` let the run change.
+    PEFT takes the base's own config, which would undo a stretched `rope` or any other change.
     """
-    config = run_dir.origin / CONFIG
-    if recipe.export.lora != "adapter" or not recipe.init_from.huggingface or not config.exists():
+    config, found = run_dir.origin / CONFIG, []
+    if recipe.export.lora != "adapter":
         return
-    if found := config_differences(read_config(load_config(config)), recipe):
+    if recipe.init_from.huggingface and config.exists():
+        found = config_differences(read_config(load_config(config)), recipe)
+    elif (base := earlier_stage(run_dir, recipe.init_from.checkpoint)) and (theirs := trained_model(base)):
+        found = listed_mismatches(theirs, recipe.model)
+    if found:
         raise refusal(f"an adapter cannot change its base's config, and {', '.join(found)}; export it merged")

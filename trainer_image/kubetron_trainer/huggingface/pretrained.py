@@ -5,15 +5,17 @@ and otherwise it is a warning.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tokenizers
 
 from kubetron.huggingface.architectures.registry import architecture_for
+from kubetron.huggingface.comparison import has_shorter_reach, rope_as_yaml, rope_changes
 from kubetron.huggingface.config import ConfigError, parse_config, read_config
 from kubetron.huggingface.hub import HubRefusedError, Repository
 from kubetron.recipe.schema import data
+from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
 from kubetron_trainer.data.tokenizer import load_tokenizer
@@ -23,6 +25,7 @@ from kubetron_trainer.huggingface.weights import (
     SINGLE_FILE,
     SafetensorsReader,
     config_differences,
+    grown_vocabularies,
     read_index,
     surplus_tensors,
     unfilled_tensors,
@@ -63,8 +66,32 @@ def check_config(repository: Repository, recipe: Recipe, warn: Warn) -> None:
         raise HubRefusedError(
             f"the {CONFIG} of {repository.name} {error}; check that it is the right model"
         ) from None
-    if found := config_differences(theirs, recipe):
-        _refuse_or_warn(f"{repository.name} is another model: {', '.join(found)}", recipe, warn)
+    with_our_rope = replace(theirs, model=theirs.model.model_copy(update={"rope": recipe.model.rope}))
+    if config_differences(with_our_rope, recipe):
+        found = ", ".join(config_differences(theirs, recipe))
+        _refuse_or_warn(f"{repository.name} is another model: {found}", recipe, warn)
+    else:
+        check_rope(repository.name, theirs.model, recipe, warn)
+
+
+def check_rope(source: str, theirs: Model, recipe: Recipe, warn: Warn) -> None:
+    """Names any change of `rope` from that of the weights in `source`. `strict` refuses a shorter reach."""
+    has_rope = not (theirs.traits.has_learned_positions or recipe.model.traits.has_learned_positions)
+    if not has_rope or not (changes := ", ".join(rope_changes(theirs, recipe.model))):
+        return
+    if has_shorter_reach(theirs.rope, recipe.model.rope):
+        message = f"{source} was trained for a longer context than model.rope reaches: {changes}"
+        _refuse_or_warn(message, recipe, warn, f"set model.rope to {rope_as_yaml(theirs.rope)}")
+    else:
+        warn(f"initFrom: model.rope is not that of {source}, and reaches no less far: {changes}")
+
+
+def describe_new_tokens(kept: int, model: Model) -> str:
+    """Says what becomes of the embedding and the output layer, where `model` has more tokens than `kept`."""
+    return (
+        f"initFrom: the first {kept} tokens keep their rows in the embedding and the output layer; "
+        f"the {model.vocab_size - kept} that model.vocabSize adds get random rows, drawn with model.initStd"
+    )
 
 
 def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
@@ -86,8 +113,10 @@ def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
             f"{abridged(list(unfilled.values()))}, and LoRA would leave that random; "
             "match `model` to the weights, or set peft.method to none"
         )
-    if unfilled:
-        warn(f"initFrom: {len(unfilled)} weights start afresh: {abridged(list(unfilled))}")
+    if grown := grown_vocabularies(recipe.model, shapes):
+        warn(describe_new_tokens(min(grown.values()), recipe.model))
+    if fresh := [name for name in unfilled if name not in grown]:
+        warn(f"initFrom: {len(fresh)} weights start afresh: {abridged(fresh)}")
 
 
 def check_tokenizer(folder: Path, recipe: Recipe, warn: Warn) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kubetron.huggingface.architectures.base import HfArchitecture
 from kubetron.huggingface.architectures.registry import ARCHITECTURES, architecture_for
-from kubetron.huggingface.comparison import mismatches
+from kubetron.huggingface.comparison import listed_mismatches
 from kubetron.huggingface.config import ConfigError, HfConfig, parse_config
 from kubetron.huggingface.hub import HubRefusedError
 from kubetron.huggingface.tensors import Fused, layer_key, stacked_axes
@@ -127,10 +127,7 @@ class SafetensorsReader:
 def config_differences(theirs: HfConfig, recipe: Recipe) -> list[str]:
     """Says each way in which a config.json describes another model than the recipe does."""
     return [
-        *(
-            f"model.{path} is {there} there and {here} here"
-            for path, there, here in mismatches(theirs.model, recipe.model)
-        ),
+        *listed_mismatches(theirs.model, recipe.model),
         *(f"it has {setting}, which Kubetron lacks" for setting in theirs.unsupported),
         *(f"megatron.transformer.{name} is only set here" for name in recipe.megatron.architecture()),
     ]
@@ -145,6 +142,16 @@ def unfilled_tensors(model: Model, shapes: Shapes) -> dict[str, str]:
         for tensor in architecture_for(model).tensors(model).values()
         for name in tensor.parts
         if _fitting_rows(tensor, name, shapes.get(name)) < tensor.parts[name]
+    }
+
+
+def grown_vocabularies(model: Model, shapes: Shapes) -> dict[str, int]:
+    """The `unfilled_tensors` that lack only the rows of new tokens, each with the rows that it has."""
+    return {
+        name: rows
+        for tensor in architecture_for(model).tensors(model).values()
+        for name in tensor.parts
+        if 0 < (rows := _fitting_rows(tensor, name, shapes.get(name))) < tensor.parts[name]
     }
 
 

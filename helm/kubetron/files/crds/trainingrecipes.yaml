@@ -415,8 +415,8 @@ spec:
                             - llama3
                             - yarn
                             type: string
-                            description: '`llama3` slows the low frequencies as Llama 3.1 does, from a context of
-                              8,192 tokens. `yarn` is DeepSeek''s, and goes with `mla`. Default: none.'
+                            description: '`llama3` slows the low frequencies as Llama 3.1 does. `yarn` is DeepSeek''s,
+                              and goes with `mla`. Default: none.'
                           factor:
                             minimum: 1
                             type: number
@@ -425,7 +425,8 @@ spec:
                             maximum: 2147483647
                             minimum: 1
                             type: integer
-                            description: 'With `yarn`: the context first trained. Default: 4096.'
+                            description: 'The context first trained. Default: 8192 with `llama3`, and 4096 with
+                              `yarn`.'
                           mscale:
                             minimum: 0
                             type: number

@@ -14,7 +14,7 @@ type ScalingType = Literal["llama3", "yarn"]
 
 # The parameters of each scaling that a recipe has no field for, with the values that Megatron is given.
 _FIXED: dict[ScalingType, Json] = {
-    "llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192},
+    "llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
     "yarn": {"beta_fast": 32.0, "beta_slow": 1.0},
 }
 
@@ -23,9 +23,9 @@ def read_rope(config: Json, scaling: ScalingType) -> Json:
     """The fields of `model.rope`."""
     rope, fields = _rope_parameters(config), {}
     if rope["rope_type"] == scaling:
-        fields = {"type": scaling, "factor": rope["factor"]}
+        original = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
+        fields = {"type": scaling, "factor": rope["factor"], "originalContext": original}
         if scaling == "yarn":
-            fields["originalContext"] = rope["original_max_position_embeddings"]
             fields["mscale"] = rope.get("mscale") or 0
     return {"base": int(rope["rope_theta"]), "scaling": fields}
 
@@ -53,14 +53,12 @@ def write_rope(rope: Rope, context: int) -> Json:
         return config
     parameters: Json = {"rope_type": "llama3"}
     if scaling.type == "yarn":
-        parameters = {
-            "type": "yarn",
-            "original_max_position_embeddings": scaling.original_context,
-            "mscale": scaling.mscale,
-            "mscale_all_dim": scaling.mscale,
-        }
-    parameters |= _FIXED[scaling.type] | {"factor": scaling.factor}
-    original = parameters["original_max_position_embeddings"]
+        parameters = {"type": "yarn", "mscale": scaling.mscale, "mscale_all_dim": scaling.mscale}
+    original = scaling.original_context
+    parameters |= _FIXED[scaling.type] | {
+        "factor": scaling.factor,
+        "original_max_position_embeddings": original,
+    }
     # Llama 3.2's factor is 32 and its context 16 times the original, so a longer one that is known stands.
     if scaling.type == "yarn" or context <= original:
         context = max(context, int(original * scaling.factor))

@@ -1,8 +1,8 @@
 """The schema of `model`: the architecture. A run's checkpoints belong to it, so it is fixed at launch."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from kubetron.recipe.base import Count, CountOrZero, Fraction, Json, NonNegative, Positive, Section
 from kubetron.recipe.families import FAMILY_TRAITS, FamilyTraits
@@ -12,6 +12,8 @@ SPEED_OPTIONS = {"dispatcher", "grouped_gemm", "permute_fusion", "shared_expert_
 
 MAX_LAYERS = 4096
 MAX_ENCODER_LAYERS = 256
+LLAMA3_CONTEXT = 8192
+YARN_CONTEXT = 4096
 
 LayerIndex = Annotated[int, Field(ge=0, le=MAX_LAYERS - 1)]
 
@@ -104,14 +106,30 @@ class RopeScaling(Section):
     """`model.rope.scaling`: how rotary positions are stretched for a longer context."""
 
     type: Literal["none", "llama3", "yarn"] = "none"
-    """`llama3` slows the low frequencies as Llama 3.1 does, from a context of 8,192 tokens. `yarn` is
-    DeepSeek's, and goes with `mla`."""
+    """`llama3` slows the low frequencies as Llama 3.1 does. `yarn` is DeepSeek's, and goes with `mla`."""
     factor: float = Field(8.0, ge=1)
     """How much longer the context is than the one first trained."""
-    original_context: Count = 4096
-    """With `yarn`: the context first trained."""
+    original_context: Count = Field(
+        default_factory=lambda scaling: LLAMA3_CONTEXT if scaling.get("type") == "llama3" else YARN_CONTEXT
+    )
+    """The context first trained. Default: 8192 with `llama3`, and 4096 with `yarn`."""
     mscale: NonNegative = 1.0
     """With `yarn`: how strongly attention is sharpened for the longer context."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_format_1_meant_it(cls, values: Any) -> Any:
+        """0.1.0 trained `llama3` from 8,192 tokens, whatever it stored. Only it stores `mscale` with that."""
+        if isinstance(values, dict) and values.get("type") == "llama3" and "mscale" in values:
+            return {name: value for name, value in values.items() if name != "originalContext"}
+        return values
+
+    @model_serializer(mode="wrap")
+    def _without_unused_mscale(self, serialize: SerializerFunctionWrapHandler) -> Json:
+        values: Json = serialize(self)
+        if self.type == "llama3":
+            values.pop("mscale", None)
+        return values
 
 
 class Rope(Section):

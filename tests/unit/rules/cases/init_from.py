@@ -14,7 +14,7 @@ CASES = [
     ),
     (tiny(initFrom=HUB | {"step": 3}), "spec.initFrom.step: "),
     (tiny(initFrom=HUB | {"load": "all"}), "spec.initFrom.load: "),
-    ({"preset": "bert_110m", "initFrom": HUB}, "spec.model.bert.style: "),
+    ({"preset": "bert_110m", "initFrom": HUB, "data": {"format": "mock"}}, "spec.model.bert.style: "),
     (tiny(export=EXPORT | {"lora": "adapter"}), "spec.export.lora: this run trains no adapter"),
     (tiny(export=EXPORT | {"from": "best"}), "spec.export.from: the best checkpoint is not kept"),
     (

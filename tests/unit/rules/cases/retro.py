@@ -8,7 +8,7 @@ ONE_TOKEN_CHUNKS = {"model": {"retro": {"chunkSize": 1}}, "resources": {"devices
 
 
 def retro(**sections):
-    return merge({"preset": "retro"}, sections)
+    return merge({"preset": "retro", "data": {"format": "mock"}}, sections)
 
 
 def shaped(**options):

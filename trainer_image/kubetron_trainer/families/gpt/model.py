@@ -44,13 +44,13 @@ class GptModelChunk(UnpaddedLoss, PatchedGptModel):
             share_embeddings_and_output_weights=model.tied_embeddings,
             position_embedding_type="rope",
             rotary_base=model.rope.base,
-            rope_scaling=model.rope.scaling.type == "llama3",
-            rope_scaling_factor=model.rope.scaling.factor,
             mtp_block_spec=MultiTokenPredictionBlockSubmodules(mtp_layers) if mtp_layers else None,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=chunk),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=chunk),
             vp_stage=chunk,
         )
+        if (scaling := model.rope.scaling).type == "llama3":
+            self.scale_rope(scaling.factor, scaling.original_context)
         self.unpadded_vocab_size = model.vocab_size
         if self.mtp_process and model.tied_embeddings:
             self.output_layer.weight = None  # the MTP layers' copy of the embedding serves
