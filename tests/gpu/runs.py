@@ -23,6 +23,7 @@ PATIENCE_SECONDS = 300
 
 # Heads are wide enough for the attention kernels that real models get.
 SMALL = {
+    "data": {"format": "mock"},
     "resources": {"device": DEVICE},
     "model": {
         "layers": 2,

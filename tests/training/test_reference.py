@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from kubetron.recipe.merge import merge
 from tests.training.harness import run
 from tests.training.miniatures import DEEP, DEEPSEEK, MIXTRAL, QWEN, moe
 from tests.training.plain_loop import initial_model, initial_weights, train_plainly
@@ -15,6 +16,7 @@ LLAMA_31 = {
     "optimizer": {"beta1": 0.8, "beta2": 0.9, "epsilon": 1e-6, "weightDecay": 0.5, "clipGrad": 0.7},
     "schedule": {"warmupSteps": 2, "decaySteps": 5, "minLrRatio": 0.2},
 }
+FROM_32_TOKENS = merge(LLAMA_31, {"model": {"rope": {"scaling": {"originalContext": 32}}}})
 TIED_UNCLIPPED = {"model": {"tiedEmbeddings": True}, "optimizer": {"clipGrad": 0}}
 
 
@@ -70,7 +72,11 @@ def train_reference(ctx, channel):
     return train_plainly(recipe, llama.parameters(), losses_of)
 
 
-@pytest.mark.parametrize("changes", [LLAMA_31, TIED_UNCLIPPED], ids=["llama-3.1", "tied-unclipped"])
+@pytest.mark.parametrize(
+    "changes",
+    [LLAMA_31, FROM_32_TOKENS, TIED_UNCLIPPED],
+    ids=["llama-3.1", "original-context", "tied-unclipped"],
+)
 def test_the_single_rank_matches_transformers(changes, baseline, tmp_path):
     (expected,) = run(tmp_path, changes, work=train_reference).results
     pairs = list(zip(baseline(changes).metrics, expected, strict=True))
@@ -83,6 +89,11 @@ def test_the_single_rank_matches_transformers(changes, baseline, tmp_path):
 def test_that_comparison_would_notice_a_lost_rope_scaling(baseline):
     unscaled = baseline(LLAMA_31, {"model": {"rope": {"scaling": {"type": "none"}}}})
     assert unscaled.column("gradNorm") != pytest.approx(baseline(LLAMA_31).column("gradNorm"), abs=1e-4)
+
+
+def test_that_comparison_would_notice_an_ignored_original_context(baseline):
+    shorter = baseline(FROM_32_TOKENS)
+    assert shorter.column("gradNorm") != pytest.approx(baseline(LLAMA_31).column("gradNorm"), abs=1e-3)
 
 
 def weight_spreads(ctx, channel):
