@@ -67,7 +67,11 @@ def test_a_run_resumes_as_it_did(name, caches, workspace, rounding):
 def contents(caches):
     """A source that is tokenized again lies under another key, with its counts beside the same files."""
     files = {(name.rpartition("/")[2], digest) for name, digest in caches.items()}
-    return {(name, digest) for name, digest in files if name != "source.json"}
+    return {
+        (name, digest)
+        for name, digest in files
+        if name not in ("source.json", "summary.json", "examples.json")
+    }
 
 
 def test_one_bit_of_adams_state_is_noticed(workspace):

@@ -73,6 +73,7 @@ INTERNALS = {
         "_get_logical_cpus_to_bind_to": "gpu_index numa_options",
     },
     "torch.utils": {"_device": None},
+    "transformers.utils.chat_template_utils": {"_compile_jinja_template": "chat_template"},
     "torch.utils._device": {"_device_constructors": ""},
 }
 LISTED = {name for names in INTERNALS.values() for name in names}

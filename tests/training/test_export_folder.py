@@ -128,6 +128,7 @@ def tokenizers_served(root):
 
     from kubetron_trainer.data.tokenizer import load_tokenizer
     from kubetron_trainer.export.assets import write_tokenizer
+    from kubetron_trainer.export.chat import write_chat_templates
 
     own = ByteLevelBPETokenizer()
     own.train_from_iterator(
@@ -146,7 +147,8 @@ def tokenizers_served(root):
     ):
         recipe, target = recipe_of({"data": data}), root / data["tokenizer"]["type"]
         target.mkdir()
-        ends, served = write_tokenizer(recipe, RunDir(root), target), AutoTokenizer.from_pretrained(target)
+        ends = write_tokenizer(recipe, RunDir(root), target) + write_chat_templates(recipe, None, target)
+        ends, served = list(dict.fromkeys(ends)), AutoTokenizer.from_pretrained(target)
         (trained,) = load_tokenizer(recipe.data.tokenizer).encode([TEXT])
         is_same = served(TEXT, add_special_tokens=False).input_ids == trained
         found[target.name] = is_same, served.convert_ids_to_tokens(ends), bool(served.chat_template)

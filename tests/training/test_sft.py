@@ -131,7 +131,9 @@ def test_truncation_is_counted_in_a_warning(file, tmp_path):
         > 64
         for each in questions()
     )
-    assert warning.startswith(f"{too_long} of 12 examples are longer than training.sequenceLength, 64")
+    assert warning.startswith(
+        f"{file}: {too_long} of 12 examples are longer than training.sequenceLength, 64"
+    )
 
 
 def test_a_bad_record_fails_the_run_by_its_line(tmp_path):

@@ -12,9 +12,9 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data import mock
 from kubetron_trainer.data.builder import FamilyDatasets
+from kubetron_trainer.data.chat.builder import ChatSplitBuilder
 from kubetron_trainer.data.loader import Collator, MicroBatchLoader
 from kubetron_trainer.data.pretraining import IndexedSplitBuilder, TextSplitBuilder
-from kubetron_trainer.data.sft.chat import ChatSplitBuilder
 from kubetron_trainer.data.sft.collator import SftCollator
 from kubetron_trainer.data.sft.squad import SquadSplitBuilder
 from kubetron_trainer.data.types import Dataset, Splits

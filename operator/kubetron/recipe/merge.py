@@ -11,7 +11,19 @@ MERGE_KEYS = {"env": "name", "volumes": "mountPath"}
 
 # For a section with alternatives: the field that chooses, and the fields that go with a choice.
 ALTERNATIVES = {
-    "data": ("format", {"sources", "train", "validation", "test", "blendFile", "textField"}),
+    "data": (
+        "format",
+        {
+            "sources",
+            "train",
+            "validation",
+            "test",
+            "blendFile",
+            "textField",
+            "chatTemplate",
+            "chatTemplateArguments",
+        },
+    ),
     "peft": ("method", {"rank", "alpha", "dropout", "targets"}),
     "initFrom": ("huggingface", {"revision"}),
     "data.tokenizer": ("type", {"path", "lowercase", "documentStart", "documentEnd"}),

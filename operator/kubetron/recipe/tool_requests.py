@@ -15,6 +15,9 @@ class DataPrepareRequest(Section):
     tokenizer: Tokenizer
     text_field: str
     sentences: bool
+    format: Literal["text", "chat"] = "text"
+    chat_template: str | None = None
+    chat_template_arguments: Json = {}  # noqa: RUF012
     workers: Count
     overwrite: bool
 

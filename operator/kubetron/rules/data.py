@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from kubetron.recipe.features import option_for_one_length
 from kubetron.recipe.problems import Problem, either
-from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE, Data, Source
+from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE, Data, Source, why_no_chat_argument
 from kubetron.recipe.schema.data_paths import climbs_from_wildcard, split_named_by
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems, rule
@@ -114,7 +114,7 @@ def dataset_options_are_honored(recipe: Recipe) -> Problems:
         elif value and data.is_sft:
             yield Problem(field, f"with {data.format} data, only answers are learned", "remove it")
         elif value and (
-            data.format == "mock" or "none" in (data.tokenizer.type, data.tokenizer.document_end)
+            not data.traits.has_sources or "none" in (data.tokenizer.type, data.tokenizer.document_end)
         ):
             yield Problem(
                 field, "no token is known to end a document", "remove it, or use real data and a tokenizer"
@@ -283,21 +283,17 @@ def sft_suits_the_model(recipe: Recipe) -> Problems:
 
 
 @rule
-def chat_ends_in_a_token_that_the_model_knows(recipe: Recipe) -> Problems:
-    origin, data = recipe.init_from.huggingface, recipe.data
-    if (
-        recipe.peft.is_on
-        and data.traits.has_template
-        and origin
-        and data.tokenizer.path not in (origin, None)
-    ):
-        yield Problem(
-            "data.tokenizer.path",
-            f"LoRA freezes the output layer, so if {origin} never trained the token that ends a turn in this"
-            " template, it can hardly learn to stop",
-            "start from the instruct model, use peft.method none, or end turns in the base's own end token",
-            is_warning=True,
-        )
+def chat_template_takes_effect(recipe: Recipe) -> Problems:
+    data = recipe.data
+    given = {"chatTemplate": data.chat_template, "chatTemplateArguments": data.chat_template_arguments}
+    for field, value in given.items():
+        if value and not data.traits.has_template:
+            yield Problem(f"data.{field}", f"format {data.format} has no template", "remove it, or use chat")
+    if any(tag in (data.chat_template or "") for tag in ("{{", "{%")):
+        yield Problem("data.chatTemplate", "it is Jinja, and not a path", "save it in a file, and name that")
+    for name in data.chat_template_arguments or {}:
+        if reason := why_no_chat_argument(name):
+            yield Problem(f"data.chatTemplateArguments.{name}", reason, "remove it")
 
 
 @rule

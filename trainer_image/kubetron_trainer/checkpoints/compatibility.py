@@ -25,6 +25,7 @@ def initial_state(recipe: Recipe, splits: Splits) -> TrainState:
     return TrainState(
         data_order=splits.order,
         vocabulary=splits.vocabulary,
+        chat_templates=splits.chat_templates,
         validation_set=splits.validation_order and f"{splits.validation_order}-{evaluated}",
         decay_steps=recipe.schedule.decay_steps,
         origin=recipe.init_from.to_json(),
@@ -36,6 +37,7 @@ def resumed_state(saved: TrainState, initial: TrainState) -> TrainState:
     """The `saved` state, with the data and the schedule that the recipe has now."""
     changes = {
         "data_order": initial.data_order,
+        "chat_templates": initial.chat_templates,
         "validation_set": initial.validation_set,
         "decay_steps": initial.decay_steps,
     }
@@ -46,7 +48,8 @@ def resume_warnings(recipe: Recipe, saved: TrainState, initial: TrainState) -> I
     """How a resumed run will differ from an unbroken one."""
     if saved.data_order != initial.data_order:
         yield (
-            f"the data, training.seed or training.sequenceLength changed after step {saved.step}; "
+            f"the data, training.seed or training.sequenceLength changed after step {saved.step}, "
+            "or this release has mended how the data is tokenized; "
             f"training goes on at sample {saved.samples} of the new order, "
             "so some text may be repeated or passed over, and text that was trained on may be evaluated"
         )

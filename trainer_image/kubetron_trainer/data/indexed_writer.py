@@ -3,15 +3,11 @@
 It takes constant memory, where Megatron's own builder keeps a list of every sequence. It imports no torch.
 """
 
-import multiprocessing
 import re
 import shutil
-import signal
 import struct
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -21,6 +17,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kubetron_trainer.data.parallel import map_in_order
 from kubetron_trainer.data.readers import Passage
 from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.storage import atomic
@@ -133,13 +130,8 @@ def tokenize_to_indexed(
 ) -> TokenCounts:
     """Writes `prefix`.bin and .idx in the order of the text, so the files do not depend on `workers`."""
     batches, dtype = in_batches(passages), token_type(encoder.tokenizer)
-    if workers == 1:
-        return write_indexed(map(encoder, batches), prefix, dtype)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (encoder,))
-    try:
-        return write_indexed(_in_order(pool, batches, ahead=2 * workers), prefix, dtype)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with closing(map_in_order(encoder, batches, workers)) as blocks:
+        return write_indexed(blocks, prefix, dtype)
 
 
 def in_batches(passages: Iterable[Passage]) -> Iterator[PassageBatch]:
@@ -189,27 +181,3 @@ def token_type(tokenizer: TextTokenizer) -> TokenType:
 def without_extension(path: str) -> str:
     """The prefix of an indexed pair, from itself or the name of either file."""
     return path[:-4] if path.endswith((".bin", ".idx")) else path
-
-
-def _in_order(pool: ProcessPoolExecutor, batches: Iterable[PassageBatch], ahead: int) -> Iterator[TokenBlock]:
-    """Encodes the batches in the pool. Its own `map` would read all the text at once."""
-    pending: deque[Future[TokenBlock]] = deque()
-    for batch in batches:
-        pending.append(pool.submit(_encode, batch))
-        if len(pending) > ahead:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
-
-
-_encoder: PassageEncoder  # of this worker
-
-
-def _start_worker(encoder: PassageEncoder) -> None:
-    global _encoder
-    _encoder = encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent winds the pool down
-
-
-def _encode(batch: PassageBatch) -> TokenBlock:
-    return _encoder(batch)

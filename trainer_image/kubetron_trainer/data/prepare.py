@@ -1,9 +1,9 @@
-"""`kubetron data prepare`: tokenizes text into indexed files. It imports no torch, so it starts at once."""
+"""`kubetron data prepare`: tokenizes text into indexed files, or conversations into a folder of examples."""
 
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from kubetron.recipe.tool_requests import DataPrepareRequest
+from kubetron_trainer.data.chat.prepare import prepare_chat
 from kubetron_trainer.data.errors import COMMAND_OPTIONS, bad_data
 from kubetron_trainer.data.indexed_writer import (
     PassageEncoder,
@@ -22,6 +23,7 @@ from kubetron_trainer.data.indexed_writer import (
     without_extension,
 )
 from kubetron_trainer.data.readers import SourceReader
+from kubetron_trainer.data.sft.files import describe_left_out, passed_over
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
@@ -35,12 +37,10 @@ def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
     sources = [SourceReader(path, names=COMMAND_OPTIONS) for path in inputs]
     encoder = PassageEncoder(load_tokenizer(settings.tokenizer, COMMAND_OPTIONS), settings.sentences)
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     with (
         TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=prefix.parent) as drafts,
-        Progress(*columns, console=Console(stderr=True)) as bar,
+        _progress_through(sources) as advance,
     ):
-        advance = partial(bar.advance, bar.add_task("tokenizing", total=sum(each.size for each in sources)))
         passages = (each for source in sources for each in source.passages(settings.text_field, advance))
         totals = tokenize_to_indexed(passages, encoder, Path(drafts, "tokens"), settings.workers)
         if not totals.tokens:
@@ -51,6 +51,27 @@ def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
         atomic.publish(Path(drafts, "tokens.idx"), index)
     print_left_out(sources)
     return totals
+
+
+def _prepare_conversations(inputs: list[Path], settings: DataPrepareRequest) -> str:
+    """Returns the line that says what was written."""
+    sources = [SourceReader(path, names=COMMAND_OPTIONS) for path in inputs]
+    with _progress_through(sources) as advance:
+        summary = prepare_chat(sources, settings, advance)
+    for line in (*passed_over(sources), *describe_left_out(summary)):
+        print(line, file=sys.stderr)
+    return (
+        f"{settings.output}: {summary.records:,} records, {summary.examples:,} examples, "
+        f"{summary.tokens:,} tokens, of which {summary.learned_tokens:,} are learned"
+    )
+
+
+@contextmanager
+def _progress_through(sources: list[SourceReader]) -> Iterator[Callable[[int], None]]:
+    """Shows a bar, and gives the function that advances it by so many bytes."""
+    columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
+    with Progress(*columns, console=Console(stderr=True)) as bar:
+        yield partial(bar.advance, bar.add_task("tokenizing", total=sum(each.size for each in sources)))
 
 
 def print_left_out(sources: list[SourceReader]) -> None:
@@ -85,8 +106,12 @@ def exit_on_errors(output: str, interrupted: str = "interrupted") -> Iterator[No
 def main() -> None:
     settings = DataPrepareRequest.model_validate_json(sys.argv[1])
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a worker is one core
+    inputs = [Path(argument) for argument in sys.argv[2:]]
     with exit_on_errors(settings.output):
-        totals = prepare([Path(argument) for argument in sys.argv[2:]], settings)
+        if settings.format == "chat":
+            print(_prepare_conversations(inputs, settings))
+            return
+        totals = prepare(inputs, settings)
     sentences = f"{totals.sequences:,} sentences, " if settings.sentences else ""
     print(
         f"{without_extension(settings.output)}.bin and .idx: "

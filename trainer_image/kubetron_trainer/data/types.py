@@ -1,6 +1,6 @@
 """What every data format provides: samples, datasets of them, and a dataset for each split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from typing import Protocol
 
@@ -47,6 +47,12 @@ class Splits:
     """About data that can be read, but is probably not what was meant."""
     samples_per_epoch: int = 0
     """In one pass over `train`. 0 for mock data, which has no end."""
+    stop_tokens: dict[int, str] = field(default_factory=dict)
+    """The tokens that end the answers of SFT data, with their spellings."""
+    end_of_sequence: int = 0
+    """The tokenizer's, beside `stop_tokens`."""
+    chat_templates: dict[str, str] | None = None
+    """By their names, where the recipe has made them other than the tokenizer's."""
 
 
 def samples_in(epochs: float, samples_per_epoch: int) -> int:

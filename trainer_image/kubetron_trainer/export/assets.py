@@ -14,10 +14,9 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.schema import data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
-from kubetron_trainer.data.readers import DataRecord
-from kubetron_trainer.data.sft.chat import ChatTemplate
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.data.tokenizer.loading import BERT_TOKENS
+from kubetron_trainer.export.chat import write_chat_templates
 from kubetron_trainer.export.plan import ExportPlan
 from kubetron_trainer.huggingface.origin import GENERATION_CONFIG
 from kubetron_trainer.huggingface.pretrained import TOKENIZER_JSON, add_vocab_txt
@@ -32,11 +31,12 @@ _END_OF_TEXT = "<|endoftext|>"
 
 
 def write_configs(plan: ExportPlan) -> None:
-    """Writes generation_config.json and config.json, building on those in the run's `origin/`.
+    """Writes the chat templates, and the two configs, which build on those in the run's `origin/`.
 
     The config comes last, since without it nothing takes the folder for a model.
     """
-    recipe, eos_ids, origin = plan.recipe, plan.eos_ids, plan.run_dir.origin
+    recipe, origin = plan.recipe, plan.run_dir.origin
+    eos_ids = (*plan.eos_ids, *write_chat_templates(recipe, plan.checkpoint.state.chat_templates, plan.draft))
     original, generation = _read_json(origin / CONFIG), _read_json(origin / GENERATION_CONFIG)
     ids = dict.fromkeys(_TOKEN_IDS)  # null, or transformers would assume those of the family's first model
     if not eos_ids or _has_origin_tokenizer(recipe, plan.run_dir):
@@ -66,8 +66,6 @@ def write_tokenizer(recipe: Recipe, run_dir: RunDir, target: Path) -> list[int]:
     loaded = load_tokenizer(chosen)
     tokenizer = loaded.backend or _byte_tokenizer()
     eos_ids = [loaded.closing]
-    if recipe.data.format == "chat":
-        eos_ids += _end_of_turn(tokenizer, ChatTemplate.of(chosen.path or "", loaded))
     if _has_origin_tokenizer(recipe, run_dir):
         _copy_tokenizer_files(Repository.in_folder(run_dir.origin), target)
         return eos_ids
@@ -105,14 +103,6 @@ def _write_json(path: Path, fields: Json) -> None:
 def _has_origin_tokenizer(recipe: Recipe, run_dir: RunDir) -> bool:
     """`recipe` has been through `origin.with_origin_tokenizer`."""
     return recipe.data.tokenizer.path == str(run_dir.absolute().origin)
-
-
-def _end_of_turn(tokenizer: tokenizers.Tokenizer, template: ChatTemplate) -> list[int]:
-    """A base model's template may close an answer with a special token that is not its end of sequence."""
-    probe = DataRecord("a trial conversation", {"prompt": "Hello", "completion": "Hello"})
-    *_, example = template.render_examples(probe)
-    last = tokenizer.encode(example.text, add_special_tokens=False).ids[-1]
-    return [last] if last in tokenizer.get_added_tokens_decoder() else []
 
 
 def _copy_named_tokenizer(path: Path, target: Path) -> Json:

@@ -75,6 +75,8 @@ class TrainState(Record):
     data_order: str = ""
     vocabulary: str = ""
     """A digest of the tokenizer's, where the run tokenizes text."""
+    chat_templates: dict[str, str] | None = None
+    """Those that the last step was trained with, for an export, if they are not the tokenizer's own."""
     validation_set: str = ""
     """A digest of the samples that an evaluation reads. Only losses on the same ones compare."""
     recipe: Json = {}  # noqa: RUF012

@@ -23,6 +23,7 @@ from kubetron_trainer.storage.train_state import TrainState
 from kubetron_trainer.training import length
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.progress import ProgressReporter
+from kubetron_trainer.training.stop_tokens import ensure_stops_are_trained
 from kubetron_trainer.training.trainer import Trainer
 
 
@@ -139,6 +140,8 @@ def _build_trainer(
     if base and recipe.init_from.load == "weights":
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     state = compatibility.with_base_digest(state, recipe, engine.chunks, other_run, resumed)
+    # A run that has begun is only warned, so that what it has trained is not thrown away.
+    ensure_stops_are_trained(recipe, splits, engine.chunks, progress.warn if resumed else None)
     if resumed:
         state = _resume(resumed, done, state, recipe, engine, progress)
     elif other_run and recipe.init_from.load == "all":

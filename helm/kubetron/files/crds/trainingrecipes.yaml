@@ -1278,6 +1278,16 @@ spec:
                     type: boolean
                     description: 'With `squad` or `chat`: whether a sequence holds as many examples as fit, and
                       not one. No example attends to another. Default: false.'
+                  chatTemplate:
+                    minLength: 1
+                    type: string
+                    description: 'With `chat`: the path of a Jinja file, in place of the tokenizer''s templates.
+                      An export gets it too.'
+                  chatTemplateArguments:
+                    type: object
+                    description: 'With `chat`: variables of the template, as {enable_thinking: false}. They are
+                      defaults, for a record''s `chat_template_kwargs` and for the requests that an export serves.'
+                    x-kubernetes-preserve-unknown-fields: true
                   tokenizer:
                     type: object
                     description: 'Turns text into tokens. Default: that of initFrom.huggingface. It cannot be edited

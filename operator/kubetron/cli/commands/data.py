@@ -1,5 +1,6 @@
 """`kubetron data`: the trainer's tools, which run as processes of their own."""
 
+import json
 import math
 import os
 import re
@@ -28,6 +29,13 @@ class TokenizerType(StrEnum):
     BYTES = "bytes"
 
 
+class InputFormat(StrEnum):
+    """The values of `--format`."""
+
+    TEXT = "text"
+    CHAT = "chat"
+
+
 class SearchMethod(StrEnum):
     """The values of `--search`."""
 
@@ -50,24 +58,36 @@ TextField = Annotated[str, typer.Option(metavar="KEY", help="A JSON record's key
 @app.command()
 def prepare(
     inputs: Inputs,
-    output: Annotated[str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and PREFIX.idx.")],
+    output: Annotated[
+        str, typer.Option(metavar="PREFIX", help="Writes PREFIX.bin and .idx, or for chat that folder.")
+    ],
+    kind: Annotated[InputFormat, typer.Option("--format", help="What the inputs hold.")] = InputFormat.TEXT,
     tokenizer: TokenizerKind = TokenizerType.HUGGINGFACE,
     tokenizer_path: TokenizerPath = None,
     lowercase: Lowercase = None,
     text_field: TextField = "text",
     sentences: Annotated[bool, typer.Option("--sentences", help="Split into sentences, for BERT.")] = False,
+    chat_template: Annotated[str | None, typer.Option(metavar="FILE", help="As data.chatTemplate.")] = None,
+    chat_template_arguments: Annotated[
+        str | None, typer.Option(metavar="JSON", help="As data.chatTemplateArguments.")
+    ] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, max=1024, metavar="N", help="Processes. Default: one for each core.")
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that are there.")] = False,
 ) -> None:
-    """Tokenize text into Megatron's indexed files."""
+    """Tokenize text into Megatron's indexed files, or conversations into a folder of examples."""
     from kubetron.recipe.tool_requests import DataPrepareRequest
 
     chosen = _tokenizer_of(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and (sentences or lowercase is not None):
         raise UsageError("--sentences, --lowercase and --cased are for BERT; use --tokenizer wordpiece")
-    if not Path(output).name or output.endswith("/"):
+    if kind is InputFormat.CHAT:
+        if tokenizer is not TokenizerType.HUGGINGFACE or text_field != "text":
+            raise UsageError("--format chat needs --tokenizer huggingface, and reads no --text-field")
+    elif chat_template or chat_template_arguments:
+        raise UsageError("--chat-template and its arguments are for conversations; add --format chat")
+    elif not Path(output).name or output.endswith("/"):
         raise UsageError(f"--output {output!r} is a folder; add the files' name, as in {Path(output, 'web')}")
     require_extra("trainer", "numpy", "tokenizers")
     settings = {
@@ -75,6 +95,9 @@ def prepare(
         "tokenizer": chosen,
         "textField": text_field,
         "sentences": sentences,
+        "format": kind.value,
+        "chatTemplate": chat_template,
+        "chatTemplateArguments": _chat_arguments(chat_template_arguments or "{}"),
         "workers": workers or _cores(),
         "overwrite": overwrite,
     }
@@ -155,6 +178,23 @@ def _tokenizer_of(kind: TokenizerType, path: str | None, lowercase: bool | None)
     if chosen.path and not chosen.has_files:
         raise UsageError(f"--tokenizer {kind} reads no files; remove --tokenizer-path")
     return chosen
+
+
+def _chat_arguments(text: str) -> dict[str, object]:
+    from kubetron.recipe.schema.data import why_no_chat_argument
+
+    try:
+        arguments = json.loads(text)
+    except ValueError:
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise UsageError(
+            """--chat-template-arguments is no JSON object; write it as '{"enable_thinking": false}'"""
+        )
+    for name in arguments:
+        if reason := why_no_chat_argument(name):
+            raise UsageError(f"--chat-template-arguments has {name}, and {reason}; remove it")
+    return arguments
 
 
 def _training_share(split: str) -> float:

@@ -5,10 +5,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from kubetron.recipe.base import NonNegative, Positive, Section, Text
+from kubetron.recipe.base import Json, NonNegative, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000
+# What a template is given for each conversation, and so no argument can set.
+CHAT_VARIABLES = ("messages", "tools", "add_generation_prompt", "strftime_now")
 
 type SplitName = Literal["train", "validation", "test"]
 
@@ -40,6 +42,13 @@ FORMAT_TRAITS = {
     "chat": FormatTraits(is_sft=True, has_template=True),
     "retro": FormatTraits(is_tokenized=True, has_neighbors=True),
 }
+
+
+def why_no_chat_argument(name: str) -> str | None:
+    """The reason why an argument of a chat template cannot have this name, if there is one."""
+    if name in (*CHAT_VARIABLES, "documents", "bos_token", "eos_token"):
+        return "the record or the tokenizer gives it"
+    return None if name.isidentifier() else "it is not the name of a variable"
 
 
 class Source(Section):
@@ -106,6 +115,11 @@ class Data(Section):
     packing: bool = False
     """With `squad` or `chat`: whether a sequence holds as many examples as fit, and not one. No example
     attends to another."""
+    chat_template: Text | None = None
+    """With `chat`: the path of a Jinja file, in place of the tokenizer's templates. An export gets it too."""
+    chat_template_arguments: Json | None = None
+    """With `chat`: variables of the template, as {enable_thinking: false}. They are defaults, for a record's
+    `chat_template_kwargs` and for the requests that an export serves."""
     tokenizer: Tokenizer = Tokenizer()
     """Turns text into tokens. Default: that of initFrom.huggingface. It cannot be edited after launch."""
 

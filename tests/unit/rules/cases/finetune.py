@@ -11,6 +11,8 @@ def lora(spec, **peft):
     return merge(spec, merge(LORA, {"peft": peft}))
 
 
+CHAT = {"format": "chat", "sources": A, "tokenizer": {"type": "huggingface", "path": "/a"}}
+
 CASES = [
     (tiny(task="finetune"), "spec.initFrom: without it, fine-tuning would start from random weights"),
     (tiny(peft={"method": "lora"}), "spec.initFrom: without it"),
@@ -47,11 +49,15 @@ CASES = [
         tiny(data=SQUAD, megatron={"dataset": {"eod_mask_loss": True}}),
         "spec.megatron.dataset.eod_mask_loss: with",
     ),
+    (tiny(data=SQUAD | {"chatTemplate": "/a.jinja"}), "spec.data.chatTemplate: format squad has no template"),
+    (tiny(data=CHAT | {"chatTemplate": "{{ messages }}"}), "spec.data.chatTemplate: it is Jinja"),
     (
-        # Beside a warning, of the tokenizer.
-        tiny(initFrom={"huggingface": "team/base"}, peft={"method": "lora"}, training={"steps": 0})
-        | {"data": {"format": "chat", "sources": A, "tokenizer": {"path": "team/instruct"}}},
-        "spec.training.steps: it is required",
+        tiny(data=CHAT | {"chatTemplateArguments": {"tools": []}}),
+        "spec.data.chatTemplateArguments.tools: the",
+    ),
+    (
+        tiny(data=CHAT | {"chatTemplateArguments": {"a-b": 1}}),
+        "spec.data.chatTemplateArguments.a-b: it is not",
     ),
     (tiny(data={"packing": True}), "spec.data.packing: format mock has no examples to pack"),
     (

@@ -4,20 +4,39 @@ Sources are blended only for training, and only if they have weights. Otherwise 
 that an epoch has each once, and a packed sequence may hold those of several sources.
 """
 
+import json
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
 
 from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder
 from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.parallel import usable_cores
+from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.sft.dataset import ExampleRange, SftDataset, SingleEpoch
-from kubetron_trainer.data.sft.tokenization import RecordRenderer, RecordTokenizer
-from kubetron_trainer.data.sources import SourceEntry, disable_hint
+from kubetron_trainer.data.sft.example import LeftOut
+from kubetron_trainer.data.sft.files import (
+    ExampleEncoder,
+    ExampleFile,
+    ExampleWriter,
+    all_answers,
+    describe_left_out,
+    holds_examples,
+    passed_over,
+)
+from kubetron_trainer.data.sources import SourceEntry, disable_hint, open_source
 from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
-from kubetron_trainer.data.types import EpochDataset
+from kubetron_trainer.data.types import EpochDataset, Splits
+from kubetron_trainer.storage import atomic
+
+CACHE_VERSION = 2  # part of each key: raise it when the same records would give other files
+MOST_LONG_ANSWERS = 0.1  # of a source's. With more left out, what is left is another data set
+MOST_WORKERS = 16  # which one process can keep fed with records
 
 
 class SftSplitBuilder(SplitBuilder[SftDataset]):
@@ -25,26 +44,41 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
 
     def __init__(self, ctx: WorkerContext, family: FamilyDatasets) -> None:
         super().__init__(ctx, family)
-        length = self.recipe.training.sequence_length
-        self._packed_length = length if self.recipe.data.packing else None
+        self._length = self.recipe.training.sequence_length
+        self._packed_length = self._length if self.recipe.data.packing else None
         self._tokenizer = tokenizer = tokenizer_for(self.recipe)
-        by_path = {entry.source.path: entry for entry in self.all_entries}
-        records = RecordTokenizer(self.renderer(tokenizer), tokenizer, length)
-        files = records.tokenize_sources(list(by_path.values()), self.cache)
-        self._files = dict(zip(by_path, files, strict=True))
+        limit = self._length + 1  # the last token is only a label
+        self._writer = ExampleWriter(self.encoder(tokenizer), tokenizer.vocabulary(), limit)
+        self._fingerprint = tokenizer.fingerprint()
+        # All are found first, so that a misspelled last path is not found after the rest are tokenized.
+        entries = {_key(entry): entry for entry in self.all_entries}
+        self._sources = {key: self._find(entry) for key, entry in entries.items()}
+        self.files = {key: self._examples_of(source) for key, source in self._sources.items()}
+        """The examples of each source, whose summary has its counts."""
+        has_begun = any(ctx.run_dir.checkpoints.intact())
+        for key, entry in entries.items():
+            self._refuse_many_long_answers(entry, self.files[key], has_begun=has_begun)
 
     @abstractmethod
-    def renderer(self, tokenizer: TextTokenizer) -> RecordRenderer:
-        """How this format's records become text."""
+    def encoder(self, tokenizer: TextTokenizer) -> ExampleEncoder:
+        """How this format's records become examples."""
+
+    def build(self) -> Splits:
+        stops = {stop for file in self.files.values() for stop in file.summary.stops}
+        backend = self._tokenizer.backend
+        spelled = {stop: backend.id_to_token(stop) if backend else "the end token" for stop in sorted(stops)}
+        return replace(super().build(), stop_tokens=spelled, end_of_sequence=self._tokenizer.end_of_sequence)
+
+    def files_of(self, entry: SourceEntry) -> list[Path]:
+        path = Path(entry.source.path or "")
+        return [path / "ids"] if holds_examples(path) else super().files_of(entry)
 
     def dataset(self, split: SplitName, entry: SourceEntry, seed: int) -> SftDataset:
-        file = self._files[entry.source.path]
-        examples = range(file.examples)
-        if not entry.is_whole and not (
-            examples := _examples_of(split, file.examples, self.recipe.data.split)
-        ):
+        file = self.files[_key(entry)]
+        examples = range(count := file.summary.examples)
+        if not entry.is_whole and not (examples := _part_of(split, count, self.recipe.data.split)):
             raise bad_data(
-                f"data.split gives {split} none of the {file.examples} examples of {entry.field} "
+                f"data.split gives {split} none of the {count} examples of {entry.field} "
                 f"({entry.source.path}); add some, or list the source in data.train{disable_hint(split)}"
             )
         return SftDataset([ExampleRange(file, examples)], self.index_cache, seed, self._packed_length)
@@ -56,28 +90,70 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
         return pooled if split == "train" else SingleEpoch(pooled)
 
     def order_inputs(self, split: SplitName, datasets: list[SftDataset]) -> tuple[object, ...]:
-        mix = [(file.digest, examples) for dataset in datasets for file, examples in dataset.ranges]
+        mix = [(file.summary.digest, examples) for dataset in datasets for file, examples in dataset.ranges]
         inputs = mix, self.recipe.training.seed, self._packed_length
         if self._is_weighted(split):
             return *inputs, self.weights(split, datasets), PATTERN_VERSION
         return inputs
 
     def vocabulary(self) -> str:
-        return self._tokenizer.vocabulary()
+        return self._writer.vocabulary
 
     def warnings(self, datasets: dict[SplitName, list[SftDataset]]) -> Iterator[str]:
-        files, length = self._files.values(), self.recipe.training.sequence_length
-        total = sum(file.examples for file in files)
-        if prompts := sum(file.lost_prompts for file in files):
-            yield (
-                f"{prompts:,} of {total:,} examples are longer than training.sequenceLength, {length}, and "
-                "lose part of their prompt, with the last answer kept; raise it to keep them whole"
+        for key, source in self._sources.items():
+            if isinstance(source, SourceReader):
+                yield from passed_over([source])
+            yield from (
+                f"{key[0]}: {each}" for each in describe_left_out(self.files[key].summary, self._length)
             )
-        if answers := sum(file.lost_answers for file in files):
-            yield (
-                f"{answers:,} of {total:,} examples have an answer that alone is too long for "
-                f"training.sequenceLength, {length}, and lose its end; "
-                "raise it, or the model learns not to stop"
+
+    def _find(self, entry: SourceEntry) -> SourceReader | ExampleFile:
+        """A source's records, or the examples that `kubetron data prepare` made of them."""
+        if not holds_examples(path := Path(entry.source.path or "")):
+            return open_source(entry)
+        file = ExampleFile.open(path.absolute(), "prepare them again")
+        if file.summary.vocabulary != self._writer.vocabulary:
+            raise bad_data(
+                f"{entry.field}: {path} was prepared with another vocabulary than data.tokenizer has; "
+                "prepare it again with this tokenizer"
+            )
+        if file.summary.settings != self._writer.encoder.settings:
+            raise bad_data(
+                f"{entry.field}: {path} was prepared with another format, chat template or arguments than "
+                "the recipe has; give the same data.chatTemplate and data.chatTemplateArguments, "
+                "or prepare it again"
+            )
+        return file
+
+    def _examples_of(self, source: SourceReader | ExampleFile) -> ExampleFile:
+        if isinstance(source, SourceReader):
+            workers = min(MOST_WORKERS, usable_cores())
+            return self._cached(
+                source.identity,
+                lambda draft: self._writer.write([source], draft, workers, lambda count: None),
+            )
+        if source.lengths().max() <= self._length:
+            return source
+        return self._cached(
+            source.summary.to_json(), lambda draft: source.write_fitted(draft, self._length + 1)
+        )
+
+    def _cached(self, identity: object, write: Callable[[Path], object]) -> ExampleFile:
+        key = [CACHE_VERSION, self._fingerprint, self._writer.encoder.settings, self._length, identity]
+        folder = self.cache / sha256(json.dumps(key).encode()).hexdigest()[:24]
+        if not folder.exists():
+            with atomic.writing(self.cache), atomic.drafting(folder) as draft:
+                write(draft)
+        return ExampleFile.open(folder, "delete that folder to have it made again")
+
+    def _refuse_many_long_answers(self, entry: SourceEntry, file: ExampleFile, *, has_begun: bool) -> None:
+        """A run that has begun goes on with the rest, as long as there is any."""
+        count, total = file.summary.left_out.get(LeftOut.LONG_ANSWER, 0), all_answers(file.summary)
+        if not file.summary.examples or (count > max(1, MOST_LONG_ANSWERS * total) and not has_begun):
+            raise bad_data(
+                f"{entry.field}: {count:,} of the {total:,} answers in {entry.source.path} are too long for "
+                f"training.sequenceLength, {self._length}, and one that is cut would teach the model not to "
+                "stop; raise it, or remove those records"
             )
 
     def _is_weighted(self, split: SplitName) -> bool:
@@ -85,7 +161,12 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
         return split == "train" and len(entries) > 1 and any(entry.source.weight for entry in entries)
 
 
-def _examples_of(split: SplitName, count: int, shares: list[float]) -> range:
+def _key(entry: SourceEntry) -> tuple[str, bool]:
+    """What tells sources apart. A folder that is held out may give other files than it does for training."""
+    return entry.source.path or "", entry.held_out
+
+
+def _part_of(split: SplitName, count: int, shares: list[float]) -> range:
     """A split's part of `count` examples. One is left for each later split with a share, however small."""
 
     def start_of(index: int) -> int:

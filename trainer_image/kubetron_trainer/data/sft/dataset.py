@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from kubetron_trainer import seeds
 from kubetron_trainer.data.cache import cached
-from kubetron_trainer.data.sft.tokenization import ExampleFile
+from kubetron_trainer.data.sft.files import ExampleFile
 from kubetron_trainer.data.shuffle import epoch_and_sample
 from kubetron_trainer.data.types import Sample
 
@@ -74,7 +74,7 @@ class SftDataset:
             order = sequences.argsort(kind="stable")
             return np.stack([sequences[order], order])
 
-        identity = [(file.digest, examples) for file, examples in self.ranges]
+        identity = [(file.summary.digest, examples) for file, examples in self.ranges]
         return cached(self.cache, ("packs", identity, self.packed_length, self.seed), build)
 
 

@@ -1,11 +1,28 @@
 """An SFT example: which of its tokens are learned, and which are cut when it is too long."""
 
+from collections import Counter
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 type Span = tuple[int, int]
+
+
+class LeftOut(StrEnum):
+    """Why something in a source is not learned. The values are stored, as keys of its counts."""
+
+    MARKED_BAD = "markedBad"
+    """A record whose label or weights say not to learn it."""
+    EMPTY = "empty"
+    """A record with no prompt or no answer."""
+    LONG_ANSWER = "longAnswer"
+    """An answer that alone is longer than a sequence. Without its end, it would teach the model to run on."""
+    EARLY_ANSWER = "earlyAnswer"
+    """An answer in the oldest turns of a conversation, which were cut."""
+    PROMPT_PART = "promptPart"
+    """Part of an example's prompt, or of its passage."""
 
 
 class SftExample(NamedTuple):
@@ -21,62 +38,54 @@ class SftExample(NamedTuple):
 
 
 class TokenizedExample(NamedTuple):
-    """An example's tokens, and whether truncation took part of its prompt or of its last answer."""
+    """An `SftExample` as tokens, which its spans count."""
 
     ids: NDArray[np.int32]
-    is_learned: NDArray[np.bool_]
-    prompt_truncated: bool
-    answer_truncated: bool
+    answers: list[Span]
+    passage: Span = (0, 0)
+    evidence: int = 0
 
 
-def label_and_truncate(
-    example: SftExample,
-    ids: list[int],
-    spans: list[Span],
-    delimiters: tuple[list[int], list[int]],
-    limit: int,
-) -> TokenizedExample:
-    """Marks the tokens of the answers as learned, and cuts the example to at most `limit` tokens.
+def locate(example: SftExample, ids: list[int], spans: list[Span]) -> TokenizedExample:
+    """The example as tokens, from the characters that each came from. A span has each that it touches."""
+    starts, stops = np.array(spans).reshape(-1, 2).T
 
-    `ids` and `spans` are those of the text, and `delimiters` go before and after them.
-    """
-    opening, closing = delimiters
-    beyond = len(example.text)
-    outside = [(-1, -1)] * len(opening), [(beyond - 1, beyond)] * len(closing)  # the closing is learned
-    starts, stops = np.array([*outside[0], *spans, *outside[1]]).T
+    def tokens_of(span: Span) -> Span:
+        return int(stops.searchsorted(span[0], "right")), int(starts.searchsorted(span[1]))
 
-    def within(span: Span) -> NDArray[np.bool_]:
-        overlaps: NDArray[np.bool_] = (stops > span[0]) & (starts < span[1])
-        return overlaps
-
-    is_learned = np.any([within(span) for span in example.answers], axis=0)
-    kept = np.arange(len(starts))
-    if len(kept) > limit:
-        passage = np.flatnonzero(within(example.passage))
-        evidence = int(np.searchsorted(starts[passage], example.evidence))
-        kept = np.delete(kept, _passage_to_cut(passage, evidence, len(kept) - limit))
-    if len(kept) > limit:
-        kept = _keep_last_turns(kept, int(within(example.answers[-1]).sum()), limit)
-        for earlier in map(within, example.answers[:-1]):
-            if earlier.argmax() <= kept[1]:  # nothing is left of what it answers
-                is_learned &= ~earlier
-    whole = np.array([*opening, *ids, *closing], dtype=np.int32)
-    answer_truncated = bool(kept[-1] < len(whole) - 1)
     return TokenizedExample(
-        whole[kept], is_learned[kept], len(kept) < len(whole) and not answer_truncated, answer_truncated
+        np.array(ids, np.int32),
+        list(map(tokens_of, example.answers)),
+        tokens_of(example.passage),
+        int(starts.searchsorted(example.evidence)),
     )
 
 
-def _passage_to_cut(passage: NDArray[np.intp], evidence: int, excess: int) -> NDArray[np.intp]:
+def fit(example: TokenizedExample, limit: int, left_out: Counter[LeftOut]) -> TokenizedExample | None:
+    """The example in at most `limit` tokens, with no answer cut short. None if no answer is left."""
+    ids, answers, passage, evidence = example
+    # An answer needs the first token, which attention leans on, and at least the end of its prompt.
+    while answers and answers[-1][1] > limit and answers[-1][1] - answers[-1][0] > limit - 2:
+        answers = answers[:-1]
+        left_out[LeftOut.LONG_ANSWER] += 1
+    if not answers:
+        return None
+    if (length := answers[-1][1]) <= limit:
+        return TokenizedExample(ids[:length], answers)
+    left_out[LeftOut.PROMPT_PART] += 1
+    kept = np.delete(np.arange(length), _passage_to_cut(passage, evidence, length - limit))
+    kept = np.concatenate([kept[:1], kept[1 - limit :]])
+    whole = [(start, end) for start, end in answers if start > kept[1]]  # the others have lost their question
+    for start, end in answers[: -len(whole)]:
+        left_out[LeftOut.LONG_ANSWER if end - start > limit - 2 else LeftOut.EARLY_ANSWER] += 1
+    return TokenizedExample(
+        ids[kept], [(start - length + limit, end - length + limit) for start, end in whole]
+    )
+
+
+def _passage_to_cut(passage: Span, evidence: int, excess: int) -> NDArray[np.intp]:
     """The two ends of the passage, around a window that has the evidence as near its middle as can be."""
-    width = max(0, len(passage) - excess)
-    first = min(max(0, evidence - width // 2), len(passage) - width)
-    return np.concatenate([passage[:first], passage[first + width :]])
-
-
-def _keep_last_turns(kept: NDArray[np.intp], answer: int, limit: int) -> NDArray[np.intp]:
-    """The first token, which attention leans on, and then the end of the prompt and the last answer."""
-    prompt = len(kept) - answer
-    # An answer that cannot be whole shares the room with its prompt.
-    prompt_limit = limit - answer if answer <= limit - 2 else max(1, min(prompt, limit // 2))
-    return np.concatenate([kept[:1], kept[max(1, prompt - prompt_limit + 1) :]])[:limit]
+    tokens = np.arange(*passage)
+    width = max(0, len(tokens) - excess)
+    first = min(max(0, evidence - passage[0] - width // 2), len(tokens) - width)
+    return np.concatenate([tokens[:first], tokens[first + width :]])

@@ -1,14 +1,16 @@
 """The format `squad`: SQuAD 1.1 and 2.0, nested as their authors published them or flat as on the hub."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 
 from kubetron.huggingface.hub import wrap_hub_errors
 from kubetron.recipe.schema.data import Source, SplitName
 from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.builder import SftSplitBuilder
-from kubetron_trainer.data.sft.example import SftExample
-from kubetron_trainer.data.sft.tokenization import RecordRenderer
+from kubetron_trainer.data.sft.example import LeftOut, SftExample, TokenizedExample, locate
 from kubetron_trainer.data.sources import SourceEntry, SplitEntries
 from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.hub import wrap_errors
@@ -16,6 +18,30 @@ from kubetron_trainer.hub import wrap_errors
 HUB_ID = "rajpurkar/squad"
 NO_ANSWER = "unanswerable"
 BEFORE_CONTEXT = "Context: "
+EXAMPLES_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class SquadEncoder:
+    """Turns SQuAD's records into examples."""
+
+    tokenizer: TextTokenizer
+
+    @property
+    def settings(self) -> str:
+        return f"squad {self.tokenizer.opening} {self.tokenizer.closing}"
+
+    def __call__(
+        self, records: Iterable[DataRecord], left_out: Counter[LeftOut]
+    ) -> Iterator[TokenizedExample]:
+        opening, closing = self.tokenizer.opening, self.tokenizer.closing
+        for some in batched(
+            (each for record in records for each in squad_examples(record)), EXAMPLES_AT_ONCE
+        ):
+            encoded = self.tokenizer.encode_with_spans([example.text for example in some])
+            for example, (ids, spans) in zip(some, encoded, strict=True):
+                last = len(example.text) - 1, len(example.text)  # so that the closing is part of the answer
+                yield locate(example, [*opening, *ids, closing], [*[(-1, -1)] * len(opening), *spans, last])
 
 
 class SquadSplitBuilder(SftSplitBuilder):
@@ -26,8 +52,8 @@ class SquadSplitBuilder(SftSplitBuilder):
             return {split: [_download(split, self.cache / "hub")] for split in splits}
         return super().list_sources(splits)
 
-    def renderer(self, tokenizer: TextTokenizer) -> RecordRenderer:
-        return RecordRenderer(squad_examples, (list(tokenizer.opening), [tokenizer.closing]))
+    def encoder(self, tokenizer: TextTokenizer) -> SquadEncoder:
+        return SquadEncoder(tokenizer)
 
 
 def prompt_for(context: str, question: str) -> str:

@@ -1,0 +1,255 @@
+"""A source's tokenized examples, as a folder of arrays with a record of what they hold and what was left out.
+
+A run's cache and `kubetron data prepare` write the same kind of folder. Nothing here imports torch.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from hashlib import sha256
+from itertools import batched
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kubetron.report import VersionedRecord
+from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.parallel import map_in_order
+from kubetron_trainer.data.readers import DataRecord, SourceReader
+from kubetron_trainer.data.sft.example import LeftOut, TokenizedExample, fit
+from kubetron_trainer.storage.records import RecordError, read_record
+
+SUMMARY = "examples.json"
+ARRAYS = {"ids": np.int32, "learned": np.bool_, "ends": np.int64}
+RECORDS_AT_ONCE = 256
+BYTES_FOR_A_WORKER = 1 << 22  # with less to do, a process takes longer to start than it saves
+
+
+class ExampleEncoder(Protocol):
+    """Turns a format's records into examples. Each worker process gets a copy."""
+
+    @property
+    def settings(self) -> str:
+        """A digest of all but the tokenizer that decides the tokens."""
+
+    def __call__(
+        self, records: Iterable[DataRecord], left_out: Counter[LeftOut]
+    ) -> Iterator[TokenizedExample]:
+        """The examples, at their whole length. It counts the records that give none."""
+
+
+class ExampleSummary(VersionedRecord):
+    """What a folder of examples holds."""
+
+    digest: str
+    """Of the tokens, and of which are learned."""
+    vocabulary: str
+    settings: str
+    """Those of the `ExampleEncoder`."""
+    files: int
+    records: int
+    examples: int
+    answers: int
+    tokens: int
+    learned_tokens: int
+    left_out: dict[LeftOut, int]
+    stops: list[int]
+    """The tokens that end its answers."""
+
+
+@dataclass(frozen=True)
+class ExampleFile:
+    """A source's tokenized examples. It opens nothing until it is read, so it can be sent to other ranks."""
+
+    folder: Path
+    summary: ExampleSummary
+
+    @classmethod
+    def open(cls, folder: Path, fix: str) -> Self:
+        """`fix` says what to do about a folder that is damaged."""
+        try:
+            summary = read_record(ExampleSummary, folder / SUMMARY)
+            sizes = {name: (folder / name).stat().st_size for name in ARRAYS}
+        except (OSError, RecordError) as error:
+            raise bad_data(f"cannot read the examples in {folder} ({error}); {fix}") from None
+        if sizes != {"ids": 4 * summary.tokens, "learned": summary.tokens, "ends": 8 * summary.examples + 8}:
+            raise bad_data(f"the files in {folder} are not of the sizes that {SUMMARY} gives; {fix}")
+        return cls(folder, summary)
+
+    def lengths(self) -> NDArray[np.int64]:
+        """The length of each example as the model reads it: its last token is only a label."""
+        return np.diff(self._arrays["ends"]) - 1
+
+    def read(self, example: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """An example's tokens, and which of them are learned."""
+        part = slice(*self._arrays["ends"][example : example + 2])
+        return self._arrays["ids"][part], self._arrays["learned"][part]
+
+    def write_fitted(self, folder: Path, limit: int) -> None:
+        """Writes a copy in which no example has more than `limit` tokens."""
+
+        def examples(numbers: Iterable[int]) -> Iterator[TokenizedExample]:
+            for ids, is_learned in map(self.read, numbers):
+                edges = np.flatnonzero(np.diff(is_learned, prepend=False, append=False)).tolist()
+                yield TokenizedExample(ids, list(zip(edges[::2], edges[1::2], strict=True)))
+
+        batches = batched(range(self.summary.examples), RECORDS_AT_ONCE)
+        counts = _write((_block(examples(each), limit, Counter()) for each in batches), folder)
+        counts["left_out"] += Counter(self.summary.left_out)
+        _save(self.summary.model_copy(update=counts), folder)
+
+    @cached_property
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: np.memmap(self.folder / name, dtype, "r") for name, dtype in ARRAYS.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+
+
+def holds_examples(path: Path) -> bool:
+    """Whether `path` is a folder of tokenized examples, and not of records."""
+    return (path / SUMMARY).is_file() and any((path / name).is_file() for name in ARRAYS)
+
+
+class ExampleBlock(NamedTuple):
+    """The examples of some records, ready to be written."""
+
+    ids: NDArray[np.int32]
+    is_learned: NDArray[np.bool_]
+    lengths: list[int]
+    stops: Counter[int]
+    """How many answers end in each token."""
+    left_out: Counter[LeftOut]
+
+
+@dataclass(frozen=True)
+class ExampleWriter:
+    """Tokenizes sources into folders of examples."""
+
+    encoder: ExampleEncoder
+    vocabulary: str
+    limit: int | None
+    """The most tokens of an example. With None, all are left whole."""
+
+    def write(
+        self, sources: list[SourceReader], folder: Path, workers: int, advance: Callable[[int], None]
+    ) -> ExampleSummary:
+        """Writes the examples in the order of the records, so the files do not depend on `workers`."""
+        workers = max(1, min(workers, sum(source.size for source in sources) // BYTES_FOR_A_WORKER))
+        records = (record for source in sources for record in source.records(advance))
+        with closing(map_in_order(self._encode, batched(records, RECORDS_AT_ONCE), workers)) as blocks:
+            counts = _write(blocks, folder)
+        counts["left_out"] += Counter({LeftOut.EMPTY: sum(source.counts.empty for source in sources)})
+        summary = ExampleSummary(
+            vocabulary=self.vocabulary,
+            settings=self.encoder.settings,
+            files=sum(len(source.files) for source in sources),
+            records=sum(source.counts.records for source in sources),
+            **counts,
+        )
+        if not summary.examples and not summary.left_out.get(LeftOut.LONG_ANSWER):
+            raise _no_examples(sources[0], summary)
+        _save(summary, folder)
+        return summary
+
+    def _encode(self, records: Iterable[DataRecord]) -> ExampleBlock:
+        left_out: Counter[LeftOut] = Counter()
+        return _block(self.encoder(records, left_out), self.limit, left_out)
+
+
+def describe_left_out(summary: ExampleSummary, length: int | None = None) -> Iterator[str]:
+    """A sentence for each kind of thing that is not learned. `length` is training.sequenceLength."""
+    counts, setting = Counter(summary.left_out), f"training.sequenceLength, {length}"
+    if count := counts[LeftOut.MARKED_BAD]:
+        yield f"{count:,} of {summary.records:,} records are marked as not to be learned, and are left out"
+    if count := counts[LeftOut.EMPTY]:
+        yield f"{count:,} of {summary.records:,} records have an empty prompt or answer, and are left out"
+    if count := counts[LeftOut.LONG_ANSWER]:
+        yield (
+            f"{count:,} of {all_answers(summary):,} answers are too long for {setting}, and are left out; "
+            "raise it to learn them"
+        )
+    if count := counts[LeftOut.PROMPT_PART]:
+        early = counts[LeftOut.EARLY_ANSWER]
+        yield (
+            f"{count:,} of {summary.examples:,} examples are longer than {setting}, and lose part of their "
+            f"prompt{f' and {early:,} of their earlier answers' if early else ''}, "
+            "with the last answer kept; raise it to keep them whole"
+        )
+
+
+def passed_over(sources: list[SourceReader]) -> Iterator[str]:
+    """A sentence on the files of each source that were not read. Its empty records are in the summary."""
+    for source in sources:
+        yield from replace(source.counts, empty=0).left_out(source.path)
+
+
+def all_answers(summary: ExampleSummary) -> int:
+    """Those that are learned, and those for which a sequence has no room."""
+    return summary.answers + sum(
+        summary.left_out.get(why, 0) for why in (LeftOut.LONG_ANSWER, LeftOut.EARLY_ANSWER)
+    )
+
+
+def _no_examples(source: SourceReader, summary: ExampleSummary) -> Exception:
+    reasons = list(describe_left_out(summary))
+    if first := next(source.records(), None):
+        reasons.append(f"the keys of the first are {', '.join(list(first.fields)[:10])}")
+    why = f" ({'; '.join(reasons)})" if reasons else ""
+    return bad_data(f"{source.path} has no examples{why}; repair it, or remove it from the sources")
+
+
+def _block(
+    examples: Iterable[TokenizedExample], limit: int | None, left_out: Counter[LeftOut]
+) -> ExampleBlock:
+    if limit is not None:
+        examples = filter(None, (fit(each, limit, left_out) for each in examples))
+    examples = list(examples)
+    ids = np.concatenate([np.empty(0, np.int32), *(each.ids for each in examples)])
+    is_learned, lengths = np.zeros(len(ids), np.bool_), [len(each.ids) for each in examples]
+    offset, lasts = 0, []
+    for example, length in zip(examples, lengths, strict=True):
+        for start, end in example.answers:
+            is_learned[offset + start : offset + end] = True
+            lasts.append(offset + end - 1)
+        offset += length
+    return ExampleBlock(ids, is_learned, lengths, Counter(ids[lasts].tolist()), left_out)
+
+
+def _write(blocks: Iterable[ExampleBlock], folder: Path) -> dict[str, Any]:
+    """Writes the arrays, and returns the fields of their summary."""
+    folder.mkdir(parents=True)
+    digest, examples, tokens, learned_tokens = sha256(), 0, 0, 0
+    stops: Counter[int] = Counter()
+    left_out: Counter[LeftOut] = Counter()
+    with ExitStack() as stack:
+        ids, learned, ends = (stack.enter_context((folder / name).open("wb")) for name in ARRAYS)
+        ends.write(np.int64(0).tobytes())
+        for block in blocks:
+            ids.write(block.ids.data)
+            learned.write(block.is_learned.data)
+            ends.write((tokens + np.cumsum(block.lengths, dtype=np.int64)).data)
+            start = 0
+            for length in block.lengths:  # an example at a time, as checkpoints have recorded it
+                digest.update(block.ids.data[start : start + length])
+                digest.update(block.is_learned.data[start : (start := start + length)])
+            examples, tokens = examples + len(block.lengths), tokens + len(block.ids)
+            learned_tokens += int(block.is_learned.sum())
+            stops, left_out = stops + block.stops, left_out + block.left_out
+    return {
+        "digest": digest.hexdigest()[:16],
+        "examples": examples,
+        "answers": stops.total(),
+        "tokens": tokens,
+        "learned_tokens": learned_tokens,
+        "left_out": left_out,
+        "stops": sorted(stops),
+    }
+
+
+def _save(summary: ExampleSummary, folder: Path) -> None:
+    (folder / SUMMARY).write_text(summary.model_dump_json(indent=1), encoding="utf-8")
