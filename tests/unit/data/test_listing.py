@@ -27,7 +27,10 @@ def listed(path, held_out=False):
 @pytest.mark.parametrize(
     ("data", "others"),
     [
-        (SHARDS, f"{HELD_OUT} README.md LICENSE .gitattributes dataset_infos.json load.py figure.png"),
+        (
+            SHARDS,
+            f"{HELD_OUT} README.md LICENSE .gitattributes dataset_infos.json load.py figure.png urls.txt",
+        ),
         (
             "train/data-00000-of-00001.arrow",
             "dataset_dict.json train/state.json train/dataset_info.json "
@@ -35,7 +38,8 @@ def listed(path, held_out=False):
         ),
         ("year=1/part-00000 year=2/part-00000", "_SUCCESS ._SUCCESS.crc _committed_12 _metadata"),
         ("en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz wget-log a.log"),
-        ("wiki.train.raw", "wiki.test.raw wiki.valid.raw LICENSE-MIT.txt README_zh.md"),
+        ("wiki.train.raw", "wiki.test.raw wiki.valid.raw LICENSE-apache.txt Readme_first.md"),
+        ("book.txt web.jsonl", "README.md train.py"),
         ("train_sft-0.parquet", "test_sft-0.parquet"),
         ("train-v2.0.json", "dev-v2.0.json"),
         ("all.jsonl latest.jsonl", "all_test.jsonl b.jsonl.incomplete"),

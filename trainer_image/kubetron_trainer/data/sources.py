@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import webencodings
+
 from kubetron.recipe.schema.data import SPLITS, Data, Source, SplitName
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.readers import SourceCounts, SourceReader
@@ -200,7 +202,8 @@ def _number(word: str) -> float | None:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        text, _ = webencodings.decode(file.read_bytes(), "utf-8", "strict")
+        return "\n".join(text.splitlines())
     except UnicodeDecodeError:
         raise bad_data(f"data.blendFile: {file} is not UTF-8 text; convert it to UTF-8") from None
     except OSError as error:

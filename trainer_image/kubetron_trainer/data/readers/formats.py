@@ -134,10 +134,10 @@ def csv_records(start: str, rest: Iterator[str], file: Path, column: str | None)
         next(lines)
     else:
         delimiter = delimiter_in(header, column) or "\0"  # a single column has none, and text has no NUL
-    may_lack_quoting = delimiter == "\t" or ".tsv" in file.name.lower()
-    quoting = csv.QUOTE_NONE if may_lack_quoting and not _is_quoted(start, delimiter) else csv.QUOTE_MINIMAL
+    is_tsv = delimiter == "\t" or ".tsv" in file.name.lower()
+    quote = None if is_tsv and not _is_quoted(start, delimiter) else '"'
     is_spaced = header.count(f"{delimiter} ") == header.count(delimiter) > 0  # as in `id, text`
-    rows = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=is_spaced, strict=True)
+    rows = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=is_spaced, strict=True)
     names: list[str] = []
     place = f"{file}, line {skipped + 1}"
     try:
@@ -214,24 +214,24 @@ def table_records(content: io.BufferedReader, file: Path, column: str | None) ->
         ) from error
 
 
-def _parquet_batches(content: io.BufferedReader, column: str | None, stack: ExitStack) -> Iterable[Any]:
+def _parquet_batches(content: io.BufferedReader, column: str | None, stack: ExitStack) -> Iterator[Any]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(
         _seekable(content, stack), buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
     )
     columns = [column] if column in table.schema_arrow.names else None
-    batches: Iterable[Any] = table.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
-    return batches
+    yield from table.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
 
 
-def _arrow_batches(content: io.BufferedReader, stack: ExitStack) -> Iterable[Any]:
+def _arrow_batches(content: io.BufferedReader, stack: ExitStack) -> Iterator[Any]:
     from pyarrow import ipc
 
     if content.peek().startswith(ARROW_STREAM):
-        return iter(ipc.open_stream(content))
-    table = ipc.open_file(_seekable(content, stack))
-    return map(table.get_batch, range(table.num_record_batches))
+        yield from ipc.open_stream(content)
+    else:
+        table = ipc.open_file(_seekable(content, stack))
+        yield from map(table.get_batch, range(table.num_record_batches))
 
 
 def _rows_of(batch: Any, column: str | None) -> Iterator[dict[str, Any]]:

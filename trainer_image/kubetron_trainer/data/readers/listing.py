@@ -9,6 +9,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -26,8 +27,8 @@ HELD_OUT, BESIDE_DATA = "validation or test data", "not a data file"
 EXTRAS = {
     HIDDEN: r"\..*|__MACOSX|__pycache__|lost\+found|Thumbs\.db|desktop\.ini|~\$.*",
     CARD: (
-        r"(README|LICEN[CS]ES?|COPYING|NOTICE|CITATION|CHANGELOG|DATASHEET|DATA(SET)?[-_]?CARD)"
-        r"(?-i:[-_.][A-Z0-9][A-Z0-9._-]*|[-_.][a-z]{2})?(\.(md|txt|rst|html|pdf|cff|bib))?"
+        r"README.*|(?-i:LICEN[CS]E|COPYING|NOTICE|CITATION)([-_.].*)?"
+        r"|(LICEN[CS]ES?|COPYING|CITATION|CHANGELOG|DATASHEET|DATA(SET)?[-_]?CARD)(\.(md|txt|rst|html|pdf))?"
     ),
     METADATA: (
         r"dataset[-_](infos?|dict|metadata)\.json|(state|croissant|manifest|metadata)\.json|cache-\w+\.arrow"
@@ -38,8 +39,9 @@ EXTRAS = {
     "unfinished": r"_temporary|.*\.(incomplete|crdownload|part|aria2|tmp)",
 }
 _EXTRA = re.compile("|".join(f"(?P<_{at}>{names})" for at, names in enumerate(EXTRAS.values())), re.I | re.S)
-# Text like any other in a folder of documents, but not in a data set of records with a card or metadata.
-_BESIDE_DATA = re.compile(r"\.(md|rst|py|sh|ipynb|ya?ml|toml|cfg|html|bib|pdf|png|jpe?g|gif|svg|webp)", re.I)
+_SCRIPT_OR_PAGE = re.compile(
+    r"\.(md|rst|py|sh|ipynb|ya?ml|toml|cfg|html|bib|pdf|png|jpe?g|gif|svg|webp)", re.I
+)
 
 
 class SourceFiles(NamedTuple):
@@ -63,11 +65,12 @@ def list_source(path: Path, held_out: bool = False) -> SourceFiles:
     reasons = dict(_matches(folder, pattern) if pattern else _walk(folder, PurePath()))
     if pattern and all(reasons.values()):  # such as *.log: it can mean nothing else
         reasons = {name: None if (folder / name).is_file() else why for name, why in reasons.items()}
-    names = [name for name, why in reasons.items() if not why]
-    if {CARD, METADATA} & {*reasons.values()} and any(map(_has_records, names)):
-        reasons |= {name: BESIDE_DATA for name in names if _BESIDE_DATA.fullmatch(name.suffix)}
-    reasons |= {name: EMPTY for name in names if not reasons[name] and _is_empty(folder / name)}
-    splits = _splits_of([name for name in names if not reasons[name]])
+    reasons |= {name: EMPTY for name, why in reasons.items() if not why and _is_empty(folder / name)}
+    if {CARD, METADATA} & {*reasons.values()}:
+        reasons |= dict.fromkeys(
+            _beside_records([name for name in reasons if not reasons[name]]), BESIDE_DATA
+        )
+    splits = _splits_of([name for name in reasons if not reasons[name]])
     others = [name for name, split in splits.items() if split != "train"]
     if held_out and others and len(others) < len(splits):
         raise bad_data(
@@ -146,6 +149,14 @@ def _why_extra(name: str, is_folder: bool) -> str | None:
         return None
     why = [*EXTRAS][int(str(found.lastgroup)[1:])]
     return None if why == CARD and _has_records(PurePath(name)) else why
+
+
+def _beside_records(names: list[PurePath]) -> list[PurePath]:
+    """The files that only come with a data set of records, though a folder of documents would read them."""
+    tables, others = [*filter(_has_records, names)], [*filterfalse(_has_records, names)]
+    if "train" in map(split_named_by, tables):  # its data is named, so urls.txt is none of it
+        return [name for name in others if _SCRIPT_OR_PAGE.fullmatch(name.suffix) or not split_named_by(name)]
+    return [name for name in others if tables and _SCRIPT_OR_PAGE.fullmatch(name.suffix)]
 
 
 def _has_records(name: PurePath) -> bool:

@@ -60,7 +60,8 @@ class _CountedFile(io.FileIO):
 def open_content(file: Path, advance: Advance) -> Iterator[io.BufferedReader]:
     """Opens a file, once, so that it may be a pipe. A failure to read it becomes `BadData`."""
     try:
-        with io.BufferedReader(counted := _CountedFile(file, advance)) as content:
+        with _CountedFile(file, advance) as counted:
+            content: io.BufferedReader = io.BufferedReader(counted)
             for magic, decompress in DECOMPRESSORS.items():
                 if re.match(magic, content.peek()):
                     content = io.BufferedReader(decompress(content))

@@ -45,7 +45,7 @@ class JoinedSentences(TokenRange):
         lengths = np.diff(starts, prepend=self.start, append=self.end)
         if not 0 <= lengths.min() <= lengths.max() <= np.iinfo(np.int32).max:
             raise bad_data(f"{self.file.prefix}.idx is damaged, or has a document of 2^31 tokens; replace it")
-        return lengths.astype(np.int32)
+        return np.asarray(lengths, np.int32)
 
     def get(self, document: int, offset: int, length: int | None) -> NDArray[np.int64]:
         dataset, number = self.file.dataset, self.sequences[document]

@@ -16,6 +16,7 @@ from kubetron_trainer.data.errors import COMMAND_OPTIONS, bad_data
 from kubetron_trainer.data.indexed_writer import PassageEncoder, in_batches, token_type
 from kubetron_trainer.data.prepare import print_left_out
 from kubetron_trainer.data.readers import SourceReader
+from kubetron_trainer.data.readers.listing import format_by_name
 from kubetron_trainer.data.tokenizer import TextTokenizer, load_tokenizer
 from kubetron_trainer.families.retro.index import (
     MANIFEST,
@@ -176,6 +177,8 @@ def _text_digest(sources: list[SourceReader]) -> str:
         for file in (file for source in sources for file in source.files):
             with file.open("rb") as stream:
                 digest.update(file_digest(stream, sha256).digest())
+            if format_by_name(file) == "csv":  # the same bytes under another name may be one document
+                digest.update(b"csv")
             advance(file.stat().st_size)
     return digest.hexdigest()
 
