@@ -93,13 +93,14 @@ class Cause(StrEnum):
     DOWNLOAD_FAILED = "DownloadFailed"
     NO_DEVICE = "NoDevice"
     STORAGE_ERROR = "StorageError"
+    DAMAGED_CHECKPOINT = "DamagedCheckpoint"
     FOLDER_MISMATCH = "FolderMismatch"
     DEADLINE_EXCEEDED = "DeadlineExceeded"
 
     @property
     def is_exempt_from_budget(self) -> bool:
         """Whether it is not the run's doing, and so is not charged to recovery.maxRestarts."""
-        return self in (Cause.POD_LOST, Cause.NODE_LOST, Cause.INTERRUPTED)
+        return self in (Cause.POD_LOST, Cause.NODE_LOST, Cause.INTERRUPTED, Cause.DAMAGED_CHECKPOINT)
 
     @property
     def gives_up_checkpoints(self) -> bool:

@@ -24,6 +24,7 @@ COMPAT = TRAINER / "compat"
 INTERNALS = {
     "megatron.core.datasets.gpt_dataset:GPTDataset": {"_build_document_sample_shuffle_indices": "self"},
     "megatron.core.dist_checkpointing.strategies.filesystem_async": {"_results_queue": None},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo": None},
     "megatron.core.models.bert.bert_lm_head": {"LNImpl": None},
     "megatron.core.models.bert.bert_model:BertModel": {
         "_sanity_check_attention_and_get_attn_mask_dimension": "self"

@@ -1,8 +1,10 @@
 """Kills in the middle of a save, writes that hang, stops during an evaluation, and slow ranks."""
 
+import errno
 import os
 import time
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -55,13 +57,25 @@ def test_a_kill_at_any_point_of_a_save_needs_no_cleaning_up(point, step, baselin
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000004-gen-2"]
 
 
-def test_a_checkpoint_that_fails_to_load_twice_is_passed_over(baseline, tmp_path):
+def fail_to_read_step_3(ctx):
+    open_file = Path.open
+
+    def failing(path, *args, **kwargs):
+        if path.match("step-00000003-*/*.distcp"):
+            raise OSError(errno.EIO, "Input/output error")
+        return open_file(path, *args, **kwargs)
+
+    patch.object(Path, "open", failing).start()
+
+
+def test_a_volume_that_fails_is_no_damage_and_is_tried_twice(baseline, tmp_path):
     run(tmp_path, {"checkpoint": {"everySteps": 1}, "training": {"steps": 3}})
-    (shard,) = RunDir(tmp_path).checkpoints.newest().path.glob("*.distcp")
-    shard.write_bytes(bytes(shard.stat().st_size))
     for _ in range(2):
-        with pytest.raises(RankError, match="cannot load"):
-            run(tmp_path)
+        assert RunDir(tmp_path).checkpoints.newest().step == 3
+        with pytest.raises(RankError, match=r"cannot load .*Input/output error") as failure:
+            run(tmp_path, before=fail_to_read_step_3)
+        assert failure.value.cause == Cause.STORAGE_ERROR
+    assert RunDir(tmp_path).checkpoints.damage_notes() == []
     resumed = run(tmp_path)
     assert resumed.told(SavedCheckpoint)[0].step == 2
     assert "has failed to load 2 times" in resumed.channels[0].warnings[0]

@@ -119,15 +119,6 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again_from_nothi
     assert saved(tmp_path) == names(2)
 
 
-def test_a_shard_of_the_right_size_that_cannot_be_read_is_an_error(tmp_path):
-    run(tmp_path, HALF)
-    (shard,) = RunDir(tmp_path).checkpoints.newest().path.glob("*.distcp")
-    shard.write_bytes(bytes(shard.stat().st_size))
-    with pytest.raises(RankError, match=f"cannot load {shard.parent}") as failure:
-        run(tmp_path)
-    assert failure.value.cause == Cause.STORAGE_ERROR
-
-
 def limit_rank_1s_files(ctx):
     if ctx.rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
@@ -135,7 +126,7 @@ def limit_rank_1s_files(ctx):
 
 def test_a_failed_write_is_told_by_its_own_rank_and_spares_the_last_good_checkpoint(tmp_path):
     run(tmp_path, HALF)
-    with pytest.raises(RankError, match=r"cannot write .*step-00000004") as failure:
+    with pytest.raises(RankError, match=r"cannot write .*step-00000004.*File too large") as failure:
         run(tmp_path, {"checkpoint": {"keepLast": 1}}, ranks=2, before=limit_rank_1s_files)
     assert (failure.value.rank, failure.value.cause) == (1, Cause.STORAGE_ERROR)
     assert RunDir(tmp_path).checkpoints.newest().step == 2

@@ -64,7 +64,7 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     from kubetron_trainer.training.run import run_rank
 
     bind_to_numa_node(device)
-    with _wrap_out_of_memory(), ctx.run_dir.checkpoints.counting_failed_loads(ctx.generation):
+    with _wrap_out_of_memory(), ctx.run_dir.checkpoints.noting_failed_loads(ctx.generation):
         return run_rank(ctx, channel, device)
 
 

@@ -8,6 +8,7 @@ import os
 import shlex
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -141,6 +142,17 @@ app.command()(run)
 app.command()(status)
 app.command()(logs)
 app.command()(export)
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one checkpoint's.")],
+    output: Output = OutputFormat.TABLE,
+) -> None:
+    """Check every byte of a run's checkpoints, and name each damaged file."""
+    from kubetron.cli.runners.tools import exec_module
+
+    exec_module("kubetron_trainer.checkpoints.verify", folder, output)
 
 
 def main() -> None:

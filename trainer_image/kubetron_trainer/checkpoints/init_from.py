@@ -11,7 +11,6 @@ from pathlib import Path
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.dist_checkpointing.serialization import load_tensors_metadata
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
@@ -31,6 +30,7 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.huggingface import origin, pretrained, weights
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, abridged
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.damage import passed_over
 from kubetron_trainer.storage.run_dir import RunDir
 
 _HF_FIELD = "initFrom.huggingface"
@@ -67,6 +67,9 @@ def choose_base(
         with hub.wrap_errors(_HF_FIELD):
             pretrained.check_weights(base, recipe, channel.warn)
     elif base:
+        if not resumed and not recipe.init_from.step:
+            for damage in ctx.run_dir.checkpoints_of(base.path.parents[1]).damages(after=base):
+                channel.warn(f"initFrom: {passed_over(damage)}")
         _check_checkpoint(base, recipe)
     return base
 
@@ -117,7 +120,10 @@ def _find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoi
     try:
         if any((folder / file).exists() for file in _NEMO_FILES):
             raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
-        whole = list(RunDir(folder).checkpoints.intact())
+        store = run_dir.checkpoints_of(folder)
+        whole = list(store.intact())
+        if not any(step in (0, found.step) for found in whole) and (damages := store.damages(step=step)):
+            raise _refusal(f"checkpoint is damaged: {damages[0]}; restore that file, or start from another")
     except OSError as error:
         raise _refusal(f"checkpoint: cannot read {folder} ({error.strerror}); give a run's folder") from None
     if not whole:
@@ -206,20 +212,19 @@ def _load_from_checkpoint(
     optimizer: ChainedOptimizer,
 ) -> _LoadedKeys:
     """Loads the weights whose shapes match, with Adam's fp32 copy of them and without its moments."""
-    stored = load_tensors_metadata(str(checkpoint.path))
+    reader = load.open_checkpoint(checkpoint)
+    stored = reader.tensors
     moments = tuple(f"optimizer.state.{name}." for name in MOMENTS)
     loaded: set[str] = set()
     unmatched: set[str] = set()
 
     def is_wanted(shard: ShardedTensor) -> bool:
-        shape = stored[shard.key].global_shape if shard.key in stored else None
-        own_axes = slice(1 if shard.allow_shape_mismatch else 0, None)  # the vocabulary's padding may differ
-        matches = shape is not None and tuple(shape[own_axes]) == tuple(shard.global_shape[own_axes])
+        matches = shard.key in stored and load.has_shape(shard, stored[shard.key].shape)
         if not shard.key.startswith("optimizer."):
             (loaded if matches else unmatched).add(shard.key)
         return matches and not shard.key.startswith(moments)
 
-    load.load_selected(checkpoint, chunks, optimizer, 0, base_weights(chunks), is_wanted)
+    load.load_selected(reader, chunks, optimizer, 0, base_weights(chunks), is_wanted)
     return _LoadedKeys({key for key in stored if not key.startswith("optimizer.")}, loaded, unmatched)
 
 

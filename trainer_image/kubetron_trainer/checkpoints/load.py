@@ -1,16 +1,17 @@
 """Finds the checkpoint that a run resumes from, and loads a checkpoint at any layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.core import CheckpointingException
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
-from torch.distributed.checkpoint.api import CheckpointException
 
 from kubetron.report import Cause
 from kubetron_trainer.checkpoints.compatibility import ensure_same_architecture
+from kubetron_trainer.checkpoints.index import CheckpointIndex
+from kubetron_trainer.checkpoints.reader import Destination, TensorReader
 from kubetron_trainer.checkpoints.state_dict import (
     allocate_optimizer_state,
     checkpointed_weights,
@@ -22,11 +23,8 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.models.fsdp import FsdpChunk
 from kubetron_trainer.models.sharding import Weight
 from kubetron_trainer.storage import atomic
-from kubetron_trainer.storage.checkpoint_store import (
-    CheckpointLoadError,
-    CommittedCheckpoint,
-    DamagedCheckpointError,
-)
+from kubetron_trainer.storage.checkpoint_store import CheckpointLoadError, CommittedCheckpoint
+from kubetron_trainer.storage.damage import DamagedCheckpointError, passed_over
 
 
 def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> CommittedCheckpoint | None:
@@ -45,7 +43,7 @@ def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> Comm
                 if found.is_diverged and found != newest:
                     continue
                 for damage in damages:
-                    channel.warn(f"a damaged checkpoint is passed over: {damage}")
+                    channel.warn(passed_over(damage))
                 ensure_same_architecture(found, ctx.recipe)
                 return found
             damages.append(found)
@@ -59,18 +57,33 @@ def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> Comm
     return None
 
 
+def check_share(checkpoint: CommittedCheckpoint, ctx: WorkerContext) -> None:
+    """Checks this rank's share of a checkpoint that is not loaded. Between them, the ranks check it all."""
+    with _reading(checkpoint.path):
+        index = CheckpointIndex(checkpoint)
+        index.check_the_rest()
+        chunks = sorted(index.chunks(), key=lambda chunk: chunk.archive)
+        first, end = (len(chunks) * rank // ctx.world_size for rank in (ctx.rank, ctx.rank + 1))
+        for chunk in chunks[first:end]:
+            index.check_chunk(chunk)
+
+
+def open_checkpoint(checkpoint: CommittedCheckpoint) -> TensorReader:
+    with _reading(checkpoint.path):
+        return TensorReader(checkpoint)
+
+
 def load_checkpoint(
     checkpoint: CommittedCheckpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer
 ) -> None:
     """Loads the weights and Adam's state. Adam's settings are not saved, so the recipe's always hold."""
     steps_taken = checkpoint.step - checkpoint.state.skipped_steps
-    load_selected(
-        checkpoint, chunks, optimizer, steps_taken, checkpointed_weights(chunks), lambda shard: True
-    )
+    reader = open_checkpoint(checkpoint)
+    load_selected(reader, chunks, optimizer, steps_taken, checkpointed_weights(chunks), lambda shard: True)
 
 
 def load_selected(
-    checkpoint: CommittedCheckpoint,
+    reader: TensorReader,
     chunks: list[DistributedDataParallel],
     optimizer: ChainedOptimizer,
     steps_taken: int,
@@ -78,10 +91,10 @@ def load_selected(
     is_wanted: Callable[[ShardedTensor], bool],
 ) -> None:
     """Loads those shards of `weights`, and of Adam's state for them, that `is_wanted` selects."""
-    _load_in_place(list(filter(is_wanted, model_shards(chunks, weights))), checkpoint)
+    load_shards(list(filter(is_wanted, model_shards(chunks, weights))), reader)
     # Second, because in fp32 Adam's copy is the weights themselves, and is the exact one of the two.
     allocate_optimizer_state(optimizer, steps_taken)
-    _load_in_place(list(filter(is_wanted, optimizer_shards(optimizer, weights))), checkpoint)
+    load_shards(list(filter(is_wanted, optimizer_shards(optimizer, weights))), reader)
     for chunk in chunks:
         if isinstance(chunk, FsdpChunk):
             chunk.module.install_optimized_model_weights()
@@ -89,10 +102,31 @@ def load_selected(
             chunk.start_param_sync(force_sync=True)
 
 
-def _load_in_place(shards: list[ShardedTensor], checkpoint: CommittedCheckpoint) -> None:
+def load_shards(shards: list[ShardedTensor], reader: TensorReader) -> None:
+    """Loads in place. Rows of the vocabulary that the checkpoint does not have become 0."""
+    destinations = []
+    for shard in shards:
+        stored = reader.tensors.get(shard.key)
+        if stored is None or not has_shape(shard, stored.shape):
+            raise CheckpointLoadError(reader.path, f"it has no {shard.key} of the shape {shard.global_shape}")
+        values = shard.data.detach()[(None,) * shard.prepend_axis_num]
+        if shard.allow_shape_mismatch:
+            values.zero_()
+        destinations.append(Destination(shard.key, tuple(shard.global_offset), values))
+    with _reading(reader.path):
+        reader.fill(destinations)
+
+
+def has_shape(shard: ShardedTensor, shape: tuple[int, ...]) -> bool:
+    """Whether the shard's whole tensor has that shape, but for the vocabulary's padding, which may differ."""
+    own_axes = slice(1 if shard.allow_shape_mismatch else 0, None)
+    return shape[own_axes] == tuple(shard.global_shape[own_axes])
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A volume that fails is no damage to the checkpoint, which is tried again."""
     try:
-        dist_checkpointing.load({"shards": shards}, str(checkpoint.path), validate_access_integrity=False)
-    except (CheckpointException, CheckpointingException, OSError) as error:
-        causes = error.failures.values() if isinstance(error, CheckpointException) else [(error, None)]
-        reason = "; ".join(str(cause)[:300] for cause, _ in causes)
-        raise CheckpointLoadError(checkpoint.path, reason) from error
+        yield
+    except OSError as error:
+        raise CheckpointLoadError(path, str(error)) from error

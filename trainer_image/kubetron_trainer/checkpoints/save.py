@@ -2,14 +2,17 @@
 
 The format is Megatron's `torch_dist`. Each rank writes its shards on a thread, from a copy in host memory.
 Megatron's own helper processes import torch again, die with a SIGTERM to their group and can outlive their
-worker. A thread does none of that, and holds the interpreter's lock only between tensors.
+worker. A thread does none of that, and holds the interpreter's lock only between tensors. It also takes
+the checksums, of the bytes on their way to the file.
 """
 
-import shutil
+import io
+import os
 import time
+from collections.abc import Buffer
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
@@ -19,16 +22,23 @@ from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyPara
 from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
+from torch.distributed.checkpoint.planner import WriteItem
+from torch.distributed.checkpoint.storage import WriteResult
 
 from kubetron.report import Cause
+from kubetron_trainer.checkpoints.index import BACKEND_FILE, INDEX_FILE
 from kubetron_trainer.checkpoints.state_dict import checkpointed_weights, model_shards, optimizer_shards
-from kubetron_trainer.compat.checkpointing import use_local_results_queue
+from kubetron_trainer.compat.checkpointing import use_local_results_queue, write_result
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
-from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.damage import (
+    DamagedCheckpointError,
+    checksum_in_file,
+    checksum_of,
+    joined_checksum,
+)
 from kubetron_trainer.storage.train_state import TrainState
-
-_INDEX_FILES = (".metadata", "metadata.json")
 
 
 class CheckpointSaver:
@@ -99,16 +109,16 @@ class CheckpointSaver:
         if self._pending is None:
             return
         (state, writer), self._pending = self._pending, None
-        sizes = writer.finish()
+        sizes, checksums = writer.finish()
         if self._ctx.rank == 0:
-            self._commit(state, sizes)
+            self._commit(state, sizes, checksums)
 
-    def _commit(self, state: TrainState, sizes: dict[str, int]) -> None:
+    def _commit(self, state: TrainState, sizes: dict[str, int], checksums: dict[str, int]) -> None:
         store, generation = self._ctx.run_dir.checkpoints, self._ctx.generation
         with atomic.writing(store.path):
             try:
-                checkpoint = store.commit(generation, state, sizes)
-            except checkpoint_store.DamagedCheckpointError as damage:
+                checkpoint = store.commit(generation, state, sizes, checksums)
+            except DamagedCheckpointError as damage:
                 raise TrainingError(
                     Cause.STORAGE_ERROR,
                     f"{damage} just after it was written; `storage` must be one volume that all nodes share",
@@ -130,7 +140,8 @@ class ShardWriter:
         self, shards: list[ShardedTensor], path: Path, strategy: FullyParallelSaveStrategyWrapper
     ) -> None:
         self._path = path
-        self._sizes: dict[str, int] = {}
+        self._files: dict[str, tuple[int, int]] = {}
+        """The size and the checksum of each."""
         self._failure: Exception | None = None
         use_local_results_queue()
         with atomic.writing(path):
@@ -151,8 +162,8 @@ class ShardWriter:
     def is_writing(self) -> bool:
         return self._thread.is_alive()
 
-    def finish(self) -> dict[str, int]:
-        """Waits for every rank's files and writes their index. Rank 0 gets the size of each file."""
+    def finish(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Waits for every rank's files and writes their index. Rank 0 gets their sizes and checksums."""
         self._thread.join()
         with atomic.writing(self._path):
             if self._failure:
@@ -161,28 +172,64 @@ class ShardWriter:
                 finalize()
             # Each writer measures its own files: another node's view of them may lag.
             gathered: list[Any] | None = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
-            dist.gather_object(self._sizes, gathered)
+            dist.gather_object(self._files, gathered)
             if gathered is None:
-                return {}
-            for name in _INDEX_FILES:
+                return {}, {}
+            files = {name: file for its_files in gathered for name, file in its_files.items()}
+            for name in (INDEX_FILE, BACKEND_FILE):  # which Megatron has written
                 atomic.sync(self._path / name)
-            index = {name: (self._path / name).stat().st_size for name in _INDEX_FILES}
-        return index | {name: size for sizes in gathered for name, size in sizes.items()}
+                size = (self._path / name).stat().st_size
+                files[name] = size, checksum_in_file(self._path / name, 0, size)
+        sizes = {name: size for name, (size, _) in files.items()}
+        return sizes, {name: checksum for name, (_, checksum) in files.items()}
 
     def _write(self, request: Any, buckets: list[Any]) -> None:
         if not buckets:
             return
         try:
-            rank, _, results = request.async_fn_args
-            request.async_fn(rank, buckets, results)  # it syncs each file
-            outcome = results.get_nowait()
-            if isinstance(outcome, Exception):  # Megatron has logged the system's error, and dropped it
-                free = shutil.disk_usage(self._path).free / 2**30
-                raise OSError(f"a shard failed, with {free:.1f} GiB free (the log has the system's error)")
-            results.put(outcome)
-            self._sizes = {name: Path(file).stat().st_size for file, name, _ in buckets}
+            written = {}
+            for number, (path, name, (objects, tensors)) in enumerate(buckets):
+                with Path(path).open("wb") as stream:
+                    file = _ShardFile(name, stream)
+                    written[number] = [file.add(item, content) for item, content in (*objects, *tensors)]
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                self._files[name] = file.size, file.checksum
+            _, _, results = request.async_fn_args
+            results.put(written)  # where Megatron's own writer would, for its finalizers
         except Exception as error:
             self._failure = error
+
+
+class _ShardFile:
+    """A `.distcp` file that is being written: a row of `torch.save` archives, each with its checksum."""
+
+    def __init__(self, name: str, stream: BinaryIO) -> None:
+        self._name, self._stream = name, stream
+        self.size = self.checksum = self._archive_checksum = 0
+        self._failure: OSError | None = None
+
+    def add(self, item: WriteItem, content: torch.Tensor | io.BytesIO) -> WriteResult:
+        offset, self._archive_checksum = self.size, 0
+        if isinstance(content, io.BytesIO):
+            self.write(content.getbuffer())
+        else:
+            torch.save(content, self)  # type: ignore[arg-type]
+        if self._failure:
+            raise self._failure
+        self.checksum = joined_checksum(self.checksum, self._archive_checksum, self.size - offset)
+        return write_result(item, self._name, offset, self.size - offset, self._archive_checksum)
+
+    def write(self, content: Buffer) -> None:
+        """For `torch.save`, which would replace the system's error with one of its own."""
+        self._archive_checksum = checksum_of(content, self._archive_checksum)
+        try:
+            self.size += self._stream.write(content)
+        except OSError as error:
+            self._failure = self._failure or error
+
+    def flush(self) -> None:
+        """For `torch.save`. The file is flushed once, at its end."""
 
 
 def _copy_to_host(request: Any) -> list[Any]:

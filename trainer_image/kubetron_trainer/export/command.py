@@ -3,6 +3,8 @@
 import shutil
 import signal
 import sys
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from uuid import uuid4
 
@@ -21,13 +23,27 @@ from kubetron_trainer.huggingface import origin
 from kubetron_trainer.huggingface.pretrained import Warn
 from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.damage import DamagedContentError
 from kubetron_trainer.storage.history import trained_spec
 from kubetron_trainer.storage.run_dir import RunDir
+
+_MOST_FINDINGS = 8  # a machine that misreads would find damage without end
 
 
 def export(request: ExportRequest, warn: Warn) -> ExportPlan:
     """Exports a run as the command asks, and returns what was exported."""
-    run_dir, target = RunDir(Path(request.run).absolute()), Path(request.output).resolve()
+    run_dir, warn_once = RunDir(Path(request.run).absolute()), cache(warn)
+    while True:
+        try:
+            return _export(request, run_dir, warn_once)
+        except DamagedContentError as damage:  # the next try passes that checkpoint over, or refuses
+            if len(run_dir.known_damage) >= _MOST_FINDINGS:
+                raise refusal(f"{damage}, and much else is damaged; check the volume") from None
+            run_dir = replace(run_dir, known_damage=(*run_dir.known_damage, damage.note))
+
+
+def _export(request: ExportRequest, run_dir: RunDir, warn: Warn) -> ExportPlan:
+    target = Path(request.output).resolve()
     latest = _latest_recipe(request, run_dir)
     with hub.wrap_errors("export"):
         checkpoint = choose_checkpoint(latest, run_dir, warn, request.step)

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from pickle import UnpicklingError
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -151,7 +150,3 @@ def _wrap_errors(draft: Path) -> Iterator[None]:
             raise TrainingError(
                 Cause.STORAGE_ERROR, f"export: cannot write in {draft} ({error}); make room"
             ) from None
-        except (UnpicklingError, EOFError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "PytorchStreamReader" not in str(error):
-                raise
-            raise refusal(f"the checkpoint is damaged ({str(error)[:200]}); export another step") from None

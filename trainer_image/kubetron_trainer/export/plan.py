@@ -15,6 +15,7 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
 from kubetron_trainer.models.config import DTYPES
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.damage import passed_over
 from kubetron_trainer.storage.run_dir import RunDir
 
 
@@ -57,15 +58,14 @@ def choose_checkpoint(recipe: Recipe, run_dir: RunDir, warn: Warn, step: int = 0
     store, whole = run_dir.checkpoints, run_dir.checkpoints.usable()
     last = store.at_step(step) if step else next(iter(whole), None)
     if last is None:
-        if not (steps := sorted({found.step for found in store.intact()})):
-            raise refusal(f"{run_dir} has no whole checkpoint; give the folder of a run that has saved")
-        if step:
-            raise refusal(f"{run_dir} has no checkpoint of step {step}; use {either(steps)}")
-        raise refusal(f"every checkpoint in {run_dir} has diverged; to export one all the same, pass --step")
+        raise refusal(_why_none(run_dir, step))
     if last.state.is_untrained:
         raise refusal(f"every update up to step {last.step} was skipped, so nothing was trained; train on")
     if not step and (newest := next(store.intact(), last)).generation == last.generation and newest != last:
         warn(f"export: step {newest.step} has diverged, so it is passed over")
+    if not step:
+        for damage in store.damages(after=last if recipe.export.source == "last" else None):
+            warn(f"export: {passed_over(damage)}")
     if step or recipe.export.source == "last":
         return last
     monitor = recipe.checkpoint.monitor
@@ -74,6 +74,17 @@ def choose_checkpoint(recipe: Recipe, run_dir: RunDir, warn: Warn, step: int = 0
         return next((found for found in whole if found.path in best), last)
     warn(f"export.from is best, and no checkpoint has a {monitor}, so the last is exported")
     return last
+
+
+def _why_none(run_dir: RunDir, step: int) -> str:
+    store = run_dir.checkpoints
+    if damages := store.damages(step=step):
+        return f"a checkpoint is damaged: {damages[0]}; restore that file, or export another step"
+    if not (steps := sorted({found.step for found in store.intact()})):
+        return f"{run_dir} has no whole checkpoint; give the folder of a run that has saved"
+    if step:
+        return f"{run_dir} has no checkpoint of step {step}; use {either(steps)}"
+    return f"every checkpoint in {run_dir} has diverged; to export one all the same, pass --step"
 
 
 def refusal(message: str) -> TrainingError:

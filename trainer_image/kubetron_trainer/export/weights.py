@@ -5,29 +5,26 @@ files in the same way, and writes its own share of the files.
 """
 
 import json
-from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import LoadPlan
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from kubetron.huggingface.tensors import Fused, layer_key, stacked_axes
 from kubetron_trainer.checkpoints.base_digest import partial_digest
+from kubetron_trainer.checkpoints.index import StoredChunk
+from kubetron_trainer.checkpoints.reader import Destination, TensorReader
 from kubetron_trainer.export.plan import ExportPlan, refusal
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.huggingface.weights import INDEX, MAIN_PARAM_PREFIX, SINGLE_FILE, SafetensorsReader
 from kubetron_trainer.models.config import DTYPES
 from kubetron_trainer.models.sharding import LORA_A, LORA_B, adapted_weight, is_adapter
 from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 
 _ROWS_AT_ONCE = 1024
 
@@ -82,7 +79,7 @@ class SafetensorsWriter:
 
     def ensure_nothing_is_left_out(self) -> None:
         """Refuses a checkpoint with a weight that no file would hold, other than those of MTP layers."""
-        keys = CheckpointReader(self._plan.checkpoint.path).weight_keys()
+        keys = CheckpointReader(self._plan.checkpoint).weight_keys()
         stored = {adapted_weight(key) if is_adapter(key) else key for key in keys}
         if left_out := sorted(key for key in stored - self._tensors.keys() if not key.startswith("mtp.")):
             raise refusal(
@@ -129,7 +126,7 @@ class TrainedWeights:
     base_digest = 0
 
     def __init__(self, plan: ExportPlan) -> None:
-        self._checkpoint, self._dtype = CheckpointReader(plan.checkpoint.path), plan.dtype
+        self._checkpoint, self._dtype = CheckpointReader(plan.checkpoint), plan.dtype
 
     def read(self, key: str, tensor: Fused) -> Tensor:
         is_rounded_already = self._checkpoint.dtype(key) == self._dtype != torch.float32
@@ -141,7 +138,7 @@ class AdapterWeights:
     """Reads LoRA's matrices from a run's checkpoint."""
 
     def __init__(self, plan: ExportPlan) -> None:
-        self._checkpoint, self._rank = CheckpointReader(plan.checkpoint.path), plan.recipe.peft.rank
+        self._checkpoint, self._rank = CheckpointReader(plan.checkpoint), plan.recipe.peft.rank
         self._keys = self._checkpoint.weight_keys()
 
     def read(self, key: str, tensor: Fused) -> tuple[Tensor, Tensor] | None:
@@ -165,7 +162,7 @@ class MergedWeights:
         self._base = (
             SafetensorsReader(plan.base.path, plan.architecture)
             if isinstance(plan.base, Pretrained)
-            else CheckpointReader(plan.base.path)
+            else CheckpointReader(plan.base)
         )
         self.base_digest = 0
         """The part of the base's digest that the tensors read so far make."""
@@ -196,24 +193,21 @@ class MergedWeights:
 class CheckpointReader:
     """Reads one layer's tensor at a time from a checkpoint, by its `numbered` key, with no process group."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._reader = path, FileSystemReader(path)
-        metadata = self._reader.read_metadata()
-        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
-        self._entries: dict[str, tuple[str, TensorStorageMetadata]] = {}
-        for key, entry in metadata.state_dict_metadata.items():
-            is_moment = key.startswith("optimizer.") and not key.startswith(MAIN_PARAM_PREFIX)
-            if isinstance(entry, TensorStorageMetadata) and not is_moment:
-                chunks = defaultdict(list)
-                for chunk in entry.chunks:
-                    chunks[layer_key(key, chunk.offsets)].append(chunk)
-                self._entries |= {name: (key, replace(entry, chunks=own)) for name, own in chunks.items()}
+    def __init__(self, checkpoint: CommittedCheckpoint) -> None:
+        self._path, self._reader = checkpoint.path, TensorReader(checkpoint)
+        self._entries = {  # any chunk of each layer
+            layer_key(key, chunk.corner): chunk
+            for key, tensor in self._reader.tensors.items()
+            if key.startswith(MAIN_PARAM_PREFIX) or not key.startswith("optimizer.")
+            for chunk in tensor.chunks
+        }
 
     def weight_keys(self) -> set[str]:
         return {name for name in self._entries if not name.startswith(MAIN_PARAM_PREFIX)}
 
     def dtype(self, name: str) -> torch.dtype:
-        return self._entry(name)[1].properties.dtype
+        dtype: torch.dtype = getattr(torch, self._entry(name).dtype)
+        return dtype
 
     def read_main_param(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Adam's fp32 copy of a weight, or the weight itself if it has none."""
@@ -222,32 +216,18 @@ class CheckpointReader:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """One whole tensor. `shape` leaves out the vocabulary's padding."""
-        key, entry = self._entry(name)
-        stacked = stacked_axes(key)
-        corner = (*entry.chunks[0].offsets[:stacked], *(0,) * len(shape))
-        box = ChunkStorageMetadata(torch.Size(corner), torch.Size((*(1,) * stacked, *shape)))
-        reads = create_read_items_for_chunk_list(key, entry, [box])
-        if sum(prod(item.lengths) for item in reads) != prod(shape):
+        chunk = self._entry(name)
+        layer = chunk.corner[: stacked_axes(chunk.key)]
+        tensor = torch.empty(shape, dtype=self.dtype(name))
+        destination = Destination(chunk.key, (*layer, *(0,) * len(shape)), tensor[(None,) * len(layer)])
+        if self._reader.fill([destination]) != prod(shape):
             raise refusal(f"{self._path} does not hold all of {name}; check `model` in the run's recipe.yaml")
-        tensor = torch.empty(box.sizes, dtype=entry.properties.dtype)
-        self._reader.read_data(LoadPlan(reads), _IntoTensorPlanner(tensor)).wait()
-        return tensor.view(shape)
+        return tensor
 
-    def _entry(self, name: str) -> tuple[str, TensorStorageMetadata]:
+    def _entry(self, name: str) -> StoredChunk:
         if name not in self._entries:
             raise refusal(f"{self._path} has no {name}; check `model` and `peft` in the run's recipe.yaml")
         return self._entries[name]
-
-
-class _IntoTensorPlanner(DefaultLoadPlanner):
-    """Directs every read of a load into one tensor."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        super().__init__()
-        self._tensor = tensor
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._tensor
 
 
 def cast(key: str, values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,8 +1,9 @@
 """Lists, commits and removes a run's checkpoints. It imports no torch.
 
 A save goes to a folder named by its step and generation. It is committed by writing its marker, and is intact
-while every file that the marker lists is there at its size. One that is intact and still fails to load, again
-and again, is given up. One that is noted as diverged is passed over, unless it is asked for.
+while every file that the marker lists is there at its size, and no reader has found damage that is still
+there. One that is intact and still fails to load, again and again, is given up. One that is noted as diverged
+is passed over, unless it is asked for.
 """
 
 import re
@@ -12,18 +13,36 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from kubetron.report import FORMAT_VERSION, Cause, SavedCheckpoint, VersionedRecord, now
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic, pins
+from kubetron_trainer.storage.damage import (
+    WRONG_CHECKSUM,
+    DamagedCheckpointError,
+    DamagedContentError,
+    DamageNote,
+    checksum_of,
+)
 from kubetron_trainer.storage.fence import Fence
-from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
+from kubetron_trainer.storage.records import (
+    DamagedRecordError,
+    NewerRecordError,
+    RecordError,
+    parse_record,
+    read_record,
+)
 from kubetron_trainer.storage.train_state import TrainState
 
 MARKER = "kubetron.json"
 FAILED_LOAD = "failed-load-"  # and the generation
 DIVERGED, HEALTHY = "diverged", "healthy"  # what the loss has said of a checkpoint since it was saved
 TRIES = 2  # one failure may be the volume's
+FREE_FINDINGS = 3  # of damage in one checkpoint; more suggest a node that misreads it
+_OWN_CHECKSUM, _FILE_CHECKSUMS = b',\n "markerChecksum": ', b'"fileChecksums":'
 _NAME = re.compile(r"step-([0-9]+)-gen-([0-9]+)")
 # What Megatron and Kubetron write in a checkpoint's folder. Anything else there is a user's.
 _OUR_FILE = re.compile(
@@ -38,8 +57,13 @@ class CheckpointMarker(VersionedRecord):
 
     time: datetime
     position: TrainState
-    files: dict[str, int]
+    files: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], int]
     """The size of each."""
+    file_checksums: dict[str, int] = Field({})
+    """The CRC-32 of each. There are none in a checkpoint of the first release."""
+
+    def to_file(self) -> str:
+        return _with_own_checksum(self.model_dump_json(indent=1).removesuffix("\n}").encode()).decode()
 
 
 @dataclass(frozen=True)
@@ -79,16 +103,12 @@ class CommittedCheckpoint:
         )
 
 
-class DamagedCheckpointError(Exception):
-    """A checkpoint was committed, and is no longer whole."""
-
-
 class RepeatedLoadFailureError(DamagedCheckpointError):
     """A checkpoint's files all have the right size, and it has failed to load again and again."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} has failed to load {TRIES} times (delete its {FAILED_LOAD}* to try again)")
-        self.path = path
+        super().__init__(path, f"has failed to load {TRIES} times (delete its {FAILED_LOAD}* to try again)")
+        self.checkpoint = path
 
 
 class CheckpointLoadError(TrainingError):
@@ -105,6 +125,9 @@ class CheckpointStore:
 
     path: Path
     fence: Fence
+    notes_path: Path
+    """Holds a DamageNote for each generation that found damage, in its own checkpoint or another run's."""
+    other_notes: tuple[DamageNote, ...] = ()
 
     @property
     def is_empty(self) -> bool:
@@ -115,12 +138,35 @@ class CheckpointStore:
 
     def scan(self) -> Iterator[CommittedCheckpoint | DamagedCheckpointError]:
         """Every committed checkpoint, or what is wrong with it, the newest first."""
+        notes = self.damage_notes()
         for _, _, path in self.folders():
             try:
                 if checkpoint := read_checkpoint(path):
+                    for note in notes:
+                        note.ensure_repaired(path)
                     yield checkpoint
             except DamagedCheckpointError as damage:
                 yield damage
+
+    def damages(
+        self, *, step: int = 0, after: CommittedCheckpoint | None = None
+    ) -> list[DamagedCheckpointError]:
+        """What is wrong with the checkpoints of `step`, or those later than `after`, the newest first."""
+        paths = {
+            path
+            for its_step, generation, path in self.folders()
+            if step in (0, its_step)
+            and (not after or (its_step, generation) > (after.step, after.generation))
+        }
+        damages = (found for found in self.scan() if isinstance(found, DamagedCheckpointError))
+        return [damage for damage in damages if damage.checkpoint in paths]
+
+    def damage_notes(self) -> list[DamageNote]:
+        notes = list(self.other_notes)
+        for path in self.notes_path.glob("[0-9]*.json"):
+            with suppress(RecordError):  # the next reader finds that damage again
+                notes.append(read_record(DamageNote, path))
+        return notes
 
     def intact(self) -> Iterator[CommittedCheckpoint]:
         """The undamaged checkpoints, the newest first."""
@@ -174,16 +220,24 @@ class CheckpointStore:
         self.note_health(checkpoint, generation)
         (checkpoint.path / DIVERGED).unlink(missing_ok=True)
 
-    def commit(self, generation: int, state: TrainState, sizes: dict[str, int]) -> CommittedCheckpoint:
+    def commit(
+        self,
+        generation: int,
+        state: TrainState,
+        sizes: dict[str, int],
+        checksums: dict[str, int] | None = None,
+    ) -> CommittedCheckpoint:
         """Writes the marker of a save whose ranks have synced the files in `sizes`.
 
-        Raises DamagedError if the files have other sizes as this node sees them.
+        Raises DamagedCheckpointError if the files have other sizes as this node sees them.
         """
         path = self.path_for(state.step, generation)
-        marker = CheckpointMarker(time=now(), position=state, files=dict(sorted(sizes.items())))
+        marker = CheckpointMarker(
+            time=now(), position=state, files=dict(sorted(sizes.items())), file_checksums=checksums or {}
+        )
         atomic.sync(path)
         self.fence.ensure_newest(generation)
-        atomic.write_atomically(path / MARKER, marker.model_dump_json(indent=1))
+        atomic.write_atomically(path / MARKER, marker.to_file())
         atomic.sync(self.path)
         read_checkpoint(path)
         return CommittedCheckpoint(path, marker)
@@ -196,15 +250,31 @@ class CheckpointStore:
                 self.remove(path, generation)
 
     @contextmanager
-    def counting_failed_loads(self, generation: int) -> Iterator[None]:
-        """Notes an UnreadableError in its checkpoint, unless that is another run's, which is only read."""
+    def noting_failed_loads(self, generation: int) -> Iterator[None]:
+        """Leaves the next generation a note of a checkpoint that the block finds damaged, or cannot load."""
         try:
-            yield
+            try:
+                yield
+            except DamagedContentError as damage:
+                raise self._note_damage(damage, generation) from damage
         except CheckpointLoadError as error:
             if error.path.parent == self.path:
                 with suppress(OSError):
                     (error.path / f"{FAILED_LOAD}{generation}").touch()
             raise
+
+    def _note_damage(self, damage: DamagedContentError, generation: int) -> TrainingError:
+        """Returns the error that ends the generation. Its restart is free, unless that might never end."""
+        with atomic.writing(self.notes_path):
+            self.notes_path.mkdir(exist_ok=True)
+            atomic.write_atomically(
+                self.notes_path / f"{generation}.json", damage.note.model_dump_json(indent=1)
+            )
+            findings = sum(note.checkpoint == damage.checkpoint.name for note in self.damage_notes())
+            is_just_saved = (generation, damage.checkpoint) in [folder[1:] for folder in self.folders()[:1]]
+        if is_just_saved or findings > FREE_FINDINGS:
+            return CheckpointLoadError(damage.checkpoint, str(damage))
+        return TrainingError(Cause.DAMAGED_CHECKPOINT, f"a checkpoint is damaged: {damage}")
 
     def retry_if_all_given_up(self) -> None:
         """Forgets failed loads if no checkpoint is left: the likelier cause is the image or the volume."""
@@ -212,7 +282,7 @@ class CheckpointStore:
             return
         for found in self.scan():
             if isinstance(found, RepeatedLoadFailureError):
-                for note in found.path.glob(f"{FAILED_LOAD}*"):
+                for note in found.checkpoint.glob(f"{FAILED_LOAD}*"):
                     note.unlink()
 
     def folders(self) -> list[tuple[int, int, Path]]:
@@ -264,26 +334,47 @@ def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
 
     A volume that fails raises OSError, and is not taken for damage.
     """
+    if (marker := read_marker(path)) is None:
+        return None
+    for name, size in marker.files.items():
+        ensure_size(path / name, size)
+    if len(list(path.glob(f"{FAILED_LOAD}*"))) >= TRIES:
+        raise RepeatedLoadFailureError(path)
+    is_healthy = marker.position.healthy_step >= marker.position.step or (path / HEALTHY).exists()
+    return CommittedCheckpoint(path, marker, is_diverged=(path / DIVERGED).exists(), is_healthy=is_healthy)
+
+
+def read_marker(path: Path) -> CheckpointMarker | None:
+    """The checked marker of the checkpoint at `path`, or None if it has none."""
     try:
-        marker = read_record(CheckpointMarker, path / MARKER)
+        content = (path / MARKER).read_bytes()
     except FileNotFoundError:
         return None
+    # By either key, so that damage to one does not make it pass for a marker of the first release.
+    has_checksum = _OWN_CHECKSUM in content or _FILE_CHECKSUMS in content
+    if has_checksum and content != _with_own_checksum(content.rpartition(_OWN_CHECKSUM)[0]):
+        raise DamagedCheckpointError(path / MARKER, WRONG_CHECKSUM)
+    try:
+        return parse_record(CheckpointMarker, content, path / MARKER)
     except DamagedRecordError:
-        raise DamagedCheckpointError(f"{path / MARKER} is unreadable") from None
+        raise DamagedCheckpointError(path / MARKER, "is unreadable") from None
     except NewerRecordError as error:
         raise TrainingError(
             Cause.FOLDER_MISMATCH,
             f"{path} has format {error.version}, and this trainer reads {FORMAT_VERSION}; "
             "set `image` to the release that wrote it, or a later one",
         ) from None
-    for name, size in marker.files.items():
-        try:
-            found = (path / name).stat().st_size
-        except FileNotFoundError:
-            raise DamagedCheckpointError(f"{path / name} is missing") from None
-        if found != size:
-            raise DamagedCheckpointError(f"{path / name} has {found} bytes in place of {size}")
-    if len(list(path.glob(f"{FAILED_LOAD}*"))) >= TRIES:
-        raise RepeatedLoadFailureError(path)
-    is_healthy = marker.position.healthy_step >= marker.position.step or (path / HEALTHY).exists()
-    return CommittedCheckpoint(path, marker, is_diverged=(path / DIVERGED).exists(), is_healthy=is_healthy)
+
+
+def ensure_size(file: Path, size: int) -> None:
+    try:
+        found = file.stat().st_size
+    except FileNotFoundError:
+        raise DamagedCheckpointError(file, "is missing") from None
+    if found != size:
+        raise DamagedCheckpointError(file, f"has {found} bytes in place of {size}")
+
+
+def _with_own_checksum(start: bytes) -> bytes:
+    """Ends a marker with the checksum of its text so far, which so covers whatever fields it has."""
+    return b"%b%b%d\n}" % (start, _OWN_CHECKSUM, checksum_of(start))

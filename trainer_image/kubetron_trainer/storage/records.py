@@ -32,7 +32,11 @@ class NewerRecordError(RecordError):
 
 def read_record[R: VersionedRecord](kind: type[R], path: Path) -> R:
     """Raises RecordError, or OSError if the file is missing or the volume fails."""
-    content = path.read_bytes()
+    return parse_record(kind, path.read_bytes(), path)
+
+
+def parse_record[R: VersionedRecord](kind: type[R], content: bytes, path: Path) -> R:
+    """The record in the `content` of the file at `path`."""
     try:
         header = VersionedRecord.model_validate_json(content)
         if not header.model_fields_set:

@@ -15,6 +15,7 @@ from kubetron.recipe.pod_contract import (
 from kubetron.report import Identity, Report
 from kubetron_trainer.storage.atomic import write_atomically
 from kubetron_trainer.storage.checkpoint_store import CheckpointStore
+from kubetron_trainer.storage.damage import DamageNote
 from kubetron_trainer.storage.fence import Fence
 from kubetron_trainer.storage.records import RecordError, read_record
 
@@ -24,6 +25,8 @@ class RunDir:
     """A run's folder, and the one place that knows the paths in it."""
 
     path: Path
+    known_damage: tuple[DamageNote, ...] = ()
+    """What a process that only reads the folder has found, and so cannot note in it."""
 
     def __str__(self) -> str:
         return str(self.path)
@@ -47,7 +50,13 @@ class RunDir:
 
     @property
     def checkpoints(self) -> CheckpointStore:
-        return CheckpointStore(self.path / CHECKPOINTS_FOLDER, self.fence)
+        return CheckpointStore(
+            self.path / CHECKPOINTS_FOLDER, self.fence, self.path / "damage", self.known_damage
+        )
+
+    def checkpoints_of(self, other: Path) -> CheckpointStore:
+        """Those of the run in the folder `other`, with the damage that this run has found in them."""
+        return RunDir(other, tuple(self.checkpoints.damage_notes())).checkpoints
 
     @property
     def marker(self) -> Path:

@@ -47,6 +47,9 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
         and done.step == recipe.training.steps
         and not (recipe.evaluation.test_batches or has_moved)
     ):
+        progress.begin(Activity.LOADING)
+        load.check_share(checkpoint, ctx)
+        comm.barrier()
         progress.report(done)
         _export(ctx, comm, progress)
         on_rank_0(partial(_record, ctx, done))
@@ -131,11 +134,6 @@ def _build_trainer(
         comm.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, state))
 
     progress.begin(Activity.LOADING)
-    if comm.is_rank_0:
-        start = f"from {source.path}" if (source := resumed or base) else "from the start"
-        print(
-            f"training {start}: {Grid.of(recipe)} on {comm.device.type}, {kernels.name} kernels", flush=True
-        )
     engine = Engine(recipe, kernels, comm.device)
     if base and recipe.init_from.load == "weights":
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
@@ -150,6 +148,11 @@ def _build_trainer(
     if state.step < recipe.training.steps:
         state = history.with_recipe(state, done, ctx.launch)
     comm.barrier()  # any rank may have found a fault in what it loaded
+    if comm.is_rank_0:
+        start = f"from {source.path}" if (source := resumed or base) else "from the start"
+        print(
+            f"training {start}: {Grid.of(recipe)} on {comm.device.type}, {kernels.name} kernels", flush=True
+        )
     comm.decide_on_rank_0(partial(_record, ctx, state))
     progress.report(state)
     return Trainer(ctx, channel, comm, progress, engine, splits, state)

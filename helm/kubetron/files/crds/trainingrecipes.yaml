@@ -1702,6 +1702,7 @@ spec:
                         - DownloadFailed
                         - NoDevice
                         - StorageError
+                        - DamagedCheckpoint
                         - FolderMismatch
                         - DeadlineExceeded
                         type: string

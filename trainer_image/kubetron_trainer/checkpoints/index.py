@@ -1,0 +1,284 @@
+"""Reads the `torch_dist` format, checks every byte that it reads, and imports no torch.
+
+`.metadata` says where each chunk of each tensor lies: a `.distcp` file is a row of `torch.save` archives, one
+for each chunk. The marker has the checksum of `.metadata`, which has that of each archive. A checkpoint from
+before there were checksums has only the CRC-32 that zip gives each member of an archive.
+
+Megatron's and torch's readers would run whatever the pickles in these files name. Here no name in a pickle is
+ever imported: each that the format needs stands for plain data, and any other is damage.
+"""
+
+import io
+import json
+import pickle
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import ZipFile, ZipInfo
+
+from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.damage import WRONG_CHECKSUM, BytesRead, DamagedContentError, checksum_of
+
+INDEX_FILE, BACKEND_FILE = ".metadata", "metadata.json"
+
+_BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+# Each type by its name in torch, with that of its storage and its size in bytes.
+_DTYPES = {
+    "float64": ("DoubleStorage", 8),
+    "float32": ("FloatStorage", 4),
+    "float16": ("HalfStorage", 2),
+    "bfloat16": ("BFloat16Storage", 2),
+    "int64": ("LongStorage", 8),
+    "int32": ("IntStorage", 4),
+    "uint8": ("ByteStorage", 1),
+    "bool": ("BoolStorage", 1),
+}
+_INDEX_CLASSES = {
+    "filesystem": "_StorageInfo",
+    "metadata": "BytesStorageMetadata ChunkStorageMetadata Metadata MetadataIndex StorageMeta "
+    "TensorProperties TensorStorageMetadata _MEM_FORMAT_ENCODING",
+    "planner": "BytesIOWriteData SavePlan TensorWriteData WriteItem WriteItemType",
+}
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the name and the padding that follow it
+
+type Shape = tuple[int, ...]
+
+
+class Archive(NamedTuple):
+    """The place of one `torch.save` archive in a checkpoint."""
+
+    file: str
+    offset: int
+    length: int
+    checksum: int | None
+
+
+class StoredChunk(NamedTuple):
+    """A box of a tensor, as one rank saved it."""
+
+    key: str
+    dtype: str
+    corner: Shape
+    shape: Shape
+    archive: Archive
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor of the whole model."""
+
+    dtype: str
+    shape: Shape
+    chunks: list[StoredChunk]
+
+
+class ChunkValues(NamedTuple):
+    """A chunk's storage, and where its values lie in that, counted in values."""
+
+    storage: memoryview
+    start: int
+    strides: Shape
+
+
+class CheckpointIndex:
+    """What a checkpoint holds, and where. It raises DamagedContentError, or OSError if the volume fails."""
+
+    def __init__(self, checkpoint: CommittedCheckpoint) -> None:
+        self.path, self._marker = checkpoint.path, checkpoint.marker
+        self.tensors: dict[str, StoredTensor] = {}
+        self.others: list[Archive] = []
+        """Those that hold no tensor. They are checked, and never unpickled."""
+        content, self._index_read = self._read_file(INDEX_FILE)
+        with _as_damage(self.path, "is not the index of a checkpoint", [self._index_read]):
+            self._take(_PlainUnpickler(content, _index_names()).load())
+
+    def chunks(self) -> Iterator[StoredChunk]:
+        return (chunk for tensor in self.tensors.values() for chunk in tensor.chunks)
+
+    def check_the_rest(self) -> None:
+        """Checks all that is neither the index nor a tensor, which is about a kilobyte."""
+        for archive in self.others:
+            self.check_archive(archive)
+        self.check_backend()
+
+    def check_backend(self) -> None:
+        content, read = self._read_file(BACKEND_FILE)
+        with _as_damage(self.path, "does not name the format", [read]):
+            _require(json.loads(content).items() >= _BACKEND.items(), "it is not torch_dist 1")
+
+    def check_archive(self, archive: Archive) -> None:
+        with self._reading(archive, memoryview(bytearray(archive.length)), "Megatron's common state"):
+            pass
+
+    def check_chunk(self, chunk: StoredChunk) -> None:
+        self.read_chunk(chunk, memoryview(bytearray(chunk.archive.length)))
+
+    def read_chunk(self, chunk: StoredChunk, buffer: memoryview) -> ChunkValues:
+        """Reads a chunk's archive into the start of `buffer`, which the values then share."""
+        with self._reading(chunk.archive, buffer[: chunk.archive.length], chunk.key) as members:
+            dtype, name, start, shape, strides = _PlainUnpickler(members["data.pkl"], _tensor_names()).load()
+            _require((dtype, shape) == (chunk.dtype, chunk.shape), "its type or shape is not the index's")
+            storage = members[f"data/{name}"]
+            last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            is_inside = min(start, *strides, 0) == 0 and last < len(storage) // _DTYPES[dtype][1]
+            _require(is_inside or not prod(shape), "its values lie outside its storage")
+            return ChunkValues(storage, start, strides)
+
+    @contextmanager
+    def _reading(self, archive: Archive, buffer: memoryview, name: str) -> Iterator[dict[str, memoryview]]:
+        """Gives the checked members of an archive. An error in the block is damage to that archive."""
+        with (self.path / archive.file).open("rb") as file:
+            file.seek(archive.offset)
+            content = buffer[: file.readinto(buffer)]
+        checksum = checksum_of(content)
+        evidence = [
+            BytesRead(file=archive.file, offset=archive.offset, length=len(buffer), checksum=checksum)
+        ]
+        if archive.checksum is None:  # the index that led here may be what is damaged
+            evidence.append(self._index_read)
+        elif archive.checksum != checksum:
+            raise DamagedContentError(self.path, f"{WRONG_CHECKSUM} in {name}", evidence)
+        with _as_damage(self.path, f"is damaged in {name}", evidence):
+            yield dict(_members(content, check=archive.checksum is None))
+
+    def _read_file(self, name: str) -> tuple[bytes, BytesRead]:
+        content = (self.path / name).read_bytes()
+        read = BytesRead(file=name, offset=0, length=len(content), checksum=checksum_of(content))
+        if self._marker.file_checksums and self._marker.file_checksums.get(name) != read.checksum:
+            raise DamagedContentError(self.path, WRONG_CHECKSUM, [read])
+        return content, read
+
+    def _take(self, metadata: Any) -> None:
+        archives = {
+            (index.fqn, getattr(index, "offset", None)): self._archive(place)
+            for index, place in metadata.storage_data.items()
+        }
+        for key, entry in metadata.state_dict_metadata.items():
+            if not hasattr(entry, "chunks"):
+                self.others.append(archives.pop((key, None)))
+                continue
+            dtype = entry.properties.dtype
+            _require(dtype in _DTYPES, f"{key} has no type")
+            chunks = [
+                StoredChunk(key, dtype, box.offsets, box.sizes, archives[key, box.offsets])
+                for box in entry.chunks
+            ]
+            self.tensors[key] = tensor = StoredTensor(dtype, entry.size, chunks)
+            if not self._marker.file_checksums:
+                _require(_is_tiled(tensor), f"the chunks of {key} do not make up the tensor")
+        _require(self.tensors.keys() >= {key for key, corner in archives if corner}, "a tensor is left out")
+
+    def _archive(self, place: Any) -> Archive:
+        archive = Archive(place.relative_path, place.offset, place.length, getattr(place, "checksum", None))
+        size = self._marker.files.get(archive.file, 0)
+        _require(0 <= archive.offset < archive.offset + archive.length <= size, "a chunk is in no file")
+        return archive
+
+
+def _is_tiled(tensor: StoredTensor) -> bool:
+    """Whether the chunks have the tensor's volume and its center, which one wrong number would upset."""
+
+    def moments(corner: Shape, shape: Shape) -> list[int]:
+        return [
+            prod(shape) * arm for arm in (1, *(2 * at + size for at, size in zip(corner, shape, strict=True)))
+        ]
+
+    parts = [moments(chunk.corner, chunk.shape) for chunk in tensor.chunks]
+    return list(map(sum, zip(*parts, strict=True))) == moments((0,) * len(tensor.shape), tensor.shape)
+
+
+def _members(content: memoryview, *, check: bool) -> Iterator[tuple[str, memoryview]]:
+    """The members of a zip archive, which torch does not compress, as views of it."""
+    members: list[ZipInfo] = ZipFile(_ViewFile(content)).infolist()
+    for member in members:
+        lengths = _ZIP_HEADER.unpack_from(content, member.header_offset)
+        view = content[member.header_offset + _ZIP_HEADER.size + sum(lengths) :][: member.file_size]
+        _require(not check or checksum_of(view) == member.CRC, "its CRC-32 does not match")
+        yield member.filename.partition("/")[2], view
+
+
+class _ViewFile(io.RawIOBase):
+    """Memory as a file. `BytesIO` would copy it."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._content, self._position = content, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, len(self._content))[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        found = bytes(self._content[self._position :][: size if size >= 0 else None])
+        self._position += len(found)
+        return found
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Unpickles with `names` in place of the classes and functions that a pickle asks for."""
+
+    def __init__(self, content: bytes | memoryview, names: Mapping[str, object]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._names = names
+
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" not in self._names:
+            raise pickle.UnpicklingError(f"its pickle asks for {module}.{name}, which is never loaded")
+        return self._names[f"{module}.{name}"]
+
+    def persistent_load(self, storage: Any) -> tuple[str, str]:
+        _, dtype, member, _, _ = storage
+        return dtype, member
+
+
+def _index_names() -> dict[str, object]:
+    """Made anew for each pickle, which could set attributes of the classes."""
+
+    class Fields:
+        def __init__(self, *_: object) -> None:
+            pass
+
+    class Properties:
+        def __setstate__(self, state: tuple[object, ...]) -> None:
+            self.dtype = state[0]
+
+    package = "torch.distributed.checkpoint"
+    return {
+        **{
+            f"{package}.{module}.{name}": Fields
+            for module, names in _INDEX_CLASSES.items()
+            for name in names.split()
+        },
+        f"{package}.metadata.TensorProperties": Properties,
+        **{f"torch.{dtype}": dtype for dtype in _DTYPES},
+        "torch.Size": lambda sizes: tuple(map(int, sizes)),
+        "torch.serialization._get_layout": lambda name: name,
+    }
+
+
+def _tensor_names() -> dict[str, object]:
+    return {
+        **{f"torch.{storage}": dtype for dtype, (storage, _) in _DTYPES.items()},
+        "torch._utils._rebuild_tensor_v2": lambda storage, *layout: (*storage, *layout[:3]),
+        "collections.OrderedDict": lambda: None,
+    }
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)
+
+
+@contextmanager
+def _as_damage(checkpoint: Path, reason: str, evidence: list[BytesRead]) -> Iterator[None]:
+    """For a block that parses bytes in memory. Wrong ones can make pickle and zipfile raise anything."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        detail = ascii(str(error)[:200])[1:-1] or type(error).__name__
+        raise DamagedContentError(checkpoint, f"{reason} ({detail})", evidence) from error
