@@ -61,10 +61,15 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     quiet.hide_noise()
     device = select_device(ctx)
 
+    from kubetron_trainer.checkpoints.base_copy import released_on_refusal
     from kubetron_trainer.training.run import run_rank
 
     bind_to_numa_node(device)
-    with _wrap_out_of_memory(), ctx.run_dir.checkpoints.noting_failed_loads(ctx.generation):
+    with (
+        _wrap_out_of_memory(),
+        released_on_refusal(ctx.run_dir, ctx.generation),
+        ctx.run_dir.checkpoints.noting_failed_loads(ctx.generation),
+    ):
         return run_rank(ctx, channel, device)
 
 

@@ -48,12 +48,14 @@ def claim_holds_the_checkpoints(recipe: Recipe, run_seconds: float | None) -> Pr
 
 
 def _other_bytes(recipe: Recipe) -> int:
-    """A download from the hub, and two exports: an old one goes only after a new one is whole."""
+    """A download or an adapter's base, and two exports: an old one goes only after a new one is whole."""
     origin, export, parameters = recipe.init_from.huggingface, recipe.export, total_parameters(recipe)
     is_download = origin is not None and not is_path(origin)
     download = parameters * recipe.model.traits.published_weight_bytes if is_download else 0
     exported = (export.lora == "adapter" and adapter_parameters(recipe)) or parameters
     width = 4 if "fp32" in (recipe.training.precision, export.precision) else 2
+    if recipe.peft.is_on and recipe.init_from.checkpoint:  # any other run's copy goes before its second save
+        download = parameters * 4  # the base may be in fp32
     return download if export.format == "none" else download + 2 * exported * width
 
 

@@ -21,9 +21,9 @@ def begin(folder, step, generation=1):
     return path
 
 
-def save(folder, step, generation=1):
+def save(folder, step, generation=1, state=None):
     begin(folder, step, generation)
-    return RunDir(folder).checkpoints.commit(generation, TrainState(step=step), {SHARD: 4}).path
+    return RunDir(folder).checkpoints.commit(generation, state or TrainState(step=step), {SHARD: 4}).path
 
 
 def prune(folder, step, keep):

@@ -1,7 +1,7 @@
 """`initFrom`: a run's first weights, from Hugging Face's files or from another run's checkpoint.
 
-The other run's folder is only read. In the functions here, `resumed` is the run's own newest checkpoint: with
-one, the base is needed only beneath an adapter.
+A checkpoint is loaded from the run's own copy of it. In the functions here, `resumed` is the run's own newest
+checkpoint: with one, the base is needed only beneath an adapter.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +15,6 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.recipe.base import differences
-from kubetron.recipe.launch import spec_in
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.data import Data
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO
@@ -23,14 +22,16 @@ from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import hub
-from kubetron_trainer.checkpoints import load
+from kubetron_trainer.checkpoints import base_copy, load
 from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_weights, model_shards, optimizer_shards
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.huggingface import origin, pretrained, weights
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, abridged
-from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.checkpoint_store import MARKER, CommittedCheckpoint
 from kubetron_trainer.storage.damage import passed_over
+from kubetron_trainer.storage.history import trained_spec
 from kubetron_trainer.storage.run_dir import RunDir
 
 _HF_FIELD = "initFrom.huggingface"
@@ -71,6 +72,8 @@ def choose_base(
             for damage in ctx.run_dir.checkpoints_of(base.path.parents[1]).damages(after=base):
                 channel.warn(f"initFrom: {passed_over(damage)}")
         _check_checkpoint(base, recipe)
+        if not resumed:  # or else the folder must not change until the weights have proved to be the same
+            return _own_copy(ctx, base) or choose_base(ctx, channel, resumed)
     return base
 
 
@@ -82,8 +85,15 @@ def find_base(recipe: Recipe, run_dir: RunDir, resumed: CommittedCheckpoint | No
             return pretrained.fetch_weights(origin.repository_of(init_from, run_dir))
     if init_from.checkpoint:
         step = init_from.step or (resumed.state.base_step if resumed else 0)
-        return _find_checkpoint(init_from.checkpoint, step, run_dir)
+        return base_copy.find(run_dir, recipe, step) or _find_checkpoint(init_from.checkpoint, step, run_dir)
     return None
+
+
+def keep_adapters_base(ctx: WorkerContext, base: CommittedCheckpoint) -> None:
+    """Gives an adapter that has passed every check a copy of its base, if it has none. Rank 0 calls it."""
+    with atomic.writing(ctx.run_dir.base.path):
+        ctx.ensure_newest()
+        base_copy.keep_proven(ctx.run_dir, ctx.recipe, base)
 
 
 def load_weights(
@@ -99,6 +109,18 @@ def load_weights(
         _report_unloaded(_load_from_checkpoint(base, chunks, optimizer), base, recipe, warn)
 
 
+def _own_copy(ctx: WorkerContext, base: CommittedCheckpoint) -> CommittedCheckpoint | None:
+    """None if the other run has pruned it meanwhile."""
+    with atomic.writing(ctx.run_dir.base.path):
+        ctx.ensure_newest()
+        try:
+            return base_copy.keep(ctx.run_dir, ctx.recipe, base)
+        except FileNotFoundError:
+            if (base.path / MARKER).exists():
+                raise
+    return None
+
+
 def _record_origin(ctx: WorkerContext, channel: LauncherChannel, resumed: CommittedCheckpoint | None) -> Data:
     recipe, run_dir = ctx.recipe, ctx.run_dir
     with hub.wrap_errors(_HF_FIELD):
@@ -108,7 +130,7 @@ def _record_origin(ctx: WorkerContext, channel: LauncherChannel, resumed: Commit
             ctx.ensure_newest()
             origin.record(run_dir, recipe.init_from, repository)
             pretrained.check_tokenizer(run_dir.origin, recipe, channel.warn)
-        elif resumed is None:
+        elif resumed is None and not base_copy.find(run_dir, recipe, recipe.init_from.step):
             other = recipe.init_from.checkpoint
             origin.inherit(run_dir, RunDir(run_dir.root / other) if other else None)
         return origin.with_origin_tokenizer(recipe, run_dir).data
@@ -130,7 +152,11 @@ def _find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoi
         raise _refusal(
             f"checkpoint: {folder} has no whole checkpoint; give the folder that holds checkpoints/"
         )
-    chosen = next((found for found in whole if step in (0, found.step)), None)
+    chosen = store.at_step(step) if step else next(iter(store.usable()), None)
+    if chosen is None and not step:
+        raise _refusal(
+            f"checkpoint: every checkpoint in {folder} has diverged; to take one, set initFrom.step"
+        )
     if chosen is None:
         steps = either(sorted({found.step for found in whole}))
         raise _refusal(f"step: {folder} has no checkpoint of step {step}; use {steps}")
@@ -154,8 +180,8 @@ def _check_checkpoint(chosen: CommittedCheckpoint, recipe: Recipe) -> None:
 def _ensure_same_model(folder: Path, checkpoint: CommittedCheckpoint, recipe: Recipe) -> None:
     """Shapes alone would not tell: two models can differ in their heads or vocabulary, and not in those."""
     try:
-        theirs = Model.model_validate(spec_in(folder)["model"]).fingerprint()
-    except (OSError, ValueError, LookupError):
+        theirs = Model.model_validate(trained_spec(checkpoint)["model"]).fingerprint()
+    except TrainingError:
         raise _refusal(
             f"checkpoint: {folder}/recipe.yaml is unreadable; restore it, or set strict to false"
         ) from None

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.tool_requests import ExportRequest
 from kubetron_trainer import hub
+from kubetron_trainer.checkpoints import base_copy
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import exporter
 from kubetron_trainer.export.folder import draft_for, ensure_replaceable, publish, read_marker
@@ -25,6 +27,7 @@ from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.damage import DamagedContentError
 from kubetron_trainer.storage.history import trained_spec
+from kubetron_trainer.storage.pins import pinned
 from kubetron_trainer.storage.run_dir import RunDir
 
 _MOST_FINDINGS = 8  # a machine that misreads would find damage without end
@@ -49,22 +52,43 @@ def _export(request: ExportRequest, run_dir: RunDir, warn: Warn) -> ExportPlan:
         checkpoint = choose_checkpoint(latest, run_dir, warn, request.step)
         recipe = origin.with_origin_tokenizer(_recipe(request, latest, checkpoint), run_dir)
         ensure_replaceable(target, recipe, run_dir)
-        if read_marker(target) and not request.overwrite:
+        if (earlier := read_marker(target)) and earlier.is_whole and not request.overwrite:
             raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
     plan = ExportPlan(recipe, run_dir, checkpoint, draft_for(target, uuid4().hex[:8]))
     try:
-        plan = exporter.begin(plan, warn)
-        exporter.complete(plan, [exporter.write(plan, 0, 1)])
-        with atomic.writing(target):
-            publish(plan, target)
+        with ExitStack() as reading:
+            reading.enter_context(pinned(checkpoint.path))
+            if _is_pruned(checkpoint):  # before the pin could hold it
+                return _export(request, run_dir, warn)
+            plan = exporter.begin(plan, warn)
+            base = plan.base if isinstance(plan.base, CommittedCheckpoint) else None
+            if base:
+                reading.enter_context(pinned(base.path))
+            exporter.complete(plan, [exporter.write(plan, 0, 1)])
+            with atomic.writing(target):
+                publish(plan, target, warn)
+            if base and not request.base:
+                _keep_base(plan, base, warn)
     except TrainingError:
-        if (checkpoint.path / checkpoint_store.MARKER).exists():
+        if not _is_pruned(checkpoint):
             raise
-        fix = "stop the run first, or export a step that it keeps"
+        fix = "let this user write in its folder, stop the run first, or export a step that it keeps"
         raise refusal(f"the run pruned step {checkpoint.step} during the export; {fix}") from None
     finally:
         shutil.rmtree(plan.draft, ignore_errors=True)
     return plan
+
+
+def _is_pruned(checkpoint: CommittedCheckpoint) -> bool:
+    return not (checkpoint.path / checkpoint_store.MARKER).exists()
+
+
+def _keep_base(plan: ExportPlan, base: CommittedCheckpoint, warn: Warn) -> None:
+    """Gives an adapter of release 0.1.0 its copy of the base, which the merge has just proved."""
+    try:
+        base_copy.keep_proven(plan.run_dir, plan.recipe, base)
+    except OSError as error:
+        warn(f"the adapter needs {base.path}, and {plan.run_dir} cannot keep a copy ({error.strerror})")
 
 
 def main() -> None:

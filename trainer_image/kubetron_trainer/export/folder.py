@@ -84,7 +84,7 @@ def remove_drafts(target: Path, owners: str) -> None:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def publish(plan: ExportPlan, target: Path, warn: Warn = print) -> None:
+def publish(plan: ExportPlan, target: Path, warn: Warn) -> None:
     """Puts a finished draft at `target`, in place of an earlier export."""
     names = [str(file.relative_to(plan.draft)) for file in sorted(plan.draft.rglob("*")) if file.is_file()]
     marker = _marker_for(plan, {name: _fingerprint(plan.draft / name) for name in names})

@@ -107,6 +107,11 @@ class RunDir:
         return self.path / "origin"
 
     @property
+    def base(self) -> "RunDir":
+        """Has the run's own copy of the checkpoint of `initFrom`, laid out as a run's folder."""
+        return RunDir(self.path / "init-from")
+
+    @property
     def export(self) -> Path:
         return self.path / EXPORT_FOLDER
 

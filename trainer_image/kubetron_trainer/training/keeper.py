@@ -3,6 +3,7 @@
 from functools import partial
 
 from kubetron.report import Activity
+from kubetron_trainer.checkpoints import base_copy
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.distributed import Communicator
 from kubetron_trainer.storage import atomic, retention
@@ -25,6 +26,10 @@ class CheckpointKeeper:
             ctx = self._ctx
             with atomic.writing(self._store.path):
                 retention.prune(self._store, ctx.generation, saved_step, ctx.recipe, state.healthy_step)
+                needs_base = ctx.recipe.peft.is_on and ctx.recipe.init_from.checkpoint
+                if not needs_base and ctx.run_dir.base.path.exists() and self._can_fall_back():
+                    ctx.ensure_newest()
+                    base_copy.release(ctx.run_dir)
 
     def prune_once_healthy(self, state: TrainState) -> None:
         """Prunes what was only kept until the loss had vouched for the last save."""
@@ -48,6 +53,10 @@ class CheckpointKeeper:
     def settle_failure(self, state: TrainState) -> str:
         """Says where the next attempt starts, once no save is pending."""
         return self._comm.decide_on_rank_0(partial(self._settle_failure, state))
+
+    def _can_fall_back(self) -> bool:
+        """Whether no failure could send the run back to the weights that it began with."""
+        return any(found.is_healthy and not found.state.is_untrained for found in self._store.usable())
 
     def _settle_failure(self, state: TrainState) -> str:
         with atomic.writing(self._store.path):

@@ -19,7 +19,7 @@ from kubetron_trainer.export import exporter
 from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage import atomic, history, ownership
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
-from kubetron_trainer.storage.train_state import TrainState
+from kubetron_trainer.storage.train_state import TrainState, UpdateCount
 from kubetron_trainer.training import length
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.progress import ProgressReporter
@@ -46,6 +46,7 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
         checkpoint
         and done.step == recipe.training.steps
         and not (recipe.evaluation.test_batches or has_moved)
+        and not (checkpoint.is_suspect or done.is_untrained)  # the trainer has yet to judge these
     ):
         progress.begin(Activity.LOADING)
         load.check_share(checkpoint, ctx)
@@ -143,7 +144,8 @@ def _build_trainer(
     if resumed:
         state = _resume(resumed, done, state, recipe, engine, progress)
     elif other_run and recipe.init_from.load == "all":
-        saved = other_run.state.model_copy(update={"origin": state.origin, "recipe": done.recipe})
+        own = {"origin": state.origin, "recipe": done.recipe, "updates": UpdateCount()}
+        saved = other_run.state.model_copy(update=own)
         state = _resume(other_run, saved, state, recipe, engine, progress)
     if state.step < recipe.training.steps:
         state = history.with_recipe(state, done, ctx.launch)
@@ -154,6 +156,8 @@ def _build_trainer(
             f"training {start}: {Grid.of(recipe)} on {comm.device.type}, {kernels.name} kernels", flush=True
         )
     comm.decide_on_rank_0(partial(_record, ctx, state))
+    if resumed and other_run:
+        comm.decide_on_rank_0(partial(init_from.keep_adapters_base, ctx, other_run))
     progress.report(state)
     return Trainer(ctx, channel, comm, progress, engine, splits, state)
 

@@ -1,0 +1,154 @@
+"""A run's `init-from/`: its own copy of the checkpoint that `initFrom.checkpoint` chose. It imports no torch.
+
+The files are hard links where they can be, which take no time, and no room until the other run prunes.
+So the other folder bears no trace, nothing there has to be released, and deleting this run frees the room.
+An adapter keeps the copy for good, and any other run until it has a healthy checkpoint.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.report import Cause, VersionedRecord
+from kubetron_trainer.checkpoints.index import Archive, CheckpointIndex
+from kubetron_trainer.errors import TrainingError
+from kubetron_trainer.storage import atomic, history, pins
+from kubetron_trainer.storage.checkpoint_store import MARKER, CommittedCheckpoint, remove_files
+from kubetron_trainer.storage.records import RecordError, read_record
+from kubetron_trainer.storage.run_dir import RunDir
+
+COPY_THREADS = 8
+_BLOCK_BYTES = 2**24
+
+
+class BaseCopyMarker(VersionedRecord):
+    """The `kubetron.json` in `init-from/`, which is written last."""
+
+    names: list[str]
+    """Each value of `initFrom.checkpoint` that has led to these weights."""
+    step: int
+    """As the recipe asked for it, so 0 stands for whichever was the newest."""
+    is_for_adapter: bool
+    """Then the optimizer's state may be left out."""
+
+
+def find(run_dir: RunDir, recipe: Recipe, step: int) -> CommittedCheckpoint | None:
+    """The run's copy, if it is whole and of what the recipe names. Step 0 is the one that was chosen."""
+    marker = _read_marker(run_dir)
+    if marker is None or recipe.init_from.checkpoint not in marker.names:
+        return None
+    if marker.is_for_adapter and not recipe.peft.is_on:
+        return None
+    copy = _intact_copy(run_dir)
+    return copy if copy and step in (copy.step, marker.step) else None
+
+
+def keep(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> CommittedCheckpoint:
+    """Makes `source` the run's copy, and returns that. Raises FileNotFoundError if it is pruned meanwhile."""
+    base = run_dir.base
+    path = base.checkpoints.path / source.path.name
+    if source.path == path:
+        return source
+    release(run_dir)
+    path.mkdir(parents=True, exist_ok=True)
+    marker = (source.path / MARKER).read_text(encoding="utf-8")
+    if unlinked := [name for name in source.marker.files if not _link(source.path / name, path / name)]:
+        with pins.pinned(source.path), ThreadPoolExecutor(COPY_THREADS) as pool:
+            holes = _optimizer_state(source) if recipe.peft.is_on else {}
+            list(pool.map(lambda name: _copy(source.path / name, path / name, holes.get(name, [])), unlinked))
+    atomic.sync(path.parent)
+    atomic.write_atomically(path / MARKER, marker)
+    if not source.state.recipe:
+        with suppress(TrainingError):  # only `initFrom.strict` needs it, and has refused the source
+            earlier = history.RunHistory(earlier_recipe=history.trained_spec(source))
+            atomic.write_atomically(base.history, earlier.model_dump_json())
+    init_from = recipe.init_from
+    names = [init_from.checkpoint or ""]
+    _write_marker(run_dir, BaseCopyMarker(names=names, step=init_from.step, is_for_adapter=recipe.peft.is_on))
+    return CommittedCheckpoint(path, source.marker)
+
+
+def keep_proven(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> None:
+    """Keeps a base whose weights are known to be those that the run's adapter was trained on."""
+    marker, name = _read_marker(run_dir), recipe.init_from.checkpoint or ""
+    if marker is None or _intact_copy(run_dir) is None:
+        with suppress(FileNotFoundError):  # pruned since it was read
+            keep(run_dir, recipe, source)
+    elif name not in marker.names:
+        _write_marker(run_dir, marker.model_copy(update={"names": [*marker.names, name]}))
+
+
+def release(run_dir: RunDir) -> None:
+    """Removes the copy, or what a kill has left of one."""
+    base = run_dir.base
+    if not base.checkpoints.path.exists():
+        return
+    (base.path / MARKER).unlink(missing_ok=True)
+    base.history.unlink(missing_ok=True)
+    for _, _, path in base.checkpoints.folders():
+        (path / MARKER).unlink(missing_ok=True)
+        remove_files(path)
+    with suppress(OSError):  # a user's files are there
+        base.checkpoints.path.rmdir()
+        base.path.rmdir()
+
+
+@contextmanager
+def released_on_refusal(run_dir: RunDir, generation: int) -> Iterator[None]:
+    """Has a run that is refused before it has saved choose again, since the cure may be another base."""
+    try:
+        yield
+    except TrainingError as error:
+        if error.is_final or error.cause in (Cause.BAD_CONFIGURATION, Cause.FOLDER_MISMATCH):
+            with suppress(OSError):
+                if not run_dir.checkpoints.folders():
+                    run_dir.fence.ensure_newest(generation)
+                    release(run_dir)
+        raise
+
+
+def _intact_copy(run_dir: RunDir) -> CommittedCheckpoint | None:
+    return run_dir.checkpoints_of(run_dir.base.path).newest()
+
+
+def _link(source: Path, target: Path) -> bool:
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:  # another mount, another user's file, or a volume without links
+        return False
+    return True
+
+
+def _optimizer_state(checkpoint: CommittedCheckpoint) -> dict[str, list[Archive]]:
+    archives = defaultdict(list)
+    for chunk in CheckpointIndex(checkpoint).chunks():
+        if chunk.key.startswith("optimizer."):
+            archives[chunk.archive.file].append(chunk.archive)
+    return archives
+
+
+def _copy(source: Path, target: Path, holes: list[Archive]) -> None:
+    """Copies a file, as a sparse one with `holes`. The index still holds, and nothing reads them."""
+    with source.open("rb") as reader, target.open("xb") as writer:
+        size = os.fstat(reader.fileno()).st_size
+        for start, length in (*sorted((hole.offset, hole.length) for hole in holes), (size, 0)):
+            while block := reader.read(max(0, min(_BLOCK_BYTES, start - reader.tell()))):
+                writer.write(block)
+            writer.seek(reader.seek(start + length))
+        writer.truncate(size)
+    atomic.sync(target)
+
+
+def _read_marker(run_dir: RunDir) -> BaseCopyMarker | None:
+    try:
+        return read_record(BaseCopyMarker, run_dir.base.path / MARKER)
+    except (FileNotFoundError, RecordError):
+        return None
+
+
+def _write_marker(run_dir: RunDir, marker: BaseCopyMarker) -> None:
+    atomic.write_atomically(run_dir.base.path / MARKER, marker.model_dump_json(indent=1))
