@@ -29,7 +29,9 @@ def rounding():
 
 
 def expected(name):
-    return read_json(V1 / "expected" / f"{name}.json")
+    """What the run gave when it was made, apart from what a mended fault has changed."""
+    mended = V1.with_name("mended") / f"{name}.json"
+    return read_json(V1 / "expected" / f"{name}.json") | (read_json(mended) if mended.exists() else {})
 
 
 def expected_metrics(name, rounding):

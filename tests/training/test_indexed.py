@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from kubetron.report import Cause
+from tests.support.vocabulary import SEP, write_wordpiece
 from tests.training.harness import RankError, difference, in_worker, recipe_of, run
 from tests.training.test_text import END, described, open_here, samples
 
@@ -226,6 +227,20 @@ def test_a_decoder_reads_a_file_of_sentences_as_it_reads_the_same_documents_whol
             for source in ({"path": str(tmp_path / "sentences")}, whole)
         )
         assert found == expected
+
+
+def test_a_decoder_ends_the_documents_of_a_file_that_was_made_for_bert(tmp_path):
+    documents = [[range(at, at + 3), range(at + 3, at + 10)] for at in range(10, 180, 10)]
+    in_worker(build_with_megatron, tmp_path / "sentences", documents, "uint16")
+    whole = write(tmp_path / "whole", [[*first, *second, SEP] for first, second in documents])
+    tokenizer = write_wordpiece(tmp_path)
+    found, expected = (
+        samples(
+            tmp_path, indexed(train=[source], tokenizer=tokenizer) | {"model": {"vocabSize": 200}}, range(30)
+        )
+        for source in ({"path": str(tmp_path / "sentences")}, whole)
+    )
+    assert found == expected
 
 
 def test_the_validation_order_follows_the_validation_data_alone(tmp_path):

@@ -124,7 +124,22 @@ def test_a_source_does_not_retrieve_what_another_holds_out_of_their_shared_datab
     assert max(max(retrieved_in(sample), default=0) for sample in read if sample["tokens"][0] == 199) == 13
 
 
-def test_neighbors_that_give_away_the_answer_draw_a_warning(tmp_path):
+def test_a_copy_of_a_chunk_and_its_continuation_is_never_shown(tmp_path):
+    original, near = list(range(10, 20)), [*range(10, 17), 99, 18, 19]
+    documents = [original, original, near, [1] * 10]
+    rows = [[(chunk + 3) % 12, (chunk + 6) % 12] for chunk in range(12)]
+    read = samples(tmp_path, retro(4, train=[ours(tmp_path, documents, rows)]), 12)
+    shown = sorted(sample["neighbors"][0] for sample in read if sample["tokens"][0] == 10)
+    assert shown == [[[1] * 8, original[:8]], [near[:8], []], [near[:8], [1] * 8]]
+
+
+def test_nor_is_a_chunk_that_nemos_map_gives_itself(tmp_path):
+    selves = [[chunk, *row] for chunk, row in enumerate(NEIGHBORS)]
+    read = samples(tmp_path, retro(train=[nemos(tmp_path, selves, [*DOCUMENTS, [1]])]), 20)
+    assert starting_with(10, read)["neighbors"] == [[DOCUMENTS[8], DOCUMENTS[10]], [[84, 85], [104, 105]]]
+
+
+def test_many_copies_draw_a_warning(tmp_path):
     def warnings(source):
         return in_worker(described, recipe_of(retro(train=[source])), tmp_path, "warnings")
 

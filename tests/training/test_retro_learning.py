@@ -20,14 +20,16 @@ SHALLOW = retro(neighbors=1, encoderLayers=1, decoderCrossAttention=[0], rotaryD
 def corpus(folder, *, shuffled):
     """A fact is a chunk of random tokens that asks, and one that answers. Three documents state each.
 
-    Validation reads the third copies. A chunk's true neighbor is its like in one of the first two.
+    They open with different tokens, as an exact copy would be masked.
+    Validation reads the third. A chunk's true neighbor is its like in one of the first two.
     """
     random = np.random.default_rng(0)
     facts = random.integers(VOCABULARY, size=(FACTS, 2 * CHUNK)).tolist()
     first, second = np.arange(4 * FACTS).reshape(2, -1)
     neighbors = np.concatenate([second, first, first])
+    documents = [[(fact[0] + shift) % VOCABULARY, *fact[1:]] for shift in range(3) for fact in facts]
     source = write_index(
-        folder, facts * 3, random.permutation(neighbors) if shuffled else neighbors, CHUNK, VOCABULARY
+        folder, documents, random.permutation(neighbors) if shuffled else neighbors, CHUNK, VOCABULARY
     )
     return {"data": {"format": "retro", "sources": [source], "split": [2, 1, 0]}}
 

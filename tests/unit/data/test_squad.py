@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 
@@ -5,7 +6,7 @@ import pyarrow
 import pytest
 from pyarrow.parquet import write_table
 
-from kubetron_trainer.data.readers import read_records
+from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.sft.squad import squad_examples
 from kubetron_trainer.errors import TrainingError
 
@@ -41,7 +42,7 @@ FORMS = {
 
 
 def read(file):
-    return [example for record in read_records(file) for example in squad_examples(record)]
+    return [example for record in SourceReader(file).records() for example in squad_examples(record)]
 
 
 def assert_are_the_two(examples):
@@ -63,6 +64,13 @@ def test_every_form_gives_the_same_examples(name, tmp_path):
 def test_so_does_parquet(tmp_path):
     write_table(pyarrow.Table.from_pylist(FLAT), tmp_path / "train")
     assert_are_the_two(read(tmp_path / "train"))
+
+
+def test_so_does_csv_with_its_answers_as_json(tmp_path):
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        rows = ([each["context"], each["question"], json.dumps(each["answers"])] for each in FLAT)
+        csv.writer(file).writerows([["Context", "Question", "Answers"], *rows])
+    assert_are_the_two(read(tmp_path / "a.csv"))
 
 
 def third_line(**changes):

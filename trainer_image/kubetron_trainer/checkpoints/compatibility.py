@@ -53,6 +53,11 @@ def resume_warnings(recipe: Recipe, saved: TrainState, initial: TrainState) -> I
             f"training goes on at sample {saved.samples} of the new order, "
             "so some text may be repeated or passed over, and text that was trained on may be evaluated"
         )
+    if recipe.data.traits.has_neighbors and saved.step and not saved.history:  # which 0.1.0 did not keep
+        yield (
+            f"after step {saved.step}, a neighbor that is an exact copy of its chunk and the continuation is "
+            "masked, which release 0.1.0 showed; the loss may rise"
+        )
     if saved.validation_set and initial.validation_set and saved.validation_set != initial.validation_set:
         yield (
             f"evaluation reads other samples after step {saved.step}, so its losses do not compare with "

@@ -74,12 +74,6 @@ def open_source(entry: SourceEntry) -> SourceReader:
         raise bad_data(f"{entry.field}: {error}") from None
 
 
-def stamped_files(entry: SourceEntry) -> tuple[list[Path], list[tuple[str, int, int]]]:
-    """A source's files, and the name, size and time of each."""
-    reader = open_source(entry)
-    return reader.files, reader.stamps
-
-
 def left_out_of(counts: dict[str | None, SourceCounts]) -> Iterator[str]:
     """Warnings of what the reader left out, by each source's path. A blend may have thousands of sources."""
     lines = [found for path, each in counts.items() if (found := [*each.left_out(path)])]

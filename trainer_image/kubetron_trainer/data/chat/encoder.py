@@ -19,7 +19,7 @@ from kubetron_trainer.data.chat.forms import read_conversation
 from kubetron_trainer.data.chat.guard import END_THINK, THINK
 from kubetron_trainer.data.chat.template import TODAY, ChatTemplates, Dialect
 from kubetron_trainer.data.chat.turns import TurnRenderer
-from kubetron_trainer.data.readers import UNDECODED, DataRecord
+from kubetron_trainer.data.readers import DataRecord, has_surrogate
 from kubetron_trainer.data.sft.example import LeftOut, SftExample, TokenizedExample, locate
 from kubetron_trainer.data.tokenizer import TextTokenizer
 
@@ -57,7 +57,7 @@ class ChatEncoder:
             return
         conversation = self._escaped(conversation)
         for example in self._renderer_for(conversation).examples(conversation):
-            if not example.text.isascii() and UNDECODED.search(example.text):
+            if has_surrogate(example.text):
                 raise record.error("it holds half of a surrogate pair")
             yield example
 

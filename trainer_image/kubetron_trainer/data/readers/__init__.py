@@ -4,14 +4,13 @@
 `source` joins the three. Everything streams, so memory grows with the longest record and not with a file.
 """
 
-from kubetron_trainer.data.readers.records import UNDECODED, DataRecord, Passage
-from kubetron_trainer.data.readers.source import SourceCounts, SourceReader, read_records
+from kubetron_trainer.data.readers.records import DataRecord, Passage, has_surrogate
+from kubetron_trainer.data.readers.source import SourceCounts, SourceReader
 
 __all__ = [
-    "UNDECODED",
     "DataRecord",
     "Passage",
     "SourceCounts",
     "SourceReader",
-    "read_records",
+    "has_surrogate",
 ]

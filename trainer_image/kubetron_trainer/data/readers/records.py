@@ -1,7 +1,6 @@
 """What the reader gives: passages of text for pretraining, and records for SFT."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from kubetron_trainer.errors import TrainingError
 
 PASSAGE_CHARACTERS = 1 << 19
 LONGEST_TEXT = 1 << 22  # that is tokenized whole: a tokenizer takes some hundred bytes for each character
-UNDECODED = re.compile("[\ud800-\udfff]")  # JSON can spell half of a surrogate pair, which is no text
 TYPE_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
@@ -59,7 +57,7 @@ def lacks(key: str, keys: Iterable[str]) -> str:
 
 
 def has_surrogate(text: str) -> bool:
-    """What `UNDECODED` finds, several times as fast."""
+    """Whether it holds half of a surrogate pair, which JSON can spell and which is no text."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -151,10 +151,6 @@ class SourceReader:
         raise record.error(f"{field!r} is {excerpt(text)}, not a string", fix)
 
 
-def read_records(file: Path) -> Iterator[DataRecord]:
-    return SourceReader(file).records()
-
-
 def _records_in(content: io.BufferedReader, file: Path) -> Iterator[DataRecord]:
     if _is_table(content, file):
         for place, fields in formats.table_records(content, file, None):

@@ -127,11 +127,14 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
 
     def _examples_of(self, source: SourceReader | ExampleFile) -> ExampleFile:
         if isinstance(source, SourceReader):
-            workers = min(MOST_WORKERS, usable_cores())
-            return self._cached(
-                source.identity,
-                lambda draft: self._writer.write([source], draft, workers, lambda count: None),
-            )
+
+            def write(draft: Path) -> None:
+                self._writer.write([source], draft, min(MOST_WORKERS, usable_cores()), lambda count: None)
+                source.counts.save(draft)
+
+            file = self._cached(source.identity, write)
+            source.recall_counts(file.folder)
+            return file
         if source.lengths().max() <= self._length:
             return source
         return self._cached(

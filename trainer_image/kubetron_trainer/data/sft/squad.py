@@ -1,7 +1,9 @@
 """The format `squad`: SQuAD 1.1 and 2.0, nested as their authors published them or flat as on the hub."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import batched
 from pathlib import Path
@@ -86,6 +88,7 @@ def _example(context: str, record: DataRecord) -> SftExample:
 
 def _first_answer(record: DataRecord) -> tuple[str, object]:
     """A question's first answer, and where the record says that it starts."""
+    record = _with_cells_parsed(record)
     is_impossible = record.fields.get("is_impossible")
     if is_impossible is True:
         return NO_ANSWER, None
@@ -100,6 +103,17 @@ def _first_answer(record: DataRecord) -> tuple[str, object]:
     if first is None or not first.get("text", str).strip():
         raise record.error("its answer is empty", "give one, or set is_impossible to true")
     return first.get("text", str), first.fields.get("answer_start")
+
+
+def _with_cells_parsed(record: DataRecord) -> DataRecord:
+    """In CSV, the answers are JSON in a string, and `is_impossible` is a word."""
+    fields = dict(record.fields)
+    if isinstance(answers := fields.get("answers"), str) and answers.startswith(("{", "[")):
+        with suppress(ValueError):
+            fields["answers"] = json.loads(answers)
+    if isinstance(word := fields.get("is_impossible"), str):
+        fields["is_impossible"] = word.lower() == "true"
+    return DataRecord(record.place, fields)
 
 
 def _download(split: SplitName, cache: Path) -> SourceEntry:

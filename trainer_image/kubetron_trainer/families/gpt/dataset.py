@@ -18,8 +18,9 @@ from kubetron_trainer.compat.datasets import GptEpoch
 from kubetron_trainer.data.builder import FamilyDatasets, TokenDatasetFactory
 from kubetron_trainer.data.cache import cached
 from kubetron_trainer.data.errors import bad_data
-from kubetron_trainer.data.indexed import TokenRange
+from kubetron_trainer.data.indexed import TokenFile, TokenRange
 from kubetron_trainer.data.shuffle import document_seed, epoch_and_sample, epochs_to_index
+from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
 from kubetron_trainer.data.types import EpochDataset, Sample, dataset_options
 
 LONGEST_MOCK_STRIDE = 3
@@ -32,6 +33,13 @@ class JoinedSentences(TokenRange):
     Megatron shuffles sequences, which would scatter a document's sentences.
     """
 
+    closing: tuple[int, ...]
+    """The one token to add after each document, where the file has none."""
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start + len(self.closing) * len(self.sequences)
+
     @cached_property
     def sequences(self) -> range:
         firsts = self.file.dataset.document_indices
@@ -42,7 +50,7 @@ class JoinedSentences(TokenRange):
         dataset = self.file.dataset
         inner = dataset.document_indices[self.sequences.start + 1 : self.sequences.stop]
         starts = dataset.index.sequence_pointers[inner] // int(dataset.index.dtype_size)
-        lengths = np.diff(starts, prepend=self.start, append=self.end)
+        lengths = np.diff(starts, prepend=self.start, append=self.end) + len(self.closing)
         if not 0 <= lengths.min() <= lengths.max() <= np.iinfo(np.int32).max:
             raise bad_data(f"{self.file.prefix}.idx is damaged, or has a document of 2^31 tokens; replace it")
         return np.asarray(lengths, np.int32)
@@ -52,9 +60,11 @@ class JoinedSentences(TokenRange):
         first, stop = dataset.document_indices[number : number + 2].tolist()
         origin = self.file.start_of(first)
         start = max(origin, self.start) + offset
-        if length is None:
-            length = min(self.file.start_of(stop), self.end) - start
-        return self.file.read(first, start - origin, int(length))  # sentences lie end to end in the file
+        left = min(self.file.start_of(stop), self.end) - start
+        wanted = left + len(self.closing) if length is None else int(length)
+        # Sentences lie end to end in the file, so one read spans them.
+        text = self.file.read(first, start - origin, min(left, wanted))
+        return np.concatenate([text, np.array(self.closing, np.int64)])[:wanted]
 
 
 @dataclass(frozen=True)
@@ -69,8 +79,13 @@ class GptDataset:
     """With eod_mask_loss, the end of a document: what follows it is left out of the loss."""
 
     @property
+    def _tokens(self) -> int:
+        documents = self.documents
+        return documents.size if isinstance(documents, JoinedSentences) else documents.end - documents.start
+
+    @property
     def samples_per_epoch(self) -> int:
-        return max(0, self.documents.end - self.documents.start - 1) // self.sequence_length  # and a label
+        return max(0, self._tokens - 1) // self.sequence_length  # and a label
 
     def build_indices(self, samples: int) -> None:
         for epoch in epochs_to_index(samples, self.samples_per_epoch):
@@ -104,8 +119,7 @@ class GptDataset:
             return shuffled
 
         def find_starts() -> Any:
-            tokens = documents.end - documents.start
-            return build_sample_idx(documents.lengths(), order, self.sequence_length, 1, tokens)
+            return build_sample_idx(documents.lengths(), order, self.sequence_length, 1, self._tokens)
 
         order = cached(self.cache, ("documents", documents, seed), shuffle)
         return order, cached(self.cache, ("starts", documents, seed, self.sequence_length), find_starts)
@@ -126,12 +140,24 @@ class GptDatasetFactory(TokenDatasetFactory):
         masks_eod = dataset_options(self.recipe)["eod_mask_loss"]
         eod = self.tokenizer.end_of_document if self.tokenizer and masks_eod else None
         if tokens.file.has_sentences:
-            tokens = JoinedSentences(tokens.file, tokens.start, tokens.end)
+            tokens = JoinedSentences(tokens.file, tokens.start, tokens.end, self._closing_for(tokens.file))
         return GptDataset(tokens, self.index_cache, seed, self.recipe.training.sequence_length, eod)
 
     def regroups(self, dataset: EpochDataset) -> bool:
         assert isinstance(dataset, GptDataset)
         return dataset.documents.file.has_sentences
+
+    def _closing_for(self, file: TokenFile) -> tuple[int, ...]:
+        """What a file that was prepared for BERT lacks, or nothing would tell its documents apart."""
+        if self.recipe.data.tokenizer.type != "wordpiece":
+            return ()
+        end = self._wordpiece.end_of_document
+        last = file.read(file.first_from(file.tokens) - 1)[-1]
+        return () if end is None or end == last else (end,)
+
+    @cached_property
+    def _wordpiece(self) -> TextTokenizer:
+        return self.tokenizer or tokenizer_for(self.recipe)
 
 
 @dataclass(frozen=True)

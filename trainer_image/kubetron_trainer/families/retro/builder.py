@@ -76,7 +76,9 @@ class RetroSplitBuilder(SplitBuilder[RetroDataset]):
             (each.corpus.digests, each.documents, each.retrievable, each.chunks_per_sample, each.seed)
             for each in datasets
         ]
-        return mix, self.weights(split, datasets), PATTERN_VERSION
+        inputs = mix, self.weights(split, datasets), PATTERN_VERSION
+        # Losses are compared with each other, and those of release 0.1.0 were lowered by copies.
+        return inputs if split == "train" else (*inputs, "copies masked")
 
     def vocabulary(self) -> str:
         return self._vocabulary
@@ -198,6 +200,6 @@ def _neighbor_warnings(split: SplitName, pairs: list[tuple[SourceEntry, RetroDat
     if share > USUAL_COPIED_SHARE:
         yield (
             f"about {share:.0%} of the {split} chunks of {path} retrieve a copy of themselves and of what "
-            f"follows, so the {split} loss will be too low; remove duplicate documents, and keep a chunk's "
-            "own document out of NeMo's map"
+            "follows, which is masked, so they have fewer neighbors; remove duplicate documents, and keep a "
+            "chunk's own document out of NeMo's map"
         )

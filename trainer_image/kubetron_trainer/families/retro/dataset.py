@@ -26,7 +26,6 @@ from kubetron_trainer.families.gpt.dataset import LONGEST_MOCK_STRIDE, MockGptDa
 from kubetron_trainer.families.retro.index import ChunkedText, RetroCorpus, chunks_in
 
 SAMPLED_CHUNKS = 256
-SHORTEST_COPY = 64  # in tokens, unless the document ends first: a shorter stretch recurs by chance
 
 MOCK_MISSING_SHARE, MOCK_SHORT_SHARE = 0.1, 0.1  # of the neighbors
 
@@ -61,17 +60,16 @@ class RetroDataset:
             self._document_order(epoch)
 
     def share_of_missing_neighbors(self) -> float:
-        found = sum(len(neighbors) for _, neighbors in self._sampled_chunks())
+        found = sum(len(self._allowed(*each)[: self.retro.neighbors]) for each in self._sampled_chunks())
         return 1 - found / (SAMPLED_CHUNKS * self.retro.neighbors)
 
     def share_of_copies(self) -> float:
-        """How often the nearest neighbor is the chunk with the very tokens that are to be predicted."""
-        text, database, shown = self.corpus.text, self.corpus.database, self.retro.neighbor_length
-        length = max(shown, SHORTEST_COPY)
+        """How often a chunk that has a continuation has a copy among its stored neighbors."""
+        text, database = self.corpus.text, self.corpus.database
         copies = [
-            any(np.array_equal(own, database.starting_at(nearest, length)) for nearest in neighbors[:1])
-            for chunk, neighbors in self._sampled_chunks()
-            if len(own := text.starting_at(chunk, length)) >= shown
+            any(np.array_equal(self._shown(database, each), own) for each in self._allowed(chunk, excluded))
+            for chunk, excluded in self._sampled_chunks()
+            if len(own := self._shown(text, chunk)) > self.retro.chunk_size
         ]
         return sum(copies) / max(1, len(copies))
 
@@ -86,8 +84,11 @@ class RetroDataset:
         for at, (document, start) in enumerate(chunks):
             self._fill(rows[at], text, text.read(document, start, size + 1))
             chunk = text.first_chunk(document) + start // text.stride
-            for row, neighbor in zip(neighbors[at], self._neighbors(chunk, excluded), strict=False):
-                self._fill(row, database, database.starting_at(neighbor, 2 * size))
+            own = self._shown(text, chunk)
+            stored = (self._shown(database, each) for each in self._allowed(chunk, excluded))
+            others = (ids for ids in stored if not np.array_equal(ids, own))  # a copy would show the answer
+            for row, ids in zip(neighbors[at], others, strict=False):
+                self._fill(row, database, ids)
         tokens, labels = rows[:, :-1].ravel(), rows[:, 1:].ravel()
         sample = {
             "tokens": tokens.clip(min=0),
@@ -106,19 +107,24 @@ class RetroDataset:
             at = bisect_right(starts, chunk) - 1
             yield int(order[at]), (chunk - int(starts[at])) * self.retro.chunk_size
 
-    def _sampled_chunks(self) -> Iterator[tuple[int, list[int]]]:
-        """Some chunks from all over the documents, each with its neighbors."""
+    def _sampled_chunks(self) -> Iterator[tuple[int, list[range]]]:
+        """Some chunks from all over the documents, each with the chunks of its own document."""
         text, documents = self.corpus.text, self.documents
         ends = text.first_chunk(documents.start), text.first_chunk(documents.stop) - 1
         for chunk in np.linspace(*ends, SAMPLED_CHUNKS).astype(int).tolist():
-            yield chunk, self._neighbors(chunk, self._own_chunks({text.document_of(chunk)}))
+            yield chunk, self._own_chunks({text.document_of(chunk)})
 
     def _own_chunks(self, documents: set[int]) -> list[range]:
         return [self.corpus.database.chunks_of(each) for each in documents if self.corpus.retrieves_itself]
 
-    def _neighbors(self, chunk: int, excluded: list[range]) -> list[int]:
+    def _allowed(self, chunk: int, excluded: list[range]) -> list[int]:
         stored = (each for each in self.corpus.neighbors_of(chunk) if each < self.retrievable)
-        return [each for each in stored if not any(each in own for own in excluded)][: self.retro.neighbors]
+        return [each for each in stored if not any(each in own for own in excluded)]
+
+    def _shown(self, source: ChunkedText, chunk: int) -> NDArray[Any]:
+        """A chunk and its continuation, as a neighbor shows them, without the padding that follows."""
+        ids = source.starting_at(chunk, self.retro.neighbor_length)
+        return ids if source.padding is None else ids[: len(np.trim_zeros(ids != source.padding, "b"))]
 
     def _fill(self, row: NDArray[Any], source: ChunkedText, ids: NDArray[Any]) -> None:
         real = np.flatnonzero(ids != source.padding) if source.padding is not None else slice(len(ids))
