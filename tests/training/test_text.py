@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections import Counter
+from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from kubetron.report import Cause
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, difference, in_worker, recipe_of, run, run_recipe
+from tests.unit.data.test_readers import COMPRESSIONS, LINES, TABLES, TEXT_FORMATS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tiny-llama.yaml"
 END = 256
@@ -196,3 +198,18 @@ def test_a_file_in_a_folder_that_is_trained_on_is_not_evaluated_on(name, content
 def test_only_text_has_a_vocabulary(tmp_path):
     assert in_worker(described, recipe_of(text({"sample": "pydoc"})), tmp_path, "vocabulary")
     assert not in_worker(described, recipe_of(), tmp_path, "vocabulary")
+
+
+def test_a_data_set_in_every_format_gives_the_samples_of_its_plain_training_text(tmp_path):
+    files = {name: content.encode("utf-16") for name, content in TEXT_FORMATS.items()} | TABLES
+    for (name, content), (suffix, compress) in zip(files.items(), cycle(COMPRESSIONS.items())):
+        write(tmp_path / "set" / f"train-{name}{suffix}", "").write_bytes(compress(content))
+    write(tmp_path / "set" / "README.md", "A card")
+    write(tmp_path / "set" / "test-0.jsonl", LINES)
+    (plain := tmp_path / "plain.jsonl").write_bytes(LINES.encode() * len(files))
+    held, clean = (recipe_of(text(source)) for source in (tmp_path / "set", plain))
+    assert in_worker(described, held, tmp_path, "order") == in_worker(described, clean, tmp_path, "order")
+    assert len({path.read_bytes() for path in tmp_path.glob("data/*/tokens.bin")}) == 1
+    of_files, of_records = in_worker(described, held, tmp_path, "warnings")  # from the cache
+    assert "README.md (a card or licence), test-0.jsonl (validation or test data)" in of_files
+    assert f"passed over {2 * len(files)} of {9 * len(files)} records" in of_records
