@@ -5,11 +5,12 @@ where an answer begins, and no token holds both the end of a prompt and the star
 """
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from hashlib import sha256
-from itertools import batched, islice, pairwise
+from itertools import batched, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ import numpy as np
 from kubetron_trainer.data.chat.conversation import Conversation, Message, ToolCall
 from kubetron_trainer.data.chat.forms import read_conversation
 from kubetron_trainer.data.chat.guard import END_THINK, THINK
-from kubetron_trainer.data.chat.template import TODAY, ChatTemplates, Dialect
+from kubetron_trainer.data.chat.template import TODAY, ChatTemplates, Dialect, any_of
 from kubetron_trainer.data.chat.turns import TurnRenderer
 from kubetron_trainer.data.readers import DataRecord, has_surrogate
 from kubetron_trainer.data.sft.example import LeftOut, SftExample, TokenizedExample, locate
@@ -100,18 +101,32 @@ class ChatEncoder:
         return list(map(self._escape, value)) if isinstance(value, list) else value
 
     def _in_pieces(self, examples: tuple[SftExample, ...]) -> Iterator[TokenizedExample]:
-        lead, pieces = self._templates.end_of_sequence, []
-        for text, answers, *_ in examples:
-            cuts = [at for answer in answers for at in answer]
-            pieces += [text[: cuts[0]], *(lead + text[start:end] for start, end in pairwise(cuts))]
-        encoded = iter(self._tokenizer.rendered_ids(pieces))
-        for example in examples:
-            ids = next(encoded)
+        pieces = list(map(self._pieces, examples))
+        texts = list(dict.fromkeys(piece for prompt, rest in pieces for piece in (*prompt, *rest)))
+        encoded = dict(zip(texts, self._tokenizer.rendered_ids(texts), strict=True))
+        for prompt, rest in pieces:
+            ids: list[int] = []
+            for piece in prompt:
+                ids += encoded[piece]
             cuts = [len(ids)]
-            for piece in islice(encoded, 2 * len(example.answers) - 1):
-                ids += piece[1:]
+            for piece in rest:
+                ids += encoded[piece][1:]
                 cuts.append(len(ids))
             yield TokenizedExample(np.array(ids, np.int32), list(zip(cuts[::2], cuts[1::2], strict=True)))
+
+    def _pieces(self, example: SftExample) -> tuple[list[str], list[str]]:
+        """The first prompt, and then each answer and each text between two, after a token to be dropped.
+
+        The prompt is cut into its turns, since examples share their system message, tools and history.
+        """
+        text, cuts = example.text, [at for answer in example.answers for at in answer]
+        turns = [0, *(match.start() for match in self._stop.finditer(text, 0, cuts[0])), cuts[0]]
+        lead = self._templates.end_of_sequence
+        return [text[a:b] for a, b in pairwise(turns)], [lead + text[a:b] for a, b in pairwise(cuts)]
+
+    @cached_property
+    def _stop(self) -> re.Pattern[str]:
+        return any_of(self._templates.stop_tokens())
 
     def _whole(self, examples: tuple[SftExample, ...]) -> Iterator[TokenizedExample]:
         encoded = self._tokenizer.encode_rendered([example.text for example in examples])
@@ -122,11 +137,14 @@ class ChatEncoder:
         """Whether a piece after a special token has the tokens that it has within a text.
 
         That token keeps SentencePiece from putting a space first. Its older form puts one there all the same,
-        and some tokens take the white space that follows them.
+        and some tokens take the white space beside them.
         """
         assert self._tokenizer.backend
         added = self._tokenizer.backend.get_added_tokens_decoder()
-        if self._tokenizer.end_of_sequence not in added or any(each.rstrip for each in added.values()):
+        strips = any(
+            each.rstrip or (each.lstrip and self._stop.match(each.content)) for each in added.values()
+        )
+        if strips or self._tokenizer.end_of_sequence not in added:
             return False
         whole, before, after = self._tokenizer.rendered_ids(
             ["a\nb", "a\n", f"{self._templates.end_of_sequence}b"]
