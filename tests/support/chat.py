@@ -117,6 +117,7 @@ def features_of(record):
         has = {
             "system": each["role"] == "system",
             "calls": calls,
+            "unlearned calls": calls and not is_learned,
             "two calls": len(calls) > 1,
             "text with a call": calls and each["content"],
             "text and reasoning with a call": calls and each["content"] and "reasoning_content" in each,
@@ -125,7 +126,7 @@ def features_of(record):
             "reasoning while off": reasons and is_off,
         }
         found |= {name for name, is_there in has.items() if is_there}
-    return found | ({"system and calls"} if found >= {"system", "calls"} else set())
+    return found | ({"system and unlearned calls"} if found >= {"system", "unlearned calls"} else set())
 
 
 _TEXTS = ("Yes", "4", "tide", "assistant", "Où ? 🌊", 'A "quote" \\ here', "Two\n\nlines", "{{ x }}", "user")
@@ -315,7 +316,7 @@ SERVERS = {
           {{% else %}} {{{{ m.content }}}}{{{{ eos_token }}}}{{% endif %}}
         {{% endfor %}}"""),
         lambda m, _: (calls_of(m, _CALL + "{id}") or f" {m['content']}") + "<eos>",
-        {"reasoning", "text with a call", "system and calls"},
+        {"reasoning", "text with a call", "system and unlearned calls"},
     ),
     # It reads `thinking`, and drops it once a later turn is final. Each kind of turn has its own last token.
     "gpt-oss": Server(

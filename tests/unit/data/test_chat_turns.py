@@ -47,8 +47,8 @@ def test_random_conversations_are_learned_as_they_are_served_or_refused(name):
             assert found.startswith("a.jsonl, line 7: ")
         else:
             assert found == server.turns(record)
-            # Mistral's template keeps the system message if the calls' turns are not learned.
-            assert not chat.features_of(record) & server.lacks - {"system and calls"}
+            # Mistral's template may have shown the system message in another turn.
+            assert not chat.features_of(record) & server.lacks - {"system and unlearned calls"}
             learned += 1
     assert learned >= 20
 

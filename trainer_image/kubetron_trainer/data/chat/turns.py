@@ -11,6 +11,7 @@ once for all conversations of that shape.
 import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from kubetron_trainer.data.chat.conversation import MARKER, Conversation, Message, marker
@@ -132,7 +133,7 @@ class TurnRenderer:
         """The turn of the last message. It refuses a conversation of which the turn lacks a part."""
         last, number = conversation.messages[-1], len(conversation.messages)
         prompt = self._dialect.render(conversation.through(number - 2), as_prompt=True)
-        if lost := self._guard.lost_from_prompt(conversation, prompt):
+        if lost := self._guard.lost_from_prompt(_owed_to_prompt(conversation), prompt):
             raise refusal(conversation, lost)
         answer, is_restored = None if restores else self._continuation(conversation, prompt), False
         if (
@@ -201,6 +202,19 @@ class TurnRenderer:
             is_spaced = header.endswith(" ") and not prompt[-1:].isspace()
             answer = turn[len(header) - is_spaced :] if shared == header else turn[len(shared.rstrip("<")) :]
         return answer[empty.end() :] if (empty := _NO_THOUGHT.match(answer)) else answer
+
+
+def _owed_to_prompt(conversation: Conversation) -> Conversation:
+    """Without the system message after a tool's result, if an earlier turn is learned with it.
+
+    Mistral's template writes it only while a question is the last message, and is served so.
+    """
+    messages = conversation.messages
+    if messages[0].role in ("system", "developer") and messages[-2].role in ("tool", "ipython"):
+        asked = (one.role == "user" and following.is_learned for one, following in pairwise(messages))
+        if any(asked):
+            return conversation.with_message(0, content="")
+    return conversation
 
 
 def _ends_prompt(shared: str, prompt: str) -> bool:
