@@ -23,7 +23,7 @@ def workspace(tmp_path):
 @pytest.fixture(scope="session")
 def rounding():
     """The gap that is allowed to each run's losses: none, wherever that can be asked."""
-    if in_worker(replay.probe_arithmetic) == expected("arithmetic"):
+    if in_worker(replay.probe_arithmetic) == read_json(V1 / "expected" / "arithmetic.json"):
         return dict.fromkeys(RUNS, 0)
     return ROUNDING
 
