@@ -23,7 +23,8 @@ def write_chat_templates(recipe: Recipe, trained: dict[str, str] | None, target:
             path.write_text(source, encoding="utf-8")
     tokenizer = load_tokenizer(recipe.data.tokenizer)
     assert tokenizer.backend
-    return list(map(tokenizer.backend.token_to_id, ChatTemplates.of(tokenizer, trained).stop_tokens()))
+    ids = map(tokenizer.backend.token_to_id, ChatTemplates.of(tokenizer, trained).stop_tokens())
+    return [each for each in ids if each is not None]
 
 
 def _remove_templates(folder: Path) -> None:

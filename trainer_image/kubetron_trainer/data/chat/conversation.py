@@ -71,7 +71,7 @@ class Conversation(NamedTuple):
                 not each.content,
                 not each.reasoning,
                 not each.call_id,
-                each.calls and tuple((not call.arguments, not call.id) for call in each.calls),
+                tuple((not call.arguments, not call.id) for call in each.calls) if each.calls else (),
                 repr([item for item in each.others.items() if reads(item[0])]) if each.others else "",
             )
             for each in self.messages

@@ -25,6 +25,7 @@ from kubetron_trainer.data.sft.example import LeftOut, SftExample, TokenizedExam
 from kubetron_trainer.data.tokenizer import TextTokenizer
 
 EXAMPLES_AT_ONCE = 256
+PIECES_AT_ONCE = 128  # the library is slower on more, whose results outgrow the CPU's cache
 RENDERERS_KEPT = 64
 
 
@@ -103,7 +104,9 @@ class ChatEncoder:
     def _in_pieces(self, examples: tuple[SftExample, ...]) -> Iterator[TokenizedExample]:
         pieces = list(map(self._pieces, examples))
         texts = list(dict.fromkeys(piece for prompt, rest in pieces for piece in (*prompt, *rest)))
-        encoded = dict(zip(texts, self._tokenizer.rendered_ids(texts), strict=True))
+        encoded: dict[str, list[int]] = {}
+        for some in map(list, batched(texts, PIECES_AT_ONCE)):
+            encoded.update(zip(some, self._tokenizer.rendered_ids(some), strict=True))
         for prompt, rest in pieces:
             ids: list[int] = []
             for piece in prompt:

@@ -60,7 +60,7 @@ class ChatTemplates:
             sources or tokenizer.chat_templates,
             tokenizer.special_tokens,
             {token.content: token.special or token.content in named for token in added},
-            tokenizer.backend.id_to_token(tokenizer.end_of_sequence),
+            tokenizer.backend.id_to_token(tokenizer.end_of_sequence) or "",
         )
 
     @classmethod
@@ -116,10 +116,11 @@ class CallForm(NamedTuple):
     """None if a call needs no id, and 0 if any will do."""
 
 
+_NO_CONTENT: tuple[Json, ...] = ({"content": ""}, {"content": None}, {})
 _CALL_FORMS = [
     CallForm(as_text, no_content, is_flat, id_length)
     for is_flat, id_length, no_content, as_text in product(
-        (False, True), (None, 0, 9), ({"content": ""}, {"content": None}, {}), (False, True)
+        (False, True), (None, 0, 9), _NO_CONTENT, (False, True)
     )
 ]
 
@@ -283,7 +284,7 @@ def shared_start(one: str, other: str) -> str:
 
 def any_of(texts: list[str]) -> re.Pattern[str]:
     """A pattern for any of the texts, which prefers the longest. With none, it never matches."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or r"\A(?!)")
 
 
 def _texts_sought_by(source: str) -> list[str]:

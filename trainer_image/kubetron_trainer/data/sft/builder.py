@@ -66,7 +66,7 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
     def build(self) -> Splits:
         stops = {stop for file in self.files.values() for stop in file.summary.stops}
         backend = self._tokenizer.backend
-        spelled = {stop: backend.id_to_token(stop) if backend else "the end token" for stop in sorted(stops)}
+        spelled = {stop: (backend and backend.id_to_token(stop)) or f"token {stop}" for stop in sorted(stops)}
         return replace(super().build(), stop_tokens=spelled, end_of_sequence=self._tokenizer.end_of_sequence)
 
     def files_of(self, entry: SourceEntry) -> list[Path]:
