@@ -58,7 +58,12 @@ def test_a_new_recipe_goes_on_in_an_old_folder_unless_it_is_of_another_model(nam
     def files(run):
         return {path: path.read_bytes() for path in run.folder.glob("checkpoints/*/*")}
 
-    create().advance()
+    first = create().advance()
+    # At once and unchanged, while its pod still saves.
+    namespace.kubectl("delete", "ktr", "first")
+    first.start().wait_for_condition("Running")
+    assert first.status["message"].startswith("goes on from step")
+
     stranger = create(model={"layers": 4})
     saved, reached = files(stranger), stranger.step
     refusal = stranger.wait_for_condition("Failed", reason="FolderMismatch")

@@ -33,6 +33,7 @@ def test_a_finished_folder_never_passes_for_another_recipes_result(namespace, ba
     before = files()
     run = apply_anew(spec | NEW_RATE | {"resources": {"device": "cpu", "nodes": 2}})
     assert CHANGE in outcome(run, "Failed")
+    run.wait(lambda: not run.pods)  # a leader's key is in the folder while it lives
     assert (run.status["restarts"]["last"]["cause"], files()) == ("FolderMismatch", before)
 
     run.edit(training={"steps": 6}, resources={"nodes": 1})

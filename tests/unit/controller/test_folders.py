@@ -93,11 +93,11 @@ def test_which_folders_are_the_same(operator, first, second, words, is_seen):
 
 
 def test_one_made_again_takes_the_folder_over_even_if_the_deletion_was_missed(operator):
-    operator.edit("one", **at("team/x"))
+    before = operator.edit("one", **at("team/x")).status
     del operator.recipes["one"]
-    operator.api.config_maps.clear()
     assert operator.ask("one", **at("team/x")) is None
-    assert operator.edit("one", **at("team/x")).action is Action.START
+    again = operator.edit("one", **at("team/x"))
+    assert (again.action, again.status.launch.hash != before.launch.hash) == (Action.START, True)
 
 
 def test_a_recipe_that_is_invalid_keeps_nobody_out_and_cannot_push_in_once_mended(operator):

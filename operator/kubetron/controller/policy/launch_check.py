@@ -14,7 +14,7 @@ from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
 from kubetron.recipe.continuation import changes_since, continuation_problems, decay_of, recorded_spec
 from kubetron.recipe.defaults import NO_HISTORY, History
-from kubetron.recipe.launch import Launch, Owner, spec_digest
+from kubetron.recipe.launch import Launch, Owner, digest, spec_digest
 from kubetron.recipe.problems import Problem, RecipeError
 from kubetron.recipe.resolve import Basis, find_basis
 from kubetron.recipe.schema.runtime import BackendName
@@ -62,7 +62,21 @@ def resolve_launch(
         return frozen
     if trained and (problems := list(_edits_without_effect(status, trained.recipe, wanted.recipe))):
         raise RefusedError(Reason.INVALID_RECIPE, str(RecipeError(problems)))
-    return wanted
+    lost = status.launch.hash if status.launch and frozen is None else ""
+    return wanted.model_copy(update={"hash": _own_hash(wanted, lost)})
+
+
+def _own_hash(launch: Launch, lost: str) -> str:
+    """A hash for the launch, and so a ConfigMap's name, that no earlier recipe of its name has had.
+
+    A kubelet does not read an immutable ConfigMap again while a pod that mounts that name is stopping. A
+    recipe that is deleted and applied again unchanged would run as the deleted one, and never be heard.
+
+    `lost` is the hash of a launch whose ConfigMap has gone. If this is the same, its pods are left alone.
+    """
+    plain = digest(launch.recipe.to_json())  # as release 0.1.0 had it
+    ours = digest([launch.owner.uid, plain])
+    return lost if lost.startswith((plain, ours)) else ours + launch.hash.removeprefix(plain)
 
 
 def _edits_without_effect(status: Status, trained: Recipe, wanted: Recipe) -> Iterator[Problem]:
