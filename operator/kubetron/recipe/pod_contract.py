@@ -12,6 +12,10 @@ HF_HOME_FOLDER = "cache/huggingface"
 
 CACHE_FOLDER = ".cache"  # in a namespace's folder. No recipe can have that name
 
+# In a checkpoint's folder.
+CHECKPOINT_MARKER = "kubetron.json"
+DIVERGED_NOTE = "diverged"  # a run does not resume from one that has it
+
 NODE_RANK_VARIABLE = "KUBETRON_NODE_RANK"
 NODE_NAME_VARIABLE = "KUBETRON_NODE_NAME"
 POD_UID_VARIABLE = "KUBETRON_POD_UID"

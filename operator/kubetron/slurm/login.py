@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.pod_contract import CHECKPOINTS_FOLDER, RECIPE_FILE
+from kubetron.recipe.pod_contract import CHECKPOINT_MARKER, CHECKPOINTS_FOLDER, DIVERGED_NOTE, RECIPE_FILE
 from kubetron.slurm.job import SlurmJob, job_name, sbatch_options
 from kubetron.slurm.quoting import for_bash, words_for_bash
 from kubetron.slurm.script import folder_functions
 
-CHECKPOINT_MARKERS = f"{CHECKPOINTS_FOLDER}/step-*-gen-*/kubetron.json"
-DIVERGED_NOTE = "diverged"  # beside the marker of a checkpoint that a run does not resume from
+CHECKPOINT_MARKERS = f"{CHECKPOINTS_FOLDER}/step-*-gen-*/{CHECKPOINT_MARKER}"
 NO_SBATCH = "there is no sbatch; name a login node of Slurm with --host"
 FILE_FOLLOWS = "--- a file of the run's folder follows ---"  # a login shell may greet first
 

@@ -17,6 +17,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from kubetron.recipe.pod_contract import CHECKPOINT_MARKER, DIVERGED_NOTE
 from kubetron.report import FORMAT_VERSION, Cause, SavedCheckpoint, VersionedRecord, now
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic, pins
@@ -37,9 +38,9 @@ from kubetron_trainer.storage.records import (
 )
 from kubetron_trainer.storage.train_state import TrainState
 
-MARKER = "kubetron.json"
+MARKER = CHECKPOINT_MARKER
 FAILED_LOAD = "failed-load-"  # and the generation
-DIVERGED, HEALTHY = "diverged", "healthy"  # what the loss has said of a checkpoint since it was saved
+DIVERGED, HEALTHY = DIVERGED_NOTE, "healthy"  # what the loss has said of a checkpoint since it was saved
 TRIES = 2  # one failure may be the volume's
 FREE_FINDINGS = 3  # of damage in one checkpoint; more suggest a node that misreads it
 _OWN_CHECKSUM, _FILE_CHECKSUMS = b',\n "markerChecksum": ', b'"fileChecksums":'

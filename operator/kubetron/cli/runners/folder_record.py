@@ -14,9 +14,9 @@ from kubetron.cli.options import UsageError
 from kubetron.recipe.continuation import continuation_problems, decay_of, recorded_spec
 from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, spec_of
-from kubetron.recipe.pod_contract import RECIPE_FILE
+from kubetron.recipe.pod_contract import DIVERGED_NOTE, RECIPE_FILE
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.slurm.login import CHECKPOINT_MARKERS, DIVERGED_NOTE
+from kubetron.slurm.login import CHECKPOINT_MARKERS
 
 UNREADABLE = (LookupError, TypeError, ValueError)
 

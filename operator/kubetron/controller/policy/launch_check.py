@@ -14,7 +14,7 @@ from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
 from kubetron.recipe.continuation import changes_since, continuation_problems, decay_of, recorded_spec
 from kubetron.recipe.defaults import NO_HISTORY, History
-from kubetron.recipe.launch import Launch, Owner, digest, spec_digest
+from kubetron.recipe.launch import Launch, Owner, digest, launch_hash, spec_digest
 from kubetron.recipe.problems import Problem, RecipeError
 from kubetron.recipe.resolve import Basis, find_basis
 from kubetron.recipe.schema.runtime import BackendName
@@ -74,7 +74,7 @@ def _own_hash(launch: Launch, lost: str) -> str:
 
     `lost` is the hash of a launch whose ConfigMap has gone. If this is the same, its pods are left alone.
     """
-    plain = digest(launch.recipe.to_json())  # as release 0.1.0 had it
+    plain = launch_hash(launch.recipe, sets_decay=False)  # as release 0.1.0 had it
     ours = digest([launch.owner.uid, plain])
     return lost if lost.startswith((plain, ours)) else ours + launch.hash.removeprefix(plain)
 
