@@ -1,7 +1,7 @@
 """The time of a save and of a load with checksums, beside Megatron's own, which checks nothing.
 
-One rank saves and loads the same tensors both ways, in turns. A save ends once its files are synced. A load
-reads from the page cache, where a checksum weighs most. `--folder` chooses the volume.
+One rank saves and loads the same tensors both ways, in turns. A save ends once it is committed. A load reads
+from the page cache, where a checksum weighs most. `--folder` chooses the volume.
 """
 
 import argparse
@@ -20,7 +20,7 @@ SIZES = {"small tensors": (256, 64 * 1024), "large tensors": (8, 32 * MIB)}  # h
 
 
 def read_files(folder: Path) -> None:
-    for file in folder.iterdir():
+    for file in folder.glob("*"):
         with file.open("rb", buffering=0) as stream:
             while stream.read(MIB):
                 pass
@@ -35,13 +35,14 @@ def measure(folder: Path, count: int, size: int, rounds: int) -> dict[str, list[
 
     from kubetron_trainer.checkpoints import load, save, verify
     from kubetron_trainer.compat.checkpointing import use_local_results_queue
+    from kubetron_trainer.storage import atomic
     from kubetron_trainer.storage.run_dir import RunDir
     from kubetron_trainer.storage.train_state import TrainState
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     tensors = [torch.rand(size // 4096, 1024) for _ in range(count)]
     store, seconds = RunDir(folder).checkpoints, defaultdict(list)
-    ours, theirs = store.path_for(1, 1), folder / "megatron"
+    ours, theirs = store.path_for(1, 1), store.path_for(0, 1)
 
     def shards() -> list:
         return [ShardedTensor.from_rank_offsets(f"t{key}", tensor) for key, tensor in enumerate(tensors)]
@@ -52,7 +53,7 @@ def measure(folder: Path, count: int, size: int, rounds: int) -> dict[str, list[
 
     def save_unchecked() -> None:
         use_local_results_queue()
-        theirs.mkdir()
+        theirs.mkdir(parents=True)
         request = dist_checkpointing.save(
             {"shards": shards()},
             str(theirs),
@@ -64,6 +65,8 @@ def measure(folder: Path, count: int, size: int, rounds: int) -> dict[str, list[
         request.async_fn(rank, save._copy_to_host(request), results)
         for finalize in request.finalize_fns:
             finalize()
+        atomic.sync(theirs / "metadata.json")
+        store.commit(1, TrainState(), {file.name: file.stat().st_size for file in theirs.iterdir()})
 
     pairs = {
         "save": (save_checked, save_unchecked),
@@ -75,6 +78,7 @@ def measure(folder: Path, count: int, size: int, rounds: int) -> dict[str, list[
     }
     for turn in range(rounds + 1):
         for name, pair in pairs.items():
+            read_files(ours)
             for side in (turn % 2, 1 - turn % 2):
                 began = time.perf_counter()
                 pair[side]()
@@ -88,7 +92,7 @@ def measure(folder: Path, count: int, size: int, rounds: int) -> dict[str, list[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--folder", type=Path)
     arguments = parser.parse_args()
     for kind, (count, size) in SIZES.items():

@@ -10,12 +10,15 @@ import sys
 import zlib
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 from kubetron.recipe import yaml_io
 from kubetron.recipe.schema.spec import API_VERSION
 from kubetron.report import Cause, SavedCheckpoint
 from kubetron_trainer.checkpoints.verify import verify
+from kubetron_trainer.data.cache import cached
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import retention
 from kubetron_trainer.storage.checkpoint_store import MARKER
 from kubetron_trainer.storage.damage import DamagedCheckpointError
@@ -114,7 +117,7 @@ def test_if_all_are_damaged_none_is_deleted_and_a_repair_is_enough(folder):
 def test_init_from_passes_over_damage_unless_it_names_the_step(folder, tmp_path):
     file, _ = damage(folder, 4)
     before, start = contents(folder), {"initFrom": {"checkpoint": str(folder)}}
-    finds_damage(file, tmp_path / "next", ONE_STEP, start)
+    finds_damage(file.relative_to(folder), tmp_path / "next", ONE_STEP, start)  # in its own copy
     with pytest.raises(RankError, match=f"initFrom.checkpoint is damaged: {file}") as failure:
         run(tmp_path / "next", ONE_STEP, start, {"initFrom": {"step": 4}})
     assert failure.value.cause == Cause.BAD_CONFIGURATION
@@ -129,8 +132,6 @@ def test_init_from_passes_over_damage_unless_it_names_the_step(folder, tmp_path)
 
 
 def export_as_damage_spreads(folder, output):
-    from kubetron_trainer.errors import TrainingError
-
     def attempt(name, **options):
         try:
             return export_command(folder, output / name, **options)
@@ -156,6 +157,18 @@ def test_an_export_checks_just_what_it_reads_and_gives_way_loudly(folder, tmp_pa
     assert "is damaged" in none
     assert sorted(path.name for path in tmp_path.iterdir()) == ["earlier", "moment", "run", "weight"]
     assert not (folder / "damage").exists()
+
+
+def test_a_runs_own_export_passes_over_a_damaged_best_checkpoint(tmp_path):
+    best = {"checkpoint": {"everySteps": 1, "keepLast": "all", "monitor": "trainLoss"}}
+    losses = run(tmp_path, best, {"optimizer": {"lr": 1e-9}}).column("loss")
+    first, second, *_ = sorted(range(1, 5), key=lambda step: losses[step - 1])
+    assert first != 4
+    file, _ = damage(tmp_path, first)
+    exported = {"optimizer": {"lr": 1e-9}, "export": {"format": "huggingface", "from": "best"}}
+    finds_damage(file, tmp_path, best, exported)
+    assert any(f"passed over: {file}" in said for said in run(tmp_path, best, exported).channels[0].warnings)
+    assert json.loads((tmp_path / "export" / MARKER).read_text())["step"] == second
 
 
 def read_all(path):
@@ -260,4 +273,14 @@ def test_no_pickle_in_a_checkpoint_is_run(folder, tmp_path):
     with pytest.raises(RankError, match="never loaded"):
         run(tmp_path / "next", ONE_STEP, {"initFrom": {"checkpoint": str(tmp_path / ".metadata")}})
     assert run(tmp_path / "common_state", {"training": {"steps": 5}}).results == [True]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_pickle_in_place_of_a_cached_index_is_refused(tmp_path):
+    cached(tmp_path, "order", lambda: np.arange(3))
+    (index,) = tmp_path.iterdir()
+    (tmp_path / "other").mkdir()
+    np.save(tmp_path / "other" / index.name, np.array([MakesFolder(tmp_path / "ran")]), allow_pickle=True)
+    with pytest.raises(TrainingError, match="cannot read the index"):
+        cached(tmp_path / "other", "order", lambda: np.arange(3))
     assert not (tmp_path / "ran").exists()

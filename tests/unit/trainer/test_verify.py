@@ -15,6 +15,7 @@ import pytest
 
 import kubetron_trainer
 from kubetron.report import Cause
+from kubetron_trainer.checkpoints import base_copy
 from kubetron_trainer.checkpoints import verify as command
 from kubetron_trainer.checkpoints.index import CheckpointIndex
 from kubetron_trainer.checkpoints.verify import NoCheckpointError, find_checkpoints, verify
@@ -25,6 +26,7 @@ from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
 from tests.stored.replay import unpack
 from tests.support.damage import flip, place_of_values
+from tests.training.harness import recipe_of
 
 FILES = [".metadata", "__0_0.distcp", "__1_0.distcp", MARKER, "metadata.json"]
 
@@ -117,6 +119,16 @@ def test_it_takes_a_run_its_checkpoints_or_one_of_them_and_nothing_else(checkpoi
     for name, words in {"export": "neither a run nor a checkpoint", "absent": "not a folder"}.items():
         with pytest.raises(NoCheckpointError, match=words):
             find_checkpoints(tmp_path / name)
+
+
+def test_an_adapters_sparse_copy_of_its_base_is_checked_for_its_weights(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(base_copy, "_link", lambda *_: False)
+    recipe = recipe_of({"initFrom": {"checkpoint": str(tmp_path)}, "peft": {"method": "lora"}})
+    copy = base_copy.keep(RunDir(tmp_path / "adapter"), recipe, read_checkpoint(checkpoint)).path
+    assert (find_checkpoints(tmp_path / "adapter"), verify(copy).status) == ([copy], "whole")
+    file, offset = place_of_values(copy, "decoder")
+    flip(file, offset)
+    assert damaged(copy) == [file.name]
 
 
 def cause_of_reading(checkpoint, generation):

@@ -82,6 +82,13 @@ def keep_proven(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) ->
         _write_marker(run_dir, marker.model_copy(update={"names": [*marker.names, name]}))
 
 
+def holds_only_weights(checkpoint: Path) -> bool:
+    """Whether it is an adapter's copy of its base, which may have holes for the optimizer's state."""
+    run_dir = RunDir(checkpoint.parent.parent.parent)
+    marker = _read_marker(run_dir) if checkpoint.parent == run_dir.base.checkpoints.path else None
+    return marker is not None and marker.is_for_adapter
+
+
 def release(run_dir: RunDir) -> None:
     """Removes the copy, or what a kill has left of one."""
     base = run_dir.base
@@ -126,7 +133,7 @@ def _link(source: Path, target: Path) -> bool:
 def _optimizer_state(checkpoint: CommittedCheckpoint) -> dict[str, list[Archive]]:
     archives = defaultdict(list)
     for chunk in CheckpointIndex(checkpoint).chunks():
-        if chunk.key.startswith("optimizer."):
+        if chunk.is_optimizer_state:
             archives[chunk.archive.file].append(chunk.archive)
     return archives
 

@@ -66,6 +66,10 @@ class StoredChunk(NamedTuple):
     shape: Shape
     archive: Archive
 
+    @property
+    def is_optimizer_state(self) -> bool:
+        return self.key.startswith("optimizer.")
+
 
 @dataclass(frozen=True)
 class StoredTensor:

@@ -191,7 +191,7 @@ class ShardWriter:
             for number, (path, name, (objects, tensors)) in enumerate(buckets):
                 with Path(path).open("wb") as stream:
                     file = _ShardFile(name, stream)
-                    written[number] = [file.add(item, content) for item, content in (*objects, *tensors)]
+                    written[number] = file.add_all([*objects, *tensors])
                     stream.flush()
                     os.fsync(stream.fileno())
                 self._files[name] = file.size, file.checksum
@@ -201,7 +201,7 @@ class ShardWriter:
             self._failure = error
 
 
-class _ShardFile:
+class _ShardFile(io.RawIOBase):
     """A `.distcp` file that is being written: a row of `torch.save` archives, each with its checksum."""
 
     def __init__(self, name: str, stream: BinaryIO) -> None:
@@ -209,27 +209,33 @@ class _ShardFile:
         self.size = self.checksum = self._archive_checksum = 0
         self._failure: OSError | None = None
 
-    def add(self, item: WriteItem, content: torch.Tensor | io.BytesIO) -> WriteResult:
+    def add_all(self, contents: list[tuple[WriteItem, torch.Tensor | io.BytesIO]]) -> list[WriteResult]:
+        with io.BufferedWriter(self) as writer:  # it joins the many small parts of an archive
+            return [self._add(item, content, writer) for item, content in contents]
+
+    def _add(self, item: WriteItem, content: torch.Tensor | io.BytesIO, writer: BinaryIO) -> WriteResult:
         offset, self._archive_checksum = self.size, 0
         if isinstance(content, io.BytesIO):
-            self.write(content.getbuffer())
+            writer.write(content.getbuffer())
         else:
-            torch.save(content, self)  # type: ignore[arg-type]
+            torch.save(content, writer)
+        writer.flush()
         if self._failure:
             raise self._failure
         self.checksum = joined_checksum(self.checksum, self._archive_checksum, self.size - offset)
         return write_result(item, self._name, offset, self.size - offset, self._archive_checksum)
 
-    def write(self, content: Buffer) -> None:
-        """For `torch.save`, which would replace the system's error with one of its own."""
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Buffer) -> int:
+        """Holds back the system's error, which `torch.save` would replace with one of its own."""
         self._archive_checksum = checksum_of(content, self._archive_checksum)
         try:
             self.size += self._stream.write(content)
         except OSError as error:
             self._failure = self._failure or error
-
-    def flush(self) -> None:
-        """For `torch.save`. The file is flushed once, at its end."""
+        return memoryview(content).nbytes
 
 
 def _copy_to_host(request: Any) -> list[Any]:

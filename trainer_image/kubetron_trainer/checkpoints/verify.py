@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from kubetron.report import Record, now
+from kubetron_trainer.checkpoints import base_copy
 from kubetron_trainer.checkpoints.index import BACKEND_FILE, INDEX_FILE, CheckpointIndex
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.checkpoint_store import (
@@ -36,6 +37,7 @@ _WITHOUT_CHECKSUMS = (
     "the archives' headers and padding, the index and the marker are checked only for their form"
 )
 _WITHOUT_MARKER = "without the marker, only the tensors that the index leads to are checked"
+_ONLY_WEIGHTS = "it is an adapter's copy of its base, of which only the weights are needed and checked"
 _WITHOUT_INDEX = "without the index, its tensors cannot be checked"
 
 
@@ -70,13 +72,13 @@ class Verification(Record):
 
 
 def find_checkpoints(folder: Path) -> list[Path]:
-    """The saves in a run's folder or in its `checkpoints/`, the newest first, or the one that `folder` is."""
+    """A run's saves, the newest first, and its copy of `initFrom`'s; or the checkpoint that `folder` is."""
     if not folder.is_dir():
         raise NoCheckpointError(f"{folder} is not a folder; give a run's folder, or one of its checkpoints")
     if any((folder / name).exists() for name in (INDEX_FILE, BACKEND_FILE)) or any(folder.glob("*.distcp")):
         return [folder]
     run_dir = RunDir(folder.parent if RunDir(folder.parent).checkpoints.path == folder else folder)
-    if saves := [path for _, _, path in run_dir.checkpoints.folders()]:
+    if saves := [path for run in (run_dir, run_dir.base) for _, _, path in run.checkpoints.folders()]:
         return saves
     if run_dir.marker.exists():
         raise NoCheckpointError(f"{run_dir} has no checkpoint yet")
@@ -100,6 +102,7 @@ class _Verifier:
 
     def __init__(self, path: Path, pool: Executor) -> None:
         self._path, self._pool = path, pool
+        self._holds_only_weights = base_copy.holds_only_weights(path)
         self._damaged: dict[Path, str] = {}
         self._unreadable: dict[Path, str] = {}
         self._not_covered: str | None = None
@@ -109,7 +112,10 @@ class _Verifier:
         for name, size in marker.files.items():
             with self._checking(name):
                 ensure_size(self._path / name, size)
-        self._compare_checksums(marker)
+        if self._holds_only_weights:
+            self._not_covered = self._not_covered or _ONLY_WEIGHTS
+        else:
+            self._compare_checksums(marker)
         self._read_through_index(marker)
         return Verification(
             path=str(self._path),
@@ -152,21 +158,24 @@ class _Verifier:
                     raise DamagedCheckpointError(self._path / name, WRONG_CHECKSUM)
 
     def _read_through_index(self, marker: CheckpointMarker) -> None:
-        """Reads the index as a load would, and without checksums of whole files, all that it leads to."""
+        """Reads the index as a load would, and unless whole files were compared, all that it leads to."""
         index, checkpoint = None, CommittedCheckpoint(self._path, marker)
         if self._is_sound(INDEX_FILE) and self._path / MARKER not in self._unreadable:
             with self._checking(INDEX_FILE):
                 index = CheckpointIndex(checkpoint)
-        if marker.file_checksums:
+        if marker.file_checksums and not self._holds_only_weights:
             return
         if index is None:
             self._not_covered = _WITHOUT_INDEX
             return
+        chunks = (
+            chunk for chunk in index.chunks() if not (self._holds_only_weights and chunk.is_optimizer_state)
+        )
         self._check_all(
             [
                 (BACKEND_FILE, index.check_backend),
                 *((archive.file, partial(index.check_archive, archive)) for archive in index.others),
-                *((chunk.archive.file, partial(index.check_chunk, chunk)) for chunk in index.chunks()),
+                *((chunk.archive.file, partial(index.check_chunk, chunk)) for chunk in chunks),
             ]
         )
 
