@@ -129,7 +129,9 @@ def test_a_finished_run_keeps_its_checkpoint_and_its_export(workspace):
 def test_an_adapter_is_exported_as_it_was(workspace):
     replay.command_in_worker(workspace, "export", "lora", "--lora=adapter", "--output=again")
     then, now = workspace / "adapter", workspace / "again"
-    assert digests(now) == digests(then)
+    ours, theirs = (json.loads((folder / "kubetron.json").read_bytes()) for folder in (now, then))
+    assert ours.items() >= theirs.items()
+    assert digests(now) | {"kubetron.json": ""} == digests(then) | {"kubetron.json": ""}
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ class Trainer:
                 self._save(wait=False)  # for `onDivergence: ignore` to go on from
             self._fail(
                 f"the loss diverged at step {trend.suspect_step}, from about {trend.mean:.3g}, and was "
-                f"{trend.last:.3g} at step {state.step}; {ADVICE}, or set recovery.onDivergence to ignore",
+                f"{trend.last:.3g} at step {state.step}; {ADVICE} (recovery.onDivergence ignore trains on)",
                 Cause.DIVERGED,
             )
         if trend and is_last and not trend.suspicion:  # no later step will vouch for this one
