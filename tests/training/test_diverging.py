@@ -10,6 +10,7 @@ from kubetron.report import Cause
 from kubetron_trainer.storage.run_dir import RunDir
 from tests.training.harness import RankError, in_worker, read_metrics, recipe_of, run
 from tests.training.served import export_command, keep_recipe
+from tests.training.tuning import LORA
 
 RUN = {
     "model": {"layers": 1},
@@ -126,3 +127,16 @@ def test_a_continuation_whose_own_updates_are_all_skipped_fails(folder, tmp_path
     overflowing = {"training": {"precision": "fp16", "steps": 7}}
     assert "every update was skipped" in fails(tmp_path / "child", origin, overflowing, EXPORTED)[1]
     assert kept(tmp_path / "child") == {}
+
+
+def test_an_untrained_adapter_is_not_exported_nor_taken_for_finished_at_its_last_step(folder, tmp_path):
+    scale = {"initial": 2**40}
+    changes = [
+        LORA,
+        RUN,
+        {"initFrom": {"checkpoint": str(folder)}, "training": {"precision": "fp16", "lossScale": scale}},
+    ]
+    run(child := tmp_path / "child", *changes, stop={0: 2})
+    with pytest.raises(RankError, match="every update up to step 2 was skipped"):
+        in_worker(export_command, child, tmp_path / "out")
+    assert "every update was skipped" in fails(child, *changes, {"training": {"steps": 2}})[1]

@@ -114,9 +114,8 @@ class Trainer:
         result = self._engine.train(step, self._loader.starting_at(before.samples))
         flags = StepFlags(self._channel.stop_requested, self._saver.is_overdue, self._saver.is_writing)
         metrics, flags = reduce_step(self._comm, self._recipe, step, result, flags)
-        if (
-            not self._recipe.recovery.ignores_divergence
-        ):  # first: even a step that fails may vouch for the last
+        # First, since even a step that fails may vouch for the one before.
+        if not self._recipe.recovery.ignores_divergence:
             self._update_state(loss_trend=self._detector.after_step(before.loss_trend, step, metrics.loss))
         self._nonfinite.check_step(metrics, scale_could_fall=result.scale_could_fall)
         if _is_due(step, self._recipe.training.gc_every_steps):
