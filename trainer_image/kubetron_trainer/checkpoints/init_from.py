@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
@@ -18,11 +19,11 @@ from kubetron.recipe.base import differences
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.data import Data
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO
-from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import base_copy, load
+from kubetron_trainer.checkpoints.stages import trained_model
 from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_weights, model_shards, optimizer_shards
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.errors import TrainingError
@@ -31,7 +32,6 @@ from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, abridged
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.checkpoint_store import MARKER, CommittedCheckpoint
 from kubetron_trainer.storage.damage import passed_over
-from kubetron_trainer.storage.history import trained_spec
 from kubetron_trainer.storage.run_dir import RunDir
 
 _HF_FIELD = "initFrom.huggingface"
@@ -73,6 +73,7 @@ def choose_base(
                 channel.warn(f"initFrom: {passed_over(damage)}")
         _check_checkpoint(base, recipe)
         if not resumed:  # or else the folder must not change until the weights have proved to be the same
+            _check_new_stage(base, recipe, channel.warn)
             return _own_copy(ctx, base) or choose_base(ctx, channel, resumed)
     return base
 
@@ -106,7 +107,13 @@ def load_weights(
         with hub.wrap_errors(_HF_FIELD):
             weights.load_shards(shards, recipe.model, base.path)
     else:
-        _report_unloaded(_load_from_checkpoint(base, chunks, optimizer), base, recipe, warn)
+        new_rows = _rows_of_new_tokens(base, recipe, chunks, optimizer)
+        drawn = [rows.clone() for rows in new_rows]
+        keys = _load_from_checkpoint(base, chunks, optimizer)
+        with torch.no_grad():  # the load has filled them as padding, with zeros
+            for rows, values in zip(new_rows, drawn, strict=True):
+                rows.copy_(values)
+        _report_unloaded(keys, base, recipe, warn)
 
 
 def _own_copy(ctx: WorkerContext, base: CommittedCheckpoint) -> CommittedCheckpoint | None:
@@ -179,19 +186,15 @@ def _check_checkpoint(chosen: CommittedCheckpoint, recipe: Recipe) -> None:
 
 def _ensure_same_model(folder: Path, checkpoint: CommittedCheckpoint, recipe: Recipe) -> None:
     """Shapes alone would not tell: two models can differ in their heads or vocabulary, and not in those."""
-    try:
-        theirs = Model.model_validate(trained_spec(checkpoint)["model"]).fingerprint()
-    except TrainingError:
-        raise _refusal(
-            f"checkpoint: {folder}/recipe.yaml is unreadable; restore it, or set strict to false"
-        ) from None
+    if (theirs := trained_model(checkpoint)) is None:
+        raise _refusal(f"checkpoint: {folder}/recipe.yaml is unreadable; restore it, or set strict to false")
     free: tuple[str, ...] = _FREE_FIELDS
     if not recipe.model.mtp.layers and recipe.init_from.load == "weights":
         free += ("mtp.",)  # the MTP layers may be left behind
     changes = [
         *(
             change
-            for change in differences(theirs, recipe.model.fingerprint())
+            for change in differences(theirs.fingerprint(), recipe.model.fingerprint())
             if not change[0].startswith(free)
         ),
         *differences(checkpoint.state.architecture, recipe.megatron.architecture()),
@@ -203,6 +206,42 @@ def _ensure_same_model(folder: Path, checkpoint: CommittedCheckpoint, recipe: Re
         )
 
 
+def _check_new_stage(base: CommittedCheckpoint, recipe: Recipe, warn: Warn) -> None:
+    """Names what a new run changes of the positions and the vocabulary, and refuses what would do harm."""
+    if (theirs := trained_model(base)) is None:
+        warn(f"initFrom: the recipe of {base.path} is unreadable, so `model` is not compared")
+        return
+    with hub.wrap_errors("initFrom.checkpoint"):
+        pretrained.check_rope(str(recipe.init_from.checkpoint), theirs, recipe, warn)
+    if recipe.model.vocab_size <= theirs.vocab_size:
+        return
+    if recipe.peft.is_on:
+        raise _refusal(
+            f"checkpoint: it has {theirs.vocab_size} tokens, and LoRA would leave the rest untrained; "
+            "match model.vocabSize to it, or set peft.method to none"
+        )
+    if recipe.model.hidden_size == theirs.hidden_size:
+        warn(pretrained.describe_new_tokens(theirs.vocab_size, recipe.model))
+
+
+def _rows_of_new_tokens(
+    base: CommittedCheckpoint,
+    recipe: Recipe,
+    chunks: list[DistributedDataParallel],
+    optimizer: ChainedOptimizer,
+) -> list[torch.Tensor]:
+    """This rank's rows, in the weights and in Adam's fp32 copy, of the tokens that `base` does not have."""
+    theirs = None if recipe.init_from.strict or recipe.peft.is_on else trained_model(base)
+    if theirs is None or recipe.model.vocab_size <= theirs.vocab_size:
+        return []
+    held = base_weights(chunks)
+    return [
+        shard.data[max(0, theirs.vocab_size - shard.global_offset[0]) :]
+        for shard in (*model_shards(chunks, held), *optimizer_shards(optimizer, held))
+        if shard.allow_shape_mismatch  # Megatron's mark on what has a row for each token
+    ]
+
+
 @dataclass(frozen=True)
 class _LoadedKeys:
     """Which keys a load from another run's checkpoint found, on either side."""
@@ -212,9 +251,11 @@ class _LoadedKeys:
     unmatched: set[str]
     """The model's weights that are not stored, or with another shape."""
 
-    def of_all_stages(self) -> "_LoadedKeys":
-        """Merged over the pipeline. All ranks call it."""
+    def of_whole_model(self, recipe: Recipe) -> "_LoadedKeys":
+        """Merged over the ranks that hold other weights: the pipeline's, or FSDP's. All ranks call it."""
         group = parallel_state.get_pipeline_model_parallel_group()
+        if recipe.parallelism.fsdp:
+            group = parallel_state.get_data_parallel_group(with_context_parallel=True)
         stages = [(self.loaded, self.unmatched)] * group.size()
         if group.size() > 1:
             dist.all_gather_object(stages, (self.loaded, self.unmatched), group)
@@ -256,7 +297,7 @@ def _load_from_checkpoint(
 
 def _report_unloaded(keys: _LoadedKeys, base: CommittedCheckpoint, recipe: Recipe, warn: Warn) -> None:
     if not recipe.init_from.strict:
-        keys = keys.of_all_stages()
+        keys = keys.of_whole_model(recipe)
         if unused := keys.unused:
             names = keys.listed(unused)
             warn(f"initFrom: {len(unused)} weights in {base.path} have no place in this model: {names}")

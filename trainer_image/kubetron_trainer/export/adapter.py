@@ -8,6 +8,7 @@ import json
 from kubetron.huggingface.comparison import listed_mismatches
 from kubetron.huggingface.config import read_config
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.checkpoints import base_copy
 from kubetron_trainer.checkpoints.stages import earlier_stage, trained_model
 from kubetron_trainer.export.plan import ExportPlan, refusal
 from kubetron_trainer.export.weights import AdapterWeights, cast, save_safetensors, split
@@ -65,7 +66,9 @@ def ensure_base_is_unaltered(recipe: Recipe, run_dir: RunDir) -> None:
         return
     if recipe.init_from.huggingface and config.exists():
         found = config_differences(read_config(load_config(config)), recipe)
-    elif (base := earlier_stage(run_dir, recipe.init_from.checkpoint)) and (theirs := trained_model(base)):
-        found = listed_mismatches(theirs, recipe.model)
+    elif name := recipe.init_from.checkpoint:
+        base = base_copy.find(run_dir, recipe, recipe.init_from.step) or earlier_stage(run_dir, name)
+        if base and (theirs := trained_model(base)):
+            found = listed_mismatches(theirs, recipe.model)
     if found:
         raise refusal(f"an adapter cannot change its base's config, and {', '.join(found)}; export it merged")
