@@ -28,14 +28,13 @@ from kubetron_trainer.storage.damage import DamagedCheckpointError, passed_over
 
 
 def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> CommittedCheckpoint | None:
-    """The run's newest whole checkpoint, or None if it has never saved. It removes unfinished saves.
+    """The run's newest whole checkpoint, or None if it has never saved.
 
     Only one rank may call it: another could see the folder at another moment.
     """
     store = ctx.run_dir.checkpoints
     damages: list[DamagedCheckpointError] = []
     with atomic.writing(store.path):
-        store.remove_unfinished(ctx.generation)
         store.retry_if_all_given_up()
         newest = store.newest(ignore_divergence=ctx.recipe.recovery.ignores_divergence)
         for found in store.scan():

@@ -100,6 +100,7 @@ def _record(ctx: WorkerContext, state: TrainState) -> None:
     """Records the launch in its folder. Rank 0 calls it once every check has passed."""
     with atomic.writing(ctx.run_dir.path):
         ctx.ensure_newest()
+        ctx.run_dir.checkpoints.remove_unfinished(ctx.generation)  # first, since they may fill the volume
         ownership.record_launch(ctx.run_dir, ctx.launch, state)
 
 
