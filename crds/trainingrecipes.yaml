@@ -1278,6 +1278,11 @@ spec:
                     type: boolean
                     description: 'With `squad` or `chat`: whether a sequence holds as many examples as fit, and
                       not one. No example attends to another. Default: false.'
+                  documentMask:
+                    type: boolean
+                    description: 'With `text`, `indexed` or `mock`, for a decoder: whether attention stays within
+                      a document, and does not reach those before it in the sequence. It changes no sample. Default:
+                      false.'
                   chatTemplate:
                     minLength: 1
                     type: string

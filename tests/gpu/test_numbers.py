@@ -50,6 +50,17 @@ def test_a_gpu_gives_the_losses_and_gradient_norms_of_the_cpu_in_fp32(case, on_t
     assert largest_gap(run, reference) < tolerance
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [(FP32, 1e-4), (BF16, 5e-2)], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("model", ["llama", "deepseek"])
+def test_a_gpu_masks_documents_as_the_cpu_does(model, precision, tolerance, on_the_cpu, tmp_path):
+    origin = {"initFrom": {"checkpoint": str(on_the_cpu(model).folder), "step": 1, "load": "all"}}
+    masked = (MODELS[model], origin, {"data": {"documentMask": True}})
+    reference = Run(tmp_path / "cpu", *masked, FP32, {"resources": {"device": "cpu"}}).finish()
+    run = Run(tmp_path / "gpu", *masked, precision).finish()
+    print(f"gap {model} with a document mask: {largest_gap(run, reference):.1e}")
+    assert largest_gap(run, reference) < tolerance
+
+
 def test_fsdp_starts_from_the_same_weights(tmp_path):
     plain = Run(tmp_path / "plain", MODELS["deepseek"], FP32).finish()
     sharded = Run(tmp_path / "sharded", MODELS["deepseek"], FP32, FSDP).finish()

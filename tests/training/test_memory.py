@@ -14,6 +14,7 @@ BASE = {
 }
 BF16 = {"training": {"precision": "bf16"}}
 LORA = {"peft": {"method": "lora", "rank": 4}}
+MASK = {"data": {"documentMask": True}}
 DROPOUT = {"hiddenDropout": 0.1, "attentionDropout": 0.1}
 WIDE_RETRO = [RETRO, retro(chunkSize=16)]
 
@@ -63,6 +64,8 @@ CASES = {
     "retro with dropout": (1, 0, [*WIDE_RETRO, {"model": DROPOUT}]),
     "retro, sequence": (2, 0, [BF16, *WIDE_RETRO, split(tensor=2, sequence=True)]),
     "retro, block recompute": (1, 0, [*WIDE_RETRO, recompute("full", method="block", layers=1)]),
+    "document mask": (1, 0, [BF16, MASK]),
+    "document mask, latent": (1, 0, [DEEPSEEK, MASK]),
     "fsdp": (1, 0, [BF16, split(fsdp=True)]),
 }
 

@@ -4,6 +4,7 @@ from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import (
     data,
+    document_mask,
     export,
     init_from,
     model,
@@ -29,6 +30,7 @@ RULES = rules_in(
     init_from,
     export,
     data,
+    document_mask,
     peft,
     passthrough,
     storage,

@@ -18,15 +18,18 @@ from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.history import kept_decay
 from kubetron_trainer.storage.train_state import TrainState
 
+MASKED = "-documentMask"  # ends the name of a validation set, whose samples then have another loss
+
 
 def initial_state(recipe: Recipe, splits: Splits) -> TrainState:
     """The state at step 0 of a run with this recipe and data."""
     evaluated = recipe.evaluation.batches * recipe.training.global_batch_size
+    masked = MASKED if recipe.data.document_mask else ""
     return TrainState(
         data_order=splits.order,
         vocabulary=splits.vocabulary,
         chat_templates=splits.chat_templates,
-        validation_set=splits.validation_order and f"{splits.validation_order}-{evaluated}",
+        validation_set=splits.validation_order and f"{splits.validation_order}-{evaluated}{masked}",
         decay_steps=recipe.schedule.decay_steps,
         origin=recipe.init_from.to_json(),
         architecture=recipe.megatron.architecture(),
@@ -59,8 +62,10 @@ def resume_warnings(recipe: Recipe, saved: TrainState, initial: TrainState) -> I
             "masked, which release 0.1.0 showed; the loss may rise"
         )
     if saved.validation_set and initial.validation_set and saved.validation_set != initial.validation_set:
+        is_remasked = saved.validation_set.endswith(MASKED) != initial.validation_set.endswith(MASKED)
+        change = "has another data.documentMask" if is_remasked else "reads other samples"
         yield (
-            f"evaluation reads other samples after step {saved.step}, so its losses do not compare with "
+            f"evaluation {change} after step {saved.step}, so its losses do not compare with "
             "those before; checkpoint.keepBest keeps the best of each"
         )
     if kept_decay(saved) not in (None, 0, initial.decay_steps) and recipe.schedule.type != "constant":

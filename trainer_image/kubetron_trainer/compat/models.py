@@ -14,7 +14,9 @@ from torch import Tensor, nn
 class PatchedGptModel(GPTModel):  # type: ignore[misc]
     """Megatron's `GPTModel`, fixed for padding and for the expert bias. A subclass gives the MTP loss."""
 
-    def loss_with_mtp(self, states: Tensor, labels: Tensor, loss_mask: Tensor) -> Tensor:
+    def loss_with_mtp(
+        self, states: Tensor, labels: Tensor, loss_mask: Tensor, positions: Tensor | None
+    ) -> Tensor:
         """Returns each token's loss, from the decoder's and each MTP layer's states, joined by sequence."""
         raise NotImplementedError
 
@@ -43,7 +45,7 @@ class PatchedGptModel(GPTModel):  # type: ignore[misc]
         states = self.mtp(
             hidden_states=hidden_states, embedding=self.embedding, **{name: inputs[name] for name in needed}
         )
-        return self.loss_with_mtp(states, labels, loss_mask)
+        return self.loss_with_mtp(states, labels, loss_mask, inputs["position_ids"])
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         """Spares the expert bias and its token counts from the cast to 16 bits, which cannot count to 257."""

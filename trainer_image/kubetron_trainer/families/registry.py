@@ -11,6 +11,7 @@ from kubetron_trainer.data.builder import FamilyDatasets
 from kubetron_trainer.data.loader import Collator, FixedLengthCollator
 from kubetron_trainer.families.bert.dataset import BERT_DATASETS, BertCollator
 from kubetron_trainer.families.bert.model import BertModelChunk, bert_forward_step
+from kubetron_trainer.families.gpt.collator import GptCollator
 from kubetron_trainer.families.gpt.dataset import GPT_DATASETS
 from kubetron_trainer.families.gpt.model import GptModelChunk, gpt_forward_step
 from kubetron_trainer.families.retro.dataset import RETRO_DATASETS
@@ -29,7 +30,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    "gpt": Family(GptModelChunk, gpt_forward_step, GPT_DATASETS),
+    "gpt": Family(GptModelChunk, gpt_forward_step, GPT_DATASETS, GptCollator),
     "bert": Family(BertModelChunk, bert_forward_step, BERT_DATASETS, BertCollator),
     "retro": Family(RetroModelChunk, retro_forward_step, RETRO_DATASETS),
 }

@@ -21,6 +21,9 @@ class Kernels(Protocol):
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
         """Returns the spec of one of this rank's chunks of layers."""
 
+    def document_attention(self) -> type[nn.Module]:
+        """Returns the core attention that stays within a document."""
+
     def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
         """Returns the column-parallel and the row-parallel linear layer, with no norm fused in."""
 

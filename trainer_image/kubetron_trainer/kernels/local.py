@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.layers import HookedSelfAttention, fix_latent_attention
 from kubetron_trainer.kernels.attention import CausalAttention
+from kubetron_trainer.kernels.documents import DocumentAttention
 
 
 class TorchKernels:
@@ -34,6 +35,9 @@ class TorchKernels:
         return TransformerBlockSubmodules(
             [_with_torch_modules(layer, config) for layer in block.layer_specs], norm
         )
+
+    def document_attention(self) -> type[nn.Module]:
+        return DocumentAttention
 
     def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
         return ColumnParallelLinear, RowParallelLinear

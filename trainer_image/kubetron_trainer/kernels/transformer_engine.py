@@ -17,6 +17,7 @@ from kubetron.recipe.schema.training import Training
 from kubetron.report import Cause
 from kubetron_trainer.compat.layers import fix_latent_attention
 from kubetron_trainer.errors import TrainingError
+from kubetron_trainer.kernels.documents import within_documents
 
 
 class TransformerEngineKernels:
@@ -50,6 +51,9 @@ class TransformerEngineKernels:
         block = get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=chunk)
         block.layer_specs = [fix_latent_attention(layer) for layer in block.layer_specs]
         return block
+
+    def document_attention(self) -> type[nn.Module]:
+        return within_documents(transformer_engine.TEDotProductAttention)
 
     def linears(self) -> tuple[type[nn.Module], type[nn.Module]]:
         return transformer_engine.TEColumnParallelLinear, transformer_engine.TERowParallelLinear

@@ -64,11 +64,13 @@ def mtp_loss(
     states: Tensor,
     labels: Tensor,
     mask: Tensor,
+    positions: Tensor | None,
     loss_of: Callable[[Tensor, Tensor], Tensor],
 ) -> Tensor:
     """Returns the main loss of each token, whose backward pass also runs that of the MTP layers.
 
-    `states` are the decoder's and then each MTP layer's, joined along the sequence.
+    `states` are the decoder's and then each MTP layer's, joined along the sequence. With `positions`, which
+    are the tokens' within their documents, a layer that has read on into the next document adds no loss.
     """
     depth = config.mtp_num_layers
     # As one batch, so that the output layer and its collectives run once.
@@ -76,6 +78,9 @@ def mtp_loss(
     losses = loss_of(torch.cat(states.chunk(1 + depth), dim=1), all_labels)
     main, mtp_losses = losses[: len(labels)], losses[len(labels) :]
     mask = _shifted_left(mask, depth)
+    if positions is not None:
+        ahead = torch.arange(1, depth + 1, device=mask.device).repeat_interleave(len(labels))
+        mask = mask * (_shifted_left(positions, depth) >= ahead[:, None])
     total = (mtp_losses * mask).sum()
     MTPLossLoggingHelper.save_metrics_to_tracker(total, total.new_zeros(()), mask.sum(), 0, 1)
     attached: Tensor = MTPLossAutoScaler.apply(main, total * config.mtp_loss_scaling_factor / depth)

@@ -15,6 +15,7 @@ from kubetron.planning.search.layout import describe
 from kubetron.planning.storage import GIB
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
+from kubetron.recipe.schema.data import DOCUMENTS_IN_A_SEQUENCE
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Recompute
 
@@ -129,6 +130,9 @@ def _speed_facts(recipe: Recipe, plan: Plan) -> dict[str, str]:
         return {"Speed": "not predicted for the CPU"}
     gpu = f"the assumed {plan.gpu.model}" if plan.gpu.model_assumed else f"the {plan.gpu.model}"
     length = ", at full length" if recipe.data.is_sft and not recipe.data.packing else ""
+    if recipe.data.document_mask:
+        mean = recipe.training.sequence_length / DOCUMENTS_IN_A_SEQUENCE
+        length = f", if documents average {mean:,.0f} tokens"
     facts = {
         "Speed": f"{plan.step_seconds:,.3g} s a step on {gpu}{length}: "
         f"{plan.tokens_per_second:,.0f} tokens/s, {plan.tokens_per_second_per_device:,.0f} a GPU, "

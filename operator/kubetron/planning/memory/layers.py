@@ -48,7 +48,9 @@ def _latent_attention(shapes: Shapes) -> ActivationMemory:
 def _core(shapes: Shapes, queries: float, keys: float, values: float, outputs: float) -> ActivationMemory:
     """Core attention, with the projection after it. The arguments are elements."""
     model, width, projection = shapes.model, shapes.width, shapes.linears.attention[-1]
-    inputs = (queries + keys + values) * width
+    inputs, projected = (queries + keys + values) * width, outputs
+    if shapes.recipe.data.document_mask and outputs < queries:  # latent values are padded to the keys' width
+        values = outputs = queries
     has_no_kernel = not shapes.on_gpu and (model.attention_dropout > 0 or queries != outputs)
     if has_no_kernel:
         core = ActivationMemory(_unfused_attention(shapes, queries, outputs))
@@ -59,19 +61,28 @@ def _core(shapes: Shapes, queries: float, keys: float, values: float, outputs: f
         gradients = (2 * queries + 2 * outputs) * width + queries * FP32
         core = ActivationMemory(kept + statistics, scratch=gradients + _in_transit(shapes, keys + values))
     if shapes.recomputes("core_attn"):
-        return core.recomputed(inputs) + ActivationMemory(shapes.linear(outputs, projection))
-    is_kept = not (has_no_kernel or _copies(shapes))
-    return core + ActivationMemory(shapes.linear(outputs, projection, is_kept=is_kept))
+        return core.recomputed(inputs) + ActivationMemory(shapes.linear(projected, projection))
+    is_kept = not (has_no_kernel or _copies(shapes) or projected < outputs)
+    return core + ActivationMemory(shapes.linear(projected, projection, is_kept=is_kept))
 
 
 def _keys_and_values(shapes: Shapes, shared: float, for_each_head: float) -> float:
     ranks = shapes.sizes.context
+    # At most, each of a rank's two parts sees all that comes before it.
+    seen = ranks + 0.5 if ranks > 1 else 1
+    if shapes.recipe.data.document_mask and (shared == for_each_head or _has_one_call(shapes)):
+        return seen * shared * shapes.width
     if shapes.has_te or (ranks == 1 and shapes.width < FP32 and not shapes.model.traits.has_padding_mask):
         return shared * shapes.width
     if shared == for_each_head:
         return ranks * shared * shapes.width
     # The torch kernels then copy them for each head, and with CP for each of a rank's two parts.
-    return for_each_head * shapes.width * (ranks + 0.5 if ranks > 1 else 1)
+    return for_each_head * shapes.width * seen
+
+
+def _has_one_call(shapes: Shapes) -> bool:
+    """Whether one kernel takes all the documents of a micro-batch, and shares keys between heads."""
+    return shapes.has_te or (shapes.on_gpu and shapes.width < FP32 and not shapes.model.attention_dropout)
 
 
 def _in_transit(shapes: Shapes, keys_and_values: float) -> float:
@@ -82,6 +93,8 @@ def _in_transit(shapes: Shapes, keys_and_values: float) -> float:
 
 def _copies(shapes: Shapes) -> bool:
     """Whether the kernel's output is rearranged on its way to the projection."""
+    if shapes.recipe.data.document_mask:
+        return shapes.recipe.training.micro_batch_size > 1 or not _has_one_call(shapes)
     if shapes.has_te:
         return shapes.recipe.megatron.transformer.get("cp_comm_type") == "a2a"
     is_batch_first = shapes.on_gpu and shapes.width == FP32 and shapes.recipe.training.micro_batch_size > 1

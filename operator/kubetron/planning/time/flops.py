@@ -1,7 +1,10 @@
 """The FLOPs that a model asks for, whatever the layout and the kernels, and the MFU that follows."""
 
+from math import exp
+
 from kubetron.planning.hardware import GPUS
 from kubetron.recipe.layers import LinearLayers, linear_layers, lora_targets, weights_in
+from kubetron.recipe.schema.data import DOCUMENTS_IN_A_SEQUENCE
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 
@@ -12,6 +15,7 @@ def model_flops(recipe: Recipe) -> float:
     linears, layers = linear_layers(model), model.layers + model.mtp.layers
     weights: float = _active_weights(model, linears)
     scores = layers * _score_width(model) * (length / 2 if model.traits.is_causal else length)
+    scores *= share_within_documents(recipe)
     if model.traits.has_retrieval:
         more_weights, more_scores = _retrieval(model, linears, length)
         weights, scores = weights + more_weights, scores + more_scores
@@ -21,6 +25,15 @@ def model_flops(recipe: Recipe) -> float:
         adapters = model.layers * peft.rank * sum(shape.inputs + shape.outputs for shape in targets)
         per_token = 4 * weights + 6 * adapters
     return (per_token + 6 * scores) * length * recipe.training.global_batch_size
+
+
+def share_within_documents(recipe: Recipe) -> float:
+    """The share of causal attention's scores that `data.documentMask` leaves, for the assumed documents.
+
+    Two tokens that are a share x of the sequence apart are in one document with the chance exp(-count x).
+    """
+    count = DOCUMENTS_IN_A_SEQUENCE
+    return 2 * (count - 1 + exp(-count)) / count**2 if recipe.data.document_mask else 1
 
 
 def mfu(recipe: Recipe, gpu: str, step_seconds: float) -> float:

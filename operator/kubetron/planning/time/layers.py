@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from kubetron.planning.memory.shapes import FP32
 from kubetron.planning.time.device import DeviceCosts, Work
+from kubetron.planning.time.flops import share_within_documents
 from kubetron.recipe.layers import Block, LinearShape
 
 KEY_TILE = 128  # keys that a fused kernel takes at a time
@@ -96,14 +97,19 @@ def self_attention(device: DeviceCosts, tokens: float, length: float, *, is_caus
     heads = model.attention_heads / device.sizes.tensor
     first_norm = norm(device, device.hidden * tokens / device.tokens)
     work = _latent_attention(device) if mla.kv_rank else _plain_attention(device, tokens)
+    has_mask = device.recipe.data.document_mask  # with which latent values are padded to the keys' width
+    width = model.key_head_dim + max(model.value_head_dim, model.key_head_dim if has_mask else 0)
     scores = _core_attention(
         device,
         tokens * heads,
         _effective_length(device, length),
-        model.key_head_dim + model.value_head_dim,
+        width,
         is_causal=is_causal,
         is_portable=model.traits.has_retrieval and not is_causal,
     )
+    if has_mask and device.recipe.training.micro_batch_size > 1:  # rows are laid end to end, and back
+        elements = tokens * heads * width * (1 + model.kv_heads / model.attention_heads)
+        scores += device.pointwise(elements, 2, 2, kernels=4)
     work += _shared_by_context_ranks(device, scores).recomputed(device.recomputes("core_attn"))
     work += linear(device, device.linears.attention[-1], tokens)
     first_norm = first_norm.recomputed(device.recomputes("layernorm"))
@@ -139,7 +145,8 @@ def _core_attention(
     if device.passthrough.get("attention_backend") in ("unfused", "local"):
         return _unfused_attention(device, queries, length, width / 2)
     # Each call computes the blocks on the diagonal whole, and takes as long as a block to start and to end.
-    calls = device.sizes.context if device.messages.context_pattern == "ring" and device.has_te else 1
+    is_ring = device.messages.context_pattern == "ring" and not _keeps_gathered_keys(device)
+    calls = device.sizes.context if is_ring else 1
     keys = (length / 2 if is_causal else length) + 1.5 * KEY_TILE * calls
     flops = 2 * queries * keys * (width + SOFTMAX_WIDTH) * USUAL_WIDTH / (USUAL_WIDTH + SOFTMAX_WIDTH)
     rate = device.peak * device.constants.attention_efficiency
@@ -160,7 +167,14 @@ def _core_attention(
 def _lacks_cudnn(device: DeviceCosts) -> bool:
     if device.has_te:
         return bool(device.passthrough.get("deterministic_mode"))
-    return device.recipe.data.packing or device.sizes.context > 1 or device.model.traits.has_padding_mask
+    data = device.recipe.data
+    varies = data.packing or data.document_mask or device.model.traits.has_padding_mask
+    return varies or device.sizes.context > 1
+
+
+def _keeps_gathered_keys(device: DeviceCosts) -> bool:
+    """Whether context ranks gather all keys and values once, and keep them for the backward pass."""
+    return not device.has_te or device.recipe.data.document_mask
 
 
 def _unfused_attention(device: DeviceCosts, queries: float, length: float, width: float) -> Work:
@@ -175,10 +189,19 @@ def _effective_length(device: DeviceCosts, length: float) -> float:
     """The length of a causal sequence whose queries see as many keys as these do."""
     if device.recipe.data.packing:
         return min(length, PACKED_EXAMPLE)
-    size = device.passthrough.get("window_size")
+    size, masked = device.passthrough.get("window_size"), length * busiest_share(device)
     if not size or not 0 <= size[0] < length or device.passthrough.get("window_attn_skip_freq"):
-        return length
-    return float(size[0] * (2 - size[0] / length))
+        return masked
+    return min(masked, float(size[0] * (2 - size[0] / length)))
+
+
+def busiest_share(device: DeviceCosts) -> float:
+    """The share of causal attention that is left to the context rank for which the others wait.
+
+    A row's split is even for one document, and not for several. The factor is fitted to drawn documents.
+    """
+    unevenness = 0.63 * (1 - 1 / device.sizes.context) ** 1.5 if device.recipe.data.document_mask else 0
+    return float(share_within_documents(device.recipe) * (1 + unevenness))
 
 
 def _plain_attention(device: DeviceCosts, tokens: float) -> Work:
@@ -224,9 +247,9 @@ def _shared_by_context_ranks(device: DeviceCosts, scores: Work) -> Work:
     if device.messages.context_pattern == "all-to-all":
         forward = backward = network.all_to_all("context", ahead, calls=4)
         scores += device.moving(4 * ahead, 4 * back, kernels=8)  # into the order of the exchange, and back
-    elif not device.has_te or device.passthrough.get("cp_comm_type") == "all_gather":
+    elif _keeps_gathered_keys(device) or device.passthrough.get("cp_comm_type") == "all_gather":
         forward = network.ring("context", ahead, calls=2)
-        backward = forward * (1 + device.has_te)  # torch's kernels keep what they gathered
+        backward = forward if _keeps_gathered_keys(device) else 2 * forward
         scores += device.moving(2 * ahead, 2 * ahead, kernels=4)
     else:  # each block of keys arrives while the one before is attended to
         hidden = (ranks - 1) / ranks

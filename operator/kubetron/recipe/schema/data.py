@@ -9,6 +9,9 @@ from kubetron.recipe.base import Json, NonNegative, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000
+# With `documentMask`, so many start in a sequence on average, at any token alike: in mock data, and so far as
+# the planner knows, which reads no data.
+DOCUMENTS_IN_A_SEQUENCE = 4
 # What a template is given for each conversation, and so no argument can set.
 CHAT_VARIABLES = ("messages", "tools", "add_generation_prompt", "strftime_now")
 
@@ -115,6 +118,9 @@ class Data(Section):
     packing: bool = False
     """With `squad` or `chat`: whether a sequence holds as many examples as fit, and not one. No example
     attends to another."""
+    document_mask: bool = Field(False, exclude_if=lambda is_on: not is_on)
+    """With `text`, `indexed` or `mock`, for a decoder: whether attention stays within a document, and does
+    not reach those before it in the sequence. It changes no sample."""
     chat_template: Text | None = None
     """With `chat`: the path of a Jinja file, in place of the tokenizer's templates. An export gets it too."""
     chat_template_arguments: Json | None = None

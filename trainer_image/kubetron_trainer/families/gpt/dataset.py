@@ -13,6 +13,7 @@ from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
 from megatron.core.datasets.helpers import build_sample_idx
 from numpy.typing import NDArray
 
+from kubetron.recipe.schema.data import DOCUMENTS_IN_A_SEQUENCE
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.datasets import GptEpoch
 from kubetron_trainer.data.builder import FamilyDatasets, TokenDatasetFactory
@@ -77,6 +78,8 @@ class GptDataset:
     sequence_length: int
     masked_eod: int | None
     """With eod_mask_loss, the end of a document: what follows it is left out of the loss."""
+    has_positions: bool
+    """Whether a sample has `position_ids`, which start again with each document of the file's index."""
 
     @property
     def _tokens(self) -> int:
@@ -95,7 +98,8 @@ class GptDataset:
         epoch, number = epoch_and_sample(index, self.samples_per_epoch, self.seed)
         unshuffled = range(self.samples_per_epoch)
         sample = GptEpoch(self.documents, self._config, (*self._indices(epoch), unshuffled))[number]
-        return {name: sample[name] for name in ("tokens", "labels", "loss_mask")}
+        names = ["tokens", "labels", "loss_mask", *(["position_ids"] if self.has_positions else [])]
+        return {name: sample[name] for name in names}
 
     @cached_property
     def _config(self) -> GPTDatasetConfig:
@@ -107,6 +111,7 @@ class GptDataset:
             reset_attention_mask=False,
             eod_mask_loss=self.masked_eod is not None,
             create_attention_mask=False,
+            inter_document_masking=self.has_positions,
         )
 
     def _indices(self, epoch: int) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -141,7 +146,8 @@ class GptDatasetFactory(TokenDatasetFactory):
         eod = self.tokenizer.end_of_document if self.tokenizer and masks_eod else None
         if tokens.file.has_sentences:
             tokens = JoinedSentences(tokens.file, tokens.start, tokens.end, self._closing_for(tokens.file))
-        return GptDataset(tokens, self.index_cache, seed, self.recipe.training.sequence_length, eod)
+        length, has_mask = self.recipe.training.sequence_length, self.recipe.data.document_mask
+        return GptDataset(tokens, self.index_cache, seed, length, eod, has_mask)
 
     def regroups(self, dataset: EpochDataset) -> bool:
         assert isinstance(dataset, GptDataset)
@@ -170,16 +176,23 @@ class MockGptDataset:
     seed: int
     sequence_length: int
     vocab_size: int
+    has_positions: bool
+    """Whether documents start at random tokens, which `position_ids` shows."""
 
     @classmethod
     def of(cls, recipe: Recipe, seed: int) -> Self:
-        return cls(seed, recipe.training.sequence_length, recipe.model.vocab_size)
+        return cls(seed, recipe.training.sequence_length, recipe.model.vocab_size, recipe.data.document_mask)
 
     def __getitem__(self, index: int) -> Sample:
         random = np.random.default_rng([self.seed, index])
         strides = random.integers(1, LONGEST_MOCK_STRIDE, self.sequence_length + 1, endpoint=True)
         text = torch.from_numpy((random.integers(self.vocab_size) + strides.cumsum()) % self.vocab_size)
-        return {"tokens": text[:-1], "labels": text[1:], "loss_mask": torch.ones(self.sequence_length)}
+        sample = {"tokens": text[:-1], "labels": text[1:], "loss_mask": torch.ones(self.sequence_length)}
+        if self.has_positions:
+            places = np.arange(self.sequence_length)
+            is_start = random.integers(self.sequence_length, size=len(places)) < DOCUMENTS_IN_A_SEQUENCE
+            sample["position_ids"] = torch.from_numpy(places - np.maximum.accumulate(places * is_start))
+        return sample
 
 
 GPT_DATASETS = FamilyDatasets(mock=MockGptDataset.of, indexed=GptDatasetFactory)

@@ -36,6 +36,10 @@ class GptModelChunk(UnpaddedLoss, PatchedGptModel):
                 separate_norms(layer, recipe.peft.targets or ())
             if recipe.data.is_sft:
                 route_around_padding(layer)
+        if recipe.data.document_mask:
+            attention = kernels.document_attention()
+            for layer in (*decoder.layer_specs, *(each.submodules.mtp_model_layer for each in mtp_layers)):
+                layer.submodules.self_attention.submodules.core_attention = attention
         super().__init__(
             config,
             decoder,
@@ -55,8 +59,10 @@ class GptModelChunk(UnpaddedLoss, PatchedGptModel):
         if self.mtp_process and model.tied_embeddings:
             self.output_layer.weight = None  # the MTP layers' copy of the embedding serves
 
-    def loss_with_mtp(self, states: Tensor, labels: Tensor, loss_mask: Tensor) -> Tensor:
-        return mtp_loss(self.config, states, labels, loss_mask, self._loss)
+    def loss_with_mtp(
+        self, states: Tensor, labels: Tensor, loss_mask: Tensor, positions: Tensor | None
+    ) -> Tensor:
+        return mtp_loss(self.config, states, labels, loss_mask, positions, self._loss)
 
     def _loss(self, states: Tensor, labels: Tensor) -> Tensor:
         return self.compute_language_model_loss(labels, self._logits(states))
@@ -69,8 +75,9 @@ class GptModelChunk(UnpaddedLoss, PatchedGptModel):
 
 def gpt_forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
     """Runs the next micro-batch, and gives Megatron's schedule the output and its loss function."""
-    micro_batch = next(batch)  # empty on the pipeline's inner ranks, unless it holds SFT examples
+    micro_batch = next(batch)  # empty on the pipeline's inner ranks, unless they need its lengths
     tokens, labels, mask, padding = map(micro_batch.get, ("tokens", "labels", "loss_mask", "is_padding"))
+    positions, bounds = micro_batch.get("position_ids"), micro_batch.get("document_bounds")
     packed = None
     if "ends" in micro_batch:
         has_fused_rope = chunk.config.apply_rope_fusion
@@ -78,7 +85,13 @@ def gpt_forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, C
             micro_batch["ends_on_host"], micro_batch["ends"], restarts_positions=has_fused_rope
         )
     output = chunk(
-        tokens, None, None, labels=labels, loss_mask=mask, packed_seq_params=packed, padding_mask=padding
+        tokens,
+        positions,
+        bounds,
+        labels=labels,
+        loss_mask=mask,
+        packed_seq_params=packed,
+        padding_mask=padding,
     )
     return output, partial(sum_loss, micro_batch)
 
