@@ -120,10 +120,12 @@ def test_the_command_resumes_a_run_whose_inputs_were_copied(workspace, rounding)
 
 def test_a_finished_run_keeps_its_checkpoint_and_its_export(workspace):
     folder = workspace / "finished"
-    before = digests(folder)
-    assert "export/adapter_model.safetensors" in before
+    before = [digests(folder / name) for name in ("export", "checkpoints")]
+    assert "adapter_model.safetensors" in before[0]
+    metrics = (folder / "metrics.jsonl").read_bytes()
     assert replay.train(folder).results == [True]
-    assert digests(folder) == before
+    assert [digests(folder / name) for name in ("export", "checkpoints")] == before
+    assert (folder / "metrics.jsonl").read_bytes() == metrics
 
 
 def test_an_adapter_is_exported_as_it_was(workspace):

@@ -120,6 +120,13 @@ def export_step_4(folder, output):
     export_command(folder, output, step=4)
 
 
+def test_more_steps_that_are_all_skipped_fail_and_leave_the_trained_checkpoint(finished):
+    halved = {"training": {"steps": 8, "precision": "fp16"}, "checkpoint": {"everySteps": 1, "keepLast": 1}}
+    with pytest.raises(RankError, match=r"every update was skipped.*the next attempt starts from step 4"):
+        launch(finished, TEXT, halved, EXPORT)
+    assert not (finished / "export").exists()
+
+
 def test_a_launch_that_saved_nothing_leaves_no_entry(finished):
     launch(finished, TEXT, steps(6), SLOWER, name="second")
     shutil.rmtree(RunDir(finished).checkpoints.newest().path)

@@ -111,11 +111,17 @@ def _latest_recipe(request: ExportRequest, run_dir: RunDir) -> Recipe:
     """The folder's `recipe.yaml` with the command's options, which says what to export, and in which form."""
     try:
         spec = merge(spec_in(run_dir.path), {"export": request.settings | {"format": "huggingface"}})
-        return parse_section(Recipe, spec)
+        recipe = parse_section(Recipe, spec)
     except OSError as error:
         raise refusal(f"cannot read {error.filename} ({error.strerror}); give a run's folder") from None
     except (ValueError, RecipeError) as error:
         raise refusal(f"{run_dir.recipe} is damaged, or of a newer Kubetron ({error})") from None
+    if not recipe.model.traits.supports_huggingface:
+        raise refusal(
+            f"the {recipe.model.family} family has no model in transformers to export to; "
+            "use initFrom.checkpoint"
+        )
+    return recipe
 
 
 def _recipe(request: ExportRequest, latest: Recipe, checkpoint: CommittedCheckpoint) -> Recipe:
@@ -128,11 +134,6 @@ def _recipe(request: ExportRequest, latest: Recipe, checkpoint: CommittedCheckpo
         kind = "checkpoint" if RunDir(Path(request.base)).checkpoints.path.is_dir() else "huggingface"
         spec = merge(spec, {"initFrom": {kind: request.base}})
     recipe = parse_section(Recipe, spec)
-    if not recipe.model.traits.supports_huggingface:
-        raise refusal(
-            f"the {recipe.model.family} family has no model in transformers to export to; "
-            "use initFrom.checkpoint"
-        )
     if not recipe.peft.is_on and (request.base or recipe.export.lora == "adapter"):
         raise refusal("this run trained every weight, and has no adapter; leave out --lora and --base")
     if request.base and recipe.export.lora == "adapter":

@@ -19,7 +19,7 @@ from kubetron_trainer.storage.atomic import write_atomically
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.records import RecordError, read_record
 from kubetron_trainer.storage.run_dir import RunDir
-from kubetron_trainer.storage.train_state import HistoryEntry, TrainState
+from kubetron_trainer.storage.train_state import HistoryEntry, TrainState, UpdateCount
 
 
 class RunHistory(VersionedRecord):
@@ -75,6 +75,8 @@ def with_recipe(state: TrainState, done: TrainState, launch: Launch) -> TrainSta
     changes = changes_since(done.recipe, recipe) if done.recipe else []
     if changes or not entries or entries[-1].name != name:
         entries = [*entries, HistoryEntry(first_step=state.step + 1, name=name, time=now(), changes=changes)]
+    if any(change.is_in("training.precision") for change in changes):  # fp16 may skip all that is left
+        state = state.model_copy(update={"updates": UpdateCount()})
     return state.model_copy(update={"recipe": recorded_spec(recipe), "history": entries})
 
 

@@ -17,7 +17,8 @@ def prune(store: CheckpointStore, generation: int, step: int, recipe: Recipe, he
     diverged = [found for found in intact if found.is_diverged]
     sound = [found for found in intact if not found.is_diverged]
     own = [found for found in sound if (found.step, found.generation) <= (step, generation)]
-    healthy = [found for found in own if found.step <= healthy_step or found.is_healthy]
+    trained = (found for found in own if not found.state.is_untrained)
+    healthy = [found for found in trained if found.step <= healthy_step or found.is_healthy]
     if healthy and not healthy[0].is_healthy:
         store.note_health(healthy[0], generation)
     keep = recipe.checkpoint.keep_last

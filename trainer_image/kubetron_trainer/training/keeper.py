@@ -60,8 +60,9 @@ class CheckpointKeeper:
 
     def _settle_failure(self, state: TrainState) -> str:
         with atomic.writing(self._store.path):
-            if state.is_untrained:  # they hold the first weights, and would bring back the loss scale
-                for _, _, path in reversed(self._store.folders()):
-                    self._store.remove(path, self._ctx.generation)
+            if state.is_untrained:  # its saves hold nothing new, and would bring back the loss scale
+                for found in reversed(list(self._store.intact())):
+                    if found.state.is_untrained:
+                        self._store.remove(found.path, self._ctx.generation)
             newest = self._store.newest()
         return f"the next attempt starts {f'from step {newest.step}' if newest else 'afresh'}"
