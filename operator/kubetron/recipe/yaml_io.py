@@ -270,7 +270,9 @@ def _too_large(problem: str, fix: str = "give a file of recipes") -> yaml.Marked
 
 def _count_json(text: str) -> None:
     """Holds JSON to the same limits before it is decoded, since the decoder cannot be stopped."""
-    count, open_maps, ours = _NodeCount(), [], set()  # a map is known by the count before it
+    count = _NodeCount()
+    open_maps: list[int] = []  # each is known by the count before it
+    ours: set[int] = set()
     for found in _JSON_TOKEN.finditer(text):
         token = found[0]
         if token == "}" and open_maps:
