@@ -127,8 +127,8 @@ def tokenizers_served(root):
     from transformers import AutoTokenizer
 
     from kubetron_trainer.data.tokenizer import load_tokenizer
-    from kubetron_trainer.export.assets import write_tokenizer
     from kubetron_trainer.export.chat import write_chat_templates
+    from kubetron_trainer.export.tokenizer import write_tokenizer
 
     own = ByteLevelBPETokenizer()
     own.train_from_iterator(

@@ -225,7 +225,7 @@ def test_nemos_text_without_its_map_is_told_what_it_lacks(tmp_path):
 
 def test_the_recipes_tokenizer_must_be_that_of_the_index(tmp_path):
     changes = retro(train=[ours(tmp_path)], tokenizer=write_wordpiece(tmp_path))
-    with pytest.raises(RankError, match=r"indexed with bytes, and data\.tokenizer is wordpiece"):
+    with pytest.raises(RankError, match=r"tokenized with bytes, and data\.tokenizer is wordpiece"):
         samples(tmp_path, changes, 0)
 
 

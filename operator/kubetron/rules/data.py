@@ -227,15 +227,16 @@ def tokenizer_is_usable(recipe: Recipe) -> Problems:
 @rule
 def document_tokens_take_effect(recipe: Recipe) -> Problems:
     data = recipe.data
-    chosen = {"documentStart": data.tokenizer.document_start, "documentEnd": data.tokenizer.document_end}
-    for field in (f"data.tokenizer.{name}" for name, token in chosen.items() if token):
+    for field in (f"data.tokenizer.{name}" for name in data.tokenizer.documents):
         if data.tokenizer.type == "none":
             yield Problem(field, "type none has no tokens", "remove it, or name the tokenizer")
         elif recipe.model.traits.is_masked_lm:
             yield Problem(field, "BERT puts [CLS] and [SEP] around its sentences", "remove it")
         elif data.traits.has_template:
             yield Problem(field, "the chat template opens and ends a conversation", "remove it")
-    if data.format == "squad" and data.tokenizer.document_end == "none":
+        elif data.traits.has_neighbors:
+            yield Problem(field, "an index has its tokens already", "remove it")
+    if data.is_sft and not data.traits.has_template and data.tokenizer.document_end == "none":
         yield Problem("data.tokenizer.documentEnd", "the model would not learn to stop", "name a token")
 
 

@@ -28,6 +28,7 @@ def initial_state(recipe: Recipe, splits: Splits) -> TrainState:
     return TrainState(
         data_order=splits.order,
         vocabulary=splits.vocabulary,
+        documents=recipe.data.tokenizer.documents | splits.documents,
         chat_templates=splits.chat_templates,
         validation_set=splits.validation_order and f"{splits.validation_order}-{evaluated}{masked}",
         decay_steps=recipe.schedule.decay_steps,
@@ -40,6 +41,7 @@ def resumed_state(saved: TrainState, initial: TrainState) -> TrainState:
     """The `saved` state, with the data and the schedule that the recipe has now."""
     changes = {
         "data_order": initial.data_order,
+        "documents": initial.documents or saved.documents or {},
         "chat_templates": initial.chat_templates,
         "validation_set": initial.validation_set,
         "decay_steps": initial.decay_steps,
@@ -78,16 +80,6 @@ def resume_warnings(recipe: Recipe, saved: TrainState, initial: TrainState) -> I
         yield (
             f"FP8's delayed scales are not in a checkpoint, and start afresh after step {saved.step}; "
             "training.fp8.scaling tensorwise and blockwise keep no state"
-        )
-
-
-def ensure_same_vocabulary(checkpoint: CommittedCheckpoint, initial: TrainState) -> None:
-    """Refuses another vocabulary. The recipe's name for a tokenizer can stay while its files change."""
-    saved = checkpoint.state.vocabulary
-    if saved and initial.vocabulary and saved != initial.vocabulary:
-        raise TrainingError(
-            Cause.FOLDER_MISMATCH,
-            f"data.tokenizer has another vocabulary than {checkpoint.path} was trained with; restore it",
         )
 
 

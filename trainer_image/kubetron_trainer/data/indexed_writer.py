@@ -6,9 +6,9 @@ It takes constant memory, where Megatron's own builder keeps a list of every seq
 import re
 import shutil
 import struct
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from kubetron_trainer.data.parallel import map_in_order
 from kubetron_trainer.data.readers import Passage
 from kubetron_trainer.data.tokenizer import TextTokenizer
-from kubetron_trainer.storage import atomic
+from kubetron_trainer.data.tokenizer.bulk import BulkEncoder, DisagreementError, FlatIds
 
 BATCH_CHARACTERS = 1 << 20
 LONGEST_SENTENCE = 512  # Megatron's BERT data set drops the whole of a document that has a longer one
@@ -62,47 +62,46 @@ class PassageBatch(NamedTuple):
     """Whether the first begins a document, and does not go on with that of the batch before."""
 
 
-@dataclass(frozen=True)
 class PassageEncoder:
-    """Tokenizes a batch of passages. Each worker process gets a copy."""
+    """Tokenizes batches of passages. Each worker process gets a copy."""
 
-    tokenizer: TextTokenizer
-    sentences: bool
-    """Whether a document is a sequence for each sentence, with no token to end it, as BERT reads it."""
+    def __init__(self, tokenizer: TextTokenizer, sentences: bool) -> None:
+        """With `sentences`, a document is a sequence for each sentence and nothing else, as BERT reads it."""
+        self.tokenizer, self.sentences, self.bulk = tokenizer, sentences, BulkEncoder(tokenizer)
 
     def identity(self) -> list[object]:
         """All that decides which tokens a text gives. It is part of the name of cached tokens."""
-        documents = (
-            [] if self.sentences else [self.tokenizer.start_of_document, self.tokenizer.end_of_document]
-        )
-        return [self.tokenizer.fingerprint(), self.sentences, *documents]
+        return [self.tokenizer.fingerprint(), self.sentences, self.tokenizer.documents()]
 
     def __call__(self, batch: PassageBatch) -> TokenBlock:
-        if self.sentences:
-            documents = self._by_sentence(batch.passages)
-        else:
-            documents = [[tokens] for tokens in self.by_passage(batch) if tokens]
+        dtype = token_type(self.tokenizer)
+        if not self.sentences:
+            ids, lengths = self.by_passage(batch)
+            lengths = lengths[lengths > 0]
+            return TokenBlock(ids.astype(dtype).tobytes(), lengths.astype(np.int32), np.ones_like(lengths))
+        documents = self._by_sentence(batch.passages)
         sequences = list(chain.from_iterable(documents))
         return TokenBlock(
-            np.fromiter(chain.from_iterable(sequences), token_type(self.tokenizer)).tobytes(),
+            np.fromiter(chain.from_iterable(sequences), dtype).tobytes(),
             np.array([len(sequence) for sequence in sequences], np.int32),
             np.array([len(document) for document in documents if document], np.int64),
         )
 
-    def by_passage(self, batch: PassageBatch) -> list[list[int]]:
-        """The ids of each passage, with those that open and end a document."""
-        start, end, opens = (
-            self.tokenizer.start_of_document,
-            self.tokenizer.end_of_document,
-            batch.opens_document,
-        )
-        encoded = self.tokenizer.encode([passage.text for passage in batch.passages])
-        for passage, tokens in zip(batch.passages, encoded, strict=True):
-            if opens:
-                tokens[:0] = start
-            if (opens := passage.ends_document) and end is not None:
-                tokens.append(end)
-        return encoded
+    def by_passage(self, batch: PassageBatch) -> FlatIds:
+        """The ids of the passages, with those that open and end a document."""
+        start, end = list(self.tokenizer.start_of_document), self.tokenizer.end_of_document
+        ids, lengths = self.bulk.encode([passage.text for passage in batch.passages])
+        places: list[int] = []
+        tokens: list[int] = []
+        added, first, opens = [], 0, batch.opens_document
+        for passage, length in zip(batch.passages, lengths.tolist(), strict=True):
+            before = start if opens else []
+            after = [end] if passage.ends_document and end is not None else []
+            places += [first] * len(before) + [first + length] * len(after)
+            tokens += before + after
+            added.append(len(before) + len(after))
+            first, opens = first + length, passage.ends_document
+        return FlatIds(np.insert(ids, places, tokens), lengths + added)
 
     def _by_sentence(self, passages: list[Passage]) -> list[list[list[int]]]:
         texts = [_SENTENCE_END.split(passage.text) for passage in passages]
@@ -126,12 +125,28 @@ class TokenCounts(NamedTuple):
 
 
 def tokenize_to_indexed(
-    passages: Iterable[Passage], encoder: PassageEncoder, prefix: Path, workers: int = 1
+    read: Callable[[], Iterable[Passage]], encoder: PassageEncoder, prefix: Path, workers: int = 1
 ) -> TokenCounts:
-    """Writes `prefix`.bin and .idx in the order of the text, so the files do not depend on `workers`."""
-    batches, dtype = in_batches(passages), token_type(encoder.tokenizer)
-    with closing(map_in_order(encoder, batches, workers)) as blocks:
-        return write_indexed(blocks, prefix, dtype)
+    """Writes `prefix`.bin and .idx in the order of the text, so the files do not depend on `workers`.
+
+    It calls `read` a second time if the text has to be tokenized again.
+    """
+
+    def write() -> TokenCounts:
+        batches = in_batches(read())
+        first = list(islice(batches, workers))  # no more processes are started than there is work for
+        with closing(map_in_order(encoder, chain(first, batches), max(1, len(first)))) as blocks:
+            return write_indexed(blocks, prefix, token_type(encoder.tokenizer))
+
+    try:
+        return write()
+    except DisagreementError:
+        print(
+            "fastokens differs from the tokenizers library on this text; starting again without it",
+            file=sys.stderr,
+        )
+    encoder.bulk.distrust()
+    return write()
 
 
 def in_batches(passages: Iterable[Passage]) -> Iterator[PassageBatch]:
@@ -148,7 +163,7 @@ def in_batches(passages: Iterable[Passage]) -> Iterator[PassageBatch]:
 
 
 def write_indexed(blocks: Iterable[TokenBlock], prefix: Path, dtype: str) -> TokenCounts:
-    """Writes the blocks as `prefix`.bin and .idx, and syncs both."""
+    """Writes the blocks as `prefix`.bin and .idx. They are synced when they are published."""
     code, width = {name: code for code, name in TYPES.items()}[dtype], np.dtype(dtype).itemsize
     documents = sequences = size = 0
     with ExitStack() as stack:
@@ -168,8 +183,6 @@ def write_indexed(blocks: Iterable[TokenBlock], prefix: Path, dtype: str) -> Tok
         for column in columns:
             column.seek(0)
             shutil.copyfileobj(column, index)
-    for end in ("bin", "idx"):
-        atomic.sync(Path(f"{prefix}.{end}"))
     return TokenCounts(documents, sequences, size // width)
 
 

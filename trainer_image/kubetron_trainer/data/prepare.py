@@ -22,11 +22,14 @@ from kubetron_trainer.data.indexed_writer import (
     tokenize_to_indexed,
     without_extension,
 )
-from kubetron_trainer.data.readers import SourceReader
+from kubetron_trainer.data.prepared import RECORD_SUFFIX, write_prepared
+from kubetron_trainer.data.readers import Passage, SourceReader
 from kubetron_trainer.data.sft.files import describe_left_out, passed_over
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
+
+_ONE_CORE = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
 
 
 def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
@@ -41,14 +44,18 @@ def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
         TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=prefix.parent) as drafts,
         _progress_through(sources) as advance,
     ):
-        passages = (each for source in sources for each in source.passages(settings.text_field, advance))
-        totals = tokenize_to_indexed(passages, encoder, Path(drafts, "tokens"), settings.workers)
+
+        def read() -> Iterator[Passage]:
+            return (each for source in sources for each in source.passages(settings.text_field, advance))
+
+        totals = tokenize_to_indexed(read, encoder, Path(drafts, "tokens"), settings.workers)
         if not totals.tokens:
             raise bad_data("the tokenizer makes no tokens of this text; check both")
+        write_prepared(f"{drafts}/tokens", settings.tokenizer, encoder.tokenizer)
         _refuse_to_overwrite([data, index], settings)
         index.unlink(missing_ok=True)  # first gone and last back, so that no crash leaves a false pair
-        atomic.publish(Path(drafts, "tokens.bin"), data)
-        atomic.publish(Path(drafts, "tokens.idx"), index)
+        for suffix in (".bin", RECORD_SUFFIX, ".idx"):
+            atomic.publish(Path(drafts, f"tokens{suffix}"), Path(f"{prefix}{suffix}"))
     print_left_out(sources)
     return totals
 
@@ -105,7 +112,9 @@ def exit_on_errors(output: str, interrupted: str = "interrupted") -> Iterator[No
 
 def main() -> None:
     settings = DataPrepareRequest.model_validate_json(sys.argv[1])
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a worker is one core
+    os.environ |= _ONE_CORE
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or transformers spends seconds on it
     inputs = [Path(argument) for argument in sys.argv[2:]]
     with exit_on_errors(settings.output):
         if settings.format == "chat":

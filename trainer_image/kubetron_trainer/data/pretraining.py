@@ -8,6 +8,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property, partial
 from hashlib import file_digest, sha256
 from pathlib import Path
 
@@ -17,10 +18,18 @@ from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder, TokenDatasetFactory
 from kubetron_trainer.data.indexed import TokenFile, TokenRange, open_token_file, prefix_of
 from kubetron_trainer.data.indexed_writer import PassageEncoder, tokenize_to_indexed
+from kubetron_trainer.data.prepared import (
+    PreparedRecord,
+    TokenizedSource,
+    ensure_chosen_documents,
+    read_prepared,
+    recorded_end,
+    shared_vocabulary,
+)
 from kubetron_trainer.data.readers import Passage, SourceCounts, SourceReader
 from kubetron_trainer.data.sources import SourceEntry, left_out_of, open_source, too_little_text
-from kubetron_trainer.data.tokenizer import TextTokenizer, local_tokenizer_for, tokenizer_for
-from kubetron_trainer.data.types import EpochDataset, dataset_options
+from kubetron_trainer.data.tokenizer import TextTokenizer, local_tokenizer_for, tokenizer_for, with_documents
+from kubetron_trainer.data.types import EpochDataset, Splits, dataset_options
 from kubetron_trainer.storage import atomic
 
 FORMAT_VERSION = 3  # part of each key: raise it when the same text would give other files
@@ -39,6 +48,12 @@ class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
 
     @abstractmethod
     def _open(self, entries: list[SourceEntry]) -> list[TokenFile]: ...
+
+    @abstractmethod
+    def _documents(self) -> dict[str, str]: ...
+
+    def build(self) -> Splits:
+        return replace(super().build(), documents=self._documents())
 
     def dataset(self, split: SplitName, entry: SourceEntry, seed: int) -> EpochDataset:
         file = self._files[entry.source.path]
@@ -72,12 +87,32 @@ class IndexedSplitBuilder(_TokenSplitBuilder):
         return [Path(f"{prefix_of(str(entry.source.path))}.bin")]
 
     def vocabulary(self) -> str:
-        return ""
+        tokenizer = self._factory.tokenizer
+        return self._recorded_vocabulary or (tokenizer.vocabulary() if tokenizer else "")
+
+    def _documents(self) -> dict[str, str]:
+        """Those that all the records agree on."""
+        recorded = [set(record.documents.items()) for record in self._records.values()]
+        return dict(sorted(set.intersection(*recorded))) if recorded else {}
+
+    @cached_property
+    def _records(self) -> dict[str, PreparedRecord]:
+        """Of the sources that have one, by the source's name in a message."""
+        paths = {str(entry.source.path): entry.field for entry in self.all_entries}
+        found = {f"{field}: {path}": read_prepared(prefix_of(path)) for path, field in paths.items()}
+        return {name: record for name, record in found.items() if record}
 
     def _tokenizer(self, factory: type[TokenDatasetFactory]) -> TextTokenizer | None:
-        if factory.needs_tokenizer(self.recipe):
-            return tokenizer_for(self.recipe)
-        return local_tokenizer_for(self.recipe)
+        sources = [
+            TokenizedSource(name, each.tokenizer, each.vocabulary) for name, each in self._records.items()
+        ]
+        self._recorded_vocabulary = shared_vocabulary(sources, self.recipe)
+        ensure_chosen_documents(self._records, self.recipe)
+        if not factory.needs_tokenizer(self.recipe):
+            return local_tokenizer_for(self.recipe)
+        # Other tools end a document with the end of a sequence.
+        end = recorded_end(self._records) or "eos"
+        return tokenizer_for(with_documents(self.recipe, {"documentEnd": end}))
 
     def _open(self, entries: list[SourceEntry]) -> list[TokenFile]:
         vocab_size = self._factory.vocab_size
@@ -90,6 +125,10 @@ class TextSplitBuilder(_TokenSplitBuilder):
     def vocabulary(self) -> str:
         assert self._factory.tokenizer
         return self._factory.tokenizer.vocabulary()
+
+    def _documents(self) -> dict[str, str]:
+        assert self._factory.tokenizer
+        return self._factory.tokenizer.documents()
 
     def _tokenizer(self, factory: type[TokenDatasetFactory]) -> TextTokenizer:
         return tokenizer_for(self.recipe)
@@ -145,8 +184,8 @@ class _PydocReader(SourceReader):
 def _write(reader: SourceReader, text_field: str, encoder: PassageEncoder, folder: Path) -> None:
     with atomic.drafting(folder) as draft:
         draft.mkdir(parents=True)
-        passages = reader.passages(text_field)
-        tokenize_to_indexed(passages, encoder, draft / "tokens")  # in one process, with a thread on each core
+        # In one process, with a thread on each core.
+        tokenize_to_indexed(partial(reader.passages, text_field), encoder, draft / "tokens")
         reader.counts.save(draft)
         with (draft / "tokens.bin").open("rb") as written:
             (draft / "tokens.sha256").write_text(file_digest(written, sha256).hexdigest(), encoding="ascii")

@@ -42,7 +42,9 @@ class Splits:
     validation_order: str = ""
     """Like `order`, for `validation`. Empty when evaluation is off."""
     vocabulary: str = ""
-    """A digest of what each id stands for. Empty for mock and indexed data, which are not tokenized."""
+    """A digest of what each id stands for. Empty where neither the files nor a tokenizer say."""
+    documents: dict[str, str] = field(default_factory=dict)
+    """The `documentStart` and `documentEnd` of text, as far as they are known."""
     warnings: tuple[str, ...] = ()
     """About data that can be read, but is probably not what was meant."""
     samples_per_epoch: int = 0

@@ -20,13 +20,14 @@ from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
 from kubetron_trainer.checkpoints.base_digest import format_digest
+from kubetron_trainer.checkpoints.vocabulary import has_same_vocabulary, with_trained_documents
 from kubetron_trainer.contract import OnRankZero, WorkerContext
-from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import folder
 from kubetron_trainer.export.adapter import adapter_base, ensure_base_is_unaltered, write_adapter
-from kubetron_trainer.export.assets import write_configs, write_tokenizer
+from kubetron_trainer.export.assets import write_configs
 from kubetron_trainer.export.plan import ExportPlan, choose_checkpoint, refusal
+from kubetron_trainer.export.tokenizer import write_tokenizer
 from kubetron_trainer.export.weights import SafetensorsWriter, WriterResult
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weights
 from kubetron_trainer.storage import atomic
@@ -47,6 +48,7 @@ def begin(plan: ExportPlan, warn: Warn) -> ExportPlan:
             plan = replace(plan, base=init_from.find_base(recipe, plan.run_dir, plan.checkpoint))
             if isinstance(plan.base, Pretrained):
                 check_weights(plan.base, recipe, warn)
+        recipe = with_trained_documents(recipe, plan.checkpoint)
         plan.draft.mkdir(parents=True)
         return replace(plan, eos_ids=tuple(write_tokenizer(recipe, plan.run_dir, plan.draft)))
 
@@ -126,8 +128,8 @@ def _publish_in_run(
 
 
 def _ensure_same_vocabulary(plan: ExportPlan) -> None:
-    saved, chosen = plan.checkpoint.state.vocabulary, plan.recipe.data.tokenizer
-    if saved and chosen.type != "none" and load_tokenizer(chosen).vocabulary() != saved:
+    chosen = plan.recipe.data.tokenizer
+    if not has_same_vocabulary(plan.checkpoint, plan.recipe, "", is_own=True):
         raise refusal(f"{chosen.path} has another vocabulary than the run was trained with; give its own")
 
 

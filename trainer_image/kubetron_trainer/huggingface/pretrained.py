@@ -18,7 +18,8 @@ from kubetron.recipe.schema import data
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
-from kubetron_trainer.data.tokenizer import load_tokenizer
+from kubetron_trainer.data.tokenizer import TextTokenizer, load_tokenizer
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.huggingface.weights import (
     CONFIG,
     INDEX,
@@ -125,9 +126,18 @@ def check_tokenizer(folder: Path, recipe: Recipe, warn: Warn) -> None:
     Under other token ids the weights would train without an error, and badly.
     """
     chosen, name = recipe.data.tokenizer, recipe.init_from.huggingface
-    if chosen.path != name and (token := _mismatched_token(folder, chosen)):
+    if chosen.type == "none" or chosen.path == name or not (theirs := _own_tokenizer(folder, recipe)):
+        return
+    if token := _mismatched_token(theirs, load_tokenizer(chosen)):
         message = f"{name} has another vocabulary than data.tokenizer, as its token {token!r} shows"
         _refuse_or_warn(message, recipe, warn, "remove data.tokenizer")
+
+
+def check_prepared_vocabulary(folder: Path, recipe: Recipe, vocabulary: str, warn: Warn) -> None:
+    """Like `check_tokenizer`, for a recipe that has none, and whose files record that `vocabulary`."""
+    if (theirs := _own_tokenizer(folder, recipe)) and not theirs.covers(vocabulary):
+        message = f"{recipe.init_from.huggingface} has another vocabulary than the data was prepared with"
+        _refuse_or_warn(message, recipe, warn, "prepare it with the model's tokenizer")
 
 
 def add_vocab_txt(folder: Path) -> None:
@@ -149,20 +159,29 @@ def _refuse_or_warn(message: str, recipe: Recipe, warn: Warn, fix: str = _MATCH_
     warn(f"initFrom: {message}")
 
 
-def _mismatched_token(folder: Path, chosen: data.Tokenizer) -> str | None:
-    """A token in `folder` that has another id in `chosen`. An instruct model may rename the special ones."""
-    if chosen.type == "none" or (theirs := _tokenizer_in(folder)) is None:
-        return None
-    ours, special = load_tokenizer(chosen), theirs.get_added_tokens_decoder()
+def _mismatched_token(theirs: TextTokenizer, ours: TextTokenizer) -> str | None:
+    """A token of `theirs` that has another id in `ours`. An instruct model may rename the added ones."""
+    assert theirs.backend
     if ours.backend is None:
-        return theirs.id_to_token(ours.size)  # bytes have no spelling to compare, and no token this high
-    ids = ours.backend.get_vocab()
+        return theirs.backend.id_to_token(
+            ours.size
+        )  # bytes have no spelling to compare, and no token this high
+    ids, added = ours.backend.get_vocab(), theirs.backend.get_added_tokens_decoder()
     mismatched = [
         token
-        for token, number in theirs.get_vocab().items()
-        if number not in special and ids.get(token) != number
+        for token, number in theirs.backend.get_vocab().items()
+        if ids.get(token, number if number in added else None) != number
     ]
     return min(mismatched, default=None)
+
+
+def _own_tokenizer(folder: Path, recipe: Recipe) -> TextTokenizer | None:
+    """The tokenizer that came with the weights, if they have one that can be loaded."""
+    chosen = data.Tokenizer(type=recipe.model.traits.tokenizer_type, path=str(folder.absolute()))
+    try:
+        return load_tokenizer(chosen)
+    except TrainingError:
+        return None
 
 
 def _tokenizer_in(folder: Path) -> tokenizers.Tokenizer | None:

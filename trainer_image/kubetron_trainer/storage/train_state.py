@@ -74,7 +74,9 @@ class TrainState(Record):
     """Of the schedule so far. With `epochs`, no recipe holds it."""
     data_order: str = ""
     vocabulary: str = ""
-    """A digest of the tokenizer's, where the run tokenizes text."""
+    """A digest of the tokenizer's, or of that which prepared files record."""
+    documents: dict[str, str] | None = None
+    """The `documentStart` and `documentEnd` that were trained on, where known. Release 0.1.0 wrote none."""
     chat_templates: dict[str, str] | None = None
     """Those that the last step was trained with, for an export, if they are not the tokenizer's own."""
     validation_set: str = ""

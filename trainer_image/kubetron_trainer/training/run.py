@@ -11,7 +11,7 @@ import torch
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
-from kubetron_trainer.checkpoints import compatibility, init_from, load
+from kubetron_trainer.checkpoints import compatibility, init_from, load, vocabulary
 from kubetron_trainer.contract import Continued, LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.data_formats import open_splits
 from kubetron_trainer.distributed import Communicator
@@ -35,6 +35,7 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
     if checkpoint:
         compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
     ctx = init_from.pin_origin(ctx, channel, on_rank_0, checkpoint)
+    ctx = replace(ctx, recipe=on_rank_0(partial(vocabulary.check_tokenizer, ctx, checkpoint, channel.warn)))
     done = on_rank_0(partial(_steps_done, ctx, checkpoint))
     ctx = _settle_length(ctx, channel, on_rank_0, done)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
@@ -126,14 +127,13 @@ def _build_trainer(
     splits = open_splits(ctx, comm.decide_on_rank_0)
     for message in splits.warnings:
         progress.warn(message)
+    comm.decide_on_rank_0(partial(vocabulary.check_prepared, ctx, resumed, splits.vocabulary, channel.warn))
     state = compatibility.initial_state(recipe, splits)
 
     if recipe.init_from.huggingface and (not resumed or recipe.peft.is_on):
         progress.begin(Activity.DOWNLOADING)
     base = comm.decide_on_rank_0(partial(init_from.choose_base, ctx, channel, resumed))
     other_run = base if isinstance(base, CommittedCheckpoint) else None
-    if trained := resumed or (other_run if recipe.init_from.strict else None):
-        comm.decide_on_rank_0(partial(compatibility.ensure_same_vocabulary, trained, state))
 
     progress.begin(Activity.LOADING)
     engine = Engine(recipe, kernels, comm.device)

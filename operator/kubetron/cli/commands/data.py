@@ -65,6 +65,10 @@ def prepare(
     tokenizer: TokenizerKind = TokenizerType.HUGGINGFACE,
     tokenizer_path: TokenizerPath = None,
     lowercase: Lowercase = None,
+    document_start: Annotated[
+        str | None, typer.Option(metavar="TOKEN", help="Or bos, eos, none. Default: as in pretraining.")
+    ] = None,
+    document_end: Annotated[str | None, typer.Option(metavar="TOKEN", help="In the same way.")] = None,
     text_field: TextField = "text",
     sentences: Annotated[bool, typer.Option("--sentences", help="Split into sentences, for BERT.")] = False,
     chat_template: Annotated[str | None, typer.Option(metavar="FILE", help="As data.chatTemplate.")] = None,
@@ -82,6 +86,11 @@ def prepare(
     chosen = _tokenizer_of(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and (sentences or lowercase is not None):
         raise UsageError("--sentences, --lowercase and --cased are for BERT; use --tokenizer wordpiece")
+    if "" in (document_start, document_end):
+        raise UsageError("--document-start or --document-end is empty; give a token, or none")
+    if (document_start or document_end) and (sentences or kind is InputFormat.CHAT):
+        raise UsageError("--document-start and --document-end are not for sentences or chat; remove them")
+    chosen = chosen.model_copy(update={"document_start": document_start, "document_end": document_end})
     if kind is InputFormat.CHAT:
         if tokenizer is not TokenizerType.HUGGINGFACE or text_field != "text":
             raise UsageError("--format chat needs --tokenizer huggingface, and reads no --text-field")
@@ -89,7 +98,7 @@ def prepare(
         raise UsageError("--chat-template and its arguments are for conversations; add --format chat")
     elif not Path(output).name or output.endswith("/"):
         raise UsageError(f"--output {output!r} is a folder; add the files' name, as in {Path(output, 'web')}")
-    require_extra("trainer", "numpy", "tokenizers")
+    require_extra("trainer", "numpy", "tokenizers", "fastokens")
     settings = {
         "output": output,
         "tokenizer": chosen,

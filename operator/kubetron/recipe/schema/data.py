@@ -88,6 +88,12 @@ class Tokenizer(Section):
     """The token that ends a document, in the same way. Default: as the base model was trained."""
 
     @property
+    def documents(self) -> dict[str, str]:
+        """Those of `documentStart` and `documentEnd` that are set."""
+        chosen = {"documentStart": self.document_start, "documentEnd": self.document_end}
+        return {name: token for name, token in chosen.items() if token}
+
+    @property
     def has_files(self) -> bool:
         return self.type not in ("none", "bytes")
 

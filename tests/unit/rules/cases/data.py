@@ -48,6 +48,11 @@ CASES = [
         ]
     ),
     (text(tokenizer={"type": "bytes", "lowercase": True}), "spec.data.tokenizer.lowercase: "),
+    (tiny(data={"tokenizer": {"documentEnd": "</s>"}}), "spec.data.tokenizer.documentEnd: type none has no"),
+    (
+        text(tokenizer={"type": "bytes", "documentEnd": "none"}) | EOD,
+        "spec.megatron.dataset.eod_mask_loss: no token is known to end a document",
+    ),
     (bert(data={"format": "indexed", "sources": A}), "spec.data.tokenizer.type: BERT masks whole words"),
     (bert(training={"sequenceLength": 4}), "spec.training.sequenceLength: it leaves BERT no room"),
     (bert(**EOD), "spec.megatron.dataset.eod_mask_loss: the bert family's data has no such setting"),

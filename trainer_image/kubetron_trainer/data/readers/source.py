@@ -85,7 +85,7 @@ class SourceReader:
 
     def passages(self, text_field: str, advance: Advance = lambda count: None) -> Iterator[Passage]:
         """The text of each document: a record's `text_field`, or a whole plain file."""
-        has_text = False
+        has_text, self.counts.records, self.counts.empty = False, 0, 0  # it may be read a second time
         for file in self.files:
             with open_content(file, advance) as content:
                 for passage in self._passages_in(content, file, text_field):

@@ -34,7 +34,9 @@ _ENDS_OF_TURN = ("<|eot_id|>", "<|eot|>", "<|im_end|>", "<end_of_turn>", "<|retu
 def tokenizer_for(recipe: Recipe) -> TextTokenizer:
     """The recipe's tokenizer, if the model's vocabulary can hold it."""
     tokenizer = load_tokenizer(recipe.data.tokenizer)
-    if tokenizer.size > recipe.model.vocab_size:
+    # transformers may add a padding token, for one, that the model has no row for.
+    size = tokenizer.size if recipe.data.traits.has_template else tokenizer.size_of_text()
+    if size > recipe.model.vocab_size:
         raise TrainingError(
             Cause.BAD_CONFIGURATION,
             f"data.tokenizer has {tokenizer.size} tokens, and model.vocabSize is {recipe.model.vocab_size}; "
@@ -49,6 +51,12 @@ def local_tokenizer_for(recipe: Recipe) -> TextTokenizer | None:
     return tokenizer_for(recipe) if path and is_local(path) else None
 
 
+def with_documents(recipe: Recipe, documents: dict[str, str]) -> Recipe:
+    """The recipe with this `documentStart` and `documentEnd`, where it has not chosen its own."""
+    tokenizer = data.Tokenizer.model_validate(documents | recipe.data.tokenizer.to_json())
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"tokenizer": tokenizer})})
+
+
 def load_tokenizer(chosen: data.Tokenizer, names: SettingNames = RECIPE_FIELDS) -> TextTokenizer:
     if chosen.type == "bytes":
         return _with_chosen_documents(TextTokenizer(), chosen, names)
@@ -59,6 +67,12 @@ def load_tokenizer(chosen: data.Tokenizer, names: SettingNames = RECIPE_FIELDS) 
         else:
             tokenizer = _gpt2(files) if chosen.type == "gpt2" else _hugging_face(files, chosen, names)
     return _with_chosen_documents(tokenizer, chosen, names)
+
+
+def opening_of(backend: tokenizers.Tokenizer) -> tuple[int, ...]:
+    """The ids that transformers puts before a text."""
+    probe = backend.encode("a")
+    return tuple(probe.ids[: probe.sequence_ids.index(0)]) if 0 in probe.sequence_ids else ()
 
 
 @contextmanager
@@ -90,10 +104,9 @@ def _hugging_face(files: TokenizerFiles, chosen: data.Tokenizer, names: SettingN
         raise ValueError(
             f"no token ends a document: set {names.document_end}, or eos_token in its tokenizer_config.json"
         )
-    probe = backend.encode("a")
     tokenizer = replace(
         _of_backend(backend, end),
-        opening=tuple(probe.ids[: probe.sequence_ids.index(0)]) if 0 in probe.sequence_ids else (),
+        opening=opening_of(backend),
         special_tokens=rules.special_tokens,
         chat_templates=rules.chat_templates,
     )
@@ -145,7 +158,8 @@ def _with_chosen_documents(
 def _gpt2(files: TokenizerFiles) -> TextTokenizer:
     words = json.loads("".join(_lines(files, "vocab.json")))
     lines = (line for line in _lines(files, "merges.txt") if not line.startswith("#version"))
-    backend = tokenizers.Tokenizer(models.BPE(words, [tuple(line.split(" ")) for line in lines]))
+    merges = [(left, right) for left, right in (line.split(" ") for line in lines if line)]
+    backend = tokenizers.Tokenizer(models.BPE(words, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return _of_backend(backend, _id_of(backend, END_OF_TEXT))
 

@@ -34,7 +34,7 @@ class SpecialTokens:
             if (token.special or token.content in roles)
             and len(token.content) > 1  # a single character has no other way to be written
         }
-        self._ids = frozenset(ids.values())
+        self.ids = frozenset(ids.values())
         self._aliases = {token: sha256(f"alias of {token}".encode()).hexdigest()[:32] for token in ids}
         spellings = "|".join(map(re.escape, sorted(ids, key=len, reverse=True))) or "(?!)"
         self._spelling = re.compile(spellings)
@@ -59,9 +59,8 @@ class SpecialTokens:
 
     def encode_rendered(self, texts: list[str]) -> list[SpannedIds]:
         found = []
-        for text, each in zip(
-            texts, self._backend.encode_batch(texts, add_special_tokens=False), strict=True
-        ):
+        encoded = self._backend.encode_batch(texts, add_special_tokens=False)
+        for text, each in zip(texts, encoded, strict=True):
             ids = each.ids
             found.append((ids, each.offsets) if self._is_right(text, ids) else self._encode_by_aliases(text))
         return found
@@ -80,7 +79,7 @@ class SpecialTokens:
         """Whether the normalizer may have made a special token of other text, as by lowering its case."""
         if self._backend.normalizer is None:
             return False
-        return sum(map(self._ids.__contains__, ids)) > len(self._spelling.findall(text))
+        return sum(map(self.ids.__contains__, ids)) > len(self._spelling.findall(text))
 
     def _encode_by_aliases(self, text: str) -> SpannedIds:
         replacements = self._aliases | {MARK: "", _OWN_MARK: MARK}

@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from hashlib import sha256
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE
@@ -68,6 +70,30 @@ class TextTokenizer:
         """The ids of `encode_rendered` alone, which is faster."""
         return self._special.rendered_ids(texts)
 
+    def plain_rules(self) -> str:
+        """The JSON of the rules that `encode` follows, for another library."""
+        return self._special.plain.to_str()
+
+    def documents(self) -> dict[str, str]:
+        """The tokens that open and end a document, as the fields of `data.tokenizer` would name them."""
+
+        def spelled(number: int | None) -> str:
+            if number is None:
+                return "none"
+            return str(self.backend.id_to_token(number)) if self.backend else "eos"
+
+        found = {"documentEnd": spelled(self.end_of_document)}
+        if len(self.start_of_document) <= 1:  # several cannot be named, and are only ever the default
+            found["documentStart"] = spelled(next(iter(self.start_of_document), None))
+        return found
+
+    def size_of_text(self) -> int:
+        """Like `size`, less the special tokens at the end that only a chat template can give."""
+        size, used = self.size, {*self.opening, self.closing, *self.start_of_document, self.end_of_document}
+        while self.backend and size - 1 in self._special.ids and size - 1 not in used:
+            size -= 1
+        return size
+
     def stops(self) -> tuple[str, ...]:
         """The text of the end of a sequence, and then of every token that was added to the vocabulary."""
         assert self.backend
@@ -82,6 +108,27 @@ class TextTokenizer:
         """A digest of what each id stands for. Unlike `fingerprint`, no library release changes it."""
         words = sorted(self.backend.get_vocab().items()) if self.backend else None
         return sha256(json.dumps([words, self.end_of_sequence]).encode()).hexdigest()[:16]
+
+    def covers(self, vocabulary: str) -> bool:
+        """Whether every id of the tokenizer whose `vocabulary()` that was stands for the same here.
+
+        This one may have another end of sequence, and more added tokens, as an instruct model has. A digest
+        cannot be read, so each smaller vocabulary is tried with each end.
+        """
+        if self.backend is None:
+            return vocabulary == self.vocabulary()
+        words, added = sorted(self.backend.get_vocab().items()), self.backend.get_added_tokens_decoder()
+        entries, numbers = [json.dumps(word) for word in words], np.array([number for _, number in words])
+        for size in range(self.size, 0, -1):
+            start = sha256(f"[[{', '.join(compress(entries, (numbers < size).tolist()))}], ".encode())
+            for end in (self.end_of_sequence, *added):
+                digest = start.copy()
+                digest.update(b"%d]" % end)
+                if digest.hexdigest()[:16] == vocabulary:
+                    return True
+            if size - 1 not in added:
+                break
+        return False
 
     @cached_property
     def _special(self) -> SpecialTokens:

@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kubetron.huggingface.hub import is_local
-from kubetron.recipe.schema import data
 from kubetron.recipe.schema.data import SplitName
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.contract import WorkerContext
@@ -20,8 +18,8 @@ from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder
 from kubetron_trainer.data.cache import sample_pages
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import checked_ids, prefix_of
+from kubetron_trainer.data.prepared import TokenizedSource, shared_vocabulary
 from kubetron_trainer.data.sources import SourceEntry, too_little_text
-from kubetron_trainer.data.tokenizer import tokenizer_for
 from kubetron_trainer.families.retro.dataset import RetroDataset
 from kubetron_trainer.families.retro.index import (
     MANIFEST,
@@ -154,26 +152,12 @@ def _ensure_fits_recipe(opened: _RetroSource, recipe: Recipe) -> None:
 
 def _shared_vocabulary(sources: Iterable[_RetroSource], recipe: Recipe) -> str:
     """The vocabulary that all indexes and the recipe have. Empty for NeMo's files alone, which name none."""
-    known = [(each.entry, each.manifest) for each in sources if each.manifest]
-    if not known:
-        return ""
-    (first_entry, first), chosen = known[0], recipe.data.tokenizer
-    vocabulary, owner = first.origin.vocabulary, f"{first_entry.source.path} with {_named(first.tokenizer)}"
-    # The same name on the hub is taken on trust, so that a cluster with no way there can train.
-    is_trusted = chosen == first.tokenizer and not is_local(chosen.path or "")
-    if chosen.type != "none" and not is_trusted:
-        vocabulary, owner = tokenizer_for(recipe).vocabulary(), f"data.tokenizer is {_named(chosen)}"
-    for entry, manifest in known:
-        if manifest.origin.vocabulary != vocabulary:
-            raise bad_data(
-                f"{entry.field}: {entry.source.path} was indexed with {_named(manifest.tokenizer)}, and "
-                f"{owner}, which has another vocabulary; use one tokenizer for both"
-            )
-    return vocabulary
-
-
-def _named(tokenizer: data.Tokenizer) -> str:
-    return f"{tokenizer.type} ({tokenizer.path})" if tokenizer.path else tokenizer.type
+    known = [
+        TokenizedSource(f"{entry.field}: {entry.source.path}", manifest.tokenizer, manifest.origin.vocabulary)
+        for entry, _, manifest in sources
+        if manifest
+    ]
+    return shared_vocabulary(known, recipe)
 
 
 def _first_held_out_chunks(recipe: Recipe, sources: Iterable[_RetroSource]) -> dict[tuple[str, str], int]:

@@ -201,6 +201,8 @@ def _tokenized_passages(
     with show_progress("tokenizing", sum(each.size for each in sources)) as advance:
         passages = (each for source in sources for each in source.passages(settings.text_field, advance))
         encoder = PassageEncoder(tokenizer, sentences=False)
+        encoder.bulk.distrust()  # embedding takes far longer, so fastokens is not worth a second pass
         for batch in in_batches(passages):
-            for passage, ids in zip(batch.passages, encoder.by_passage(batch), strict=True):
-                yield ids, passage.ends_document
+            ids, lengths = encoder.by_passage(batch)
+            for passage, own in zip(batch.passages, np.split(ids, lengths.cumsum()[:-1]), strict=True):
+                yield own.tolist(), passage.ends_document
