@@ -45,14 +45,14 @@ class SearchMethod(StrEnum):
 
 
 Inputs = Annotated[
-    list[Path], typer.Argument(metavar="INPUT...", help="Text or JSON Lines files, or folders of them.")
+    list[Path], typer.Argument(metavar="INPUT...", help="Files of text or records, folders, or globs.")
 ]
 TokenizerKind = Annotated[TokenizerType, typer.Option(help="Its type.")]
 TokenizerPath = Annotated[str | None, typer.Option(metavar="PATH", help="Its hub id, folder or file.")]
 Lowercase = Annotated[
     bool | None, typer.Option("--lowercase/--cased", help="With wordpiece. Default: as the vocabulary is.")
 ]
-TextField = Annotated[str, typer.Option(metavar="KEY", help="A JSON record's key for its text.")]
+TextField = Annotated[str, typer.Option(metavar="KEY", help="The key or column of the text.")]
 
 
 @app.command()
