@@ -1111,7 +1111,7 @@ spec:
                     - chat
                     - retro
                     type: string
-                    description: '`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines,
+                    description: '`mock` is made-up tokens, for trying a layout. `text` is plain text, JSON or tables,
                       tokenized once and cached in the run''s folder. `indexed` is Megatron''s .bin and .idx files,
                       which are only read. `squad` is questions on passages, from the hub if no source is given,
                       and `chat` is conversations. With those two, only the answers are learned. `retro` is text
@@ -1126,7 +1126,7 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
+                          description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
                             prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
                             data retro-index` wrote.'
                         sample:
@@ -1161,7 +1161,7 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
+                          description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
                             prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
                             data retro-index` wrote.'
                         sample:
@@ -1196,7 +1196,7 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
+                          description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
                             prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
                             data retro-index` wrote.'
                         sample:
@@ -1231,7 +1231,7 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. A file, or a folder of files. With `indexed`: the
+                          description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
                             prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
                             data retro-index` wrote.'
                         sample:
@@ -1264,7 +1264,7 @@ spec:
                   textField:
                     minLength: 1
                     type: string
-                    description: 'The key that holds the text in a JSON Lines record. Default: text.'
+                    description: 'The key or column that holds the text of a record. Default: text.'
                   split:
                     maxItems: 3
                     minItems: 3

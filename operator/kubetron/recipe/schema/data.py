@@ -58,7 +58,7 @@ class Source(Section):
     """One source of data, with its share of the blend."""
 
     path: Text | None = None
-    """As the trainer sees it. A file, or a folder of files. With `indexed`: the prefix of a .bin and .idx
+    """As the trainer sees it. A file, a folder or a glob. With `indexed`: the prefix of a .bin and .idx
     pair, or either file. With `retro`: a folder that `kubetron data retro-index` wrote."""
     sample: Literal["pydoc"] | None = None
     """In place of `path`: `pydoc` is the text of Python's language reference, which every image has."""
@@ -102,7 +102,7 @@ class Data(Section):
     """`data`: the format, the sources of each split, and the tokenizer."""
 
     format: Literal["mock", "text", "indexed", "squad", "chat", "retro"] = "mock"
-    """`mock` is made-up tokens, for trying a layout. `text` is plain text or JSON Lines, tokenized
+    """`mock` is made-up tokens, for trying a layout. `text` is plain text, JSON or tables, tokenized
     once and cached in the run's folder. `indexed` is Megatron's .bin and .idx files, which are only read.
     `squad` is questions on passages, from the hub if no source is given, and `chat` is conversations. With
     those two, only the answers are learned. `retro` is text with the neighbors of its chunks."""
@@ -118,7 +118,7 @@ class Data(Section):
     """In place of `sources`: a file of paths, each perhaps after its weight. A .json file has such a list
     for each of train, valid and test, and also takes the place of `split`."""
     text_field: Text = "text"
-    """The key that holds the text in a JSON Lines record."""
+    """The key or column that holds the text of a record."""
     split: list[NonNegative] = Field([98, 1, 1], min_length=3, max_length=3)
     """The shares of each source for training, validation and test."""
     packing: bool = False
