@@ -61,6 +61,12 @@ def test_a_flipped_bit_is_damage_or_changes_no_value(name, checkpoint):
     assert unnoticed < 30
 
 
+def test_a_wrong_length_in_the_index_is_blamed_on_the_index(checkpoint):
+    index, length = checkpoint / ".metadata", (3113).to_bytes(2, "little")
+    flip(index, index.read_bytes().index(pickle.BININT2 + length) + 1, 1)
+    assert [problem.file for problem in verify(checkpoint).damaged] == [str(index)]
+
+
 def test_a_pickle_in_the_index_is_not_run(checkpoint, tmp_path):
     index, marker = checkpoint / ".metadata", replay.read_json(checkpoint / "kubetron.json")
     index.write_bytes(pickle_that_makes(tmp_path / "ran")[:-1] + pickle.POP + index.read_bytes())

@@ -98,7 +98,10 @@ class CheckpointIndex:
         """Those that hold no tensor. They are checked, and never unpickled."""
         content, self._index_read = self._read_file(INDEX_FILE)
         with _as_damage(self.path, "is not the index of a checkpoint", [self._index_read]):
-            self._take(_PlainUnpickler(content, _index_names()).load())
+            if self._marker.file_checksums:
+                self._take(content)
+            else:
+                self._take_with_no_checksum(content)
 
     def chunks(self) -> Iterator[StoredChunk]:
         return (chunk for tensor in self.tensors.values() for chunk in tensor.chunks)
@@ -156,7 +159,22 @@ class CheckpointIndex:
             raise DamagedContentError(self.path, WRONG_CHECKSUM, [read])
         return content, read
 
-    def _take(self, metadata: Any) -> None:
+    def _take_with_no_checksum(self, content: bytes) -> None:
+        """Checks in its place that the chunks make up each tensor, and the archives each file."""
+        try:
+            self._take(content)
+        except MemoryError:
+            raise ValueError("it has an impossible length") from None
+        for key, tensor in self.tensors.items():
+            _require(_is_tiled(tensor), f"the chunks of {key} do not make up the tensor")
+        ends: dict[str, int] = {}
+        for file, offset, length, _ in sorted([*self.others, *(chunk.archive for chunk in self.chunks())]):
+            _require(offset == ends.get(file, 0), f"the archives in {file} do not adjoin")
+            ends[file] = offset + length
+        _require(ends.items() <= self._marker.files.items(), "a file has more than its archives")
+
+    def _take(self, content: bytes) -> None:
+        metadata = _PlainUnpickler(content, _index_names()).load()
         archives = {
             (index.fqn, getattr(index, "offset", None)): self._archive(place)
             for index, place in metadata.storage_data.items()
@@ -171,10 +189,7 @@ class CheckpointIndex:
                 StoredChunk(key, dtype, box.offsets, box.sizes, archives[key, box.offsets])
                 for box in entry.chunks
             ]
-            self.tensors[key] = tensor = StoredTensor(dtype, entry.size, chunks)
-            if not self._marker.file_checksums:
-                _require(_is_tiled(tensor), f"the chunks of {key} do not make up the tensor")
-        _require(self.tensors.keys() >= {key for key, corner in archives if corner}, "a tensor is left out")
+            self.tensors[key] = StoredTensor(dtype, entry.size, chunks)
 
     def _archive(self, place: Any) -> Archive:
         archive = Archive(place.relative_path, place.offset, place.length, getattr(place, "checksum", None))
