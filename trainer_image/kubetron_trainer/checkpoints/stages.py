@@ -21,3 +21,22 @@ def earlier_stage(run_dir: RunDir, name: str | None) -> CommittedCheckpoint | No
         return RunDir(run_dir.root / name).checkpoints.newest() if name else None
     except (OSError, TrainingError):
         return None
+
+
+def longest_context(checkpoint: CommittedCheckpoint | None) -> int:
+    """The longest sequence that trained a checkpoint's weights, in its own run or in one before it.
+
+    A marker of release 0.1.0 does not say, so the recipes of its stages are read, while they last.
+    """
+    longest, seen = 0, set()
+    while checkpoint and checkpoint.path not in seen:
+        if checkpoint.state.longest_context:
+            return max(longest, checkpoint.state.longest_context)
+        seen.add(checkpoint.path)
+        try:
+            longest = max(longest, trained_spec(checkpoint)["training"]["sequenceLength"])
+        except TrainingError:
+            break
+        run_dir = RunDir(checkpoint.path.parents[1])
+        checkpoint = earlier_stage(run_dir, checkpoint.state.origin.get("checkpoint"))
+    return longest

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kubetron.huggingface.config import write_config
 from kubetron.recipe.base import Json
+from kubetron_trainer.checkpoints.stages import longest_context
 from kubetron_trainer.export.chat import write_chat_templates
 from kubetron_trainer.export.plan import ExportPlan
 from kubetron_trainer.export.tokenizer import has_origin_tokenizer
@@ -36,7 +37,8 @@ def write_configs(plan: ExportPlan) -> None:
         _write_json(plan.draft / GENERATION_CONFIG, generation)
     if plan.is_adapter:  # a config would make transformers look for whole weights
         return
-    context = max(original.get("max_position_embeddings") or 0, recipe.training.sequence_length)
+    trained = longest_context(plan.checkpoint) or recipe.training.sequence_length
+    context = max(original.get("max_position_embeddings") or 0, trained)
     dtype = str(plan.dtype).removeprefix("torch.")
     _write_json(
         plan.draft / CONFIG, write_config(plan.model, context) | ids | {"torch_dtype": dtype, "dtype": dtype}

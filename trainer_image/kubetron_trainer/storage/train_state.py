@@ -88,6 +88,8 @@ class TrainState(Record):
     """The recipe's `initFrom`, as it was when the run began."""
     architecture: Json = {}  # noqa: RUF012  # pydantic copies it
     """What `megatron.transformer` adds to `model`."""
+    longest_context: int = 0
+    """The longest `training.sequenceLength` of this run and of the runs that its weights came from."""
     adapter: Json = {}  # noqa: RUF012
     """The shape of `peft`, in a checkpoint that holds only an adapter."""
     base_digest: str = ""

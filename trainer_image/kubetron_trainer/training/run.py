@@ -12,6 +12,7 @@ from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
 from kubetron_trainer.checkpoints import compatibility, init_from, load, vocabulary
+from kubetron_trainer.checkpoints.stages import longest_context
 from kubetron_trainer.contract import Continued, LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.data_formats import open_splits
 from kubetron_trainer.distributed import Communicator
@@ -150,6 +151,8 @@ def _build_trainer(
         state = _resume(other_run, saved, state, recipe, engine, progress)
     if state.step < recipe.training.steps:
         state = history.with_recipe(state, done, ctx.launch)
+        before = comm.decide_on_rank_0(partial(longest_context, resumed or other_run))
+        state = state.model_copy(update={"longest_context": max(before, recipe.training.sequence_length)})
     comm.barrier()  # any rank may have found a fault in what it loaded
     if comm.is_rank_0:
         start = f"from {source.path}" if (source := resumed or base) else "from the start"
