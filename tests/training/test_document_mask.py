@@ -160,6 +160,12 @@ def test_documents_are_the_records_whatever_ends_them_and_no_sample_changes(tmp_
         assert is_start == [True] + [tokens[at] != tokens[at - 1] for at in range(1, len(tokens))]
 
 
+def test_a_source_that_is_one_document_is_named(tmp_path):
+    (tmp_path / "a.txt").write_text("one long text " * 40)
+    ((_, _, (warning,)),) = in_worker(read, [recipe_of(text(tmp_path / "a.txt"), MASK)], tmp_path)
+    assert "a.txt is a single document" in warning
+
+
 @pytest.mark.long
 def test_a_resumed_run_that_gains_the_mask_keeps_its_place_in_the_data(corpus, tmp_path):
     still = (corpus, {"optimizer": {"lr": 1e-12, "weightDecay": 0}})

@@ -17,6 +17,7 @@ from kubetron.rules.base import Problems, rule
 
 MIN_BERT_SEQUENCE = 8  # three special tokens, and enough of two sentences to mask one token
 MIN_SFT_SEQUENCE = 4
+MEGATRON_DOCUMENT_MASKS = ("reset_attention_mask", "reset_position_ids", "inter_document_masking")
 
 
 @rule
@@ -101,7 +102,9 @@ def dataset_options_are_honored(recipe: Recipe) -> Problems:
     traits, data = recipe.model.traits, recipe.data
     for name, value in recipe.megatron.dataset.items():
         field = f"megatron.dataset.{name}"
-        if name not in traits.dataset_options:
+        if name in MEGATRON_DOCUMENT_MASKS:
+            yield Problem(field, "data.documentMask takes its place", "remove it, and use that field")
+        elif name not in traits.dataset_options:
             offered = " or ".join(traits.dataset_options)
             fix = f"use {offered}" if offered else "remove it"
             yield Problem(field, f"the {traits.name} family's data has no such setting", fix)

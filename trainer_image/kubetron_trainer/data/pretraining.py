@@ -6,7 +6,7 @@ Both divide a file between the splits by tokens, and leave the making of samples
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from hashlib import file_digest, sha256
@@ -76,8 +76,13 @@ class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
             inputs.append("regrouped")
         return tuple(inputs)
 
-    def warnings(self, datasets: dict[SplitName, list[EpochDataset]]) -> Iterable[str]:
-        return ()
+    def warnings(self, datasets: dict[SplitName, list[EpochDataset]]) -> Iterator[str]:
+        for path, file in self._files.items():
+            if self.recipe.data.document_mask and len(file.dataset.document_indices) <= 2:
+                yield (
+                    f"{path} is a single document, so data.documentMask changes nothing in it; "
+                    "if it holds several, prepare it with a record for each"
+                )
 
 
 class IndexedSplitBuilder(_TokenSplitBuilder):
@@ -141,7 +146,8 @@ class TextSplitBuilder(_TokenSplitBuilder):
         return [file for file, _ in found]
 
     def warnings(self, datasets: dict[SplitName, list[EpochDataset]]) -> Iterator[str]:
-        return left_out_of(self.counts)
+        yield from super().warnings(datasets)
+        yield from left_out_of(self.counts)
 
 
 def tokenize_sources(

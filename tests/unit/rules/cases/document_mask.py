@@ -17,6 +17,13 @@ CASES = [
     (bert(**MASK), "spec.data.documentMask: a sample of the bert family is from one document"),
     (retro(A[0], documentMask=True), "spec.data.documentMask: the retro family's chunks"),
     (text(format="squad", documentMask=True), "spec.data.documentMask: no example of squad data attends"),
+    *(
+        (
+            tiny(megatron={"dataset": {name: True}}),
+            f"spec.megatron.dataset.{name}: data.documentMask takes its place",
+        )
+        for name in ("reset_attention_mask", "reset_position_ids", "inter_document_masking")
+    ),
     (
         on_gpus({"training": {"precision": "fp32"}}),
         "spec.training.precision: Transformer Engine has no fused kernel for data.documentMask in fp32",
