@@ -40,7 +40,7 @@ def parts(*texts):
         {"messages": [USER], "completion": "b"},
         {"messages": [USER, ANSWER], "chosen": [USER, ANSWER], "rejected": [USER]},
         {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
-        {"prompt": "a", "completion": "b", "messages": None},
+        {"prompt": "a", "completion": "b", "messages": None, "instruction": "of another use"},
         {"prompt": [USER], "completion": json.dumps([ANSWER])},
         {"instruction": "a", "input": "", "output": "b"},
         {"instruction": "a", "response": "b"},
@@ -137,6 +137,7 @@ def test_a_record_with_nothing_to_learn_is_left_out_for_its_reason(fields, why):
     [
         ({"text": "a"}, ": the record has no 'messages' (its keys: text)"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, ": it is a preference pair"),
+        ({"prompt": "a", "input": "c", "output": "b"}, ": it has both 'prompt' and 'input'"),
         ({"messages": [USER]}, ": it has no assistant's answer"),
         ({"messages": ["a"]}, ', messages[0]: "a" is not an object'),
         ({"messages": "[{'role': 'user'}]"}, ": 'messages' is text, and not JSON"),

@@ -17,9 +17,9 @@ from kubetron_trainer.checkpoints.state_dict import base_weights
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.types import Splits
 
-# Of a row's median distance to the others. In SmolLM2-135M, untrained rows lie within 0.03 of one another,
-# and the nearest to a trained special token is at 0.24.
-ALIKE = 0.1
+# Of a row's median distance to the others. The nearest to <|im_end|> is at 0.016 in SmolLM2-135M, and at 0.15
+# in its instruct model, which has trained that token only in fine-tuning.
+ALIKE = 0.05
 _ROWS_AT_ONCE = 4096
 
 

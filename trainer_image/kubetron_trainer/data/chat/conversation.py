@@ -104,7 +104,7 @@ class Conversation(NamedTuple):
             for each in self.messages
         ]
         if self.describes_tools():
-            names = [tool["function"]["name"] for tool in tools]
+            names = [repr(tool["function"]["name"]) for tool in tools]
             messages[0] = messages[0]._replace(content=" ".join([messages[0].content, *names]))
         return self._replace(messages=messages, tools=tools)
 

@@ -67,7 +67,9 @@ def _messages(record: DataRecord) -> list[Message]:
         return messages
     if not (answer := _first(record, "completion", "output", "response")):
         _refuse_a_preference(record)
-    if _first(record, "prompt") and not _first(record, "instruction"):
+    if _first(record, "prompt") and (answer == "completion" or not _first(record, "instruction")):
+        if answer == "output" and _first(record, "input"):
+            raise record.error("it has both 'prompt' and 'input'", "rename 'prompt' to 'instruction'")
         return [*_unlearned(_side(record, "prompt", "user")), *_side(record, answer, "assistant")]
     if _first(record, "instruction", "input"):
         return [*_alpaca_prompt(record), *_side(record, answer, "assistant")]
