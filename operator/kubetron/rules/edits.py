@@ -53,7 +53,7 @@ def ineffective_settings(recipe: Recipe, spec: Json, basis: Basis) -> Problems:
         if recipe.task == "finetune":
             message += " for fine-tuning"
         yield Problem("variant", message, "it runs as the default does", is_warning=True)
-    ranks_by_validation = recipe.checkpoint.monitor == "validationLoss"
+    ranks_by_validation = recipe.checkpoint.keep_best and recipe.checkpoint.monitor == "validationLoss"
     if is_set(spec, "checkpoint.keepBest") and ranks_by_validation and not recipe.evaluation.every_steps:
         message = "with evaluation off, no new checkpoint ranks among the best"
         yield Problem(

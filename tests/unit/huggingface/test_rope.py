@@ -58,7 +58,7 @@ def test_the_original_context_outlasts_every_stored_form(written, meant):
     assert launch.as_resource()["spec"]["model"]["rope"]["scaling"]["originalContext"] == meant
     assert read_config(config).unsupported == []
     again = launch_of(launch.as_resource()["spec"])
-    assert not any("rope" in warning for warning in again.warnings)
+    assert again.warnings == []
     stored = Launch.parse(launch.serialize(Launch.parse(launch.serialize())))
     for model in (read_config(config).model, stored.recipe.model, again.recipe.model):
         assert model.rope.scaling.original_context == meant
