@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import yaml
 
-from tests.support.metrics import read_metrics
+from tests.support.metrics import TIMED, read_metrics
 from tests.support.recipes import recipe_of
 from tests.training import harness
 
@@ -83,8 +83,9 @@ def position_in(folder):
 
 
 def metrics_after(step, folder):
+    """The values that format 1 had, but for the time."""
     lines = (line for number, line in read_metrics(folder).items() if number > step)
-    return [{key: value for key, value in line.items() if key != "stepSeconds"} for line in lines]
+    return [{key: value for key, value in line.items() if key not in (*TIMED, "tokens")} for line in lines]
 
 
 def caches_in(folder):

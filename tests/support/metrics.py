@@ -1,5 +1,7 @@
 import json
 
+TIMED = ("stepSeconds", "tokensPerSecond", "mfu", "peakMemoryGiB")  # which differ between equal runs
+
 
 def read_log(folder):
     """Every whole line, also those of steps that were made again."""

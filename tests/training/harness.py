@@ -110,7 +110,7 @@ class RankError(Exception):
 def read_metrics(folder):
     """Without their timing, so that two runs can be equal."""
     lines = metrics.read_metrics(folder).values()
-    return [{name: value for name, value in line.items() if name != "stepSeconds"} for line in lines]
+    return [{name: value for name, value in line.items() if name not in metrics.TIMED} for line in lines]
 
 
 def run(folder, *changes, ranks=1, stop=None, before=None, work=train, start_method="forkserver"):

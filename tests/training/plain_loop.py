@@ -26,8 +26,11 @@ def cosine_share(done, schedule):
     return schedule.min_lr_ratio + (1 - schedule.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def train_plainly(recipe, weights, losses_of):
-    """`losses_of(samples)` gives the loss of those sample numbers, then any terms that are not logged."""
+def train_plainly(recipe, weights, losses_of, stages=1):
+    """`losses_of(samples)` gives the loss of those sample numbers, then any terms that are not logged.
+
+    Each stage after the first starts the schedule and the data again, with the same Adam.
+    """
     import torch
 
     settings, size, lines = recipe.optimizer, recipe.training.global_batch_size, []
@@ -37,8 +40,11 @@ def train_plainly(recipe, weights, losses_of):
         for decays, decay in ((False, 0), (True, settings.weight_decay))
     ]
     adam = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), settings.epsilon)
-    schedule = torch.optim.lr_scheduler.LambdaLR(adam, lambda done: cosine_share(done, recipe.schedule))
-    for done in range(recipe.training.steps):
+    steps = recipe.training.steps
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        adam, lambda done: cosine_share(done % steps, recipe.schedule)
+    )
+    for done in [*range(steps)] * stages:
         losses = losses_of(range(done * size, (done + 1) * size))
         adam.zero_grad()
         sum(losses).backward()

@@ -6,6 +6,10 @@ from io import StringIO
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
+
+from kubetron.planning.hardware import model_named
+from kubetron.planning.time import mfu
 from kubetron_trainer.worker import train
 from tests.training.harness import in_worker, recipe_of, run
 
@@ -57,3 +61,17 @@ def test_the_console_shows_the_values_that_a_step_has():
         "step   7/100  lr 1.00e-02  loss scale 1024  skipped  0.50 s\n"
         "step 100/100  loss 2.5000  grad norm 1.000  validation loss 3.0000  test loss 4.0000\n"
     )
+
+
+def line_on_a_gpu(name):
+    from kubetron_trainer.training.metrics import StepMetrics, with_speed
+
+    metrics = StepMetrics(step=1, step_tokens=32, peak_memory_gib=3.5)
+    return with_speed(metrics, recipe_of(), 0.5, name).to_json()
+
+
+def test_a_line_on_a_gpu_has_the_memory_and_the_mfu_of_the_tokens_that_are_not_padding():
+    line = in_worker(line_on_a_gpu, "NVIDIA H100 80GB HBM3")
+    assert (line["tokensPerSecond"], line["peakMemoryGiB"]) == (64, 3.5)
+    assert line["mfu"] == pytest.approx(mfu(recipe_of(), model_named("NVIDIA H100 80GB HBM3"), 1.0))
+    assert "mfu" not in in_worker(line_on_a_gpu, "another")

@@ -29,7 +29,7 @@ def test_logged_evaluated_and_last_steps_get_a_line_in_metrics_and_tensorboard(t
     finished = run(tmp_path, logging, evaluated(4))
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines] == [3, 4, 6, 7]
-    assert list(lines[0]) == ["step", "loss", "gradNorm", "lr", "stepSeconds"]
+    assert list(lines[0]) == ["step", "loss", "gradNorm", "lr", "tokens", "stepSeconds", "tokensPerSecond"]
     assert [line["step"] for line in lines if "validationLoss" in line] == [4, 7]
     assert {3, 4, 6, 7} <= {news.step for news in finished.told()}
 

@@ -1,6 +1,7 @@
 """The single-rank run against code that shares nothing with it: transformers' models and torch's AdamW."""
 
 import math
+from functools import partial
 
 import pytest
 
@@ -57,7 +58,7 @@ def test_a_model_gives_the_logits_of_transformers(name, tmp_path):
     assert gap < 2e-5
 
 
-def train_reference(ctx, channel):
+def train_reference(ctx, channel, stages=1):
     import torch
 
     from kubetron_trainer.data_formats import mock_splits
@@ -69,7 +70,17 @@ def train_reference(ctx, channel):
         tokens, labels = (torch.stack([samples[row][name] for row in rows]) for name in ("tokens", "labels"))
         return [torch.nn.functional.cross_entropy(llama(tokens).logits.flatten(0, 1), labels.flatten())]
 
-    return train_plainly(recipe, llama.parameters(), losses_of)
+    return train_plainly(recipe, llama.parameters(), losses_of, stages)
+
+
+def test_a_stage_with_the_optimizer_goes_on_as_one_adam_does_also_after_its_own_resume(tmp_path):
+    expected = run(tmp_path / "reference", work=partial(train_reference, stages=2)).results[0][4:]
+    origin = {"initFrom": {"checkpoint": str(run(tmp_path / "first").folder), "load": "optimizer"}}
+    run(tmp_path / "second", origin, stop={0: 1})
+    second = run(tmp_path / "second", origin)
+    assert second.column("tokens") == [64, 128, 192, 256]
+    for name in ("loss", "gradNorm", "lr"):
+        assert second.column(name) == pytest.approx([line[name] for line in expected], rel=1e-4)
 
 
 @pytest.mark.parametrize(

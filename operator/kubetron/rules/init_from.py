@@ -19,7 +19,7 @@ def init_from_names_one_source(recipe: Recipe) -> Problems:
         yield Problem("initFrom", "its options would have no effect", fix)
     elif origin.checkpoint and origin.huggingface:
         yield Problem("initFrom", "it names both huggingface and checkpoint", "remove one")
-    elif origin.load == "all" and not origin.strict:
+    elif origin.load != "weights" and not origin.strict:
         yield Problem(
             "initFrom.strict", "part of a run cannot be continued", "set it to true, or load to weights"
         )
@@ -45,7 +45,7 @@ def init_from_options_suit_its_source(recipe: Recipe) -> Problems:
         yield Problem("initFrom.huggingface", "it cannot be a URL", fix)
     if origin.step:
         yield Problem("initFrom.step", "Hugging Face's weights have no steps", "remove it, or use revision")
-    if origin.load == "all":
+    if origin.load != "weights":
         yield Problem("initFrom.load", "Hugging Face's files hold only weights", "remove it")
     if recipe.model.family == "bert" and recipe.model.bert.style != "huggingface":
         yield Problem("model.bert.style", "Hugging Face's weights are of the other style", "use huggingface")

@@ -43,7 +43,7 @@ def adapter_suits_the_run(recipe: Recipe) -> Problems:
         ),
         (
             "initFrom.load",
-            recipe.init_from.load == "all",
+            recipe.init_from.load != "weights",
             "an adapter starts with an optimizer of its own",
             "use weights",
         ),

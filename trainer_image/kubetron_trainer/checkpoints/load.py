@@ -76,8 +76,7 @@ def load_checkpoint(
     checkpoint: CommittedCheckpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer
 ) -> None:
     """Loads the weights and Adam's state. Adam's settings are not saved, so the recipe's always hold."""
-    steps_taken = checkpoint.step - checkpoint.state.skipped_steps
-    reader = open_checkpoint(checkpoint)
+    reader, steps_taken = open_checkpoint(checkpoint), checkpoint.state.adam_steps
     load_selected(reader, chunks, optimizer, steps_taken, checkpointed_weights(chunks), lambda shard: True)
 
 

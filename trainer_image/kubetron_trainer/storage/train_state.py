@@ -67,7 +67,11 @@ class TrainState(Record):
     step: int = 0
     skipped_steps: int = 0
     """Those that made no update, and that Adam has not counted."""
+    earlier_updates: int = 0
+    """Those that Adam had counted before step 1, with `initFrom.load: optimizer`."""
     samples: int = 0
+    tokens: int | None = None
+    """In those samples, without the padding of SFT examples. Release 0.1.0 did not count them."""
     trained_seconds: float = 0
     """The time that these steps took."""
     decay_steps: int = 0
@@ -108,6 +112,11 @@ class TrainState(Record):
     def healthy_step(self) -> int:
         """The last step whose weights are not in doubt."""
         return self.loss_trend.healthy_step if self.loss_trend else self.step
+
+    @property
+    def adam_steps(self) -> int:
+        """The count that Adam corrects its moments' bias by."""
+        return self.earlier_updates + self.step - self.skipped_steps
 
     @property
     def own_updates(self) -> UpdateCount:

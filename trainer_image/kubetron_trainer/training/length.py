@@ -35,3 +35,10 @@ def schedule_warnings(asked: Recipe, settled: Recipe, done: TrainState) -> Itera
             f"{length or 'the checkpoint keeps its decay'}, and the run is at its lowest rate from step "
             f"{schedule.decay_steps}; set schedule.decaySteps to {end} to stretch the decay"
         )
+
+
+def tokens_done(done: TrainState) -> int:
+    """The tokens trained so far. Of a checkpoint that has no count, every sequence is taken as full."""
+    if done.tokens is None and done.samples:
+        return done.samples * int(done.recipe["training"]["sequenceLength"])
+    return done.tokens or 0

@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from pydantic import ConfigDict, Field
 
+from kubetron.planning.time import measured_mfu
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Record
 from kubetron_trainer.distributed import Communicator, StepFlags
@@ -34,10 +35,16 @@ class StepMetrics(Record):
     lr: float | None = None
     loss_scale: float | None = None
     skipped: Literal[True] | None = None
+    tokens: int | None = None
+    """Trained so far."""
     step_seconds: float | None = None
+    tokens_per_second: float | None = None
+    mfu: float | None = None
+    peak_gpu_gib: float | None = Field(default=None, alias="peakMemoryGiB")
     validation_loss: float | None = None
     test_loss: float | None = None
 
+    step_tokens: int = Field(default=0, exclude=True)
     peak_memory_gib: float | None = Field(default=None, exclude=True)
     """The most that any rank has used, which the status shows beside the planner's figure."""
     is_finite: bool = Field(default=True, exclude=True)
@@ -45,15 +52,19 @@ class StepMetrics(Record):
 
 
 def reduce_step(
-    comm: Communicator, recipe: Recipe, step: int, result: StepResult, flags: StepFlags
+    comm: Communicator, recipe: Recipe, step: int, result: StepResult, flags: StepFlags, batch_tokens: int
 ) -> tuple[StepMetrics, StepFlags]:
-    """Sums each rank's result and flags. This is the step's one wait for the device."""
+    """Sums each rank's result and flags. This is the step's one wait for the device.
+
+    `batch_tokens` are those of the global batch, judged by this rank's share of it.
+    """
     norm = result.grad_norm
-    flags, (total, tokens, grad_norm, nonfinite_norms, *rest) = comm.sum_with(
+    flags, (total, tokens, grad_norm, nonfinite_norms, judged_tokens, *rest) = comm.sum_with(
         flags,
         *result.loss,
         norm if comm.is_rank_0 else torch.zeros_like(norm),
         ~norm.isfinite(),
+        torch.full((), batch_tokens, dtype=torch.float64, device=comm.device),
         _peak_gib_by_rank(comm),
         *result.auxiliary_sums,
     )
@@ -66,11 +77,19 @@ def reduce_step(
         lr=result.lr,
         loss_scale=result.loss_scale,
         skipped=result.is_skipped or None,
+        step_tokens=round(judged_tokens / comm.size),
         peak_memory_gib=max(peaks),
         is_finite=loss is not None and nonfinite_norms == 0,
         **{name: finite_or_none(value) for name, value in auxiliary.items()},
     )
     return metrics, flags
+
+
+def with_speed(metrics: StepMetrics, recipe: Recipe, seconds: float, gpu: str | None) -> StepMetrics:
+    """Adds what follows from the step's time. `gpu` is the driver's name for the device, if it is one."""
+    rate = metrics.step_tokens / seconds
+    on_gpu = {"mfu": measured_mfu(recipe, gpu, rate), "peak_gpu_gib": metrics.peak_memory_gib} if gpu else {}
+    return metrics.model_copy(update={"step_seconds": seconds, "tokens_per_second": rate, **on_gpu})
 
 
 def reduce_loss(comm: Communicator, loss: LossSum) -> float:

@@ -149,8 +149,13 @@ def _build_trainer(
         own = {"origin": state.origin, "recipe": done.recipe, "updates": UpdateCount()}
         saved = other_run.state.model_copy(update=own)
         state = _resume(other_run, saved, state, recipe, engine, progress)
+    elif other_run and recipe.init_from.load == "optimizer":
+        _load_with_optimizer(other_run, engine)
+        state = state.model_copy(update={"earlier_updates": other_run.state.adam_steps})
     if state.step < recipe.training.steps:
-        state = history.with_recipe(state, done, ctx.launch)
+        state = history.with_recipe(state, done, ctx.launch).model_copy(
+            update={"tokens": length.tokens_done(done)}
+        )
         before = comm.decide_on_rank_0(partial(longest_context, resumed or other_run))
         state = state.model_copy(update={"longest_context": max(before, recipe.training.sequence_length)})
     comm.barrier()  # any rank may have found a fault in what it loaded
@@ -174,9 +179,13 @@ def _resume(
     engine: Engine,
     progress: ProgressReporter,
 ) -> TrainState:
-    load.load_checkpoint(source, engine.chunks, engine.optimizer)
-    if engine.scaler and saved.loss_scale:
-        engine.scaler.resume(saved.loss_scale)
+    _load_with_optimizer(source, engine)
     for message in compatibility.resume_warnings(recipe, saved, first):
         progress.warn(message)
     return compatibility.resumed_state(saved, first)
+
+
+def _load_with_optimizer(source: CommittedCheckpoint, engine: Engine) -> None:
+    load.load_checkpoint(source, engine.chunks, engine.optimizer)
+    if engine.scaler and source.state.loss_scale:
+        engine.scaler.resume(source.state.loss_scale)

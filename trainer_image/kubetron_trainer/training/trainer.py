@@ -25,7 +25,13 @@ from kubetron_trainer.training.divergence import DivergenceDetector, has_diverge
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.keeper import CheckpointKeeper
 from kubetron_trainer.training.loggers import MetricsWriter
-from kubetron_trainer.training.metrics import StepMetrics, finite_or_none, reduce_loss, reduce_step
+from kubetron_trainer.training.metrics import (
+    StepMetrics,
+    finite_or_none,
+    reduce_loss,
+    reduce_step,
+    with_speed,
+)
 from kubetron_trainer.training.nonfinite import ADVICE, NonFinitePolicy
 from kubetron_trainer.training.progress import ProgressReporter
 from kubetron_trainer.training.stragglers import StragglerDetector
@@ -113,7 +119,8 @@ class Trainer:
         started, before, step = time.perf_counter(), self._state, self._state.step + 1
         result = self._engine.train(step, self._loader.starting_at(before.samples))
         flags = StepFlags(self._channel.stop_requested, self._saver.is_overdue, self._saver.is_writing)
-        metrics, flags = reduce_step(self._comm, self._recipe, step, result, flags)
+        tokens = self._loader.tokens_in(before.samples)
+        metrics, flags = reduce_step(self._comm, self._recipe, step, result, flags, tokens)
         # First, since even a step that fails may vouch for the one before.
         if not self._recipe.recovery.ignores_divergence:
             self._update_state(loss_trend=self._detector.after_step(before.loss_trend, step, metrics.loss))
@@ -121,7 +128,8 @@ class Trainer:
         if _is_due(step, self._recipe.training.gc_every_steps):
             gc.collect()
         seconds = time.perf_counter() - started
-        metrics = metrics.model_copy(update={"step_seconds": seconds})
+        metrics = with_speed(metrics, self._recipe, seconds, self._gpu)
+        metrics = metrics.model_copy(update={"tokens": (before.tokens or 0) + metrics.step_tokens})
         applied, skipped = before.own_updates.applied, before.own_updates.skipped
         is_applied = not result.is_skipped and result.lr > 0
         self._update_state(
@@ -129,11 +137,12 @@ class Trainer:
             updates=UpdateCount(applied=applied + is_applied, skipped=skipped + result.is_skipped),
             skipped_steps=before.skipped_steps + result.is_skipped,
             samples=before.samples + self._recipe.training.global_batch_size,
+            tokens=metrics.tokens,
             trained_seconds=before.trained_seconds + seconds,
             loss_scale=self._engine.scaler.state if self._engine.scaler else None,
             loss=metrics.loss,
         )
-        self._progress.after_step(self._state, metrics, self._loader.tokens_in(before.samples), self._gpu)
+        self._progress.after_step(self._state, metrics, metrics.step_tokens, self._gpu)
         self._stragglers.after_step(step)
         return metrics, flags
 

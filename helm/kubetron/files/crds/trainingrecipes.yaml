@@ -698,10 +698,12 @@ spec:
                   load:
                     enum:
                     - weights
+                    - optimizer
                     - all
                     type: string
-                    description: '`weights` starts at step 0 with a new optimizer. `all` also takes Adam''s state,
-                      the step and the place in the data. Default: weights.'
+                    description: '`weights` starts at step 0 with a new optimizer. `optimizer` also takes Adam''s
+                      state, while the step, the schedule and the data start afresh. `all` takes those too. Default:
+                      weights.'
                   strict:
                     type: boolean
                     description: 'Whether another architecture or vocabulary is refused. Otherwise the weights whose

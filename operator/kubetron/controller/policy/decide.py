@@ -28,11 +28,11 @@ from kubetron.objects.status import (
 )
 from kubetron.parallelism.grid import Grid
 from kubetron.placement.score import Spread
-from kubetron.planning.hardware import likeliest_gpu, model_named
+from kubetron.planning.hardware import likeliest_gpu
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.plan import peak_memory_gib
 from kubetron.planning.speed import speed_of
-from kubetron.planning.time import mfu
+from kubetron.planning.time import measured_mfu
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.report import Activity, Progress, Report
@@ -271,13 +271,11 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
 
 
 def _mfu(seen: Observation, report: Report) -> float | None:
-    """The MFU on the GPU that the trainer really has, by tokens, since examples may be short."""
+    """The MFU on the GPU that the trainer really has."""
     launch, progress = seen.launch_check.in_force, report.progress
     if not (launch and launch.hash == report.identity.hash and progress and progress.tokens_per_second):
         return None
-    gpu, training = model_named(progress.gpu or ""), launch.recipe.training
-    seconds = training.global_batch_size * training.sequence_length / progress.tokens_per_second
-    return mfu(launch.recipe, gpu, seconds) if gpu else None
+    return measured_mfu(launch.recipe, progress.gpu or "", progress.tokens_per_second)
 
 
 def _with_goodput(seen: Observation, status: Status) -> Status:

@@ -2,7 +2,7 @@
 
 from math import exp
 
-from kubetron.planning.hardware import GPUS
+from kubetron.planning.hardware import GPUS, model_named
 from kubetron.recipe.layers import LinearLayers, linear_layers, lora_targets, weights_in
 from kubetron.recipe.schema.data import DOCUMENTS_IN_A_SEQUENCE
 from kubetron.recipe.schema.model import Model
@@ -39,6 +39,13 @@ def share_within_documents(recipe: Recipe) -> float:
 def mfu(recipe: Recipe, gpu: str, step_seconds: float) -> float:
     """Model FLOPs utilization, against the dense bf16 peak at every precision, so that runs compare."""
     return model_flops(recipe) / (step_seconds * recipe.resources.devices * GPUS[gpu].rates.tflops * 1e12)
+
+
+def measured_mfu(recipe: Recipe, gpu_name: str, tokens_per_second: float) -> float | None:
+    """The MFU on the GPU of that driver's name, if it is known. By tokens, since examples may be short."""
+    gpu, training = model_named(gpu_name), recipe.training
+    seconds = training.global_batch_size * training.sequence_length / tokens_per_second
+    return mfu(recipe, gpu, seconds) if gpu else None
 
 
 def _active_weights(model: Model, linears: LinearLayers) -> int:

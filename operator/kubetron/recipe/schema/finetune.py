@@ -35,9 +35,9 @@ class InitFrom(Section):
     the run's own volume."""
     step: CountOrZero = 0
     """The step of its checkpoint; 0 takes the newest."""
-    load: Literal["weights", "all"] = "weights"
-    """`weights` starts at step 0 with a new optimizer. `all` also takes Adam's state, the step and the place
-    in the data."""
+    load: Literal["weights", "optimizer", "all"] = "weights"
+    """`weights` starts at step 0 with a new optimizer. `optimizer` also takes Adam's state, while the step,
+    the schedule and the data start afresh. `all` takes those too."""
     strict: bool = True
     """Whether another architecture or vocabulary is refused. Otherwise the weights whose names and shapes
     match are loaded, and a warning names the rest."""
