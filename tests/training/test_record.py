@@ -127,6 +127,14 @@ def test_more_steps_that_are_all_skipped_fail_and_leave_the_trained_checkpoint(f
     assert not (finished / "export").exists()
 
 
+def test_the_best_checkpoint_is_exported_in_the_precision_that_trained_it(finished):
+    best = {"checkpoint": {"keepBest": 1, "monitor": "trainLoss"}, "export": {"from": "best"}}
+    harder = {"training": {"steps": 5, "precision": "bf16"}, "data": {"format": "mock", "sources": []}}
+    launch(finished, TEXT, best, harder)
+    assert json.loads((finished / "export" / "kubetron.json").read_bytes())["step"] == 4
+    assert json.loads((finished / "export" / "config.json").read_bytes())["dtype"] == "float32"
+
+
 def test_a_launch_that_saved_nothing_leaves_no_entry(finished):
     launch(finished, TEXT, steps(6), SLOWER, name="second")
     shutil.rmtree(RunDir(finished).checkpoints.newest().path)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 
 from kubetron.huggingface.config import why_not_exportable
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
@@ -31,6 +32,7 @@ from kubetron_trainer.export.tokenizer import write_tokenizer
 from kubetron_trainer.export.weights import SafetensorsWriter, WriterResult
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, check_weights
 from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.history import trained_spec
 
 
 def begin(plan: ExportPlan, warn: Warn) -> ExportPlan:
@@ -111,7 +113,9 @@ def _begin_in_run(ctx: WorkerContext, target: Path, warn: Warn) -> ExportPlan | 
         ctx.ensure_newest()
         folder.ensure_replaceable(target, recipe, ctx.run_dir)
         folder.remove_drafts(target, "gen-([0-9]+|trial-[a-z0-9_]+)")
-        plan = ExportPlan(recipe, ctx.run_dir, choose_checkpoint(recipe, ctx.run_dir, warn), draft)
+        checkpoint = choose_checkpoint(recipe, ctx.run_dir, warn)
+        trained = Recipe.model_validate(trained_spec(checkpoint)).training  # the best may predate an edit
+        plan = ExportPlan(recipe.model_copy(update={"training": trained}), ctx.run_dir, checkpoint, draft)
         if folder.holds(target, plan):
             return None
     return begin(plan, warn)

@@ -40,19 +40,15 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
     done = on_rank_0(partial(_steps_done, ctx, checkpoint))
     ctx = _settle_length(ctx, channel, on_rank_0, done)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
+    is_done = checkpoint is not None and _has_nothing_to_do(checkpoint, done, recipe)
     if checkpoint:
-        on_rank_0(partial(_go_on_from, checkpoint, done, ctx, channel))
-    # An adapter's base that has moved is loaded, to compare it.
-    has_moved = recipe.peft.is_on and done.recipe.get("initFrom") != recipe.init_from.to_json()
-    if (
-        checkpoint
-        and done.step == recipe.training.steps
-        and not (recipe.evaluation.test_batches or has_moved)
-        and not (checkpoint.is_suspect or done.is_untrained)  # the trainer has yet to judge these
-    ):
-        progress.begin(Activity.LOADING)
-        load.check_share(checkpoint, ctx)
-        comm.barrier()
+        on_rank_0(partial(ownership.ensure_can_go_on, checkpoint, ctx.launch, recipe.training.steps))
+        if is_done:
+            progress.begin(Activity.LOADING)
+            load.check_share(checkpoint, ctx)
+            comm.barrier()
+        on_rank_0(partial(_announce, checkpoint, done, ctx, channel))
+    if is_done:
         progress.report(done)
         _export(ctx, comm, progress)
         on_rank_0(partial(_record, ctx, done))
@@ -87,15 +83,20 @@ def _settle_length(
     return replace(ctx, recipe=recipe)
 
 
-def _go_on_from(
+def _has_nothing_to_do(checkpoint: CommittedCheckpoint, done: TrainState, recipe: Recipe) -> bool:
+    """Whether a run needs no model: it has made its steps, and nothing is left to test or to judge."""
+    base_has_moved = recipe.peft.is_on and done.recipe["initFrom"] != recipe.init_from.to_json()
+    is_in_doubt = base_has_moved or checkpoint.is_suspect or done.is_untrained
+    return done.step == recipe.training.steps and not (is_in_doubt or recipe.evaluation.test_batches)
+
+
+def _announce(
     checkpoint: CommittedCheckpoint, done: TrainState, ctx: WorkerContext, channel: LauncherChannel
 ) -> None:
-    """Checks that the recipe may go on from the folder's checkpoint, and reports that it does."""
-    steps = ctx.recipe.training.steps
-    ownership.ensure_can_go_on(checkpoint, ctx.launch, steps)
+    """Reports the checkpoint that the run goes on from, and whether that is another run's."""
     channel.send(checkpoint.as_report())
     if ownership.is_of_another_run(ctx.run_dir, ctx.launch.owner.uid):
-        channel.send(Continued(history.describe_continuation(done, ctx.launch, steps)))
+        channel.send(Continued(history.describe_continuation(done, ctx.launch, ctx.recipe.training.steps)))
 
 
 def _record(ctx: WorkerContext, state: TrainState) -> None:

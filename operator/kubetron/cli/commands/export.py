@@ -8,7 +8,6 @@ import typer
 
 from kubetron.cli.options import UsageError
 from kubetron.cli.runners.tools import exec_module, require_extra
-from kubetron.recipe.pod_contract import EXPORT_FOLDER
 
 
 class LoraChoice(StrEnum):
@@ -53,6 +52,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
 ) -> None:
     """Write a checkpoint for transformers and vLLM. Defaults come from the run's `export`."""
+    from kubetron.recipe.pod_contract import EXPORT_FOLDER
     from kubetron.recipe.tool_requests import ExportRequest
 
     if step and source:
