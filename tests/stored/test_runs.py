@@ -76,6 +76,20 @@ def contents(caches):
     }
 
 
+def test_a_run_whose_chat_was_mislearned_goes_on_with_the_right_tokens_and_says_so(workspace):
+    """The file keeps its size and its time, so the stored cache would still be found under its old key."""
+    path = workspace / "text/chats.jsonl"
+    before, lines = path.stat(), path.read_text().splitlines()
+    lines[0] = json.dumps({"prompt": "a", "completion": "b", "label": False}).ljust(len(lines[0]))
+    path.write_text("\n".join(lines) + "\n")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    found, then = replay.resume(workspace / "lora"), expected("lora")
+    assert (found["loaded"], found["place"]["samples"]) == (then["loaded"], then["place"]["samples"])
+    assert found["tokens"] != then["tokens"]
+    assert "1 of 40 records are marked" in found["warnings"][0]
+    assert "goes on at sample 20" in found["warnings"][1]
+
+
 def test_one_bit_of_adams_state_is_noticed(workspace):
     (found,), (then,) = replay.resume(workspace / "bert", flip_a_bit)["loaded"], expected("bert")["loaded"]
     assert found["weights"] == then["weights"]

@@ -94,12 +94,6 @@ class TextTokenizer:
             size -= 1
         return size
 
-    def stops(self) -> tuple[str, ...]:
-        """The text of the end of a sequence, and then of every token that was added to the vocabulary."""
-        assert self.backend
-        added = sorted(token.content for token in self.backend.get_added_tokens_decoder().values())
-        return self.backend.id_to_token(self.end_of_sequence) or "", *added
-
     def fingerprint(self) -> str:
         """A digest of the rules and of the end of a sequence. It is part of the name of cached tokens."""
         return sha256(f"{self.end_of_sequence} {self.backend and self.backend.to_str()}".encode()).hexdigest()
