@@ -15,7 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
+from kubetron.recipe.schema.data import Tokenizer
+from kubetron_trainer.data.tokenizer import load_tokenizer
 
 MEGABYTE = 10**6
 DOCUMENT_CHARACTERS = 6000
@@ -68,8 +69,8 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id.")
     parser.add_argument("--datatrove", metavar="PYTHON")
     arguments = parser.parse_args()
-    rules = hf_hub_download(arguments.tokenizer, "tokenizer.json")
-    special = [token["content"] for token in json.loads(Path(rules).read_bytes())["added_tokens"]]
+    backend = load_tokenizer(Tokenizer(type="huggingface", path=arguments.tokenizer)).backend
+    special = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         size = write_corpus(folder / "text" / "text.jsonl", arguments.megabytes, special)
@@ -85,6 +86,7 @@ def main() -> None:
             outputs.append(folder / f"{workers}.bin")
         if arguments.datatrove:
             end = json.loads((folder / "1.kubetron.json").read_text())["documents"]["documentEnd"]
+            backend.save(rules := f"{folder}/tokenizer.json")  # AutoTokenizer's, which the hub's may not be
             times["datatrove"] = timed([arguments.datatrove, "-c", DATATROVE, folder, rules, end])
             outputs += folder.glob("datatrove/*.bin")
         if not all(filecmp.cmp(outputs[0], other, shallow=False) for other in outputs):
