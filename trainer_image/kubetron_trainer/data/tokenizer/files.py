@@ -2,6 +2,7 @@
 
 from codecs import BOM_UTF8
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from kubetron.huggingface.hub import (
@@ -55,15 +56,16 @@ def _read(paths: dict[str, Path]) -> TokenizerFiles:
     return {name: path.read_bytes().removeprefix(BOM_UTF8) for name, path in paths.items() if path.is_file()}
 
 
+@cache  # a start loads its tokenizer several times
 def _download(name: str, names: SettingNames) -> Path:
     """The folder of the hub's cache that holds the files. If the hub fails, the last download serves."""
-    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import HfApi, constants, hf_hub_download, try_to_load_from_cache
 
     failure: Exception = HubRefusedError(f"{name} has no tokenizer; check the id")
     try:
         with wrap_hub_errors(name, names.hub_token):
-            listed = HfApi().model_info(name, revision="main", timeout=60).siblings or []
-            wanted = _wanted(file.rfilename for file in listed)
+            info = HfApi().model_info(name, revision="main", timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            wanted = _wanted(file.rfilename for file in info.siblings or [])
             # A vocabulary comes last, so that a cache that has one has the settings too.
             for file in sorted(wanted, key=lambda file: file in hub.VOCABULARY_FILES):
                 hf_hub_download(name, file)
