@@ -96,6 +96,25 @@ def test_a_model_without_a_vocabulary_gets_no_made_up_one(tmp_path):
         loaded({"type": "huggingface", "path": str(tmp_path)})
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+        ("tokenizer_config.json", '{"eos_token": "</s>",}', "is not JSON"),
+    ],
+)
+def test_a_broken_file_is_named(name, content, words, tmp_path):
+    chosen = save(tmp_path, byte_level("</s>"))
+    (tmp_path / name).write_text(content)
+    with pytest.raises(TrainingError, match=f"{name} {words}"):
+        loaded(chosen)
+
+
+def test_a_padding_token_beyond_the_models_vocabulary_is_no_obstacle_to_text(tmp_path):
+    tokenizer = loaded(save(tmp_path, byte_level("</s>"), pad_token="<pad>"))
+    assert (tokenizer.size, tokenizer.size_of_text()) == (261, 260)
+
+
 def test_a_restart_needs_neither_transformers_nor_the_hub(tmp_path, monkeypatch):
     script = f"""
 import sys

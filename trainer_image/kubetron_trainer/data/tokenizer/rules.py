@@ -2,7 +2,7 @@
 
 transformers does not follow tokenizer.json to the letter: it adds the tokens of tokenizer_config.json, and
 many of its classes bring rules of their own. Importing it takes seconds, so what it made of the same files
-is kept in Hugging Face's cache of assets. In a run, that is in the run's folder.
+is kept in Hugging Face's cache of assets. In a pod, that is in the run's folder.
 """
 
 import json
@@ -46,6 +46,7 @@ def resolve(files: TokenizerFiles, hub_id: str = "") -> TokenizerRules:
     path = Path(constants.HF_ASSETS_CACHE, "kubetron", f"{sha256(identity.encode()).hexdigest()[:32]}.json")
     with suppress(OSError, RecordError):
         return read_record(TokenizerRules, path)
+    _ensure_json(files)
     with TemporaryDirectory() as folder:
         write_files(files, Path(folder))
         rules = _ask_transformers(folder, hub_id, has_config=CONFIG in files)
@@ -53,6 +54,17 @@ def resolve(files: TokenizerFiles, hub_id: str = "") -> TokenizerRules:
         path.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_atomically(path, rules.model_dump_json())
     return rules
+
+
+def _ensure_json(files: TokenizerFiles) -> None:
+    """Names a file that is no JSON, which the libraries' errors do not."""
+    for name in (name for name in files if name.endswith(".json")):
+        try:
+            json.loads(files[name].decode())
+        except ValueError as error:
+            is_pointer = files[name].startswith(b"version https://git-lfs")
+            reason = "a Git LFS pointer: run `git lfs pull`" if is_pointer else f"not JSON in UTF-8: {error}"
+            raise ValueError(f"{name} is {reason}") from None
 
 
 def _ask_transformers(folder: str, hub_id: str, *, has_config: bool) -> TokenizerRules:
