@@ -22,7 +22,7 @@ def test_it_says_what_it_wrote_and_what_it_left_out(tmp_path):
     done = prepare(
         tmp_path, "--format=chat", "--chat-template=own.jinja", '--chat-template-arguments={"mood": "ok"}'
     )
-    assert done.stdout == "out/chat: 2 records, 1 examples, 27 tokens, of which 2 are learned\n"
+    assert done.stdout == "out/chat: 1 file, 2 records, 1 example, 27 tokens, of which 2 are learned\n"
     assert "1 of 2 records are marked as not to be learned" in done.stderr
 
 

@@ -8,8 +8,8 @@ from pyarrow.parquet import write_table
 
 from kubetron_trainer.data.chat.conversation import Message, ToolCall
 from kubetron_trainer.data.chat.forms import read_conversation
+from kubetron_trainer.data.counts import LeftOut
 from kubetron_trainer.data.readers import DataRecord, SourceReader
-from kubetron_trainer.data.sft.example import LeftOut
 from kubetron_trainer.errors import TrainingError
 
 USER, ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from kubetron_trainer.data.readers import SourceCounts, SourceReader
+from kubetron_trainer.data.counts import SourceCounts
+from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.errors import TrainingError
 
 SHARDS = "data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet"
@@ -127,14 +128,14 @@ def test_counts_are_recalled_without_a_read_and_say_what_was_left_out(tmp_path):
     Path("set/b.csv").write_text("id,text\n")
     first = SourceReader(Path("set"))
     assert len(list(first.passages("text"))) == 1
-    first.counts.save(tmp_path)
+    first.save_counts(tmp_path)
     Path("set/c.jsonl").touch()
     second = SourceReader(Path("set"))
     second.recall_counts(tmp_path)
     assert second.identity == first.identity
-    assert second.counts == SourceCounts(2, {"README.md": "a card or licence", "c.jsonl": "empty"}, 3, 2)
-    assert list(second.counts.left_out("set")) == [
-        "set: passed over README.md (a card or licence), c.jsonl (empty); "
-        "to read such a file, name it itself",
-        "set: passed over 2 of 3 records, whose text is empty or null",
+    passed_over = {"README.md": "a card or licence", "c.jsonl": "empty"}
+    assert second.counts == SourceCounts(files=2, passed_over=passed_over, records=3, left_out={"noText": 2})
+    assert list(second.counts.describe_left_out()) == [
+        "passed over README.md (a card or licence), c.jsonl (empty); to read such a file, name it itself",
+        "passed over 2 of 3 records, whose text is empty or null",
     ]

@@ -15,9 +15,9 @@ import pytest
 from pyarrow import ipc, parquet
 
 from kubetron.report import Cause
+from kubetron_trainer.data.counts import SourceCounts
 from kubetron_trainer.data.readers import (
     Passage,
-    SourceCounts,
     SourceReader,
     formats,
     records,
@@ -116,7 +116,7 @@ def test_one_corpus_reads_the_same_in_every_format_compression_encoding_and_line
             (path := tmp_path / f"{name}{suffix}").write_bytes(compress(content))
             reader, progress = SourceReader(path), []
             assert list(reader.passages("text", progress.append)) == PASSAGES
-            assert reader.counts == SourceCounts(files=1, passed_over={}, records=9, empty=2)
+            assert reader.counts == SourceCounts(files=1, records=9, left_out={"noText": 2})
             assert sum(progress) == reader.size
 
 

@@ -18,6 +18,7 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import seeds
 from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.blend import Blend
+from kubetron_trainer.data.counts import SourceCounts, SourcePart, SourceUse, batches_read, left_out_of
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import TokenRange
 from kubetron_trainer.data.sources import (
@@ -87,7 +88,7 @@ class SplitBuilder[D: EpochDataset](ABC):
     def __init__(self, ctx: WorkerContext, family: FamilyDatasets) -> None:
         self.recipe, self.cache = ctx.recipe, ctx.run_dir.data_cache.absolute()
         self.index_cache = self.cache / "indices"
-        self._batches = _batches_read(ctx.recipe)
+        self._batches = batches_read(ctx.recipe)
         self.entries = self.list_sources([name for name in SPLITS if name == "train" or self._batches[name]])
         with atomic.writing(self.cache):
             ctx.ensure_newest()
@@ -117,6 +118,7 @@ class SplitBuilder[D: EpochDataset](ABC):
             blends[split] = blend = self.blend(split, some)
             blend.build_indices((self._batches[split] + 1) * training.global_batch_size)  # one is read ahead
             orders[split] = sha256(repr(self.order_inputs(split, some)).encode()).hexdigest()[:16]
+        sources = self._uses(datasets, blends)
         return Splits(
             train=blends["train"],
             validation=blends.get("validation"),
@@ -124,7 +126,8 @@ class SplitBuilder[D: EpochDataset](ABC):
             order=orders["train"],
             validation_order=orders.get("validation", ""),
             vocabulary=self.vocabulary(),
-            warnings=tuple(self.warnings(datasets)),
+            sources=sources,
+            warnings=(*left_out_of(sources, training.sequence_length), *self.warnings(datasets)),
             samples_per_epoch=blends["train"].samples_per_epoch,
         )
 
@@ -144,7 +147,30 @@ class SplitBuilder[D: EpochDataset](ABC):
         """A digest of what each id stands for, or nothing if the files do not say."""
 
     @abstractmethod
-    def warnings(self, datasets: dict[SplitName, list[D]]) -> Iterable[str]: ...
+    def counts_of(self, entry: SourceEntry) -> SourceCounts:
+        """What the whole of a source holds."""
+
+    def warnings(self, datasets: dict[SplitName, list[D]]) -> Iterable[str]:
+        """Any besides those of what the sources' counts leave out."""
+        return ()
+
+    def parts(self, split: SplitName, datasets: list[D], blend: EpochDataset) -> list[SourcePart]:
+        """What a split has of each of its sources."""
+        weights, sizes = self.weights(split, datasets), [each.samples_per_epoch for each in datasets]
+        total = sum(weights)
+        return [SourcePart(size, weight / total / size) for size, weight in zip(sizes, weights, strict=True)]
+
+    def _uses(
+        self, datasets: dict[SplitName, list[D]], blends: dict[SplitName, EpochDataset]
+    ) -> tuple[SourceUse, ...]:
+        uses: dict[tuple[str, bool], SourceUse] = {}
+        for split, some in datasets.items():
+            for entry, part in zip(self.entries[split], self.parts(split, some, blends[split]), strict=True):
+                path = entry.source.path or str(entry.source.sample)
+                use = uses.setdefault((path, entry.held_out), SourceUse(path, self.counts_of(entry), {}))
+                before = use.parts[split].epochs_per_sample if split in use.parts else 0  # if listed twice
+                use.parts[split] = SourcePart(part.size, before + part.epochs_per_sample)
+        return tuple(uses.values())
 
     def list_sources(self, splits: list[SplitName]) -> SplitEntries:
         """The sources of the splits that the run reads."""
@@ -174,9 +200,3 @@ class SplitBuilder[D: EpochDataset](ABC):
     def all_entries(self) -> list[SourceEntry]:
         """Those of every split. A source that `data.split` divides is in each."""
         return [entry for listed in self.entries.values() for entry in listed]
-
-
-def _batches_read(recipe: Recipe) -> dict[SplitName, int]:
-    evaluation = recipe.evaluation
-    validation = evaluation.batches if evaluation.every_steps else 0
-    return {"train": recipe.training.steps, "validation": validation, "test": evaluation.test_batches}

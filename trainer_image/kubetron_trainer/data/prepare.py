@@ -24,7 +24,6 @@ from kubetron_trainer.data.indexed_writer import (
 )
 from kubetron_trainer.data.prepared import RECORD_SUFFIX, write_prepared
 from kubetron_trainer.data.readers import Passage, SourceReader
-from kubetron_trainer.data.sft.files import describe_left_out, passed_over
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
@@ -65,12 +64,9 @@ def _prepare_conversations(inputs: list[Path], settings: DataPrepareRequest) -> 
     sources = [SourceReader(path, names=COMMAND_OPTIONS) for path in inputs]
     with _progress_through(sources) as advance:
         summary = prepare_chat(sources, settings, advance)
-    for line in (*passed_over(sources), *describe_left_out(summary)):
+    for line in summary.describe_left_out():
         print(line, file=sys.stderr)
-    return (
-        f"{settings.output}: {summary.records:,} records, {summary.examples:,} examples, "
-        f"{summary.tokens:,} tokens, of which {summary.learned_tokens:,} are learned"
-    )
+    return f"{settings.output}: {summary.describe()}"
 
 
 @contextmanager
@@ -83,8 +79,8 @@ def _progress_through(sources: list[SourceReader]) -> Iterator[Callable[[int], N
 
 def print_left_out(sources: list[SourceReader]) -> None:
     for source in sources:
-        for line in source.counts.left_out(source.path):
-            print(line, file=sys.stderr)
+        for line in source.counts.describe_left_out():
+            print(f"{source.path}: {line}", file=sys.stderr)
 
 
 def _refuse_to_overwrite(outputs: list[Path], settings: DataPrepareRequest) -> None:

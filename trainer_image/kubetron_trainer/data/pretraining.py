@@ -16,6 +16,7 @@ from kubetron.recipe.schema.data import SplitName
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder, TokenDatasetFactory
+from kubetron_trainer.data.counts import SourceCounts
 from kubetron_trainer.data.indexed import TokenFile, TokenRange, open_token_file, prefix_of
 from kubetron_trainer.data.indexed_writer import PassageEncoder, tokenize_to_indexed
 from kubetron_trainer.data.prepared import (
@@ -26,8 +27,8 @@ from kubetron_trainer.data.prepared import (
     recorded_end,
     shared_vocabulary,
 )
-from kubetron_trainer.data.readers import Passage, SourceCounts, SourceReader
-from kubetron_trainer.data.sources import SourceEntry, left_out_of, open_source, too_little_text
+from kubetron_trainer.data.readers import Passage, SourceReader
+from kubetron_trainer.data.sources import SourceEntry, open_source, too_little_text
 from kubetron_trainer.data.tokenizer import TextTokenizer, local_tokenizer_for, tokenizer_for, with_documents
 from kubetron_trainer.data.types import EpochDataset, Splits, dataset_options
 from kubetron_trainer.storage import atomic
@@ -91,6 +92,10 @@ class IndexedSplitBuilder(_TokenSplitBuilder):
     def files_of(self, entry: SourceEntry) -> list[Path]:
         return [Path(f"{prefix_of(str(entry.source.path))}.bin")]
 
+    def counts_of(self, entry: SourceEntry) -> SourceCounts:
+        file = self._files[entry.source.path]
+        return SourceCounts(files=1, records=len(file.dataset.document_indices) - 1, tokens=file.tokens)
+
     def vocabulary(self) -> str:
         tokenizer = self._factory.tokenizer
         return self._recorded_vocabulary or (tokenizer.vocabulary() if tokenizer else "")
@@ -142,12 +147,11 @@ class TextSplitBuilder(_TokenSplitBuilder):
         assert self._factory.tokenizer
         encoder = PassageEncoder(self._factory.tokenizer, sentences=self._factory.reads_sentences)
         found = tokenize_sources(entries, encoder, self.recipe.data.text_field, self.cache)
-        self.counts = {entry.source.path: counts for entry, (_, counts) in zip(entries, found, strict=True)}
+        self._counts = {entry.source.path: counts for entry, (_, counts) in zip(entries, found, strict=True)}
         return [file for file, _ in found]
 
-    def warnings(self, datasets: dict[SplitName, list[EpochDataset]]) -> Iterator[str]:
-        yield from super().warnings(datasets)
-        yield from left_out_of(self.counts)
+    def counts_of(self, entry: SourceEntry) -> SourceCounts:
+        return self._counts[entry.source.path]
 
 
 def tokenize_sources(
@@ -166,6 +170,7 @@ def tokenize_sources(
             reader.recall_counts(folder)
             file = open_token_file(str(folder / "tokens"), entry.field, encoder.tokenizer.size)
             digest = (folder / "tokens.sha256").read_text(encoding="ascii")[:16]
+            reader.counts.tokens = file.tokens
             found.append((replace(file, digest=digest), reader.counts))
     return found
 
@@ -177,7 +182,7 @@ class _PydocReader(SourceReader):
         from pydoc_data.topics import topics
 
         self._passages = [Passage(topics[name]) for name in sorted(topics)]
-        self.counts = SourceCounts(files=0, passed_over={}, records=len(topics))
+        self.counts = SourceCounts(files=0, records=len(topics))
 
     @property
     def identity(self) -> object:
@@ -192,6 +197,6 @@ def _write(reader: SourceReader, text_field: str, encoder: PassageEncoder, folde
         draft.mkdir(parents=True)
         # In one process, with a thread on each core.
         tokenize_to_indexed(partial(reader.passages, text_field), encoder, draft / "tokens")
-        reader.counts.save(draft)
+        reader.save_counts(draft)
         with (draft / "tokens.bin").open("rb") as written:
             (draft / "tokens.sha256").write_text(file_digest(written, sha256).hexdigest(), encoding="ascii")

@@ -6,7 +6,7 @@ They come from a recipe's lists, or from a blend file in either of Megatron's fo
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import webencodings
 
 from kubetron.recipe.schema.data import SPLITS, Data, Source, SplitName
 from kubetron_trainer.data.errors import bad_data
-from kubetron_trainer.data.readers import SourceCounts, SourceReader
+from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.errors import TrainingError
 
 JSON_KEYS: dict[str, SplitName] = {
@@ -24,7 +24,6 @@ JSON_KEYS: dict[str, SplitName] = {
     "test": "test",
 }
 EVALUATION_FIELDS = {"validation": "evaluation.everySteps", "test": "evaluation.testBatches"}
-REPORTED_SOURCES = 8
 WEIGHT_ADVICE = "write a weight before every path, or before none"
 
 
@@ -72,15 +71,6 @@ def open_source(entry: SourceEntry) -> SourceReader:
         ) from error
     except TrainingError as error:
         raise bad_data(f"{entry.field}: {error}") from None
-
-
-def left_out_of(counts: dict[str | None, SourceCounts]) -> Iterator[str]:
-    """Warnings of what the reader left out, by each source's path. A blend may have thousands of sources."""
-    lines = [found for path, each in counts.items() if (found := [*each.left_out(path)])]
-    for found in lines[:REPORTED_SOURCES]:
-        yield from found
-    if more := len(lines[REPORTED_SOURCES:]):
-        yield f"{more:,} more sources had files or records passed over; see data/*/source.json in the run"
 
 
 def ensure_held_out(entries: SplitEntries, files_of: Callable[[SourceEntry], list[Path]]) -> None:

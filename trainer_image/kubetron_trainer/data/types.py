@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from kubetron.recipe.schema.spec import Recipe
+from kubetron_trainer.data.counts import SourceUse
 
 type Sample = dict[str, Tensor]
 """`tokens`, `labels` and `loss_mask`, each as long as a sequence. A family or a format may add to them."""
@@ -45,6 +46,8 @@ class Splits:
     """A digest of what each id stands for. Empty where neither the files nor a tokenizer say."""
     documents: dict[str, str] = field(default_factory=dict)
     """The `documentStart` and `documentEnd` of text, as far as they are known."""
+    sources: tuple[SourceUse, ...] = ()
+    """What each source holds, and how much of it each split reads."""
     warnings: tuple[str, ...] = ()
     """About data that can be read, but is probably not what was meant."""
     samples_per_epoch: int = 0

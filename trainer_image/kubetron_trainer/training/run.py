@@ -11,9 +11,10 @@ import torch
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity
-from kubetron_trainer.checkpoints import compatibility, init_from, load, vocabulary
+from kubetron_trainer.checkpoints import compatibility, init_from, load
 from kubetron_trainer.checkpoints.stages import longest_context
 from kubetron_trainer.contract import Continued, LauncherChannel, OnRankZero, WorkerContext
+from kubetron_trainer.data.types import Splits
 from kubetron_trainer.data_formats import open_splits
 from kubetron_trainer.distributed import Communicator
 from kubetron_trainer.export import exporter
@@ -21,7 +22,7 @@ from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage import atomic, history, ownership
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.train_state import TrainState, UpdateCount
-from kubetron_trainer.training import length
+from kubetron_trainer.training import data_setup, length
 from kubetron_trainer.training.engine import Engine
 from kubetron_trainer.training.progress import ProgressReporter
 from kubetron_trainer.training.stop_tokens import ensure_stops_are_trained
@@ -35,9 +36,8 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
     checkpoint = on_rank_0(partial(load.find_resume_checkpoint, ctx, channel))
     if checkpoint:
         compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
-    ctx = init_from.pin_origin(ctx, channel, on_rank_0, checkpoint)
-    ctx = replace(ctx, recipe=on_rank_0(partial(vocabulary.check_tokenizer, ctx, checkpoint, channel.warn)))
-    done = on_rank_0(partial(_steps_done, ctx, checkpoint))
+    ctx = data_setup.settle_tokenizer(ctx, channel, on_rank_0, checkpoint)
+    done = on_rank_0(partial(data_setup.steps_done, ctx, checkpoint))
     ctx = _settle_length(ctx, channel, on_rank_0, done)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
     is_done = checkpoint is not None and _has_nothing_to_do(checkpoint, done, recipe)
@@ -57,15 +57,6 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
         _export(ctx, comm, progress)
     comm.close()
     return finished
-
-
-def _steps_done(ctx: WorkerContext, resumed: CommittedCheckpoint | None) -> TrainState:
-    """The state that the run goes on from: its own checkpoint's, another run's, or that of step 0."""
-    source = resumed
-    if source is None and ctx.recipe.init_from.load == "all":
-        base = init_from.find_base(ctx.recipe, ctx.run_dir, None)
-        source = base if isinstance(base, CommittedCheckpoint) else None
-    return history.state_of(source) if source else TrainState()
 
 
 def _settle_length(
@@ -107,6 +98,12 @@ def _record(ctx: WorkerContext, state: TrainState) -> None:
         ownership.record_launch(ctx.run_dir, ctx.launch, state)
 
 
+def _log_sources(ctx: WorkerContext, splits: Splits) -> None:
+    if ctx.rank == 0:
+        for source in splits.sources:
+            print(f"data: {source.describe(ctx.recipe)}", flush=True)
+
+
 def _export(ctx: WorkerContext, comm: Communicator, progress: ProgressReporter) -> None:
     if ctx.recipe.export.format != "none":
         progress.begin(Activity.EXPORTING)
@@ -126,10 +123,8 @@ def _build_trainer(
     comm.decide_on_rank_0(partial(exporter.dry_run, ctx))
 
     progress.begin(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
-    splits = open_splits(ctx, comm.decide_on_rank_0)
-    for message in splits.warnings:
-        progress.warn(message)
-    comm.decide_on_rank_0(partial(vocabulary.check_prepared, ctx, resumed, splits.vocabulary, channel.warn))
+    splits = data_setup.open_data(ctx, channel, comm.decide_on_rank_0, resumed)
+    _log_sources(ctx, splits)
     state = compatibility.initial_state(recipe, splits)
 
     if recipe.init_from.huggingface and (not resumed or recipe.peft.is_on):

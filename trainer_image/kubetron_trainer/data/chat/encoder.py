@@ -20,8 +20,9 @@ from kubetron_trainer.data.chat.forms import read_conversation
 from kubetron_trainer.data.chat.guard import END_THINK, THINK
 from kubetron_trainer.data.chat.template import TODAY, ChatTemplates, Dialect, any_of
 from kubetron_trainer.data.chat.turns import TurnRenderer
+from kubetron_trainer.data.counts import LeftOut
 from kubetron_trainer.data.readers import DataRecord, has_surrogate
-from kubetron_trainer.data.sft.example import LeftOut, SftExample, TokenizedExample, locate
+from kubetron_trainer.data.sft.example import SftExample, TokenizedExample, locate
 from kubetron_trainer.data.tokenizer import TextTokenizer
 
 EXAMPLES_AT_ONCE = 256

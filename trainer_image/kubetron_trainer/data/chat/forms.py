@@ -14,9 +14,9 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.data import CHAT_VARIABLES
 from kubetron_trainer.data.chat.conversation import Conversation, Message, ToolCall
+from kubetron_trainer.data.counts import LeftOut
 from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.readers.records import as_record, lacks
-from kubetron_trainer.data.sft.example import LeftOut
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _ROLE_BY_NAME = {

@@ -5,12 +5,11 @@
 """
 
 from kubetron_trainer.data.readers.records import DataRecord, Passage, has_surrogate
-from kubetron_trainer.data.readers.source import SourceCounts, SourceReader
+from kubetron_trainer.data.readers.source import SourceReader
 
 __all__ = [
     "DataRecord",
     "Passage",
-    "SourceCounts",
     "SourceReader",
     "has_surrogate",
 ]

@@ -14,6 +14,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from kubetron.recipe.schema.data_paths import WILDCARD, climbs_from_wildcard, split_named_by
+from kubetron_trainer.data.counts import summarize
 from kubetron_trainer.data.errors import bad_data
 
 FORMATS_BY_SUFFIX = {
@@ -79,7 +80,7 @@ def list_source(path: Path, held_out: bool = False) -> SourceFiles:
         )
     if not held_out and split_named_by(PurePath(pattern)) in (None, "train"):
         reasons |= dict.fromkeys(others, HELD_OUT)
-    passed_over = {str(name): why for name, why in reasons.items() if why}
+    passed_over = {_as_text(name): why for name, why in reasons.items() if why}
     if not (files := [folder / name for name, why in reasons.items() if not why]):
         if passed_over:
             raise bad_data(f"{path} has only {summarize(passed_over)}; to read such a file, name it itself")
@@ -87,15 +88,9 @@ def list_source(path: Path, held_out: bool = False) -> SourceFiles:
     return SourceFiles(files, passed_over)
 
 
-def summarize(passed_over: dict[str, str]) -> str:
-    """Names the first few files for each reason."""
-    by_reason: dict[str, list[str]] = {}
-    for name, why in passed_over.items():
-        by_reason.setdefault(why, []).append(name)
-    return ", ".join(
-        f"{', '.join(names[:3])}{f' and {len(names) - 3:,} more' if names[3:] else ''} ({why})"
-        for why, names in by_reason.items()
-    )
+def _as_text(name: PurePath) -> str:
+    """A name that JSON can hold, whatever its bytes."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _folder_and_pattern(path: Path) -> tuple[Path, str]:

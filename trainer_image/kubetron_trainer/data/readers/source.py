@@ -4,16 +4,16 @@ import io
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Self
 
+from kubetron_trainer.data.counts import LeftOut, SourceCounts
 from kubetron_trainer.data.errors import RECIPE_FIELDS, SettingNames, bad_data
 from kubetron_trainer.data.readers import formats
-from kubetron_trainer.data.readers.listing import format_by_name, list_source, summarize
+from kubetron_trainer.data.readers.listing import format_by_name, list_source
 from kubetron_trainer.data.readers.records import (
     LONGEST_TEXT,
     DataRecord,
@@ -24,38 +24,11 @@ from kubetron_trainer.data.readers.records import (
     lacks,
 )
 from kubetron_trainer.data.readers.streams import Advance, decoded, open_content
+from kubetron_trainer.storage.records import read_record
 
-READER_VERSION = 1  # part of each cache's key: raise it when the same files would be read otherwise
+READER_VERSION = 2  # part of each cache's key: raise it when the same files would be read otherwise
 COUNTS_FILE = "source.json"
 LONGEST_SFT_RECORD = 1 << 29  # SQuAD's own form is one object for a whole data set
-
-
-@dataclass
-class SourceCounts:
-    """What a source held. It is stored beside the source's tokens."""
-
-    files: int
-    passed_over: dict[str, str]
-    """The reason for each file or folder that was not read, by its name within the source."""
-    records: int = 0
-    """Objects, rows and plain files, with the empty ones."""
-    empty: int = 0
-    """Records that were left out because their text is empty or null."""
-
-    def save(self, folder: Path) -> None:
-        (folder / COUNTS_FILE).write_text(json.dumps(asdict(self)), encoding="ascii")
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / COUNTS_FILE).read_bytes()))
-
-    def left_out(self, source: object) -> Iterator[str]:
-        """A line for each kind of thing that was not read."""
-        if self.passed_over:
-            yield f"{source}: passed over {summarize(self.passed_over)}; to read such a file, name it itself"
-        if self.empty:
-            share = f"{self.empty:,} of {self.records:,} records"
-            yield f"{source}: passed over {share}, whose text is empty or null"
 
 
 class SourceReader:
@@ -64,7 +37,7 @@ class SourceReader:
     def __init__(self, path: Path, held_out: bool = False, names: SettingNames = RECIPE_FIELDS) -> None:
         self.path, self._names = path, names
         self.files, passed_over = list_source(path, held_out)
-        self.counts = SourceCounts(len(self.files), passed_over)
+        self.counts = SourceCounts(files=len(self.files), passed_over=passed_over)
         found = [(file, file.stat()) for file in self.files]
         self.stamps = [(str(file), status.st_size, status.st_mtime_ns) for file, status in found]
         """The name, size and time of each file, which tell it from others without a read."""
@@ -78,14 +51,18 @@ class SourceReader:
         """What a cache of this source is named by."""
         return READER_VERSION, self.stamps
 
+    def save_counts(self, folder: Path) -> None:
+        (folder / COUNTS_FILE).write_text(self.counts.model_dump_json(), encoding="utf-8")
+
     def recall_counts(self, folder: Path) -> None:
         """Takes the records' counts from a cache. What is passed over may have changed since it was made."""
-        stored = SourceCounts.load(folder)
-        self.counts.records, self.counts.empty = stored.records, stored.empty
+        stored = read_record(SourceCounts, folder / COUNTS_FILE)
+        self.counts.records, self.counts.left_out = stored.records, stored.left_out
 
     def passages(self, text_field: str, advance: Advance = lambda count: None) -> Iterator[Passage]:
         """The text of each document: a record's `text_field`, or a whole plain file."""
-        has_text, self.counts.records, self.counts.empty = False, 0, 0  # it may be read a second time
+        has_text = False
+        self.counts.records, self.counts.left_out = 0, Counter()  # it may be read a second time
         for file in self.files:
             with open_content(file, advance) as content:
                 for passage in self._passages_in(content, file, text_field):
@@ -104,7 +81,7 @@ class SourceReader:
                         _ensure_texts_fit(record)
                         yield record
                     else:
-                        self.counts.empty += 1
+                        self.counts.left_out[LeftOut.EMPTY] += 1
 
     def _passages_in(self, content: io.BufferedReader, file: Path, field: str) -> Iterator[Passage]:
         if _is_table(content, file):
@@ -122,7 +99,8 @@ class SourceReader:
         self.counts.records += 1
         passages = in_passages(chain([start], chunks))
         first = [*islice(passages, 1)]
-        self.counts.empty += not first
+        if not first:
+            self.counts.left_out[LeftOut.NO_TEXT] += 1
         return chain(first, passages)
 
     def _texts_of(self, records: Iterator[DataRecord], field: str, other_fix: str = "") -> Iterator[Passage]:
@@ -131,7 +109,7 @@ class SourceReader:
             if field not in record.fields:
                 raise record.error(lacks(field, record.fields), f"set {self._names.text_field}{other_fix}")
             if not (text := self._text_of(record, field)):
-                self.counts.empty += 1
+                self.counts.left_out[LeftOut.NO_TEXT] += 1
             elif len(text) <= LONGEST_TEXT:
                 yield Passage(text)
             elif len(text) <= formats.LONGEST_RECORD:

@@ -6,7 +6,7 @@ that an epoch has each once, and a packed sequence may hold those of several sou
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
@@ -15,20 +15,12 @@ from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder
+from kubetron_trainer.data.counts import LeftOut, SourceCounts, SourcePart
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.parallel import usable_cores
 from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.sft.dataset import ExampleRange, SftDataset, SingleEpoch
-from kubetron_trainer.data.sft.example import LeftOut
-from kubetron_trainer.data.sft.files import (
-    ExampleEncoder,
-    ExampleFile,
-    ExampleWriter,
-    all_answers,
-    describe_left_out,
-    holds_examples,
-    passed_over,
-)
+from kubetron_trainer.data.sft.files import ExampleEncoder, ExampleFile, ExampleWriter, holds_examples
 from kubetron_trainer.data.sources import SourceEntry, disable_hint, open_source
 from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
 from kubetron_trainer.data.types import EpochDataset, Splits
@@ -99,13 +91,19 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
     def vocabulary(self) -> str:
         return self._writer.vocabulary
 
-    def warnings(self, datasets: dict[SplitName, list[SftDataset]]) -> Iterator[str]:
-        for key, source in self._sources.items():
-            if isinstance(source, SourceReader):
-                yield from passed_over([source])
-            yield from (
-                f"{key[0]}: {each}" for each in describe_left_out(self.files[key].summary, self._length)
-            )
+    def counts_of(self, entry: SourceEntry) -> SourceCounts:
+        source, summary = self._sources[_key(entry)], self.files[_key(entry)].summary
+        if isinstance(source, SourceReader):  # what it passes over may have changed since it was cached
+            return summary.model_copy(update={"passed_over": source.counts.passed_over})
+        return summary
+
+    def parts(self, split: SplitName, datasets: list[SftDataset], blend: EpochDataset) -> list[SourcePart]:
+        if self._is_weighted(split):
+            rates = [part.epochs_per_sample for part in super().parts(split, datasets, blend)]
+        else:
+            rates = [1 / blend.samples_per_epoch] * len(datasets)
+        sizes = (len(dataset.ranges[0].examples) for dataset in datasets)
+        return list(map(SourcePart, sizes, rates))
 
     def _find(self, entry: SourceEntry) -> SourceReader | ExampleFile:
         """A source's records, or the examples that `kubetron data prepare` made of them."""
@@ -130,11 +128,8 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
 
             def write(draft: Path) -> None:
                 self._writer.write([source], draft, min(MOST_WORKERS, usable_cores()), lambda count: None)
-                source.counts.save(draft)
 
-            file = self._cached(source.identity, write)
-            source.recall_counts(file.folder)
-            return file
+            return self._cached(source.identity, write)
         if source.lengths().max() <= self._length:
             return source
         return self._cached(
@@ -151,7 +146,7 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
 
     def _refuse_many_long_answers(self, entry: SourceEntry, file: ExampleFile, *, has_begun: bool) -> None:
         """A run that has begun goes on with the rest, as long as there is any."""
-        count, total = file.summary.left_out.get(LeftOut.LONG_ANSWER, 0), all_answers(file.summary)
+        count, total = file.summary.left_out[LeftOut.LONG_ANSWER], file.summary.all_answers
         if not file.summary.examples or (count > max(1, MOST_LONG_ANSWERS * total) and not has_begun):
             raise bad_data(
                 f"{entry.field}: {count:,} of the {total:,} answers in {entry.source.path} are too long for "

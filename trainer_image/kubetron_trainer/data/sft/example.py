@@ -1,28 +1,14 @@
 """An SFT example: which of its tokens are learned, and which are cut when it is too long."""
 
 from collections import Counter
-from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kubetron_trainer.data.counts import LeftOut
+
 type Span = tuple[int, int]
-
-
-class LeftOut(StrEnum):
-    """Why something in a source is not learned. The values are stored, as keys of its counts."""
-
-    MARKED_BAD = "markedBad"
-    """A record whose label or weights say not to learn it."""
-    EMPTY = "empty"
-    """A record with no prompt or no answer."""
-    LONG_ANSWER = "longAnswer"
-    """An answer that alone is longer than a sequence. Without its end, it would teach the model to run on."""
-    EARLY_ANSWER = "earlyAnswer"
-    """An answer in the oldest turns of a conversation, which were cut."""
-    PROMPT_PART = "promptPart"
-    """Part of an example's prompt, or of its passage."""
 
 
 class SftExample(NamedTuple):

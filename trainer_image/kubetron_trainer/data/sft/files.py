@@ -6,7 +6,7 @@ A run's cache and `kubetron data prepare` write the same kind of folder. Nothing
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from itertools import batched
@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from kubetron.report import VersionedRecord
+from kubetron_trainer.data.counts import LeftOut, SourceCounts
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.parallel import map_in_order
 from kubetron_trainer.data.readers import DataRecord, SourceReader
-from kubetron_trainer.data.sft.example import LeftOut, TokenizedExample, fit
+from kubetron_trainer.data.sft.example import TokenizedExample, fit
 from kubetron_trainer.storage.records import RecordError, read_record
 
 SUMMARY = "examples.json"
@@ -42,21 +42,14 @@ class ExampleEncoder(Protocol):
         """The examples, at their whole length. It counts the records that give none."""
 
 
-class ExampleSummary(VersionedRecord):
-    """What a folder of examples holds."""
+class ExampleSummary(SourceCounts):
+    """The counts of a folder of examples, and how its tokens were made."""
 
     digest: str
     """Of the tokens, and of which are learned."""
     vocabulary: str
     settings: str
     """Those of the `ExampleEncoder`."""
-    files: int
-    records: int
-    examples: int
-    answers: int
-    tokens: int
-    learned_tokens: int
-    left_out: dict[LeftOut, int]
     stops: list[int]
     """The tokens that end its answers."""
 
@@ -99,7 +92,7 @@ class ExampleFile:
 
         batches = batched(range(self.summary.examples), RECORDS_AT_ONCE)
         counts = _write((_block(examples(each), limit, Counter()) for each in batches), folder)
-        counts["left_out"] += Counter(self.summary.left_out)
+        counts["left_out"] += self.summary.left_out
         _save(self.summary.model_copy(update=counts), folder)
 
     @cached_property
@@ -143,15 +136,20 @@ class ExampleWriter:
         records = (record for source in sources for record in source.records(advance))
         with closing(map_in_order(self._encode, batched(records, RECORDS_AT_ONCE), workers)) as blocks:
             counts = _write(blocks, folder)
-        counts["left_out"] += Counter({LeftOut.EMPTY: sum(source.counts.empty for source in sources)})
+        counts["left_out"] += sum((source.counts.left_out for source in sources), Counter())
         summary = ExampleSummary(
             vocabulary=self.vocabulary,
             settings=self.encoder.settings,
             files=sum(len(source.files) for source in sources),
+            passed_over={
+                str(source.path / name) if sources[1:] else name: why
+                for source in sources
+                for name, why in source.counts.passed_over.items()
+            },
             records=sum(source.counts.records for source in sources),
             **counts,
         )
-        if not summary.examples and not summary.left_out.get(LeftOut.LONG_ANSWER):
+        if not summary.examples and not summary.left_out[LeftOut.LONG_ANSWER]:
             raise _no_examples(sources[0], summary)
         _save(summary, folder)
         return summary
@@ -161,42 +159,8 @@ class ExampleWriter:
         return _block(self.encoder(records, left_out), self.limit, left_out)
 
 
-def describe_left_out(summary: ExampleSummary, length: int | None = None) -> Iterator[str]:
-    """A sentence for each kind of thing that is not learned. `length` is training.sequenceLength."""
-    counts, setting = Counter(summary.left_out), f"training.sequenceLength, {length}"
-    if count := counts[LeftOut.MARKED_BAD]:
-        yield f"{count:,} of {summary.records:,} records are marked as not to be learned, and are left out"
-    if count := counts[LeftOut.EMPTY]:
-        yield f"{count:,} of {summary.records:,} records have an empty prompt or answer, and are left out"
-    if count := counts[LeftOut.LONG_ANSWER]:
-        yield (
-            f"{count:,} of {all_answers(summary):,} answers are too long for {setting}, and are left out; "
-            "raise it to learn them"
-        )
-    if count := counts[LeftOut.PROMPT_PART]:
-        early = counts[LeftOut.EARLY_ANSWER]
-        yield (
-            f"{count:,} of {summary.examples:,} examples are longer than {setting}, and lose part of their "
-            f"prompt{f' and {early:,} of their earlier answers' if early else ''}, "
-            "with the last answer kept; raise it to keep them whole"
-        )
-
-
-def passed_over(sources: list[SourceReader]) -> Iterator[str]:
-    """A sentence on the files of each source that were not read. Its empty records are in the summary."""
-    for source in sources:
-        yield from replace(source.counts, empty=0).left_out(source.path)
-
-
-def all_answers(summary: ExampleSummary) -> int:
-    """Those that are learned, and those for which a sequence has no room."""
-    return summary.answers + sum(
-        summary.left_out.get(why, 0) for why in (LeftOut.LONG_ANSWER, LeftOut.EARLY_ANSWER)
-    )
-
-
 def _no_examples(source: SourceReader, summary: ExampleSummary) -> Exception:
-    reasons = list(describe_left_out(summary))
+    reasons = list(summary.describe_left_out())
     if first := next(source.records(), None):
         reasons.append(f"the keys of the first are {', '.join(list(first.fields)[:10])}")
     why = f" ({'; '.join(reasons)})" if reasons else ""

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from kubetron.huggingface.hub import wrap_hub_errors
 from kubetron.recipe.schema.data import Source, SplitName
+from kubetron_trainer.data.counts import LeftOut
 from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.sft.builder import SftSplitBuilder
-from kubetron_trainer.data.sft.example import LeftOut, SftExample, TokenizedExample, locate
+from kubetron_trainer.data.sft.example import SftExample, TokenizedExample, locate
 from kubetron_trainer.data.sources import SourceEntry, SplitEntries
 from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.hub import wrap_errors

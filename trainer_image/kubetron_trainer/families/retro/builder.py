@@ -16,6 +16,7 @@ from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder
 from kubetron_trainer.data.cache import sample_pages
+from kubetron_trainer.data.counts import SourceCounts
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import checked_ids, prefix_of
 from kubetron_trainer.data.prepared import TokenizedSource, shared_vocabulary
@@ -80,6 +81,10 @@ class RetroSplitBuilder(SplitBuilder[RetroDataset]):
 
     def vocabulary(self) -> str:
         return self._vocabulary
+
+    def counts_of(self, entry: SourceEntry) -> SourceCounts:
+        text = self._sources[entry.source].corpus.text
+        return SourceCounts(files=1, records=text.documents, tokens=text.tokens.length)
 
     def warnings(self, datasets: dict[SplitName, list[RetroDataset]]) -> Iterator[str]:
         for split, some in datasets.items():
