@@ -20,5 +20,5 @@ def test_a_folder_is_a_suspended_recipes_through_a_restart_until_it_is_deleted(n
     assert (two.status["folder"]["owner"], namespace.made_by_kubetron()) == ("one", set())
 
     namespace.kubectl("delete", "ktr", "one")
-    two.wait(lambda: two.pods, seconds=30)  # sooner than the next list of the cluster
+    two.wait(lambda: two.pods, seconds=50)  # sooner than the next list of the cluster
     assert two.status["folder"]["owner"] == "two"

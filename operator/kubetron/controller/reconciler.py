@@ -67,11 +67,13 @@ class Reconciler:
             self._launches.forget(uid)
             self._placement.leave_queue(uid, is_vacated=True)  # its pods count for as long as they last
             return None
+        held = self._cache.folders.seconds_held(uid)  # no watch says when that is over
         try:
-            return await self._reconcile(resource)
+            seconds = await self._reconcile(resource)
         except _StaleError:
             await self._refresh(resource)
             return STALE_RETRY_SECONDS
+        return held if held and seconds is None else seconds
 
     async def _reconcile(self, resource: RecipeResource) -> float | None:
         seen = await self._observe(resource)

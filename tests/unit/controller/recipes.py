@@ -65,6 +65,7 @@ class Operator:
     def restart(self):
         self.cache = Cache()
         self.cache.folders.on_vacated = self.woken.append
+        self.cache.folders.clock = lambda: self.now.timestamp()
         self.launches = LaunchStore(self.api, self.cache)
         for resource in self.recipes.values():
             self.cache.put_recipe(resource)

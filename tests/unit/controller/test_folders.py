@@ -9,9 +9,13 @@ from pathlib import PurePosixPath
 
 import pytest
 
+from kubetron.controller.kube.folders import REAPPLY_SECONDS
 from kubetron.controller.policy.observation import Action
+from kubetron.controller.reconciler import Reconciler
 from kubetron.report import Cause, Outcome
 from tests.unit.controller.recipes import Operator
+
+REAPPLY_TIME = timedelta(seconds=REAPPLY_SECONDS)
 
 
 def at(path, claim="runs"):
@@ -62,6 +66,8 @@ def test_in_any_state_a_recipe_keeps_its_folder_until_it_is_deleted(operator, br
 
     operator.delete("one")
     assert operator.woken == [operator.recipes["another"].owner.uid]
+    assert operator.cache.folders.seconds_held(operator.woken[0]) == REAPPLY_SECONDS
+    operator.now += REAPPLY_TIME
     assert starts(operator, "another")
     assert operator.status("another").folder.owner == "another"
 
@@ -100,6 +106,20 @@ def test_one_made_again_takes_the_folder_over_even_if_the_deletion_was_missed(op
     assert (again.action, again.status.launch.hash != before.launch.hash) == (Action.START, True)
 
 
+@pytest.mark.parametrize("path", ["team/x", "team/x/y", "team"])
+def test_one_made_again_takes_the_folder_over_though_another_waits_for_it(operator, path):
+    operator.edit("one", **at("team/x"))
+    operator.edit("two", **at(path))
+    operator.delete("one")
+    operator.now += REAPPLY_TIME / 2
+    assert not starts(operator, "two")
+    assert operator.ask("two", **at("elsewhere")) is None
+    assert operator.ask("one", **at("team/x")) is None
+    assert operator.edit("one", **at("team/x")).action is Action.START
+    operator.now += REAPPLY_TIME
+    assert (starts(operator, "two"), operator.status("two").folder.owner) == (False, "one")
+
+
 def test_a_recipe_that_is_invalid_keeps_nobody_out_and_cannot_push_in_once_mended(operator):
     operator.edit("one", parallelism={"tensor": 3}, **at("team/x"))
     assert operator.edit("two", **at("team/x")).action is Action.START
@@ -121,6 +141,7 @@ def test_of_those_stored_at_once_the_oldest_wins_and_then_the_first_by_name(oper
     operator.store("a", **at("team/x"))
     assert [starts(operator, name) for name in "adc"] == [False, False, True]
     operator.delete("c")
+    operator.now += REAPPLY_TIME
     assert [starts(operator, name) for name in "ad"] == [False, True]
 
 
@@ -147,6 +168,7 @@ def test_whatever_happens_no_two_launches_overlap_and_none_waits_for_nothing(ope
                 operator.delete(name)
             else:
                 operator.store(name, **at(draw.choice(["t", "t/x", "t/x/1", "t/y", "u"])))
+        operator.now += REAPPLY_TIME
         if draw.random() < 0.3:
             operator.restart()
         names = draw.sample(sorted(operator.recipes), len(operator.recipes))
@@ -201,3 +223,28 @@ def test_after_an_upgrade_runs_that_lie_one_in_another_both_go_on(operator):
     share_a_folder(operator, second="team/x/tuned")
     as_before_folders_had_owners(operator, "one", "two")
     assert [starts(operator, name) for name in ("one", "two")] == [True, True]
+
+
+def test_a_recipe_that_finds_its_work_done_says_so_once(operator):
+    operator.edit("one")
+    said = "no step is made: an earlier run has trained all 4 steps"
+    assert operator.train("one", None, 4, continuation=said).status.continuation == said
+    for _ in range(2):
+        status = operator.train(
+            "one", 4, 4, continuation=said, outcome=Outcome.SUCCEEDED, kept_seconds=0
+        ).status
+        assert (status.message.count("no step"), status.continuation) == (1, None)
+        assert status.message.startswith("no step was made, since an earlier run has trained to step 4; ")
+
+
+def test_the_reconciler_comes_back_when_a_deleted_owners_time_is_over(operator, monkeypatch):
+    operator.edit("one", **at("team/x"))
+    operator.edit("two", **at("team/x"))
+    operator.delete("one")
+
+    async def reconcile(_, resource):
+        return (await operator.reconciling(resource.owner.name)).requeue_after
+
+    monkeypatch.setattr(Reconciler, "_reconcile", reconcile)
+    reconciler = Reconciler(operator.api, operator.cache, operator.launches, None, None, 30)
+    assert asyncio.run(reconciler(operator.recipes["two"].owner.uid)) == REAPPLY_SECONDS

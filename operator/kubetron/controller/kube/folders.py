@@ -4,6 +4,7 @@ A recipe's status names its folder and that folder's owner, so a replica that st
 that was decided. A recipe that has not been looked at yet counts with the folder that its spec names.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.merge import merge
 from kubetron.rules.storage import MAX_PATH_BYTES
+
+REAPPLY_SECONDS = 20  # for a deleted owner to be made again, before one that waits gets its folder
 
 type _Place = tuple[str, ...]
 """A namespace, a claim, and the parts of a path on it."""
@@ -47,10 +50,12 @@ class FolderIndex:
     def __init__(self) -> None:
         self.on_vacated: Callable[[str], None] = lambda _: None
         """Called with the UID of each recipe that wants a folder which another has just left."""
+        self.clock: Callable[[], float] = time.monotonic
         self._users: dict[str, FolderUser] = {}
         self._at: defaultdict[_Place, set[str]] = defaultdict(set)
         self._below: defaultdict[_Place, set[str]] = defaultdict(set)
         self._decided: dict[str, RunFolder] = {}
+        self._deleted_owners: dict[str, tuple[FolderUser, float]] = {}  # by who waits, and until when
         self._profile_storage: dict[str, Any] = {}
 
     def set_profile(self, name: str, spec: Json) -> None:
@@ -67,7 +72,17 @@ class FolderIndex:
 
     def drop(self, uid: str) -> None:
         self._decided.pop(uid, None)
+        self._deleted_owners.pop(uid, None)
+        if gone := self._users.get(uid):
+            for user in map(self._users.__getitem__, self._overlapping(gone.place)):
+                if user.folder.owner == gone.recipe.name and not (user.is_owner or user.has_launched):
+                    self._deleted_owners[user.recipe.uid] = gone, self.clock() + REAPPLY_SECONDS
         self._replace(uid, None)
+
+    def seconds_held(self, uid: str) -> float:
+        """For how much longer that recipe is kept from the folder of an owner that has been deleted."""
+        held = self._deleted_owners.get(uid)
+        return max(0, held[1] - self.clock()) if held else 0
 
     def decide(self, resource: RecipeResource, folder: RunFolder) -> None:
         """Records the leader's decision ahead of the status, which others are reconciled too soon to see."""
@@ -80,6 +95,10 @@ class FolderIndex:
         known = known if known and known.place == place else None
         if known and known.is_owner:
             return None
+        if known and self.seconds_held(recipe.uid):
+            gone, _ = self._deleted_owners[recipe.uid]
+            if _overlap(place, gone.place):
+                return gone
         # Runs that launched before folders had owners may lie one in another, and share no checkpoint.
         uids = self._at[place] if known and known.has_launched else self._overlapping(place)
         # An earlier recipe of this name is gone, whatever the cache says.
@@ -125,6 +144,10 @@ class FolderIndex:
 
 def _place(recipe: Owner, folder: RunFolder) -> _Place:
     return recipe.namespace, folder.claim_name, *PurePosixPath(folder.path).parts
+
+
+def _overlap(one: _Place, other: _Place) -> bool:
+    return one[: len(other)] == other[: len(one)]
 
 
 def _parents(place: _Place) -> list[_Place]:

@@ -8,6 +8,7 @@ from kubetron.objects.status import Reason, StatusReason
 from kubetron.recipe.launch import Launch
 from kubetron.report import Cause, Fault, Outcome, Report
 
+NO_STEP = "no step was made"
 LINGER = timedelta(seconds=15)  # for pods to end by themselves, which keeps their logs
 
 OUT_OF_MEMORY = "its memory limit, or its node's memory, ran out; raise it in podTemplate"
@@ -62,7 +63,7 @@ def _success_message(seen: Observation, result: Report) -> str:
         return "training is complete"
     step, goes_on = result.progress.step, bool(result.continuation or seen.resource.status.continuation)
     if not result.kept_seconds and (goes_on or seen.is_inherited(result.checkpoint)):
-        return f"no step was made, and the run is at step {step}{saved}"
+        return f"{NO_STEP}, since an earlier run has trained to step {step}{saved}"
     return f"trained to step {step}{saved}" if goes_on else f"trained {step} steps{saved}"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kubetron.controller.policy.completion import NO_STEP
 from kubetron.controller.policy.node_avoidance import avoided_nodes
 from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.phase import find_state
@@ -64,7 +65,7 @@ def decide(seen: Observation) -> Decision:
     """The whole policy for one recipe. It does no I/O and reads no clock."""
     state, before = find_state(seen), seen.resource.status
     refusal, lost = seen.launch_check.refusal, find_pods_to_replace(seen)
-    continuation = _continuation(seen)
+    continuation = None if state.why.message.startswith(NO_STEP) else _continuation(seen)
     message = f"{continuation}; {state.why.message}" if continuation else state.why.message
     fields = {
         "observed_generation": seen.resource.generation,
@@ -88,9 +89,6 @@ def _continuation(seen: Observation) -> str | None:
     status, launch = seen.resource.status, seen.launch_check.in_force
     ours = (report for report in reversed(seen.reports) if launch and report.identity == launch.identity)
     text = next((report.continuation for report in ours if report.continuation), status.continuation)
-    is_relaunched = launch and status.launch and launch.hash != status.launch.hash
-    if is_relaunched and status.phase == "Succeeded" and seen.is_inherited(status.checkpoint):
-        return None  # it said that no step is made, and the next launcher says what holds instead
     return text and text[: MAX_MESSAGE_LENGTH // 2].rstrip(".")
 
 
