@@ -70,8 +70,9 @@ def paths_stay_in_the_namespace(
     Unlike a `@rule`, this needs the recipe's namespace, and to know who named the claim.
     """
     path = recipe.storage.path or ""
-    if not launched and path.split("/")[:2] == [namespace, CACHE_FOLDER]:
-        message = f"{namespace}/{CACHE_FOLDER} holds the namespace's downloads"
+    top, _, below = path.partition("/")
+    if not launched and below.partition("/")[0] == CACHE_FOLDER:  # on any claim: two may be one file system
+        message = f"{top}/{CACHE_FOLDER} holds a namespace's downloads"
         yield Problem("storage.path", message, "choose another folder")
     platform, claim = Profile.model_validate(merge({}, basis.profile)).defaults, recipe.storage.claim_name
     if not claim or claim != platform.storage.claim_name:

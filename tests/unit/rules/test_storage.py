@@ -71,6 +71,7 @@ def test_a_launched_run_keeps_the_paths_that_it_had_and_gains_no_other():
 
 
 @pytest.mark.parametrize("profile", [{}, PROFILE])
-def test_no_run_takes_the_folder_of_the_namespaces_downloads(profile):
-    (problem,) = problems_of(tiny(storage={"path": "team/.cache/huggingface"}), profile)
-    assert problem.startswith("spec.storage.path: team/.cache holds the namespace's downloads")
+@pytest.mark.parametrize("storage", [{"path": "team/.cache/a"}, {"path": "other/.cache", "claimName": "own"}])
+def test_no_run_takes_the_folder_of_any_namespaces_downloads(profile, storage):
+    (problem,) = problems_of(tiny(storage=storage), profile)
+    assert "/.cache holds a namespace's downloads" in problem
