@@ -99,6 +99,15 @@ class Launch(Section):
         return self.hash.endswith(_SETS_DECAY)
 
     @property
+    def public_hash(self) -> str:
+        """A hash of the recipe less `env`'s values, since a weak one could be guessed from a hash of it."""
+        return digest(without_env_values(_in_format_1(self.recipe.to_json(), self.recipe), secret=""))
+
+    def with_hash(self, stem: str) -> Self:
+        """The same launch under another hash, which still tells whether it sets the decay."""
+        return self.model_copy(update={"hash": stem + (_SETS_DECAY if self.sets_decay else "")})
+
+    @property
     def levels(self) -> list[Level]:
         return self.basis.levels
 
@@ -124,7 +133,8 @@ class Launch(Section):
 
     def to_public_json(self) -> Json:
         """The launch as it may lie in a run's folder: `env` takes its values from a Secret, or the shell."""
-        return dict(without_env_values(self.to_json(), secret=f"{self.owner.name}-env"))
+        values = self.to_json() | {"specDigest": ""}  # it covers them too
+        return dict(without_env_values(values, secret=f"{self.owner.name}-env"))
 
 
 def _in_format_1(values: Json, recipe: Recipe) -> Json:

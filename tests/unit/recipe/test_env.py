@@ -1,6 +1,7 @@
 """No value of `env` is written down or repeated, whatever its name."""
 
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
@@ -40,6 +41,16 @@ def test_the_public_launch_has_every_name_and_no_value():
         {"name": "a b", "valueFrom": {"secretKeyRef": {"name": "first-env", "key": "a_b"}}},
         {"name": "EMPTY", "value": ""},
     ]
+
+
+def test_a_slurm_script_has_no_hash_from_which_a_value_could_be_guessed():
+    def script(value):
+        documents = [resource(tiny(env=env(PIN=value), schedule={"decaySteps": 3}))]
+        answer = kubetron("run", "-", "--output=/runs/first", "--slurm", "--dry-run", documents=documents)
+        return re.sub(r'"uid":"[^"]*"', "", answer.stdout)
+
+    assert script("1234") == script("1235")
+    assert re.search(r'"hash":"\w+-d"', script("1234"))
 
 
 def test_a_folders_recipe_does_not_run_without_its_values(tmp_path):

@@ -25,7 +25,8 @@ WORKER_BYTES = 100 * 2**20
 
 def as_new_run(launch: Launch) -> Launch:
     """The launch with a new UID, so that an earlier result in the folder is not taken for this run's."""
-    return launch.model_copy(update={"owner": launch.owner.model_copy(update={"uid": str(uuid4())})})
+    owner = launch.owner.model_copy(update={"uid": str(uuid4())})
+    return launch.model_copy(update={"owner": owner}).with_hash(launch.public_hash)
 
 
 def require_trainer() -> None:
