@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kubetron.cli.options import UsageError
-from kubetron.cli.runners.tools import exec_module, require_extra
+from kubetron.cli.options import File, Output, OutputFormat, Overrides, UsageError
+from kubetron.cli.runners.tools import exec_module, inherited_file, require_extra
 
 if TYPE_CHECKING:
     from kubetron.recipe.schema.data import Tokenizer
 
-app = typer.Typer(help="Get data ready for training.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Look at data, and get it ready for training.", no_args_is_help=True, rich_markup_mode=None
+)
 
 
 class TokenizerType(StrEnum):
@@ -53,6 +55,22 @@ Lowercase = Annotated[
     bool | None, typer.Option("--lowercase/--cased", help="With wordpiece. Default: as the vocabulary is.")
 ]
 TextField = Annotated[str, typer.Option(metavar="KEY", help="The key or column of the text.")]
+
+
+@app.command()
+def show(
+    file: File,
+    count: Annotated[int, typer.Option(min=0, max=100_000, metavar="N", help="How many samples.")] = 3,
+    overrides: Overrides = None,
+    output: Output = OutputFormat.TABLE,
+) -> None:
+    """Print a recipe's first samples as the trainer sees them, and what each source holds."""
+    from kubetron.cli.inputs.check import check_one
+
+    launch = check_one(file, overrides or [])
+    require_extra("trainer", "torch", "megatron")
+    with inherited_file(launch.serialize()) as frozen:
+        exec_module("kubetron_trainer.show", f"/dev/fd/{frozen}", count, output)
 
 
 @app.command()

@@ -2,6 +2,9 @@
 
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import NoReturn
 
@@ -19,6 +22,16 @@ def require_extra(extra: str, *modules: str, subject: str = "this") -> None:
 def module_command(module: str, *arguments: object) -> list[str]:
     """The command that runs a module. `-P` keeps files in the current folder from shadowing a library."""
     return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+@contextmanager
+def inherited_file(text: str) -> Iterator[int]:
+    """The descriptor of a nameless file that holds the text, if too long or secret for an argument."""
+    with tempfile.TemporaryFile() as file:
+        file.write(text.encode())
+        file.seek(0)
+        os.set_inheritable(file.fileno(), True)
+        yield file.fileno()
 
 
 def exec_module(module: str, *arguments: object) -> NoReturn:
