@@ -1,6 +1,7 @@
 """No pruning takes the step that an adapter, an `initFrom` or an export still needs."""
 
 import errno
+import json
 import os
 import shutil
 from functools import partial
@@ -74,6 +75,30 @@ def test_an_adapter_with_no_copy_gets_one_from_an_export_or_a_run_that_is_not_re
     shutil.rmtree(folder / "init-from")
     run(folder, LORA, over(base))
     assert RunDir(folder).base.checkpoints.newest().step == 2
+
+
+@pytest.mark.parametrize("before", [None, without_links])
+def test_an_adapter_over_an_export_outlives_the_next_export_there(base, tmp_path, before):
+    weights, folder = merged(base, base / "export"), tmp_path / "adapter"
+    over_export = {"initFrom": {"huggingface": str(base / "export")}, "data": {"format": "mock"}}
+    run(folder, LORA, over_export, stop={0: 2}, before=before)
+    first = merged(folder, tmp_path / "a")
+    run(base, BASE, {"training": {"steps": 3}, "export": {"format": "huggingface"}})
+    assert (base / "export" / "model.safetensors").read_bytes() != weights
+    assert merged(folder, tmp_path / "b") == first
+    assert run(folder, LORA, over_export).column("step") == [1, 2, 3, 4]
+    in_worker(partial(export_command, settings={"lora": "adapter"}), folder, tmp_path / "c")
+    named = json.loads((tmp_path / "c" / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+    assert Path(named, "model.safetensors").read_bytes() == weights
+
+
+def test_a_damaged_copy_is_named_once_the_base_has_gone(base, tmp_path):
+    run(folder := tmp_path / "adapter", LORA, over(base), stop={0: 1})
+    shutil.rmtree(base)
+    (file,) = folder.glob("init-from/checkpoints/*/*.distcp")
+    file.write_bytes(b"")
+    with pytest.raises(RankError, match=f"is damaged: {file} has 0 bytes"):
+        merged(folder, tmp_path / "out")
 
 
 def die_in_the_first_step(ctx):

@@ -67,6 +67,15 @@ def test_export_added_to_a_finished_run_has_its_ranks_write_shards_that_transfor
     assert (ids, text, ends) == (list(TEXT.encode()), TEXT, {256})
 
 
+def test_an_export_that_has_lost_a_file_is_made_again(folder):
+    run(folder, SCRATCH, EXPORTED)
+    weights = folder / "export" / "model.safetensors"
+    written = weights.read_bytes()
+    weights.unlink()
+    run(folder, SCRATCH, EXPORTED)
+    assert weights.read_bytes() == written
+
+
 def die_before_the_config(ctx):
     from kubetron_trainer.export import exporter
 

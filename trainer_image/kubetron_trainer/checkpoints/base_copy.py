@@ -3,6 +3,7 @@
 The files are hard links where they can be, which take no time, and no room until the other run prunes.
 So the other folder bears no trace, nothing there has to be released, and deleting this run frees the room.
 An adapter keeps the copy for good, and any other run until it has a healthy checkpoint.
+An adapter also keeps a base that is an export of Kubetron's, which the next export there replaces.
 """
 
 import os
@@ -23,13 +24,17 @@ from kubetron_trainer.storage.run_dir import RunDir
 
 COPY_THREADS = 8
 _BLOCK_BYTES = 2**24
+_EXPORT_FILES = (
+    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *("config.json", "generation_config.json", MARKER),
+)
 
 
 class BaseCopyMarker(VersionedRecord):
     """The `kubetron.json` in `init-from/`, which is written last."""
 
     names: list[str]
-    """Each value of `initFrom.checkpoint` that has led to these weights."""
+    """Each value of `initFrom.checkpoint` or `initFrom.huggingface` that has led to these weights."""
     step: int
     """As the recipe asked for it, so 0 stands for whichever was the newest."""
     is_for_adapter: bool
@@ -45,6 +50,21 @@ def find(run_dir: RunDir, recipe: Recipe, step: int) -> CommittedCheckpoint | No
         return None
     copy = _intact_copy(run_dir)
     return copy if copy and step in (copy.step, marker.step) else None
+
+
+def find_export(run_dir: RunDir, name: str | None) -> Path | None:
+    """An adapter's copy of the export that `initFrom.huggingface` names so."""
+    marker, copy = _read_marker(run_dir), run_dir.base.export
+    return copy if marker and name in marker.names and (copy / MARKER).exists() else None
+
+
+def is_replaced(run_dir: RunDir, name: str) -> bool:
+    """Whether only the adapter's copy still holds the export that was at `name`."""
+    if (copy := find_export(run_dir, name)) is None:
+        return False
+    with suppress(OSError):
+        return (run_dir.root / name / MARKER).read_bytes() != (copy / MARKER).read_bytes()
+    return True
 
 
 def keep(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> CommittedCheckpoint:
@@ -72,14 +92,36 @@ def keep(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> Commit
     return CommittedCheckpoint(path, source.marker)
 
 
-def keep_proven(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> None:
+def keep_export(run_dir: RunDir, recipe: Recipe, source: Path) -> Path:
+    """The folder to read an adapter's base from: the run's copy of `source`, if that is an export."""
+    if not (source / MARKER).exists():
+        return source
+    release(run_dir)
+    copy = run_dir.base.export
+    copy.mkdir(parents=True, exist_ok=True)
+    unlinked = [file for file in _export_files(source) if not _link(file, copy / file.name)]
+    with ThreadPoolExecutor(COPY_THREADS) as pool:
+        list(pool.map(lambda file: _copy(file, copy / file.name, []), unlinked))
+    atomic.sync(copy)
+    names = [recipe.init_from.huggingface or ""]
+    _write_marker(run_dir, BaseCopyMarker(names=names, step=0, is_for_adapter=True))
+    return copy
+
+
+def keep_proven(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint | Path) -> None:
     """Keeps a base whose weights are known to be those that the run's adapter was trained on."""
-    marker, name = _read_marker(run_dir), recipe.init_from.checkpoint or ""
-    if marker is None or _intact_copy(run_dir) is None:
-        with suppress(FileNotFoundError):  # pruned since it was read
+    marker, init_from = _read_marker(run_dir), recipe.init_from
+    name = init_from.checkpoint or init_from.huggingface or ""
+    has_copy = _intact_copy(run_dir) if init_from.checkpoint else (run_dir.base.export / MARKER).exists()
+    if marker and has_copy:
+        if name not in marker.names:
+            _write_marker(run_dir, marker.model_copy(update={"names": [*marker.names, name]}))
+        return
+    with suppress(FileNotFoundError):  # pruned or replaced since it was read
+        if isinstance(source, CommittedCheckpoint):
             keep(run_dir, recipe, source)
-    elif name not in marker.names:
-        _write_marker(run_dir, marker.model_copy(update={"names": [*marker.names, name]}))
+        else:
+            keep_export(run_dir, recipe, source)
 
 
 def holds_only_weights(checkpoint: Path) -> bool:
@@ -92,16 +134,18 @@ def holds_only_weights(checkpoint: Path) -> bool:
 def release(run_dir: RunDir) -> None:
     """Removes the copy, or what a kill has left of one."""
     base = run_dir.base
-    if not base.checkpoints.path.exists():
+    if not (base.checkpoints.path.exists() or base.export.exists()):
         return
     (base.path / MARKER).unlink(missing_ok=True)
     base.history.unlink(missing_ok=True)
     for _, _, path in base.checkpoints.folders():
         (path / MARKER).unlink(missing_ok=True)
         remove_files(path)
-    with suppress(OSError):  # a user's files are there
-        base.checkpoints.path.rmdir()
-        base.path.rmdir()
+    for file in _export_files(base.export):
+        file.unlink(missing_ok=True)
+    for folder in (base.checkpoints.path, base.export, base.path):
+        with suppress(OSError):  # a user's files are there
+            folder.rmdir()
 
 
 @contextmanager
@@ -120,6 +164,10 @@ def released_on_refusal(run_dir: RunDir, generation: int) -> Iterator[None]:
 
 def _intact_copy(run_dir: RunDir) -> CommittedCheckpoint | None:
     return run_dir.checkpoints_of(run_dir.base.path).newest()
+
+
+def _export_files(folder: Path) -> list[Path]:
+    return [file for pattern in _EXPORT_FILES for file in folder.glob(pattern)]
 
 
 def _link(source: Path, target: Path) -> bool:

@@ -15,6 +15,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
+from kubetron.huggingface.hub import Repository
 from kubetron.recipe.base import differences
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.data import Data
@@ -67,6 +68,11 @@ def choose_base(
     if isinstance(base, Pretrained):
         with hub.wrap_errors(_HF_FIELD):
             pretrained.check_weights(base, recipe, channel.warn)
+        if recipe.peft.is_on and not resumed:
+            with atomic.writing(ctx.run_dir.base.path):
+                ctx.ensure_newest()
+                base_copy.release(ctx.run_dir)  # of a start that saved nothing
+                return Pretrained(base_copy.keep_export(ctx.run_dir, recipe, base.path))
     elif base:
         if not resumed and not recipe.init_from.step:
             for damage in ctx.run_dir.checkpoints_of(base.path.parents[1]).damages(after=base):
@@ -82,19 +88,21 @@ def find_base(recipe: Recipe, run_dir: RunDir, resumed: CommittedCheckpoint | No
     """The weights that `initFrom` names, downloaded if need be, or None if it names none."""
     init_from = recipe.init_from
     if init_from.huggingface:
+        copy = base_copy.find_export(run_dir, init_from.huggingface) if resumed else None
         with hub.wrap_errors(_HF_FIELD):
-            return pretrained.fetch_weights(origin.repository_of(init_from, run_dir))
+            repository = Repository.in_folder(copy) if copy else origin.repository_of(init_from, run_dir)
+            return pretrained.fetch_weights(repository)
     if init_from.checkpoint:
         step = init_from.step or (resumed.state.base_step if resumed else 0)
         return base_copy.find(run_dir, recipe, step) or _find_checkpoint(init_from.checkpoint, step, run_dir)
     return None
 
 
-def keep_adapters_base(ctx: WorkerContext, base: CommittedCheckpoint) -> None:
+def keep_adapters_base(ctx: WorkerContext, base: Base) -> None:
     """Gives an adapter that has passed every check a copy of its base, if it has none. Rank 0 calls it."""
     with atomic.writing(ctx.run_dir.base.path):
         ctx.ensure_newest()
-        base_copy.keep_proven(ctx.run_dir, ctx.recipe, base)
+        base_copy.keep_proven(ctx.run_dir, ctx.recipe, base.path if isinstance(base, Pretrained) else base)
 
 
 def load_weights(
@@ -151,7 +159,9 @@ def _find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoi
             raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
         store = run_dir.checkpoints_of(folder)
         whole = list(store.intact())
-        if not any(step in (0, found.step) for found in whole) and (damages := store.damages(step=step)):
+        is_there = any(step in (0, found.step) for found in whole)
+        own_copy = run_dir.checkpoints_of(run_dir.base.path)
+        if not is_there and (damages := store.damages(step=step) or own_copy.damages(step=step)):
             raise _refusal(f"checkpoint is damaged: {damages[0]}; restore that file, or start from another")
     except OSError as error:
         raise _refusal(f"checkpoint: cannot read {folder} ({error.strerror}); give a run's folder") from None

@@ -52,8 +52,12 @@ def adapter_base(plan: ExportPlan) -> str | None:
     """The `initFrom.huggingface` that the adapter was trained on.
 
     It is the checkpoint's: the recipe may have been edited since, and no weights are read to check it.
+    Where that export has since been replaced, it is the run's copy.
     """
-    return plan.checkpoint.state.origin.get("huggingface")
+    name: str | None = plan.checkpoint.state.origin.get("huggingface")
+    if name and base_copy.is_replaced(plan.run_dir, name):
+        return str(plan.run_dir.absolute().base.export)
+    return name
 
 
 def ensure_base_is_unaltered(recipe: Recipe, run_dir: RunDir) -> None:

@@ -22,7 +22,7 @@ from kubetron_trainer.export import exporter
 from kubetron_trainer.export.folder import draft_for, ensure_replaceable, publish, read_marker
 from kubetron_trainer.export.plan import ExportPlan, choose_checkpoint, refusal
 from kubetron_trainer.huggingface import origin
-from kubetron_trainer.huggingface.pretrained import Warn
+from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
 from kubetron_trainer.storage import atomic, checkpoint_store
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.damage import DamagedContentError
@@ -61,14 +61,13 @@ def _export(request: ExportRequest, run_dir: RunDir, warn: Warn) -> ExportPlan:
             if _is_pruned(checkpoint):  # before the pin could hold it
                 return _export(request, run_dir, warn)
             plan = exporter.begin(plan, warn)
-            base = plan.base if isinstance(plan.base, CommittedCheckpoint) else None
-            if base:
-                reading.enter_context(pinned(base.path))
+            if isinstance(plan.base, CommittedCheckpoint):
+                reading.enter_context(pinned(plan.base.path))
             exporter.complete(plan, [exporter.write(plan, 0, 1)])
             with atomic.writing(target):
                 publish(plan, target, warn)
-            if base and not request.base:
-                _keep_base(plan, base, warn)
+            if plan.base and not request.base:
+                _keep_base(plan, plan.base, warn)
     except TrainingError:
         if not _is_pruned(checkpoint):
             raise
@@ -83,10 +82,10 @@ def _is_pruned(checkpoint: CommittedCheckpoint) -> bool:
     return not (checkpoint.path / checkpoint_store.MARKER).exists()
 
 
-def _keep_base(plan: ExportPlan, base: CommittedCheckpoint, warn: Warn) -> None:
+def _keep_base(plan: ExportPlan, base: CommittedCheckpoint | Pretrained, warn: Warn) -> None:
     """Gives an adapter of release 0.1.0 its copy of the base, which the merge has just proved."""
     try:
-        base_copy.keep_proven(plan.run_dir, plan.recipe, base)
+        base_copy.keep_proven(plan.run_dir, plan.recipe, base.path if isinstance(base, Pretrained) else base)
     except OSError as error:
         warn(f"the adapter needs {base.path}, and {plan.run_dir} cannot keep a copy ({error.strerror})")
 

@@ -58,9 +58,11 @@ def read_marker(target: Path) -> ExportMarker | None:
 
 
 def holds(target: Path, plan: ExportPlan) -> bool:
-    """Whether this very export is at `target` already."""
+    """Whether this very export is at `target` already, and lacks no file."""
     marker = read_marker(target)
-    return marker is not None and marker == _marker_for(plan, marker.files)
+    if marker is None or marker != _marker_for(plan, marker.files):
+        return False
+    return all((target / name).exists() for name in marker.files or ())
 
 
 def ensure_replaceable(target: Path, recipe: Recipe, run_dir: RunDir) -> None:

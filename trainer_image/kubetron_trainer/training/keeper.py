@@ -26,8 +26,7 @@ class CheckpointKeeper:
             ctx = self._ctx
             with atomic.writing(self._store.path):
                 retention.prune(self._store, ctx.generation, saved_step, ctx.recipe, state.healthy_step)
-                needs_base = ctx.recipe.peft.is_on and ctx.recipe.init_from.checkpoint
-                if not needs_base and ctx.run_dir.base.path.exists() and self._can_fall_back():
+                if not ctx.recipe.peft.is_on and ctx.run_dir.base.path.exists() and self._can_fall_back():
                     ctx.ensure_newest()
                     base_copy.release(ctx.run_dir)
 
