@@ -818,14 +818,21 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: 'Optimizer steps in all; 0 leaves it to `epochs`. Raising it reopens a finished
-                      run. Default: 0.'
+                    description: 'Optimizer steps in all; 0 leaves it to `epochs` or `tokens`. Raising it reopens
+                      a finished run. Default: 0.'
                   epochs:
                     maximum: 1000000
                     minimum: 0
                     type: number
                     description: 'In place of `steps`: passes over the training data, such as 3 or 0.5, rounded
                       up to a whole step. Raising it reopens a finished run. Default: 0.'
+                  tokens:
+                    maximum: 1.0e+18
+                    minimum: 1
+                    type: number
+                    description: 'In place of `steps`: the tokens to train on in all, such as 1.0e12, rounded up
+                      to a whole step. With `squad` or `chat`, those of prompts and answers, without padding. Raising
+                      it reopens a finished run.'
                   globalBatchSize:
                     maximum: 16777216
                     minimum: 1
@@ -1263,6 +1270,12 @@ spec:
                     type: string
                     description: 'In place of `sources`: a file of paths, each perhaps after its weight. A .json
                       file has such a list for each of train, valid and test, and also takes the place of `split`.'
+                  revision:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: Set or raise it to go on with files that you have changed on purpose. Otherwise
+                      a file that changes, or is added to a source or removed from it, stops the run.
                   textField:
                     minLength: 1
                     type: string
@@ -1271,8 +1284,8 @@ spec:
                     maxItems: 3
                     minItems: 3
                     type: array
-                    description: 'The shares of each source for training, validation and test. Default: [98, 1,
-                      1].'
+                    description: 'The shares of each source for training, validation and test. Training also has
+                      the share of a split that `evaluation` does not read. Default: [98, 1, 1].'
                     items:
                       minimum: 0
                       type: number

@@ -165,13 +165,13 @@ def test_a_wrong_token_that_the_first_look_misses_is_named_when_it_is_read(tmp_p
 
 
 def shares_of_the_shards(folder, weights):
-    from kubetron_trainer.data.blend import Blend
+    from kubetron_trainer.data.blend import Blend, BlendPattern
 
     class Named(int):
         def __getitem__(self, index):
             return self
 
-    blend = Blend([Named(number) for number in range(len(weights))], weights, folder)
+    blend = Blend([Named(number) for number in range(len(weights))], BlendPattern.of(weights, folder))
     return [sum(blend[batch * 512 + row] > 0 for row in range(512)) / 512 for batch in range(40)]
 
 
@@ -204,7 +204,7 @@ def read_after_a_change(recipe, folder, documents):
 def test_a_pair_that_is_replaced_during_a_run_is_refused_but_not_a_copy(documents, tmp_path):
     recipe = recipe_of(indexed(train=[write(tmp_path / "a", [range(20)])]))
     assert in_worker(read_after_a_change, recipe, tmp_path, [range(20)]) == list(range(16))
-    with pytest.raises(RankError, match="not the files that this run started with") as failure:
+    with pytest.raises(RankError, match=r"not the files? that this run started with") as failure:
         in_worker(read_after_a_change, recipe, tmp_path, documents)
     assert failure.value.cause == Cause.BAD_DATA
 

@@ -72,9 +72,9 @@ def test_what_would_have_no_effect_is_refused_with_nothing_changed(finished, cha
 def test_a_refusal_by_a_rank_leaves_even_the_result_of_the_run_before(finished, tmp_path):
     """By the command, whose launcher has a result and a traceback to store, and the cache to clear."""
     (finished / "result.json").write_text('{"formatVersion": 1}')
-    (tmp_path / "short.txt").write_text("One epoch of this is less than the steps that were made.")
-    data = {"sources": [{"path": "short.txt"}], "split": [1, 0, 0]}
-    spec = merge(spec_in(finished), {"training": {"steps": 0, "epochs": 0.1}, "data": data})
+    (tmp_path / "short.txt").write_text("This is tokenized, and then found too short.")
+    data = {"sources": [{"path": "short.txt"}], "split": [1, 9, 0]}
+    spec = merge(spec_in(finished), {"training": {"steps": 5}, "evaluation": {"everySteps": 1}, "data": data})
     spec["schedule"] = {}
     (tmp_path / "again.yaml").write_text(yaml_io.dump_all([resource(spec)]))
     before = contents(finished)
@@ -82,7 +82,7 @@ def test_a_refusal_by_a_rank_leaves_even_the_result_of_the_run_before(finished, 
     done = subprocess.run(
         [*command, "--output=run"], cwd=tmp_path, capture_output=True, text=True, check=False
     )
-    assert (done.returncode, "training.epochs: it ends at step " in done.stderr) == (1, True), done.stderr
+    assert (done.returncode, "and one sample needs" in done.stderr) == (1, True), done.stderr
     assert {name: text for name, text in contents(finished).items() if text} == {
         name: text for name, text in before.items() if text
     }

@@ -120,7 +120,9 @@ def test_no_neighbor_is_from_a_document_of_the_same_sample(write, tmp_path):
 def test_a_source_does_not_retrieve_what_another_holds_out_of_their_shared_database(tmp_path):
     first = nemos(tmp_path)
     second = first | {"path": write_set(tmp_path / "other", [[199] * 6] * 20, SIZE, PADDING)}
-    read = samples(tmp_path, retro(sources=[first, second], split=[7, 3, 0]), 28)
+    read = samples(
+        tmp_path, retro(sources=[first, second], split=[7, 3, 0]) | {"evaluation": {"everySteps": 1}}, 28
+    )
     assert max(max(retrieved_in(sample), default=0) for sample in read if sample["tokens"][0] == 199) == 13
 
 

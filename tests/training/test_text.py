@@ -95,7 +95,7 @@ def test_each_epoch_reads_every_document_once_in_an_order_of_its_own(tmp_path):
 @pytest.mark.parametrize(("weights", "counts"), [((0.7, 0.3), (70, 30)), ((None, None), (20, 80))])
 def test_sources_are_blended_by_weight_or_else_by_size(weights, counts, tmp_path):
     write(tmp_path / "folder" / "1.txt", "a" * 215)
-    write(tmp_path / "folder" / "2.txt", "a" * 215)
+    write(tmp_path / "folder" / "2.txt", "a" * 214 + "c")
     paths = (tmp_path / "folder", write(tmp_path / "b.txt", "b" * 1711))
     sources = [
         {"path": str(path)} | ({"weight": w} if w else {}) for path, w in zip(paths, weights, strict=True)
@@ -117,13 +117,16 @@ def test_tokens_are_made_once_and_again_only_when_the_file_changes(tmp_path):
     assert samples(tmp_path, text(book), [0]) == [[ord("b")] * 17]
 
 
-def test_a_resume_warns_of_changed_text_but_not_of_a_touched_file(tmp_path):
+def test_a_resume_refuses_changed_text_unless_it_is_meant_but_not_a_touched_file(tmp_path):
     book = write(tmp_path / "book.txt", "a" * 200)
     run(tmp_path, text(book), {"training": {"steps": 1}})
     os.utime(book, (0, 0))
     assert run(tmp_path, text(book), {"training": {"steps": 2}}).channels[0].warnings == []
     book.write_text("b" * 200)
-    assert "changed after step 2" in run(tmp_path, text(book)).channels[0].warnings[0]
+    with pytest.raises(RankError, match=r"book\.txt has changed"):
+        run(tmp_path, text(book))
+    meant = {"data": {"revision": 1}, "evaluation": {"everySteps": 0}}
+    assert "changed after step 2" in run(tmp_path, text(book), meant).channels[0].warnings[0]
 
 
 def tokenize_for_longer_than_a_collective_may_take(ctx):
@@ -207,7 +210,9 @@ def test_a_data_set_in_every_format_gives_the_samples_of_its_plain_training_text
     write(tmp_path / "set" / "README.md", "A card")
     write(tmp_path / "set" / "test-0.jsonl", LINES)
     (plain := tmp_path / "plain.jsonl").write_bytes(LINES.encode() * len(files))
-    held, clean = (recipe_of(text(source)) for source in (tmp_path / "set", plain))
+    held, clean = (
+        recipe_of(text(source), {"evaluation": {"everySteps": 0}}) for source in (tmp_path / "set", plain)
+    )
     assert in_worker(described, held, tmp_path, "order") == in_worker(described, clean, tmp_path, "order")
     assert len({path.read_bytes() for path in tmp_path.glob("data/*/tokens.bin")}) == 1
     of_files, of_records = in_worker(described, held, tmp_path, "warnings")  # from the cache

@@ -9,6 +9,7 @@ from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Progress, Record, SavedCheckpoint
 from kubetron_trainer.storage.run_dir import RunDir
+from kubetron_trainer.storage.train_state import TrainState
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class WorkerContext:
     world_size: int
     key: bytes = field(default=b"", repr=False, kw_only=True)
     """What this generation's ranks sign their pickles with. A launcher always gives one."""
+    done: TrainState = field(default_factory=TrainState, repr=False, kw_only=True)
+    """The state that the run goes on from, once the worker has found it."""
 
     def ensure_newest(self) -> None:
         """Raises SupersededError if a later generation has the run's folder. Call it before a write."""

@@ -3,15 +3,14 @@
 To add a format, write a subclass of `SplitBuilder` and give it a line in `FORMATS`.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data import mock
-from kubetron_trainer.data.builder import FamilyDatasets
+from kubetron_trainer.data.builder import SplitBuilder
 from kubetron_trainer.data.chat.builder import ChatSplitBuilder
 from kubetron_trainer.data.loader import Collator, MicroBatchLoader
 from kubetron_trainer.data.pretraining import IndexedSplitBuilder, TextSplitBuilder
@@ -25,24 +24,32 @@ from kubetron_trainer.families.retro.builder import RetroSplitBuilder
 class DataFormat(NamedTuple):
     """How one `data.format` is read."""
 
-    open_splits: Callable[[WorkerContext, FamilyDatasets, OnRankZero], Splits]
+    builder: type[SplitBuilder[Any]] | None
+    """None for mock data, which has no sources."""
     collator: type[Collator] | None = None
     """In place of the family's, for samples of the format's own shape."""
 
 
 FORMATS = {
-    "mock": DataFormat(mock.open_splits),
-    "indexed": DataFormat(IndexedSplitBuilder.open_splits),
-    "text": DataFormat(TextSplitBuilder.open_splits),
-    "chat": DataFormat(ChatSplitBuilder.open_splits, SftCollator),
-    "squad": DataFormat(SquadSplitBuilder.open_splits, SftCollator),
-    "retro": DataFormat(RetroSplitBuilder.open_splits),
+    "mock": DataFormat(None),
+    "indexed": DataFormat(IndexedSplitBuilder),
+    "text": DataFormat(TextSplitBuilder),
+    "chat": DataFormat(ChatSplitBuilder, SftCollator),
+    "squad": DataFormat(SquadSplitBuilder, SftCollator),
+    "retro": DataFormat(RetroSplitBuilder),
 }
 
 
 def open_splits(ctx: WorkerContext, on_rank_0: OnRankZero) -> Splits:
     """The run's datasets. All ranks call it."""
-    return FORMATS[ctx.recipe.data.format].open_splits(ctx, family_of(ctx.recipe).datasets, on_rank_0)
+    builder, family = FORMATS[ctx.recipe.data.format].builder, family_of(ctx.recipe).datasets
+    return (builder.open_splits if builder else mock.open_splits)(ctx, family, on_rank_0)
+
+
+def check_files(ctx: WorkerContext) -> None:
+    """Refuses files that have changed since the run's last step. Only rank 0 may call it."""
+    if (builder := FORMATS[ctx.recipe.data.format].builder) and not builder.check_files(ctx):
+        builder(ctx, family_of(ctx.recipe).datasets).arrange()
 
 
 def mock_splits(recipe: Recipe) -> Splits:

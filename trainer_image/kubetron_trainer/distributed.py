@@ -23,6 +23,7 @@ from kubetron_trainer.ports import wait_for_listener
 from kubetron_trainer.signing import dump_signed, load_signed, sign
 
 SPARE_MINUTES = 5
+STORE_BYTES = 1 << 22  # of one value: torch's store takes 8 MB at most
 RANK_0_TIMEOUT = timedelta(days=14)  # tokenizing takes as long as the corpus is large
 
 
@@ -65,10 +66,15 @@ class Communicator:
         if self.is_rank_0:
             decision = decide()
             signed = dump_signed(self._key, subject, decision)
-            self._store.set(name, signed)  # type: ignore[arg-type]  # torch's stub allows only text
+            for start in reversed(range(0, len(signed) + 1, STORE_BYTES)):  # the last is not full
+                part = signed[start : start + STORE_BYTES]
+                self._store.set(_part_name(name, start), part)  # type: ignore[arg-type]  # torch's stub allows only text
             return decision
         self._store.wait([name], RANK_0_TIMEOUT)
-        return cast(T, load_signed(self._key, subject, self._store.get(name)))
+        parts = [self._store.get(name)]
+        while len(parts[-1]) == STORE_BYTES:
+            parts.append(self._store.get(_part_name(name, len(parts) * STORE_BYTES)))
+        return cast(T, load_signed(self._key, subject, b"".join(parts)))
 
     def sum(self, mine: StepFlags) -> StepFlags:
         return self.sum_with(mine)[0]
@@ -128,3 +134,7 @@ def collective_timeout_minutes(recovery: Recovery) -> int:
     limits = recovery.deadlines
     longest = max(recovery.stall_seconds, *limits.model_dump(exclude={"data", "download"}).values())
     return min(math.ceil(longest / 60) + SPARE_MINUTES, RANK_0_TIMEOUT // timedelta(minutes=1))
+
+
+def _part_name(name: str, start: int) -> str:
+    return f"{name}/{start}" if start else name

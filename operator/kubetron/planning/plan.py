@@ -108,7 +108,7 @@ def make_plan(
         pipeline_layout=abbreviate(stages(recipe)),
         stages=[_stage(recipe, rank, memory) for rank, memory in enumerate(memories)],
         tokens_per_step=tokens_per_step,
-        tokens=tokens_per_step * training.steps,
+        tokens=tokens_per_step * training.planned_steps,
         checkpoint_bytes=checkpoint_bytes(recipe),
         peak_memory_gib=_in_gib(peak),
         gpu=gpu if recipe.resources.on_gpu else None,

@@ -30,7 +30,7 @@ def speed_of(recipe: Recipe, gpu: PlannedHardware, placement: NetworkPlacement |
     if not recipe.resources.on_gpu:
         return Speed()
     step = estimate_step(recipe, gpu.model, placement)
-    whole = step.seconds * recipe.training.steps
+    whole = step.seconds * recipe.training.planned_steps
     return Speed(
         step_seconds=five_digits(step.seconds),
         step_parts={name: five_digits(seconds) for name, seconds in step.parts.items()},

@@ -73,7 +73,7 @@ def _needed_size(recipe: Recipe) -> str:
 
 
 def _most_saves(recipe: Recipe, run_seconds: float | None) -> int:
-    steps, checkpoint = recipe.training.steps, recipe.checkpoint
+    steps, checkpoint = recipe.training.planned_steps, recipe.checkpoint
     if not steps:  # they follow from epochs
         return ASSUMED_KEPT_WITH_ALL
     by_steps = ceil(steps / (checkpoint.every_steps or steps))

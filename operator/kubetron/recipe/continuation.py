@@ -27,7 +27,7 @@ _LAYOUT = (
     *("optimizer.precisionAware", "training.microBatchSize", "training.recompute", "training.kernels"),
     *(f"model.moe.{to_camel(name)}" for name in SPEED_OPTIONS),
 )
-_LENGTH = ("training.steps", "training.epochs")
+_LENGTH = ("training.steps", "training.epochs", "training.tokens")
 _FOLLOWS_THE_LENGTH = ("schedule.decaySteps", "schedule.cooldownSteps")
 _NO_PART_IN_TRAINING = (
     *("preset", "task", "variant", "suspend", "checks", "evaluation", "logging", "checkpoint", "export"),
@@ -81,11 +81,11 @@ def continuation_problems(
 ) -> Iterator[Problem]:
     """Why `recipe` may not go on from step `steps_made`: some of what it asks for would have no effect.
 
-    `steps` is its last step, or None while only the data can say what its `epochs` come to.
+    `steps` is its last step, or None while only the trainer can say what its `epochs` or `tokens` come to.
     """
     changes = changes_since(trained, recipe)
     afresh = f"to start afresh, {other_folder(on_cluster=on_cluster)}"
-    length = "training.epochs" if recipe.training.epochs else "training.steps"
+    length = f"training.{recipe.training.length_field}"
     origin = [change for change in changes if change.is_in("initFrom")]
     # An adapter's base may have moved: the trainer compares its weights.
     if origin and (recipe.init_from.huggingface or recipe.init_from.checkpoint) and not recipe.peft.is_on:

@@ -41,13 +41,13 @@ def apply_defaults(recipe: Recipe, spec: Json, *, folder: str, history: History)
         recipe = _with(
             recipe, ((path, value) for path, value in propose(recipe, spec) if not is_set(spec, path))
         )
-    if not recipe.training.epochs:
+    if recipe.training.given_steps is not None:
         recipe = _with(recipe, _schedule(recipe, history))
     return _with(recipe, _empty_fields(recipe, folder, history))
 
 
 def with_steps(recipe: Recipe, steps: int, history: History) -> Recipe:
-    """Sets the steps that `epochs` comes to, once the trainer has seen the data, and the schedule too."""
+    """Sets the steps that `epochs` or `tokens` come to, as the trainer counts them, and the schedule too."""
     recipe = _with(recipe, [("training.steps", steps)])
     return _with(recipe, _schedule(recipe, history))
 
@@ -169,7 +169,7 @@ def _schedule(recipe: Recipe, history: History) -> Proposals:
     if not decay_steps:
         end = recipe.training.steps - schedule.constant_steps
         decay_steps = max(min(end, history.decay_steps or end), schedule.warmup_steps + 1)
-        if recipe.training.epochs:  # no rule could check that the cooldown fits
+        if recipe.training.given_steps is None:  # no rule could check that the cooldown fits
             decay_steps = max(decay_steps, schedule.warmup_steps + schedule.cooldown_steps)
         yield "schedule.decaySteps", decay_steps
     if schedule.type == "wsd" and not schedule.cooldown_steps:

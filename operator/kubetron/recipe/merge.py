@@ -1,6 +1,5 @@
 """Lays one set of values over another: preset, then profile, then recipe."""
 
-from itertools import permutations
 from typing import Any
 
 from kubetron.recipe.base import Json
@@ -34,11 +33,11 @@ ALTERNATIVES = {
 }
 # Sections that a 0 in one field turns off as a whole.
 SWITCHES = {"model.moe": "experts", "model.mla": "kvRank", "model.mtp": "layers"}
-# For a section with two ways to say one thing: the fields that choose each way, and all that go with it.
+# For a section with several ways to say one thing: the fields that choose each way, and all that go with it.
 NEW_CLAIM_FIELDS = {"size", "storageClassName", "accessMode"}
 EXCLUSIVE_FIELDS = {
     "storage": [({"claimName"}, {"claimName"}), (NEW_CLAIM_FIELDS, NEW_CLAIM_FIELDS)],
-    "training": [({"steps"}, {"steps"}), ({"epochs"}, {"epochs"})],
+    "training": [({"steps"}, {"steps"}), ({"epochs"}, {"epochs"}), ({"tokens"}, {"tokens"})],
     "initFrom": [
         ({"huggingface"}, {"huggingface", "revision"}),
         ({"checkpoint"}, {"checkpoint", "step", "load"}),
@@ -90,8 +89,7 @@ def _outdated_fields(base: Json, override: Json, path: str) -> set[str]:
 
 
 def _excluded_fields(override: Json, path: str) -> set[str]:
-    """What belonged to the other of two ways."""
-    for (choosers, _), (_, others) in permutations(EXCLUSIVE_FIELDS.get(path, []), 2):
-        if any(override.get(name) for name in choosers):
-            return others
-    return set()
+    """What belonged to the other ways."""
+    ways = EXCLUSIVE_FIELDS.get(path, [])
+    chosen = [way for way in ways if any(override.get(name) for name in way[0])]
+    return {name for way in ways if chosen and way != chosen[0] for name in way[1]}

@@ -5,6 +5,7 @@ Without Transformer Engine, an option that needs it for speed is dropped, and an
 """
 
 from kubetron.parallelism.grid import Grid, microbatches
+from kubetron.recipe.base import INT32_MAX
 from kubetron.recipe.features import droppable_options, essential_options
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
@@ -161,10 +162,16 @@ def mtp_layers_are_recomputed_singly(recipe: Recipe) -> Problems:
 @rule
 def length_is_given_once(recipe: Recipe) -> Problems:
     training = recipe.training
-    if not (training.steps or training.epochs):
-        yield Problem("training.steps", "it is required", "set it or training.epochs, or name a preset")
-    elif training.steps and training.epochs:
-        yield Problem("training.epochs", "training.steps gives the run's length too", "keep one of them")
+    given = [name for name in ("steps", "epochs", "tokens") if getattr(training, name)]
+    if not given:
+        fix = "set it, training.epochs or training.tokens, or name a preset"
+        yield Problem("training.steps", "it is required", fix)
+    elif len(given) > 1:
+        message = f"training.{given[0]} gives the run's length too"
+        yield Problem(f"training.{given[1]}", message, "keep one of them")
+    elif training.planned_steps > INT32_MAX:
+        message = f"it comes to {training.planned_steps:,} steps, and the most are {INT32_MAX:,}"
+        yield Problem("training.tokens", message, "lower it, or raise training.globalBatchSize")
     elif training.epochs and not recipe.data.traits.has_sources:
         yield Problem("training.epochs", "mock data has no end", "use training.steps")
 
@@ -173,7 +180,7 @@ def length_is_given_once(recipe: Recipe) -> Problems:
 def schedule_phases_fit(recipe: Recipe) -> Problems:
     schedule, steps = recipe.schedule, recipe.training.steps
     after_warmup = schedule.decay_steps - schedule.warmup_steps
-    is_known = schedule.decay_steps > 0  # or it follows from epochs, and the trainer makes it long enough
+    is_known = schedule.decay_steps > 0  # or it follows from the steps, and the trainer makes it long enough
     if is_known and after_warmup <= 0:
         yield Problem(
             "schedule.decaySteps",

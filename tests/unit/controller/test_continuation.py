@@ -128,6 +128,23 @@ def test_epochs_count_by_the_steps_that_they_came_to():
     assert operator.ask("one", training={"epochs": 3}, **NEW_RATE) is None
 
 
+@pytest.mark.parametrize("edit", [OTHER_DATA, {"data": {"revision": 1}}])
+def test_other_data_reopens_a_run_that_has_made_its_epochs(edit):
+    operator = launched(data=CHAT, training={"epochs": 1})
+    operator.train("one", 100, 100, outcome=Outcome.SUCCEEDED)
+    assert operator.ask("one", **edit) is None
+    assert operator.edit("one", **edit).status.phase != "Succeeded"
+
+
+def test_tokens_count_by_the_steps_that_they_came_to():
+    operator = launched(training={"tokens": 2e6})
+    operator.train("one", 60)  # of 100
+    assert "it ends at step 50, and 60" in operator.ask("one", training={"tokens": 1e6})
+    operator.train("one", 100, 100, outcome=Outcome.SUCCEEDED)
+    assert "raise training.tokens" in operator.ask("one", **NEW_RATE)
+    assert operator.edit("one", training={"tokens": 3e6}).status.phase != "Succeeded"
+
+
 @pytest.mark.parametrize(
     "edit", [{"initFrom": {"checkpoint": "other"}}, {"model": {"layers": 2}}, {"storage": {"path": "new"}}]
 )

@@ -27,6 +27,7 @@ def initial_state(recipe: Recipe, splits: Splits) -> TrainState:
     masked = MASKED if recipe.data.document_mask else ""
     return TrainState(
         data_order=splits.order,
+        data=splits.state,
         vocabulary=splits.vocabulary,
         documents=recipe.data.tokenizer.documents | splits.documents,
         chat_templates=splits.chat_templates,
@@ -41,6 +42,7 @@ def resumed_state(saved: TrainState, initial: TrainState) -> TrainState:
     """The `saved` state, with the data and the schedule that the recipe has now."""
     changes = {
         "data_order": initial.data_order,
+        "data": initial.data or saved.data,
         "documents": initial.documents or saved.documents or {},
         "chat_templates": initial.chat_templates,
         "validation_set": initial.validation_set,
@@ -52,11 +54,12 @@ def resumed_state(saved: TrainState, initial: TrainState) -> TrainState:
 def resume_warnings(recipe: Recipe, saved: TrainState, initial: TrainState) -> Iterator[str]:
     """How a resumed run will differ from an unbroken one."""
     if saved.data_order != initial.data_order:
+        outcome = f"training goes on at sample {saved.samples} of the new order, so some text may be repeated"
+        if initial.data and initial.data.first_sample == saved.samples:
+            outcome = "each source goes on from its own place, and one with new content from its start"
         yield (
             f"the data, training.seed or training.sequenceLength changed after step {saved.step}, "
-            "or this release has mended how the data is tokenized; "
-            f"training goes on at sample {saved.samples} of the new order, "
-            "so some text may be repeated or passed over, and text that was trained on may be evaluated"
+            f"or this release has mended how the data is tokenized; {outcome}"
         )
     if recipe.data.traits.has_neighbors and saved.step and not saved.history:  # which 0.1.0 did not keep
         yield (

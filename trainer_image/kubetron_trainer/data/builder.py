@@ -9,15 +9,13 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from hashlib import sha256
+from math import ceil
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer import seeds
 from kubetron_trainer.contract import OnRankZero, WorkerContext
-from kubetron_trainer.data.blend import Blend
 from kubetron_trainer.data.counts import SourceCounts, SourcePart, SourceUse, batches_read, left_out_of
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import TokenRange
@@ -25,14 +23,16 @@ from kubetron_trainer.data.sources import (
     SourceEntry,
     SplitEntries,
     disable_hint,
-    ensure_held_out,
     entries_by_split,
-    open_source,
 )
 from kubetron_trainer.data.tokenizer import TextTokenizer
+from kubetron_trainer.data.tracking.arranger import SourceArranger
+from kubetron_trainer.data.tracking.files import unproven_files
+from kubetron_trainer.data.tracking.places import LaterSamples
 from kubetron_trainer.data.types import Dataset, EpochDataset, Splits
 from kubetron_trainer.open_files import allow_many_open_files
 from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.data_state import DataState
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class FamilyDatasets(NamedTuple):
     """None for a family that reads only a format of its own."""
 
 
-class SplitBuilder[D: EpochDataset](ABC):
+class SplitBuilder[D: EpochDataset](SourceArranger[D]):
     """Builds a recipe's splits from its sources. `D` is the dataset of one source in one split.
 
     A subclass opens the sources in its constructor, which may tokenize them.
@@ -87,60 +87,56 @@ class SplitBuilder[D: EpochDataset](ABC):
 
     def __init__(self, ctx: WorkerContext, family: FamilyDatasets) -> None:
         self.recipe, self.cache = ctx.recipe, ctx.run_dir.data_cache.absolute()
-        self.index_cache = self.cache / "indices"
-        self._batches = batches_read(ctx.recipe)
-        self.entries = self.list_sources([name for name in SPLITS if name == "train" or self._batches[name]])
+        self._family, self._batches, index_cache = family, batches_read(ctx.recipe), self.cache / "indices"
+        entries = self.list_sources([name for name in SPLITS if name == "train" or self._batches[name]])
+        super().__init__(ctx, entries, index_cache)
         with atomic.writing(self.cache):
             ctx.ensure_newest()
             atomic.remove_drafts(self.cache)
-            atomic.remove_drafts(self.index_cache)
+            atomic.remove_drafts(index_cache)
+
+    def for_context(self, ctx: WorkerContext) -> Self:
+        return type(self)(ctx, self._family)
 
     @classmethod
     def open_splits(cls, ctx: WorkerContext, family: FamilyDatasets, on_rank_0: OnRankZero) -> Splits:
         """Builds the splits on rank 0, and gives them to every rank. All ranks call it."""
         allow_many_open_files()
-        # Compressed, since a blend of thousands of files nears the 8 MB that torch's store takes.
+        # Compressed, since every rank fetches it, and a blend of thousands of files has megabytes.
         packed = on_rank_0(lambda: zlib.compress(pickle.dumps(cls(ctx, family).build())))
         splits: Splits = pickle.loads(zlib.decompress(packed))
         return splits
 
     def build(self) -> Splits:
-        training = self.recipe.training
-        datasets = {
-            split: [
-                self.dataset(split, entry, seeds.derive(training.seed, split, number))
-                for number, entry in enumerate(entries)
-            ]
-            for split, entries in self.entries.items()
-        }
-        blends, orders = {}, {}
-        for split, some in datasets.items():
-            blends[split] = blend = self.blend(split, some)
-            blend.build_indices((self._batches[split] + 1) * training.global_batch_size)  # one is read ahead
-            orders[split] = sha256(repr(self.order_inputs(split, some)).encode()).hexdigest()[:16]
+        training, done = self.recipe.training, self.ctx.done
+        datasets, train, order, state = self.arrange()
+        blends: dict[SplitName, EpochDataset] = {"train": train}
+        for split in datasets.keys() - blends:
+            blends[split] = self.blend(split, datasets[split])
+            blends[split].build_indices((self._batches[split] + 1) * training.global_batch_size)
+        last_sample = self._last_sample(datasets["train"], state)
+        # One batch is read ahead.
+        train.build_indices(max(last_sample, done.samples) - state.first_sample + training.global_batch_size)
         sources = self._uses(datasets, blends)
         return Splits(
-            train=blends["train"],
+            train=LaterSamples(train, state.first_sample),
             validation=blends.get("validation"),
             test=blends.get("test"),
-            order=orders["train"],
-            validation_order=orders.get("validation", ""),
+            order=order,
+            validation_order=self.order_of("validation", held)
+            if (held := datasets.get("validation"))
+            else "",
             vocabulary=self.vocabulary(),
             sources=sources,
-            warnings=(*left_out_of(sources, training.sequence_length), *self.warnings(datasets)),
+            warnings=(
+                *left_out_of(sources, training.sequence_length),
+                *self.warnings(datasets),
+                *unproven_files(done.data or DataState(), self.stamps),
+            ),
             samples_per_epoch=blends["train"].samples_per_epoch,
+            last_sample=last_sample,
+            state=state,
         )
-
-    @abstractmethod
-    def dataset(self, split: SplitName, entry: SourceEntry, seed: int) -> D:
-        """The dataset of one source in one split. It refuses a source that is too small for a sample."""
-
-    @abstractmethod
-    def order_inputs(self, split: SplitName, datasets: list[D]) -> tuple[object, ...]:
-        """All that decides which sample an index of the split means.
-
-        Checkpoints record a digest of its `repr`, so the same data must give the same one in every release.
-        """
 
     @abstractmethod
     def vocabulary(self) -> str:
@@ -181,22 +177,16 @@ class SplitBuilder[D: EpochDataset](ABC):
                 raise bad_data(
                     f"data.blendFile: {data.blend_file} has no {split} data; add it{disable_hint(split)}"
                 )
-        ensure_held_out(entries, self.files_of)
         return entries
 
-    def files_of(self, entry: SourceEntry) -> list[Path]:
-        """The files that hold a source's text."""
-        return open_source(entry).files
+    def tokens_per_sample(self, datasets: list[D], state: DataState) -> float:
+        return self.recipe.training.sequence_length
 
-    def blend(self, split: SplitName, datasets: list[D]) -> EpochDataset:
-        return Blend(datasets, self.weights(split, datasets), self.index_cache)
-
-    def weights(self, split: SplitName, datasets: list[D]) -> list[float]:
-        """The weight of each source. With none given, sources count by their size."""
-        pairs = zip(self.entries[split], datasets, strict=True)
-        return [entry.source.weight or dataset.samples_per_epoch for entry, dataset in pairs]
-
-    @property
-    def all_entries(self) -> list[SourceEntry]:
-        """Those of every split. A source that `data.split` divides is in each."""
-        return [entry for listed in self.entries.values() for entry in listed]
+    def _last_sample(self, datasets: list[D], state: DataState) -> int:
+        training, done = self.recipe.training, self.ctx.done
+        if training.epochs:
+            return state.last_sample(training.epochs)
+        if training.tokens and not training.steps:
+            samples = (training.tokens - state.first_token) / self.tokens_per_sample(datasets, state)
+            return state.first_sample + ceil(round(samples, 6))
+        return done.samples + (training.steps - done.step) * training.global_batch_size

@@ -117,6 +117,10 @@ def prefix_of(path: str) -> str:
     return path if Path(f"{path}.idx").exists() else without_extension(path)
 
 
+def pair_of(path: str) -> list[Path]:
+    return [Path(f"{prefix_of(path)}.{end}") for end in ("bin", "idx")]
+
+
 def open_token_file(path: str, field: str, vocab_size: int) -> TokenFile:
     """Checks a pair by a few pages of each file. `TokenFile.read` checks other tokens as they are used."""
     prefix = prefix_of(path)

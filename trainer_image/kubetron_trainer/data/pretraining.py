@@ -17,7 +17,7 @@ from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder, TokenDatasetFactory
 from kubetron_trainer.data.counts import SourceCounts
-from kubetron_trainer.data.indexed import TokenFile, TokenRange, open_token_file, prefix_of
+from kubetron_trainer.data.indexed import TokenFile, TokenRange, open_token_file, pair_of, prefix_of
 from kubetron_trainer.data.indexed_writer import PassageEncoder, tokenize_to_indexed
 from kubetron_trainer.data.prepared import (
     PreparedRecord,
@@ -65,6 +65,9 @@ class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
             raise too_little_text(split, entry, amount, self._factory.least_text)
         return dataset
 
+    def digest_of(self, entry: SourceEntry) -> str:
+        return self._files[entry.source.path].digest
+
     def order_inputs(self, split: SplitName, datasets: list[EpochDataset]) -> tuple[object, ...]:
         training, options, entries = self.recipe.training, dataset_options(self.recipe), self.entries[split]
         mix = [(self._files[each.source.path].digest, each.source.weight, each.shares) for each in entries]
@@ -89,8 +92,9 @@ class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
 class IndexedSplitBuilder(_TokenSplitBuilder):
     """Reads `format: indexed`: .bin and .idx pairs, where they lie."""
 
-    def files_of(self, entry: SourceEntry) -> list[Path]:
-        return [Path(f"{prefix_of(str(entry.source.path))}.bin")]
+    @staticmethod
+    def mapped_files(entry: SourceEntry) -> list[Path]:
+        return pair_of(str(entry.source.path))
 
     def counts_of(self, entry: SourceEntry) -> SourceCounts:
         file = self._files[entry.source.path]

@@ -1,4 +1,4 @@
-"""The sources of each split, and the check that no file is both trained on and evaluated on.
+"""The sources of each split.
 
 They come from a recipe's lists, or from a blend file in either of Megatron's forms.
 """
@@ -6,16 +6,17 @@ They come from a recipe's lists, or from a blend file in either of Megatron's fo
 import json
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import webencodings
 
 from kubetron.recipe.schema.data import SPLITS, Data, Source, SplitName
+from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.errors import TrainingError
+from kubetron_trainer.storage.data_state import SplitWeights
 
 JSON_KEYS: dict[str, SplitName] = {
     "train": "train",
@@ -37,6 +38,20 @@ class SourceEntry(NamedTuple):
     """Where this split's part of it starts and ends."""
     held_out: bool = False
     """Whether it is listed for validation or test, and so is never trained on."""
+    split: SplitWeights | None = None
+    """What its shares come from, if it is divided."""
+    trained_share: float | None = None
+    """Where training's part ended in the steps so far, if the same split divided it."""
+
+    def divided(self, name: SplitName, split: SplitWeights) -> Self:
+        start, end = (sum(split[: SPLITS.index(name) + edge]) / sum(split) for edge in (0, 1))
+        return self._replace(shares=(start, end), split=split)
+
+    def name(self, recipe: Recipe) -> str:
+        """How the recipe names it. Under one name, the files must stay the same."""
+        source, use = self.source, "held out" if self.held_out else None
+        words = recipe.data.format, source.path or source.sample, source.knn_map, source.retrieval_set, use
+        return " ".join(filter(None, words))
 
     @property
     def is_whole(self) -> bool:
@@ -53,11 +68,7 @@ def entries_by_split(data: Data) -> SplitEntries:
     if data.blend_file and data.has_json_blend:
         return _mark_held_out(_from_json(Path(data.blend_file)))
     entries = _from_text(Path(data.blend_file)) if data.blend_file else _listed("sources", data.sources)
-    cuts = [sum(data.split[:index]) / sum(data.split) for index in range(len(SPLITS) + 1)]
-    return {
-        name: [entry._replace(shares=(cuts[index], cuts[index + 1])) for entry in entries]
-        for index, name in enumerate(SPLITS)
-    }
+    return {name: [entry.divided(name, tuple(data.split)) for entry in entries] for name in SPLITS}
 
 
 def open_source(entry: SourceEntry) -> SourceReader:
@@ -73,26 +84,6 @@ def open_source(entry: SourceEntry) -> SourceReader:
         raise bad_data(f"{entry.field}: {error}") from None
 
 
-def ensure_held_out(entries: SplitEntries, files_of: Callable[[SourceEntry], list[Path]]) -> None:
-    """Refuses a file that is both trained on and evaluated on. Unlike the recipe's rule, it follows links."""
-    held_out = [(name, entry) for name, listed in entries.items() if name != "train" for entry in listed]
-    if not held_out:
-        return
-    files = {entry: _real_files(entry, files_of) for listed in entries.values() for entry in listed}
-    trained = {file: entry for entry in entries["train"] for file in files[entry]}
-    for name, entry in held_out:
-        own = files[entry]
-        shared = {trained[file].source.path: file for file in own if file in trained}  # one for each source
-        for file in shared.values():
-            other = trained[file]
-            # data.split cuts the same files at the same place, but not a folder and a file in it.
-            if other.shares[1] > entry.shares[0] or files[other] != own:
-                raise bad_data(
-                    f"{entry.field}: {file} is {name} data, and {other.field} trains on it, "
-                    f"so the {name} loss would be too low; keep it in only one of them"
-                )
-
-
 def too_little_text(split: SplitName, entry: SourceEntry, amount: str, need: str | int) -> TrainingError:
     """The error for a source that gives a split `amount`, where one sample needs `need`."""
     giver, share = ("its list", "") if entry.is_whole else ("data.split", " or raise that share")
@@ -104,15 +95,6 @@ def too_little_text(split: SplitName, entry: SourceEntry, amount: str, need: str
 def disable_hint(split: SplitName) -> str:
     """The last words of an error about a split that lacks data: how to do without it, if a run can."""
     return f", or set {EVALUATION_FIELDS[split]}: 0" if split in EVALUATION_FIELDS else ""
-
-
-def _real_files(entry: SourceEntry, files_of: Callable[[SourceEntry], list[Path]]) -> list[Path]:
-    if entry.source.path is None:
-        return []
-    try:
-        return [file.resolve(strict=True) for file in files_of(entry)]
-    except (OSError, RuntimeError):  # reading it will say what is wrong
-        return []
 
 
 def _mark_held_out(entries: SplitEntries) -> SplitEntries:

@@ -1,13 +1,13 @@
 """What every data format provides: samples, datasets of them, and a dataset for each split."""
 
 from dataclasses import dataclass, field
-from math import ceil
 from typing import Protocol
 
 from torch import Tensor
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.data.counts import SourceUse
+from kubetron_trainer.storage.data_state import DataState
 
 type Sample = dict[str, Tensor]
 """`tokens`, `labels` and `loss_mask`, each as long as a sequence. A family or a format may add to them."""
@@ -52,17 +52,16 @@ class Splits:
     """About data that can be read, but is probably not what was meant."""
     samples_per_epoch: int = 0
     """In one pass over `train`. 0 for mock data, which has no end."""
+    last_sample: int = 0
+    """Where the run's `epochs` or `tokens` end."""
+    state: DataState | None = None
+    """None for mock data."""
     stop_tokens: dict[int, str] = field(default_factory=dict)
     """The tokens that end the answers of SFT data, with their spellings."""
     end_of_sequence: int = 0
     """The tokenizer's, beside `stop_tokens`."""
     chat_templates: dict[str, str] | None = None
     """By their names, where the recipe has made them other than the tokenizer's."""
-
-
-def samples_in(epochs: float, samples_per_epoch: int) -> int:
-    """How many samples so many epochs come to, rounded up."""
-    return max(1, ceil(round(epochs * samples_per_epoch, 6)))  # 1.1 x 100 is a hair above 110
 
 
 def dataset_options(recipe: Recipe) -> dict[str, float]:

@@ -17,7 +17,7 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.show.samples import Decode, ShownSample, as_ids, decoder_of, show_sample
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.training import data_setup
-from kubetron_trainer.training.length import with_epochs_counted
+from kubetron_trainer.training.length import needs_the_data, with_steps_counted
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class DataPreview:
     """The first samples of a run, and its sources."""
 
     recipe: Recipe
-    """With the steps that its `epochs` come to."""
+    """With the steps that its `epochs` or `tokens` come to."""
     samples: list[ShownSample]
     sources: tuple[SourceUse, ...]
     warnings: list[str]
@@ -55,12 +55,12 @@ def open_preview(launch: Launch, count: int) -> DataPreview:
         recipe, done = ctx.recipe, data_setup.steps_done(ctx, None)
         # No sample depends on the steps, and with none, only the indices of the first epoch are built.
         brief = recipe.model_copy(update={"training": recipe.training.model_copy(update={"steps": 0})})
-        splits = data_setup.open_data(replace(ctx, recipe=brief), channel, _alone, None)
+        splits = data_setup.open_data(replace(ctx, recipe=brief, done=done), channel, _alone, None)
         decode = _decoder_for(recipe, channel.warn)
         numbers = range(done.samples, done.samples + count)
         samples = [show_sample(number, splits.train[number], decode) for number in numbers]
-    if recipe.training.epochs:
-        recipe = with_epochs_counted(recipe, splits.samples_per_epoch, done)
+    if recipe.training.given_steps is None:
+        recipe = with_steps_counted(recipe, splits if needs_the_data(recipe) else None, done)
     of_sources = set(left_out_of(splits.sources, recipe.training.sequence_length))
     return DataPreview(
         recipe, samples, splits.sources, [each for each in channel.warnings if each not in of_sources]

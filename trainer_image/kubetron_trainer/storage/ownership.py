@@ -93,7 +93,7 @@ def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
         _refuse_another_model(run_dir, theirs, _marker_of(run_dir, launch))
     _refuse_newer_records(run_dir)
     if newest:
-        ensure_can_go_on(newest, launch, None if recipe.training.epochs else recipe.training.steps)
+        ensure_can_go_on(newest, launch, recipe.training.given_steps)
     if run_dir.checkpoints.is_empty:
         record_launch(run_dir, launch, TrainState())
 

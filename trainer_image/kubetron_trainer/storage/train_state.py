@@ -5,6 +5,7 @@ from datetime import datetime
 from kubetron.recipe.base import Json
 from kubetron.recipe.continuation import Change
 from kubetron.report import Record
+from kubetron_trainer.storage.data_state import DataState
 
 
 class LossScaleState(Record):
@@ -77,6 +78,8 @@ class TrainState(Record):
     decay_steps: int = 0
     """Of the schedule so far. With `epochs`, no recipe holds it."""
     data_order: str = ""
+    data: DataState | None = None
+    """None for mock data. Release 0.1.0 recorded none."""
     vocabulary: str = ""
     """A digest of the tokenizer's, or of that which prepared files record."""
     documents: dict[str, str] | None = None
@@ -112,6 +115,13 @@ class TrainState(Record):
     def healthy_step(self) -> int:
         """The last step whose weights are not in doubt."""
         return self.loss_trend.healthy_step if self.loss_trend else self.step
+
+    @property
+    def trained_tokens(self) -> int:
+        """Where they were not counted, every sequence is taken as full. It needs `recipe`."""
+        if self.tokens is None and self.samples:
+            return self.samples * int(self.recipe["training"]["sequenceLength"])
+        return self.tokens or 0
 
     @property
     def adam_steps(self) -> int:

@@ -30,10 +30,14 @@ def steps_done(ctx: WorkerContext, resumed: CommittedCheckpoint | None) -> Train
 
 
 def open_data(
-    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, resumed: CommittedCheckpoint | None
+    ctx: WorkerContext,
+    channel: LauncherChannel,
+    on_rank_0: OnRankZero,
+    resumed: CommittedCheckpoint | None,
+    opened: Splits | None = None,
 ) -> Splits:
     """The run's datasets, once they are found to suit its weights. All ranks call it."""
-    splits = open_splits(ctx, on_rank_0)
+    splits = opened or open_splits(ctx, on_rank_0)
     if ctx.rank == 0:
         for message in splits.warnings:
             channel.warn(message)

@@ -5,24 +5,45 @@ from math import ceil
 
 from kubetron.recipe.defaults import History, with_steps
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.data.types import samples_in
+from kubetron_trainer.data.types import Splits
 from kubetron_trainer.storage.history import kept_decay
 from kubetron_trainer.storage.train_state import TrainState
 
 
-def with_epochs_counted(recipe: Recipe, samples_per_epoch: int, done: TrainState) -> Recipe:
-    """Fills in the steps and the schedule that `training.epochs` comes to. `done` is what it goes on from."""
+def needs_the_data(recipe: Recipe) -> bool:
+    """Whether the steps follow from the data: its size, or the mean length of its examples."""
+    return bool(recipe.training.epochs or (recipe.training.tokens and recipe.data.is_sft))
+
+
+def with_steps_counted(recipe: Recipe, splits: Splits | None, done: TrainState) -> Recipe:
+    """Fills in the steps and the schedule that `epochs` or `tokens` come to. `done` is what it goes on from.
+
+    It takes `splits` if it `needs_the_data`.
+    """
     training = recipe.training
     # From where the run is, since earlier steps may have had batches of another size.
-    left = samples_in(training.epochs, samples_per_epoch) - done.samples
-    steps = max(1, done.step + ceil(left / training.global_batch_size))
-    return with_steps(recipe, steps, History(decay_steps=kept_decay(done)))
+    if splits:
+        left = splits.last_sample - done.samples
+    else:
+        left = -((done.trained_tokens - ceil(training.tokens or 0)) // training.sequence_length)
+    steps = done.step + ceil(left / training.global_batch_size)
+    if steps < done.step and _has_same_length(recipe, done):  # passed by a batch that was larger than this
+        steps = done.step
+    return with_steps(recipe, max(1, steps), History(decay_steps=kept_decay(done)))
+
+
+def _has_same_length(recipe: Recipe, done: TrainState) -> bool:
+    """Whether the steps so far were made for the same length."""
+    field = recipe.training.length_field
+    return bool(done.recipe and done.recipe["training"].get(field) == getattr(recipe.training, field))
 
 
 def schedule_warnings(asked: Recipe, settled: Recipe, done: TrainState) -> Iterator[str]:
     """The warnings that validation gives where it knows the steps and the checkpoint."""
     training, schedule = settled.training, settled.schedule
-    length = f"training.epochs comes to {training.steps} steps" if training.epochs else None
+    length = (
+        None if training.given_steps else f"training.{training.length_field} comes to {training.steps} steps"
+    )
     end = training.steps - schedule.constant_steps
     is_kept = asked.schedule.decay_steps != schedule.decay_steps == kept_decay(done)
     if length and schedule.warmup_steps > training.steps:
@@ -35,10 +56,3 @@ def schedule_warnings(asked: Recipe, settled: Recipe, done: TrainState) -> Itera
             f"{length or 'the checkpoint keeps its decay'}, and the run is at its lowest rate from step "
             f"{schedule.decay_steps}; set schedule.decaySteps to {end} to stretch the decay"
         )
-
-
-def tokens_done(done: TrainState) -> int:
-    """The tokens trained so far. Of a checkpoint that has no count, every sequence is taken as full."""
-    if done.tokens is None and done.samples:
-        return done.samples * int(done.recipe["training"]["sequenceLength"])
-    return done.tokens or 0

@@ -15,7 +15,7 @@ from kubetron_trainer.checkpoints import compatibility, init_from, load
 from kubetron_trainer.checkpoints.stages import longest_context
 from kubetron_trainer.contract import Continued, LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.data.types import Splits
-from kubetron_trainer.data_formats import open_splits
+from kubetron_trainer.data_formats import check_files, open_splits
 from kubetron_trainer.distributed import Communicator
 from kubetron_trainer.export import exporter
 from kubetron_trainer.kernels.select import choose_kernels
@@ -38,11 +38,14 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
         compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
     ctx = data_setup.settle_tokenizer(ctx, channel, on_rank_0, checkpoint)
     done = on_rank_0(partial(data_setup.steps_done, ctx, checkpoint))
-    ctx = _settle_length(ctx, channel, on_rank_0, done)
+    ctx, splits = _settle_length(replace(ctx, done=done), channel, on_rank_0)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
     is_done = checkpoint is not None and _has_nothing_to_do(checkpoint, done, recipe)
     if checkpoint:
         on_rank_0(partial(ownership.ensure_can_go_on, checkpoint, ctx.launch, recipe.training.steps))
+        if is_done and not splits:
+            progress.begin(Activity.PREPARING_DATA)
+            on_rank_0(partial(check_files, ctx))
         if is_done:
             progress.begin(Activity.LOADING)
             load.check_share(checkpoint, ctx)
@@ -53,25 +56,27 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
         _export(ctx, comm, progress)
         on_rank_0(partial(_record, ctx, done))
         finished = True
-    elif finished := _build_trainer(ctx, channel, comm, progress, checkpoint, done).run():
+    elif finished := _build_trainer(ctx, channel, comm, progress, checkpoint, splits).run():
         _export(ctx, comm, progress)
     comm.close()
     return finished
 
 
 def _settle_length(
-    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero, done: TrainState
-) -> WorkerContext:
-    """Gives the recipe the steps that its `epochs` come to, and the decay that it goes on with."""
-    asked, progress = ctx.recipe, ProgressReporter(ctx, channel)
-    if asked.training.epochs:
+    ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero
+) -> tuple[WorkerContext, Splits | None]:
+    """Gives the recipe its steps and the decay that it goes on with. That may take opening the data."""
+    asked, done, progress, splits = ctx.recipe, ctx.done, ProgressReporter(ctx, channel), None
+    if length.needs_the_data(asked):
         progress.begin(Activity.PREPARING_DATA)
-        recipe = length.with_epochs_counted(asked, open_splits(ctx, on_rank_0).samples_per_epoch, done)
+        splits = open_splits(ctx, on_rank_0)
+    if asked.training.given_steps is None:
+        recipe = length.with_steps_counted(asked, splits, done)
     else:
         recipe = asked.model_copy(update={"schedule": history.recipe_after(done, ctx.launch).schedule})
     for message in length.schedule_warnings(asked, recipe, done):
         progress.warn(message)
-    return replace(ctx, recipe=recipe)
+    return replace(ctx, recipe=recipe), splits
 
 
 def _has_nothing_to_do(checkpoint: CommittedCheckpoint, done: TrainState, recipe: Recipe) -> bool:
@@ -116,14 +121,14 @@ def _build_trainer(
     comm: Communicator,
     progress: ProgressReporter,
     resumed: CommittedCheckpoint | None,
-    done: TrainState,
+    splits: Splits | None,
 ) -> Trainer:
     kernels, recipe = choose_kernels(ctx.recipe, progress.warn)
-    ctx = replace(ctx, recipe=recipe)
+    ctx, done = replace(ctx, recipe=recipe), ctx.done
     comm.decide_on_rank_0(partial(exporter.dry_run, ctx))
 
     progress.begin(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
-    splits = data_setup.open_data(ctx, channel, comm.decide_on_rank_0, resumed)
+    splits = data_setup.open_data(ctx, channel, comm.decide_on_rank_0, resumed, splits)
     _log_sources(ctx, splits)
     state = compatibility.initial_state(recipe, splits)
 
@@ -149,11 +154,9 @@ def _build_trainer(
         _load_with_optimizer(other_run, engine)
         state = state.model_copy(update={"earlier_updates": other_run.state.adam_steps})
     if state.step < recipe.training.steps:
-        state = history.with_recipe(state, done, ctx.launch).model_copy(
-            update={"tokens": length.tokens_done(done)}
-        )
         before = comm.decide_on_rank_0(partial(longest_context, resumed or other_run))
-        state = state.model_copy(update={"longest_context": max(before, recipe.training.sequence_length)})
+        own = {"longest_context": max(before, recipe.training.sequence_length), "tokens": done.trained_tokens}
+        state = history.with_recipe(state, done, ctx.launch).model_copy(update=own)
     comm.barrier()  # any rank may have found a fault in what it loaded
     if comm.is_rank_0:
         start = f"from {source.path}" if (source := resumed or base) else "from the start"

@@ -63,7 +63,7 @@ class FolderRecord:
         if not (self.recipe and self.step):
             return
         recipe = launch.recipe
-        steps = None if recipe.training.epochs else recipe.training.steps
+        steps = recipe.training.given_steps
         found = continuation_problems(recorded_spec(self.recipe), self.step, recipe, steps, on_cluster=False)
         if problems := list(found):
             heading = f"{launch.owner.name} cannot go on in that folder, and was not submitted:"

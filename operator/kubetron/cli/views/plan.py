@@ -49,7 +49,7 @@ def presets_table(presets: list[Json]) -> Table:
 def plan_view(launch: Launch, plan: Plan) -> RenderableType:
     recipe = launch.recipe
     model, resources, training = recipe.model, recipe.resources, recipe.training
-    peft, length = recipe.peft, f"{training.steps:,} steps, {short_count(plan.tokens)} tokens"
+    peft, length = recipe.peft, f"{training.planned_steps:,} steps, {short_count(plan.tokens)} tokens"
     adapter = f"LoRA of rank {peft.rank} on {', '.join(peft.targets or ())}"
     facts = {
         "Recipe": launch.owner.name + (f", from {recipe.preset}" if recipe.preset else ""),

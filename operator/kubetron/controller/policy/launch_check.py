@@ -21,6 +21,9 @@ from kubetron.recipe.schema.runtime import BackendName
 from kubetron.recipe.schema.spec import Recipe
 
 SIZE_OF_AN_EPOCH = ("data", "training.globalBatchSize", "training.sequenceLength")
+TRAINING_DATA = tuple(
+    f"data.{name}" for name in ("format", "sources", "train", "blendFile", "textField", "split", "revision")
+)
 
 
 def is_unedited(resource: RecipeResource, frozen: Launch) -> bool:
@@ -98,16 +101,26 @@ def _may_go_back(status: Status) -> bool:
 
 
 def _last_step(status: Status, made: int, trained: Recipe, wanted: Recipe) -> int | None:
-    """The step at which `wanted` ends, or None if only its data can say."""
-    before, after, progress = trained.training, wanted.training, status.progress
-    if not after.epochs:
-        return after.steps
-    if progress is None or after.epochs > before.epochs:
+    """The step at which `wanted` ends, or None if only the trainer can say."""
+    after, progress = wanted.training, status.progress
+    if after.given_steps is not None:
+        return after.given_steps
+    if progress is None or _may_be_longer(trained, wanted):
         return None
     changes = changes_since(recorded_spec(trained), wanted)
     has_other_epoch = any(change.is_in(*SIZE_OF_AN_EPOCH) for change in changes)
     is_known = made >= progress.steps or not (has_other_epoch or status.trained_launch)
-    return ceil(progress.steps * (after.epochs / before.epochs)) if is_known else None
+    asked, had = (getattr(each, after.length_field) for each in (after, trained.training))
+    return ceil(progress.steps * (asked / had)) if is_known else None
+
+
+def _may_be_longer(before: Recipe, after: Recipe) -> bool:
+    """Whether `epochs` or `tokens` may come to more steps: they are raised, or the data is other."""
+    old, new = before.training, after.training
+    if new.epochs > old.epochs or (new.tokens or 0) > (old.tokens or 0):
+        return True
+    changes = changes_since(recorded_spec(before), after) if new.epochs else []
+    return any(change.is_in(*TRAINING_DATA) for change in changes)
 
 
 def should_launch(resource: RecipeResource, wanted: Launch, frozen: Launch | None) -> bool:
@@ -121,7 +134,7 @@ def should_launch(resource: RecipeResource, wanted: Launch, frozen: Launch | Non
         return False
     steps_done = status.progress.step if status.progress else 0
     recipe, before = wanted.recipe, (frozen or wanted).recipe
-    is_longer = recipe.training.steps > steps_done or recipe.training.epochs > before.training.epochs
+    is_longer = recipe.training.steps > steps_done or _may_be_longer(before, recipe)
     wants_export = recipe.export.format != "none" and recipe.export != before.export
     return status.phase == "Failed" or is_longer or wants_export
 

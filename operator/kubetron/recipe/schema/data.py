@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kubetron.recipe.base import Json, NonNegative, Positive, Section, Text
+from kubetron.recipe.base import Count, Json, NonNegative, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000
@@ -117,10 +117,14 @@ class Data(Section):
     blend_file: Text | None = None
     """In place of `sources`: a file of paths, each perhaps after its weight. A .json file has such a list
     for each of train, valid and test, and also takes the place of `split`."""
+    revision: Count | None = None
+    """Set or raise it to go on with files that you have changed on purpose. Otherwise a file that changes, or
+    is added to a source or removed from it, stops the run."""
     text_field: Text = "text"
     """The key or column that holds the text of a record."""
     split: list[NonNegative] = Field([98, 1, 1], min_length=3, max_length=3)
-    """The shares of each source for training, validation and test."""
+    """The shares of each source for training, validation and test. Training also has the share of a split
+    that `evaluation` does not read."""
     packing: bool = False
     """With `squad` or `chat`: whether a sequence holds as many examples as fit, and not one. No example
     attends to another."""

@@ -1,6 +1,7 @@
 """The schema of the training loop, its optimizer, its parallelism and Megatron's own settings."""
 
 from collections.abc import Iterator
+from math import ceil
 from typing import Any, Literal
 
 from pydantic import Field
@@ -53,10 +54,13 @@ class Training(Section):
     """`training`: the length, the batch, the precision and the kernels."""
 
     steps: CountOrZero = 0
-    """Optimizer steps in all; 0 leaves it to `epochs`. Raising it reopens a finished run."""
+    """Optimizer steps in all; 0 leaves it to `epochs` or `tokens`. Raising it reopens a finished run."""
     epochs: float = Field(0, ge=0, le=1_000_000)
     """In place of `steps`: passes over the training data, such as 3 or 0.5, rounded up to a whole step.
     Raising it reopens a finished run."""
+    tokens: float | None = Field(None, ge=1, le=1e18)
+    """In place of `steps`: the tokens to train on in all, such as 1.0e12, rounded up to a whole step. With
+    `squad` or `chat`, those of prompts and answers, without padding. Raising it reopens a finished run."""
     global_batch_size: Count
     """Sequences in one step, over all devices."""
     micro_batch_size: Count = 1
@@ -81,6 +85,21 @@ class Training(Section):
     """Steps between garbage collections, which all ranks then make together; 0 leaves it to Python."""
     seed: Count = 1234
     """Decides the initial weights, the order of the data and dropout."""
+
+    @property
+    def length_field(self) -> str:
+        """The name of the field that gives the run's length."""
+        return "epochs" if self.epochs else "tokens" if self.tokens else "steps"
+
+    @property
+    def given_steps(self) -> int | None:
+        """None where only the trainer can count them, from the data and from what the run has done."""
+        return self.steps if self.length_field == "steps" else None
+
+    @property
+    def planned_steps(self) -> int:
+        """Those of a run from its start, on full sequences. 0 with `epochs`."""
+        return self.steps or ceil((self.tokens or 0) / (self.global_batch_size * self.sequence_length))
 
 
 class Optimizer(Section):

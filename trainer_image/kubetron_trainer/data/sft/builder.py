@@ -6,10 +6,11 @@ that an epoch has each once, and a packed sequence may hold those of several sou
 
 import json
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
+from statistics import fmean
 
 from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron_trainer.contract import WorkerContext
@@ -19,14 +20,17 @@ from kubetron_trainer.data.counts import LeftOut, SourceCounts, SourcePart
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.parallel import usable_cores
 from kubetron_trainer.data.readers import SourceReader
+from kubetron_trainer.data.sft import places
 from kubetron_trainer.data.sft.dataset import ExampleRange, SftDataset, SingleEpoch
-from kubetron_trainer.data.sft.files import ExampleEncoder, ExampleFile, ExampleWriter, holds_examples
+from kubetron_trainer.data.sft.files import ARRAYS, ExampleEncoder, ExampleFile, ExampleWriter, holds_examples
 from kubetron_trainer.data.sources import SourceEntry, disable_hint, open_source
 from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
 from kubetron_trainer.data.types import EpochDataset, Splits
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.data_state import DataState, SplitWeights, TrainedSource
 
-CACHE_VERSION = 2  # part of each key: raise it when the same records would give other files
+CACHE_VERSION = 3  # part of each key: raise it when the same records would give other files
 MOST_LONG_ANSWERS = 0.1  # of a source's. With more left out, what is left is another data set
 MOST_WORKERS = 16  # which one process can keep fed with records
 
@@ -47,6 +51,7 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
         self._sources = {key: self._find(entry) for key, entry in entries.items()}
         self.files = {key: self._examples_of(source) for key, source in self._sources.items()}
         """The examples of each source, whose summary has its counts."""
+        self._lost: list[str] = []
         has_begun = any(ctx.run_dir.checkpoints.intact())
         for key, entry in entries.items():
             self._refuse_many_long_answers(entry, self.files[key], has_begun=has_begun)
@@ -61,14 +66,23 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
         spelled = {stop: (backend and backend.id_to_token(stop)) or f"token {stop}" for stop in sorted(stops)}
         return replace(super().build(), stop_tokens=spelled, end_of_sequence=self._tokenizer.end_of_sequence)
 
-    def files_of(self, entry: SourceEntry) -> list[Path]:
+    @staticmethod
+    def mapped_files(entry: SourceEntry) -> list[Path]:
         path = Path(entry.source.path or "")
-        return [path / "ids"] if holds_examples(path) else super().files_of(entry)
+        return [path / name for name in ARRAYS] if holds_examples(path) else []
+
+    def digest_of(self, entry: SourceEntry) -> str:
+        return self.files[_key(entry)].summary.digest
+
+    def folder_of(self, entry: SourceEntry) -> str:
+        return str(self.files[_key(entry)].folder)
 
     def dataset(self, split: SplitName, entry: SourceEntry, seed: int) -> SftDataset:
         file = self.files[_key(entry)]
         examples = range(count := file.summary.examples)
-        if not entry.is_whole and not (examples := _part_of(split, count, self.recipe.data.split)):
+        # At another length, other examples are too long, and an even cut would fall elsewhere.
+        trained = None if entry.trained_share is None else places.examples_before(file, entry.trained_share)
+        if entry.split and not (examples := _part_of(split, count, entry.split, trained)):
             raise bad_data(
                 f"data.split gives {split} none of the {count} examples of {entry.field} "
                 f"({entry.source.path}); add some, or list the source in data.train{disable_hint(split)}"
@@ -79,7 +93,51 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
         if self._is_weighted(split):
             return super().blend(split, datasets)
         pooled = replace(datasets[0], ranges=[each for dataset in datasets for each in dataset.ranges])
-        return pooled if split == "train" else SingleEpoch(pooled)
+        watched = self.watched(self.entries[split], pooled)
+        return watched if split == "train" else SingleEpoch(watched)
+
+    def shares_of(self, entry: SourceEntry, dataset: SftDataset) -> tuple[float, float]:
+        ((file, examples),) = dataset.ranges
+        return places.share_before(file, examples.start), places.share_before(file, examples.stop)
+
+    def unread(self, entry: SourceEntry, dataset: SftDataset, source: TrainedSource) -> SftDataset | None:
+        return places.unread_examples(dataset, source) if source.place.examples else None
+
+    def advanced(self, before: DataState, samples: int) -> list[TrainedSource]:
+        if not (before.sources and before.sources[0].folder):  # of another format
+            return super().advanced(before, samples)
+        pools = [[each] for each in super().advanced(before, samples)]
+        if before.is_pooled:
+            pools = [[each.after(samples) for each in before.sources]]
+        return [source for pool in pools for source in self._with_examples_read(pool)]
+
+    def tokens_per_sample(self, datasets: list[SftDataset], state: DataState) -> float:
+        tokens = [int(file.lengths()[: part.stop].sum()) for each in datasets for file, part in each.ranges]
+        if state.is_pooled:
+            return sum(tokens) / state.sources[0].samples
+        means = [count / source.samples for count, source in zip(tokens, state.sources, strict=True)]
+        return fmean(means, [source.count for source in state.sources])
+
+    def _with_examples_read(self, pool: list[TrainedSource]) -> list[TrainedSource]:
+        """It needs the examples as they were read. Without them, the epoch starts again."""
+        present = {file.summary.digest: file for file in self.files.values()}
+        try:
+            files = [present.get(each.digest) or ExampleFile.open(Path(each.folder), "") for each in pool]
+        except TrainingError:
+            files = []
+        if [file.summary.digest for file in files] == [source.digest for source in pool]:
+            return places.with_examples_read(pool, files, self.index_cache)
+        self._lost += [source.name for source in pool if source.place.samples]
+        return [
+            each.model_copy(update={"place": each.place.model_copy(update={"samples": 0})}) for each in pool
+        ]
+
+    def warnings(self, datasets: dict[SplitName, list[SftDataset]]) -> Iterator[str]:
+        if self._lost:
+            yield (
+                f"the examples that were tokenized before the edit are gone from data/, so the place in "
+                f"{', '.join(self._lost[:3])} is not known, and some examples of this epoch may be repeated"
+            )
 
     def order_inputs(self, split: SplitName, datasets: list[SftDataset]) -> tuple[object, ...]:
         mix = [(file.summary.digest, examples) for dataset in datasets for file, examples in dataset.ranges]
@@ -155,8 +213,7 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
             )
 
     def _is_weighted(self, split: SplitName) -> bool:
-        entries = self.entries[split]
-        return split == "train" and len(entries) > 1 and any(entry.source.weight for entry in entries)
+        return split == "train" and self.has_weights
 
 
 def _key(entry: SourceEntry) -> tuple[str, bool]:
@@ -164,12 +221,17 @@ def _key(entry: SourceEntry) -> tuple[str, bool]:
     return entry.source.path or "", entry.held_out
 
 
-def _part_of(split: SplitName, count: int, shares: list[float]) -> range:
-    """A split's part of `count` examples. One is left for each later split with a share, however small."""
+def _part_of(split: SplitName, count: int, shares: SplitWeights, trained: int | None) -> range:
+    """A split's part of `count` examples. One is left for each later split with a share, however small.
+
+    `trained` is the size of training's part, if earlier steps have settled it.
+    """
 
     def start_of(index: int) -> int:
         if index == 0:
             return 0
+        if index == 1 and trained is not None:
+            return trained
         even = round(count * sum(shares[:index]) / sum(shares))
         return max(start_of(index - 1), min(even, count - sum(map(bool, shares[index:]))))
 

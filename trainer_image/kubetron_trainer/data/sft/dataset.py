@@ -3,9 +3,12 @@
 A sample has no padding. Besides the usual tensors, it has the `lengths` of the examples that it holds.
 """
 
+import zlib
+from base64 import b64decode, b64encode
 from bisect import bisect_left, bisect_right, insort
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +18,10 @@ import torch
 from numpy.typing import NDArray
 
 from kubetron_trainer import seeds
-from kubetron_trainer.data.cache import cached
+from kubetron_trainer.data.cache import OPEN_FILES, cached
 from kubetron_trainer.data.sft.files import ExampleFile
-from kubetron_trainer.data.shuffle import epoch_and_sample
-from kubetron_trainer.data.types import Sample
+from kubetron_trainer.data.shuffle import epoch_and_sample, order_of_epoch
+from kubetron_trainer.data.types import EpochDataset, Sample
 
 
 class ExampleRange(NamedTuple):
@@ -37,10 +40,13 @@ class SftDataset:
     seed: int
     packed_length: int | None
     """The tokens in a packed sequence; None without packing."""
+    only: str | None = None
+    """The examples to read, as `encode_numbers` gives them. Default: all."""
 
     @cached_property
     def samples_per_epoch(self) -> int:
-        return int(self._packs()[0, -1]) + 1 if self.packed_length else self._firsts[-1]
+        count = self._firsts[-1] if self.only is None else len(decode_numbers(self.only))
+        return int(self._packs()[0, -1]) + 1 if self.packed_length and count else count
 
     def build_indices(self, samples: int) -> None:
         if self.packed_length:
@@ -49,10 +55,24 @@ class SftDataset:
     def __getitem__(self, index: int) -> Sample:
         _, chosen = epoch_and_sample(index, self.samples_per_epoch, self.seed)
         if not self.packed_length:
-            return _sample([self._read(chosen)])
+            return _sample(
+                [self._read(chosen if self.only is None else int(decode_numbers(self.only)[chosen]))]
+            )
         sequences, examples = self._packs()
         first, stop = np.searchsorted(sequences, [chosen, chosen + 1])
         return _sample([self._read(example) for example in examples[first:stop].tolist()])
+
+    def examples_read(self, epoch: int, samples: int) -> NDArray[np.int64]:
+        """The examples in the first samples of an epoch, numbered through the ranges."""
+        if not samples:
+            return np.empty(0, np.int64)
+        chosen = order_of_epoch(epoch, self.samples_per_epoch, self.seed)[:samples]
+        sequences, examples = self._packs() if self.packed_length else (None, self._examples())
+        found: NDArray[np.int64] = examples[chosen if sequences is None else np.isin(sequences, chosen)]
+        return found
+
+    def _examples(self) -> NDArray[np.int64]:
+        return np.arange(self._firsts[-1]) if self.only is None else decode_numbers(self.only)
 
     @cached_property
     def _firsts(self) -> list[int]:
@@ -68,21 +88,25 @@ class SftDataset:
 
         def build() -> NDArray[Any]:
             lengths = [file.lengths()[examples.start : examples.stop] for file, examples in self.ranges]
-            sequences = pack(
-                np.concatenate(lengths), self.packed_length or 0, seeds.derive(self.seed, bits=32)
-            )
+            chosen, seed = self._examples(), seeds.derive(self.seed, bits=32)
+            sequences = pack(np.concatenate(lengths)[chosen], self.packed_length or 0, seed)
             order = sequences.argsort(kind="stable")
-            return np.stack([sequences[order], order])
+            return np.stack([sequences[order], chosen[order]])
 
-        identity = [(file.summary.digest, examples) for file, examples in self.ranges]
-        return cached(self.cache, ("packs", identity, self.packed_length, self.seed), build)
+        return cached(self.cache, self._identity, build)
+
+    @cached_property
+    def _identity(self) -> tuple[object, ...]:
+        ranges = [(file.summary.digest, examples) for file, examples in self.ranges]
+        only = [] if self.only is None else [sha256(self.only.encode()).hexdigest()]
+        return "packs", ranges, self.packed_length, self.seed, *only
 
 
 @dataclass(frozen=True)
 class SingleEpoch:
     """Held-out examples, of which none counts twice. The samples after the last have nothing to learn."""
 
-    dataset: SftDataset
+    dataset: EpochDataset
 
     @property
     def samples_per_epoch(self) -> int:
@@ -96,6 +120,17 @@ class SingleEpoch:
 
     def __getitem__(self, index: int) -> Sample:
         return self.dataset[index] if index < len(self) else _sample([(np.zeros(2), np.zeros(2))])
+
+
+def encode_numbers(numbers: NDArray[np.int64]) -> str:
+    """A set of examples as text for a checkpoint's marker: a bit for each, compressed. Empty for none."""
+    return b64encode(zlib.compress(np.packbits(np.bincount(numbers)).data)).decode() if len(numbers) else ""
+
+
+@lru_cache(OPEN_FILES)
+def decode_numbers(text: str) -> NDArray[np.int64]:
+    bits = zlib.decompress(b64decode(text)) if text else b""
+    return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8)))
 
 
 def pack(lengths: NDArray[np.int64], packed_length: int, seed: int) -> NDArray[np.int64]:

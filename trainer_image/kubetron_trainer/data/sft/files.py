@@ -25,6 +25,7 @@ from kubetron_trainer.storage.records import RecordError, read_record
 
 SUMMARY = "examples.json"
 ARRAYS = {"ids": np.int32, "learned": np.bool_, "ends": np.int64}
+TOO_LONG = "too-long"  # the numbers of the examples that were left out for their length, if there are any
 RECORDS_AT_ONCE = 256
 BYTES_FOR_A_WORKER = 1 << 22  # with less to do, a process takes longer to start than it saves
 
@@ -77,6 +78,18 @@ class ExampleFile:
         """The length of each example as the model reads it: its last token is only a label."""
         return np.diff(self._arrays["ends"]) - 1
 
+    def numbers(self) -> NDArray[np.int64]:
+        """Each example's number among all of its source's, which is the same at any sequence length."""
+        return np.delete(np.arange(self.numbered), self._too_long())
+
+    @property
+    def numbered(self) -> int:
+        return self.summary.examples + len(self._too_long())
+
+    def _too_long(self) -> NDArray[np.int64]:
+        path = self.folder / TOO_LONG
+        return np.fromfile(path, np.int64) if path.exists() else np.empty(0, np.int64)
+
     def read(self, example: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """An example's tokens, and which of them are learned."""
         part = slice(*self._arrays["ends"][example : example + 2])
@@ -117,6 +130,8 @@ class ExampleBlock(NamedTuple):
     stops: Counter[int]
     """How many answers end in each token."""
     left_out: Counter[LeftOut]
+    too_long: list[int]
+    """The places in the block of the examples that it lacks."""
 
 
 @dataclass(frozen=True)
@@ -170,9 +185,8 @@ def _no_examples(source: SourceReader, summary: ExampleSummary) -> Exception:
 def _block(
     examples: Iterable[TokenizedExample], limit: int | None, left_out: Counter[LeftOut]
 ) -> ExampleBlock:
-    if limit is not None:
-        examples = filter(None, (fit(each, limit, left_out) for each in examples))
-    examples = list(examples)
+    fitted = [each if limit is None else fit(each, limit, left_out) for each in examples]
+    examples, too_long = list(filter(None, fitted)), [at for at, each in enumerate(fitted) if each is None]
     ids = np.concatenate([np.empty(0, np.int32), *(each.ids for each in examples)])
     is_learned, lengths = np.zeros(len(ids), np.bool_), [len(each.ids) for each in examples]
     offset, lasts = 0, []
@@ -181,7 +195,7 @@ def _block(
             is_learned[offset + start : offset + end] = True
             lasts.append(offset + end - 1)
         offset += length
-    return ExampleBlock(ids, is_learned, lengths, Counter(ids[lasts].tolist()), left_out)
+    return ExampleBlock(ids, is_learned, lengths, Counter(ids[lasts].tolist()), left_out, too_long)
 
 
 def _write(blocks: Iterable[ExampleBlock], folder: Path) -> dict[str, Any]:
@@ -190,6 +204,7 @@ def _write(blocks: Iterable[ExampleBlock], folder: Path) -> dict[str, Any]:
     digest, examples, tokens, learned_tokens = sha256(), 0, 0, 0
     stops: Counter[int] = Counter()
     left_out: Counter[LeftOut] = Counter()
+    too_long: list[int] = []
     with ExitStack() as stack:
         ids, learned, ends = (stack.enter_context((folder / name).open("wb")) for name in ARRAYS)
         ends.write(np.int64(0).tobytes())
@@ -201,9 +216,12 @@ def _write(blocks: Iterable[ExampleBlock], folder: Path) -> dict[str, Any]:
             for length in block.lengths:  # an example at a time, as checkpoints have recorded it
                 digest.update(block.ids.data[start : start + length])
                 digest.update(block.is_learned.data[start : (start := start + length)])
+            too_long += [examples + len(too_long) + at for at in block.too_long]
             examples, tokens = examples + len(block.lengths), tokens + len(block.ids)
             learned_tokens += int(block.is_learned.sum())
             stops, left_out = stops + block.stops, left_out + block.left_out
+    if too_long:
+        np.array(too_long, np.int64).tofile(folder / TOO_LONG)
     return {
         "digest": digest.hexdigest()[:16],
         "examples": examples,

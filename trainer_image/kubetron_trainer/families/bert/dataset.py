@@ -6,7 +6,8 @@ Besides the usual tensors, a sample has `is_text`, which is false on padding, `t
 parts apart, and one `is_swapped` for their order.
 """
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,6 +29,7 @@ from kubetron_trainer.data.indexed import TokenRange
 from kubetron_trainer.data.indexed_writer import LONGEST_SENTENCE
 from kubetron_trainer.data.loader import FixedLengthCollator
 from kubetron_trainer.data.shuffle import epoch_and_sample
+from kubetron_trainer.data.tracking.places import SamplePieces
 from kubetron_trainer.data.types import EpochDataset, Sample, dataset_options
 from kubetron_trainer.families.gpt.dataset import MockGptDataset
 
@@ -67,6 +69,18 @@ class BertDataset:
             "types": torch.from_numpy(sample["types"].clip(min=0)),
             "is_swapped": torch.tensor(sample["is_random"]),
         }
+
+    def pieces(self, epoch: int) -> SamplePieces:
+        file, sentences = self.documents.file, self._groups()[:, :2].astype(np.int64)
+        dataset = file.dataset
+        origins = np.append(dataset.index.sequence_pointers // int(dataset.index.dtype_size), file.tokens)
+        starts, ends = np.concatenate([origins[sentences], self.windows()]).T
+        return SamplePieces(starts, ends, np.arange(len(starts)))
+
+    def with_length(self, length: int) -> Self:
+        config = copy(self.config)
+        config.sequence_length = length
+        return replace(self, config=config)
 
     @property
     def _most_tokens(self) -> int:

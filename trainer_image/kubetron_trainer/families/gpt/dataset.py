@@ -1,7 +1,7 @@
 """A decoder's samples: equal lengths of the shuffled documents of an indexed file, or made-up tokens."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +22,7 @@ from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import TokenFile, TokenRange
 from kubetron_trainer.data.shuffle import document_seed, epoch_and_sample, epochs_to_index
 from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
+from kubetron_trainer.data.tracking.places import SamplePieces
 from kubetron_trainer.data.types import EpochDataset, Sample, dataset_options
 
 LONGEST_MOCK_STRIDE = 3
@@ -100,6 +101,13 @@ class GptDataset:
         sample = GptEpoch(self.documents, self._config, (*self._indices(epoch), unshuffled))[number]
         names = ["tokens", "labels", "loss_mask", *(["position_ids"] if self.has_positions else [])]
         return {name: sample[name] for name in names}
+
+    def pieces(self, epoch: int) -> SamplePieces:
+        lengths, (order, _) = self.documents.lengths(), self._indices(epoch)
+        return SamplePieces.of_documents(lengths, order, self.sequence_length, self.samples_per_epoch)
+
+    def with_length(self, length: int) -> Self:
+        return replace(self, sequence_length=length)
 
     @cached_property
     def _config(self) -> GPTDatasetConfig:

@@ -18,12 +18,14 @@ from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder
 from kubetron_trainer.data.cache import sample_pages
 from kubetron_trainer.data.counts import SourceCounts
 from kubetron_trainer.data.errors import bad_data
-from kubetron_trainer.data.indexed import checked_ids, prefix_of
+from kubetron_trainer.data.indexed import checked_ids, pair_of, prefix_of
 from kubetron_trainer.data.prepared import TokenizedSource, shared_vocabulary
-from kubetron_trainer.data.sources import SourceEntry, too_little_text
+from kubetron_trainer.data.sources import SourceEntry, SplitEntries, too_little_text
 from kubetron_trainer.families.retro.dataset import RetroDataset
 from kubetron_trainer.families.retro.index import (
+    DOCUMENTS,
     MANIFEST,
+    NEIGHBORS,
     TOKENS,
     IndexManifest,
     RetroCorpus,
@@ -44,11 +46,25 @@ class RetroSplitBuilder(SplitBuilder[RetroDataset]):
         by_source = {entry.source: entry for entry in self.all_entries}
         self._sources = {source: _open_source(entry, self.recipe) for source, entry in by_source.items()}
         self._vocabulary = _shared_vocabulary(self._sources.values(), self.recipe)
-        self._first_held_out = _first_held_out_chunks(self.recipe, self._sources.values())
 
-    def files_of(self, entry: SourceEntry) -> list[Path]:
-        path = str(entry.source.path)
-        return [Path(path, TOKENS) if Path(path, MANIFEST).exists() else Path(f"{prefix_of(path)}.bin")]
+    @staticmethod
+    def mapped_files(entry: SourceEntry) -> list[Path]:
+        source, path = entry.source, str(entry.source.path)
+        if source.knn_map and source.retrieval_set:
+            return [*pair_of(path), Path(source.knn_map), *pair_of(source.retrieval_set)]
+        return [Path(path, name) for name in (TOKENS, DOCUMENTS, NEIGHBORS)]
+
+    def divide(self, entries: SplitEntries) -> None:
+        super().divide(entries)
+        self._first_held_out: dict[tuple[str, str], int] = {}
+        """The first chunk of each database that no source may retrieve, by the database's digests."""
+        for entry in sorted(entries["train"], key=lambda each: -each.shares[1]):  # the least share stands
+            if (corpus := self._sources[entry.source].corpus).retrieves_itself and not entry.is_whole:
+                document = corpus.text.document_at_share(entry.shares[1])
+                self._first_held_out[corpus.database.digests] = corpus.database.first_chunk(document)
+
+    def digest_of(self, entry: SourceEntry) -> str:
+        return "".join(self._sources[entry.source].corpus.text.digests)
 
     def dataset(self, split: SplitName, entry: SourceEntry, seed: int) -> RetroDataset:
         corpus, model = self._sources[entry.source].corpus, self.recipe.model
@@ -163,16 +179,6 @@ def _shared_vocabulary(sources: Iterable[_RetroSource], recipe: Recipe) -> str:
         if manifest
     ]
     return shared_vocabulary(known, recipe)
-
-
-def _first_held_out_chunks(recipe: Recipe, sources: Iterable[_RetroSource]) -> dict[tuple[str, str], int]:
-    """The first chunk of each database that no source may retrieve, by the database's digests."""
-    share = recipe.data.split[0] / sum(recipe.data.split)
-    return {
-        corpus.database.digests: corpus.database.first_chunk(corpus.text.document_at_share(share))
-        for entry, corpus, _ in sources
-        if corpus.retrieves_itself and not entry.is_whole
-    }
 
 
 def _neighbor_warnings(split: SplitName, pairs: list[tuple[SourceEntry, RetroDataset]]) -> Iterator[str]:

@@ -6,7 +6,7 @@ Besides the usual tensors, a sample has `neighbors`, of the shape [chunks, neigh
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from kubetron_trainer.data.cache import cached
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import checked_ids
 from kubetron_trainer.data.shuffle import document_seed, epoch_and_sample, epochs_to_index
+from kubetron_trainer.data.tracking.places import SamplePieces
 from kubetron_trainer.data.types import Sample
 from kubetron_trainer.families.gpt.dataset import LONGEST_MOCK_STRIDE, MockGptDataset
 from kubetron_trainer.families.retro.index import ChunkedText, RetroCorpus, chunks_in
@@ -58,6 +59,14 @@ class RetroDataset:
     def build_indices(self, samples: int) -> None:
         for epoch in epochs_to_index(samples, self.samples_per_epoch):
             self._document_order(epoch)
+
+    def pieces(self, epoch: int) -> SamplePieces:
+        text, (order, _) = self.corpus.text, self._document_order(epoch)
+        chunks = chunks_in(text.lengths.read()[: self.documents.stop], text.size)
+        return SamplePieces.of_documents(chunks, order, self.chunks_per_sample, self.samples_per_epoch)
+
+    def with_length(self, length: int) -> Self:
+        return replace(self, chunks_per_sample=length // self.retro.chunk_size)
 
     def share_of_missing_neighbors(self) -> float:
         found = sum(len(self._allowed(*each)[: self.retro.neighbors]) for each in self._sampled_chunks())
