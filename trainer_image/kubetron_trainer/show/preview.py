@@ -95,7 +95,7 @@ def _paths_of(recipe: Recipe) -> list[tuple[str, str, str]]:
         "initFrom.huggingface": init_from.huggingface,
         "initFrom.checkpoint": init_from.checkpoint,
     }
-    lists = {"sources": data.sources, **data.lists}.items()
+    lists = [("sources", data.sources), *data.lists.items()]
     found = [(f"data.{name}", each.path, "[{path: ./copy}]") for name, listed in lists for each in listed]
     found += [(name, path, "./copy") for name, path in single.items()]
     return [(name, path, example) for name, path, example in found if path]

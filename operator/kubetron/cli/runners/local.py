@@ -4,14 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import NoReturn
 from uuid import uuid4
 
 from kubetron.cli.options import UsageError
 from kubetron.cli.runners.progress_bar import run_with_bar
-from kubetron.cli.runners.tools import module_command, require_extra
+from kubetron.cli.runners.tools import inherited_file, module_command, require_extra
 from kubetron.cli.views.widgets import can_redraw
 from kubetron.manifests.pod import default_variables
 from kubetron.planning.parameters import total_parameters
@@ -42,15 +41,10 @@ def run(launch: Launch, folder: Path) -> NoReturn:
         _require_gpus(recipe, variables)
     else:
         _require_memory(recipe)
-    with tempfile.TemporaryFile() as frozen:
-        frozen.write(as_new_run(launch).serialize().encode())
-        frozen.seek(0)
-        os.set_inheritable(frozen.fileno(), True)
-        command = module_command(
-            "kubetron_trainer.launcher", f"/dev/fd/{frozen.fileno()}", f"--output={folder}"
-        )
+    with inherited_file(as_new_run(launch).serialize()) as frozen:
+        command = module_command("kubetron_trainer.launcher", f"/dev/fd/{frozen}", f"--output={folder}")
         if can_redraw() and sys.stderr.isatty():
-            sys.exit(run_with_bar(command, variables, keep_open=frozen.fileno()))
+            sys.exit(run_with_bar(command, variables, keep_open=frozen))
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # until it has handlers
         os.execve(sys.executable, command, variables)
 
