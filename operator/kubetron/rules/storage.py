@@ -107,7 +107,7 @@ def _read_paths(recipe: Recipe) -> NamedPaths:
         ("initFrom.huggingface", origin.huggingface),
         ("data.tokenizer.path", recipe.data.tokenizer.path),
     ):
-        if name and is_path(name):
+        if name and (is_path(name) or name.count("/") > 1):  # a hub id has one slash at most
             yield field, normal_path(STORAGE_MOUNT, name)
     for name, value in recipe.data.to_json().items():
         if name != "tokenizer":

@@ -21,9 +21,12 @@ FOREIGN = [
         ({"initFrom": {"checkpoint": path}}, "initFrom.checkpoint")
         for path in ("other/first", "/runs/other/first", "team/../other/first", "//runs/./other/first")
     ),
-    (
-        {"initFrom": {"huggingface": "./other/export"}, "data": {"tokenizer": {"type": "bytes"}}},
-        "initFrom.huggingface",
+    *(
+        (
+            {"initFrom": {"huggingface": path}, "data": {"tokenizer": {"type": "bytes"}}},
+            "initFrom.huggingface",
+        )
+        for path in ("./other/export", "other/first/export", "other/.cache/huggingface/a/snapshots/b")
     ),
     ({"data": {"tokenizer": {"type": "gpt2", "path": "/runs/other/t"}}}, "data.tokenizer.path"),
     ({"data": {"format": "indexed", "blendFile": "/runs/other/blend"}}, "data.blendFile"),
