@@ -9,7 +9,7 @@ from kubetron.controller.kube.folders import FolderUser
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import names
 from kubetron.objects.recipe import RecipeResource
-from kubetron.objects.status import Reason, RefusedError, RunFolder, Status, StatusReason
+from kubetron.objects.status import LaunchReference, Reason, RefusedError, RunFolder, Status, StatusReason
 from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
 from kubetron.recipe.continuation import changes_since, continuation_problems, decay_of, recorded_spec
@@ -56,30 +56,41 @@ def resolve_launch(
         )
     except RecipeError as error:
         raise RefusedError(Reason.INVALID_RECIPE, str(error)) from None
-    # A decay that the user has come to set replaces the checkpoint's, even if it is the one that was derived.
-    if (
-        frozen
-        and frozen.recipe.to_json() == wanted.recipe.to_json()
-        and frozen.sets_decay >= wanted.sets_decay
-    ):
+    if frozen and _is_same_run(resource, frozen, wanted):
         return frozen
     if trained and (problems := list(_edits_without_effect(status, trained.recipe, wanted.recipe))):
         raise RefusedError(Reason.INVALID_RECIPE, str(RecipeError(problems)))
-    lost = status.launch.hash if status.launch and frozen is None else ""
-    return wanted.model_copy(update={"hash": _own_hash(wanted, lost)})
+    return _with_own_hash(wanted, resource.generation, None if frozen else status.launch)
 
 
-def _own_hash(launch: Launch, lost: str) -> str:
-    """A hash for the launch, and so a ConfigMap's name, that no earlier recipe of its name has had.
+def _is_same_run(resource: RecipeResource, frozen: Launch, wanted: Launch) -> bool:
+    """A decay that the user has come to set replaces the checkpoint's, even if it equals the derived one.
+
+    Release 0.1.0 took that for no edit, and an upgrade must not act on a spec that it has accepted.
+    """
+    status = resource.status
+    is_accepted = status.observed_generation == resource.generation and status.holds("Validated")
+    has_new_decay = wanted.sets_decay and not frozen.sets_decay and not is_accepted
+    return frozen.recipe.to_json() == wanted.recipe.to_json() and not has_new_decay
+
+
+def _with_own_hash(launch: Launch, generation: int, lost: LaunchReference | None) -> Launch:
+    """The launch under a hash, and so a ConfigMap's name, that no earlier recipe of its name has had.
 
     A kubelet does not read an immutable ConfigMap again while a pod that mounts that name is stopping. A
     recipe that is deleted and applied again unchanged would run as the deleted one, and never be heard.
 
-    `lost` is the hash of a launch whose ConfigMap has gone. If this is the same, its pods are left alone.
+    The hash goes in the run's folder, so the recipe's generation stands in for the values of `env`.
+
+    `lost` is a launch whose ConfigMap has gone. If this is the same, its pods are left alone.
     """
     plain = launch_hash(launch.recipe, sets_decay=False)  # as release 0.1.0 had it
-    ours = digest([launch.owner.uid, plain])
-    return lost if lost.startswith((plain, ours)) else ours + launch.hash.removeprefix(plain)
+    ours, has_values = digest([launch.owner.uid, launch.public_hash]), launch.public_hash != plain
+    if lost:
+        has_same_values = not has_values or lost.spec_digest == launch.spec_digest
+        if lost.hash.startswith(plain) or (lost.hash.startswith(ours) and has_same_values):
+            return launch.model_copy(update={"hash": lost.hash})
+    return launch.with_hash(f"{ours}-{generation}" if has_values else ours)
 
 
 def _edits_without_effect(status: Status, trained: Recipe, wanted: Recipe) -> Iterator[Problem]:
