@@ -88,6 +88,16 @@ def test_a_refusal_by_a_rank_leaves_even_the_result_of_the_run_before(finished, 
     }
 
 
+def test_a_folder_whose_checkpoints_were_deleted_keeps_its_record_from_a_refused_launch(finished):
+    shutil.rmtree(finished / "checkpoints")
+    before = contents(finished)
+    with pytest.raises(RankError, match=r"other\.txt"):
+        launch(finished, TEXT, SLOWER, {"data": {"sources": [{"path": "/other.txt"}]}})
+    assert contents(finished) == before
+    launch(finished, TEXT, SLOWER, name="second")
+    assert (history_in(finished), spec_in(finished)["optimizer"]["lr"]) == ([(1, "second", {})], 0.001)
+
+
 def test_the_same_training_at_another_layout_makes_no_step_and_stays_on_record_as_it_was(finished):
     before, layout = spec_in(finished), {"training": {"microBatchSize": 2}}
     again = launch(finished, TEXT, layout, EXPORT, name="second")
@@ -154,6 +164,24 @@ def test_the_checkpoints_decay_holds(tmp_path, schedule, is_in_place):
     assert longer.column("lr")[-23:] == pytest.approx([*unbroken[17:], *[0.001] * 20])
     assert "set schedule.decaySteps to 40 to stretch" in longer.channels[0].warnings[0]
     assert Activity.TRAINING not in launch(folder, first, steps(40), origin).told(Activity)
+
+
+def test_steps_after_a_decay_to_0_are_refused_unless_the_run_only_resumes(tmp_path):
+    to_0, folder = {"schedule": {"minLrRatio": 0}}, tmp_path / "run"
+    launch(folder, TEXT, to_0)
+    before = contents(folder)
+    with pytest.raises(RankError, match="fallen to 0 by step 4, so steps 5 to 8 would train nothing"):
+        launch(folder, TEXT, to_0, steps(8))
+    assert contents(folder) == before
+    by_epochs = {"training": {"steps": 0, "epochs": 1}}
+    origin = {"initFrom": {"checkpoint": str(folder), "load": "all"}}
+    with pytest.raises(RankError, match=r"steps 5 to \d+ would train nothing"):
+        launch(tmp_path / "second", TEXT, to_0, by_epochs, origin)
+    stretched = {"schedule": {"decaySteps": 6}} | steps(8)
+    launch(folder, TEXT, to_0, stretched, stop={0: 7})
+    assert launch(folder, TEXT, to_0, stretched).column("lr")[4:] == pytest.approx(
+        [0.0025, 0.00067, 0, 0], abs=1e-5
+    )
 
 
 def test_a_decay_that_the_recipe_sets_replaces_the_checkpoints(finished):

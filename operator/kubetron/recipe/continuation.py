@@ -16,6 +16,7 @@ from kubetron.recipe.defaults import History, with_steps
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.model import SPEED_OPTIONS
 from kubetron.recipe.schema.spec import Platform, Recipe
+from kubetron.recipe.schema.training import Schedule
 from kubetron.report import Record
 
 MAX_LISTED_CHANGES = 8
@@ -94,7 +95,10 @@ def continuation_problems(
             f"the run goes on from its own step {steps_made}, so this would have no effect: {listed(origin)}",
             f"undo that or remove initFrom; {afresh}",
         )
-    if steps is None or steps > steps_made:
+    if steps is None:
+        return
+    if steps > steps_made:
+        yield from zero_rate_problems(changes, steps_made, recipe.schedule, steps)
         return
     harmless = [*_LAYOUT, *_LENGTH, "initFrom"]
     if any(change.is_in(*_LENGTH) for change in changes):
@@ -112,6 +116,20 @@ def continuation_problems(
             length,
             f"all {steps_made} steps are made already, so nothing would be trained{differs}",
             f"undo that, or raise {length} to go on with the new values; {afresh}",
+        )
+
+
+def zero_rate_problems(
+    changes: list[Change], steps_made: int, schedule: Schedule, steps: int
+) -> Iterator[Problem]:
+    """Refuses an edit whose every step comes after a decay to 0. A run that only resumes is let through."""
+    has_decayed = schedule.type != "constant" and 0 < schedule.decay_steps <= steps_made < steps
+    if has_decayed and not schedule.min_lr_ratio and not all(change.is_in(*_LAYOUT) for change in changes):
+        yield Problem(
+            "schedule.decaySteps",
+            f"the rate has fallen to 0 by step {schedule.decay_steps}, "
+            f"so steps {steps_made + 1} to {steps} would train nothing",
+            f"set it to {steps} to stretch the decay, or raise schedule.minLrRatio",
         )
 
 

@@ -1,7 +1,7 @@
 """Takes a run's folder for one launch, without harming what another run left there.
 
-The leader makes the checks that need no data and no weights. A folder with no checkpoint is then the
-launch's at once. One with checkpoints stays as it is until rank 0 has made the other checks too, and calls
+The leader makes the checks that need no data and no weights. A folder in which nothing has been trained is
+then the launch's at once. Any other stays as it is until rank 0 has made the other checks too, and calls
 `record_launch`.
 """
 
@@ -94,7 +94,7 @@ def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
     _refuse_newer_records(run_dir)
     if newest:
         ensure_can_go_on(newest, launch, recipe.training.given_steps)
-    if run_dir.checkpoints.is_empty:
+    if run_dir.checkpoints.is_empty and not (run_dir.metrics.exists() or run_dir.export.exists()):
         record_launch(run_dir, launch, TrainState())
 
 

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from math import ceil
 
+from kubetron.recipe.continuation import changes_since, zero_rate_problems
 from kubetron.recipe.defaults import History, with_steps
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.report import Cause
 from kubetron_trainer.data.types import Splits
-from kubetron_trainer.storage.history import kept_decay
+from kubetron_trainer.errors import TrainingError
+from kubetron_trainer.storage.history import kept_decay, recipe_after
 from kubetron_trainer.storage.train_state import TrainState
 
 
@@ -36,6 +40,13 @@ def _has_same_length(recipe: Recipe, done: TrainState) -> bool:
     """Whether the steps so far were made for the same length."""
     field = recipe.training.length_field
     return bool(done.recipe and done.recipe["training"].get(field) == getattr(recipe.training, field))
+
+
+def ensure_rate_is_left(settled: Recipe, done: TrainState, launch: Launch) -> None:
+    """Refuses to go on from `done` at a rate of 0, where only the trainer knows the steps or the decay."""
+    changes = changes_since(done.recipe, recipe_after(done, launch)) if done.recipe else []
+    for problem in zero_rate_problems(changes, done.step, settled.schedule, settled.training.steps):
+        raise TrainingError(Cause.BAD_CONFIGURATION, str(problem))
 
 
 def schedule_warnings(asked: Recipe, settled: Recipe, done: TrainState) -> Iterator[str]:

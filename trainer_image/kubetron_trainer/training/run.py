@@ -74,6 +74,7 @@ def _settle_length(
         recipe = length.with_steps_counted(asked, splits, done)
     else:
         recipe = asked.model_copy(update={"schedule": history.recipe_after(done, ctx.launch).schedule})
+    length.ensure_rate_is_left(recipe, done, ctx.launch)
     for message in length.schedule_warnings(asked, recipe, done):
         progress.warn(message)
     return replace(ctx, recipe=recipe), splits
@@ -164,8 +165,8 @@ def _build_trainer(
             f"training {start}: {Grid.of(recipe)} on {comm.device.type}, {kernels.name} kernels", flush=True
         )
     comm.decide_on_rank_0(partial(_record, ctx, state))
-    if resumed and other_run:
-        comm.decide_on_rank_0(partial(init_from.keep_adapters_base, ctx, other_run))
+    if resumed and base:
+        comm.decide_on_rank_0(partial(init_from.keep_adapters_base, ctx, base))
     progress.report(state)
     return Trainer(ctx, channel, comm, progress, engine, splits, state)
 
