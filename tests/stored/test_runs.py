@@ -9,7 +9,7 @@ import pytest
 
 from tests.stored import replay
 from tests.stored.replay import RUNS, V1, digests, read_json
-from tests.training.harness import in_worker
+from tests.training.harness import RankError, in_worker
 
 # Relative, for a machine whose arithmetic is not the recorded one. LoRA is in bf16, and RETRO in fp16.
 ROUNDING = {"pretraining": 2e-6, "bert": 2e-6, "lora": 2e-2, "retro": 1e-3}
@@ -130,6 +130,15 @@ def test_the_command_resumes_a_run_whose_inputs_were_copied(workspace, rounding)
     assert "warning" not in done.stderr
     assert (folder / "metrics.jsonl").read_text().startswith(log)
     assert replay.metrics_after(start, folder) == expected_metrics("pretraining", rounding)
+
+
+def test_a_run_whose_text_was_edited_since_its_checkpoint_is_stopped(workspace):
+    text = workspace / "text" / "web.jsonl"
+    text.write_text("".join(reversed(text.read_text().splitlines(keepends=True))))
+    (marker, *_) = sorted(workspace.glob("bert/checkpoints/*/kubetron.json"), reverse=True)
+    os.utime(text, (0, marker.stat().st_mtime + 1))
+    with pytest.raises(RankError, match=r"text/web\.jsonl has changed"):
+        replay.train(workspace / "bert")
 
 
 def test_a_finished_run_keeps_its_checkpoint_and_its_export(workspace):

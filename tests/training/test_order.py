@@ -17,8 +17,10 @@ from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
+from tests.support.vocabulary import write_wordpiece
 from tests.training.harness import RankError, in_worker, recipe_of, run
 from tests.training.test_indexed import build_with_megatron
+from tests.training.test_retro_data import DOCUMENTS, ours, retro
 
 BASE = {"model": {"vocabSize": 30_000}, "training": {"globalBatchSize": 1}}
 EVALUATED = {"evaluation": {"everySteps": 1, "batches": 1}}
@@ -298,6 +300,28 @@ def test_a_longer_sample_is_whole_text_and_the_least_read_comes_first(reader):
 
 
 @in_a_worker
+def test_retro_reads_each_chunk_once_across_lengths(reader):
+    source = ours(reader.folder)
+    read = reader.read(4, retro(16, sources=[source]), ONE_EPOCH)
+    read += reader.read(None, retro(8, sources=[source]), ONE_EPOCH)
+    assert sorted(filter(None, flat(read))) == flat(DOCUMENTS)[1:]
+
+
+@in_a_worker
+def test_bert_reads_new_sentences_first_at_another_length(reader):
+    sentences = [[range(at, at + 4), range(at + 4, at + 8)] for at in range(8, 200, 8)]
+    build_with_megatron("a", sentences, "uint16")
+    data = indexed({"path": "a"}, tokenizer=write_wordpiece(reader.folder))
+    model = {"model": {"family": "bert", "kvHeads": 4, "vocabSize": 200}}
+    whole = {"megatron": {"dataset": {"short_sequence_probability": 0.001}}}
+    read = reader.read(10, data, model, whole) + reader.read(None, data, model, whole, length(32), ONE_EPOCH)
+    documents = [
+        Counter(token // 8 for token in sample if token >= 8).most_common(1)[0][0] for sample in read
+    ]
+    assert sorted(documents) == list(range(1, 25))
+
+
+@in_a_worker
 def test_each_example_is_read_once_whatever_its_pool_its_pack_and_its_length(reader):
     a, b, c = questions("a", 40, longer=[3]), questions("b", 30), questions("c", 20)
     read = reader.read(9, squad(a, b, length=56), ONE_EPOCH)
@@ -352,3 +376,18 @@ def test_tokens_follow_another_batch_and_a_finished_run_refuses_other_contents(t
         run(tmp_path / "run", *halved)
     os.remove(source["path"])  # noqa: PTH107
     assert run(tmp_path / "run", *halved).results == [True]
+
+
+def decide_on_more_than_the_store_takes(ctx, channel):
+    import torch
+
+    from kubetron_trainer.distributed import Communicator
+
+    comm = Communicator(ctx, torch.device("cpu"))
+    is_whole = comm.decide_on_rank_0(lambda: bytes(range(256)) * 40_000) == bytes(range(256)) * 40_000
+    comm.barrier()
+    return is_whole
+
+
+def test_every_rank_gets_the_record_of_very_many_files(tmp_path):
+    assert run(tmp_path, ranks=2, work=decide_on_more_than_the_store_takes).results == [True, True]

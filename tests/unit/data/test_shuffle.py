@@ -11,3 +11,9 @@ def test_a_shuffle_visits_each_place_once(size):
 def test_neighbors_are_spread_over_a_huge_range():
     tenths = [Shuffle(10**12, seed=1)[place] // 10**11 for place in range(1000)]
     assert all(60 < tenths.count(tenth) < 140 for tenth in range(10))
+
+
+@pytest.mark.parametrize("size", [1, 2, 17, 256, 300])
+def test_the_whole_order_is_that_of_each_position(size):
+    shuffle = Shuffle(size, seed=5)
+    assert shuffle.whole().tolist() == [shuffle[position] for position in range(size)]

@@ -78,6 +78,11 @@ def test_a_presets_packing_stays_for_chat_and_goes_for_text():
         assert recipe_of(tuning(variant="performance", data=data)).data.packing == is_packed
 
 
+def test_tokens_take_the_place_of_a_presets_steps_and_are_planned_as_whole_ones():
+    training = recipe_of(tuning(training={"tokens": 128 * 2048 * 10 + 1})).training
+    assert (training.steps, training.planned_steps) == (0, 11)
+
+
 def test_epochs_take_the_place_of_a_presets_steps_and_leave_the_decay_open():
     recipe = recipe_of(tuning(training={"epochs": 2}, schedule={"type": "wsd"}))
     assert (recipe.training.steps, recipe.schedule.decay_steps) == (0, 0)

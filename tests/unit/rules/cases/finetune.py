@@ -33,6 +33,11 @@ CASES = [
     ),
     (tiny(training={"steps": 0}), "spec.training.steps: it is required"),
     (tiny(training={"steps": 2, "epochs": 1}), "spec.training.epochs: training.steps gives the run's length"),
+    (
+        tiny(training={"steps": 2, "tokens": 1e6}),
+        "spec.training.tokens: training.steps gives the run's length",
+    ),
+    (tiny(training={"tokens": 1e18}), "spec.training.tokens: it comes to"),
     (tiny(training={"epochs": 1}), "spec.training.epochs: mock data has no end"),
     (tiny(data={"format": "squad"}), "spec.data.tokenizer.type: squad needs a tokenizer"),
     (tiny(data=SQUAD | {"format": "chat", "sources": A}), "spec.data.tokenizer.type: chat needs a chat"),
