@@ -281,6 +281,11 @@ def test_an_epoch_has_every_token_once_after_a_shorter_length_and_new_data(reade
     a, b = numbers("a", 0, document=2000), numbers("b", 2000, 801, document=2000)
     read = reader.read(60, indexed(a), ONE_EPOCH) + reader.read(7, indexed(b, a), length(8), ONE_EPOCH)
     read += reader.read(None, indexed(b, a), length(8), ONE_EPOCH)
+    sources, made = (
+        reader.open(indexed(b, a), length(8), ONE_EPOCH).sources,
+        {"training": {"steps": len(read)}},
+    )
+    assert [source.epochs("train", recipe_of(BASE, made)) for source in sources] == pytest.approx([1, 1])
     assert sorted(flat(read)) == [*range(1600), *range(2000, 2800)]
     assert sorted(flat(reader.read(None, indexed(numbers("c", 5000, document=2000)), ONE_EPOCH))) == [
         *range(5000, 6600)

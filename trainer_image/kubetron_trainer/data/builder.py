@@ -117,7 +117,7 @@ class SplitBuilder[D: EpochDataset](SourceArranger[D]):
         last_sample = self._last_sample(datasets["train"], state)
         # One batch is read ahead.
         train.build_indices(max(last_sample, done.samples) - state.first_sample + training.global_batch_size)
-        sources = self._uses(datasets, blends)
+        sources = self._uses(datasets, blends, state)
         return Splits(
             train=LaterSamples(train, state.first_sample),
             validation=blends.get("validation"),
@@ -157,15 +157,17 @@ class SplitBuilder[D: EpochDataset](SourceArranger[D]):
         return [SourcePart(size, weight / total / size) for size, weight in zip(sizes, weights, strict=True)]
 
     def _uses(
-        self, datasets: dict[SplitName, list[D]], blends: dict[SplitName, EpochDataset]
+        self, datasets: dict[SplitName, list[D]], blends: dict[SplitName, EpochDataset], state: DataState
     ) -> tuple[SourceUse, ...]:
         uses: dict[tuple[str, bool], SourceUse] = {}
         for split, some in datasets.items():
-            for entry, part in zip(self.entries[split], self.parts(split, some, blends[split]), strict=True):
+            parts = self.parts(split, some, blends[split])
+            parts = _from_places(parts, state) if split == "train" and state.first_sample else parts
+            for entry, part in zip(self.entries[split], parts, strict=True):
                 path = entry.source.path or str(entry.source.sample)
                 use = uses.setdefault((path, entry.held_out), SourceUse(path, self.counts_of(entry), {}))
-                before = use.parts[split].epochs_per_sample if split in use.parts else 0  # if listed twice
-                use.parts[split] = SourcePart(part.size, before + part.epochs_per_sample)
+                _, rate, offset = use.parts.get(split, SourcePart(0, 0))  # if it is listed twice
+                use.parts[split] = SourcePart(part.size, rate + part.epochs_per_sample, offset + part.offset)
         return tuple(uses.values())
 
     def list_sources(self, splits: list[SplitName]) -> SplitEntries:
@@ -190,3 +192,14 @@ class SplitBuilder[D: EpochDataset](SourceArranger[D]):
             samples = (training.tokens - state.first_token) / self.tokens_per_sample(datasets, state)
             return state.first_sample + ceil(round(samples, 6))
         return done.samples + (training.steps - done.step) * training.global_batch_size
+
+
+def _from_places(parts: list[SourcePart], state: DataState) -> list[SourcePart]:
+    """Training's parts in an arrangement that an edit began, where each source has come some way already."""
+    found, period = [], sum(source.count for source in state.sources)
+    for part, source in zip(parts, state.sources, strict=True):
+        rate = source.count / period / source.samples if period else part.epochs_per_sample
+        found.append(
+            SourcePart(part.size, rate, source.progress / source.samples - rate * state.first_sample)
+        )
+    return found

@@ -96,6 +96,8 @@ class SourcePart(NamedTuple):
     """Its samples, or for SFT its examples."""
     epochs_per_sample: float
     """How far each sample of the whole split takes it."""
+    offset: float = 0
+    """The epochs to add, where it was read at another rate before an edit."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class SourceUse:
     def epochs(self, split: SplitName, recipe: Recipe) -> float:
         """How often the split's part is read: by all steps of training, or by one evaluation."""
         samples = batches_read(recipe)[split] * recipe.training.global_batch_size
-        epochs = samples * self.parts[split].epochs_per_sample
+        epochs = self.parts[split].offset + samples * self.parts[split].epochs_per_sample
         return min(epochs, 1) if recipe.data.is_sft and split != "train" else epochs
 
     def describe(self, recipe: Recipe) -> str:
