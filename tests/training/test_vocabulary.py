@@ -119,7 +119,7 @@ def test_a_run_of_the_first_release_keeps_its_documents_and_gains_the_tokens_tha
     (path,) = tmp_path.glob("run/checkpoints/*/kubetron.json")
     marker = json.loads(path.read_bytes())
     del marker["position"]["documents"], marker["position"]["recipe"]["data"]["tokenizer"]["documentStart"]
-    del marker["markerChecksum"], marker["fileChecksums"]
+    del marker["markerChecksum"], marker["fileChecksums"], marker["position"]["data"]
     path.write_text(json.dumps(marker))
     shutil.copytree(tmp_path / "run", tmp_path / "mended")
 
