@@ -1,4 +1,4 @@
-"""The layout of a run's folder. docs/training.md and docs/architecture.md say what its files hold."""
+"""The layout of a run's folder. docs/run-folder.md says what its files hold."""
 
 from contextlib import suppress
 from dataclasses import dataclass
