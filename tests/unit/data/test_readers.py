@@ -61,6 +61,10 @@ def as_table(open_writer, kind=None):
     return content.getvalue()
 
 
+def as_json_type(values):
+    return pyarrow.array([None if each is None else json.dumps(each) for each in values], pyarrow.json_())
+
+
 def in_two(compress):
     """As `cat`, pigz, pbzip2 and pzstd make them."""
     return lambda content: compress(content[:33]) + compress(content[33:])
@@ -73,6 +77,7 @@ TEXT_FORMATS = {
     "part-00000": LINES,
     "list.json": json.dumps(ROWS),
     "list": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "a.csv": as_csv(","),
     "semicolons.CSV": as_csv(";"),
@@ -86,6 +91,7 @@ TABLES = {
     "a.parquet": as_table(parquet.ParquetWriter),
     "000000_0": as_table(parquet.ParquetWriter, lambda column: column.cast(pyarrow.binary())),
     "stream.arrow": as_table(ipc.new_stream, lambda column: column.dictionary_encode()),
+    "json.parquet": as_table(parquet.ParquetWriter, lambda column: as_json_type(column.to_pylist())),
     "a.feather": as_table(ipc.new_file, lambda column: column.cast(pyarrow.large_string())),
 }
 COMPRESSIONS = {
@@ -127,6 +133,21 @@ def test_records_are_the_same_in_every_format(name, tmp_path):
     (tmp_path / name).write_bytes(TABLES.get(name) or TEXT_FORMATS[name].encode("utf-16"))
     texts = [record.fields.get("text") for record in SourceReader(tmp_path / name).records()]
     assert list(filter(None, texts)) == list(filter(None, TEXTS))
+
+
+@pytest.mark.parametrize("open_writer", [parquet.ParquetWriter, ipc.new_stream])
+def test_json_within_a_tables_lists_and_structs_is_decoded_and_keeps_its_nulls(open_writer, tmp_path):
+    contents = ['a "b"', [{"text": "c", "d": None}], None]
+    turns = pyarrow.StructArray.from_arrays([as_json_type(contents)], ["content"])
+    table = pyarrow.table({"turns": pyarrow.ListArray.from_arrays([0, 3], turns), "absent": [None]})
+    with open_writer(tmp_path / "a", table.schema) as writer:
+        writer.write_table(table)
+    (record,) = SourceReader(tmp_path / "a").records()
+    assert record.fields == {"turns": [{"content": contents[0]}, {"content": contents[1]}, {}]}
+
+
+def test_a_record_that_has_a_list_named_data_among_its_own_keys_is_no_wrapper(tmp_path):
+    assert read(tmp_path / "a.json", b'{"text": "a", "data": [{"text": "b"}]}') == [Passage("a")]
 
 
 def test_plain_text_reads_the_same_however_it_was_saved(tmp_path):
@@ -241,6 +262,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\
         ("a.json", b'[{"text": "a"},', "a.json, line 1: not JSON"),
         ("a.json", b'[{"text": "a"}, 7]', r"a.json, item \[1\]: 7 is not an object"),
         ("a.jsonl", b'{"body": "a"}', r"no 'text' \(its keys: body\); set data.textField"),
+        ("a.jsonl", b'{"messages": []}', "set data.textField, or for conversations data.format: chat"),
         ("part-0", b'{"body": "a"}\n{"body": "b"}\n', "part-0, line 1: the record has no 'text'"),
         ("a.jsonl", b'{"text": ["a"]}', r"line 1: 'text' is \[\"a\"\], not a string"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: 'text' holds half of a surrogate pair"),

@@ -19,6 +19,7 @@ class SettingNames(NamedTuple):
     tokenizer_path: str
     document_start: str
     document_end: str
+    chat_format: str
     chat_template: str
     chat_template_arguments: str
     hub_token: str
@@ -32,6 +33,7 @@ RECIPE_FIELDS = SettingNames(
     tokenizer_path="data.tokenizer.path",
     document_start="data.tokenizer.documentStart",
     document_end="data.tokenizer.documentEnd",
+    chat_format="data.format: chat",
     chat_template="data.chatTemplate",
     chat_template_arguments="data.chatTemplateArguments",
     hub_token=TOKEN_FIELD,
@@ -43,6 +45,7 @@ COMMAND_OPTIONS = SettingNames(
     tokenizer_path="--tokenizer-path",
     document_start="--document-start",
     document_end="--document-end",
+    chat_format="`data prepare --format chat`",
     chat_template="--chat-template",
     chat_template_arguments="--chat-template-arguments",
     hub_token="HF_TOKEN",

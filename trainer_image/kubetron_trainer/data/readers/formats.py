@@ -7,9 +7,10 @@ pyarrow reads the binary tables. Its JSON and CSV readers do not serve: they wan
 import csv
 import io
 import json
+import math
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, count
 from pathlib import Path
@@ -28,7 +29,9 @@ PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\x
 
 # Files that were joined with `cat` have a byte order mark at each seam.
 _SKIP_SPACE = re.compile(r"[\s\ufeff]*").match
+_CONSTANTS = {"NaN": None, "Infinity": math.inf, "-Infinity": -math.inf}  # NaN is pandas' null
 _LONGEST_LITERAL = len("-Infinity")
+_WRAPPER_KEYS = {"data", "version", "schema", "meta", "metadata", "info"}
 
 
 def too_long(place: str, limit: int) -> TrainingError:
@@ -36,11 +39,14 @@ def too_long(place: str, limit: int) -> TrainingError:
 
 
 class JsonParser:
-    """Reads a series of objects, or of lists of objects, however they are spread over lines."""
+    """Reads a series of objects, or of lists of objects, however they are spread over lines.
+
+    A list may be wrapped as `{"data": [...]}`.
+    """
 
     def __init__(self, chunks: Iterator[str], file: Path, limit: int) -> None:
         self._chunks, self._file, self._limit = chunks, str(file), limit
-        self._decode = json.JSONDecoder().raw_decode
+        self._decode = json.JSONDecoder(parse_constant=_CONSTANTS.get).raw_decode
         self._text, self._at, self._line = "", 0, 1
 
     def __iter__(self) -> Iterator[DataRecord]:
@@ -49,7 +55,11 @@ class JsonParser:
                 yield from self._items()
             else:
                 place = f"{self._file}, line {self._line}"
-                yield as_record(self._value(), place)
+                record = as_record(self._value(), place)
+                if isinstance(record.fields.get("data"), list) and record.fields.keys() <= _WRAPPER_KEYS:
+                    yield from record.each("data")
+                else:
+                    yield record
 
     def _items(self) -> Iterator[DataRecord]:
         self._at += 1
@@ -245,8 +255,28 @@ def _rows_of(batch: Any, column: str | None) -> Iterator[dict[str, Any]]:
         ):  # as Hive and Impala store text
             batch = batch.cast(pyarrow.schema({column: pyarrow.large_string()}))
     batch.validate(full=True)  # a damaged offset would be followed
+    columns = {field.name: _restorer(field.type) for field in batch.schema}
     for start in range(0, len(batch), ROWS_AT_ONCE):
-        yield from batch.slice(start, ROWS_AT_ONCE).to_pylist(maps_as_pydicts="strict")
+        for row in batch.slice(start, ROWS_AT_ONCE).to_pylist(maps_as_pydicts="strict"):
+            yield {name: columns[name](value) for name, value in row.items()}
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any]:
+    """Gives a value of this type as the JSON that it was made of.
+
+    A struct has every key that any other has, as a null. Where types differ, `datasets` stores JSON as text.
+    """
+    import pyarrow
+
+    if isinstance(kind, pyarrow.JsonType):
+        return lambda text: text and json.loads(text)
+    if isinstance(kind, pyarrow.StructType):
+        fields = {field.name: _restorer(field.type) for field in kind}
+        return lambda found: found and {key: fields[key](v) for key, v in found.items() if v is not None}
+    if type(kind) in (pyarrow.ListType, pyarrow.LargeListType, pyarrow.FixedSizeListType):
+        item = _restorer(kind.value_type)
+        return lambda items: items and list(map(item, items))
+    return lambda value: value
 
 
 def _seekable(content: io.BufferedReader, stack: ExitStack) -> IO[bytes]:
@@ -256,10 +286,3 @@ def _seekable(content: io.BufferedReader, stack: ExitStack) -> IO[bytes]:
     copy = stack.enter_context(TemporaryFile())  # noqa: SIM115
     shutil.copyfileobj(content, copy)
     return copy
-
-
-def without_nulls(value: Any) -> Any:
-    """Drops the nulls, since a table gives each object every key that any other has."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -26,9 +26,10 @@ from kubetron_trainer.data.readers.records import (
 from kubetron_trainer.data.readers.streams import Advance, decoded, open_content
 from kubetron_trainer.storage.records import read_record
 
-READER_VERSION = 2  # part of each cache's key: raise it when the same files would be read otherwise
+READER_VERSION = 3  # part of each cache's key: raise it when the same files would be read otherwise
 COUNTS_FILE = "source.json"
 LONGEST_SFT_RECORD = 1 << 29  # SQuAD's own form is one object for a whole data set
+_CHAT_KEYS = {"messages", "conversations", "conversation", "completion", "instruction"}
 
 
 class SourceReader:
@@ -107,6 +108,8 @@ class SourceReader:
         for record in records:
             self.counts.records += 1
             if field not in record.fields:
+                if record.fields.keys() & _CHAT_KEYS:
+                    other_fix += f", or for conversations {self._names.chat_format}"
                 raise record.error(lacks(field, record.fields), f"set {self._names.text_field}{other_fix}")
             if not (text := self._text_of(record, field)):
                 self.counts.left_out[LeftOut.NO_TEXT] += 1
@@ -132,7 +135,7 @@ class SourceReader:
 def _records_in(content: io.BufferedReader, file: Path) -> Iterator[DataRecord]:
     if _is_table(content, file):
         for place, fields in formats.table_records(content, file, None):
-            yield DataRecord(place, formats.without_nulls(fields))
+            yield DataRecord(place, {name: cell for name, cell in fields.items() if cell is not None})
         return
     chunks = decoded(content, file)
     start = next(chunks)
