@@ -15,6 +15,7 @@ from kubetron_trainer.data.readers import Passage
 from kubetron_trainer.errors import TrainingError
 from tests.support.hub import NAME, serving
 from tests.support.tokenizer_files import (
+    PROSE,
     added_by_settings,
     byte_level,
     loaded,
@@ -176,7 +177,21 @@ def test_a_document_of_several_passages_is_opened_and_ended_once(fields, ids, tm
     )
     assert encoder.by_passage(PassageBatch(passages, opens_document=True)).ids.tolist() == ids
     monkeypatch.setattr("kubetron_trainer.data.indexed_writer.BATCH_CHARACTERS", 1)
+    monkeypatch.setattr("kubetron_trainer.data.indexed_writer.LONGEST_TEXT", 0)
     assert [each for batch in in_batches(passages) for each in encoder.by_passage(batch).ids] == ids
+
+
+def test_a_document_in_passages_has_the_ids_that_it_has_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("kubetron_trainer.data.indexed_writer.BATCH_CHARACTERS", 30)
+    encoder = PassageEncoder(
+        loaded(save(tmp_path, byte_level("<s>", "</s>", opening="<s>"))), sentences=False
+    )
+    texts = [PROSE[start : start + 20] for start in range(0, 200, 20)]
+    cut = [Passage(text[at : at + 3], at == 18) for text in texts for at in range(0, 20, 3)]
+    found = [encoder.by_passage(batch) for batch in in_batches(cut)]
+    whole = encoder.by_passage(PassageBatch(list(map(Passage, texts)), opens_document=True))
+    assert [each for some in found for each in some.ids] == whole.ids.tolist()
+    assert all(some.lengths.sum() == len(some.ids) and some.lengths.min() >= 0 for some in found)
 
 
 def test_a_token_that_the_vocabulary_lacks_is_refused_by_its_field(tmp_path):

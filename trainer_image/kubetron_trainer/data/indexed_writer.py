@@ -9,7 +9,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Literal, NamedTuple
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from kubetron_trainer.data.parallel import map_in_order
 from kubetron_trainer.data.readers import Passage
+from kubetron_trainer.data.readers.records import LONGEST_TEXT
 from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.data.tokenizer.bulk import BulkEncoder, DisagreementError, FlatIds
 
@@ -90,7 +91,7 @@ class PassageEncoder:
     def by_passage(self, batch: PassageBatch) -> FlatIds:
         """The ids of the passages, with those that open and end a document."""
         start, end = list(self.tokenizer.start_of_document), self.tokenizer.end_of_document
-        ids, lengths = self.bulk.encode([passage.text for passage in batch.passages])
+        ids, lengths = self._as_whole_documents(batch)
         places: list[int] = []
         tokens: list[int] = []
         added, first, opens = [], 0, batch.opens_document
@@ -102,6 +103,19 @@ class PassageEncoder:
             added.append(len(before) + len(after))
             first, opens = first + length, passage.ends_document
         return FlatIds(np.insert(ids, places, tokens), lengths + added)
+
+    def _as_whole_documents(self, batch: PassageBatch) -> FlatIds:
+        """The ids of the passages. A cut changes none in a document that a record would give whole."""
+        texts = [passage.text for passage in batch.passages]
+        ids, lengths = self.bulk.encode(texts)
+        stops = [at + 1 for at, passage in enumerate(batch.passages) if passage.ends_document]
+        for start, stop in pairwise([0, *stops] if batch.opens_document else stops):
+            if stop - start > 1 and len(text := "".join(texts[start:stop])) <= LONGEST_TEXT:
+                whole = self.bulk.encode([text]).ids
+                first, ends = lengths[:start].sum(), lengths[start:stop].cumsum()
+                ids = np.concatenate([ids[:first], whole, ids[first + ends[-1] :]])
+                lengths[start:stop] = np.diff(ends[:-1].clip(max=len(whole)), prepend=0, append=len(whole))
+        return FlatIds(ids, lengths)
 
     def _by_sentence(self, passages: list[Passage]) -> list[list[list[int]]]:
         texts = [_SENTENCE_END.split(passage.text) for passage in passages]
@@ -150,12 +164,13 @@ def tokenize_to_indexed(
 
 
 def in_batches(passages: Iterable[Passage]) -> Iterator[PassageBatch]:
-    """Groups passages into batches of about `BATCH_CHARACTERS`."""
-    batch, characters, opens = [], 0, True
+    """Groups passages into batches of about `BATCH_CHARACTERS`. Only a very long document spans several."""
+    batch, characters, opens, begun = [], 0, True, 0
     for passage in passages:
         batch.append(passage)
         characters += len(passage.text)
-        if characters >= BATCH_CHARACTERS:
+        begun = 0 if passage.ends_document else begun + len(passage.text)
+        if characters >= BATCH_CHARACTERS and not 0 < begun <= LONGEST_TEXT:
             yield PassageBatch(batch, opens)
             batch, characters, opens = [], 0, passage.ends_document
     if batch:
