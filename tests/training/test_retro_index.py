@@ -44,7 +44,8 @@ def test_a_retro_learns_from_what_the_command_wrote(tmp_path):
     changes = retro(32, sources=[source], split=[9, 1, 0], tokenizer={"type": "bytes"}) | EVALUATED
     trained = run(tmp_path / "run", changes, {"model": {"vocabSize": 257}, "training": {"steps": 10}})
     assert trained.metrics[-1]["validationLoss"] < trained.metrics[0]["loss"] - 1
-    assert not trained.channels[0].warnings
+    # Eight bytes of English often recur, so some neighbors are copies. None is missing.
+    assert all("retrieve a copy" in each for each in trained.channels[0].warnings)
 
 
 @pytest.mark.parametrize(
