@@ -61,6 +61,31 @@ def test_alpaca_has_its_input_its_history_and_its_system_message():
     ]
 
 
+@pytest.mark.parametrize(
+    ("column", "reasoning"),
+    [
+        ({"reasoning_content": "Add them."}, "Add them."),
+        ({"reasoning": "相加"}, "相加"),
+        ({"reasoning": "high"}, ""),
+        ({"thinking": True}, ""),
+    ],
+)
+def test_a_column_of_reasoning_is_the_answers_unless_it_is_a_setting(column, reasoning):
+    for fields in ({"prompt": "a", "completion": "b"}, {"instruction": "a", "output": "b"}):
+        assert read(fields | column).messages[1] == ANSWERED._replace(reasoning=reasoning)
+
+
+def test_a_whole_number_is_its_digits():
+    for fields in ({"prompt": "a", "completion": 0}, {"messages": [USER, ANSWER | {"content": 0}]}):
+        assert read(fields).messages[1] == ANSWERED._replace(content="0")
+
+
+def test_pandas_null_is_an_absent_field(tmp_path):
+    (tmp_path / "a.json").write_text('[{"instruction": "a", "input": NaN, "output": "b"}]')
+    (record,) = SourceReader(tmp_path / "a.json").records()
+    assert read_conversation(record).messages == [ASKED, ANSWERED]
+
+
 def test_an_answer_that_is_json_stays_text():
     assert read({"prompt": "a", "completion": '[{"role": 1}]'}).messages[1].content == '[{"role": 1}]'
 
@@ -141,6 +166,9 @@ def test_a_record_with_nothing_to_learn_is_left_out_for_its_reason(fields, why):
         ({"messages": [USER]}, ": it has no assistant's answer"),
         ({"messages": ["a"]}, ', messages[0]: "a" is not an object'),
         ({"messages": "[{'role': 'user'}]"}, ": 'messages' is text, and not JSON"),
+        ({"prompt": str([USER]), "completion": str([ANSWER])}, ": 'prompt' is text, and not JSON"),
+        ({"prompt": "a", "completion": str([json.dumps(ANSWER)])}, ": 'completion' is text, and not JSON"),
+        ({"prompt": "a", "input": "c", "response": "b"}, ": it has both 'prompt' and 'input'"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, ', messages[0]: "narrator" is not a role'),
         ({"messages": [USER, {"role": "gpt", "text": "b"}]}, ", messages[1]: the record has no 'content'"),
         ({"messages": [USER | {"content": [{"type": "image"}]}]}, ", messages[0], content[0]: it is of type"),

@@ -115,6 +115,8 @@ def test_the_stop_tokens_are_those_that_end_an_answer_or_its_calls(name, stops):
         ("deepseek-r1", "hm</think>b", "hm</think>b<eos>"),
         ("deepseek-r1", "<think>b</think>b", "b</think>b<eos>"),
         ("gpt-oss", "<think>hm</think> b", " thinks:hm<end><turn>assistant says:b<eos>"),
+        ("gpt-oss", "hm\n</think>\n\nb", " thinks:hm<end><turn>assistant says:b<eos>"),
+        ("gpt-oss", "Write <think></think> first", " says:Write <think></think> first<eos>"),
         ("gemma", "<think>hm</think>b", "<think>hm</think>b<end>"),
         (
             CUTTING,
@@ -157,6 +159,18 @@ def test_what_a_template_loses_is_named_even_if_its_words_occur_elsewhere(templa
     with pytest.raises(TrainingError) as raised:
         under(template).turns(record)
     assert str(raised.value).startswith(f"a.jsonl, line 7: the chat template leaves out {lost}")
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-r1", PLAIN])
+def test_reasoning_that_is_both_a_field_and_in_the_text_is_learned_once(name):
+    (answer,) = answers(name, talk("a", "<think>\nhm\n</think>b", reasoning_content="hm"))
+    assert answer.count("hm") == 1
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss", "deepseek-r1"])
+def test_reasoning_before_a_call_is_learned_alike_from_the_text_and_from_a_field(name):
+    in_field = answers(name, talk("a", "", tool_calls=[CALL], reasoning_content="hm"))
+    assert answers(name, talk("a", "<think>hm</think>", tool_calls=[CALL])) == in_field
 
 
 def test_reasoning_is_learned_even_if_its_words_are_in_the_answer():

@@ -6,6 +6,7 @@ message each key that any has, and templates test for the key alone.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.data import CHAT_VARIABLES
 from kubetron_trainer.data.chat.conversation import Conversation, Message, ToolCall
+from kubetron_trainer.data.chat.guard import END_THINK, THINK
 from kubetron_trainer.data.counts import LeftOut
 from kubetron_trainer.data.readers import DataRecord
 from kubetron_trainer.data.readers.records import as_record, lacks
@@ -34,6 +36,9 @@ _READ |= {*_REASONING, *_MESSAGE_MARKS}
 _EMPTY: tuple[object, ...] = (None, "", [], {})
 _NOTHING = [Message("user"), Message("assistant")]
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_WORDS = re.compile(r"[^A-Za-z_-]")
+# How pandas and `datasets` write a list of messages in a CSV file.
+_PRINTED_MESSAGES = re.compile(r"""\[(\{'|'\{")(role|content|from)['"]:""")
 
 
 def read_conversation(record: DataRecord) -> Conversation | LeftOut:
@@ -68,7 +73,7 @@ def _messages(record: DataRecord) -> list[Message]:
     if not (answer := _first(record, "completion", "output", "response")):
         _refuse_a_preference(record)
     if _first(record, "prompt") and (answer == "completion" or not _first(record, "instruction")):
-        if answer == "output" and _first(record, "input"):
+        if answer in ("output", "response") and _first(record, "input"):
             raise record.error("it has both 'prompt' and 'input'", "rename 'prompt' to 'instruction'")
         return [*_unlearned(_side(record, "prompt", "user")), *_side(record, answer, "assistant")]
     if _first(record, "instruction", "input"):
@@ -106,11 +111,26 @@ def _side(record: DataRecord, key: str | None, role: str) -> list[Message]:
     value = record.fields[key]
     if isinstance(value, list) or _is_json_of_messages(value):
         return _listed(record, key)
-    return [_answer(_text(record, key)) if role == "assistant" else Message(role, _text(record, key))]
+    text = _text(record, key)
+    if role != "assistant":
+        return [Message(role, text)]
+    # A column of that name may also hold a setting, such as true or "high".
+    reasons = any(_WORDS.search(each) for each in map(record.fields.get, _REASONING) if isinstance(each, str))
+    return [_answer(text)._replace(reasoning=_reasoning(record, text) if reasons else "")]
+
+
+def _reasoning(item: DataRecord, content: str) -> str:
+    """That in a field of its own, unless the content has it too, as exports of a server's answers do."""
+    reasoning = item.get(key, str) if (key := _first(item, *_REASONING)) else ""
+    thought, tag, _ = content.partition(END_THINK)
+    is_repeated = tag and thought.strip().removeprefix(THINK).strip() == reasoning.strip()
+    return "" if is_repeated or reasoning.isspace() else reasoning
 
 
 def _is_json_of_messages(value: object) -> bool:
     if isinstance(value, str) and value.startswith("["):
+        if _PRINTED_MESSAGES.match(value):  # to be refused, and not learned as text
+            return True
         with suppress(ValueError, TypeError, AttributeError):
             items = json.loads(value)
             return bool(items) and all(each.keys() >= {"role", "content"} for each in items)
@@ -157,9 +177,7 @@ def _message(item: DataRecord, record: DataRecord) -> Message:
     else:
         content, reasoning = _content(item, key, role) if key else ("", "")
         calls = _calls(item, found, record) if (found := _first(item, "tool_calls", "function_call")) else ()
-    if found := _first(item, *_REASONING):
-        reasoning = item.get(found, str)
-    reasoning = reasoning if reasoning.strip() else ""
+    reasoning = _reasoning(item, content) or (reasoning if reasoning.strip() else "")
     if not (content or reasoning or calls or fields.keys() & {"content", "value"}) and others:
         raise item.error(lacks("content", fields))
     if role != "assistant" and (reasoning or calls):
@@ -178,7 +196,7 @@ def _content(item: DataRecord, key: str, role: str) -> tuple[str, str]:
     if role in ("tool", "ipython") and not isinstance(value, str) and not _is_parts(value):
         return json.dumps(value, ensure_ascii=False, default=str), ""  # as a server gets a tool's result
     if not isinstance(value, list):
-        return item.get(key, str), ""
+        return _text(item, key), ""
     texts, thoughts = [], []
     for at, each in enumerate(value):
         part = _object(item, f"{key}[{at}]", {"type": "text", "text": each} if type(each) is str else each)
@@ -285,7 +303,9 @@ def _first(record: DataRecord, *keys: str) -> str | None:
 
 
 def _text(record: DataRecord, key: str) -> str:
-    return "" if record.fields.get(key) is None else record.get(key, str)
+    if type(value := record.fields.get(key)) is int:  # which `datasets` and pandas make of "4"
+        return str(value)
+    return "" if value is None else record.get(key, str)
 
 
 def _decoded[T](record: DataRecord, key: str, kind: type[T]) -> T:
@@ -316,5 +336,9 @@ def _from_json(record: DataRecord, key: str, value: object) -> object:
         while isinstance(value, str):
             value = json.loads(value)
     except json.JSONDecodeError as error:
-        raise record.error(f"{key!r} is text, and not JSON ({error.msg}, at character {error.pos})") from None
+        what = f"{key!r} is text, and not JSON ({error.msg}, at character {error.pos})"
+        if _PRINTED_MESSAGES.match(error.doc):
+            fix = "`to_csv` writes lists as Python prints them, so save the table as JSON Lines or Parquet"
+            raise record.error(what, fix) from None
+        raise record.error(what) from None
     return value

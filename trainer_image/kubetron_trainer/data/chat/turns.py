@@ -80,13 +80,17 @@ class TurnRenderer:
         return found
 
     def _with_reasoning_in_place(self, conversation: Conversation) -> Conversation:
-        """Moves reasoning out of its tags in the text, for a template that has its own way to write it."""
-        if self._dialect.reads_reasoning and not self._dialect.has_think_tags:
+        """Moves reasoning out of its tags in the text, where the template would take it for the answer.
+
+        One with no such tags has its own way to write it. One with them may show calls only beside no text.
+        """
+        has_tags = self._dialect.has_think_tags
+        if has_tags or self._dialect.reads_reasoning:
             for at, message in enumerate(conversation.messages):
-                if message.role == "assistant" and message.content.lstrip().startswith(THINK):
+                if message.role == "assistant" and not message.reasoning and (message.calls or not has_tags):
                     thought, tag, rest = message.content.partition(END_THINK)
-                    if tag and not message.reasoning:
-                        thought = thought.lstrip().removeprefix(THINK).strip()
+                    thought = thought.lstrip().removeprefix(THINK).strip()
+                    if tag and THINK not in thought:  # or the text only speaks of the tags
                         conversation = conversation.with_message(at, reasoning=thought, content=rest.lstrip())
         return conversation
 
