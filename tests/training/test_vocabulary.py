@@ -114,6 +114,7 @@ def test_a_run_of_the_first_release_keeps_its_documents_and_gains_the_tokens_tha
     (tmp_path / "text.txt").write_text(PROSE)
     tokenizer = save(tmp_path / "tokenizer", RULES)
     as_then = data("text", tokenizer | {"documentStart": "none"}, tmp_path / "text.txt")
+    as_then["data"]["split"] = [1, 0, 0]  # or that release would have held some back
     whole = run(tmp_path / "whole", SMALL, as_then)
     run(tmp_path / "run", SMALL, as_then, stop={0: 1})
     (path,) = tmp_path.glob("run/checkpoints/*/kubetron.json")
@@ -123,7 +124,7 @@ def test_a_run_of_the_first_release_keeps_its_documents_and_gains_the_tokens_tha
     path.write_text(json.dumps(marker))
     shutil.copytree(tmp_path / "run", tmp_path / "mended")
 
-    as_stored = data("text", tokenizer, tmp_path / "text.txt")
+    as_stored = {"data": as_then["data"] | {"tokenizer": tokenizer}}
     save(tmp_path / "tokenizer", RULES, **added_by_settings(261, "<absent>"))
     resumed = run(tmp_path / "run", SMALL, as_stored)
     assert (difference(resumed, whole), resumed.channels[0].warnings) == (0, [])

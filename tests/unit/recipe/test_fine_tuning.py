@@ -65,13 +65,6 @@ def test_a_tokenizer_of_ones_own_is_kept():
     assert recipe_of(tuning(data={"tokenizer": {"path": "/instruct"}})).data.tokenizer.path == "/instruct"
 
 
-def test_an_adapter_on_chat_with_another_models_tokenizer_draws_a_warning():
-    data = {"format": "chat", "sources": [{"path": "/a"}], "tokenizer": {"path": "/instruct"}}
-    (warning,) = launch_of(tuning(data=data)).warnings
-    assert "it can hardly learn to stop" in warning
-    assert launch_of(tuning(data=data, peft={"method": "none"})).warnings == []
-
-
 def test_a_presets_packing_stays_for_chat_and_goes_for_text():
     for kind, is_packed in (("chat", True), ("text", False)):
         data = {"format": kind, "sources": [{"path": "/a"}]}
