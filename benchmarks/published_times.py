@@ -1,10 +1,12 @@
 """The published runs that say how long a step took, as recipes with the switches that their scripts set."""
 
+import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
+from pathlib import Path
 
 from published import InexpressibleError, Row, recipe_of, rows, spec_of
 
@@ -32,6 +34,7 @@ COUNTED_ATTENTION = {
     "nemo-long-seq": 1,
 }
 BEFORE_FUSED_ATTENTION = ("korthikanti2022", "narayanan2021")
+PER_TENSOR = ("delayed", "tensorwise")
 DROPOUT = {"model": {"hiddenDropout": 0.1, "attentionDropout": 0.1}}
 # Rows of one architecture are left out of a fit together, whatever its name or depth.
 ALIASES = {
@@ -91,9 +94,18 @@ def runs_from_tflops() -> Iterator[Run]:
 
 
 def recipe_as_run(row: Row) -> Recipe:
+    """The recipe that the rules admit, and over it what Megatron had on and no recipe may ask for."""
     spec = spec_of(row)
     recipe = recipe_of(spec)
-    return recipe_of(reduce(merge, [spec, _split(recipe), _experts(row, recipe), *_switches(row, recipe)]))
+    recipe = recipe_of(reduce(merge, [spec, _split(recipe), *_switches(row, recipe), *_experts(row, recipe)]))
+    return Recipe.model_validate(merge(recipe.to_json(), {"megatron": _refused_settings(row, recipe)}))
+
+
+@cache
+def settings() -> dict[str, Row]:
+    """By a row's id, the switches in Megatron-Bridge's recipe for that model, GPU and release."""
+    with Path(__file__).with_name("published_settings.csv").open(encoding="utf-8", newline="") as file:
+        return {name: line for line in csv.DictReader(file) for name in line["ids"].split()}
 
 
 def _seconds(row: Row) -> float:
@@ -117,13 +129,43 @@ def _split(recipe: Recipe) -> Json:
     return {"parallelism": {"pipelineLayout": "E" + "|".join([f"t*{each}"] * count) + "L"}}
 
 
-def _experts(row: Row, recipe: Recipe) -> Json:
-    """Dropless runs that do not name their dispatcher had DeepEP or HybridEP."""
+def _experts(row: Row, recipe: Recipe) -> list[Json]:
+    """The switches of a run with experts, from its recipe or else from the row's notes."""
     if not recipe.model.moe.experts:
-        return {}
-    is_flex = not recipe.model.moe.pad_to_capacity and "dispatcher A2A" not in row["notes"]
-    moe = {"groupedGemm": True, "permuteFusion": True, "dispatcher": "flex" if is_flex else "alltoall"}
-    return {"model": {"moe": moe | {"sharedExpertOverlap": False}}}
+        return []
+    stated = defaultdict(str, settings().get(row["id"], {}))
+    is_flex = stated["dispatcher"] in ("deepep", "hybridep") or "dispatcher DeepEP" in row["notes"]
+    overlaps = bool(stated["expert_overlap"]) or "EP all-to-all overlap" in row["notes"]
+    has_shared_overlap = bool(stated["ids"] and recipe.model.moe.shared_expert_overlap)
+    moe = {
+        "groupedGemm": True,
+        "permuteFusion": True,
+        "dispatcher": "flex" if is_flex else "alltoall",
+        "sharedExpertOverlap": has_shared_overlap and not (is_flex or overlaps),
+    }
+    switches: list[Json] = [{"model": {"moe": moe}, "communication": {"expertOverlap": overlaps}}]
+    if stated["mtp"]:
+        layout = stated["split"] or "auto"
+        switches.append({"model": {"mtp": {"layers": 1}}, "parallelism": {"pipelineLayout": layout}})
+    if stated["recompute"]:
+        recompute = {"granularity": "selective", "modules": stated["recompute"].split()}
+        switches.append({"training": {"recompute": recompute}})
+    if stated["fp8_attention"]:
+        switches.append({"megatron": {"transformer": {"fp8_dot_product_attention": True}}})
+    return switches
+
+
+def _refused_settings(row: Row, recipe: Recipe) -> Json:
+    stated = defaultdict(str, settings().get(row["id"], {}))
+    transformer: Json = {"use_transformer_engine_op_fuser": bool(stated["fused_experts"])}
+    if stated["cuda_graphs"] == "full_iteration":
+        transformer["cuda_graph_impl"] = "full_iteration"
+    else:
+        transformer["cuda_graph_modules"] = stated["cuda_graphs"].split()
+    # Megatron-Bridge turns this on with FP8. It has no blockwise form, and MXFP8 weights travel in bf16.
+    has_one_scale = recipe.training.precision == "fp8" and recipe.training.fp8.scaling in PER_TENSOR
+    gathers_fp8 = row["group"] == "bridge" and has_one_scale
+    return {"transformer": transformer, "ddp": {"fp8_param_gather": gathers_fp8}}
 
 
 def _switches(row: Row, recipe: Recipe) -> list[Json]:
@@ -137,7 +179,10 @@ def _switches(row: Row, recipe: Recipe) -> list[Json]:
         "gradReduceInFp32": not is_tuned,
     }
     switches: list[Json] = [{"communication": communication}]
-    transformer: Json = {"cross_entropy_loss_fusion": True}
+    # Megatron-Bridge takes Transformer Engine's loss, which writes over the logits as Kubetron's own does.
+    transformer: Json = {"cross_entropy_loss_fusion": group != "bridge"}
+    if group == "bridge" and row["precision"] == "FP8" and row["release"] >= "26.02":
+        switches.append({"training": {"fp8": {"scaling": "tensorwise"}}})  # its recipes have no delayed FP8
     if row["task"] != "pretrain":
         tokenizer = {"type": "huggingface", "path": "tokenizer"}
         switches.append({"data": {"format": "squad", "packing": True, "tokenizer": tokenizer}})

@@ -79,7 +79,9 @@ def default_variables(recipe: Recipe) -> dict[str, str]:
     }
     gpu = GPUS.get(recipe.resources.device)
     sizes = recipe.parallelism
-    wants_many_queues = sizes.fsdp or (gpu is not None and gpu.is_blackwell)
+    wants_many_queues = (
+        sizes.fsdp or recipe.communication.expert_overlap or (gpu is not None and gpu.is_blackwell)
+    )
     if max(sizes.tensor, sizes.context) > 1 and not wants_many_queues:
         # Before Blackwell, Megatron overlaps communication with computation by the order of one queue.
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"

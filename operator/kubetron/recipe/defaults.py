@@ -11,6 +11,7 @@ from typing import Any
 
 from kubetron.recipe import layout_string
 from kubetron.recipe.base import Json
+from kubetron.recipe.features import expert_overlap_obstacles
 from kubetron.recipe.layers import lora_targets
 from kubetron.recipe.parsing import parse_section
 from kubetron.recipe.schema.spec import Recipe
@@ -92,7 +93,10 @@ def _model(recipe: Recipe, spec: Json) -> Proposals:
     yield "model.moe.groupTopK", min(moe.group_top_k, moe.groups, moe.top_k)
     if not moe.capacity_factor:
         yield "model.moe.padToCapacity", False
-    if not moe.shared_ffn_hidden_size or moe.dispatcher == "allgather":
+    asks_for_other_overlap = (
+        is_set(spec, "communication.expertOverlap") and recipe.communication.expert_overlap
+    )
+    if not moe.shared_ffn_hidden_size or moe.dispatcher == "allgather" or asks_for_other_overlap:
         yield "model.moe.sharedExpertOverlap", False
 
 
@@ -141,6 +145,8 @@ def _speed_options(recipe: Recipe, spec: Json) -> Proposals:
         yield "communication.alignParamGather", False
     if not recipe.parallelism.sequence:
         yield "communication.tensorOverlap", False
+    if communication.expert_overlap and any(expert_overlap_obstacles(recipe)):
+        yield "communication.expertOverlap", False
     cannot_defer = recipe.model.mtp.layers or communication.overlap_grad_reduce or recipe.peft.is_on
     if recipe.parallelism.pipeline == 1 or cannot_defer:
         yield "communication.deferEmbeddingGrad", False

@@ -1,4 +1,4 @@
-"""Which of a recipe's options need Transformer Engine, or one length for every micro-batch.
+"""What a recipe's options need: Transformer Engine, one length for every micro-batch, or other options.
 
 The rules ask about Transformer Engine when the kernels are known beforehand, and the trainer asks when they
 depend on the image. Each option comes as its field and its value in words.
@@ -51,6 +51,47 @@ def without_droppable_options(recipe: Recipe) -> Recipe:
         "training": {"recompute": {"modules": kept} if kept else {"granularity": "none"}} if modules else {},
     }
     return Recipe.model_validate(merge(recipe.to_json(), plain))
+
+
+def expert_overlap_obstacles(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """What keeps `communication.expertOverlap` from running, each with the change that would allow it."""
+    sizes, training, moe = recipe.parallelism, recipe.training, recipe.model.moe
+    obstacles = [
+        (sizes.expert == 1, "no token leaves its rank", "raise parallelism.expert"),
+        (
+            sizes.pipeline > 1 and sizes.virtual_pipeline == 1,
+            "a pipeline must be interleaved for it",
+            "raise parallelism.virtualPipeline",
+        ),
+        (moe.dispatcher == "allgather", "the allgather dispatcher has none", "use alltoall or flex"),
+        (moe.shared_expert_overlap, "shared experts overlap that traffic", "turn off sharedExpertOverlap"),
+        (
+            training.recompute.repeats_experts,
+            "it cannot recompute whole layers or moe",
+            "recompute other modules",
+        ),
+        (training.precision == "fp32", "it needs 16-bit weights", "use bf16"),
+        (recipe.model.mtp.layers > 1, "it takes one MTP layer at most", "lower model.mtp.layers"),
+        (sizes.fsdp, "it has not been checked with FSDP", "turn off parallelism.fsdp"),
+        (recipe.peft.is_on, "it has not been checked with LoRA", "train every weight"),
+        (recipe.data.is_sft, "its routers would count the examples' padding", "use pretraining data"),
+        (
+            recipe.data.document_mask and recipe.model.mtp.layers > 0,
+            "its MTP layer would cross documents",
+            "turn off data.documentMask",
+        ),
+        (
+            recipe.communication.defer_embedding_grad,
+            "it has not been checked with deferred gradients",
+            "turn off deferEmbeddingGrad",
+        ),
+        (
+            recipe.megatron.transformer.get("first_last_layers_bf16"),
+            "under FP8 it frees inputs that a bf16 layer still needs",
+            "remove first_last_layers_bf16",
+        ),
+    ]
+    yield from ((obstacle, fix) for applies, obstacle, fix in obstacles if applies)
 
 
 def option_for_one_length(recipe: Recipe) -> str | None:

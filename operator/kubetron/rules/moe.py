@@ -1,5 +1,6 @@
 """The experts must divide over their ranks, and the router must have enough to choose from."""
 
+from kubetron.recipe.features import expert_overlap_obstacles
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems, nearest_divisors, rule
@@ -94,6 +95,13 @@ def routing_options_agree(recipe: Recipe) -> Problems:
     if moe.dispatcher == "flex" and ranks == 1 and not recipe.has_torch_kernels:
         message = "DeepEP sends tokens between ranks, and each rank holds all the experts"
         yield Problem("model.moe.dispatcher", message, "use alltoall, or raise parallelism.expert")
+
+
+@rule
+def experts_traffic_can_be_overlapped(recipe: Recipe) -> Problems:
+    if recipe.communication.expert_overlap:
+        for obstacle, fix in expert_overlap_obstacles(recipe):
+            yield Problem("communication.expertOverlap", obstacle, f"turn it off, or {fix}")
 
 
 @rule

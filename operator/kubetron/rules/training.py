@@ -134,6 +134,18 @@ def options_are_not_in_conflict(recipe: Recipe) -> Problems:
 
 
 @rule
+def each_product_is_tuned_once(recipe: Recipe) -> Problems:
+    entries = recipe.communication.tensor_overlap_tuning or []
+    for index, entry in enumerate(entries):
+        field = f"communication.tensorOverlapTuning[{index}]"
+        if any(earlier.product == entry.product for earlier in entries[:index]):
+            yield Problem(f"{field}.product", f"{entry.product} is listed twice", "keep one")
+        if not entry.multiprocessors and not entry.is_forward:
+            message = f"the traffic of {entry.product} cannot go by the copy engines"
+            yield Problem(f"{field}.multiprocessors", message, "use 2 or more")
+
+
+@rule
 def more_than_one_microbatch_is_deferred(recipe: Recipe) -> Problems:
     communication = recipe.communication
     if (

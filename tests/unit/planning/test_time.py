@@ -21,6 +21,7 @@ from kubetron.rules import check
 from tests.support.recipes import ROOT
 
 LLAMA = {"preset": "llama3_70b", "resources": {"nodes": 8, "device": "H100"}}
+MIXTRAL = {"preset": "mixtral_8x7b"}
 EXPERTS = {"preset": "deepseek_v3", "resources": {"device": "H100"}}
 SMALL = {"preset": "llama3_8b", "parallelism": {"context": 1}, "training": {"globalBatchSize": 32}}
 LORA = {"peft": {"method": "lora"}, "initFrom": {"checkpoint": "base"}}
@@ -119,6 +120,13 @@ def test_each_newer_gpu_is_faster_and_an_unnamed_one_is_an_h100():
         (SMALL, {"training": {"microBatchSize": 4}}, "matrixProducts"),
         (SMALL, {"megatron": {"transformer": {"window_size": [1024, 0]}}}, "attention"),
         (EXPERTS, {"model": {"moe": {"dispatcher": "flex"}}}, "expertTraffic"),
+        (MIXTRAL, {"communication": {"expertOverlap": True}}, "expertTraffic"),
+        (MIXTRAL, {"model": {"moe": {"capacityFactor": 1, "padToCapacity": True}}}, "host"),
+        (
+            merge(SMALL, {"training": {"precision": "fp8"}}),
+            {"megatron": {"transformer": {"fp8_dot_product_attention": True}}},
+            "attention",
+        ),
         (EXPERTS, {"model": {"mtp": {"layers": 0}}, "parallelism": {"pipeline": 8}}, "bubble"),
         ({"preset": "retro"}, {"model": {"retro": {"neighbors": 1}}}, "matrixProducts"),
     ],
@@ -243,9 +251,14 @@ def test_the_shipped_constants_still_fit_a_sample_of_the_published_runs(monkeypa
     times = import_module("published_times")
     sample = list(times.rows())[::5]
     monkeypatch.setattr(times, "rows", lambda: sample)
-    errors = [
-        estimate_step(run.recipe).seconds / run.seconds - 1 for run in times.timed_runs()[0] if run.is_dense
-    ]
-    assert len(errors) > 40
-    assert mean(map(abs, errors)) < 0.05
-    assert abs(mean(errors)) < 0.02
+    runs, unused = times.timed_runs()
+    errors = {True: [], False: []}
+    for run in runs:
+        errors[run.is_dense].append(estimate_step(run.recipe).seconds / run.seconds - 1)
+    dense, with_experts = errors.values()
+    assert not [reason for reason in unused if reason.startswith("the rules refuse")]
+    assert len(dense) > 40
+    assert mean(map(abs, dense)) < 0.05
+    assert abs(mean(dense)) < 0.02
+    assert len(with_experts) > 15
+    assert mean(map(abs, with_experts)) < 0.12

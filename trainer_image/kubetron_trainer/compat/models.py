@@ -41,11 +41,16 @@ class PatchedGptModel(GPTModel):  # type: ignore[misc]
             return super()._postprocess(
                 hidden_states=hidden_states, labels=labels, loss_mask=loss_mask, **inputs
             )
-        needed = ("input_ids", "position_ids", "attention_mask", "rotary_pos_emb")
-        states = self.mtp(
-            hidden_states=hidden_states, embedding=self.embedding, **{name: inputs[name] for name in needed}
-        )
-        return self.loss_with_mtp(states, labels, loss_mask, inputs["position_ids"])
+        if inputs[
+            "mtp_in_postprocess"
+        ]:  # or the schedule that overlaps experts' traffic has run those layers
+            needed = ("input_ids", "position_ids", "attention_mask", "rotary_pos_emb")
+            hidden_states = self.mtp(
+                hidden_states=hidden_states,
+                embedding=self.embedding,
+                **{name: inputs[name] for name in needed},
+            )
+        return self.loss_with_mtp(hidden_states, labels, loss_mask, inputs["position_ids"])
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         """Spares the expert bias and its token counts from the cast to 16 bits, which cannot count to 257."""

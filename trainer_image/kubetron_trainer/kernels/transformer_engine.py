@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import nn
 
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.recipe.schema.training import Training
+from kubetron.recipe.schema.training import OverlapTuning
 from kubetron.report import Cause
 from kubetron_trainer.compat.layers import fix_latent_attention
 from kubetron_trainer.errors import TrainingError
@@ -83,13 +83,14 @@ def separate_norms(layer: ModuleSpec, linears: Container[str]) -> None:
             parts.sharded_state_dict_keys_map |= {f"{norm}.": f"{linear}.layer_norm_"}
 
 
-def allocate_buffers(training: Training, config: TransformerConfig) -> None:
+def allocate_buffers(recipe: Recipe, config: TransformerConfig) -> None:
     """Allocates the buffers through which tensor-parallel traffic overlaps with matrix products.
 
     All ranks call this before they build a layer.
     """
     from transformer_engine.pytorch.module.base import UserBufferQuantizationMode, initialize_ub
 
+    training, tuning = recipe.training, recipe.communication.tensor_overlap_tuning or ()
     modes = [UserBufferQuantizationMode.FP8] if config.fp8 else []
     if not config.fp8 or config.first_last_layers_bf16:
         modes.append(UserBufferQuantizationMode.NONE)
@@ -99,5 +100,14 @@ def allocate_buffers(training: Training, config: TransformerConfig) -> None:
         tp_size=config.tensor_model_parallel_size,
         quantization_modes=modes,
         dtype=config.params_dtype,
+        ub_cfgs={entry.product: _userbuffer(entry) for entry in tuning},
         bootstrap_backend=config.tp_comm_bootstrap_backend,
     )
+
+
+def _userbuffer(entry: OverlapTuning) -> dict[str, Any]:
+    """As in NVIDIA's recipes, only a forward product leaves multiprocessors free for its collective."""
+    settings: dict[str, Any] = {"num_sm": entry.multiprocessors, "set_sm_margin": entry.is_forward}
+    if not entry.multiprocessors:
+        settings |= {"method": "ring_exchange", "num_sm": 1, "cga_size": 1}
+    return settings

@@ -147,6 +147,7 @@ def _precision(training: Training) -> dict[str, Any]:
 def _communication(communication: Communication) -> dict[str, Any]:
     return {
         "tp_comm_overlap": communication.tensor_overlap,
+        "overlap_moe_expert_parallel_comm": bool(communication.expert_overlap),
         "defer_embedding_wgrad_compute": communication.defer_embedding_grad,
         "wgrad_deferral_limit": communication.defer_limit,
     }

@@ -56,7 +56,7 @@ class Engine:
         self._config = config = transformer_config(recipe, kernels)
         self._seed_dropout(step=0)  # the layers look for Megatron's RNG tracker as they are built
         if config.tp_comm_overlap:
-            transformer_engine.allocate_buffers(recipe.training, config)
+            transformer_engine.allocate_buffers(recipe, config)
         self.chunks = build_model(recipe, family_of(recipe).chunk, config, kernels, device)
         self.optimizer = build_optimizer(recipe, self.chunks)
         allocate_optimizer_state(self.optimizer, steps_taken=0)

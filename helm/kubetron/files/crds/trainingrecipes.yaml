@@ -259,8 +259,10 @@ spec:
                 enum:
                 - default
                 - performance
+                - fp8
                 type: string
-                description: '`performance` adds the preset''s tuned settings, where it has some. Default: default.'
+                description: '`performance` adds the preset''s tuned settings in bf16, and `fp8` those in FP8. Either
+                  may also change its nodes and its batch. Default: default.'
               profile:
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
@@ -1063,6 +1065,38 @@ spec:
                     type: boolean
                     description: 'Whether tensor-parallel traffic overlaps the matrix products. It needs sequence
                       parallelism and Transformer Engine. Default: false.'
+                  tensorOverlapTuning:
+                    maxItems: 6
+                    type: array
+                    description: 'With `tensorOverlap`: the products that do not keep Transformer Engine''s settings
+                      for Userbuffers.'
+                    items:
+                      type: object
+                      properties:
+                        product:
+                          enum:
+                          - qkv_dgrad
+                          - qkv_wgrad
+                          - fc1_dgrad
+                          - fc1_wgrad
+                          - proj_fprop
+                          - fc2_fprop
+                          type: string
+                          description: 'Transformer Engine''s name for the product: its linear layer, and its pass.'
+                        multiprocessors:
+                          maximum: 32
+                          minimum: 0
+                          type: integer
+                          description: How many run the collective, in pairs; Transformer Engine's default is 16.
+                            With `proj_fprop` and `fc2_fprop`, 0 sends the pieces round a ring by the GPU's copy
+                            engines instead.
+                      required:
+                      - product
+                      - multiprocessors
+                  expertOverlap:
+                    type: boolean
+                    description: 'Whether one micro-batch''s tokens travel to and from their experts while another
+                      is computed. It needs expert parallelism, and a pipeline must be interleaved. Default: false.'
                   deferEmbeddingGrad:
                     type: boolean
                     description: 'Whether the output layer''s weight gradient waits for the pipeline''s flush. It

@@ -32,7 +32,7 @@ def _latent_attention(shapes: Shapes) -> ActivationMemory:
     queries = shapes.split(model.attention_heads * model.key_head_dim)
     values = shapes.split(model.attention_heads * model.value_head_dim)
     normed = shapes.linear(shapes.hidden, to_queries[0], kv_down)
-    normed = min(normed, 2 * shapes.hidden) if shapes.is_fp8 else normed
+    normed = min(normed, 2 * shapes.hidden) if shapes.is_fp8 and not shapes.recipe.peft.is_on else normed
     down = ActivationMemory(shapes.norm(shapes.hidden) + normed)
     if shapes.has_te and shapes.recomputes("layernorm"):
         down = down.without(normed)

@@ -45,6 +45,7 @@ def in_flight(recipe: Recipe, rank: int) -> Iterator[tuple[list[int], int]]:
         return
     group = recipe.megatron.transformer.get("microbatch_group_size_per_vp_stage", ranks)
     warm_up = 2 * (ranks - rank - 1) + (chunks - 1) * group
+    warm_up += bool(recipe.communication.expert_overlap)  # so that paired passes do not depend on each other
     groups = range(0, min(count, warm_up // chunks + 3 * group), group)
     order = [chunk for first in groups for chunk in range(chunks) for _ in range(min(group, count - first))]
     held = [order[:warm_up].count(chunk) for chunk in range(chunks)]

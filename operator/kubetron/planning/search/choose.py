@@ -22,7 +22,7 @@ from kubetron.planning.search.layout import AUTO, NAMES, Layout, path_of, pinned
 from kubetron.planning.search.space import PodLimits, RecomputeLevel, SearchSpace, is_within, pod_limits_of
 from kubetron.planning.time import estimate_step
 from kubetron.recipe.base import Json
-from kubetron.recipe.defaults import History
+from kubetron.recipe.defaults import History, is_set
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.schema.spec import Recipe
@@ -133,7 +133,9 @@ def _search(question: str, gpu: str, room: float, pod_limits: PodLimits) -> Layo
     spec, stored_basis = json.loads(question)
     basis = Basis.model_validate(stored_basis)
     recipe, resolver = resolve(spec, basis, folder="search"), LayoutResolver(spec, basis)
-    space, scorer = SearchSpace(recipe, pinned_in(spec), pod_limits), LayoutScorer(resolver, recipe, gpu)
+    must_overlap = is_set(spec, "communication.expertOverlap") and bool(recipe.communication.expert_overlap)
+    space = SearchSpace(recipe, pinned_in(spec), pod_limits, must_overlap)
+    scorer = LayoutScorer(resolver, recipe, gpu)
     outlines = list(islice(space.outlines(), MAX_OUTLINES))
     if not recipe.resources.on_gpu:  # the time model knows only GPUs
         outlines.sort(key=lambda outline: _cpu_preference(outline, space.given))
@@ -285,8 +287,11 @@ class _LayoutSearch:
         """
         space, counts = self._space, self._space.chunk_counts(outline)
         fewest, most = counts[0], counts[-1]
-        time = self._scorer.time(space.completed(outline, level, fewest, space.splits(outline, fewest)[-1]))
+        layout = space.completed(outline, level, fewest, space.splits(outline, fewest)[-1])
+        time = self._scorer.time(layout)
         hidden = time.parts["dataTraffic"] + time.parts["pipelineTraffic"] / 2 if most > fewest else 0
+        if most > fewest == 1 and self._scorer.overlaps_experts(replace(layout, virtual_pipeline=most)):
+            hidden += time.parts["expertTraffic"]
         saved = hidden + time.parts["bubble"] * (1 - fewest / most)
         bound = time.seconds * (1 - saved / (time.seconds - time.parts["stragglers"]))
         return bound * TIME_SLACK if outline.pipeline > 1 else bound

@@ -48,9 +48,16 @@ class LayoutResolver:
     def recipe(self, layout: Layout) -> Recipe:
         """The recipe in that layout.
 
-        A preset's options for speed follow only whether each dimension is on, so few need resolving.
+        A preset's options for speed follow only whether each dimension is on and whether experts are
+        recomputed, so few need resolving.
         """
-        kind = (layout.sequence, layout.pipeline > 1, layout.virtual_pipeline > 1)
+        kind: tuple[bool, ...] = (
+            layout.sequence,
+            layout.pipeline > 1,
+            layout.virtual_pipeline > 1,
+            layout.expert > 1,
+        )
+        kind += (layout.expert > 1 and layout.recompute.repeats_experts,)
         if kind not in self._resolved:
             self._resolved[kind] = resolve(spec_with(self._spec, layout), self._basis, folder="draft")
         return layout.laid_over(self._resolved[kind])
@@ -100,6 +107,9 @@ class LayoutScorer:
     def time(self, layout: Layout) -> StepTime:
         self.work += self._size(layout)
         return estimate_step(self._resolver.recipe(layout), self._gpu, work_cache=self._work_cache)
+
+    def overlaps_experts(self, layout: Layout) -> bool:
+        return layout.expert > 1 and bool(self._resolver.recipe(layout).communication.expert_overlap)
 
     def balanced_seconds(self, outline: Layout, chunks: int) -> float:
         """A step's time with even stages and no update. One estimate serves every pipeline."""

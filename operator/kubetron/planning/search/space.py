@@ -51,6 +51,8 @@ class SearchSpace:
     """Its values count where they are pinned."""
     pinned: frozenset[str]
     pod_limits: PodLimits = ()
+    must_overlap_experts: bool = False
+    """Whether the user has set communication.expertOverlap. A preset's gives way to the layout."""
 
     @cached_property
     def given(self) -> Layout:
@@ -86,7 +88,8 @@ class SearchSpace:
         data = self.recipe.resources.devices // (outline.tensor * outline.context * ranks)
         if ranks == 1 or training.global_batch_size // (data * outline.micro_batch_size) % ranks:
             return [1]
-        return _fewest_chunks(self.recipe.model.layers, ranks)
+        counts = _fewest_chunks(self.recipe.model.layers, ranks)
+        return counts[self.must_overlap_experts :] or counts  # it needs more than one
 
     def splits(self, outline: Layout, chunks: int) -> list[str]:
         """The values of pipelineLayout to try."""
@@ -106,6 +109,8 @@ class SearchSpace:
         selective = [
             Recompute(granularity="selective", modules=cast(list[RecomputedModule], m)) for m in lists
         ]
+        if self.must_overlap_experts:
+            return [[NO_RECOMPUTE, *(level for level in selective if not level.repeats_experts)]]
         return [[NO_RECOMPUTE, *selective], [0.125, 0.25, 0.5, 0.75, FULL_RECOMPUTE]]
 
     def completed(self, outline: Layout, level: RecomputeLevel, chunks: int, split: str) -> Layout:
@@ -217,12 +222,11 @@ def is_within(pod_limits: PodLimits, grid: Grid, devices_per_node: int) -> bool:
 
 def _tail_cost(model: Model, sequence_length: int) -> float:
     """The cost of the loss and the MTP layers, in layers. Only matrix products are counted."""
-    linears, moe, width = linear_layers(model), model.moe, model.attention_heads * model.head_dim
+    linears, moe = linear_layers(model), model.moe
     experts = moe.top_k * weights_in(linears.routed_experts) + weights_in(linears.shared_experts)
-    columns = (experts if moe.experts else weights_in(linears.mlp)) // model.hidden_size
-    # Latent attention is taken for ordinary attention's projections of queries and outputs.
-    columns += 2 * width if model.mla.kv_rank else weights_in(linears.attention) // model.hidden_size
-    loss = model.vocab_size / (columns + sequence_length * width / model.hidden_size)
+    weights = (experts if moe.experts else weights_in(linears.mlp)) + weights_in(linears.attention)
+    scores = sequence_length / 2 * model.attention_heads * (model.key_head_dim + model.value_head_dim)
+    loss = model.vocab_size * model.hidden_size / (weights + scores)
     return loss + model.mtp.layers * (1 + loss)
 
 

@@ -41,9 +41,9 @@ class Constants:
     speed_spread: float = 0.01
     """The relative standard deviation of GPUs' speeds. A step waits for the slowest."""
     expert_seconds: float = 10e-6
-    """What each expert adds to a grouped product, which Transformer Engine starts one by one."""
+    """What the host spends on each expert's kernel in a grouped layer, which starts them from C++."""
     dispatch_efficiency: float = 0.7
-    """Of an all-to-all over the network, against a ring."""
+    """Of the network under DeepEP, whose kernels drive the cards themselves."""
     routing_seconds: float = 500e-6
     """How long the GPU idles in a layer while the host waits for its experts' token counts."""
 

@@ -1,7 +1,7 @@
 """What single kernels cost on one GPU, and how their costs combine."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from math import ceil
 from operator import add, attrgetter
 
@@ -18,6 +18,7 @@ _SECONDS: "attrgetter[tuple[float, ...]]" = attrgetter(*PARTS)
 
 TILE_ROWS, TILE_COLUMNS = 128, 256
 KERNEL_SECONDS = 3e-6  # to start and drain, however little it does
+GRAPH_LAUNCHES = 4  # in each pass, the copy of its inputs and its replay
 # Bytes that a cast to FP8 moves for each number: it writes the tensor and its transpose, and may first have
 # to read it for its largest value.
 CAST_BYTES = {"delayed": 4, "tensorwise": 6, "blockwise": 4, "mxfp8": 4}
@@ -90,6 +91,8 @@ class DeviceCosts(Shapes):
         self.passthrough = recipe.megatron.transformer
         self.peak = 1e12 * (rates.fp32_tflops if self.width == FP32 else rates.tflops)
         self.bandwidth = rates.memory_gb_s * 1e9 * constants.memory_efficiency
+        # No recipe may ask for CUDA graphs. They are priced because published runs have them.
+        self.is_one_graph = self.passthrough.get("cuda_graph_impl") == "full_iteration"
         self.is_frozen = recipe.peft.is_on
         scaling = recipe.training.fp8.scaling
         self.cast_bytes = CAST_BYTES[scaling] * self.is_fp8
@@ -104,6 +107,11 @@ class DeviceCosts(Shapes):
         if (key := (block, sizes, self._key)) not in self._work_cache:
             self._work_cache[key] = block(self)
         return self._work_cache[key]
+
+    def launched(self, work: Work, module: str) -> Work:
+        """A module's work. If a CUDA graph holds it, the host starts that once in each pass."""
+        is_graph = module in self.passthrough.get("cuda_graph_modules", ())
+        return replace(work, launches=GRAPH_LAUNCHES) if is_graph else work
 
     def moving(self, forward: float, backward: float, kernels: float = 1) -> Work:
         """Kernels that only read and write, so many bytes in each pass."""

@@ -132,6 +132,8 @@ def _data_traffic_seconds(device: DeviceCosts, rank: Work, count: int) -> float:
         device.recipe.communication,
         device.messages.parameter(),
     )
+    if device.recipe.megatron.ddp.get("fp8_param_gather"):  # as published runs have it, and no recipe may
+        gathered, reduced = gathered / 2, reduced - gathered / 2 * sizes.fsdp
     forward, backward = rank.forward, rank.seconds - rank.forward
     if sizes.fsdp:
         gather = _exchange(device, rank.held, rank.held_routed, gathered)

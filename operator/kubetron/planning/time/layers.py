@@ -1,10 +1,8 @@
-"""The time of each block of a layer: attention, the MLP and experts, each from its norm to its residual.
+"""The time of each block of a layer: attention and the MLP, each from its norm to its residual.
 
 First come the parts that every block is made of: a norm, linear layers, tensor-parallel traffic and a
 residual.
 """
-
-from dataclasses import replace
 
 from kubetron.planning.memory.shapes import FP32
 from kubetron.planning.time.device import DeviceCosts, Work
@@ -41,7 +39,7 @@ def linear(device: DeviceCosts, layer: LinearShape, rows: float) -> Work:
     work = device.matrix(rows, inputs, outputs, fp8=device.is_fp8, is_trained=not device.is_frozen)
     if device.is_fp8:
         work += _fp8_casts(device, rows, inputs, outputs)
-    if device.model.has_biases:  # the bias's gradient, charged to every linear layer of such a model
+    if layer.has_bias and not device.is_frozen:  # its gradient
         work += device.pointwise(rows * outputs, 0, 1, kernels=0.5)
     peft = device.recipe.peft
     if peft.is_on and layer.name in (peft.targets or ()):
@@ -148,7 +146,15 @@ def _core_attention(
     is_ring = device.messages.context_pattern == "ring" and not _keeps_gathered_keys(device)
     calls = device.sizes.context if is_ring else 1
     keys = (length / 2 if is_causal else length) + 1.5 * KEY_TILE * calls
-    flops = 2 * queries * keys * (width + SOFTMAX_WIDTH) * USUAL_WIDTH / (USUAL_WIDTH + SOFTMAX_WIDTH)
+    is_fp8 = bool(device.passthrough.get("fp8_dot_product_attention"))  # which leaves the softmax as it is
+    flops = (
+        2
+        * queries
+        * keys
+        * (width / (1 + is_fp8) + SOFTMAX_WIDTH)
+        * USUAL_WIDTH
+        / (USUAL_WIDTH + SOFTMAX_WIDTH)
+    )
     rate = device.peak * device.constants.attention_efficiency
     if is_portable or _lacks_cudnn(device):
         rate = min(rate, PORTABLE_FLOPS * PORTABLE_EFFICIENCY)
@@ -161,7 +167,11 @@ def _core_attention(
     merging = device.moving(
         3 * outputs * device.width * (calls - 1), 3 * outputs * FP32 * calls, 2 * calls - 1
     )
-    return Work(attention=forward + backward, forward=forward, launches=4 * calls) + merging
+    work = Work(attention=forward + backward, forward=forward, launches=4 * calls) + merging
+    if is_fp8:  # the inputs are cast, and then the output and its gradient
+        heads, cast = device.model.kv_heads / device.model.attention_heads, outputs * device.cast_bytes
+        work += device.moving(cast * (1 + 2 * heads), 2 * cast, kernels=3)
+    return work
 
 
 def _lacks_cudnn(device: DeviceCosts) -> bool:
@@ -261,94 +271,18 @@ def _shared_by_context_ranks(device: DeviceCosts, scores: Work) -> Work:
 
 def mlp_block(device: DeviceCosts, tokens: float) -> Work:
     """The second half of a dense layer."""
-    block = _mlp(device, tokens, device.linears.mlp).recomputed(device.recomputes("mlp"))
-    return _with_norm_and_residual(device, block, tokens)
+    block = mlp(device, tokens, device.linears.mlp).recomputed(device.recomputes("mlp"))
+    return with_norm_and_residual(device, block, tokens)
 
 
-def moe_block(device: DeviceCosts) -> Work:
-    """The second half of an MoE layer, with the tokens shared evenly over the experts."""
-    moe, traffic = device.model.moe, _dispatch(device)
-    block = _router(device) + _experts(device)
-    if moe.shared_ffn_hidden_size:
-        shared = device.once(_shared_experts)
-        block += shared.recomputed(device.recomputes("shared_experts"))
-        if moe.shared_expert_overlap and traffic.seconds:
-            traffic *= device.overlapped(traffic.seconds, shared.seconds) / traffic.seconds
-    block = (block + traffic).recomputed(device.recomputes("moe"))
-    return _with_norm_and_residual(device, block, device.tokens)
-
-
-def _with_norm_and_residual(device: DeviceCosts, block: Work, tokens: float) -> Work:
+def with_norm_and_residual(device: DeviceCosts, block: Work, tokens: float) -> Work:
     first = norm(device, device.hidden * tokens / device.tokens).recomputed(device.recomputes("layernorm"))
     return first + block + _residual(device, tokens)
 
 
-def _mlp(device: DeviceCosts, tokens: float, mlp: Block) -> Work:
-    fc1, fc2 = mlp
+def mlp(device: DeviceCosts, tokens: float, linears: Block) -> Work:
+    """Two linear layers and the activation between them, with their traffic."""
+    fc1, fc2 = linears
     inner, _ = fc2.local_widths(device.sharding)
     work = linear(device, fc1, tokens) + (activation(device, tokens * inner) + linear(device, fc2, tokens))
     return _shared_by_tensor_ranks(device, work, tokens)
-
-
-def _shared_experts(device: DeviceCosts) -> Work:
-    return _mlp(device, device.tokens, device.linears.shared_experts)
-
-
-def _router(device: DeviceCosts) -> Work:
-    """The router's scores, and the permutation of tokens by expert and back."""
-    moe, tokens, (router,) = device.model.moe, device.own_tokens, device.linears.router
-    work = device.matrix(tokens, router.inputs, router.outputs, fp8=False, is_trained=not device.is_frozen)
-    steps = 4 if device.passthrough.get("moe_router_fusion") else 16
-    work += device.moving(steps * tokens * moe.experts * FP32, steps * tokens * moe.experts * FP32, steps)
-    # All-to-all sorts twice each way: by rank before it, and by local expert after it.
-    sorts = 2 if moe.dispatcher == "alltoall" and 1 < device.sizes.expert < moe.experts else 1
-    passes = 2 * sorts * (1 + 1 / moe.top_k if moe.permute_fusion else 3) + 2 * (sorts - 1)
-    copies = device.hidden * moe.top_k * device.model.moe.load
-    work += device.pointwise(copies, passes, passes, kernels=passes)
-    stall = 0 if moe.pad_to_capacity else device.constants.routing_seconds
-    return work + Work(host=stall, forward=stall)
-
-
-def _experts(device: DeviceCosts) -> Work:
-    moe, sizes = device.model.moe, device.sizes
-    fc1, fc2 = (layer.local_widths(device.sharding) for layer in device.linears.routed_experts)
-    local, inner = moe.experts // sizes.expert, fc2[0]
-    rows = device.own_tokens * moe.top_k * device.model.moe.load * sizes.expert_tensor
-    together = local if moe.grouped_gemm else 1
-    work = Work()
-    for inputs, outputs in (fc1, fc2):
-        work += device.matrix(
-            rows / local, inputs, outputs, together, fp8=device.is_fp8, is_trained=not device.is_frozen
-        )
-        if device.is_fp8:
-            size = rows * together / local * device.cast_bytes
-            work += device.moving(size * inputs, size * outputs, kernels=2)
-    if moe.grouped_gemm:
-        each_pass = 2 * local * device.constants.expert_seconds
-        work += Work(products=each_pass * (3 - device.is_frozen), forward=each_pass)
-    work += activation(device, rows * together / local * inner).recomputed(device.recomputes("moe_act"))
-    work *= local / together
-    return replace(work, trained=0, held=0, trained_routed=work.trained, held_routed=work.held)
-
-
-def _dispatch(device: DeviceCosts) -> Work:
-    moe, network, messages = device.model.moe, device.network, device.messages
-    if moe.dispatcher == "allgather":
-        between = network.ring("expert", messages.expert().forward, calls=2)
-    else:
-        size = messages.expert().forward * device.model.moe.load
-        between = network.all_to_all("expert", size, calls=2, far_share=_far_share(device))
-    within = network.ring("expert_tensor", messages.expert_tensor().forward * device.model.moe.load, calls=2)
-    launches = 6 * (bool(between) + bool(within))
-    return Work(expert=2 * between, tensor=2 * within, forward=between + within, launches=launches)
-
-
-def _far_share(device: DeviceCosts) -> float:
-    """DeepEP sends a token to an NVLink domain once, however many of its experts are there."""
-    moe, locality = device.model.moe, device.network.locality("expert")
-    if moe.dispatcher != "flex":
-        return 1
-    # Each of a token's groups lies in a domain of its own, or over several, while there are enough of them.
-    spanned = locality.ranks / locality.near
-    domains = min(spanned, moe.group_top_k * max(1, spanned / moe.groups))
-    return float(domains * (1 - (1 - 1 / domains) ** moe.top_k) / moe.top_k)

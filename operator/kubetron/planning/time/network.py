@@ -62,7 +62,8 @@ class Network:
         self.devices, self.rack = recipe.resources.devices_per_node, rates.rack_gpus
         self.nvlink = rates.nvlink_gb_s * 1e9 * constants.nvlink_efficiency
         self.card = rates.network_gb_s * 1e9 * constants.network_efficiency
-        self.start, self.dispatch = constants.collective_seconds, constants.dispatch_efficiency
+        self.direct_card = rates.network_gb_s * 1e9 * constants.dispatch_efficiency
+        self.start = constants.collective_seconds
         self._localities: dict[Kind, GroupLocality] = {}
 
     def locality(self, kind: Kind) -> GroupLocality:
@@ -90,19 +91,31 @@ class Network:
             return calls * (self.start + NVLINK_HOP_SECONDS) + size / self.nvlink
         return calls * (self.start + NETWORK_HOP_SECONDS) + size / self._card(locality)
 
-    def all_to_all(self, kind: Kind, size: float, calls: float = 1, far_share: float = 1) -> float:
-        """Each rank has `size` bytes to share out. `far_share` of what is meant for other domains leaves."""
+    def all_to_all(self, kind: Kind, size: float, calls: float = 1) -> float:
+        """Each rank has `size` bytes to share out evenly."""
         ranks, near, _ = locality = self.locality(kind)
-        if ranks == 1:
+        over_cards = size * (ranks - near) / ranks / self._card(locality)
+        return self._exchange(locality, size * (near - 1) / ranks / self.nvlink, over_cards, calls)
+
+    def forwarded(self, kind: Kind, to_ranks: float, to_domains: float, calls: float = 1) -> float:
+        """DeepEP's exchange: a token crosses the network once for a domain, and NVLink once for a rank.
+
+        Each rank has `to_domains` bytes for all domains, which come to `to_ranks` for all their ranks.
+        """
+        ranks, near, _ = locality = self.locality(kind)
+        over_cards = to_domains * (ranks - near) / ranks / self._card(locality, self.direct_card)
+        return self._exchange(locality, to_ranks * (near - 1) / near / self.nvlink, over_cards, calls)
+
+    def _exchange(
+        self, locality: GroupLocality, over_nvlink: float, over_cards: float, calls: float
+    ) -> float:
+        if locality.ranks == 1:
             return 0
-        # What crosses once for a whole domain is passed on over NVLink there.
-        over_nvlink = size * (near - 1) / (near if far_share < 1 else ranks) / self.nvlink
-        over_cards = size * far_share * (ranks - near) / ranks / self._card(locality) / self.dispatch
-        hop = NVLINK_HOP_SECONDS if near == ranks else NETWORK_HOP_SECONDS
+        hop = NVLINK_HOP_SECONDS if locality.near == locality.ranks else NETWORK_HOP_SECONDS
         return calls * (self.start + hop) + max(over_nvlink, over_cards)
 
-    def _card(self, locality: GroupLocality) -> float:
-        return self.card * SHARE_BEYOND_A_LEVEL**locality.levels
+    def _card(self, locality: GroupLocality, rate: float = 0) -> float:
+        return (rate or self.card) * SHARE_BEYOND_A_LEVEL**locality.levels
 
     def _packed(self, kind: Kind) -> GroupLocality:
         """With consecutive ranks in each NVLink domain. A rack is given whole groups where they fit."""

@@ -1,9 +1,9 @@
 """What each stage of the pipeline costs one micro-batch."""
 
-from kubetron.parallelism.grid import padded_vocab_size, table_parameters
+from kubetron.parallelism.grid import microbatches, padded_vocab_size, table_parameters
 from kubetron.parallelism.pipeline import stages
 from kubetron.planning.memory.shapes import FP32
-from kubetron.planning.time import layers
+from kubetron.planning.time import experts, layers
 from kubetron.planning.time.device import DeviceCosts, Work
 from kubetron.planning.time.layers import activation, cross_attention, linear, norm, self_attention
 
@@ -28,7 +28,8 @@ def stage_times(device: DeviceCosts) -> list[Work]:
             work.launches += SCHEDULE_LAUNCHES
             if model.traits.has_retrieval:
                 work += _retrieval(device)
-            known[key] = _paced_by_host(device, work + _embedding_and_loss(device, stage, moe))
+            work = _with_expert_overlap(device, work + _embedding_and_loss(device, stage, moe))
+            known[key] = _paced_by_host(device, work)
         works.append(known[key])
         first += count
     return works
@@ -43,7 +44,8 @@ def output_layer(device: DeviceCosts) -> Work:
 
 def _attention(device: DeviceCosts) -> Work:
     length = device.recipe.training.sequence_length
-    return self_attention(device, device.tokens, length, is_causal=device.model.traits.is_causal)
+    work = self_attention(device, device.tokens, length, is_causal=device.model.traits.is_causal)
+    return device.launched(work, "attn")
 
 
 def _dense_layer(device: DeviceCosts) -> Work:
@@ -51,7 +53,7 @@ def _dense_layer(device: DeviceCosts) -> Work:
 
 
 def _moe_layer(device: DeviceCosts) -> Work:
-    return device.once(_attention) + layers.moe_block(device)
+    return device.once(_attention) + experts.moe_block(device)
 
 
 def _recomputed_layers(device: DeviceCosts, count: int) -> int:
@@ -141,8 +143,37 @@ def _loss(device: DeviceCosts) -> Work:
     return work + Work(tensor=2 * traffic, forward=traffic)
 
 
+def _with_expert_overlap(device: DeviceCosts, work: Work) -> Work:
+    """A forward pass is paired with another micro-batch's backward pass. Each hides the other's traffic.
+
+    The passes that fill and drain the pipeline have no partner.
+    """
+    if not (device.recipe.communication.expert_overlap and work.expert):
+        return work
+    alone = min(1, device.sizes.pipeline / max(1, microbatches(device.recipe)))
+    beside = work.seconds - work.expert
+    hidden = (1 - alone) * (work.expert - device.overlapped(work.expert, beside))
+    return work + Work(expert=-hidden, forward=-hidden / 2)
+
+
 def _paced_by_host(device: DeviceCosts, work: Work) -> Work:
-    """The host runs ahead of the GPU, so the slower sets the pace. Kernels differ, which blurs that."""
-    seconds, launching = work.seconds, work.launches * device.constants.launch_seconds
-    waiting = (seconds**SHARPNESS + launching**SHARPNESS) ** (1 / SHARPNESS) - seconds
-    return work + Work(host=waiting, forward=waiting * work.forward / seconds if seconds else 0)
+    """The host runs ahead of the GPU, so the slower sets the pace.
+
+    Where it waits for the experts' counts, it cannot spend a backward pass's lead on the forward pass, which
+    has as many kernels and half the work.
+    """
+    if device.is_one_graph or not work.seconds:
+        return work
+    launching = work.launches * device.constants.launch_seconds
+    if experts.waits_for_counts(device):
+        forward = _waiting(work.forward, launching / 2)
+        return work + Work(
+            host=forward + _waiting(work.seconds - work.forward, launching / 2), forward=forward
+        )
+    waiting = _waiting(work.seconds, launching)
+    return work + Work(host=waiting, forward=waiting * work.forward / work.seconds)
+
+
+def _waiting(computing: float, launching: float) -> float:
+    """How long the GPU waits for the host. Kernels differ, which blurs the turn between the limits."""
+    return float((computing**SHARPNESS + launching**SHARPNESS) ** (1 / SHARPNESS) - computing)

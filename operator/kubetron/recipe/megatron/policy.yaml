@@ -62,6 +62,7 @@ transformer:
   controlled:
     communication.deferEmbeddingGrad: [defer_embedding_wgrad_compute]
     communication.deferLimit: [wgrad_deferral_limit]
+    communication.expertOverlap: [overlap_moe_expert_parallel_comm]
     communication.tensorOverlap: [tp_comm_overlap]
     model.activation: [activation_func, gated_linear_unit]
     model.attentionDropout: [attention_dropout]
@@ -120,8 +121,8 @@ transformer:
       [calculate_per_token_loss, perform_initialization, use_cpu_initialization, init_model_with_meta_device]
     Kubetron's checkpoints cannot hold weights in that form:
       [fp8_param, "fp4*", "*gtp*", "*_weight_shards", "moe_single_grouped_*", "*_interleave_size"]
-    Kubetron's loop does not run the schedule that overlaps experts' traffic and delays weight gradients:
-      [overlap_moe_expert_parallel_comm, delay_wgrad_compute, "overlap_dispatch_*", "ep_overlap_*"]
+    Kubetron's loop does not run the schedule that delays weight gradients:
+      [delay_wgrad_compute, "overlap_dispatch_*", "ep_overlap_*"]
     Kubetron does not make the process groups for it:
       [hierarchical_context_parallel_sizes, hybrid_context_parallel, pipeline_model_parallel_comm_backend]
     Kubetron's loop does not capture CUDA graphs: ["*cuda_graph*", use_te_rng_tracker]

@@ -74,8 +74,9 @@ class Recipe(Platform):
     whole architecture."""
     task: Literal["pretrain", "finetune"] = "pretrain"
     """`finetune` takes the preset's fine-tuning settings, and starts from `initFrom`."""
-    variant: Literal["default", "performance"] = "default"
-    """`performance` adds the preset's tuned settings, where it has some."""
+    variant: Literal["default", "performance", "fp8"] = "default"
+    """`performance` adds the preset's tuned settings in bf16, and `fp8` those in FP8. Either may also change
+    its nodes and its batch."""
     profile: ObjectName = DEFAULT_PROFILE
     """The TrainingProfile that supplies this cluster's defaults."""
     suspend: bool = False

@@ -49,6 +49,11 @@ class Recompute(Section):
     layers: Count | None = None
     """With `full`: the layer count for `method`. Default: 1."""
 
+    @property
+    def repeats_experts(self) -> bool:
+        """Whether tokens are sent to their experts again."""
+        return self.granularity == "full" or "moe" in (self.modules or ())
+
 
 class Training(Section):
     """`training`: the length, the batch, the precision and the kernels."""
@@ -212,6 +217,20 @@ class Parallelism(Section):
     pipeline or fp16, and always overlaps its traffic."""
 
 
+class OverlapTuning(Section):
+    """An entry of `communication.tensorOverlapTuning`: how the traffic beside one matrix product runs."""
+
+    product: Literal["qkv_dgrad", "qkv_wgrad", "fc1_dgrad", "fc1_wgrad", "proj_fprop", "fc2_fprop"]
+    """Transformer Engine's name for the product: its linear layer, and its pass."""
+    multiprocessors: int = Field(ge=0, le=32, multiple_of=2)
+    """How many run the collective, in pairs; Transformer Engine's default is 16.
+    With `proj_fprop` and `fc2_fprop`, 0 sends the pieces round a ring by the GPU's copy engines instead."""
+
+    @property
+    def is_forward(self) -> bool:
+        return self.product.endswith("fprop")
+
+
 class Communication(Section):
     """`communication`: the precision of the ranks' collectives, and what they overlap."""
 
@@ -227,6 +246,11 @@ class Communication(Section):
     tensor_overlap: bool = False
     """Whether tensor-parallel traffic overlaps the matrix products. It needs sequence parallelism and
     Transformer Engine."""
+    tensor_overlap_tuning: list[OverlapTuning] | None = Field(None, max_length=6)
+    """With `tensorOverlap`: the products that do not keep Transformer Engine's settings for Userbuffers."""
+    expert_overlap: bool | None = None
+    """Whether one micro-batch's tokens travel to and from their experts while another is computed. It
+    needs expert parallelism, and a pipeline must be interleaved. Default: false."""
     defer_embedding_grad: bool = False
     """Whether the output layer's weight gradient waits for the pipeline's flush. It needs a pipeline,
     no overlapGradReduce, and Transformer Engine."""

@@ -1,3 +1,4 @@
+from kubetron.recipe.merge import merge
 from tests.support.recipes import on
 
 
@@ -5,6 +6,7 @@ def with_experts(parallelism=None, **moe):
     return on(2, {"moe": {"experts": 8} | moe}, **parallelism or {})
 
 
+OVERLAPPED = {"preset": "mixtral_8x7b", "communication": {"expertOverlap": True}}
 CASES = [
     (
         {"preset": "deepseek_v3", "resources": {"nodes": 64}},
@@ -49,6 +51,18 @@ CASES = [
     (
         {"preset": "mixtral_8x7b", "model": {"moe": {"dispatcher": "flex"}}, "parallelism": {"expert": 1}},
         "spec.model.moe.dispatcher: DeepEP sends tokens between ranks",
+    ),
+    *(
+        (merge(OVERLAPPED, change), f"spec.communication.expertOverlap: {obstacle}")
+        for change, obstacle in [
+            ({"parallelism": {"expert": 1}}, "no token leaves"),
+            ({"parallelism": {"virtualPipeline": 1}}, "a pipeline must be interleaved"),
+            ({"training": {"recompute": {"granularity": "full"}}}, "it cannot recompute"),
+            ({"training": {"precision": "fp32"}}, "it needs 16-bit"),
+            ({"model": {"moe": {"dispatcher": "allgather"}}}, "the allgather dispatcher"),
+            ({"model": {"mtp": {"layers": 2}}}, "it takes one MTP layer"),
+            ({"task": "finetune", "peft": {"method": "none"}}, "its routers would count"),
+        ]
     ),
     (with_experts(sharedExpertOverlap=True), "spec.model.moe.sharedExpertOverlap: "),
 ]

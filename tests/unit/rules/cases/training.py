@@ -47,6 +47,14 @@ CASES = [
         on(2, pipeline=2) | {"communication": {"deferEmbeddingGrad": True, "deferLimit": 1}},
         "spec.communication.deferEmbeddingGrad: Megatron cannot defer just one",
     ),
+    (
+        tiny(communication={"tensorOverlapTuning": [{"product": "fc1_dgrad", "multiprocessors": 2}] * 2}),
+        "spec.communication.tensorOverlapTuning[1].product: fc1_dgrad is listed twice",
+    ),
+    (
+        tiny(communication={"tensorOverlapTuning": [{"product": "qkv_wgrad", "multiprocessors": 0}]}),
+        "spec.communication.tensorOverlapTuning[0].multiprocessors: the traffic of qkv_wgrad cannot",
+    ),
     (tiny(initFrom={"step": 3}), "spec.initFrom: its options would have no effect"),
     (tiny(initFrom={"checkpoint": "/a", "load": "all", "strict": False}), "spec.initFrom.strict: "),
     (on(2, fsdp=True, pipeline=2), "spec.parallelism.fsdp: Megatron cannot combine it with parallelism.pipe"),

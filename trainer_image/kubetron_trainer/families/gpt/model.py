@@ -73,8 +73,13 @@ class GptModelChunk(UnpaddedLoss, PatchedGptModel):
         return logits
 
 
-def gpt_forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
-    """Runs the next micro-batch, and gives Megatron's schedule the output and its loss function."""
+def gpt_forward_step(
+    batch: Iterator[MicroBatch], chunk: Any, *, return_schedule_plan: bool = False
+) -> tuple[Any, Callable[..., Any]]:
+    """Runs the next micro-batch, and gives Megatron's schedule the output and its loss function.
+
+    The schedule that overlaps experts' traffic asks for the pass in its parts, and runs those itself.
+    """
     micro_batch = next(batch)  # empty on the pipeline's inner ranks, unless they need its lengths
     tokens, labels, mask, padding = map(micro_batch.get, ("tokens", "labels", "loss_mask", "is_padding"))
     positions, bounds = micro_batch.get("position_ids"), micro_batch.get("document_bounds")
@@ -84,7 +89,7 @@ def gpt_forward_step(batch: Iterator[MicroBatch], chunk: Any) -> tuple[Tensor, C
         packed = PackedSequences.of(
             micro_batch["ends_on_host"], micro_batch["ends"], restarts_positions=has_fused_rope
         )
-    output = chunk(
+    output = (chunk.build_schedule_plan if return_schedule_plan else chunk)(
         tokens,
         positions,
         bounds,

@@ -11,6 +11,7 @@ from multiprocessing.context import ForkServerContext, SpawnContext
 
 from kubetron.recipe.pod_contract import WORKERS_VARIABLE
 from kubetron_trainer.launcher.agent import bootstrap
+from kubetron_trainer.launcher.agent.gpu_variables import gpu_variables
 from kubetron_trainer.launcher.agent.process import WorkerProcess
 from kubetron_trainer.launcher.config import TRAINING_MODULE, LauncherConfig
 from kubetron_trainer.launcher.tasks import in_thread
@@ -62,6 +63,7 @@ class StandbyPool:
             "LOCAL_RANK": str(rank - config.ranks.start),
             "WORLD_SIZE": str(resources.devices),
             "LOCAL_WORLD_SIZE": str(len(config.ranks)),
+            **gpu_variables(config.launch.recipe),
         }
         if config.agent_count == 1:  # no other machine has to reach the ranks
             variables |= {name: os.environ.get(name, LOOPBACK_INTERFACE) for name in INTERFACE_VARIABLES}
