@@ -13,6 +13,9 @@ import pytest
 
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.spec import API_VERSION
+from kubetron_trainer.data.indexed_writer import PassageEncoder, tokenize_to_indexed
+from kubetron_trainer.data.readers import Passage
+from kubetron_trainer.data.tokenizer import TextTokenizer
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.worker import train
 from tests.support.chat import write_tokenizer
@@ -75,6 +78,13 @@ def bert(folder):
     return [data, {"model": {"family": "bert", "layers": 1, "kvHeads": 4}}]
 
 
+def indexed(folder):
+    passages = [Passage(f"Document {at}") for at in range(30)]
+    tokenize_to_indexed(passages.__iter__, PassageEncoder(TextTokenizer(), False), folder / "tokens")
+    data = {"format": "indexed", "train": [{"path": str(folder / "tokens")}]}
+    return [{"model": {"vocabSize": 300}, "data": data}]
+
+
 def retro(folder):
     source = write_index(folder / "index", [range(10 * at, 10 * at + 7) for at in range(1, 13)], [0] * 24, 4)
     return [{"model": {"family": "retro", "retro": RETRO}, "data": {"format": "retro", "train": [source]}}]
@@ -84,6 +94,7 @@ FORMATS = {
     "text": lambda folder: [BYTES, text(folder, *(f"Où est {at} ?" for at in range(30)), documentMask=True)],
     "chat": packed_chat,
     "bert": bert,
+    "indexed": indexed,
     "retro": retro,
     "mock": lambda folder: [],
     "squad": lambda folder: [squad(write_lines(folder / "squad.jsonl", questions()))],
@@ -157,7 +168,17 @@ def test_a_blend_gives_each_source_its_epochs_and_what_it_left_out(tmp_path):
     assert found == [[1, 2, 161, pytest.approx(3)], [1, 1, 321, pytest.approx(0.5)]]
     assert shown["sources"][0]["passedOver"] == {"README.md": "a card or licence", "\\xff.log": "a log"}
     assert (shown["sources"][0]["leftOut"], shown["warnings"]) == ({"noText": 1}, [])
-    assert ["🌊" * 4] in [each["learned"] and [each["text"].strip("\ufffd")] for each in shown["samples"]]
+    assert "🌊" * 4 in [each["text"].strip("\ufffd") for each in shown["samples"]]
+
+
+def test_a_character_that_is_split_by_the_mask_is_shown_whole(tmp_path):
+    masked = {"megatron": {"dataset": {"eod_mask_loss": True}}, "training": {"sequenceLength": 12}}
+    shown, printed = show(BYTES, text(tmp_path, *["🌊a"] * 9), masked, count=1)
+    (sample,) = shown["samples"]
+    assert sample["lossMask"].count(0) == 2
+    assert sample["text"] == "🌊a<eos>🌊a<eos>\ufffd"
+    assert sample["learned"] == ["🌊a<eos>"] * 2
+    assert "⟦🌊a<eos>⟧⟦🌊a<eos>⟧" in printed
 
 
 def test_a_path_that_only_a_pod_has_is_refused_with_a_way_out():
@@ -183,6 +204,7 @@ def test_the_command_shows_a_large_preset_safely_and_leaves_no_file(tmp_path):
         check=True,
     )
     printed = done.stdout.decode()
+    assert b"Warning" not in done.stderr
     assert printed.startswith("Sample 0: 8,192 tokens, 8,192 ⟦learned⟧\n")
     assert "\n\\x1b[2J\\x9b\\u27e6a\\r\n" in printed
     assert printed.replace("\n", "").isprintable()

@@ -19,6 +19,7 @@ from kubetron_trainer.errors import TrainingError
 def main() -> None:
     launch, count, output = Launch.parse(Path(sys.argv[1]).read_text("utf-8")), int(sys.argv[2]), sys.argv[3]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ["RANK"] = "0"  # which Megatron asks for
     with exit_on_errors(gettempdir()), redirect_stdout(sys.stderr):  # so that no library's words spoil JSON
         quiet.hide_noise()
         gc.disable()  # imports make many objects and free few

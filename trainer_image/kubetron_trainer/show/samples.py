@@ -107,15 +107,16 @@ def _decoder_parts(tensors: dict[str, Any]) -> Iterator[tuple[list[int], list[bo
 
 
 def _stretches(ids: list[int], learned: list[bool], decode: Decode) -> Iterator[Stretch]:
-    """A token's spelling may depend on its neighbors, so the whole text is cut where each beginning ends.
+    """A token's spelling may depend on those around it, so each stretch is decoded between its neighbors.
 
     A character that is split between two stretches goes to the second.
     """
-    text, done = decode(ids), 0
-    for start, end in _runs(learned):
-        reached = max(done, len(commonprefix([decode(ids[:end]), text])))  # noqa: RUF071  # no paths
-        yield Stretch(text[done:reached], learned[start])
-        done = reached
+    runs = _runs(learned)
+    for at, (start, end) in enumerate(runs):
+        first, stop = runs[max(0, at - 1)][0], runs[min(at + 1, len(runs) - 1)][1]
+        text = decode(ids[first:stop])
+        before, through = (commonprefix([decode(ids[first:edge]), text]) for edge in (start, end))  # noqa: RUF071
+        yield Stretch(through[len(before) :], learned[start])
 
 
 def _masked_stretches(tensors: dict[str, Any], decode: Decode) -> Iterator[Stretch]:
