@@ -11,6 +11,7 @@ from kubetron_trainer.checkpoints.compatibility import with_base_digest
 from kubetron_trainer.checkpoints.load import load_checkpoint
 from kubetron_trainer.checkpoints.save import CheckpointSaver
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
+from kubetron_trainer.distributed import Communicator
 from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
@@ -56,7 +57,9 @@ def save(model, kernels, folder):
         ctx = WorkerContext(
             Launch.as_given(recipe), recipe, RunDir(folder), RunDir(folder).fence.claim_first(), 0, 0, 1
         )
-        saver = CheckpointSaver(ctx, Mock(LauncherChannel), engine.chunks, engine.optimizer)
+        comm = Mock(Communicator, rank=0, is_rank_0=True, device="cpu", gather_on_rank_0=lambda mine: [mine])
+        comm.sum_with.return_value = None, [0]
+        saver = CheckpointSaver(ctx, Mock(LauncherChannel), comm, engine.chunks, engine.optimizer)
         saver.begin(TrainState(step=STEP))
         saver.wait_and_commit()
         return _values(engine)

@@ -23,7 +23,6 @@ COMPAT = TRAINER / "compat"
 # `...` stands for any that compat/ only passes on. None is for a name that only has to exist.
 INTERNALS = {
     "megatron.core.datasets.gpt_dataset:GPTDataset": {"_build_document_sample_shuffle_indices": "self"},
-    "megatron.core.dist_checkpointing.strategies.filesystem_async": {"_results_queue": None},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo": None},
     "megatron.core.models.bert.bert_lm_head": {"LNImpl": None},
     "megatron.core.models.bert.bert_model:BertModel": {
@@ -61,7 +60,9 @@ INTERNALS = {
         "_forward_attention": "self hidden_states attention_mask ... rotary_pos_emb ...",
         "_forward_mlp": "self hidden_states ...",
     },
-    "torch": {"_C": None, "_foreach_mul_": None, "_foreach_norm": None},
+    "torch.distributed": {"_broadcast_coalesced": None},
+    "torch.nn:Module": {"_non_persistent_buffers_set": None},
+    "torch": {"_C": None, "_foreach_copy_": None, "_foreach_mul_": None, "_foreach_norm": None},
     "torch._C": {"_distributed_c10d": None},
     "torch._C._distributed_c10d": {"_dump_fr_trace": None, "_dump_nccl_trace": None},
     "torch.cuda": {"_lazy_call": None},
@@ -236,8 +237,7 @@ def test_what_megatron_deprecates_still_trains_and_saves_with_only_a_notice(tmp_
     notices = [(name, level, text) for name, level, text in seen if level >= logging.WARNING]
     assert [(name, level) for name, level, _ in notices] == [
         ("megatron.core.models.gpt.gpt_model", logging.WARNING),
-        ("megatron.core.dist_checkpointing.strategies.torch", logging.WARNING),
     ]
-    for (name, _, text), replacement in zip(notices, ("`HybridModel`", "`nvrx`"), strict=True):
+    for (name, _, text), replacement in zip(notices, ("`HybridModel`",), strict=True):
         assert quiet.DEPRECATION_NOTICES[name] in text
         assert replacement in text

@@ -44,7 +44,7 @@ class Communicator:
         self.device = device
         self.rank, self.size = ctx.rank, ctx.world_size
         self.is_rank_0 = ctx.rank == 0
-        self._key, self._decisions = ctx.key, count()
+        self._key, self._decisions, self._gathers = ctx.key, count(), count()
         object_collectives.sign_with(ctx.key)
         minutes = collective_timeout_minutes(ctx.recipe.recovery)
         timeout = timedelta(minutes=minutes)
@@ -75,6 +75,27 @@ class Communicator:
         while len(parts[-1]) == STORE_BYTES:
             parts.append(self._store.get(_part_name(name, len(parts) * STORE_BYTES)))
         return cast(T, load_signed(self._key, subject, b"".join(parts)))
+
+    def gather_on_rank_0[T](self, mine: T) -> list[T]:
+        """Returns every rank's value on rank 0, and nothing on the others. All ranks call it.
+
+        The values go through the store. For a gather, NCCL would connect rank 0 to each rank, with buffers
+        on its GPU for each.
+        """
+        subject = f"gather {next(self._gathers)} from rank"
+        names = [f"{subject} {rank}" for rank in (range(self.size) if self.is_rank_0 else [self.rank])]
+        keys = ["kubetron/gather/" + sign(self._key, "name", name.encode()).hex() for name in names]
+        signed = dump_signed(self._key, names[0], mine)
+        for start in range(0, len(signed), STORE_BYTES):
+            self._store.append(keys[0], signed[start : start + STORE_BYTES])  # type: ignore[arg-type]
+        self._store.wait(keys[:1])  # its answer shows that the store has taken all the parts
+        self.barrier()
+        if not self.is_rank_0:
+            return []
+        values = self._store.multi_get(keys)
+        for key in keys:
+            self._store.delete_key(key)
+        return [load_signed(self._key, name, value) for name, value in zip(names, values, strict=True)]
 
     def sum(self, mine: StepFlags) -> StepFlags:
         return self.sum_with(mine)[0]

@@ -25,7 +25,6 @@ WARNINGS = (
 )
 # These are for Kubetron's developers, and a user can do nothing about them: see docs/megatron-upgrade.md.
 DEPRECATION_NOTICES = {
-    "megatron.core.dist_checkpointing.strategies.torch": "MCore's async save is deprecated",
     "megatron.core.models.gpt.gpt_model": "GPTModel IS DEPRECATED",
 }
 LOG_MESSAGES = {

@@ -12,12 +12,14 @@ from kubetron.report import Cause
 from kubetron_trainer.checkpoints.compatibility import ensure_same_architecture
 from kubetron_trainer.checkpoints.index import CheckpointIndex
 from kubetron_trainer.checkpoints.reader import Destination, TensorReader
+from kubetron_trainer.checkpoints.replicas import divide
 from kubetron_trainer.checkpoints.state_dict import (
     allocate_optimizer_state,
     checkpointed_weights,
     model_shards,
     optimizer_shards,
 )
+from kubetron_trainer.compat.checkpointing import broadcast_all
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.models.fsdp import FsdpChunk
@@ -101,18 +103,27 @@ def load_selected(
 
 
 def load_shards(shards: list[ShardedTensor], reader: TensorReader) -> None:
-    """Loads in place. Rows of the vocabulary that the checkpoint does not have become 0."""
-    destinations = []
+    """Loads in place. All ranks call it: of those that hold a shard, one reads it and sends it to the rest.
+
+    A rank that finds damage sends nothing, and its error ends the generation.
+    """
     for shard in shards:
         stored = reader.tensors.get(shard.key)
         if stored is None or not has_shape(shard, stored.shape):
             raise CheckpointLoadError(reader.path, f"it has no {shard.key} of the shape {shard.global_shape}")
-        values = shard.data.detach()[(None,) * shard.prepend_axis_num]
-        if shard.allow_shape_mismatch:
-            values.zero_()
-        destinations.append(Destination(shard.key, tuple(shard.global_offset), values))
+    shares = divide(shards)
     with _reading(reader.path):
-        reader.fill(destinations)
+        reader.fill(_destination(shard) for share in shares if share.is_own for shard in share.shards)
+    for share in shares:
+        if share.group:
+            broadcast_all([shard.data.detach() for shard in share.shards], share.owner, share.group)
+
+
+def _destination(shard: ShardedTensor) -> Destination:
+    values = shard.data[(None,) * shard.prepend_axis_num] if shard.prepend_axis_num else shard.data
+    if shard.allow_shape_mismatch:  # rows of the vocabulary that the checkpoint does not have become 0
+        values.detach().zero_()
+    return Destination(shard.key, tuple(shard.global_offset), values)
 
 
 def has_shape(shard: ShardedTensor, shape: tuple[int, ...]) -> bool:

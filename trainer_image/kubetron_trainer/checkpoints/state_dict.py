@@ -18,12 +18,40 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, MegatronOptimizer
 from torch import Tensor
 
+from kubetron_trainer.compat.checkpointing import saved_buffers
 from kubetron_trainer.compat.optimizer import range_start
 from kubetron_trainer.compat.pytorch import local_tensor
 from kubetron_trainer.models.fsdp import FsdpChunk
 from kubetron_trainer.models.sharding import Weight, weights
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class UnreplicatedShard(ShardedTensor):  # type: ignore[misc]
+    """A shard that no other data-parallel rank holds."""
+
+
+def checkpointed_shards(
+    chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer
+) -> list[ShardedTensor]:
+    """All that this rank holds of a checkpoint."""
+    held = checkpointed_weights(chunks)
+    return [*model_shards(chunks, held), *optimizer_shards(optimizer, held)]
+
+
+def addresses(chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer) -> list[int]:
+    """Where the weights and Adam's state lie in memory. Shards made at other addresses are stale."""
+    tensors: list[Tensor] = []
+    for chunk in chunks:
+        if isinstance(chunk, FsdpChunk):
+            tensors += (values for _, values, _ in chunk.ranges())
+        else:
+            tensors += chunk.parameters()
+        tensors += saved_buffers(chunk)
+    for part in _optimizers(optimizer):
+        for updated in part.get_parameters():
+            tensors += map(local_tensor, _adam_state(part.optimizer, updated).values())
+    return [tensor.data_ptr() for tensor in tensors]
 
 
 def checkpointed_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
@@ -159,12 +187,12 @@ def _shards_of_range(
     `values` are the elements from `start` on, and `shards` cover the whole parameter. `is_only_copy` is
     among the data-parallel ranks.
     """
-    values = values.detach().view(-1)
+    values, kind = values.detach().view(-1), UnreplicatedShard if is_only_copy else ShardedTensor
     for shard in shards:
         shape = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
         pipeline_copy, tensor_copy, data_copy = shard.replica_id
         for box in boxes(shape, max(start, 0), min(start + len(values), prod(shape))):
-            yield ShardedTensor(
+            yield kind(
                 key=prefix + shard.key,
                 data=values[box.start - start :][: prod(box.shape)].view(box.shape),
                 dtype=values.dtype,

@@ -1,20 +1,32 @@
-"""The internals of Megatron's asynchronous save."""
+"""The private parts of torch that checkpoints need."""
 
-from queue import SimpleQueue
+from collections.abc import Iterator
 
-from megatron.core.dist_checkpointing.strategies import filesystem_async
+import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.checkpoint import filesystem
-from torch.distributed.checkpoint.planner import WriteItem
-from torch.distributed.checkpoint.storage import WriteResult
+
+StorageInfo = filesystem._StorageInfo
+"""The class of an archive's entry in `.metadata`."""
+
+_BUCKET_BYTES = 2**26
 
 
-def use_local_results_queue() -> None:
-    """Gives the next save a fresh queue in this process. Megatron would start a process to serve one."""
-    filesystem_async._results_queue = SimpleQueue()
+def broadcast_all(tensors: list[Tensor], source: int, group: dist.ProcessGroup) -> None:
+    """Broadcasts in place from the group's rank `source`, with small tensors joined as torch's DDP does."""
+    dist._broadcast_coalesced(group, tensors, _BUCKET_BYTES, source)
 
 
-def write_result(item: WriteItem, file: str, offset: int, length: int, checksum: int) -> WriteResult:
-    """An archive's entry in `.metadata`. torch pickles the checksum with it, and its reader ignores that."""
-    place = filesystem._StorageInfo(file, offset, length)
-    vars(place)["checksum"] = checksum
-    return WriteResult(item.index, length, place)
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies each source to its target, in one call that does not wait for a device."""
+    if targets:
+        torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def saved_buffers(model: torch.nn.Module) -> Iterator[Tensor]:
+    """The buffers that a state dict holds."""
+    for path, buffer in model.named_buffers():
+        owner, _, name = path.rpartition(".")
+        if name not in model.get_submodule(owner)._non_persistent_buffers_set:
+            yield buffer

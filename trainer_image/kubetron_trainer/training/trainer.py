@@ -56,10 +56,10 @@ class Trainer:
         self._engine, self._splits, self._state = engine, splits, state
         self._recipe = recipe = ctx.recipe
         self._loader = open_loader(splits.train, recipe, comm.device)
-        self._saver = CheckpointSaver(ctx, channel, engine.chunks, engine.optimizer)
+        self._saver = CheckpointSaver(ctx, channel, comm, engine.chunks, engine.optimizer)
         self._nonfinite = NonFinitePolicy(recipe.training, progress.warn, self._fail)
         self._saving_step = 0
-        self._keeper = CheckpointKeeper(ctx, comm, progress)
+        self._keeper = CheckpointKeeper(ctx, comm)
         self._detector = DivergenceDetector(recipe, state.data_order)
         self._stragglers = StragglerDetector(comm, engine.chunks, channel.warn)
         self._gpu = torch.cuda.get_device_name(comm.device) if comm.device.type == "cuda" else None
@@ -110,10 +110,13 @@ class Trainer:
         self._progress.report(self._state)
         if not (is_stopping and evaluates):
             self._save(wait=True)
+        self._progress.begin(Activity.SAVING)
+        self._keeper.wait()
         return is_last
 
     def _step(self) -> tuple[StepMetrics, StepFlags]:
         self._metrics.raise_failure()
+        self._keeper.raise_failure()
         self._saver.ensure_on_time()
         self._progress.begin(Activity.TRAINING)
         started, before, step = time.perf_counter(), self._state, self._state.step + 1
@@ -219,6 +222,7 @@ class Trainer:
     def _save(self, *, wait: bool) -> None:
         self._progress.begin(Activity.SAVING)
         self._finish_saving()
+        self._keeper.wait()  # the volume may have room for only one more
         self._engine.gather_weights()
         self._metrics.flush()  # a run that resumes from here never writes these lines again
         self._saver.begin(self._state)
