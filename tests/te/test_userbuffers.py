@@ -3,6 +3,7 @@
 from unittest.mock import MagicMock, patch
 
 import pytest
+import torch.distributed as dist
 from transformer_engine.pytorch.module import base
 
 from kubetron_trainer.kernels.transformer_engine import TransformerEngineKernels, allocate_buffers
@@ -41,7 +42,7 @@ def buffers_of(recipe):
     ):
         config = transformer_config(recipe, TransformerEngineKernels())
         config.tp_comm_bootstrap_backend = "gloo"
-        with patch("torch.distributed.new_group", return_value=None):
+        with patch.object(dist, "new_group", return_value=None):
             allocate_buffers(recipe, config)
         return {name: buffer for (name, _), buffer in base._ub_communicators.items()}
 
