@@ -1,6 +1,7 @@
 """`type: huggingface` against transformers, special tokens in text, and the tokens around a document."""
 
 import json
+import pickle
 import subprocess
 import sys
 from codecs import BOM_UTF8
@@ -9,6 +10,7 @@ from hashlib import sha256
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
 
 from kubetron_trainer.data.indexed_writer import PassageBatch, PassageEncoder, in_batches
 from kubetron_trainer.data.readers import Passage
@@ -64,6 +66,18 @@ def test_only_a_template_gives_special_tokens(pair, text):
     ((ids, spans),) = ours.encode_rendered([rendered])
     assert ids == [*plain, end]
     assert rendered[slice(*spans[-1])] == "</s>"
+
+
+def test_unigram_breaks_ties_as_transformers_does_in_every_process(tmp_path):
+    from transformers import AutoTokenizer
+
+    scores = {"\u2581": -2.0122928619384766, "-": -2.8912456035614014, "---": -4.009618282318115}
+    rules = Tokenizer(models.Unigram([("<pad>", 0), ("</s>", 0), ("<unk>", 0), *scores.items()], 2))
+    chosen = save(tmp_path, rules, tokenizer_class="T5Tokenizer", extra_ids=0)
+    ours, texts = loaded(chosen), ["-" * count for count in range(1, 80)]
+    right = AutoTokenizer.from_pretrained(tmp_path)(texts, add_special_tokens=False)["input_ids"]
+    for each in (ours, pickle.loads(pickle.dumps(ours))):
+        assert each.encode(texts) == each.rendered_ids(texts) == right
 
 
 def test_the_spelling_of_a_special_token_is_kept_as_text_and_an_ordinary_added_token_keeps_its_id(tmp_path):

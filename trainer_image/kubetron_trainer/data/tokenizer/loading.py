@@ -17,6 +17,7 @@ from kubetron.report import Cause
 from kubetron_trainer.data.errors import RECIPE_FIELDS, SettingNames
 from kubetron_trainer.data.tokenizer.files import TokenizerFiles, read_files
 from kubetron_trainer.data.tokenizer.rules import resolve
+from kubetron_trainer.data.tokenizer.special import backend_from
 from kubetron_trainer.data.tokenizer.text import TextTokenizer
 from kubetron_trainer.errors import TrainingError
 
@@ -93,7 +94,7 @@ def _wrap_errors(chosen: data.Tokenizer, names: SettingNames) -> Iterator[None]:
 
 def _hugging_face(files: TokenizerFiles, chosen: data.Tokenizer, names: SettingNames) -> TextTokenizer:
     rules = resolve(files, "" if is_local(chosen.path or "") else chosen.path or "")
-    backend = tokenizers.Tokenizer.from_str(rules.backend)
+    backend = backend_from(rules.backend)
     if named := rules.special_tokens.get("eos_token"):
         end = _id_of(backend, named)
     elif rules.model_end is not None and backend.id_to_token(rules.model_end):

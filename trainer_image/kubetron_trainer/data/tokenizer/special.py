@@ -51,7 +51,7 @@ class SpecialTokens:
             if token["content"] in self._aliases:
                 token |= {"content": self._aliases[token["content"]], "normalized": False}
         _rename(rules["model"], self._aliases)
-        return tokenizers.Tokenizer.from_str(json.dumps(rules | {"post_processor": None}))
+        return backend_from(json.dumps(rules | {"post_processor": None}))
 
     def escape(self, text: str) -> str:
         text = text.replace(MARK, _OWN_MARK)
@@ -94,6 +94,19 @@ class SpecialTokens:
             np.reshape(encoded.offsets, (-1, 2)), [*after, len(rewritten)], [*before, len(text)]
         )
         return encoded.ids, [(start, stop) for start, stop in spans.astype(int).tolist()]
+
+
+def backend_from(rules: str) -> tokenizers.Tokenizer:
+    """The tokenizer of this JSON, exactly.
+
+    The library's parser may miss a number's last bit, and Unigram's scores would then break ties otherwise.
+    """
+    backend = tokenizers.Tokenizer.from_str(rules)
+    if isinstance(backend.model, tokenizers.models.Unigram):
+        model = json.loads(rules)["model"]
+        pieces = [(piece, score) for piece, score in model["vocab"]]
+        backend.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+    return backend
 
 
 def _rename(model: Json, aliases: dict[str, str]) -> None:

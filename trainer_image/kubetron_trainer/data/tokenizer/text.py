@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 
 from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE
-from kubetron_trainer.data.tokenizer.special import SpannedIds, SpecialTokens
+from kubetron_trainer.data.tokenizer.special import SpannedIds, SpecialTokens, backend_from
 
 
 @dataclass(frozen=True)
@@ -130,4 +130,8 @@ class TextTokenizer:
         return SpecialTokens(self.backend, self.special_tokens.values())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        state = {each.name: getattr(self, each.name) for each in fields(self)}
+        return state | {"backend": self.backend and self.backend.to_str()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, backend=state["backend"] and backend_from(state["backend"]))
