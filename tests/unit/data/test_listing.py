@@ -43,6 +43,7 @@ def listed(path, held_out=False):
         ("book.txt web.jsonl", "README.md train.py"),
         ("train_sft-0.parquet", "test_sft-0.parquet"),
         ("train-v2.0.json", "dev-v2.0.json"),
+        ("trainset.jsonl", "testset.jsonl devtest.jsonl heldout.jsonl"),
         ("all.jsonl latest.jsonl", "all_test.jsonl b.jsonl.incomplete"),
         ("train/unit_test.jsonl train_test_split/train.jsonl", "train_test_split/test.jsonl"),
         ("_intro.txt a/z.md license-law.txt logs/a.txt notice.csv test-pilots.txt", "test.txt .DS_Store"),

@@ -5,9 +5,10 @@ from pathlib import PurePath
 
 WILDCARD = re.compile(r"[*?\[]")
 SPLIT_WORDS = {
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "testset", "evalset", "devtest"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "validset", "valset", "devset"), "validation"),
+    **dict.fromkeys(("heldout", "holdout"), "validation"),
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
 }
 
 
