@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from unittest.mock import patch
 
 import pytest
@@ -253,6 +254,28 @@ def test_a_bad_choice_of_template_is_named_by_its_field(source, arguments, words
         (tmp_path / "own.jinja").write_text(source)
     with pytest.raises(TrainingError, match=words):
         ChatTemplates.chosen(tokenizer_with({}), str(tmp_path / "own.jinja"), arguments)
+
+
+def ending_in(end, folder, own=None):
+    """A template of plain headers whose turns end so, as the choice of a recipe."""
+    source = "{% for m in messages %}<|{{ m.role }}|>[INST] {{ m.content }}" + end + "{% endfor %}"
+    (folder / "own.jinja").write_text(source, encoding="utf-8")
+    return ChatTemplates.chosen(tokenizer_with(own or {}), str(folder / "own.jinja"), {})
+
+
+@pytest.mark.parametrize("after", ["", "\n{{ eos_token }}"])
+@pytest.mark.parametrize(
+    "token", ["<|eot_id|>", "<|im_end|>", "</s>", "<end_of_turn>", "<turn|>", "<\uff5cend\u2581of\uff5c>"]
+)
+def test_a_template_that_ends_turns_in_a_token_of_another_vocabulary_is_refused(token, after, tmp_path):
+    with pytest.raises(TrainingError, match=f"own.jinja ends an answer with {re.escape(token)}, which is no"):
+        ending_in(token + after, tmp_path)
+    assert ending_in(token + after, tmp_path, own=PLAIN.replace("<end>", token))
+
+
+@pytest.mark.parametrize("end", ["\n\n", " {{ eos_token }}", "</answer><eos>", "<end></s>", "\n### END\n"])
+def test_a_template_of_plain_text_is_taken(end, tmp_path):
+    assert ending_in(end, tmp_path).stop_tokens()[-1] == "<eos>"
 
 
 def test_a_template_saved_on_windows_is_the_same_template(tmp_path):

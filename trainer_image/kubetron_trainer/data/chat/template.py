@@ -36,6 +36,8 @@ _SOUGHT = re.compile(
     r"""(["'])((?:(?!\1).)+)\1\s+(?:not\s+)?in\b"""
     r"""|(?:startswith|endswith|split|partition|replace|find)\(\s*(["'])(.+?)\3"""
 )
+# How vocabularies spell a token that ends a turn. A tag such as `</answer>` is text in any of them.
+_END_TOKEN = re.compile(r"<[^<>\s]+[|\uff5c]>|\[\|\w+\|\]|</s>|<(?:eo[a-z]|end_?of\w+)>", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,16 @@ class ChatTemplates:
             except TemplateSyntaxError as error:
                 where = f"{names.chat_template}: {path}" if path else f"the tokenizer's chat template {name}"
                 raise _bad_setting(f"{where}, line {error.lineno}: {error.message}; repair it") from None
-        return cls.of(tokenizer, {name: _defaults(arguments) + source for name, source in sources.items()})
+        chosen = cls.of(tokenizer, {name: _defaults(arguments) + source for name, source in sources.items()})
+        for token in Dialect(chosen, "default", {}).ends_as_text(chosen) if path else ():
+            # A model whose own template writes it has learned it as text.
+            if not any(token in own for own in tokenizer.chat_templates.values()):
+                raise _bad_setting(
+                    f"{names.chat_template}: {path} ends an answer with {token}, which is no token of this "
+                    "tokenizer, so the model would learn to spell it out; give a template for this "
+                    "vocabulary, or write {{ eos_token }} in its place"
+                )
+        return chosen
 
     def name_for(self, conversation: Conversation) -> str:
         """The template that transformers would choose."""
@@ -148,6 +159,13 @@ class Dialect:
     def reads(self, field: str) -> bool:
         """Whether the template may read a field of this name."""
         return field in self._source
+
+    def ends_as_text(self, templates: ChatTemplates) -> list[str]:
+        """Tokens of another vocabulary that it writes after an answer, where they would be learned."""
+        closing = self._try(Message("assistant", _ANSWER)).partition(_ANSWER)[2]
+        learned = any_of(list(self.stops)).split(closing)[0]
+        found = _END_TOKEN.findall(learned)
+        return [each for each in found if each not in templates.added_tokens and "assistant" not in each]
 
     def render(self, conversation: Conversation, *, as_prompt: bool = False) -> str:
         """The text, as `apply_chat_template` gives it. A prompt ends where the model begins to write."""
