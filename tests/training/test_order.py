@@ -17,6 +17,7 @@ from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
+from tests.support.chat import PLAIN, write_tokenizer
 from tests.support.vocabulary import write_wordpiece
 from tests.training.harness import RankError, in_worker, recipe_of, run
 from tests.training.test_indexed import build_with_megatron
@@ -184,10 +185,50 @@ def test_a_copy_is_not_evaluated_on_under_any_name_or_compression(reader):
         reader.open(data)
     reader.open(texts(train=[folder], validation=[other]), EVALUATED)
     reader.open(texts(sources=[copy, {"path": "folder/a.jsonl"}], split=[3, 1, 0]), EVALUATED)  # cut alike
-    text("folder/c.jsonl.gz", 0)
-    assert "folder/c.jsonl.gz is a copy of folder/a.jsonl" in reader.refusal(
+    for name in "xy":
+        (reader.folder / f"folder/{name}.jsonl").write_text("\n")
+    reader.open(texts(sources=[folder], split=[3, 1, 0]), EVALUATED)  # blank shards are no copies
+    for name in "cdefg":
+        text(f"folder/{name}.jsonl.gz", 0)
+    assert "folder/e.jsonl.gz is a copy of folder/a.jsonl, and 2 more" in reader.refusal(
         texts(sources=[folder], split=[3, 1, 0]), EVALUATED
     )
+
+
+@in_a_worker
+def test_text_keeps_its_place_and_its_split_once_it_is_prepared(reader):
+    data = texts(sources=[text("a.jsonl", 0)])
+    unbroken = reader.read(20, data)
+    reader.done = TrainState()
+    read = reader.read(10, data)
+    (pair,) = {path.with_suffix("") for path in reader.folder.glob("run/data/*/tokens.bin")}
+    prepared = {"path": str(shutil.copytree(pair.parent, reader.folder / "prepared") / pair.name)}
+    assert "nothing of it was held back" in reader.refusal(indexed(prepared, split=[3, 1, 0]), EVALUATED)
+    assert read + reader.read(10, indexed(prepared)) == unbroken
+
+
+@in_a_worker
+def test_a_template_that_makes_other_examples_does_not_move_trained_ones_into_validation(reader):
+    with open("a.jsonl", "w") as file:  # noqa: PTH123
+        for at in range(20):
+            turn = [{"role": "user", "content": f"{at}"}, {"role": "assistant", "content": "x"}]
+            file.write(json.dumps({"messages": turn * (4 if at > 12 else 1)}) + "\n")
+    for name, mark in (("per-turn", "{{ '!' * loop.last }}"), ("marked", "!")):
+        (reader.folder / name).write_text(PLAIN.replace("<end>", mark + "<end>"))
+    tokenizer = write_tokenizer(reader.folder / "tokenizer")
+
+    def chat(template=None):
+        fields = {"sources": [{"path": "a.jsonl"}], "split": [3, 1, 0], "chatTemplate": template}
+        return {"data": {"format": "chat", "tokenizer": tokenizer, **fields}} | length(256)
+
+    start = reader.done
+    reader.read(1, chat("marked"), EVALUATED)
+    reader.open(chat(), EVALUATED)  # the same examples, in other tokens
+    reader.done = start
+    reader.read(1, chat("per-turn"), EVALUATED)
+    assert "has trained on text of a.jsonl" in reader.refusal(chat(), EVALUATED)
+    reader.read(1, chat())
+    assert "has trained on text of a.jsonl" in reader.refusal(chat(), EVALUATED)
 
 
 @in_a_worker

@@ -66,7 +66,8 @@ class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
         return dataset
 
     def digest_of(self, entry: SourceEntry) -> str:
-        return self._files[entry.source.path].digest
+        """That of the pair, so that text and what `kubetron data prepare` makes of it are one source."""
+        return self._files[entry.source.path].stamp.digest
 
     def order_inputs(self, split: SplitName, datasets: list[EpochDataset]) -> tuple[object, ...]:
         training, options, entries = self.recipe.training, dataset_options(self.recipe), self.entries[split]

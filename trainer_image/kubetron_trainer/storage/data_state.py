@@ -53,7 +53,7 @@ class TrainedSource(Record):
 
     name: str
     kind: str
-    """The format and the text field, under which the same files are the same data."""
+    """The format, and the text field or the count of examples. Under it, the same files are one source."""
     files: list[FileStamp]
     texts: int
     """How many of the files, from the first, hold its text."""

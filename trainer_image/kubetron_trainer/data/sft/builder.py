@@ -74,6 +74,10 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
     def digest_of(self, entry: SourceEntry) -> str:
         return self.files[_key(entry)].summary.digest
 
+    def kind_of(self, entry: SourceEntry) -> str:
+        """Places and splits count examples, and another template may make more of the same records."""
+        return f"{super().kind_of(entry)} {self.files[_key(entry)].numbered}"
+
     def folder_of(self, entry: SourceEntry) -> str:
         return str(self.files[_key(entry)].folder)
 

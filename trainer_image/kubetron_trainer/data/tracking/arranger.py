@@ -80,6 +80,11 @@ class SourceArranger[D: EpochDataset](ABC):
         """The files of a source that training reads where they lie, with that of the tokens first."""
         return []
 
+    def kind_of(self, entry: SourceEntry) -> str:
+        """How a source's files are read. Read in another way, they have other places and other splits."""
+        data = self.recipe.data
+        return f"{data.format} {data.text_field}" if data.traits.is_text else data.format
+
     def divide(self, entries: SplitEntries) -> None:
         """Takes the entries with the shares that the run gives each split."""
         self.entries = entries
@@ -182,10 +187,9 @@ class SourceArranger[D: EpochDataset](ABC):
         return TrackedFiles(open_source(entry).files if entry.source.path else [], is_mapped=False)
 
     def _identity(self, entry: SourceEntry) -> SourceIdentity:
-        name, data = entry.name(self.recipe), self.recipe.data
-        kind = f"{data.format} {data.text_field}" if data.traits.is_text else data.format
+        name = entry.name(self.recipe)
         texts = 1 if self._paths[name].is_mapped else len(self.stamps[name])
-        return SourceIdentity(name, kind, self.stamps[name], texts, self.digest_of(entry))
+        return SourceIdentity(name, self.kind_of(entry), self.stamps[name], texts, self.digest_of(entry))
 
     def _match(
         self, before: DataState, read: list[SplitName]

@@ -68,12 +68,16 @@ def ensure_unchanged(before: DataState, now: dict[str, list[FileStamp]], step: i
         for change in _changes(files, now[name])
     ]
     if changes:
-        more = f", and {len(changes) - NAMED_FILES:,} more" if len(changes) > NAMED_FILES else ""
         raise bad_data(
-            f"the data is not what step {step} was trained with: {', '.join(changes[:NAMED_FILES])}{more}; "
+            f"the data is not what step {step} was trained with: {first_few(changes)}; "
             f"restore it, or if that is meant, {also and f'{also}, and '}set data.revision to "
             f"{(before.revision or 0) + 1}"
         )
+
+
+def first_few(findings: list[str]) -> str:
+    more = len(findings[NAMED_FILES:])
+    return ", ".join(findings[:NAMED_FILES]) + (f", and {more:,} more" if more else "")
 
 
 def has_newer(listed: Iterable[TrackedFiles], time: int) -> bool:
@@ -152,11 +156,13 @@ def _status(path: Path) -> tuple[int, int] | None:
 
 
 def _digest_of_content(path: Path) -> str:
-    digest = sha256()
+    """A blank file is as an empty one, which is no copy of another."""
+    digest, is_blank = sha256(), True
     with open_content(path, lambda count: None) as content:
         for chunk in iter(partial(content.read, 1 << 20), b""):
             digest.update(chunk)
-    return digest.hexdigest()[:16]
+            is_blank = is_blank and chunk.isspace()
+    return EMPTY_DIGEST if is_blank else digest.hexdigest()[:16]
 
 
 def _digest_of_pieces(path: Path, size: int, stride: int) -> str:

@@ -4,14 +4,13 @@ Files are compared by their content, so a link or a copy is the file itself, und
 Training always has the start of a source, so one share says what it may have seen.
 """
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.sources import SourceEntry, SplitEntries, disable_hint
-from kubetron_trainer.data.tracking.files import EMPTY_DIGEST
+from kubetron_trainer.data.tracking.files import EMPTY_DIGEST, first_few
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.data_state import FileStamp, SplitWeights, TrainedSource
 
@@ -23,6 +22,7 @@ class SplitText(NamedTuple):
 
     name: str
     """For a message."""
+    kind: str
     texts: list[FileStamp]
     digest: str
     """Of the tokens."""
@@ -83,7 +83,7 @@ def ensure_held_out(
         }
         for other, file in others.values():
             # data.split cuts the same text at the same place, but not a folder and a file in it.
-            is_same = other.digest == part.digest or other.content == part.content
+            is_same = other.digest == part.digest or (other.kind, other.content) == (part.kind, part.content)
             if not is_same or other.share > part.share + ROUNDING:
                 raise _leak(split, entry, file, other)
 
@@ -101,14 +101,18 @@ def _marks(part: SplitText) -> dict[str, str]:
 
 
 def _ensure_no_file_twice(split: SplitName, part: SplitText) -> None:
-    counts = Counter(part.content)
-    for digest in counts.keys() - {EMPTY_DIGEST}:
-        if counts[digest] > 1:
-            first, second, *_ = (each.path for each in part.texts if each.digest == digest)
-            raise bad_data(
-                f"{part.name}: {second} is a copy of {first}, so data.split may give the same text to "
-                f"training and to {split}; remove one{disable_hint(split)}"
-            )
+    first: dict[str, str] = {}
+    copies = [
+        f"{each.path} is a copy of {first[each.digest]}"
+        for each in part.texts
+        if each.digest != EMPTY_DIGEST and first.setdefault(each.digest, each.path) != each.path
+    ]
+    if copies:
+        raise bad_data(
+            f"{part.name}: {first_few(copies)}, so data.split may give the same text to training and to "
+            f"{split}; remove the copies, or list the sources in data.train and other text in "
+            f"data.{split}{disable_hint(split)}"
+        )
 
 
 def _leak(split: SplitName, entry: SourceEntry, file: str, other: SplitText) -> TrainingError:

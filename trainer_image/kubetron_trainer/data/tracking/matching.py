@@ -25,7 +25,7 @@ class SourceIdentity(NamedTuple):
     digest: str
 
     def as_text(self, name: str, share: float) -> SplitText:
-        return SplitText(name, self.files[: self.texts], self.digest, share)
+        return SplitText(name, self.kind, self.files[: self.texts], self.digest, share)
 
 
 def match_sources(identities: list[SourceIdentity], known: list[TrainedSource]) -> list[int | None]:
@@ -80,7 +80,8 @@ def _place_under(cut: SampleCut, digest: str, known: TrainedSource) -> SourcePla
 def trained_texts(state: DataState) -> Iterator[SplitText]:
     """All that the steps so far may have seen."""
     for source in (*state.sources, *state.former):
-        yield SplitText(source.name, source.files[: source.texts], source.digest, source.reach, is_past=True)
+        texts = source.files[: source.texts]
+        yield SplitText(source.name, source.kind, texts, source.digest, source.reach, is_past=True)
 
 
 def written_after(checkpoint: CommittedCheckpoint | None) -> int | None:
