@@ -206,6 +206,13 @@ def test_calls_get_ids_of_the_length_that_the_template_needs_and_results_those_o
     assert prompt.endswith(f"<go>{first} x<done><go>{second} y<done>")
 
 
+def test_a_special_tokens_spelling_stays_as_it_is_in_a_list_that_the_template_prints():
+    call = {"function": {"name": "tide", "arguments": {"ports": ["<eos>", "\\ufdd0"]}}}
+    trainer, record = under("qwen3-coder"), talk("a", None, tool_calls=[call])
+    assert trainer.turns(record)[0][1] == r"<call>tide[ports=['<eos>', '\\ufdd0']]</call><eos>"
+    assert trainer.examples(record)[0].ids.tolist().count(trainer.rules.token_to_id("<eos>")) == 2
+
+
 def test_a_bare_tool_gets_the_empty_fields_that_a_template_reads():
     template = (
         "{% for t in tools or [] %}{{ t.function.name + ':' + t.function.description }};{% endfor %}" + PLAIN

@@ -18,6 +18,7 @@ from kubetron.recipe.base import Json
 
 MARK = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
 _OWN_MARK = f"{MARK}\ufdd1"  # how one that a text itself holds is escaped
+_PRINTED_MARK = repr(MARK)[1:-1]  # as a template writes it that prints a list, and does not use `tojson`
 
 type SpannedIds = tuple[list[int], list[tuple[int, int]]]
 
@@ -39,7 +40,9 @@ class SpecialTokens:
         spellings = "|".join(map(re.escape, sorted(ids, key=len, reverse=True))) or "(?!)"
         self._spelling = re.compile(spellings)
         self._first_character = re.compile(f"(?={spellings}).", re.DOTALL)
-        self._rewritten = re.compile(f"{_OWN_MARK}|{MARK}|{spellings}")
+        printed = {token[0] + _PRINTED_MARK + token[1:]: token for token in ids}
+        self._replacements = {_OWN_MARK: MARK, MARK: "", **printed, **self._aliases}
+        self._rewritten = re.compile("|".join([_OWN_MARK, MARK, *map(re.escape, printed), spellings]))
 
     @cached_property
     def plain(self) -> tokenizers.Tokenizer:
@@ -73,7 +76,7 @@ class SpecialTokens:
         ]
 
     def _is_right(self, text: str, ids: list[int]) -> bool:
-        return MARK not in text and not self._normalized_into_special(text, ids)
+        return not (MARK in text or _PRINTED_MARK in text or self._normalized_into_special(text, ids))
 
     def _normalized_into_special(self, text: str, ids: list[int]) -> bool:
         """Whether the normalizer may have made a special token of other text, as by lowering its case."""
@@ -82,7 +85,7 @@ class SpecialTokens:
         return sum(map(self.ids.__contains__, ids)) > len(self._spelling.findall(text))
 
     def _encode_by_aliases(self, text: str) -> SpannedIds:
-        replacements = self._aliases | {MARK: "", _OWN_MARK: MARK}
+        replacements = self._replacements
         before, after = [0], [0]  # the places in `text` and in what is encoded that correspond
         for match in self._rewritten.finditer(text):
             start = after[-1] + match.start() - before[-1]
