@@ -38,11 +38,22 @@ def test_a_launch_gives_the_same_objects(stored):
 
 
 def test_the_recipe_gives_the_same_launch_and_hash(stored):
-    """As when its ConfigMap is lost."""
+    """As when its ConfigMap is lost. The copy of the preset beneath it is then today's."""
     resource, profile = RecipeResource.of(stored["recipe"]), read_json(CLUSTER / "profile.json")
     launch = resolve_launch(resource, None, profile, ["jobset", "pytorchjob", "job"])
     assert launch.hash == stored["recipe"]["status"]["launch"]["hash"]
-    assert launch.serialize() == frozen_text(stored)
+    basis = Launch.parse(frozen_text(stored)).basis
+    assert launch.model_copy(update={"basis": basis}).serialize() == frozen_text(stored)
+
+
+@pytest.mark.parametrize("stored", ["llama"], indirect=True)
+def test_an_edited_run_keeps_its_own_preset_and_is_not_refused_for_nccl(stored):
+    """That preset had one node, on which today's budget leaves no room."""
+    del stored["recipe"]["spec"]["resources"]["nodes"]
+    resource, frozen = RecipeResource.of(stored["recipe"]), Launch.parse(frozen_text(stored))
+    launch = resolve_launch(resource, frozen, None, ["jobset"])
+    assert launch.recipe.resources.nodes == 1
+    assert "NCCL's 4 communicators" in launch.warnings[0]
 
 
 def test_a_status_and_a_report_open_whole(stored):

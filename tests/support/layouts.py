@@ -4,7 +4,7 @@ from itertools import product
 
 from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.planning.memory.estimate import memory_by_rank
-from kubetron.planning.memory.fit import FRAGMENTATION, OUTSIDE_TORCH, room_in
+from kubetron.planning.memory.overhead import COMMUNICATOR_BYTES, CUDA_BYTES, FRAGMENTATION, room_in
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.search.evaluate import LayoutResolver, needed_bytes
 from kubetron.planning.search.layout import Layout
@@ -38,7 +38,8 @@ def small_case(random):
         "communication": {"overlapGradReduce": random.random() < 0.5},
     }
     state = 18 * total_parameters(resolve(spec, find_basis(spec, {}), folder="small")) / (nodes * per_node)
-    return spec, int((state * random.uniform(1.3, 5) * FRAGMENTATION + OUTSIDE_TORCH) / 2**20)
+    outside_torch = CUDA_BYTES + 5 * COMMUNICATOR_BYTES
+    return spec, int((state * random.uniform(1.3, 5) * FRAGMENTATION + outside_torch) / 2**20)
 
 
 def least_seconds(spec, mib):

@@ -9,6 +9,7 @@ from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.parallelism.pipeline import stages, stages_of_rank
 from kubetron.planning.hardware import PlannedHardware, largest_gpu, likeliest_gpu
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
+from kubetron.planning.memory.overhead import most_communicators, nccl_bytes
 from kubetron.planning.parameters import rank_parameters, total_parameters
 from kubetron.planning.search.layout import Layout
 from kubetron.planning.speed import Speed, five_digits, speed_of
@@ -73,6 +74,9 @@ class Plan(Speed):
     checkpoint_bytes: int
     peak_memory_gib: float = Field(serialization_alias="peakMemoryGiB")
     """Allocated, on the worst rank."""
+    communicators: int
+    nccl_memory_gib: float = Field(serialization_alias="ncclMemoryGiB")
+    """What those keep on a GPU, besides the peak."""
     gpu: PlannedGpu | None
     """What `fits` was judged by. A run on the CPU has none, and fits."""
     fits: bool
@@ -111,6 +115,8 @@ def make_plan(
         tokens=tokens_per_step * training.planned_steps,
         checkpoint_bytes=checkpoint_bytes(recipe),
         peak_memory_gib=_in_gib(peak),
+        communicators=len(most_communicators(recipe)),
+        nccl_memory_gib=_in_gib(nccl_bytes(recipe)) if recipe.resources.on_gpu else 0,
         gpu=gpu if recipe.resources.on_gpu else None,
         fits=peak <= capacity.bytes or not recipe.resources.on_gpu,
         runners_up=[_runner_up(other, recipe, hardware) for other in runners_up],

@@ -2,7 +2,7 @@ import pytest
 
 from kubetron.manifests.pod import default_variables
 from kubetron_trainer.launcher.agent import gpu_variables as module
-from kubetron_trainer.launcher.agent.gpu_variables import QUEUES, gpu_variables
+from kubetron_trainer.launcher.agent.gpu_variables import ALLOCATOR, QUEUES, gpu_variables
 from tests.support.recipes import recipe_of
 
 LLAMA = {"preset": "llama3_70b"}
@@ -49,4 +49,11 @@ def test_what_a_user_sets_stands(variables):
 
 
 def test_one_gpu_has_no_traffic_to_make_room_for():
-    assert gpu_variables(recipe_of({"preset": "llama32_1b", "resources": {"devicesPerNode": 1}})) == {}
+    recipe = recipe_of({"preset": "llama32_1b", "resources": {"devicesPerNode": 1}})
+    assert gpu_variables(recipe) == {ALLOCATOR: "expandable_segments:True"}
+
+
+def test_segments_grow_unless_nccl_registers_them_or_the_user_has_chosen(variables):
+    assert variables(LLAMA)[ALLOCATOR] == "expandable_segments:True"
+    assert ALLOCATOR not in variables(LLAMA | {"megatron": {"ddp": {"nccl_ub": True}}})
+    assert ALLOCATOR not in variables(LLAMA, PYTORCH_ALLOC_CONF="max_split_size_mb:512")

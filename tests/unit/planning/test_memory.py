@@ -14,11 +14,11 @@ from kubetron.recipe.merge import merge
 from tests.support.recipes import launch_of, on, problems_of, recipe_of, tiny
 
 H100 = {"resources": {"device": "H100"}}
-LARGE_BATCH = {"preset": "llama3_8b", "training": {"microBatchSize": 2}}
+LARGE_BATCH = {"preset": "llama3_8b", "resources": {"nodes": 1}, "training": {"microBatchSize": 2}}
 ONE_NODE = {"resources": {"nodes": 1}, "parallelism": {"pipeline": 1, "virtualPipeline": 1, "context": 1}}
 TOO_LARGE = [
     LARGE_BATCH,
-    {"preset": "llama3_8b", "resources": {"devicesPerNode": 1}, "parallelism": {"context": 1}},
+    {"preset": "llama3_8b", "resources": {"nodes": 1, "devicesPerNode": 1}, "parallelism": {"context": 1}},
     {"preset": "llama3_8b", "training": {"sequenceLength": 131_072}},
     {"preset": "llama3_70b", **ONE_NODE},
     {"preset": "llama31_405b", **ONE_NODE},
@@ -73,9 +73,25 @@ def test_the_override_turns_a_refusal_into_a_warning_and_the_plan_still_says_no(
 
 
 def test_a_close_recipe_draws_a_warning():
-    spec = merge(H100, {"preset": "llama3_8b", "training": {"sequenceLength": 9216}})
-    assert "leaves little" in memory_warnings(spec)[0]
-    assert make_plan(recipe_of(spec)).fits
+    spec = merge(H100, {"preset": "llama3_8b", "resources": {"nodes": 1}})
+    (warning,), plan = memory_warnings(spec), make_plan(recipe_of(spec))
+    assert "leaves little" in warning
+    assert "NCCL's 4 communicators take about 2.4 GiB" in warning
+    assert (plan.fits, plan.communicators, plan.nccl_memory_gib) == (True, 4, 2.4)
+
+
+@pytest.mark.parametrize(
+    ("spec", "communicators", "gib"),
+    [
+        ({"preset": "llama32_1b", "resources": {"devicesPerNode": 1}}, 0, 0),
+        ({"preset": "llama32_1b"}, 3, 1.8),
+        ({"preset": "llama3_70b"}, 8, 4.8),
+        ({"preset": "deepseek_v3"}, 10, 9 * 0.6 + 7 * 0.44),
+    ],
+)
+def test_nccls_buffers_follow_from_the_layout(spec, communicators, gib):
+    plan = make_plan(recipe_of(spec))
+    assert (plan.communicators, plan.nccl_memory_gib) == (communicators, pytest.approx(gib))
 
 
 def test_an_assumed_gpu_refuses_only_what_no_gpu_could_hold():

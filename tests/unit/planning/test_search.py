@@ -30,7 +30,8 @@ from tests.support.layouts import h100, least_seconds, small_case
 from tests.support.recipes import OWNER, launch_of, problems_of, recipe_of, tiny
 
 AUTO = {"parallelism": {"auto": True}}
-SMALL = {"preset": "llama3_8b", "resources": {"device": "H100"}, "training": {"globalBatchSize": 16}} | AUTO
+SMALL = {"preset": "llama3_8b", "resources": {"nodes": 1, "device": "H100"}} | AUTO
+SMALL |= {"training": {"globalBatchSize": 16}}
 H200 = {PRODUCT_LABEL: "NVIDIA-H200", MEMORY_LABEL: "143771"}
 
 
@@ -126,7 +127,7 @@ def test_the_choice_is_repeatable_and_the_resolved_recipe_repeats_it():
     launch = launch_of(SMALL)
     choose._search.cache_clear()
     assert launch_of(SMALL).hash == launch.hash
-    assert launch_of(launch.as_resource()["spec"], node_labels=[H200]).hash == launch.hash
+    assert launch_of(launch.as_resource()["spec"], node_labels=[H200]).recipe == launch.recipe
 
 
 def test_the_resolver_gives_what_resolving_each_layout_would():

@@ -20,7 +20,8 @@ from tests.support.recipes import launch_of, recipe_of, resource, tiny
 from tests.unit.controller.runs import Run
 
 LLAMA = {"preset": "llama3_8b", "training": {"steps": 1000, "globalBatchSize": 16}}
-LLAMA |= {"schedule": {"warmupSteps": 10}}
+LLAMA |= {"schedule": {"warmupSteps": 10}, "resources": {"nodes": 1}}
+LLAMA |= {"communication": {"gradReduceInFp32": False}}  # to leave room for NCCL
 PROFILE = {"apiVersion": API_VERSION, "kind": "TrainingProfile", "metadata": {"name": "default"}}
 
 

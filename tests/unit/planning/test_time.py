@@ -24,6 +24,7 @@ LLAMA = {"preset": "llama3_70b", "resources": {"nodes": 8, "device": "H100"}}
 MIXTRAL = {"preset": "mixtral_8x7b"}
 EXPERTS = {"preset": "deepseek_v3", "resources": {"device": "H100"}}
 SMALL = {"preset": "llama3_8b", "parallelism": {"context": 1}, "training": {"globalBatchSize": 32}}
+SMALL |= {"resources": {"nodes": 1}}
 LORA = {"peft": {"method": "lora"}, "initFrom": {"checkpoint": "base"}}
 FAMILIES = [LLAMA, EXPERTS, merge(SMALL, LORA), {"preset": "bert_110m"}, {"preset": "retro"}]
 FAMILY_NAMES = ["llama", "deepseek", "lora", "bert", "retro"]

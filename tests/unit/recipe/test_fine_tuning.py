@@ -34,7 +34,7 @@ def test_every_form_is_valid_with_no_warning(preset, method, variant):
         ("lora", "default", "tp4 pp6 vp7 dp1", 3, 6),
         ("lora", "performance", "tp4 pp4 vp4 dp2", 4, 8),
         ("none", "default", "tp8 pp14 dp1", 14, 6),
-        ("none", "performance", "tp8 pp14 dp1", 14, 6),
+        ("none", "performance", "tp8 pp16 dp1", 16, 6),
     ],
 )
 def test_405b_keeps_nvidias_layouts_on_h100s_and_renders(method, variant, layout, nodes, batch):

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kubetron.cli.views.widgets import short_count
-from kubetron.planning.memory.fit import is_close
+from kubetron.planning.memory.overhead import is_close
 from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import Plan, PlannedRank
 from kubetron.planning.search.layout import describe
@@ -61,7 +61,7 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
         f" = {training.global_batch_size} sequences, {short_count(plan.tokens_per_step)} tokens",
         "Run": f"{f'{training.epochs:g} epochs' if training.epochs else length} of {recipe.data.format} data",
         "Checkpoint": f"{plan.checkpoint_bytes / GIB:,.2f} GiB",
-        "Memory": _memory_summary(plan),
+        "Memory": _memory_summary(recipe, plan),
         **_speed_facts(recipe, plan),
     }
     summary = Table.grid(padding=(0, 2))
@@ -88,14 +88,15 @@ def _table(*columns: str) -> Table:
     return table
 
 
-def _memory_summary(plan: Plan) -> str:
+def _memory_summary(recipe: Recipe, plan: Plan) -> str:
     peak, gpu = f"{plan.peak_memory_gib:,.2f} GiB at the peak", plan.gpu
     if gpu is None:
         return peak
-    is_tight = is_close(plan.peak_memory_gib * GIB, gpu.memory_gib * GIB)
+    is_tight = is_close(recipe, plan.peak_memory_gib * GIB, gpu.memory_gib * GIB)
     verdict = "does not fit" if not plan.fits else "barely fits" if is_tight else "fits"
     name = f"assumed {gpu.name}" if gpu.assumed else gpu.name
-    return f"{peak}: {verdict} the {name} ({gpu.memory_gib:.1f} GiB)"
+    nccl = f"\n{plan.nccl_memory_gib:.1f} GiB more for NCCL's {plan.communicators} communicators"
+    return f"{peak}: {verdict} the {name} ({gpu.memory_gib:.1f} GiB){nccl if plan.communicators else ''}"
 
 
 def _memory_bars(plan: Plan) -> RenderableType:

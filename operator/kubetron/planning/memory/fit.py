@@ -19,6 +19,7 @@ from kubetron.planning.hardware import (
     smallest_bytes,
 )
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
+from kubetron.planning.memory.overhead import is_close, most_communicators, nccl_bytes
 from kubetron.planning.search_budget import Rewrite, with_budget
 from kubetron.planning.storage import GIB
 from kubetron.recipe.merge import merge
@@ -27,9 +28,6 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems
 from kubetron.rules.training import fp8_suits_the_gpu_and_the_shapes
 
-# The estimate is of what torch allocates. Its allocator holds more, and CUDA and NCCL have their own.
-FRAGMENTATION = 1.03
-OUTSIDE_TORCH = 1.5 * GIB
 COMFORTABLE = 0.9  # the share of the GPU that a suggested recipe takes at most
 
 MAX_MOVES = 16
@@ -41,30 +39,21 @@ type Changes = dict[str, object]
 """Values by the paths of their fields."""
 
 
-def room_in(capacity: float) -> float:
-    """The highest peak that draws no warning."""
-    return (capacity - OUTSIDE_TORCH) / FRAGMENTATION
-
-
-def is_close(peak: float, capacity: float) -> bool:
-    """Whether that peak leaves too little for CUDA, NCCL and fragmentation."""
-    return peak > room_in(capacity)
-
-
 def fits_the_gpu(recipe: Recipe, capacity: GpuMemory, launched: Recipe | None, rewrite: Rewrite) -> Problems:
     """An error or a warning if the peak is near `capacity` or above it, with the nearest change that fits."""
     rank, memory = max(enumerate(memory_by_rank(recipe)), key=lambda pair: pair[1].total)
-    if not is_close(memory.total, capacity.bytes):
+    if not is_close(recipe, memory.total, capacity.bytes):
         return
     where = f"pipeline rank {rank}" if recipe.parallelism.pipeline > 1 else "each device"
     needs = f"{where} needs about {memory.total / GIB:,.1f} GiB ({_breakdown(memory)})"
     if memory.total <= capacity.bytes:
         message = f"{needs}, which leaves little of {capacity} for CUDA, NCCL and fragmentation"
+        if count := len(most_communicators(recipe)):
+            message += f": NCCL's {count} communicators take about {nccl_bytes(recipe) / GIB:.1f} GiB"
     else:
         message = f"{needs}, more than {capacity}"
     is_refused = recipe.checks.memory == "refuse" and _cannot_fit(recipe, memory, capacity, launched)
-    room = min(COMFORTABLE * capacity.bytes, room_in(capacity.bytes))
-    fixes = [_nearest(recipe, room, rewrite)]
+    fixes = [_nearest(recipe, capacity.bytes, rewrite)]
     if capacity.is_assumed:
         fixes.append("name your GPU in resources.device")
     if is_refused:
@@ -99,8 +88,8 @@ def _breakdown(memory: Memory) -> str:
     return ", ".join(f"{name} {size / GIB:,.1f}" for name, size in asdict(memory).items() if size >= GIB / 20)
 
 
-def _nearest(recipe: Recipe, room: float, rewrite: Rewrite) -> str:
-    if remedy := _nearest_fit(recipe, room, rewrite):
+def _nearest(recipe: Recipe, capacity: float, rewrite: Rewrite) -> str:
+    if remedy := _nearest_fit(recipe, capacity, rewrite):
         return f"it needs {remedy.peak / GIB:,.1f} GiB with {remedy}"
     return "shorten training.sequenceLength, or spread the model over more devices"
 
@@ -113,20 +102,23 @@ class _Remedy:
     recipe: Recipe
     peak: float
 
+    def fits(self, capacity: float) -> bool:
+        return self.peak <= COMFORTABLE * capacity and not is_close(self.recipe, self.peak, capacity)
+
     def __str__(self) -> str:
         return ", ".join(f"{path}: {_as_yaml(value)}" for path, value in self.changes.items())
 
 
-def _nearest_fit(recipe: Recipe, room: float, rewrite: Rewrite) -> _Remedy | None:
-    """A few changes that fit `room`. The model, the data and the global batch stay, and nodes come last."""
+def _nearest_fit(recipe: Recipe, capacity: float, rewrite: Rewrite) -> _Remedy | None:
+    """A few changes that fit the GPU. The model, the data and the global batch stay, and nodes come last."""
     best, rewrite = _Remedy({}, recipe, peak_bytes(recipe)), with_budget(recipe, rewrite)
     for _ in range(MAX_MOVES):
         options = list(_tried(best, _in_place(best.recipe), rewrite))
         options = options or list(_tried(best, _on_more_nodes(best.recipe), rewrite))
         if not options:
             return None
-        if fitting := next((option for option in options if option.peak <= room), None):
-            return _pruned(fitting, room, rewrite)
+        if fitting := next((option for option in options if option.fits(capacity)), None):
+            return _pruned(fitting, capacity, rewrite)
         best = min(options, key=lambda option: option.peak)
     return None
 
@@ -181,13 +173,14 @@ def _tried(start: _Remedy, moves: Iterator[Changes], rewrite: Rewrite) -> Iterat
             yield remedy
 
 
-def _pruned(remedy: _Remedy, room: float, rewrite: Rewrite) -> _Remedy:
+def _pruned(remedy: _Remedy, capacity: float, rewrite: Rewrite) -> _Remedy:
     """Drops each change that later ones have made needless."""
     for path in list(remedy.changes):
         without = _applied(
             {other: value for other, value in remedy.changes.items() if other != path}, rewrite
         )
-        if without and without.peak <= (remedy.peak if path == "parallelism.sequence" else room):
+        is_free = path == "parallelism.sequence"  # so it stays wherever it saves anything
+        if without and (without.peak <= remedy.peak if is_free else without.fits(capacity)):
             remedy = without
     return remedy
 

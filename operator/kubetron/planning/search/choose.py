@@ -16,7 +16,7 @@ from math import inf
 from kubetron.parallelism.grid import Grid
 from kubetron.planning.hardware import likeliest_gpu
 from kubetron.planning.memory.estimate import memory_by_rank, peak_bytes
-from kubetron.planning.memory.fit import room_in
+from kubetron.planning.memory.overhead import room_in
 from kubetron.planning.search.evaluate import LayoutFilter, LayoutResolver, LayoutScorer, needed_bytes
 from kubetron.planning.search.layout import AUTO, NAMES, Layout, path_of, pinned_in, summary
 from kubetron.planning.search.space import PodLimits, RecomputeLevel, SearchSpace, is_within, pod_limits_of

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import islice
 
 from kubetron.planning.memory.estimate import Memory, memory_of_ranks
+from kubetron.planning.memory.overhead import with_nccl
 from kubetron.planning.memory.shapes import Shapes
 from kubetron.planning.memory.state import gradient_width, optimizer_width
 from kubetron.planning.parameters import expert_parameters, total_parameters
@@ -72,9 +73,9 @@ class LayoutResolver:
 
 
 def needed_bytes(recipe: Recipe, memory: Memory) -> float:
-    """A rank's peak, with room for uneven routing."""
+    """A rank's peak, with room for NCCL and for uneven routing."""
     is_uneven = recipe.parallelism.expert > 1 and not recipe.model.moe.capacity_factor
-    return memory.total + UNEVEN_ROUTING * memory.experts * is_uneven
+    return with_nccl(recipe, memory.total + UNEVEN_ROUTING * memory.experts * is_uneven)
 
 
 class LayoutScorer:

@@ -1,6 +1,7 @@
 description: Llama 3.2 1B
 extends: llama31_8b
 spec:
+  resources: {nodes: 1}
   model:
     layers: 16
     hiddenSize: 2048

@@ -1,6 +1,6 @@
 description: Llama 3 8B
 spec:
-  resources: {nodes: 1, devicesPerNode: 8}
+  resources: {nodes: 2, devicesPerNode: 8}  # NVIDIA's 1 leaves no room for NCCL
   model:
     layers: 32
     hiddenSize: 4096

@@ -10,13 +10,24 @@ from functools import cache
 from kubetron.recipe.schema.spec import Recipe
 
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 BLACKWELL = 10  # the major version of its compute capability
 
 
 def gpu_variables(recipe: Recipe) -> dict[str, str]:
     """What a worker gets besides the launcher's own environment, whose values stand."""
-    if not recipe.resources.on_gpu or recipe.resources.devices == 1:
+    if not recipe.resources.on_gpu:
         return {}
+    return _for_the_allocator(recipe) | (_for_traffic(recipe) if recipe.resources.devices > 1 else {})
+
+
+def _for_the_allocator(recipe: Recipe) -> dict[str, str]:
+    """Segments that grow leave few gaps. NCCL cannot register them, so `nccl_ub` does without."""
+    is_chosen = ALLOCATOR in os.environ or "PYTORCH_ALLOC_CONF" in os.environ
+    return {} if is_chosen or recipe.megatron.ddp.get("nccl_ub") else {ALLOCATOR: "expandable_segments:True"}
+
+
+def _for_traffic(recipe: Recipe) -> dict[str, str]:
     variables = {
         "TORCH_NCCL_HIGH_PRIORITY": "1",
         # A norm would otherwise wait for the multiprocessors that an overlapped collective holds.

@@ -18,5 +18,6 @@ variants:
       resources: {nodes: 4}
       parallelism: {tensor: 4, virtualPipeline: 4}
     none:
-      parallelism: {tensor: 8, pipeline: 14, virtualPipeline: 1}
+      resources: {nodes: 16}  # 14 leave no room for NCCL
+      parallelism: {tensor: 8, pipeline: 16, virtualPipeline: 1}
       training: {globalBatchSize: 6}

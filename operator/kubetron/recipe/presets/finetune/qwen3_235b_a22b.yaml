@@ -5,4 +5,5 @@ spec:
 lora:
   parallelism: {pipeline: 4}
 none:
+  resources: {nodes: 16}  # 8 leave no room for NCCL
   parallelism: {pipeline: 16}
