@@ -61,7 +61,6 @@ INTERNALS = {
         "_forward_mlp": "self hidden_states ...",
     },
     "torch.distributed": {"_broadcast_coalesced": None},
-    "torch.nn:Module": {"_non_persistent_buffers_set": None},
     "torch": {"_C": None, "_foreach_copy_": None, "_foreach_mul_": None, "_foreach_norm": None},
     "torch._C": {"_distributed_c10d": None},
     "torch._C._distributed_c10d": {"_dump_fr_trace": None, "_dump_nccl_trace": None},

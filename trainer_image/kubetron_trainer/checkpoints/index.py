@@ -8,13 +8,15 @@ Megatron's and torch's readers would run whatever the pickles in these files nam
 ever imported: each that the format needs stands for plain data, and any other is damage.
 """
 
+import gc
 import io
 import json
 import pickle
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ from kubetron_trainer.storage.damage import WRONG_CHECKSUM, BytesRead, DamagedCo
 
 INDEX_FILE, BACKEND_FILE = ".metadata", "metadata.json"
 
+_COMMON_STATE = "Megatron's common state"
 _BACKEND = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
 # Each type by its name in torch, with that of its storage and its size in bytes.
 _DTYPES = {
@@ -97,7 +100,7 @@ class CheckpointIndex:
         self.others: list[Archive] = []
         """Those that hold no tensor. They are checked, and never unpickled."""
         content, self._index_read = self._read_file(INDEX_FILE)
-        with _as_damage(self.path, "is not the index of a checkpoint", [self._index_read]):
+        with _as_damage(self.path, "is not the index of a checkpoint", lambda: [self._index_read]), no_gc():
             if self._marker.file_checksums:
                 self._take(content)
             else:
@@ -114,43 +117,74 @@ class CheckpointIndex:
 
     def check_backend(self) -> None:
         content, read = self._read_file(BACKEND_FILE)
-        with _as_damage(self.path, "does not name the format", [read]):
+        with _as_damage(self.path, "does not name the format", lambda: [read]):
             _require(json.loads(content).items() >= _BACKEND.items(), "it is not torch_dist 1")
 
     def check_archive(self, archive: Archive) -> None:
-        with self._reading(archive, memoryview(bytearray(archive.length)), "Megatron's common state"):
+        with (self.path / archive.file).open("rb") as file:
+            content = self._read(file, archive, memoryview(bytearray(archive.length)), _COMMON_STATE)
+        with self._parsing(archive, content, _COMMON_STATE):
             pass
 
     def check_chunk(self, chunk: StoredChunk) -> None:
         self.read_chunk(chunk, memoryview(bytearray(chunk.archive.length)))
 
     def read_chunk(self, chunk: StoredChunk, buffer: memoryview) -> ChunkValues:
-        """Reads a chunk's archive into the start of `buffer`, which the values then share."""
-        with self._reading(chunk.archive, buffer[: chunk.archive.length], chunk.key) as members:
-            dtype, name, start, shape, strides = _PlainUnpickler(members["data.pkl"], _tensor_names()).load()
+        (values,) = self.read_chunks([chunk], buffer)
+        return values
+
+    def read_chunks(self, chunks: Iterable[StoredChunk], buffer: memoryview) -> Iterator[ChunkValues]:
+        """Reads each chunk's archive in turn into the start of `buffer`, which its values then share.
+
+        Parsing an archive takes longer than reading a small one. So one that matches its checksum, and
+        begins as an earlier one did, gets that one's `ChunkValues`.
+        """
+        parsed: dict[tuple[str, Shape, int], tuple[bytes, ChunkValues]] = {}
+        for name, its_chunks in groupby(chunks, lambda chunk: chunk.archive.file):
+            with (self.path / name).open("rb") as file:
+                for chunk in its_chunks:
+                    content = self._read(file, chunk.archive, buffer, chunk.key)
+                    known = parsed.get(kind := (chunk.dtype, chunk.shape, len(content)))
+                    if (
+                        not known
+                        or chunk.archive.checksum is None
+                        or bytes(content[: len(known[0])]) != known[0]
+                    ):
+                        known = parsed[kind] = self._parse(chunk, content)
+                    yield known[1]
+
+    def _read(self, file: io.BufferedReader, archive: Archive, buffer: memoryview, name: str) -> memoryview:
+        file.seek(archive.offset)
+        content = buffer[: file.readinto(buffer[: archive.length])]
+        if archive.checksum is not None and archive.checksum != checksum_of(content):
+            raise DamagedContentError(
+                self.path, f"{WRONG_CHECKSUM} in {name}", self._evidence(archive, content)
+            )
+        return content
+
+    def _parse(self, chunk: StoredChunk, content: memoryview) -> tuple[bytes, ChunkValues]:
+        """The bytes before a chunk's storage, which describe it, and its values."""
+        with self._parsing(chunk.archive, content, chunk.key) as members:
+            description = content[members["data.pkl"]]
+            dtype, name, start, shape, strides = _PlainUnpickler(description, _tensor_names()).load()
             _require((dtype, shape) == (chunk.dtype, chunk.shape), "its type or shape is not the index's")
-            storage = members[f"data/{name}"]
+            storage = content[place := members[f"data/{name}"]]
             last = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
             is_inside = min(start, *strides, 0) == 0 and last < len(storage) // _DTYPES[dtype][1]
             _require(is_inside or not prod(shape), "its values lie outside its storage")
-            return ChunkValues(storage, start, strides)
+            return bytes(content[: place.start]), ChunkValues(storage, start, strides)
 
     @contextmanager
-    def _reading(self, archive: Archive, buffer: memoryview, name: str) -> Iterator[dict[str, memoryview]]:
+    def _parsing(self, archive: Archive, content: memoryview, name: str) -> Iterator[dict[str, slice]]:
         """Gives the checked members of an archive. An error in the block is damage to that archive."""
-        with (self.path / archive.file).open("rb") as file:
-            file.seek(archive.offset)
-            content = buffer[: file.readinto(buffer)]
-        checksum = checksum_of(content)
-        evidence = [
-            BytesRead(file=archive.file, offset=archive.offset, length=len(buffer), checksum=checksum)
-        ]
-        if archive.checksum is None:  # the index that led here may be what is damaged
-            evidence.append(self._index_read)
-        elif archive.checksum != checksum:
-            raise DamagedContentError(self.path, f"{WRONG_CHECKSUM} in {name}", evidence)
-        with _as_damage(self.path, f"is damaged in {name}", evidence):
+        with _as_damage(self.path, f"is damaged in {name}", lambda: self._evidence(archive, content)):
             yield dict(_members(content, check=archive.checksum is None))
+
+    def _evidence(self, archive: Archive, content: memoryview) -> list[BytesRead]:
+        file, offset, length, checksum = archive
+        read = BytesRead(file=file, offset=offset, length=length, checksum=checksum_of(content))
+        # With no checksum, the index that led here may be what is damaged.
+        return [read, self._index_read] if checksum is None else [read]
 
     def _read_file(self, name: str) -> tuple[bytes, BytesRead]:
         content = (self.path / name).read_bytes()
@@ -210,14 +244,15 @@ def _is_tiled(tensor: StoredTensor) -> bool:
     return list(map(sum, zip(*parts, strict=True))) == moments((0,) * len(tensor.shape), tensor.shape)
 
 
-def _members(content: memoryview, *, check: bool) -> Iterator[tuple[str, memoryview]]:
-    """The members of a zip archive, which torch does not compress, as views of it."""
+def _members(content: memoryview, *, check: bool) -> Iterator[tuple[str, slice]]:
+    """The members of a zip archive, which torch does not compress, with their places in it."""
     members: list[ZipInfo] = ZipFile(_ViewFile(content)).infolist()
     for member in members:
         lengths = _ZIP_HEADER.unpack_from(content, member.header_offset)
-        view = content[member.header_offset + _ZIP_HEADER.size + sum(lengths) :][: member.file_size]
-        _require(not check or checksum_of(view) == member.CRC, "its CRC-32 does not match")
-        yield member.filename.partition("/")[2], view
+        start = member.header_offset + _ZIP_HEADER.size + sum(lengths)
+        place = slice(start, start + member.file_size)
+        _require(not check or checksum_of(content[place]) == member.CRC, "its CRC-32 does not match")
+        yield member.filename.partition("/")[2], place
 
 
 class _ViewFile(io.RawIOBase):
@@ -286,13 +321,25 @@ def _tensor_names() -> dict[str, object]:
     }
 
 
+@contextmanager
+def no_gc() -> Iterator[None]:
+    """For a block that makes objects for each chunk, where Python's collector would take most of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
         raise ValueError(otherwise)
 
 
 @contextmanager
-def _as_damage(checkpoint: Path, reason: str, evidence: list[BytesRead]) -> Iterator[None]:
+def _as_damage(checkpoint: Path, reason: str, evidence: Callable[[], list[BytesRead]]) -> Iterator[None]:
     """For a block that parses bytes in memory. Wrong ones can make pickle and zipfile raise anything."""
     try:
         yield
@@ -300,4 +347,4 @@ def _as_damage(checkpoint: Path, reason: str, evidence: list[BytesRead]) -> Iter
         raise
     except Exception as error:
         detail = ascii(str(error)[:200])[1:-1] or type(error).__name__
-        raise DamagedContentError(checkpoint, f"{reason} ({detail})", evidence) from error
+        raise DamagedContentError(checkpoint, f"{reason} ({detail})", evidence()) from error

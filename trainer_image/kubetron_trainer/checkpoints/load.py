@@ -10,7 +10,7 @@ from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.report import Cause
 from kubetron_trainer.checkpoints.compatibility import ensure_same_architecture
-from kubetron_trainer.checkpoints.index import CheckpointIndex
+from kubetron_trainer.checkpoints.index import CheckpointIndex, no_gc
 from kubetron_trainer.checkpoints.reader import Destination, TensorReader
 from kubetron_trainer.checkpoints.replicas import divide
 from kubetron_trainer.checkpoints.state_dict import (
@@ -74,6 +74,7 @@ def open_checkpoint(checkpoint: CommittedCheckpoint) -> TensorReader:
         return TensorReader(checkpoint)
 
 
+@no_gc()
 def load_checkpoint(
     checkpoint: CommittedCheckpoint, chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer
 ) -> None:
@@ -82,6 +83,7 @@ def load_checkpoint(
     load_selected(reader, chunks, optimizer, steps_taken, checkpointed_weights(chunks), lambda shard: True)
 
 
+@no_gc()
 def load_selected(
     reader: TensorReader,
     chunks: list[DistributedDataParallel],
@@ -116,14 +118,13 @@ def load_shards(shards: list[ShardedTensor], reader: TensorReader) -> None:
         reader.fill(_destination(shard) for share in shares if share.is_own for shard in share.shards)
     for share in shares:
         if share.group:
-            broadcast_all([shard.data.detach() for shard in share.shards], share.owner, share.group)
+            broadcast_all([shard.data for shard in share.shards], share.owner, share.group)
 
 
 def _destination(shard: ShardedTensor) -> Destination:
-    values = shard.data[(None,) * shard.prepend_axis_num] if shard.prepend_axis_num else shard.data
     if shard.allow_shape_mismatch:  # rows of the vocabulary that the checkpoint does not have become 0
-        values.detach().zero_()
-    return Destination(shard.key, tuple(shard.global_offset), values)
+        shard.data.zero_()
+    return Destination(shard.key, tuple(shard.global_offset), shard.data)
 
 
 def has_shape(shard: ShardedTensor, shape: tuple[int, ...]) -> bool:

@@ -28,6 +28,7 @@ class TensorReader:
         self._index = CheckpointIndex(checkpoint)
         self._index.check_the_rest()
         self.path, self.tensors = checkpoint.path, self._index.tensors
+        self._by_corner: dict[str, dict[Shape, StoredChunk]] = {}
         self._bounds: dict[str, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
 
     @torch.no_grad()
@@ -35,18 +36,31 @@ class TensorReader:
         """Returns how many values it has filled. Those that lie outside the stored tensor are left alone."""
         copies: defaultdict[StoredChunk, list[tuple[Tensor, tuple[slice, ...]]]] = defaultdict(list)
         for destination in destinations:
+            if chunk := self._same_box(destination):
+                copies[chunk].append((destination.values, ()))
+                continue
             for chunk, first, end in self._overlaps(destination):
                 target = destination.values[_slices(first, end, destination.corner)]
                 copies[chunk].append((target, _slices(first, end, chunk.corner)))
+        chunks = sorted(copies, key=lambda chunk: chunk.archive)
         # One buffer for all, since touching fresh memory takes longer than reading into it.
-        buffer = np.empty(max((chunk.archive.length for chunk in copies), default=0), np.uint8).data
-        for chunk in sorted(copies, key=lambda chunk: chunk.archive):
-            storage, start, strides = self._index.read_chunk(chunk, buffer)
-            flat = torch.frombuffer(storage, dtype=getattr(torch, chunk.dtype))
-            values = flat.as_strided(chunk.shape, strides, start)
+        buffer = np.empty(max((chunk.archive.length for chunk in chunks), default=0), np.uint8).data
+        before = None
+        for chunk, read in zip(chunks, self._index.read_chunks(chunks, buffer), strict=True):
+            if read is not before:
+                flat = torch.frombuffer(read.storage, dtype=getattr(torch, chunk.dtype))
+                before, values = read, flat.as_strided(chunk.shape, read.strides, read.start)
             for target, part in copies[chunk]:
-                target.copy_(values[part])
+                target.copy_(values[part] if part else values)
         return sum(target.numel() for targets in copies.values() for target, _ in targets)
+
+    def _same_box(self, destination: Destination) -> StoredChunk | None:
+        """The chunk that is just the destination's box, as each is at the layout that saved it."""
+        key, corner, values = destination
+        if key not in self._by_corner:
+            self._by_corner[key] = {chunk.corner: chunk for chunk in self.tensors[key].chunks}
+        chunk = self._by_corner[key].get(corner)
+        return chunk if chunk and chunk.shape == values.shape else None
 
     def _overlaps(self, destination: Destination) -> Iterator[tuple[StoredChunk, list[int], list[int]]]:
         """Each chunk that shares a box with the destination, and where that box begins and ends."""

@@ -20,9 +20,10 @@ from megatron.core.optimizer import ChainedOptimizer
 
 from kubetron.report import Cause
 from kubetron_trainer.checkpoints import torch_dist
+from kubetron_trainer.checkpoints.index import no_gc
 from kubetron_trainer.checkpoints.interval import SaveInterval
 from kubetron_trainer.checkpoints.replicas import shards_to_write
-from kubetron_trainer.checkpoints.save_plan import PlannedTensor, chunk_shape, merge_plans, plan_rank
+from kubetron_trainer.checkpoints.save_plan import PlannedTensor, merge_plans, plan_rank
 from kubetron_trainer.checkpoints.state_dict import addresses, checkpointed_shards
 from kubetron_trainer.compat.checkpointing import copy_all
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
@@ -116,6 +117,7 @@ class CheckpointSaver:
         self._comm.barrier()
         self._interval.after_save(state.step, self._stall + time.monotonic() - began)
 
+    @no_gc()
     def _plan(self) -> None:
         """The plan holds for as long as the weights and Adam's state stay where they are in memory."""
         self._addresses = addresses(self._chunks, self._optimizer)
@@ -145,7 +147,7 @@ class HostCopy:
     """A copy of shards in one block of host memory, which every save uses again."""
 
     def __init__(self, shards: list[ShardedTensor]) -> None:
-        self._sources = [shard.data.detach() for shard in shards]
+        self._sources = [shard.data for shard in shards]
         self._is_on_gpu = any(source.is_cuda for source in self._sources)
         rooms = (-(-source.nbytes // _ALIGNMENT) * _ALIGNMENT for source in self._sources)
         *starts, size = accumulate(rooms, initial=0)
@@ -156,9 +158,7 @@ class HostCopy:
             torch.cuda.check_error(int(runtime.cudaHostRegister(address, size, 0)))
             weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
         self.chunks = [
-            torch_dist.ChunkBytes(
-                source.dtype, chunk_shape(shard), memory.data[start : start + source.nbytes]
-            )
+            torch_dist.ChunkBytes(source.dtype, shard.local_shape, memory.data[start : start + source.nbytes])
             for shard, source, start in zip(shards, self._sources, starts, strict=True)
         ]
         self._targets = [

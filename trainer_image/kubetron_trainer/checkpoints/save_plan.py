@@ -60,14 +60,9 @@ def plan_rank(shards: Iterable[ShardedTensor]) -> RankPlan:
     for shard in shards:
         place = places.setdefault((shard.key, shard.dtype, tuple(shard.global_shape)), len(places))
         spare = _AXES - len(shard.global_shape)
-        rows.append((place, *shard.global_offset, *(0,) * spare, *chunk_shape(shard), *(1,) * spare))
+        rows.append((place, *shard.global_offset, *(0,) * spare, *shard.local_shape, *(1,) * spare))
     chunks = np.array(rows, np.int64).reshape(len(rows), 1 + 2 * _AXES)
     return RankPlan([WholeTensor(*tensor) for tensor in places], chunks)
-
-
-def chunk_shape(shard: ShardedTensor) -> Shape:
-    """The shard's shape, with the axes of layers and experts."""
-    return (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
 
 
 def merge_plans(plans: Sequence[RankPlan]) -> list[PlannedTensor]:

@@ -9,7 +9,9 @@ may begin and end in mid-row. So each range is cut into boxes.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from math import prod
+from operator import add
 from typing import NamedTuple
 
 import torch
@@ -17,8 +19,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer, DistributedOptimizer, MegatronOptimizer
 from torch import Tensor
+from torch.nn import Parameter
 
-from kubetron_trainer.compat.checkpointing import saved_buffers
 from kubetron_trainer.compat.optimizer import range_start
 from kubetron_trainer.compat.pytorch import local_tensor
 from kubetron_trainer.models.fsdp import FsdpChunk
@@ -41,13 +43,9 @@ def checkpointed_shards(
 
 def addresses(chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer) -> list[int]:
     """Where the weights and Adam's state lie in memory. Shards made at other addresses are stale."""
-    tensors: list[Tensor] = []
-    for chunk in chunks:
-        if isinstance(chunk, FsdpChunk):
-            tensors += (values for _, values, _ in chunk.ranges())
-        else:
-            tensors += chunk.parameters()
-        tensors += saved_buffers(chunk)
+    ranges = _fsdp_ranges(chunks)
+    held = (weight.tensor for chunk in chunks for weight in chunk.layout)
+    tensors = [ranges[tensor][0] if tensor in ranges else tensor for tensor in held]
     for part in _optimizers(optimizer):
         for updated in part.get_parameters():
             tensors += map(local_tensor, _adam_state(part.optimizer, updated).values())
@@ -56,29 +54,25 @@ def addresses(chunks: list[DistributedDataParallel], optimizer: ChainedOptimizer
 
 def checkpointed_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
     """What a checkpoint holds: all the weights, or under LoRA the adapters alone."""
-    held = _all_weights(chunks)
-    is_frozen = any(not parameter.requires_grad for chunk in chunks for parameter in chunk.parameters())
-    return [weight for weight in held if weight.is_adapter] if is_frozen else held
+    held = [weight for chunk in chunks for weight in chunk.layout]
+    is_frozen = any(isinstance(each.tensor, Parameter) and not each.tensor.requires_grad for each in held)
+    return [_joined(weight) for weight in held if weight.is_adapter or not is_frozen]
 
 
 def base_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
-    """What `initFrom` fills: all the weights but the adapters."""
-    return [weight for weight in _all_weights(chunks) if not weight.is_adapter]
+    """What `initFrom` fills: all the weights but the adapters. Without FSDP, their shards have views."""
+    held = (chunk.layout if isinstance(chunk, FsdpChunk) else weights([chunk.module]) for chunk in chunks)
+    return [weight for layout in held for weight in layout if not weight.is_adapter]
 
 
 def model_shards(chunks: list[DistributedDataParallel], held: list[Weight]) -> Iterator[ShardedTensor]:
     """This rank's shards of the weights in `held`, with FSDP or without. They share the weights' memory."""
-    ranges = {
-        parameter: (values, start)
-        for chunk in chunks
-        if isinstance(chunk, FsdpChunk)
-        for parameter, values, start in chunk.ranges()
-    }
+    ranges = _fsdp_ranges(chunks)
     for weight in held:
         if weight.tensor in ranges:
             yield from _shards_of_range("", *ranges[weight.tensor], weight.shards, is_only_copy=True)
         else:
-            yield from weight.shards
+            yield from _shards_of_range("", weight.tensor, 0, weight.shards, is_only_copy=False)
 
 
 def optimizer_shards(optimizer: ChainedOptimizer, weights: Iterable[Weight]) -> Iterator[ShardedTensor]:
@@ -139,13 +133,27 @@ def boxes(shape: tuple[int, ...], start: int, end: int) -> Iterator[Box]:
         start += count * strides[axis]
 
 
-def _all_weights(chunks: list[DistributedDataParallel]) -> list[Weight]:
-    """By the keys of the model itself, before which a data-parallel wrapper would put `module.`."""
-    return [
-        weight
+def _fsdp_ranges(chunks: list[DistributedDataParallel]) -> dict[Tensor, tuple[Tensor, int]]:
+    return {
+        parameter: (values, start)
         for chunk in chunks
-        for weight in (chunk.layout if isinstance(chunk, FsdpChunk) else weights([chunk.module]))
-    ]
+        if isinstance(chunk, FsdpChunk)
+        for parameter, values, start in chunk.ranges()
+    }
+
+
+def _joined(weight: Weight) -> Weight:
+    """A gated layer's two halves as one shard, where they adjoin in the whole model: a third fewer chunks."""
+    if len(weight.shards) != 2:
+        return weight
+    gate, up = weight.shards
+    (rows, *rest), axis, end = gate.local_shape, gate.prepend_axis_num, list(gate.global_offset)
+    end[axis] += rows
+    if (up.key, list(up.global_offset), up.local_shape) != (gate.key, end, gate.local_shape):
+        return weight
+    return Weight(
+        weight.tensor, [replace(gate, data=None, local_shape=(2 * rows, *rest), axis_fragmentations=None)]
+    )
 
 
 def _optimizers(optimizer: ChainedOptimizer) -> list[MegatronOptimizer]:
@@ -187,20 +195,33 @@ def _shards_of_range(
     `values` are the elements from `start` on, and `shards` cover the whole parameter. `is_only_copy` is
     among the data-parallel ranks.
     """
-    values, kind = values.detach().view(-1), UnreplicatedShard if is_only_copy else ShardedTensor
+    kind, count = UnreplicatedShard if is_only_copy else ShardedTensor, values.numel()
+    values = values.detach() if values.requires_grad else values
     for shard in shards:
         shape = (1,) * shard.prepend_axis_num + tuple(shard.local_shape)
-        pipeline_copy, tensor_copy, data_copy = shard.replica_id
-        for box in boxes(shape, max(start, 0), min(start + len(values), prod(shape))):
+        parts: Iterable[tuple[Tensor, tuple[int, ...], tuple[int, ...]]]
+        if start == 0 and count == prod(shape):  # as for most experts, of which there are thousands
+            parts = [(values.view(shape), shape, shard.global_offset)]
+        else:
+            parts = (
+                (
+                    values.view(-1)[box.start - start :][: prod(box.shape)].view(box.shape),
+                    box.shape,
+                    tuple(map(add, shard.global_offset, box.corner)),
+                )
+                for box in boxes(shape, max(start, 0), min(start + count, prod(shape)))
+            )
+        replica_id = (*shard.replica_id[:2], 0) if is_only_copy else shard.replica_id
+        for data, local_shape, offset in parts:
             yield kind(
                 key=prefix + shard.key,
-                data=values[box.start - start :][: prod(box.shape)].view(box.shape),
-                dtype=values.dtype,
-                local_shape=box.shape,
+                data=data,
+                dtype=data.dtype,
+                local_shape=local_shape,
                 global_shape=shard.global_shape,
-                global_offset=tuple(map(sum, zip(shard.global_offset, box.corner, strict=True))),
+                global_offset=offset,
                 axis_fragmentations=None,  # the shards are of uneven sizes
-                replica_id=(pipeline_copy, tensor_copy, 0 if is_only_copy else data_copy),
+                replica_id=replica_id,
                 allow_shape_mismatch=shard.allow_shape_mismatch,
             )
         start -= prod(shape)

@@ -1,7 +1,5 @@
 """The private parts of torch that checkpoints need."""
 
-from collections.abc import Iterator
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -22,11 +20,3 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copies each source to its target, in one call that does not wait for a device."""
     if targets:
         torch._foreach_copy_(targets, sources, non_blocking=True)
-
-
-def saved_buffers(model: torch.nn.Module) -> Iterator[Tensor]:
-    """The buffers that a state dict holds."""
-    for path, buffer in model.named_buffers():
-        owner, _, name = path.rpartition(".")
-        if name not in model.get_submodule(owner)._non_persistent_buffers_set:
-            yield buffer

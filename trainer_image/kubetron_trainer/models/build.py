@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import chain
 
 import torch
 from megatron.core import tensor_parallel
@@ -15,7 +16,7 @@ from kubetron_trainer.models.config import decode_passthrough, wrap_config_error
 from kubetron_trainer.models.fsdp import FsdpChunk, deferred_init, fsdp_settings, initialize_ranges
 from kubetron_trainer.models.initialize import initialize
 from kubetron_trainer.models.lora import add_adapters
-from kubetron_trainer.models.sharding import weights
+from kubetron_trainer.models.sharding import weights, without_views
 
 type ChunkBuilder = Callable[[Recipe, TransformerConfig, Kernels, int | None], MegatronModule]
 """Makes one chunk of a family's model, given its number on this rank, or None without interleaving."""
@@ -28,17 +29,25 @@ def build_model(
     kernels: Kernels,
     device: torch.device,
 ) -> list[DistributedDataParallel]:
-    """Returns this rank's chunks on the device, initialized, and wrapped for data parallelism."""
+    """Returns this rank's chunks on the device, initialized, and wrapped for data parallelism.
+
+    Each keeps its weights' places in the whole model as `layout`, which with many experts is slow to find.
+    """
     with deferred_init() if recipe.parallelism.fsdp else nullcontext():
         chunks = [chunk.to(device) for chunk in bare_chunks(recipe, build_chunk, config, kernels)]
     if config.bf16 or config.fp16:
         chunks = [Float16Module(config, chunk) for chunk in chunks]
-    if not recipe.parallelism.fsdp:
-        initialize(weights(chunks), recipe, config)
-    wrapped = _wrap_data_parallel(chunks, config, ddp_config(recipe))
     if recipe.parallelism.fsdp:
+        wrapped = _wrap_data_parallel(chunks, config, ddp_config(recipe))
         for chunk in wrapped:
             initialize_ranges(chunk, recipe, config)
+        return wrapped
+    layouts = [list(weights([chunk])) for chunk in chunks]
+    initialize(chain(*layouts), recipe, config)
+    layouts = [list(map(without_views, layout)) for layout in layouts]
+    wrapped = _wrap_data_parallel(chunks, config, ddp_config(recipe))
+    for chunk, layout in zip(wrapped, layouts, strict=True):
+        chunk.layout = layout
     return wrapped
 
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.compat.pytorch import local_tensor
 from kubetron_trainer.models.initialize import initialize
-from kubetron_trainer.models.sharding import Weight, weights
+from kubetron_trainer.models.sharding import Weight, weights, without_views
 
 # Megatron reads these from the sharded parameters, for the gradient's norm and its sum over TP, and leaves
 # them behind on the whole ones.
@@ -34,7 +34,7 @@ class FsdpChunk(FullyShardedDataParallel):  # type: ignore[misc]
         self, config: TransformerConfig, settings: DistributedDataParallelConfig, chunk: MegatronModule
     ) -> None:
         # Only now can the layers say where their weights lie in the whole model.
-        layout = [_without_views(weight) for weight in weights([chunk])]
+        layout = [without_views(weight) for weight in weights([chunk])]
         super().__init__(config, settings, chunk)
         self.layout = layout
         for _, sharded in self.param_and_grad_buffer.optimizer_named_parameters:
@@ -85,13 +85,6 @@ def initialize_ranges(chunk: FsdpChunk, recipe: Recipe, config: TransformerConfi
         initialize([Weight(whole, [replace(shard, data=view) for shard, view in views])], recipe, config)
         values.view(-1).copy_(whole.view(-1)[start : start + values.numel()])
         local_tensor(main).view(-1).copy_(values.view(-1))
-
-
-def _without_views(weight: Weight) -> Weight:
-    """The shards' views would keep the whole parameter in memory."""
-    if not isinstance(weight.tensor, nn.Parameter):
-        return weight
-    return replace(weight, shards=[shard.without_data() for shard in weight.shards])
 
 
 def _drop_storage(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.transformer.module import MegatronModule
-from torch import Tensor
+from torch import Tensor, nn
 
 LORA_A, LORA_B = ".lora.a", ".lora.b"
 
@@ -44,6 +44,13 @@ def weights(chunks: Iterable[MegatronModule]) -> Iterator[Weight]:
         for name, weight in found.items():
             is_split = weight.is_adapter and vars(weight.tensor)["tensor_model_parallel"]
             yield _split_like(found[adapted_weight(name)], weight) if is_split else weight
+
+
+def without_views(weight: Weight) -> Weight:
+    """For keeping. The shards' views would hold on to memory that a data-parallel wrapper replaces."""
+    if not isinstance(weight.tensor, nn.Parameter):
+        return weight
+    return replace(weight, shards=[shard.without_data() for shard in weight.shards])
 
 
 def is_adapter(key: str) -> bool:
