@@ -142,9 +142,7 @@ def experts(folder: Path, rounds: int) -> None:
         print(
             f"  {name}: {dense[name]:.3f} s and {moe[name]:.3f} s, {moe[name] / dense[name]:.2f} times that"
         )
-    print(
-        f"  dense stall: {dense['stall'] / dense['one copy']:.2f} of one copy's {dense['one copy']:.3f} s"
-    )
+    print(f"  dense stall: {dense['stall'] / dense['one copy']:.2f} of one copy's {dense['one copy']:.3f} s")
 
 
 def measure_ranks(folder: Path) -> dict[str, list[float]]:

@@ -1,6 +1,7 @@
 import os
 import resource
 import signal
+import threading
 import time
 from unittest.mock import patch
 
@@ -8,10 +9,11 @@ import psutil
 import pytest
 
 from kubetron.report import Cause, SavedCheckpoint
+from kubetron_trainer.checkpoints.index import CheckpointIndex
 from kubetron_trainer.storage import checkpoint_store
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.worker import train
-from tests.training.harness import RankError, read_metrics, run
+from tests.training.harness import EXPERTS, RankError, difference, read_metrics, run
 
 EVERY_STEP = {"checkpoint": {"everySteps": 1}}
 KEEP_ALL = {"checkpoint": {"keepLast": "all"}}
@@ -173,3 +175,72 @@ def test_a_step_that_is_not_finite_is_neither_logged_nor_saved_but_the_save_befo
     assert [line["step"] for line in read_metrics(tmp_path)] == [1, 2]
     assert saved(tmp_path) == names(2)
     assert RunDir(tmp_path).checkpoints.newest().step == 2
+
+
+def prune_only_once_step_3_has_begun(ctx):
+    from kubetron_trainer.storage import retention
+    from kubetron_trainer.training.engine import Engine
+
+    has_begun, prune, step_once = threading.Event(), retention.prune, Engine.train
+
+    def late(*args):
+        assert has_begun.wait(20), "training waits for the pruning"
+        prune(*args)
+
+    def announced(engine, step, batch):
+        if step == 3:
+            has_begun.set()
+        return step_once(engine, step, batch)
+
+    patch.object(retention, "prune", late).start()
+    patch.object(Engine, "train", announced).start()
+
+
+def test_training_goes_on_beside_pruning_and_the_run_ends_after_it(tmp_path):
+    settings = {"checkpoint": {"everySteps": 2, "keepLast": 1, "async": False}}
+    run(tmp_path, settings, before=prune_only_once_step_3_has_begun)
+    assert saved(tmp_path) == names(4)
+
+
+def move_adams_state_in_every_step(ctx):
+    from kubetron_trainer.training.engine import Engine
+
+    step_once = Engine.train
+
+    def moving(engine, step, batch):
+        for state in engine.optimizer.chained_optimizers[0].optimizer.state.values():
+            state["exp_avg"] = state["exp_avg"].clone()
+        return step_once(engine, step, batch)
+
+    patch.object(Engine, "train", moving).start()
+
+
+def test_a_tensor_that_has_moved_since_the_plan_is_saved_from_its_new_place(baseline, tmp_path):
+    run(tmp_path, HALF, before=move_adams_state_in_every_step)
+    assert run(tmp_path).metrics == baseline().metrics
+
+
+def train_and_list_chunks_read(ctx, channel):
+    from kubetron_trainer.checkpoints.index import CheckpointIndex
+
+    read, chunks = CheckpointIndex.read_chunks, []
+
+    def listed(index, wanted, buffer):
+        chunks.extend(wanted)
+        return read(index, wanted, buffer)
+
+    patch.object(CheckpointIndex, "read_chunks", listed).start()
+    train(ctx, channel)
+    return chunks
+
+
+@pytest.mark.parametrize("is_distributed", [True, False])
+def test_replicas_read_each_chunk_once_between_them(is_distributed, baseline, tmp_path):
+    changes = EXPERTS, {"optimizer": {"distributed": is_distributed}}
+    run(tmp_path, *changes, HALF, ranks=2)
+    stored = list(CheckpointIndex(RunDir(tmp_path).checkpoints.newest()).chunks())
+    resumed = run(tmp_path, *changes, ranks=2, work=train_and_list_chunks_read)
+    first, second = resumed.results
+    assert sorted(first + second) == sorted(stored)
+    assert 0.8 < sum(c.archive.length for c in first) / sum(c.archive.length for c in second) < 1.25
+    assert difference(resumed, baseline(EXPERTS)) < 1e-4

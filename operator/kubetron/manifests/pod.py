@@ -9,7 +9,14 @@ from kubetron.planning.hardware import GPUS, PRODUCT_LABEL
 from kubetron.recipe import pod_contract
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
-from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, LAUNCH_VOLUME, STORAGE_MOUNT, STORAGE_VOLUME
+from kubetron.recipe.pod_contract import (
+    CONTAINER,
+    GRACE_SECONDS,
+    LAUNCH_MOUNT,
+    LAUNCH_VOLUME,
+    STORAGE_MOUNT,
+    STORAGE_VOLUME,
+)
 from kubetron.recipe.pod_template import (
     PREFERRED,
     REQUIRED,
@@ -23,7 +30,6 @@ from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import LEADER_PORT, REPORT_PATH
 
 USER_ID = 65532
-GRACE_SECONDS = 600  # a pod leaves as soon as it has saved, which for a large model takes minutes
 COMMAND = ["python", "-m", "kubetron_trainer.launcher", f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"]
 
 PROBE_PERIOD_SECONDS = 10

@@ -29,6 +29,7 @@ NODE_ANNOTATION = "kubetron.dev/node"  # where the operator has pinned the pod
 STORAGE_VOLUME = "storage"
 LAUNCH_VOLUME = "launch"
 
+GRACE_SECONDS = 600  # a pod leaves as soon as it has saved, which for a large model takes minutes
 INTERRUPTED_EXIT_CODE = 143  # asked to stop before the run had ended
 
 # The launcher gives each worker its own.

@@ -5,12 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from statistics import median_low
 
-from kubetron.recipe.schema.training import Checkpoint
+from kubetron.recipe.schema.training import SAVE_STALL_SHARE, Checkpoint
 
-STALL_SHARE = 0.03
-"""The most of a run's time that saves by the clock may take."""
 _NOTABLE_STALL_SECONDS = 60  # in all, before `everySteps` is worth a warning
-_ADVICE = "to save sooner, use checkpoint.async and a faster volume"
 
 
 class SaveInterval:
@@ -41,19 +38,18 @@ class SaveInterval:
             self._check_every_steps()
 
     def _stretch(self, stall: float) -> None:
-        asked = self._settings.every_minutes * 60
-        self._seconds = max(asked, stall / STALL_SHARE - stall)
+        self._seconds = self._settings.seconds_after(stall)
         if self._seconds > self._told_seconds:
             self._told_seconds = 2 * self._seconds
             self._warn(
                 f"a save holds training up for {stall:.3g} s, so checkpoint.everyMinutes is stretched from "
-                f"{asked / 60:g} to {self._seconds / 60:.3g}, at which saving takes {STALL_SHARE:.0%} of the "
-                f"time; {_ADVICE}"
+                f"{self._settings.every_minutes:g} to {self._seconds / 60:.3g}, at which saving takes "
+                f"{SAVE_STALL_SHARE:.0%} of the time; to save sooner, use checkpoint.async or a faster volume"
             )
 
     def _check_every_steps(self) -> None:
         share = self._stalled_by_steps / (self._last_ended - self._started)
-        if self._stalled_by_steps > _NOTABLE_STALL_SECONDS and share > STALL_SHARE:
+        if self._stalled_by_steps > _NOTABLE_STALL_SECONDS and share > SAVE_STALL_SHARE:
             if not self._has_told_of_steps:
                 self._warn(
                     f"the saves of checkpoint.everySteps take {share:.0%} of the time; raise it, or set it "

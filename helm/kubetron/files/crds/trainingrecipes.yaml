@@ -1388,7 +1388,8 @@ spec:
                   everyMinutes:
                     minimum: 0
                     type: number
-                    description: 'The most minutes between saves; 0 is off. Default: 15.'
+                    description: 'Minutes from the end of a save to the next; 0 is off. They are stretched if saving
+                      would take more than 3% of the time. Default: 15.'
                   keepLast:
                     description: 'How many checkpoints to keep, or `all`. Default: 2.'
                     x-kubernetes-int-or-string: true

@@ -34,6 +34,6 @@ spec:
   optimizer: {weightDecay: 0.033, precisionAware: true}
   communication: {gradReduceInFp32: false}
   evaluation: {testBatches: 32}
-  checkpoint: {everySteps: 2000, keepBest: 0, async: false}
+  checkpoint: {everySteps: 2000, keepBest: 0}
 variants:
   performance: {}  # its tuned settings are its defaults

@@ -167,13 +167,17 @@ class Logging(Section):
     """Whether the metrics also go to the run's tensorboard/ folder."""
 
 
+SAVE_STALL_SHARE = 0.03  # the most of a run's time that saves by the clock may take
+
+
 class Checkpoint(Section):
     """`checkpoint`: when to save, what to keep, and whether to resume."""
 
     every_steps: CountOrZero = 0
     """Steps between saves; 0 is off. The last step is always saved."""
     every_minutes: NonNegative = 15
-    """The most minutes between saves; 0 is off."""
+    """Minutes from the end of a save to the next; 0 is off. They are stretched if saving would take more
+    than 3% of the time."""
     keep_last: Count | Literal["all"] = 2
     """How many checkpoints to keep, or `all`."""
     keep_best: CountOrZero = 0
@@ -186,6 +190,10 @@ class Checkpoint(Section):
     resume: Literal["auto", "never", "required"] = "auto"
     """What to do about an earlier run's checkpoints in the folder: `auto` goes on from the newest,
     `never` refuses to start if there is one, `required` refuses to start if there is none."""
+
+    def seconds_after(self, stall_seconds: float) -> float:
+        """The interval of `everyMinutes` after a save that held training up for that long."""
+        return max(self.every_minutes * 60, stall_seconds / SAVE_STALL_SHARE - stall_seconds)
 
 
 class Parallelism(Section):
