@@ -87,7 +87,7 @@ class Communicator:
         keys = ["kubetron/gather/" + sign(self._key, "name", name.encode()).hex() for name in names]
         signed = dump_signed(self._key, names[0], mine)
         for start in range(0, len(signed), STORE_BYTES):
-            self._store.append(keys[0], signed[start : start + STORE_BYTES])  # type: ignore[arg-type]
+            self._store.append(keys[0], signed[start : start + STORE_BYTES])  # type: ignore[attr-defined]
         self._store.wait(keys[:1])  # its answer shows that the store has taken all the parts
         self.barrier()
         if not self.is_rank_0:

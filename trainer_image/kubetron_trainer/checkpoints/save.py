@@ -154,7 +154,7 @@ class HostCopy:
         memory = np.empty(size, np.uint8)
         if self._is_on_gpu:
             # torch's own pinned memory comes in powers of two, and so takes up to twice as much.
-            runtime, address = torch.cuda.cudart(), memory.ctypes.data  # type: ignore[no-untyped-call]
+            runtime, address = torch.cuda.cudart(), memory.ctypes.data
             torch.cuda.check_error(int(runtime.cudaHostRegister(address, size, 0)))
             weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
         self.chunks = [

@@ -13,7 +13,7 @@ _BUCKET_BYTES = 2**26
 
 def broadcast_all(tensors: list[Tensor], source: int, group: dist.ProcessGroup) -> None:
     """Broadcasts in place from the group's rank `source`, with small tensors joined as torch's DDP does."""
-    dist._broadcast_coalesced(group, tensors, _BUCKET_BYTES, source)
+    dist._broadcast_coalesced(group, tensors, _BUCKET_BYTES, source)  # type: ignore[attr-defined]
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
