@@ -406,6 +406,21 @@ def test_a_checkpoint_with_no_places_gets_those_of_the_recipe_that_trained_it(re
 
 
 @in_a_worker
+def test_a_checkpoint_whose_tokens_are_mended_is_told_that_the_cut_has_moved(reader):
+    from kubetron_trainer.checkpoints.compatibility import initial_state, resume_warnings
+
+    data = indexed(numbers("a", 0), split=[2, 1, 1])
+    reader.read(10, data, EVALUATED, {"evaluation": {"testBatches": 1}})
+    reader.as_released()
+    reader.done = reader.done.model_copy(update={"data_order": "of other tokens"})
+    for changes, is_told in (([EVALUATED], True), ([], False)):
+        splits = reader.open(data, *changes)
+        (warning,) = resume_warnings(reader.recipe, reader.done, initial_state(reader.recipe, splits))
+        assert "goes on at sample 10" in warning
+        assert ("may now hold out some that was trained on" in warning) is is_told
+
+
+@in_a_worker
 def test_tokens_of_examples_are_counted_without_padding(reader):
     data = squad(questions("a", 40)), {"training": {"steps": 0, "tokens": 4000}}
     assert len(flat(reader.read(None, *data))) == pytest.approx(4000, rel=0.02)

@@ -57,6 +57,8 @@ def resume_warnings(recipe: Recipe, saved: TrainState, initial: TrainState) -> I
         outcome = f"training goes on at sample {saved.samples} of the new order, so some text may be repeated"
         if initial.data and initial.data.first_sample == saved.samples:
             outcome = "each source goes on from its own place, and one with new content from its start"
+        elif initial.validation_set and initial.data and any(each.split for each in initial.data.sources):
+            outcome += ", and data.split may now hold out some that was trained on"
         yield (
             f"the data, training.seed or training.sequenceLength changed after step {saved.step}, "
             f"or this release has mended how the data is tokenized; {outcome}"
