@@ -63,8 +63,8 @@ test-long: setup monitoring ## Run the proofs that take minutes each
 test-te: ## Build every preset and exchange checkpoints with the real Transformer Engine, with no GPU
 	hack/te.sh pytest -W ignore::DeprecationWarning tests/te
 
-test-gpu: setup ## Train on this machine's GPU
-	$(BIN)/pytest tests/gpu
+test-gpu: setup ## Test parity, faults and memory on this machine's one GPU; PARTS='dense faults' selects
+	$(BIN)/python -m tests.gpu $(PARTS)
 
 lint: setup ## Check style, types, import layers, shell scripts and workflows
 	$(BIN)/ruff check
