@@ -22,7 +22,7 @@ PARTS = {
     "experts": ("test_experts", 3),
     "sharded-and-tuning": ("test_layouts.py and (test_sharded or test_tuning)", 3),
     "expert-overlap": ("test_schedule", 3),
-    "one-rank": ("test_numbers.py or test_faults.py or test_tuning.py", 2),
+    "one-rank": ("not (collectives.py or layouts.py or gang.py or full_size.py or memory.py)", 2),
     "memory-llama3": ("test_memory.py and llama3_", None),
     "memory-others": ("test_memory.py and not llama3_", None),
 }
