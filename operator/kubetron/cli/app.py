@@ -15,6 +15,7 @@ import typer
 
 from kubetron import __version__
 from kubetron.cli.commands import data
+from kubetron.cli.commands.doctor import doctor
 from kubetron.cli.commands.export import export
 from kubetron.cli.commands.new import new
 from kubetron.cli.commands.plan import plan
@@ -34,7 +35,7 @@ from kubetron.cli.options import (
     UsageError,
 )
 
-WITH_A_CLUSTER = ("status", "logs")
+WITH_A_CLUSTER = ("status", "logs", "doctor")
 WITH_A_NAMESPACE = (*WITH_A_CLUSTER, "validate", "plan", "render")
 
 app = typer.Typer(
@@ -142,6 +143,7 @@ app.command()(run)
 app.command()(status)
 app.command()(logs)
 app.command()(export)
+app.command()(doctor)
 
 
 @app.command()

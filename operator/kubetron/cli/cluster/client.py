@@ -1,4 +1,4 @@
-"""Reads one namespace from the API server, with the credentials that kubectl would use.
+"""Talks to the API server about one namespace, with the credentials that kubectl would use.
 
 Whatever goes wrong becomes a UsageError, in a user's terms.
 """
@@ -32,6 +32,7 @@ ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v
 
 DEFAULT_FILE = "~/.kube/config"
 POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+INVALID = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
 MALFORMED = (ConfigException, yaml.YAMLError, OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -44,7 +45,7 @@ class NotFoundError(UsageError):
 
 
 class ClusterClient:
-    """A read-only client for one namespace."""
+    """A client for one namespace."""
 
     def __init__(self, target: ClusterTarget, timeout_seconds: float = TIMEOUT_SECONDS) -> None:
         configuration, self.namespace = _load_kubeconfig(target)
@@ -63,6 +64,17 @@ class ClusterClient:
     def names(self, kind: Kind) -> list[str]:
         listing = self._read(kind.path(self.namespace), {}, accept=ONLY_METADATA)
         return [item["metadata"]["name"] for item in listing["items"]]
+
+    def server_version(self) -> str:
+        return str(self._read("/version", {}).get("gitVersion"))
+
+    def create(self, kind: Kind, body: Json) -> Json:
+        """Makes the object. A field that the server does not know is refused, as by kubectl."""
+        return self._write("POST", kind, {"fieldValidation": "Strict"}, body)
+
+    def delete_all(self, kind: Kind, labels: str) -> None:
+        """Deletes the objects with those labels, and does not wait."""
+        self._write("DELETE", kind, {"labelSelector": labels})
 
     def lines(self, kind: Kind, suffix: str, **query: str) -> Generator[bytes]:
         """The lines of a watch or a log, until the server ends the stream or it falls quiet."""
@@ -88,6 +100,18 @@ class ClusterClient:
             )
         return body
 
+    def _write(self, method: str, kind: Kind, query: dict[str, str], body: Json | None = None) -> Json:
+        with self._explained(role="edit"):
+            answer = self._client.request(
+                method,
+                kind.path(self.namespace),
+                body,
+                query_params=list(query.items()),
+                serialize=False,
+                _request_timeout=(self._timeout_seconds, QUIET_SECONDS),
+            )
+            return _parse(answer.data)
+
     def _open(self, path: str, query: dict[str, str], accept: str = "*/*", quiet: float | None = None) -> Any:
         return self._client.request(
             "GET",
@@ -99,21 +123,23 @@ class ClusterClient:
         )
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, role: str = "view") -> Iterator[None]:
         try:
             yield
         except ApiException as error:
-            raise self._refusal(error) from None
+            raise self._refusal(error, role) from None
         except urllib3.exceptions.HTTPError as error:
             raise self._unreachable(error.__cause__ or error) from None
 
-    def _refusal(self, error: ApiException) -> UsageError:
+    def _refusal(self, error: ApiException, role: str) -> UsageError:
         answer = _parse(error.body)
         message = answer.get("message") or error.reason
         if error.status == HTTPStatus.UNAUTHORIZED:
             return UsageError(f"{self._host} does not accept your credentials; log in again")
+        if role == "edit" and error.status in INVALID:
+            return UsageError(message)
         if error.status == HTTPStatus.FORBIDDEN:
-            return UsageError(f"{message}; ask for the role view there, or choose a namespace with -n")
+            return UsageError(f"{message}; ask for the role {role} there, or choose a namespace with -n")
         if error.status == HTTPStatus.NOT_FOUND:
             if "name" in (answer.get("details") or {}):
                 return NotFoundError(message)

@@ -35,7 +35,7 @@ def require_trainer() -> None:
 def run(launch: Launch, folder: Path) -> NoReturn:
     """Becomes the launcher, so that signals and the exit code are its own, or on a terminal acts for it."""
     recipe = launch.recipe
-    variables = _variables(recipe)
+    variables = variables_of(recipe)
     require_trainer()
     if recipe.resources.on_gpu:
         _require_gpus(recipe, variables)
@@ -49,7 +49,8 @@ def run(launch: Launch, folder: Path) -> NoReturn:
         os.execve(sys.executable, command, variables)
 
 
-def _variables(recipe: Recipe) -> dict[str, str]:
+def variables_of(recipe: Recipe) -> dict[str, str]:
+    """The environment of a launcher on this machine."""
     for variable in recipe.env:
         if variable.value_from is not None and variable.name not in os.environ:
             raise UsageError(

@@ -1,0 +1,1 @@
+"""`kubetron doctor`: has the trainer measure a cluster or this machine, and judges the figures."""

@@ -1,0 +1,36 @@
+"""A worker that measures in place of training: its device's speed, its kernels and its network.
+
+It has a worker's entry points, so that the launcher gives it a run's variables and watches it for stalls.
+"""
+
+from kubetron.measurements import RankFacts
+from kubetron.report import Activity
+from kubetron_trainer import worker
+from kubetron_trainer.contract import Heartbeat, LauncherChannel, WorkerContext
+from kubetron_trainer.device import bind_to_numa_node, select_device
+
+warm_up, record_collectives = worker.warm_up, worker.record_collectives
+
+
+def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
+    """Writes this rank's facts to the run's folder."""
+    device = select_device(ctx)
+
+    from kubetron_trainer.distributed import Communicator
+    from kubetron_trainer.doctor import kernel_errors, speeds
+
+    bind_to_numa_node(device)
+    comm = Communicator(ctx, device)
+    comm.barrier()
+    channel.send(Heartbeat(activity=Activity.LOADING))  # a deadline of its own
+    facts = RankFacts(
+        rank=ctx.rank,
+        local_rank=ctx.local_rank,
+        flops=speeds.matrix_flops(device),
+        rate_within=speeds.rate_within_node(ctx.recipe.resources, comm),
+        rates_between=speeds.rates_between_nodes(ctx.recipe.resources, comm),
+        kernel_errors=kernel_errors.measure(ctx.recipe, device),
+    )
+    (ctx.run_dir.path / f"rank-{ctx.rank}.json").write_text(facts.model_dump_json())
+    comm.close()
+    return True
