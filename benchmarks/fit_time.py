@@ -83,7 +83,7 @@ class Fit:
         return np.array([estimate_step(run.recipe, constants=by_gpu[run.gpu]).seconds for run in runs])
 
     def solve(self, without: str = "") -> Vector:
-        """Dense runs come first and alone, since those with experts differ so much between releases."""
+        """Dense runs come first and alone, since those with experts are the noisier."""
         costs = np.ones(len(UNKNOWNS))
         for is_dense in (True, False):
             chosen = [

@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 
 from published import InexpressibleError, rows
-from published_times import recipe_as_run
+from published_times import admitted_recipe
 
 from kubetron.planning.prepare import prepare_launch
 from kubetron.planning.search.layout import summary
@@ -45,9 +45,8 @@ def show(name: str, theirs: Recipe, ours: Recipe) -> float:
 def report_presets() -> None:
     print("The step of NVIDIA's recipe over that of auto, on H100s")
     for preset in MODELS:
-        for variant in ("default", "performance"):
-            spec = {"preset": preset, "variant": variant} | ON_H100
-            show(f"{preset}, {variant}", planned(spec), planned(spec | AUTO))
+        spec = {"preset": preset} | ON_H100
+        show(preset, planned(spec), planned(spec | AUTO))
 
 
 def report_published() -> None:
@@ -58,7 +57,7 @@ def report_published() -> None:
         model = re.sub(r" \(.*", "", row["model"])
         if row["group"] == "bridge" and row["task"] == "pretrain" and model in MODELS.values():
             try:
-                newest[model, row["gpu"]] = row, recipe_as_run(row)
+                newest[model, row["gpu"]] = row, admitted_recipe(row)
             except InexpressibleError:
                 continue
     for (model, gpu), (row, recipe) in sorted(newest.items()):

@@ -94,11 +94,16 @@ def runs_from_tflops() -> Iterator[Run]:
 
 
 def recipe_as_run(row: Row) -> Recipe:
-    """The recipe that the rules admit, and over it what Megatron had on and no recipe may ask for."""
+    """The admitted recipe, and over it what Megatron had on and no recipe may ask for."""
+    recipe = admitted_recipe(row)
+    return Recipe.model_validate(merge(recipe.to_json(), {"megatron": _refused_settings(row, recipe)}))
+
+
+def admitted_recipe(row: Row) -> Recipe:
+    """As much of the run as the rules admit."""
     spec = spec_of(row)
     recipe = recipe_of(spec)
-    recipe = recipe_of(reduce(merge, [spec, _split(recipe), *_switches(row, recipe), *_experts(row, recipe)]))
-    return Recipe.model_validate(merge(recipe.to_json(), {"megatron": _refused_settings(row, recipe)}))
+    return recipe_of(reduce(merge, [spec, _split(recipe), *_switches(row, recipe), *_experts(row, recipe)]))
 
 
 @cache

@@ -73,7 +73,7 @@ def usual_mfu_error(run: Run, others: Sequence[Run]) -> float:
 
 
 def era(run: Run) -> str:
-    """With this release, runs with experts became about a third faster at the same layouts."""
+    """With this release came one CUDA graph for a step and fused experts, and about a third more speed."""
     is_late = run.row["framework"] == "megatron-bridge" and run.row["release"] >= "26.06"
     return "Bridge 26.06 and later" if is_late else "earlier"
 
@@ -144,7 +144,7 @@ def main() -> None:
     sparse = [errors for errors in found if not errors.run.is_dense]
     print_table("With experts", sparse, lambda run: run.model, era)
     print_checks(found)
-    sys.exit(size(errors.left_out for errors in dense) > TARGET)
+    sys.exit(any(size(errors.left_out for errors in kind) > TARGET for kind in (dense, sparse)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 import pytest
 
+from kubetron.planning.parameters import total_parameters
 from kubetron.planning.plan import make_plan
+from kubetron.planning.time import estimate_step
 from kubetron.recipe import presets
 from tests.support.recipes import launch_of, recipe_of
 
@@ -23,6 +25,16 @@ PUBLISHED_PARAMETERS = {
     "qwen3_8b": 8_190_735_360,
     "retro": 116_570_112,  # counted from its dimensions too
 }
+# On each H100, from Megatron-Bridge's performance summaries.
+NVIDIAS_TOKENS_A_SECOND = {
+    "llama3_8b": 14_451,
+    "llama3_70b": 1_664,
+    "llama31_405b": 326,
+    "deepseek_v3": 1_297,
+    "qwen3_30b_a3b": 8_826,
+    "qwen3_235b_a22b": 1_712,
+}
+VARIANT_NAMES = ("default", "performance", "fp8")
 VARIANTS = [
     (name, variant) for name in presets.names() for variant in ("default", *presets.load(name).variants)
 ]
@@ -53,6 +65,39 @@ def test_only_a_retro_recipe_stores_that_section_so_other_hashes_stay():
     assert recipe_of({"preset": "retro"}).to_json()["model"]["retro"]["chunkSize"] == 64
 
 
+@pytest.mark.parametrize("preset", sorted(set(presets.names()) - {"bert_110m", "retro"}))
+def test_both_variants_are_predicted_faster_than_the_default_and_train_its_model(preset):
+    default, *tuned = (recipe_of({"preset": preset, "variant": name}) for name in VARIANT_NAMES)
+    assert [recipe.training.precision for recipe in (default, *tuned)] == ["bf16", "bf16", "fp8"]
+    for recipe in tuned:
+        assert speed_of(recipe) >= speed_of(default)
+        assert total_parameters(recipe) == total_parameters(default)
+    assert not tuned[1].model.moe.capacity_factor
+
+
+@pytest.mark.parametrize(("preset", "published"), NVIDIAS_TOKENS_A_SECOND.items())
+def test_fp8_is_predicted_near_nvidias_figure_and_needs_no_deep_ep(preset, published):
+    recipe = recipe_of({"preset": preset, "variant": "fp8"})
+    assert speed_of(recipe) >= 0.9 * published
+    assert recipe.model.moe.dispatcher != "flex"
+
+
+def speed_of(recipe):
+    return estimate_step(recipe, "H100").tokens_per_second_per_device
+
+
+def test_a_variants_expert_overlap_gives_way_to_the_users_layout():
+    spec = {"preset": "qwen3_235b_a22b", "variant": "fp8"}
+    assert recipe_of(spec).communication.expert_overlap
+    assert not recipe_of(spec | {"parallelism": {"virtualPipeline": 1}}).communication.expert_overlap
+
+
+def test_asking_for_expert_overlap_turns_a_presets_shared_expert_overlap_off():
+    launch = launch_of({"preset": "deepseek_v2_lite", "communication": {"expertOverlap": True}})
+    assert launch.recipe.communication.expert_overlap
+    assert not launch.recipe.model.moe.shared_expert_overlap
+
+
 def test_a_variant_lies_over_its_preset_and_under_the_recipe():
     recipe = recipe_of({"preset": "llama31_405b", "variant": "performance", "training": {"gcEverySteps": 7}})
     assert (recipe.communication.tensor_overlap, recipe.communication.defer_limit) == (True, 50)
@@ -72,8 +117,8 @@ def test_turning_evaluation_off_does_not_give_up_the_best_checkpoints():
 
 
 def test_a_variant_that_a_preset_lacks_draws_a_warning():
-    (warning,) = launch_of({"preset": "qwen3_8b", "variant": "performance"}).warnings
-    assert warning.startswith("spec.variant: qwen3_8b has no performance settings")
+    (warning,) = launch_of({"preset": "bert_110m", "variant": "performance"}).warnings
+    assert warning.startswith("spec.variant: bert_110m has no performance settings")
 
 
 def test_what_the_torch_kernels_lack_of_a_preset_is_dropped_with_a_warning():

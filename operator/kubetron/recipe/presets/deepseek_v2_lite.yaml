@@ -32,3 +32,22 @@ spec:
   evaluation: {everySteps: 2000, batches: 32, testBatches: 50}
   logging: {everySteps: 10}
   checkpoint: {keepBest: 10}
+variants:
+  performance:
+    model:
+      moe: {permuteFusion: true}
+    training:
+      microBatchSize: 2
+      gcEverySteps: 100
+    communication: {gradReduceInFp32: false}
+  fp8:
+    model:
+      moe: {permuteFusion: true}
+    training:
+      precision: fp8
+      fp8: {scaling: tensorwise}
+      microBatchSize: 2
+      gcEverySteps: 100
+    communication: {gradReduceInFp32: false}
+    megatron:
+      transformer: {moe_router_fusion: true}

@@ -36,4 +36,22 @@ spec:
   evaluation: {testBatches: 32}
   checkpoint: {everySteps: 2000, keepBest: 0}
 variants:
-  performance: {}  # its tuned settings are its defaults
+  performance:
+    model:
+      moe: {sharedExpertOverlap: false}
+    parallelism: {pipeline: 8, virtualPipeline: 3, expert: 32, pipelineLayout: "Et*2|(t*2|)*7(t*3|)*15mL"}
+    training:
+      recompute: {granularity: selective, modules: [layernorm, moe_act, mla_up_proj]}
+    communication: {expertOverlap: true}
+  fp8:
+    model:
+      moe: {sharedExpertOverlap: false}
+    parallelism: {pipeline: 8, virtualPipeline: 3, expert: 32, pipelineLayout: "Et*2|(t*2|)*7(t*3|)*15mL"}
+    training:
+      precision: fp8
+      fp8: {scaling: tensorwise}
+      globalBatchSize: 8192
+      recompute: {granularity: selective, modules: [layernorm, moe_act, mla_up_proj]}
+    communication: {expertOverlap: true}
+    megatron:
+      transformer: {moe_router_fusion: true}

@@ -9,4 +9,16 @@ spec:
     tiedEmbeddings: true
     rope: {scaling: {factor: 32}}
   parallelism: {context: 1}
-variants: {}
+variants:
+  performance:
+    training:
+      microBatchSize: 4
+      gcEverySteps: 100
+    communication: {gradReduceInFp32: false}
+  fp8:
+    training:
+      precision: fp8
+      fp8: {scaling: tensorwise}
+      microBatchSize: 4
+      gcEverySteps: 100
+    communication: {gradReduceInFp32: false}

@@ -7,4 +7,29 @@ spec:
 variants:
   performance:
     training: {gcEverySteps: 100}
-    communication: {gradReduceInFp32: false, tensorOverlap: true, deferEmbeddingGrad: true, deferLimit: 22}
+    communication:
+      gradReduceInFp32: false
+      deferEmbeddingGrad: true
+      deferLimit: 22
+      tensorOverlap: true
+      tensorOverlapTuning:
+        - {product: qkv_dgrad, multiprocessors: 4}
+        - {product: qkv_wgrad, multiprocessors: 24}
+        - {product: fc1_dgrad, multiprocessors: 2}
+        - {product: fc1_wgrad, multiprocessors: 4}
+        - {product: proj_fprop, multiprocessors: 24}
+        - {product: fc2_fprop, multiprocessors: 16}
+  fp8:
+    resources: {nodes: 8}
+    parallelism: {context: 1, pipeline: 8, virtualPipeline: 6, pipelineLayout: "Et|(t|)*13(t*2|)*33L"}
+    training: {precision: fp8, fp8: {scaling: tensorwise}, gcEverySteps: 100}
+    communication:
+      gradReduceInFp32: false
+      tensorOverlap: true
+      tensorOverlapTuning:
+        - {product: qkv_dgrad, multiprocessors: 4}
+        - {product: qkv_wgrad, multiprocessors: 24}
+        - {product: fc1_dgrad, multiprocessors: 2}
+        - {product: fc1_wgrad, multiprocessors: 4}
+        - {product: proj_fprop, multiprocessors: 0}
+        - {product: fc2_fprop, multiprocessors: 0}

@@ -22,3 +22,7 @@ variants:
   performance:
     training: {gcEverySteps: 100}
     communication: {gradReduceInFp32: false}
+  fp8:
+    parallelism: {context: 1, pipeline: 2, virtualPipeline: 6, pipelineLayout: "Et*2|(t*3|)*10L"}
+    training: {precision: fp8, fp8: {scaling: tensorwise}, gcEverySteps: 100}
+    communication: {gradReduceInFp32: false}

@@ -12,7 +12,15 @@ spec:
 variants:
   performance:
     model:
-      moe: {capacityFactor: 1, padToCapacity: true}
-    parallelism: {tensor: 8, sequence: true, expert: 1}
+      moe: {capacityFactor: 1, padToCapacity: true, groupedGemm: true, permuteFusion: true}
+    parallelism: {pipeline: 2, virtualPipeline: 4}
     training: {gcEverySteps: 100}
     communication: {gradReduceInFp32: false}
+  fp8:
+    model:
+      moe: {groupedGemm: true, permuteFusion: true}
+    parallelism: {pipeline: 2, virtualPipeline: 4}
+    training: {precision: fp8, fp8: {scaling: tensorwise}, gcEverySteps: 100}
+    communication: {gradReduceInFp32: false}
+    megatron:
+      transformer: {moe_router_fusion: true}

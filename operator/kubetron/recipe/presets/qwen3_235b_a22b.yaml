@@ -14,3 +14,24 @@ spec:
     recompute: {granularity: none}
   data:
     tokenizer: {path: Qwen/Qwen3-235B-A22B}
+variants:
+  performance:
+    resources: {nodes: 32}
+    parallelism: {tensor: 2, context: 1, pipeline: 8, virtualPipeline: 4, expert: 16}
+    training:
+      globalBatchSize: 8192
+      recompute: {granularity: selective, modules: [layernorm, moe_act]}
+      gcEverySteps: 100
+    communication: {gradReduceInFp32: false, expertOverlap: true}
+  fp8:
+    resources: {nodes: 32}
+    parallelism: {tensor: 2, context: 1, pipeline: 8, virtualPipeline: 4, expert: 16}
+    training:
+      precision: fp8
+      fp8: {scaling: tensorwise}
+      globalBatchSize: 8192
+      recompute: {granularity: selective, modules: [layernorm, moe_act]}
+      gcEverySteps: 100
+    communication: {gradReduceInFp32: false, expertOverlap: true}
+    megatron:
+      transformer: {moe_router_fusion: true}

@@ -12,3 +12,24 @@ spec:
     recompute: {granularity: full, method: uniform, layers: 1}
   data:
     tokenizer: {path: Qwen/Qwen3-30B-A3B}
+variants:
+  performance:
+    resources: {nodes: 4}
+    parallelism: {tensor: 1, expert: 8}
+    training:
+      globalBatchSize: 1024
+      recompute: {granularity: selective, modules: [layernorm, moe_act]}
+      gcEverySteps: 100
+    communication: {gradReduceInFp32: false}
+  fp8:
+    resources: {nodes: 4}
+    parallelism: {tensor: 1, expert: 8}
+    training:
+      precision: fp8
+      fp8: {scaling: tensorwise}
+      globalBatchSize: 1024
+      recompute: {granularity: selective, modules: [layernorm, moe_act]}
+      gcEverySteps: 100
+    communication: {gradReduceInFp32: false}
+    megatron:
+      transformer: {moe_router_fusion: true}

@@ -22,3 +22,12 @@ spec:
   data:
     tokenizer: {type: huggingface, path: Qwen/Qwen3-8B}
   checkpoint: {keepBest: 10}
+variants:
+  performance:
+    parallelism: {tensor: 2, sequence: true}
+    training: {gcEverySteps: 100}
+    communication: {gradReduceInFp32: false, tensorOverlap: true}
+  fp8:
+    parallelism: {tensor: 2, sequence: true}
+    training: {precision: fp8, fp8: {scaling: tensorwise}, gcEverySteps: 100}
+    communication: {gradReduceInFp32: false, tensorOverlap: true}
