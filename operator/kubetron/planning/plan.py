@@ -7,6 +7,7 @@ from pydantic import Field
 
 from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.parallelism.pipeline import stages, stages_of_rank
+from kubetron.planning.goodput import Goodput, goodput_of
 from kubetron.planning.hardware import PlannedHardware, largest_gpu, likeliest_gpu
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
 from kubetron.planning.memory.overhead import most_communicators, nccl_bytes
@@ -72,6 +73,7 @@ class Plan(Speed):
     tokens_per_step: int
     tokens: int
     checkpoint_bytes: int
+    goodput: Goodput | None
     peak_memory_gib: float = Field(serialization_alias="peakMemoryGiB")
     """Allocated, on the worst rank."""
     communicators: int
@@ -88,6 +90,7 @@ def make_plan(
     node_labels: Sequence[Mapping[str, str]] = (),
     placement: NetworkPlacement | None = None,
     runners_up: Sequence[Recipe] = (),
+    gpu_hours_per_failure: float | None = None,
 ) -> Plan:
     """Predicts a run that has passed the rules. `node_labels` tell what GPUs the cluster has, if known."""
     hardware, capacity = likeliest_gpu(recipe, node_labels), largest_gpu(recipe, node_labels)
@@ -102,8 +105,9 @@ def make_plan(
         model=hardware.model,
         model_assumed=hardware.is_assumed,
     )
+    speed = speed_of(recipe, hardware, placement)
     return Plan(
-        **dict(speed_of(recipe, hardware, placement)),
+        **dict(speed),
         parameters=total_parameters(recipe),
         layout=str(grid),
         devices=grid.world,
@@ -114,6 +118,7 @@ def make_plan(
         tokens_per_step=tokens_per_step,
         tokens=tokens_per_step * training.planned_steps,
         checkpoint_bytes=checkpoint_bytes(recipe),
+        goodput=goodput_of(recipe, speed, gpu_hours_per_failure),
         peak_memory_gib=_in_gib(peak),
         communicators=len(most_communicators(recipe)),
         nccl_memory_gib=_in_gib(nccl_bytes(recipe)) if recipe.resources.on_gpu else 0,

@@ -28,6 +28,8 @@ DUMP_HELP = (
 )
 NULL_ON_THE_CPU = ("stepSeconds", "tokensPerSecondPerDevice")
 DumpFile = Annotated[str | None, typer.Option("--cluster", metavar="DUMP", help=DUMP_HELP)]
+FAILURE_HELP = "The rate of failures that the goodput is predicted for. The default is one in 50,000."
+FailureRate = Annotated[int | None, typer.Option(metavar="HOURS", min=1, max=10**12, help=FAILURE_HELP)]
 
 
 def plan(
@@ -35,6 +37,7 @@ def plan(
     file: File,
     overrides: Overrides = None,
     cluster: DumpFile = None,
+    gpu_hours_per_failure: FailureRate = None,
     output: Output = OutputFormat.TABLE,
     namespace: RecipeNamespace = None,
 ) -> None:
@@ -59,7 +62,7 @@ def plan(
     if isinstance(placed, Preview):
         labels_by_node = {node.name: node.labels for node in placed.nodes}
         placement = NetworkPlacement.of(launch.levels, labels_by_node, [node.name for node in placed.nodes])
-    planned = make_plan(launch.recipe, dump.node_labels, placement, launch.runners_up)
+    planned = make_plan(launch.recipe, dump.node_labels, placement, launch.runners_up, gpu_hours_per_failure)
     warnings = _warnings(placed, placer_for(launch, labels)) if isinstance(placed, Preview) else []
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kubetron.cli.views.widgets import short_count
+from kubetron.planning.goodput import Goodput
 from kubetron.planning.memory.overhead import is_close
 from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import Plan, PlannedRank
@@ -63,6 +64,7 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
         "Checkpoint": f"{plan.checkpoint_bytes / GIB:,.2f} GiB",
         "Memory": _memory_summary(recipe, plan),
         **_speed_facts(recipe, plan),
+        **(_goodput_facts(plan.goodput) if plan.goodput else {}),
     }
     summary = Table.grid(padding=(0, 2))
     for name, fact in facts.items():
@@ -143,6 +145,16 @@ def _speed_facts(recipe: Recipe, plan: Plan) -> dict[str, str]:
         hours = f"{plan.gpu_hours:,.0f}" if plan.gpu_hours >= 10 else f"{plan.gpu_hours:.2g}"
         facts["To finish"] = f"{_duration(plan.run_seconds)}, {hours} GPU-hours"
     return facts
+
+
+def _goodput_facts(goodput: Goodput) -> dict[str, str]:
+    rate = goodput.volume_bytes_per_second
+    bandwidth = f"{rate / 1e9:,.1f} GB/s" if rate >= 1e9 else f"{rate / 1e6:.3g} MB/s"
+    return {
+        "Volume": f"needs a bandwidth of {bandwidth}, to write a checkpoint in {_duration(goodput.write_seconds)}",
+        "Goodput": f"{goodput.fraction:.1%} at one failure in {goodput.gpu_hours_per_failure:,.0f} GPU-hours "
+        f"({goodput.failures_per_day:.2g} a day)",
+    }
 
 
 def _speed_tables(recipe: Recipe, plan: Plan) -> list[RenderableType]:
