@@ -104,7 +104,7 @@ def checksums(folder: Path, rounds: int) -> None:
 
 
 def measure_model(rounds: int, ctx, channel) -> dict[str, float]:
-    """In CPU seconds of the thread that trains, which is the only one that torch is given."""
+    """In CPU seconds of the thread that trains, the only one that torch is given, but for the disk's time."""
     import torch
 
     from kubetron_trainer.checkpoints import load, save, state_dict
@@ -130,6 +130,11 @@ def measure_model(rounds: int, ctx, channel) -> dict[str, float]:
             target.copy_(source)
         with timing("resume"):
             load.load_checkpoint(store.newest(), engine.chunks, engine.optimizer)
+        for file in store.newest().path.iterdir():
+            with file.open("rb") as stream:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with timed(seconds, "resume from the disk"):
+            load.load_checkpoint(store.newest(), engine.chunks, engine.optimizer)
         shutil.rmtree(store.path)
     return {name: median(times) for name, times in seconds.items()}
 
@@ -138,7 +143,7 @@ def experts(folder: Path, rounds: int) -> None:
     work = partial(measure_model, min(rounds, 5))
     (dense,), (moe,) = (run(folder, DENSE, changes, work=work).results for changes in ({}, EXPERTS))
     print("77 M parameters, dense and with 12 x 128 experts")
-    for name in ("plan", "stall", "resume"):
+    for name in ("plan", "stall", "resume", "resume from the disk"):
         print(
             f"  {name}: {dense[name]:.3f} s and {moe[name]:.3f} s, {moe[name] / dense[name]:.2f} times that"
         )

@@ -42,15 +42,16 @@ class TensorReader:
             for chunk, first, end in self._overlaps(destination):
                 target = destination.values[_slices(first, end, destination.corner)]
                 copies[chunk].append((target, _slices(first, end, chunk.corner)))
-        chunks = sorted(copies, key=lambda chunk: chunk.archive)
+        by_place = sorted(copies.items(), key=lambda each: each[0].archive)
+        chunks = [chunk for chunk, _ in by_place]
         # One buffer for all, since touching fresh memory takes longer than reading into it.
         buffer = np.empty(max((chunk.archive.length for chunk in chunks), default=0), np.uint8).data
         before = None
-        for chunk, read in zip(chunks, self._index.read_chunks(chunks, buffer), strict=True):
+        for (chunk, targets), read in zip(by_place, self._index.read_chunks(chunks, buffer), strict=True):
             if read is not before:
                 flat = torch.frombuffer(read.storage, dtype=getattr(torch, chunk.dtype))
                 before, values = read, flat.as_strided(chunk.shape, read.strides, read.start)
-            for target, part in copies[chunk]:
+            for target, part in targets:
                 target.copy_(values[part] if part else values)
         return sum(target.numel() for targets in copies.values() for target, _ in targets)
 
