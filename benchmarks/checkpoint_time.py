@@ -140,7 +140,7 @@ def measure_model(rounds: int, ctx, channel) -> dict[str, float]:
 
 
 def experts(folder: Path, rounds: int) -> None:
-    work = partial(measure_model, min(rounds, 5))
+    work = partial(measure_model, rounds)
     (dense,), (moe,) = (run(folder, DENSE, changes, work=work).results for changes in ({}, EXPERTS))
     print("77 M parameters, dense and with 12 x 128 experts")
     for name in ("plan", "stall", "resume", "resume from the disk"):
@@ -192,7 +192,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (checksums, experts, ranks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path)
     arguments = parser.parse_args()
     for name in [arguments.only] if arguments.only else parts:
