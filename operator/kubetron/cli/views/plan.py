@@ -151,7 +151,7 @@ def _goodput_facts(goodput: Goodput) -> dict[str, str]:
     rate = goodput.volume_bytes_per_second
     bandwidth = f"{rate / 1e9:,.1f} GB/s" if rate >= 1e9 else f"{rate / 1e6:.3g} MB/s"
     return {
-        "Volume": f"needs a bandwidth of {bandwidth}, to write a checkpoint in {_duration(goodput.write_seconds)}",
+        "Volume": f"needs a bandwidth of {bandwidth}, for a save in {_duration(goodput.write_seconds)}",
         "Goodput": f"{goodput.fraction:.1%} at one failure in {goodput.gpu_hours_per_failure:,.0f} GPU-hours "
         f"({goodput.failures_per_day:.2g} a day)",
     }
