@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     import torch
 
 # Megatron takes its optimizer and gradient kernels from these whenever they import, whatever the device.
-GPU_LIBRARIES = ("transformer_engine", "apex", "amp_C", "flash_attn", "nvidia_resiliency_ext")
+GPU_LIBRARIES = ("transformer_engine", "apex", "amp_C", "flash_attn")
+MIN_DRIVER = 580  # the first for CUDA 13, on which the image is built
 MIN_CORES_PER_WORKER = 2  # a container may have been given most of its cores on another socket
 
 
@@ -36,7 +37,8 @@ def select_device(ctx: WorkerContext) -> "torch.device":
         fix = (
             "lower resources.devicesPerNode"
             if found
-            else "check the node's driver and the image, or set resources.device: cpu to try without one"
+            else f"check that the node has NVIDIA's driver {MIN_DRIVER} or later, which the default image needs, "
+            "and that the pod gets its GPUs, or set resources.device: cpu to try without one"
         )
         raise TrainingError(
             Cause.NO_DEVICE,
@@ -53,10 +55,19 @@ def bind_to_numa_node(device: "torch.device") -> None:
     from kubetron_trainer.compat import pytorch
 
     # It is only a speed-up, and virtual machines often hide their topology.
-    with suppress(OSError, RuntimeError, ValueError, AttributeError):
+    with suppress(OSError, RuntimeError, ValueError, AttributeError, TypeError):
         cores = pytorch.numa_cores(device.index)
         if len(cores) >= MIN_CORES_PER_WORKER * int(os.environ["LOCAL_WORLD_SIZE"]):
             pytorch.bind_all_threads(cores)
+
+
+def hide_libraries(*names: str) -> None:
+    """Makes the imports of these fail, and that of nvidia-resiliency-ext.
+
+    Kubetron uses no part of that one, and Megatron's import fails where an old release is installed.
+    """
+    for name in (*names, "nvidia_resiliency_ext"):
+        sys.modules[name] = None  # type: ignore[assignment]  # Python's way to make an import fail
 
 
 @cache
@@ -67,8 +78,7 @@ def stay_on_cpu() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.filterwarnings("ignore", ".* CUDA_DEVICE_MAX_CONNECTIONS to 1")
     _use_batch_scheduling()
-    for library in GPU_LIBRARIES:
-        sys.modules[library] = None  # type: ignore[assignment]  # Python's way to make an import fail
+    hide_libraries(*GPU_LIBRARIES)
 
     from kubetron_trainer.compat import cpu
 

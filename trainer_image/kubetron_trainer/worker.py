@@ -9,7 +9,7 @@ from importlib import import_module
 from kubetron.report import Activity, Cause
 from kubetron_trainer import quiet
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
-from kubetron_trainer.device import bind_to_numa_node, select_device, stay_on_cpu
+from kubetron_trainer.device import bind_to_numa_node, hide_libraries, select_device, stay_on_cpu
 from kubetron_trainer.errors import TrainingError
 
 OUT_OF_MEMORY_ADVICE = (
@@ -31,6 +31,7 @@ SLOW_IMPORTS = (
 def warm_up(*, on_gpu: bool) -> None:
     """Does the slow imports ahead of training. It takes no device, so it can run beside a live worker."""
     quiet.hide_noise()
+    hide_libraries()
     gc.disable()  # imports make many objects and free few, so collecting among them is wasted
     try:
         if not on_gpu:

@@ -57,3 +57,9 @@ def test_segments_grow_unless_nccl_registers_them_or_the_user_has_chosen(variabl
     assert variables(LLAMA)[ALLOCATOR] == "expandable_segments:True"
     assert ALLOCATOR not in variables(LLAMA | {"megatron": {"ddp": {"nccl_ub": True}}})
     assert ALLOCATOR not in variables(LLAMA, PYTORCH_ALLOC_CONF="max_split_size_mb:512")
+
+
+def test_fp32_is_not_multiplied_in_tf32(variables):
+    spec = {"preset": "llama32_1b", "resources": {"devicesPerNode": 1}}
+    assert "NVIDIA_TF32_OVERRIDE" not in variables(spec)
+    assert variables(spec | {"training": {"precision": "fp32"}})["NVIDIA_TF32_OVERRIDE"] == "0"

@@ -1,5 +1,7 @@
 """The private functions and attributes of torch that a worker needs on any device."""
 
+from inspect import signature
+
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
@@ -18,7 +20,9 @@ def numa_cores(gpu_index: int) -> set[int]:
     torch's public entry point asks for numactl, which it does not use here and which images lack.
     """
     options = binding.NumaOptions(affinity_mode=binding.AffinityMode.NODE)
-    return binding._get_logical_cpus_to_bind_to(gpu_index=gpu_index, numa_options=options)
+    find = binding._get_logical_cpus_to_bind_to
+    index = "gpu_index" if "gpu_index" in signature(find).parameters else "device_index"  # after torch 2.13
+    return find(**{index: gpu_index}, numa_options=options)
 
 
 def bind_all_threads(cores: set[int]) -> None:

@@ -1,11 +1,11 @@
 """One rank's model and optimizer, and the passes that Megatron's pipeline schedules run through them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -51,8 +51,15 @@ class StepResult(NamedTuple):
 class Engine:
     """One rank's model chunks, optimizer and schedule, which train or evaluate on a given batch."""
 
-    def __init__(self, recipe: Recipe, kernels: Kernels, device: torch.device) -> None:
-        self._recipe, self._device = recipe, device
+    def __init__(
+        self,
+        recipe: Recipe,
+        kernels: Kernels,
+        device: torch.device,
+        on_pass: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_pass` is called between each forward or backward pass of a micro-batch and the next."""
+        self._recipe, self._device, self._on_pass = recipe, device, on_pass
         self._config = config = transformer_config(recipe, kernels)
         self._seed_dropout(step=0)  # the layers look for Megatron's RNG tracker as they are built
         if config.tp_comm_overlap:
@@ -144,7 +151,7 @@ class Engine:
     def _run_schedule(self, batch: list[MicroBatch], *, forward_only: bool) -> list[Tensor]:
         rows, length = self._shape_of(batch[0])
         losses: list[Tensor] = get_forward_backward_func()(
-            forward_step_func=family_of(self._recipe).forward_step,
+            forward_step_func=self._forward_step,
             data_iterator=_one_or_list([iter(batch) for _ in self.chunks]),
             model=self.chunks,
             num_microbatches=len(batch),
@@ -153,6 +160,14 @@ class Engine:
             forward_only=forward_only,
         )
         return losses
+
+    def _forward_step(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._on_pass()  # first too, since a stage may have waited long for this input
+        output, loss_function = family_of(self._recipe).forward_step(*args, **kwargs)
+        self._on_pass()
+        if isinstance(output, Tensor) and output.requires_grad:  # a pipeline ends in backward passes alone
+            output.register_hook(lambda _: self._on_pass())  # type: ignore[no-untyped-call]
+        return output, loss_function
 
     def _shape_of(self, micro_batch: MicroBatch) -> tuple[int, int]:
         """The rows and the length that a pipeline sends, before they are split over context ranks."""

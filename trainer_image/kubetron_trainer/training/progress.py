@@ -11,6 +11,7 @@ from kubetron_trainer.storage.train_state import TrainState
 from kubetron_trainer.training.metrics import StepMetrics
 
 REPORT_INTERVAL_SECONDS = 2  # between logged steps, each of which is reported too
+HEARTBEAT_INTERVAL_SECONDS = 0.25  # the least between those within a step or an evaluation
 SPEED_WINDOW_STEPS = 20
 LONGEST_ETA_SECONDS = 100 * 365 * 86_400  # further dates overflow
 
@@ -23,7 +24,7 @@ class ProgressReporter:
         self._state: TrainState | None = None
         self._activity = Activity.STARTING
         self._recent_steps: deque[tuple[float, int]] = deque(maxlen=SPEED_WINDOW_STEPS)  # seconds, tokens
-        self._last_report = time.monotonic()
+        self._last_report = self._last_heartbeat = time.monotonic()
         self._gpu: str | None = None
         self._peak_memory_gib: float | None = None
 
@@ -35,6 +36,11 @@ class ProgressReporter:
         self._send_heartbeat()
         if self._is_rank_0:
             self._channel.send(activity)
+
+    def within_step(self) -> None:
+        """Counts a micro-batch's pass as progress, so that no long step or evaluation is a stall."""
+        if time.monotonic() - self._last_heartbeat >= HEARTBEAT_INTERVAL_SECONDS:
+            self._send_heartbeat()
 
     def after_step(self, state: TrainState, metrics: StepMetrics, tokens: int, gpu: str | None) -> None:
         """Sends a heartbeat, and the progress too if none has been sent lately."""
@@ -87,6 +93,6 @@ class ProgressReporter:
             self._send_heartbeat()
 
     def _send_heartbeat(self) -> None:
-        state = self._state
+        state, self._last_heartbeat = self._state, time.monotonic()
         step, seconds = (state.step, state.trained_seconds) if state else (None, 0)
         self._channel.send(Heartbeat(activity=self._activity, step=step, trained_seconds=seconds))

@@ -19,6 +19,7 @@ from kubetron_trainer.data_formats import check_files, open_splits
 from kubetron_trainer.distributed import Communicator
 from kubetron_trainer.export import exporter
 from kubetron_trainer.kernels.select import choose_kernels
+from kubetron_trainer.nccl_network import checking_network
 from kubetron_trainer.storage import atomic, history, ownership
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.train_state import TrainState, UpdateCount
@@ -56,8 +57,11 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
         _export(ctx, comm, progress)
         on_rank_0(partial(_record, ctx, done))
         finished = True
-    elif finished := _build_trainer(ctx, channel, comm, progress, checkpoint, splits).run():
-        _export(ctx, comm, progress)
+    else:
+        with checking_network(ctx, channel.warn):
+            trainer = _build_trainer(ctx, channel, comm, progress, checkpoint, splits)
+        if finished := trainer.run():
+            _export(ctx, comm, progress)
     comm.close()
     return finished
 
@@ -139,7 +143,7 @@ def _build_trainer(
     other_run = base if isinstance(base, CommittedCheckpoint) else None
 
     progress.begin(Activity.LOADING)
-    engine = Engine(recipe, kernels, comm.device)
+    engine = Engine(recipe, kernels, comm.device, on_pass=progress.within_step)
     if base and recipe.init_from.load == "weights":
         init_from.load_weights(base, recipe, engine.chunks, engine.optimizer, channel.warn)
     state = compatibility.with_base_digest(state, recipe, engine.chunks, other_run, resumed)

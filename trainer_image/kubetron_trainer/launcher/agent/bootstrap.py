@@ -23,6 +23,7 @@ from kubetron.report import Activity, Cause, Fault, Progress, SavedCheckpoint
 from kubetron_trainer.contract import Continued, Exported, Heartbeat, WorkerContext, WorkerEvent
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.protocol import Done, WorkerUpdate
+from kubetron_trainer.open_files import allow_many_open_files
 
 MAX_MESSAGE_LENGTH = 1500
 MAX_TRACEBACK_LENGTH = 2**16
@@ -52,6 +53,7 @@ type WorkerMessage = WorkerUpdate | Done | CollectiveCount
 def run(module: str, on_gpu: bool, variables: dict[str, str], pipe: Connection, stacks: Connection) -> None:
     """A worker's entry point. `module` has `warm_up`, `train` and `record_collectives`, as worker.py has."""
     os.setsid()
+    allow_many_open_files()  # rank 0's store takes a connection from every rank
     os.environ.update(variables)
     rank = int(variables["RANK"])
     _name_process(f"standby-{rank}")

@@ -11,6 +11,7 @@ from kubetron.recipe.schema.spec import Recipe
 
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
+TF32 = "NVIDIA_TF32_OVERRIDE"
 BLACKWELL = 10  # the major version of its compute capability
 
 
@@ -18,7 +19,10 @@ def gpu_variables(recipe: Recipe) -> dict[str, str]:
     """What a worker gets besides the launcher's own environment, whose values stand."""
     if not recipe.resources.on_gpu:
         return {}
-    return _for_the_allocator(recipe) | (_for_traffic(recipe) if recipe.resources.devices > 1 else {})
+    variables = _for_the_allocator(recipe) | (_for_traffic(recipe) if recipe.resources.devices > 1 else {})
+    if recipe.training.precision == "fp32":  # NVIDIA's image and Transformer Engine would multiply in TF32
+        variables[TF32] = os.environ.get(TF32, "0")
+    return variables
 
 
 def _for_the_allocator(recipe: Recipe) -> dict[str, str]:
