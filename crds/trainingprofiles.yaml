@@ -212,8 +212,8 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'How long training may go without finishing a step before the workers are restarted.
-                          Default: 600.'
+                        description: 'How long training may go without a micro-batch''s pass before the workers
+                          are restarted. Default: 600.'
                       nodeLossSeconds:
                         maximum: 86400
                         minimum: 5
@@ -264,7 +264,7 @@ spec:
                             maximum: 2147483647
                             minimum: 1
                             type: integer
-                            description: 'One evaluation. Default: 3600.'
+                            description: 'One micro-batch of an evaluation. Default: 3600.'
                           save:
                             maximum: 2147483647
                             minimum: 1

@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import json
 import os
+import resource
 import signal
 import threading
 import time
@@ -36,6 +37,7 @@ def train(ctx, channel):
     facts = {
         name: os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NCCL_SOCKET_IFNAME")
     }
+    facts["open files"] = resource.getrlimit(resource.RLIMIT_NOFILE)
     draft = ctx.run_dir.path / f".{generation}-{rank}"
     draft.write_text(json.dumps(facts | {"pid": os.getpid(), "key": ctx.key.hex()}))
     draft.rename(ctx.run_dir.path / f"started-{generation}-{rank}")

@@ -1,4 +1,5 @@
 import os
+import resource
 import signal
 
 import psutil
@@ -170,3 +171,16 @@ def test_a_volume_that_cannot_be_written_fails_the_run_through_the_termination_m
 
 def test_any_ranks_warning_reaches_the_report_even_with_a_name_that_is_not_text(gang):
     assert gang.run({"1/1": "warn"}).warnings == ["caf\\udce9.txt"]
+
+
+@pytest.mark.parametrize("workers", ["fork", "spawn"])
+def test_no_worker_keeps_a_low_limit_on_open_files(gang, monkeypatch, workers):
+    """Rank 0 holds a socket for each rank, and containerd's soft limit is 1,024."""
+    monkeypatch.setenv("KUBETRON_WORKERS", workers)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    try:
+        gang.run({})
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert [gang.worker(1, rank)["open files"] for rank in (0, 1)] == [[hard, hard]] * 2

@@ -37,7 +37,7 @@ def select_device(ctx: WorkerContext) -> "torch.device":
         fix = (
             "lower resources.devicesPerNode"
             if found
-            else f"check that the node has NVIDIA's driver {MIN_DRIVER} or later, which the default image needs, "
+            else f"check that the node has driver {MIN_DRIVER} or later, which the default image needs, "
             "and that the pod gets its GPUs, or set resources.device: cpu to try without one"
         )
         raise TrainingError(

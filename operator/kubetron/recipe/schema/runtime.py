@@ -181,7 +181,7 @@ class Deadlines(Section):
     load: Count = 3600
     """Building the model and loading a checkpoint."""
     evaluation: Count = 3600
-    """One evaluation."""
+    """One micro-batch of an evaluation."""
     save: Count = 3600
     """One save, also one that is written beside training."""
     export: Count = 14400
@@ -194,7 +194,7 @@ class Recovery(Section):
     max_restarts: CountOrZero = 3
     """Restarts allowed since the last new checkpoint. Evictions and lost pods are free."""
     stall_seconds: Count = 600
-    """How long training may go without finishing a step before the workers are restarted."""
+    """How long training may go without a micro-batch's pass before the workers are restarted."""
     node_loss_seconds: int = Field(60, ge=5, le=86400)
     """How long a node or pod may be silent before its pod is replaced."""
     gang_seconds: Count = 900
