@@ -14,6 +14,7 @@ from kubetron.manifests.pod import default_variables
 from kubetron.recipe.merge import merge
 from kubetron.recipe.pod_contract import WORKERS_VARIABLE
 from kubetron_trainer.launcher.agent.gpu_variables import gpu_variables
+from kubetron_trainer.worker import warm_up
 from tests.gpu.runs import DEVICE
 from tests.launcher.gang import Gang
 from tests.support.recipes import launch_of
@@ -40,8 +41,9 @@ def spec_on_nodes(changes, ranks):
 
 def node_variables(recipe, rank):
     """What a pod would have, and what makes it a host of its own."""
-    own = {"NCCL_HOSTID": f"node{rank}", EAGER: os.environ.get(EAGER, "1")}
-    return default_variables(recipe) | SOCKETS_ONLY | own
+    defaults = default_variables(recipe) | {EAGER: "1"}
+    chosen = {name: os.environ[name] for name in (EAGER, "NCCL_DEBUG") if name in os.environ}
+    return defaults | chosen | SOCKETS_ONLY | {"NCCL_HOSTID": f"node{rank}"}
 
 
 def share_the_device(monkeypatch):
@@ -61,6 +63,7 @@ def share_the_device(monkeypatch):
 def _work_as_a_node(before, work, ctx, channel):
     os.environ.update(node_variables(ctx.recipe, ctx.rank), LOCAL_RANK="0")
     os.environ.update(gpu_variables(ctx.recipe))
+    warm_up(on_gpu=ctx.recipe.resources.on_gpu)
     if before:
         before(ctx)
     return work(replace(ctx, local_rank=0), channel)

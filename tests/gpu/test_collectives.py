@@ -1,6 +1,5 @@
 """That ranks can share the device at all. If this fails, so will every case of several ranks."""
 
-import os
 import time
 
 import pytest
@@ -14,7 +13,6 @@ REPEATS = 20
 def exchange(ctx, channel):
     from kubetron_trainer.device import select_device
 
-    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(ctx.run_dir.path / f"nccl-{ctx.rank}.log"))
     device = select_device(ctx)
     import torch
     import torch.distributed as dist
@@ -45,11 +43,13 @@ def exchange(ctx, channel):
 
 @pytest.mark.usefixtures("shared_device")
 @pytest.mark.parametrize("ranks", [2, 8])
-def test_ranks_on_one_device_reduce_deal_and_pass_on(ranks, tmp_path):
+def test_ranks_on_one_device_reduce_deal_and_pass_on(ranks, monkeypatch, tmp_path):
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / "nccl-%p.log"))
     try:
         results = run(tmp_path, {"training": {"globalBatchSize": 8}}, ranks=ranks, work=exchange).results
     finally:
-        log = "".join(file.read_text() for file in tmp_path.glob("nccl-0.log"))
+        log = "".join(file.read_text() for file in tmp_path.glob("nccl-*.log"))
         print(log[-6000:])
     _, seconds, transport = results[0]
     print(f"\ncollective of {ranks} ranks: {seconds * 1000:.1f} ms ({transport})")
