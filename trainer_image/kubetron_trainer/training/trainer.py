@@ -110,7 +110,6 @@ class Trainer:
         self._progress.report(self._state)
         if not (is_stopping and evaluates):
             self._save(wait=True)
-        self._progress.begin(Activity.SAVING)
         self._keeper.wait()
         return is_last
 
