@@ -1,0 +1,45 @@
+"""What a rehearsal gives, as plain data, and the limits that it is held to."""
+
+from typing import NamedTuple
+
+from kubetron.planning.parameters import total_parameters
+from tests.rehearsal.matching import Trace, communicators
+
+PLANNING_SECONDS = 5
+
+
+class CheckpointFigures(NamedTuple):
+    """The seconds are CPU time, on the slowest rank."""
+
+    elements: dict[str, int]
+    chunks: int
+    files: int
+    gathered_bytes: int
+    """What rank 0 would be sent in its largest gather, with each rank's part padded to the largest."""
+    index_bytes: int
+    save_seconds: float
+    load_seconds: float
+
+
+class Rehearsal(NamedTuple):
+    traces: list[Trace]
+    checkpoint: CheckpointFigures
+
+
+def check_checkpoint(figures):
+    """It has Adam's three values for each parameter, and is planned in time."""
+    weights = {key: size for key, size in figures.elements.items() if not key.startswith("optimizer.")}
+    trained = {key: size for key, size in weights.items() if not key.endswith("expert_bias")}
+    for name in ("param", "exp_avg", "exp_avg_sq"):
+        assert {key: figures.elements[f"optimizer.state.{name}.{key}"] for key in trained} == trained
+    assert figures.save_seconds < PLANNING_SECONDS
+
+
+def summary(rehearsal):
+    figures = rehearsal.checkpoint
+    most = max(len(communicators(trace)) for trace in rehearsal.traces)
+    return (
+        f"{len(rehearsal.traces)} ranks built, {most} communicators, {figures.chunks} chunks, "
+        f"index {figures.index_bytes / 1e6:.0f} MB, gather {figures.gathered_bytes / 1e6:.0f} MB, "
+        f"save {figures.save_seconds:.2f} s, load {figures.load_seconds:.2f} s"
+    )
