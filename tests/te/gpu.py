@@ -2,10 +2,13 @@
 
 import sys
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
+import torch.distributed as dist
+from transformer_engine.pytorch import quantization, utils
 from transformer_engine.pytorch.module import base
 
 from kubetron_trainer.compat import cpu
@@ -23,22 +26,13 @@ class Gpu:
         _answer("get_device_properties", self._properties)
 
     @contextmanager
-    def without_memory(self):
-        """Tensors land on the meta device, and otherwise on the CPU."""
-        meta, named = torch.device("meta"), torch.Tensor.type
-
-        def cuda_type(tensor, *args, **kwargs):
-            result = named(tensor, *args, **kwargs)
-            return f"torch.cuda.{result.rpartition('.')[2]}" if isinstance(result, str) else result
-
-        with (
-            patch.object(cpu, "CPU", meta),
-            patch.object(torch.cuda, "current_device", lambda: "meta"),
-            patch.object(torch.Tensor, "type", cuda_type),
-            patch("kubetron_trainer.models.build.initialize"),  # there are no values to draw
-            meta,
-        ):
-            yield meta
+    def of_generation(self, generation):
+        """Transformer Engine keeps what it has learned of a GPU, so it is made to forget."""
+        utils._get_device_compute_capability.cache_clear()
+        known = ("_FP8_SUPPORT", "_MXFP8_SUPPORT", "_NVFP4_SUPPORT", "_FP8_BLOCK_SCALING_SUPPORT")
+        with patch.object(self, "generation", generation), patch.multiple(quantization, **dict.fromkeys(known)):
+            yield
+        utils._get_device_compute_capability.cache_clear()
 
     def _properties(self, device=None):
         return SimpleNamespace(major=self.generation, minor=0, multi_processor_count=132)
@@ -46,13 +40,33 @@ class Gpu:
 
 @contextmanager
 def overlap_buffers():
-    """`initialize_ub` would map other devices' memory. Its mock refuses arguments that it does not take."""
+    """Lets `initialize_ub` run for one rank after another, all but its mapping of other devices' memory."""
+    initialize, new_group = base.initialize_ub, dist.new_group
+
+    def afresh(*args, **kwargs):
+        base.destroy_ub()
+        with (
+            patch.object(dist, "new_group", group := partial(fake_group, new_group)),
+            patch.object(dist.distributed_c10d, "new_group", group),
+        ):
+            initialize(*args, **kwargs)
+
+    def fake_group(make, *args, backend=None, **kwargs):
+        return make(*args, **kwargs)
+
     with (
-        patch.object(base, "initialize_ub", autospec=True) as mock,
-        patch.object(base, "_ub_initialized", False),
+        patch.object(base, "initialize_ub", side_effect=afresh) as spy,
+        patch.multiple(
+            base.tex,
+            device_supports_multicast=lambda: True,
+            get_stream_priority_range=lambda: (0, -1),
+            **{name: Mock() for name in ("CommOverlap", "CommOverlapP2P", "CommOverlapHelper")},
+        ),
     ):
-        mock.side_effect = lambda *_, **__: setattr(base, "_ub_initialized", True)
-        yield mock
+        try:
+            yield spy
+        finally:
+            base.destroy_ub()
 
 
 def _answer(question, fake):

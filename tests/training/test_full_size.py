@@ -1,4 +1,4 @@
-"""Each preset's model as Megatron builds it at full size, on the meta device."""
+"""Presets' models as Megatron builds it at full size, on the meta device."""
 
 from functools import cache
 from math import prod
@@ -6,42 +6,32 @@ from math import prod
 import pytest
 
 from kubetron.parallelism.grid import Grid
-from kubetron.planning.parameters import rank_parameters, total_parameters
-from kubetron.recipe import presets
+from kubetron.planning.parameters import total_parameters
 from tests.training.harness import in_worker, recipe_of
-from tests.training.meta import as_rank, elements, meta_chunks
 
 
-def full_size_stages(recipe):
-    """The parameters of each pipeline rank, and the elements of each tensor of a checkpoint."""
+def checkpoint_sizes(recipe):
+    """The elements of each tensor of a checkpoint."""
     from kubetron_trainer.models.sharding import weights
+    from tests.rehearsal.meta import as_rank, meta_chunks
 
-    counts, sizes = [], {}
+    sizes = {}
     for rank in Grid.of(recipe).groups("pipeline")[0]:
         with as_rank(recipe, rank):
-            chunks = meta_chunks(recipe)
-            counts.append(elements(chunks))
-            for shard in (shard for weight in weights(chunks) for shard in weight.shards):
+            for shard in (shard for weight in weights(meta_chunks(recipe)) for shard in weight.shards):
                 rows = recipe.model.vocab_size if shard.allow_shape_mismatch else shard.global_shape[0]
                 sizes[shard.key] = rows * prod(shard.global_shape[1:])
-    return counts, sizes
+    return sizes
 
 
 @cache
 def built(name):
     recipe = recipe_of(base={"preset": name, "training": {"kernels": "torch"}})
-    return recipe, *in_worker(full_size_stages, recipe)
+    return recipe, in_worker(checkpoint_sizes, recipe)
 
 
 def without_prediction_layers(sizes):
     return sum(size for key, size in sizes.items() if not key.startswith("mtp."))
-
-
-@pytest.mark.parametrize("name", presets.names())
-def test_the_plan_counts_what_megatron_builds_on_each_pipeline_rank(name):
-    recipe, counts, sizes = built(name)
-    assert counts == [rank_parameters(recipe, rank) for rank in range(recipe.parallelism.pipeline)]
-    assert without_prediction_layers(sizes) == total_parameters(recipe)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +39,8 @@ def test_the_plan_counts_what_megatron_builds_on_each_pipeline_rank(name):
     [("llama3_8b", 8_030_261_248), ("llama31_405b", 405_853_388_800), ("deepseek_v3", 671_026_419_200)],
 )
 def test_a_preset_builds_at_its_published_size(name, published):
-    _, _, sizes = built(name)
-    assert without_prediction_layers(sizes) == published
+    recipe, sizes = built(name)
+    assert without_prediction_layers(sizes) == total_parameters(recipe) == published
 
 
 LATENT_NORMS = {"input_layernorm.weight", "self_attention.linear_kv_up_proj.layer_norm_weight"}
@@ -71,5 +61,5 @@ QUERY_NORM = "self_attention.linear_q_up_proj.layer_norm_weight"
     ],
 )
 def test_norms_are_saved_under_transformer_engines_keys(name, layer, norms):
-    _, _, sizes = built(name)
+    _, sizes = built(name)
     assert {key.removeprefix(layer) for key in sizes if key.startswith(layer) and "norm" in key} == norms

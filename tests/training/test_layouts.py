@@ -10,7 +10,6 @@ from kubetron.planning.parameters import rank_parameters
 from kubetron.recipe.layout_string import abbreviate
 from kubetron.rules import RULES, moe, parallelism, pipeline
 from tests.training.harness import in_worker, recipe_of
-from tests.training.meta import as_rank, elements, meta_chunks
 
 ACCEPTED, REFUSED = 150, 150
 # Megatron meets the causes of the other rules only in a step, or not at all.
@@ -88,6 +87,8 @@ def megatrons_view(recipe, rank):
     from megatron.core import parallel_state as state
     from megatron.core.num_microbatches_calculator import ConstantNumMicroBatchesCalculator
     from torch.distributed import get_process_group_ranks
+
+    from tests.rehearsal.meta import as_rank, elements, meta_chunks
 
     with as_rank(recipe, rank):
         groups = {
