@@ -73,21 +73,23 @@ def _linear_work(plans):
         sys.settrace(before)
 
 
+@_disable_current_modes()  # which would add to the times
 def plan_on_rank(engine, grid, rank):
     """Plans this rank's save, and then loads, with no file."""
-    with _disable_current_modes(), stopwatch() as saving:
+    with stopwatch() as listing:
+        held = state_dict.checkpointed_weights(engine.chunks)
+    with stopwatch() as saving, patch.object(state_dict, "checkpointed_weights", lambda _: held):
         shards = state_dict.checkpointed_shards(engine.chunks, engine.optimizer)
         plan = plan_rank(shards_to_write(shards))
     boxes = []
     tensors = {shard.key: SimpleNamespace(shape=tuple(shard.global_shape)) for shard in shards}
     reader = SimpleNamespace(tensors=tensors, fill=boxes.extend, path=Path())
     with stopwatch() as loading:
-        held = state_dict.checkpointed_weights(engine.chunks)
         load.load_selected(reader, engine.chunks, engine.optimizer, 0, held, lambda _: True)
-    with _disable_current_modes():
-        is_first = rank % (grid.world // grid.pipeline) == 0
-        stage = _plans_of_stage(engine, grid, held, shards) if is_first else []
-    return RankPlans(rank, shards, plan, saving.seconds, stage, boxes, loading.seconds)
+    is_first = rank % (grid.world // grid.pipeline) == 0
+    stage = _plans_of_stage(engine, grid, held, shards) if is_first else []
+    save_seconds, load_seconds = (listing.seconds + watch.seconds for watch in (saving, loading))
+    return RankPlans(rank, shards, plan, save_seconds, stage, boxes, load_seconds)
 
 
 def rehearse_checkpoint(built):
@@ -114,7 +116,7 @@ def rehearse_checkpoint(built):
         elements={key: prod(tensor.shape) for key, tensor in reader.tensors.items()},
         chunks=sum(len(plan.chunks) for plan in plans),
         files=len(sizes),
-        gathered_bytes=len(plans) * max(len(part) for parts in sent for part in parts),
+        gathered_bytes=max(sum(map(len, parts)) for parts in sent),
         index_bytes=sizes[torch_dist.INDEX_FILE],
         save_seconds=max(each.save_seconds + (0 if each.rank else on_rank_0.seconds) for each in built),
         load_seconds=opening.seconds + max(each.load_seconds + _seconds_to_find(reader, each) for each in built),

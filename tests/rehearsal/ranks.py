@@ -81,12 +81,18 @@ def train(rank):
     """Runs the real loop through two steps, an evaluation and a save."""
     ctx, comm, engine, trace, shards = rank
     samples, channel = _Repeated(ctx.recipe), RecordingChannel()
+
+    def gather_own(mine, gather=comm.gather_on_rank_0):
+        with patch.object(comm, "size", 1):
+            return gather(mine)
+
     with (
         one_pass_a_chunk(trace),
         even_routing(),
         patch.object(MicroBatchLoader, "_to_device", _to_meta),
         patch.object(save, "checkpointed_shards", lambda *_: shards),
         # `rehearse_checkpoint` does these, once all ranks have been heard.
+        patch.object(comm, "gather_on_rank_0", gather_own),
         patch.multiple(save, merge_plans=Mock(), HostCopy=Mock()),
         patch.multiple(torch_dist, write_shards=lambda *_: None, write_index=lambda *_: {}),
         patch.object(save.CheckpointSaver, "_commit"),

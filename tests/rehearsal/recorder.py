@@ -38,7 +38,6 @@ class Recorder:
         functions = {
             "batch_isend_irecv": self._batch,
             "all_gather_object": self._all_gather_object,
-            "gather_object": self._gather_object,
             "_broadcast_coalesced": self._broadcast_coalesced,
         }
         with ExitStack() as stack:
@@ -69,11 +68,6 @@ class Recorder:
         known = self._heard.setdefault(self._gathers, [])
         known.append(deepcopy(mine))
         gathered[:] = islice(cycle(known), len(gathered))
-
-    def _gather_object(self, mine, gathered=None, dst=0, group=None):
-        self._note(group or dist.group.WORLD, "gather_object", dst)
-        if gathered:
-            gathered[:] = [mine] * len(gathered)
 
     def _broadcast_coalesced(self, group, tensors, bucket_bytes, source):
         self._note(group, "broadcast_coalesced", _size(tensors), source)

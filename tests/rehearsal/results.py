@@ -15,7 +15,7 @@ class CheckpointFigures(NamedTuple):
     chunks: int
     files: int
     gathered_bytes: int
-    """What rank 0 would be sent in its largest gather, with each rank's part padded to the largest."""
+    """What rank 0 is sent in its largest gather."""
     index_bytes: int
     save_seconds: float
     load_seconds: float

@@ -15,7 +15,6 @@ from tests.rehearsal.matching import (
     communicators,
     match,
 )
-from tests.rehearsal.variants import edited
 from tests.rehearsal.workers import under_torch
 from tests.support.recipes import recipe_of
 from tests.training.harness import RankError, in_worker
@@ -42,7 +41,7 @@ def test_a_step_an_evaluation_and_a_save_are_recorded_on_each_role():
         ("CONTEXT", "all_gather_single"),
         ("EXPERT_MODEL", "all_to_all_single"),
         ("EXPERT_DATA", "reduce_scatter_single_coalesced"),
-        ("default_pg", "gather_object"),
+        ("DATA_PARALLEL_GROUP_WITH_CP", "broadcast_coalesced"),
     }
     assert checkpoint.files == 16 + 2
     assert checkpoint.elements["decoder.layers.mlp.experts.experts.linear_fc2.weight"] == 4 * 16 * 2048 * 768
@@ -51,12 +50,11 @@ def test_a_step_an_evaluation_and_a_save_are_recorded_on_each_role():
 def reduce_once_more(ranks):
     import torch.distributed as dist
 
-    from kubetron_trainer.distributed import Communicator
     from kubetron_trainer.training import trainer
 
     def reduce_loss(comm, loss, reduce=trainer.reduce_loss):
         if dist.get_rank() in ranks:
-            Communicator.barrier(comm)
+            comm.barrier()
         return reduce(comm, loss)
 
     trainer.reduce_loss = reduce_loss
