@@ -96,13 +96,17 @@ def rehearse_checkpoint(built):
     """Does rank 0's part of a save, with files that are all holes, and finds what each built rank reads."""
     plans = [plan for each in sorted(built, key=lambda each: each.rank) for plan in each.stage]
     for each in built:
-        assert _chunks(plans[each.rank]) == _chunks(each.save), f"rank {each.rank} is unlike its stage's first"
+        assert _chunks(plans[each.rank]) == _chunks(each.save), (
+            f"rank {each.rank} is unlike its stage's first"
+        )
     with TemporaryDirectory() as folder:
         run_dir = RunDir(Path(folder))
         generation = run_dir.fence.claim_first()
         path = run_dir.checkpoints.path_for(1, generation)
         path.mkdir(parents=True)
-        files = [_hollow_file(path, rank, plan) for rank, plan in enumerate(plans) if len(plan.chunks) or not rank]
+        files = [
+            _hollow_file(path, rank, plan) for rank, plan in enumerate(plans) if len(plan.chunks) or not rank
+        ]
         sent = [pickle.dumps(plan) for plan in plans], [pickle.dumps(file) for file in files]
         with stopwatch() as on_rank_0, _linear_work(plans):
             tensors = save_plan.merge_plans([*map(pickle.loads, sent[0])])
@@ -119,7 +123,8 @@ def rehearse_checkpoint(built):
         gathered_bytes=max(sum(map(len, parts)) for parts in sent),
         index_bytes=sizes[torch_dist.INDEX_FILE],
         save_seconds=max(each.save_seconds + (0 if each.rank else on_rank_0.seconds) for each in built),
-        load_seconds=opening.seconds + max(each.load_seconds + _seconds_to_find(reader, each) for each in built),
+        load_seconds=opening.seconds
+        + max(each.load_seconds + _seconds_to_find(reader, each) for each in built),
     )
 
 
@@ -158,7 +163,9 @@ def _plans_of_stage(engine, grid, held, shards):
         replica, expert = divmod(rest, grid.expert)
         experts = parts.get((True, replica), nothing).moved(tensor, expert)
         experts.chunks[:, 0] += len(dense.tensors)
-        plans.append(RankPlan(dense.tensors + experts.tensors, np.concatenate([dense.chunks, experts.chunks])))
+        plans.append(
+            RankPlan(dense.tensors + experts.tensors, np.concatenate([dense.chunks, experts.chunks]))
+        )
     return plans
 
 
@@ -182,7 +189,9 @@ def _shards_by_replica(engine, held, shards):
         for parameter, replica, start, length in _ranges(part):
             for name, dtype in dtypes.items():
                 values, prefix = torch.empty(length, dtype=dtype, device="meta"), f"optimizer.state.{name}."
-                cut = state_dict._shards_of_range(prefix, values, start, shards_of[parameter], is_only_copy=True)
+                cut = state_dict._shards_of_range(
+                    prefix, values, start, shards_of[parameter], is_only_copy=True
+                )
                 add(replica, cut)
     return found
 

@@ -5,13 +5,32 @@ Megatron's schedule still runs over every micro-batch, and every layer still run
 
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from unittest.mock import patch
 
 import torch
-from megatron.core.pipeline_parallel import schedules
+from megatron.core.pipeline_parallel import combined_1f1b, schedules
+from megatron.core.pipeline_parallel.combined_1f1b import combined_forward_backward_step
+from megatron.core.pipeline_parallel.schedules import backward_step, forward_step
 from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.transformer.moe.experts import SequentialMLP
+from megatron.core.utils import unwrap_model
+
+PIPELINE_HOOKS = ("pre_forward", "pre_backward", "post_forward", "post_backward")
+
+
+@contextmanager
+def one_pass_a_chunk(trace):
+    """Runs a chunk's first forward pass of a step, and its last backward pass. Others give only a shape.
+
+    Those two gather the weights and reduce the gradients, and make every other call that the rest would.
+    """
+    passes = _Passes(trace)
+    with (
+        patch.multiple(schedules, forward_step=passes.forward_step, backward_step=passes.backward_step),
+        patch.object(combined_1f1b, "combined_forward_backward_step", passes.combined_step),
+    ):
+        yield
 
 
 @dataclass
@@ -24,44 +43,71 @@ class _Pass:
     micro_batches_left: int
 
 
-@contextmanager
-def one_pass_a_chunk(trace):
-    """Runs a chunk's first forward pass of a step, and its last backward pass. Others give only a shape.
+class _Passes:
+    """Stands in for the functions through which Megatron's schedules run a micro-batch."""
 
-    Those two gather the weights and reduce the gradients, and make every other call that the rest would.
-    """
-    forward_step, backward_step, passes = schedules.forward_step, schedules.backward_step, {}
+    def __init__(self, trace):
+        self._trace, self._waiting = trace, {}
 
-    @contextmanager
-    def within_the_stage():
-        first = len(trace.calls)
-        yield
-        crossing = [call for call in trace.calls[first:] if call.group.stages != (trace.stage,)]
-        assert not crossing, f"a pass that calls other stages cannot be left out: {crossing[0]}"
+    def forward_step(self, step, data, chunk, micro_batches, given, *args, **kwargs):
+        run = partial(forward_step, step, data, chunk, micro_batches, given, *args, **kwargs)
+        return self._forward(chunk, micro_batches, given, run)
 
-    def forward(step, data, chunk, micro_batches, given, *args, **kwargs):
-        key = chunk, chunk.training
-        if key not in passes:
-            with within_the_stage():
-                output, tokens = forward_step(step, data, chunk, micro_batches, given, *args, **kwargs)
-            passes[key] = _Pass(given, _only(output), tokens, micro_batches)
-        output = torch.empty_like(passes[key].output)
-        output.key = key
-        return _like(given, output), passes[key].tokens
-
-    def backward(given, output, gradient, config):
-        key = _only(output).key
-        real = passes[key]
-        real.micro_batches_left -= 1
-        if real.micro_batches_left:
-            return _like(given, None if _only(given) is None else torch.empty_like(_only(given)))
-        del passes[key]
-        schedules.deallocate_output_tensor(real.output, config.deallocate_pipeline_outputs)
-        with within_the_stage():
+    def backward_step(self, given, output, gradient, config):
+        def run(real):
+            schedules.deallocate_output_tensor(real.output, config.deallocate_pipeline_outputs)
             return backward_step(real.input, real.output, gradient, config)
 
-    with patch.object(schedules, "forward_step", forward), patch.object(schedules, "backward_step", backward):
-        yield
+        return self._backward(given, output, run)
+
+    def combined_step(self, step, data, f_chunk, micro_batches, f_input, losses, b_chunk, *args, **options):
+        """One micro-batch's forward pass beside another's backward pass, where experts' traffic overlaps."""
+        b_input, b_output, b_gradient, config = args
+        hooks = {name: options.pop(name, None) or (lambda *_: None) for name in PIPELINE_HOOKS}
+        f_stage, b_stage = (chunk and unwrap_model(chunk).vp_stage for chunk in (f_chunk, b_chunk))
+        output = tokens = gradient = None
+
+        def run(chunk, *backward):
+            forward = step, data, chunk, micro_batches, f_input, losses
+            return combined_forward_backward_step(*forward, *backward, config, **options)
+
+        if f_chunk:
+            hooks["pre_forward"](f_stage)
+        if b_chunk:
+            hooks["pre_backward"](b_stage)
+        if f_chunk:
+            output, tokens = self._forward(
+                f_chunk, micro_batches, f_input, lambda: run(f_chunk, *[None] * 4)[:2]
+            )
+            hooks["post_forward"](output, f_stage)
+        if b_chunk:
+            gradient = self._backward(
+                b_input, b_output, lambda real: run(None, b_chunk, real.input, real.output, b_gradient)[2]
+            )
+            hooks["post_backward"](gradient, b_stage)
+        return output, tokens, gradient
+
+    def _forward(self, chunk, micro_batches, given, run):
+        key = chunk, chunk.training
+        if key not in self._waiting:
+            output, tokens = self._within_the_stage(run)
+            self._waiting[key] = _Pass(given, _only(output), tokens, micro_batches)
+        output = torch.empty_like(self._waiting[key].output)
+        output.key = key
+        return _like(given, output), self._waiting[key].tokens
+
+    def _backward(self, given, output, run):
+        key = _only(output).key
+        self._waiting[key].micro_batches_left -= 1
+        if self._waiting[key].micro_batches_left:
+            return _like(given, None if _only(given) is None else torch.empty_like(_only(given)))
+        return self._within_the_stage(partial(run, self._waiting.pop(key)))
+
+    def _within_the_stage(self, run):
+        first, result = len(self._trace.calls), run()
+        for call in self._trace.calls[first:]:
+            assert call.group.stages == (self._trace.stage,), f"no pass can be left out that makes {call}"
+        return result
 
 
 def _only(tensors):
@@ -89,7 +135,9 @@ def even_routing():
     with (
         patch.object(dispatcher, "preprocess", preprocess),
         patch.object(token_dispatcher, "gather_from_sequence_parallel_region", gather_counts),
-        patch.object(token_dispatcher, "sort_chunks_by_idxs", lambda rows, *_, probs=None, fused: (rows, probs)),
+        patch.object(
+            token_dispatcher, "sort_chunks_by_idxs", lambda rows, *_, probs=None, fused: (rows, probs)
+        ),
         patch.object(SequentialMLP, "forward", _first_expert),
     ):
         yield

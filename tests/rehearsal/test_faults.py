@@ -81,7 +81,9 @@ def check_chunks_in_pairs():
         for whole, _, corners, shapes in tensors:
             boxes = zip(map(torch.Size, corners.tolist()), map(torch.Size, shapes.tolist()), strict=True)
             chunks = [metadata.ChunkStorageMetadata(*box) for box in boxes]
-            entry = metadata.TensorStorageMetadata(metadata.TensorProperties(), torch.Size(whole.shape), chunks)
+            entry = metadata.TensorStorageMetadata(
+                metadata.TensorProperties(), torch.Size(whole.shape), chunks
+            )
             default_planner._validate_global_plan([], metadata.Metadata({whole.key: entry}))
         return tensors
 

@@ -46,7 +46,9 @@ def _weight(module):
 def _check_linear(module, tokens):
     module.init_fp8_metadata(getattr(module, "num_gemms", 1))
     weight = _weight(module)
-    gradient, given = (torch.empty(tokens, width, dtype=weight.dtype, device="meta") for width in weight.shape)
+    gradient, given = (
+        torch.empty(tokens, width, dtype=weight.dtype, device="meta") for width in weight.shape
+    )
     quantizer = module.quantizers["scaling_fwd"][0] if module.fp8 else None
     if module.fp8:
         assert_dim_for_fp8_exec(given, weight, gradient)
@@ -54,8 +56,13 @@ def _check_linear(module, tokens):
         for tensor in (given, weight, gradient):
             if not quantizer.is_quantizable(tensor):
                 raise ValueError(f"MXFP8 cannot quantize a tensor of {tuple(tensor.shape)}")
-    if any(value is True for name, value in vars(module).items() if name.startswith(("ub_overlap", "ub_bulk"))):
+    if any(
+        value is True for name, value in vars(module).items() if name.startswith(("ub_overlap", "ub_bulk"))
+    ):
         get_ub(f"{module.ub_name}_fprop", module.fp8)
         if quantizer:
-            with patch.object(type(quantizer), "__call__", side_effect=_AcceptedError), suppress(_AcceptedError):
+            with (
+                patch.object(type(quantizer), "__call__", side_effect=_AcceptedError),
+                suppress(_AcceptedError),
+            ):
                 fill_userbuffers_buffer_for_all_gather(Mock(), given, quantizer, module.tp_group)

@@ -30,7 +30,10 @@ class Gpu:
         """Transformer Engine keeps what it has learned of a GPU, so it is made to forget."""
         utils._get_device_compute_capability.cache_clear()
         known = ("_FP8_SUPPORT", "_MXFP8_SUPPORT", "_NVFP4_SUPPORT", "_FP8_BLOCK_SCALING_SUPPORT")
-        with patch.object(self, "generation", generation), patch.multiple(quantization, **dict.fromkeys(known)):
+        with (
+            patch.object(self, "generation", generation),
+            patch.multiple(quantization, **dict.fromkeys(known)),
+        ):
             yield
         utils._get_device_compute_capability.cache_clear()
 
