@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kubetron.planning.parameters import total_parameters
+from kubetron.parallelism.communicators import communicators as planned_communicators
 from tests.rehearsal.matching import Trace, communicators
 
 PLANNING_SECONDS = 5
@@ -33,6 +34,14 @@ def check_checkpoint(figures):
     for name in ("param", "exp_avg", "exp_avg_sq"):
         assert {key: figures.elements[f"optimizer.state.{name}.{key}"] for key in trained} == trained
     assert figures.save_seconds < PLANNING_SECONDS
+
+
+def check_communicators(recipe, traces):
+    """The planner budgets memory for as many as each rank uses, of the same sizes."""
+    for trace in traces:
+        used = {group.name + str(group.stages): group.size for group in communicators(trace)}
+        planned = planned_communicators(recipe, trace.stage)
+        assert sorted(used.values()) == sorted(planned.values()), f"rank {trace.rank}: {used}, {planned}"
 
 
 def summary(rehearsal):

@@ -15,6 +15,8 @@ from tests.rehearsal.matching import (
     communicators,
     match,
 )
+from tests.rehearsal.results import check_communicators
+from tests.rehearsal.variants import for_torch_kernels
 from tests.rehearsal.workers import under_torch
 from tests.support.recipes import recipe_of
 from tests.training.harness import RankError, in_worker
@@ -43,6 +45,7 @@ def test_a_step_an_evaluation_and_a_save_are_recorded_on_each_role():
         ("EXPERT_DATA", "reduce_scatter_single_coalesced"),
         ("DATA_PARALLEL_GROUP_WITH_CP", "broadcast_coalesced"),
     }
+    check_communicators(for_torch_kernels(SMALL), traces)
     assert checkpoint.files == 16 + 2
     assert checkpoint.elements["decoder.layers.mlp.experts.experts.linear_fc2.weight"] == 4 * 16 * 2048 * 768
 

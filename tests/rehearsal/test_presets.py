@@ -4,9 +4,8 @@ from functools import cache
 
 import pytest
 
-from kubetron.planning.parameters import total_parameters
 from kubetron.recipe.schema.spec import Recipe
-from tests.rehearsal.results import check_checkpoint, summary
+from tests.rehearsal.results import check_checkpoint, check_communicators, summary
 from tests.rehearsal.variants import SPECS, for_torch_kernels
 from tests.rehearsal.workers import under_torch
 from tests.support.recipes import recipe_of
@@ -28,3 +27,4 @@ def test_a_preset_passes_the_rehearsal(name):
     print(f"{name}: {summary(rehearsal)}")
 
     check_checkpoint(rehearsal.checkpoint)
+    check_communicators(recipe, rehearsal.traces)

@@ -32,5 +32,5 @@ def edited(recipe, changes):
 def for_torch_kernels(recipe):
     """The recipe without what needs Transformer Engine. It has the same layout, and the same shapes."""
     precision = "bf16" if recipe.training.precision == "fp8" else recipe.training.precision
-    plain = {"training": {"precision": precision}, "optimizer": {"precisionAware": False}}
+    plain = {"training": {"kernels": "torch", "precision": precision}, "optimizer": {"precisionAware": False}}
     return without_droppable_options(edited(recipe, plain))
