@@ -2,6 +2,7 @@
 
 import os
 import resource
+import socket
 from itertools import count
 
 import pytest
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.long
 
 RANKS, KEY = 16_384, b"key"
 USUAL_OPEN_FILES = 1024
+KEPT_OPEN = []  # until the test ends the worker
 PLAN_BYTES = 16_000  # of one rank, and more than the mean of any recipe here
 
 
@@ -37,7 +39,7 @@ def test_a_preset_passes_the_rehearsal_on_2048_nodes(preset, batch):
     assert rehearsal.checkpoint.gathered_bytes < RANKS * PLAN_BYTES
     calls = [call for call in rehearsal.traces[-1].calls if isinstance(call, Collective)]
     # A gather or a scatter would have NCCL connect its root to each rank.
-    assert {call.operation for call in calls if call.group.size == RANKS} == {"allreduce", "all_gather_object"}
+    assert not {call.operation for call in calls} & {"gather", "scatter"}
 
 
 def communicator(store, rank, barrier):
@@ -51,39 +53,43 @@ def communicator(store, rank, barrier):
 
 
 def as_a_worker():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (USUAL_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (USUAL_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    )
     allow_many_open_files()
 
 
 def serve(port):
-    import socket
-
     from torch.distributed import TCPStore
 
     as_a_worker()
     listener = socket.create_server(("127.0.0.1", port), backlog=RANKS).detach()
-    store = TCPStore("127.0.0.1", port, RANKS, True, master_listen_fd=listener)
-    serve.comm = comm = communicator(store, 0, lambda: store.wait(["all have sent"]))
+    store = TCPStore("127.0.0.1", port, RANKS, True, wait_for_workers=False, master_listen_fd=listener)
+    KEPT_OPEN.append(store)
+    comm = communicator(store, 0, lambda: store.wait(["all have sent"]))
     comm.decide_on_rank_0(lambda: "the decision")
-    keys = store.num_keys()
     gathered = comm.gather_on_rank_0((0, b""))
-    return [rank for rank, _ in gathered], store.num_keys() - keys, len(os.listdir("/proc/self/fd"))
+    return [rank for rank, _ in gathered], store.num_keys(), len(os.listdir("/proc/self/fd"))
 
 
 def join_as_all_others(port):
+    """One client speaks for all, beside idle connections: torch's asks DNS for the name of each address."""
     from torch.distributed import TCPStore
 
     from kubetron_trainer.ports import wait_for_listener
 
     as_a_worker()
     wait_for_listener("127.0.0.1", port)
-    stores = join_as_all_others.stores = [TCPStore("127.0.0.1", port, RANKS) for _ in range(1, RANKS)]
-    heard = set()
-    for rank, store in enumerate(stores, 1):
+    # Linux gives even ports to `connect` and odd ones to `bind`, and is slow once either kind has run out.
+    sources = (("127.0.0.1", 0) if rank % 2 else None for rank in range(2, RANKS))
+    idle = [socket.create_connection(("127.0.0.1", port), source_address=each) for each in sources]
+    store, heard = TCPStore("127.0.0.1", port), set()
+    KEPT_OPEN.extend([store, *idle])
+    for rank in range(1, RANKS):
         comm = communicator(store, rank, lambda: None)
         heard.add(comm.decide_on_rank_0(None))
         comm.gather_on_rank_0((rank, bytes(PLAN_BYTES)))
-    stores[0].set("all have sent", "")
+    store.set("all have sent", "")
     return heard
 
 
@@ -96,5 +102,5 @@ def test_rank_0s_store_serves_all_ranks_from_the_usual_limit_on_open_files():
 
     assert heard == {"the decision"}
     assert ranks == list(range(RANKS))
-    assert keys_left <= 1  # the test's own
+    assert keys_left == 2  # the decision, and the test's own
     assert RANKS <= open_files < RANKS + 100

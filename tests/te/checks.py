@@ -65,4 +65,6 @@ def _check_linear(module, tokens):
                 patch.object(type(quantizer), "__call__", side_effect=_AcceptedError),
                 suppress(_AcceptedError),
             ):
-                fill_userbuffers_buffer_for_all_gather(Mock(), given, quantizer, module.tp_group)
+                fill_userbuffers_buffer_for_all_gather(
+                    Mock(with_cublasmp=lambda: False), given, quantizer, module.tp_group
+                )
