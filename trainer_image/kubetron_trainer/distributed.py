@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from datetime import timedelta
-from itertools import count
+from itertools import batched, count
 from typing import cast
 
 import torch
@@ -24,6 +24,7 @@ from kubetron_trainer.signing import dump_signed, load_signed, sign
 
 SPARE_MINUTES = 5
 STORE_BYTES = 1 << 22  # of one value: torch's store takes 8 MB at most
+STORE_KEYS = 128  # in one request: the time that torch's store takes grows with their square
 RANK_0_TIMEOUT = timedelta(days=14)  # tokenizing takes as long as the corpus is large
 
 
@@ -92,7 +93,7 @@ class Communicator:
         self.barrier()
         if not self.is_rank_0:
             return []
-        values = self._store.multi_get(keys)
+        values = [value for some in batched(keys, STORE_KEYS) for value in self._store.multi_get(list(some))]
         for key in keys:
             self._store.delete_key(key)
         return [load_signed(self._key, name, value) for name, value in zip(names, values, strict=True)]
