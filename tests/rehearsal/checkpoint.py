@@ -76,20 +76,18 @@ def _linear_work(plans):
 @_disable_current_modes()  # which would add to the times
 def plan_on_rank(engine, grid, rank):
     """Plans this rank's save, and then loads, with no file."""
-    with stopwatch() as listing:
-        held = state_dict.checkpointed_weights(engine.chunks)
-    with stopwatch() as saving, patch.object(state_dict, "checkpointed_weights", lambda _: held):
+    with stopwatch() as saving:
         shards = state_dict.checkpointed_shards(engine.chunks, engine.optimizer)
         plan = plan_rank(shards_to_write(shards))
     boxes = []
     tensors = {shard.key: SimpleNamespace(shape=tuple(shard.global_shape)) for shard in shards}
     reader = SimpleNamespace(tensors=tensors, fill=boxes.extend, path=Path())
     with stopwatch() as loading:
+        held = state_dict.checkpointed_weights(engine.chunks)
         load.load_selected(reader, engine.chunks, engine.optimizer, 0, held, lambda _: True)
     is_first = rank % (grid.world // grid.pipeline) == 0
     stage = _plans_of_stage(engine, grid, held, shards) if is_first else []
-    save_seconds, load_seconds = (listing.seconds + watch.seconds for watch in (saving, loading))
-    return RankPlans(rank, shards, plan, save_seconds, stage, boxes, load_seconds)
+    return RankPlans(rank, shards, plan, saving.seconds, stage, boxes, loading.seconds)
 
 
 def rehearse_checkpoint(built):
@@ -129,12 +127,11 @@ def rehearse_checkpoint(built):
 
 
 def _seconds_to_find(reader, plans):
-    reader._bounds.clear()
+    """At the layout that saved, each box that a rank reads is one chunk."""
+    reader._by_corner.clear()
     with stopwatch() as watch:
-        found = [list(reader._overlaps(box)) for box in plans.load]
-    for box, parts in zip(plans.load, found, strict=True):
-        filled = sum(prod(map(int.__sub__, end, first)) for _, first, end in parts)
-        assert filled == box.values.numel(), f"rank {plans.rank} finds {filled} values of its {box.key}"
+        missing = [box.key for box in plans.load if not reader._same_box(box)]
+    assert not missing, f"rank {plans.rank} finds no chunk of {missing[0]}"
     return watch.seconds
 
 

@@ -1,6 +1,7 @@
-"""The rehearsal of one recipe: a rank of each role is built, loads, trains and saves. See docs/rehearsal.md."""
+"""The rehearsal of one recipe: a rank of each role is built, loads, trains and saves."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -87,6 +88,7 @@ def train(rank):
             return gather(mine)
 
     with (
+        redirect_stdout(StringIO()),  # a loss of 0
         one_pass_a_chunk(trace),
         even_routing(),
         patch.object(MicroBatchLoader, "_to_device", _to_meta),

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from kubetron.planning.parameters import total_parameters
 from kubetron.parallelism.communicators import communicators as planned_communicators
 from tests.rehearsal.matching import Trace, communicators
 
@@ -33,7 +32,7 @@ def check_checkpoint(figures):
     trained = {key: size for key, size in weights.items() if not key.endswith("expert_bias")}
     for name in ("param", "exp_avg", "exp_avg_sq"):
         assert {key: figures.elements[f"optimizer.state.{name}.{key}"] for key in trained} == trained
-    assert figures.save_seconds < PLANNING_SECONDS
+    assert max(figures.save_seconds, figures.load_seconds) < PLANNING_SECONDS
 
 
 def check_communicators(recipe, traces):

@@ -1,9 +1,9 @@
 """What grows with the number of ranks, at 16,384 of them."""
 
-import os
 import resource
 import socket
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -69,7 +69,7 @@ def serve(port):
     comm = communicator(store, 0, lambda: store.wait(["all have sent"]))
     comm.decide_on_rank_0(lambda: "the decision")
     gathered = comm.gather_on_rank_0((0, b""))
-    return [rank for rank, _ in gathered], store.num_keys(), len(os.listdir("/proc/self/fd"))
+    return [rank for rank, _ in gathered], store.num_keys(), len(list(Path("/proc/self/fd").iterdir()))
 
 
 def join_as_all_others(port):

@@ -1,6 +1,7 @@
 """What the tests call in a worker, since their own process never imports Megatron."""
 
 import gc
+import warnings
 
 from tests.rehearsal.variants import for_torch_kernels
 
@@ -10,6 +11,7 @@ def under_torch(recipe, before=None, *, trains=True):
     from kubetron_trainer.kernels.local import TorchKernels
     from tests.rehearsal.ranks import rehearse, train
 
+    warnings.filterwarnings("ignore", "Using a large number of experts")
     gc.disable()  # the worker is short-lived, and its millions of objects are slow to go through
     if before:
         before()
