@@ -13,7 +13,8 @@ TOGETHER := --jobs --output-sync=target
 YIELD := nice -n 5
 CLUSTER_TESTS := --timeout 1800 tests/e2e tests/cluster
 .PHONY: help demo demo-down test before-clusters test-fast test-launcher test-training test-slurm test-cluster \
-	test-cluster-shared test-cluster-exclusive test-long test-te test-gpu lint format generate constraints setup monitoring images
+	test-cluster-shared test-cluster-exclusive test-long test-te test-gpu rehearse lint format generate constraints setup \
+	monitoring images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-23s %s\n", $$1, $$2}' Makefile
@@ -42,7 +43,7 @@ test-launcher: setup ## Test the launcher, with real processes that do not train
 	$(BIN)/pytest tests/launcher
 
 test-training: test-launcher ## The launcher, then training with no cluster, from the checkout and from a wheel
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/install tests/stored tests/training
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/install tests/stored tests/training tests/rehearsal
 
 test-slurm: setup ## Train under a real Slurm of two nodes; skipped unless root on Debian or Ubuntu
 	hack/slurm.sh --or-skip $(BIN)/pytest tests/slurm
@@ -57,11 +58,15 @@ test-cluster-exclusive: images setup ## Run the other cluster tests, one at a ti
 	hack/with-cluster.sh --nodes 3 $(BIN)/pytest -m 'exclusive and not long' $(CLUSTER_TESTS)
 
 test-long: setup monitoring ## Run the proofs that take minutes each
-	$(BIN)/pytest -m long tests/install tests/stored tests/training
+	$(BIN)/pytest -m long tests/install tests/stored tests/training tests/rehearsal
 	hack/with-cluster.sh $(BIN)/pytest -m long $(CLUSTER_TESTS)
 
-test-te: ## Build every preset and exchange checkpoints with the real Transformer Engine, with no GPU
+test-te: ## Rehearse every preset and exchange checkpoints with the real Transformer Engine, with no GPU
 	hack/te.sh pytest -W ignore::DeprecationWarning tests/te
+
+rehearse: setup ## Rehearse every preset at full size, with no GPU; ONLY=deepseek_v3-fp8 selects
+	$(BIN)/pytest -m long -k '$(ONLY)' --quiet --capture=no tests/rehearsal
+	hack/te.sh pytest -W ignore::DeprecationWarning -k '$(ONLY)' --quiet --capture=no tests/te/test_presets.py
 
 test-gpu: setup ## Test parity, faults and memory on this machine's one GPU; PARTS='dense faults' selects
 	$(BIN)/python -m tests.gpu $(PARTS)
