@@ -1,7 +1,7 @@
 """Every preset and variant, for pretraining and for each method of fine-tuning."""
 
 from kubetron.recipe import presets
-from kubetron.recipe.features import without_droppable_options
+from kubetron.recipe.features import essential_options, without_droppable_options
 from kubetron.recipe.merge import merge
 from kubetron.recipe.schema.spec import Recipe
 
@@ -33,4 +33,8 @@ def for_torch_kernels(recipe):
     """The recipe without what needs Transformer Engine. It has the same layout, and the same shapes."""
     precision = "bf16" if recipe.training.precision == "fp8" else recipe.training.precision
     plain = {"training": {"kernels": "torch", "precision": precision}, "optimizer": {"precisionAware": False}}
-    return without_droppable_options(edited(recipe, plain))
+    dump = merge(recipe.to_json(), plain)
+    for field, _ in essential_options(Recipe.model_validate(dump)):  # what `megatron` passes through
+        _, section, name = field.split(".")
+        del dump["megatron"][section][name]
+    return without_droppable_options(Recipe.model_validate(dump))
