@@ -44,18 +44,20 @@ def _of_the_pipeline(recipe: Recipe, grid: Grid, held: str) -> dict[str, int]:
 
 def _of_experts(recipe: Recipe, grid: Grid, held: str) -> dict[str, int]:
     moe, sizes = recipe.model.moe, {}
-    if not recipe.optimizer.distributed:
+    # LoRA trains no expert, and experts that are split as dense layers are use those layers' groups.
+    has_own_groups = not recipe.peft.is_on and (grid.expert > 1 or grid.expert_tensor != grid.tensor)
+    if has_own_groups and not recipe.optimizer.distributed:
         sizes["experts' gradient norm"] = grid.expert_model_parallel_size
     if "t" not in held and "m" not in held:
         return sizes
     sizes["expert and expert tensor"] = grid.expert * grid.expert_tensor
     if moe.dispatcher == "alltoall":
         sizes |= {"expert": grid.expert, "expert tensor": grid.expert_tensor}
-    if not recipe.peft.is_on:
+    if has_own_groups:
         sizes["experts' gradients"] = grid.expert_data
     if moe.balancing != "none" and moe.aux_loss_scale:
         sizes["balancing loss"] = grid.tensor * grid.context
-    if moe.expert_bias:
+    if moe.expert_bias and not recipe.peft.is_on:
         sizes["stage"] = grid.world // grid.pipeline
     return sizes
 
