@@ -124,7 +124,7 @@ def test_options_for_a_gpu_reach_megatrons_configuration(name):
         transformer(activation_func_clamp_value=0.1, bias_activation_fusion=False),
         {"megatron": {"optimizer": {"decoupled_lr": 0.1}}},
         {"megatron": {"optimizer": {"decoupled_weight_decay": False}}},
-        {"megatron": {"optimizer": {"grad_norm_skip_threshold": 0.01}}},
+        {"megatron": {"optimizer": {"grad_norm_skip_threshold": 2.2}}},  # between the two steps' norms
     ],
     ids=lambda changes: next(name for values in changes["megatron"].values() for name in values),
 )

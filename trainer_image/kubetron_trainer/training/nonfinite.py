@@ -49,7 +49,7 @@ class NonFinitePolicy:
             return
         subject = "every update was skipped, so nothing was trained"
         if state.loss_scale is None:
-            self._fail(f"{subject}: the gradients were not finite; {ADVICE}")
+            self._fail(f"{subject}: the gradients were too large; {ADVICE}")
         self._fail(
             f"{subject}: fp16 overflowed, and its loss scale was still {state.loss_scale.scale:g}; "
             "use training.precision bf16, lower training.lossScale.initial, or raise training.steps"
