@@ -26,6 +26,8 @@ class MachineFacts(Record):
     node: str
     versions: dict[str, str] = Field({})
     driver: str | None = None
+    least_driver: int = 0
+    """The oldest that the default image works with."""
     gpus: list[str] = Field([])
     """As the driver lists them."""
     usable_gpus: int = 0
@@ -61,6 +63,8 @@ class RankFacts(Record):
     rates_between: list[float] = Field([])
     """With the same local rank on each neighboring node."""
     transport: str | None = None
+    """NCCL's name for its network. Only a node's first rank asks."""
+    uses_tcp: bool = False
 
 
 class TrialResult(Record):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kubetron import __version__
 from kubetron.measurements import STAGE_SECONDS, MachineFacts
+from kubetron_trainer.device import MIN_DRIVER
 
 PACKAGES = ("torch", "megatron-core", "transformer-engine")
 TOOL_SECONDS = STAGE_SECONDS // 3
@@ -35,6 +36,7 @@ def inspect_machine(node: str, *, wants_gpus: bool) -> MachineFacts:
     facts = MachineFacts(
         node=node,
         versions=versions,
+        least_driver=MIN_DRIVER,
         rdma_devices=sorted(path.name for path in Path("/dev/infiniband").glob("uverbs*")),
         lockable_bytes=None if lockable == resource.RLIM_INFINITY else lockable,
         shared_memory_bytes=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,

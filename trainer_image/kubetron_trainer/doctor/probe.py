@@ -8,6 +8,7 @@ from kubetron.report import Activity
 from kubetron_trainer import worker
 from kubetron_trainer.contract import Heartbeat, LauncherChannel, WorkerContext
 from kubetron_trainer.device import bind_to_numa_node, select_device
+from kubetron_trainer.nccl_network import TCP, find_network
 
 warm_up, record_collectives = worker.warm_up, worker.record_collectives
 
@@ -20,6 +21,9 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     from kubetron_trainer.doctor import kernel_errors, speeds
 
     bind_to_numa_node(device)
+    resources = ctx.recipe.resources
+    asks = resources.on_gpu and resources.nodes > 1 and ctx.local_rank == 0
+    transport = find_network(ctx.local_rank) if asks else None
     comm = Communicator(ctx, device)
     comm.barrier()
     channel.send(Heartbeat(activity=Activity.LOADING))  # a deadline of its own
@@ -27,8 +31,10 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
         rank=ctx.rank,
         local_rank=ctx.local_rank,
         flops=speeds.matrix_flops(device),
-        rate_within=speeds.rate_within_node(ctx.recipe.resources, comm),
-        rates_between=speeds.rates_between_nodes(ctx.recipe.resources, comm),
+        rate_within=speeds.rate_within_node(resources, comm),
+        rates_between=speeds.rates_between_nodes(resources, comm),
+        transport=transport,
+        uses_tcp=transport == TCP,
         kernel_errors=kernel_errors.measure(ctx.recipe, device),
     )
     (ctx.run_dir.path / f"rank-{ctx.rank}.json").write_text(facts.model_dump_json())

@@ -19,7 +19,6 @@ from kubetron.measurements import (
 )
 from kubetron.report import Record
 
-MIN_DRIVER = 580
 GIB = 2**30
 MIN_SHARED_MEMORY = GIB
 MIN_LOCKABLE = 8 * GIB
@@ -31,7 +30,6 @@ SLOW_SHARE_ON_CPU = 0.1  # other processes share the cores
 FP32_TOLERANCE, BF16_TOLERANCE = 1e-3, 5e-2
 MOST_NAMED = 8
 
-NO_GPU = "there is no GPU"
 RETIRE = "cordon it, and run doctor there again with --node"
 VOLUME_ADVICE = {
     "sharing": "use a ReadWriteMany volume that every node mounts, and that user or group 65532 may write",
@@ -135,8 +133,8 @@ def _gpus(found: Measurements) -> Verdict:
     has_signs = any(each.gpus or (each.driver and not found.is_local) for each in found.machines)
     if found.device == "gpu" and not (has_signs or found.on_gpu):
         advice = None if found.is_local else "if these nodes have GPUs, install the driver and its toolkit"
-        return _skipped(f"{NO_GPU} and no driver, so the other checks use the CPU and gloo", advice)
-    old = [(each.node, f"driver {each.driver}") for each in found.machines if _is_too_old(each)]
+        return _skipped("there is no GPU, so the other checks use the CPU and gloo", advice)
+    least = found.machines[0].least_driver
     short = [
         (each.node, f"torch can use {each.usable_gpus} of {found.devices_per_node} GPU(s) ({_why(each)})")
         for each in found.machines
@@ -144,7 +142,7 @@ def _gpus(found: Measurements) -> Verdict:
     ]
     if short:
         advice = (
-            f"install driver {MIN_DRIVER} or later, a torch built for CUDA, and for pods NVIDIA's container"
+            f"install driver {least} or later, a torch built for CUDA, and for pods NVIDIA's container"
             " runtime; --set resources.device=cpu goes without GPUs"
         )
         return _failed(_by_node(short), advice, (node for node, _ in short))
@@ -152,8 +150,8 @@ def _gpus(found: Measurements) -> Verdict:
         (each.node, f"{each.usable_gpus} x {' or '.join(sorted(set(each.gpus)))}, driver {each.driver}")
         for each in found.machines
     ]
-    if old:  # torch has found the GPUs, so this image works with it
-        return _warning(_by_node(kinds), f"the default trainer image needs driver {MIN_DRIVER} or later")
+    if any(map(_is_too_old, found.machines)):  # torch has found the GPUs, so this image works with it
+        return _warning(_by_node(kinds), f"the default trainer image needs driver {least} or later")
     if len({kind for _, kind in kinds}) > 1:
         return _warning(_by_node(kinds), "give a run's nodes one model of GPU and one driver")
     return _passed(kinds[0][1])
@@ -161,7 +159,7 @@ def _gpus(found: Measurements) -> Verdict:
 
 def _is_too_old(machine: MachineFacts) -> bool:
     major = (machine.driver or "").partition(".")[0]
-    return major.isdecimal() and int(major) < MIN_DRIVER
+    return major.isdecimal() and int(major) < machine.least_driver
 
 
 def _why(machine: MachineFacts) -> str:
@@ -274,16 +272,17 @@ def _transport(found: Measurements) -> Verdict:
         return _skipped("NCCL needs GPUs")
     if len(found.machines) == 1:
         return _skipped("there is one node")
-    networks = [(rank.node, rank.transport or "unknown") for rank in found.ranks]
-    on_tcp = [(node, "TCP (Socket)") for node, network in networks if network == "Socket"]
+    asked = [rank for rank in found.ranks if rank.local_rank == 0]
+    networks = [(rank.node, rank.transport or "NCCL did not say") for rank in asked]
+    on_tcp = [(rank.node, f"TCP ({rank.transport})") for rank in asked if rank.uses_tcp]
     advice = "request the RDMA devices in the profile, and check NCCL_IB_HCA and the image's network plugin"
     if on_tcp and any(each.rdma_devices for each in found.machines):
         return _failed(f"{_by_node(on_tcp)}, though there are RDMA devices", advice, dict(on_tcp))
     if on_tcp:
         return _warning(f"{_by_node(on_tcp)}; the pods have no RDMA device", advice)
-    if all(rank.transport for rank in found.ranks):
+    if all(rank.transport for rank in asked):
         return _passed(_by_node(networks))
-    return _warning(_by_node(networks), "remove NCCL_DEBUG_FILE and NCCL_DEBUG_SUBSYS from the profile")
+    return _warning(_by_node(networks), "set NCCL_DEBUG to INFO in a run, and look for `Using network`")
 
 
 def _kernels(found: Measurements) -> Verdict:
