@@ -48,7 +48,8 @@ def _with_gpus(facts: MachineFacts) -> MachineFacts:
     """torch is asked in another process, since this one starts the workers and must hold no GPU."""
     listed, error = _output_of(LIST_GPUS) if shutil.which(LIST_GPUS[0]) else ("", None)
     rows = [line.partition(", ") for line in listed.splitlines()]
-    driver, usable, versions = rows[0][0] if rows else _loaded_driver(), 0, {}
+    driver, usable = rows[0][0] if rows else _loaded_driver(), 0
+    versions: dict[str, str] = {}
     if driver:
         answer, refusal = _output_of([sys.executable, "-P", "-c", ASK_TORCH])
         usable, versions = (0, {}) if refusal else json.loads(answer.splitlines()[-1])

@@ -48,7 +48,7 @@ def rounds_of_neighbors(nodes: int) -> list[list[tuple[int, int]]]:
 
 def _rate_in_own_group(groups: list[list[int]], comm: Communicator) -> float | None:
     """The bus bandwidth of an all-reduce, as nccl-tests has it, or None for a rank in none of the groups."""
-    group, _ = dist.new_subgroups_by_enumeration(groups)  # type: ignore[no-untyped-call]
+    group, _ = dist.new_subgroups_by_enumeration(groups)
     comm.barrier()
     if group is None:
         return None
