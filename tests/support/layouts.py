@@ -2,10 +2,9 @@
 
 from itertools import product
 
-from kubetron.planning.memory.overhead import COMMUNICATOR_BYTES, CUDA_BYTES, FRAGMENTATION, room_in
-
 from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.planning.memory.estimate import memory_by_rank
+from kubetron.planning.memory.overhead import COMMUNICATOR_BYTES, CUDA_BYTES, FRAGMENTATION, room_in
 from kubetron.planning.parameters import total_parameters
 from kubetron.planning.search.evaluate import LayoutResolver, needed_bytes
 from kubetron.planning.search.layout import Layout

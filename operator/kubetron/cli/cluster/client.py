@@ -63,7 +63,7 @@ class ClusterClient:
 
     def names(self, kind: Kind) -> list[str]:
         listing = self._read(kind.path(self.namespace), {}, accept=ONLY_METADATA)
-        return [item["metadata"]["name"] for item in listing["items"]]
+        return [item["metadata"]["name"] for item in listing["items"] or []]  # null, if there are none
 
     def server_version(self) -> str:
         return str(self._read("/version", {}).get("gitVersion"))
