@@ -71,13 +71,14 @@ rehearse: setup ## Rehearse every preset at full size, with no GPU; ONLY=deepsee
 test-gpu: setup ## Test parity, faults and memory on this machine's one GPU; PARTS='dense faults' selects
 	$(BIN)/python -m tests.gpu $(PARTS)
 
-lint: setup ## Check style, types, import layers, shell scripts and workflows
+lint: setup ## Check style, types, import layers, shell scripts, workflows and Dockerfiles
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(YIELD) $(BIN)/mypy
 	$(BIN)/lint-imports
 	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run operator/kubetron/slurm/*.sh
 	.tools/bin/actionlint
+	$(BIN)/hadolint operator/Dockerfile trainer_image/Dockerfile hack/images/*.Dockerfile
 
 format: setup ## Format the Python code, and apply ruff's safe fixes
 	$(BIN)/ruff check --fix-only
