@@ -870,7 +870,8 @@ spec:
                         - blockwise
                         - mxfp8
                         type: string
-                        description: 'Megatron''s FP8 recipe. `mxfp8` needs Blackwell. Default: delayed.'
+                        description: 'Megatron''s FP8 recipe. `mxfp8` needs Blackwell. A run that began with `delayed`
+                          keeps it. Default: tensorwise.'
                       format:
                         enum:
                         - hybrid

@@ -1,5 +1,6 @@
 """Transformer Engine's own `initialize_ub`, up to the C++ objects that would map other devices' memory."""
 
+import os
 from unittest.mock import MagicMock, patch
 
 import pytest
@@ -19,7 +20,7 @@ TUNING = [
 ]
 
 
-def buffers_of(recipe):
+def buffers_of(recipe, *, has_multicast=True):
     """By product: whether it is a ring, its multiprocessors, if they are kept free, and its direction."""
 
     def described(is_ring):
@@ -32,7 +33,7 @@ def buffers_of(recipe):
         "CommOverlap": described(False),
         "CommOverlapP2P": described(True),
         "CommOverlapHelper": MagicMock(),
-        "device_supports_multicast": lambda *_: True,
+        "device_supports_multicast": lambda *_: has_multicast,
         "get_stream_priority_range": lambda: (0, -1),
     }
     with (
@@ -52,7 +53,7 @@ def test_tuning_reaches_the_named_buffers_and_no_other(precision):
     def recipe(**tuning):
         spec = {"preset": "llama3_8b", "parallelism": {"tensor": 8, "sequence": True, "context": 1}}
         spec |= {"training": {"precision": precision}, "communication": {"tensorOverlap": True, **tuning}}
-        return recipe_of(spec)
+        return recipe_of(spec | {"resources": {"nodes": 1}})
 
     plain, tuned = buffers_of(recipe()), buffers_of(recipe(tensorOverlapTuning=TUNING))
 
@@ -62,3 +63,12 @@ def test_tuning_reaches_the_named_buffers_and_no_other(precision):
         "fc2_fprop": (True, 1, True, tex.CommOverlapType.RS),
     }
     assert all(plain[entry["product"]] != tuned[entry["product"]] for entry in TUNING)
+
+
+@pytest.mark.parametrize("has_multicast", [True, False])
+def test_a_gpu_without_multicast_maps_its_peers_memory(has_multicast):
+    spec = {"preset": "llama3_8b", "parallelism": {"tensor": 8, "sequence": True, "context": 1}}
+    recipe = recipe_of(spec | {"resources": {"nodes": 1}, "communication": {"tensorOverlap": True}})
+    with patch.dict(os.environ):
+        assert buffers_of(recipe, has_multicast=has_multicast)
+        assert os.environ.get("UB_SKIPMC") == (None if has_multicast else "1")

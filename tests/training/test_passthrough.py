@@ -90,7 +90,7 @@ GPU_OPTIONS = {
     ),
     "overlaps": (
         {
-            "resources": {"nodes": 4},
+            "resources": {"nodes": 4, "device": "GB200"},  # whose NVLink joins pods
             "parallelism": {"tensor": 2, "sequence": True, "pipeline": 2},
             "communication": {"tensorOverlap": True, "deferEmbeddingGrad": True, "deferLimit": 3},
             **transformer(gradient_accumulation_fusion=True, attention_backend="flash", window_size=[7, 0]),

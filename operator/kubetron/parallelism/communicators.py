@@ -63,7 +63,8 @@ def _of_experts(recipe: Recipe, grid: Grid, held: str) -> dict[str, int]:
 
 
 def _of_transformer_engine(recipe: Recipe, grid: Grid) -> dict[str, int]:
-    training, sizes = recipe.training, {}
+    training = recipe.training
+    sizes: dict[str, int] = {}
     if grid.context > 2:  # its ring of keys and values batches the sends of two ranks only
         sizes |= {"next context": 2, "previous context": 2}
     if training.precision == "fp8" and training.fp8.scaling == "delayed":

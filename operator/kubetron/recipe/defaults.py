@@ -7,6 +7,7 @@ what they wrote is never changed: if it cannot run, a rule says so.
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kubetron.recipe import layout_string
@@ -15,6 +16,7 @@ from kubetron.recipe.features import expert_overlap_obstacles
 from kubetron.recipe.layers import lora_targets
 from kubetron.recipe.parsing import parse_section
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.training import UNUSED_FP8
 
 type Proposals = Iterator[tuple[str, Any]]
 """Dotted paths of fields, each with a value."""
@@ -33,12 +35,15 @@ class History:
 
 
 NO_HISTORY = History()
+# Megatron would scale by the one step before, which any spike overflows. These are NVIDIA's.
+AMAX_HISTORY = {"fp8_amax_history_len": 1024, "fp8_amax_compute_algo": "max"}
 
 
 def apply_defaults(recipe: Recipe, spec: Json, *, folder: str, history: History) -> Recipe:
     """Fills in the derived defaults. `spec` is what the user wrote, and `folder` storage.path's default."""
     # In this order, since each reads what those before it have settled.
-    for propose in (_model, _data, _pipeline, _parallelism, _speed_options, _evaluation, _export):
+    fp8 = partial(_fp8, before=history.launched or history.stored)
+    for propose in (fp8, _model, _data, _pipeline, _parallelism, _speed_options, _evaluation, _export):
         recipe = _with(
             recipe, ((path, value) for path, value in propose(recipe, spec) if not is_set(spec, path))
         )
@@ -73,6 +78,24 @@ def _with(recipe: Recipe, proposals: Iterable[tuple[str, Any]]) -> Recipe:
             section = section[parent]
         section[name] = value
     return parse_section(Recipe, values)
+
+
+def _fp8(recipe: Recipe, spec: Json, before: Recipe | None) -> Proposals:
+    """A run that began with delayed scaling keeps that, and the history that it had."""
+    fp8, passed = recipe.training.fp8, recipe.megatron.transformer
+    is_given = "scaling" in fp8.model_fields_set  # by the user or the preset
+    if recipe.training.precision != "fp8":
+        if not is_given:
+            yield "training.fp8.scaling", UNUSED_FP8.scaling
+        return
+    if before and (before.training.precision, before.training.fp8.scaling) != ("fp8", "delayed"):
+        before = None
+    is_implied = before or passed.keys() & {*AMAX_HISTORY, "fp8_margin"}
+    if fp8.scaling == "delayed" or (is_implied and not is_given):
+        yield "training.fp8.scaling", "delayed"
+        for name, value in AMAX_HISTORY.items():
+            if name not in passed and (before is None or name in before.megatron.transformer):
+                yield f"megatron.transformer.{name}", value
 
 
 def _model(recipe: Recipe, spec: Json) -> Proposals:

@@ -17,6 +17,7 @@ from kubetron.rules import (
     retro,
     storage,
     training,
+    transformer_engine,
 )
 from kubetron.rules.base import rules_in
 
@@ -27,6 +28,7 @@ RULES = rules_in(
     moe,
     pipeline,
     training,
+    transformer_engine,
     init_from,
     export,
     data,

@@ -9,8 +9,9 @@ from kubetron.recipe.base import INT32_MAX
 from kubetron.recipe.features import droppable_options, essential_options
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.recipe.schema.training import Fp8, LossScale
+from kubetron.recipe.schema.training import UNUSED_FP8, LossScale
 from kubetron.rules.base import Problems, rule
+from kubetron.rules.transformer_engine import fp8_unit, local_tokens
 
 
 @rule
@@ -48,7 +49,7 @@ def recomputed_modules_exist(recipe: Recipe) -> Problems:
 def options_suit_the_precision(recipe: Recipe) -> Problems:
     training = recipe.training
     for field, is_set, precision in (
-        ("fp8", training.fp8 != Fp8(), "fp8"),
+        ("fp8", training.fp8 != UNUSED_FP8, "fp8"),
         ("lossScale", training.loss_scale != LossScale(), "fp16"),
     ):
         if is_set and training.precision != precision:
@@ -261,16 +262,15 @@ def torch_kernels_support_the_options(recipe: Recipe) -> Problems:
 
 @rule
 def fp8_suits_the_gpu_and_the_shapes(recipe: Recipe) -> Problems:
-    training, device, sizes = recipe.training, recipe.resources.device, recipe.parallelism
+    training, device = recipe.training, recipe.resources.device
     if training.precision != "fp8":
         return
     is_mx = training.fp8.scaling == "mxfp8"
     if device == "A100":
         yield Problem("training.precision", "an A100 has no FP8", "use bf16")
     elif is_mx and device in ("H100", "H200"):
-        yield Problem("training.fp8.scaling", f"mxfp8 needs Blackwell, and not an {device}", "use blockwise")
-    unit, ranks = 32 if is_mx else 16, sizes.context * (sizes.tensor if sizes.sequence else 1)
-    tokens = training.micro_batch_size * training.sequence_length // ranks
+        yield Problem("training.fp8.scaling", f"mxfp8 needs Blackwell, and not an {device}", "use tensorwise")
+    unit, (tokens, ranks) = fp8_unit(recipe), local_tokens(recipe)
     if tokens % unit:
         yield Problem(
             "training.sequenceLength",

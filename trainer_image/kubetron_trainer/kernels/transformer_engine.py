@@ -1,6 +1,8 @@
 """Megatron's Transformer Engine layers, with the fusions that change nothing but speed."""
 
+import os
 from collections.abc import Container
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -45,6 +47,8 @@ class TransformerEngineKernels:
             # the gradient, which loses micro-batches where a rank is its own group, and a tied embedding's.
             "gradient_accumulation_fusion": not recipe.parallelism.fsdp
             and find_spec("fused_weight_gradient_mlp_cuda") is not None,
+            # Each layer would keep its whole weights in FP8 for the step, which undoes their sharding.
+            "disable_parameter_transpose_cache": recipe.parallelism.fsdp,
         }
 
     def decoder(self, config: TransformerConfig, chunk: int | None) -> TransformerBlockSubmodules:
@@ -95,7 +99,8 @@ def allocate_buffers(recipe: Recipe, config: TransformerConfig) -> None:
     if not config.fp8 or config.first_last_layers_bf16:
         modes.append(UserBufferQuantizationMode.NONE)
     tokens = training.sequence_length * training.micro_batch_size // config.context_parallel_size
-    initialize_ub(
+    initialize = partial(
+        initialize_ub,
         shape=[tokens, config.hidden_size],
         tp_size=config.tensor_model_parallel_size,
         quantization_modes=modes,
@@ -103,6 +108,14 @@ def allocate_buffers(recipe: Recipe, config: TransformerConfig) -> None:
         ub_cfgs={entry.product: _userbuffer(entry) for entry in tuning},
         bootstrap_backend=config.tp_comm_bootstrap_backend,
     )
+    try:
+        initialize()
+    except RuntimeError as error:
+        # Its first check, before it has made anything: an A100 has no multicast, nor has any GPU on PCIe.
+        if "UB_SKIPMC" not in str(error):
+            raise
+        os.environ["UB_SKIPMC"] = "1"
+        initialize()
 
 
 def _userbuffer(entry: OverlapTuning) -> dict[str, Any]:

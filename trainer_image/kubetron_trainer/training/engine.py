@@ -166,7 +166,7 @@ class Engine:
         output, loss_function = family_of(self._recipe).forward_step(*args, **kwargs)
         self._on_pass()
         if isinstance(output, Tensor) and output.requires_grad:  # a pipeline ends in backward passes alone
-            output.register_hook(lambda _: self._on_pass())  # type: ignore[no-untyped-call]
+            output.register_hook(lambda _: self._on_pass())
         return output, loss_function
 
     def _shape_of(self, micro_batch: MicroBatch) -> tuple[int, int]:

@@ -1,7 +1,9 @@
 """Which launch should be in force: the frozen one, or the one that an edited spec asks for."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import ceil
 from pathlib import PurePosixPath
 
@@ -19,6 +21,7 @@ from kubetron.recipe.problems import Problem, RecipeError
 from kubetron.recipe.resolve import Basis, find_basis
 from kubetron.recipe.schema.runtime import BackendName
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.training import UNUSED_FP8
 
 SIZE_OF_AN_EPOCH = ("data", "training.globalBatchSize", "training.sequenceLength")
 TRAINING_DATA = tuple(
@@ -51,16 +54,31 @@ def resolve_launch(
         history = History(kept.recipe, decay_steps)
     try:
         basis = _basis(resource, kept, profile)
-        wanted = prepare_launch(
-            resource.owner, resource.spec, basis, backends=backends, history=history, node_labels=node_labels
+        prepare = partial(
+            prepare_launch, resource.owner, resource.spec, basis, backends=backends, node_labels=node_labels
         )
+        wanted = prepare(history=history)
     except RecipeError as error:
         raise RefusedError(Reason.INVALID_RECIPE, str(error)) from None
+    if not frozen and status.launch and wanted.recipe.training.precision == "fp8":
+        with suppress(RecipeError):  # its ConfigMap is lost, and it may have had the defaults of 0.1.0
+            earlier = prepare(history=History(stored=_with_first_fp8(wanted.recipe)))
+            if (
+                same := _with_own_hash(earlier, resource.generation, status.launch)
+            ).hash == status.launch.hash:
+                return same
     if frozen and _is_same_run(resource, frozen, wanted):
         return frozen
     if trained and (problems := list(_edits_without_effect(status, trained.recipe, wanted.recipe))):
         raise RefusedError(Reason.INVALID_RECIPE, str(RecipeError(problems)))
     return _with_own_hash(wanted, resource.generation, None if frozen else status.launch)
+
+
+def _with_first_fp8(recipe: Recipe) -> Recipe:
+    """The recipe with delayed scaling, and Megatron's own history for it."""
+    training = recipe.training.model_copy(update={"fp8": UNUSED_FP8})
+    megatron = recipe.megatron.model_copy(update={"transformer": {}})
+    return recipe.model_copy(update={"training": training, "megatron": megatron})
 
 
 def _is_same_run(resource: RecipeResource, frozen: Launch, wanted: Launch) -> bool:

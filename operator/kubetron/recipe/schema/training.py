@@ -17,10 +17,14 @@ type RecomputedModule = Literal[
 class Fp8(Section):
     """`training.fp8`: the scaling and the formats of FP8."""
 
-    scaling: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "delayed"
-    """Megatron's FP8 recipe. `mxfp8` needs Blackwell."""
+    scaling: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = "tensorwise"
+    """Megatron's FP8 recipe. `mxfp8` needs Blackwell. A run that began with `delayed` keeps it."""
     format: Literal["hybrid", "e4m3"] = "hybrid"
     """`hybrid` uses e4m3 forward and e5m2 for gradients."""
+
+
+UNUSED_FP8 = Fp8(scaling="delayed")
+"""What a recipe of another precision holds, since stored launches were hashed with it."""
 
 
 class LossScale(Section):

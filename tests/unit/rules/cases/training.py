@@ -25,7 +25,7 @@ CASES = [
     (tiny(training=recomputing("moe_act")), "spec.training.recompute.modules: moe_act cannot"),
     (tiny(training=recomputing("mla_up_proj")), "spec.training.recompute.modules: mla_up_proj cannot"),
     (
-        in_fp8(**recomputing("layernorm")),
+        in_fp8(**recomputing("layernorm"), fp8={"scaling": "delayed"}),
         "spec.training.recompute.modules: layernorm cannot be recomputed: FP8",
     ),
     (tiny(training={"precision": "fp8"}), "spec.training.precision: the torch kernels do not have fp8"),
