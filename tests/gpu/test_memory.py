@@ -15,6 +15,7 @@ from tests.training.miniatures import moe, split
 
 GIB = 2**30
 ONE_GPU = {"resources": {"nodes": 1, "devicesPerNode": 1}}
+ONE_NODE = {"resources": {"nodes": 1}}
 FULL_RECOMPUTE = training(recompute={"granularity": "full"})
 EVEN_EXPERTS = moe(capacityFactor=1, padToCapacity=True)  # faked collectives cannot count tokens
 LORA = {"peft": {"method": "lora"}}
@@ -29,8 +30,12 @@ CASES = {
     "llama32_1b": ("llama32_1b", 0, [ONE_GPU, batch(2, sequenceLength=4096)]),
     "llama32_1b fp32": ("llama32_1b", 0, [ONE_GPU, batch(4, 2, precision="fp32", sequenceLength=1024)]),
     "llama32_1b recompute": ("llama32_1b", 0, [FULL_RECOMPUTE, batch(32, 2)]),
-    "llama3_8b cp2": ("llama3_8b", 0, [{"model": {"layers": 8}}, batch(8)]),
-    "llama3_8b fsdp": ("llama3_8b", 0, [split(context=1, fsdp=True), batch(16, sequenceLength=1024)]),
+    "llama3_8b cp2": ("llama3_8b", 0, [ONE_NODE, {"model": {"layers": 8}}, batch(8)]),
+    "llama3_8b fsdp": (
+        "llama3_8b",
+        0,
+        [ONE_NODE, split(context=1, fsdp=True), batch(16, sequenceLength=1024)],
+    ),
     "llama3_70b fsdp": (
         "llama3_70b",
         0,
@@ -46,7 +51,11 @@ CASES = {
     "llama3_70b tp8 pp4 vp5 first": (
         "llama3_70b",
         0,
-        [{"model": {"layers": 40}}, split(tensor=8, context=1), batch(8, sequenceLength=4096)],
+        [
+            {"resources": {"nodes": 4}, "model": {"layers": 40}},
+            split(tensor=8, context=1),
+            batch(8, sequenceLength=4096),
+        ],
     ),
     "llama3_70b tp8 pp8 last": (
         "llama3_70b",

@@ -30,7 +30,6 @@ STORAGE_VOLUME = "storage"
 LAUNCH_VOLUME = "launch"
 
 GRACE_SECONDS = 600  # a pod leaves as soon as it has saved, which for a large model takes minutes
-MIN_DRIVER = 580  # NVIDIA's first for CUDA 13, on which the trainer's image is built
 INTERRUPTED_EXIT_CODE = 143  # asked to stop before the run had ended
 
 # The launcher gives each worker its own.
