@@ -50,7 +50,8 @@ def _of_experts(recipe: Recipe, grid: Grid, held: str) -> dict[str, int]:
         sizes["experts' gradient norm"] = grid.expert_model_parallel_size
     if "t" not in held and "m" not in held:
         return sizes
-    sizes["expert and expert tensor"] = grid.expert * grid.expert_tensor
+    if not (moe.dispatcher == "alltoall" and moe.pad_to_capacity):  # which needs no counts of tokens
+        sizes["expert and expert tensor"] = grid.expert * grid.expert_tensor
     if moe.dispatcher == "alltoall":
         sizes |= {"expert": grid.expert, "expert tensor": grid.expert_tensor}
     if has_own_groups:
