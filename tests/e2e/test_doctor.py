@@ -14,9 +14,8 @@ from tests.support import api, doctor_faults
 from tests.support.cluster import ROLE_LABEL, TRAINING_SECONDS
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.long
-
 KUBETRON = Path(sys.executable).with_name("kubetron")
+NEVER_PULL = "podTemplate.spec.containers=[{name: trainer, imagePullPolicy: Never}]"
 
 
 class Tenant:
@@ -81,6 +80,7 @@ def test_the_test_cluster_passes_and_the_gpus_are_left_out(tenant):
     assert list(Path(ours["hostPath"]["path"]).iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_broken_volume_node_and_kernel_are_each_named(tenant, nodes):
     faults = tenant.breaking(f"flock@{nodes[0]}", f"network@{nodes[1]}", f"attention@{nodes[2]}")
     checks = tenant.examine("--nodes", "3", *faults)
@@ -91,6 +91,7 @@ def test_a_broken_volume_node_and_kernel_are_each_named(tenant, nodes):
     assert checks["layouts"]["status"] == "failed"
 
 
+@pytest.mark.long
 def test_a_volume_that_the_chosen_nodes_do_not_share_ends_the_checks(tenant, nodes):
     checks = tenant.examine("--node", nodes[2], "--node", nodes[0], *tenant.breaking(f"unshared@{nodes[2]}"))
     assert with_status(checks, "failed") == {"volume"}
@@ -98,14 +99,24 @@ def test_a_volume_that_the_chosen_nodes_do_not_share_ends_the_checks(tenant, nod
     assert checks["resume"]["status"] == "skipped"
 
 
+@pytest.mark.long
+def test_a_volume_that_the_trainer_may_not_write_is_named(tenant):
+    tenant.namespace.claim("locked").chmod(0o700)
+    checks = tenant.examine("--set", "storage.claimName=locked")
+    assert with_status(checks, "failed") == {"volume"}
+    assert "Permission denied" in checks["volume"]["measured"]
+
+
+@pytest.mark.long
 def test_a_rank_that_hangs_is_named(tenant, nodes):
     impatient = ("--set", "recovery.deadlines.load=20")
     checks = tenant.examine("--node", ",".join(nodes[:2]), *impatient, *tenant.breaking(f"frozen@{nodes[1]}"))
     assert with_status(checks, "failed") == {"completion"}
-    assert "Stalled: rank" in checks["completion"]["measured"]
-    assert f" on {nodes[1]}: " in checks["completion"]["measured"]
+    assert f" on {nodes[1]}: loading has not ended in 20 s" in checks["completion"]["measured"]
+    assert "in <lambda> < kubetron_trainer/doctor/probe.py" in checks["completion"]["measured"]
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_a_shared_claim_as_it_was(tenant):
     folder = tenant.namespace.claim("shared")
     (folder / "theirs").write_text("kept")
@@ -117,10 +128,11 @@ def test_ctrl_c_leaves_a_shared_claim_as_it_was(tenant):
     assert list(folder.iterdir()) == [folder / "theirs"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("words", "reason"),
     [
-        (["--set", "image=localhost/absent:1"], "ImagePullFailed"),
+        (["--set", "image=localhost/absent:1", "--set", NEVER_PULL], "ImagePullFailed"),
         (["--profile", "absent"], "ProfileNotFound"),
         (["--nodes", "40"], "CannotFit"),
         (["--set", "storage.storageClassName=absent", "--wait", "10"], "ClaimUnbound"),
@@ -132,9 +144,11 @@ def test_pods_that_cannot_start_end_it_with_the_reason(tenant, words, reason):
     assert checks["start"]["measured"].startswith(reason)
 
 
+@pytest.mark.long
 def test_a_cluster_with_no_gpu_to_give_is_checked_on_the_cpu(tenant):
     name = tenant.namespace.name
-    defaults = {"resources": {"resourceName": "example.com/absent"}}
+    defaults = {"resources": {"device": "gpu", "resourceName": "example.com/absent"}}
+    defaults["image"] = api.get("trainingprofiles", "default")["spec"]["defaults"]["image"]
     defaults["podTemplate"] = {"spec": {"nodeSelector": {ROLE_LABEL: "stable"}}}
     profile = {"apiVersion": "kubetron.dev/v1alpha1", "kind": "TrainingProfile", "metadata": {"name": name}}
     api.apply("trainingprofiles", profile | {"spec": {"defaults": defaults}})

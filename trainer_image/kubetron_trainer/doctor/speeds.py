@@ -48,6 +48,7 @@ def rounds_of_neighbors(nodes: int) -> list[list[tuple[int, int]]]:
 
 def _rate_in_own_group(groups: list[list[int]], comm: Communicator) -> float | None:
     """The bus bandwidth of an all-reduce, as nccl-tests has it, or None for a rank in none of the groups."""
+    comm.barrier()  # the launcher knows a late rank by the others' waiting in a collective
     group, _ = dist.new_subgroups_by_enumeration(groups)
     comm.barrier()
     if group is None:
