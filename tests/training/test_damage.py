@@ -159,6 +159,12 @@ def test_an_export_checks_just_what_it_reads_and_gives_way_loudly(folder, tmp_pa
     assert not (folder / "damage").exists()
 
 
+def test_an_export_notices_a_damaged_weight_though_it_takes_adams_copy(folder, tmp_path):
+    flip(*place_of_values(at(folder, 4), "decoder.final_layernorm.weight"))
+    step, warnings = in_worker(export_command, folder, tmp_path / "out")
+    assert (step, any("passed over" in warning for warning in warnings)) == (2, True)
+
+
 def test_a_runs_own_export_passes_over_a_damaged_best_checkpoint(tmp_path):
     best = {"checkpoint": {"everySteps": 1, "keepLast": "all", "monitor": "trainLoss"}}
     losses = run(tmp_path, best, {"optimizer": {"lr": 1e-9}}).column("loss")

@@ -211,8 +211,9 @@ class CheckpointReader:
 
     def read_main_param(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Adam's fp32 copy of a weight, or the weight itself if it has none."""
+        weight = self.read(name, shape)  # even so: a checkpoint with a damaged weight cannot be resumed
         main_param = MAIN_PARAM_PREFIX + name
-        return self.read(main_param if main_param in self._entries else name, shape)
+        return self.read(main_param, shape) if main_param in self._entries else weight
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """One whole tensor. `shape` leaves out the vocabulary's padding."""
