@@ -121,6 +121,20 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_again_from_nothi
     assert saved(tmp_path) == names(2)
 
 
+def test_a_whole_checkpoint_that_has_diverged_is_not_called_damaged(baseline, tmp_path):
+    run(tmp_path, EVERY_STEP, HALF)
+    diverged, damaged = (found.path for found in RunDir(tmp_path).checkpoints.intact())
+    (diverged / checkpoint_store.DIVERGED).touch()
+    (shard,) = damaged.glob("*.distcp")
+    shard.unlink()
+    told = f"has diverged or is damaged.*{shard} is missing.*ignore to go on from {diverged.name}"
+    with pytest.raises(RankError, match=told):
+        run(tmp_path)
+    resumed = run(tmp_path, {"recovery": {"onDivergence": "ignore"}})
+    assert resumed.told(SavedCheckpoint)[0].path == str(diverged)
+    assert resumed.column("loss") == baseline().column("loss")
+
+
 def limit_rank_1s_files(ctx):
     if ctx.rank == 1:
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))

@@ -48,14 +48,18 @@ def find_resume_checkpoint(ctx: WorkerContext, channel: LauncherChannel) -> Comm
                 ensure_same_architecture(found, ctx.recipe)
                 return found
             damages.append(found)
-    if damages:
-        raise TrainingError(
-            Cause.STORAGE_ERROR,
-            f"every checkpoint is damaged, and in the newest {damages[0]}; "
-            f"restore one, or move {store.path} away to train from the start",
-            is_final=True,
-        )
-    return None
+        diverged = store.newest(ignore_divergence=True)
+    if not damages:
+        return None
+    problem, cure = f"every checkpoint is damaged, and in the newest {damages[0]}", "restore one"
+    if diverged:
+        problem = f"every checkpoint has diverged or is damaged, and in the newest damaged one {damages[0]}"
+        cure += f", set recovery.onDivergence to ignore to go on from {diverged.path.name}"
+    raise TrainingError(
+        Cause.STORAGE_ERROR,
+        f"{problem}; {cure}, or move {store.path} away to train from the start",
+        is_final=True,
+    )
 
 
 def check_share(checkpoint: CommittedCheckpoint, ctx: WorkerContext) -> None:
