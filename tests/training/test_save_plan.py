@@ -111,6 +111,26 @@ def test_the_index_is_what_torch_would_pickle_with_a_checksum_for_each_archive(r
     assert in_worker(index_of_many_ranks, ranks) == (True, [7, *range(2**32 - 1, 2**32 - 1 - ranks, -1)])
 
 
+def member_of_an_envelope(path, size):
+    import zipfile
+
+    import torch
+
+    from kubetron_trainer.checkpoints.torch_dist import _envelope
+
+    head, tail_parts = _envelope(torch.uint8, (size,))
+    with path.open("w+b") as file:
+        file.write(head)
+        file.seek(len(head) + size)  # a hole, in place of the values
+        file.write((123).to_bytes(4, "little").join(tail_parts))
+        (member,) = (each for each in zipfile.ZipFile(file).infolist() if each.filename.endswith("/data/0"))
+    return member.file_size, member.CRC
+
+
+def test_a_chunk_of_over_4_gib_gets_a_whole_zip64_archive(tmp_path):
+    assert in_worker(member_of_an_envelope, tmp_path / "archive", 2**32 + 1) == (2**32 + 1, 123)
+
+
 def keys_that_megatron_loads_otherwise(folder):
     import io
     import zipfile

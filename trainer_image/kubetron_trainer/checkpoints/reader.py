@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kubetron_trainer.checkpoints.index import CheckpointIndex, Shape, StoredChunk
+from kubetron_trainer.checkpoints.index import CheckpointIndex, ChunkValues, Shape, StoredChunk
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 
 
@@ -46,11 +46,12 @@ class TensorReader:
         chunks = [chunk for chunk, _ in by_place]
         # One buffer for all, since touching fresh memory takes longer than reading into it.
         buffer = np.empty(max((chunk.archive.length for chunk in chunks), default=0), np.uint8).data
-        before = None
+        views: dict[int, tuple[ChunkValues, Tensor]] = {}  # chunks of one type and shape share theirs
         for (chunk, targets), read in zip(by_place, self._index.read_chunks(chunks, buffer), strict=True):
-            if read is not before:
+            if id(read) not in views:
                 flat = torch.frombuffer(read.storage, dtype=getattr(torch, chunk.dtype))
-                before, values = read, flat.as_strided(chunk.shape, read.strides, read.start)
+                views[id(read)] = read, flat.as_strided(chunk.shape, read.strides, read.start)
+            values = views[id(read)][1]
             for target, part in targets:
                 target.copy_(values[part] if part else values)
         return sum(target.numel() for targets in copies.values() for target, _ in targets)

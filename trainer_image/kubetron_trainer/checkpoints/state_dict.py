@@ -106,9 +106,11 @@ def allocate_optimizer_state(optimizer: ChainedOptimizer, steps_taken: int) -> N
             if not isinstance(adam, torch.optim.Adam):  # Transformer Engine's and Apex's count by group
                 group["step"] = steps_taken
                 continue
-            for updated in group["params"]:
-                # A tensor each: Adam adds 1 for every parameter, so a shared one would race ahead.
-                adam.state[updated]["step"] = torch.tensor(float(steps_taken), device=updated.device)
+            if params := group["params"]:
+                # A value each: Adam adds 1 for every parameter, so a shared one would race ahead.
+                steps = torch.full((len(params),), float(steps_taken), device=params[0].device)
+                for updated, step in zip(params, steps.unbind(), strict=True):
+                    adam.state[updated]["step"] = step
 
 
 class Box(NamedTuple):
