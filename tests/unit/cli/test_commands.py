@@ -31,6 +31,7 @@ def test_presets_lists_them_all(kubetron):
         presets.names()
     )
     assert "tp8 pp8 vp2 cp4 dp2" in kubetron("presets")
+    assert "…" not in kubetron("presets")
 
 
 def test_plan_gives_the_promised_keys(kubetron):

@@ -42,7 +42,7 @@ def presets_table(presets: list[Json]) -> Table:
     table = _table("Name", "Parameters", "Nodes", "Layout", "Variant")
     for preset in presets:
         nodes = f"{preset['nodes']} x {preset['devicesPerNode']}"
-        tuned = ", ".join(name for name in preset["variants"] if name != "default")
+        tuned = " ".join(name for name in preset["variants"] if name != "default")
         table.add_row(preset["name"], short_count(preset["parameters"]), nodes, preset["layout"], tuned)
     return table
 
