@@ -135,6 +135,8 @@ class Progress(Record):
     """Recent throughput, over all devices."""
     step_seconds: float | None = None
     """The mean time of recent steps."""
+    seconds_since_step: int | None = None
+    """Only in a long step or evaluation, once a minute while micro-batches pass: the time since `step`."""
     peak_memory_gib: float | None = Field(None, alias="peakMemoryGiB")
     """The most that any device has allocated since the workers started. On the CPU, the most that any
     worker has had resident."""

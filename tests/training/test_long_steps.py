@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from kubetron.recipe.merge import merge
-from kubetron.report import Activity, Outcome
+from kubetron.report import Activity, Outcome, Progress
 from kubetron_trainer.contract import Heartbeat
 from tests.launcher.gang import Gang
 from tests.training.harness import TINY, run
@@ -23,15 +23,18 @@ CHANGES = {
 def send_every_heartbeat(ctx):
     from kubetron_trainer.training import progress
 
-    patch.object(progress, "HEARTBEAT_INTERVAL_SECONDS", 0).start()
+    patch.multiple(progress, HEARTBEAT_INTERVAL_SECONDS=0, LONG_STEP_SECONDS=0).start()
 
 
 def test_each_stage_tells_of_each_forward_and_backward_pass(tmp_path):
-    for channel in run(tmp_path, CHANGES, ranks=2, before=send_every_heartbeat).channels:
+    done = run(tmp_path, CHANGES, ranks=2, before=send_every_heartbeat)
+    for channel in done.channels:
         told = [(news.activity, news.step) for news in channel.news if isinstance(news, Heartbeat)]
         counts = {key: len(list(same)) for key, same in groupby(told)}
         assert counts[Activity.TRAINING, 1] == 1 + 3 * MICRO_BATCHES  # twice forward, and once backward
         assert counts[Activity.EVALUATING, 2] == 1 + 2 * 3 * MICRO_BATCHES
+    within = [progress.step for progress in done.told(Progress) if progress.seconds_since_step is not None]
+    assert within == [0] * 3 * MICRO_BATCHES + [1] * 3 * MICRO_BATCHES + [2] * 2 * 3 * MICRO_BATCHES
 
 
 @pytest.mark.long

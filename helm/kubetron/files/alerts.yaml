@@ -89,10 +89,10 @@ groups:
           namespace: "{{ $labels.recipe_namespace }}"
         annotations:
           summary: >-
-            {{ $labels.recipe_namespace }}/{{ $labels.recipe }} has reported no step for
+            {{ $labels.recipe_namespace }}/{{ $labels.recipe }} has reported no progress for
             {{ $value | humanizeDuration }}
           description: >-
-            Its launcher should have restarted it by now, unless it evaluates or saves. Read the log of pod 0.
+            Its launcher should have restarted it by now, unless it saves. Read the log of pod 0.
 
       - alert: KubetronRunCheckpointTooOld
         expr: |

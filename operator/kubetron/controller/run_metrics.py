@@ -35,7 +35,7 @@ MEANINGS = {
     "restarts_total": "Restarts after a fault.",
     "faults_total": "Restarts by cause.",
     "lost_steps_total": "Steps that had to be made again.",
-    "progress_age_seconds": "Time spent training since the last new step.",
+    "progress_age_seconds": "Time spent training since the last report of progress.",
     "stall_limit_seconds": "The recipe's recovery.stallSeconds.",
     "checkpoint_step": "The newest checkpoint's step.",
     "checkpoint_age_seconds": "Time since the newest checkpoint.",

@@ -12,6 +12,7 @@ from kubetron_trainer.training.metrics import StepMetrics
 
 REPORT_INTERVAL_SECONDS = 2  # between logged steps, each of which is reported too
 HEARTBEAT_INTERVAL_SECONDS = 0.25  # the least between those within a step or an evaluation
+LONG_STEP_SECONDS = 60  # between reports within a step or an evaluation
 SPEED_WINDOW_STEPS = 20
 LONGEST_ETA_SECONDS = 100 * 365 * 86_400  # further dates overflow
 
@@ -24,7 +25,7 @@ class ProgressReporter:
         self._state: TrainState | None = None
         self._activity = Activity.STARTING
         self._recent_steps: deque[tuple[float, int]] = deque(maxlen=SPEED_WINDOW_STEPS)  # seconds, tokens
-        self._last_report = self._last_heartbeat = time.monotonic()
+        self._last_report = self._last_heartbeat = self._last_step = time.monotonic()
         self._gpu: str | None = None
         self._peak_memory_gib: float | None = None
 
@@ -39,8 +40,11 @@ class ProgressReporter:
 
     def within_step(self) -> None:
         """Counts a micro-batch's pass as progress, so that no long step or evaluation is a stall."""
-        if time.monotonic() - self._last_heartbeat >= HEARTBEAT_INTERVAL_SECONDS:
+        moment = time.monotonic()
+        if moment - self._last_heartbeat >= HEARTBEAT_INTERVAL_SECONDS:
             self._send_heartbeat()
+        if self._state and moment - self._last_report >= LONG_STEP_SECONDS:  # alerts read the status's age
+            self.report(self._state, seconds_since_step=round(moment - self._last_step))
 
     def after_step(self, state: TrainState, metrics: StepMetrics, tokens: int, gpu: str | None) -> None:
         """Sends a heartbeat, and the progress too if none has been sent lately."""
@@ -51,7 +55,9 @@ class ProgressReporter:
         if time.monotonic() - self._last_report >= REPORT_INTERVAL_SECONDS:
             self.report(state)
 
-    def report(self, state: TrainState, test_loss: float | None = None) -> None:
+    def report(
+        self, state: TrainState, test_loss: float | None = None, seconds_since_step: int | None = None
+    ) -> None:
         """Sends the progress at once."""
         self._set_state(state)
         if not self._is_rank_0:
@@ -71,6 +77,7 @@ class ProgressReporter:
                 test_loss=test_loss,
                 tokens_per_second=tokens_per_second,
                 step_seconds=step_seconds,
+                seconds_since_step=seconds_since_step,
                 peak_memory_gib=self._peak_memory_gib,
                 gpu=self._gpu,
                 eta=eta,
@@ -90,6 +97,7 @@ class ProgressReporter:
     def _set_state(self, state: TrainState) -> None:
         before, self._state = self._state, state
         if before is None or before.step != state.step:
+            self._last_step = time.monotonic()
             self._send_heartbeat()
 
     def _send_heartbeat(self) -> None:

@@ -1675,6 +1675,10 @@ spec:
                   stepSeconds:
                     type: number
                     description: The mean time of recent steps.
+                  secondsSinceStep:
+                    type: integer
+                    description: 'Only in a long step or evaluation, once a minute while micro-batches pass: the
+                      time since `step`.'
                   peakMemoryGiB:
                     type: number
                     description: The most that any device has allocated since the workers started. On the CPU, the
