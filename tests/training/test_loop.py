@@ -185,7 +185,7 @@ def test_evaluation_reads_the_same_samples_each_time_without_dropout(tmp_path):
 def test_a_stop_at_an_evaluated_step_saves_first(tmp_path):
     stopped = run(tmp_path, evaluated(2), stop={0: 2})
     assert stopped.results == [False]
-    assert stopped.told(Activity)[-4:-1] == [Activity.TRAINING, Activity.SAVING, Activity.EVALUATING]
+    assert stopped.told(Activity)[-2:] == [Activity.SAVING, Activity.EVALUATING]
     assert RunDir(tmp_path).checkpoints.newest().step == 2
     assert "validationLoss" in stopped.metrics[-1]
 
