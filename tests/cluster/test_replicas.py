@@ -62,7 +62,8 @@ def test_a_paused_leader_is_replaced_and_writes_nothing_when_it_wakes(watched, n
                 line for line in old_proxy.requests if not line.startswith("GET") and "/leases/" not in line
             ] == []
             assert len(namespace.list("jobs")) == 1
-            assert len(run.events) == len(set(run.events))
+            events = run.events  # once, since the new leader may add one
+            assert len(events) == len(set(events))
 
             new.terminate()
             assert (new.wait(60), holder()) == (0, [""])
