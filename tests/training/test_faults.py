@@ -85,7 +85,7 @@ def test_a_volume_that_fails_is_no_damage_and_is_tried_twice(baseline, tmp_path)
 def hang_in_the_first_write(ctx):
     from kubetron_trainer.checkpoints.save import CheckpointSaver, ShardWriter
 
-    patch.object(CheckpointSaver, "is_overdue", property(lambda saver: not saver.is_pending)).start()
+    patch.object(CheckpointSaver, "is_overdue", property(lambda saver: saver.pending_step is None)).start()
     patch.object(ShardWriter, "_write", lambda *_: time.sleep(600)).start()
 
 

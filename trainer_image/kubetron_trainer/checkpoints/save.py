@@ -61,12 +61,12 @@ class CheckpointSaver:
     @property
     def is_overdue(self) -> bool:
         """Whether it is time for the next save, by this rank's clock."""
-        return not self.is_pending and self._interval.has_passed
+        return self._pending is None and self._interval.has_passed
 
     @property
-    def is_pending(self) -> bool:
-        """Whether a save has begun and is not yet committed."""
-        return self._pending is not None
+    def pending_step(self) -> int | None:
+        """The step of the save that has begun and is not yet committed, if there is one."""
+        return self._pending[0].step if self._pending else None
 
     @property
     def is_writing(self) -> bool:

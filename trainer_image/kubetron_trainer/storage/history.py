@@ -37,13 +37,8 @@ def trained_spec(checkpoint: CommittedCheckpoint) -> Json:
         spec = state.recipe or _corrected(_earlier_recipe(run_dir), state)
         return recorded_spec(Recipe.model_validate(spec))
     except (OSError, RecordError, ValueError, LookupError) as error:
-        source = (
-            checkpoint.path
-            if state.recipe
-            else run_dir.history
-            if isinstance(error, RecordError)
-            else run_dir.recipe
-        )
+        earlier = run_dir.history if isinstance(error, RecordError) else run_dir.recipe
+        source = checkpoint.path if state.recipe else earlier
         raise TrainingError(
             Cause.FOLDER_MISMATCH,
             f"{source} is unreadable or of a newer Kubetron, and has the recipe of step {state.step}; "

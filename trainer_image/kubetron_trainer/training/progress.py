@@ -46,10 +46,10 @@ class ProgressReporter:
         if self._state and moment - self._last_report >= LONG_STEP_SECONDS:  # alerts read the status's age
             self.report(self._state, seconds_since_step=round(moment - self._last_step))
 
-    def after_step(self, state: TrainState, metrics: StepMetrics, tokens: int, gpu: str | None) -> None:
+    def after_step(self, state: TrainState, metrics: StepMetrics, gpu: str | None) -> None:
         """Sends a heartbeat, and the progress too if none has been sent lately."""
         assert metrics.step_seconds is not None
-        self._recent_steps.append((metrics.step_seconds, tokens))
+        self._recent_steps.append((metrics.step_seconds, metrics.step_tokens))
         self._gpu, self._peak_memory_gib = gpu, metrics.peak_memory_gib
         self._set_state(state)
         if time.monotonic() - self._last_report >= REPORT_INTERVAL_SECONDS:

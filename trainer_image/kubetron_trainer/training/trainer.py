@@ -58,7 +58,6 @@ class Trainer:
         self._loader = open_loader(splits.train, recipe, comm.device)
         self._saver = CheckpointSaver(ctx, channel, comm, engine.chunks, engine.optimizer)
         self._nonfinite = NonFinitePolicy(recipe.training, progress.warn, self._fail)
-        self._saving_step = 0
         self._keeper = CheckpointKeeper(ctx, comm)
         self._detector = DivergenceDetector(recipe, state.data_order)
         self._stragglers = StragglerDetector(comm, engine.chunks, channel.warn)
@@ -144,7 +143,7 @@ class Trainer:
             loss_scale=self._engine.scaler.state if self._engine.scaler else None,
             loss=metrics.loss,
         )
-        self._progress.after_step(self._state, metrics, metrics.step_tokens, self._gpu)
+        self._progress.after_step(self._state, metrics, self._gpu)
         self._stragglers.after_step(step)
         return metrics, flags
 
@@ -225,15 +224,14 @@ class Trainer:
         self._engine.gather_weights()
         self._metrics.flush()  # a run that resumes from here never writes these lines again
         self._saver.begin(self._state)
-        self._saving_step = self._state.step
         if wait:
             self._finish_saving()
 
     def _finish_saving(self) -> None:
-        if self._saver.is_pending:
+        if (step := self._saver.pending_step) is not None:
             self._progress.begin(Activity.SAVING)
             self._saver.wait_and_commit()
-            self._keeper.prune(self._saving_step, self._state)
+            self._keeper.prune(step, self._state)
 
     def _update_state(self, **changes: object) -> None:
         self._state = self._state.model_copy(update=changes)
