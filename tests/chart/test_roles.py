@@ -45,6 +45,8 @@ def test_where_runs_are_it_has_this_and_no_more(chart: Chart) -> None:
         ("jobsets.jobset.x-k8s.io", "get create delete"),
         ("networkpolicies.networking.k8s.io", "get create"),
         ("persistentvolumeclaims", "get create"),
+        ("podgroups.scheduling.run.ai", "get list create delete"),
+        ("podgroups.scheduling.volcano.sh", "get list create delete"),
         ("pods", "patch delete"),
         ("pytorchjobs.kubeflow.org", "get create delete"),
         ("services", "get create"),

@@ -5,7 +5,7 @@ import pytest
 from kubetron.manifests.render import render
 from kubetron.recipe import yaml_io
 from kubetron.recipe.launch import Owner
-from tests.support.cluster import WORKLOAD_KINDS, WORKLOAD_RESOURCES, kubectl
+from tests.support.cluster import WORKLOAD_CRDS, WORKLOAD_KINDS, WORKLOAD_RESOURCES, kubectl
 from tests.support.markers import exclusive
 from tests.support.recipes import ROOT, launch_of, recipe_of, resource, tiny
 
@@ -39,6 +39,7 @@ def test_a_misspelt_field_is_refused_by_apply(namespace):
 @pytest.mark.parametrize("backend", WORKLOAD_KINDS)
 @exclusive
 def test_the_405b_preset_renders_to_objects_that_are_accepted(namespace, upstream_crds, backend):
+    upstream_crds(*WORKLOAD_CRDS)
     owner = Owner(name="405b." + "x" * 200, namespace=namespace.name, uid="")
     spec = {"preset": "llama31_405b", "scheduling": {"backend": backend}, "resources": {"device": "H100"}}
     objects = render(launch_of(spec, owner=owner))
@@ -54,6 +55,7 @@ def test_the_405b_preset_renders_to_objects_that_are_accepted(namespace, upstrea
 @pytest.mark.parametrize(("asked", "made"), [("auto", "jobset"), *((name, name) for name in WORKLOAD_KINDS)])
 @exclusive
 def test_the_operator_makes_each_kind_of_workload(namespace, upstream_crds, asked, made):
+    upstream_crds(*WORKLOAD_CRDS)
     run = namespace.submit(
         {
             "preset": "llama3_8b",

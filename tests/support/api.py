@@ -64,6 +64,13 @@ def exists(resource, name=None, namespace=None):
     return _is_found("GET", _path(resource, name, namespace))
 
 
+def is_served(definition):
+    """Whether the API server answers for the kind of that CustomResourceDefinition."""
+    spec = definition["spec"]
+    version = next(version["name"] for version in spec["versions"] if version["served"])
+    return _is_found("GET", f"apis/{spec['group']}/{version}/{spec['names']['plural']}")
+
+
 def apply(resource, body, namespace=None):
     """On the server's side, so two tests may apply one object at once."""
     path, kind = _path(resource, body["metadata"]["name"], namespace), "application/apply-patch+yaml"

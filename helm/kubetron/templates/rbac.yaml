@@ -64,6 +64,10 @@ rules:
   - apiGroups: [kubeflow.org]
     resources: [pytorchjobs]
     verbs: [get, create, delete]
+  # What other schedulers need beside a workload, made before it and deleted after it.
+  - apiGroups: [scheduling.volcano.sh, scheduling.run.ai]
+    resources: [podgroups]
+    verbs: [get, list, create, delete]
   # A run's pods are pinned, and deleted when their node is lost.
   - apiGroups: [""]
     resources: [pods]

@@ -9,13 +9,14 @@ from pydantic import ValidationError
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
+from kubetron.controller.kube.companions import CompanionIndex, require_served
 from kubetron.controller.policy.launch_check import is_unedited, resolve_launch, should_launch, with_folder
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.placers.base import PlacerContext
-from kubetron.manifests.placers.registry import PLACERS
-from kubetron.manifests.render import config_map, render, workload
+from kubetron.manifests.placers.registry import PLACERS, placer_for
+from kubetron.manifests.render import companions, config_map, render, workload
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, RefusedError, Status
 from kubetron.recipe.base import Json
@@ -32,12 +33,14 @@ class LaunchStore:
         """`polled_from` is the namespace that each run's NetworkPolicy lets in; None for no policies."""
         self._api, self._cache, self._polled_from = api, cache, polled_from
         self._frozen: dict[str, Launch] = {}  # by the recipe's UID; their ConfigMaps are immutable
+        self._companions = CompanionIndex(api)
 
     def frozen(self, recipe_uid: str) -> Launch | None:
         return self._frozen.get(recipe_uid)
 
     def forget(self, recipe_uid: str) -> None:
         self._frozen.pop(recipe_uid, None)
+        self._companions.forget(recipe_uid)
 
     async def check_and_freeze(self, resource: RecipeResource) -> LaunchCheck:
         """Checks a new or edited spec, and freezes it if it is to take over."""
@@ -77,6 +80,7 @@ class LaunchStore:
             if wanted is frozen or not should_launch(resource, wanted, frozen):
                 return replace(launch_check, wanted=wanted)
             await self._dry_run(wanted)
+            await self._try_companions(wanted, resource)
         except RefusedError as error:
             return replace(launch_check, refusal=error.why)
         return LaunchCheck(in_force=wanted, wanted=wanted)
@@ -87,6 +91,10 @@ class LaunchStore:
 
     async def start(self, launch: Launch, objects: list[Json], status: Status) -> None:
         """Creates those of the objects that are missing, and deletes older launches. Raises RefusedError."""
+        await require_served(self._api, objects, Reason.CREATE_FAILED)
+        if not await self.delete_companions(launch.owner, BACKENDS[launch.backend].kind):
+            return  # until those of the last workload have gone
+        self._companions.expect(launch.owner, objects)
         for body in objects:
             # An empty claim in place of a lost one would send the run back to step 0 without a word.
             if not (status.checkpoint and kinds.Kind.of(body) == kinds.PVC):
@@ -99,12 +107,24 @@ class LaunchStore:
                 kinds.CONFIG_MAP, namespace, item["metadata"]["name"], item["metadata"]["uid"]
             )
 
+    async def delete_companions(
+        self, owner: Owner, workload_kind: kinds.Kind, *, has_ended: bool = False
+    ) -> bool:
+        """Deletes the companions of a run with no pods, unless in use. Returns whether none is left."""
+        if not await self._companions.of(owner):
+            return True
+        found = await self._api.get(workload_kind, owner.namespace, names.base_name(owner))
+        has_workload = found is not None and _recipe_uid(found) == owner.uid
+        if has_workload and not has_ended:
+            return False
+        return await self._companions.delete(owner, keeps_workload=has_workload)
+
     async def _load(self, resource: RecipeResource) -> Launch | None:
         owner, reference = resource.owner, resource.status.launch
         known = self._frozen.get(owner.uid)
         if known and reference and known.hash == reference.hash:
             return known
-        self.forget(owner.uid)
+        self._frozen.pop(owner.uid, None)
         launch = await self._read(owner, reference.hash) if reference else None
         if launch:
             self._frozen[owner.uid] = launch
@@ -146,6 +166,20 @@ class LaunchStore:
                     raise RefusedError(Reason.REJECTED, message) from None
                 if not error.is_refusal:  # a quota, say, is for the real attempt to report
                     raise
+
+    async def _try_companions(self, launch: Launch, resource: RecipeResource) -> None:
+        """Has the API server check the workload's companions, whose kinds it may not even have."""
+        objects = companions(launch, placer_for(launch, resource.labels), PlacerContext(resource.labels))
+        await require_served(self._api, objects, Reason.REJECTED)
+        for body in objects:
+            body["metadata"]["name"] = f"rehearsal-{launch.hash}"
+            try:
+                await self._api.create(body, dry_run=True)
+            except ApiError as error:
+                if not error.is_refusal:
+                    raise
+                message = f"the API server refuses the run's {body['kind']}: {error}"
+                raise RefusedError(Reason.REJECTED, message) from None
 
     async def _ensure(self, body: Json, reason: Reason) -> None:
         """Creates the object unless the recipe has it already. Raises RefusedError with that reason."""

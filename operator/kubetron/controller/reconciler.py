@@ -82,8 +82,8 @@ class Reconciler:
             # Nothing is started or stopped for a launch until the status has recorded it.
             await self._write_status(resource, decision)
             return 0
-        if decision.action is Action.START:
-            decision = await self._start(seen) or decision
+        refused = await self._start(seen) if decision.action is Action.START else None
+        has_started, decision = decision.action is Action.START and not refused, refused or decision
         resource = await self._write_status(resource, decision)
         # After the status, which must outlive the pods that it was read from.
         if decision.action is Action.STOP and seen.workload and not seen.workload.is_deleting:
@@ -91,6 +91,13 @@ class Reconciler:
             kind, name = _workload_of(resource)
             await self._api.delete(kind, resource.owner.namespace, name, seen.workload.uid)
         await self._pods.apply(resource.owner.namespace, decision.pod_actions)
+        has_ended = resource.status.has_ended
+        if resource.status.workload and not (
+            has_started or seen.live_pods or (seen.workload and not has_ended)
+        ):
+            await self._launches.delete_companions(
+                resource.owner, _workload_of(resource)[0], has_ended=has_ended
+            )
         return decision.requeue_after
 
     async def _observe(self, resource: RecipeResource) -> Observation:

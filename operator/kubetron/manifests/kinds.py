@@ -55,3 +55,22 @@ STORAGE_CLASS = Kind("storage.k8s.io/v1", "StorageClass")
 JOB = Kind("batch/v1", "Job")
 JOBSET = Kind("jobset.x-k8s.io/v1alpha2", "JobSet")
 PYTORCHJOB = Kind("kubeflow.org/v1", "PyTorchJob")
+KAI_POD_GROUP = Kind("scheduling.run.ai/v2alpha2", "PodGroup")
+VOLCANO_POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup")
+
+
+@dataclass(frozen=True)
+class Companion:
+    """An add-on's kind, of which a workload may need an object made before it."""
+
+    advice: str
+    """What to do where the cluster does not serve the kind."""
+    is_part_of_workload: bool = False
+    """Whether it stays with the workload of a run that has ended. Otherwise it goes with the last pod."""
+
+
+# The chart's role must get, list, create and delete each.
+COMPANIONS = {
+    KAI_POD_GROUP: Companion("install KAI Scheduler, or choose another scheduling.placer"),
+    VOLCANO_POD_GROUP: Companion("install Volcano, or choose another scheduling.placer"),
+}

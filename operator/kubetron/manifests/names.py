@@ -69,3 +69,8 @@ def owned_metadata(owner: Owner, name: str, labels: dict[str, str]) -> Json:
         reference = {"apiVersion": API_VERSION, "kind": RECIPE_KIND, "name": owner.name, "uid": owner.uid}
         metadata["ownerReferences"] = [reference | {"controller": True}]
     return metadata
+
+
+def companion_metadata(launch: Launch) -> Json:
+    """The metadata of a workload's companion, which has the workload's name."""
+    return owned_metadata(launch.owner, base_name(launch.owner), launch_labels(launch))

@@ -21,14 +21,21 @@ def render(
     placer = placer_for(launch, context.recipe_labels)
     claims = [] if launch.recipe.storage.claim_name else [_claim(launch)]
     policies = [_network_policy(launch.owner, polled_from)] if polled_from else []
-    return [config_map(launch), *claims, _service(launch), *policies, workload(launch, placer, context)]
+    lasting = [config_map(launch), *claims, _service(launch), *policies]
+    return [*lasting, *companions(launch, placer, context), workload(launch, placer, context)]
+
+
+def companions(launch: Launch, placer: Placer, context: PlacerContext) -> list[Json]:
+    """The objects of add-ons' kinds that the workload needs, which are made before it and go after it."""
+    backend = BACKENDS[launch.backend]
+    template = _placed_pod(launch, placer, context)
+    return [*placer.companions(template, launch, context), *backend.companions(template, launch)]
 
 
 def workload(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
     """The object that keeps the pods alive: the backend's kind, with the placer's changes."""
     backend = BACKENDS[launch.backend]
-    template = placer.patch_pod(pod_template(launch, backend.index_label), launch, context)
-    spec = backend.spec(template, launch.recipe.resources.nodes)
+    spec = backend.spec(_placed_pod(launch, placer, context), launch.recipe.resources.nodes)
     if placer.starts_suspended:
         spec = backend.suspend(spec)
     labels = names.launch_labels(launch) | placer.workload_labels(context.recipe_labels)
@@ -47,6 +54,10 @@ def config_map(launch: Launch, stored_before: Launch | None = None) -> Json:
     name = names.config_map_name(launch.owner, launch.hash)
     metadata = names.owned_metadata(launch.owner, name, names.launch_labels(launch))
     return kinds.CONFIG_MAP.new(metadata, immutable=True, data={LAUNCH_FILE: launch.serialize(stored_before)})
+
+
+def _placed_pod(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
+    return placer.patch_pod(pod_template(launch, BACKENDS[launch.backend].index_label), launch, context)
 
 
 def _claim(launch: Launch) -> Json:

@@ -46,7 +46,7 @@ class Objects:
 
     async def list(self, kind, namespace, labelSelector):  # noqa: N803
         uid = labelSelector.split(",")[0].partition("=")[2]
-        for body in list(self.config_maps.values()):
+        for body in list(self.config_maps.values()) if kind == kinds.CONFIG_MAP else []:
             if uid_of(body) == uid and body["metadata"]["labels"][names.LAUNCH_LABEL] not in labelSelector:
                 yield body | {"metadata": body["metadata"] | {"uid": ""}}
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from kubetron.manifests.kinds import Kind
 from kubetron.recipe.base import Json
+from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_contract import CONTAINER
 from kubetron.recipe.schema.runtime import BackendName
 
@@ -21,6 +22,10 @@ class Backend(ABC):
     @abstractmethod
     def spec(self, template: Json, nodes: int) -> Json:
         """The spec of a workload of that many pods. It may change `template`."""
+
+    def companions(self, template: Json, launch: Launch) -> list[Json]:
+        """The objects of `kinds.COMPANIONS` that a workload of that pod template needs."""
+        return []
 
     def suspend(self, spec: Json) -> Json:
         """That spec, suspended."""

@@ -59,6 +59,10 @@ class Placer(ABC):
     def patch_pod(self, template: Json, launch: Launch, context: PlacerContext) -> Json:
         """The pod template, changed so that this placer, and no other, gives the pods their nodes."""
 
+    def companions(self, template: Json, launch: Launch, context: PlacerContext) -> list[Json]:
+        """The objects of `kinds.COMPANIONS` that it needs for pods of that patched template."""
+        return []
+
     @abstractmethod
     def needs_gang_timeout(self, *, holds_nodes: bool) -> bool:
         """Whether it falls to the operator to time out an incomplete gang, by `recovery.gangSeconds`."""
