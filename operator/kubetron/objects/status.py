@@ -34,6 +34,7 @@ class Reason(StrEnum):
     WAITING_IN_LINE = "WaitingInLine"
     WAITING_FOR_KUEUE = "WaitingForKueue"
     CANNOT_FIT = "CannotFit"
+    OVER_QUOTA = "OverQuota"
     GANG_INCOMPLETE = "GangIncomplete"
 
     WAITING_FOR_PODS = "WaitingForPods"
@@ -64,7 +65,7 @@ class Reason(StrEnum):
     NO_RESULT = "NoResult"
 
 
-SHORTAGES = {Reason.WAITING_FOR_NODES, Reason.WAITING_IN_LINE, Reason.CANNOT_FIT}
+SHORTAGES = {Reason.WAITING_FOR_NODES, Reason.WAITING_IN_LINE, Reason.CANNOT_FIT, Reason.OVER_QUOTA}
 ROUTINE_REASONS = {
     Reason.VALID,
     Reason.WAITING_FOR_NODES,

@@ -22,3 +22,13 @@ def thousandths(quantity: str) -> int:
         raise ValueError(f"{quantity!r} is not a quantity")
     number, exponent, suffix = match.groups()
     return ceil(Fraction(number) * Fraction(10) ** int(exponent or 0) * SUFFIXES[suffix or " "] * ONE)
+
+
+def quantity_text(amount: int) -> str:
+    """So many thousandths as a quantity, exactly, with a suffix where one is usual: 500m, 2048, 12Gi."""
+    if amount % ONE:
+        return f"{amount}m"
+    for suffix in ("Pi", "Ti", "Gi", "Mi", "P", "T", "G", "M"):
+        if amount and amount % (SUFFIXES[suffix] * ONE) == 0:
+            return f"{amount // (SUFFIXES[suffix] * ONE)}{suffix}"
+    return str(amount // ONE)

@@ -13,6 +13,8 @@ from dataclasses import replace
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
+from kubetron.controller.kube.quota_index import QuotaIndex
+from kubetron.controller.queue.quotas import ChargedRun, QuotaLedger
 from kubetron.controller.queue.scheduling_cycle import QueueSnapshot, SchedulingCycle
 from kubetron.controller.queue.store import ReservationStore
 from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult
@@ -33,7 +35,9 @@ class GangScheduler:
     def __init__(self, cache: Cache, store: ReservationStore, notify: Callable[[str], None]) -> None:
         """`notify` is called with the UID of each recipe that has a new result."""
         self._cache, self._store, self._notify = cache, store, notify
+        self.quota_index = QuotaIndex()
         self._entries: dict[str, QueueEntry] = {}
+        self._charged: dict[str, QueueEntry] = {}  # the last entry of each run, until it has no reservation
         self._results: dict[str, ScheduleResult] = {}
         self._reservations: dict[str, Reservation] = {}
         self._recorded: dict[str, Reservation] = {}  # those that the store is known to have
@@ -57,7 +61,7 @@ class GangScheduler:
         self._unsynced.discard(uid)
         self._vacated.discard(uid)
         if self._entries.get(uid) != entry:
-            self._entries[uid] = entry
+            self._entries[uid] = self._charged[uid] = entry
             self.wake()
         result = self._results.get(uid)
         return result if result and result.entry == entry else None
@@ -76,6 +80,8 @@ class GangScheduler:
         """Whether the pod only takes the room reserved for it, and so needs no cycle."""
         result = self._results.get(pod.recipe_uid)
         if result is None or result.wait_reason or pod.has_ended or pod.is_deleting:
+            return False
+        if pod.is_gated and result.entry.charge:  # a quota's status may have counted it before it was seen
             return False
         is_reserved = pod.launch_hash == result.entry.launch_hash and 0 <= pod.index < len(result.nodes)
         return is_reserved and (pod.node or pod.pinned_to) in (None, result.nodes[pod.index])
@@ -193,7 +199,25 @@ class GangScheduler:
             entries=dict(self._entries),
             reservations=kept,
             bound_nodes={uid: self._bound_nodes(entry) for uid, entry in self._entries.items()},
+            quotas=self._quota_ledger(kept),
         )
+
+    def _quota_ledger(self, reservations: dict[str, Reservation]) -> QuotaLedger:
+        self._charged = {
+            uid: entry for uid, entry in self._charged.items() if uid in self._entries or uid in reservations
+        }
+        runs = {
+            uid: ChargedRun(
+                entry.owner.namespace,
+                entry.charge,
+                pods_made=sum(not pod.has_ended for pod in self._cache.pods_of(uid)),
+                is_relaunching=uid in reservations and reservations[uid].launch_hash != entry.launch_hash,
+            )
+            for uid, entry in self._charged.items()
+            if entry.charge
+        }
+        namespaces = {run.namespace for run in runs.values()}
+        return QuotaLedger({name: self.quota_index.quotas(name) for name in namespaces}, runs)
 
     def _bound_nodes(self, entry: QueueEntry) -> BoundNodes:
         return {

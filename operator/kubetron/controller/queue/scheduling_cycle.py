@@ -1,9 +1,10 @@
 """One cycle of gang scheduling: which runs keep their nodes, which get some, and why the rest wait. Pure."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kubetron.controller.queue.capacity import Capacity, CapacityForWaitingRuns
+from kubetron.controller.queue.quotas import QuotaLedger
 from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult
 from kubetron.objects.pod import PodUsage
 from kubetron.objects.status import Reason, StatusReason
@@ -23,6 +24,7 @@ class QueueSnapshot:
     entries: Mapping[str, QueueEntry]
     reservations: Mapping[str, Reservation]
     bound_nodes: Mapping[str, BoundNodes]
+    quotas: QuotaLedger = field(default_factory=QuotaLedger)
 
 
 class SchedulingCycle:
@@ -60,6 +62,8 @@ class SchedulingCycle:
         reserved = held.nodes if held and held.launch_hash == entry.launch_hash else ()
         if not (reserved or entry.has_workload):
             return
+        if entry.are_pods_refused and self._is_over_quota(entry):  # another pod has taken the quota first
+            return
         bound_nodes = self._snapshot.bound_nodes.get(uid, {})
         found = place_replacement_pods(entry, reserved, bound_nodes, self._capacity)
         if not isinstance(found, Shortage):
@@ -73,10 +77,12 @@ class SchedulingCycle:
         """An edit does not cost a run its place, unless it now asks for more."""
         if held := self.reservations.get(entry.owner.uid):
             self._revoke(entry.owner.uid)
-            if held.covers(entry.demand):
+            if held.covers(entry.demand) and not self._is_over_quota(entry):
                 self._admit(entry, self._capacity.current())
 
     def _admit_or_wait(self, entry: QueueEntry) -> None:
+        if self._is_over_quota(entry):
+            return
         cluster = self._capacity.current()
         if shortage := find_shortage(entry.demand, cluster):
             self._wait(entry, shortage)
@@ -86,6 +92,15 @@ class SchedulingCycle:
                 entry, wait_reason=StatusReason(Reason.WAITING_IN_LINE, message)
             )
             self._hold_capacity(entry)
+
+    def _is_over_quota(self, entry: QueueEntry) -> bool:
+        """If it is, that is its result, and it holds no nodes back."""
+        uid = entry.owner.uid
+        if why := self._snapshot.quotas.refusal(uid, self.reservations):
+            self.results[uid] = ScheduleResult(entry, wait_reason=why)
+            if uid in self.reservations:
+                self._revoke(uid)
+        return why is not None
 
     def _admit(self, entry: QueueEntry, cluster: Cluster) -> bool:
         for avoid in dict.fromkeys([entry.avoided, frozenset[str]()]):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from kubetron.objects.quota import QuotaCharge
 from kubetron.objects.status import StatusReason
 from kubetron.placement.cluster import Amounts
 from kubetron.placement.demand import Demand
@@ -30,6 +31,10 @@ class QueueEntry:
     """Nodes to choose only when there is no other."""
     suspects: frozenset[str] = frozenset()
     """Those of them that a running pod should leave, too."""
+    charge: QuotaCharge | None = None
+    """What it counts for, if its namespace has a ResourceQuota."""
+    are_pods_refused: bool = False
+    """Whether its workload has failed to make a pod, and none has a node."""
 
     @property
     def sort_key(self) -> tuple[int, datetime, str, str]:
