@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from kubetron.manifests import names
 from kubetron.planning.hardware import GPUS, PRODUCT_LABEL
+from kubetron.planning.memory.host import host_requests
 from kubetron.recipe import pod_contract
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch
@@ -32,15 +33,27 @@ from kubetron.report import LEADER_PORT, REPORT_PATH
 USER_ID = 65532
 COMMAND = ["python", "-m", "kubetron_trainer.launcher", f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"]
 
+DEFAULT_METADATA = {
+    # A mesh's proxy would refuse the operator's plain HTTP, and stand between the ranks.
+    "labels": {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"},
+    "annotations": {
+        "linkerd.io/inject": "disabled",
+        # To move one pod is to stop them all.
+        "karpenter.sh/do-not-disrupt": "true",
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    },
+}
+
 PROBE_PERIOD_SECONDS = 10
 PROBE_DELAY_SECONDS = 60
 MIN_PROBE_FAILURES = 3
 
 
-def pod_template(launch: Launch, index_label: str) -> Json:
+def pod_template(launch: Launch, index_label: str, *, has_user_ranges: bool = False) -> Json:
     """The trainer's pod, with the recipe's podTemplate merged in.
 
     `index_label` is where the workload's controller writes the pod's index, which is its node rank.
+    With `has_user_ranges`, as on OpenShift, the cluster gives the pod a user of its namespace's range.
     """
     volumes, mounts = _volumes(launch)
     spec = {
@@ -49,9 +62,7 @@ def pod_template(launch: Launch, index_label: str) -> Json:
         "terminationGracePeriodSeconds": GRACE_SECONDS,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": USER_ID,
-            "runAsGroup": USER_ID,
-            "fsGroup": USER_ID,
+            **({} if has_user_ranges else dict.fromkeys(["runAsUser", "runAsGroup", "fsGroup"], USER_ID)),
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
@@ -59,7 +70,7 @@ def pod_template(launch: Launch, index_label: str) -> Json:
         "containers": [_container(launch, index_label) | {"volumeMounts": mounts}],
         "volumes": volumes,
     }
-    template = strategic_merge({"metadata": {}, "spec": spec}, launch.recipe.pod_template)
+    template = strategic_merge({"metadata": DEFAULT_METADATA, "spec": spec}, launch.recipe.pod_template)
     _require_devices(template["spec"], launch.recipe.resources)
     _add_liveness_probe(items_at(template, "spec", "containers"), launch.recipe)
     if template["spec"].get("hostNetwork"):  # or the leader's name would not resolve
@@ -127,10 +138,10 @@ def _container(launch: Launch, index_label: str) -> Json:
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
-    if resources.resource_name:
-        devices = {resources.resource_name: _device_count(launch.recipe)}
-        container["resources"] = {"requests": devices, "limits": devices}
-    return container
+    devices = {resources.resource_name: _device_count(launch.recipe)} if resources.resource_name else {}
+    # No limit on CPU or memory: one would throttle or kill a run over a small error in the estimate.
+    bounds = {"requests": host_requests(launch.recipe) | devices, "limits": devices}
+    return container | {"resources": {bound: amounts for bound, amounts in bounds.items() if amounts}}
 
 
 def _device_count(recipe: Recipe) -> str:

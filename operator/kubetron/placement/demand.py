@@ -18,6 +18,9 @@ from kubetron.recipe.pod_template import REQUIRED, items_at
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level
 from kubetron.recipe.schema.spec import Recipe
 
+HOST_RESOURCES = frozenset({"cpu", "memory"})
+"""Every pod requests some of these, so they tell nothing of which runs compete for devices."""
+
 type Link = tuple[int, int, int]
 """Two pods, and the bytes that pass between them in a step. Whole numbers, so that equal costs are equal."""
 

@@ -10,6 +10,7 @@ from kubetron.parallelism.pipeline import stages, stages_of_rank
 from kubetron.planning.goodput import Goodput, goodput_of
 from kubetron.planning.hardware import PlannedHardware, largest_gpu, likeliest_gpu
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
+from kubetron.planning.memory.host import host_memory, host_needs
 from kubetron.planning.memory.overhead import most_communicators, nccl_bytes
 from kubetron.planning.parameters import rank_parameters, total_parameters
 from kubetron.planning.search.layout import Layout
@@ -48,6 +49,15 @@ class PlannedGpu(Record):
     model_assumed: bool
 
 
+class PlannedHost(Record):
+    """What each pod needs of its node, as Kubernetes' quantities."""
+
+    cpu: str
+    memory: str
+    memory_bytes: dict[str, int]
+    """What makes up that memory."""
+
+
 class RunnerUp(Record):
     """A layout that `parallelism.auto` found to be nearly as fast as the one that it chose."""
 
@@ -82,6 +92,7 @@ class Plan(Speed):
     gpu: PlannedGpu | None
     """What `fits` was judged by. A run on the CPU has none, and fits."""
     fits: bool
+    host: PlannedHost
     runners_up: list[RunnerUp]
 
 
@@ -124,6 +135,10 @@ def make_plan(
         nccl_memory_gib=_in_gib(nccl_bytes(recipe)) if recipe.resources.on_gpu else 0,
         gpu=gpu if recipe.resources.on_gpu else None,
         fits=peak <= capacity.bytes or not recipe.resources.on_gpu,
+        host=PlannedHost(
+            **host_needs(recipe).as_quantities(),
+            memory_bytes={use: round(size) for use, size in host_memory(recipe).items()},
+        ),
         runners_up=[_runner_up(other, recipe, hardware) for other in runners_up],
     )
 

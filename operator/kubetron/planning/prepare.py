@@ -5,6 +5,7 @@ from functools import partial
 
 from kubetron.planning.hardware import largest_gpu, likeliest_gpu
 from kubetron.planning.memory.fit import fits_the_gpu, gpu_mismatches
+from kubetron.planning.memory.host import limits_hold_the_workers
 from kubetron.planning.search.choose import choose
 from kubetron.planning.search.evaluate import spec_with
 from kubetron.planning.speed import speed_of
@@ -62,6 +63,7 @@ def prepare_launch(
         speed = speed_of(recipe, likeliest_gpu(recipe, node_labels))
         problems += claim_holds_the_checkpoints(recipe, speed.run_seconds)
         problems += placement_problems(recipe, basis.levels)
+        problems += limits_hold_the_workers(recipe)
     if _passes(problems) and recipe.resources.on_gpu:
         capacity = largest_gpu(recipe, node_labels)
         memory_problems = fits_the_gpu(

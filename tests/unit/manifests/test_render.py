@@ -42,8 +42,8 @@ def test_blackwell_keeps_all_of_its_queues():
     )
 
 
-def test_a_cpu_pod_requests_nothing_unless_a_resource_is_named():
-    assert "resources" not in pod_of(tiny())["containers"][0]
+def test_a_cpu_pod_has_no_limit_unless_a_resource_is_named():
+    assert "limits" not in pod_of(tiny())["containers"][0]["resources"]
     named = pod_of(tiny(resources={"resourceName": "example.com/slot"}))
     assert named["containers"][0]["resources"]["limits"] == {"example.com/slot": "1"}
 

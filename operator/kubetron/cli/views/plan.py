@@ -9,6 +9,7 @@ from rich.text import Text
 
 from kubetron.cli.views.widgets import short_count
 from kubetron.planning.goodput import Goodput
+from kubetron.planning.memory.host import host_requests
 from kubetron.planning.memory.overhead import is_close
 from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import Plan, PlannedRank
@@ -63,6 +64,7 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
         "Run": f"{f'{training.epochs:g} epochs' if training.epochs else length} of {recipe.data.format} data",
         "Checkpoint": f"{plan.checkpoint_bytes / GIB:,.2f} GiB",
         "Memory": _memory_summary(recipe, plan),
+        "Each pod": _host_summary(recipe, plan),
         **_speed_facts(recipe, plan),
         **(_goodput_facts(plan.goodput) if plan.goodput else {}),
     }
@@ -99,6 +101,13 @@ def _memory_summary(recipe: Recipe, plan: Plan) -> str:
     name = f"assumed {gpu.name}" if gpu.assumed else gpu.name
     nccl = f"\n{plan.nccl_memory_gib:.1f} GiB more for NCCL's {plan.communicators} communicators"
     return f"{peak}: {verdict} the {name} ({gpu.memory_gib:.1f} GiB){nccl if plan.communicators else ''}"
+
+
+def _host_summary(recipe: Recipe, plan: Plan) -> str:
+    needs = f"cpu: {plan.host.cpu}, memory: {plan.host.memory}"
+    if given := sorted({"cpu", "memory"} - host_requests(recipe).keys()):
+        return f"needs {needs}; podTemplate sets its {' and '.join(given)}"
+    return f"requests {needs}"
 
 
 def _memory_bars(plan: Plan) -> RenderableType:

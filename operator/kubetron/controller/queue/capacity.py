@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from kubetron.controller.queue.types import Reservation
 from kubetron.objects.pod import PodUsage
 from kubetron.placement.cluster import Amounts, Cluster, Node
-from kubetron.placement.demand import Demand
+from kubetron.placement.demand import HOST_RESOURCES, Demand
 from kubetron.placement.slots import Slots, find_free_slots, total
 
 type Usage = defaultdict[str, Counter[str]]
@@ -75,27 +75,32 @@ class CapacityForWaitingRuns:
     """The room that runs ahead in the queue are waiting for, which later runs may not take."""
 
     def __init__(self) -> None:
-        self._amounts: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        self._amounts = _no_usage()
         self._pools: list[Slots] = []
         self._last: tuple[Cluster, Cluster] | None = None
 
     def add(self, demand: Demand, emptied: Cluster) -> None:
-        """Holds only the resources that it requests, in pools large enough for it, so others still pass."""
-        wanted = dict.fromkeys(demand.requests.keys() - {POD_SLOTS}, ALL_OF_IT)
+        """Holds only the resources that it requests, in pools large enough for it, so others still pass.
+
+        Of CPU and memory it holds what its pods would take, and of any other resource all.
+        """
+        devices = dict.fromkeys(demand.requests.keys() - {POD_SLOTS, *HOST_RESOURCES}, ALL_OF_IT)
         for pool in find_free_slots(demand, emptied, [], ()).pools.values():
             if any(pool is held for held in self._pools) or total(pool) < demand.pods:
                 continue
             self._pools.append(pool)  # runs that ask the same get the same survey
             self._last = None
-            for node, _ in pool:
-                self._amounts[node.name] |= wanted
+            for node, slots in pool:
+                pods = min(slots, demand.pods)
+                host = {name: demand.requests.get(name, 0) * pods for name in HOST_RESOURCES}
+                self._amounts[node.name] |= Counter(devices | host)
 
     def on_top_of(self, cluster: Cluster) -> Cluster:
         """That cluster, with the held room counted as used."""
         if not self._amounts:
             return cluster
         if self._last is None or self._last[0] is not cluster:  # else its surveys still hold
-            held = {node: {**cluster.used.get(node, {}), **more} for node, more in self._amounts.items()}
+            held = {node: more + Counter(cluster.used.get(node)) for node, more in self._amounts.items()}
             self._last = cluster, Cluster(cluster.nodes, {**cluster.used, **held})
         return self._last[1]
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from kubetron.objects.quota import QuotaCharge
 from kubetron.objects.status import StatusReason
 from kubetron.placement.cluster import Amounts
-from kubetron.placement.demand import Demand
+from kubetron.placement.demand import HOST_RESOURCES, Demand
 from kubetron.recipe.launch import Owner
 
 type BoundNodes = Mapping[int, str]
@@ -53,10 +53,14 @@ class Reservation:
     """Of each pod."""
 
     def covers(self, demand: Demand) -> bool:
-        """Whether it is in total at least as large as the demand."""
+        """Whether it is in total at least as large as the demand, but for CPU and memory.
+
+        Those follow from the model and the batch, so almost any edit changes them a little.
+        """
         return all(
             amount * demand.pods <= self.requests.get(resource, 0) * len(self.nodes)
             for resource, amount in demand.requests.items()
+            if resource not in HOST_RESOURCES
         )
 
 

@@ -1,0 +1,128 @@
+"""The CPU and the host memory that one pod needs, which it requests."""
+
+from math import ceil
+from typing import NamedTuple
+
+from kubetron.parallelism.grid import Grid, padded_vocab_size
+from kubetron.planning.memory.estimate import peak_bytes
+from kubetron.planning.parameters import rank_trained_parameters, total_parameters
+from kubetron.planning.storage import GIB, checkpoint_bytes
+from kubetron.planning.time.flops import model_flops
+from kubetron.recipe.pod_contract import CONTAINER
+from kubetron.recipe.pod_template import items_at, map_at
+from kubetron.recipe.problems import Problem
+from kubetron.recipe.quantities import ONE, thousandths
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.rules.base import Problems
+
+MIB = 2**20
+ROUNDED_TO = 16 * MIB
+
+# On the CPU, workers are forked from a server that has done the imports, and share its pages.
+CPU_POD_BYTES = 448 * MIB
+CPU_WORKER_BYTES = 56 * MIB  # with the standby that waits to replace it
+CPU_ALLOCATOR_FACTOR = 1.4  # malloc keeps some of what torch has freed
+# On a GPU, each worker and each standby imports for itself. CUDA and NCCL add to that, partly in /dev/shm.
+GPU_POD_BYTES = 256 * MIB
+GPU_WORKER_BYTES = 5 * GIB // 2
+LOADER_BYTES_A_TOKEN = 128  # four tensors of 8 bytes, of this batch and the next, before and after stacking
+
+# A worker with so little to do is a trial, and many of those should fit a laptop.
+FLOPS_A_STEP_FOR_A_CORE = 5e11
+LEAST_MILLICORES = 20
+
+
+class HostNeeds(NamedTuple):
+    """What the trainer's container needs of its node, apart from devices."""
+
+    millicores: int
+    bytes: int
+
+    def as_quantities(self) -> dict[str, str]:
+        cpu = f"{self.millicores}m" if self.millicores % ONE else str(self.millicores // ONE)
+        memory = f"{self.bytes // MIB}Mi" if self.bytes % GIB else f"{self.bytes // GIB}Gi"
+        return {"cpu": cpu, "memory": memory}
+
+
+def host_needs(recipe: Recipe) -> HostNeeds:
+    """The needs of the fullest pod, for a recipe that has passed the rules."""
+    resources = recipe.resources
+    most = (
+        2 * ONE if resources.on_gpu else ONE
+    )  # one core launches kernels, and one serves NCCL and the saves
+    busy = ceil(ONE * model_flops(recipe) / resources.devices / FLOPS_A_STEP_FOR_A_CORE)
+    size = sum(host_memory(recipe).values())
+    unit = GIB if size > 4 * GIB else ROUNDED_TO
+    return HostNeeds(
+        millicores=resources.devices_per_node * min(most, max(LEAST_MILLICORES, busy)),
+        bytes=ceil(size / unit) * unit,
+    )
+
+
+def host_memory(recipe: Recipe) -> dict[str, float]:
+    """The bytes of the fullest pod, by their use."""
+    workers, training, on_gpu = recipe.resources.devices_per_node, recipe.training, recipe.resources.on_gpu
+    shared, each = (GPU_POD_BYTES, GPU_WORKER_BYTES) if on_gpu else (CPU_POD_BYTES, CPU_WORKER_BYTES)
+    tokens = training.global_batch_size * training.sequence_length / Grid.of(recipe).data
+    return {
+        "processes": shared + workers * each,
+        "model": 0 if on_gpu else workers * peak_bytes(recipe) * CPU_ALLOCATOR_FACTOR,
+        "batches": workers * tokens * LOADER_BYTES_A_TOKEN,
+        "save": _staged_bytes(recipe),
+        "export": _export_bytes(recipe),
+    }
+
+
+def host_requests(recipe: Recipe) -> dict[str, str]:
+    """What Kubetron requests for the trainer: its needs, less any resource that the podTemplate names.
+
+    Kubernetes takes a lone limit as the request too, so no request is ever above its limit.
+    """
+    named = {
+        name
+        for owner in _resource_owners(recipe)
+        for bound in ("requests", "limits")
+        for name in map_at(owner, "resources", bound)
+    }
+    return {name: value for name, value in host_needs(recipe).as_quantities().items() if name not in named}
+
+
+def limits_hold_the_workers(recipe: Recipe) -> Problems:
+    """A warning for each of the podTemplate's limits that is below what the trainer needs."""
+    for owner in _resource_owners(recipe):
+        for name, why in shortfalls(recipe, map_at(owner, "resources", "limits")).items():
+            field = f"podTemplate.spec{'.containers' if 'name' in owner else ''}.resources.limits.{name}"
+            yield Problem(field, why, "raise the limit, or remove it", is_warning=True)
+
+
+def shortfalls(recipe: Recipe, limits: dict[str, object]) -> dict[str, str]:
+    """For each of the limits that is below the trainer's needs, what would come of it."""
+    effects = {"cpu": "so its steps would be throttled", "memory": "so it may be killed"}
+    return {
+        name: f"a limit of {limit} is below the {needed} that the trainer needs, {effects[name]}"
+        for name, needed in host_needs(recipe).as_quantities().items()
+        if isinstance(limit := limits.get(name), str | int | float)
+        and thousandths(str(limit)) < thousandths(needed)
+    }
+
+
+def _resource_owners(recipe: Recipe) -> list[dict[str, object]]:
+    """The podTemplate's pod, and its trainer's container, since either can have `resources`."""
+    pod = map_at(recipe.pod_template, "spec")
+    return [pod, *(each for each in items_at(pod, "containers") if each.get("name") == CONTAINER)]
+
+
+def _staged_bytes(recipe: Recipe) -> float:
+    """A pod's share of the copy that a save is written from. Replicas share the work, and stages differ."""
+    stages = [rank_trained_parameters(recipe, rank) for rank in range(recipe.parallelism.pipeline)]
+    fullest = max(stages) * len(stages) / max(1, sum(stages))
+    return checkpoint_bytes(recipe) * min(1, fullest / recipe.resources.nodes)
+
+
+def _export_bytes(recipe: Recipe) -> float:
+    """Each worker holds one file and its serialized copy, and one of them the embedding in fp32."""
+    if recipe.export.format == "none":
+        return 0
+    files = recipe.resources.devices_per_node * recipe.export.shard_size_mib * MIB
+    embedding = padded_vocab_size(recipe) * recipe.model.hidden_size
+    return 2 * min(files, 4 * total_parameters(recipe)) + 4 * embedding
