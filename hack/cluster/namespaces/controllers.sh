@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The controllers of JobSet, Kubeflow and Kueue, from binaries. Each runs on a host of its own, as it would in a pod.
 
-declare -A CONTROLLER_IPS=([jobset]=10.200.0.2 [training-operator]=10.200.0.3 [kueue]=10.200.0.4)
+declare -A CONTROLLER_IPS=([jobset]=10.200.0.2 [training-operator]=10.200.0.3 [kueue]=10.200.0.4 [trainer]=10.200.0.5)
 
 # start_controller_host NAME CRD_FOLDER: installs the CRDs, and puts the controller's files in /run/NAME on a new host.
 start_controller_host() {
@@ -31,6 +31,12 @@ END
   ) | on "$1" install /dev/stdin "/run/$1/config.yaml"
 }
 
+# mount_default_certificate NAME: where controller-runtime looks unless it is told otherwise.
+mount_default_certificate() {
+  on "$1" mount -t tmpfs tmpfs /tmp
+  on "$1" mount --mkdir --bind "/run/$1/certs" /tmp/k8s-webhook-server/serving-certs
+}
+
 # run_controller NAME FLAG...
 run_controller() {
   start_daemon "$1" "/run/$1/$1" --kubeconfig "/run/$1/kubeconfig" "${@:2}"
@@ -38,12 +44,13 @@ run_controller() {
 }
 
 # register_webhooks NAME GROUP/VERSION/KIND...: at the paths that controller-runtime gives them.
+# ACTIONS and OPERATIONS replace the defaults.
 register_webhooks() {
   local action resource group version kind
-  for action in mutate validate; do
+  for action in ${ACTIONS:-mutate validate}; do
     action=${action%e}
     printf -- '---\napiVersion: admissionregistration.k8s.io/v1\nkind: %s\n' "${action^}ingWebhookConfiguration"
-    printf 'metadata: {name: %s}\nwebhooks:\n' "$1"
+    printf 'metadata: {name: %s}\nwebhooks:\n' "$1-${2##*/}"
     for resource in "${@:2}"; do
       IFS=/ read -r group version kind <<<"$resource"
       cat <<END
@@ -53,7 +60,7 @@ register_webhooks() {
   clientConfig:
     url: https://${CONTROLLER_IPS[$1]}:9443/${action}e-${group//./-}-$version-$kind
     caBundle: $(base64 --wrap 0 "$PKI/ca.crt")
-  rules: [{apiGroups: [$group], apiVersions: [$version], resources: [${kind}s], operations: [CREATE]}]
+  rules: [{apiGroups: [$group], apiVersions: [$version], resources: [${kind}s], operations: [${OPERATIONS:-CREATE}]}]
 END
     done
   done | kube apply --filename - >/dev/null
@@ -71,9 +78,24 @@ start_training-operator() {
   start_controller_host training-operator pytorchjob
   kube create namespace kubeflow >/dev/null
   kube --namespace kubeflow create secret generic training-operator-webhook-cert >/dev/null
-  on training-operator mount -t tmpfs tmpfs /tmp
-  on training-operator mount --mkdir --bind /run/training-operator/certs /tmp/k8s-webhook-server/serving-certs
+  mount_default_certificate training-operator
   run_controller training-operator --enable-scheme pytorchjob
+}
+
+# Kubeflow Trainer 2, which makes JobSets.
+start_trainer() {
+  host_running jobset || die "trainer needs jobset beside it in $KUBETRON_CONTROLLER_BINARIES"
+  start_controller_host trainer trainjob
+  mount_default_certificate trainer
+  on trainer install /dev/stdin /run/trainer/config.yaml <<END
+apiVersion: config.trainer.kubeflow.org/v1alpha1
+kind: Configuration
+certManagement: {enable: false}
+leaderElection: {leaderElect: false}
+END
+  run_controller trainer --config /run/trainer/config.yaml
+  OPERATIONS=CREATE,UPDATE register_webhooks trainer trainer.kubeflow.org/v1alpha1/trainjob
+  ACTIONS=validate register_webhooks trainer trainer.kubeflow.org/v1alpha1/trainingruntime
 }
 
 start_kueue() {
@@ -83,6 +105,9 @@ start_kueue() {
   fi
   if host_running training-operator; then
     frameworks+=,kubeflow.org/pytorchjob resources+=(kubeflow.org/v1/pytorchjob)
+  fi
+  if host_running trainer; then
+    frameworks+=,trainer.kubeflow.org/trainjob resources+=(trainer.kubeflow.org/v1alpha1/trainjob)
   fi
   start_controller_host kueue kueue
   # It reads the certificate of its metrics from a fixed place in /etc, which is the machine's.
@@ -99,10 +124,10 @@ END
 
 driver::start_controllers() {
   local name found=false
-  for name in jobset training-operator kueue; do # Kueue last, so that it finds the others
+  for name in jobset training-operator trainer kueue; do # Kueue last, so that it finds the others
     [[ -x $KUBETRON_CONTROLLER_BINARIES/$name ]] || continue
     found=true
     host_running "$name" || "start_$name"
   done
-  $found || die "$KUBETRON_CONTROLLER_BINARIES has no program named jobset, training-operator or kueue"
+  $found || die "$KUBETRON_CONTROLLER_BINARIES has no program named jobset, training-operator, trainer or kueue"
 }
