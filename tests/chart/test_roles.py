@@ -51,6 +51,9 @@ def test_where_runs_are_it_has_this_and_no_more(chart: Chart) -> None:
         ("pytorchjobs.kubeflow.org", "get create delete"),
         ("services", "get create"),
         ("trainingrecipes/status.kubetron.dev", "update"),
+        ("trainingruntimes.trainer.kubeflow.org", "get list create delete"),
+        ("trainingruntimes/finalizers.trainer.kubeflow.org", "update"),
+        ("trainjobs.trainer.kubeflow.org", "get create delete"),
         ("workloads.kueue.x-k8s.io", "list"),
     ]
 

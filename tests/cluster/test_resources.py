@@ -43,6 +43,8 @@ def test_the_405b_preset_renders_to_objects_that_are_accepted(namespace, upstrea
     owner = Owner(name="405b." + "x" * 200, namespace=namespace.name, uid="")
     spec = {"preset": "llama31_405b", "scheduling": {"backend": backend}, "resources": {"device": "H100"}}
     objects = render(launch_of(spec, owner=owner))
+    if backend == "trainjob":  # Trainer's webhook looks for it
+        namespace.apply(objects.pop(-2))
     flags = [
         "--dry-run=server",
         "--validate=strict",

@@ -22,6 +22,9 @@ API_VERSIONS = dict.fromkeys(CORE.split(), "v1") | {
     "pytorchjobs": "kubeflow.org/v1",
     "trainingprofiles": "kubetron.dev/v1alpha1",
     "trainingrecipes": "kubetron.dev/v1alpha1",
+    "trainingruntimes": "trainer.kubeflow.org/v1alpha1",
+    "trainjobs": "trainer.kubeflow.org/v1alpha1",
+    "workloads": "kueue.x-k8s.io/v1beta2",
 }
 
 

@@ -13,9 +13,18 @@ from tests.support.waiting import wait_for
 OPERATOR_NAMESPACE = "kubetron"
 ROLE_LABEL = "test.kubetron.dev/role"  # `stable` on the first three nodes, and `breakable` on the others
 UNCHECKED_LABEL = "test.kubetron.dev/unchecked"
-WORKLOAD_RESOURCES = {"job": "jobs", "jobset": "jobsets", "pytorchjob": "pytorchjobs"}
-WORKLOAD_CRDS = {"jobset": "jobsets.jobset.x-k8s.io", "pytorchjob": "pytorchjobs.kubeflow.org"}
-WORKLOAD_KINDS = {"job": "Job", "jobset": "JobSet", "pytorchjob": "PyTorchJob"}
+WORKLOAD_RESOURCES = {
+    "job": "jobs",
+    "jobset": "jobsets",
+    "pytorchjob": "pytorchjobs",
+    "trainjob": "trainjobs",
+}
+WORKLOAD_CRDS = {
+    "jobset": "jobsets.jobset.x-k8s.io",
+    "pytorchjob": "pytorchjobs.kubeflow.org",
+    "trainjob": "trainjobs.trainer.kubeflow.org",
+}
+WORKLOAD_KINDS = {"job": "Job", "jobset": "JobSet", "pytorchjob": "PyTorchJob", "trainjob": "TrainJob"}
 PROGRESS_SECONDS = 3
 TRAINING_SECONDS = 1200  # for a whole run, on a slow machine that the other tests share
 INDEX_LABELS = ("batch.kubernetes.io/job-completion-index", "training.kubeflow.org/replica-index")

@@ -54,7 +54,7 @@ rules:
   - apiGroups: [kubetron.dev]
     resources: [trainingrecipes/status]
     verbs: [update]
-  # The three kinds of workload. Each is made and deleted whole, never edited.
+  # The kinds of workload. Each is made and deleted whole, never edited.
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get, create, delete]
@@ -64,6 +64,16 @@ rules:
   - apiGroups: [kubeflow.org]
     resources: [pytorchjobs]
     verbs: [get, create, delete]
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs]
+    verbs: [get, create, delete]
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainingruntimes]
+    verbs: [get, list, create, delete]
+  # A TrainJob keeps its runtime until it has gone itself, which some clusters allow only with this.
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainingruntimes/finalizers]
+    verbs: [update]
   # What other schedulers need beside a workload, made before it and deleted after it.
   - apiGroups: [scheduling.volcano.sh, scheduling.run.ai]
     resources: [podgroups]

@@ -28,6 +28,9 @@ rules:
   - apiGroups: [jobset.x-k8s.io]
     resources: [jobsets]
     verbs: [list, delete]
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs]
+    verbs: [list, delete]
   # Some clusters let only those who may delete a pod change its owners.
   - apiGroups: [""]
     resources: [pods]

@@ -55,6 +55,7 @@ class BackendChoice(StrEnum):
     JOBSET = "jobset"
     PYTORCHJOB = "pytorchjob"
     JOB = "job"
+    TRAINJOB = "trainjob"
 
 
 def _print_version(is_asked: bool) -> None:
@@ -129,14 +130,13 @@ def render(
 ) -> None:
     """Print, as YAML, the objects that the operator would make."""
     from kubetron.cli.inputs.check import check_one_labelled
-    from kubetron.manifests.placers.base import PlacerContext
     from kubetron.manifests.render import render as render_launch
     from kubetron.recipe import yaml_io
 
     chosen = [f"scheduling.backend={backend}"] if backend else []
     namespace = ClusterTarget.of(invocation).namespace
-    launch, labels = check_one_labelled(file, [*(overrides or []), *chosen], namespace=namespace)
-    print(yaml_io.dump_all(render_launch(launch, PlacerContext(labels))), end="")
+    launch, context = check_one_labelled(file, [*(overrides or []), *chosen], namespace=namespace)
+    print(yaml_io.dump_all(render_launch(launch, context)), end="")
 
 
 app.command()(run)

@@ -9,10 +9,12 @@ from pydantic import ValidationError
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
-from kubetron.controller.kube.companions import CompanionIndex, require_served
+from kubetron.controller.kube.companions import CompanionIndex, require_served, workload_parts
+from kubetron.controller.observe.kueue import KueueProbe
 from kubetron.controller.policy.launch_check import is_unedited, resolve_launch, should_launch, with_folder
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import kinds, names
+from kubetron.manifests.backends.base import Backend
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.registry import PLACERS, placer_for
@@ -25,6 +27,8 @@ from kubetron.recipe.limits import check_numbers
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.schema.runtime import BackendName
 
+PAUSES_FOR_WEBHOOK_SECONDS = (0.2, 1)  # it looks for a workload's parts in a cache
+
 
 class LaunchStore:
     """The frozen launch of each recipe, read from its ConfigMap once and then kept in memory."""
@@ -34,6 +38,7 @@ class LaunchStore:
         self._api, self._cache, self._polled_from = api, cache, polled_from
         self._frozen: dict[str, Launch] = {}  # by the recipe's UID; their ConfigMaps are immutable
         self._companions = CompanionIndex(api)
+        self.kueue = KueueProbe(api)
 
     def frozen(self, recipe_uid: str) -> Launch | None:
         return self._frozen.get(recipe_uid)
@@ -79,6 +84,9 @@ class LaunchStore:
             )
             if wanted is frozen or not should_launch(resource, wanted, frozen):
                 return replace(launch_check, wanted=wanted)
+            if resource.status.workload is None:
+                wanted = await self.kueue.with_managed_backend(wanted, backends)
+            await self.kueue.refuse_two_placers(wanted)
             await self._dry_run(wanted)
             await self._try_companions(wanted, resource)
         except RefusedError as error:
@@ -95,10 +103,13 @@ class LaunchStore:
         if not await self.delete_companions(launch.owner, BACKENDS[launch.backend].kind):
             return  # until those of the last workload have gone
         self._companions.expect(launch.owner, objects)
+        backend, made = BACKENDS[launch.backend], list[Json]()
         for body in objects:
+            if kinds.Kind.of(body) == backend.kind:
+                await self._ensure_workload(backend, body, workload_parts(made))
             # An empty claim in place of a lost one would send the run back to step 0 without a word.
-            if not (status.checkpoint and kinds.Kind.of(body) == kinds.PVC):
-                await self._ensure(body, Reason.CREATE_FAILED)
+            elif not (status.checkpoint and kinds.Kind.of(body) == kinds.PVC):
+                made.append(await self._ensure(body, Reason.CREATE_FAILED))
         namespace = launch.owner.namespace
         kept = ",".join({launch.hash, status.trained_launch or launch.hash})  # edits are compared with that
         outdated = f"{names.UID_LABEL}={launch.owner.uid},{names.LAUNCH_LABEL} notin ({kept})"
@@ -154,7 +165,7 @@ class LaunchStore:
 
         Always as a Job too: the other kinds accept pod templates from which no pod can be made.
         """
-        for backend in dict.fromkeys(["job", launch.backend]):
+        for backend in dict.fromkeys(["job", *BACKENDS[launch.backend].tried_as]):
             trial = launch.model_copy(update={"backend": backend})
             body = workload(trial, PLACERS["scheduler"], PlacerContext())
             body["metadata"]["name"] = f"rehearsal-{launch.hash}"
@@ -181,23 +192,45 @@ class LaunchStore:
                 message = f"the API server refuses the run's {body['kind']}: {error}"
                 raise RefusedError(Reason.REJECTED, message) from None
 
-    async def _ensure(self, body: Json, reason: Reason) -> None:
+    async def _ensure_workload(self, backend: Backend, body: Json, parts: list[Json]) -> None:
+        """Creates the workload, unless the last one's child is still there. `parts` also come to own it."""
+        metadata = body["metadata"]
+        if not backend.deletes_in_foreground:
+            kind, name = backend.children(metadata["name"])[0]
+            if child := await self._api.get(kind, metadata["namespace"], name):
+                _require_same_recipe(child, body)  # the new workload would take it for its own
+                return
+        metadata["ownerReferences"] += parts
+        for pause in PAUSES_FOR_WEBHOOK_SECONDS if parts else ():
+            with suppress(RefusedError):
+                await self._ensure(body, Reason.CREATE_FAILED)
+                return
+            await asyncio.sleep(pause)
+        await self._ensure(body, Reason.CREATE_FAILED)
+
+    async def _ensure(self, body: Json, reason: Reason) -> Json:
         """Creates the object unless the recipe has it already. Raises RefusedError with that reason."""
         kind, metadata = kinds.Kind.of(body), body["metadata"]
         # Asked first, because a quota that is used up refuses even to say that the object exists.
         existing = await self._api.get(kind, metadata["namespace"], metadata["name"])
         if existing is None:
             try:
-                await self._api.create(body)
+                return await self._api.create(body)
             except ApiError as error:
                 if not error.is_refusal:
                     raise
                 raise RefusedError(reason, f"cannot create {kind.name} {metadata['name']}: {error}") from None
-        elif kind != kinds.PVC and _recipe_uid(existing) != _recipe_uid(body):
-            message = (
-                f"{kind.name} {metadata['name']} belongs to something else; delete it, or rename the recipe"
-            )
-            raise RefusedError(Reason.NAME_IN_USE, message)
+        if kind != kinds.PVC:
+            _require_same_recipe(existing, body)
+        return existing
+
+
+def _require_same_recipe(existing: Json, ours: Json) -> None:
+    if _recipe_uid(existing) != _recipe_uid(ours):
+        name = f"{existing['kind']} {existing['metadata']['name']}"
+        raise RefusedError(
+            Reason.NAME_IN_USE, f"{name} belongs to something else; delete it, or rename the recipe"
+        )
 
 
 def _verified_launch(config_map: Json, owner: Owner) -> Launch | None:

@@ -15,6 +15,7 @@ from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.events import WarningIndex, record_event
 from kubetron.controller.launches import LaunchStore
 from kubetron.controller.observe.diagnostics import gather_diagnostics, unready_since
+from kubetron.controller.observe.kueue import TWO_PLACERS
 from kubetron.controller.observe.placement import SchedulerClient
 from kubetron.controller.observe.reports import ReportClient
 from kubetron.controller.policy.decide import Decision, decide
@@ -41,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 
 class _StaleError(Exception):
-    """The recipe has changed since the cache saw it."""
+    """The recipe, or what Kueue does with it, has changed since it was observed."""
 
 
 class Reconciler:
@@ -121,6 +122,7 @@ class Reconciler:
             nodes=self._cache.nodes,
             progress_seconds=self._progress_seconds,
         )
+        seen = replace(seen, default_placer=await self._launches.kueue.default_placer(seen))
         if (launch := launch_check.in_force) and not resource.status.has_ended:
             seen = replace(seen, excluded_nodes=await self._placement.excluded_nodes(seen, launch))
             if workload and seen.placer and seen.has_current_workload:
@@ -130,7 +132,9 @@ class Reconciler:
                 seen = replace(
                     seen, diagnostics=diagnostics, placement_score=await self._placement.score(seen, launch)
                 )
-        if launch and seen.uses_operator_queue and find_state(seen).wants_pods:
+        if seen.uses_operator_queue and seen.default_placer == "kueue" and workload is None:
+            seen = replace(seen, start_blocker=TWO_PLACERS)
+        elif launch and seen.uses_operator_queue and find_state(seen).wants_pods:
             return await self._placement.join_queue(seen, launch)
         self._placement.leave_queue(uid, is_vacated=seen.is_vacated)
         return seen
@@ -151,7 +155,15 @@ class Reconciler:
         """Creates the launch's objects. Returns another decision if the cluster refuses."""
         launch = seen.launch_check.in_force
         assert launch is not None
-        context = PlacerContext(seen.resource.labels, list(self._cache.nodes.values()), seen.excluded_nodes)
+        if await self._launches.kueue.default_placer(seen, afresh=True) != seen.default_placer:
+            raise _StaleError
+        context = PlacerContext(
+            seen.resource.labels,
+            list(self._cache.nodes.values()),
+            seen.excluded_nodes,
+            recipe_annotations=seen.resource.annotations,
+            default_placer=seen.default_placer,
+        )
         objects = await self._launches.render(launch, context)
         await self._confirm_unchanged(seen.resource)
         self._cache.deleted_pod_reports.pop(seen.resource.owner.uid, None)

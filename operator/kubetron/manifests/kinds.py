@@ -55,6 +55,8 @@ STORAGE_CLASS = Kind("storage.k8s.io/v1", "StorageClass")
 JOB = Kind("batch/v1", "Job")
 JOBSET = Kind("jobset.x-k8s.io/v1alpha2", "JobSet")
 PYTORCHJOB = Kind("kubeflow.org/v1", "PyTorchJob")
+TRAINJOB = Kind("trainer.kubeflow.org/v1alpha1", "TrainJob")
+TRAINING_RUNTIME = Kind("trainer.kubeflow.org/v1alpha1", "TrainingRuntime")
 KAI_POD_GROUP = Kind("scheduling.run.ai/v2alpha2", "PodGroup")
 VOLCANO_POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup")
 
@@ -72,5 +74,8 @@ class Companion:
 # The chart's role must get, list, create and delete each.
 COMPANIONS = {
     KAI_POD_GROUP: Companion("install KAI Scheduler, or choose another scheduling.placer"),
+    TRAINING_RUNTIME: Companion(
+        "install Kubeflow Trainer 2, or choose another scheduling.backend", is_part_of_workload=True
+    ),
     VOLCANO_POD_GROUP: Companion("install Volcano, or choose another scheduling.placer"),
 }

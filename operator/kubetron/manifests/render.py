@@ -18,7 +18,7 @@ def render(
     `polled_from` is the operator's namespace, which the NetworkPolicy lets in; None for no policy.
     """
     context = context or PlacerContext()
-    placer = placer_for(launch, context.recipe_labels)
+    placer = placer_for(launch, context.recipe_labels, context.default_placer)
     claims = [] if launch.recipe.storage.claim_name else [_claim(launch)]
     policies = [_network_policy(launch.owner, polled_from)] if polled_from else []
     lasting = [config_map(launch), *claims, _service(launch), *policies]
@@ -40,6 +40,8 @@ def workload(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
         spec = backend.suspend(spec)
     labels = names.launch_labels(launch) | placer.workload_labels(context.recipe_labels)
     metadata = names.owned_metadata(launch.owner, names.base_name(launch.owner), labels)
+    if annotations := placer.copied_annotations(context.recipe_annotations):
+        metadata["annotations"] = metadata.get("annotations", {}) | annotations
     return backend.kind.new(metadata, spec=spec)
 
 

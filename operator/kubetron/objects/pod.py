@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from kubetron.manifests import names
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
-from kubetron.manifests.backends.registry import BACKENDS, TRAINER_CONTAINERS
+from kubetron.manifests.backends.registry import BACKENDS, trainer_among
 from kubetron.manifests.placers.kubetron import GATE
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.recipe.base import Json
@@ -83,7 +83,7 @@ class Pod:
         labels = metadata.get("labels", {})
         index = next((labels[b.index_label] for b in BACKENDS.values() if b.index_label in labels), "")
         containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-        trainer: Json = next((c for c in containers if c["name"] in TRAINER_CONTAINERS), {})
+        trainer = trainer_among(containers, labels)
         state = trainer.get("state", {})
         report = _parse_report(_last_exit(trainer).get("message", ""))
         return cls(

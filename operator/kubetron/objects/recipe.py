@@ -7,7 +7,7 @@ from typing import Self
 from kubetron.manifests import names
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.placers.base import ROUTE_LABEL
-from kubetron.manifests.placers.registry import placer_labels
+from kubetron.manifests.placers.registry import placer_annotations, placer_labels
 from kubetron.objects.status import Status
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
@@ -29,6 +29,8 @@ class RecipeResource:
     is_deleting: bool = False
     labels: dict[str, str] = field(default_factory=dict)
     """Those that a placer reads."""
+    annotations: dict[str, str] = field(default_factory=dict)
+    """Likewise."""
 
     @classmethod
     def of(cls, body: Json) -> Self:
@@ -42,6 +44,7 @@ class RecipeResource:
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             is_deleting="deletionTimestamp" in metadata,
             labels=placer_labels(metadata.get("labels", {})),
+            annotations=placer_annotations(metadata.get("annotations", {})),
         )
 
     @property
@@ -55,7 +58,7 @@ class RecipeResource:
 
 @dataclass(frozen=True)
 class Workload:
-    """A run's Job, JobSet or PyTorchJob."""
+    """A run's Job, JobSet, PyTorchJob or TrainJob."""
 
     uid: str
     recipe_uid: str | None

@@ -158,7 +158,7 @@ class WorkloadReference(Record):
     """The kind and name of a run's workload."""
 
     kind: str
-    """JobSet, PyTorchJob or Job."""
+    """JobSet, PyTorchJob, TrainJob or Job."""
     name: str
     """Its name, which is also its pods' `kubetron.dev/recipe` label."""
 

@@ -43,6 +43,7 @@ class Objects:
         await asyncio.sleep(0)
         if not dry_run:
             self.config_maps[body["metadata"]["namespace"], body["metadata"]["name"]] = body
+        return body
 
     async def list(self, kind, namespace, labelSelector):  # noqa: N803
         uid = labelSelector.split(",")[0].partition("=")[2]

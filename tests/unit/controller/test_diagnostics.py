@@ -22,7 +22,11 @@ class KueueApi:
     async def list(self, kind, namespace, **selectors):
         assert (kind.api_version, kind.name, namespace) == (self.api_version, "Workload", "team")
         assert selectors == {"labelSelector": "kueue.x-k8s.io/job-uid=w"}
-        yield {"metadata": {"creationTimestamp": ""}, "status": {"conditions": [NO_QUOTA]}}
+        yield {
+            "metadata": {"creationTimestamp": ""},
+            "spec": {"queueName": "team"},
+            "status": {"conditions": [NO_QUOTA]},
+        }
 
 
 def message_of(placer, api_version):

@@ -110,7 +110,8 @@ def test_preemption_by_kueue_is_a_free_suspend_with_its_reason():
         {"type": "QuotaReserved", "status": "False", "message": "insufficient quota"},
         {"type": "Evicted", "status": "True", "message": "Preempted to accommodate a workload"},
     ]
-    message = explain_wait([{"metadata": {"creationTimestamp": ""}, "status": {"conditions": conditions}}])
+    queued = {"metadata": {"creationTimestamp": ""}, "spec": {"queueName": "team"}}
+    message = explain_wait([queued | {"status": {"conditions": conditions}}])
     held = {
         "workload": replace(run.workload, is_suspended=True),
         "diagnostics": Diagnostics(placer_message=message),

@@ -42,7 +42,7 @@ def pod(index, node="a", exit_code=None, **metadata):
     return {"metadata": metadata, "spec": {"nodeName": node}, "status": status}
 
 
-@pytest.mark.parametrize("backend", ["job", "jobset"])
+@pytest.mark.parametrize("backend", ["job", "jobset", "trainjob"])
 @pytest.mark.parametrize(
     ("others", "trains_on"),
     [

@@ -121,8 +121,10 @@ spec:
                     - jobset
                     - pytorchjob
                     - job
+                    - trainjob
                     description: 'The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob,
-                      else a plain Job. Default: auto.'
+                      else a plain Job, and passes over a kind that the cluster''s Kueue does not manage. `trainjob`
+                      is for Kubeflow Trainer 2. Default: auto.'
                   placer:
                     type: string
                     enum:
@@ -131,8 +133,8 @@ spec:
                     - kueue
                     - scheduler
                     description: 'Who admits the pods and chooses their nodes. `auto` is `kueue` for a recipe that
-                      has the label `kueue.x-k8s.io/queue-name`, else `kubetron`. `scheduler` holds no pod back,
-                      as autoscaled pools need. Default: auto.'
+                      has the label `kueue.x-k8s.io/queue-name` or whose namespace has a default queue, else `kubetron`.
+                      `scheduler` holds no pod back, as autoscaled pools need. Default: auto.'
                   keepWithin:
                     type: object
                     description: Hard limits, as levels of the profile's topology. The run waits until they can
@@ -1619,7 +1621,7 @@ spec:
                 properties:
                   kind:
                     type: string
-                    description: JobSet, PyTorchJob or Job.
+                    description: JobSet, PyTorchJob, TrainJob or Job.
                   name:
                     type: string
                     description: Its name, which is also its pods' `kubetron.dev/recipe` label.

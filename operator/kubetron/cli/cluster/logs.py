@@ -12,7 +12,7 @@ from kubetron.cli.cluster.client import RETRY_SECONDS, ClusterClient, NotFoundEr
 from kubetron.cli.options import UsageError
 from kubetron.cli.views.status import ending_fault, printable, reasons
 from kubetron.manifests import kinds, names
-from kubetron.manifests.backends.registry import BACKENDS_BY_KIND, TRAINER_CONTAINERS
+from kubetron.manifests.backends.registry import BACKENDS_BY_KIND, trainer_among
 from kubetron.manifests.kinds import POD
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource
@@ -167,4 +167,4 @@ def _pods(client: ClusterClient, run: RecipeResource, *labels: str, **selectors:
 
 def _has_started(body: Json) -> bool:
     containers = body.get("status", {}).get("containerStatuses", [])
-    return any(c.get("containerID") for c in containers if c["name"] in TRAINER_CONTAINERS)
+    return bool(trainer_among(containers, body["metadata"]["labels"]).get("containerID"))

@@ -57,13 +57,15 @@ def plan(
         raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
     dump = ClusterDump() if cluster is None else read_dump(cluster)
     namespace = ClusterTarget.of(invocation).namespace
-    launch, labels = check_one_labelled(file, overrides or [], dump=dump, namespace=namespace)
+    launch, context = check_one_labelled(file, overrides or [], dump=dump, namespace=namespace)
     placed, placement = None if cluster is None else _place(launch, dump), None
     if isinstance(placed, Preview):
         labels_by_node = {node.name: node.labels for node in placed.nodes}
         placement = NetworkPlacement.of(launch.levels, labels_by_node, [node.name for node in placed.nodes])
     planned = make_plan(launch.recipe, dump.node_labels, placement, launch.runners_up, gpu_hours_per_failure)
-    warnings = _warnings(placed, placer_for(launch, labels)) if isinstance(placed, Preview) else []
+    warnings = (
+        _warnings(placed, placer_for(launch, context.recipe_labels)) if isinstance(placed, Preview) else []
+    )
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if output is OutputFormat.JSON:

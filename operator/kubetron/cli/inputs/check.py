@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from kubetron.cli.inputs import files
 from kubetron.cli.options import UsageError
+from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.registry import warnings_of
 from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
@@ -59,15 +60,16 @@ def check_one_labelled(
     history: History = NO_HISTORY,
     dump: "ClusterDump | None" = None,
     namespace: str | None = None,
-) -> tuple[Launch, dict[str, str]]:
-    """One recipe's launch and labels. A profile in the file counts before one in the `dump`."""
+) -> tuple[Launch, PlacerContext]:
+    """One recipe's launch and metadata. A profile in the file counts before one in the `dump`."""
     documents = files.read([path], overrides, namespace)
     if len(documents.recipes) != 1:
         raise UsageError(f"{path}: it holds {len(documents.recipes)} {RECIPE_KIND}s; give a file with one")
     (document,) = documents.recipes
     if dump and (name := str(document.spec.get("profile") or DEFAULT_PROFILE)) in dump.profiles:
         documents.profiles.setdefault(name, dump.profiles[name])
-    return check_all(documents, history, dump.node_labels if dump else ())[0], document.labels
+    context = PlacerContext(document.labels, recipe_annotations=document.annotations)
+    return check_all(documents, history, dump.node_labels if dump else ())[0], context
 
 
 def _prepare(document: files.RecipeDocument, profile: Json, history: History, nodes: NodeLabels) -> Launch:

@@ -42,6 +42,7 @@ class RecipeDocument:
     owner: Owner
     spec: Json
     labels: dict[str, str]
+    annotations: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,8 @@ def _add(found: Documents, source: str, document: Json, changes: Json, namespace
     if namespace and written and namespace != written:
         raise _refusal(source, f"metadata.namespace: it is {written}, not {namespace}; leave out --namespace")
     owner = Owner(name=_name_in(metadata), namespace=written or namespace or "default", uid="")
-    found.recipes.append(RecipeDocument(source, owner, merge(spec, changes), metadata.get("labels") or {}))
+    labels, annotations = metadata.get("labels") or {}, metadata.get("annotations") or {}
+    found.recipes.append(RecipeDocument(source, owner, merge(spec, changes), labels, annotations))
 
 
 def _refusal(source: str, problem: str) -> UsageError:

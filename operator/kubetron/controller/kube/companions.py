@@ -77,3 +77,17 @@ async def require_served(api: Api, objects: Iterable[Json], reason: Reason) -> N
         if kind in COMPANIONS and not await api.serves(kind):
             advice = COMPANIONS[kind].advice
             raise RefusedError(reason, f"the cluster has no {kind.name} of {kind.api_version}; {advice}")
+
+
+def workload_parts(made: Iterable[Json]) -> list[Json]:
+    """Owner references to those of the stored objects that are part of a workload.
+
+    A recipe that is deleted in the foreground, as Argo CD does, then loses its workload before them. Kubeflow
+    Trainer refuses every change to a TrainJob whose runtime has gone, the removal of a finalizer too.
+    """
+    return [
+        {"apiVersion": kind.api_version, "kind": kind.name, "blockOwnerDeletion": True}
+        | {key: body["metadata"][key] for key in ("name", "uid")}
+        for body in made
+        if (kind := Kind.of(body)) in COMPANIONS and COMPANIONS[kind].is_part_of_workload
+    ]

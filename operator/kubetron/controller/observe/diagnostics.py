@@ -123,9 +123,12 @@ async def _workload_warning(
     namespace = launch.owner.namespace
     if await warnings.has_warning(namespace, workload.uid):
         return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
-    child = BACKENDS[launch.backend].child_name(names.base_name(launch.owner))
-    if child and await warnings.has_warning(namespace, child):
-        return await last_event(api, namespace, f"involvedObject.name={child},type=Warning", workload.created)
+    for kind, name in BACKENDS[launch.backend].children(names.base_name(launch.owner)):
+        selector = f"involvedObject.kind={kind.name},involvedObject.name={name},type=Warning"
+        if await warnings.has_warning(namespace, name) and (
+            event := await last_event(api, namespace, selector, workload.created)
+        ):
+            return event
     return None
 
 

@@ -16,6 +16,7 @@ from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, RunFolder
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import PlacementScore
 from kubetron.recipe.launch import Launch
+from kubetron.recipe.schema.runtime import PlacerName
 from kubetron.report import Fault, Report, SavedCheckpoint
 
 
@@ -74,6 +75,8 @@ class Observation:
     """All of the cluster's, whose labels tell a new plan what GPUs there are."""
     progress_seconds: int = PROGRESS_SECONDS
     """The least time between two writes of the status that bring only progress."""
+    default_placer: PlacerName = "kubetron"
+    """The placer of `auto` for a recipe in no queue: `kueue` where Kueue takes such workloads too."""
 
     @cached_property
     def live_pods(self) -> list[Pod]:
@@ -82,7 +85,7 @@ class Observation:
     @cached_property
     def placer(self) -> Placer | None:
         launch = self.launch_check.in_force
-        return placer_for(launch, self.resource.labels) if launch else None
+        return placer_for(launch, self.resource.labels, self.default_placer) if launch else None
 
     @property
     def uses_operator_queue(self) -> bool:

@@ -1,6 +1,7 @@
 """The Backend interface: all that the operator must know of a kind of workload."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from kubetron.manifests.kinds import Kind
 from kubetron.recipe.base import Json
@@ -18,6 +19,10 @@ class Backend(ABC):
     """The label in which its controller writes a pod's index."""
     container: str = CONTAINER
     """The name of the trainer's container."""
+    tried_as: Sequence[BackendName]
+    """The backends whose dry runs show what admission does to this one, and to what its controller makes."""
+    deletes_in_foreground: bool = True
+    """Whether a deleted workload stays until its pods have gone."""
 
     @abstractmethod
     def spec(self, template: Json, nodes: int) -> Json:
@@ -34,6 +39,6 @@ class Backend(ABC):
     def is_suspended(self, spec: Json) -> bool:
         return bool(spec.get("suspend"))
 
-    def child_name(self, workload_name: str) -> str | None:
-        """The object between the workload and its pods, if any, which gets the events about making them."""
-        return None
+    def children(self, workload_name: str) -> list[tuple[Kind, str]]:
+        """The kind and name of each object between the workload and its pods, from the top."""
+        return []

@@ -1,5 +1,7 @@
 """The backend `job`."""
 
+from collections.abc import Sequence
+
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.base import Backend
 from kubetron.recipe.base import INT32_MAX, Json
@@ -18,6 +20,7 @@ class JobBackend(Backend):
     name: BackendName = "job"
     kind = kinds.JOB
     index_label = INDEX_LABEL
+    tried_as: Sequence[BackendName] = ("job",)
 
     def spec(self, template: Json, nodes: int) -> Json:
         template["spec"]["restartPolicy"] = "Never"

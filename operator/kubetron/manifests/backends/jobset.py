@@ -12,6 +12,7 @@ class JobSetBackend(JobBackend):
 
     name = "jobset"
     kind = kinds.JOBSET
+    tried_as = ("jobset", "job")
 
     def spec(self, template: Json, nodes: int) -> Json:
         job = {"spec": super().spec(template, nodes)}
@@ -23,5 +24,5 @@ class JobSetBackend(JobBackend):
     def pod_count(self, spec: Json) -> int:
         return super().pod_count(spec["replicatedJobs"][0]["template"]["spec"])
 
-    def child_name(self, workload_name: str) -> str:
-        return f"{workload_name}-{REPLICATED_JOB}-0"
+    def children(self, workload_name: str) -> list[tuple[kinds.Kind, str]]:
+        return [(kinds.JOB, f"{workload_name}-{REPLICATED_JOB}-0")]

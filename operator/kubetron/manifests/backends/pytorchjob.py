@@ -12,6 +12,7 @@ class PyTorchJobBackend(Backend):
     kind = kinds.PYTORCHJOB
     index_label = "training.kubeflow.org/replica-index"
     container = "pytorch"  # Kubeflow insists
+    tried_as = ("pytorchjob",)
 
     def spec(self, template: Json, nodes: int) -> Json:
         template["spec"]["containers"][0]["name"] = self.container

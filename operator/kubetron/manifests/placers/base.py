@@ -25,6 +25,9 @@ class PlacerContext:
     """All of the cluster's, or none where the cluster is not known."""
     excluded_nodes: Sequence[str] = ()
     """Nodes that the placer must not choose."""
+    recipe_annotations: Mapping[str, str] = field(default_factory=dict)
+    default_placer: PlacerName = "kubetron"
+    """What `auto` means for a recipe that is in no queue."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class Placer(ABC):
     """The label that puts a recipe in one of the placer's queues, and so makes `auto` choose it."""
     copied_labels: Sequence[str] = ()
     """The labels of a recipe that go on its workload."""
+    copied_annotation_prefixes: tuple[str, ...] = ()
+    """Likewise for its annotations, but an edit of those does not replace the workload."""
     wait_query: WaitQuery | None = None
 
     @abstractmethod
@@ -81,6 +86,10 @@ class Placer(ABC):
 
     def workload_labels(self, recipe_labels: Mapping[str, str]) -> dict[str, str]:
         return {ROUTE_LABEL: self.route(recipe_labels), **self._copy(recipe_labels)}
+
+    def copied_annotations(self, recipe_annotations: Mapping[str, str]) -> dict[str, str]:
+        prefixes = self.copied_annotation_prefixes
+        return {key: value for key, value in recipe_annotations.items() if key.startswith(prefixes)}
 
     def _copy(self, recipe_labels: Mapping[str, str]) -> dict[str, str]:
         return {key: recipe_labels[key] for key in self.copied_labels if key in recipe_labels}

@@ -17,7 +17,7 @@ from kubetron.placement.slots import Slots, eligible, gpu_kind, total
 from kubetron.placement.topology import Tree
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.pod_template import items_at, strategic_merge
+from kubetron.recipe.pod_template import items_at, map_at, strategic_merge
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level
 from kubetron.recipe.schema.spec import Recipe
@@ -25,22 +25,39 @@ from kubetron.rules.placement import limits_that_kueue_tightens
 
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 PREFIX = "kueue.x-k8s.io/podset-"
+WORKLOAD_KINDS = (Kind("kueue.x-k8s.io/v1beta2", "Workload"), Kind("kueue.x-k8s.io/v1beta1", "Workload"))
 WORTH_WAITING_FOR = 0.25  # of the heaviest dimension's bytes
 # Why a Workload lost its quota, then why it has no new one.
 WAIT_CONDITIONS = (("Evicted", "True"), ("QuotaReserved", "False"), ("Admitted", "False"))
 
 
 def explain_wait(workloads: list[Json]) -> str:
-    """Why Kueue holds a run back, from the conditions of its newest Workload."""
+    """Why Kueue holds a run back, from the conditions and admission checks of its newest Workload."""
     if not workloads:
-        return f"Kueue has not taken the workload up; it needs the label {QUEUE_LABEL} on the recipe"
+        return (
+            f"Kueue has not taken the workload up; it needs the label {QUEUE_LABEL} on the recipe,"
+            " and must be set to manage this namespace and the kind in status.workload"
+        )
     newest = max(workloads, key=lambda workload: workload["metadata"]["creationTimestamp"])
+    if not map_at(newest, "spec").get("queueName"):
+        return f"Kueue admits the run only from a queue; give the recipe the label {QUEUE_LABEL}"
     messages = {
         (condition["type"], condition["status"]): condition.get("message", "")
         for condition in items_at(newest, "status", "conditions")
     }
     reasons = [messages[key] for key in WAIT_CONDITIONS if messages.get(key)]
-    return f"Kueue: {'; '.join(dict.fromkeys(reasons[:2])) or 'the workload is in its queue'}"
+    # Checks are pending from the start, but nothing is done about them until the quota is reserved.
+    shown = (
+        ("Retry", "Rejected", "Pending") if ("QuotaReserved", "True") in messages else ("Retry", "Rejected")
+    )
+    checks = [
+        f"admission check {check['name']} is {check['state']}: {check.get('message', '')}".removesuffix(": ")
+        for check in items_at(newest, "status", "admissionChecks")
+        if check["state"] in shown
+    ]
+    if checks and "Pending" in shown:
+        reasons = ["its quota is reserved"]
+    return f"Kueue: {'; '.join([*dict.fromkeys(reasons[:2]), *checks]) or 'the workload is in its queue'}"
 
 
 class KueuePlacer(Placer):
@@ -50,8 +67,9 @@ class KueuePlacer(Placer):
     starts_suspended = True  # or with no Kueue to suspend it, it would run outside every quota
     queue_label = QUEUE_LABEL
     copied_labels = (QUEUE_LABEL, "kueue.x-k8s.io/priority-class", "kueue.x-k8s.io/max-exec-time-seconds")
+    copied_annotation_prefixes = ("provreq.kueue.x-k8s.io/",)  # the parameters of a ProvisioningRequest
     wait_query = WaitQuery(
-        kinds=(Kind("kueue.x-k8s.io/v1beta2", "Workload"), Kind("kueue.x-k8s.io/v1beta1", "Workload")),
+        kinds=WORKLOAD_KINDS,
         uid_label="kueue.x-k8s.io/job-uid",
         explain=explain_wait,
         not_installed=(

@@ -14,11 +14,11 @@ PLACERS: dict[PlacerName, Placer] = {
 }
 
 
-def placer_for(launch: Launch, recipe_labels: Mapping[str, str]) -> Placer:
-    """The placer that the recipe names; for `auto`, the one whose queue it is in, or else Kubetron's."""
+def placer_for(launch: Launch, recipe_labels: Mapping[str, str], default: PlacerName = "kubetron") -> Placer:
+    """The placer that the recipe names; for `auto`, the one whose queue it is in, or else the default."""
     name = launch.recipe.scheduling.placer
     if name == "auto":
-        return placer_by_queue_label(recipe_labels) or PLACERS["kubetron"]
+        return placer_by_queue_label(recipe_labels) or PLACERS[default]
     return PLACERS[name]
 
 
@@ -31,6 +31,13 @@ def placer_labels(labels: Mapping[str, str]) -> dict[str, str]:
     """Those of a recipe's labels that some placer reads."""
     keys = (key for placer in PLACERS.values() for key in placer.copied_labels)
     return {key: labels[key] for key in keys if key in labels}
+
+
+def placer_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
+    """Those of a recipe's annotations that some placer reads."""
+    return dict(
+        item for placer in PLACERS.values() for item in placer.copied_annotations(annotations).items()
+    )
 
 
 def warnings_of(launch: Launch, recipe_labels: Mapping[str, str]) -> list[str]:

@@ -25,13 +25,14 @@ NAMESPACE = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 
 type Device = Literal["gpu", "cpu", "A100", "H100", "H200", "B200", "GB200", "GB300"]
-type BackendName = Literal["jobset", "pytorchjob", "job"]
+type BackendName = Literal["jobset", "pytorchjob", "job", "trainjob"]
 type PlacerName = Literal["kubetron", "kueue", "scheduler"]
 type Grouping = Literal["any", "consecutive", "none"]
 """Which pods a placer can keep within one domain of the topology: any set of them, only pods with
 consecutive indices, or none."""
 
-BACKEND_NAMES: tuple[BackendName, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
+AUTO_BACKENDS: tuple[BackendName, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
+BACKEND_NAMES: tuple[BackendName, ...] = (*AUTO_BACKENDS, "trainjob")
 GROUPINGS: dict[PlacerName, Grouping] = {"kubetron": "any", "kueue": "consecutive", "scheduler": "none"}
 
 
@@ -152,10 +153,12 @@ class Scheduling(Section):
     """`scheduling`: the kind of workload, and who places its pods."""
 
     backend: Literal["auto"] | BackendName = "auto"
-    """The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob, else a plain Job."""
+    """The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob, else a plain Job,
+    and passes over a kind that the cluster's Kueue does not manage. `trainjob` is for Kubeflow Trainer 2."""
     placer: Literal["auto"] | PlacerName = "auto"
     """Who admits the pods and chooses their nodes. `auto` is `kueue` for a recipe that has the label
-    `kueue.x-k8s.io/queue-name`, else `kubetron`. `scheduler` holds no pod back, as autoscaled pools need."""
+    `kueue.x-k8s.io/queue-name` or whose namespace has a default queue, else `kubetron`. `scheduler` holds
+    no pod back, as autoscaled pools need."""
     keep_within: KeepWithin = KeepWithin()
     """Hard limits, as levels of the profile's topology. The run waits until they can be met."""
 

@@ -36,10 +36,9 @@ class Scene:
 
     def add_pod(self, name, index, after=0, **container):
         template = pod_template(self.run.launch, self.kind.index_label)
-        self.kind.spec(template, 2)
         metadata = {"name": name, "uid": name, "creationTimestamp": str(START + timedelta(seconds=after))}
         metadata["labels"] = template["metadata"]["labels"] | {self.kind.index_label: str(index)}
-        container = {"name": template["spec"]["containers"][0]["name"], "containerID": "c"} | container
+        container = {"name": self.kind.container, "containerID": "c"} | container
         spec, status = {"nodeName": f"n{index}"}, {"containerStatuses": [container]}
         self.pods.append({"metadata": metadata, "spec": spec, "status": status})
         log = Answer(f"2026-01-01T00:00:00.000000000Z {name}\n".encode())
