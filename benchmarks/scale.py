@@ -15,7 +15,7 @@ from itertools import count
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.scale_cluster import CLAIM, add_nodes, add_recipes, bare_job, gang, job_of_the_same_pods
-from kubetron.controller.informers import RELIST_SECONDS
+from kubetron.controller.kube.recipe_watch import RELIST_SECONDS
 from tests.support.cluster import (
     OPERATOR_NAMESPACE,
     Namespace,

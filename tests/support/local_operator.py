@@ -13,8 +13,9 @@ from tempfile import NamedTemporaryFile
 
 # A silent watch is given up after 70 s, which a test need not sit through.
 IMPATIENT = """
-from kubetron.controller import __main__, informers
-informers.SILENCE_SECONDS = 5
+from kubetron.controller import __main__
+from kubetron.controller.kube import reflector
+reflector.WATCH_SECONDS = reflector.GRACE_SECONDS = 3
 __main__.main()
 """
 

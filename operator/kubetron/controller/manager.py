@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import signal
 import ssl
 from collections.abc import Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from functools import partial
 
 import aiohttp
@@ -16,6 +17,7 @@ from kubetron.controller.informers import Informers
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.kube.leader_election import LeaderElection
+from kubetron.controller.kube.reflector import keep_trying
 from kubetron.controller.kube.workqueue import WorkQueue
 from kubetron.controller.launches import LaunchStore
 from kubetron.controller.metrics import IS_LEADER, QUEUE_DEPTH, REGISTRY, serve_metrics
@@ -30,7 +32,7 @@ from kubetron.controller.webhook.certs import CertRotator
 from kubetron.controller.webhook.validator import Validator
 
 WORKERS = 16
-THREADS = 2 * WORKERS
+THREADS = CONNECTIONS = 2 * WORKERS
 URGENT_SECONDS = 5  # for the lease and the webhook, which have deadlines of their own
 MAX_REVIEW_BYTES = 8 * 2**20  # an object before and after an edit, each as large as the API server takes
 
@@ -40,20 +42,22 @@ logger = logging.getLogger(__name__)
 async def operate(settings: Settings) -> None:
     """Runs one replica."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
-    async with aiohttp.ClientSession() as session:
-        await Manager(settings, session).run()
+    async with AsyncExitStack() as clients:
+        await Manager(settings, clients).run()
 
 
 class Manager:
     """One replica. Each watches the cluster and answers the webhook; only the leader writes."""
 
-    def __init__(self, settings: Settings, session: aiohttp.ClientSession) -> None:
-        self._settings, self._cache = settings, Cache()
+    def __init__(self, settings: Settings, clients: AsyncExitStack) -> None:
+        """`clients` closes the HTTP clients."""
+        self._settings, self._clients, self._cache = settings, clients, Cache()
         self._election = None
         if settings.namespace:
-            urgent = Api(connections=1, timeout_seconds=URGENT_SECONDS)
+            urgent = self._closed_at_exit(Api(connections=1, timeout_seconds=URGENT_SECONDS))
             self._election = LeaderElection(urgent, settings.namespace, settings.identity)
-        api, reports = Api(THREADS, may_write=self._may_write), ReportClient(session)
+        api = self._closed_at_exit(Api(CONNECTIONS, may_write=self._may_write))
+        reports = ReportClient(self._closed_at_exit(aiohttp.ClientSession()))
         self._queue = WorkQueue(self._cache.owner_of)
         self._cache.folders.on_vacated = self._queue.add
         self._scheduler = GangScheduler(
@@ -64,13 +68,17 @@ class Manager:
         self._reconciler = Reconciler(
             api, self._cache, self._launches, reports, placement, settings.progress_seconds
         )
-        self._informers = Informers(api, self._cache, self._queue, reports, self._scheduler, settings.watches)
+        watching = self._closed_at_exit(Api(connections=0))
+        self._informers = Informers(watching, self._cache, self._queue, reports, self._scheduler, settings)
 
     async def run(self) -> None:
         """Runs until a signal. A replica that loses the lease raises, so that it restarts with no memory."""
+        is_signalled = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, is_signalled.set)
         async with asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(coroutine) for coroutine in self._coroutines()]
-            await self._informers.watch_until_signalled()
+            await is_signalled.wait()
             for task in running:
                 task.cancel()
         if self._election:
@@ -79,10 +87,10 @@ class Manager:
 
     def _coroutines(self) -> Iterator[Coroutine[None, None, None]]:
         settings, ready_after = self._settings, [self._informers.listed]
-        yield self._informers.relist_forever()
+        yield self._informers.run()
         yield self._lead()
         if settings.namespace and settings.webhook_port:
-            api = Api(connections=4, timeout_seconds=URGENT_SECONDS)
+            api = self._closed_at_exit(Api(connections=4, timeout_seconds=URGENT_SECONDS))
             certs = CertRotator(api, settings.namespace)
             ready_after.append(certs.established)
             yield certs.run()
@@ -98,17 +106,28 @@ class Manager:
                 tasks.create_task(self._election.run())
                 await self._election.won.wait()
             logger.info("This replica leads")
-            await self._scheduler.restore()
-            IS_LEADER.set_function(self._may_write)
+            await keep_trying("read the runs' assignments", self._scheduler.restore)
+            IS_LEADER.set_function(self._leads)
             QUEUE_DEPTH.set_function(partial(len, self._queue))
             REGISTRY.register(RunCollector(self._cache, self._launches.frozen))
             self._queue.open(self._cache.recipes)
             tasks.create_task(self._scheduler.serve())
             for _ in range(WORKERS):
-                tasks.create_task(self._queue.serve(self._reconciler))
+                tasks.create_task(self._queue.serve(self._reconcile))
+
+    async def _reconcile(self, uid: str) -> float | None:
+        await self._cache.current.wait()
+        return await self._reconciler(uid)
+
+    def _leads(self) -> bool:
+        return self._election is None or self._election.may_write()
 
     def _may_write(self) -> bool:
-        return self._election is None or self._election.may_write()
+        return self._leads() and self._cache.current.is_set()
+
+    def _closed_at_exit[T: AbstractAsyncContextManager[object]](self, client: T) -> T:
+        self._clients.push_async_exit(client)
+        return client
 
 
 async def _serve_probes(address: URL, ready_after: Sequence[asyncio.Event]) -> None:
@@ -125,7 +144,8 @@ async def _serve_probes(address: URL, ready_after: Sequence[asyncio.Event]) -> N
         web.get("/readyz", is_ready),
         web.get("/metrics", serve_metrics),
     ]
-    await _listen(routes, address.host, address.port)
+    # The kubelet probes the pod's first address, which may be of either IP family.
+    await _listen(routes, None if address.host in ("0.0.0.0", "::") else address.host, address.port)
 
 
 async def _serve_webhook(validator: Validator, port: int, context: ssl.SSLContext) -> None:

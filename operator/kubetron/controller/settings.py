@@ -37,7 +37,11 @@ class Settings:
 def parse_settings() -> Settings:
     parser = argparse.ArgumentParser(prog="python -m kubetron.controller", description="Runs the operator.")
     add = parser.add_argument
-    add("--health", default="http://0.0.0.0:8080/healthz", help="where probes and scrapes ask; '' is off")
+    add(
+        "--health",
+        default="http://0.0.0.0:8080/healthz",
+        help="where probes and scrapes ask; 0.0.0.0 is every address, IPv6 too; '' is off",
+    )
     add("--namespace", help="the chart's; without it there is no lease and no webhook, so run only one")
     add(
         "--identity", default=f"{socket.gethostname()}-{os.getpid()}", help="this replica's name in the lease"

@@ -67,13 +67,13 @@ async def _patch(api: Api, namespace: str, pod: Pod, patch: Json) -> None:
 async def main() -> None:
     settings = parse_settings()
     configure_logging(settings.log_format, settings.log_level)
-    api = Api(CONNECTIONS)
-    # `helm template | kubectl apply` runs every hook at once.
-    operator = await api.get(kinds.DEPLOYMENT, settings.namespace, names.OPERATOR)
-    if operator and "deletionTimestamp" not in operator["metadata"]:
-        logger.info("The operator is installed, so there is nothing to do")
-        return
-    await detach_runs(api)
+    async with Api(CONNECTIONS) as api:
+        # `helm template | kubectl apply` runs every hook at once.
+        operator = await api.get(kinds.DEPLOYMENT, settings.namespace, names.OPERATOR)
+        if operator and "deletionTimestamp" not in operator["metadata"]:
+            logger.info("The operator is installed, so there is nothing to do")
+            return
+        await detach_runs(api)
 
 
 if __name__ == "__main__":

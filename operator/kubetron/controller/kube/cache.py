@@ -1,11 +1,11 @@
 """The informers' store. All of it can be listed again from the cluster."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
 from kubetron.controller.kube.folders import FolderIndex
+from kubetron.manifests import kinds
 from kubetron.objects.pod import Pod, PodUsage
 from kubetron.objects.recipe import RecipeResource
 from kubetron.placement.cluster import Node
@@ -14,14 +14,37 @@ from kubetron.recipe.launch import Owner
 from kubetron.report import Report
 
 
-@dataclass
-class Listing:
-    """The result of one relist. Nodes are keyed by name, the rest by UID."""
+class Store[T]:
+    """The objects of one kind, each as `read` gives it. A cluster-scoped one has the namespace "".
 
-    recipes: dict[str, RecipeResource] = field(default_factory=dict)
-    pods: dict[str, Pod] = field(default_factory=dict)
-    pod_usage: dict[str, PodUsage] = field(default_factory=dict)
-    nodes: dict[str, Node] = field(default_factory=dict)
+    To watch a further kind, give `Cache` a Store, pass it to `Informers._watch`, and let the chart's role
+    list and watch the kind.
+    """
+
+    def __init__(self, kind: kinds.Kind, read: Callable[[Json], T], *, is_optional: bool = False) -> None:
+        """The operator waits for a kind that it cannot watch, unless the kind `is_optional`."""
+        self.kind, self.read, self.is_optional = kind, read, is_optional
+        self.is_served = False
+        """Whether the cluster had the kind when it was last listed. One that is installed later is found."""
+        self.is_current = False
+        """Whether its watches work. Only readers of an optional kind need ask."""
+        self._objects: dict[str, dict[str, T]] = {}
+
+    def __iter__(self) -> Iterator[T]:
+        return (item for objects in self._objects.values() for item in objects.values())
+
+    def get(self, namespace: str, name: str) -> T | None:
+        return self._objects.get(namespace, {}).get(name)
+
+    def in_namespace(self, namespace: str) -> list[T]:
+        return list(self._objects.get(namespace, {}).values())
+
+    def set(self, namespace: str, name: str, item: T | None) -> bool:
+        """Stores or removes an object. Returns whether that is a change."""
+        has_changed = _set(self._objects.setdefault(namespace, {}), name, item)
+        if not self._objects[namespace]:
+            del self._objects[namespace]
+        return has_changed
 
 
 class Cache:
@@ -37,8 +60,12 @@ class Cache:
         self.pod_usage: dict[str, PodUsage] = {}
         self.nodes: dict[str, Node] = {}
         self._pods: defaultdict[str, dict[str, Pod]] = defaultdict(dict)
+        self._recipe_of_pod: dict[str, str] = {}
         self._pods_on: defaultdict[str, dict[str, str]] = defaultdict(dict)  # pod's UID to recipe's
-        self._touched: set[str] | None = None
+        self.profiles = Store(kinds.PROFILE, _spec_of)
+        self.current = asyncio.Event()
+        """Cleared while a watch is known to be behind. Nothing is decided or written meanwhile."""
+        self.current.set()
 
     @property
     def are_most_nodes_unready(self) -> bool:
@@ -51,6 +78,9 @@ class Cache:
     def pods_of(self, recipe_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(recipe_uid, {}).values())
 
+    def pod(self, uid: str) -> Pod | None:
+        return self._pods[self._recipe_of_pod[uid]][uid] if uid in self._recipe_of_pod else None
+
     def pod_count(self, recipe_uid: str) -> int:
         return len(self._pods.get(recipe_uid, ()))
 
@@ -58,7 +88,6 @@ class Cache:
         return set(self._pods_on.get(node, {}).values())
 
     def put_recipe(self, resource: RecipeResource) -> None:
-        self._touch(resource.owner.uid)
         self.recipes[resource.owner.uid] = resource
         self.folders.put(resource)
 
@@ -69,14 +98,13 @@ class Cache:
                 self.folders.put(resource)
 
     def drop_recipe(self, uid: str) -> None:
-        self._touch(uid)
         self.recipes.pop(uid, None)
         self.folders.drop(uid)
         self.deleted_pod_reports.pop(uid, None)
 
     def put_pod(self, pod: Pod) -> None:
-        self._touch(pod.uid)
         self._pods[pod.recipe_uid][pod.uid] = pod
+        self._recipe_of_pod[pod.uid] = pod.recipe_uid
         if pod.node:
             self._pods_on[pod.node][pod.uid] = pod.recipe_uid
 
@@ -86,9 +114,9 @@ class Cache:
             self.put_pod(after)
 
     def drop_pod(self, pod: Pod) -> None:
-        self._touch(pod.uid)
         siblings = self._pods[pod.recipe_uid]
         siblings.pop(pod.uid, None)
+        self._recipe_of_pod.pop(pod.uid, None)
         if not siblings:
             del self._pods[pod.recipe_uid]
         if pod.node:
@@ -101,56 +129,19 @@ class Cache:
 
     def set_pod_usage(self, pod_uid: str, usage: PodUsage | None) -> bool:
         """Returns whether that is a change."""
-        return self._set(self.pod_usage, pod_uid, usage)
+        return _set(self.pod_usage, pod_uid, usage)
 
     def set_node(self, name: str, node: Node | None) -> bool:
         """Returns whether that is a change."""
-        return self._set(self.nodes, name, node)
-
-    @contextmanager
-    def listing(self) -> Iterator[Listing]:
-        """Yields a Listing to fill, and then replaces the cache's contents with it.
-
-        A watch that reconnects never says what was deleted meanwhile. What the watches bring while the
-        lists are read is newer than the lists, and stands.
-        """
-        listed, self._touched = Listing(), set()
-        try:
-            yield listed
-            newer = set(self._touched)
-        finally:
-            self._touched = None
-        pods = {uid: pod for siblings in self._pods.values() for uid, pod in siblings.items()}
-        _adopt(self.recipes, listed.recipes, newer, self.put_recipe, self.drop_recipe)
-        _adopt(pods, listed.pods, newer, self.put_pod, lambda uid: self.drop_pod(pods[uid]))
-        self.pod_usage = _merged(self.pod_usage, listed.pod_usage, newer)
-        self.nodes = _merged(self.nodes, listed.nodes, newer)
-
-    def _set[T](self, records: dict[str, T], key: str, record: T | None) -> bool:
-        self._touch(key)
-        before = records.pop(key, None)
-        if record is not None:
-            records[key] = record
-        return before != record
-
-    def _touch(self, key: str) -> None:
-        if self._touched is not None:
-            self._touched.add(key)
+        return _set(self.nodes, name, node)
 
 
-def _adopt[T](
-    known: Iterable[str],
-    listed: Mapping[str, T],
-    newer: set[str],
-    put: Callable[[T], None],
-    drop: Callable[[str], None],
-) -> None:
-    for key in set(known) - listed.keys() - newer:
-        drop(key)
-    for key in listed.keys() - newer:
-        put(listed[key])
+def _set[T](records: dict[str, T], key: str, record: T | None) -> bool:
+    before = records.pop(key, None)
+    if record is not None:
+        records[key] = record
+    return before != record
 
 
-def _merged[T](known: Mapping[str, T], listed: Mapping[str, T], newer: set[str]) -> dict[str, T]:
-    kept = {key: known[key] for key in newer if key in known}
-    return {key: record for key, record in listed.items() if key not in newer} | kept
+def _spec_of(body: Json) -> Json:
+    return body.get("spec") or {}

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from kubetron.controller import logs
+from kubetron.controller.kube.client import ThrottledError, WriteHeldBackError
 from kubetron.controller.metrics import RECONCILES
 from kubetron.recipe.launch import Owner
 
@@ -75,8 +76,13 @@ class WorkQueue:
         started, outcome = time.monotonic(), "ok"
         try:
             return await handler(key)
-        except Exception:
-            logger.exception("Reconciling failed; trying again in %.1f s", wait)
+        except Exception as error:
+            if isinstance(error, ThrottledError):
+                wait = max(wait, error.seconds)
+            if isinstance(error, ThrottledError | WriteHeldBackError):
+                logger.warning("Reconciling has to wait (%s); trying again in %.1f s", error, wait)
+            else:
+                logger.exception("Reconciling failed; trying again in %.1f s", wait)
             self._retry_seconds[key], outcome = min(2 * wait, MAX_RETRY_SECONDS), "error"
             return wait
         finally:
