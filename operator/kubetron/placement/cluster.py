@@ -67,9 +67,31 @@ class Cluster:
 
     nodes: Sequence[Node]
     used: Mapping[str, Amounts]
-    """By the name of the node. Make another Cluster when it changes."""
-    surveys: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
-    """Kept by `slots.survey`, since most runs in a long queue ask the same of each node."""
+    """By the name of the node. Make another Cluster when it changes, or call `changed`."""
+    surveys: dict[Hashable, tuple[Any, frozenset[str]]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+    """The answers of `slots.find_free_slots`, each with the nodes that have changed since it was given."""
+
+    def changed(self, used: Mapping[str, Amounts], nodes: Sequence[Node] | None = None) -> "Cluster":
+        """This cluster with that usage on some nodes, or other nodes. Only what differs is surveyed again."""
+        is_same = nodes is None or nodes == self.nodes
+        if is_same and not used:
+            return self
+        after, names = Cluster(self.nodes if is_same else nodes or [], {**self.used, **used}), frozenset(used)
+        if is_same:
+            vars(after).update(by_name=self.by_name, gpu_sizes=self.gpu_sizes)
+        else:
+            old, new = self.by_name, after.by_name
+            names |= {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
+        for question, (answer, stale) in self.surveys.items():
+            if len(stale) < len(after.nodes):
+                after.surveys[question] = answer, stale | names if stale else names
+        return after
+
+    @cached_property
+    def by_name(self) -> Mapping[str, Node]:
+        return {node.name: node for node in self.nodes}
 
     @cached_property
     def gpu_sizes(self) -> list[str]:

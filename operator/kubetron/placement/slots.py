@@ -1,10 +1,12 @@
 """How many of a run's pods each node can take, and why the others can take none."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import count, product
 from operator import itemgetter
+from typing import Any, NamedTuple
 
 from kubetron.placement.cluster import HOST_PORT, Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
@@ -19,13 +21,62 @@ type Slots = list[tuple[Node, int]]
 """Nodes, each with the number of pods that it has room for."""
 
 
+class NodeRoom(NamedTuple):
+    """How many of a run's pods a node has room for, or why it has none."""
+
+    pods: int
+    kind: str = ""
+    """Of its GPUs. It is empty where it is unknown or does not matter."""
+    reason: str = ""
+
+
+_node_room = cache(NodeRoom)  # thousands of nodes have the same few
+
+
 @dataclass(frozen=True)
 class FreeSlots:
-    """The free slots that a run's pods could take, and how many nodes each reason rules out."""
+    """The free slots that a run's pods could take. A *pool* is the nodes with one kind of GPU."""
 
-    pools: dict[str, Slots]
-    """By the kind of GPU, which is empty where it is unknown or does not matter."""
-    ruled_out: Counter[str]
+    nodes: Mapping[str, Node]
+    rooms: Mapping[str, NodeRoom]
+    """By the name of the node."""
+    counts: Counter[NodeRoom]
+    """The same, counted, so that a shortage is found with no look at any node."""
+    answers: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """Kept by `solver.find_shortage`, since a long queue asks the same again and again."""
+
+    def changed(self, nodes: Mapping[str, Node], changes: Mapping[str, NodeRoom | None]) -> "FreeSlots":
+        """A copy with those rooms. None is for a node that has gone."""
+        changes = {name: room for name, room in changes.items() if room != self.rooms.get(name)}
+        if not changes and nodes is self.nodes:
+            return self
+        rooms, counts = dict(self.rooms), self.counts.copy()
+        counts.subtract(Counter(rooms.pop(name) for name in changes if name in rooms))
+        added = {name: room for name, room in changes.items() if room is not None}
+        return FreeSlots(nodes, rooms | added, counts + Counter(added.values()))
+
+    @cached_property
+    def totals(self) -> Counter[str]:
+        """The slots of each pool."""
+        totals: Counter[str] = Counter()
+        for room, nodes in self.counts.items():
+            totals[room.kind] += room.pods * nodes
+        return +totals
+
+    @cached_property
+    def names(self) -> dict[str, frozenset[str]]:
+        """The nodes of each pool."""
+        return {
+            kind: frozenset(name for name, room in self.rooms.items() if room.pods and room.kind == kind)
+            for kind in self.totals
+        }
+
+    @cached_property
+    def pools(self) -> dict[str, Slots]:
+        return {
+            kind: [(self.nodes[name], self.rooms[name].pods) for name in sorted(names)]
+            for kind, names in self.names.items()
+        }
 
 
 def eligible(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
@@ -47,17 +98,16 @@ def find_free_slots(
 
     `fixed` has the node of each pod that is placed already.
     """
-    if fixed or avoid:
-        return _survey(demand, cluster, fixed, avoid)
-    resources = demand.recipe.resources
-    question = (
-        (demand.filter.key, *demand.requests.items()),
-        (resources.resource_name, resources.on_gpu, _max_slots(demand), *_too_small(demand, cluster)),
-    )
-    if question not in cluster.surveys:
-        cluster.surveys[question] = _survey(demand, cluster, (), ())
-    found: FreeSlots = cluster.surveys[question]
-    return found
+    kinds = frozenset(gpu_kind(demand.recipe, node) for node in fixed if node.allocatable)
+    found = _survey(demand, cluster, kinds)
+    taken = {node.name for node in fixed} if demand.is_one_to_a_node else set()
+    if not (taken or avoid):
+        return found
+    reasons = ((taken, "holding another of its pods"), (avoid, "avoided by this run"))
+    barred: dict[str, NodeRoom] = {}
+    for (names, reason), pool in product(reasons, found.names.values()):
+        barred |= dict.fromkeys(pool.intersection(names), _node_room(0, "", reason))
+    return found.changed(found.nodes, barred)
 
 
 def gpu_kind(recipe: Recipe, node: Node) -> str:
@@ -90,27 +140,33 @@ def spread(slots: Slots, pods: int, holding: Mapping[str, int]) -> list[Slots]:
     return [even, up_to(rounds)]
 
 
-def _survey(demand: Demand, cluster: Cluster, fixed: Sequence[Node], avoid: Collection[str]) -> FreeSlots:
-    found = FreeSlots({}, Counter())
-    taken, avoided = {node.name for node in fixed}, set(avoid)
-    kinds = {gpu_kind(demand.recipe, node) for node in fixed if node.allocatable}
-    too_small = _too_small(demand, cluster)
-    for node in cluster.nodes:
-        room, reason = 0, demand.filter.why_not(node) or ""
-        if not reason:
-            room, reason = _room(demand, node, cluster.used.get(node.name, {}))
-        if room and node.name in avoided:
-            room, reason = 0, "avoided by this run"
-        elif room and not kinds and node.labels.get(MEMORY_LABEL) in too_small:
-            room, reason = 0, "with too little GPU memory"
-        elif room and kinds and gpu_kind(demand.recipe, node) not in kinds:
-            room, reason = 0, "with another kind of GPU"
-        elif room and demand.is_one_to_a_node and node.name in taken:
-            room, reason = 0, "holding another of its pods"
-        if room:
-            found.pools.setdefault(gpu_kind(demand.recipe, node), []).append((node, room))
-        else:
-            found.ruled_out[reason] += 1
+def _survey(demand: Demand, cluster: Cluster, kinds: frozenset[str]) -> FreeSlots:
+    """Runs that ask the same of a node share one survey. If there are `kinds`, the GPUs must be of one."""
+    resources, too_small = demand.recipe.resources, [] if kinds else _too_small(demand, cluster)
+    question = (
+        (demand.filter.key, *demand.requests.items()),
+        (resources.resource_name, resources.on_gpu, _max_slots(demand), kinds, *too_small),
+    )
+
+    def room_on(node: Node) -> NodeRoom:
+        if reason := demand.filter.why_not(node):
+            return _node_room(0, "", reason)
+        room, reason = _room(demand, node, cluster.used.get(node.name, {}))
+        kind = gpu_kind(demand.recipe, node)
+        if room and node.labels.get(MEMORY_LABEL) in too_small:
+            reason = "with too little GPU memory"
+        elif room and kinds and kind not in kinds:
+            reason = "with another kind of GPU"
+        return _node_room(0, "", reason) if reason else _node_room(room, kind)
+
+    nodes = cluster.by_name
+    found: FreeSlots
+    found, stale = cluster.surveys.get(question) or (FreeSlots(nodes, {}, Counter()), nodes)
+    if stale:
+        found = found.changed(
+            nodes, {name: room_on(nodes[name]) if name in nodes else None for name in stale}
+        )
+        cluster.surveys[question] = found, frozenset()
     return found
 
 
@@ -120,7 +176,8 @@ def _too_small(demand: Demand, cluster: Cluster) -> list[str]:
 
 
 def _max_slots(demand: Demand) -> int:
-    return 1 if demand.is_one_to_a_node else max(demand.pods, MAX_SLOTS)
+    """A power of two, so that runs of many sizes share few surveys."""
+    return 1 if demand.is_one_to_a_node else max(1 << (demand.pods - 1).bit_length(), MAX_SLOTS)
 
 
 def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:
@@ -132,5 +189,5 @@ def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:
         fit = max(0, has - used.get(name, 0)) // wanted
         room = min(room, fit)
         if not fit and (not scarce or name == device):
-            scarce = f"short of free {name}" if has >= wanted else f"without enough {name}"
+            scarce = f"with too little free {name}" if has >= wanted else f"without enough {name}"
     return room, scarce

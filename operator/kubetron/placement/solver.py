@@ -56,12 +56,21 @@ def find_shortage(
     demand: Demand, cluster: Cluster, *, fixed: Mapping[int, str] = NONE_FIXED, avoid: Collection[str] = ()
 ) -> Shortage | None:
     """The shortage that `place` would find, without its search."""
-    if not (fixed or hard_limits(demand)):  # then room is all that counts, and no tree need be built
-        room = find_free_slots(demand, cluster, [], avoid)
-        is_enough = any(total(slots) >= demand.pods for slots in room.pools.values())
-        return None if is_enough else _too_few_nodes(demand, room, demand.pods)
-    found = _pool_solvers(demand, cluster, fixed, avoid)
-    return found if isinstance(found, Shortage) else None
+
+    def search() -> Shortage | None:
+        found = _pool_solvers(demand, cluster, fixed, avoid)
+        return found if isinstance(found, Shortage) else None
+
+    if fixed:
+        return search()
+    room, limits = find_free_slots(demand, cluster, [], avoid), hard_limits(demand)
+    question = repr((demand.pods, limits and demand.levels, limits, [demand.groups(at) for at, _ in limits]))
+    if question not in room.answers:
+        # With no limits, room is all that counts, and no tree need be built.
+        is_enough = not limits and any(slots >= demand.pods for slots in room.totals.values())
+        room.answers[question] = None if is_enough else search()
+    shortage: Shortage | None = room.answers[question]
+    return shortage
 
 
 class Solution(NamedTuple):
@@ -149,12 +158,11 @@ def _pool_solvers(
     demand: Demand, cluster: Cluster, fixed: Mapping[int, str], avoid: Collection[str]
 ) -> list[PoolSolver] | Shortage:
     """One for each kind of GPU on which the run fits."""
-    known = {node.name: node for node in cluster.nodes} if fixed else {}
-    held = {pod: known.get(name) or Node(name) for pod, name in fixed.items()}
+    held = {pod: cluster.by_name.get(name) or Node(name) for pod, name in fixed.items()}
     found, wanted = find_free_slots(demand, cluster, list(held.values()), avoid), demand.pods - len(fixed)
-    pools = [slots for _, slots in sorted(found.pools.items()) if total(slots) >= wanted] if wanted else [[]]
-    if not pools:
+    if wanted > max(found.totals.values(), default=0):
         return _too_few_nodes(demand, found, wanted)
+    pools = [slots for _, slots in sorted(found.pools.items()) if total(slots) >= wanted] if wanted else [[]]
     limits, solvers = hard_limits(demand), []
     has_devices = demand.requests.get(demand.recipe.resources.resource_name or "")
     for slots in sorted(pools, key=total):
@@ -165,21 +173,23 @@ def _pool_solvers(
 
 
 def _too_few_nodes(demand: Demand, survey: FreeSlots, wanted: int) -> Shortage:
-    kind, slots = max(sorted(survey.pools.items()), key=lambda pool: total(pool[1]), default=("", []))
-    resources, room = demand.recipe.resources, total(slots)
+    kind, room = max(sorted(survey.totals.items()), key=lambda pool: pool[1], default=("", 0))
+    resources, reasons, nodes = demand.recipe.resources, Counter[str](), 0
+    for found, number in survey.counts.items():
+        if found.pods and found.kind == kind:
+            nodes += number
+        else:
+            reasons[found.reason or f"with another kind of GPU than {kind or 'the unlabeled'}"] += number
     count = demand.requests.get(resources.resource_name or "", 0) // ONE
     devices = pluralize(count, "free GPU") if resources.on_gpu else f"{count} free {resources.resource_name}"
-    if count and room == len(slots):
+    if count and room == nodes:
         have = "none has" if not room else "1 has" if room == 1 else f"{room} have"
         message = f"needs {pluralize(wanted, 'node')} with {devices}, {have} {'it' if count == 1 else 'them'}"
     else:
         each = f" with {devices} each" if count else ""
         message = f"needs room for {pluralize(wanted, 'pod')}{each}, there is room for {room}"
-    reasons = survey.ruled_out.copy()
-    if others := sum(map(len, survey.pools.values())) - len(slots):
-        reasons[f"with another kind of GPU than {kind or 'the unlabeled'}"] = others
     listed = sorted(reasons.items(), key=lambda reason: (-reason[1], reason[0]))[:MAX_REASONS]
-    ruled_out = ", ".join(f"{number} {reason}" for reason, number in listed)
+    ruled_out = ", ".join(f"{pluralize(number, 'node')} {reason}" for reason, number in listed)
     return Shortage(f"{message}; ruled out: {ruled_out}" if listed else message)
 
 

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
+from random import Random
 
 import pytest
 
 from kubetron.placement.cluster import Cluster, Node
-from kubetron.placement.slots import eligible
+from kubetron.placement.slots import eligible, find_free_slots
 from kubetron.placement.solver import find_shortage, place
 from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
 from kubetron.recipe.pod_template import REQUIRED
@@ -69,7 +70,7 @@ def test_taints_count_unless_tolerated(taint, toleration, is_allowed):
 def test_enough_gpus_in_all_do_not_admit_a_run_that_needs_whole_nodes():
     cluster = Cluster([node(name) for name in "abc"], {"a": {GPU: 1000}, "b": {GPU: 1000}})
     assert place(demand_of(run_of(2)), cluster).message == (
-        "needs 2 nodes with 8 free GPUs, 1 has them; ruled out: 2 short of free nvidia.com/gpu"
+        "needs 2 nodes with 8 free GPUs, 1 has them; ruled out: 2 nodes with too little free nvidia.com/gpu"
     )
 
 
@@ -81,8 +82,8 @@ def test_a_shortage_counts_each_reason():
     wired[:2] = replace(wired[0], is_ready=False), replace(wired[1], is_cordoned=True)
     cluster = Cluster([*wired, node("plain")], {"c": {"cpu": 7000}})
     assert find_shortage(demand_of(run_of(4), containers=containers), cluster, avoid=["d"]).message == (
-        "needs 4 nodes with 8 free GPUs, 2 have them; ruled out: 1 avoided by this run, 1 cordoned,"
-        " 1 not ready, 1 short of free cpu, 1 without enough rdma/ib"
+        "needs 4 nodes with 8 free GPUs, 2 have them; ruled out: 1 node avoided by this run, 1 node cordoned,"
+        " 1 node not ready, 1 node with too little free cpu, 1 node without enough rdma/ib"
     )
 
 
@@ -95,7 +96,7 @@ def test_a_run_takes_one_kind_of_gpu():
     cluster = Cluster(nodes, {})
     assert place(demand_of(run_of(3)), cluster).nodes == ["h0", "h1", "h2"]
     assert place(demand_of(run_of(2)), cluster).nodes == ["a0", "a1"]
-    assert "2 with another kind of GPU than h" in place(demand_of(run_of(4)), cluster).message
+    assert "2 nodes with another kind of GPU than h" in place(demand_of(run_of(4)), cluster).message
     replacing = Cluster(nodes, {"h2": {GPU: 8000}})
     assert place(demand_of(run_of(2)), replacing, fixed={0: "h2"}).nodes == ["h2", "h0"]
 
@@ -106,7 +107,7 @@ def test_a_run_keeps_off_gpus_that_its_model_would_overflow():
     ]
     demand = demand_of({"preset": "llama3_8b"})
     assert eligible(demand, nodes) == nodes[1:]
-    assert "1 with too little GPU memory" in place(demand, Cluster(nodes, {"h": {GPU: 8000}})).message
+    assert "1 node with too little GPU memory" in place(demand, Cluster(nodes, {"h": {GPU: 8000}})).message
 
 
 def test_small_pods_share_a_node_unless_they_must_not():
@@ -139,3 +140,15 @@ def test_pods_that_take_their_gpus_from_a_claim_go_one_to_a_node():
 def test_a_replaced_pod_without_devices_takes_an_empty_node():
     placement = place(demand_of(tiny(resources={"nodes": 2})), cluster_of([[1, 1]]), fixed={1: "n0"})
     assert placement.nodes == ["n1", "n0"]
+
+
+def test_a_cluster_that_has_changed_is_surveyed_as_a_new_one_would_be():
+    random, cluster = Random(0), cluster_of([[4, 4], [4]])
+    nodes, demands = cluster.nodes, [demand_of(run_of(5)), demand_of(run_of(3, devices=2))]
+    for _ in range(100):
+        used = {each.name: {GPU: random.randint(0, 8) * 1000} for each in random.sample(nodes, 2)}
+        left = [replace(each, is_cordoned=random.random() < 0.1) for each in nodes if random.random() < 0.9]
+        cluster, demand = cluster.changed(used, random.choice([None, left])), random.choice(demands)
+        anew = Cluster(cluster.nodes, cluster.used)
+        assert find_free_slots(demand, cluster, [], ()) == find_free_slots(demand, anew, [], ())
+        assert find_shortage(demand, cluster) == find_shortage(demand, anew)
