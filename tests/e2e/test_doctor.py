@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.support import api, doctor_faults
-from tests.support.cluster import ROLE_LABEL, TRAINING_SECONDS
+from tests.support.cluster import ROLE_LABEL, TRAINING_SECONDS, WORKLOAD_CRDS
 from tests.support.waiting import wait_for
 
 KUBETRON = Path(sys.executable).with_name("kubetron")
@@ -78,6 +78,14 @@ def test_the_test_cluster_passes_and_the_gpus_are_left_out(tenant):
     volumes = [volume["spec"] for volume in api.list_all("persistentvolumes")]
     (ours,) = [each for each in volumes if each.get("claimRef", {}).get("namespace") == tenant.namespace.name]
     assert list(Path(ours["hostPath"]["path"]).iterdir()) == []
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", WORKLOAD_CRDS, indirect=True)
+def test_it_reads_the_pods_of_each_add_on(tenant, backend):
+    checks = tenant.examine("--nodes=1", "--set", f"scheduling.backend={backend}")
+    assert with_status(checks, "failed") == set()
+    assert "volume flock" in checks
 
 
 @pytest.mark.long

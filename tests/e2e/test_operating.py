@@ -2,6 +2,8 @@
 
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support.cluster import (
     OPERATOR_NAMESPACE,
     Namespace,
@@ -59,11 +61,13 @@ def test_a_run_trains_on_through_an_upgrade_and_the_killing_of_the_leader(namesp
     assert_unbroken(run)
 
 
-def test_uninstalling_stops_no_run_and_blocks_no_namespace(namespace, assert_unbroken):
+@pytest.mark.parametrize("backend", ["job", pytest.param("trainjob", marks=pytest.mark.long)], indirect=True)
+def test_uninstalling_stops_no_run_and_blocks_no_namespace(namespace, backend, assert_unbroken):
+    scheduling = {"backend": backend}
     with Namespace.fresh() as doomed:
-        kept = EndlessRun(namespace, scheduling=JOB).start()
+        kept = EndlessRun(namespace, scheduling=scheduling).start()
         live, waiting = (
-            EndlessRun(doomed, scheduling=JOB, resources={"nodes": 1}, podTemplate=BRISK).start(),
+            EndlessRun(doomed, scheduling=scheduling, resources={"nodes": 1}, podTemplate=BRISK).start(),
             doomed.submit(parked(), "idle"),
         )
         live.advance(1).wait(lambda: waiting.pods)

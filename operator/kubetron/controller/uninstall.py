@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 async def detach_runs(api: Api) -> None:
-    """Deletes the runs' Jobs and JobSets in every namespace, since one that is not watched keeps its Jobs."""
+    """Deletes each workload that is or makes a Job, also in a namespace that is no longer watched."""
     for backend in BACKENDS.values():
         if isinstance(backend, JobBackend) and await api.serves(backend.kind):
             for body in [body async for body in api.list(backend.kind, labelSelector=names.UID_LABEL)]:

@@ -27,7 +27,7 @@ TIMEOUT_SECONDS = 30
 OPEN_WATCH_SECONDS = 5  # the cache is behind meanwhile
 MAX_EVENT_BYTES = 16 * 2**20
 PAGE_SIZE = 200  # a page of GPU nodes is some megabytes of JSON, and several times that once parsed
-WORKLOAD_KINDS = frozenset(backend.kind for backend in BACKENDS.values())
+FOREGROUND_KINDS = frozenset(backend.kind for backend in BACKENDS.values() if backend.deletes_in_foreground)
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 
@@ -140,9 +140,9 @@ class Api:
     async def delete(
         self, kind: Kind, namespace: str, name: str, uid: str | None = None, *, by_force: bool = False
     ) -> None:
-        """Deletes the object, if it exists and has that UID. A workload stays until its pods have gone."""
+        """Deletes the object, if it exists and has that UID. Most workloads stay until their pods go."""
         options: Json = {"preconditions": {"uid": uid}} if uid else {}
-        if kind in WORKLOAD_KINDS:
+        if kind in FOREGROUND_KINDS:
             options["propagationPolicy"] = "Foreground"
         if by_force:
             options["gracePeriodSeconds"] = 0
