@@ -21,12 +21,13 @@ from kubetron.controller.observe.reports import ReportClient
 from kubetron.controller.policy.decide import Decision, decide
 from kubetron.controller.policy.observation import Action, Observation
 from kubetron.controller.policy.phase import find_state
-from kubetron.controller.policy.pod_actions import DeletePod, PinPod, PodAction
+from kubetron.controller.policy.pod_actions import DeletePod, LabelPod, PinPod, PodAction
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.kubetron import pin
+from kubetron.manifests.placers.pod_group import join_subgroup
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.objects.status import Reason, RefusedError, StatusReason
@@ -212,7 +213,7 @@ class Reconciler:
 
 
 class PodControl:
-    """Pins, untracks and deletes single pods, a few at a time."""
+    """Pins, labels, untracks and deletes single pods, a few at a time."""
 
     def __init__(self, api: Api, cache: Cache) -> None:
         self._api, self._cache = api, cache
@@ -232,6 +233,9 @@ class PodControl:
         pod = action.pod
         if isinstance(action, PinPod):
             await self._patch(namespace, pod, pin(pod.uid, pod.gated_terms or [], action.node))
+            return
+        if isinstance(action, LabelPod):
+            await self._patch(namespace, pod, join_subgroup(pod.uid, action.labels))
             return
         if pod.is_tracked:
             metadata = {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [TRACKING_FINALIZER]}

@@ -38,7 +38,7 @@ def workload(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
     spec = backend.spec(_placed_pod(launch, placer, context), launch.recipe.resources.nodes)
     if placer.starts_suspended:
         spec = backend.suspend(spec)
-    labels = names.launch_labels(launch) | placer.workload_labels(context.recipe_labels)
+    labels = names.launch_labels(launch) | placer.workload_labels(launch, context.recipe_labels)
     metadata = names.owned_metadata(launch.owner, names.base_name(launch.owner), labels)
     if annotations := placer.copied_annotations(context.recipe_annotations):
         metadata["annotations"] = metadata.get("annotations", {}) | annotations

@@ -10,6 +10,7 @@ from kubetron.manifests import names
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
 from kubetron.manifests.backends.registry import BACKENDS, trainer_among
 from kubetron.manifests.placers.kubetron import GATE
+from kubetron.manifests.placers.pod_group import AXES_ANNOTATION, SUBGROUP_GATE
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE, NODE_ANNOTATION
@@ -19,6 +20,7 @@ from kubetron.report import Report
 
 MAX_LOG_TAIL = 1000
 CRASH_REASONS = ("Error", "OOMKilled", "StartError")
+PREEMPTED = ("DisruptionTarget", "True", "PreemptionByScheduler")
 ENDED = ("Succeeded", "Failed")
 
 
@@ -64,6 +66,10 @@ class Pod:
     gated_terms: list[Json] | None = None
     """Its required node affinity, while it is behind Kubetron's gate."""
     pinned_to: str | None = None
+    subgroup_axes: tuple[str, ...] | None = None
+    """The axes that its subgroup goes by, while it waits behind a gate to be labeled with that."""
+    is_preempted: bool = False
+    """Whether a scheduler has said that it takes the pod's node for another."""
     is_tracked: bool = False
     """Whether it has the Job controller's finalizer."""
     is_orphan: bool = False
@@ -104,6 +110,8 @@ class Pod:
             crash=None if report or "deletionTimestamp" in metadata else _crash(status, trainer),
             gated_terms=required_terms(spec) if {"name": GATE} in spec.get("schedulingGates", []) else None,
             pinned_to=_pinned_to(metadata),
+            subgroup_axes=_subgroup_axes(metadata, spec),
+            is_preempted="deletionTimestamp" in metadata and _is_preempted(status),
             is_tracked=TRACKING_FINALIZER in metadata.get("finalizers", []),
             is_orphan=[owner["kind"] for owner in metadata.get("ownerReferences", [])] == [RECIPE_KIND],
             bound_at=_time(_scheduled_condition(status).get("lastTransitionTime"))
@@ -148,6 +156,19 @@ def _time(text: str | None) -> datetime | None:
 def _pinned_to(metadata: Json) -> str | None:
     node: str | None = metadata.get("annotations", {}).get(NODE_ANNOTATION)
     return node
+
+
+def _subgroup_axes(metadata: Json, spec: Json) -> tuple[str, ...] | None:
+    if {"name": SUBGROUP_GATE} not in spec.get("schedulingGates", []):
+        return None
+    return tuple(metadata.get("annotations", {}).get(AXES_ANNOTATION, "").split(","))
+
+
+def _is_preempted(status: Json) -> bool:
+    return any(
+        (item["type"], item["status"], item.get("reason")) == PREEMPTED
+        for item in status.get("conditions", [])
+    )
 
 
 def _scheduled_condition(status: Json) -> Json:

@@ -43,7 +43,7 @@ class RecipeResource:
             status=Status.model_validate(body.get("status") or {}),
             created=datetime.fromisoformat(metadata["creationTimestamp"]),
             is_deleting="deletionTimestamp" in metadata,
-            labels=placer_labels(metadata.get("labels", {})),
+            labels=placer_labels(metadata.get("labels", {}), metadata.get("annotations", {})),
             annotations=placer_annotations(metadata.get("annotations", {})),
         )
 

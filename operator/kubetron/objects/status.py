@@ -33,6 +33,7 @@ class Reason(StrEnum):
     WAITING_FOR_NODES = "WaitingForNodes"
     WAITING_IN_LINE = "WaitingInLine"
     WAITING_FOR_KUEUE = "WaitingForKueue"
+    QUEUED = "Queued"
     CANNOT_FIT = "CannotFit"
     OVER_QUOTA = "OverQuota"
     GANG_INCOMPLETE = "GangIncomplete"
@@ -71,6 +72,7 @@ ROUTINE_REASONS = {
     Reason.WAITING_FOR_NODES,
     Reason.WAITING_IN_LINE,
     Reason.WAITING_FOR_KUEUE,
+    Reason.QUEUED,
     Reason.WAITING_FOR_PODS,
     Reason.PODS_SCHEDULED,
     Reason.STARTING,

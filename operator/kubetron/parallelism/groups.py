@@ -1,10 +1,12 @@
 """The groups of ranks that communicate, and the pods that they tie together.
 
 An axis is a dimension as users know it from keepWithin. For a scheduler that knows only slices of consecutive
-pods, such as Kueue, the limits on groups are turned into sizes of slices.
+pods, such as Kueue, the limits on groups are turned into sizes of slices. For one that goes by the pods'
+labels, they are turned into subgroups.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Literal
@@ -22,6 +24,25 @@ type Limit = tuple[str, int]
 """A field of keepWithin, and a depth."""
 
 AXES: tuple[Axis, ...] = ("tensor", "context", "expert", "data", "pipeline")
+
+
+@dataclass(frozen=True)
+class Subgroups:
+    """A division of a run's pods into sets of one size, each to be kept within one domain."""
+
+    depth: int
+    """Of the level that a set may not leave. With 0, it is only better for a set to be close together."""
+    axes: tuple[str, ...]
+    """The fields of keepWithin whose groups it does not cut."""
+    blocks: Blocks
+
+    @property
+    def size(self) -> int:
+        return len(self.blocks[0])
+
+    @property
+    def is_whole_run(self) -> bool:
+        return len(self.blocks) == 1
 
 
 def gradient_groups(grid: Grid) -> list[range]:
@@ -81,6 +102,11 @@ def blocks(pods: int, groups: Iterable[Sequence[int]]) -> Blocks:
     return found if len(set(map(len, found))) == 1 else [list(range(pods))]
 
 
+def blocks_of(recipe: Recipe, axes: Iterable[str]) -> Blocks:
+    """The blocks that cut no group of those axes."""
+    return blocks(recipe.resources.nodes, (group for axis in axes for group in pod_groups(recipe, axis)))
+
+
 def enclosing_span(pods: int, groups: Iterable[Sequence[int]]) -> int:
     """The fewest consecutive pods, dividing `pods`, whose runs cut none of `groups`."""
     ends: dict[int, int] = {}
@@ -98,6 +124,23 @@ def kept_within(recipe: Recipe, levels: Sequence[Level]) -> list[Limit]:
     """The recipe's keepWithin, with each level as its depth."""
     names = level_names(levels)
     return [(axis, names.index(level)) for axis, level in recipe.scheduling.keep_within.limits.items()]
+
+
+def required_subgroups(recipe: Recipe, levels: Sequence[Level]) -> list[Subgroups]:
+    """The recipe's keepWithin as layers, widest first. Each set lies within a set of the layer before."""
+    limits, layers = kept_within(recipe, levels), list[Subgroups]()
+    for depth in sorted({at for _, at in limits}, reverse=True):
+        axes = tuple(axis for axis, at in limits if at >= depth)
+        layer = Subgroups(depth, axes, blocks_of(recipe, axes))
+        if layer.size > (layers[0].size if layers else 1):
+            layers.insert(0, layer)
+    return layers
+
+
+def in_one_layer(layers: list[Subgroups]) -> list[Subgroups]:
+    """At most one layer below the whole run: the widest sets at the narrowest level, which is stricter."""
+    parts = [layer for layer in layers if not layer.is_whole_run]
+    return [*layers[: -len(parts)], replace(parts[0], depth=parts[-1].depth)] if parts else layers
 
 
 def slice_sizes(recipe: Recipe, levels: Sequence[Level], limits: Sequence[Limit]) -> tuple[int, ...]:

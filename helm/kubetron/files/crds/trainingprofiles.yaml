@@ -166,10 +166,25 @@ spec:
                         - auto
                         - kubetron
                         - kueue
+                        - volcano
+                        - kai
                         - scheduler
-                        description: 'Who admits the pods and chooses their nodes. `auto` is `kueue` for a recipe
-                          that has the label `kueue.x-k8s.io/queue-name` or whose namespace has a default queue,
-                          else `kubetron`. `scheduler` holds no pod back, as autoscaled pools need. Default: auto.'
+                        description: 'Who admits the pods and chooses their nodes. `auto` is `kueue`, `volcano`
+                          or `kai` for a recipe that has that one''s queue label, `kueue` in a namespace with a
+                          default queue, and else `kubetron`. `scheduler` holds no pod back, as autoscaled pools
+                          need. Default: auto.'
+                      queue:
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                        description: 'The queue of Kueue, Volcano or KAI, for a recipe without that placer''s queue
+                          label. Default: Volcano''s or KAI''s default queue.'
+                      kaiTopology:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                        description: The Topology of KAI that has the profile's levels. Without it KAI is told of
+                          no preference, and of `keepWithin` under the profile's name.
                       keepWithin:
                         type: object
                         description: Hard limits, as levels of the profile's topology. The run waits until they

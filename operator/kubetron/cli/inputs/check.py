@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kubetron.cli.inputs import files
 from kubetron.cli.options import UsageError
 from kubetron.manifests.placers.base import PlacerContext
-from kubetron.manifests.placers.registry import warnings_of
+from kubetron.manifests.placers.registry import placer_labels, warnings_of
 from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import NO_HISTORY, History
@@ -68,11 +68,14 @@ def check_one_labelled(
     (document,) = documents.recipes
     if dump and (name := str(document.spec.get("profile") or DEFAULT_PROFILE)) in dump.profiles:
         documents.profiles.setdefault(name, dump.profiles[name])
-    context = PlacerContext(document.labels, recipe_annotations=document.annotations)
+    context = PlacerContext(
+        placer_labels(document.labels, document.annotations), recipe_annotations=document.annotations
+    )
     return check_all(documents, history, dump.node_labels if dump else ())[0], context
 
 
 def _prepare(document: files.RecipeDocument, profile: Json, history: History, nodes: NodeLabels) -> Launch:
     basis = find_basis(document.spec, profile)
     launch = prepare_launch(document.owner, document.spec, basis, history=history, node_labels=nodes)
-    return launch.model_copy(update={"warnings": warnings_of(launch, document.labels)})
+    warnings = warnings_of(launch, placer_labels(document.labels, document.annotations))
+    return launch.model_copy(update={"warnings": warnings})

@@ -5,7 +5,7 @@ volumes can be mounted, and when a node fell silent.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from kubetron.controller.kube.client import Api
@@ -14,6 +14,7 @@ from kubetron.controller.policy.observation import Diagnostics
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.placers.base import Placer, WaitQuery
+from kubetron.manifests.placers.pod_group import PodGroupPlacer, pod_group_name
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import Workload
@@ -60,7 +61,11 @@ async def gather_diagnostics(
         unbound_claim = (await survey_volumes(api, launch)).unbound
     elif idle and not idle[0].issue and now() - idle[0].created > KUBELET_GRACE:
         pod_event = await _pod_warning(api, warnings, namespace, idle[0])
-    return Diagnostics(workload_event, pod_event, unbound_claim)
+    found = Diagnostics(workload_event, pod_event, unbound_claim)
+    if isinstance(placer, PodGroupPlacer) and any(not pod.node for pod in idle):
+        message = await _ask_pod_group(api, placer, launch)
+        return replace(found, placer_message=message, is_pod_group_lost=message is None)
+    return found
 
 
 async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, datetime]:
@@ -108,6 +113,21 @@ async def _ask_placer(api: Api, query: WaitQuery, namespace: str, workload_uid: 
             selector = f"{query.uid_label}={workload_uid}"
             return query.explain([item async for item in api.list(kind, namespace, labelSelector=selector)])
     return query.not_installed
+
+
+async def _ask_pod_group(api: Api, placer: PodGroupPlacer, launch: Launch) -> str | None:
+    """Why the scheduler leaves pods pending, or None if their PodGroup is gone."""
+    namespace, name = launch.owner.namespace, pod_group_name(launch)
+    if (body := await api.get(placer.kind, namespace, name)) is None:
+        return None
+    message = placer.why_pending(body)
+    if selector := placer.event_selector(body):
+        event = await last_event(api, namespace, f"involvedObject.uid={body['metadata']['uid']},{selector}")
+        message = event.message if event else message
+    waiting = f"waiting for {placer.title} in its queue {body['spec'].get('queue')}"
+    return (
+        f"{waiting}: {message}" if message else f"{waiting}; it has given no reason for PodGroup {name} yet"
+    )
 
 
 async def _pod_warning(api: Api, warnings: WarningIndex, namespace: str, pod: Pod) -> PodIssue | None:

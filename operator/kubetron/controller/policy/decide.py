@@ -197,7 +197,7 @@ def _requeue_after(seen: Observation, state: RunState) -> float | None:
         )
     is_stuck = state.why.is_warning and state.phase == "Pending" and state.action is not Action.STOP
     is_steady = (
-        is_stuck or reason is Reason.WAITING_FOR_KUEUE or _is_slow_to_start(seen)
+        is_stuck or reason in (Reason.WAITING_FOR_KUEUE, Reason.QUEUED) or _is_slow_to_start(seen)
     ) and not state.release
     return STEADY_POLL_SECONDS if is_steady else CHANGING_POLL_SECONDS
 

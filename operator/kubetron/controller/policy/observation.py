@@ -9,7 +9,8 @@ from functools import cached_property
 from kubetron.controller.queue.types import ScheduleResult
 from kubetron.controller.settings import PROGRESS_SECONDS
 from kubetron.manifests.placers.base import Placer
-from kubetron.manifests.placers.registry import placer_for
+from kubetron.manifests.placers.pod_group import PodGroupPlacer
+from kubetron.manifests.placers.registry import PLACERS, placer_for
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, RunFolder, StatusReason
@@ -42,7 +43,8 @@ class Diagnostics:
     unbound_claim: str | None = None
     is_namespace_ending: bool = False
     placer_message: str | None = None
-    """Why the placer keeps the workload suspended."""
+    """Why the placer keeps the workload suspended, or the pods of its PodGroup pending."""
+    is_pod_group_lost: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,23 @@ class Observation:
 
     @cached_property
     def placer(self) -> Placer | None:
-        launch = self.launch_check.in_force
-        return placer_for(launch, self.resource.labels, self.default_placer) if launch else None
+        launch, workload = self.launch_check.in_force, self.workload
+        if launch is None:
+            return None
+        placer = placer_for(launch, self.resource.labels, self.default_placer)
+        # A run may have had Volcano's or KAI's label since before that meant anything, and is left alone.
+        is_ours = workload and (workload.launch_hash, workload.route) == (launch.hash, "kubetron")
+        return PLACERS["kubetron"] if is_ours and isinstance(placer, PodGroupPlacer) else placer
+
+    @property
+    def is_preempted(self) -> bool:
+        """Whether the scheduler of the run's PodGroup is taking a node from it."""
+        return isinstance(self.placer, PodGroupPlacer) and any(pod.is_preempted for pod in self.gang)
+
+    @cached_property
+    def settled_pods(self) -> list[Pod]:
+        """The gang's pods that have a node, and are not on their way out."""
+        return [pod for pod in self.gang if pod.node and not (pod.is_deleting or pod.has_ended)]
 
     @property
     def uses_operator_queue(self) -> bool:

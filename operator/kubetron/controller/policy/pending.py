@@ -20,6 +20,8 @@ def why_not_scheduled(gang: list[Pod], nodes: int, diagnostics: Diagnostics) -> 
         )
     if diagnostics.unbound_claim and any(map(waits_for_a_claim, waiting)):
         return StatusReason(Reason.CLAIM_UNBOUND, diagnostics.unbound_claim)
+    if diagnostics.placer_message and waiting:
+        return StatusReason(Reason.QUEUED, diagnostics.placer_message)
     for pod in waiting:
         if pod.issue and pod.issue.reason == "Unschedulable":
             return StatusReason(Reason.UNSCHEDULABLE, f"{count}: {pod.issue.message}")

@@ -15,6 +15,7 @@ from kubetron.recipe.launch import Launch
 from kubetron.report import Activity, Cause, Report
 
 SUSPENDED = StatusReason(Reason.SUSPENDED, "the run holds no pods; set spec.suspend to false to go on")
+PREEMPTED = StatusReason(Reason.QUEUED, "the run is preempted; its pods save and stop, and it queues again")
 SUSPENDED_BY_ANOTHER = (
     "something else has suspended the workload; if that is Kueue, set scheduling.placer to kueue"
 )
@@ -103,6 +104,9 @@ def _unusable_workload(seen: Observation) -> RunState | None:
         return RunState(
             "Pending", StatusReason(Reason.STOPPING, "asking the volume for the result"), Action.STOP
         )
+    if seen.diagnostics.is_pod_group_lost:
+        message = "the run's PodGroup has been deleted, so its pods stop and are made again"
+        return RunState("Pending", StatusReason(Reason.STOPPING, message), Action.STOP)
     if seen.workload.is_suspended:
         message = seen.diagnostics.placer_message or SUSPENDED_BY_ANOTHER
         return RunState("Queued", StatusReason(Reason.WAITING_FOR_KUEUE, message))
@@ -124,7 +128,11 @@ def _without_workload(seen: Observation, launch: Launch) -> RunState:
 def _with_workload(seen: Observation, launch: Launch) -> RunState:
     nodes, previous = launch.recipe.resources.nodes, seen.resource.status.phase
     has_trained = previous in ("Running", "Recovering")
+    if seen.is_preempted:
+        return RunState("Queued", PREEMPTED)
     if why := why_not_scheduled(seen.gang, nodes, seen.diagnostics):
+        if why.reason is Reason.QUEUED and not seen.settled_pods:
+            return RunState("Queued", why)
         return RunState("Recovering" if has_trained else "Pending", seen.shortage or why, is_incomplete=True)
     waiting: Phase = "Recovering" if has_trained else "Starting"
     if why := why_not_started(seen.gang, seen.diagnostics) or _why_silent(seen, launch):

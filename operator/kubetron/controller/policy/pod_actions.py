@@ -1,10 +1,11 @@
-"""What to do to single pods: pin them to their nodes, or delete them so that they are replaced."""
+"""What to do to single pods: pin or label them, or delete them so that they are replaced."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kubetron.controller.policy.observation import Observation
 from kubetron.controller.policy.pod_replacement import LostPod
+from kubetron.manifests.placers.pod_group import PodGroupPlacer, subgroup_names
 from kubetron.objects.pod import Pod
 from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE
 
@@ -15,6 +16,14 @@ class PinPod:
 
     pod: Pod
     node: str
+
+
+@dataclass(frozen=True)
+class LabelPod:
+    """Removes a pod's scheduling gate, and puts it in a subgroup of its PodGroup."""
+
+    pod: Pod
+    labels: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -36,15 +45,17 @@ class UntrackPod:
     pod: Pod
 
 
-type PodAction = PinPod | DeletePod | UntrackPod
+type PodAction = PinPod | LabelPod | DeletePod | UntrackPod
 
 
 def find_pod_actions(seen: Observation, lost: list[LostPod], *, wants_pods: bool) -> list[PodAction]:
-    """The pods to pin, untrack or delete. A lost pod is only deleted, by force, so that it is replaced."""
+    """The pods to release, untrack or delete. A lost pod is only deleted, by force, to be replaced."""
     others: list[PodAction] = [DeletePod(pod) for pod in seen.pods if _is_stale_orphan(seen, pod)]
     if wants_pods:
         others += [UntrackPod(pod) for pod in seen.gang if _is_interrupted(pod)]
         others += _pin_to_reserved_nodes(seen)
+        others += _label_with_subgroups(seen)
+        others += map(DeletePod, seen.settled_pods if _must_queue_whole(seen) else [])
     lost_uids = {each.pod.uid for each in lost}
     return [
         *(DeletePod(each.pod, by_force=True) for each in lost),
@@ -60,6 +71,27 @@ def _is_stale_orphan(seen: Observation, pod: Pod) -> bool:
 def _is_interrupted(pod: Pod) -> bool:
     """Whether the pod was told to stop. A pod that crashes keeps its back-off."""
     return pod.is_tracked and (pod.is_deleting or (pod.has_ended and pod.exit_code == INTERRUPTED_EXIT_CODE))
+
+
+def _must_queue_whole(seen: Observation) -> bool:
+    """Whether a PodGroup's other pods would only idle. Volcano may take one pod, and leave the rest for ever.
+
+    The workload and its PodGroup stay, so the run keeps its place in the scheduler's queue.
+    """
+    launch, since = seen.launch_check.in_force, seen.resource.status.tenure.incomplete_since
+    if not (launch and since and seen.diagnostics.placer_message):
+        return seen.is_preempted
+    return seen.is_preempted or (seen.now - since).total_seconds() >= launch.recipe.recovery.gang_seconds
+
+
+def _label_with_subgroups(seen: Observation) -> Iterator[PodAction]:
+    launch, placer = seen.launch_check.in_force, seen.placer
+    gated = [pod for pod in seen.gang if pod.subgroup_axes and not pod.is_deleting]
+    if gated and launch and isinstance(placer, PodGroupPlacer):
+        names = subgroup_names(launch.recipe, gated[0].subgroup_axes or ())
+        yield from (
+            LabelPod(pod, {placer.subgroup_label: names[pod.index]}) for pod in gated if pod.index in names
+        )
 
 
 def _pin_to_reserved_nodes(seen: Observation) -> Iterator[PodAction]:

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from kubetron.controller.policy.observation import Observation
-from kubetron.objects.status import SHORTAGES, NodeHold, Release, StatusReason
+from kubetron.objects.status import SHORTAGES, NodeHold, Reason, Release, StatusReason
 from kubetron.recipe.launch import Launch
 
 UNUSED_RESERVATION_SECONDS = 60  # how long nodes stay reserved for a run that cannot make or bind a pod
@@ -60,6 +60,8 @@ def gang_timeout(seen: Observation, launch: Launch, why: StatusReason) -> Releas
     hold, limit = seen.resource.status.tenure, launch.recipe.recovery.gang_seconds
     is_holding, is_shortage = any(pod.node for pod in seen.live_pods), why.reason in SHORTAGES
     if not (seen.placer and seen.placer.needs_gang_timeout(holds_nodes=is_holding)):
+        return None
+    if why.reason is Reason.QUEUED:  # `find_pod_actions` frees the nodes, and the run keeps its place
         return None
     if seen.uses_operator_queue and seen.schedule_result is None:
         return None

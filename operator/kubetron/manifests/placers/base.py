@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from kubetron.manifests.kinds import Kind
 from kubetron.manifests.pod import node_affinity, restrict_by_name
 from kubetron.placement.cluster import Node
+from kubetron.placement.score import narrowest_depth
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
 from kubetron.recipe.pod_template import required_terms, strategic_merge
-from kubetron.recipe.schema.runtime import PlacerName
+from kubetron.recipe.schema.runtime import Level, PlacerName
 from kubetron.recipe.schema.spec import GROUP
 
 ROUTE_LABEL = f"{GROUP}/route"
@@ -55,7 +56,9 @@ class Placer(ABC):
     queue_label: str | None = None
     """The label that puts a recipe in one of the placer's queues, and so makes `auto` choose it."""
     copied_labels: Sequence[str] = ()
-    """The labels of a recipe that go on its workload."""
+    """The labels of a recipe that it reads."""
+    labels_as_annotations: Sequence[str] = ()
+    """Those of them that a recipe may have as annotations instead."""
     copied_annotation_prefixes: tuple[str, ...] = ()
     """Likewise for its annotations, but an edit of those does not replace the workload."""
     wait_query: WaitQuery | None = None
@@ -84,8 +87,10 @@ class Placer(ABC):
         copied = self._copy(recipe_labels)
         return f"{self.name}-{digest(copied)}" if copied else self.name
 
-    def workload_labels(self, recipe_labels: Mapping[str, str]) -> dict[str, str]:
-        return {ROUTE_LABEL: self.route(recipe_labels), **self._copy(recipe_labels)}
+    def workload_labels(self, launch: Launch, recipe_labels: Mapping[str, str]) -> dict[str, str]:
+        queue = launch.recipe.scheduling.queue
+        default = {self.queue_label: queue} if self.queue_label and queue else {}
+        return {ROUTE_LABEL: self.route(recipe_labels)} | default | self._copy(recipe_labels)
 
     def copied_annotations(self, recipe_annotations: Mapping[str, str]) -> dict[str, str]:
         prefixes = self.copied_annotation_prefixes
@@ -93,6 +98,13 @@ class Placer(ABC):
 
     def _copy(self, recipe_labels: Mapping[str, str]) -> dict[str, str]:
         return {key: recipe_labels[key] for key in self.copied_labels if key in recipe_labels}
+
+
+def narrowest_known(levels: Sequence[Level], nodes: Sequence[Node]) -> list[int]:
+    """The narrowest depth that another scheduler can be expected to know, if there is one."""
+    if not nodes:  # most clusters have no NVLink labels
+        return [depth for depth, level in enumerate(levels, 1) if not level.nvlink][-1:]
+    return [depth] if (depth := narrowest_depth(levels, nodes)) <= len(levels) else []
 
 
 def exclude_nodes(template: Json, nodes: Sequence[str]) -> Json:

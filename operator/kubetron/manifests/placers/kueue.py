@@ -7,7 +7,7 @@ import json
 from collections.abc import Sequence
 
 from kubetron.manifests.kinds import Kind
-from kubetron.manifests.placers.base import Placer, PlacerContext, WaitQuery, exclude_nodes
+from kubetron.manifests.placers.base import Placer, PlacerContext, WaitQuery, exclude_nodes, narrowest_known
 from kubetron.parallelism.groups import kept_within, slice_levels, slice_sizes
 from kubetron.placement.cluster import Node
 from kubetron.placement.demand import Demand, TrafficGraph
@@ -102,7 +102,7 @@ def topology_annotations(recipe: Recipe, levels: Sequence[Level], nodes: Sequenc
     slices, found = slice_levels(sizes), {}
     if slices and slices[0][1] == recipe.resources.nodes:
         found["required-topology"] = labels[slices.pop(0)[0]]
-    elif depths := [depth for depth, _ in slices[:1]] + _narrowest(levels, nodes):
+    elif depths := [depth for depth, _ in slices[:1]] + narrowest_known(levels, nodes):
         found["preferred-topology"] = labels[min(depths)]  # Kueue refuses slices above the pod set's level
     if len(slices) == 1:
         ((depth, size),) = slices
@@ -113,18 +113,11 @@ def topology_annotations(recipe: Recipe, levels: Sequence[Level], nodes: Sequenc
     return {PREFIX + key: value for key, value in found.items()}
 
 
-def _narrowest(levels: Sequence[Level], nodes: Sequence[Node]) -> list[int]:
-    """The narrowest depth that Kueue can be expected to know, if there is one."""
-    if not nodes:  # most clusters have no NVLink labels
-        return [depth for depth, level in enumerate(levels, 1) if not level.nvlink][-1:]
-    return [depth] if (depth := narrowest_depth(levels, nodes)) <= len(levels) else []
-
-
 def _derived_sizes(recipe: Recipe, levels: Sequence[Level], nodes: Sequence[Node]) -> BlockSizes | None:
     """The slices of keepWithin, and of the heaviest groups in the narrowest level that has room for them."""
     pods = recipe.resources.nodes
     trees = [Tree(levels, slots) for slots in _pools(recipe, nodes) if total(slots) >= pods]
-    if not trees or not _narrowest(levels, nodes):
+    if not trees or not narrowest_known(levels, nodes):
         return None
     graph, hard = TrafficGraph.of(recipe), kept_within(recipe, levels)
     for axis in graph.axes:

@@ -3,14 +3,17 @@
 from collections.abc import Mapping
 
 from kubetron.manifests.placers.base import Placer
+from kubetron.manifests.placers.kai import KaiPlacer
 from kubetron.manifests.placers.kube_scheduler import SchedulerPlacer
 from kubetron.manifests.placers.kubetron import KubetronPlacer
 from kubetron.manifests.placers.kueue import KueuePlacer
+from kubetron.manifests.placers.volcano import VolcanoPlacer
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.runtime import PlacerName
 
 PLACERS: dict[PlacerName, Placer] = {
-    placer.name: placer for placer in (KubetronPlacer(), KueuePlacer(), SchedulerPlacer())
+    placer.name: placer
+    for placer in (KubetronPlacer(), KueuePlacer(), VolcanoPlacer(), KaiPlacer(), SchedulerPlacer())
 }
 
 
@@ -27,10 +30,13 @@ def placer_by_queue_label(labels: Mapping[str, str]) -> Placer | None:
     return next((placer for placer in PLACERS.values() if placer.queue_label in labels), None)
 
 
-def placer_labels(labels: Mapping[str, str]) -> dict[str, str]:
-    """Those of a recipe's labels that some placer reads."""
-    keys = (key for placer in PLACERS.values() for key in placer.copied_labels)
-    return {key: labels[key] for key in keys if key in labels}
+def placer_labels(labels: Mapping[str, str], annotations: Mapping[str, str]) -> dict[str, str]:
+    """Those of a recipe's labels that some placer reads, with the annotations that stand in for them."""
+    found = {}
+    for placer in PLACERS.values():
+        found |= {key: annotations[key] for key in placer.labels_as_annotations if key in annotations}
+        found |= {key: labels[key] for key in placer.copied_labels if key in labels}
+    return found
 
 
 def placer_annotations(annotations: Mapping[str, str]) -> dict[str, str]:

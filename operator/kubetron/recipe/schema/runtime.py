@@ -26,14 +26,21 @@ NAMESPACE = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 
 type Device = Literal["gpu", "cpu", "A100", "H100", "H200", "B200", "GB200", "GB300"]
 type BackendName = Literal["jobset", "pytorchjob", "job", "trainjob"]
-type PlacerName = Literal["kubetron", "kueue", "scheduler"]
-type Grouping = Literal["any", "consecutive", "none"]
-"""Which pods a placer can keep within one domain of the topology: any set of them, only pods with
-consecutive indices, or none."""
+type PlacerName = Literal["kubetron", "kueue", "volcano", "kai", "scheduler"]
+type Grouping = Literal["any", "nested", "disjoint", "consecutive", "none"]
+"""Which pods a placer can keep within one domain of the topology: any sets of them, subgroups within
+subgroups, one layer of subgroups, only pods with consecutive indices, or none."""
 
 AUTO_BACKENDS: tuple[BackendName, ...] = ("jobset", "pytorchjob", "job")  # as `auto` prefers them
 BACKEND_NAMES: tuple[BackendName, ...] = (*AUTO_BACKENDS, "trainjob")
-GROUPINGS: dict[PlacerName, Grouping] = {"kubetron": "any", "kueue": "consecutive", "scheduler": "none"}
+GROUPINGS: dict[PlacerName, Grouping] = {
+    "kubetron": "any",
+    "kueue": "consecutive",
+    "volcano": "disjoint",
+    "kai": "nested",
+    "scheduler": "none",
+}
+SCHEDULER_NAMES: dict[PlacerName, str] = {"volcano": "volcano", "kai": "kai-scheduler"}
 
 
 class Resources(Section):
@@ -156,9 +163,15 @@ class Scheduling(Section):
     """The kind of workload. `auto` takes JobSet if it is installed, else PyTorchJob, else a plain Job,
     and passes over a kind that the cluster's Kueue does not manage. `trainjob` is for Kubeflow Trainer 2."""
     placer: Literal["auto"] | PlacerName = "auto"
-    """Who admits the pods and chooses their nodes. `auto` is `kueue` for a recipe that has the label
-    `kueue.x-k8s.io/queue-name` or whose namespace has a default queue, else `kubetron`. `scheduler` holds
-    no pod back, as autoscaled pools need."""
+    """Who admits the pods and chooses their nodes. `auto` is `kueue`, `volcano` or `kai` for a recipe that
+    has that one's queue label, `kueue` in a namespace with a default queue, and else `kubetron`. `scheduler`
+    holds no pod back, as autoscaled pools need."""
+    queue: ObjectName | None = Field(None, max_length=63)
+    """The queue of Kueue, Volcano or KAI, for a recipe without that placer's queue label. Default: Volcano's
+    or KAI's default queue."""
+    kai_topology: ObjectName | None = None
+    """The Topology of KAI that has the profile's levels. Without it KAI is told of no preference, and of
+    `keepWithin` under the profile's name."""
     keep_within: KeepWithin = KeepWithin()
     """Hard limits, as levels of the profile's topology. The run waits until they can be met."""
 
