@@ -15,6 +15,7 @@ from tests.support.cluster import (
     has_backend,
     install_chart_for_tests,
 )
+from tests.support.upstream_crds import upstream_crds  # noqa: F401
 
 # Or each of the many processes that the tests start would compile torch for itself.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

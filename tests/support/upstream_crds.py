@@ -1,3 +1,5 @@
+"""The fixture that installs add-ons' CRDs."""
+
 import os
 from functools import partial
 from pathlib import Path
