@@ -26,9 +26,22 @@ profile:
   #   resources: {device: H100, devicesPerNode: 8}
   #   storage: {storageClassName: shared, size: 2Ti}
   #   env: [{name: NCCL_DEBUG, value: WARN}]
+  # What recipes may choose besides. A list that is left out limits nothing.
+  # allowed:
+  #   priorityClasses: [nightly]
+  #   placers: [kubetron]
+  #   images: ["registry.example.com/*"]
+  #   podTemplate: [spec.tolerations, spec.containers.resources]
 
 # The namespaces whose recipes run, and the only ones where the operator may write. Empty means all.
 watchNamespaces: []
+
+# The namespaces where no recipe runs and the operator may not write, unless watchNamespaces names them.
+protectedNamespaces: [kube-system, kube-public, kube-node-lease]
+
+# Has the API server keep the operator's token out of those, and to Kubetron's own objects. From Kubernetes 1.30.
+admissionPolicy:
+  enabled: true
 
 # Checks recipes and profiles at `kubectl apply`. It needs no cert-manager, and admits all while it is away.
 webhook:
@@ -44,6 +57,8 @@ networkPolicy:
 # Lets those who have Kubernetes' view, edit and admin roles do the same with recipes.
 rbac:
   aggregate: true
+  # The groups that may read every TrainingProfile, with the values of its env.
+  profileReaders: ["system:authenticated"]
 
 # The operator always serves /metrics. These add objects for Prometheus Operator and Grafana, which select them
 # by their labels.
@@ -83,3 +98,9 @@ imagePullSecrets: []
 nodeSelector: {}
 tolerations: []
 affinity: {}
+podLabels: {}
+podAnnotations: {}
+# For an API server that cannot reach the pods' network. httpPort and webhook.port must then be free on the nodes.
+hostNetwork: false
+# Probes and metrics.
+httpPort: 8080

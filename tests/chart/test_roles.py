@@ -68,11 +68,11 @@ def test_the_only_secret_that_it_reads_is_its_own(chart: Chart) -> None:
 
 def test_watched_namespaces_confine_its_writes(chart: Chart) -> None:
     def bindings(values: Object) -> set[tuple[str, str | None]]:
-        found = [body for body in chart.render(values) if body["kind"].endswith("Binding")]
+        found = [body for body in chart.render(values) if body["kind"].endswith("RoleBinding")]
         lasting = [body for body in found if not is_hook(body)]
         return {(body["roleRef"]["name"], body["metadata"].get("namespace")) for body in lasting}
 
-    always = {("kubetron", None), ("kubetron-home", "kubetron")}
+    always = {("kubetron", None), ("kubetron-home", "kubetron"), ("kubetron-profile-reader", None)}
     assert bindings({}) == always | {("kubetron-runs", None)}
     assert bindings({"watchNamespaces": ["a", "b"]}) == always | {
         ("kubetron-runs", "a"),
@@ -85,7 +85,8 @@ def test_an_upgrade_takes_all_roles_from_an_operator_that_knows_no_lease(chart: 
     lasting = [body for body in chart.render() if not is_hook(body)]
     (deployment,) = (body for body in lasting if body["kind"] == "Deployment")
     accounts = {name_of(body) for body in lasting if body["kind"] == "ServiceAccount"}
-    bound = {subject["name"] for body in lasting for subject in body.get("subjects", [])}
+    subjects = [subject for body in lasting for subject in body.get("subjects", [])]
+    bound = {subject["name"] for subject in subjects if subject["kind"] == "ServiceAccount"}
     assert accounts == bound == {deployment["spec"]["template"]["spec"]["serviceAccountName"]} != {"kubetron"}
 
 

@@ -1,3 +1,6 @@
+{{- if and (.Values.webhook).enabled (eq (int (.Values.webhook).port) (int (.Values.httpPort | default 8080))) }}
+  {{- fail "webhook.port: httpPort has the same number; change one of them" }}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -10,15 +13,28 @@ spec:
   # A new replica is ready before an old one leaves, so an image that cannot start takes nothing down.
   strategy:
     type: RollingUpdate
+    {{- if .Values.hostNetwork }}
+    # But a node has room for only one replica's ports, and there may be no other node.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- else }}
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "kubetron.selectorLabels" . | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "kubetron.labels" . | nindent 8 }}
+        {{- merge (include "kubetron.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
+      {{- if .Values.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
       serviceAccountName: {{ include "kubetron.name" . }}-operator
       {{- include "kubetron.podFields" . | nindent 6 }}
       topologySpreadConstraints:
@@ -34,6 +50,7 @@ spec:
           args:
             - --identity=$(POD_ID)
             {{- include "kubetron.commonArgs" . | nindent 12 }}
+            - --health=http://0.0.0.0:{{ .Values.httpPort | default 8080 }}/healthz
             {{- range .Values.watchNamespaces }}
             - --watch={{ . }}
             {{- end }}
@@ -57,7 +74,7 @@ spec:
               value: "2"
           ports:
             - name: http
-              containerPort: 8080
+              containerPort: {{ .Values.httpPort | default 8080 }}
             {{- if (.Values.webhook).enabled }}
             - name: webhook
               containerPort: {{ .Values.webhook.port }}

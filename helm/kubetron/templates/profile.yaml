@@ -2,8 +2,12 @@
 {{- $_ := set $defaults "image" ($defaults.image | default (include "kubetron.image" (list .Values.trainerImage .Chart))) }}
 
 {{- $crd := .Files.Get "files/crds/trainingprofiles.yaml" | fromYaml }}
-{{- $schema := (first $crd.spec.versions).schema.openAPIV3Schema.properties.spec.properties.defaults }}
-{{- include "kubetron.check" (dict "value" $defaults "schema" $schema "path" "profile.defaults") }}
+{{- $schema := (first $crd.spec.versions).schema.openAPIV3Schema.properties.spec }}
+{{- $spec := set (pick .Values.profile "namespaces" "allowed") "defaults" $defaults }}
+{{- include "kubetron.check" (dict "value" $spec "schema" $schema "path" "profile") }}
+{{- if dig "podTemplate" "spec" "priorityClassName" "" $defaults | toString | hasPrefix "system-" }}
+  {{- fail "profile.defaults.podTemplate.spec.priorityClassName: that class is for the cluster's own pods; name one that is meant for workloads" }}
+{{- end }}
 {{- if dig "storage" "path" "" $defaults }}
   {{- fail "profile.defaults.storage.path: every run would share that folder; set it in each recipe, or not at all" }}
 {{- end -}}
@@ -23,5 +27,4 @@ spec:
   topology:
     {{- toYaml . | nindent 4 }}
   {{- end }}
-  defaults:
-    {{- toYaml $defaults | nindent 4 }}
+  {{- toYaml $spec | nindent 2 }}

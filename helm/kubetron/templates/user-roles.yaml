@@ -23,3 +23,28 @@ rules:
   - apiGroups: [kubetron.dev]
     resources: [trainingrecipes]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+{{- with (.Values.rbac).profileReaders }}
+---
+# Profiles are in no namespace, so no RoleBinding can let a tenant read them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "kubetron.metadata" (list $ "-profile-reader") | nindent 2 }}
+rules:
+  - apiGroups: [kubetron.dev]
+    resources: [trainingprofiles]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "kubetron.metadata" (list $ "-profile-reader") | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "kubetron.name" $ }}-profile-reader
+subjects:
+  {{- range . }}
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: {{ quote . }}}
+  {{- end }}
+{{- end }}

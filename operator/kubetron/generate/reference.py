@@ -17,6 +17,7 @@ def field_reference() -> str:
     recipe, profile = (schema_in(crd)["properties"] for crd in (recipe_definition(), profile_definition()))
     defaults = profile["spec"]["properties"]["defaults"]
     shared = ", ".join(f"`{name}`" for name in defaults["properties"] if name != "resources")
+    limits = {name: profile["spec"]["properties"][name] for name in ("namespaces", "allowed")}
     sections = [
         INTRODUCTION,
         _table("TrainingRecipe `spec`", recipe["spec"]),
@@ -26,6 +27,7 @@ def field_reference() -> str:
             {"properties": {"resources": defaults["properties"]["resources"]}},
         ),
         f"A profile may also set {shared}, as in a recipe.\n",
+        _table("TrainingProfile `spec`", {"properties": limits}),
     ]
     return "\n".join(sections)
 

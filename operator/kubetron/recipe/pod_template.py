@@ -1,12 +1,17 @@
 """Kubernetes' strategic merge, for pod templates. The Python client has none, and it must work offline."""
 
+from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 from kubetron.recipe.base import Json
+from kubetron.recipe.problems import Problem
 
 DIRECTIVE = "$patch"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+SYSTEM_CLASS_PREFIX = "system-"  # the API server keeps such names for its own priority classes
+HIGHEST_USER_PRIORITY = 1_000_000_000
+PRIORITY_LABELS = ("kueue.x-k8s.io/priority-class", "priorityClassName")  # Kueue's and KAI's
 
 # The `patchMergeKey` of each list in core/v1's PodSpec and Container. Other lists replace.
 MERGE_KEYS = {
@@ -97,6 +102,18 @@ def items_at(values: object, *path: str) -> list[Json]:
 def required_terms(pod: Json) -> list[Json]:
     """The nodeSelectorTerms of a pod's required node affinity."""
     return items_at(pod, "affinity", "nodeAffinity", REQUIRED, "nodeSelectorTerms")
+
+
+def system_priority_problems(template: Json, field: str = "podTemplate") -> Iterator[Problem]:
+    """A run with the priority of the cluster's own pods would pass every other run, and preempt them."""
+    spec, labels = map_at(template, "spec"), map_at(template, "metadata", "labels")
+    names = {f"metadata.labels.{key}": labels.get(key) for key in PRIORITY_LABELS}
+    fix = "name a priority class that is meant for workloads, or leave it out"
+    for path, name in ({"spec.priorityClassName": spec.get("priorityClassName")} | names).items():
+        if isinstance(name, str) and name.startswith(SYSTEM_CLASS_PREFIX):
+            yield Problem(f"{field}.{path}", f"{name} is for the cluster's own pods", fix)
+    if isinstance(priority := spec.get("priority"), int | float) and priority > HIGHEST_USER_PRIORITY:
+        yield Problem(f"{field}.spec.priority", f"{priority} is for the cluster's own pods", fix)
 
 
 def _value_at(values: object, path: tuple[str, ...]) -> object:

@@ -11,6 +11,7 @@ from kubetron.recipe.defaults import NO_HISTORY, History, apply_defaults, is_set
 from kubetron.recipe.limits import check_numbers, check_size
 from kubetron.recipe.merge import merge
 from kubetron.recipe.parsing import parse_section, refuse_stray_nulls
+from kubetron.recipe.pod_template import system_priority_problems
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.schema.runtime import Level, level_problems
 from kubetron.recipe.schema.spec import Profile, Recipe
@@ -27,8 +28,12 @@ class Basis(Section):
     profile: Json
 
     @property
+    def parsed_profile(self) -> Profile:
+        return Profile.model_validate(merge({}, self.profile))
+
+    @property
     def levels(self) -> list[Level]:
-        return Profile.model_validate(merge({}, self.profile)).topology
+        return self.parsed_profile.topology
 
 
 def validate_profile(profile: Json) -> None:
@@ -36,7 +41,8 @@ def validate_profile(profile: Json) -> None:
     check_size(profile)
     refuse_stray_nulls(Profile, profile)
     checked = parse_section(Profile, merge({}, profile))
-    if problems := list(level_problems(checked.topology)):
+    priority = system_priority_problems(checked.defaults.pod_template, "defaults.podTemplate")
+    if problems := [*level_problems(checked.topology), *priority]:
         raise RecipeError(problems)
     if checked.defaults.storage.path:
         message = "every run would share that folder, and one another's checkpoints"
@@ -53,6 +59,8 @@ def find_basis(spec: Json, profile: Json) -> Basis:
             replace(problem, field="profile", message=f"in its {problem.field or 'spec'}, {problem.message}")
             for problem in error.problems
         ) from None
+    # Its limits are read afresh each time, and a trainer of an earlier release would refuse them.
+    profile = {key: value for key, value in profile.items() if key not in ("namespaces", "allowed")}
     name = spec.get("preset")
     if not isinstance(name, str):  # absent, or for the schema to refuse
         return Basis(preset={}, profile=profile)

@@ -27,6 +27,7 @@ from kubetron.recipe.pod_template import (
     items_at,
     map_at,
     required_terms,
+    system_priority_problems,
 )
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.quantities import ONE, thousandths
@@ -141,6 +142,11 @@ def pod_template_stays_in_its_run(recipe: Recipe) -> Problems:
             yield Problem(f"podTemplate.spec.volumes[{index}].{'.'.join(path)}.namespace", *elsewhere)
     if NODE_ANNOTATION in map_at(metadata, "annotations"):  # it would hold that node against other runs
         yield Problem("podTemplate.metadata.annotations", f"{NODE_ANNOTATION} is Kubetron's", "remove it")
+
+
+@rule
+def priority_is_not_the_systems(recipe: Recipe) -> Problems:
+    yield from system_priority_problems(recipe.pod_template)
 
 
 def _is_kubetrons(variable: str) -> bool:

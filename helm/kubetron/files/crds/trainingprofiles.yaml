@@ -322,3 +322,48 @@ spec:
                         minLength: 1
                         type: string
                         description: As in a recipe.
+              namespaces:
+                minItems: 1
+                type: array
+                description: 'The namespaces that may use it, where `*` matches any text. They may then use only
+                  the profiles that name them. Default: all that no profile names.'
+                items:
+                  pattern: ^[-a-z0-9*]+$
+                  type: string
+              allowed:
+                type: object
+                description: What a recipe may choose besides the `defaults`. A list that is left out limits nothing,
+                  except that a profile with no `namespaces` then has the list of the profile `default`.
+                properties:
+                  priorityClasses:
+                    type: array
+                    description: The classes that `podTemplate.spec.priorityClassName`, or a queue's priority label,
+                      may name. `*` matches any text.
+                    items:
+                      minLength: 1
+                      type: string
+                  placers:
+                    type: array
+                    description: The placers that a recipe may have, by name or by `auto`.
+                    items:
+                      enum:
+                      - kubetron
+                      - kueue
+                      - volcano
+                      - kai
+                      - scheduler
+                      type: string
+                  images:
+                    type: array
+                    description: The images of the trainer and of the containers in `podTemplate`. `*` matches any
+                      text, as in `registry.example.com/*`.
+                    items:
+                      minLength: 1
+                      type: string
+                  podTemplate:
+                    type: array
+                    description: The fields of `podTemplate` that a recipe may set, each with all that is in it,
+                      such as `spec.tolerations` or `spec.containers.resources`.
+                    items:
+                      pattern: ^(metadata|spec)(\.[-A-Za-z0-9_/]+)*$
+                      type: string

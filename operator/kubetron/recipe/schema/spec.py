@@ -1,6 +1,6 @@
 """The spec of a TrainingRecipe, and of the TrainingProfile that a platform team puts beneath it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -14,6 +14,7 @@ from kubetron.recipe.schema.runtime import (
     EnvVar,
     HuggingFace,
     Level,
+    PlacerName,
     Recovery,
     Resources,
     Scheduling,
@@ -144,6 +145,22 @@ class ProfileDefaults(Platform):
     """What this cluster's nodes have."""
 
 
+class Allowed(Section):
+    """A profile's `allowed`."""
+
+    priority_classes: list[Text] | None = None
+    """The classes that `podTemplate.spec.priorityClassName`, or a queue's priority label, may name. `*`
+    matches any text."""
+    placers: list[PlacerName] | None = None
+    """The placers that a recipe may have, by name or by `auto`."""
+    images: list[Text] | None = None
+    """The images of the trainer and of the containers in `podTemplate`. `*` matches any text, as in
+    `registry.example.com/*`."""
+    pod_template: list[Annotated[str, Field(pattern=r"^(metadata|spec)(\.[-A-Za-z0-9_/]+)*$")]] | None = None
+    """The fields of `podTemplate` that a recipe may set, each with all that is in it, such as
+    `spec.tolerations` or `spec.containers.resources`."""
+
+
 class Profile(Section):
     """What a platform team sets once for all runs."""
 
@@ -151,3 +168,9 @@ class Profile(Section):
     """The levels of the network, widest first. The last, `node`, is implied."""
     defaults: ProfileDefaults = ProfileDefaults()
     """How to run, never what to train. They override a preset, and a recipe overrides them."""
+    namespaces: list[Annotated[str, Field(pattern=r"^[-a-z0-9*]+$")]] | None = Field(None, min_length=1)
+    """The namespaces that may use it, where `*` matches any text. They may then use only the profiles that
+    name them. Default: all that no profile names."""
+    allowed: Allowed | None = None
+    """What a recipe may choose besides the `defaults`. A list that is left out limits nothing, except that
+    a profile with no `namespaces` then has the list of the profile `default`."""
