@@ -24,12 +24,15 @@ def name_of(body: Object) -> str:
 
 def test_of_the_whole_cluster_the_operator_only_reads(chart: Chart) -> None:
     assert grants(chart, "kubetron") == [
+        ("deviceclasses.resource.k8s.io", "list watch"),
         ("leases.coordination.k8s.io", "get"),
         ("namespaces", "get"),
         ("nodes", "get list watch"),
         ("persistentvolumes", "get"),
         ("pods", "get list watch"),
         ("priorityclasses.scheduling.k8s.io", "list"),
+        ("resourceclaims.resource.k8s.io", "list watch"),
+        ("resourceslices.resource.k8s.io", "list watch"),
         ("storageclasses.storage.k8s.io", "get"),
         ("trainingprofiles.kubetron.dev", "get list watch"),
         ("trainingrecipes.kubetron.dev", "get list watch"),

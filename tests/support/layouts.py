@@ -2,7 +2,8 @@
 
 from itertools import product
 
-from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.planning.gpu_labels import PRODUCT_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL
 from kubetron.planning.memory.estimate import memory_by_rank
 from kubetron.planning.memory.overhead import COMMUNICATOR_BYTES, CUDA_BYTES, FRAGMENTATION, room_in
 from kubetron.planning.parameters import total_parameters

@@ -16,6 +16,7 @@ start_api_server() {
     --enable-admission-plugins NodeRestriction,OwnerReferencesPermissionEnforcement \
     --disable-admission-plugins "$DISABLED_ADMISSION" \
     --enable-aggregator-routing \
+    --feature-gates DRAExtendedResource=true \
     --allow-privileged \
     --client-ca-file "$PKI/ca.crt" \
     --tls-cert-file "$PKI/apiserver.crt" \
@@ -43,7 +44,7 @@ start_controllers() {
     --root-ca-file "$PKI/ca.crt" \
     --flex-volume-plugin-dir /run/flexvolume
   start_daemon control-plane kube-scheduler --kubeconfig "$PKI/scheduler.conf" --leader-elect=false --secure-port 0 \
-    --kube-api-qps "$API_QPS" --kube-api-burst "$API_QPS"
+    --feature-gates DRAExtendedResource=true --kube-api-qps "$API_QPS" --kube-api-burst "$API_QPS"
   await 120 "the controller manager" kube get serviceaccount default
 }
 

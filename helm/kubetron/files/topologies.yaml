@@ -7,6 +7,11 @@ eks:
   - {name: core, nodeLabel: topology.k8s.aws/network-node-layer-1}
   - {name: spine, nodeLabel: topology.k8s.aws/network-node-layer-2}
   - {name: leaf, nodeLabel: topology.k8s.aws/network-node-layer-3}
+eks-4-layers:  # B200 and B300 instances
+  - {name: top, nodeLabel: topology.k8s.aws/network-node-layer-1}
+  - {name: core, nodeLabel: topology.k8s.aws/network-node-layer-2}
+  - {name: spine, nodeLabel: topology.k8s.aws/network-node-layer-3}
+  - {name: leaf, nodeLabel: topology.k8s.aws/network-node-layer-4}
 coreweave:
   - {name: core, nodeLabel: ib.coreweave.cloud/fabric}
   - {name: spine, nodeLabel: ib.coreweave.cloud/superpod}

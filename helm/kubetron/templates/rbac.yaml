@@ -17,6 +17,10 @@ rules:
   - apiGroups: [""]
     resources: [pods, nodes]
     verbs: [get, list, watch]
+  # GPUs that are offered by dynamic resource allocation, and those of them that are taken.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceslices, resourceclaims]
+    verbs: [list, watch]
   # When a node was last heard from.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from pydantic import ValidationError
 
@@ -18,6 +18,7 @@ from kubetron.manifests import kinds, names
 from kubetron.objects.pod import ENDED, Pod, PodUsage
 from kubetron.objects.recipe import RecipeResource
 from kubetron.placement.cluster import Node
+from kubetron.placement.devices import DeviceIndex
 from kubetron.recipe.base import Json
 
 PAUSE_PER_POD_SECONDS = 0.0003  # a reconcile reads the whole gang, so a large one's events are batched
@@ -53,6 +54,10 @@ class Informers:
             Reflector(api, kinds.POD, uid_of, self._on_other_pod, self._on_state, selectors=OTHER_PODS),
             Reflector(api, kinds.NODE, name_of, self._on_node, self._on_state),
         ]
+        self._devices, self._bare_nodes = DeviceIndex(), dict[str, Node]()
+        self._watch_devices(kinds.DEVICE_CLASS, self._devices.set_class)
+        self._watch_devices(kinds.RESOURCE_SLICE, self._devices.set_slice)
+        self._watch_devices(kinds.RESOURCE_CLAIM, self._devices.set_claim)
         self._watch(cache.profiles, self._on_profile)
         cache.current.clear()
 
@@ -96,6 +101,17 @@ class Informers:
             for where in (self._settings.watch if is_namespaced and self._settings.watch else [""])
         ]
         self._reflectors += reflectors
+
+    def _watch_devices(self, kind: kinds.Kind, record: Callable[[str, Json | None], Iterable[str]]) -> None:
+        """Watches one kind of dynamic resource allocation, which shows in the cache as the nodes' room."""
+
+        def on_object(key: ObjectKey, body: Json | None) -> None:
+            for name in record("/".join(key), body):
+                self._store_node(name)
+
+        self._reflectors.append(
+            Reflector(self._api, kind, name_of, on_object, self._on_state, is_optional=True)
+        )
 
     def _on_state(self) -> None:
         if self._recipes.is_current:
@@ -150,9 +166,20 @@ class Informers:
             self._scheduler.wake()
 
     def _on_node(self, key: ObjectKey, body: Json | None) -> None:
-        if self._cache.set_node(key.name, Node.of(body) if body else None):
+        if body:
+            self._bare_nodes[key.name] = Node.of(body)
+        else:
+            self._bare_nodes.pop(key.name, None)
+        self._store_node(key.name)
+
+    def _store_node(self, name: str) -> None:
+        bare = self._bare_nodes.get(name)
+        claimed = self._devices.claimed_on(bare) if bare else None
+        if self._cache.set_pod_usage(f"claims/{name}", PodUsage(name, claimed) if claimed else None):
             self._scheduler.wake()
-            for uid in self._cache.recipes_on(key.name):
+        if self._cache.set_node(name, bare and self._devices.with_devices(bare)):
+            self._scheduler.wake()
+            for uid in self._cache.recipes_on(name):
                 self._queue.add(uid)
 
     def _reconcile_soon(self, pod: Pod) -> None:

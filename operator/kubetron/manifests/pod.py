@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from kubetron.manifests import names
-from kubetron.planning.hardware import GPUS, PRODUCT_LABEL
+from kubetron.planning.gpu_labels import product_terms
+from kubetron.planning.hardware import GPUS
 from kubetron.planning.memory.host import host_requests
 from kubetron.recipe import pod_contract
 from kubetron.recipe.base import Json
@@ -241,8 +242,4 @@ def _require_devices(pod: Json, resources: Resources) -> None:
         ours = {"key": resources.resource_name, "operator": "Exists", "effect": "NoSchedule"}
         pod["tolerations"] = [*items_at(pod, "tolerations"), ours]
     if gpu := GPUS.get(resources.device):
-        alternatives = [
-            {"key": PRODUCT_LABEL, "operator": "In", "values": list(gpu.products)},
-            {"key": PRODUCT_LABEL, "operator": "DoesNotExist"},
-        ]
-        require_one_of(pod, [{"matchExpressions": [alternative]} for alternative in alternatives])
+        require_one_of(pod, product_terms(gpu.products))

@@ -7,7 +7,8 @@ from functools import cached_property
 from sys import intern
 from typing import Any, NamedTuple, Self
 
-from kubetron.planning.hardware import MEMORY_LABEL
+from kubetron.planning.gpu_labels import kind_of
+from kubetron.planning.hardware import mib_of
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import items_at
 from kubetron.recipe.quantities import ONE, thousandths
@@ -36,6 +37,14 @@ class Node:
     allocatable: Amounts = field(default_factory=dict)
     is_ready: bool = True
     is_cordoned: bool = False
+    gpu_kind: str = field(init=False, compare=False)
+    """Equal for nodes with the same GPU, and "" where no label tells."""
+    gpu_mib: int = field(init=False, compare=False)
+    """0 where no label tells."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "gpu_kind", kind_of(self.labels))
+        object.__setattr__(self, "gpu_mib", mib_of(self.labels))
 
     @classmethod
     def of(cls, body: Json) -> Self:
@@ -94,10 +103,9 @@ class Cluster:
         return {node.name: node for node in self.nodes}
 
     @cached_property
-    def gpu_sizes(self) -> list[str]:
-        """The values of the nodes' memory label, the smallest first."""
-        sizes = {node.labels.get(MEMORY_LABEL, "") for node in self.nodes}
-        return sorted(filter(str.isdecimal, sizes), key=int)
+    def gpu_sizes(self) -> list[int]:
+        """The memory of the nodes' GPUs in MiB, the smallest first."""
+        return sorted({node.gpu_mib for node in self.nodes} - {0})
 
 
 def pod_requests(pod_spec: Json) -> Amounts:

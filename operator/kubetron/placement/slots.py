@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from kubetron.placement.cluster import HOST_PORT, Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.topology import natural_sort_key
-from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.planning.gpu_labels import SLICE_PRODUCT
+from kubetron.planning.hardware import GPUS, MODELS
 from kubetron.recipe.quantities import ONE
 from kubetron.recipe.schema.spec import Recipe
 
@@ -85,9 +86,7 @@ def eligible(demand: Demand, nodes: Sequence[Node]) -> list[Node]:
     return [
         node
         for node in nodes
-        if not demand.filter.why_not(node)
-        and node.labels.get(MEMORY_LABEL) not in too_small
-        and _room(demand, node, {})[0]
+        if not demand.filter.why_not(node) and node.gpu_mib not in too_small and _room(demand, node, {})[0]
     ]
 
 
@@ -111,8 +110,8 @@ def find_free_slots(
 
 
 def gpu_kind(recipe: Recipe, node: Node) -> str:
-    """The node's GPU product, or "" where it is unknown or does not matter."""
-    return node.labels.get(PRODUCT_LABEL, "") if recipe.resources.on_gpu else ""
+    """The node's kind of GPU, or "" where it is unknown or does not matter."""
+    return node.gpu_kind if recipe.resources.on_gpu else ""
 
 
 def total(slots: Iterable[tuple[Node, int]]) -> int:
@@ -145,7 +144,7 @@ def _survey(demand: Demand, cluster: Cluster, kinds: frozenset[str]) -> FreeSlot
     resources, too_small = demand.recipe.resources, [] if kinds else _too_small(demand, cluster)
     question = (
         (demand.filter.key, *demand.requests.items()),
-        (resources.resource_name, resources.on_gpu, _max_slots(demand), kinds, *too_small),
+        (resources.resource_name, resources.device, _max_slots(demand), kinds, *too_small),
     )
 
     def room_on(node: Node) -> NodeRoom:
@@ -153,9 +152,9 @@ def _survey(demand: Demand, cluster: Cluster, kinds: frozenset[str]) -> FreeSlot
             return _node_room(0, "", reason)
         room, reason = _room(demand, node, cluster.used.get(node.name, {}))
         kind = gpu_kind(demand.recipe, node)
-        if room and node.labels.get(MEMORY_LABEL) in too_small:
+        if room and node.gpu_mib in too_small:
             reason = "with too little GPU memory"
-        elif room and kinds and kind not in kinds:
+        elif room and ((kinds and kind not in kinds) or _driver_names_another(resources.device, node)):
             reason = "with another kind of GPU"
         return _node_room(0, "", reason) if reason else _node_room(room, kind)
 
@@ -170,9 +169,15 @@ def _survey(demand: Demand, cluster: Cluster, kinds: frozenset[str]) -> FreeSlot
     return found
 
 
-def _too_small(demand: Demand, cluster: Cluster) -> list[str]:
-    """Values of the memory label, never the largest: the recipe's checks have judged it by that."""
-    return [size for size in cluster.gpu_sizes[:-1] if int(size) * 2**20 < demand.gpu_bytes]
+def _driver_names_another(device: str, node: Node) -> bool:
+    """Whether the node's DRA driver tells of another GPU than the recipe names, which no affinity can see."""
+    product = node.labels.get(SLICE_PRODUCT)
+    return product is not None and device in GPUS and MODELS.get(product) != device
+
+
+def _too_small(demand: Demand, cluster: Cluster) -> list[int]:
+    """Sizes of GPU memory, never the largest: the recipe's checks have judged it by that."""
+    return [size for size in cluster.gpu_sizes[:-1] if size * 2**20 < demand.gpu_bytes]
 
 
 def _max_slots(demand: Demand) -> int:
@@ -190,4 +195,8 @@ def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:
         room = min(room, fit)
         if not fit and (not scarce or name == device):
             scarce = f"with too little free {name}" if has >= wanted else f"without enough {name}"
+        if name == device and not has and SLICE_PRODUCT in node.labels:
+            scarce = (
+                f"whose GPUs are in ResourceSlices, but in no DeviceClass with extendedResourceName {name}"
+            )
     return room, scarce

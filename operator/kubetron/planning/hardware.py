@@ -8,15 +8,23 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kubetron.planning.gpu_labels import product_of
 from kubetron.recipe.pod_template import map_at
 from kubetron.recipe.schema.spec import Recipe
 
-PRODUCT_LABEL = "nvidia.com/gpu.product"
 MEMORY_LABEL = "nvidia.com/gpu.memory"
 COUNT_LABEL = "nvidia.com/gpu.count"
 ASSUMED = "H100"
-# The products whose memory is not their model's usual one.
-OTHER_MIB = {"NVIDIA-A100-SXM4-40GB": 40_960, "NVIDIA-A100-PCIE-40GB": 40_960, "NVIDIA-H100-NVL": 95_830}
+# The products whose memory is not their model's usual one, or that have no model.
+OTHER_MIB = {
+    "NVIDIA-A100-SXM4-40GB": 40_960,
+    "NVIDIA-A100-PCIE-40GB": 40_960,
+    "NVIDIA-H100-NVL": 95_830,
+    "Tesla-T4": 15_360,
+    "NVIDIA-A10G": 23_028,
+    "NVIDIA-L4": 23_034,
+    "NVIDIA-L40S": 46_068,
+}
 
 
 type NodeLabels = Iterable[Mapping[str, str]]
@@ -46,7 +54,7 @@ class Gpu:
     """One GPU model."""
 
     products: tuple[str, ...]
-    """Its values of PRODUCT_LABEL."""
+    """Its names, as GPU Feature Discovery writes them."""
     mib: int
     """The memory of the first of them, as nvidia-smi and MEMORY_LABEL give it."""
     rates: Rates
@@ -69,6 +77,8 @@ GPUS = {
     "GB200": Gpu(("NVIDIA-GB200",), 189_471, Rates(2500, 80, 152, 8000, 900, 50, 72), is_blackwell=True),
     "GB300": Gpu(("NVIDIA-GB300",), 284_208, Rates(2500, 80, 152, 8000, 900, 100, 72), is_blackwell=True),
 }
+MODELS = {product: name for name, gpu in GPUS.items() for product in gpu.products}
+_PRODUCT_MIB = {product: GPUS[name].mib for product, name in MODELS.items()} | OTHER_MIB
 
 
 @dataclass(frozen=True)
@@ -92,23 +102,22 @@ def capacity_of(device: str, gpu_mib: int | None = None) -> GpuMemory:
     return GpuMemory(name, GPUS[name].mib * 2**20, is_assumed=name != device)
 
 
+def mib_of(labels: Mapping[str, str]) -> int:
+    """The memory of a node's GPUs, by its memory label or else by their product; 0 if neither tells."""
+    size = labels.get(MEMORY_LABEL, "")
+    return int(size) if size.isdecimal() else _PRODUCT_MIB.get(product_of(labels), 0)
+
+
 def labelled_mib(device: str, labels_of_nodes: NodeLabels) -> int | None:
     """The most memory that a GPU of that kind has on any of these nodes, so that a refusal holds for all."""
-    gpu = GPUS.get(device)
-    sizes = [
-        labels.get(MEMORY_LABEL, "")
-        for labels in labels_of_nodes
-        if gpu is None or labels.get(PRODUCT_LABEL) in gpu.products
-    ]
-    return max((int(size) for size in sizes if size.isdecimal()), default=None)
+    return max((mib for mib, _ in _kinds(device, labels_of_nodes)), default=None)
 
 
 def labelled_model(device: str, labels_of_nodes: NodeLabels) -> str | None:
     """The model that the recipe names, or else the one that most of these nodes have."""
     if device in GPUS:
         return device
-    names = {product: name for name, gpu in GPUS.items() for product in gpu.products}
-    found = Counter(names.get(labels.get(PRODUCT_LABEL, "")) for labels in labels_of_nodes)
+    found = Counter(MODELS.get(product_of(labels)) for labels in labels_of_nodes)
     return max(sorted(filter(None, found)), key=found.__getitem__, default=None)
 
 
@@ -130,8 +139,8 @@ def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> PlannedHardwa
     selected = _selected(recipe, node_labels)
     kinds = _kinds(device, selected)
     mib, product = max(sorted(kinds), key=kinds.__getitem__, default=(None, ""))
-    model = labelled_model(device, [{PRODUCT_LABEL: product}] if product else [*selected, selector])
-    capacity = capacity_of(model or device, mib or OTHER_MIB.get(selector.get(PRODUCT_LABEL, "")))
+    model = MODELS.get(product) if product else labelled_model(device, [*selected, selector])
+    capacity = capacity_of(model or device, mib or OTHER_MIB.get(product_of(selector)))
     return PlannedHardware(model or ASSUMED, capacity.bytes, is_assumed=model is None)
 
 
@@ -140,7 +149,7 @@ def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> GpuMemory:
     device, selector = recipe.resources.device, node_selector(recipe)
     if mib := labelled_mib(device, _selected(recipe, node_labels)):
         return capacity_of(device, mib)
-    if (product := selector.get(PRODUCT_LABEL)) in OTHER_MIB:
+    if (product := product_of(selector)) in OTHER_MIB:
         return GpuMemory(product, OTHER_MIB[product] * 2**20)
     return capacity_of(labelled_model(device, [selector]) or device)
 
@@ -158,7 +167,7 @@ def on_model(recipe: Recipe, model: str) -> Recipe:
 
 def model_named(name: str) -> str | None:
     """The model with that driver's name, which its product label repeats with hyphens."""
-    return next((model for model, gpu in GPUS.items() if name.replace(" ", "-") in gpu.products), None)
+    return MODELS.get(name.replace(" ", "-"))
 
 
 def node_selector(recipe: Recipe) -> dict[str, str]:
@@ -168,13 +177,13 @@ def node_selector(recipe: Recipe) -> dict[str, str]:
 
 
 def _kinds(device: str, node_labels: NodeLabels) -> Counter[tuple[int, str]]:
-    """The nodes with that device, by memory and product. Thousands of nodes are of a few kinds."""
-    written = Counter((labels.get(MEMORY_LABEL, ""), labels.get(PRODUCT_LABEL, "")) for labels in node_labels)
-    kinds: Counter[tuple[int, str]] = Counter()
-    for (memory, product), count in written.items():
-        if mib := labelled_mib(device, [{MEMORY_LABEL: memory, PRODUCT_LABEL: product}]):
-            kinds[mib, product] += count
-    return kinds
+    """The nodes with that device, by memory and product."""
+    kinds = ((mib_of(labels), product_of(labels)) for labels in node_labels)
+    return Counter(
+        (mib, product)
+        for mib, product in kinds
+        if mib and (device not in GPUS or MODELS.get(product) == device)
+    )
 
 
 def _selected(recipe: Recipe, node_labels: NodeLabels) -> list[Mapping[str, str]]:

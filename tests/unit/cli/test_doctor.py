@@ -146,6 +146,16 @@ def test_having_no_gpu_fails_only_where_one_should_be(fields, driver, status):
     assert {name: each.status for name, each in found.items()} == {"driver and GPUs": status} | left_out
 
 
+def test_another_gpu_than_the_one_that_is_named_fails():
+    gpus = {"*": {"gpus": ["NVIDIA H100 80GB HBM3"] * 2}}
+    assert amiss(measured(machines=gpus, device="H100")) == {}
+    found = amiss(measured(machines=gpus | {"b": {"gpus": ["NVIDIA L4"] * 2}}, device="H100"))[
+        "driver and GPUs"
+    ]
+    assert (found.status, found.nodes) == ("failed", ["b"])
+    assert "NVIDIA L4, where resources.device is H100" in found.measured
+
+
 def test_pods_that_never_started_fail_and_pass_nothing():
     first, *rest = judge(Visit(start_error="ImagePullFailed: no such image"))
     assert (first.status, {each.status for each in rest}) == ("failed", {"skipped"})

@@ -133,9 +133,8 @@ def test_a_pod_templates_own_placement_adds_to_that_of_the_gpus():
     pod = pod_of({"preset": "llama3_8b", "resources": {"device": "H100"}, "podTemplate": {"spec": own}})
     assert [item["key"] for item in pod["tolerations"]] == ["pool", "nvidia.com/gpu"]
     terms = pod["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
-    assert [[item["key"] for item in term["matchExpressions"]] for term in terms] == [
-        ["pool", "nvidia.com/gpu.product"]
-    ] * 2
+    starts = {tuple(item["key"] for item in term["matchExpressions"][:2]) for term in terms}
+    assert starts == {("pool", "nvidia.com/gpu.product")}
 
 
 def test_a_pod_on_the_hosts_network_can_still_resolve_the_leader():

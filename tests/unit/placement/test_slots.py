@@ -9,7 +9,8 @@ import pytest
 from kubetron.placement.cluster import Cluster, Node
 from kubetron.placement.slots import eligible, find_free_slots
 from kubetron.placement.solver import find_shortage, place
-from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.planning.gpu_labels import PRODUCT_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL
 from kubetron.recipe.pod_template import REQUIRED
 from tests.support.placement import GPU, cluster_of, demand_of, node_body, run_of
 from tests.support.recipes import tiny

@@ -2,15 +2,8 @@
 
 import pytest
 
-from kubetron.planning.hardware import (
-    COUNT_LABEL,
-    GPUS,
-    MEMORY_LABEL,
-    PRODUCT_LABEL,
-    largest_gpu,
-    likeliest_gpu,
-    on_model,
-)
+from kubetron.planning.gpu_labels import PRODUCT_LABEL
+from kubetron.planning.hardware import COUNT_LABEL, GPUS, MEMORY_LABEL, largest_gpu, likeliest_gpu, on_model
 from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.recipe.merge import merge
 from tests.support.recipes import launch_of, problems_of, recipe_of

@@ -5,7 +5,8 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL, labelled_mib
+from kubetron.planning.gpu_labels import PRODUCT_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL, labelled_mib
 from kubetron.planning.memory.stage import in_flight
 from kubetron.planning.plan import make_plan, peak_memory_gib
 from kubetron.recipe import presets
@@ -107,9 +108,14 @@ def test_the_labels_of_nodes_count_before_what_is_assumed_or_usual():
     assert "40.0 GiB" in problem
 
 
-def test_the_largest_gpu_of_the_right_kind_counts_and_odd_labels_do_not():
+def test_the_largest_gpu_of_the_right_kind_counts_and_its_product_stands_in_for_an_odd_label():
     nodes = [node("NVIDIA-H200", "143771"), node("NVIDIA-H100-NVL", "95830"), node("NVIDIA-B200", "lots"), {}]
-    assert [labelled_mib(device, nodes) for device in ("gpu", "H100", "B200")] == [143771, 95830, None]
+    assert [labelled_mib(device, nodes) for device in ("gpu", "H100", "B200", "A100")] == [
+        183359,
+        95830,
+        183359,
+        None,
+    ]
 
 
 def test_a_launched_run_is_not_refused_later_unless_it_grows():

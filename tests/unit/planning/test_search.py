@@ -13,7 +13,8 @@ from kubetron.controller.policy.launch_check import resolve_launch
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Status
 from kubetron.parallelism.grid import Grid
-from kubetron.planning.hardware import MEMORY_LABEL, PRODUCT_LABEL
+from kubetron.planning.gpu_labels import PRODUCT_LABEL
+from kubetron.planning.hardware import MEMORY_LABEL
 from kubetron.planning.plan import make_plan
 from kubetron.planning.search import choose, evaluate
 from kubetron.planning.search.evaluate import LayoutResolver, spec_with

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from kubetron.cli.app import app
 from kubetron.controller.policy import decide
 from kubetron.placement.cluster import Node
-from kubetron.planning.hardware import PRODUCT_LABEL
+from kubetron.planning.gpu_labels import PRODUCT_LABEL
 from kubetron.planning.plan import make_plan
 from kubetron.recipe import yaml_io
 from kubetron.recipe.merge import merge

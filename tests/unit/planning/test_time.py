@@ -8,7 +8,8 @@ from statistics import mean
 import pytest
 
 from kubetron.parallelism.grid import microbatches
-from kubetron.planning.hardware import GPUS, PRODUCT_LABEL, labelled_model
+from kubetron.planning.gpu_labels import PRODUCT_LABEL
+from kubetron.planning.hardware import GPUS, labelled_model
 from kubetron.planning.parameters import rank_trained_parameters
 from kubetron.planning.time import NetworkPlacement, estimate_step, mfu, model_flops
 from kubetron.planning.time.constants import constants_of

@@ -17,6 +17,8 @@ from kubetron.measurements import (
     RankFacts,
     TrialResult,
 )
+from kubetron.planning.gpu_labels import PRODUCT_LABEL
+from kubetron.planning.hardware import GPUS, model_named
 from kubetron.report import Record
 
 GIB = 2**30
@@ -146,6 +148,17 @@ def _gpus(found: Measurements) -> Verdict:
             " runtime; --set resources.device=cpu goes without GPUs"
         )
         return _failed(_by_node(short), advice, (node for node, _ in short))
+    others = [
+        (each.node, f"{gpu}, where resources.device is {found.device}")
+        for each in found.machines
+        for gpu in sorted(set(each.gpus))
+        if found.device in GPUS and model_named(gpu) != found.device
+    ]
+    if others:
+        advice = (
+            f"correct resources.device, or have GPU Feature Discovery label the nodes with {PRODUCT_LABEL}"
+        )
+        return _failed(_by_node(others), advice, (node for node, _ in others))
     kinds = [
         (each.node, f"{each.usable_gpus} x {' or '.join(sorted(set(each.gpus)))}, driver {each.driver}")
         for each in found.machines

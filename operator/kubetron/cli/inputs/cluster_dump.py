@@ -12,6 +12,7 @@ from kubetron.cli.options import UsageError
 from kubetron.manifests.names import RECIPE_ANNOTATION
 from kubetron.objects.pod import PodUsage
 from kubetron.placement.cluster import Cluster, Node
+from kubetron.placement.devices import DeviceIndex
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.recipe.quantities import ONE
@@ -31,11 +32,12 @@ class _DumpedPod:
 
 @dataclass(frozen=True)
 class ClusterDump:
-    """A cluster's nodes, pods and profiles, as kubectl printed them."""
+    """A cluster's nodes, pods, devices and profiles, as kubectl printed them."""
 
     nodes: dict[str, Node] = field(default_factory=dict)
     pods: list[_DumpedPod] = field(default_factory=list)
     profiles: dict[str, Json] = field(default_factory=dict)
+    devices: DeviceIndex = field(default_factory=DeviceIndex)
 
     @property
     def node_labels(self) -> list[Mapping[str, str]]:
@@ -71,6 +73,10 @@ def read_dump(path: str) -> ClusterDump:
             raise UsageError(f"{source}: {_name(index, item)} has a field of the wrong type; {FIX}") from None
     if not dump.nodes:
         raise UsageError(f"{source}: there is no Node in it; {FIX}")
+    for node in list(dump.nodes.values()):
+        dump.nodes[node.name] = dump.devices.with_devices(node)
+        if claimed := dump.devices.claimed_on(node):
+            dump.pods.append(_DumpedPod(PodUsage(node.name, claimed), ("", None)))
     return dump
 
 
@@ -89,6 +95,12 @@ def _add(dump: ClusterDump, kind: str, item: Json) -> None:
             dump.pods.append(_DumpedPod(usage, recipe))
     elif kind == PROFILE_KIND:
         dump.profiles[item["metadata"]["name"]] = dict(item.get("spec") or {})
+    elif kind == "DeviceClass":
+        dump.devices.set_class(item["metadata"]["name"], item)
+    elif kind == "ResourceSlice":
+        dump.devices.set_slice(item["metadata"]["name"], item)
+    elif kind == "ResourceClaim":
+        dump.devices.set_claim(f"{item['metadata'].get('namespace')}/{item['metadata']['name']}", item)
     elif not re.fullmatch(KIND, kind) or kind.capitalize() in ("Node", "Pod"):
         raise ValueError(f"{kind!r} is not a kind")  # to pass it over would lose a node, or free a busy one
 

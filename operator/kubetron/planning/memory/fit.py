@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
 
+from kubetron.planning.gpu_labels import PRODUCT_LABEL, SLICE_PRODUCT, kind_of, product_of
 from kubetron.planning.hardware import (
     GPUS,
-    PRODUCT_LABEL,
     GpuMemory,
     largest_gpu,
     likeliest_gpu,
@@ -67,6 +67,7 @@ def gpu_mismatches(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> 
     Nodes' labels only draw warnings, since a pool may gain other nodes.
     """
     yield from _selects_another_gpu(recipe)
+    yield from _rests_on_no_label(recipe, node_labels)
     yield from _lacks_fp8(recipe, node_labels)
     if not recipe.scheduling.is_placed_by_kubetron:  # Kubetron's own placer reads the memory labels
         yield from _lacks_memory(recipe, node_labels)
@@ -196,7 +197,7 @@ def _as_yaml(value: object) -> str:
 
 
 def _selects_another_gpu(recipe: Recipe) -> Problems:
-    device, product = recipe.resources.device, node_selector(recipe).get(PRODUCT_LABEL)
+    device, product = recipe.resources.device, product_of(node_selector(recipe))
     if product and device in GPUS and product not in GPUS[device].products:
         message = f"it asks for {product} and resources.device for the {device}, so no node can match"
         yield Problem(
@@ -204,10 +205,27 @@ def _selects_another_gpu(recipe: Recipe) -> Problems:
         )
 
 
+def _rests_on_no_label(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Problems:
+    device = recipe.resources.device
+    if device not in GPUS or not node_labels or product_of(node_selector(recipe)):
+        return
+    products = GPUS[device].products
+    if not recipe.scheduling.is_placed_by_kubetron:  # the others see only real labels
+        node_labels = [{**labels, SLICE_PRODUCT: ""} for labels in node_labels]
+    if any(product_of(labels) in products for labels in node_labels):
+        return
+    effect = (
+        "waits for one that is" if all(map(kind_of, node_labels)) else "may get any GPU that has no label"
+    )
+    message = f"no node is labelled as having the {device}, so the run {effect}"
+    fix = f"if some have it, install GPU Feature Discovery or label them {PRODUCT_LABEL}={products[0]}"
+    yield Problem("resources.device", message, fix, is_warning=True)
+
+
 def _lacks_fp8(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> Problems:
     if recipe.training.precision != "fp8" or (likeliest := likeliest_gpu(recipe, node_labels)).is_assumed:
         return
-    is_selected = PRODUCT_LABEL in node_selector(recipe)
+    is_selected = bool(product_of(node_selector(recipe)))
     for problem in fp8_suits_the_gpu_and_the_shapes(on_model(recipe, likeliest.model)):
         if is_selected:
             message = f"the nodeSelector asks for the {likeliest.model}, and {problem.message}"
