@@ -56,11 +56,12 @@ FROM ${BASE_IMAGE}
 COPY --from=requirements /requirements /opt/kubetron
 RUN python -m pip install --quiet --no-cache-dir --root-user-action ignore \
         --requirement /opt/kubetron/requirements.txt --constraint /opt/kubetron/constraints.txt
-# torch looks up the user's name, and it and Hugging Face keep caches in the home folder.
+# torch looks up the user's name, and it and Hugging Face keep caches in the home folder. Both work for any
+# user, since OpenShift assigns its own.
 RUN echo "trainer:x:65532:65532::/home/trainer:/bin/bash" >>/etc/passwd \
     && echo "trainer:x:65532:" >>/etc/group \
-    && install --directory --owner 65532 --group 65532 /home/trainer
-ENV HOME=/home/trainer PYTHONUNBUFFERED=1
+    && install --directory --owner 65532 --group 65532 --mode 1777 /home/trainer
+ENV HOME=/home/trainer USER=trainer PYTHONUNBUFFERED=1
 WORKDIR /home/trainer
 ENTRYPOINT ["python", "-m", "kubetron_trainer.launcher"]
 

@@ -34,9 +34,15 @@ def train(ctx, channel):
     for step in [None] if act == "prepare" else range(4):
         channel.send(Heartbeat(activity=activity, step=step, trained_seconds=step or 0))
     channel.send(Progress(step=generation, steps=9))
-    facts = {
-        name: os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "NCCL_SOCKET_IFNAME")
-    }
+    variables = (
+        "RANK",
+        "LOCAL_RANK",
+        "WORLD_SIZE",
+        "MASTER_ADDR",
+        "NCCL_SOCKET_IFNAME",
+        "NCCL_SOCKET_FAMILY",
+    )
+    facts = {name: os.environ.get(name) for name in variables}
     facts["open files"] = resource.getrlimit(resource.RLIMIT_NOFILE)
     draft = ctx.run_dir.path / f".{generation}-{rank}"
     draft.write_text(json.dumps(facts | {"pid": os.getpid(), "key": ctx.key.hex()}))

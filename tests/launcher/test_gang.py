@@ -1,11 +1,13 @@
 import os
 import resource
 import signal
+import socket
 
 import psutil
 import pytest
 
 from kubetron.report import Cause, Outcome
+from kubetron_trainer.launcher.agent import oom
 from tests.launcher.gang import is_gone
 from tests.support.recipes import tiny
 from tests.support.waiting import wait_for
@@ -184,3 +186,21 @@ def test_no_worker_keeps_a_low_limit_on_open_files(gang, monkeypatch, workers):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert [gang.worker(1, rank)["open files"] for rank in (0, 1)] == [[hard, hard]] * 2
+
+
+def test_a_worker_that_the_kernel_kills_for_memory_fails_the_run_at_once(gang, tmp_path, monkeypatch):
+    monkeypatch.setattr(oom, "CGROUP_ROOT", tmp_path)
+    (tmp_path / "memory.events").write_text("oom 1\noom_kill 1\n")
+    (tmp_path / "memory.max").write_text(f"{2**28}\n")
+    result = gang.run({"1/1": "die", "1/0": "train"})
+    fault = result.restarts.last
+    assert (result.outcome, fault.cause, fault.node) == (Outcome.FAILED, Cause.OUT_OF_MEMORY, "node1")
+    assert "the memory limit of 256Mi" in fault.message
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_over_ipv6_a_follower_dials_the_store_at_its_leaders_address_and_nccl_is_told_the_family(gang):
+    pods = [gang.start(0, address="::1"), gang.start(1, address="::1", leader_host="::1")]
+    assert gang.finish(*pods) == [0, 0]
+    assert [gang.worker(1, rank)["NCCL_SOCKET_FAMILY"] for rank in (0, 1)] == ["AF_INET6"] * 2
+    assert gang.worker(1, 1)["MASTER_ADDR"] == "::1"

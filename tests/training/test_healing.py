@@ -1,5 +1,6 @@
 """Real launchers around the real trainer: whatever befalls a run, it ends with an unbroken one's losses."""
 
+import socket
 from contextlib import closing
 
 import pytest
@@ -56,3 +57,12 @@ def test_spawned_workers_heal_as_forked_ones_do(gang, unbroken, monkeypatch):
     (pod,) = gang.start_all({1: {"kind": "kill", "step": 4}})
     assert gang.finish(pod, seconds=PATIENCE_SECONDS) == [0]
     assert (gang.result.restarts.count, read_metrics(gang.folder)) == (1, unbroken)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_pods_that_meet_over_ipv6_train_as_any_others(gang, unbroken):
+    gang.spec["resources"] = {"device": "cpu", "nodes": 2}
+    pods = [gang.start(0, address="::1"), gang.start(1, address="::1", leader_host="::1")]
+    assert gang.finish(*pods, seconds=PATIENCE_SECONDS) == [0, 0]
+    assert (gang.result.restarts.count, read_metrics(gang.folder)) == (0, unbroken)

@@ -34,3 +34,11 @@ INTERRUPTED_EXIT_CODE = 143  # asked to stop before the run had ended
 
 # The launcher gives each worker its own.
 WORKER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def out_of_memory_message(limit: str | None) -> str:
+    """What the operator and the launcher both say when the kernel has killed a process of the trainer."""
+    where = f"for the container {CONTAINER} in podTemplate"
+    if limit:
+        return f"killed at the memory limit of {limit}; set a higher resources.limits.memory {where}"
+    return f"killed when its node's memory ran out; set a higher resources.requests.memory {where}"

@@ -59,7 +59,7 @@ def test_the_pod_templates_own_amount_wins_and_the_other_resource_is_still_reque
 def test_a_limit_on_the_whole_pod_leaves_the_container_no_request_above_it():
     spec = tiny(podTemplate={"spec": {"resources": {"limits": {"memory": "300Mi"}}}})
     assert resources_of(spec)["requests"].keys() == {"cpu"}
-    assert "podTemplate.spec.resources.limits.memory: a limit of 300Mi" in launch_of(spec).warnings[0]
+    assert "podTemplate.spec.resources.limits.memory: a memory limit of 300Mi" in launch_of(spec).warnings[0]
 
 
 def test_a_request_can_be_deleted():
@@ -72,4 +72,4 @@ def test_only_a_limit_below_the_needs_is_warned_of():
     needed = resources_of(tiny())["requests"]["memory"]
     assert not launch_of(with_resources(limits={"memory": needed}, requests={"memory": "1Mi"})).warnings
     (warning,) = launch_of(with_resources(limits={"memory": "256Mi"})).warnings
-    assert f"a limit of 256Mi is below the {needed} that the trainer needs" in warning
+    assert f"a memory limit of 256Mi is below the {needed} that the trainer needs" in warning

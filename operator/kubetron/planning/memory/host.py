@@ -11,7 +11,7 @@ from kubetron.planning.time.flops import model_flops
 from kubetron.recipe.pod_contract import CONTAINER
 from kubetron.recipe.pod_template import items_at, map_at
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.quantities import ONE, thousandths
+from kubetron.recipe.quantities import ONE, quantity_text, thousandths
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems
 
@@ -38,10 +38,12 @@ class HostNeeds(NamedTuple):
     millicores: int
     bytes: int
 
+    def as_amounts(self) -> dict[str, int]:
+        """In thousandths, by the resource's name."""
+        return {"cpu": self.millicores, "memory": self.bytes * ONE}
+
     def as_quantities(self) -> dict[str, str]:
-        cpu = f"{self.millicores}m" if self.millicores % ONE else str(self.millicores // ONE)
-        memory = f"{self.bytes // MIB}Mi" if self.bytes % GIB else f"{self.bytes // GIB}Gi"
-        return {"cpu": cpu, "memory": memory}
+        return {name: quantity_text(amount) for name, amount in self.as_amounts().items()}
 
 
 def host_needs(recipe: Recipe) -> HostNeeds:
@@ -57,6 +59,12 @@ def host_needs(recipe: Recipe) -> HostNeeds:
         millicores=resources.devices_per_node * min(most, max(LEAST_MILLICORES, busy)),
         bytes=ceil(size / unit) * unit,
     )
+
+
+def least_limits(recipe: Recipe) -> HostNeeds:
+    """The lowest limits that do the trainer no harm. However little it requests, a worker uses a core."""
+    needs = host_needs(recipe)
+    return needs._replace(millicores=max(needs.millicores, recipe.resources.devices_per_node * ONE))
 
 
 def host_memory(recipe: Recipe) -> dict[str, float]:
@@ -99,8 +107,8 @@ def shortfalls(recipe: Recipe, limits: dict[str, object]) -> dict[str, str]:
     """For each of the limits that is below the trainer's needs, what would come of it."""
     effects = {"cpu": "so its steps would be throttled", "memory": "so it may be killed"}
     return {
-        name: f"a limit of {limit} is below the {needed} that the trainer needs, {effects[name]}"
-        for name, needed in host_needs(recipe).as_quantities().items()
+        name: f"a {name} limit of {limit} is below the {needed} that the trainer needs, {effects[name]}"
+        for name, needed in least_limits(recipe).as_quantities().items()
         if isinstance(limit := limits.get(name), str | int | float)
         and thousandths(str(limit)) < thousandths(needed)
     }

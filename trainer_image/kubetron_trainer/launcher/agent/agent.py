@@ -8,6 +8,7 @@ import aiohttp
 
 from kubetron.report import Cause, Report
 from kubetron_trainer.launcher.agent.discovery import LeaderDiscovery, ProvenLeader
+from kubetron_trainer.launcher.agent.oom import OomWatch
 from kubetron_trainer.launcher.agent.standby import StandbyPool
 from kubetron_trainer.launcher.agent.worker_group import WorkerGroup
 from kubetron_trainer.launcher.config import LauncherConfig
@@ -44,6 +45,7 @@ class Agent:
             pod_uid=config.pod_uid,
             started=time.time(),
         )
+        self._oom = OomWatch()
         self._connection: PeerConnection[ToAgent] | None = None
         self._workers: WorkerGroup | None = None
         self._workers_task: asyncio.Task[None] | None = None
@@ -125,7 +127,7 @@ class Agent:
                 ranks = self._config.ranks
                 logger.info("generation %d: starting ranks %d to %d", message.generation, ranks[0], ranks[-1])
                 self._update_join(leader_fell_silent=False)
-                self._workers = workers = WorkerGroup(self._config, self._standby, connection.send)
+                self._workers = workers = WorkerGroup(self._config, self._standby, self._oom, connection.send)
                 self._workers_task = in_background(_run_workers(workers, message, leader))
             case Stop() if self._workers:
                 self._workers.request_stop()

@@ -18,6 +18,7 @@ from kubetron_trainer.launcher.tasks import in_thread
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+FAMILY_VARIABLE = "NCCL_SOCKET_FAMILY"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -67,6 +68,8 @@ class StandbyPool:
         }
         if config.agent_count == 1:  # no other machine has to reach the ranks
             variables |= {name: os.environ.get(name, LOOPBACK_INTERFACE) for name in INTERFACE_VARIABLES}
+        elif ":" in (config.address or ""):  # NCCL would take the node-local IPv4 address that EKS adds
+            variables[FAMILY_VARIABLE] = os.environ.get(FAMILY_VARIABLE, "AF_INET6")
         ours, theirs = self._context.Pipe()
         our_stacks, their_stacks = self._context.Pipe(duplex=False)
         with theirs, their_stacks:

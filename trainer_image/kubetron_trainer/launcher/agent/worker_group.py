@@ -9,6 +9,7 @@ from functools import partial
 from kubetron.report import Cause, Fault
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.launcher.agent.bootstrap import BeginTraining
+from kubetron_trainer.launcher.agent.oom import OomWatch
 from kubetron_trainer.launcher.agent.process import WorkerProcess
 from kubetron_trainer.launcher.agent.stack_dump import collect_stacks
 from kubetron_trainer.launcher.agent.stall_watchdog import RankWatchdog
@@ -27,9 +28,13 @@ class WorkerGroup:
     """One pod's workers in one generation, each with its watchdog. `send` reaches the leader."""
 
     def __init__(
-        self, config: LauncherConfig, standby: StandbyPool, send: Callable[[WorkerUpdate | Liveness], None]
+        self,
+        config: LauncherConfig,
+        standby: StandbyPool,
+        oom: OomWatch,
+        send: Callable[[WorkerUpdate | Liveness], None],
     ) -> None:
-        self._config, self._standby, self._send = config, standby, send
+        self._config, self._standby, self._oom, self._send = config, standby, oom, send
         self._workers: list[WorkerProcess] = []
         self._watchdogs = {rank: RankWatchdog(config.recovery, time.monotonic()) for rank in config.ranks}
         self._results: dict[int, Done] = {}
@@ -122,6 +127,7 @@ class WorkerGroup:
         if now - self._liveness_checked_at < MONITOR_SECONDS:
             return
         self._liveness_checked_at = now
+        self._oom.poll()
         frozen = [  # a list, since every watchdog must be told
             self._watchdogs[worker.rank].has_been_frozen_too_long(now, is_frozen=worker.is_frozen)
             for worker in self._running()
@@ -158,5 +164,7 @@ class WorkerGroup:
 
     def _on_this_node(self, failure: Done) -> Done:
         assert failure.fault is not None
-        fault = failure.fault.model_copy(update={"node": self._config.node})
+        # Outside a container the cgroup is the whole machine's.
+        fault = self._oom.explain(failure.fault) if self._config.is_pod else failure.fault
+        fault = fault.model_copy(update={"node": self._config.node})
         return failure.model_copy(update={"fault": fault})
