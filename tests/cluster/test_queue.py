@@ -4,7 +4,14 @@ import pytest
 
 from tests.support.cluster import kubectl, operator_down, pod_index, restart_operator, uids
 from tests.support.markers import adds_nodes, exclusive
-from tests.support.racks import bound_nodes, hollow_cluster, occupy, wait_for_nodes, whole_nodes
+from tests.support.racks import (
+    ban_second_pods,
+    bound_nodes,
+    hollow_cluster,
+    occupy,
+    wait_for_nodes,
+    whole_nodes,
+)
 
 pytestmark = adds_nodes
 
@@ -67,8 +74,7 @@ def test_runs_go_by_priority_then_age_and_a_large_one_is_not_starved(namespace, 
 @exclusive
 def test_nodes_stay_promised_through_a_restart_before_any_pod_exists(namespace, urgent):
     with hollow_cluster(namespace, "a1 a2"):
-        namespace.kubectl("create", "quota", "tight", "--hard=pods=1")
-        namespace.kubectl("wait", "--for=jsonpath={.status.used}", "quota/tight")
+        lift_ban = ban_second_pods(namespace)
         first = namespace.submit(whole_nodes(2))
         first.wait_for_condition("Scheduled", "False", "CreateFailed")
         assert [pod["spec"]["schedulingGates"] for pod in first.pods] == [
@@ -76,7 +82,7 @@ def test_nodes_stay_promised_through_a_restart_before_any_pod_exists(namespace, 
         ]
         with operator_down():
             second = namespace.submit(whole_nodes(2, podTemplate=urgent), "second")
-            namespace.kubectl("delete", "quota", "tight")
+            lift_ban()
         waits(second, "WaitingForNodes")
         wait_for_nodes(first, 2)
 

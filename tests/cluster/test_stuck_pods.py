@@ -70,7 +70,9 @@ def test_a_quota_is_named_and_the_run_starts_once_it_is_lifted(namespace, backen
     namespace.kubectl("create", "quota", "tight", f"--hard={limit}")
     namespace.kubectl("wait", "--for=jsonpath={.status.used}", "quota/tight")
     run = namespace.submit(tiny(scheduling={"backend": backend}, image="localhost/no-such-image:1"))
-    assert "exceeded quota: tight" in run.wait_for_condition("Scheduled", "False", "CreateFailed")["message"]
+    assert (
+        "ResourceQuota tight allows 0" in run.wait_for_condition("Scheduled", "False", "OverQuota")["message"]
+    )
     namespace.kubectl("delete", "quota", "tight")
     run.wait_for_condition("Scheduled")
 

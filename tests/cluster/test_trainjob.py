@@ -49,10 +49,10 @@ def test_anothers_jobset_of_the_same_name_is_not_taken_over(namespace):
 
 
 def test_a_quota_on_what_trainer_and_jobset_make_is_named(namespace):
-    for name, resource in (("outer", "jobsets.jobset.x-k8s.io"), ("inner", "jobs.batch")):
+    for name, resource in (("first", "jobsets.jobset.x-k8s.io"), ("second", "jobs.batch")):
         namespace.kubectl("create", "quota", name, f"--hard=count/{resource}=0")
     run = namespace.submit(unplaced())
-    for name in ("outer", "inner"):
-        run.wait(lambda name=name: f"quota: {name}" in run.status.get("message", ""))
+    for name in ("first", "second"):
+        run.wait(lambda name=name: f"ResourceQuota {name}" in run.status.get("message", ""))
         namespace.kubectl("delete", "quota", name)
     run.wait(lambda: run.pods)

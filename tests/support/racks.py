@@ -4,9 +4,10 @@ from contextlib import contextmanager
 
 from kubetron.recipe.merge import merge
 from tests.support import api
-from tests.support.cluster import node_of, pod_index
+from tests.support.cluster import INDEX_LABELS, kubectl, node_of, pod_index
 from tests.support.hollow_nodes import ON_HOLLOW_NODES, hollow_node, hollow_nodes
 from tests.support.recipes import tiny
+from tests.support.waiting import wait_for
 
 SPINE, RACK = "test.kubetron.dev/spine", "test.kubetron.dev/rack"
 # The batch is large enough for the experts' traffic to outweigh the gradients'.
@@ -72,3 +73,33 @@ def occupy(namespace, node, gpus=8):
     security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     spec = {"nodeName": node, "containers": [container], "securityContext": security}
     namespace.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"on-{node}"}, "spec": spec})
+
+
+def ban_second_pods(namespace):
+    """Has the API server refuse each pod of index 1, which nothing foretells. Returns what lifts the ban."""
+    name, index = namespace.name, INDEX_LABELS[0]
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]}
+    here = {"matchLabels": {"kubernetes.io/metadata.name": name}}
+    specs = {
+        "ValidatingAdmissionPolicy": {
+            "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
+            "validations": [{"expression": f"object.metadata.?labels['{index}'].orValue('') != '1'"}],
+        },
+        "ValidatingAdmissionPolicyBinding": {"policyName": name, "validationActions": ["Deny"]},
+    }
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": name}}
+    items = [head | {"kind": kind, "spec": spec} for kind, spec in specs.items()]
+    ban = {"apiVersion": "v1", "kind": "List", "items": items}
+    kubectl("apply", "-f", "-", stdin=ban)
+    security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    dropped = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    spec = {
+        "securityContext": security,
+        "containers": [{"name": "c", "image": "none", "securityContext": dropped}],
+    }
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p", "labels": {index: "1"}}, "spec": spec}
+    attempt = ["create", "--dry-run=server", "-f", "-"]
+    wait_for(
+        lambda: "ValidatingAdmissionPolicy" in namespace.kubectl(*attempt, stdin=pod, check=False).stderr
+    )
+    return lambda: kubectl("delete", "-f", "-", stdin=ban)

@@ -31,7 +31,15 @@ rules:
     verbs: [get]
   - apiGroups: [storage.k8s.io]
     resources: [storageclasses]
+    verbs: [get, list]
+  # The overhead of a pod, which a quota counts.
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
     verbs: [get]
+  # Whether a run's pods would be let in.
+  - apiGroups: [""]
+    resources: [resourcequotas, limitranges]
+    verbs: [list, watch]
   # The order of the queue.
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]

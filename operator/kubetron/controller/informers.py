@@ -58,7 +58,10 @@ class Informers:
         self._watch_devices(kinds.DEVICE_CLASS, self._devices.set_class)
         self._watch_devices(kinds.RESOURCE_SLICE, self._devices.set_slice)
         self._watch_devices(kinds.RESOURCE_CLAIM, self._devices.set_claim)
+        self._quota_subjects: dict[ObjectKey, object] = {}
         self._watch(cache.profiles, self._on_profile)
+        self._watch(cache.quotas, self._on_quota, is_namespaced=True)
+        self._watch(cache.limit_ranges, self._look_at_namespace, is_namespaced=True)
         cache.current.clear()
 
     async def run(self) -> None:
@@ -143,6 +146,21 @@ class Informers:
         self._cache.put_profile(key.name, self._cache.profiles.get(*key) or {})
         for uid, resource in self._cache.recipes.items():
             if resource.profile == key.name and not resource.status.holds("Validated"):
+                self._queue.add(uid)
+
+    def _on_quota(self, key: ObjectKey) -> None:
+        """Its use changes with each pod, which concerns the queue alone."""
+        quota, before = self._cache.quotas.get(*key), self._quota_subjects.pop(key, None)
+        self._scheduler.quota_index.set_quota(key.namespace, key.name, quota)
+        if quota:
+            self._quota_subjects[key] = quota.subject
+        if self._quota_subjects.get(key) != before:
+            self._look_at_namespace(key)
+        self._scheduler.wake()
+
+    def _look_at_namespace(self, key: ObjectKey) -> None:
+        for uid, resource in self._cache.recipes.items():
+            if resource.owner.namespace == key.namespace and not resource.status.has_ended:
                 self._queue.add(uid)
 
     def _on_labeled_pod(self, uid: str, body: Json | None) -> None:

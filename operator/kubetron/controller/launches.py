@@ -13,6 +13,7 @@ from kubetron.controller.kube.companions import CompanionIndex, require_served, 
 from kubetron.controller.observe.kueue import KueueProbe
 from kubetron.controller.policy.launch_check import is_unedited, resolve_launch, should_launch, with_folder
 from kubetron.controller.policy.observation import LaunchCheck
+from kubetron.controller.policy.permission import require_allowed
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.base import Backend
 from kubetron.manifests.backends.registry import BACKENDS
@@ -24,7 +25,8 @@ from kubetron.objects.status import Reason, RefusedError, Status
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.recipe.limits import check_numbers
-from kubetron.recipe.problems import RecipeError
+from kubetron.recipe.pod_template import SYSTEM_CLASS_PREFIX, map_at
+from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.schema.runtime import BackendName
 
 PAUSES_FOR_WEBHOOK_SECONDS = (0.2, 1)  # it looks for a workload's parts in a cache
@@ -82,7 +84,10 @@ class LaunchStore:
             wanted = await asyncio.to_thread(
                 resolve_launch, resource, frozen, profile_spec, backends, node_labels, trained
             )
-            if wanted is frozen or not should_launch(resource, wanted, frozen):
+            takes_over = wanted is not frozen and should_launch(resource, wanted, frozen)
+            if takes_over or (wanted is not frozen and resource.is_suspended):
+                await self._check_permission(resource, wanted, frozen)
+            if not takes_over:
                 return replace(launch_check, wanted=wanted)
             if resource.status.workload is None:
                 wanted = await self.kueue.with_managed_backend(wanted, backends)
@@ -159,6 +164,24 @@ class LaunchStore:
         if started := resource.status.workload:
             return [name for name, backend in BACKENDS.items() if backend.kind.name == started.kind]
         return [name for name, backend in BACKENDS.items() if await self._api.serves(backend.kind)]
+
+    async def _check_permission(
+        self, resource: RecipeResource, wanted: Launch, frozen: Launch | None
+    ) -> None:
+        """Not from the cache, since the profile or the class may be the file's previous document."""
+        profiles = {
+            item["metadata"]["name"]: map_at(item, "spec") async for item in self._api.list(kinds.PROFILE)
+        }
+        require_allowed(resource, wanted, frozen, profiles, await self.kueue.default_for(wanted))
+        name = map_at(wanted.recipe.pod_template, "spec").get("priorityClassName")
+        if not (name and isinstance(name, str)):
+            return
+        classes = [item["metadata"]["name"] async for item in self._api.list(kinds.PRIORITY_CLASS)]
+        if name not in classes:
+            usable = [each for each in classes if not each.startswith(SYSTEM_CLASS_PREFIX)]
+            fix = suggest(name, usable) if usable else "have it created, or leave it out"
+            problem = Problem("podTemplate.spec.priorityClassName", f"there is no PriorityClass {name}", fix)
+            raise RefusedError(Reason.PRIORITY_CLASS_NOT_FOUND, str(problem))
 
     async def _dry_run(self, launch: Launch) -> None:
         """Has the API server check the workload, before a good launch is stopped for a bad one.

@@ -20,6 +20,7 @@ from kubetron.controller.observe.placement import SchedulerClient
 from kubetron.controller.observe.reports import ReportClient
 from kubetron.controller.policy.decide import Decision, decide
 from kubetron.controller.policy.observation import Action, Observation
+from kubetron.controller.policy.permission import with_limits
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import DeletePod, LabelPod, PinPod, PodAction
 from kubetron.manifests import kinds
@@ -124,6 +125,7 @@ class Reconciler:
             progress_seconds=self._progress_seconds,
         )
         seen = replace(seen, default_placer=await self._launches.kueue.default_placer(seen))
+        seen = with_limits(seen, self._cache.profiles.by_name())
         if (launch := launch_check.in_force) and not resource.status.has_ended:
             seen = replace(seen, excluded_nodes=await self._placement.excluded_nodes(seen, launch))
             if workload and seen.placer and seen.has_current_workload:
@@ -138,6 +140,8 @@ class Reconciler:
         elif launch and seen.uses_operator_queue and find_state(seen).wants_pods:
             return await self._placement.join_queue(seen, launch)
         self._placement.leave_queue(uid, is_vacated=seen.is_vacated)
+        if launch and workload is None and not seen.uses_operator_queue and find_state(seen).wants_pods:
+            return replace(seen, quota_refusal=await self._placement.quota_refusal(seen, launch))
         return seen
 
     def _nodes_not_known_ready(self, pods: Iterable[Pod]) -> set[str]:

@@ -14,6 +14,7 @@ from kubetron.recipe.quantities import ONE, thousandths
 COMPUTE = ("cpu", "memory")  # a quota on one of these refuses a container that does not state it
 LIMITED = (*COMPUTE, "ephemeral-storage")  # of no other resource does a quota count the limits
 PRIORITY_CLASS = "PriorityClass"
+BY_STORAGE_CLASS = ".storageclass.storage.k8s.io/"
 
 
 class Scope(NamedTuple):
@@ -78,7 +79,6 @@ class Quota:
 
     @classmethod
     def of(cls, body: Json) -> Self:
-        """Raises ValueError for a malformed quantity."""
         spec, status = map_at(body, "spec"), map_at(body, "status")
         scopes = [Scope(name) for name in spec.get("scopes") or []] + [
             Scope(item["scopeName"], item["operator"], tuple(item.get("values") or ()))
@@ -87,6 +87,11 @@ class Quota:
         # Admission goes by the status, which follows the spec a moment later.
         hard = _amounts(status.get("hard") or spec.get("hard"))
         return cls(body["metadata"]["name"], hard, _amounts(status.get("used")), tuple(scopes))
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        """What it counts, whatever the amounts."""
+        return *sorted(self.hard), *self.scopes
 
     def covers(self, charge: QuotaCharge) -> bool:
         return all(map(charge.is_in, self.scopes))
@@ -111,7 +116,7 @@ def object_charge(body: Json) -> Counter[str]:
     if kind == kinds.PVC:
         plain["requests.storage"] = thousandths(body["spec"]["resources"]["requests"]["storage"])
         if storage_class := body["spec"].get("storageClassName"):
-            plain |= {f"{storage_class}.storageclass.storage.k8s.io/{name}": plain[name] for name in plain}
+            plain |= {f"{storage_class}{BY_STORAGE_CLASS}{name}": plain[name] for name in plain}
     return charge + Counter(plain)
 
 

@@ -26,6 +26,8 @@ class Reason(StrEnum):
     VALID = "Valid"
     INVALID_RECIPE = "InvalidRecipe"
     PROFILE_NOT_FOUND = "ProfileNotFound"
+    PRIORITY_CLASS_NOT_FOUND = "PriorityClassNotFound"
+    NOT_ALLOWED = "NotAllowed"
     REJECTED = "Rejected"
     LAUNCH_UNREADABLE = "LaunchUnreadable"
     FOLDER_IN_USE = "FolderInUse"

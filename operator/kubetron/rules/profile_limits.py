@@ -11,7 +11,14 @@ from typing import Self
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
 from kubetron.recipe.merge import merge
-from kubetron.recipe.pod_template import DIRECTIVE, PRIORITY_LABELS, is_list_of_maps, items_at, map_at
+from kubetron.recipe.pod_template import (
+    DIRECTIVE,
+    PRIORITY_LABELS,
+    SYSTEM_CLASS_PREFIX,
+    is_list_of_maps,
+    items_at,
+    map_at,
+)
 from kubetron.recipe.problems import Problem, either
 from kubetron.recipe.schema.spec import DEFAULT_PROFILE, Platform
 from kubetron.rules.base import Problems
@@ -59,9 +66,7 @@ class ProfileLimits:
         """What the spec may not choose. It keeps what an `earlier` launch that has trained had chosen."""
         if not self.allowed:
             return
-        kept = (
-            _choices(earlier) if earlier and earlier.recipe.profile == self.launch.recipe.profile else set()
-        )
+        kept = _choices(earlier) if earlier else set()
         problems = (self._problem(choice) for choice in sorted(_choices(self.launch) - kept))
         yield from dict.fromkeys(filter(None, problems))
 
@@ -73,7 +78,10 @@ class ProfileLimits:
             )
             yield Problem("scheduling.placer", message, self._placer_fix)
         for key in sorted(labels.keys() & PRIORITY_LABELS):
-            if not self._allows("priorityClasses", labels[key]):
+            if labels[key].startswith(SYSTEM_CLASS_PREFIX):
+                message = f"{labels[key]}, in the recipe's label {key}, is for the cluster's own pods"
+                yield Problem("", message, "remove the label")
+            elif not self._allows("priorityClasses", labels[key]):
                 message = f"{self._source} does not allow {labels[key]} in the recipe's label {key}"
                 yield Problem("profile", message, self._fix("priorityClasses"))
 

@@ -9,6 +9,7 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.launches import LaunchStore
 from kubetron.controller.policy.decide import decide
 from kubetron.controller.policy.observation import Action, Observation
+from kubetron.controller.policy.permission import with_limits
 from kubetron.manifests import kinds, names
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource, Workload
@@ -45,7 +46,9 @@ class Objects:
             self.config_maps[body["metadata"]["namespace"], body["metadata"]["name"]] = body
         return body
 
-    async def list(self, kind, namespace, labelSelector):  # noqa: N803
+    async def list(self, kind, namespace=None, labelSelector=""):  # noqa: N803
+        for name, spec in self.profiles.items() if kind == kinds.PROFILE else []:
+            yield {"metadata": {"name": name}, "spec": spec}
         uid = labelSelector.split(",")[0].partition("=")[2]
         for body in list(self.config_maps.values()) if kind == kinds.CONFIG_MAP else []:
             if uid_of(body) == uid and body["metadata"]["labels"][names.LAUNCH_LABEL] not in labelSelector:
@@ -110,7 +113,7 @@ class Operator:
     async def reconciling(self, name, **facts):
         resource = self.recipes[name]
         found = await self.launches.check_and_freeze(resource)
-        decision = decide(Observation(resource, found, self.now, **facts))
+        decision = decide(with_limits(Observation(resource, found, self.now, **facts), self.api.profiles))
         await asyncio.sleep(0)
         self.put(replace(resource, status=decision.status))
         if decision.status.launch != resource.status.launch:

@@ -36,8 +36,15 @@ POLL_SECONDS = 1.0
 GRACE_SECONDS = 30
 REMOVAL_SECONDS = 90
 LONGEST_HOLD_SECONDS = 1800  # beyond the wait, after which the operator ends pods whose command was killed
-REFUSALS = {Reason.INVALID_RECIPE, Reason.PROFILE_NOT_FOUND, Reason.REJECTED, Reason.CANNOT_FIT}
-FAULTS = {Reason.IMAGE_PULL_FAILED, Reason.CONTAINER_FAILED, Reason.CREATE_FAILED}
+REFUSALS = {
+    Reason.INVALID_RECIPE,
+    Reason.PROFILE_NOT_FOUND,
+    Reason.REJECTED,
+    Reason.CANNOT_FIT,
+    Reason.NOT_ALLOWED,
+    Reason.PRIORITY_CLASS_NOT_FOUND,
+}
+FAULTS = {Reason.IMAGE_PULL_FAILED, Reason.CONTAINER_FAILED, Reason.CREATE_FAILED, Reason.OVER_QUOTA}
 FAULT_SECONDS = 20  # that one of those may last
 MADE_KINDS = (kinds.RECIPE, kinds.POD, kinds.PVC, kinds.CONFIG_MAP, kinds.SERVICE)
 

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from kubetron.controller.kube.folders import FolderIndex
 from kubetron.manifests import kinds
 from kubetron.objects.pod import Pod, PodUsage
+from kubetron.objects.quota import Quota
 from kubetron.objects.recipe import RecipeResource
 from kubetron.placement.cluster import Node
 from kubetron.recipe.base import Json
@@ -36,6 +37,9 @@ class Store[T]:
     def get(self, namespace: str, name: str) -> T | None:
         return self._objects.get(namespace, {}).get(name)
 
+    def by_name(self, namespace: str = "") -> Mapping[str, T]:
+        return self._objects.get(namespace, {})
+
     def in_namespace(self, namespace: str) -> list[T]:
         return list(self._objects.get(namespace, {}).values())
 
@@ -63,6 +67,8 @@ class Cache:
         self._recipe_of_pod: dict[str, str] = {}
         self._pods_on: defaultdict[str, dict[str, str]] = defaultdict(dict)  # pod's UID to recipe's
         self.profiles = Store(kinds.PROFILE, _spec_of)
+        self.quotas = Store(kinds.RESOURCE_QUOTA, Quota.of, is_optional=True)
+        self.limit_ranges = Store(kinds.LIMIT_RANGE, _spec_of, is_optional=True)
         self.current = asyncio.Event()
         """Cleared while a watch is known to be behind. Nothing is decided or written meanwhile."""
         self.current.set()

@@ -47,6 +47,10 @@ class KueueProbe:
         if launch.recipe.scheduling.placer == "kubetron" and await self._takes(launch):
             raise RefusedError(Reason.REJECTED, TWO_PLACERS.message)
 
+    async def default_for(self, launch: Launch) -> PlacerName:
+        """The placer of `auto` for a launch that has no workload yet, and is in no queue."""
+        return "kueue" if await self._takes(launch) else "kubetron"
+
     async def _takes(self, launch: Launch, *, afresh: bool = False) -> bool | None:
         """Whether Kueue takes the run, or its Job, although it names no queue. None if no dry run passes."""
         if not await self._is_installed():

@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.observe.diagnostics import survey_volumes
+from kubetron.controller.observe.quotas import charge_of
 from kubetron.controller.policy.observation import Observation
 from kubetron.controller.queue.capacity import Capacity
+from kubetron.controller.queue.quotas import quota_refusal
 from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.controller.queue.types import QueueEntry
 from kubetron.manifests import kinds
 from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
+from kubetron.objects.quota import QuotaCharge
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.demand import Demand
 from kubetron.placement.score import PlacementScore, assess
@@ -37,6 +40,7 @@ class SchedulerClient:
     def __init__(self, api: Api, cache: Cache, scheduler: GangScheduler) -> None:
         self._api, self._cache, self._scheduler = api, cache, scheduler
         self._needs: dict[str, _Needs] = {}
+        self._charges: dict[str, tuple[object, QuotaCharge]] = {}
         self._scores: dict[str, tuple[object, PlacementScore]] = {}
 
     async def join_queue(self, seen: Observation, launch: Launch) -> Observation:
@@ -61,14 +65,26 @@ class SchedulerClient:
             has_workload=seen.workload is not None,
             avoided=frozenset(node.name for node in status.avoided_nodes),
             suspects=frozenset(node.name for node in status.avoided_nodes if node.is_suspect),
+            charge=await self._charge(launch, has_workload=seen.workload is not None),
+            are_pods_refused=bool(seen.diagnostics.workload_event)
+            and not any(pod.node for pod in seen.live_pods),
         )
         return replace(seen, schedule_result=self._scheduler.submit(entry))
 
     def leave_queue(self, uid: str, *, is_vacated: bool) -> None:
         self._scheduler.withdraw(uid, is_vacated=is_vacated)
         self._needs.pop(uid, None)
+        self._charges.pop(uid, None)
         if is_vacated:
             self._scores.pop(uid, None)
+
+    async def quota_refusal(self, seen: Observation, launch: Launch) -> StatusReason | None:
+        """For other placers. One with a queue of its own may yet free the quota, by preemption."""
+        quotas = self._cache.quotas.in_namespace(launch.owner.namespace)
+        if not quotas:
+            return None
+        charge = await charge_of(self._api, self._cache, launch, with_objects=True)
+        return quota_refusal(quotas, charge, counts_use=launch.recipe.scheduling.placer == "scheduler")
 
     async def excluded_nodes(self, seen: Observation, launch: Launch) -> tuple[str, ...]:
         """The nodes that keep faulting, if the run fits without them.
@@ -100,6 +116,19 @@ class SchedulerClient:
             known = key, await asyncio.to_thread(assess, launch.recipe, launch.levels, nodes)
             self._scores[launch.owner.uid] = known
         return known[1]
+
+    async def _charge(self, launch: Launch, *, has_workload: bool) -> QuotaCharge | None:
+        uid, namespace = launch.owner.uid, launch.owner.namespace
+        subjects = {quota.subject for quota in self._cache.quotas.in_namespace(namespace)}
+        if not subjects:
+            return None
+        key = launch.hash, has_workload, subjects, self._cache.limit_ranges.in_namespace(namespace)
+        if uid not in self._charges or self._charges[uid][0] != key:
+            self._charges[uid] = (
+                key,
+                await charge_of(self._api, self._cache, launch, with_objects=not has_workload),
+            )
+        return self._charges[uid][1]
 
     async def _needs_of(self, launch: Launch, node_terms: list[list[Json]], known: _Needs | None) -> _Needs:
         spec = pod_spec(launch)

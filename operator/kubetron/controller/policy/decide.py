@@ -42,7 +42,13 @@ STEADY_POLL_SECONDS = 10
 CHANGING_POLL_SECONDS = 2
 SLOW_START_SECONDS = 30
 # Their causes may go away with no edit, and no watch would say so.
-TRANSIENT_REFUSALS = (Reason.REJECTED, Reason.NAME_IN_USE, Reason.LAUNCH_UNREADABLE)
+TRANSIENT_REFUSALS = (
+    Reason.PRIORITY_CLASS_NOT_FOUND,
+    Reason.NOT_ALLOWED,
+    Reason.REJECTED,
+    Reason.NAME_IN_USE,
+    Reason.LAUNCH_UNREADABLE,
+)
 
 
 WAITS_FOR_FOLDER = "this one waits for it to end"  # how a launcher of any release ends that warning

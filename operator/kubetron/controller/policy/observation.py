@@ -10,7 +10,7 @@ from kubetron.controller.queue.types import ScheduleResult
 from kubetron.controller.settings import PROGRESS_SECONDS
 from kubetron.manifests.placers.base import Placer
 from kubetron.manifests.placers.pod_group import PodGroupPlacer
-from kubetron.manifests.placers.registry import PLACERS, placer_for
+from kubetron.manifests.placers.registry import PLACERS, placer_for, placer_of_route
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, RunFolder, StatusReason
@@ -32,6 +32,8 @@ class LaunchCheck:
     refusal: StatusReason | None = None
     folder: RunFolder | None = None
     """The launch's folder, and whose it is. None leaves the status's as it is."""
+    is_barred: bool = False
+    """Whether the refusal is of `in_force` too, which keeps the workload that it has and gets no other."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ class Observation:
     """The least time between two writes of the status that bring only progress."""
     default_placer: PlacerName = "kubetron"
     """The placer of `auto` for a recipe in no queue: `kueue` where Kueue takes such workloads too."""
+    quota_refusal: StatusReason | None = None
+    """Why a ResourceQuota forbids a run of another placer, which then makes no workload."""
 
     @cached_property
     def live_pods(self) -> list[Pod]:
@@ -89,6 +93,8 @@ class Observation:
         launch, workload = self.launch_check.in_force, self.workload
         if launch is None:
             return None
+        if self.launch_check.is_barred and workload:
+            return placer_of_route(workload.route)
         placer = placer_for(launch, self.resource.labels, self.default_placer)
         # A run may have had Volcano's or KAI's label since before that meant anything, and is left alone.
         is_ours = workload and (workload.launch_hash, workload.route) == (launch.hash, "kubetron")
@@ -114,7 +120,7 @@ class Observation:
         launch, workload, placer = self.launch_check.in_force, self.workload, self.placer
         if not (launch and workload and placer) or workload.is_deleting:
             return False
-        route = placer.route(self.resource.labels)
+        route = workload.route if self.launch_check.is_barred else placer.route(self.resource.labels)
         is_as_asked = workload.launch_hash == launch.hash and workload.route == route
         return is_as_asked and not any(pod.node in self.excluded_nodes for pod in self.live_pods)
 
@@ -136,7 +142,7 @@ class Observation:
         """
         if self.schedule_result:
             return self.schedule_result.wait_reason
-        return self.earlier_shortage if self.uses_operator_queue else None
+        return self.earlier_shortage if self.uses_operator_queue else self.quota_refusal
 
     @property
     def earlier_shortage(self) -> StatusReason | None:

@@ -73,6 +73,14 @@ class QuotaLedger:
         return self._sums[key]
 
 
+def quota_refusal(quotas: Sequence[Quota], charge: QuotaCharge, *, counts_use: bool) -> StatusReason | None:
+    """Why a quota forbids a run that is outside the queue: now, or else even with nothing in use."""
+    for quota in quotas:
+        for message in _objections(quota, charge, Counter(quota.used if counts_use else ())):
+            return StatusReason(Reason.OVER_QUOTA, message)
+    return None
+
+
 def _objections(quota: Quota, charge: QuotaCharge, used: Counter[str]) -> Iterator[str]:
     """The messages for what the quota refuses, those that no waiting will mend first."""
     if not quota.covers(charge):

@@ -25,6 +25,11 @@ def placer_for(launch: Launch, recipe_labels: Mapping[str, str], default: Placer
     return PLACERS[name]
 
 
+def placer_of_route(route: str | None) -> Placer | None:
+    """The placer that a workload was made for."""
+    return next((placer for placer in PLACERS.values() if placer.name == (route or "").split("-")[0]), None)
+
+
 def placer_by_queue_label(labels: Mapping[str, str]) -> Placer | None:
     """The placer in whose queue those labels put a recipe or a workload."""
     return next((placer for placer in PLACERS.values() if placer.queue_label in labels), None)
