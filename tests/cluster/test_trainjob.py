@@ -2,6 +2,7 @@
 
 import pytest
 
+from kubetron.manifests.names import LAUNCH_LABEL
 from kubetron.manifests.render import render
 from kubetron.recipe.launch import Owner
 from tests.support.cluster import has_backend
@@ -28,12 +29,13 @@ def left_in(namespace):
 
 @pytest.mark.parametrize("cascade", ["background", "foreground"])
 def test_an_edit_replaces_the_runtime_and_a_deletion_leaves_nothing(namespace, cascade):
-    run = namespace.submit(unplaced())
-    run.wait(lambda: run.pods)
-    run.edit(resources={"nodes": 2})
+    run = namespace.submit(unplaced(resources={"nodes": 2}))
     run.wait(lambda: len(run.pods) == 2)
+    first = run.status["launch"]["hash"]
+    run.edit(resources={"nodes": 1})
+    run.wait(lambda: len(pods := run.pods) == 1 and pods[0]["metadata"]["labels"][LAUNCH_LABEL] != first)
     (runtime,) = namespace.list("trainingruntimes")
-    assert runtime["spec"]["mlPolicy"] == {"numNodes": 2}
+    assert runtime["spec"]["mlPolicy"] == {"numNodes": 1}
     assert [event for event in run.events if event[1] == "CreateFailed"] == []
 
     namespace.kubectl("delete", "ktr", run.name, f"--cascade={cascade}", "--timeout=60s")

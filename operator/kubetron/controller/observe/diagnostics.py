@@ -141,14 +141,15 @@ async def _workload_warning(
     api: Api, warnings: WarningIndex, launch: Launch, workload: Workload
 ) -> PodIssue | None:
     namespace = launch.owner.namespace
-    if await warnings.has_warning(namespace, workload.uid):
-        return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
-    for kind, name in BACKENDS[launch.backend].children(names.base_name(launch.owner)):
+    # From the bottom: once a child exists, its parent's failure to make it is over.
+    for kind, name in reversed(BACKENDS[launch.backend].children(names.base_name(launch.owner))):
         selector = f"involvedObject.kind={kind.name},involvedObject.name={name},type=Warning"
         if await warnings.has_warning(namespace, name) and (
             event := await last_event(api, namespace, selector, workload.created)
         ):
             return event
+    if await warnings.has_warning(namespace, workload.uid):
+        return await last_event(api, namespace, f"involvedObject.uid={workload.uid},type=Warning")
     return None
 
 
