@@ -9,7 +9,9 @@ from kubetron.manifests.placers.kueue import QUEUE_LABEL
 from kubetron.manifests.placers.registry import PLACERS
 from kubetron.manifests.render import render
 from kubetron.objects.recipe import Workload
-from kubetron.recipe.schema.runtime import BACKEND_NAMES, GROUPINGS, BackendName, PlacerName
+from kubetron.placement.cluster import Node
+from kubetron.recipe.pod_template import PREFERRED
+from kubetron.recipe.schema.runtime import BACKEND_NAMES, GROUPINGS, HOSTNAME_LABEL, BackendName, PlacerName
 from tests.support.recipes import launch_of, tiny
 
 PROFILE = {"topology": [{"name": "rack", "nodeLabel": "example.com/rack"}]}
@@ -38,10 +40,30 @@ def test_by_default_pods_are_gated_beside_a_users_own_gate():
 def test_the_scheduler_as_placer_gates_nothing_and_keeps_off_excluded_nodes():
     pod = made(placer="scheduler", excluded=["n1", "n2"])["spec"]["template"]["spec"]
     assert "schedulingGates" not in pod
-    assert [(field["operator"], field["values"]) for field in terms(pod)[0]["matchFields"]] == [
-        ("NotIn", ["n1"]),
-        ("NotIn", ["n2"]),
-    ]
+    assert terms(pod) == [not_on("n1", "n2")]
+
+
+def not_on(*hostnames):
+    return {"matchExpressions": [{"key": HOSTNAME_LABEL, "operator": "NotIn", "values": list(hostnames)}]}
+
+
+def without_node(placer, **labels):
+    node = Node("ip-10-0-0-1.internal", {HOSTNAME_LABEL: "ip-10-0-0-1"} | labels)
+    launch = launch_of(tiny(scheduling={"backend": "job", "placer": placer}))
+    context = PlacerContext(QUEUED, [node], [node.name])
+    return render(launch, context)[-1]["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize("placer", ["scheduler", "kueue", "volcano", "kai"])
+def test_a_node_is_excluded_by_its_hostname_label_which_need_not_be_its_name(placer):
+    assert terms(without_node(placer)) == [not_on("ip-10-0-0-1")]
+
+
+def test_under_karpenter_the_scheduler_gets_a_preference_so_that_new_nodes_are_still_started():
+    pod = without_node("scheduler", **{"karpenter.sh/nodepool": "gpus"})
+    assert pod["affinity"]["nodeAffinity"] == {
+        PREFERRED: [{"weight": 100, "preference": not_on("ip-10-0-0-1")}]
+    }
 
 
 @pytest.mark.parametrize("backend", BACKEND_NAMES)

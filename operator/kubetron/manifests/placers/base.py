@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kubetron.manifests.kinds import Kind
-from kubetron.manifests.pod import node_affinity, restrict_by_name
+from kubetron.manifests.pod import require_one_of
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import narrowest_depth
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
-from kubetron.recipe.pod_template import required_terms, strategic_merge
-from kubetron.recipe.schema.runtime import Level, PlacerName
+from kubetron.recipe.pod_template import PREFERRED, items_at, strategic_merge
+from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level, PlacerName
 from kubetron.recipe.schema.spec import GROUP
 
 ROUTE_LABEL = f"{GROUP}/route"
+KARPENTER_LABEL = "karpenter.sh/nodepool"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class PlacerContext:
     recipe_annotations: Mapping[str, str] = field(default_factory=dict)
     default_placer: PlacerName = "kubetron"
     """What `auto` means for a recipe that is in no queue."""
+    has_user_ranges: bool = False
+    """Whether the cluster gives each namespace's pods their user, as OpenShift does."""
 
 
 @dataclass(frozen=True)
@@ -107,9 +110,24 @@ def narrowest_known(levels: Sequence[Level], nodes: Sequence[Node]) -> list[int]
     return [depth] if (depth := narrowest_depth(levels, nodes)) <= len(levels) else []
 
 
-def exclude_nodes(template: Json, nodes: Sequence[str]) -> Json:
-    """The pod template, with a node affinity that also rules out those nodes."""
-    if not nodes:
+def exclude_nodes(template: Json, context: PlacerContext, *, heeds_preferences: bool = False) -> Json:
+    """The pod template, with a node affinity that keeps it off the context's excluded nodes.
+
+    Karpenter starts no node for a pod that requires anything of a node's name or hostname label. Where it
+    runs, a placer that `heeds_preferences` is given the strongest preference instead.
+    """
+    if not context.excluded_nodes:
         return template
-    terms = restrict_by_name(required_terms(template["spec"]), "NotIn", nodes)
-    return strategic_merge(template, {"spec": node_affinity(terms)})
+    labels = {node.name: node.labels for node in context.nodes}
+    hostnames = [labels.get(name, {}).get(HOSTNAME_LABEL, name) for name in context.excluded_nodes]
+    elsewhere = {"matchExpressions": [{"key": HOSTNAME_LABEL, "operator": "NotIn", "values": hostnames}]}
+    pod = dict(template["spec"])
+    if heeds_preferences and any(KARPENTER_LABEL in each for each in labels.values()):
+        preferred = [
+            *items_at(pod, "affinity", "nodeAffinity", PREFERRED),
+            {"weight": 100, "preference": elsewhere},
+        ]
+        pod = strategic_merge(pod, {"affinity": {"nodeAffinity": {PREFERRED: preferred}}})
+    else:
+        require_one_of(pod, [elsewhere])
+    return template | {"spec": pod}

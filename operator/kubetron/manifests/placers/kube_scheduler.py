@@ -11,7 +11,7 @@ class SchedulerPlacer(Placer):
     name = "scheduler"
 
     def patch_pod(self, template: Json, launch: Launch, context: PlacerContext) -> Json:
-        return exclude_nodes(template, context.excluded_nodes)
+        return exclude_nodes(template, context, heeds_preferences=True)
 
     def needs_gang_timeout(self, *, holds_nodes: bool) -> bool:
         return holds_nodes  # it reserves nothing for pods that it has not bound

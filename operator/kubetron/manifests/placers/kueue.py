@@ -78,7 +78,7 @@ class KueuePlacer(Placer):
     )
 
     def patch_pod(self, template: Json, launch: Launch, context: PlacerContext) -> Json:
-        patched = exclude_nodes(template, context.excluded_nodes)
+        patched = exclude_nodes(template, context)
         # Kueue refuses a mix, and whoever wrote such annotations into podTemplate meant them.
         if any(key.startswith(PREFIX) for key in template["metadata"]["annotations"]):
             return patched

@@ -58,7 +58,7 @@ class PodGroupPlacer(Placer):
         # A podTemplate may name the same scheduler as its installation has renamed it.
         if template["spec"].get("schedulerName") in (None, "default-scheduler", *SCHEDULER_NAMES.values()):
             ours["spec"] = {"schedulerName": SCHEDULER_NAMES[self.name]}
-        patched = strategic_merge(exclude_nodes(template, context.excluded_nodes), ours)
+        patched = strategic_merge(exclude_nodes(template, context), ours)
         if not (layers := self.layers(launch)) or layers[-1].is_whole_run:
             return patched
         gated = {
