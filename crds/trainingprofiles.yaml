@@ -65,6 +65,23 @@ spec:
                   required:
                   - name
                   - nodeLabel
+              provisioning:
+                type: object
+                description: How a run that is short of nodes asks the cluster autoscaler for more, where the cluster
+                  has ProvisioningRequests. An edit also reaches the runs that wait.
+                properties:
+                  className:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                    description: 'The provisioningClassName of each request. With `none`, no request is made. Default:
+                      best-effort-atomic-scale-up.autoscaling.x-k8s.io.'
+                  parameters:
+                    type: object
+                    description: The parameters of each request, which depend on its class.
+                    additionalProperties:
+                      maxLength: 255
+                      type: string
               defaults:
                 type: object
                 description: How to run, never what to train. They override a preset, and a recipe overrides them.

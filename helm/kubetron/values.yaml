@@ -13,8 +13,8 @@ trainerImage:
 
 # The TrainingProfile named `default`: how recipes run in this cluster, unless they say otherwise.
 profile:
-  # The network's levels, widest first: ready-made ones (gke, eks, coreweave, coreweave-backend, topograph,
-  # topograph-0.5, nvlink), your own, or both.
+  # The network's levels, widest first: ready-made ones (gke, eks, eks-4-layers, coreweave,
+  # coreweave-backend, topograph, topograph-0.5, nvlink), your own, or both.
   topology: []
   # topology: gke
   # topology: [eks, nvlink]
@@ -26,6 +26,8 @@ profile:
   #   resources: {device: H100, devicesPerNode: 8}
   #   storage: {storageClassName: shared, size: 2Ti}
   #   env: [{name: NCCL_DEBUG, value: WARN}]
+  # How runs ask the cluster autoscaler for nodes, where it takes ProvisioningRequests. `none` makes none.
+  # provisioning: {className: queued-provisioning.gke.io}
   # What recipes may choose besides. A list that is left out limits nothing.
   # allowed:
   #   priorityClasses: [nightly]

@@ -47,7 +47,10 @@ def hollow_node(name, labels=None, capacity=None):
 
 @contextmanager
 def hollow_nodes(nodes):
-    """Takes those of `hollow_node`. On leaving, removes them with their pods: delete your runs first."""
+    """Takes those of `hollow_node`. It gives a function that adds one more.
+
+    On leaving, it removes them with their pods: delete your runs first.
+    """
     markers.require(markers.adds_nodes)
     with config.new_client_from_config() as api:
         kubelets = _Kubelets(api, [node["metadata"]["name"] for node in nodes])
@@ -55,7 +58,7 @@ def hollow_nodes(nodes):
             kubelets.start()  # on a slow machine the first nodes would fall silent before the last had come
             with ThreadPoolExecutor(CONNECTIONS) as pool:
                 list(pool.map(kubelets.register, nodes))
-            yield
+            yield kubelets.add
         finally:
             kubelets.remove()
 
@@ -70,6 +73,10 @@ class _Kubelets(threading.Thread):
     def register(self, node):
         self._renew(node["metadata"]["name"])  # the controller may remember a silent node of this name
         self._core.create_node(node, **RAW).read()
+
+    def add(self, node):
+        self._names.append(node["metadata"]["name"])
+        self.register(node)
 
     def run(self):
         while not self._removed.wait(1):

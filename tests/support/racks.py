@@ -33,9 +33,9 @@ def hollow_cluster(namespace, nodes):
     if isinstance(nodes, str):
         nodes = [hollow_node(name, {SPINE: "s", RACK: name[0]}) for name in nodes.split()]
     api.apply("trainingprofiles", PROFILE)
-    with hollow_nodes(nodes):
+    with hollow_nodes(nodes) as add_node:
         try:
-            yield
+            yield add_node
         finally:
             api.delete("trainingrecipes", namespace=namespace.name)
 

@@ -3,7 +3,7 @@
 
 {{- $crd := .Files.Get "files/crds/trainingprofiles.yaml" | fromYaml }}
 {{- $schema := (first $crd.spec.versions).schema.openAPIV3Schema.properties.spec }}
-{{- $spec := set (pick .Values.profile "namespaces" "allowed") "defaults" $defaults }}
+{{- $spec := set (pick .Values.profile "namespaces" "allowed" "provisioning") "defaults" $defaults }}
 {{- include "kubetron.check" (dict "value" $spec "schema" $schema "path" "profile") }}
 {{- if dig "podTemplate" "spec" "priorityClassName" "" $defaults | toString | hasPrefix "system-" }}
   {{- fail "profile.defaults.podTemplate.spec.priorityClassName: that class is for the cluster's own pods; name one that is meant for workloads" }}

@@ -45,6 +45,7 @@ NODE = Kind("v1", "Node")
 POD = Kind("v1", "Pod")
 LIMIT_RANGE = Kind("v1", "LimitRange")
 RESOURCE_QUOTA = Kind("v1", "ResourceQuota")
+POD_TEMPLATE = Kind("v1", "PodTemplate")
 SECRET = Kind("v1", "Secret")
 SERVICE = Kind("v1", "Service")
 VOLUME = Kind("v1", "PersistentVolume")
@@ -63,6 +64,8 @@ JOBSET = Kind("jobset.x-k8s.io/v1alpha2", "JobSet")
 PYTORCHJOB = Kind("kubeflow.org/v1", "PyTorchJob")
 TRAINJOB = Kind("trainer.kubeflow.org/v1alpha1", "TrainJob")
 TRAINING_RUNTIME = Kind("trainer.kubeflow.org/v1alpha1", "TrainingRuntime")
+COMPUTE_DOMAIN = Kind("resource.nvidia.com/v1beta1", "ComputeDomain")
+PROVISIONING_REQUEST = Kind("autoscaling.x-k8s.io/v1", "ProvisioningRequest")
 KAI_POD_GROUP = Kind("scheduling.run.ai/v2alpha2", "PodGroup")
 VOLCANO_POD_GROUP = Kind("scheduling.volcano.sh/v1beta1", "PodGroup")
 
@@ -79,6 +82,7 @@ class Companion:
 
 # The chart's role must get, list, create and delete each.
 COMPANIONS = {
+    COMPUTE_DOMAIN: Companion("install NVIDIA's DRA driver"),
     KAI_POD_GROUP: Companion("install KAI Scheduler, or choose another scheduling.placer"),
     TRAINING_RUNTIME: Companion(
         "install Kubeflow Trainer 2, or choose another scheduling.backend", is_part_of_workload=True

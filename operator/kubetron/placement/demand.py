@@ -76,6 +76,7 @@ class Demand:
     """Of each pod."""
     filter: NodeFilter
     is_one_to_a_node: bool
+    pod_spec: Json = field(default_factory=dict, compare=False, repr=False)
     _groups: dict[str, Blocks] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
@@ -84,7 +85,9 @@ class Demand:
         apart = items_at(pod_spec, "affinity", "podAntiAffinity", REQUIRED)
         is_one_to_a_node = any(term.get("topologyKey") == HOSTNAME_LABEL for term in apart)
         try:
-            return cls(recipe, levels, pod_requests(pod_spec), NodeFilter(pod_spec), is_one_to_a_node)
+            return cls(
+                recipe, levels, pod_requests(pod_spec), NodeFilter(pod_spec), is_one_to_a_node, pod_spec
+            )
         except (AttributeError, TypeError):
             raise ValueError(
                 "its resources, nodeSelector or affinity has a field of the wrong type"

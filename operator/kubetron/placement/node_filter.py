@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Mapping
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 from kubetron.placement.cluster import Node, Taint
 from kubetron.recipe.base import Json
@@ -29,6 +30,17 @@ class NodeFilter:
         ]
         self._tolerated: dict[Taint, bool] = {}
         self.key = repr((self._selector, self._tolerations, self._terms))
+
+    def selects(self, node: Node) -> bool:
+        """Whether the node's labels suit the pod, whatever state the node is in."""
+        is_in_affinity = not self._terms or any(_meets(node, *term) for term in self._terms)
+        return is_in_affinity and self._selector.items() <= node.labels.items()
+
+    def tolerating(self, taint: Taint) -> Self:
+        """The filter of a pod that tolerates that taint too."""
+        other = copy(self)
+        other._tolerated, other.key = self._tolerated | {taint: True}, f"{self.key}{taint}"
+        return other
 
     def why_not(self, node: Node) -> str | None:
         """Why the pod cannot go on that node, in words that follow a count of nodes; None if it can."""

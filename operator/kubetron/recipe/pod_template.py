@@ -1,5 +1,6 @@
 """Kubernetes' strategic merge, for pod templates. The Python client has none, and it must work offline."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
@@ -12,6 +13,7 @@ PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 SYSTEM_CLASS_PREFIX = "system-"  # the API server keeps such names for its own priority classes
 HIGHEST_USER_PRIORITY = 1_000_000_000
 PRIORITY_LABELS = ("kueue.x-k8s.io/priority-class", "priorityClassName")  # Kueue's and KAI's
+CHANNEL_WORDS = re.compile("imex|channel|compute-?domain|nvlink|mnnvl")
 
 # The `patchMergeKey` of each list in core/v1's PodSpec and Container. Other lists replace.
 MERGE_KEYS = {
@@ -97,6 +99,12 @@ def items_at(values: object, *path: str) -> list[Json]:
     """The maps in the list at `path` of such a template."""
     found = _value_at(values, path)
     return [item for item in found if isinstance(item, dict)] if isinstance(found, list) else []
+
+
+def channel_claims(pod_spec: Json) -> list[Json]:
+    """The pod's claims of an IMEX channel. Only their names tell, since what they hold is another object."""
+    claims = items_at(pod_spec, "resourceClaims")
+    return [claim for claim in claims if any(CHANNEL_WORDS.search(str(name)) for name in claim.values())]
 
 
 def required_terms(pod: Json) -> list[Json]:

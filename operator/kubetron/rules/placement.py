@@ -10,7 +10,7 @@ from kubetron.parallelism.groups import (
     required_subgroups,
     slice_sizes,
 )
-from kubetron.recipe.pod_template import PREFERRED, REQUIRED, items_at, map_at
+from kubetron.recipe.pod_template import PREFERRED, REQUIRED, channel_claims, items_at, map_at
 from kubetron.recipe.problems import Problem, suggest
 from kubetron.recipe.schema.runtime import (
     CLUSTER,
@@ -121,7 +121,9 @@ def _constraints_that_are_not_weighed(recipe: Recipe) -> Problems:
         "topologySpreadConstraints": [
             rule for rule in spreads if rule.get("whenUnsatisfiable") != "ScheduleAnyway"
         ],
-        "resourceClaims": items_at(spec, "resourceClaims"),
+        "resourceClaims": [
+            each for each in items_at(spec, "resourceClaims") if each not in channel_claims(spec)
+        ],
     }
     preferences = {
         f"affinity.{kind}": items_at(spec, "affinity", kind, PREFERRED)

@@ -1,6 +1,6 @@
 """The placer `kubetron`: pods wait behind a scheduling gate until the operator pins each to a node."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kubetron.manifests.placers.base import Placer, PlacerContext
 from kubetron.manifests.pod import node_affinity, restrict_by_name
@@ -26,11 +26,12 @@ class KubetronPlacer(Placer):
         return True  # a reservation keeps nodes idle even before a pod is bound
 
 
-def pin(pod_uid: str, terms: Sequence[Json], node: str) -> Json:
+def pin(pod_uid: str, terms: Sequence[Json], node: str, annotations: Mapping[str, str] | None = None) -> Json:
     """The strategic patch that releases a gated pod to one node. `terms` may only gain requirements."""
+    annotations = {**(annotations or {}), NODE_ANNOTATION: node}
     return {
         # Without managedFields, this and every later write of the pod costs the API server far less.
-        "metadata": {"uid": pod_uid, "annotations": {NODE_ANNOTATION: node}, "managedFields": [{}]},
+        "metadata": {"uid": pod_uid, "annotations": annotations, "managedFields": [{}]},
         "spec": {"schedulingGates": [{"$patch": "delete", "name": GATE}]}
         | node_affinity(restrict_by_name(terms, "In", [node])),
     }

@@ -161,11 +161,27 @@ class Allowed(Section):
     `spec.tolerations` or `spec.containers.resources`."""
 
 
+class Provisioning(Section):
+    """A profile's `provisioning`."""
+
+    class_name: ObjectName = "best-effort-atomic-scale-up.autoscaling.x-k8s.io"
+    """The provisioningClassName of each request. With `none`, no request is made."""
+    parameters: dict[str, Annotated[str, Field(max_length=255)]] = Field({})
+    """The parameters of each request, which depend on its class."""
+
+    @property
+    def is_off(self) -> bool:
+        return self.class_name == "none"
+
+
 class Profile(Section):
     """What a platform team sets once for all runs."""
 
     topology: list[Level] = Field([], max_length=8)
     """The levels of the network, widest first. The last, `node`, is implied."""
+    provisioning: Provisioning | None = None
+    """How a run that is short of nodes asks the cluster autoscaler for more, where the cluster has
+    ProvisioningRequests. An edit also reaches the runs that wait."""
     defaults: ProfileDefaults = ProfileDefaults()
     """How to run, never what to train. They override a preset, and a recipe overrides them."""
     namespaces: list[Annotated[str, Field(pattern=r"^[-a-z0-9*]+$")]] | None = Field(None, min_length=1)
