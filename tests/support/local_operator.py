@@ -58,20 +58,31 @@ class _Relay(socketserver.BaseRequestHandler):
 @contextmanager
 def local_operator(*flags):
     """Gives its process and its proxy."""
-    with _process("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE) as upstream:
-        port = int(upstream.stdout.readline().rpartition(b":")[2])
-        with RecordingProxy(port) as proxy, NamedTemporaryFile("w") as kubeconfig:
-            threading.Thread(target=proxy.serve_forever, daemon=True).start()
-            json.dump(_kubeconfig(f"http://127.0.0.1:{proxy.server_address[1]}"), kubeconfig)
-            kubeconfig.flush()
-            environment = os.environ | {"KUBECONFIG": kubeconfig.name}
-            try:
-                with _process(
-                    sys.executable, "-c", IMPATIENT, "--health=", *flags, env=environment
-                ) as process:
-                    yield process, proxy
-            finally:
-                proxy.shutdown()
+    with plain_api_server() as port, RecordingProxy(port) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        server = f"http://127.0.0.1:{proxy.server_address[1]}"
+        try:
+            with python_against(server, "-c", IMPATIENT, "--health=", *flags) as process:
+                yield process, proxy
+        finally:
+            proxy.shutdown()
+
+
+@contextmanager
+def plain_api_server():
+    """Gives the port at which the API server answers in plain HTTP."""
+    with _process("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE) as proxy:
+        yield int(proxy.stdout.readline().rpartition(b":")[2])
+
+
+@contextmanager
+def python_against(server, *words):
+    """Gives a process of Python whose kubeconfig names that server."""
+    with NamedTemporaryFile("w") as kubeconfig:
+        json.dump(_kubeconfig(server), kubeconfig)
+        kubeconfig.flush()
+        with _process(sys.executable, *words, env=os.environ | {"KUBECONFIG": kubeconfig.name}) as process:
+            yield process
 
 
 @contextmanager
