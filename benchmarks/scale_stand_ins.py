@@ -154,7 +154,7 @@ class OtherPods:
         return stream
 
     async def _relay(self, request):
-        options = {"data": await request.read(), "headers": {"Content-Type": request.content_type}}
+        options = {"data": await request.read() or None, "headers": request.headers}
         async with self._session.request(request.method, request.rel_url, **options) as answer:
             stream = web.StreamResponse(status=answer.status, headers={"Content-Type": answer.content_type})
             await stream.prepare(request)

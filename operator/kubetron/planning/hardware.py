@@ -6,7 +6,8 @@ Speed and layout are planned for the likeliest GPU. A recipe is refused only if 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Self
 
 from kubetron.planning.gpu_labels import product_of
 from kubetron.recipe.pod_template import map_at
@@ -28,6 +29,36 @@ OTHER_MIB = {
 
 
 type NodeLabels = Iterable[Mapping[str, str]]
+
+
+class _NodeKind(NamedTuple):
+    """What a node's labels say of its GPUs; 0 and "" where they say nothing."""
+
+    mib: int
+    product: str
+    gpus: int
+
+
+type NodeKinds = Counter[_NodeKind]
+
+
+class NodeCensus(tuple[Mapping[str, str], ...]):
+    """The labels of a cluster's nodes, which are read once for each selector: a plan asks many times."""
+
+    @classmethod
+    def of(cls, node_labels: NodeLabels) -> Self:
+        return node_labels if isinstance(node_labels, cls) else cls(node_labels)
+
+    def kinds(self, selector: Mapping[str, str]) -> NodeKinds:
+        """How many of the nodes that the selector matches are of each kind."""
+        key = frozenset(selector.items())
+        if key not in self._kinds:
+            self._kinds[key] = kinds_of(labels for labels in self if selector.items() <= labels.items())
+        return self._kinds[key]
+
+    @cached_property
+    def _kinds(self) -> dict[frozenset[tuple[str, str]], NodeKinds]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -108,16 +139,22 @@ def mib_of(labels: Mapping[str, str]) -> int:
     return int(size) if size.isdecimal() else _PRODUCT_MIB.get(product_of(labels), 0)
 
 
-def labelled_mib(device: str, labels_of_nodes: NodeLabels) -> int | None:
+def kinds_of(node_labels: NodeLabels) -> NodeKinds:
+    return Counter(_NodeKind(mib_of(labels), product_of(labels), _gpu_count(labels)) for labels in node_labels)
+
+
+def labelled_mib(device: str, nodes: NodeKinds) -> int | None:
     """The most memory that a GPU of that kind has on any of these nodes, so that a refusal holds for all."""
-    return max((mib for mib, _ in _kinds(device, labels_of_nodes)), default=None)
+    return max((mib for mib, _ in _kinds(device, nodes)), default=None)
 
 
-def labelled_model(device: str, labels_of_nodes: NodeLabels) -> str | None:
+def labelled_model(device: str, nodes: NodeKinds) -> str | None:
     """The model that the recipe names, or else the one that most of these nodes have."""
     if device in GPUS:
         return device
-    found = Counter(MODELS.get(product_of(labels)) for labels in labels_of_nodes)
+    found = Counter[str | None]()
+    for kind, count in nodes.items():
+        found[MODELS.get(kind.product)] += count
     return max(sorted(filter(None, found)), key=found.__getitem__, default=None)
 
 
@@ -139,7 +176,7 @@ def likeliest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> PlannedHardwa
     selected = _selected(recipe, node_labels)
     kinds = _kinds(device, selected)
     mib, product = max(sorted(kinds), key=kinds.__getitem__, default=(None, ""))
-    model = MODELS.get(product) if product else labelled_model(device, [*selected, selector])
+    model = MODELS.get(product) if product else labelled_model(device, selected + kinds_of([selector]))
     capacity = capacity_of(model or device, mib or OTHER_MIB.get(product_of(selector)))
     return PlannedHardware(model or ASSUMED, capacity.bytes, is_assumed=model is None)
 
@@ -151,7 +188,7 @@ def largest_gpu(recipe: Recipe, node_labels: NodeLabels = ()) -> GpuMemory:
         return capacity_of(device, mib)
     if (product := product_of(selector)) in OTHER_MIB:
         return GpuMemory(product, OTHER_MIB[product] * 2**20)
-    return capacity_of(labelled_model(device, [selector]) or device)
+    return capacity_of(labelled_model(device, kinds_of([selector])) or device)
 
 
 def smallest_bytes(recipe: Recipe, node_labels: NodeLabels) -> int:
@@ -176,25 +213,23 @@ def node_selector(recipe: Recipe) -> dict[str, str]:
     return {key: value for key, value in selector.items() if isinstance(value, str)}
 
 
-def _kinds(device: str, node_labels: NodeLabels) -> Counter[tuple[int, str]]:
+def _kinds(device: str, nodes: NodeKinds) -> Counter[tuple[int, str]]:
     """The nodes with that device, by memory and product."""
-    kinds = ((mib_of(labels), product_of(labels)) for labels in node_labels)
-    return Counter(
-        (mib, product)
-        for mib, product in kinds
-        if mib and (device not in GPUS or MODELS.get(product) == device)
-    )
+    found = Counter[tuple[int, str]]()
+    for (mib, product, _), count in nodes.items():
+        if mib and (device not in GPUS or MODELS.get(product) == device):
+            found[mib, product] += count
+    return found
 
 
-def _selected(recipe: Recipe, node_labels: NodeLabels) -> list[Mapping[str, str]]:
+def _selected(recipe: Recipe, node_labels: NodeLabels) -> NodeKinds:
     """The nodes that the selector matches, less those with too few GPUs for one pod.
 
     If all have too few, as when GPUs are shared, none is left out.
     """
-    selector, wanted = node_selector(recipe), recipe.resources.devices_per_node
-    selected = [labels for labels in node_labels if selector.items() <= labels.items()]
-    roomy = [labels for labels in selected if not 0 < _gpu_count(labels) < wanted]
-    return roomy if any(map(_gpu_count, roomy)) else selected
+    selected, wanted = NodeCensus.of(node_labels).kinds(node_selector(recipe)), recipe.resources.devices_per_node
+    roomy = Counter({kind: count for kind, count in selected.items() if not 0 < kind.gpus < wanted})
+    return roomy if any(kind.gpus for kind in roomy) else selected
 
 
 def _gpu_count(labels: Mapping[str, str]) -> int:

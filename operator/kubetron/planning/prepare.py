@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
-from kubetron.planning.hardware import largest_gpu, likeliest_gpu
+from kubetron.planning.hardware import NodeCensus, largest_gpu, likeliest_gpu
 from kubetron.planning.memory.fit import fits_the_gpu, gpu_mismatches
 from kubetron.planning.memory.host import limits_hold_the_workers
 from kubetron.planning.search.choose import choose
@@ -44,7 +44,7 @@ def prepare_launch(
         recipe = resolve(spec, basis, folder=owner.default_folder, history=history)
         return with_claim_size(recipe, history.launched)
 
-    recipe, node_labels = resolved(spec), list(node_labels)
+    recipe, node_labels = resolved(spec), NodeCensus.of(node_labels)
     # Much else follows from a forbidden edit, and would only distract from it.
     if history.launched and (forbidden := list(forbidden_edits(history.launched, recipe))):
         raise RecipeError(forbidden)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kubetron.planning.gpu_labels import PRODUCT_LABEL
-from kubetron.planning.hardware import MEMORY_LABEL, labelled_mib
+from kubetron.planning.hardware import MEMORY_LABEL, kinds_of, labelled_mib
 from kubetron.planning.memory.stage import in_flight
 from kubetron.planning.plan import make_plan, peak_memory_gib
 from kubetron.recipe import presets
@@ -110,7 +110,7 @@ def test_the_labels_of_nodes_count_before_what_is_assumed_or_usual():
 
 def test_the_largest_gpu_of_the_right_kind_counts_and_its_product_stands_in_for_an_odd_label():
     nodes = [node("NVIDIA-H200", "143771"), node("NVIDIA-H100-NVL", "95830"), node("NVIDIA-B200", "lots"), {}]
-    assert [labelled_mib(device, nodes) for device in ("gpu", "H100", "B200", "A100")] == [
+    assert [labelled_mib(device, kinds_of(nodes)) for device in ("gpu", "H100", "B200", "A100")] == [
         183359,
         95830,
         183359,

@@ -9,7 +9,7 @@ import pytest
 
 from kubetron.parallelism.grid import microbatches
 from kubetron.planning.gpu_labels import PRODUCT_LABEL
-from kubetron.planning.hardware import GPUS, labelled_model
+from kubetron.planning.hardware import GPUS, kinds_of, labelled_model
 from kubetron.planning.parameters import rank_trained_parameters
 from kubetron.planning.time import NetworkPlacement, estimate_step, mfu, model_flops
 from kubetron.planning.time.constants import constants_of
@@ -237,8 +237,8 @@ def test_the_racks_of_a_placement_stand_in_for_the_assumed_ones():
 
 def test_the_commonest_labeled_model_is_taken_unless_the_recipe_names_one():
     labels = [{PRODUCT_LABEL: product} for product in ("NVIDIA-B200", "NVIDIA-H200", "NVIDIA-H200", "other")]
-    assert [labelled_model(device, labels) for device in ("gpu", "A100")] == ["H200", "A100"]
-    assert labelled_model("gpu", [{}, labels[-1]]) is None
+    assert [labelled_model(device, kinds_of(labels)) for device in ("gpu", "A100")] == ["H200", "A100"]
+    assert labelled_model("gpu", kinds_of([{}, labels[-1]])) is None
 
 
 def test_no_fitted_efficiency_exceeds_the_data_sheet():

@@ -5,6 +5,7 @@ takes several times as long for each call.
 """
 
 import asyncio
+import math
 import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -25,6 +26,7 @@ from kubetron.recipe.base import Json
 
 TIMEOUT_SECONDS = 30
 OPEN_WATCH_SECONDS = 5  # the cache is behind meanwhile
+TOKEN_SECONDS = 10
 MAX_EVENT_BYTES = 16 * 2**20
 PAGE_SIZE = 200  # a page of GPU nodes is some megabytes of JSON, and several times that once parsed
 FOREGROUND_KINDS = frozenset(backend.kind for backend in BACKENDS.values() if backend.deletes_in_foreground)
@@ -69,6 +71,7 @@ class Api:
         """`connections` is the most at once, or 0 for any number. A call's retries share its timeout."""
         self._may_write, self._timeout_seconds = may_write, timeout_seconds
         self._configuration = configuration = _load_configuration()
+        self._token, self._token_expires_at = dict[str, str](), -math.inf
         hooks = aiohttp.TraceConfig()
         hooks.on_request_headers_sent.append(self._hold_back_write)
         self._session = aiohttp.ClientSession(
@@ -184,9 +187,7 @@ class Api:
     async def _send_once(
         self, method: str, path: str, body: Json | None, query: dict[str, str]
     ) -> aiohttp.ClientResponse:
-        # The token is asked for each time, since the kubelet replaces it.
-        headers = {item["key"]: item["value"] for item in self._configuration.auth_settings().values()}
-        headers[hdrs.CONTENT_TYPE] = STRATEGIC_PATCH if method == "PATCH" else "application/json"
+        content_type = STRATEGIC_PATCH if method == "PATCH" else "application/json"
         status = 0
         try:
             response = await self._session.request(
@@ -194,7 +195,7 @@ class Api:
                 self._configuration.host.rstrip("/") + path,
                 params=query,
                 data=None if body is None else to_json(body),
-                headers=headers,
+                headers={hdrs.CONTENT_TYPE: content_type, **self._credentials()},
                 proxy=self._proxy,
                 server_hostname=self._configuration.tls_server_name,
             )
@@ -202,6 +203,13 @@ class Api:
             return response
         finally:
             API_REQUESTS.labels(method, str(status)).inc()
+
+    def _credentials(self) -> dict[str, str]:
+        """The token's header. The kubelet replaces the token, but asking for it takes as long as a call."""
+        if time.monotonic() > self._token_expires_at:
+            self._token = {item["key"]: item["value"] for item in self._configuration.auth_settings().values()}
+            self._token_expires_at = time.monotonic() + TOKEN_SECONDS
+        return self._token
 
     async def _hold_back_write(
         self, _session: object, _context: object, request: aiohttp.TraceRequestHeadersSentParams
