@@ -154,9 +154,8 @@ def measure_placing(namespace, recipes, operator):
 
     before, started = used(), time.monotonic()
     add_recipes(namespace.name, range(recipes))
-    print(
-        f"{recipes} recipes, {recipes * NODES_PER_RECIPE} nodes: created in {time.monotonic() - started:.0f} s"
-    )
+    seconds = time.monotonic() - started
+    print(f"{recipes} recipes, {recipes * NODES_PER_RECIPE} nodes: created in {seconds:.0f} s")
     phases = settle(namespace)
     print(f"  {phases} after {time.monotonic() - started:.0f} s")
     shares = [after - earlier for earlier, after in zip(before, used(), strict=True)]

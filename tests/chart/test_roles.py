@@ -47,19 +47,19 @@ def test_where_runs_are_it_has_this_and_no_more(chart: Chart) -> None:
     assert grants(chart, "kubetron-runs") == [
         ("configmaps", "get list create update delete"),
         ("events", "list create"),
-        ("jobs.batch", "get create delete"),
-        ("jobsets.jobset.x-k8s.io", "get create delete"),
+        ("jobs.batch", "get list watch create delete"),
+        ("jobsets.jobset.x-k8s.io", "get list watch create delete"),
         ("networkpolicies.networking.k8s.io", "get create"),
         ("persistentvolumeclaims", "get create"),
         ("podgroups.scheduling.run.ai", "get list create delete"),
         ("podgroups.scheduling.volcano.sh", "get list create delete"),
         ("pods", "patch delete"),
-        ("pytorchjobs.kubeflow.org", "get create delete"),
+        ("pytorchjobs.kubeflow.org", "get list watch create delete"),
         ("services", "get create"),
         ("trainingrecipes/status.kubetron.dev", "update"),
         ("trainingruntimes.trainer.kubeflow.org", "get list create delete"),
         ("trainingruntimes/finalizers.trainer.kubeflow.org", "update"),
-        ("trainjobs.trainer.kubeflow.org", "get create delete"),
+        ("trainjobs.trainer.kubeflow.org", "get list watch create delete"),
         ("workloads.kueue.x-k8s.io", "list"),
     ]
 

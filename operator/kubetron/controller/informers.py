@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from pydantic import ValidationError
 
@@ -16,7 +17,7 @@ from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.controller.settings import Settings
 from kubetron.manifests import kinds, names
 from kubetron.objects.pod import ENDED, Pod, PodUsage
-from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.placement.cluster import Node
 from kubetron.placement.devices import DeviceIndex
 from kubetron.recipe.base import Json
@@ -59,9 +60,14 @@ class Informers:
         self._watch_devices(kinds.RESOURCE_SLICE, self._devices.set_slice)
         self._watch_devices(kinds.RESOURCE_CLAIM, self._devices.set_claim)
         self._quota_subjects: dict[ObjectKey, object] = {}
+        self._workload_owners: dict[tuple[kinds.Kind, ObjectKey], str] = {}
         self._watch(cache.profiles, self._on_profile)
         self._watch(cache.quotas, self._on_quota, is_namespaced=True)
         self._watch(cache.limit_ranges, self._look_at_namespace, is_namespaced=True)
+        for store in cache.workloads.values():
+            self._watch(
+                store, partial(self._on_workload, store), is_namespaced=True, labelSelector=names.UID_LABEL
+            )
         cache.current.clear()
 
     async def run(self) -> None:
@@ -119,8 +125,7 @@ class Informers:
     def _on_state(self) -> None:
         if self._recipes.is_current:
             self._are_recipes_listed.set()
-        required = (reflector for reflector in self._reflectors if not reflector.is_optional)
-        if not (self._recipes.is_current and all(reflector.is_current for reflector in required)):
+        if not self._recipes.is_current or any(reflector.is_awaited for reflector in self._reflectors):
             self._cache.current.clear()
         elif not self._cache.current.is_set():
             self._cache.current.set()
@@ -135,8 +140,8 @@ class Informers:
     def _on_recipe(self, uid: str, body: Json | None) -> None:
         known = self._cache.recipes.get(uid)
         if known and body and known.version == body["metadata"]["resourceVersion"]:
-            pass  # listed again, or this replica's own write
-        elif resource := body and self._read_recipe(body):
+            return  # listed again, or this replica's own write
+        if resource := body and self._read_recipe(body):
             self._cache.put_recipe(resource)
         else:
             self._cache.drop_recipe(uid)
@@ -147,6 +152,13 @@ class Informers:
         for uid, resource in self._cache.recipes.items():
             if resource.profile == key.name and not resource.status.holds("Validated"):
                 self._queue.add(uid)
+
+    def _on_workload(self, store: Store[Workload], key: ObjectKey) -> None:
+        earlier = self._workload_owners.pop((store.kind, key), None)
+        if (workload := store.get(*key)) and workload.recipe_uid:
+            self._workload_owners[store.kind, key] = workload.recipe_uid
+        for uid in filter(None, {earlier, self._workload_owners.get((store.kind, key))}):
+            self._queue.add(uid)
 
     def _on_quota(self, key: ObjectKey) -> None:
         """Its use changes with each pod, which concerns the queue alone."""

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
+from itertools import compress
 
 from pydantic import ValidationError
 
@@ -79,7 +80,7 @@ class LaunchStore:
             profile = await self._api.get(kinds.PROFILE, None, resource.profile)
             profile_spec = None if profile is None else profile.get("spec") or {}
             backends = await self._backends(resource)
-            node_labels = [node.labels for node in self._cache.nodes.values()]
+            node_labels = self._cache.node_labels
             trained = await self._trained(resource, frozen)
             wanted = await asyncio.to_thread(
                 resolve_launch, resource, frozen, profile_spec, backends, node_labels, trained
@@ -163,7 +164,13 @@ class LaunchStore:
         """A run keeps the kind of workload that it started with."""
         if started := resource.status.workload:
             return [name for name, backend in BACKENDS.items() if backend.kind.name == started.kind]
-        return [name for name, backend in BACKENDS.items() if await self._api.serves(backend.kind)]
+        answers = await asyncio.gather(*(self._serves(backend.kind) for backend in BACKENDS.values()))
+        return list(compress(BACKENDS, answers))
+
+    async def _serves(self, kind: kinds.Kind) -> bool:
+        """The cache may not yet know of a kind that has just been installed."""
+        store = self._cache.workloads[kind.name]
+        return (store.is_current and store.is_served) or await self._api.serves(kind)
 
     async def _check_permission(
         self, resource: RecipeResource, wanted: Launch, frozen: Launch | None

@@ -41,6 +41,10 @@ def configure_logging(style: str = "json", level: str = "info") -> None:
     logging.getLogger("kubetron").setLevel(threshold)
     for name in NOISY_LOGGERS:
         logging.getLogger(name).setLevel(max(threshold, logging.WARNING))
+    # The operator takes the signals itself.
+    logging.getLogger("kopf._core.reactor.running").addFilter(
+        lambda line: "OS signals" not in line.getMessage()
+    )
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: logger.critical("The operator has crashed", exc_info=error)
     threading.excepthook = lambda crash: logger.error("A thread has crashed", exc_info=crash.exc_value)

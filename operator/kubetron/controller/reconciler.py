@@ -13,6 +13,7 @@ from http import HTTPStatus
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.events import WarningIndex, record_event
+from kubetron.controller.kube.workloads import WorkloadClient
 from kubetron.controller.launches import LaunchStore
 from kubetron.controller.observe.diagnostics import gather_diagnostics, unready_since
 from kubetron.controller.observe.kueue import TWO_PLACERS
@@ -30,12 +31,15 @@ from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.kubetron import pin
 from kubetron.manifests.placers.pod_group import join_subgroup
 from kubetron.objects.pod import Pod
-from kubetron.objects.recipe import RecipeResource, Workload
-from kubetron.objects.status import Reason, RefusedError, StatusReason
+from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import Reason, RefusedError, Status, StatusReason
 from kubetron.recipe.base import Json
 from kubetron.report import now
 
 STALE_RETRY_SECONDS = 0.5
+RECHECK_SECONDS = 120  # a refusal may rest on what no watch of ours sees
+RESYNC_SECONDS = 600
+PROGRESS_FIELDS = ("progress", "progress_time", "checkpoint", "goodput")
 CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is pinned
 # A patch's answer if the pod has gone, or another has its name. The watch will say so.
 POD_IS_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -61,6 +65,7 @@ class Reconciler:
     ) -> None:
         self._api, self._cache, self._launches, self._reports = api, cache, launches, reports
         self._placement, self._pods = placement, PodControl(api, cache)
+        self._workloads = WorkloadClient(api, cache)
         self._warnings, self._progress_seconds = WarningIndex(api), progress_seconds
 
     async def __call__(self, uid: str) -> float | None:
@@ -68,6 +73,7 @@ class Reconciler:
         resource = self._cache.recipes.get(uid)
         if resource is None or resource.is_deleting:
             self._launches.forget(uid)
+            self._workloads.forget(uid)
             self._placement.leave_queue(uid, is_vacated=True)  # its pods count for as long as they last
             return None
         held = self._cache.folders.seconds_held(uid)  # no watch says when that is over
@@ -76,7 +82,9 @@ class Reconciler:
         except _StaleError:
             await self._refresh(resource)
             return STALE_RETRY_SECONDS
-        return held if held and seconds is None else seconds
+        if seconds is not None:
+            return seconds
+        return held or (RESYNC_SECONDS if resource.status.holds("Validated") else RECHECK_SECONDS)
 
     async def _reconcile(self, resource: RecipeResource) -> float | None:
         seen = await self._observe(resource)
@@ -91,22 +99,21 @@ class Reconciler:
         # After the status, which must outlive the pods that it was read from.
         if decision.action is Action.STOP and seen.workload and not seen.workload.is_deleting:
             await self._confirm_unchanged(resource)
-            kind, name = _workload_of(resource)
-            await self._api.delete(kind, resource.owner.namespace, name, seen.workload.uid)
+            await self._workloads.delete(resource, seen.workload)
         await self._pods.apply(resource.owner.namespace, decision.pod_actions)
         has_ended = resource.status.has_ended
-        if resource.status.workload and not (
+        if (reference := resource.status.workload) and not (
             has_started or seen.live_pods or (seen.workload and not has_ended)
         ):
-            await self._launches.delete_companions(
-                resource.owner, _workload_of(resource)[0], has_ended=has_ended
-            )
-        return decision.requeue_after
+            kind = BACKENDS_BY_KIND[reference.kind].kind
+            await self._launches.delete_companions(resource.owner, kind, has_ended=has_ended)
+        # A new status may call for a next step, and the watch does not queue this replica's own writes.
+        return 0 if _is_transition(seen.resource.status, decision.status) else decision.requeue_after
 
     async def _observe(self, resource: RecipeResource) -> Observation:
         uid = resource.owner.uid
         launch_check = await self._launches.check_and_freeze(resource)
-        workload = await self._workload(resource)
+        workload = await self._workloads.get(resource)
         pods = self._cache.pods_of(uid)
         leader, follower = (None, None) if resource.status.has_ended else await self._reports.poll(pods)
         unready = await unready_since(self._api, self._nodes_not_known_ready(pods))
@@ -148,14 +155,6 @@ class Reconciler:
         names = {pod.node for pod in pods if pod.node and (pod.is_deleting or not pod.has_ended)}
         return {name for name in names if not ((node := self._cache.nodes.get(name)) and node.is_ready)}
 
-    async def _workload(self, resource: RecipeResource) -> Workload | None:
-        if resource.status.workload is None:
-            return None
-        kind, name = _workload_of(resource)
-        body = await self._api.get(kind, resource.owner.namespace, name)
-        workload = Workload.of(body) if body else None
-        return workload if workload and workload.recipe_uid == resource.owner.uid else None
-
     async def _start(self, seen: Observation) -> Decision | None:
         """Creates the launch's objects. Returns another decision if the cluster refuses."""
         launch = seen.launch_check.in_force
@@ -172,6 +171,7 @@ class Reconciler:
         objects = await self._launches.render(launch, context)
         await self._confirm_unchanged(seen.resource)
         self._cache.deleted_pod_reports.pop(seen.resource.owner.uid, None)
+        self._workloads.expect_change(seen.resource.owner.uid)
         try:
             await self._launches.start(launch, objects, seen.resource.status)
         except RefusedError as error:
@@ -258,7 +258,6 @@ class PodControl:
         self._cache.update_pod(pod, Pod.of(patched))
 
 
-def _workload_of(resource: RecipeResource) -> tuple[kinds.Kind, str]:
-    reference = resource.status.workload
-    assert reference is not None
-    return BACKENDS_BY_KIND[reference.kind].kind, reference.name
+def _is_transition(before: Status, after: Status) -> bool:
+    """Whether more has changed than a run's progress."""
+    return before != after.model_copy(update={name: getattr(before, name) for name in PROGRESS_FIELDS})

@@ -140,7 +140,9 @@ def mib_of(labels: Mapping[str, str]) -> int:
 
 
 def kinds_of(node_labels: NodeLabels) -> NodeKinds:
-    return Counter(_NodeKind(mib_of(labels), product_of(labels), _gpu_count(labels)) for labels in node_labels)
+    return Counter(
+        _NodeKind(mib_of(labels), product_of(labels), _gpu_count(labels)) for labels in node_labels
+    )
 
 
 def labelled_mib(device: str, nodes: NodeKinds) -> int | None:
@@ -227,7 +229,10 @@ def _selected(recipe: Recipe, node_labels: NodeLabels) -> NodeKinds:
 
     If all have too few, as when GPUs are shared, none is left out.
     """
-    selected, wanted = NodeCensus.of(node_labels).kinds(node_selector(recipe)), recipe.resources.devices_per_node
+    selected, wanted = (
+        NodeCensus.of(node_labels).kinds(node_selector(recipe)),
+        recipe.resources.devices_per_node,
+    )
     roomy = Counter({kind: count for kind, count in selected.items() if not 0 < kind.gpus < wanted})
     return roomy if any(kind.gpus for kind in roomy) else selected
 

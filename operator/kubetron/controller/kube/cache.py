@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 
 from kubetron.controller.kube.folders import FolderIndex
 from kubetron.manifests import kinds
+from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
 from kubetron.objects.pod import Pod, PodUsage
 from kubetron.objects.quota import Quota
-from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.placement.cluster import Node
+from kubetron.planning.hardware import NodeCensus
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner
 from kubetron.report import Report
@@ -69,6 +71,12 @@ class Cache:
         self.profiles = Store(kinds.PROFILE, _spec_of)
         self.quotas = Store(kinds.RESOURCE_QUOTA, Quota.of, is_optional=True)
         self.limit_ranges = Store(kinds.LIMIT_RANGE, _spec_of, is_optional=True)
+        self.workloads = {
+            name: Store(backend.kind, Workload.of, is_optional=True)
+            for name, backend in BACKENDS_BY_KIND.items()
+        }
+        """The runs' own, by the name of the kind."""
+        self._node_labels: NodeCensus | None = None
         self.current = asyncio.Event()
         """Cleared while a watch is known to be behind. Nothing is decided or written meanwhile."""
         self.current.set()
@@ -76,6 +84,12 @@ class Cache:
     @property
     def are_most_nodes_unready(self) -> bool:
         return sum(not node.is_ready for node in self.nodes.values()) > max(1, len(self.nodes) / 2)
+
+    @property
+    def node_labels(self) -> NodeCensus:
+        if self._node_labels is None:
+            self._node_labels = NodeCensus(node.labels for node in self.nodes.values())
+        return self._node_labels
 
     def owner_of(self, recipe_uid: str) -> Owner | None:
         resource = self.recipes.get(recipe_uid)
@@ -139,6 +153,9 @@ class Cache:
 
     def set_node(self, name: str, node: Node | None) -> bool:
         """Returns whether that is a change."""
+        before = self.nodes.get(name)
+        if (before and before.labels) != (node and node.labels):
+            self._node_labels = None
         return _set(self.nodes, name, node)
 
 

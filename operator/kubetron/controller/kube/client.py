@@ -207,7 +207,9 @@ class Api:
     def _credentials(self) -> dict[str, str]:
         """The token's header. The kubelet replaces the token, but asking for it takes as long as a call."""
         if time.monotonic() > self._token_expires_at:
-            self._token = {item["key"]: item["value"] for item in self._configuration.auth_settings().values()}
+            self._token = {
+                item["key"]: item["value"] for item in self._configuration.auth_settings().values()
+            }
             self._token_expires_at = time.monotonic() + TOKEN_SECONDS
         return self._token
 

@@ -50,7 +50,13 @@ class Reflector[K]:
     """Whether the cluster may lack the kind."""
     is_current: bool = False
     is_served: bool = False
+    _has_tried: bool = False
     _keys: set[K] = field(default_factory=set)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the operator should wait for it. A broken add-on must not stop the runs that use none."""
+        return not (self.is_current or (self.is_optional and self._has_tried))
 
     async def run(self) -> None:
         """Runs for ever. After any error it lists again."""
@@ -64,7 +70,7 @@ class Reflector[K]:
             while True:
                 version = await self._watch(version)
         finally:
-            self.is_current = False
+            self.is_current, self._has_tried = False, True
             self.on_state()
 
     async def _list(self) -> str | None:
