@@ -108,3 +108,14 @@ def test_a_recipe_in_kube_system_is_refused_at_apply(chart):
     words = ["--namespace=kube-system", "apply", "--dry-run=server", "-f", "-"]
     answer = kubectl(*words, stdin=resource(tiny()), check=False).stderr
     assert f"{PROTECTED}, so this would never run" in answer
+
+
+@pytest.mark.parametrize("field", ["serviceAccountName", "serviceAccount"])
+def test_a_recipe_in_its_namespace_cannot_take_its_account(chart, field):
+    def answer(account):
+        recipe = resource(tiny(suspend=True, podTemplate={"spec": {field: account}}))
+        words = [f"--namespace={OPERATOR_NAMESPACE}", "apply", "--dry-run=server", "-f", "-"]
+        return kubectl(*words, stdin=recipe, check=False)
+
+    assert "that account is Kubetron's own" in answer("kubetron-operator").stderr
+    assert answer("default").returncode == 0

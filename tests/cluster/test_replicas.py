@@ -24,8 +24,10 @@ def watched(chart):
 
 
 def test_the_operator_runs_and_may_write_only_where_it_watches(watched, namespace):
-    applied = namespace.kubectl("apply", "-f", "-", stdin=resource(parked()))
-    assert f"Kubetron does not watch {namespace.name}, so this will not run" in applied.stderr
+    applied = namespace.kubectl("apply", "-f", "-", stdin=resource(parked()), check=False)
+    assert f"may write nothing in the namespace {namespace.name}, so this would never run" in applied.stderr
+    namespace.bypass_webhook()
+    namespace.submit(parked())
     run = watched.submit(parked())
     run.wait(lambda: run.pods)
     assert "status" not in namespace.get("trainingrecipes", "first")
@@ -34,6 +36,7 @@ def test_the_operator_runs_and_may_write_only_where_it_watches(watched, namespac
 
 
 def test_a_recipe_is_handled_though_the_watch_was_swallowed(watched, namespace):
+    namespace.bypass_webhook()
     with local_operator(f"--watch={namespace.name}") as (_, proxy):
         namespace.submit(parked(suspend=True), "before").wait_for_condition("Suspended")
         wait_for(lambda: len(proxy.watches) >= 4)
@@ -45,6 +48,7 @@ def test_a_paused_leader_is_replaced_and_writes_nothing_when_it_wakes(watched, n
     def holder():
         return [lease["spec"]["holderIdentity"] for lease in namespace.list("leases")]
 
+    namespace.bypass_webhook()
     flags = [f"--watch={namespace.name}", f"--namespace={namespace.name}"]
     with local_operator(*flags, "--identity=old") as (old, old_proxy):
         wait_for(lambda: holder() == ["old"])

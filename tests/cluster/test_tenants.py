@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.support import api
 from tests.support.cluster import OPERATOR_NAMESPACE, Namespace, kubectl, operator_pods
-from tests.support.recipes import parked
+from tests.support.recipes import parked, resource
 
 
 @pytest.mark.parametrize(
@@ -60,3 +61,62 @@ def test_a_recipe_of_200_kb_reconciles_and_nothing_that_is_watched_gains_a_mark(
     assert list(run.body["metadata"]["annotations"]) == ["kubectl.kubernetes.io/last-applied-configuration"]
     marks = "{.items[*].metadata['annotations','finalizers']}"
     assert "kopf" not in kubectl("get", "ktr,pods,nodes", "--all-namespaces", f"-o=jsonpath={marks}").stdout
+
+
+def test_a_tenant_reads_the_profiles(namespace):
+    assert (
+        "trainingprofile.kubetron.dev/default"
+        in kubectl("get", "trainingprofiles", "-o=name", "--as=user").stdout
+    )
+
+
+@pytest.fixture
+def strict(namespace):
+    """The name of a profile of this namespace alone."""
+    spec = {
+        "namespaces": [namespace.name],
+        "allowed": {"placers": ["scheduler"], "images": [], "podTemplate": ["spec.nodeSelector"]},
+        "defaults": {"image": "localhost/kubetron-trainer:dev"},
+    }
+    head = {"apiVersion": "kubetron.dev/v1alpha1", "kind": "TrainingProfile"}
+    api.apply("trainingprofiles", head | {"metadata": {"name": namespace.name}, "spec": spec})
+    yield namespace.name
+    api.delete("trainingprofiles", namespace.name)
+
+
+def test_a_profiles_limits_hold_at_apply_and_without_the_webhook(namespace, strict):
+    def answer(spec):
+        return namespace.kubectl(
+            "apply", "--dry-run=server", "-f", "-", stdin=resource(spec), check=False
+        ).stderr
+
+    assert f"may not use TrainingProfile default; set it to {strict}" in answer(parked())
+    assert "does not allow other:1" in answer(parked(profile=strict, image="other:1"))
+    namespace.bypass_webhook()
+    run = namespace.submit(parked(profile=strict, image="other:1"))
+    assert "does not allow other:1" in run.wait_for_condition("Validated", "False", "NotAllowed")["message"]
+    assert namespace.made_by_kubetron() == set()
+    api.patch("trainingprofiles", strict, {"spec": {"allowed": {"images": ["other:*"]}}})
+    run.wait(lambda: run.pods)
+
+
+def test_a_label_cannot_take_a_run_to_a_placer_that_is_not_allowed(namespace, strict):
+    api.patch("trainingprofiles", strict, {"spec": {"allowed": {"placers": ["kubetron"]}}})
+    run = namespace.submit(parked(profile=strict, scheduling={"placer": "auto"}))
+    run.wait_for_condition("Scheduled", "False", "CannotFit")
+    label = ["label", "ktr", "first", "kueue.x-k8s.io/queue-name=team"]
+    assert "auto means kueue" in namespace.kubectl(*label, check=False).stderr
+    namespace.bypass_webhook()
+    run.wait(lambda: namespace.kubectl(*label, check=False).returncode == 0)
+    run.wait_for_condition("Validated", "False", "NotAllowed")
+    assert namespace.list("jobs") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "is_stored", "words"),
+    [("system-node-critical", False, "for the cluster's own pods"), ("hihg", True, "no PriorityClass hihg")],
+)
+def test_a_priority_class_that_cannot_be_used_is_named_at_apply(namespace, name, is_stored, words):
+    recipe = resource(parked(podTemplate={"spec": {"priorityClassName": name}}))
+    applied = namespace.kubectl("apply", "-f", "-", stdin=recipe, check=False)
+    assert (applied.returncode == 0, words in applied.stderr) == (is_stored, True)

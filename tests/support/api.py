@@ -13,7 +13,7 @@ from kubernetes.dynamic import DynamicClient
 
 TIMEOUT_SECONDS = 120
 CORE = "configmaps events namespaces nodes persistentvolumeclaims persistentvolumes pods secrets services"
-API_VERSIONS = dict.fromkeys(CORE.split(), "v1") | {
+API_VERSIONS = dict.fromkeys([*CORE.split(), "limitranges", "resourcequotas"], "v1") | {
     "customresourcedefinitions": "apiextensions.k8s.io/v1",
     "jobs": "batch/v1",
     "jobsets": "jobset.x-k8s.io/v1alpha2",

@@ -61,21 +61,27 @@ spec:
     {{- end }}
 {{- include "kubetron.policyBinding" (list . "-own-objects") }}
 ---
-# The webhook says the same, but only while the operator is up.
+# Unlike the webhook, this holds while the operator is away.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  {{- include "kubetron.metadata" (list . "-protected-namespaces") | nindent 2 }}
+  {{- include "kubetron.metadata" (list . "-recipes") | nindent 2 }}
 spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [kubetron.dev], apiVersions: ["*"], resources: [trainingrecipes], operations: [CREATE]}
+      - {apiGroups: [kubetron.dev], apiVersions: ["*"], resources: [trainingrecipes], operations: [CREATE, UPDATE]}
   validations:
-    - expression: '!(request.namespace in {{ $protected }})'
+    - expression: 'oldObject != null || !(request.namespace in {{ $protected }})'
       messageExpression: >-
         'Kubetron may write nothing in the namespace ' + request.namespace +
         ', so this would never run; apply it in another namespace'
       reason: Forbidden
-{{- include "kubetron.policyBinding" (list . "-protected-namespaces") }}
+    - expression: >-
+        request.namespace != '{{ .Release.Namespace }}' || ['serviceAccountName', 'serviceAccount'].all(field,
+        !(dyn(object).?spec.?podTemplate.?spec[?field].orValue('') in ['{{ $name }}-operator', '{{ $name }}-uninstall']) ||
+        (oldObject != null && dyn(object).?spec.?podTemplate == dyn(oldObject).?spec.?podTemplate))
+      message: "spec.podTemplate.spec.serviceAccountName: that account is Kubetron's own; name another, or leave it out"
+      reason: Forbidden
+{{- include "kubetron.policyBinding" (list . "-recipes") }}
 {{- end }}

@@ -54,6 +54,12 @@ spec:
             {{- range .Values.watchNamespaces }}
             - --watch={{ . }}
             {{- end }}
+            {{- range include "kubetron.protectedNamespaces" . | fromJsonArray }}
+            - --protect={{ . }}
+            {{- end }}
+            {{- if .Values.hostNetwork }}
+            - --host-network
+            {{- end }}
             {{- if (.Values.webhook).enabled }}
             - --webhook-port={{ .Values.webhook.port }}
             {{- end }}

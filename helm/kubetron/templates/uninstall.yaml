@@ -48,6 +48,11 @@ spec:
   backoffLimit: 2
   activeDeadlineSeconds: 120
   template:
+    metadata:
+      labels:
+        {{- .Values.podLabels | default dict | toYaml | nindent 8 }}
+      annotations:
+        {{- .Values.podAnnotations | default dict | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "kubetron.name" . }}-uninstall
       restartPolicy: Never

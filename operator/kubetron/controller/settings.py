@@ -3,9 +3,11 @@
 import argparse
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kubetron.controller import logs
+from kubetron.manifests.render import ANY_ADDRESS
 
 PROGRESS_SECONDS = 30
 
@@ -24,14 +26,18 @@ class Settings:
     log_format: str
     log_level: str
     progress_seconds: int = PROGRESS_SECONDS
+    protect: Sequence[str] = ()
+    host_network: bool = False
 
     @property
     def polled_from(self) -> str | None:
         """The namespace that each run's NetworkPolicy lets in; None for no policies."""
-        return self.namespace if self.network_policies else None
+        if not self.network_policies:
+            return None
+        return ANY_ADDRESS if self.host_network else self.namespace
 
     def watches(self, namespace: str) -> bool:
-        return not self.watch or namespace in self.watch
+        return namespace in self.watch if self.watch else namespace not in self.protect
 
 
 def parse_settings() -> Settings:
@@ -47,8 +53,10 @@ def parse_settings() -> Settings:
         "--identity", default=f"{socket.gethostname()}-{os.getpid()}", help="this replica's name in the lease"
     )
     add("--watch", action="append", default=[], metavar="NAMESPACE", help="repeat it; the default is all")
+    add("--protect", action="append", default=[], metavar="NAMESPACE", help="left out of all; repeat it")
     add("--webhook-port", type=int, default=0, help="the default is no webhook")
     add("--network-policies", action="store_true", help="make one for each run")
+    add("--host-network", action="store_true", help="its pod has the node's address, which no policy selects")
     add("--log-format", choices=logs.STYLES, default="json")
     add("--log-level", choices=logs.LEVELS, default="info")
     add("--progress-seconds", type=int, default=PROGRESS_SECONDS, help="between writes of a run's progress")

@@ -9,6 +9,8 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.report import LEADER_PORT
 
+ANY_ADDRESS = "*"  # in place of the operator's namespace, if its pods are on their nodes' network
+
 
 def render(
     launch: Launch, context: PlacerContext | None = None, polled_from: str | None = names.OPERATOR
@@ -102,9 +104,10 @@ def _network_policy(owner: Owner, operator_namespace: str) -> Json:
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
         "podSelector": {"matchLabels": names.OPERATOR_LABELS},
     }
+    polling: Json = {} if operator_namespace == ANY_ADDRESS else {"from": [operator]}
     ingress = [
         {"from": [{"podSelector": run}]},
-        {"from": [operator], "ports": [{"protocol": "TCP", "port": LEADER_PORT}]},
+        polling | {"ports": [{"protocol": "TCP", "port": LEADER_PORT}]},
     ]
     spec = {"podSelector": run, "policyTypes": ["Ingress"], "ingress": ingress}
     return kinds.NETWORK_POLICY.new(names.owned_metadata(owner, names.policy_name(owner), labels), spec=spec)

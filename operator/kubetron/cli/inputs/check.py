@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from kubetron.cli.inputs import files
 from kubetron.cli.options import UsageError
 from kubetron.manifests.placers.base import PlacerContext
-from kubetron.manifests.placers.registry import placer_labels, warnings_of
+from kubetron.manifests.placers.registry import placer_for, placer_labels, warnings_of
 from kubetron.planning.prepare import prepare_launch
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import NO_HISTORY, History
@@ -16,6 +16,7 @@ from kubetron.recipe.launch import Launch
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import find_basis, validate_profile
 from kubetron.recipe.schema.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
+from kubetron.rules.profile_limits import ProfileLimits, Profiles, namespace_problems
 
 if TYPE_CHECKING:
     from kubetron.cli.inputs.cluster_dump import ClusterDump
@@ -24,9 +25,15 @@ type NodeLabels = Sequence[Mapping[str, str]]
 
 
 def check_all(
-    documents: files.Documents, history: History = NO_HISTORY, nodes: NodeLabels = ()
+    documents: files.Documents,
+    history: History = NO_HISTORY,
+    nodes: NodeLabels = (),
+    profiles: Profiles | None = None,
 ) -> list[Launch]:
-    """The launch of each recipe. Raises UsageError with the errors of all, and prints their warnings."""
+    """The launch of each recipe. Raises UsageError with the errors of all, and prints their warnings.
+
+    `profiles` are the cluster's, whose limits hold too.
+    """
     launches, errors = [], []
     for name, profile in documents.profiles.items():
         try:
@@ -40,7 +47,9 @@ def check_all(
         raise UsageError("\n".join(errors))
     for document in documents.recipes:
         try:
-            launches.append(_prepare(document, documents.profile_of(document), history, nodes))
+            launch = _prepare(document, documents.profile_of(document), history, nodes)
+            _require_allowed(launch, document, {**(profiles or {}), **documents.profiles})
+            launches.append(launch)
         except RecipeError as error:
             errors.append(f"{document.source}: {document.owner.name} is not valid:\n{error}")
     for warning in (warning for launch in launches for warning in launch.warnings):
@@ -71,7 +80,8 @@ def check_one_labelled(
     context = PlacerContext(
         placer_labels(document.labels, document.annotations), recipe_annotations=document.annotations
     )
-    return check_all(documents, history, dump.node_labels if dump else ())[0], context
+    nodes, profiles = (dump.node_labels, dump.profiles) if dump else ((), None)
+    return check_all(documents, history, nodes, profiles)[0], context
 
 
 def _prepare(document: files.RecipeDocument, profile: Json, history: History, nodes: NodeLabels) -> Launch:
@@ -79,3 +89,12 @@ def _prepare(document: files.RecipeDocument, profile: Json, history: History, no
     launch = prepare_launch(document.owner, document.spec, basis, history=history, node_labels=nodes)
     warnings = warnings_of(launch, placer_labels(document.labels, document.annotations))
     return launch.model_copy(update={"warnings": warnings})
+
+
+def _require_allowed(launch: Launch, document: files.RecipeDocument, profiles: Profiles) -> None:
+    limits, labels = ProfileLimits.of(launch, profiles), placer_labels(document.labels, document.annotations)
+    problems = [*limits.spec_problems(), *limits.label_problems(labels, placer_for(launch, labels).name)]
+    if (namespace := launch.owner.namespace) != "default":  # as it is for a file that leaves it to kubectl
+        problems = list(namespace_problems(launch.recipe.profile, namespace, profiles)) or problems
+    if problems:
+        raise RecipeError(problems)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
@@ -13,6 +13,7 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.launches import LaunchStore
 from kubetron.controller.metrics import ADMISSIONS
+from kubetron.controller.policy.permission import label_problems
 from kubetron.controller.settings import Settings
 from kubetron.manifests import kinds
 from kubetron.manifests.placers.registry import warnings_of
@@ -25,6 +26,9 @@ from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import validate_profile
 
 DEADLINE_SECONDS = 8  # the chart has the API server wait for 10
+REVIEWS_AT_ONCE = 4  # each may search for a layout, in a thread that shares the interpreter with the leader
+MAX_OPEN_REQUESTS = 64  # each holds its body, of some megabytes at most
+ADMITTED_ANYWAY = (Reason.PROFILE_NOT_FOUND, Reason.PRIORITY_CLASS_NOT_FOUND, Reason.LAUNCH_UNREADABLE)
 UNCHECKED = "Kubetron could not check this now; its Validated condition will tell"
 
 logger = logging.getLogger(__name__)
@@ -52,8 +56,20 @@ class Validator:
 
     def __init__(self, api: Api, cache: Cache, settings: Settings) -> None:
         self._api, self._cache, self._settings = api, cache, settings
+        self._open_requests, self._turns = 0, asyncio.Semaphore(REVIEWS_AT_ONCE)
+        self._reviews: set[asyncio.Task[AdmissionResponse]] = set()
 
     async def serve(self, request: web.Request) -> web.Response:
+        if self._open_requests >= MAX_OPEN_REQUESTS:
+            ADMISSIONS.labels("error").inc()
+            raise web.HTTPTooManyRequests  # the API server then admits, and the controller checks
+        self._open_requests += 1
+        try:
+            return await self._answer(request)
+        finally:
+            self._open_requests -= 1
+
+    async def _answer(self, request: web.Request) -> web.Response:
         try:
             review = await request.json()
             asked = review.pop("request")
@@ -78,26 +94,59 @@ class Validator:
 
     async def _review(self, body: Json, before: Json | None) -> AdmissionResponse:
         spec = body.get("spec") or {}
-        # Whatever is wrong with a recipe, it can be suspended, labeled and deleted.
-        if before and spec_digest(spec) == spec_digest(before.get("spec") or {}):
-            return AdmissionResponse()
+        is_edited = not before or spec_digest(spec) != spec_digest(before.get("spec") or {})
         if kinds.Kind.of(body) == kinds.PROFILE:
-            return _review_profile(spec)
-        return await self._review_recipe(RecipeResource.of(body))
+            return _review_profile(spec) if is_edited else AdmissionResponse()
+        resource = RecipeResource.of(body)
+        if before and resource.labels != RecipeResource.of(before).labels:
+            response = await self._in_turn(self._review_labels, resource)
+            if response.refusal:
+                return response
+        # Whatever is wrong with a recipe, it can be suspended and deleted.
+        return await self._in_turn(self._review_recipe, resource) if is_edited else AdmissionResponse()
+
+    async def _in_turn(
+        self,
+        review: Callable[[RecipeResource], Coroutine[None, None, AdmissionResponse]],
+        resource: RecipeResource,
+    ) -> AdmissionResponse:
+        """A thread cannot be stopped, so a review that is given up keeps its turn until it has ended."""
+        await self._turns.acquire()
+        task = asyncio.create_task(review(resource))
+        self._reviews.add(task)
+        task.add_done_callback(self._end_turn)
+        return await asyncio.shield(task)
+
+    def _end_turn(self, task: asyncio.Task[AdmissionResponse]) -> None:
+        self._reviews.discard(task)
+        self._turns.release()
+
+    async def _review_labels(self, resource: RecipeResource) -> AdmissionResponse:
+        """A queue's labels choose a placer and a priority, as the spec does."""
+        launches = LaunchStore(self._api, self._cache)
+        found = await launches.check(resource)
+        if (launch := found.wanted or found.in_force) is None:
+            return AdmissionResponse()
+        default = await launches.kueue.default_for(launch)
+        problems = label_problems(resource, launch, self._cache.profiles.by_name(), default)
+        return AdmissionResponse(refusal=str(RecipeError(problems)) if problems else None)
 
     async def _review_recipe(self, resource: RecipeResource) -> AdmissionResponse:
         if not self._settings.watches(namespace := resource.owner.namespace):
-            fix = "apply it elsewhere, or have the namespace added to the chart's watchNamespaces"
+            value = "added to the chart's watchNamespaces"
+            if not self._settings.watch:
+                value = "removed from the chart's protectedNamespaces"
             return AdmissionResponse(
-                warnings=[f"Kubetron does not watch {namespace}, so this will not run; {fix}"]
+                refusal=f"Kubetron may write nothing in the namespace {namespace}, so this would never run;"
+                f" apply it in another namespace, or have this one {value}"
             )
         found = await LaunchStore(self._api, self._cache).check(resource)
         if found.refusal is None:
             return AdmissionResponse(
                 warnings=warnings_of(found.wanted, resource.labels) if found.wanted else ()
             )
-        # The profile may be the next document of the file, and mending a launch may take an edit.
-        if found.refusal.reason in (Reason.PROFILE_NOT_FOUND, Reason.LAUNCH_UNREADABLE):
+        # A profile or a class may be the next document of the file, and mending a launch may take an edit.
+        if found.refusal.reason in ADMITTED_ANYWAY:
             return AdmissionResponse(warnings=[found.refusal.message])
         owner = found.folder.owner if found.folder and found.refusal.reason is Reason.FOLDER_IN_USE else None
         if owner and await self._api.get(kinds.RECIPE, namespace, owner) is None:
