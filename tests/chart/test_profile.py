@@ -120,3 +120,13 @@ def test_a_topology_that_the_operator_would_refuse_is_refused(
 ) -> None:
     with pytest.raises(RefusedError, match=re.escape(message)):
         topology_of(chart, topology)
+
+
+def test_the_default_profile_takes_limits_and_no_system_class(chart: Chart) -> None:
+    limits = {"namespaces": ["team-*"], "allowed": {"placers": ["kueue"], "images": []}}
+    assert chart.one("TrainingProfile", {"profile": limits})["spec"].items() >= limits.items()
+    with pytest.raises(RefusedError, match=r"profile\.allowed\.image: no such field"):
+        chart.render({"profile": {"allowed": {"image": []}}})
+    defaults = {"podTemplate": {"spec": {"priorityClassName": "system-node-critical"}}}
+    with pytest.raises(RefusedError, match="for the cluster's own pods"):
+        chart.render({"profile": {"defaults": defaults}})

@@ -55,8 +55,8 @@ def test_runs_over_their_quota_hold_nothing_back_and_start_when_it_allows(namesp
 
 def test_a_pod_is_charged_what_kubernetes_charges(namespace):
     namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
-    for name, spec in QUOTAS.items():
-        set_quota(namespace, name, **spec)
+    for name in QUOTAS.keys() - {"all"}:
+        set_quota(namespace, name, **QUOTAS[name])
 
     def used():
         return {quota.name: quota for quota in map(Quota.of, namespace.list("resourcequotas"))}
@@ -74,6 +74,7 @@ def test_a_pod_is_charged_what_kubernetes_charges(namespace):
         wait_for(lambda: {key: quota.used for key, quota in used().items()} == expected, 20)
 
     check("best-effort", PODS["plain"], [])
+    set_quota(namespace, "all", **QUOTAS["all"])  # which would have refused that one
     namespace.apply(
         {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "l"}, "spec": LIMIT_RANGE}
     )

@@ -143,3 +143,14 @@ def test_a_full_disk_gets_one_line():
 def test_run_refuses_a_model_that_this_machine_cannot_hold(kubetron, tmp_path):
     spec = {"preset": "llama31_405b", "resources": {"device": "cpu"}}
     assert "shrink it for the CPU" in kubetron("run", "-", "--output", tmp_path, stdin=[resource(spec)])
+
+
+def test_a_profiles_limits_are_checked_where_the_file_has_it(kubetron):
+    spec = {"namespaces": ["team"], "allowed": {"images": ["ours/*"], "placers": ["kueue"]}}
+    profile = resource(spec, "default") | {"kind": "TrainingProfile"}
+    queued = resource(tiny(image="ours/trainer"))
+    queued["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "team"}
+    assert kubetron("validate", "-", stdin=[profile, queued]) == "first is valid\n"
+    assert "namespace lab may not use" in kubetron("validate", "-", "-n", "lab", stdin=[profile, queued])
+    answer = kubetron("validate", "-", stdin=[profile, resource(tiny(image="mine"))])
+    assert ("does not allow mine" in answer, "auto means kubetron" in answer) == (True, True)

@@ -14,6 +14,7 @@ from tests.support.recipes import resource, tiny
 from tests.unit.controller.runs import START
 
 HOST = "kubetron.kubetron.svc"
+SETTINGS = Settings("", "kubetron", "me", [], 9443, False, "json", "info", protect=["kube-system"])
 
 
 def test_a_certificate_serves_its_own_host_until_its_last_year():
@@ -36,9 +37,8 @@ class HungApi:
 
 def post(body):
     async def main():
-        settings = Settings("", "kubetron", "me", [], 9443, False, "json", "info")
         application = web.Application()
-        application.router.add_post("/", validator.Validator(HungApi(), Cache(), settings).serve)
+        application.router.add_post("/", validator.Validator(HungApi(), Cache(), SETTINGS).serve)
         async with TestClient(TestServer(application)) as client:
             answer = await client.post("/", json=body)
             return await answer.json() if answer.ok else answer.status
@@ -57,3 +57,50 @@ def test_a_check_that_takes_too_long_admits_with_a_warning(monkeypatch):
 
 def test_what_is_no_review_is_a_bad_request():
     assert [post(body) for body in ([], {}, {"request": 3}, "text")] == [400] * 4
+
+
+def test_reviews_that_were_given_up_keep_their_turns_and_a_flood_is_turned_away(monkeypatch):
+    monkeypatch.setattr(validator, "DEADLINE_SECONDS", 0.05)
+    recipe, started = resource(tiny()), []
+    recipe["metadata"] |= {"namespace": "a", "uid": "b", "generation": 1, "creationTimestamp": "2026-01-01"}
+
+    async def main():
+        ended = asyncio.Event()
+
+        async def review(self, resource):
+            started.append(resource)
+            await ended.wait()
+            return validator.AdmissionResponse(refusal="checked")
+
+        async def statuses(count):
+            body = {"request": {"uid": "7", "object": recipe}}
+            answers = await asyncio.gather(*(client.post("/", json=body) for _ in range(count)))
+            return [
+                (await each.json())["response"]["allowed"] if each.ok else each.status for each in answers
+            ]
+
+        monkeypatch.setattr(validator.Validator, "_review_recipe", review)
+        application = web.Application()
+        application.router.add_post("/", validator.Validator(HungApi(), Cache(), SETTINGS).serve)
+        async with TestClient(TestServer(application)) as client:
+            assert await statuses(6) + await statuses(6) == [True] * 12
+            assert len(started) == validator.REVIEWS_AT_ONCE
+            ended.set()
+            monkeypatch.setattr(validator, "DEADLINE_SECONDS", 30)
+            assert await statuses(6) == [False] * 6
+            monkeypatch.setattr(validator, "MAX_OPEN_REQUESTS", 0)
+            assert await statuses(1) == [429]
+
+    asyncio.run(main())
+
+
+def test_a_recipe_in_a_protected_namespace_is_refused():
+    recipe = resource(tiny())
+    recipe["metadata"] |= {
+        "namespace": "kube-system",
+        "uid": "b",
+        "generation": 1,
+        "creationTimestamp": "2026-01-01",
+    }
+    response = post({"request": {"uid": "7", "object": recipe}})["response"]
+    assert "may write nothing in the namespace kube-system" in response["status"]["message"]

@@ -187,3 +187,8 @@ def test_a_run_admits_its_own_pods_and_the_operator_on_one_port():
     assert operator["from"][0]["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "ops"}
     assert (operator["ports"], policy["policyTypes"]) == ([{"protocol": "TCP", "port": 29400}], ["Ingress"])
     assert "NetworkPolicy" not in {body["kind"] for body in render(launch_of(tiny()), polled_from=None)}
+
+
+def test_an_operator_on_its_nodes_network_may_poll_from_any_address():
+    (policy,) = (body for body in render(launch_of(tiny()), None, "*") if body["kind"] == "NetworkPolicy")
+    assert policy["spec"]["ingress"][1] == {"ports": [{"protocol": "TCP", "port": 29400}]}

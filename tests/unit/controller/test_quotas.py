@@ -1,0 +1,144 @@
+"""ResourceQuotas in the queue. tests/cluster compares the arithmetic with the API server's."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from kubetron.controller.kube.cache import Cache
+from kubetron.controller.observe.quotas import DEFAULT_CLASS_ANNOTATION, charge_of
+from kubetron.controller.queue.quotas import ChargedRun, QuotaLedger, quota_refusal
+from kubetron.manifests import kinds
+from kubetron.objects.quota import Quota, QuotaCharge
+from kubetron.recipe.quantities import quantity_text, thousandths
+from tests.support.quota_pods import LIMIT_RANGE, PODS, QUOTAS, container
+from tests.support.recipes import OWNER, launch_of, tiny
+
+GPUS = "requests.nvidia.com/gpu"
+
+
+def quota(hard, used=None, name="q", **spec):
+    return Quota.of({"metadata": {"name": name}, "spec": spec, "status": {"hard": hard, "used": used}})
+
+
+def run(gpus=8, pods=1, namespace="team", **fields):
+    charge = QuotaCharge.of({"containers": [container("a", limits={"nvidia.com/gpu": gpus})]}, pods)
+    return ChargedRun(namespace, charge, **fields)
+
+
+def refusal(runs, used, hard=16, reserved=(), leaving=()):
+    why = QuotaLedger({"team": [quota({GPUS: hard}, {GPUS: used})]}, runs).refusal("new", reserved, leaving)
+    return why and why.message
+
+
+def test_the_message_has_the_quota_and_the_amounts():
+    assert refusal({"new": run(pods=3)}, used=2) == (
+        f"needs 24 of {GPUS}, and ResourceQuota q allows 16 in all; ask for less, or have the quota raised"
+    )
+    assert "allows 16, with 2 in use; it starts when" in refusal({"new": run(pods=2)}, used=2)
+    assert refusal({"new": run(pods=2)}, used=0) is None
+    assert refusal({"new": run(pods=3, namespace="free")}, used=0) is None
+
+
+@pytest.mark.parametrize(("made", "used"), [(0, 0), (1, 4), (2, 8), (2, 0)])
+def test_a_reserved_run_counts_once_however_many_of_its_pods_exist(made, used):
+    others = {"reserved": run(4, 2, pods_made=made), "waiting": run(), "far": run(namespace="other")}
+    assert refusal(others | {"new": run(8)}, used, reserved={"reserved", "far"}) is None
+    assert "with 8 in use" in refusal(others | {"new": run(9)}, used, reserved={"reserved", "far"})
+
+
+def test_a_runs_own_pods_do_not_count_against_it():
+    assert refusal({"new": run(pods=2, pods_made=1)}, used=8, reserved={"new"}) is None
+    assert "with 4 in use" in refusal({"new": run(pods=2, pods_made=1)}, used=12, reserved={"new"})
+    assert refusal({"new": run(pods=2, is_relaunching=True)}, used=16) is None
+
+
+def test_a_run_that_is_to_leave_frees_its_share():
+    runs = {"new": run(pods=2), "small": run(pods_made=1)}
+    assert refusal(runs, used=8, reserved={"small"})
+    assert refusal(runs, used=8, reserved={"small"}, leaving={"small"}) is None
+
+
+def test_a_quota_that_is_overdrawn_in_something_else_forbids_nothing():
+    assert (
+        quota_refusal(
+            [quota({"requests.amd.com/gpu": 1}, {"requests.amd.com/gpu": 5})], run().charge, counts_use=True
+        )
+        is None
+    )
+
+
+@pytest.mark.parametrize(
+    ("pod", "scopes"),
+    [
+        ("plain", "notterminating besteffort not-in does-not-exist"),
+        ("deadline", "terminating besteffort not-in does-not-exist"),
+        ("sidecars", "notterminating notbesteffort not-in does-not-exist"),
+        ("cross-namespace", "notterminating besteffort crossnamespacepodaffinity not-in does-not-exist"),
+        ("with-class", "notterminating besteffort in exists"),
+    ],
+)
+def test_only_the_quotas_of_its_scopes_cover_a_pod(pod, scopes):
+    charge = QuotaCharge.of(PODS[pod], 1)
+    covering = [name for name, spec in QUOTAS.items() if quota(name=name, **spec).covers(charge)]
+    assert covering == ["all", *scopes.split()]
+
+
+def test_a_pod_counts_for_the_most_that_its_containers_have_at_once_and_its_overhead():
+    each = QuotaCharge.of(PODS["sidecars"] | {"overhead": {"cpu": "10m"}}, 1, [LIMIT_RANGE]).each_pod
+    names = ("requests.cpu", "limits.cpu", "memory", "limits.memory", "limits.ephemeral-storage")
+    assert [quantity_text(each[name]) for name in names] == ["3010m", "3010m", "2112Mi", "3584Mi", "2G"]
+
+
+def test_a_quota_on_limits_names_the_container_that_has_none_unless_a_limit_range_gives_one():
+    def why(*ranges):
+        return quota_refusal(
+            [quota({"limits.memory": "1Ti"})], QuotaCharge.of(PODS["plain"], 1, ranges), counts_use=True
+        )
+
+    assert "container a sets none; give it resources.limits.memory in spec.podTemplate" in why().message
+    assert why(LIMIT_RANGE) is None
+
+
+@pytest.mark.parametrize("text", ["0", "500m", "2048", "12Gi", "1536Mi", "100G"])
+def test_an_amount_is_written_as_users_write_it(text):
+    assert quantity_text(thousandths(text)) == text
+
+
+class Classes:
+    """A cluster with default classes, a RuntimeClass, and those of a run's objects that `exist`."""
+
+    def __init__(self, *exist):
+        self.exist = exist
+
+    async def get(self, kind, namespace, name):
+        if kind == kinds.RUNTIME_CLASS:
+            return {"overhead": {"podFixed": {"ephemeral-storage": "1Gi"}}}
+        return {} if kind in self.exist else None
+
+    async def list(self, kind):
+        marks = {"annotations": {DEFAULT_CLASS_ANNOTATION: "true"}, "creationTimestamp": ""}
+        yield {"metadata": {"name": "usual", **marks}, "globalDefault": True}
+
+
+def test_the_charge_has_the_clusters_defaults_and_the_objects_that_are_still_to_be_made():
+    storage = "usual.storageclass.storage.k8s.io/requests.storage"
+    spec = tiny(
+        storage={"size": "5Gi"},
+        scheduling={"backend": "jobset"},
+        podTemplate={"spec": {"runtimeClassName": "vm"}},
+    )
+    cache, limits = Cache(), quota({storage: "4Gi", "count/jobs.batch": 1, "services": 1})
+    cache.quotas.set(OWNER.namespace, "q", limits)
+    cache.quotas.set(OWNER.namespace, "scoped", quota(**QUOTAS["exists"]))
+
+    def charge(*exist):
+        return asyncio.run(charge_of(Classes(*exist), cache, launch_of(spec), with_objects=True))
+
+    assert (charge().priority_class, quantity_text(charge().each_pod["ephemeral-storage"])) == (
+        "usual",
+        "1Gi",
+    )
+    assert f"needs 5Gi of {storage}" in quota_refusal([limits], charge(), counts_use=True).message
+    assert limits.whole_cost(charge(kinds.PVC, kinds.SERVICE)) == {"count/jobs.batch": 1000}
+    assert not replace(limits, scopes=quota(**QUOTAS["exists"]).scopes).whole_cost(charge())
