@@ -219,4 +219,4 @@ def _basis(resource: RecipeResource, frozen: Launch | None, profile: Json | None
             " create it, or name one from `kubectl get trainingprofiles`",
         )
     basis = find_basis(resource.spec, profile)
-    return frozen.basis.model_copy(update={"profile": profile}) if frozen else basis
+    return frozen.basis.model_copy(update={"profile": basis.profile}) if frozen else basis
