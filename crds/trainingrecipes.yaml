@@ -334,8 +334,8 @@ spec:
                     - GB200
                     - GB300
                     type: string
-                    description: '`gpu` is any GPU. A GPU model keeps the pods off nodes whose `nvidia.com/gpu.product`
-                      label names another. `cpu` is for trying things out. Default: gpu.'
+                    description: '`gpu` is any GPU. A GPU model keeps the pods off nodes whose labels, NVIDIA''s
+                      or the cloud''s, name another. `cpu` is for trying things out. Default: gpu.'
                   resourceName:
                     minLength: 1
                     type: string

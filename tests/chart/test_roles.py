@@ -45,6 +45,7 @@ def test_of_the_whole_cluster_the_operator_only_reads(chart: Chart) -> None:
 
 def test_where_runs_are_it_has_this_and_no_more(chart: Chart) -> None:
     assert grants(chart, "kubetron-runs") == [
+        ("computedomains.resource.nvidia.com", "get list create delete"),
         ("configmaps", "get list create update delete"),
         ("events", "list create"),
         ("jobs.batch", "get list watch create delete"),
@@ -54,6 +55,8 @@ def test_where_runs_are_it_has_this_and_no_more(chart: Chart) -> None:
         ("podgroups.scheduling.run.ai", "get list create delete"),
         ("podgroups.scheduling.volcano.sh", "get list create delete"),
         ("pods", "patch delete"),
+        ("podtemplates", "create delete"),
+        ("provisioningrequests.autoscaling.x-k8s.io", "list watch create delete"),
         ("pytorchjobs.kubeflow.org", "get list watch create delete"),
         ("services", "get create"),
         ("trainingrecipes/status.kubetron.dev", "update"),

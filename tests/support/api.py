@@ -15,10 +15,15 @@ TIMEOUT_SECONDS = 120
 CORE = "configmaps events namespaces nodes persistentvolumeclaims persistentvolumes pods secrets services"
 API_VERSIONS = dict.fromkeys([*CORE.split(), "limitranges", "resourcequotas"], "v1") | {
     "customresourcedefinitions": "apiextensions.k8s.io/v1",
+    "computedomains": "resource.nvidia.com/v1beta1",
+    "deviceclasses": "resource.k8s.io/v1",
     "jobs": "batch/v1",
     "jobsets": "jobset.x-k8s.io/v1alpha2",
     "leases": "coordination.k8s.io/v1",
     "networkpolicies": "networking.k8s.io/v1",
+    "podtemplates": "v1",
+    "provisioningrequests": "autoscaling.x-k8s.io/v1",
+    "resourceclaims": "resource.k8s.io/v1",
     "pytorchjobs": "kubeflow.org/v1",
     "trainingprofiles": "kubetron.dev/v1alpha1",
     "trainingrecipes": "kubetron.dev/v1alpha1",

@@ -90,6 +90,17 @@ rules:
   - apiGroups: [scheduling.volcano.sh, scheduling.run.ai]
     resources: [podgroups]
     verbs: [get, list, create, delete]
+  # The IMEX channel of a run on GB200 or GB300.
+  - apiGroups: [resource.nvidia.com]
+    resources: [computedomains]
+    verbs: [get, list, create, delete]
+  # To ask the cluster autoscaler for a run's nodes.
+  - apiGroups: [autoscaling.x-k8s.io]
+    resources: [provisioningrequests]
+    verbs: [list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [create, delete]
   # A run's pods are pinned, and deleted when their node is lost.
   - apiGroups: [""]
     resources: [pods]

@@ -18,8 +18,10 @@ from kubetron.controller.policy.permission import require_allowed
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.base import Backend
 from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.compute_domain import channel_warnings, lacks_channel
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.registry import PLACERS, placer_for
+from kubetron.manifests.pod import pod_template
 from kubetron.manifests.render import companions, config_map, render, workload
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, RefusedError, Status
@@ -95,12 +97,15 @@ class LaunchStore:
             await self.kueue.refuse_two_placers(wanted)
             await self._dry_run(wanted)
             await self._try_companions(wanted, resource)
+            wanted = await self._with_channel_warnings(wanted)
         except RefusedError as error:
             return replace(launch_check, refusal=error.why)
         return LaunchCheck(in_force=wanted, wanted=wanted)
 
     async def render(self, launch: Launch, context: PlacerContext) -> list[Json]:
         """The launch's objects. In a thread, since a placer may search the cluster's topology."""
+        if self._lacks_channel(launch):
+            context = replace(context, serves_compute_domains=await self._api.serves(kinds.COMPUTE_DOMAIN))
         return await asyncio.to_thread(render, launch, context, self._polled_from)
 
     async def start(self, launch: Launch, objects: list[Json], status: Status) -> None:
@@ -208,9 +213,21 @@ class LaunchStore:
                 if not error.is_refusal:  # a quota, say, is for the real attempt to report
                     raise
 
+    async def _with_channel_warnings(self, launch: Launch) -> Launch:
+        if not self._lacks_channel(launch):
+            return launch
+        found = channel_warnings(launch.recipe, is_served=await self._api.serves(kinds.COMPUTE_DOMAIN))
+        return launch.model_copy(update={"warnings": [*launch.warnings, *found]})
+
+    def _lacks_channel(self, launch: Launch) -> bool:
+        pod = pod_template(launch, BACKENDS[launch.backend].index_label)["spec"]
+        return lacks_channel(launch.recipe, pod, list(self._cache.nodes.values()))
+
     async def _try_companions(self, launch: Launch, resource: RecipeResource) -> None:
         """Has the API server check the workload's companions, whose kinds it may not even have."""
-        objects = companions(launch, placer_for(launch, resource.labels), PlacerContext(resource.labels))
+        # Not the ComputeDomain: a run may do without, and is only warned.
+        context = PlacerContext(resource.labels, serves_compute_domains=False)
+        objects = companions(launch, placer_for(launch, resource.labels), context)
         await require_served(self._api, objects, Reason.REJECTED)
         for body in objects:
             body["metadata"]["name"] = f"rehearsal-{launch.hash}"

@@ -17,7 +17,7 @@ def field_reference() -> str:
     recipe, profile = (schema_in(crd)["properties"] for crd in (recipe_definition(), profile_definition()))
     defaults = profile["spec"]["properties"]["defaults"]
     shared = ", ".join(f"`{name}`" for name in defaults["properties"] if name != "resources")
-    limits = {name: profile["spec"]["properties"][name] for name in ("namespaces", "allowed")}
+    limits = {name: profile["spec"]["properties"][name] for name in ("namespaces", "allowed", "provisioning")}
     sections = [
         INTRODUCTION,
         _table("TrainingRecipe `spec`", recipe["spec"]),

@@ -1,10 +1,14 @@
 """The objects that a launch needs in the cluster."""
 
+from collections.abc import Sequence
+
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.compute_domain import claim_channel, compute_domains, lacks_channel
 from kubetron.manifests.placers.base import Placer, PlacerContext
 from kubetron.manifests.placers.registry import placer_for
 from kubetron.manifests.pod import pod_template
+from kubetron.placement.cluster import Node
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.report import LEADER_PORT
@@ -31,7 +35,8 @@ def companions(launch: Launch, placer: Placer, context: PlacerContext) -> list[J
     """The objects of add-ons' kinds that the workload needs, which are made before it and go after it."""
     backend = BACKENDS[launch.backend]
     template = _placed_pod(launch, placer, context)
-    return [*placer.companions(template, launch, context), *backend.companions(template, launch)]
+    domains = compute_domains(template["spec"], launch)
+    return [*domains, *placer.companions(template, launch, context), *backend.companions(template, launch)]
 
 
 def workload(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
@@ -47,9 +52,11 @@ def workload(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
     return backend.kind.new(metadata, spec=spec)
 
 
-def pod_spec(launch: Launch) -> Json:
-    """The spec of a pod before any placer has changed it, which is what must find room."""
+def pod_spec(launch: Launch, nodes: Sequence[Node] = ()) -> Json:
+    """The spec of a pod before any placer has changed it, which is what must find room among `nodes`."""
     spec: Json = pod_template(launch, BACKENDS[launch.backend].index_label)["spec"]
+    if lacks_channel(launch.recipe, spec, nodes):
+        claim_channel(spec, launch)
     return spec
 
 
@@ -61,7 +68,11 @@ def config_map(launch: Launch, stored_before: Launch | None = None) -> Json:
 
 
 def _placed_pod(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
-    return placer.patch_pod(pod_template(launch, BACKENDS[launch.backend].index_label), launch, context)
+    template = pod_template(launch, BACKENDS[launch.backend].index_label)
+    nodes = context.reserved_nodes or context.nodes
+    if context.serves_compute_domains and lacks_channel(launch.recipe, template["spec"], nodes):
+        claim_channel(template["spec"], launch)
+    return placer.patch_pod(template, launch, context)
 
 
 def _claim(launch: Launch) -> Json:

@@ -90,7 +90,7 @@ def _place(launch: "Launch", dump: "ClusterDump") -> "Preview | Shortage":
     from kubetron.placement.preview import preview
 
     try:
-        demand = Demand.of(launch.recipe, pod_spec(launch), launch.levels)
+        demand = Demand.of(launch.recipe, pod_spec(launch, list(dump.nodes.values())), launch.levels)
     except ValueError as error:
         raise UsageError(f"spec.podTemplate: {error}; write it as in a Pod") from None
     return preview(demand, dump.cluster_for(launch.owner))

@@ -30,6 +30,9 @@ class PlacerContext:
     recipe_annotations: Mapping[str, str] = field(default_factory=dict)
     default_placer: PlacerName = "kubetron"
     """What `auto` means for a recipe that is in no queue."""
+    reserved_nodes: Sequence[Node] = ()
+    """The run's own, where the operator's queue has chosen them."""
+    serves_compute_domains: bool = True
     has_user_ranges: bool = False
     """Whether the cluster gives each namespace's pods their user, as OpenShift does."""
 

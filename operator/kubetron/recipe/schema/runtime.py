@@ -51,7 +51,7 @@ class Resources(Section):
     devices_per_node: int = Field(1, ge=1, le=128)
     """Workers in each pod, one for each GPU."""
     device: Device = "gpu"
-    """`gpu` is any GPU. A GPU model keeps the pods off nodes whose `nvidia.com/gpu.product` label names
+    """`gpu` is any GPU. A GPU model keeps the pods off nodes whose labels, NVIDIA's or the cloud's, name
     another. `cpu` is for trying things out."""
     resource_name: Text | None = None
     """The extended resource to request for each device. Default: nvidia.com/gpu, or none with `cpu`."""
