@@ -54,7 +54,8 @@ def test_a_pod_group_lasts_through_a_preemption_and_no_longer_than_its_pods(name
         bind_all(run, nodes)
         run.wait_for_condition("Scheduled")
 
-        preempt(run.live_pods[2])
+        for pod in run.live_pods:
+            preempt(pod, says_so=False)
         wait_for_labeled_pods()
         run.wait(lambda: run.status["message"].endswith("the quota is used up"))
         assert (run.status["phase"], uids(pod_groups(namespace, placer))) == ("Queued", first)

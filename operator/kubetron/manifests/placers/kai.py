@@ -66,11 +66,12 @@ def _subgroups(layers: list[Subgroups], launch: Launch, context: PlacerContext) 
     for layer, inner in zip(layers, [*layers[1:], None], strict=True):
         constraint = _constraint(launch, context, layer.depth)
         for block in layer.blocks:
-            subgroup: Json = {"name": str(block[0]), "minMember": layer.size}
-            if inner:
-                subgroup = {"name": f"level{layer.depth}-{block[0]}", "minSubGroup": layer.size // inner.size}
-            yield subgroup | ({"parent": parents[block[0]]} if block[0] in parents else {}) | constraint
-            parents |= dict.fromkeys(block, subgroup["name"])
+            first = block[0]
+            name = f"level{layer.depth}-{first}" if inner else str(first)
+            count = {"minSubGroup": layer.size // inner.size} if inner else {"minMember": layer.size}
+            parent = {"parent": parents[first]} if first in parents else {}
+            yield {"name": name, **parent, **count, **constraint}
+            parents |= dict.fromkeys(block, name)
 
 
 def _constraint(launch: Launch, context: PlacerContext, required: int) -> Json:

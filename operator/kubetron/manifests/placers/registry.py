@@ -37,7 +37,7 @@ def placer_by_queue_label(labels: Mapping[str, str]) -> Placer | None:
 
 def placer_labels(labels: Mapping[str, str], annotations: Mapping[str, str]) -> dict[str, str]:
     """Those of a recipe's labels that some placer reads, with the annotations that stand in for them."""
-    found = {}
+    found: dict[str, str] = {}
     for placer in PLACERS.values():
         found |= {key: annotations[key] for key in placer.labels_as_annotations if key in annotations}
         found |= {key: labels[key] for key in placer.copied_labels if key in labels}
