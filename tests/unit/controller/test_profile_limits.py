@@ -184,3 +184,19 @@ def test_a_label_that_leaves_the_allowed_queue_stops_no_workload_and_makes_none(
     for facts in ({"workload": workload}, {}):
         decision = operator.reconcile("one", **facts)
         assert (decision.action, decision.status.condition("Validated").reason) == (Action.NONE, "NotAllowed")
+
+
+def test_a_refusal_outlasts_the_moment_in_which_helm_replaces_the_default_profile():
+    operator = Operator(open={})
+    operator.edit("frozen", image="mine")
+    operator.api.profiles["default"] = {"allowed": IMAGES}
+    operator.store("new", profile="open", image="mine")
+
+    def actions():
+        return {operator.reconcile(name).action for name in ("frozen", "new")}
+
+    assert actions() == {Action.NONE}
+    del operator.api.profiles["default"]
+    assert actions() == {Action.NONE}
+    operator.api.profiles["default"] = {}
+    assert actions() == {Action.START}

@@ -10,6 +10,7 @@ from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import system_priority_problems
 from kubetron.recipe.problems import Problem, RecipeError
 from kubetron.recipe.schema.runtime import PlacerName
+from kubetron.recipe.schema.spec import DEFAULT_PROFILE
 from kubetron.rules.profile_limits import ProfileLimits, Profiles, namespace_problems
 
 
@@ -26,8 +27,8 @@ def require_allowed(
     problems = _spec_problems(wanted, earlier, profiles)
     if not (earlier and earlier.recipe.scheduling.placer == wanted.recipe.scheduling.placer):
         problems += label_problems(resource, wanted, profiles, default)
-    if problems:
-        raise RefusedError(Reason.NOT_ALLOWED, str(RecipeError(problems)))
+    if message := _message(resource, problems, profiles):
+        raise RefusedError(Reason.NOT_ALLOWED, message)
 
 
 def with_limits(seen: Observation, profiles: Profiles) -> Observation:
@@ -42,9 +43,9 @@ def with_limits(seen: Observation, profiles: Profiles) -> Observation:
         problems += system_priority_problems(launch.recipe.pod_template)  # an earlier release took it
         if resource.status.progress is None:
             problems += _spec_problems(launch, None, profiles)
-    if not problems:
+    if not (message := _message(resource, problems, profiles)):
         return seen
-    refusal = seen.launch_check.refusal or StatusReason(Reason.NOT_ALLOWED, str(RecipeError(problems)))
+    refusal = seen.launch_check.refusal or StatusReason(Reason.NOT_ALLOWED, message)
     return replace(seen, launch_check=replace(seen.launch_check, refusal=refusal, is_barred=True))
 
 
@@ -53,6 +54,16 @@ def label_problems(
 ) -> list[Problem]:
     placer = placer_for(launch, resource.labels, default)
     return list(ProfileLimits.of(launch, profiles).label_problems(resource.labels, placer.name))
+
+
+def _message(resource: RecipeResource, problems: list[Problem], profiles: Profiles) -> str | None:
+    """Helm deletes the default profile for a moment at each upgrade, which must lift no refusal."""
+    if problems:
+        return str(RecipeError(problems))
+    before = resource.status.condition("Validated")
+    if before is None or before.reason != Reason.NOT_ALLOWED or DEFAULT_PROFILE in profiles:
+        return None
+    return before.message if before.observed_generation == resource.generation else None
 
 
 def _spec_problems(launch: Launch, earlier: Launch | None, profiles: Profiles) -> list[Problem]:
