@@ -82,6 +82,7 @@ def training(namespace):
             status["podIP"] = addresses[pod["metadata"]["labels"][names.UID_LABEL]]
         api.patch("pods", f"{pod['metadata']['name']}/status", {"status": status}, namespace.name)
 
+    api.delete("services", namespace=namespace.name)  # no endpoint may have a loopback address
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         list(pool.map(start, pods))
     application = web.Application()

@@ -107,7 +107,7 @@ class Manager:
                 await self._election.won.wait()
             logger.info("This replica leads")
             await keep_trying("read the runs' assignments", self._scheduler.restore)
-            IS_LEADER.set_function(self._leads)
+            IS_LEADER.set_function(self._may_write)
             QUEUE_DEPTH.set_function(partial(len, self._queue))
             REGISTRY.register(RunCollector(self._cache, self._launches.frozen))
             self._queue.open(self._cache.recipes)
@@ -119,11 +119,8 @@ class Manager:
         await self._cache.current.wait()
         return await self._reconciler(uid)
 
-    def _leads(self) -> bool:
-        return self._election is None or self._election.may_write()
-
     def _may_write(self) -> bool:
-        return self._leads() and self._cache.current.is_set()
+        return self._cache.current.is_set() and (self._election is None or self._election.may_write())
 
     def _closed_at_exit[T: AbstractAsyncContextManager[object]](self, client: T) -> T:
         self._clients.push_async_exit(client)

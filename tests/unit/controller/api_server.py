@@ -59,6 +59,10 @@ class ApiServer:
         for queue in self._watches[plural]:
             queue.put_nowait({"type": "ERROR", "object": _status(code)})
 
+    def drop_watches(self, plural):
+        for queue in self._watches[plural]:
+            queue.put_nowait(None)
+
     def times_of(self, method):
         return [at for at, asked, _ in self.requests if asked == method]
 
@@ -114,10 +118,9 @@ class ApiServer:
         self._watches[plural].append(queue)
         try:
             await stream.prepare(request)
-            while (event := await queue.get())["type"] != "ERROR":
-                if _is_selected(request, event["object"]):
+            while event := await queue.get():
+                if event["type"] == "ERROR" or _is_selected(request, event["object"]):
                     await stream.write(json.dumps(event).encode() + b"\n")
-            await stream.write(json.dumps(event).encode() + b"\n")
             return stream
         finally:
             self._watches[plural].remove(queue)

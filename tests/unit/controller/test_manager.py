@@ -100,6 +100,21 @@ def test_after_a_watch_error_it_finds_what_came_and_went_unseen(cluster, code):
     asyncio.run(scenario())
 
 
+def test_a_watch_that_the_server_ends_goes_on_where_it_was_with_no_list(cluster):
+    async def scenario():
+        async with cluster() as server, replica() as manager:
+            await until(lambda: server.watches("nodes"))
+            server.requests.clear()
+            seen = server.put("nodes", {"metadata": {"name": "before"}})["metadata"]["resourceVersion"]
+            server.drop_watches("nodes")
+            server.put("nodes", {"metadata": {"name": "between"}})
+            await until(lambda: manager._cache.nodes.keys() == {"before", "between"})
+            (asked,) = (path for *_, path in server.requests if "/nodes" in path)
+            assert f"resourceVersion={seen}" in asked
+
+    asyncio.run(scenario())
+
+
 def test_kopf_is_started_again_and_the_lease_is_kept(cluster):
     async def scenario():
         async with cluster() as server:

@@ -35,10 +35,10 @@ class HungApi:
         await asyncio.Event().wait()
 
 
-def post(body):
+def post(body, cache=None):
     async def main():
         application = web.Application()
-        application.router.add_post("/", validator.Validator(HungApi(), Cache(), SETTINGS).serve)
+        application.router.add_post("/", validator.Validator(HungApi(), cache or Cache(), SETTINGS).serve)
         async with TestClient(TestServer(application)) as client:
             answer = await client.post("/", json=body)
             return await answer.json() if answer.ok else answer.status
@@ -53,6 +53,20 @@ def test_a_check_that_takes_too_long_admits_with_a_warning(monkeypatch):
     answer = post({"kind": "AdmissionReview", "request": {"uid": "7", "object": recipe}})
     response = {"uid": "7", "allowed": True, "warnings": [validator.UNCHECKED]}
     assert answer == {"kind": "AdmissionReview", "response": response}
+
+
+def test_no_recipe_is_refused_on_the_word_of_a_cache_that_is_behind(monkeypatch):
+    async def refuse(*_):
+        return validator.AdmissionResponse(refusal="its folder is in use")
+
+    monkeypatch.setattr(validator, "DEADLINE_SECONDS", 0.1)
+    monkeypatch.setattr(validator.Validator, "_review_recipe", refuse)
+    recipe, cache = resource(tiny()), Cache()
+    recipe["metadata"] |= {"namespace": "a", "uid": "b", "generation": 1, "creationTimestamp": "2026-01-01"}
+    review = {"request": {"uid": "7", "object": recipe}}
+    assert not post(review, cache)["response"]["allowed"]
+    cache.current.clear()
+    assert post(review, cache)["response"] == {"uid": "7", "allowed": True, "warnings": [validator.UNCHECKED]}
 
 
 def test_what_is_no_review_is_a_bad_request():

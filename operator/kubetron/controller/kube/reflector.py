@@ -96,14 +96,15 @@ class Reflector[K]:
     async def _watch(self, version: str) -> str:
         """Follows one watch to its end. Returns the last resource version."""
         events = self.api.watch(self.kind, self.namespace, version, WATCH_SECONDS, **self.selectors)
-        started = time.monotonic()
+        started, first = time.monotonic(), version
         async with asyncio.timeout(WATCH_SECONDS + GRACE_SECONDS), aclosing(events):
             async for event in events:
                 body = event["object"]
                 version = body["metadata"]["resourceVersion"]
                 if event["type"] != "BOOKMARK":
                     self._tell(self.key_of(body), None if event["type"] == "DELETED" else body)
-        if time.monotonic() - started < FIRST_RETRY_SECONDS:
+        # With events it is no failure: the server drops a watch that is read too slowly.
+        if version == first and time.monotonic() - started < FIRST_RETRY_SECONDS:
             raise ConnectionError("the watch was closed at once")
         return version
 

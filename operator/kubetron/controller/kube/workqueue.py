@@ -77,10 +77,11 @@ class WorkQueue:
         try:
             return await handler(key)
         except Exception as error:
-            if isinstance(error, ThrottledError):
-                wait = max(wait, error.seconds)
-            if isinstance(error, ThrottledError | WriteHeldBackError):
-                logger.warning("Reconciling has to wait (%s); trying again in %.1f s", error, wait)
+            cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error  # of a gang's pods
+            if isinstance(cause, ThrottledError):
+                wait = max(wait, cause.seconds)
+            if isinstance(cause, ThrottledError | WriteHeldBackError):
+                logger.warning("Reconciling has to wait (%s); trying again in %.1f s", cause, wait)
             else:
                 logger.exception("Reconciling failed; trying again in %.1f s", wait)
             self._retry_seconds[key], outcome = min(2 * wait, MAX_RETRY_SECONDS), "error"

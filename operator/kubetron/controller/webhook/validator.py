@@ -111,6 +111,7 @@ class Validator:
         resource: RecipeResource,
     ) -> AdmissionResponse:
         """A thread cannot be stopped, so a review that is given up keeps its turn until it has ended."""
+        await self._cache.current.wait()
         await self._turns.acquire()
         task = asyncio.create_task(review(resource))
         self._reviews.add(task)
