@@ -11,10 +11,15 @@ from kubetron.controller.policy.launch_check import is_unedited, resolve_launch
 from kubetron.controller.policy.observation import LaunchCheck, Observation
 from kubetron.controller.queue.store import ReservationStore
 from kubetron.manifests.placers.base import PlacerContext
+from kubetron.manifests.pod import DEFAULT_METADATA
 from kubetron.manifests.render import render
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource, Workload
+from kubetron.planning.gpu_labels import product_terms
+from kubetron.planning.hardware import GPUS
+from kubetron.planning.memory.host import host_requests
 from kubetron.recipe.launch import Launch
+from kubetron.recipe.pod_template import REQUIRED
 from kubetron.report import Report
 from tests.stored.replay import V1, read_json
 
@@ -31,10 +36,32 @@ def frozen_text(stored):
     return stored["objects"][0]["data"]["launch.json"]
 
 
+def pod_templates(value):
+    if isinstance(value, dict) and "containers" in value.get("spec", {}):
+        yield value
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from pod_templates(each)
+
+
+def with_todays_defaults(objects, recipe):
+    """Adds what the pods of a new workload have gained. A workload that exists is never edited."""
+    for pod in pod_templates(objects):
+        for key, defaults in DEFAULT_METADATA.items():
+            pod["metadata"][key] = defaults | pod["metadata"][key]
+        resources = pod["spec"]["containers"][0].setdefault("resources", {})
+        resources["requests"] = host_requests(recipe) | resources.get("requests", {})
+        if gpu := GPUS.get(recipe.resources.device):
+            pod["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"] = product_terms(
+                gpu.products
+            )
+    return objects
+
+
 def test_a_launch_gives_the_same_objects(stored):
     """The first is its own ConfigMap, so it also opens whole and is written back byte for byte."""
     launch, labels = Launch.parse(frozen_text(stored)), stored["recipe"]["metadata"]["labels"]
-    assert render(launch, PlacerContext(labels)) == stored["objects"]
+    assert render(launch, PlacerContext(labels)) == with_todays_defaults(stored["objects"], launch.recipe)
 
 
 def test_the_recipe_gives_the_same_launch_and_hash(stored):
