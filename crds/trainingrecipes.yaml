@@ -1652,6 +1652,24 @@ spec:
                   owner:
                     type: string
                     description: The recipe that it belongs to. If that is another one, this one does not start.
+              queue:
+                type: object
+                description: Its place in line while it waits, or that its nodes are borrowed.
+                properties:
+                  position:
+                    type: integer
+                    description: Its number among the runs that wait for the same nodes. The first is 1.
+                  expectedStartTime:
+                    format: date-time
+                    type: string
+                    description: When it should start, by the time left of the runs ahead of it. Absent where that
+                      is unknown.
+                  borrowing:
+                    type: boolean
+                    description: Whether it runs on nodes that it gives back when a run ahead of it can start.
+                  preemption:
+                    type: string
+                    description: Why it had to give up its nodes, until it has others.
               placement:
                 type: object
                 description: How far the groups of each dimension are spread, from where the pods really are.

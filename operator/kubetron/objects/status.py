@@ -38,6 +38,7 @@ class Reason(StrEnum):
     QUEUED = "Queued"
     CANNOT_FIT = "CannotFit"
     OVER_QUOTA = "OverQuota"
+    PREEMPTED = "Preempted"
     GANG_INCOMPLETE = "GangIncomplete"
 
     WAITING_FOR_PODS = "WaitingForPods"
@@ -68,12 +69,19 @@ class Reason(StrEnum):
     NO_RESULT = "NoResult"
 
 
-SHORTAGES = {Reason.WAITING_FOR_NODES, Reason.WAITING_IN_LINE, Reason.CANNOT_FIT, Reason.OVER_QUOTA}
+SHORTAGES = {
+    Reason.WAITING_FOR_NODES,
+    Reason.WAITING_IN_LINE,
+    Reason.CANNOT_FIT,
+    Reason.OVER_QUOTA,
+    Reason.PREEMPTED,
+}
 ROUTINE_REASONS = {
     Reason.VALID,
     Reason.WAITING_FOR_NODES,
     Reason.WAITING_IN_LINE,
     Reason.WAITING_FOR_KUEUE,
+    Reason.PREEMPTED,
     Reason.QUEUED,
     Reason.WAITING_FOR_PODS,
     Reason.PODS_SCHEDULED,
@@ -239,6 +247,30 @@ class NodeHold(Record):
         return self.seconds + (max(0, int((now - self.since).total_seconds())) if self.since else 0)
 
 
+class QueueStatus(Record):
+    """Where a run stands in Kubetron's queue."""
+
+    position: int | None = None
+    """Its number among the runs that wait for the same nodes. The first is 1."""
+    expected_start_time: datetime | None = None
+    """When it should start, by the time left of the runs ahead of it. Absent where that is unknown."""
+    borrowing: bool | None = None
+    """Whether it runs on nodes that it gives back when a run ahead of it can start."""
+    preemption: str | None = None
+    """Why it had to give up its nodes, until it has others."""
+
+    @property
+    def remark(self) -> str | None:
+        """Its place or its loan, in words."""
+        if self.borrowing:
+            return "its nodes are borrowed, so it saves and queues again if a run ahead of it needs them"
+        if self.position is None:
+            return None
+        if start := self.expected_start_time:
+            return f"number {self.position} in line, and should start by {start:%Y-%m-%d %H:%M} UTC"
+        return f"number {self.position} in line; its start is unknown, as is the end of a run ahead of it"
+
+
 class ExportReference(Record):
     """Where a run's exported model is."""
 
@@ -273,6 +305,8 @@ class Status(Record):
     """What keeps the pods alive."""
     folder: RunFolder | None = None
     """The run's folder, which is one recipe's for as long as that recipe exists."""
+    queue: QueueStatus | None = None
+    """Its place in line while it waits, or that its nodes are borrowed."""
     placement: dict[str, Spread] = Field({})
     """How far the groups of each dimension are spread, from where the pods really are."""
     progress: Progress | None = None

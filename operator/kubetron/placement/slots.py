@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import count, product
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -68,7 +68,9 @@ class FreeSlots:
     def names(self) -> dict[str, frozenset[str]]:
         """The nodes of each pool."""
         return {
-            kind: frozenset(name for name, room in self.rooms.items() if room.pods and room.kind == kind)
+            kind: _shared(
+                frozenset(name for name, room in self.rooms.items() if room.pods and room.kind == kind)
+            )
             for kind in self.totals
         }
 
@@ -173,6 +175,12 @@ def _driver_names_another(device: str, node: Node) -> bool:
     """Whether the node's DRA driver tells of another GPU than the recipe names, which no affinity can see."""
     product = node.labels.get(SLICE_PRODUCT)
     return product is not None and device in GPUS and MODELS.get(product) != device
+
+
+@lru_cache(16)
+def _shared(names: frozenset[str]) -> frozenset[str]:
+    """An equal set, which is the same object for the surveys of most runs."""
+    return names
 
 
 def _too_small(demand: Demand, cluster: Cluster) -> list[int]:

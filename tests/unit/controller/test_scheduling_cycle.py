@@ -7,11 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kubetron.objects.status import Reason
-from tests.unit.controller.queues import GPU, Queue, foreign_pod, node, queue_entry
-
-
-def reasons(results):
-    return {uid: result.wait_reason and result.wait_reason.reason for uid, result in results.items()}
+from tests.unit.controller.queues import GPU, Queue, ending_in, foreign_pod, node, queue_entry, reasons
 
 
 def started(queue, first):
@@ -31,13 +27,9 @@ def test_of_two_runs_that_each_need_every_node_the_older_gets_all_and_the_other_
     assert len(queue.run_cycle(newer)["y"].nodes) == 3
 
 
-def test_priority_comes_before_age_but_takes_nothing_from_a_run_that_has_its_nodes():
+def test_priority_comes_before_age():
     queue, old, urgent = Queue("a1 a2"), queue_entry("old", 2, age=60), queue_entry("urgent", 2, priority=1)
     assert reasons(queue.run_cycle(old, urgent)) == {"urgent": None, "old": Reason.WAITING_FOR_NODES}
-    assert (
-        reasons(queue.run_cycle(urgent, queue_entry("royal", 2, priority=9)))["royal"]
-        is Reason.WAITING_FOR_NODES
-    )
 
 
 def test_free_devices_count_only_on_one_node():
@@ -49,9 +41,9 @@ def test_free_devices_count_only_on_one_node():
     )
 
 
-def test_small_runs_do_not_pass_a_large_one_that_waits_for_their_nodes():
+def test_small_runs_do_not_pass_a_large_one_that_needs_their_nodes_soon():
     queue = Queue("a1 a2 a3")
-    running, _ = started(queue, queue_entry("running", 1, age=9))
+    running, _ = started(queue, queue_entry("running", 1, age=9, timing=ending_in(1)))
     large, small, without_gpus = (
         queue_entry("large", 3, age=5),
         queue_entry("small", 1),
@@ -122,7 +114,7 @@ def test_a_broken_gang_gets_the_next_free_node_before_any_waiting_run():
     queue = Queue("a1 a2")
     run, before = started(queue, queue_entry("run", 2))
     del queue.nodes[queue.bound_nodes["run"].pop(0)]
-    urgent = queue_entry("urgent", 1, priority=9)
+    urgent = queue_entry("urgent", 1, priority=9, may_preempt=False)
     assert queue.run_cycle(run, urgent)["run"].wait_reason is not None
     queue.nodes["b1"] = node("b1")
     results = queue.run_cycle(run, urgent)
@@ -190,17 +182,21 @@ def test_a_run_that_breaks_the_solver_stops_no_other():
     }
 
 
-ENTRIES = [queue_entry(f"r{i}", 1 + i % 4, gpus=(8, 4, 2)[i % 3], age=i, priority=i % 2) for i in range(8)]
-STEPS = st.tuples(st.sampled_from(["submit", "bind", "lose", "end"]), st.sampled_from(ENTRIES))
+ENTRIES = [queue_entry(f"r{i}", 1 + i % 4, gpus=(8, 4, 2)[i % 3], age=i, priority=i % 3) for i in range(8)]
+STEPS = st.tuples(
+    st.sampled_from(["submit", "bind", "bind", "lose", "end"]), st.integers(0, len(ENTRIES) - 1)
+)
 
 
 @settings(max_examples=40)
-@given(st.lists(STEPS, min_size=10, max_size=30))
-def test_no_device_is_ever_reserved_twice_and_no_run_is_half_admitted(steps):
-    queue, submitted = Queue("a1 a2 a3 b1 b2"), {}
-    for step, chosen in steps:
-        uid = chosen.owner.uid
-        if uid not in queue.reservations:
+@given(st.lists(STEPS, min_size=20, max_size=40))
+def test_no_device_is_given_twice_no_run_is_half_admitted_and_a_second_cycle_stops_nobody(steps):
+    queue, submitted, results = Queue("a1 a2 a3 b1 b2"), {}, {}
+    for step, index in steps:
+        chosen, uid = ENTRIES[index], f"r{index}"
+        if uid in queue.preempted:
+            submitted[uid] = queue.vacate(submitted[uid])
+        elif uid not in results or results[uid].wait_reason:
             submitted.setdefault(uid, chosen)
         elif step == "bind":
             submitted[uid] = replace(chosen, has_workload=True)
@@ -211,10 +207,15 @@ def test_no_device_is_ever_reserved_twice_and_no_run_is_half_admitted(steps):
         elif step == "end":
             queue.end(uid)
             del submitted[uid]
-        queue.run_cycle(*submitted.values())
-        reserved = Counter()
+        results, victims = queue.run_cycle(*submitted.values()), queue.preempted
+        reserved, in_use = Counter(), Counter()
         for uid, reservation in queue.reservations.items():
             assert len(reservation.nodes) == submitted[uid].demand.pods
-            for name in reservation.nodes:
+            is_told = not results[uid].wait_reason
+            for name in () if uid in victims else reservation.nodes:
                 reserved[name] += reservation.requests[GPU]
-        assert max(reserved.values(), default=0) <= 8000
+            for name in reservation.nodes if is_told else queue.bound_nodes.get(uid, {}).values():
+                in_use[name] += reservation.requests[GPU]
+        assert max([*reserved.values(), *in_use.values()], default=0) <= 8000
+        results = queue.run_cycle(*submitted.values())
+        assert {uid for uid in queue.preempted if submitted[uid].has_workload} <= victims

@@ -128,6 +128,11 @@ def reasons(run: RecipeResource) -> Iterator[Fact]:
         yield "State", UNSEEN
         return
     yield running.reason, running.message
+    if queue := status.queue:
+        if queue.preemption and queue.preemption != running.message:
+            yield "Preempted", queue.preemption
+        if queue.remark:
+            yield "Queue", queue.remark
     if validated and validated.status == "False" and validated.message != running.message:
         yield "Refused", validated.message
     if status.observed_generation < run.generation:

@@ -8,6 +8,7 @@ from kubetron.controller.kube.client import Api
 from kubetron.controller.observe.diagnostics import survey_volumes
 from kubetron.controller.observe.quotas import charge_of
 from kubetron.controller.policy.observation import Observation
+from kubetron.controller.policy.queueing import restart_seconds, timing_of
 from kubetron.controller.queue.capacity import Capacity
 from kubetron.controller.queue.quotas import quota_refusal
 from kubetron.controller.queue.scheduler import GangScheduler
@@ -32,6 +33,8 @@ class _Needs:
     launch_hash: str
     demand: Demand
     priority: int
+    may_preempt: bool
+    restart_seconds: float
 
 
 class SchedulerClient:
@@ -68,6 +71,8 @@ class SchedulerClient:
             charge=await self._charge(launch, has_workload=seen.workload is not None),
             are_pods_refused=bool(seen.diagnostics.workload_event)
             and not any(pod.node for pod in seen.live_pods),
+            may_preempt=needs.may_preempt,
+            timing=timing_of(seen, launch, needs.restart_seconds),
         )
         return replace(seen, schedule_result=self._scheduler.submit(entry))
 
@@ -99,7 +104,7 @@ class SchedulerClient:
         nodes, pod_usage = list(self._cache.nodes.values()), list(self._cache.pod_usage.values())
 
         def has_room() -> bool:
-            cluster = Capacity(nodes, pod_usage, {uid}).as_if_on(uid, [], {})
+            cluster = Capacity(nodes, pod_usage).without({uid})
             return not find_shortage(
                 Demand.of(launch.recipe, pod_spec(launch), launch.levels), cluster, avoid=suspects
             )
@@ -136,11 +141,18 @@ class SchedulerClient:
             require_one_of(spec, terms)
         if known and (known.launch_hash, known.pod_digest) == (launch.hash, digest(spec)):
             return known
-        priority = await self._priority(spec.get("priorityClassName"))
-        return _Needs(digest(spec), launch.hash, Demand.of(launch.recipe, spec, launch.levels), priority)
+        found = await self._priority_class(spec.get("priorityClassName"))
+        return _Needs(
+            digest(spec),
+            launch.hash,
+            Demand.of(launch.recipe, spec, launch.levels),
+            priority=int(found.get("value", 0)),
+            may_preempt=found.get("preemptionPolicy") != "Never",
+            restart_seconds=restart_seconds(launch.recipe),
+        )
 
-    async def _priority(self, class_name: str | None) -> int:
+    async def _priority_class(self, name: str | None) -> Json:
         async for item in self._api.list(kinds.PRIORITY_CLASS):
-            if item["metadata"]["name"] == class_name or (not class_name and item.get("globalDefault")):
-                return int(item["value"])
-        return 0
+            if item["metadata"]["name"] == name or (not name and item.get("globalDefault")):
+                return item
+        return {}

@@ -9,6 +9,7 @@ from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import PodAction, find_pod_actions
 from kubetron.controller.policy.pod_replacement import find_pods_to_replace
+from kubetron.controller.policy.queueing import queue_status
 from kubetron.controller.policy.timeouts import goodput, incomplete_since, seconds_left, updated_hold
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.names import base_name
@@ -72,13 +73,16 @@ def decide(seen: Observation) -> Decision:
     state, before = find_state(seen), seen.resource.status
     refusal, lost = seen.launch_check.refusal, find_pods_to_replace(seen)
     continuation = None if state.why.message.startswith(NO_STEP) else _continuation(seen)
-    message = f"{continuation}; {state.why.message}" if continuation else state.why.message
+    queue = queue_status(seen, state)
+    parts = [queue.preemption, state.why.message, queue.remark] if queue else [state.why.message]
+    message = "; ".join(dict.fromkeys(filter(None, [continuation, *parts])))
     fields = {
         "observed_generation": seen.resource.generation,
         "phase": state.phase,
         "message": (refusal.message if refusal else message)[:MAX_MESSAGE_LENGTH],
         "continuation": continuation,
         "conditions": list(_conditions(seen, state)),
+        "queue": queue,
         "placement": _placement(seen),
         "tenure": _hold(seen, state),
         "avoided_nodes": avoided_nodes(seen, lost),

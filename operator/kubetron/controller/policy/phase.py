@@ -41,7 +41,8 @@ def find_state(seen: Observation) -> RunState:
     if launch is None:
         assert seen.launch_check.refusal is not None
         return RunState("Pending", seen.launch_check.refusal, is_settled=True)
-    if blocked := _past_deadline(seen, launch) or _releasing(seen, launch) or _unusable_workload(seen):
+    blocked = _past_deadline(seen, launch) or _releasing(seen, launch)
+    if blocked := blocked or _giving_way(seen) or _unusable_workload(seen):
         return blocked
     folder, refusal = seen.launch_check.folder, seen.launch_check.refusal
     if refusal and folder and folder.owner != resource.owner.name and seen.workload is None:
@@ -61,6 +62,16 @@ def _stopping(seen: Observation, purpose: str, phase: Phase = "Pending") -> RunS
     return RunState(
         phase, StatusReason(Reason.STOPPING, f"the pods are saving and stopping, {purpose}"), Action.STOP
     )
+
+
+def _giving_way(seen: Observation) -> RunState | None:
+    """The state of a run that Kubetron's queue has preempted. It stays in the queue, to keep its place."""
+    why, workload = seen.shortage, seen.workload
+    if why is None or why.reason is not Reason.PREEMPTED or not (workload or seen.live_pods):
+        return None
+    if seen.schedule_result is None and workload and not workload.is_deleting:
+        return None  # the status may speak of an earlier workload
+    return RunState("Pending", why, Action.STOP, wants_pods=True)
 
 
 def _past_deadline(seen: Observation, launch: Launch) -> RunState | None:

@@ -14,17 +14,22 @@ from dataclasses import replace
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
 from kubetron.controller.kube.quota_index import QuotaIndex
+from kubetron.controller.queue.capacity import Capacity
 from kubetron.controller.queue.quotas import ChargedRun, QuotaLedger
 from kubetron.controller.queue.scheduling_cycle import QueueSnapshot, SchedulingCycle
 from kubetron.controller.queue.store import ReservationStore
-from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult
+from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult, is_about
 from kubetron.objects.pod import Pod
 from kubetron.objects.status import Reason, StatusReason
+from kubetron.recipe.pod_contract import GRACE_SECONDS
+from kubetron.report import now
 
 MIN_PAUSE_SECONDS = 0.05
 RETRY_SECONDS = 2
 INITIAL_SYNC_SECONDS = 30
 MESSAGE_UPDATES_PER_SECOND = 5
+MESSAGE_BURST = 25
+FORECAST_SECONDS = 60  # time alone can make a run overdue, and a start unknown
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +49,10 @@ class GangScheduler:
         self._vacated: set[str] = set()  # runs whose reservations the next cycle drops
         self._unsynced: set[str] = set()  # recipes not yet reconciled since the operator started
         self._is_woken = asyncio.Event()
-        self._next_messages_at = 0.0
+        self._capacity = Capacity()
+        self._stopping: dict[str, float] = {}  # runs that have left the queue, and when their grace ends
+        self._published_at: dict[str, float] = {}
+        self._next_message_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     async def restore(self) -> None:
@@ -60,8 +68,10 @@ class GangScheduler:
         uid = entry.owner.uid
         self._unsynced.discard(uid)
         self._vacated.discard(uid)
-        if self._entries.get(uid) != entry:
-            self._entries[uid] = self._charged[uid] = entry
+        self._stopping.pop(uid, None)
+        known = self._entries.get(uid)
+        self._entries[uid] = self._charged[uid] = entry
+        if known != entry or not is_about(entry.timing.ends_at, known.timing.ends_at, now()):
             self.wake()
         result = self._results.get(uid)
         return result if result and result.entry == entry else None
@@ -70,7 +80,10 @@ class GangScheduler:
         """Removes a run's entry. The run keeps its reservation until it has vacated its nodes."""
         self._unsynced.discard(uid)
         self._results.pop(uid, None)
+        self._published_at.pop(uid, None)
         had_entry = self._entries.pop(uid, None) is not None
+        if had_entry and uid in self._reservations:
+            self._stopping[uid] = time.monotonic() + GRACE_SECONDS
         if is_vacated and (had_entry or uid in self._reservations):  # a cycle may be reserving now
             self._vacated.add(uid)
         if had_entry or uid in self._vacated:
@@ -114,40 +127,64 @@ class GangScheduler:
         if self._is_idle():
             return
         snapshot = self._snapshot()
-        cycle = await asyncio.to_thread(lambda: SchedulingCycle(snapshot).run())
+        capacity, self._capacity = self._capacity, Capacity()  # one that a cycle fails on is not used again
+        cycle = await asyncio.to_thread(lambda: SchedulingCycle(snapshot, capacity).run())
+        self._capacity = capacity
         # Erased before anything is written, so that the record never has two runs on one device.
         for uid, reservation in self._reservations.items():
             if uid not in cycle.reservations:
                 await self._erase(reservation)
         self._reservations = cycle.reservations
         self._vacated &= self._reservations.keys()
+        await self._record_preemptors(cycle)
         new_messages = []
         for uid, result in cycle.results.items():
-            result = await self._record(result)
-            if result.differs_only_in_message(self._results.get(uid)):
+            earlier = self._results.get(uid)
+            result = _with_steady_start(await self._record(result), earlier)
+            if result.differs_only_in_message(earlier):
                 new_messages.append(result)
             else:
                 self._publish(result)
         self._publish_messages(new_messages)
+        if any(result.place for result in cycle.results.values()):
+            self._wake_later(FORECAST_SECONDS)
+
+    async def _record_preemptors(self, cycle: SchedulingCycle) -> None:
+        """Stores their reservations first. Nobody stops for a run whose reservation cannot be stored."""
+        for uid, victims in cycle.victims.items():
+            try:
+                await self._record(cycle.results[uid])
+            finally:
+                if uid not in self._reservations or self._recorded.get(uid) != self._reservations[uid]:
+                    for victim in victims:
+                        self._reservations[victim] = replace(self._reservations[victim], is_preempted=False)
+                        del cycle.results[victim]
 
     def _publish(self, result: ScheduleResult) -> None:
         uid = result.entry.owner.uid
         if uid in self._entries and self._results.get(uid) != result:
-            self._results[uid] = result
+            self._results[uid], self._published_at[uid] = result, time.monotonic()
             self._notify(uid)
 
     def _publish_messages(self, results: list[ScheduleResult]) -> None:
-        """Publishes results in which only the message is new, at a limited rate.
+        """Publishes results in which only the numbers are new, at a limited rate.
 
-        Any pod can change the count of free nodes, which is in the status of every run that waits.
+        Each start moves every run that waits up the line. The nearer the front, the sooner one hears of it.
         """
-        if not results:
-            return
-        if (wait := self._next_messages_at - time.monotonic()) > 0:
-            self._wake_later(wait)
-            return
-        self._next_messages_at = time.monotonic() + len(results) / MESSAGE_UPDATES_PER_SECOND
-        for result in results:
+        moment = time.monotonic()
+        self._next_message_at = max(
+            self._next_message_at, moment - MESSAGE_BURST / MESSAGE_UPDATES_PER_SECOND
+        )
+
+        def urgency(result: ScheduleResult) -> float:
+            age = moment - self._published_at.get(result.entry.owner.uid, 0)
+            return age / result.place.position if result.place else age
+
+        for result in sorted(results, key=urgency, reverse=True):
+            if self._next_message_at > moment:
+                self._wake_later(MESSAGE_BURST / MESSAGE_UPDATES_PER_SECOND)
+                return
+            self._next_message_at += 1 / MESSAGE_UPDATES_PER_SECOND
             self._publish(result)
 
     async def _erase(self, reservation: Reservation) -> None:
@@ -173,6 +210,8 @@ class GangScheduler:
             await self._store.write(reservation)
         except ApiError as error:  # one namespace's quota must not stop the queue
             self._wake_later()
+            if reservation.is_preempted:  # or a namespace could keep its nodes by refusing the write
+                return result
             return replace(
                 result,
                 nodes=(),
@@ -185,7 +224,7 @@ class GangScheduler:
         """Every pod in the cluster wakes the loop, but none matters while all runs are on their nodes."""
         for uid, entry in self._entries.items():
             result = self._results.get(uid)
-            if result is None or result.entry != entry or result.wait_reason:
+            if result is None or result.entry != entry or result.wait_reason or result.is_borrowing:
                 return False
             if self._bound_nodes(entry) != dict(enumerate(result.nodes)) or entry.suspects & {*result.nodes}:
                 return False
@@ -193,6 +232,7 @@ class GangScheduler:
 
     def _snapshot(self) -> QueueSnapshot:
         kept = {uid: held for uid, held in self._reservations.items() if uid not in self._vacated}
+        self._stopping = {uid: end for uid, end in self._stopping.items() if end > time.monotonic()}
         return QueueSnapshot(
             nodes=sorted(self._cache.nodes.values(), key=lambda node: node.name),
             pod_usage=list(self._cache.pod_usage.values()),
@@ -200,6 +240,7 @@ class GangScheduler:
             reservations=kept,
             bound_nodes={uid: self._bound_nodes(entry) for uid, entry in self._entries.items()},
             quotas=self._quota_ledger(kept),
+            stopping=frozenset(self._stopping),
         )
 
     def _quota_ledger(self, reservations: dict[str, Reservation]) -> QuotaLedger:
@@ -235,3 +276,10 @@ class GangScheduler:
         if known:
             known.cancel()
         self._timer = loop.call_later(seconds, self.wake)
+
+
+def _with_steady_start(result: ScheduleResult, earlier: ScheduleResult | None) -> ScheduleResult:
+    """The result with the start that the run was last told, unless that is now well off."""
+    if not (result.place and earlier and earlier.place):
+        return result
+    return replace(result, place=result.place.steadied(earlier.place.expected_start, now()))

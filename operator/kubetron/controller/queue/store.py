@@ -28,6 +28,8 @@ class StoredReservation(Record):
     nodes: list[str]
     requests: dict[str, int]
     """Of each pod, in thousandths."""
+    is_borrowed: bool | None = None
+    is_preempted: bool | None = None
 
 
 class ReservationStore:
@@ -48,7 +50,16 @@ class ReservationStore:
                 continue
             # Anyone can write a ConfigMap in their own namespace, but not in another's.
             if (namespace, name) == (stored.owner.namespace, names.reservation_name(stored.owner)):
-                found.append(Reservation(stored.owner, stored.launch_hash, (*stored.nodes,), stored.requests))
+                found.append(
+                    Reservation(
+                        stored.owner,
+                        stored.launch_hash,
+                        tuple(stored.nodes),
+                        stored.requests,
+                        is_borrowed=bool(stored.is_borrowed),
+                        is_preempted=bool(stored.is_preempted),
+                    )
+                )
         return found
 
     async def write(self, reservation: Reservation) -> None:
@@ -58,13 +69,15 @@ class ReservationStore:
             launch_hash=reservation.launch_hash,
             nodes=list(reservation.nodes),
             requests=dict(reservation.requests),
+            is_borrowed=reservation.is_borrowed or None,
+            is_preempted=reservation.is_preempted or None,
         )
         labels = names.MANAGED_BY | {
             names.RECIPE_LABEL: names.base_name(owner),
             names.RESERVATION_LABEL: owner.uid,
         }
         metadata = names.owned_metadata(owner, names.reservation_name(owner), labels)
-        body = kinds.CONFIG_MAP.new(metadata, data={FILE: stored.model_dump_json()})
+        body = kinds.CONFIG_MAP.new(metadata, data={FILE: stored.model_dump_json(exclude_none=True)})
         try:
             await self._api.replace(body)
         except ApiError as error:
