@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import random
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 from ipaddress import IPv4Address
 from itertools import count
 
@@ -60,15 +62,21 @@ def training(namespace):
     }
     addresses, started = {identity.uid: address for address, identity in identities.items()}, time.monotonic()
 
+    noise = random.Random(0)
+
     async def report(request):
         step = 100 * MAX_POINTS + int(time.monotonic() - started)
-        speed = {
-            "tokens_per_second": 1e5 + step,
-            "step_seconds": 1,
-            "peak_memory_gib": 60,
-            "gpu": "NVIDIA H100",
-        }
-        progress = Progress(step=step, steps=10**6, loss=1 / step, eta=now(), loss_curve=LOSS_CURVE, **speed)
+        pace, steps = noise.uniform(0.98, 1.02), random.Random(request.url.host).randrange(10**4, 10**5)
+        progress = Progress(
+            step=step,
+            steps=steps,
+            loss=1 / step,
+            tokens_per_second=1e5 / pace,
+            step_seconds=pace,
+            gpu="NVIDIA H100 80GB HBM3",
+            eta=now() + timedelta(seconds=round(pace * (steps - step))),
+            loss_curve=LOSS_CURVE,
+        )
         told = Report(identity=identities[request.url.host], activity=Activity.TRAINING, progress=progress)
         response = web.json_response(told.to_json())
         response.force_close()  # as a launcher does

@@ -27,7 +27,7 @@ RECONCILES = Histogram(
 )
 API_REQUESTS = Counter(
     "kubetron_api_requests_total",
-    "Requests to the API server, watches aside. The code is 0 where no answer came.",
+    "Requests to the API server, but for kopf's. The code is 0 where no answer came.",
     ["method", "code"],
     registry=REGISTRY,
 )
