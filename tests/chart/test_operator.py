@@ -100,3 +100,13 @@ def test_a_cluster_with_no_admission_policies_gets_none_and_still_runs_nothing_i
     text = chart.helm("template", "--kube-version=v1.29.9-gke.1", "release")
     assert ("ValidatingAdmissionPolicy" in text, "--protect=kube-system" in text) == (False, True)
     assert "kube-system" not in chart.helm("template", "release", values={"protectedNamespaces": []})
+
+
+def test_the_uninstall_hook_stays_out_of_a_mesh_that_the_operator_is_in(chart: Chart) -> None:
+    values = {"podLabels": {"sidecar.istio.io/inject": "true"}}
+    pods = {body["kind"]: body.get("spec", {}).get("template") for body in chart.render(values)}
+    assert pods["Deployment"]["metadata"]["labels"]["sidecar.istio.io/inject"] == "true"
+    assert pods["Job"]["metadata"] == {
+        "labels": {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"},
+        "annotations": {"linkerd.io/inject": "disabled"},
+    }

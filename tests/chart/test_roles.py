@@ -54,7 +54,7 @@ def test_where_runs_are_it_has_this_and_no_more(chart: Chart) -> None:
         ("persistentvolumeclaims", "get create"),
         ("podgroups.scheduling.run.ai", "get list create delete"),
         ("podgroups.scheduling.volcano.sh", "get list create delete"),
-        ("pods", "patch delete"),
+        ("pods", "create patch delete"),
         ("podtemplates", "create delete"),
         ("provisioningrequests.autoscaling.x-k8s.io", "list watch create delete"),
         ("pytorchjobs.kubeflow.org", "get list watch create delete"),

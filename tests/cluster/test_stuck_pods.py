@@ -50,9 +50,9 @@ CASES = {
         },
         ("Scheduled", "Unschedulable", "Insufficient nvidia.com/gpu"),
     ),
-    "a pod that Pod Security forbids": (
-        {"podTemplate": {"spec": {"hostNetwork": True}}},
-        ("Scheduled", "CreateFailed", "violates PodSecurity"),
+    "a missing service account": (
+        {"podTemplate": {"spec": {"serviceAccountName": "absent"}}},
+        ("Scheduled", "CreateFailed", 'serviceaccount "absent" not found'),
     ),
 }
 

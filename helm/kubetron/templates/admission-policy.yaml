@@ -49,6 +49,9 @@ spec:
     - expression: variables.isOfTheRelease || (variables.isOfARun && variables.resource != 'coordination.k8s.io/leases')
       message: Kubetron may write only objects with the label app.kubernetes.io/managed-by=kubetron
       reason: Forbidden
+    - expression: variables.resource != '/pods' || request.operation != 'CREATE' || request.dryRun
+      message: Kubetron may create a pod only as a dry run
+      reason: Forbidden
     {{- if (.Values.webhook).enabled }}
     # With other rules, its webhook would be sent any object in the cluster, and could refuse it.
     - expression: >-

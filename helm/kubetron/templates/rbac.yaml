@@ -101,10 +101,10 @@ rules:
   - apiGroups: [""]
     resources: [podtemplates]
     verbs: [create, delete]
-  # A run's pods are pinned, and deleted when their node is lost.
+  # A run's pods are pinned, and deleted when their node is lost. One is created only as a dry run.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [patch, delete]
+    verbs: [create, patch, delete]
   # Why Kueue holds a run back.
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]

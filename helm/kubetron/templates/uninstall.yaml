@@ -49,10 +49,11 @@ spec:
   activeDeadlineSeconds: 120
   template:
     metadata:
+      {{- /* Outside any mesh, whose proxy would keep the pod running and the uninstall waiting. */}}
       labels:
-        {{- .Values.podLabels | default dict | toYaml | nindent 8 }}
+        {{- .Values.podLabels | default dict | merge (dict "sidecar.istio.io/inject" "false" "istio.io/dataplane-mode" "none") | toYaml | nindent 8 }}
       annotations:
-        {{- .Values.podAnnotations | default dict | toYaml | nindent 8 }}
+        {{- .Values.podAnnotations | default dict | merge (dict "linkerd.io/inject" "disabled") | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "kubetron.name" . }}-uninstall
       restartPolicy: Never

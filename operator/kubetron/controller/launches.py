@@ -12,6 +12,7 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.companions import CompanionIndex, require_served, workload_parts
 from kubetron.controller.observe.kueue import KueueProbe
+from kubetron.controller.observe.rehearsal import RehearsedPod, has_user_ranges, rehearse_pod
 from kubetron.controller.policy.launch_check import is_unedited, resolve_launch, should_launch, with_folder
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.controller.policy.permission import require_allowed
@@ -96,6 +97,8 @@ class LaunchStore:
                 wanted = await self.kueue.with_managed_backend(wanted, backends)
             await self.kueue.refuse_two_placers(wanted)
             await self._dry_run(wanted)
+            pod = await self.admitted_pod(wanted, Reason.REJECTED)
+            wanted = wanted.model_copy(update={"warnings": [*wanted.warnings, *pod.warnings]})
             await self._try_companions(wanted, resource)
             wanted = await self._with_channel_warnings(wanted)
         except RefusedError as error:
@@ -106,6 +109,7 @@ class LaunchStore:
         """The launch's objects. In a thread, since a placer may search the cluster's topology."""
         if self._lacks_channel(launch):
             context = replace(context, serves_compute_domains=await self._api.serves(kinds.COMPUTE_DOMAIN))
+        context = replace(context, has_user_ranges=await has_user_ranges(self._api))
         return await asyncio.to_thread(render, launch, context, self._polled_from)
 
     async def start(self, launch: Launch, objects: list[Json], status: Status) -> None:
@@ -222,6 +226,13 @@ class LaunchStore:
     def _lacks_channel(self, launch: Launch) -> bool:
         pod = pod_template(launch, BACKENDS[launch.backend].index_label)["spec"]
         return lacks_channel(launch.recipe, pod, list(self._cache.nodes.values()))
+
+    async def admitted_pod(self, launch: Launch, reason: Reason) -> RehearsedPod:
+        """What admission makes of the launch's pods. Raises RefusedError with that reason."""
+        pod = await rehearse_pod(self._api, launch)
+        if pod.refusal:
+            raise RefusedError(reason, pod.refusal)
+        return pod
 
     async def _try_companions(self, launch: Launch, resource: RecipeResource) -> None:
         """Has the API server check the workload's companions, whose kinds it may not even have."""

@@ -173,6 +173,8 @@ class Reconciler:
         self._cache.deleted_pod_reports.pop(seen.resource.owner.uid, None)
         self._workloads.expect_change(seen.resource.owner.uid)
         try:
+            if not seen.uses_operator_queue:  # which has asked already
+                await self._launches.admitted_pod(launch, Reason.CREATE_FAILED)
             await self._launches.start(launch, objects, seen.resource.status)
         except RefusedError as error:
             return decide(replace(seen, start_blocker=error.why))
@@ -245,7 +247,9 @@ class PodControl:
             metadata = {"uid": pod.uid, "$deleteFromPrimitiveList/finalizers": [TRACKING_FINALIZER]}
             await self._patch(namespace, pod, {"metadata": metadata})
         if isinstance(action, DeletePod):
-            await self._api.delete(kinds.POD, namespace, pod.name, pod.uid, by_force=action.by_force)
+            await self._api.delete(
+                kinds.POD, namespace, pod.name, pod.uid, grace_seconds=action.grace_seconds
+            )
 
     async def _patch(self, namespace: str, pod: Pod, patch: Json) -> None:
         try:

@@ -59,6 +59,8 @@ STORAGE_CLASS = Kind("storage.k8s.io/v1", "StorageClass")
 DEVICE_CLASS = Kind("resource.k8s.io/v1", "DeviceClass")
 RESOURCE_CLAIM = Kind("resource.k8s.io/v1", "ResourceClaim")
 RESOURCE_SLICE = Kind("resource.k8s.io/v1", "ResourceSlice")
+# OpenShift's, which is only ever looked for. Its name is given in the singular, so that `plural` is right.
+SECURITY_CONTEXT_CONSTRAINTS = Kind("security.openshift.io/v1", "SecurityContextConstraint")
 JOB = Kind("batch/v1", "Job")
 JOBSET = Kind("jobset.x-k8s.io/v1alpha2", "JobSet")
 PYTORCHJOB = Kind("kubeflow.org/v1", "PyTorchJob")

@@ -60,6 +60,13 @@ def pod_spec(launch: Launch, nodes: Sequence[Node] = ()) -> Json:
     return spec
 
 
+def lone_pod(launch: Launch, *, has_user_ranges: bool) -> Json:
+    """One of the pods as an object of its own, for a dry run."""
+    template = pod_template(launch, BACKENDS[launch.backend].index_label, has_user_ranges=has_user_ranges)
+    place = {"name": f"rehearsal-{launch.hash}", "namespace": launch.owner.namespace}
+    return kinds.POD.new(template["metadata"] | place, spec=template["spec"] | {"restartPolicy": "Never"})
+
+
 def config_map(launch: Launch, stored_before: Launch | None = None) -> Json:
     """The frozen launch, which the pods mount."""
     name = names.config_map_name(launch.owner, launch.hash)
@@ -68,7 +75,8 @@ def config_map(launch: Launch, stored_before: Launch | None = None) -> Json:
 
 
 def _placed_pod(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
-    template = pod_template(launch, BACKENDS[launch.backend].index_label)
+    index_label = BACKENDS[launch.backend].index_label
+    template = pod_template(launch, index_label, has_user_ranges=context.has_user_ranges)
     nodes = context.reserved_nodes or context.nodes
     if context.serves_compute_domains and lacks_channel(launch.recipe, template["spec"], nodes):
         claim_channel(template["spec"], launch)

@@ -14,7 +14,7 @@ from kubetron.manifests.placers.pod_group import AXES_ANNOTATION, SUBGROUP_GATE
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE, NODE_ANNOTATION
-from kubetron.recipe.pod_template import required_terms
+from kubetron.recipe.pod_template import items_at, map_at, required_terms
 from kubetron.recipe.schema.spec import RECIPE_KIND
 from kubetron.report import Report
 
@@ -78,6 +78,13 @@ class Pod:
     finished_at: datetime | None = None
     grace_ends_at: datetime | None = None
     """When its grace period ends, once it is being deleted."""
+    has_only_sidecars: bool = False
+    """Whether the trainer has exited for good, and another plain container keeps the pod running."""
+    was_oom_killed: bool = False
+    """Whether the kernel has killed any of the trainer's processes, even if the launcher lived to report."""
+    memory_limit: str | None = None
+    requests: Amounts | None = None
+    """With all that admission has added."""
 
     @property
     def is_gated(self) -> bool:
@@ -119,6 +126,10 @@ class Pod:
             else None,
             grace_ends_at=_time(metadata.get("deletionTimestamp")),
             finished_at=_time(state.get("terminated", {}).get("finishedAt")),
+            has_only_sidecars=_has_only_sidecars(body, trainer),
+            was_oom_killed=_last_exit(trainer).get("reason") == "OOMKilled",
+            memory_limit=_memory_limit(spec, trainer),
+            requests=_requests(spec),
         )
 
 
@@ -151,6 +162,31 @@ class PodUsage:
 
 def _time(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text else None
+
+
+def _has_only_sidecars(body: Json, trainer: Json) -> bool:
+    exited = trainer.get("state", {}).get("terminated")
+    is_restarted = (
+        body["spec"].get("restartPolicy") == "OnFailure" and "deletionTimestamp" not in body["metadata"]
+    )
+    if exited is None or is_restarted:
+        return False
+    return any(
+        "terminated" not in each.get("state", {}) for each in items_at(body, "status", "containerStatuses")
+    )
+
+
+def _memory_limit(spec: Json, trainer: Json) -> str | None:
+    own = (each for each in items_at(spec, "containers") if each.get("name") == trainer.get("name"))
+    limits = (map_at(owner, "resources", "limits").get("memory") for owner in [*own, spec])
+    return next(filter(None, limits), None)
+
+
+def _requests(spec: Json) -> Amounts | None:
+    try:
+        return pod_requests(spec)
+    except ValueError:  # too large a quantity, in a pod that only has a run's labels
+        return None
 
 
 def _pinned_to(metadata: Json) -> str | None:

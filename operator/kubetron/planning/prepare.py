@@ -23,6 +23,7 @@ from kubetron.rules.edits import decay_kept_from_before, forbidden_edits, ineffe
 from kubetron.rules.init_from import mock_data_is_asked_for
 from kubetron.rules.model import original_context_takes_effect
 from kubetron.rules.placement import placement_problems
+from kubetron.rules.pods import nulls_remove_nothing
 from kubetron.rules.storage import paths_stay_in_the_namespace
 
 
@@ -56,6 +57,7 @@ def prepare_launch(
     problems += ineffective_settings(recipe, spec, basis)
     problems += mock_data_is_asked_for(recipe, spec, history)
     problems += original_context_takes_effect(recipe, spec)
+    problems += nulls_remove_nothing(spec)
     problems += paths_stay_in_the_namespace(recipe, owner.namespace, basis, history.launched)
     problems += decay_kept_from_before(recipe, spec, history)
     # The arithmetic means nothing for a layout that the rules refuse.

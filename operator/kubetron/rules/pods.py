@@ -5,6 +5,7 @@ mistake in one of those would be lost if it were not refused here.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from kubetron.recipe.base import Json
@@ -101,6 +102,28 @@ def _containers(containers: object) -> Problems:
             )
         elif name == CONTAINER and DIRECTIVE in container:
             yield Problem(field, f"{CONTAINER} cannot be replaced or deleted", f"remove {DIRECTIVE}")
+
+
+def nulls_remove_nothing(spec: Json) -> Problems:
+    """Warnings for the nulls of a podTemplate as it was written, which in a patch would delete fields.
+
+    They cannot do so here, since `kubectl apply` drops them.
+    """
+    for field in _null_fields(map_at(spec, "podTemplate"), "podTemplate"):
+        if not field.endswith(".creationTimestamp"):  # kubectl writes that one
+            fix = f"to remove the field from the pod, write {{{DIRECTIVE}: delete}}"
+            yield Problem(field, "a null has no effect", fix, is_warning=True)
+
+
+def _null_fields(value: object, path: str) -> Iterator[str]:
+    if value is None:
+        yield path
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _null_fields(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _null_fields(item, f"{path}[{index}]")
 
 
 @rule

@@ -19,7 +19,7 @@ def forced(decision):
     return [
         action.pod.name
         for action in decision.pod_actions
-        if isinstance(action, DeletePod) and action.by_force
+        if isinstance(action, DeletePod) and action.grace_seconds == 0
     ]
 
 

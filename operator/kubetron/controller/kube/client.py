@@ -141,14 +141,20 @@ class Api:
         return await self._request("PUT", f"{_path_of(body)}/status", body)
 
     async def delete(
-        self, kind: Kind, namespace: str, name: str, uid: str | None = None, *, by_force: bool = False
+        self,
+        kind: Kind,
+        namespace: str,
+        name: str,
+        uid: str | None = None,
+        *,
+        grace_seconds: int | None = None,
     ) -> None:
         """Deletes the object, if it exists and has that UID. Most workloads stay until their pods go."""
         options: Json = {"preconditions": {"uid": uid}} if uid else {}
         if kind in FOREGROUND_KINDS:
             options["propagationPolicy"] = "Foreground"
-        if by_force:
-            options["gracePeriodSeconds"] = 0
+        if grace_seconds is not None:
+            options["gracePeriodSeconds"] = grace_seconds
         try:
             await self._request("DELETE", f"{kind.path(namespace)}/{name}", options)
         except ApiError as error:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 
 from kubetron.controller.policy.observation import Observation
 from kubetron.controller.policy.pod_replacement import LostPod
 from kubetron.manifests.placers.pod_group import PodGroupPlacer, subgroup_names
 from kubetron.objects.pod import Pod
 from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE
+
+SIDECAR_GRACE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,8 @@ class DeletePod:
     """Deletes a pod. While its workload lives, that makes a replacement with the same index."""
 
     pod: Pod
-    by_force: bool = False
-    """For a pod of which no kubelet will ever say that it has stopped."""
+    grace_seconds: int | None = None
+    """In place of the pod's own. 0 is for a pod of which no kubelet will ever say that it has stopped."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ type PodAction = PinPod | LabelPod | DeletePod | UntrackPod
 def find_pod_actions(seen: Observation, lost: list[LostPod], *, wants_pods: bool) -> list[PodAction]:
     """The pods to release, untrack or delete. A lost pod is only deleted, by force, to be replaced."""
     others: list[PodAction] = [DeletePod(pod) for pod in seen.pods if _is_stale_orphan(seen, pod)]
+    others += [DeletePod(pod, SIDECAR_GRACE_SECONDS) for pod in held_by_sidecars(seen, wants_pods=wants_pods)]
     if wants_pods:
         others += [UntrackPod(pod) for pod in seen.gang if _is_interrupted(pod)]
         others += _pin_to_reserved_nodes(seen)
@@ -58,8 +62,22 @@ def find_pod_actions(seen: Observation, lost: list[LostPod], *, wants_pods: bool
         others += map(DeletePod, seen.settled_pods if _must_queue_whole(seen) else [])
     lost_uids = {each.pod.uid for each in lost}
     return [
-        *(DeletePod(each.pod, by_force=True) for each in lost),
+        *(DeletePod(each.pod, grace_seconds=0) for each in lost),
         *(action for action in others if action.pod.uid not in lost_uids),
+    ]
+
+
+def held_by_sidecars(seen: Observation, *, wants_pods: bool) -> list[Pod]:
+    """The pods to end because only plain sidecars keep them, and so their devices, from ending.
+
+    No workload replaces a pod that still runs, and a sidecar may ignore SIGTERM for the whole grace period.
+    """
+    soon = seen.now + timedelta(seconds=2 * SIDECAR_GRACE_SECONDS)  # the API server's clock may be ahead
+    return [
+        pod
+        for pod in seen.live_pods
+        if pod.has_only_sidecars
+        if (pod.grace_ends_at > soon if pod.grace_ends_at else wants_pods and pod.exit_code)
     ]
 
 
