@@ -61,6 +61,9 @@ class Informers:
         self._watch_devices(kinds.RESOURCE_CLAIM, self._devices.set_claim)
         self._quota_subjects: dict[ObjectKey, object] = {}
         self._workload_owners: dict[tuple[kinds.Kind, ObjectKey], str] = {}
+        self._watch(
+            cache.provisioning_requests, self._on_request, is_namespaced=True, labelSelector=names.UID_LABEL
+        )
         self._watch(cache.profiles, self._on_profile)
         self._watch(cache.quotas, self._on_quota, is_namespaced=True)
         self._watch(cache.limit_ranges, self._look_at_namespace, is_namespaced=True)
@@ -174,6 +177,10 @@ class Informers:
         for uid, resource in self._cache.recipes.items():
             if resource.owner.namespace == key.namespace and not resource.status.has_ended:
                 self._queue.add(uid)
+
+    def _on_request(self, key: ObjectKey) -> None:
+        if request := self._cache.provisioning_requests.get(*key):
+            self._queue.add(request.recipe_uid)
 
     def _on_labeled_pod(self, uid: str, body: Json | None) -> None:
         pod = Pod.of(body) if body and self._is_ours(body) else None

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property
 from sys import intern
 from typing import Any, NamedTuple, Self
@@ -10,10 +11,14 @@ from typing import Any, NamedTuple, Self
 from kubetron.planning.gpu_labels import kind_of
 from kubetron.planning.hardware import mib_of
 from kubetron.recipe.base import Json
-from kubetron.recipe.pod_template import items_at
+from kubetron.recipe.pod_template import channel_claims, items_at
 from kubetron.recipe.quantities import ONE, thousandths
 
-HOST_PORT = "host port "  # begins the name of a resource of which each node has one
+HOST_PORT = "host port "
+IMEX_CHANNEL = "IMEX channel"
+ONE_A_NODE = (HOST_PORT, IMEX_CHANNEL)
+"""How the names begin of the resources that no node lists, and each has one of."""
+LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 type Amounts = Mapping[str, int]
 """Every resource in thousandths."""
@@ -37,6 +42,7 @@ class Node:
     allocatable: Amounts = field(default_factory=dict)
     is_ready: bool = True
     is_cordoned: bool = False
+    created: datetime = LONG_AGO
     gpu_kind: str = field(init=False, compare=False)
     """Equal for nodes with the same GPU, and "" where no label tells."""
     gpu_mib: int = field(init=False, compare=False)
@@ -67,6 +73,9 @@ class Node:
                 if condition.get("type") == "Ready"
             ),
             is_cordoned=bool(spec.get("unschedulable") or metadata.get("deletionTimestamp")),
+            created=datetime.fromisoformat(stamp)
+            if (stamp := metadata.get("creationTimestamp"))
+            else LONG_AGO,
         )
 
 
@@ -123,6 +132,8 @@ def pod_requests(pod_spec: Json) -> Amounts:
     own = pod_spec.get("resources") or {}
     total = Counter(_amounts(own.get("limits")) | dict(running | peak) | _amounts(own.get("requests")))
     total += Counter(_amounts(pod_spec.get("overhead")) | {"pods": ONE})
+    if channel_claims(pod_spec):
+        total[IMEX_CHANNEL] = ONE
     return {name: ONE if name.startswith(HOST_PORT) else amount for name, amount in total.items()}
 
 

@@ -8,7 +8,7 @@ from itertools import count, product
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from kubetron.placement.cluster import HOST_PORT, Amounts, Cluster, Node
+from kubetron.placement.cluster import ONE_A_NODE, Amounts, Cluster, Node
 from kubetron.placement.demand import Demand
 from kubetron.placement.topology import natural_sort_key
 from kubetron.planning.gpu_labels import SLICE_PRODUCT
@@ -198,7 +198,7 @@ def _room(demand: Demand, node: Node, used: Amounts) -> tuple[int, str]:
     room, scarce = _max_slots(demand), ""
     device = demand.recipe.resources.resource_name
     for name, wanted in demand.requests.items():
-        has = ONE if name.startswith(HOST_PORT) else node.allocatable.get(name, 0)
+        has = ONE if name.startswith(ONE_A_NODE) else node.allocatable.get(name, 0)
         fit = max(0, has - used.get(name, 0)) // wanted
         room = min(room, fit)
         if not fit and (not scarce or name == device):

@@ -8,6 +8,7 @@ from kubetron.controller.kube.folders import FolderIndex
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
 from kubetron.objects.pod import Pod, PodUsage
+from kubetron.objects.provisioning import ProvisioningRequest
 from kubetron.objects.quota import Quota
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.placement.cluster import Node
@@ -77,6 +78,9 @@ class Cache:
         }
         """The runs' own, by the name of the kind."""
         self._node_labels: NodeCensus | None = None
+        self.provisioning_requests = Store(
+            kinds.PROVISIONING_REQUEST, ProvisioningRequest.of, is_optional=True
+        )
         self.current = asyncio.Event()
         """Cleared while a watch is known to be behind. Nothing is decided or written meanwhile."""
         self.current.set()
@@ -94,6 +98,12 @@ class Cache:
     def owner_of(self, recipe_uid: str) -> Owner | None:
         resource = self.recipes.get(recipe_uid)
         return resource.owner if resource else None
+
+    def request_of(self, owner: Owner) -> ProvisioningRequest | None:
+        """The recipe's latest ProvisioningRequest."""
+        requests = self.provisioning_requests.in_namespace(owner.namespace)
+        own = (request for request in requests if request.recipe_uid == owner.uid)
+        return max(own, key=lambda request: request.created, default=None)
 
     def pods_of(self, recipe_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(recipe_uid, {}).values())

@@ -1,6 +1,7 @@
 """Observes a run's placement: its entry in the queue, the nodes to exclude, and the score of where it is."""
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kubetron.controller.kube.cache import Cache
@@ -8,12 +9,14 @@ from kubetron.controller.kube.client import Api
 from kubetron.controller.observe.diagnostics import survey_volumes
 from kubetron.controller.observe.quotas import charge_of
 from kubetron.controller.policy.observation import Observation
+from kubetron.controller.policy.provisioning import awaited_nodes
 from kubetron.controller.policy.queueing import restart_seconds, timing_of
 from kubetron.controller.queue.capacity import Capacity
 from kubetron.controller.queue.quotas import quota_refusal
 from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.controller.queue.types import QueueEntry
 from kubetron.manifests import kinds
+from kubetron.manifests.compute_domain import lacks_channel
 from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.quota import QuotaCharge
@@ -66,6 +69,7 @@ class SchedulerClient:
             needs.priority,
             since=(release and release.queued_time) or seen.resource.created,
             has_workload=seen.workload is not None,
+            awaited=awaited_nodes(self._cache.request_of(launch.owner), seen.now),
             avoided=frozenset(node.name for node in status.avoided_nodes),
             suspects=frozenset(node.name for node in status.avoided_nodes if node.is_suspect),
             charge=await self._charge(launch, has_workload=seen.workload is not None),
@@ -74,7 +78,26 @@ class SchedulerClient:
             may_preempt=needs.may_preempt,
             timing=timing_of(seen, launch, needs.restart_seconds),
         )
-        return replace(seen, schedule_result=self._scheduler.submit(entry))
+        return self._with_move_into_racks(
+            replace(seen, schedule_result=self._scheduler.submit(entry)), launch
+        )
+
+    def _with_move_into_racks(self, seen: Observation, launch: Launch) -> Observation:
+        """Rules out the nodes of pods that will need an IMEX channel, so that the workload is renewed."""
+        reserved = seen.schedule_result.nodes if seen.schedule_result else ()
+        leaving = {pod.node for pod in seen.live_pods if pod.node}.difference(reserved)
+        if not (reserved and leaving):
+            return seen
+        old, new = ([seen.nodes[name] for name in each if name in seen.nodes] for each in (leaving, reserved))
+        spec = pod_spec(launch)
+        is_needed = lacks_channel(launch.recipe, spec, new) and not lacks_channel(launch.recipe, spec, old)
+        return replace(seen, excluded_nodes=tuple(leaving)) if old and is_needed else seen
+
+    def is_queued(self, uid: str) -> bool:
+        return uid in self._needs
+
+    def quota_allows(self, uid: str, others: Collection[str]) -> bool:
+        return self._scheduler.quota_allows(uid, others)
 
     def leave_queue(self, uid: str, *, is_vacated: bool) -> None:
         self._scheduler.withdraw(uid, is_vacated=is_vacated)
@@ -136,7 +159,7 @@ class SchedulerClient:
         return self._charges[uid][1]
 
     async def _needs_of(self, launch: Launch, node_terms: list[list[Json]], known: _Needs | None) -> _Needs:
-        spec = pod_spec(launch)
+        spec = pod_spec(launch, list(self._cache.nodes.values()))
         for terms in node_terms:
             require_one_of(spec, terms)
         if known and (known.launch_hash, known.pod_digest) == (launch.hash, digest(spec)):

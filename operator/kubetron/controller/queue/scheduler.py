@@ -7,7 +7,7 @@ a snapshot of the cache. A run learns of its nodes only once its reservation is 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
 from kubetron.controller.kube.quota_index import QuotaIndex
 from kubetron.controller.queue.capacity import Capacity
+from kubetron.controller.queue.new_nodes import keep_new_nodes
 from kubetron.controller.queue.quotas import ChargedRun, QuotaLedger
 from kubetron.controller.queue.scheduling_cycle import QueueSnapshot, SchedulingCycle
 from kubetron.controller.queue.store import ReservationStore
@@ -98,6 +99,13 @@ class GangScheduler:
             return False
         is_reserved = pod.launch_hash == result.entry.launch_hash and 0 <= pod.index < len(result.nodes)
         return is_reserved and (pod.node or pod.pinned_to) in (None, result.nodes[pod.index])
+
+    def quota_allows(self, uid: str, others: Collection[str]) -> bool:
+        """Whether the run's quotas would let it start beside the runs that have nodes, and those others."""
+        entry = self._entries.get(uid)
+        if not (entry and entry.charge):
+            return True
+        return self._quota_ledger(self._reservations).refusal(uid, {*self._reservations, *others}) is None
 
     def wake(self) -> None:
         """Asks for a cycle."""
@@ -233,10 +241,12 @@ class GangScheduler:
     def _snapshot(self) -> QueueSnapshot:
         kept = {uid: held for uid, held in self._reservations.items() if uid not in self._vacated}
         self._stopping = {uid: end for uid, end in self._stopping.items() if end > time.monotonic()}
+        by_name = sorted(self._cache.nodes.values(), key=lambda node: node.name)
+        nodes, entries = keep_new_nodes(by_name, dict(self._entries), kept)
         return QueueSnapshot(
-            nodes=sorted(self._cache.nodes.values(), key=lambda node: node.name),
+            nodes=nodes,
             pod_usage=list(self._cache.pod_usage.values()),
-            entries=dict(self._entries),
+            entries=entries,
             reservations=kept,
             bound_nodes={uid: self._bound_nodes(entry) for uid, entry in self._entries.items()},
             quotas=self._quota_ledger(kept),

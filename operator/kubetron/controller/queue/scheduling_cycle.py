@@ -25,6 +25,7 @@ from kubetron.placement.slots import find_free_slots
 from kubetron.placement.solver import Shortage, find_shortage, place, pluralize
 from kubetron.report import now
 
+ASK_FOR_LESS = "ask for less, or ask the cluster's administrator for such nodes"
 GOES_ON = "it goes on from its last step when it has nodes again"
 PREEMPTED = StatusReason(Reason.PREEMPTED, f"preempted by a run of higher priority; {GOES_ON}")
 RECLAIMED = StatusReason(Reason.PREEMPTED, f"a run ahead of it needs the nodes that it borrowed; {GOES_ON}")
@@ -268,9 +269,8 @@ class SchedulingCycle:
 
     def _why_never(self, entry: QueueEntry) -> StatusReason | None:
         if shortage := find_shortage(entry.demand, self._capacity.once_runs_end()):
-            advice = "ask for less, or ask the cluster's administrator for such nodes"
             return StatusReason(
-                Reason.CANNOT_FIT, f"even with no other run here it {shortage.message}; {advice}"
+                Reason.CANNOT_FIT, f"even with no other run here it {shortage.message}; {ASK_FOR_LESS}"
             )
         return None
 

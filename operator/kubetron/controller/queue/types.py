@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from math import inf
+from typing import NamedTuple
 
 from kubetron.objects.quota import QuotaCharge
 from kubetron.objects.status import StatusReason
@@ -50,6 +51,14 @@ class RunTiming:
         return max(end, now) if now - end <= OVERDUE_SECONDS else inf
 
 
+class AwaitedNodes(NamedTuple):
+    """The nodes that an autoscaler has been asked to add for a run. The first in order gets a node first."""
+
+    is_unconfirmed: bool
+    since: datetime
+    pods: int
+
+
 @dataclass(frozen=True)
 class QueueEntry:
     """A run's request for nodes. It stays in the queue while the run wants pods, also once it has them."""
@@ -71,6 +80,7 @@ class QueueEntry:
     """What it counts for, if its namespace has a ResourceQuota."""
     are_pods_refused: bool = False
     """Whether its workload has failed to make a pod, and none has a node."""
+    awaited: AwaitedNodes | None = None
     may_preempt: bool = True
     """False if its priority class has `preemptionPolicy: Never`."""
     timing: RunTiming = field(default=RunTiming(), compare=False)

@@ -9,7 +9,7 @@ from kubetron.manifests import kinds
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.pod_group import PodGroupPlacer, level_label, with_preference
 from kubetron.parallelism.groups import Subgroups, in_one_layer, required_subgroups
-from kubetron.placement.cluster import HOST_PORT, pod_requests
+from kubetron.placement.cluster import ONE_A_NODE, pod_requests
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import items_at, map_at
@@ -82,5 +82,5 @@ def _requests_of_all(pod: Json, pods: int) -> dict[str, str]:
         requests = pod_requests(pod)
     except ValueError:  # a malformed quantity, which the API server names when it refuses the pods
         return {}
-    totals = {name: amount * pods for name, amount in requests.items() if not name.startswith(HOST_PORT)}
+    totals = {name: amount * pods for name, amount in requests.items() if not name.startswith(ONE_A_NODE)}
     return {name: f"{total}m" if total % ONE else str(total // ONE) for name, total in sorted(totals.items())}
