@@ -212,6 +212,19 @@ class AvoidedNode(Record):
         return self.reason == "RepeatedFaults"
 
 
+class CrashedPod(Record):
+    """How often the trainer of one pod index has crashed beside a sidecar, for which the pod was deleted."""
+
+    index: int
+    """The pods' index."""
+    count: int
+    """Since the last checkpoint or edit."""
+    uid: str
+    """The last of those pods."""
+    time: datetime
+    """When it crashed."""
+
+
 class Release(Record):
     """The record of a gang that timed out and gave up its nodes."""
 
@@ -325,6 +338,8 @@ class Status(Record):
     """The run's hold on its devices."""
     avoided_nodes: list[AvoidedNode] = Field([])
     """Nodes that the run keeps off while it has a choice."""
+    crashed_pods: list[CrashedPod] | None = None
+    """The crashes that count towards recovery.maxRestarts and whose pods are gone."""
 
     @property
     def has_ended(self) -> bool:

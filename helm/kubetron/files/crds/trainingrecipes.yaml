@@ -1888,6 +1888,30 @@ spec:
                   - reason
                   - message
                   - time
+              crashedPods:
+                type: array
+                description: The crashes that count towards recovery.maxRestarts and whose pods are gone.
+                items:
+                  type: object
+                  properties:
+                    index:
+                      type: integer
+                      description: The pods' index.
+                    count:
+                      type: integer
+                      description: Since the last checkpoint or edit.
+                    uid:
+                      type: string
+                      description: The last of those pods.
+                    time:
+                      format: date-time
+                      type: string
+                      description: When it crashed.
+                  required:
+                  - index
+                  - count
+                  - uid
+                  - time
             description: What the operator has observed.
         required:
         - spec

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.observe.diagnostics import survey_volumes
 from kubetron.controller.observe.quotas import charge_of
+from kubetron.controller.observe.rehearsal import rehearse_pod
 from kubetron.controller.policy.observation import Observation
 from kubetron.controller.policy.provisioning import awaited_nodes
 from kubetron.controller.policy.queueing import restart_seconds, timing_of
@@ -21,11 +23,26 @@ from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.quota import QuotaCharge
 from kubetron.objects.status import Reason, StatusReason
+from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.placement.demand import Demand
 from kubetron.placement.score import PlacementScore, assess
 from kubetron.placement.solver import find_shortage
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
+
+
+@dataclass(frozen=True)
+class _Admitted:
+    """What the cluster's admission makes of a run's pods, as far as it bears on their nodes."""
+
+    requests: Amounts | None = None
+    node_fields: Json = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: Json) -> Self:
+        return cls(
+            pod_requests(spec), {key: spec[key] for key in ("nodeSelector", "tolerations") if key in spec}
+        )
 
 
 @dataclass(frozen=True)
@@ -38,6 +55,7 @@ class _Needs:
     priority: int
     may_preempt: bool
     restart_seconds: float
+    admitted: _Admitted
 
 
 class SchedulerClient:
@@ -53,13 +71,18 @@ class SchedulerClient:
         """Submits the run's entry. Returns the observation with the queue's result, or an obstacle."""
         uid, status = launch.owner.uid, seen.resource.status
         needs = self._needs.get(uid)
+        needs = needs if needs and needs.launch_hash == launch.hash else None
+        admitted = await self._admitted(seen, launch, needs)
+        if isinstance(admitted, StatusReason):
+            self.leave_queue(uid, is_vacated=True)
+            return replace(seen, start_blocker=admitted)
         is_bound = seen.workload is not None and all(pod.node for pod in seen.gang)
-        if not (needs and needs.launch_hash == launch.hash and is_bound):
+        if not (needs and needs.admitted == admitted and is_bound):
             volumes = await survey_volumes(self._api, launch)
             if volumes.is_blocking and seen.workload is None:
                 self.leave_queue(uid, is_vacated=True)
                 return replace(seen, start_blocker=StatusReason(Reason.CLAIM_UNBOUND, volumes.unbound or ""))
-            needs = self._needs[uid] = await self._needs_of(launch, volumes.node_terms, needs)
+            needs = self._needs[uid] = await self._needs_of(launch, admitted, volumes.node_terms, needs)
         release = status.tenure.release
         entry = QueueEntry(
             launch.owner,
@@ -158,20 +181,37 @@ class SchedulerClient:
             )
         return self._charges[uid][1]
 
-    async def _needs_of(self, launch: Launch, node_terms: list[list[Json]], known: _Needs | None) -> _Needs:
-        spec = pod_spec(launch, list(self._cache.nodes.values()))
+    async def _admitted(
+        self, seen: Observation, launch: Launch, known: _Needs | None
+    ) -> _Admitted | StatusReason:
+        """From a rehearsed pod, and then from the real ones, which an earlier release may have rendered."""
+        admitted = known.admitted if known else _Admitted()
+        if seen.workload and seen.gang:
+            return replace(admitted, requests=max(seen.gang, key=lambda pod: pod.created).requests)
+        if known or seen.workload:
+            return admitted
+        pod = await rehearse_pod(self._api, launch)
+        return StatusReason(Reason.CREATE_FAILED, pod.refusal) if pod.refusal else _Admitted.of(pod.spec)
+
+    async def _needs_of(
+        self, launch: Launch, admitted: _Admitted, node_terms: list[list[Json]], known: _Needs | None
+    ) -> _Needs:
+        spec = pod_spec(launch, list(self._cache.nodes.values())) | admitted.node_fields
         for terms in node_terms:
             require_one_of(spec, terms)
-        if known and (known.launch_hash, known.pod_digest) == (launch.hash, digest(spec)):
-            return known
+        requests = admitted.requests or pod_requests(spec)
+        pod_digest = digest([spec, requests])
+        if known and known.pod_digest == pod_digest:
+            return replace(known, admitted=admitted)
         found = await self._priority_class(spec.get("priorityClassName"))
         return _Needs(
-            digest(spec),
+            pod_digest,
             launch.hash,
-            Demand.of(launch.recipe, spec, launch.levels),
+            replace(Demand.of(launch.recipe, spec, launch.levels), requests=requests),
             priority=int(found.get("value", 0)),
             may_preempt=found.get("preemptionPolicy") != "Never",
             restart_seconds=restart_seconds(launch.recipe),
+            admitted=admitted,
         )
 
     async def _priority_class(self, name: str | None) -> Json:

@@ -1,17 +1,17 @@
 """Whether a run has succeeded or failed."""
 
 from collections import Counter
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from kubetron.controller.policy.observation import Action, Observation, RunState
-from kubetron.objects.status import Reason, StatusReason
+from kubetron.objects.pod import Pod
+from kubetron.objects.status import CrashedPod, Reason, StatusReason
 from kubetron.recipe.launch import Launch
-from kubetron.report import Cause, Fault, Outcome, Report
+from kubetron.recipe.pod_contract import out_of_memory_message
+from kubetron.report import MAX_LISTED, Cause, Fault, Outcome, Report
 
 NO_STEP = "no step was made"
 LINGER = timedelta(seconds=15)  # for pods to end by themselves, which keeps their logs
-
-OUT_OF_MEMORY = "its memory limit, or its node's memory, ran out; raise it in podTemplate"
 
 
 def ended_before(seen: Observation) -> RunState | None:
@@ -36,8 +36,10 @@ def ended_now(seen: Observation) -> RunState | None:
     if result := seen.result:
         if result.outcome is Outcome.SUCCEEDED:
             return RunState("Succeeded", StatusReason(Reason.COMPLETED, _success_message(seen, result)))
-        if fault := result.restarts.last:
-            return RunState("Failed", StatusReason(fault.cause, str(fault)))
+        if reported := result.restarts.last:
+            killed = _with_oom_kill(seen, reported)
+            why = killed or reported
+            return RunState("Failed", StatusReason(why.cause, str(why)), fault=killed)
     launch = seen.launch_check.in_force
     if not (launch and seen.workload and seen.has_current_workload):
         return None
@@ -67,26 +69,60 @@ def _success_message(seen: Observation, result: Report) -> str:
     return f"trained to step {step}{saved}" if goes_on else f"trained {step} steps{saved}"
 
 
+def _with_oom_kill(seen: Observation, fault: Fault) -> Fault | None:
+    """The fault as OutOfMemory if a pod says so, which the launcher of an earlier release cannot tell."""
+    if fault.cause not in (Cause.WORKER_ERROR, Cause.WORKER_KILLED):
+        return None
+    killed = next((pod for pod in seen.gang if pod.was_oom_killed and pod.node == fault.node), None)
+    return killed and _fault_of(seen, killed, Cause.OUT_OF_MEMORY, out_of_memory_message(killed.memory_limit))
+
+
 def _fatal_crash(seen: Observation, launch: Launch) -> Fault | None:
     """The fault of a run whose containers keep dying.
 
     The launchers cannot count this: to them each death is a lost pod, which costs no restart.
     """
-    checkpoint = seen.resource.status.checkpoint
-    crashes: Counter[int] = Counter()  # by index, so that one fault in many pods counts once
+    recorded = _recorded_crashes(seen)
+    # By index, so that one fault in many pods counts once.
+    crashes = Counter({index: entry.count for index, entry in recorded.items()})
     for pod in sorted(seen.pods, key=lambda pod: pod.created):
-        if (
-            not pod.crash
-            or pod.launch_hash != launch.hash
-            or (checkpoint and pod.crash.time < checkpoint.time)
-        ):
+        if not (pod.crash and pod.launch_hash == launch.hash and _is_since_checkpoint(seen, pod.crash.time)):
             continue
-        crashes[pod.index] += pod.crash.count
+        if pod.index not in recorded or recorded[pod.index].uid != pod.uid:
+            crashes[pod.index] += pod.crash.count
         if pod.crash.is_out_of_memory:
-            cause, detail = Cause.OUT_OF_MEMORY, OUT_OF_MEMORY
-        elif pod.issue and crashes[pod.index] > launch.recipe.recovery.max_restarts:
-            cause, detail = Cause.CONTAINER_CRASHED, pod.issue.message
-        else:
-            continue
-        return Fault(cause=cause, message=f"pod {pod.name}: {detail}", node=pod.node, time=seen.now)
+            return _fault_of(seen, pod, Cause.OUT_OF_MEMORY, out_of_memory_message(pod.memory_limit))
+        if pod.issue and crashes[pod.index] > launch.recipe.recovery.max_restarts:
+            return _fault_of(seen, pod, Cause.CONTAINER_CRASHED, pod.issue.message)
     return None
+
+
+def crashed_pods(seen: Observation) -> list[CrashedPod] | None:
+    """The record of the crashes whose pods are deleted for their sidecars. Other failed pods stay."""
+    recorded = _recorded_crashes(seen)
+    for pod in seen.gang:
+        earlier = recorded.get(pod.index)
+        if not (pod.has_only_sidecars and pod.crash) or (earlier and earlier.uid == pod.uid):
+            continue
+        if _is_since_checkpoint(seen, pod.crash.time):
+            count = (earlier.count if earlier else 0) + 1
+            recorded[pod.index] = CrashedPod(index=pod.index, count=count, uid=pod.uid, time=pod.crash.time)
+    return sorted(recorded.values(), key=lambda entry: (-entry.count, entry.index))[:MAX_LISTED] or None
+
+
+def _recorded_crashes(seen: Observation) -> dict[int, CrashedPod]:
+    status, launch = seen.resource.status, seen.launch_check.in_force
+    if not (launch and status.launch and launch.hash == status.launch.hash):
+        return {}
+    return {
+        entry.index: entry for entry in status.crashed_pods or [] if _is_since_checkpoint(seen, entry.time)
+    }
+
+
+def _is_since_checkpoint(seen: Observation, time: datetime) -> bool:
+    checkpoint = seen.resource.status.checkpoint
+    return checkpoint is None or time >= checkpoint.time
+
+
+def _fault_of(seen: Observation, pod: Pod, cause: Cause, detail: str) -> Fault:
+    return Fault(cause=cause, message=f"pod {pod.name}: {detail}", node=pod.node, time=seen.now)

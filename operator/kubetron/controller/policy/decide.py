@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kubetron.controller.policy.completion import NO_STEP
+from kubetron.controller.policy.completion import NO_STEP, crashed_pods
 from kubetron.controller.policy.node_avoidance import avoided_nodes
 from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.phase import find_state
@@ -86,6 +86,7 @@ def decide(seen: Observation) -> Decision:
         "placement": _placement(seen),
         "tenure": _hold(seen, state),
         "avoided_nodes": avoided_nodes(seen, lost),
+        "crashed_pods": crashed_pods(seen),
     }
     status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen, state))
     status = _with_progress(seen, status, is_transition=status != before)

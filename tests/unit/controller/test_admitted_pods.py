@@ -1,0 +1,68 @@
+"""What the queue is told that a run's pods request."""
+
+import asyncio
+from copy import deepcopy
+from dataclasses import replace
+
+from kubetron.controller.kube.cache import Cache
+from kubetron.controller.kube.client import ApiError
+from kubetron.controller.observe.placement import SchedulerClient
+from kubetron.controller.policy.observation import LaunchCheck, Observation
+from tests.unit.controller.recipes import Objects
+from tests.unit.controller.runs import Run
+
+
+class Admission(Objects):
+    """Does to a pod what a RuntimeClass does, or refuses it."""
+
+    def __init__(self, refusal=None):
+        super().__init__({})
+        self.refusal, self.dry_runs = refusal, 0
+
+    async def create(self, body, dry_run=False):
+        self.dry_runs += dry_run
+        if self.refusal:
+            raise ApiError(403, self.refusal)
+        admitted = deepcopy(body)
+        admitted["spec"] |= {"overhead": {"cpu": "1"}, "nodeSelector": {"runtime": "kata"}}
+        return admitted
+
+
+class Entries(list):
+    submit = list.append
+
+    def withdraw(self, uid, is_vacated):
+        self.clear()
+
+
+def join(api, run, *observed):
+    """The entries, and the last observation."""
+    entries = Entries()
+    client = SchedulerClient(api, Cache(), entries)
+    for facts in observed:
+        seen = Observation(run.resource, LaunchCheck(run.launch, run.launch), run.now, **facts)
+        seen = asyncio.run(client.join_queue(seen, run.launch))
+    return entries, seen
+
+
+def test_what_admission_adds_is_counted_and_asked_once():
+    api = Admission()
+    (first, second), _ = join(api, Run(placer="kubetron"), {}, {})
+    assert (first.demand.requests["cpu"], first == second, api.dry_runs) == (1020, True, 1)
+    assert (
+        first.demand.filter.key != join(Admission("no"), Run(placer="kubetron"), {})[0][0].demand.filter.key
+    )
+
+
+def test_the_pods_of_an_earlier_release_count_for_what_they_request_also_while_one_is_replaced():
+    api, run, old = Admission(), Run(placer="kubetron"), {"pods": 1000}
+    pods = tuple(replace(pod, requests=old) for pod in run.pods)
+    entries, _ = join(api, run, {"workload": run.workload, "pods": pods}, {"workload": run.workload})
+    assert ([entry.demand.requests for entry in entries], api.dry_runs) == ([old, old], 0)
+
+
+def test_a_run_whose_pods_would_be_refused_stays_out_of_the_queue_unless_a_quota_is_only_full():
+    entries, seen = join(Admission("failed quota: q: must specify limits.cpu"), Run(placer="kubetron"), {})
+    assert (entries, seen.start_blocker.reason) == ([], "CreateFailed")
+    entries, seen = join(Admission("exceeded quota: q, requested: pods=1"), Run(placer="kubetron"), {})
+    assert (len(entries), seen.start_blocker) == (1, None)
