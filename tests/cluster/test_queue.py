@@ -50,25 +50,36 @@ def test_free_devices_that_are_not_on_whole_nodes_admit_nothing(namespace):
 @exclusive
 def test_runs_go_by_priority_then_age_and_a_large_one_is_not_starved(namespace, urgent):
     with hollow_cluster(namespace, "a1 a2 a3"):
-        running = namespace.submit(whole_nodes(1), "a-running")
+        running = namespace.submit(whole_nodes(1, activeDeadlineSeconds=86_400), "a-running")
         wait_for_nodes(running, 1)
         waits(namespace.submit(whole_nodes(9), "b-huge"), "CannotFit")
         large = namespace.submit(whole_nodes(3), "c-large")
         assert "needs 3 nodes with 8 free nvidia.com/gpu, 2 have them" in waits(large, "WaitingForNodes")
+        assert large.status["queue"]["position"] == 1
+        assert (
+            f"number 1 in line, and should start by {large.status['queue']['expectedStartTime'][:10]}"
+            in large.status["message"]
+        )
         small = namespace.submit(whole_nodes(1), "d-small")
-        waits(small, "WaitingInLine")
+        wait_for_nodes(small, 1)
+        assert small.status["queue"] == {"borrowing": True}
         hurried = namespace.submit(whole_nodes(1, podTemplate=urgent), "e-urgent")
         wait_for_nodes(hurried, 1)
-
-        version = small.body["metadata"]["resourceVersion"]
-        restart_operator()
+        assert "queue" not in hurried.status
         hurried.edit(suspend=True)
         hurried.wait_for_condition("Suspended")
-        assert small.body["metadata"]["resourceVersion"] == version
+        second = namespace.submit(whole_nodes(3), "f-second")
+        second.wait(lambda: second.status.get("queue") == {"position": 2})
+
+        version = second.body["metadata"]["resourceVersion"]
+        restart_operator()
+        waits(namespace.submit(whole_nodes(3), "g-third"), "WaitingForNodes")
+        assert second.body["metadata"]["resourceVersion"] == version
 
         namespace.kubectl("delete", "ktr", "a-running")
         wait_for_nodes(large, 3)
         waits(small, "WaitingForNodes")
+        assert "needs the nodes that it borrowed" in small.status["message"]
 
 
 @exclusive

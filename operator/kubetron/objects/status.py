@@ -281,7 +281,7 @@ class QueueStatus(Record):
             return None
         if start := self.expected_start_time:
             return f"number {self.position} in line, and should start by {start:%Y-%m-%d %H:%M} UTC"
-        return f"number {self.position} in line; its start is unknown, as is the end of a run ahead of it"
+        return f"number {self.position} in line; it is not known when enough nodes will be free"
 
 
 class ExportReference(Record):

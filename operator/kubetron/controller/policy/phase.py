@@ -6,6 +6,7 @@ from datetime import timedelta
 from kubetron.controller.policy.completion import ended_before, ended_now
 from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.pending import why_not_scheduled, why_not_started
+from kubetron.controller.policy.pod_actions import pods_short_of_grace
 from kubetron.controller.policy.pod_replacement import silent_pods
 from kubetron.controller.policy.timeouts import gang_timeout, seconds_left
 from kubetron.manifests.names import service_name
@@ -71,7 +72,8 @@ def _giving_way(seen: Observation) -> RunState | None:
         return None
     if seen.schedule_result is None and workload and not workload.is_deleting:
         return None  # the status may speak of an earlier workload
-    return RunState("Pending", why, Action.STOP, wants_pods=True)
+    action = Action.NONE if pods_short_of_grace(seen) else Action.STOP
+    return RunState("Pending", why, action, wants_pods=True)
 
 
 def _past_deadline(seen: Observation, launch: Launch) -> RunState | None:

@@ -7,8 +7,10 @@ from datetime import timedelta
 from kubetron.controller.policy.observation import Observation
 from kubetron.controller.policy.pod_replacement import LostPod
 from kubetron.manifests.placers.pod_group import PodGroupPlacer, subgroup_names
+from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import Pod
-from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE
+from kubetron.objects.status import Reason
+from kubetron.recipe.pod_contract import GRACE_SECONDS, INTERRUPTED_EXIT_CODE
 
 SIDECAR_GRACE_SECONDS = 5
 
@@ -58,6 +60,7 @@ def find_pod_actions(seen: Observation, lost: list[LostPod], *, wants_pods: bool
     if wants_pods:
         others += [UntrackPod(pod) for pod in seen.gang if _is_interrupted(pod)]
         others += _pin_to_reserved_nodes(seen)
+        others += [DeletePod(pod, GRACE_SECONDS) for pod in pods_short_of_grace(seen)]
         others += _label_with_subgroups(seen)
         others += map(DeletePod, seen.settled_pods if _must_queue_whole(seen) else [])
     lost_uids = {each.pod.uid for each in lost}
@@ -79,6 +82,19 @@ def held_by_sidecars(seen: Observation, *, wants_pods: bool) -> list[Pod]:
         if pod.has_only_sidecars
         if (pod.grace_ends_at > soon if pod.grace_ends_at else wants_pods and pod.exit_code)
     ]
+
+
+def pods_short_of_grace(seen: Observation) -> list[Pod]:
+    """The pods of a preempted run whose own grace period might cut its save short.
+
+    They are deleted before their workload, with a longer one.
+    """
+    launch, why = seen.launch_check.in_force, seen.schedule_result and seen.schedule_result.wait_reason
+    has_steps = any(report.progress for report in seen.reports) or seen.resource.status.progress
+    if not (launch and why and why.reason is Reason.PREEMPTED and has_steps):
+        return []
+    is_short = (pod_spec(launch).get("terminationGracePeriodSeconds") or 0) < GRACE_SECONDS
+    return [pod for pod in seen.live_pods if is_short and pod.running_since and not pod.is_deleting]
 
 
 def _is_stale_orphan(seen: Observation, pod: Pod) -> bool:

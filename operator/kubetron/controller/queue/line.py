@@ -8,6 +8,7 @@ from math import ceil, inf
 from kubetron.controller.queue.capacity import Capacity
 from kubetron.controller.queue.forecast import DeviceForecast, Pool
 from kubetron.controller.queue.types import PlaceInLine, QueueEntry
+from kubetron.placement.cluster import HOST_PORT
 from kubetron.placement.slots import find_free_slots
 from kubetron.recipe.quantities import ONE
 
@@ -118,5 +119,8 @@ class WaitingLine:
 
 
 def _device(entry: QueueEntry) -> str | None:
-    name = entry.demand.recipe.resources.resource_name
-    return name if entry.demand.requests.get(name or "", 0) >= ONE else None
+    """The recipe's resourceName, or else an extended resource that its podTemplate requests."""
+    requests = entry.demand.requests
+    extended = (name for name in sorted(requests) if "/" in name and not name.startswith(HOST_PORT))
+    names = (entry.demand.recipe.resources.resource_name or "", *extended)
+    return next((name for name in names if requests.get(name, 0) >= ONE), None)
