@@ -6,7 +6,7 @@ are stopped, and a launch is recorded in it before anything is started.
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from http import HTTPStatus
 
@@ -24,6 +24,7 @@ from kubetron.controller.policy.observation import Action, Observation
 from kubetron.controller.policy.permission import with_limits
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import DeletePod, LabelPod, PinPod, PodAction
+from kubetron.controller.provisioner import Provisioner
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
@@ -66,6 +67,7 @@ class Reconciler:
         self._api, self._cache, self._launches, self._reports = api, cache, launches, reports
         self._placement, self._pods = placement, PodControl(api, cache)
         self._workloads = WorkloadClient(api, cache)
+        self._provisioner = Provisioner(api, cache, placement.quota_allows)
         self._warnings, self._progress_seconds = WarningIndex(api), progress_seconds
 
     async def __call__(self, uid: str) -> float | None:
@@ -73,6 +75,7 @@ class Reconciler:
         resource = self._cache.recipes.get(uid)
         if resource is None or resource.is_deleting:
             self._launches.forget(uid)
+            self._provisioner.forget(uid)
             self._workloads.forget(uid)
             self._placement.leave_queue(uid, is_vacated=True)  # its pods count for as long as they last
             return None
@@ -88,6 +91,9 @@ class Reconciler:
 
     async def _reconcile(self, resource: RecipeResource) -> float | None:
         seen = await self._observe(resource)
+        seen, answer_due = await self._provisioner.update(
+            seen, is_queued=self._placement.is_queued(resource.owner.uid)
+        )
         decision = decide(seen)
         if decision.status.launch != resource.status.launch:
             # Nothing is started or stopped for a launch until the status has recorded it.
@@ -100,7 +106,9 @@ class Reconciler:
         if decision.action is Action.STOP and seen.workload and not seen.workload.is_deleting:
             await self._confirm_unchanged(resource)
             await self._workloads.delete(resource, seen.workload)
-        await self._pods.apply(resource.owner.namespace, decision.pod_actions)
+        await self._pods.apply(
+            resource.owner.namespace, decision.pod_actions, self._provisioner.pod_annotations(resource.owner)
+        )
         has_ended = resource.status.has_ended
         if (reference := resource.status.workload) and not (
             has_started or seen.live_pods or (seen.workload and not has_ended)
@@ -108,7 +116,9 @@ class Reconciler:
             kind = BACKENDS_BY_KIND[reference.kind].kind
             await self._launches.delete_companions(resource.owner, kind, has_ended=has_ended)
         # A new status may call for a next step, and the watch does not queue this replica's own writes.
-        return 0 if _is_transition(seen.resource.status, decision.status) else decision.requeue_after
+        if _is_transition(seen.resource.status, decision.status):
+            return 0
+        return min((each for each in (decision.requeue_after, answer_due) if each is not None), default=None)
 
     async def _observe(self, resource: RecipeResource) -> Observation:
         uid = resource.owner.uid
@@ -161,12 +171,14 @@ class Reconciler:
         assert launch is not None
         if await self._launches.kueue.default_placer(seen, afresh=True) != seen.default_placer:
             raise _StaleError
+        reserved = seen.schedule_result.nodes if seen.schedule_result else ()
         context = PlacerContext(
             seen.resource.labels,
             list(self._cache.nodes.values()),
             seen.excluded_nodes,
             recipe_annotations=seen.resource.annotations,
             default_placer=seen.default_placer,
+            reserved_nodes=[self._cache.nodes[name] for name in reserved if name in self._cache.nodes],
         )
         objects = await self._launches.render(launch, context)
         await self._confirm_unchanged(seen.resource)
@@ -224,21 +236,22 @@ class PodControl:
     def __init__(self, api: Api, cache: Cache) -> None:
         self._api, self._cache = api, cache
 
-    async def apply(self, namespace: str, actions: list[PodAction]) -> None:
+    async def apply(self, namespace: str, actions: list[PodAction], annotations: Mapping[str, str]) -> None:
+        """`annotations` go on the pods that are pinned."""
         limit = asyncio.Semaphore(CALLS_AT_ONCE)
 
         async def limited(action: PodAction) -> None:
             async with limit:
-                await self._apply_one(namespace, action)
+                await self._apply_one(namespace, action, annotations)
 
         async with asyncio.TaskGroup() as tasks:
             for action in actions:
                 tasks.create_task(limited(action))
 
-    async def _apply_one(self, namespace: str, action: PodAction) -> None:
+    async def _apply_one(self, namespace: str, action: PodAction, annotations: Mapping[str, str]) -> None:
         pod = action.pod
         if isinstance(action, PinPod):
-            await self._patch(namespace, pod, pin(pod.uid, pod.gated_terms or [], action.node))
+            await self._patch(namespace, pod, pin(pod.uid, pod.gated_terms or [], action.node, annotations))
             return
         if isinstance(action, LabelPod):
             await self._patch(namespace, pod, join_subgroup(pod.uid, action.labels))
