@@ -73,8 +73,8 @@ def _with_oom_kill(seen: Observation, fault: Fault) -> Fault | None:
     """The fault as OutOfMemory if a pod says so, which the launcher of an earlier release cannot tell."""
     if fault.cause not in (Cause.WORKER_ERROR, Cause.WORKER_KILLED):
         return None
-    killed = next((pod for pod in seen.gang if pod.was_oom_killed and pod.node == fault.node), None)
-    return killed and _fault_of(seen, killed, Cause.OUT_OF_MEMORY, out_of_memory_message(killed.memory_limit))
+    killed = (pod for pod in seen.gang if pod.was_oom_killed and pod.node == fault.node)
+    return next((_out_of_memory(seen, pod) for pod in killed), None)
 
 
 def _fatal_crash(seen: Observation, launch: Launch) -> Fault | None:
@@ -91,7 +91,7 @@ def _fatal_crash(seen: Observation, launch: Launch) -> Fault | None:
         if pod.index not in recorded or recorded[pod.index].uid != pod.uid:
             crashes[pod.index] += pod.crash.count
         if pod.crash.is_out_of_memory:
-            return _fault_of(seen, pod, Cause.OUT_OF_MEMORY, out_of_memory_message(pod.memory_limit))
+            return _out_of_memory(seen, pod)
         if pod.issue and crashes[pod.index] > launch.recipe.recovery.max_restarts:
             return _fault_of(seen, pod, Cause.CONTAINER_CRASHED, pod.issue.message)
     return None
@@ -122,6 +122,10 @@ def _recorded_crashes(seen: Observation) -> dict[int, CrashedPod]:
 def _is_since_checkpoint(seen: Observation, time: datetime) -> bool:
     checkpoint = seen.resource.status.checkpoint
     return checkpoint is None or time >= checkpoint.time
+
+
+def _out_of_memory(seen: Observation, pod: Pod) -> Fault:
+    return _fault_of(seen, pod, Cause.OUT_OF_MEMORY, out_of_memory_message(pod.memory_limit))
 
 
 def _fault_of(seen: Observation, pod: Pod, cause: Cause, detail: str) -> Fault:
