@@ -133,14 +133,14 @@ spec:
                       - mountPath
                   storage:
                     type: object
-                    description: Where checkpoints and logs go. It cannot be edited after launch.
+                    description: Where checkpoints and logs go.
                     properties:
                       claimName:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         type: string
                         description: An existing claim that all pods can mount. Without it a claim is made, which
-                          outlives the recipe.
+                          outlives the recipe. Editing it copies the run's folder to that claim.
                       path:
                         minLength: 1
                         type: string
@@ -150,8 +150,8 @@ spec:
                         maxLength: 64
                         pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                         type: string
-                        description: 'The size of the claim to make. Default: room for the checkpoints kept and
-                          one being written.'
+                        description: 'The size of the claim to make. Raising it expands the claim, with no restart.
+                          Default: room for the checkpoints kept and one being written.'
                       storageClassName:
                         type: string
                         description: 'The class of the claim to make. Default: the cluster''s.'

@@ -81,14 +81,14 @@ spec:
                   - mountPath
               storage:
                 type: object
-                description: Where checkpoints and logs go. It cannot be edited after launch.
+                description: Where checkpoints and logs go.
                 properties:
                   claimName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
                     description: An existing claim that all pods can mount. Without it a claim is made, which outlives
-                      the recipe.
+                      the recipe. Editing it copies the run's folder to that claim.
                   path:
                     minLength: 1
                     type: string
@@ -98,8 +98,8 @@ spec:
                     maxLength: 64
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$
                     type: string
-                    description: 'The size of the claim to make. Default: room for the checkpoints kept and one
-                      being written.'
+                    description: 'The size of the claim to make. Raising it expands the claim, with no restart.
+                      Default: room for the checkpoints kept and one being written.'
                   storageClassName:
                     type: string
                     description: 'The class of the claim to make. Default: the cluster''s.'
@@ -1490,6 +1490,12 @@ spec:
                 type: integer
                 description: 'How long the run may hold its devices. Then it saves and fails, until this is raised.
                   0 is no limit. Default: 0.'
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: 'How long after it succeeds or fails the recipe is deleted, with its pods. The run''s
+                  folder and its claim stay. Default: never.'
               megatron:
                 type: object
                 description: Any other setting, by Megatron's own name.
@@ -1536,7 +1542,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
-                description: Validated, Scheduled, Running, Suspended, Succeeded and Failed.
+                description: Validated, Scheduled, Running, EditPending, Suspended, Succeeded and Failed.
                 items:
                   type: object
                   properties:
@@ -1545,6 +1551,7 @@ spec:
                       - Validated
                       - Scheduled
                       - Running
+                      - EditPending
                       - Suspended
                       - Succeeded
                       - Failed
@@ -1624,7 +1631,7 @@ spec:
                       it.
                   specDigest:
                     type: string
-                    description: The hash of the spec that it was resolved from.
+                    description: The hash of the latest spec that resolves to it.
               trainedLaunch:
                 type: string
                 description: The hash of the earlier launch that trained the newest checkpoint, until the one in
@@ -1670,6 +1677,9 @@ spec:
                   preemption:
                     type: string
                     description: Why it had to give up its nodes, until it has others.
+              movingFrom:
+                type: string
+                description: The claim that holds the run's folder, until that has been copied to the one in `folder`.
               placement:
                 type: object
                 description: How far the groups of each dimension are spread, from where the pods really are.

@@ -2,9 +2,10 @@
 
 import pytest
 
+from kubetron.recipe.merge import merge
 from tests.support.cluster import uids
-from tests.support.endless_run import PATIENCE_SECONDS, EndlessRun, train_unbroken
-from tests.support.metrics import read_metrics
+from tests.support.endless_run import ENDLESS, PATIENCE_SECONDS, EndlessRun, train_unbroken
+from tests.support.metrics import read_curve, read_log, read_metrics
 from tests.support.waiting import wait_for
 
 # Dropout draws by rank, so only without it does another layout give the same losses.
@@ -73,3 +74,28 @@ def test_a_new_recipe_goes_on_in_an_old_folder_unless_it_is_of_another_model(nam
     heir = create(training={"steps": reached + 3})
     heir.wait_for_condition("Succeeded")
     assert (heir.step, heir.repeated_steps) == (reached + 3, 0)
+
+
+def test_a_one_node_run_grows_by_the_advice_of_its_refusal(namespace):
+    spec = merge({key: value for key, value in ENDLESS.items() if key != "storage"}, PLAIN)
+    run = namespace.submit(merge(spec, {"checkpoint": {"everySteps": 0}}))
+    run.wait(lambda: run.status.get("progress", {}).get("step"), PATIENCE_SECONDS)
+    patch = ("patch", "ktr", "first", "--type=merge", "--patch", '{"spec": {"resources": {"nodes": 2}}}')
+    refusal = namespace.kubectl(*patch, check=False).stderr
+    assert "make a ReadWriteMany claim, and set storage.claimName to it" in refusal
+
+    old, new = run.folder, namespace.claim("shared") / namespace.name / "first"
+    run.edit(storage={"claimName": "shared"}, resources={"nodes": 2})
+    run.wait(new.exists, PATIENCE_SECONDS)
+    moved_at = len(read_curve(old))
+    run.wait(lambda: len(read_curve(new)) >= moved_at + 5, PATIENCE_SECONDS)
+    assert (len(run.live_pods), run.status["restarts"]["count"]) == (2, 0)
+    namespace.kubectl("delete", "ktr", "first")
+
+    steps = [record["step"] for record in read_log(new)][: moved_at + 5]
+    assert steps == [*range(1, moved_at + 6)]
+    assert len(list(old.glob(f"checkpoints/step-{moved_at:08}-*/kubetron.json"))) == 1
+    curve, reference = read_curve(new)[: len(steps)], train_unbroken(namespace, len(steps), **PLAIN)
+    assert [*zip(*curve, strict=True)] == [
+        pytest.approx(column, rel=1e-3) for column in zip(*reference, strict=True)
+    ]

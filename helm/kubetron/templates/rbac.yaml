@@ -66,6 +66,10 @@ rules:
   - apiGroups: [kubetron.dev]
     resources: [trainingrecipes/status]
     verbs: [update]
+  # For ttlSecondsAfterFinished.
+  - apiGroups: [kubetron.dev]
+    resources: [trainingrecipes]
+    verbs: [delete]
   # The kinds of workload. Each is made and deleted whole, never edited.
   - apiGroups: [batch]
     resources: [jobs]
@@ -115,8 +119,12 @@ rules:
     verbs: [get, list, create, update, delete]
   # No delete: a claim holds checkpoints, and the others go with their recipe.
   - apiGroups: [""]
-    resources: [services, persistentvolumeclaims]
+    resources: [services]
     verbs: [get, create]
+  # A claim is patched to expand it.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get, create, patch]
   {{- if (.Values.networkPolicy).enabled }}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]

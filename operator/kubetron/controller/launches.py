@@ -1,6 +1,7 @@
 """Checks recipes, freezes their launches in ConfigMaps, and creates a launch's objects."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
@@ -13,7 +14,15 @@ from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.companions import CompanionIndex, require_served, workload_parts
 from kubetron.controller.observe.kueue import KueueProbe
 from kubetron.controller.observe.rehearsal import RehearsedPod, has_user_ranges, rehearse_pod
-from kubetron.controller.policy.launch_check import is_unedited, resolve_launch, should_launch, with_folder
+from kubetron.controller.policy.launch_check import (
+    claim_left_by,
+    follows_profile,
+    is_unedited,
+    resolve_launch,
+    should_launch,
+    with_folder,
+    with_size_in_spec,
+)
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.controller.policy.permission import require_allowed
 from kubetron.manifests import kinds, names
@@ -25,15 +34,19 @@ from kubetron.manifests.placers.registry import PLACERS, placer_for
 from kubetron.manifests.pod import pod_template
 from kubetron.manifests.render import companions, config_map, render, workload
 from kubetron.objects.recipe import RecipeResource
-from kubetron.objects.status import Reason, RefusedError, Status
+from kubetron.objects.status import Reason, RefusedError, Status, StatusReason
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.recipe.limits import check_numbers
 from kubetron.recipe.pod_template import SYSTEM_CLASS_PREFIX, map_at
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.schema.runtime import BackendName
+from kubetron.report import Report
 
 PAUSES_FOR_WEBHOOK_SECONDS = (0.2, 1)  # it looks for a workload's parts in a cache
+
+type EditGate = Callable[[RecipeResource, Launch, Launch], Awaitable[StatusReason | None]]
+"""Given a live run's launch and the one that is to follow, says why that must wait."""
 
 
 class LaunchStore:
@@ -43,6 +56,7 @@ class LaunchStore:
         """`polled_from` is the namespace that each run's NetworkPolicy lets in; None for no policies."""
         self._api, self._cache, self._polled_from = api, cache, polled_from
         self._frozen: dict[str, Launch] = {}  # by the recipe's UID; their ConfigMaps are immutable
+        self._harmless_profiles: dict[str, Json] = {}  # changed since the launch, in nothing that it uses
         self._companions = CompanionIndex(api)
         self.kueue = KueueProbe(api)
 
@@ -51,11 +65,14 @@ class LaunchStore:
 
     def forget(self, recipe_uid: str) -> None:
         self._frozen.pop(recipe_uid, None)
+        self._harmless_profiles.pop(recipe_uid, None)
         self._companions.forget(recipe_uid)
 
-    async def check_and_freeze(self, resource: RecipeResource) -> LaunchCheck:
+    async def check_and_freeze(
+        self, resource: RecipeResource, gate: EditGate | None = None, leader: Report | None = None
+    ) -> LaunchCheck:
         """Checks a new or edited spec, and freezes it if it is to take over."""
-        checked, frozen = await self.check(resource), self.frozen(resource.owner.uid)
+        checked, frozen = await self.check(resource, gate, leader), self.frozen(resource.owner.uid)
         # With no await since the check, so that no other recipe has been given the folder meanwhile.
         if checked.folder and (latest := self._cache.recipes.get(resource.owner.uid)):
             self._cache.folders.decide(latest, checked.folder)
@@ -66,17 +83,29 @@ class LaunchStore:
                 return LaunchCheck(in_force=frozen, refusal=error.why, folder=checked.folder)
         return checked
 
-    async def check(self, resource: RecipeResource) -> LaunchCheck:
+    async def check(
+        self, resource: RecipeResource, gate: EditGate | None = None, leader: Report | None = None
+    ) -> LaunchCheck:
         """What `check_and_freeze` would find. It stores nothing, so the webhook asks it too."""
         try:
             frozen = await self._load(resource)
         except RefusedError as error:
             return LaunchCheck(refusal=error.why)
-        found = await self._check_spec(resource, frozen)
+        found = await self._check_spec(resource, frozen, follows=follows_profile(resource, leader))
+        if (new := found.in_force) and new is not frozen:
+            found = replace(found, left_claim=claim_left_by(resource.status, frozen, new))
+            obstacle = (
+                await gate(resource, frozen, new) if gate and frozen and resource.status.is_live else None
+            )
+            if obstacle:
+                found = LaunchCheck(in_force=frozen, wanted=new, edit_obstacle=obstacle)
         return with_folder(resource, found, frozen, self._cache.folders.rival)
 
-    async def _check_spec(self, resource: RecipeResource, frozen: Launch | None) -> LaunchCheck:
-        if frozen and is_unedited(resource, frozen):
+    async def _check_spec(
+        self, resource: RecipeResource, frozen: Launch | None, *, follows: bool
+    ) -> LaunchCheck:
+        has_new_profile = follows and frozen and self._has_new_profile(resource, frozen)
+        if frozen and is_unedited(resource, frozen) and not has_new_profile:
             return LaunchCheck(in_force=frozen, wanted=frozen)
         launch_check = LaunchCheck(in_force=frozen)
         try:
@@ -86,8 +115,17 @@ class LaunchStore:
             node_labels = self._cache.node_labels
             trained = await self._trained(resource, frozen)
             wanted = await asyncio.to_thread(
-                resolve_launch, resource, frozen, profile_spec, backends, node_labels, trained
+                resolve_launch,
+                resource,
+                frozen,
+                profile_spec,
+                backends,
+                node_labels,
+                trained,
+                renews_profile=follows,
             )
+            if wanted is frozen and follows and profile_spec is not None:
+                self._harmless_profiles[resource.owner.uid] = profile_spec
             takes_over = wanted is not frozen and should_launch(resource, wanted, frozen)
             if takes_over or (wanted is not frozen and resource.is_suspended):
                 await self._check_permission(resource, wanted, frozen)
@@ -104,6 +142,12 @@ class LaunchStore:
         except RefusedError as error:
             return replace(launch_check, refusal=error.why)
         return LaunchCheck(in_force=wanted, wanted=wanted)
+
+    def _has_new_profile(self, resource: RecipeResource, frozen: Launch) -> bool:
+        """A run that has ended, or is suspended, takes it up once a user starts it again."""
+        known = (None, frozen.basis.profile, self._harmless_profiles.get(resource.owner.uid))
+        is_at_rest = resource.status.has_ended or resource.is_suspended
+        return not is_at_rest and self._cache.profiles.get("", resource.profile) not in known
 
     async def render(self, launch: Launch, context: PlacerContext) -> list[Json]:
         """The launch's objects. In a thread, since a placer may search the cluster's topology."""
@@ -147,13 +191,13 @@ class LaunchStore:
 
     async def _load(self, resource: RecipeResource) -> Launch | None:
         owner, reference = resource.owner, resource.status.launch
-        known = self._frozen.get(owner.uid)
-        if known and reference and known.hash == reference.hash:
-            return known
-        self._frozen.pop(owner.uid, None)
-        launch = await self._read(owner, reference.hash) if reference else None
+        launch = self._frozen.get(owner.uid)
+        if not (launch and reference and launch.hash == reference.hash):
+            self._frozen.pop(owner.uid, None)
+            self._harmless_profiles.pop(owner.uid, None)
+            launch = await self._read(owner, reference.hash) if reference else None
         if launch:
-            self._frozen[owner.uid] = launch
+            launch = self._frozen[owner.uid] = with_size_in_spec(resource, launch)
         return launch
 
     async def _trained(self, resource: RecipeResource, frozen: Launch | None) -> Launch | None:

@@ -25,6 +25,7 @@ from kubetron.controller.policy.permission import with_limits
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import DeletePod, LabelPod, PinPod, PodAction
 from kubetron.controller.provisioner import Provisioner
+from kubetron.controller.storage import RunStorage
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
@@ -69,12 +70,14 @@ class Reconciler:
         self._workloads = WorkloadClient(api, cache)
         self._provisioner = Provisioner(api, cache, placement.quota_allows)
         self._warnings, self._progress_seconds = WarningIndex(api), progress_seconds
+        self._storage = RunStorage(api)
 
     async def __call__(self, uid: str) -> float | None:
         """Returns the seconds after which to requeue the recipe, or None."""
         resource = self._cache.recipes.get(uid)
         if resource is None or resource.is_deleting:
             self._launches.forget(uid)
+            self._storage.forget(uid)
             self._provisioner.forget(uid)
             self._workloads.forget(uid)
             self._placement.leave_queue(uid, is_vacated=True)  # its pods count for as long as they last
@@ -102,6 +105,9 @@ class Reconciler:
         refused = await self._start(seen) if decision.action is Action.START else None
         has_started, decision = decision.action is Action.START and not refused, refused or decision
         resource = await self._write_status(resource, decision)
+        if decision.is_expired:
+            await self._delete_expired(resource)
+            return STALE_RETRY_SECONDS  # if it has changed meanwhile, it is still there
         # After the status, which must outlive the pods that it was read from.
         if decision.action is Action.STOP and seen.workload and not seen.workload.is_deleting:
             await self._confirm_unchanged(resource)
@@ -122,10 +128,10 @@ class Reconciler:
 
     async def _observe(self, resource: RecipeResource) -> Observation:
         uid = resource.owner.uid
-        launch_check = await self._launches.check_and_freeze(resource)
         workload = await self._workloads.get(resource)
         pods = self._cache.pods_of(uid)
         leader, follower = (None, None) if resource.status.has_ended else await self._reports.poll(pods)
+        launch_check = await self._launches.check_and_freeze(resource, self._placement.admit_edit, leader)
         unready = await unready_since(self._api, self._nodes_not_known_ready(pods))
         seen = Observation(
             resource,
@@ -143,7 +149,9 @@ class Reconciler:
         )
         seen = replace(seen, default_placer=await self._launches.kueue.default_placer(seen))
         seen = with_limits(seen, self._cache.profiles.by_name())
-        if (launch := launch_check.in_force) and not resource.status.has_ended:
+        if launch := launch_check.in_force:
+            seen = replace(seen, storage=await self._storage.reconcile(seen, launch))
+        if launch and not resource.status.has_ended:
             seen = replace(seen, excluded_nodes=await self._placement.excluded_nodes(seen, launch))
             if workload and seen.placer and seen.has_current_workload:
                 diagnostics = await gather_diagnostics(
@@ -156,7 +164,8 @@ class Reconciler:
             seen = replace(seen, start_blocker=TWO_PLACERS)
         elif launch and seen.uses_operator_queue and find_state(seen).wants_pods:
             return await self._placement.join_queue(seen, launch)
-        self._placement.leave_queue(uid, is_vacated=seen.is_vacated)
+        # Its nodes stay reserved while its folder is copied.
+        self._placement.leave_queue(uid, is_vacated=seen.is_vacated and not seen.storage.is_moving)
         if launch and workload is None and not seen.uses_operator_queue and find_state(seen).wants_pods:
             return replace(seen, quota_refusal=await self._placement.quota_refusal(seen, launch))
         return seen
@@ -214,6 +223,12 @@ class Reconciler:
         for event in decision.events:
             await record_event(self._api, owner, event)
         return updated
+
+    async def _delete_expired(self, resource: RecipeResource) -> None:
+        """Deletes that very version of the recipe, so that an edit which has just reopened it saves it."""
+        owner = resource.owner
+        logger.info("Deleting the recipe, since its ttlSecondsAfterFinished is over")
+        await self._api.delete(kinds.RECIPE, owner.namespace, owner.name, owner.uid, version=resource.version)
 
     async def _confirm_unchanged(self, resource: RecipeResource) -> None:
         """Reads the recipe again, since pods are never started or stopped on the word of the cache alone."""

@@ -55,6 +55,10 @@ class RecipeResource:
     def is_suspended(self) -> bool:
         return self.spec.get("suspend") is True
 
+    @property
+    def ttl_seconds(self) -> int | None:
+        return self.spec.get("ttlSecondsAfterFinished")
+
 
 @dataclass(frozen=True)
 class Workload:

@@ -46,6 +46,10 @@ class Reason(StrEnum):
     NAME_IN_USE = "NameInUse"
     CREATE_FAILED = "CreateFailed"
     CLAIM_UNBOUND = "ClaimUnbound"
+    CLAIM_UNSUITABLE = "ClaimUnsuitable"
+    OBJECT_MISSING = "ObjectMissing"
+    MOVING_FOLDER = "MovingFolder"
+    MOVE_FAILED = "MoveFailed"
     UNSCHEDULABLE = "Unschedulable"
 
     STARTING = "Starting"
@@ -88,6 +92,7 @@ ROUTINE_REASONS = {
     Reason.STARTING,
     Reason.TRAINING,
     Reason.EXPORTING,
+    Reason.MOVING_FOLDER,
     Reason.STOPPING,
     Reason.SUSPENDED,
     Reason.RESUMED,
@@ -119,7 +124,9 @@ class RefusedError(Exception):
 type Phase = Literal[
     "Pending", "Queued", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"
 ]
-type ConditionType = Literal["Validated", "Scheduled", "Running", "Suspended", "Succeeded", "Failed"]
+type ConditionType = Literal[
+    "Validated", "Scheduled", "Running", "EditPending", "Suspended", "Succeeded", "Failed"
+]
 type Truth = Literal["True", "False", "Unknown"]
 
 
@@ -181,7 +188,7 @@ class LaunchReference(Record):
     hash: str
     """The hash of the resolved recipe, which ends the name of the ConfigMap that holds it."""
     spec_digest: str
-    """The hash of the spec that it was resolved from."""
+    """The hash of the latest spec that resolves to it."""
 
 
 class RunFolder(Record):
@@ -303,7 +310,7 @@ class Status(Record):
     conditions: list[Condition] = Field(
         [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
-    """Validated, Scheduled, Running, Suspended, Succeeded and Failed."""
+    """Validated, Scheduled, Running, EditPending, Suspended, Succeeded and Failed."""
     continuation: str | None = None
     """If the run went on from an earlier recipe's checkpoint: the step, that recipe, and what differs."""
     warnings: list[str] = Field([])
@@ -320,6 +327,8 @@ class Status(Record):
     """The run's folder, which is one recipe's for as long as that recipe exists."""
     queue: QueueStatus | None = None
     """Its place in line while it waits, or that its nodes are borrowed."""
+    moving_from: str | None = None
+    """The claim that holds the run's folder, until that has been copied to the one in `folder`."""
     placement: dict[str, Spread] = Field({})
     """How far the groups of each dimension are spread, from where the pods really are."""
     progress: Progress | None = None
@@ -350,6 +359,22 @@ class Status(Record):
         """Whether the run has failed because its launcher refused the folder."""
         failed = self.condition("Failed")
         return self.phase == "Failed" and failed is not None and failed.reason == Cause.FOLDER_MISMATCH
+
+    @property
+    def may_have_trained(self) -> bool:
+        """Whether the run has made a step, or could have with no word of it yet."""
+        if self.progress and self.progress.step:
+            return True
+        running = self.condition("Running")
+        is_at_it = running is not None and running.reason in (Reason.TRAINING, Reason.LEADER_UNREACHABLE)
+        return is_at_it or (self.checkpoint is not None and not self.is_folder_mismatch)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the run is on its nodes and has trained there, or is starting with nothing in its way."""
+        running = self.condition("Running")
+        is_starting = running is not None and running.reason in (Reason.STARTING, Reason.LEADER_UNREACHABLE)
+        return self.phase in ("Running", "Recovering") or (self.phase == "Starting" and is_starting)
 
     @property
     def trained_hash(self) -> str | None:

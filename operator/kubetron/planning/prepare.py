@@ -19,7 +19,12 @@ from kubetron.recipe.resolve import Basis, resolve
 from kubetron.recipe.schema.runtime import BACKEND_NAMES, BackendName
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules import check
-from kubetron.rules.edits import decay_kept_from_before, forbidden_edits, ineffective_settings
+from kubetron.rules.edits import (
+    decay_kept_from_before,
+    forbidden_edits,
+    forbidden_storage_edits,
+    ineffective_settings,
+)
 from kubetron.rules.init_from import mock_data_is_asked_for
 from kubetron.rules.model import original_context_takes_effect
 from kubetron.rules.placement import placement_problems
@@ -43,11 +48,13 @@ def prepare_launch(
 
     def resolved(spec: Json) -> Recipe:
         recipe = resolve(spec, basis, folder=owner.default_folder, history=history)
-        return with_claim_size(recipe, history.launched)
+        return with_claim_size(recipe, history.trained)
 
     recipe, node_labels = resolved(spec), NodeCensus.of(node_labels)
     # Much else follows from a forbidden edit, and would only distract from it.
-    if history.launched and (forbidden := list(forbidden_edits(history.launched, recipe))):
+    forbidden = list(forbidden_edits(history.launched, recipe)) if history.launched else []
+    forbidden += forbidden_storage_edits(history.trained, recipe) if history.trained else []
+    if forbidden:
         raise RecipeError(forbidden)
     choice = choose(recipe, spec, basis, history, node_labels) if recipe.parallelism.auto else None
     laid_out = spec_with(spec, choice.layout) if choice else spec
@@ -80,7 +87,8 @@ def prepare_launch(
         problems.append(Problem("scheduling.backend", f"this cluster does not have {wanted}", fix))
     if errors := [problem for problem in problems if not problem.is_warning]:
         raise RecipeError(errors)
-    recipe = recipe.model_copy(update={"suspend": False})  # a resumed run is the same launch
+    # Only the operator reads these, and an edit of them leaves the launch the same.
+    recipe = recipe.model_copy(update={"suspend": False, "ttl_seconds_after_finished": None})
     return Launch(
         owner=owner,
         hash=launch_hash(recipe, sets_decay=bool((spec.get("schedule") or {}).get("decaySteps"))),

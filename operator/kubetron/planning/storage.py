@@ -21,11 +21,18 @@ def checkpoint_bytes(recipe: Recipe) -> int:
     return stored_parameters(recipe) * (weight + 4 + 2 * moment)
 
 
-def with_claim_size(recipe: Recipe, launched: Recipe | None) -> Recipe:
-    """Fills in storage.size for a new claim. A claim that has been made keeps its size."""
+def with_claim_size(recipe: Recipe, trained: Recipe | None) -> Recipe:
+    """Fills in storage.size for a new claim. One that holds steps grows only if an edit needs more room."""
     if recipe.storage.claim_name or recipe.storage.size:
         return recipe
-    size = (launched and launched.storage.size) or _needed_size(recipe)
+    size = _needed_size(recipe)
+    if trained and (had := trained.storage.size):
+        needs_more = thousandths(size) > max(thousandths(had), thousandths(_needed_size(trained)))
+        size = size if needs_more else had
+    return with_size(recipe, size)
+
+
+def with_size(recipe: Recipe, size: str) -> Recipe:
     return recipe.model_copy(update={"storage": recipe.storage.model_copy(update={"size": size})})
 
 

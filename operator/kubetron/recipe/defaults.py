@@ -32,6 +32,13 @@ class History:
     """The end of the decay in the schedule that its checkpoints were trained with."""
     stored: Recipe | None = None
     """With no cluster: the recipe in its folder, whose layout `parallelism.auto` keeps."""
+    has_steps: bool = True
+    """False if `launched` is known to have made none."""
+
+    @property
+    def trained(self) -> Recipe | None:
+        """The recipe of the last launch, if the run may have made steps."""
+        return self.launched if self.has_steps else None
 
 
 NO_HISTORY = History()
@@ -224,5 +231,5 @@ def _empty_fields(recipe: Recipe, folder: str, history: History) -> Proposals:
     yield "storage.path", storage.path or folder
     if not storage.claim_name and not storage.access_mode:
         # Most default storage classes have no ReadWriteMany, and one node does not need it.
-        mode = "ReadWriteMany" if recipe.resources.nodes > 1 else "ReadWriteOnce"
-        yield "storage.accessMode", (history.launched and history.launched.storage.access_mode) or mode
+        mode = (history.trained and history.trained.storage.access_mode) or "ReadWriteOnce"
+        yield "storage.accessMode", "ReadWriteMany" if recipe.resources.nodes > 1 else mode

@@ -23,6 +23,7 @@ from kubetron.report import Identity
 
 LAUNCH_FILE = "launch.json"
 _SETS_DECAY = "-d"
+_NO_PART_OF_A_LAUNCH = ("suspend", "ttlSecondsAfterFinished")
 
 
 def digest(value: object) -> str:
@@ -31,8 +32,8 @@ def digest(value: object) -> str:
 
 
 def spec_digest(spec: Json) -> str:
-    """A hash that changes with every edit but that of `suspend`."""
-    return digest({key: value for key, value in spec.items() if key != "suspend"})
+    """A hash that changes with every edit but those of `suspend` and `ttlSecondsAfterFinished`."""
+    return digest({key: value for key, value in spec.items() if key not in _NO_PART_OF_A_LAUNCH})
 
 
 def launch_hash(recipe: Recipe, *, sets_decay: bool) -> str:

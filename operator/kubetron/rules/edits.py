@@ -6,6 +6,7 @@ from kubetron.recipe.problems import Problem
 from kubetron.recipe.resolve import Basis
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems
+from kubetron.rules.storage import MOVE_TO_A_SHARED_CLAIM
 
 FIXED_FIELDS = (
     "preset",
@@ -14,7 +15,6 @@ FIXED_FIELDS = (
     "peft",
     "megatron.transformer",
     "data.tokenizer",
-    "storage",
     "scheduling.backend",
 )
 
@@ -30,6 +30,21 @@ def forbidden_edits(launched: Recipe, edited: Recipe) -> Problems:
                 f"it cannot change after launch, from {before} to {after}",
                 "undo the edit, or apply it under a new name",
             )
+
+
+def forbidden_storage_edits(trained: Recipe, edited: Recipe) -> Problems:
+    """An error for each part of `storage` that a run with steps cannot change. It may grow, or move."""
+    fixes = {"path": "undo the edit, or apply it under a new name"}
+    if trained.storage.claim_name == edited.storage.claim_name:
+        fixes["storageClassName"] = (
+            "make a claim of that class, and move the run there with storage.claimName"
+        )
+        if edited.resources.nodes == 1:  # for more, the operator goes by the claim's real modes
+            fixes["accessMode"] = MOVE_TO_A_SHARED_CLAIM
+    for name, before, after in differences(trained.storage.to_json(), edited.storage.to_json()):
+        if name in fixes:
+            message = f"it cannot change after the first step, from {before} to {after}"
+            yield Problem(f"storage.{name}", message, fixes[name])
 
 
 def decay_kept_from_before(recipe: Recipe, spec: Json, history: History) -> Problems:

@@ -21,6 +21,10 @@ from kubetron.rules.base import Problems, rule
 
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 1024  # which leaves room for the files below it
+MOVE_TO_A_SHARED_CLAIM = (
+    "make a ReadWriteMany claim, and set storage.claimName to it in place of size, storageClassName and"
+    " accessMode; the run's folder is then copied there"
+)
 
 
 type NamedPaths = Iterator[tuple[str, PurePosixPath]]
@@ -58,18 +62,20 @@ def every_node_can_mount_the_claim(recipe: Recipe) -> Problems:
         yield Problem(
             "storage.accessMode",
             f"a ReadWriteOnce claim cannot be mounted by {nodes} nodes",
-            "use ReadWriteMany, in a new recipe if this one has launched",
+            f"use ReadWriteMany, or if the claim is made already, {MOVE_TO_A_SHARED_CLAIM}",
         )
 
 
 def paths_stay_in_the_namespace(
     recipe: Recipe, namespace: str, basis: Basis, launched: Recipe | None
 ) -> Problems:
-    """Refuses paths in other namespaces' folders. A run that has launched keeps the paths that it had.
+    """Refuses paths in other namespaces' folders. A run that stays in its folder keeps the paths that it had.
 
     Unlike a `@rule`, this needs the recipe's namespace, and to know who named the claim.
     """
     path = recipe.storage.path or ""
+    if launched and (launched.storage.claim_name, launched.storage.path) != (recipe.storage.claim_name, path):
+        launched = None
     top, _, below = path.partition("/")
     if not launched and below.partition("/")[0] == CACHE_FOLDER:  # on any claim: two may be one file system
         message = f"{top}/{CACHE_FOLDER} holds a namespace's downloads"
@@ -87,6 +93,14 @@ def paths_stay_in_the_namespace(
         if read not in kept and (mount := next((m for m in mounts if _is_foreign(read, m, namespace)), None)):
             fix = f"copy it below {mount / namespace}, or below {mount / '_shared'}, which all may read"
             yield Problem(field, f"{read} is not its own: {whose}", fix)
+
+
+def read_from_own_volume(recipe: Recipe) -> list[str]:
+    """The paths and globs that the recipe reads from the run's own volume, relative to that."""
+    others = [normal_path(volume.mount_path) for volume in recipe.volumes]
+    paths = (path for _, path in _read_paths(recipe) if not any(map(path.is_relative_to, others)))
+    below = (path for path in paths if normal_path(STORAGE_MOUNT) in path.parents)
+    return list(dict.fromkeys(str(path.relative_to(STORAGE_MOUNT)) for path in below))
 
 
 def _is_foreign(path: PurePosixPath, mount: PurePosixPath, namespace: str) -> bool:

@@ -63,7 +63,7 @@ class Operator:
 
     def __init__(self, **profiles):
         self.api, self.recipes, self.now = Objects({"default": {}} | profiles), {}, START
-        self.woken, self._uids = [], count()
+        self.woken, self._uids, self.obstacle = [], count(), None
         self.restart()
 
     def restart(self):
@@ -74,7 +74,15 @@ class Operator:
         for resource in self.recipes.values():
             self.cache.put_recipe(resource)
         for name, spec in self.api.profiles.items():
-            self.cache.put_profile(name, spec)
+            self.set_profile(name, spec)
+
+    def set_profile(self, name, spec):
+        self.api.profiles[name] = spec
+        self.cache.profiles.set("", name, spec)
+        self.cache.put_profile(name, spec)
+
+    async def gate(self, resource, frozen, wanted):
+        return self.obstacle
 
     def put(self, resource):
         self.recipes[resource.owner.name] = resource
@@ -112,7 +120,7 @@ class Operator:
 
     async def reconciling(self, name, **facts):
         resource = self.recipes[name]
-        found = await self.launches.check_and_freeze(resource)
+        found = await self.launches.check_and_freeze(resource, self.gate, facts.get("leader_report"))
         decision = decide(with_limits(Observation(resource, found, self.now, **facts), self.api.profiles))
         await asyncio.sleep(0)
         self.put(replace(resource, status=decision.status))
@@ -127,7 +135,7 @@ class Operator:
         self.now += timedelta(minutes=1)
         if self.status(name).launch is None:
             self.reconcile(name)
-        launch = asyncio.run(self.launches.check(self.recipes[name])).in_force
+        launch = asyncio.run(self.launches.check(self.recipes[name], self.gate)).in_force
         report = {
             "identity": launch.identity,
             "activity": Activity.TRAINING,

@@ -87,15 +87,14 @@ def test_a_short_run_and_a_small_claim_draw_warnings():
 )
 def test_some_edits_are_forbidden_after_launch(edit, field):
     (problem,) = problems_of(tiny(**edit), history=History(recipe_of(tiny())))
-    assert problem.startswith(f"spec.{field}: it cannot change after launch")
+    assert problem.startswith(f"spec.{field}: it cannot change after ")
 
 
-def test_keeping_more_than_the_claim_was_made_for_draws_a_warning():
-    launched = recipe_of({"preset": "llama3_8b"})
-    for keep, history in [("all", History()), (20, History(launched))]:
-        (warning,) = launch_of(
-            {"preset": "llama3_8b", "checkpoint": {"keepLast": keep}}, history=history
-        ).warnings
+def test_keeping_more_than_the_claim_is_made_for_draws_a_warning():
+    size = recipe_of({"preset": "llama3_8b"}).storage.size
+    for keep, storage in [("all", {}), (20, {"size": size})]:
+        spec = {"preset": "llama3_8b", "checkpoint": {"keepLast": keep}, "storage": storage}
+        (warning,) = launch_of(spec).warnings
         assert warning.startswith("spec.storage.size: ")
 
 

@@ -135,6 +135,8 @@ def reasons(run: RecipeResource) -> Iterator[Fact]:
             yield "Queue", queue.remark
     if validated and validated.status == "False" and validated.message != running.message:
         yield "Refused", validated.message
+    if pending := status.condition("EditPending"):
+        yield "Edit", pending.message
     if status.observed_generation < run.generation:
         yield "Edited", "this is from before the latest edit, which the operator has not looked at yet"
     yield from (("Warning", warning) for warning in status.warnings)

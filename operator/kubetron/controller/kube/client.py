@@ -147,10 +147,12 @@ class Api:
         name: str,
         uid: str | None = None,
         *,
+        version: str | None = None,
         grace_seconds: int | None = None,
     ) -> None:
-        """Deletes the object, if it exists and has that UID. Most workloads stay until their pods go."""
-        options: Json = {"preconditions": {"uid": uid}} if uid else {}
+        """Deletes the object, if it has that UID and version. Most workloads stay until their pods go."""
+        given = {key: value for key, value in (("uid", uid), ("resourceVersion", version)) if value}
+        options: Json = {"preconditions": given} if given else {}
         if kind in FOREGROUND_KINDS:
             options["propagationPolicy"] = "Foreground"
         if grace_seconds is not None:

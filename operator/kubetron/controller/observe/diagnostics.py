@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 from kubetron.controller.kube.client import Api
 from kubetron.controller.kube.events import WarningIndex, last_event
+from kubetron.controller.policy import claims
 from kubetron.controller.policy.observation import Diagnostics
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
@@ -18,9 +19,10 @@ from kubetron.manifests.placers.pod_group import PodGroupPlacer, pod_group_name
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import Workload
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
-from kubetron.recipe.pod_template import items_at
+from kubetron.recipe.pod_template import items_at, map_at
 from kubetron.report import now
 
 KUBELET_GRACE = timedelta(seconds=20)  # its first try at a new claim or ConfigMap often fails
@@ -36,8 +38,16 @@ class ClaimStatus:
     """For each volume that is zonal or local, the node selector terms of which a node must meet one."""
     unbound: str | None = None
     """Describes a claim that is not bound."""
-    is_blocking: bool = False
-    """Whether no pod could be scheduled. Not so if the claim awaits its first pod, or is not made yet."""
+    blocker: StatusReason | None = None
+    """Why not all pods could start. None if a claim only awaits its first pod, or is not made yet."""
+
+    @property
+    def is_blocking(self) -> bool:
+        return self.blocker is not None
+
+    @property
+    def is_unsuitable(self) -> bool:
+        return self.blocker is not None and self.blocker.reason is Reason.CLAIM_UNSUITABLE
 
 
 async def gather_diagnostics(
@@ -87,24 +97,59 @@ async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, dateti
     return found
 
 
-async def survey_volumes(api: Api, launch: Launch) -> ClaimStatus:
-    """Reads each claim that the pods mount, and its volume."""
-    namespace, node_terms, unbound = launch.owner.namespace, [], None
+async def survey_volumes(
+    api: Api, launch: Launch, *, needs_own_claim: bool = False, is_new: bool = False
+) -> ClaimStatus:
+    """Reads each claim that the pods mount, and its volume. `is_new` is for a recipe not yet stored."""
     volumes = items_at(pod_spec(launch), "volumes")
-    for name in [source["claimName"] for item in volumes if (source := item.get("persistentVolumeClaim"))]:
-        claim = await api.get(kinds.PVC, namespace, name)
-        if claim is None:
-            unbound = f"there is no PersistentVolumeClaim {name} in namespace {namespace}; create it"
-            if launch.recipe.storage.claim_name or name != names.claim_name(launch):
-                return ClaimStatus([], unbound, is_blocking=True)
-        elif claim.get("status", {}).get("phase") != "Bound":
-            unbound = await _describe_unbound(api, claim)
-            if not await _waits_for_a_pod(api, claim):
-                return ClaimStatus([], unbound, is_blocking=True)
-        else:
-            volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
-            node_terms.append(items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms"))
-    return ClaimStatus([terms for terms in node_terms if terms], unbound)
+    sources = [source for item in volumes if (source := item.get("persistentVolumeClaim"))]
+    found = [await _survey_claim(api, launch, source, needs_own_claim, is_new) for source in sources]
+    # First what no waiting will mend.
+    worst = max(
+        found,
+        key=lambda one: (one.is_unsuitable, one.is_blocking, bool(one.unbound)),
+        default=ClaimStatus([]),
+    )
+    return replace(worst, node_terms=[terms for one in found for terms in one.node_terms])
+
+
+async def storage_class_of(api: Api, claim: Json) -> Json | None:
+    name = claim["spec"].get("storageClassName")
+    return await api.get(kinds.STORAGE_CLASS, None, name) if name else None
+
+
+async def _survey_claim(
+    api: Api, launch: Launch, source: Json, needs_own_claim: bool, is_new: bool
+) -> ClaimStatus:
+    namespace, name = launch.owner.namespace, source["claimName"]
+    claim, is_own = await api.get(kinds.PVC, namespace, name), claims.is_made_for(launch, name)
+    if claim is None:
+        missing = f"there is no PersistentVolumeClaim {name} in namespace {namespace}; create it"
+        return ClaimStatus([], missing) if is_own and not needs_own_claim else _blocked(missing)
+    if "deletionTimestamp" in map_at(claim, "metadata"):
+        return _blocked(f"claim {name} is being deleted")
+    problem = claims.mode_problem(
+        launch, name, claim, is_read_only=source.get("readOnly", False), is_new=is_new
+    )
+    unsuitable = StatusReason(Reason.CLAIM_UNSUITABLE, str(problem)) if problem else None
+    if claims.is_bound(claim):
+        volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
+        terms = items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms")
+        return ClaimStatus([terms] if terms else [], blocker=unsuitable)
+    unbound, storage_class = await _describe_unbound(api, claim), await storage_class_of(api, claim)
+    if is_own and claims.is_outdated(launch, claim, storage_class):
+        message = (
+            f"{unbound}. It was made for other settings than spec.storage has, and holds nothing:"
+            f" run `kubectl delete pvc {name} -n {namespace}`, and it is made afresh"
+        )
+        return _blocked(message, Reason.CLAIM_UNSUITABLE)
+    if unsuitable:
+        return ClaimStatus([], blocker=unsuitable)
+    return ClaimStatus([], unbound) if claims.waits_for_a_pod(storage_class) else _blocked(unbound)
+
+
+def _blocked(unbound: str, reason: Reason = Reason.CLAIM_UNBOUND) -> ClaimStatus:
+    return ClaimStatus([], unbound, StatusReason(reason, unbound))
 
 
 async def _ask_placer(api: Api, query: WaitQuery, namespace: str, workload_uid: str) -> str:
@@ -159,9 +204,3 @@ async def _describe_unbound(api: Api, claim: Json) -> str:
     # The binder files some of its complaints as Normal events.
     event = await last_event(api, metadata["namespace"], f"involvedObject.uid={metadata['uid']}")
     return f"claim {metadata['name']} ({asked}) is not bound" + (f": {event.message}" if event else "")
-
-
-async def _waits_for_a_pod(api: Api, claim: Json) -> bool:
-    name = claim["spec"].get("storageClassName")
-    storage_class = await api.get(kinds.STORAGE_CLASS, None, name) if name else None
-    return storage_class is not None and storage_class.get("volumeBindingMode") == "WaitForFirstConsumer"

@@ -8,6 +8,7 @@ from typing import Self
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.observe.diagnostics import survey_volumes
+from kubetron.controller.observe.edits import edit_obstacle
 from kubetron.controller.observe.quotas import charge_of
 from kubetron.controller.observe.rehearsal import rehearse_pod
 from kubetron.controller.policy.observation import Observation
@@ -22,6 +23,7 @@ from kubetron.manifests.compute_domain import lacks_channel
 from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.quota import QuotaCharge
+from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.cluster import Amounts, pod_requests
 from kubetron.placement.demand import Demand
@@ -81,7 +83,7 @@ class SchedulerClient:
             volumes = await survey_volumes(self._api, launch)
             if volumes.is_blocking and seen.workload is None:
                 self.leave_queue(uid, is_vacated=True)
-                return replace(seen, start_blocker=StatusReason(Reason.CLAIM_UNBOUND, volumes.unbound or ""))
+                return replace(seen, start_blocker=volumes.blocker)
             needs = self._needs[uid] = await self._needs_of(launch, admitted, volumes.node_terms, needs)
         release = status.tenure.release
         entry = QueueEntry(
@@ -121,6 +123,12 @@ class SchedulerClient:
 
     def quota_allows(self, uid: str, others: Collection[str]) -> bool:
         return self._scheduler.quota_allows(uid, others)
+
+    async def admit_edit(
+        self, resource: RecipeResource, frozen: Launch, wanted: Launch
+    ) -> StatusReason | None:
+        """Why a live run may not yet stop for `wanted`, or None."""
+        return await edit_obstacle(self._api, self._cache, resource, frozen, wanted)
 
     def leave_queue(self, uid: str, *, is_vacated: bool) -> None:
         self._scheduler.withdraw(uid, is_vacated=is_vacated)

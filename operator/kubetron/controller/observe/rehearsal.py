@@ -22,6 +22,7 @@ from kubetron.recipe.schema.spec import Recipe
 # In the API server's words. Any other refusal may pass, as a full quota's does, or be only of lone pods.
 LIMIT_RANGE = re.compile(r"equal to \S+ limit|(maximum|minimum) \S+ usage per|max limit to request ratio")
 QUOTA_WANTS_AMOUNTS = re.compile(r"failed quota: \S+ must specify")
+NOT_FOUND = re.compile(r'(serviceaccount|RuntimeClass) "[^"]+" not found')
 POD_SECURITY = re.compile(r"violates PodSecurity")
 MEMORY_HEADROOM = 1.5  # a limit kills, so the one that is advised leaves room for the estimate's error
 
@@ -35,6 +36,8 @@ class RehearsedPod:
     refusal: str | None = None
     """Why no such pod can be made until the recipe or the namespace is changed."""
     warnings: tuple[str, ...] = ()
+    missing: str | None = None
+    """Says that the pod names a ServiceAccount or a RuntimeClass which does not exist."""
 
 
 async def rehearse_pod(api: Api, launch: Launch) -> RehearsedPod:
@@ -43,7 +46,9 @@ async def rehearse_pod(api: Api, launch: Launch) -> RehearsedPod:
     try:
         admitted = await api.create(body, dry_run=True)
     except ApiError as error:
-        return RehearsedPod(body["spec"], await _refusal(api, launch, str(error)))
+        absent = NOT_FOUND.search(str(error))
+        refusal = await _refusal(api, launch, str(error))
+        return RehearsedPod(body["spec"], refusal, missing=absent[0] if absent else None)
     added = {
         name: limit for name, limit in _limits(admitted["spec"]).items() if name not in _limits(body["spec"])
     }

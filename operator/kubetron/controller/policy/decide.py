@@ -3,14 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kubetron.controller.policy.completion import NO_STEP, crashed_pods
+from kubetron.controller.policy.completion import NO_STEP, crashed_pods, ended_before
+from kubetron.controller.policy.launch_check import why_edit_waits
 from kubetron.controller.policy.node_avoidance import avoided_nodes
 from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import PodAction, find_pod_actions
 from kubetron.controller.policy.pod_replacement import find_pods_to_replace
 from kubetron.controller.policy.queueing import queue_status
-from kubetron.controller.policy.timeouts import goodput, incomplete_since, seconds_left, updated_hold
+from kubetron.controller.policy.timeouts import (
+    goodput,
+    incomplete_since,
+    seconds_left,
+    seconds_to_live,
+    updated_hold,
+)
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.names import base_name
 from kubetron.objects.status import (
@@ -36,7 +43,7 @@ from kubetron.planning.plan import peak_memory_gib
 from kubetron.planning.speed import speed_of
 from kubetron.planning.time import measured_mfu
 from kubetron.recipe.base import Json
-from kubetron.recipe.launch import Launch
+from kubetron.recipe.launch import Launch, spec_digest
 from kubetron.report import Activity, Progress, Report
 
 STEADY_POLL_SECONDS = 10
@@ -66,6 +73,8 @@ class Decision:
     pod_actions: list[PodAction]
     requeue_after: float | None
     """Seconds until the next reconcile, or None to wait for a watch event."""
+    is_expired: bool = False
+    """Whether the recipe is to be deleted."""
 
 
 def decide(seen: Observation) -> Decision:
@@ -76,6 +85,8 @@ def decide(seen: Observation) -> Decision:
     queue = queue_status(seen, state)
     parts = [queue.preemption, state.why.message, queue.remark] if queue else [state.why.message]
     message = "; ".join(dict.fromkeys(filter(None, [continuation, *parts])))
+    if obstacle := seen.launch_check.edit_obstacle:
+        message = why_edit_waits(obstacle).message
     fields = {
         "observed_generation": seen.resource.generation,
         "phase": state.phase,
@@ -92,7 +103,9 @@ def decide(seen: Observation) -> Decision:
     status = _with_progress(seen, status, is_transition=status != before)
     events = list(_events(seen, status, state.why))
     pod_actions = find_pod_actions(seen, lost, wants_pods=state.wants_pods)
-    return Decision(status, events, state.action, pod_actions, _requeue_after(seen, state))
+    to_live = seconds_to_live(seen, status)
+    waits = [seconds for seconds in (_requeue_after(seen, state), to_live) if seconds is not None]
+    return Decision(status, events, state.action, pod_actions, min(waits, default=None), to_live == 0)
 
 
 def _continuation(seen: Observation) -> str | None:
@@ -107,6 +120,8 @@ def _conditions(seen: Observation, state: RunState) -> Iterator[Condition]:
     before = seen.resource.status
     for kind, truth, why in _condition_values(seen, state):
         old = before.condition(kind)
+        if kind == state.phase and before.has_ended and not ended_before(seen):  # it has ended again
+            old = None
         yield Condition(
             type=kind,
             status=truth,
@@ -134,6 +149,8 @@ def _condition_values(
     else:
         is_running = state.why.reason in (Reason.TRAINING, Reason.EXPORTING)
         yield "Running", "True" if is_running else "False", state.why
+    if obstacle := seen.launch_check.edit_obstacle:
+        yield "EditPending", "True", why_edit_waits(obstacle)
     reopened = StatusReason(Reason.REOPENED, "an edit reopened the run")
     when_false: dict[ConditionType, StatusReason] = {
         "Suspended": StatusReason(Reason.RESUMED, "the run is not suspended"),
@@ -159,16 +176,27 @@ def _launch_fields(seen: Observation) -> Json:
             if report.identity.hash == described.hash
             for text in report.warnings
         )
-        kept = earlier.warnings if is_same_launch else []
-        warnings = dict.fromkeys([*described.warnings, *kept, *reported])
+        # What is said of the claim is found afresh each time, since it changes with no new launch.
+        kept = [text for text in earlier.warnings if is_same_launch and not text.startswith("spec.storage.")]
+        warnings = dict.fromkeys([*described.warnings, *seen.storage.warnings, *kept, *reported])
         fields["warnings"] = [text for text in warnings if not _is_wait_that_is_over(seen, text)]
     if launch := seen.launch_check.in_force:
         if seen.resource.status.launch and seen.resource.status.launch.hash != launch.hash:
             fields |= {"export": None, "trained_launch": seen.resource.status.trained_hash}
-        fields["launch"] = LaunchReference(hash=launch.hash, spec_digest=launch.spec_digest)
+        fields["launch"] = LaunchReference(hash=launch.hash, spec_digest=_spec_digest(seen, launch))
+        source = seen.resource.status.moving_from or seen.launch_check.left_claim
+        fields["moving_from"] = None if seen.storage.has_moved else source
         kind = BACKENDS[launch.backend].kind
         fields["workload"] = WorkloadReference(kind=kind.name, name=base_name(launch.owner))
     return fields
+
+
+def _spec_digest(seen: Observation, launch: Launch) -> str:
+    """An edit that leaves the launch as it is, such as of the claim's size, need not be resolved again."""
+    earlier = seen.resource.status.launch
+    if earlier is None or earlier.hash != launch.hash:
+        return launch.spec_digest
+    return spec_digest(seen.resource.spec) if seen.launch_check.wanted is launch else earlier.spec_digest
 
 
 def _is_wait_that_is_over(seen: Observation, warning: str) -> bool:
@@ -306,6 +334,11 @@ def _events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Eve
     old, new = before.condition("Validated"), after.condition("Validated")
     if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):
         yield Event(new.reason, new.message, is_warning=refusal is not None)
+    old, new = before.condition("EditPending"), after.condition("EditPending")
+    if new and (
+        old is None or (old.reason, old.observed_generation) != (new.reason, new.observed_generation)
+    ):
+        yield Event("EditPending", new.message)
     if after.continuation and after.continuation != before.continuation:
         yield Event("Continued", after.continuation)
     yield from (Event("CheckRecipe", text) for text in after.warnings if text not in before.warnings)

@@ -11,8 +11,19 @@ from kubetron.controller.kube.folders import FolderUser
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import names
 from kubetron.objects.recipe import RecipeResource
-from kubetron.objects.status import LaunchReference, Reason, RefusedError, RunFolder, Status, StatusReason
+from kubetron.objects.status import (
+    SHORTAGES,
+    LaunchReference,
+    Reason,
+    RefusedError,
+    RunFolder,
+    Status,
+    StatusReason,
+)
+from kubetron.planning.hardware import likeliest_gpu
 from kubetron.planning.prepare import prepare_launch
+from kubetron.planning.speed import speed_of
+from kubetron.planning.storage import claim_holds_the_checkpoints, with_size
 from kubetron.recipe.base import Json
 from kubetron.recipe.continuation import changes_since, continuation_problems, decay_of, recorded_spec
 from kubetron.recipe.defaults import NO_HISTORY, History
@@ -22,6 +33,7 @@ from kubetron.recipe.resolve import Basis, find_basis
 from kubetron.recipe.schema.runtime import BackendName
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import UNUSED_FP8
+from kubetron.report import Activity, Report
 
 SIZE_OF_AN_EPOCH = ("data", "training.globalBatchSize", "training.sequenceLength")
 TRAINING_DATA = tuple(
@@ -31,7 +43,38 @@ TRAINING_DATA = tuple(
 
 def is_unedited(resource: RecipeResource, frozen: Launch) -> bool:
     """Whether the spec is the frozen one's. If so it is not resolved again, so no upgrade can refuse it."""
-    return frozen.spec_digest == spec_digest(resource.spec)
+    reference = resource.status.launch or frozen
+    return spec_digest(resource.spec) in (frozen.spec_digest, reference.spec_digest)
+
+
+def follows_profile(resource: RecipeResource, leader: Report | None) -> bool:
+    """Whether the run takes its profile as that now is, which it does until its first step.
+
+    But not while it is well on its way there: an upgrade of the chart must not cut hours of tokenizing short.
+    """
+    if resource.status.may_have_trained or (leader and leader.progress and leader.progress.step):
+        return False
+    return leader is None or leader.activity in (Activity.JOINING, Activity.STARTING) or leader.recovering
+
+
+def with_size_in_spec(resource: RecipeResource, frozen: Launch) -> Launch:
+    """The launch with the spec's `storage.size`. No pod reads that, so an edit of it restarts none."""
+    size, had = (resource.spec.get("storage") or {}).get("size"), frozen.recipe.storage.size
+    if size is None or had in (None, size):
+        return frozen
+    recipe = with_size(frozen.recipe, size)
+    run_seconds = speed_of(recipe, likeliest_gpu(recipe, ())).run_seconds
+    warnings = [text for text in frozen.warnings if not text.startswith("spec.storage.size:")]
+    warnings += map(str, claim_holds_the_checkpoints(recipe, run_seconds))
+    return frozen.model_copy(update={"recipe": recipe, "warnings": warnings})
+
+
+def why_edit_waits(obstacle: StatusReason) -> StatusReason:
+    """What a user is told of an edit that is held back."""
+    message = f"the edit waits, and the run goes on as it was: {obstacle.message}. It applies once it can"
+    if obstacle.reason in SHORTAGES:
+        message += "; to stop now and queue for the nodes, set spec.suspend to true and then to false"
+    return StatusReason(obstacle.reason, message)
 
 
 def resolve_launch(
@@ -41,6 +84,8 @@ def resolve_launch(
     backends: Collection[BackendName],
     node_labels: Sequence[Mapping[str, str]] = (),
     trained: Launch | None = None,
+    *,
+    renews_profile: bool = False,
 ) -> Launch:
     """The launch that the spec asks for: `frozen` itself if that is the same run. Raises RefusedError.
 
@@ -51,9 +96,9 @@ def resolve_launch(
     kept = None if status.is_folder_mismatch and status.progress is None else frozen
     if kept:
         decay_steps = decay_of(recorded_spec((trained or kept).recipe)) if status.progress else None
-        history = History(kept.recipe, decay_steps)
+        history = History(kept.recipe, decay_steps, has_steps=status.may_have_trained)
     try:
-        basis = _basis(resource, kept, profile)
+        basis = _basis(resource, kept, profile, renews_profile=renews_profile)
         prepare = partial(
             prepare_launch, resource.owner, resource.spec, basis, backends=backends, node_labels=node_labels
         )
@@ -71,6 +116,9 @@ def resolve_launch(
         return frozen
     if trained and (problems := list(_edits_without_effect(status, trained.recipe, wanted.recipe))):
         raise RefusedError(Reason.INVALID_RECIPE, str(RecipeError(problems)))
+    if frozen and frozen.basis.profile != wanted.basis.profile:
+        # The recipe's hash covers neither the topology nor, with no edit, the values of the profile's `env`.
+        return wanted.with_hash(f"{_own_hash(wanted)}-{digest([frozen.hash, resource.generation])[:6]}")
     return _with_own_hash(wanted, resource.generation, None if frozen else status.launch)
 
 
@@ -88,8 +136,14 @@ def _is_same_run(resource: RecipeResource, frozen: Launch, wanted: Launch) -> bo
     """
     status = resource.status
     is_accepted = status.observed_generation == resource.generation and status.holds("Validated")
+    is_accepted = is_accepted and not status.holds("EditPending")
     has_new_decay = wanted.sets_decay and not frozen.sets_decay and not is_accepted
-    return frozen.recipe.to_json() == wanted.recipe.to_json() and not has_new_decay
+    is_same = frozen.recipe.to_json() == wanted.recipe.to_json() and frozen.levels == wanted.levels
+    return is_same and not has_new_decay
+
+
+def _own_hash(launch: Launch) -> str:
+    return digest([launch.owner.uid, launch.public_hash])
 
 
 def _with_own_hash(launch: Launch, generation: int, lost: LaunchReference | None) -> Launch:
@@ -103,7 +157,7 @@ def _with_own_hash(launch: Launch, generation: int, lost: LaunchReference | None
     `lost` is a launch whose ConfigMap has gone. If this is the same, its pods are left alone.
     """
     plain = launch_hash(launch.recipe, sets_decay=False)  # as release 0.1.0 had it
-    ours, has_values = digest([launch.owner.uid, launch.public_hash]), launch.public_hash != plain
+    ours, has_values = _own_hash(launch), launch.public_hash != plain
     if lost:
         has_same_values = not has_values or lost.spec_digest == launch.spec_digest
         if lost.hash.startswith(plain) or (lost.hash.startswith(ours) and has_same_values):
@@ -174,6 +228,15 @@ def folder_of(launch: Launch) -> RunFolder:
     return RunFolder(claim_name=names.claim_name(launch), path=str(path))
 
 
+def claim_left_by(status: Status, frozen: Launch | None, wanted: Launch) -> str | None:
+    """The claim from which the run's folder must be copied before `wanted` can start."""
+    old, new = folder_of(frozen) if frozen else status.launch and status.folder, folder_of(wanted)
+    is_anothers = status.is_folder_mismatch and not status.may_have_trained
+    if old is None or is_anothers or old.path != new.path or old.claim_name == new.claim_name:
+        return None
+    return old.claim_name
+
+
 def with_folder(
     resource: RecipeResource,
     found: LaunchCheck,
@@ -209,8 +272,10 @@ def _folder_in_use(folder: RunFolder, rival: FolderUser, frozen: Launch | None) 
     )
 
 
-def _basis(resource: RecipeResource, frozen: Launch | None, profile: Json | None) -> Basis:
-    if frozen and frozen.recipe.profile == resource.profile:
+def _basis(
+    resource: RecipeResource, frozen: Launch | None, profile: Json | None, *, renews_profile: bool
+) -> Basis:
+    if frozen and frozen.recipe.profile == resource.profile and (profile is None or not renews_profile):
         return frozen.basis
     if profile is None:
         raise RefusedError(

@@ -1,6 +1,6 @@
 """The input of the policy for one recipe, and the state that the policy finds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, auto
@@ -34,6 +34,25 @@ class LaunchCheck:
     """The launch's folder, and whose it is. None leaves the status's as it is."""
     is_barred: bool = False
     """Whether the refusal is of `in_force` too, which keeps the workload that it has and gets no other."""
+    edit_obstacle: StatusReason | None = None
+    """Why `wanted` could not start now. A live run goes on with `in_force` until it could."""
+    left_claim: str | None = None
+    """The claim of the launch before, if a new one has the same folder on another."""
+
+
+@dataclass(frozen=True)
+class StorageCheck:
+    """What came of bringing a run's claim up to date."""
+
+    warnings: Sequence[str] = ()
+    blocker: StatusReason | None = None
+    """Why no workload may be made yet."""
+    has_moved: bool = False
+    """Whether the run's folder has just reached its new claim."""
+
+    @property
+    def is_moving(self) -> bool:
+        return self.blocker is not None and self.blocker.reason is Reason.MOVING_FOLDER
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,7 @@ class Observation:
     follower_report: Report | None = None
     """From a launcher that has lost its leader."""
     diagnostics: Diagnostics = Diagnostics()
+    storage: StorageCheck = StorageCheck()
     unready_nodes: Mapping[str, datetime] = field(default_factory=dict)
     """Since when each node that has a pod of this run has not been ready."""
     are_most_nodes_unready: bool = False

@@ -50,6 +50,8 @@ def find_state(seen: Observation) -> RunState:
         return RunState("Pending", refusal, is_settled=True)  # it launched before folders had owners
     if refusal and seen.launch_check.is_barred and seen.workload is None:
         return RunState("Pending", refusal, is_settled=True)
+    if seen.storage.blocker:
+        return RunState("Pending", seen.storage.blocker)
     state = _with_workload(seen, launch) if seen.workload else _without_workload(seen, launch)
     release = gang_timeout(seen, launch, state.why) if state.is_incomplete else None
     # It stops at the next reconcile, once the status has the release.

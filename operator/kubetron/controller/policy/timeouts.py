@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from kubetron.controller.policy.observation import Observation
-from kubetron.objects.status import SHORTAGES, NodeHold, Reason, Release, StatusReason
+from kubetron.objects.status import SHORTAGES, NodeHold, Reason, Release, Status, StatusReason
 from kubetron.recipe.launch import Launch
 
 UNUSED_RESERVATION_SECONDS = 60  # how long nodes stay reserved for a run that cannot make or bind a pod
@@ -46,6 +46,19 @@ def seconds_left(seen: Observation, launch: Launch) -> float | None:
     hold = updated_hold(seen)
     used = hold.held_seconds(seen.now) - hold.earlier_attempts_seconds
     return launch.recipe.active_deadline_seconds - used
+
+
+def seconds_to_live(seen: Observation, status: Status) -> float | None:
+    """What is left of ttlSecondsAfterFinished. None while the run goes on, or an edit may yet reopen it."""
+    ttl, found = seen.resource.ttl_seconds, seen.launch_check
+    ended = status.condition("Succeeded" if status.phase == "Succeeded" else "Failed")
+    if ttl is None or ended is None or not status.has_ended:
+        return None
+    if found.refusal and found.refusal.reason is not Reason.INVALID_RECIPE:
+        return None
+    if seen.resource.is_suspended and found.wanted and found.wanted is not found.in_force:
+        return None
+    return max(0, ttl - (seen.now - ended.last_transition_time).total_seconds())
 
 
 def goodput(seen: Observation, hold: NodeHold) -> float | None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from http import HTTPStatus
 
 from aiohttp import web
@@ -13,8 +14,13 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.launches import LaunchStore
 from kubetron.controller.metrics import ADMISSIONS
+from kubetron.controller.observe.diagnostics import survey_volumes
+from kubetron.controller.observe.edits import edit_obstacle
+from kubetron.controller.policy.launch_check import why_edit_waits
+from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.controller.policy.permission import label_problems
 from kubetron.controller.settings import Settings
+from kubetron.controller.storage import RunStorage
 from kubetron.manifests import kinds
 from kubetron.manifests.placers.registry import warnings_of
 from kubetron.objects.recipe import RecipeResource
@@ -141,11 +147,10 @@ class Validator:
                 refusal=f"Kubetron may write nothing in the namespace {namespace}, so this would never run;"
                 f" apply it in another namespace, or have this one {value}"
             )
-        found = await LaunchStore(self._api, self._cache).check(resource)
+        gate = partial(edit_obstacle, self._api, self._cache)
+        found = await LaunchStore(self._api, self._cache).check(resource, gate)
         if found.refusal is None:
-            return AdmissionResponse(
-                warnings=warnings_of(found.wanted, resource.labels) if found.wanted else ()
-            )
+            return await self._review_launch(resource, found)
         # A profile or a class may be the next document of the file, and mending a launch may take an edit.
         if found.refusal.reason in ADMITTED_ANYWAY:
             return AdmissionResponse(warnings=[found.refusal.message])
@@ -153,6 +158,22 @@ class Validator:
         if owner and await self._api.get(kinds.RECIPE, namespace, owner) is None:
             return AdmissionResponse()  # it has just been deleted, and the cache has yet to hear
         return AdmissionResponse(refusal=found.refusal.message)
+
+    async def _review_launch(self, resource: RecipeResource, found: LaunchCheck) -> AdmissionResponse:
+        """Judges a recipe that passes every rule by the cluster's claims, and says if its edit must wait."""
+        if (launch := found.wanted) is None:
+            return AdmissionResponse()
+        warnings, reference = warnings_of(launch, resource.labels), resource.status.launch
+        warnings = [*warnings, *await RunStorage(self._api).resize(resource, launch, dry_run=True)]
+        if reference is None or reference.hash != launch.hash:
+            volumes = await survey_volumes(self._api, launch, is_new=reference is None)
+            if volumes.blocker and volumes.is_unsuitable:
+                if not volumes.unbound:  # else it is an empty claim, which can be made afresh
+                    return AdmissionResponse(refusal=volumes.blocker.message)
+                warnings.append(volumes.blocker.message)
+        if found.edit_obstacle:
+            warnings.append(why_edit_waits(found.edit_obstacle).message)
+        return AdmissionResponse(warnings=warnings)
 
 
 def _review_profile(spec: Json) -> AdmissionResponse:

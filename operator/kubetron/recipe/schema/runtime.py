@@ -107,12 +107,14 @@ class Storage(Section):
     """`storage`: the claim and the folder that hold the run."""
 
     claim_name: ObjectName | None = None
-    """An existing claim that all pods can mount. Without it a claim is made, which outlives the recipe."""
+    """An existing claim that all pods can mount. Without it a claim is made, which outlives the recipe.
+    Editing it copies the run's folder to that claim."""
     path: Text | None = None
     """The run's folder on the volume. Default: `<namespace>/<name>`. On a claim that the profile names,
     it must begin with the namespace."""
     size: str | None = Field(None, max_length=64, pattern=r"^[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?$")
-    """The size of the claim to make. Default: room for the checkpoints kept and one being written."""
+    """The size of the claim to make. Raising it expands the claim, with no restart. Default: room for the
+    checkpoints kept and one being written."""
     storage_class_name: str | None = None
     """The class of the claim to make. Default: the cluster's."""
     access_mode: Literal["ReadWriteMany", "ReadWriteOnce"] | None = None

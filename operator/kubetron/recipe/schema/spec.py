@@ -58,7 +58,7 @@ class Platform(Section):
     volumes: list[Volume] = Field([])
     """Claims to mount besides the run's own. They merge by mountPath."""
     storage: Storage = Storage()
-    """Where checkpoints and logs go. It cannot be edited after launch."""
+    """Where checkpoints and logs go."""
     scheduling: Scheduling = Scheduling()
     """How the pods are made."""
     recovery: Recovery = Recovery()
@@ -118,6 +118,9 @@ class Recipe(Platform):
     """How strict admission is."""
     active_deadline_seconds: CountOrZero = 0
     """How long the run may hold its devices. Then it saves and fails, until this is raised. 0 is no limit."""
+    ttl_seconds_after_finished: CountOrZero | None = None
+    """How long after it succeeds or fails the recipe is deleted, with its pods. The run's folder and its
+    claim stay. Default: never."""
     megatron: Megatron = Megatron()
     """Any other setting, by Megatron's own name."""
 
