@@ -166,7 +166,6 @@ class Informers:
     def _on_quota(self, key: ObjectKey) -> None:
         """Its use changes with each pod, which concerns the queue alone."""
         quota, before = self._cache.quotas.get(*key), self._quota_subjects.pop(key, None)
-        self._scheduler.quota_index.set_quota(key.namespace, key.name, quota)
         if quota:
             self._quota_subjects[key] = quota.subject
         if self._quota_subjects.get(key) != before:

@@ -13,6 +13,7 @@ from kubetron.objects.quota import Quota, QuotaCharge
 from kubetron.recipe.quantities import quantity_text, thousandths
 from tests.support.quota_pods import LIMIT_RANGE, PODS, QUOTAS, container
 from tests.support.recipes import OWNER, launch_of, tiny
+from tests.unit.controller.queues import Queue, queue_entry
 
 GPUS = "requests.nvidia.com/gpu"
 
@@ -142,3 +143,30 @@ def test_the_charge_has_the_clusters_defaults_and_the_objects_that_are_still_to_
     assert f"needs 5Gi of {storage}" in quota_refusal([limits], charge(), counts_use=True).message
     assert limits.whole_cost(charge(kinds.PVC, kinds.SERVICE)) == {"count/jobs.batch": 1000}
     assert not replace(limits, scopes=quota(**QUOTAS["exists"]).scopes).whole_cost(charge())
+
+
+def run_cycle(queue, entries, used=0):
+    """Why each run waits, under a quota of 8 GPUs for all but `other`."""
+    runs = {each.owner.uid: run(pods=each.demand.pods) for each in entries if each.owner.uid != "other"}
+    results = queue.run_cycle(*entries, quotas=QuotaLedger({"team": [quota({GPUS: 8}, {GPUS: used})]}, runs))
+    return {uid: result.wait_reason and result.wait_reason.reason for uid, result in results.items()}
+
+
+def test_runs_over_their_quota_are_promised_no_node_and_hold_none_back():
+    queue, sweep = Queue("a1 a2"), [queue_entry(f"sweep-{n}", 1, age=5 - n) for n in range(3)]
+    entries = [queue_entry("huge", 2, age=9), *sweep, queue_entry("other", 1)]
+    waiting = dict.fromkeys(["huge", "sweep-1", "sweep-2"], "OverQuota")
+    for _ in range(2):  # no pod exists yet
+        assert run_cycle(queue, entries) == waiting | {"sweep-0": None, "other": None}
+    queue.end("sweep-0")
+    entries.remove(sweep[0])
+    assert run_cycle(queue, entries) == waiting | {"sweep-1": None, "other": None}
+
+
+def test_a_run_whose_quota_another_pod_took_first_gives_its_nodes_up():
+    queue, first, other = Queue("a1"), queue_entry("first", 1, age=5), queue_entry("other", 1)
+    assert run_cycle(queue, [first, other]) == {"first": None, "other": "WaitingForNodes"}
+    started = replace(first, has_workload=True)
+    assert run_cycle(queue, [started, other], used=8)["first"] is None  # its own pod, which is yet to be seen
+    refused = replace(started, are_pods_refused=True)
+    assert run_cycle(queue, [refused, other], used=1) == {"first": "OverQuota", "other": None}

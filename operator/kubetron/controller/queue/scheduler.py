@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
-from kubetron.controller.kube.quota_index import QuotaIndex
 from kubetron.controller.queue.capacity import Capacity
 from kubetron.controller.queue.new_nodes import keep_new_nodes
 from kubetron.controller.queue.quotas import ChargedRun, QuotaLedger
@@ -41,7 +40,6 @@ class GangScheduler:
     def __init__(self, cache: Cache, store: ReservationStore, notify: Callable[[str], None]) -> None:
         """`notify` is called with the UID of each recipe that has a new result."""
         self._cache, self._store, self._notify = cache, store, notify
-        self.quota_index = QuotaIndex()
         self._entries: dict[str, QueueEntry] = {}
         self._charged: dict[str, QueueEntry] = {}  # the last entry of each run, until it has no reservation
         self._results: dict[str, ScheduleResult] = {}
@@ -268,7 +266,7 @@ class GangScheduler:
             if entry.charge
         }
         namespaces = {run.namespace for run in runs.values()}
-        return QuotaLedger({name: self.quota_index.quotas(name) for name in namespaces}, runs)
+        return QuotaLedger({name: self._cache.quotas.in_namespace(name) for name in namespaces}, runs)
 
     def _bound_nodes(self, entry: QueueEntry) -> BoundNodes:
         return {
