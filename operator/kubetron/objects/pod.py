@@ -1,7 +1,7 @@
 """Views of pods: the runs' own, and the room that any pod takes on its node."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Self
 
 from pydantic import ValidationError
@@ -76,6 +76,7 @@ class Pod:
     """Only its recipe owns it: the chart was uninstalled while it ran."""
     bound_at: datetime | None = None
     finished_at: datetime | None = None
+    deleted_at: datetime | None = None
     grace_ends_at: datetime | None = None
     """When its grace period ends, once it is being deleted."""
     has_only_sidecars: bool = False
@@ -124,6 +125,7 @@ class Pod:
             bound_at=_time(_scheduled_condition(status).get("lastTransitionTime"))
             if spec.get("nodeName")
             else None,
+            deleted_at=_deleted_at(metadata),
             grace_ends_at=_time(metadata.get("deletionTimestamp")),
             finished_at=_time(state.get("terminated", {}).get("finishedAt")),
             has_only_sidecars=_has_only_sidecars(body, trainer),
@@ -162,6 +164,11 @@ class PodUsage:
 
 def _time(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text else None
+
+
+def _deleted_at(metadata: Json) -> datetime | None:
+    grace_ends_at = _time(metadata.get("deletionTimestamp"))
+    return grace_ends_at and grace_ends_at - timedelta(seconds=metadata.get("deletionGracePeriodSeconds", 0))
 
 
 def _has_only_sidecars(body: Json, trainer: Json) -> bool:

@@ -85,13 +85,18 @@ def test_a_finished_runs_sidecars_do_not_get_the_trainers_time_to_save(policy):
     result = run.report(100, outcome=Outcome.SUCCEEDED).model_dump_json()
 
     def finished(grace=None):
-        metadata = grace and {"deletionTimestamp": (run.now + timedelta(seconds=grace)).isoformat()}
+        metadata = grace and {
+            "deletionTimestamp": (run.now + timedelta(seconds=grace)).isoformat(),
+            "deletionGracePeriodSeconds": grace,
+        }
         return dead_pod(run, exitCode=0, message=result, metadata=metadata, spec={"restartPolicy": policy})
 
     assert see(run, finished()).pod_actions == []  # its logs can be read for a moment
     assert run.see(20, pods=(finished(),)).action is Action.STOP
-    assert [action.grace_seconds for action in run.see(pods=(finished(600),)).pod_actions] == [5]
-    assert run.see(pods=(finished(5),)).pod_actions == []
+    stopping = finished(600)
+    waiting = run.see(2, pods=(stopping,))
+    assert (waiting.pod_actions, waiting.requeue_after) == ([], 2)
+    assert run.see(8, pods=(stopping,)).pod_actions == [DeletePod(stopping, grace_seconds=0)]
 
 
 def test_a_container_that_is_killed_for_memory_fails_the_run_and_the_limit_is_named():

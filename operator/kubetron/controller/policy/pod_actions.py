@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 
 from kubetron.controller.policy.observation import Observation
 from kubetron.controller.policy.pod_replacement import LostPod
@@ -56,7 +55,7 @@ type PodAction = PinPod | LabelPod | DeletePod | UntrackPod
 def find_pod_actions(seen: Observation, lost: list[LostPod], *, wants_pods: bool) -> list[PodAction]:
     """The pods to release, untrack or delete. A lost pod is only deleted, by force, to be replaced."""
     others: list[PodAction] = [DeletePod(pod) for pod in seen.pods if _is_stale_orphan(seen, pod)]
-    others += [DeletePod(pod, SIDECAR_GRACE_SECONDS) for pod in held_by_sidecars(seen, wants_pods=wants_pods)]
+    others += _end_sidecars(seen, wants_pods=wants_pods)
     if wants_pods:
         others += [UntrackPod(pod) for pod in seen.gang if _is_interrupted(pod)]
         others += _pin_to_reserved_nodes(seen)
@@ -70,18 +69,20 @@ def find_pod_actions(seen: Observation, lost: list[LostPod], *, wants_pods: bool
     ]
 
 
-def held_by_sidecars(seen: Observation, *, wants_pods: bool) -> list[Pod]:
-    """The pods to end because only plain sidecars keep them, and so their devices, from ending.
+def _end_sidecars(seen: Observation, *, wants_pods: bool) -> Iterator[DeletePod]:
+    """Deletes the pods that only plain sidecars keep running, since they hold devices and are not replaced.
 
-    No workload replaces a pod that still runs, and a sidecar may ignore SIGTERM for the whole grace period.
+    A sidecar may ignore SIGTERM, and the kubelet does not shorten a grace period that has begun. So a pod
+    that is stopping already is deleted by force, which is safe once its trainer has exited.
     """
-    soon = seen.now + timedelta(seconds=2 * SIDECAR_GRACE_SECONDS)  # the API server's clock may be ahead
-    return [
-        pod
-        for pod in seen.live_pods
-        if pod.has_only_sidecars
-        if (pod.grace_ends_at > soon if pod.grace_ends_at else wants_pods and pod.exit_code)
-    ]
+    for pod in seen.live_pods:
+        if not pod.has_only_sidecars:
+            continue
+        if pod.deleted_at is None:
+            if wants_pods and pod.exit_code:
+                yield DeletePod(pod, SIDECAR_GRACE_SECONDS)
+        elif (seen.now - pod.deleted_at).total_seconds() >= 2 * SIDECAR_GRACE_SECONDS:
+            yield DeletePod(pod, grace_seconds=0)
 
 
 def pods_short_of_grace(seen: Observation) -> list[Pod]:
