@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import AsyncIterator, Sequence
-from http import HTTPStatus
 from typing import Literal
 
 from pydantic import ValidationError
@@ -33,7 +32,10 @@ class StoredReservation(Record):
 
 
 class ReservationStore:
-    """The reservations' ConfigMaps, each in its run's namespace."""
+    """The reservations' ConfigMaps, each in its run's namespace.
+
+    Each write names the version that it has read, so one that arrives late undoes nothing of a later leader's.
+    """
 
     def __init__(self, api: Api, namespaces: Sequence[str] = ()) -> None:
         """No `namespaces` means all."""
@@ -78,15 +80,18 @@ class ReservationStore:
         }
         metadata = names.owned_metadata(owner, names.reservation_name(owner), labels)
         body = kinds.CONFIG_MAP.new(metadata, data={FILE: stored.model_dump_json(exclude_none=True)})
-        try:
+        if known := await self._get(owner):
+            body["metadata"]["resourceVersion"] = known["metadata"]["resourceVersion"]
             await self._api.replace(body)
-        except ApiError as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
+        else:
             await self._api.create(body)
 
     async def erase(self, owner: Owner) -> None:
-        await self._api.delete(kinds.CONFIG_MAP, owner.namespace, names.reservation_name(owner))
+        if known := await self._get(owner):
+            await self._api.delete_unchanged(known)
+
+    async def _get(self, owner: Owner) -> Json | None:
+        return await self._api.get(kinds.CONFIG_MAP, owner.namespace, names.reservation_name(owner))
 
     async def _config_maps(self) -> AsyncIterator[Json]:
         for namespace in [*self._namespaces] or [""]:
