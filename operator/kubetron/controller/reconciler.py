@@ -145,6 +145,7 @@ class Reconciler:
             unready_nodes=unready,
             are_most_nodes_unready=bool(unready) and self._cache.are_most_nodes_unready,
             nodes=self._cache.nodes,
+            node_labels=self._cache.node_labels,
             progress_seconds=self._progress_seconds,
         )
         seen = replace(seen, default_placer=await self._launches.kueue.default_placer(seen))

@@ -1,6 +1,7 @@
 """Observes a run's placement: its entry in the queue, the nodes to exclude, and the score of where it is."""
 
 import asyncio
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -31,6 +32,8 @@ from kubetron.placement.score import PlacementScore, assess
 from kubetron.placement.solver import find_shortage
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
+
+BOUND_CLAIM_SECONDS = 300  # before the claims of a run that waits are read again
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class SchedulerClient:
     def __init__(self, api: Api, cache: Cache, scheduler: GangScheduler) -> None:
         self._api, self._cache, self._scheduler = api, cache, scheduler
         self._needs: dict[str, _Needs] = {}
+        self._claims_trusted_until: dict[str, float] = {}
         self._charges: dict[str, tuple[object, QuotaCharge]] = {}
         self._scores: dict[str, tuple[object, PlacementScore]] = {}
 
@@ -79,12 +83,16 @@ class SchedulerClient:
             self.leave_queue(uid, is_vacated=True)
             return replace(seen, start_blocker=admitted)
         is_bound = seen.workload is not None and all(pod.node for pod in seen.gang)
-        if not (needs and needs.admitted == admitted and is_bound):
+        is_recent = time.monotonic() < self._claims_trusted_until.get(uid, 0)
+        if not (needs and needs.admitted == admitted and (is_bound or is_recent)):
+            is_recent = False
             volumes = await survey_volumes(self._api, launch)
             if volumes.is_blocking and seen.workload is None:
                 self.leave_queue(uid, is_vacated=True)
                 return replace(seen, start_blocker=volumes.blocker)
             needs = self._needs[uid] = await self._needs_of(launch, admitted, volumes.node_terms, needs)
+            if not (volumes.unbound or volumes.blocker):
+                self._claims_trusted_until[uid] = time.monotonic() + BOUND_CLAIM_SECONDS
         release = status.tenure.release
         entry = QueueEntry(
             launch.owner,
@@ -103,9 +111,11 @@ class SchedulerClient:
             may_preempt=needs.may_preempt,
             timing=timing_of(seen, launch, needs.restart_seconds),
         )
-        return self._with_move_into_racks(
-            replace(seen, schedule_result=self._scheduler.submit(entry)), launch
-        )
+        result = self._scheduler.submit(entry)
+        if is_recent and result and result.nodes and seen.workload is None:  # no pod is made on old news
+            del self._claims_trusted_until[uid]
+            return await self.join_queue(seen, launch)
+        return self._with_move_into_racks(replace(seen, schedule_result=result), launch)
 
     def _with_move_into_racks(self, seen: Observation, launch: Launch) -> Observation:
         """Rules out the nodes of pods that will need an IMEX channel, so that the workload is renewed."""
@@ -133,6 +143,7 @@ class SchedulerClient:
     def leave_queue(self, uid: str, *, is_vacated: bool) -> None:
         self._scheduler.withdraw(uid, is_vacated=is_vacated)
         self._needs.pop(uid, None)
+        self._claims_trusted_until.pop(uid, None)
         self._charges.pop(uid, None)
         if is_vacated:
             self._scores.pop(uid, None)

@@ -252,7 +252,7 @@ def _plan_summary(seen: Observation, launch: Launch) -> PlanSummary:
     earlier, recipe = seen.resource.status.plan, launch.recipe
     if earlier and earlier.hash == launch.hash:
         return earlier
-    gpu = likeliest_gpu(recipe, (node.labels for node in seen.nodes.values()))
+    gpu = likeliest_gpu(recipe, seen.node_labels)
     speed = speed_of(recipe, gpu)
     return PlanSummary(
         parameters=total_parameters(recipe),

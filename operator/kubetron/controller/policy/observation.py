@@ -16,6 +16,7 @@ from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, RunFolder, StatusReason
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import PlacementScore
+from kubetron.planning.hardware import NodeLabels
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.runtime import PlacerName
 from kubetron.report import Fault, Report, SavedCheckpoint
@@ -96,7 +97,9 @@ class Observation:
     start_blocker: StatusReason | None = None
     """Why the run cannot start, apart from the queue."""
     nodes: Mapping[str, Node] = field(default_factory=dict)
-    """All of the cluster's, whose labels tell a new plan what GPUs there are."""
+    """All of the cluster's."""
+    node_labels: NodeLabels = ()
+    """Of the same nodes. They tell a new plan what GPUs there are."""
     progress_seconds: int = PROGRESS_SECONDS
     """The least time between two writes of the status that bring only progress."""
     default_placer: PlacerName = "kubetron"

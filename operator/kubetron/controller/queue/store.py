@@ -34,7 +34,7 @@ class StoredReservation(Record):
 class ReservationStore:
     """The reservations' ConfigMaps, each in its run's namespace.
 
-    Each write names the version that it has read, so one that arrives late undoes nothing of a later leader's.
+    Each write names the version that it has read, so one that comes late undoes no later leader's.
     """
 
     def __init__(self, api: Api, namespaces: Sequence[str] = ()) -> None:
@@ -88,7 +88,8 @@ class ReservationStore:
 
     async def erase(self, owner: Owner) -> None:
         if known := await self._get(owner):
-            await self._api.delete_unchanged(known)
+            name, version = known["metadata"]["name"], known["metadata"]["resourceVersion"]
+            await self._api.delete(kinds.CONFIG_MAP, owner.namespace, name, version=version)
 
     async def _get(self, owner: Owner) -> Json | None:
         return await self._api.get(kinds.CONFIG_MAP, owner.namespace, names.reservation_name(owner))
