@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 import pytest
 
 from kubetron.controller.kube.folders import REAPPLY_SECONDS
+from kubetron.controller.observe.placement import SchedulerClient
 from kubetron.controller.policy.observation import Action
 from kubetron.controller.reconciler import Reconciler
 from kubetron.report import Cause, Outcome
@@ -246,5 +247,6 @@ def test_the_reconciler_comes_back_when_a_deleted_owners_time_is_over(operator, 
         return (await operator.reconciling(resource.owner.name)).requeue_after
 
     monkeypatch.setattr(Reconciler, "_reconcile", reconcile)
-    reconciler = Reconciler(operator.api, operator.cache, operator.launches, None, None, 30)
+    placement = SchedulerClient(operator.api, operator.cache, None)
+    reconciler = Reconciler(operator.api, operator.cache, operator.launches, None, placement, 30)
     assert asyncio.run(reconciler(operator.recipes["two"].owner.uid)) == REAPPLY_SECONDS
