@@ -170,7 +170,9 @@ class Informers:
             self._quota_subjects[key] = quota.subject
         if self._quota_subjects.get(key) != before:
             self._look_at_namespace(key)
-        self._scheduler.wake()
+            self._scheduler.wake()
+        else:
+            self._scheduler.wake_for_minor_change()
 
     def _look_at_namespace(self, key: ObjectKey) -> None:
         for uid, resource in self._cache.recipes.items():
@@ -198,8 +200,14 @@ class Informers:
 
     def _on_other_pod(self, uid: str, body: Json | None) -> None:
         # Under a key of its own: a pod that gains or loses the label is in both watches for a moment.
-        if self._cache.set_pod_usage(f"other/{uid}", _usage_of(body) if body else None):
+        key, usage = f"other/{uid}", _usage_of(body) if body else None
+        before = self._cache.pod_usage.get(key)
+        if not self._cache.set_pod_usage(key, usage):
+            return
+        if any(_holds_device(each) for each in (before, usage) if each):
             self._scheduler.wake()
+        else:
+            self._scheduler.wake_for_minor_change()
 
     def _on_node(self, key: ObjectKey, body: Json | None) -> None:
         if body:
@@ -240,6 +248,11 @@ class Informers:
 def _recipe_uid(body: Json) -> str | None:
     uid: str | None = body["metadata"].get("labels", {}).get(names.UID_LABEL)
     return uid
+
+
+def _holds_device(usage: PodUsage) -> bool:
+    """Kubernetes' own resources, such as memory, have no domain in their names."""
+    return any("/" in name for name in usage.requests)
 
 
 def _usage_of(pod: Json, *, is_of_a_run: bool = False) -> PodUsage | None:

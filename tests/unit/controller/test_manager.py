@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 
 import aiohttp
 import pytest
@@ -111,6 +112,31 @@ def test_a_watch_that_the_server_ends_goes_on_where_it_was_with_no_list(cluster)
             await until(lambda: manager._cache.nodes.keys() == {"before", "between"})
             (asked,) = (path for *_, path in server.requests if "/nodes" in path)
             assert f"resourceVersion={seen}" in asked
+
+    asyncio.run(scenario())
+
+
+def test_only_a_pod_with_a_device_asks_for_a_cycle_at_once(cluster, monkeypatch):
+    def asking_for(name, resource):
+        body = pod(name)
+        body["spec"]["containers"] = [{"name": "main", "resources": {"limits": {resource: "1"}}}]
+        return body
+
+    async def scenario():
+        async with cluster() as server, replica() as manager:
+            asked = []
+            for method in ("wake", "wake_for_minor_change"):
+                monkeypatch.setattr(manager._scheduler, method, partial(asked.append, method))
+            for body in (
+                asking_for("web", "cpu"),
+                asking_for("web", "cpu"),
+                asking_for("gpu", "nvidia.com/gpu"),
+            ):
+                server.put("pods", body)
+            server.delete("pods", "gpu")
+            server.delete("pods", "web")
+            await until(lambda: len(asked) == 4)
+            assert asked == ["wake_for_minor_change", "wake", "wake", "wake_for_minor_change"]
 
     asyncio.run(scenario())
 

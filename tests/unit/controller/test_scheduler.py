@@ -9,6 +9,7 @@ from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, Status
+from tests.unit.controller.api_server import until
 from tests.unit.controller.queues import node, queue_entry
 from tests.unit.controller.runs import START
 
@@ -119,6 +120,24 @@ def test_a_long_queue_gets_new_messages_at_a_limited_rate_but_nodes_at_once():
         assert "3 have" in (await with_nodes("a4")).wait_reason.message
         assert "2 have" in scheduler.submit(waiting[-1]).wait_reason.message
         assert len((await with_nodes("a5", "a6")).nodes) == 6
+
+    asyncio.run(main())
+
+
+def test_no_nodes_are_given_out_while_the_cache_is_behind():
+    async def main():
+        cache, store = Cache(), FakeStore()
+        scheduler = await operator(store, cache)
+        for each in (NEWER, URGENT):
+            scheduler.withdraw(each.owner.uid, is_vacated=True)
+        cache.current.clear()
+        scheduler.submit(OLDER)
+        serving = asyncio.create_task(scheduler.serve())
+        await asyncio.sleep(0.2)
+        assert not store.stored
+        cache.current.set()
+        await until(lambda: store.stored)
+        serving.cancel()
 
     asyncio.run(main())
 

@@ -26,6 +26,8 @@ from kubetron.report import now
 
 MIN_PAUSE_SECONDS = 0.05
 RETRY_SECONDS = 2
+MINOR_CHANGE_SHARE = 0.02  # of the time, for cycles that only minor changes ask for
+MAX_DELAY_SECONDS = 30
 INITIAL_SYNC_SECONDS = 30
 MESSAGE_UPDATES_PER_SECOND = 5
 MESSAGE_BURST = 25
@@ -52,6 +54,7 @@ class GangScheduler:
         self._stopping: dict[str, float] = {}  # runs that have left the queue, and when their grace ends
         self._published_at: dict[str, float] = {}
         self._next_message_at = 0.0
+        self._cycle_seconds = 0.0  # of the last one
         self._timer: asyncio.TimerHandle | None = None
 
     async def restore(self) -> None:
@@ -109,6 +112,10 @@ class GangScheduler:
         """Asks for a cycle."""
         self._is_woken.set()
 
+    def wake_for_minor_change(self) -> None:
+        """Asks for a cycle after a delay that grows with its cost, since a large cluster is never still."""
+        self._wake_later(min(MAX_DELAY_SECONDS, self._cycle_seconds / MINOR_CHANGE_SHARE))
+
     async def serve(self) -> None:
         """Runs cycles for ever."""
         # After a restart the queue is rebuilt in no order, and whoever came back first must not jump it.
@@ -118,6 +125,7 @@ class GangScheduler:
                     await asyncio.sleep(MIN_PAUSE_SECONDS)
         while True:
             await self._is_woken.wait()
+            await self._cache.current.wait()
             self._is_woken.clear()
             started = time.process_time()
             try:
@@ -125,8 +133,9 @@ class GangScheduler:
             except Exception:
                 logger.exception("A round of the queue failed; trying again in %d s", RETRY_SECONDS)
                 self._wake_later()
+            self._cycle_seconds = time.process_time() - started
             # The solver's thread shares the interpreter with the watches, which need their half.
-            await asyncio.sleep(max(MIN_PAUSE_SECONDS, time.process_time() - started))
+            await asyncio.sleep(max(MIN_PAUSE_SECONDS, self._cycle_seconds))
 
     async def run_cycle(self) -> None:
         """Runs one cycle, stores its reservations, and then publishes its results."""
