@@ -211,7 +211,7 @@ def figures(replay: Replay, end: float) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--days", type=float, default=30)
+    parser.add_argument("--days", type=float, default=120)
     options = parser.parse_args()
     strict, lending = (
         Replay(list(trace(options.seed, options.days)), lends=lends).run() for lends in (False, True)

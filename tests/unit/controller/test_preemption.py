@@ -6,10 +6,12 @@ from random import Random
 
 import pytest
 
+from kubetron.controller.queue.quotas import QuotaLedger
 from kubetron.controller.queue.types import RunTiming
 from kubetron.controller.queue.victims import PreemptionCandidate, choose_victims
 from kubetron.objects.status import Reason
 from tests.unit.controller.queues import Queue, foreign_pod, queue_entry, reasons
+from tests.unit.controller.test_quotas import GPUS, quota, run
 
 IN_ONE_RACK = {"scheduling": {"keepWithin": {"all": "rack"}}}
 IN_RACK_B = {"podTemplate": {"spec": {"nodeSelector": {"rack": "b"}}}}
@@ -111,6 +113,19 @@ def test_a_gang_with_no_spare_says_what_it_still_holds():
     why = queue.run_cycle(gang)["a1"].wait_reason
     assert "the others hold 8 devices for up to recovery.gangSeconds (900 s)" in why.message
     assert (why.reason, "placer" in why.message) == (Reason.CANNOT_FIT, False)
+
+
+def test_a_run_over_its_quota_preempts_nobody_but_takes_back_the_quota_that_a_borrower_uses():
+    def victims(*, is_borrowed):
+        queue = Queue("a1 a2 a3")
+        small = queue.start(queue_entry("small", 1), "a1", is_borrowed=is_borrowed)
+        runs = {"small": run(pods_made=1), "urgent": run(pods=2)}
+        quotas = QuotaLedger({"team": [quota({GPUS: 16}, {GPUS: 8})]}, runs)
+        result = queue.run_cycle(small, urgent(2), quotas=quotas)["urgent"]
+        return queue.preempted, result.nodes, result.wait_reason.reason
+
+    assert victims(is_borrowed=False) == (set(), (), Reason.OVER_QUOTA)
+    assert victims(is_borrowed=True) == ({"small"}, (), Reason.WAITING_FOR_NODES)
 
 
 def test_a_victim_that_is_edited_while_it_saves_does_not_get_its_nodes_back():

@@ -161,6 +161,8 @@ class GangScheduler:
             else:
                 self._publish(result)
         self._publish_messages(new_messages)
+        if cycle.victims:  # one that has made no pod yet has nothing to wait for
+            self.wake()
         if any(result.place for result in cycle.results.values()):
             self._wake_later(FORECAST_SECONDS)
 
