@@ -58,7 +58,7 @@ def test_a_rejected_pod_template_is_explained_and_makes_nothing(namespace):
     assert namespace.made_by_kubetron() == set()
 
 
-def test_a_recipe_waits_for_its_profile_and_then_keeps_it(namespace, profile):
+def test_a_recipe_waits_for_its_profile_and_follows_it_until_its_first_step(namespace, profile):
     run = namespace.submit(parked(profile=namespace.name))
     run.wait_for_condition("Validated", "False", "ProfileNotFound")
     profile({"image": "first:1"})
@@ -66,9 +66,8 @@ def test_a_recipe_waits_for_its_profile_and_then_keeps_it(namespace, profile):
     before = run.status["launch"]
 
     profile({"image": "second:2"})
-    run.edit(optimizer={"lr": 0.5})
     run.wait(lambda: run.status["launch"] != before)
-    assert (frozen_recipe(run)["image"], frozen_recipe(run)["optimizer"]["lr"]) == ("first:1", 0.5)
+    assert frozen_recipe(run)["image"] == "second:2"
 
 
 def test_a_refused_edit_leaves_the_pods_alone_and_suspend_still_works(namespace):

@@ -153,7 +153,8 @@ class Informers:
     def _on_profile(self, key: ObjectKey) -> None:
         self._cache.put_profile(key.name, self._cache.profiles.get(*key) or {})
         for uid, resource in self._cache.recipes.items():
-            if resource.profile == key.name and not resource.status.holds("Validated"):
+            keeps_its_own = resource.status.may_have_trained and resource.status.holds("Validated")
+            if resource.profile == key.name and not keeps_its_own:
                 self._queue.add(uid)
 
     def _on_workload(self, store: Store[Workload], key: ObjectKey) -> None:

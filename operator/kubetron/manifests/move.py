@@ -15,7 +15,7 @@ from kubetron.rules.storage import read_from_own_volume
 MOVE_LABEL = f"{GROUP}/move-of"
 KEPT_SECONDS = 300  # a pod that has ended still keeps its claims from being deleted
 FROM_MOUNT, TO_MOUNT = "/mnt/from", "/mnt/to"
-RESOURCES = {"requests": {"cpu": "100m", "memory": "1Gi"}, "limits": {"cpu": "2", "memory": "1Gi"}}
+RESOURCES = {"cpu": "500m", "memory": "1Gi"}  # as request and limit, which suits any quota and ratio
 # What lets the trainer's pod in, gives its files their owner, and puts it where the volumes can be mounted.
 INHERITED = (
     *("securityContext", "serviceAccountName", "automountServiceAccountToken", "imagePullSecrets"),
@@ -27,19 +27,19 @@ def move_name(owner: Owner) -> str:
     return f"{names.base_name(owner)}-move-{digest(owner.uid)[:8]}"
 
 
-def move_job(launch: Launch, source_claim: str, *, is_required: bool) -> Json:
+def move_job(launch: Launch, source_claim: str, *, is_required: bool, has_user_ranges: bool = False) -> Json:
     """Unless it `is_required`, a folder with no checkpoint is not copied, nor one that the new claim has."""
-    owner, template = launch.owner, pod_template(launch, INDEX_LABEL)
+    owner, template = launch.owner, pod_template(launch, INDEX_LABEL, has_user_ranges=has_user_ranges)
     trainer = next(item for item in items_at(template, "spec", "containers") if item["name"] == CONTAINER)
     need, read = "required" if is_required else "optional", read_from_own_volume(launch.recipe)
     script = files(__package__).joinpath("move.sh").read_text()
     arguments = [FROM_MOUNT, TO_MOUNT, str(launch.recipe.storage.path).rstrip("/"), owner.uid, need, *read]
-    container = {
+    container: Json = {
         **{key: trainer[key] for key in ("image", "imagePullPolicy", "securityContext") if key in trainer},
         "name": "move",
         # The kubelet expands $(NAME) in a command, and takes $$ for $.
         "command": [word.replace("$", "$$") for word in ("bash", "-c", script, "move", *arguments)],
-        "resources": RESOURCES,
+        "resources": {"requests": RESOURCES, "limits": RESOURCES},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": [
             {"name": "from", "mountPath": FROM_MOUNT, "readOnly": True},

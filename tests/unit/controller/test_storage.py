@@ -52,6 +52,18 @@ def test_no_pod_is_made_for_a_claim_that_not_all_could_mount(mode, nodes, use):
         assert f"claim {name} is {mode}, so" in decision.status.message
 
 
+@pytest.mark.parametrize(("recipe_uid", "is_blocking"), [(OWNER.uid, False), ("another", True)])
+def test_a_claim_for_one_pod_is_not_for_a_run_while_another_pod_has_it(recipe_uid, is_blocking):
+    metadata = {"name": "reader", "labels": {names.UID_LABEL: recipe_uid}}
+    pod = {
+        "kind": "Pod",
+        "metadata": metadata,
+        "spec": {"volumes": [{"persistentVolumeClaim": {"claimName": OWN}}]},
+    }
+    found = asyncio.run(survey_volumes(ClaimsApi(claim(OWN, ONE_POD), pod), launch_of(tiny())))
+    assert found.is_blocking == is_blocking
+
+
 @pytest.mark.parametrize(
     ("made", "asked"),
     [

@@ -132,6 +132,12 @@ async def _survey_claim(
         launch, name, claim, is_read_only=source.get("readOnly", False), is_new=is_new
     )
     unsuitable = StatusReason(Reason.CLAIM_UNSUITABLE, str(problem)) if problem else None
+    is_for_one_pod = "ReadWriteOncePod" in claim["spec"]["accessModes"]
+    if is_for_one_pod and not unsuitable and (user := await _other_pod_with(api, launch, name)):
+        message = (
+            f"claim {name} is ReadWriteOncePod, and pod {user} has it; end that pod, or use another claim"
+        )
+        return _blocked(message, Reason.CLAIM_UNSUITABLE)
     if claims.is_bound(claim):
         volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
         terms = items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms")
@@ -146,6 +152,17 @@ async def _survey_claim(
     if unsuitable:
         return ClaimStatus([], blocker=unsuitable)
     return ClaimStatus([], unbound) if claims.waits_for_a_pod(storage_class) else _blocked(unbound)
+
+
+async def _other_pod_with(api: Api, launch: Launch, claim_name: str) -> str | None:
+    """The name of a pod that has that claim, and is not the run's own."""
+    on_a_node = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+    async for pod in api.list(kinds.POD, launch.owner.namespace, fieldSelector=on_a_node):
+        mounted = (map_at(volume, "persistentVolumeClaim") for volume in items_at(pod, "spec", "volumes"))
+        is_own = map_at(pod, "metadata", "labels").get(names.UID_LABEL) == launch.owner.uid
+        if not is_own and any(source.get("claimName") == claim_name for source in mounted):
+            return str(pod["metadata"]["name"])
+    return None
 
 
 def _blocked(unbound: str, reason: Reason = Reason.CLAIM_UNBOUND) -> ClaimStatus:

@@ -21,6 +21,7 @@ from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.controller.queue.types import QueueEntry
 from kubetron.manifests import kinds
 from kubetron.manifests.compute_domain import lacks_channel
+from kubetron.manifests.placers.registry import placer_for
 from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.quota import QuotaCharge
@@ -34,6 +35,8 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, digest
 
 BOUND_CLAIM_SECONDS = 300  # before the claims of a run that waits are read again
+
+FREE_NODES_ARE_KEPT = StatusReason(Reason.WAITING_IN_LINE, "the free nodes are kept for runs ahead of it")
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,23 @@ class SchedulerClient:
         self, resource: RecipeResource, frozen: Launch, wanted: Launch
     ) -> StatusReason | None:
         """Why a live run may not yet stop for `wanted`, or None."""
-        return await edit_obstacle(self._api, self._cache, resource, frozen, wanted)
+        obstacle = await edit_obstacle(self._api, self._cache, resource, frozen, wanted)
+        if obstacle or not placer_for(wanted, resource.labels).uses_operator_queue:
+            return obstacle
+        admitted = _Admitted.of((await rehearse_pod(self._api, wanted)).spec)
+        volumes = await survey_volumes(self._api, wanted)
+        needs = await self._needs_of(wanted, admitted, volumes.node_terms, None)
+        entry = QueueEntry(
+            wanted.owner,
+            wanted.hash,
+            needs.demand,
+            needs.pod_digest,
+            needs.priority,
+            since=resource.created,
+            avoided=frozenset(node.name for node in resource.status.avoided_nodes),
+            may_preempt=False,
+        )
+        return None if await self._scheduler.reserve_for_edit(entry) else FREE_NODES_ARE_KEPT
 
     def leave_queue(self, uid: str, *, is_vacated: bool) -> None:
         self._scheduler.withdraw(uid, is_vacated=is_vacated)

@@ -230,7 +230,8 @@ def folder_of(launch: Launch) -> RunFolder:
 
 def claim_left_by(status: Status, frozen: Launch | None, wanted: Launch) -> str | None:
     """The claim from which the run's folder must be copied before `wanted` can start."""
-    old, new = folder_of(frozen) if frozen else status.launch and status.folder, folder_of(wanted)
+    recorded = status.folder if status.launch else None  # for a launch whose ConfigMap is lost
+    old, new = folder_of(frozen) if frozen else recorded, folder_of(wanted)
     is_anothers = status.is_folder_mismatch and not status.may_have_trained
     if old is None or is_anothers or old.path != new.path or old.claim_name == new.claim_name:
         return None

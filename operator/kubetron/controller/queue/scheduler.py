@@ -21,6 +21,8 @@ from kubetron.controller.queue.store import ReservationStore
 from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult, is_about
 from kubetron.objects.pod import Pod
 from kubetron.objects.status import Reason, StatusReason
+from kubetron.placement.cluster import Cluster
+from kubetron.placement.solver import find_shortage
 from kubetron.recipe.pod_contract import GRACE_SECONDS
 from kubetron.report import now
 
@@ -50,6 +52,7 @@ class GangScheduler:
         self._vacated: set[str] = set()  # runs whose reservations the next cycle drops
         self._unsynced: set[str] = set()  # recipes not yet reconciled since the operator started
         self._is_woken = asyncio.Event()
+        self._is_cycling = asyncio.Lock()
         self._capacity = Capacity()
         self._stopping: dict[str, float] = {}  # runs that have left the queue, and when their grace ends
         self._published_at: dict[str, float] = {}
@@ -91,6 +94,33 @@ class GangScheduler:
         if had_entry or uid in self._vacated:
             self.wake()
 
+    async def reserve_for_edit(self, entry: QueueEntry) -> bool:
+        """Reserves nodes for a live run's next launch, if it would get them were its pods to leave now.
+
+        Then no other run can take them while it saves. Otherwise nothing changes, and it keeps what it has.
+        """
+        uid = entry.owner.uid
+        async with self._is_cycling:
+            if held := self._reservations.get(uid):
+                own = Cluster([node for name in {*held.nodes} if (node := self._cache.nodes.get(name))], {})
+                if held.is_preempted or (held.covers(entry.demand) and not find_shortage(entry.demand, own)):
+                    return True
+            real = self._snapshot()
+            trial = replace(
+                real,
+                pod_usage=[pod for pod in real.pod_usage if pod.recipe_uid != uid],
+                entries={**real.entries, uid: entry},
+                bound_nodes={**real.bound_nodes, uid: {}},
+            )
+            cycle = await asyncio.to_thread(lambda: SchedulingCycle(trial).run())
+            result = cycle.results[uid]
+            # Nodes of its own are not traded for more that it would soon have to give back.
+            if result.wait_reason or (result.is_borrowing and not (held and held.is_borrowed)):
+                return False
+            self._reservations[uid] = cycle.reservations[uid]
+            self.withdraw(uid, is_vacated=False)
+            return True
+
     def expects(self, pod: Pod) -> bool:
         """Whether the pod only takes the room reserved for it, and so needs no cycle."""
         result = self._results.get(pod.recipe_uid)
@@ -129,7 +159,8 @@ class GangScheduler:
             self._is_woken.clear()
             started = time.process_time()
             try:
-                await self.run_cycle()
+                async with self._is_cycling:
+                    await self.run_cycle()
             except Exception:
                 logger.exception("A round of the queue failed; trying again in %d s", RETRY_SECONDS)
                 self._wake_later()
