@@ -40,6 +40,7 @@ from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
 from kubetron.recipe.limits import check_numbers
 from kubetron.recipe.pod_template import SYSTEM_CLASS_PREFIX, map_at
 from kubetron.recipe.problems import Problem, RecipeError, suggest
+from kubetron.recipe.resolve import without_limits
 from kubetron.recipe.schema.runtime import BackendName
 from kubetron.report import Report
 
@@ -125,7 +126,7 @@ class LaunchStore:
                 renews_profile=follows,
             )
             if wanted is frozen and follows and profile_spec is not None:
-                self._harmless_profiles[resource.owner.uid] = profile_spec
+                self._harmless_profiles[resource.owner.uid] = without_limits(profile_spec)
             takes_over = wanted is not frozen and should_launch(resource, wanted, frozen)
             if takes_over or (wanted is not frozen and resource.is_suspended):
                 await self._check_permission(resource, wanted, frozen)
@@ -145,9 +146,13 @@ class LaunchStore:
 
     def _has_new_profile(self, resource: RecipeResource, frozen: Launch) -> bool:
         """A run that has ended, or is suspended, takes it up once a user starts it again."""
-        known = (None, frozen.basis.profile, self._harmless_profiles.get(resource.owner.uid))
-        is_at_rest = resource.status.has_ended or resource.is_suspended
-        return not is_at_rest and self._cache.profiles.get("", resource.profile) not in known
+        profile = self._cache.profiles.get("", resource.profile)
+        if profile is None or resource.status.has_ended or resource.is_suspended:
+            return False
+        return without_limits(profile) not in (
+            frozen.basis.profile,
+            self._harmless_profiles.get(resource.owner.uid),
+        )
 
     async def render(self, launch: Launch, context: PlacerContext) -> list[Json]:
         """The launch's objects. In a thread, since a placer may search the cluster's topology."""

@@ -49,6 +49,11 @@ def validate_profile(profile: Json) -> None:
         raise RecipeError([Problem("defaults.storage.path", message, "set it in each recipe, or not at all")])
 
 
+def without_limits(profile: Json) -> Json:
+    """What a launch keeps of a profile. Limits are read afresh, and an earlier trainer would refuse them."""
+    return {key: value for key, value in profile.items() if key not in ("namespaces", "allowed")}
+
+
 def find_basis(spec: Json, profile: Json) -> Basis:
     """The preset that `spec` names, with the spec of its TrainingProfile."""
     check_size(spec)
@@ -59,8 +64,7 @@ def find_basis(spec: Json, profile: Json) -> Basis:
             replace(problem, field="profile", message=f"in its {problem.field or 'spec'}, {problem.message}")
             for problem in error.problems
         ) from None
-    # Its limits are read afresh each time, and a trainer of an earlier release would refuse them.
-    profile = {key: value for key, value in profile.items() if key not in ("namespaces", "allowed")}
+    profile = without_limits(profile)
     name = spec.get("preset")
     if not isinstance(name, str):  # absent, or for the schema to refuse
         return Basis(preset={}, profile=profile)
