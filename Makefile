@@ -14,7 +14,7 @@ YIELD := nice -n 5
 CLUSTER_TESTS := --timeout 1800 tests/e2e tests/cluster
 .PHONY: help demo demo-down test before-clusters test-fast test-launcher test-training test-slurm test-cluster \
 	test-cluster-shared test-cluster-exclusive test-long test-te test-gpu rehearse lint format generate constraints setup \
-	monitoring images
+	monitoring store images
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-23s %s\n", $$1, $$2}' Makefile
@@ -36,28 +36,28 @@ ifeq ($(MAKECMDGOALS),before-clusters)
 test-training: test-fast
 endif
 
-test-fast: lint monitoring ## Lint, then the unit and chart tests
+test-fast: lint monitoring store ## Lint, then the unit and chart tests
 	$(YIELD) $(BIN)/pytest tests/unit tests/chart
 
-test-launcher: setup ## Test the launcher, with real processes that do not train
+test-launcher: setup store ## Test the launcher, with real processes that do not train
 	$(BIN)/pytest tests/launcher
 
 test-training: test-launcher ## The launcher, then training with no cluster, from the checkout and from a wheel
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/install tests/stored tests/training tests/rehearsal
 
-test-slurm: setup ## Train under a real Slurm of two nodes; skipped unless root on Debian or Ubuntu
+test-slurm: setup store ## Train under a real Slurm of two nodes; skipped unless root on Debian or Ubuntu
 	hack/slurm.sh --or-skip $(BIN)/pytest tests/slurm
 
 test-cluster: ## Test the operator and whole runs, on two fresh clusters at once
 	@$(MAKE) $(TOGETHER) test-cluster-exclusive test-cluster-shared
 
-test-cluster-shared: images setup monitoring ## Run the cluster tests that can run side by side
+test-cluster-shared: images setup monitoring store ## Run the cluster tests that can run side by side
 	hack/with-cluster.sh $(BIN)/pytest -n 4 --dist loadgroup -m 'not exclusive and not long' $(CLUSTER_TESTS)
 
-test-cluster-exclusive: images setup ## Run the other cluster tests, one at a time
+test-cluster-exclusive: images setup store ## Run the other cluster tests, one at a time
 	hack/with-cluster.sh --nodes 3 $(BIN)/pytest -m 'exclusive and not long' $(CLUSTER_TESTS)
 
-test-long: setup monitoring ## Run the proofs that take minutes each
+test-long: setup monitoring store ## Run the proofs that take minutes each
 	$(BIN)/pytest -m long tests/install tests/stored tests/training tests/rehearsal
 	hack/with-cluster.sh $(BIN)/pytest -m long $(CLUSTER_TESTS)
 
@@ -97,6 +97,9 @@ setup: ## Make .venv and .tools
 
 monitoring:
 	@hack/setup.sh monitoring
+
+store:
+	@hack/setup.sh store
 
 images:
 	@hack/cluster.sh images

@@ -162,6 +162,27 @@ spec:
                         type: string
                         description: 'The mode of the claim to make. Default: ReadWriteOnce for one node, ReadWriteMany
                           for more.'
+                  objectStore:
+                    type: object
+                    description: Access to the buckets that the recipe's URLs name.
+                    properties:
+                      secretName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                        description: 'A Secret in the recipe''s namespace, whose keys become variables of the run''s
+                          pods, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Default: the pod''s cloud identity.'
+                      endpoint:
+                        maxLength: 2048
+                        pattern: ^https?://\S+$
+                        type: string
+                        description: 'The server of `s3://` URLs, as https://minio.example.com:9000. Default: AWS_ENDPOINT_URL,
+                          or AWS.'
+                      region:
+                        maxLength: 64
+                        pattern: ^[-A-Za-z0-9_]+$
+                        type: string
+                        description: 'The region of `s3://` URLs. Default: AWS_REGION, or us-east-1.'
                   scheduling:
                     type: object
                     description: How the pods are made.

@@ -5,6 +5,7 @@
 #   setup.sh venv         .venv: Python 3.12, Kubetron (editable), the trainer and the development packages
 #   setup.sh tools        .tools/bin: uv, kubectl, helm, kind, actionlint and shellcheck
 #   setup.sh monitoring   .tools/bin: prometheus, promtool and lua, for the tests
+#   setup.sh store        .tools/bin: weed, the S3 server of the tests
 #   setup.sh kubernetes   .tools/kubernetes: the servers, for a cluster in private namespaces
 source "$(dirname "$0")/lib.sh"
 
@@ -62,6 +63,11 @@ monitoring() {
   promtool --version &>/dev/null || unpack_promtool
 }
 
+store() {
+  from_conda store
+  ln -sf ../store/bin/weed "$TOOLS/bin/"
+}
+
 kubernetes() { from_conda kubernetes; }
 
 create_venv() {
@@ -91,6 +97,6 @@ venv() {
 }
 
 for step in "${@:-help}"; do
-  [[ $step =~ ^(venv|tools|monitoring|kubernetes)$ ]] || { usage && exit 2; }
+  [[ $step =~ ^(venv|tools|monitoring|store|kubernetes)$ ]] || { usage && exit 2; }
 done
 for step in installers "$@"; do locked "$TOOLS/locks/$step" "$step"; done

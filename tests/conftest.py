@@ -15,11 +15,17 @@ from tests.support.cluster import (
     has_backend,
     install_chart_for_tests,
 )
+from tests.support.object_store import NO_METADATA_SERVER, cluster_s3, s3, s3_port  # noqa: F401
 from tests.support.upstream_crds import upstream_crds  # noqa: F401
 
 # Or each of the many processes that the tests start would compile torch for itself.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+# No test may use the cloud credentials of whoever runs it, or look for the machine's.
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+    del os.environ[name]
+os.environ |= NO_METADATA_SERVER
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")

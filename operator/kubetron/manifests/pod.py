@@ -73,6 +73,7 @@ def pod_template(launch: Launch, index_label: str, *, has_user_ranges: bool = Fa
     }
     template = strategic_merge({"metadata": DEFAULT_METADATA, "spec": spec}, launch.recipe.pod_template)
     _require_devices(template["spec"], launch.recipe.resources)
+    add_store_secret(items_at(template, "spec", "containers"), launch.recipe)
     _add_liveness_probe(items_at(template, "spec", "containers"), launch.recipe)
     if template["spec"].get("hostNetwork"):  # or the leader's name would not resolve
         template["spec"].setdefault("dnsPolicy", "ClusterFirstWithHostNet")
@@ -104,6 +105,15 @@ def default_variables(recipe: Recipe) -> dict[str, str]:
         # Before Blackwell, Megatron overlaps communication with computation by the order of one queue.
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     return variables
+
+
+def add_store_secret(containers: list[Json], recipe: Recipe) -> None:
+    """Gives the trainer the keys of `objectStore.secretName`. A merge would replace a podTemplate's list."""
+    if not (recipe.object_store and (secret := recipe.object_store.secret_name)):
+        return
+    for container in containers:
+        if container.get("name") == CONTAINER:
+            container["envFrom"] = [*items_at(container, "envFrom"), {"secretRef": {"name": secret}}]
 
 
 def require_one_of(pod: Json, alternatives: Sequence[Json]) -> None:

@@ -120,7 +120,7 @@ def _wrong_value(path: Location, errors: list[ErrorDetails]) -> tuple[str, str]:
     if kind == "missing":
         presets_give_it = path[0] in ("model", "training")
         return "it is required", "set it, or name a preset" if presets_give_it else "set it"
-    shown = "the value" if _is_in_env(path) else reprlib.repr(given)
+    shown = "the value" if _is_in_env(path) or "objectStore" in path else reprlib.repr(given)
     if kind == "string_type" and isinstance(given, int | float):
         return f"{shown} is not read as text", "put it in quotes"
     message = f"{shown} is not allowed"

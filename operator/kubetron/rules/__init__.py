@@ -42,4 +42,6 @@ RULES = rules_in(
 
 def check(recipe: Recipe) -> list[Problem]:
     """Runs every rule, and returns all errors and warnings at once."""
+    if unusable := [problem for problem in storage.urls_are_usable(recipe) if not problem.is_warning]:
+        return unusable  # alone, since the others' messages would repeat a password
     return [problem for rule in RULES for problem in rule(recipe)]

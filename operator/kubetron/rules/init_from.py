@@ -1,13 +1,12 @@
 """Rules for `initFrom`: it must name one source, and ask for what that source has."""
 
-import re
-
 from kubetron.huggingface.hub import is_path
 from kubetron.recipe.base import Json
 from kubetron.recipe.defaults import History, is_set
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO, InitFrom
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
 from kubetron.rules.base import Problems, rule
 
 
@@ -36,13 +35,10 @@ def init_from_is_no_nemo_archive(recipe: Recipe) -> Problems:
 @rule
 def init_from_options_suit_its_source(recipe: Recipe) -> Problems:
     origin, name = recipe.init_from, recipe.init_from.huggingface
-    if origin.revision and (origin.checkpoint or (name and is_path(name))):
+    if origin.revision and (origin.checkpoint or (name and is_path(name)) or is_url(name)):
         yield Problem("initFrom.revision", "only a hub id has revisions", "remove it")
     if not name or origin.checkpoint:
         return
-    if re.match(r"\w+://", name):
-        fix = "give the hub id alone, as in meta-llama/Llama-3.1-8B, or a folder"
-        yield Problem("initFrom.huggingface", "it cannot be a URL", fix)
     if origin.step:
         yield Problem("initFrom.step", "Hugging Face's weights have no steps", "remove it, or use revision")
     if origin.load != "weights":

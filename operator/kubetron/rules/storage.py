@@ -17,6 +17,7 @@ from kubetron.recipe.resolve import Basis
 from kubetron.recipe.schema.data_paths import folder_of_glob
 from kubetron.recipe.schema.runtime import NAMESPACE, normal_path
 from kubetron.recipe.schema.spec import Profile, Recipe
+from kubetron.recipe.schema.urls import has_credentials, is_url, split_url, why_unusable
 from kubetron.rules.base import Problems, rule
 
 MAX_NAME_BYTES = 255
@@ -115,13 +116,15 @@ def _is_foreign(path: PurePosixPath, mount: PurePosixPath, namespace: str) -> bo
 
 def _read_paths(recipe: Recipe) -> NamedPaths:
     origin = recipe.init_from
-    if origin.checkpoint:
+    if origin.checkpoint and not is_url(origin.checkpoint):
         yield "initFrom.checkpoint", normal_path(STORAGE_MOUNT, origin.checkpoint)
     for field, name in (
         ("initFrom.huggingface", origin.huggingface),
         ("data.tokenizer.path", recipe.data.tokenizer.path),
     ):
-        if name and (is_path(name) or name.count("/") > 1):  # a hub id has one slash at most
+        if (
+            name and not is_url(name) and (is_path(name) or name.count("/") > 1)
+        ):  # a hub id has one slash at most
             yield field, normal_path(STORAGE_MOUNT, name)
     for name, value in recipe.data.to_json().items():
         if name != "tokenizer":
@@ -138,3 +141,35 @@ def _paths_in(value: Any, field: str) -> NamedPaths:
     elif isinstance(value, dict):
         for name, item in value.items():
             yield from _paths_in(item, f"{field}.{name}")
+
+
+def urls_in(recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Each field that holds a URL in place of a path, with that URL."""
+    data, origin = recipe.data, recipe.init_from
+    paths = {
+        "data.blendFile": data.blend_file,
+        "data.chatTemplate": data.chat_template,
+        "data.tokenizer.path": None if data.tokenizer.path == origin.huggingface else data.tokenizer.path,
+        "initFrom.huggingface": origin.huggingface,
+        "initFrom.checkpoint": origin.checkpoint,
+    }
+    for name, sources in {"sources": data.sources, **data.lists}.items():
+        for index, source in enumerate(sources):
+            given = {"path": source.path, "knnMap": source.knn_map, "retrievalSet": source.retrieval_set}
+            paths |= {f"data.{name}[{index}].{key}": path for key, path in given.items()}
+    return ((field, path) for field, path in paths.items() if path and is_url(path))
+
+
+@rule
+def urls_are_usable(recipe: Recipe) -> Problems:
+    urls, endpoint = dict(urls_in(recipe)), recipe.object_store and recipe.object_store.endpoint
+    for field, url in urls.items():
+        if why := why_unusable(url, takes_datasets=field.startswith("data.")):
+            yield Problem(field, *why)
+    schemes = {split_url(url)[0] for url in urls.values()}
+    if endpoint and has_credentials(endpoint):
+        fix = "give only the server's address, and the keys by objectStore.secretName"
+        yield Problem("objectStore.endpoint", "it has a user, a password or a signature", fix)
+    elif endpoint and schemes & {"gs", "az"} and "s3" not in schemes:
+        fix = "for another server of gs:// or az://, set GOOGLE_BASE_URL or AZURE_STORAGE_ENDPOINT in env"
+        yield Problem("objectStore.endpoint", "only s3:// URLs go there", fix, is_warning=True)

@@ -103,6 +103,18 @@ class HuggingFace(Section):
     """The hub token, for gated repositories. Only the trainer's pods read it."""
 
 
+class ObjectStore(Section):
+    """`objectStore`: how `s3://`, `gs://` and `az://` URLs are reached."""
+
+    secret_name: ObjectName | None = None
+    """A Secret in the recipe's namespace, whose keys become variables of the run's pods, such as
+    AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Default: the pod's cloud identity."""
+    endpoint: str | None = Field(None, max_length=2048, pattern=r"^https?://\S+$")
+    """The server of `s3://` URLs, as https://minio.example.com:9000. Default: AWS_ENDPOINT_URL, or AWS."""
+    region: str | None = Field(None, max_length=64, pattern=r"^[-A-Za-z0-9_]+$")
+    """The region of `s3://` URLs. Default: AWS_REGION, or us-east-1."""
+
+
 class Storage(Section):
     """`storage`: the claim and the folder that hold the run."""
 

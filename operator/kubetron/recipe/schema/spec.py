@@ -14,6 +14,7 @@ from kubetron.recipe.schema.runtime import (
     EnvVar,
     HuggingFace,
     Level,
+    ObjectStore,
     PlacerName,
     Recovery,
     Resources,
@@ -59,6 +60,8 @@ class Platform(Section):
     """Claims to mount besides the run's own. They merge by mountPath."""
     storage: Storage = Storage()
     """Where checkpoints and logs go."""
+    object_store: ObjectStore | None = None
+    """Access to the buckets that the recipe's URLs name."""
     scheduling: Scheduling = Scheduling()
     """How the pods are made."""
     recovery: Recovery = Recovery()

@@ -10,7 +10,7 @@ CASES = [
     ),
     (
         tiny(initFrom={"huggingface": "https://example.com/a/b"}),
-        "spec.initFrom.huggingface: it cannot be a URL",
+        "spec.initFrom.huggingface: https:// cannot be used here",
     ),
     (tiny(initFrom=HUB | {"step": 3}), "spec.initFrom.step: "),
     (tiny(initFrom=HUB | {"load": "all"}), "spec.initFrom.load: "),
