@@ -76,7 +76,7 @@ lint: setup ## Check style, types, import layers, shell scripts, workflows and D
 	$(BIN)/ruff format --check
 	$(YIELD) $(BIN)/mypy
 	$(BIN)/lint-imports
-	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run operator/kubetron/slurm/*.sh
+	.tools/bin/shellcheck --rcfile hack/shellcheckrc --check-sourced hack/*.sh .ci/run operator/kubetron/*/*.sh
 	.tools/bin/actionlint
 	$(BIN)/hadolint operator/Dockerfile trainer_image/Dockerfile hack/images/*.Dockerfile
 
