@@ -124,7 +124,10 @@ class OneConfigMap:
     async def list(self, *_, **__):
         yield self.body
 
-    async def replace(self, body):
+    async def get(self, *_):
+        return self.body
+
+    async def create(self, body):
         self.body = body
 
 
