@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
-from itertools import compress
 
 from pydantic import ValidationError
 
@@ -110,8 +109,8 @@ class LaunchStore:
             return LaunchCheck(in_force=frozen, wanted=frozen)
         launch_check = LaunchCheck(in_force=frozen)
         try:
-            profile = await self._api.get(kinds.PROFILE, None, resource.profile)
-            profile_spec = None if profile is None else profile.get("spec") or {}
+            profiles = await self._profiles()
+            profile_spec = profiles.get(resource.profile)
             backends = await self._backends(resource)
             node_labels = self._cache.node_labels
             trained = await self._trained(resource, frozen)
@@ -129,7 +128,7 @@ class LaunchStore:
                 self._harmless_profiles[resource.owner.uid] = without_limits(profile_spec)
             takes_over = wanted is not frozen and should_launch(resource, wanted, frozen)
             if takes_over or (wanted is not frozen and resource.is_suspended):
-                await self._check_permission(resource, wanted, frozen)
+                await self._check_permission(resource, wanted, frozen, profiles)
             if not takes_over:
                 return replace(launch_check, wanted=wanted)
             if resource.status.workload is None:
@@ -222,21 +221,22 @@ class LaunchStore:
         """A run keeps the kind of workload that it started with."""
         if started := resource.status.workload:
             return [name for name, backend in BACKENDS.items() if backend.kind.name == started.kind]
-        answers = await asyncio.gather(*(self._serves(backend.kind) for backend in BACKENDS.values()))
-        return list(compress(BACKENDS, answers))
+        return [name for name, backend in BACKENDS.items() if await self._serves(backend.kind)]
 
     async def _serves(self, kind: kinds.Kind) -> bool:
         """The cache may not yet know of a kind that has just been installed."""
         store = self._cache.workloads[kind.name]
         return (store.is_current and store.is_served) or await self._api.serves(kind)
 
-    async def _check_permission(
-        self, resource: RecipeResource, wanted: Launch, frozen: Launch | None
-    ) -> None:
-        """Not from the cache, since the profile or the class may be the file's previous document."""
-        profiles = {
+    async def _profiles(self) -> dict[str, Json]:
+        """Their specs by name. Not from the cache, since one may be the file's previous document."""
+        return {
             item["metadata"]["name"]: map_at(item, "spec") async for item in self._api.list(kinds.PROFILE)
         }
+
+    async def _check_permission(
+        self, resource: RecipeResource, wanted: Launch, frozen: Launch | None, profiles: dict[str, Json]
+    ) -> None:
         require_allowed(resource, wanted, frozen, profiles, await self.kueue.default_for(wanted))
         name = map_at(wanted.recipe.pod_template, "spec").get("priorityClassName")
         if not (name and isinstance(name, str)):

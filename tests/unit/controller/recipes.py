@@ -36,8 +36,6 @@ class Objects:
 
     async def get(self, kind, namespace, name):
         await asyncio.sleep(0)
-        if kind == kinds.PROFILE:
-            return {"spec": self.profiles[name]} if name in self.profiles else None
         return self.config_maps.get((namespace, name))
 
     async def create(self, body, dry_run=False):

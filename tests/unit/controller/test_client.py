@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from kubetron.controller.kube import client
 from kubetron.controller.kube.client import Api, ApiError, ThrottledError, WriteHeldBackError
 from kubetron.manifests import kinds
 from tests.unit.controller.api_server import api_server, failure, until
@@ -100,3 +101,16 @@ def test_nor_is_a_write_whose_connection_broke_or_that_waited_for_one(against):
         assert [method for _, method, _ in server.requests] == ["GET", "PUT"]
 
     against(scenario, connections=1, may_write=lambda: bool(leads))
+
+
+def test_an_answer_about_a_kind_is_kept_only_briefly(against, monkeypatch):
+    async def scenario(server, api):
+        monkeypatch.setattr(client, "DISCOVERY_SECONDS", 60)
+        server.spoil = lambda _request: failure(404)
+        assert not await api.serves(kinds.RECIPE)
+        server.spoil = lambda _request: None
+        assert (await api.serves(kinds.RECIPE), len(server.requests)) == (False, 1)
+        monkeypatch.setattr(client, "DISCOVERY_SECONDS", 0)
+        assert await api.serves(kinds.RECIPE)
+
+    against(scenario)

@@ -31,8 +31,8 @@ def test_an_empty_secret_and_a_key_that_does_not_match_serve_nothing():
 
 
 class HungApi:
-    async def get(self, *_):
-        await asyncio.Event().wait()
+    async def list(self, *_):
+        yield await asyncio.Event().wait()
 
 
 def post(body, cache=None):

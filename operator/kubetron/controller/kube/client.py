@@ -26,6 +26,7 @@ from kubetron.recipe.base import Json
 
 TIMEOUT_SECONDS = 30
 OPEN_WATCH_SECONDS = 5  # the cache is behind meanwhile
+DISCOVERY_SECONDS = 1  # each recipe asks about a dozen kinds, and a sweep brings several a second
 TOKEN_SECONDS = 10
 MAX_EVENT_BYTES = 16 * 2**20
 PAGE_SIZE = 200  # a page of GPU nodes is some megabytes of JSON, and several times that once parsed
@@ -72,6 +73,7 @@ class Api:
         self._may_write, self._timeout_seconds = may_write, timeout_seconds
         self._configuration = configuration = _load_configuration()
         self._token, self._token_expires_at = dict[str, str](), -math.inf
+        self._discovered: dict[str, tuple[float, Json | None]] = {}
         hooks = aiohttp.TraceConfig()
         hooks.on_request_headers_sent.append(self._hold_back_write)
         self._session = aiohttp.ClientSession(
@@ -91,7 +93,10 @@ class Api:
 
     async def serves(self, kind: Kind) -> bool:
         """Whether the cluster has that kind."""
-        listing = await self._get(kind.group_path)
+        asked_at, listing = self._discovered.get(kind.group_path, (-math.inf, None))
+        if time.monotonic() - asked_at > DISCOVERY_SECONDS:
+            asked_at, listing = time.monotonic(), await self._get(kind.group_path)
+            self._discovered[kind.group_path] = asked_at, listing
         return listing is not None and any(item["name"] == kind.plural for item in listing["resources"])
 
     async def get(self, kind: Kind, namespace: str | None, name: str) -> Json | None:

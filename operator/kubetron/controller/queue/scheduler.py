@@ -165,8 +165,9 @@ class GangScheduler:
                 logger.exception("A round of the queue failed; trying again in %d s", RETRY_SECONDS)
                 self._wake_later()
             self._cycle_seconds = time.process_time() - started
-            # The solver's thread shares the interpreter with the watches, which need their half.
-            await asyncio.sleep(max(MIN_PAUSE_SECONDS, self._cycle_seconds))
+            # The solver's thread shares the interpreter with the watches and the webhook, which need more.
+            pause = min(3 * self._cycle_seconds, self._cycle_seconds + 1)
+            await asyncio.sleep(max(MIN_PAUSE_SECONDS, pause))
 
     async def run_cycle(self) -> None:
         """Runs one cycle, stores its reservations, and then publishes its results."""
