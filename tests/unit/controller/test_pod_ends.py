@@ -94,8 +94,9 @@ def test_a_finished_runs_sidecars_do_not_get_the_trainers_time_to_save(policy):
     assert see(run, finished()).pod_actions == []  # its logs can be read for a moment
     assert run.see(20, pods=(finished(),)).action is Action.STOP
     stopping = finished(600)
-    waiting = run.see(2, pods=(stopping,))
-    assert (waiting.pod_actions, waiting.requeue_after) == ([], 2)
+    for workload in (run.workload, None):
+        waiting = run.see(1, pods=(stopping,), workload=workload)
+        assert (waiting.pod_actions, waiting.requeue_after) == ([], 2)
     assert run.see(8, pods=(stopping,)).pod_actions == [DeletePod(stopping, grace_seconds=0)]
 
 

@@ -25,10 +25,10 @@ def ended_before(seen: Observation) -> RunState | None:
     workload = seen.workload
     may_hold_devices = workload is not None and (bool(seen.live_pods) or not workload.is_complete)
     is_overdue = may_hold_devices and seen.now - condition.last_transition_time >= LINGER
+    # A TrainJob is gone before its pods are.
+    is_settled = not (may_hold_devices or any(pod.has_only_sidecars for pod in seen.live_pods))
     action = Action.STOP if is_overdue else Action.NONE
-    return RunState(
-        status.phase, StatusReason(reason, condition.message), action, is_settled=not may_hold_devices
-    )
+    return RunState(status.phase, StatusReason(reason, condition.message), action, is_settled=is_settled)
 
 
 def ended_now(seen: Observation) -> RunState | None:
