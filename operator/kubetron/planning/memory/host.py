@@ -8,12 +8,14 @@ from kubetron.planning.memory.estimate import peak_bytes
 from kubetron.planning.parameters import rank_trained_parameters, total_parameters
 from kubetron.planning.storage import GIB, checkpoint_bytes
 from kubetron.planning.time.flops import model_flops
+from kubetron.recipe.layers import linear_layers
 from kubetron.recipe.pod_contract import CONTAINER
 from kubetron.recipe.pod_template import items_at, map_at
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.quantities import ONE, quantity_text, thousandths
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.rules.base import Problems
+from kubetron.stages import StageName
 
 MIB = 2**20
 ROUNDED_TO = 16 * MIB
@@ -30,6 +32,12 @@ LOADER_BYTES_A_TOKEN = 128  # four tensors of 8 bytes, of this batch and the nex
 # A worker with so little to do is a trial, and many of those should fit a laptop.
 FLOPS_A_STEP_FOR_A_CORE = 5e11
 LEAST_MILLICORES = 20
+
+# A preparing pod leaves the kubelet a core of a node with four. A run without GPUs is a trial.
+PREPARE_WORKERS, TRIAL_PREPARE_WORKERS = 3, 1
+PREPARE_WORKER_BYTES = GIB  # a tokenizer of 256,000 tokens, and a record at the limit of its length
+TRIAL_STAGE_MILLICORES = 100
+EXPORT_COPIES = 3  # of the tensor at hand, in fp32: as it is stored, Adam's copy, and as it is written
 
 
 class HostNeeds(NamedTuple):
@@ -59,6 +67,26 @@ def host_needs(recipe: Recipe) -> HostNeeds:
         millicores=resources.devices_per_node * min(most, max(LEAST_MILLICORES, busy)),
         bytes=ceil(size / unit) * unit,
     )
+
+
+def prepare_workers(recipe: Recipe) -> int:
+    """The processes that tokenize in one preparing pod."""
+    return PREPARE_WORKERS if recipe.resources.on_gpu else TRIAL_PREPARE_WORKERS
+
+
+def stage_needs(stage: StageName, recipe: Recipe) -> HostNeeds:
+    """What each pod of a stage requests."""
+    is_trial = not recipe.resources.on_gpu
+    if stage is StageName.EXPORT:
+        file = min(recipe.export.shard_size_mib * MIB, 4 * total_parameters(recipe))
+        widest = max(shape.weights for block in linear_layers(recipe.model) for shape in block)
+        tensor = 4 * max(widest, padded_vocab_size(recipe) * recipe.model.hidden_size)
+        cores, size = 1, 2 * max(file, tensor) + EXPORT_COPIES * tensor
+    else:
+        cores = prepare_workers(recipe)
+        size = 0 if is_trial else cores * PREPARE_WORKER_BYTES
+    millicores = TRIAL_STAGE_MILLICORES if is_trial else cores * ONE
+    return HostNeeds(millicores, ceil((CPU_POD_BYTES + size) / ROUNDED_TO) * ROUNDED_TO)
 
 
 def least_limits(recipe: Recipe) -> HostNeeds:

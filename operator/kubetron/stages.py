@@ -1,0 +1,146 @@
+"""What the pods of the prepare and export stages agree on with the operator and with Slurm.
+
+A stage is work that needs no GPU. Pod 0 answers for it, and its report is the stage's result. Any other pod
+only takes parts of the tokenizing from a list on the volume, so it may come late, die or never start.
+
+A pod exits 0 once it has a result, whatever that says, and leaves a `StageReport` as its termination message.
+Any other exit is tried again. An image that has no stages exits 0 with no report, and its training pods then
+do the work. The trainer can always do all of it itself.
+"""
+
+from enum import StrEnum
+
+from pydantic import Field
+
+from kubetron.recipe.base import Json
+from kubetron.recipe.launch import digest
+from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
+from kubetron.report import Activity, Fault, Identity, VersionedRecord
+
+MODULE = "kubetron_trainer.stages"
+
+INDEX_VARIABLE = "KUBETRON_STAGE_INDEX"  # default: 0
+PODS_VARIABLE = "KUBETRON_STAGE_PODS"  # without it, pod 0 may end at once to ask for more pods
+WORKERS_VARIABLE = "KUBETRON_STAGE_WORKERS"  # processes that tokenize. Default: one for each usable core
+EXPORT_VARIABLE = "KUBETRON_EXPORT_STAGE"  # in a training pod, 1 leaves the export to its stage
+
+MAX_PODS = 32
+FAILED_EXIT_CODE = 1  # outside a pod, where nothing reads a termination message
+RETRY_EXIT_CODE = 75
+
+_RUN_IF_PRESENT = (
+    "import importlib.util as u, runpy; "
+    f"u.find_spec('{MODULE}') and runpy.run_module('{MODULE}', run_name='__main__')"
+)
+
+
+class StageName(StrEnum):
+    """The stages that run before and after training."""
+
+    PREPARE = "prepare"
+    EXPORT = "export"
+
+
+class StageOutcome(StrEnum):
+    """How a stage's pod has ended."""
+
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+    """Another try would end the same way."""
+    NEEDS_PODS = "NeedsPods"
+    """Start the stage again with 1 to `StageReport.pods` pods, and with their count in the environment."""
+
+
+class StageReport(VersionedRecord):
+    """Pod 0's account of its stage: at the launcher's port and path while it runs, and when it ends."""
+
+    identity: Identity
+    stage: StageName
+    outcome: StageOutcome | None = None
+    activity: Activity = Activity.STARTING
+    done_bytes: int = 0
+    total_bytes: int = 0
+    """Of the text that all pods tokenize, or of the export. 0 while it is not known."""
+    pods: int = 1
+    """How many the work deserves."""
+    summary: str | None = None
+    """What it has made, as a phrase for a status."""
+    fault: Fault | None = None
+    """Why it has failed. With no outcome, it is the passing error for which the pod is tried again."""
+    warnings: list[str] = Field([])
+    export: str | None = None
+    """The folder of the finished export."""
+
+
+def stage_command(stage: StageName, launch_file: str, output: str | None = None) -> list[str]:
+    """The command of each of a stage's pods. `output` is the run's folder, outside a pod."""
+    return [
+        "python",
+        "-c",
+        _RUN_IF_PRESENT,
+        stage.value,
+        launch_file,
+        *(["--output", output] if output else []),
+    ]
+
+
+def needs_prepare(recipe: Recipe) -> bool:
+    """Whether there may be something to download or to tokenize, as far as the recipe shows."""
+    return has_corpus(recipe) or _downloads_weights(recipe)
+
+
+def has_corpus(recipe: Recipe) -> bool:
+    """Whether the run's data takes preparing, so that more than one pod may be of use."""
+    data = recipe.data
+    paths = [source.path for listed in (data.sources, *data.lists.values()) for source in listed]
+    if data.traits.is_tokenized:
+        # Only a pod can read a blend file, which may name URLs.
+        return any(map(is_url, [*paths, data.blend_file])) or bool(data.blend_file and recipe.object_store)
+    return data.traits.has_sources and bool(any(paths) or data.blend_file or data.is_on_the_hub)
+
+
+def needs_export(recipe: Recipe) -> bool:
+    return recipe.export.format != "none"
+
+
+def prepare_digest(recipe: Recipe) -> str:
+    """A hash of what preparing depends on. While it stays the same, a stage that succeeded is not run again.
+
+    `attempt` counts, since files may have been mended, and so does `image`, which may read them otherwise.
+    """
+    training, evaluation = recipe.training, recipe.evaluation
+    return digest(
+        [
+            _place_of(recipe),
+            recipe.data.model_dump(mode="json", exclude_defaults=True, exclude={"document_mask"}),
+            [
+                training.sequence_length,
+                training.seed,
+                bool(evaluation.every_steps),
+                bool(evaluation.test_batches),
+            ],
+            [recipe.model.vocab_size, recipe.megatron.dataset, recipe.image],
+        ]
+    )
+
+
+def export_digest(recipe: Recipe, step: int) -> str:
+    """A hash of what the export of a run that has ended at `step` depends on."""
+    return digest([_place_of(recipe), recipe.export.model_dump(mode="json", exclude_defaults=True), step])
+
+
+def differs_only_in_export(before: Recipe, after: Recipe) -> bool:
+    """Whether a finished run needs no training pod for this edit, and at most its export stage."""
+    return before.model_copy(update={"export": after.export}) == after
+
+
+def _downloads_weights(recipe: Recipe) -> bool:
+    model, checkpoint = recipe.init_from.huggingface, recipe.init_from.checkpoint
+    return bool(model and not model.startswith(("/", "."))) or is_url(checkpoint)
+
+
+def _place_of(recipe: Recipe) -> Json:
+    """Where a stage reads and writes. Defaults are left out, so that a new field changes no digest."""
+    sections = {"init_from": True, "volumes": True, "attempt": True, "storage": {"claim_name", "path"}}
+    return recipe.model_dump(mode="json", exclude_defaults=True, include=sections)  # type: ignore[arg-type]

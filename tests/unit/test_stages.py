@@ -1,0 +1,64 @@
+"""Which stages a recipe needs, and which edits have them run again."""
+
+import subprocess
+import sys
+
+import pytest
+
+from kubetron import stages
+from kubetron.recipe.merge import merge
+from kubetron.stages import StageName
+from tests.support.recipes import recipe_of, tiny
+
+TEXT = {"format": "text", "sources": [{"path": "/runs/default/web"}], "tokenizer": {"type": "bytes"}}
+
+
+def edited(**sections):
+    return recipe_of(merge(tiny(data=TEXT, export={"format": "none"}), sections))
+
+
+@pytest.mark.parametrize(
+    ("data", "is_needed"),
+    [
+        ({"format": "mock"}, False),
+        ({"format": "indexed", "sources": [{"path": "/runs/default/web"}]}, False),
+        (TEXT | {"sources": [{"sample": "pydoc"}]}, False),
+        ({"format": "indexed", "sources": [{"path": "s3://corpus/web"}]}, True),
+        (TEXT, True),
+    ],
+)
+def test_only_a_run_with_something_to_fetch_or_tokenize_is_prepared(data, is_needed):
+    assert stages.needs_prepare(recipe_of(tiny(data=data))) == is_needed
+
+
+@pytest.mark.parametrize(
+    ("edit", "prepares_again"),
+    [
+        ({"optimizer": {"lr": 0.5}}, False),
+        ({"resources": {"nodes": 2}}, False),
+        ({"training": {"steps": 999}}, False),
+        ({"suspend": True}, False),
+        ({"export": {"precision": "fp32"}}, False),
+        ({"data": {"revision": 1}}, True),
+        ({"data": {"textField": "body"}}, True),
+        ({"training": {"sequenceLength": 32}}, True),
+        ({"attempt": 1}, True),
+    ],
+)
+def test_an_edit_prepares_again_only_if_it_bears_on_the_data(edit, prepares_again):
+    assert (stages.prepare_digest(edited(**edit)) != stages.prepare_digest(edited())) == prepares_again
+
+
+def test_a_change_of_export_alone_needs_only_its_stage():
+    before, after = edited(), edited(export={"precision": "fp32"})
+    assert stages.differs_only_in_export(before, after)
+    assert not stages.differs_only_in_export(before, edited(optimizer={"lr": 0.5}))
+    assert len({stages.export_digest(*each) for each in [(before, 5), (after, 5), (after, 6)]}) == 3
+
+
+def test_an_image_without_stages_succeeds_and_says_nothing(tmp_path):
+    (tmp_path / "kubetron_trainer").mkdir()
+    (tmp_path / "kubetron_trainer" / "__init__.py").touch()
+    _, *arguments = stages.stage_command(StageName.PREPARE, "launch.json")
+    ended = subprocess.run([sys.executable, "-S", *arguments], cwd=tmp_path, capture_output=True, check=False)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"", b"")
