@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from pydantic import ValidationError
@@ -146,6 +147,8 @@ class Informers:
             return  # listed again, or this replica's own write
         if resource := body and self._read_recipe(body):
             self._cache.put_recipe(resource)
+            if known and not _needs_reconcile(known, resource):
+                return
         else:
             self._cache.drop_recipe(uid)
         self._queue.add(uid)
@@ -244,6 +247,12 @@ class Informers:
         if resource := self._cache.recipes.get(uid or ""):
             return bool(resource.owner.namespace == namespace)
         return uid is not None and self._settings.watches(namespace)
+
+
+def _needs_reconcile(before: RecipeResource, after: RecipeResource) -> bool:
+    """Not for progress, of which the watch often tells before the write that made it has returned."""
+    is_edited = before != replace(after, version=before.version, status=before.status)
+    return is_edited or before.status.differs_beyond_progress(after.status)
 
 
 def _recipe_uid(body: Json) -> str | None:

@@ -34,14 +34,13 @@ from kubetron.manifests.placers.kubetron import pin
 from kubetron.manifests.placers.pod_group import join_subgroup
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource
-from kubetron.objects.status import Reason, RefusedError, Status, StatusReason
+from kubetron.objects.status import Reason, RefusedError, StatusReason
 from kubetron.recipe.base import Json
 from kubetron.report import now
 
 STALE_RETRY_SECONDS = 0.5
 RECHECK_SECONDS = 120  # a refusal may rest on what no watch of ours sees
 RESYNC_SECONDS = 600
-PROGRESS_FIELDS = ("progress", "progress_time", "checkpoint", "goodput")
 CALLS_AT_ONCE = 8  # leaves connections for other runs while a large gang is pinned
 # A patch's answer if the pod has gone, or another has its name. The watch will say so.
 POD_IS_GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY)
@@ -122,7 +121,7 @@ class Reconciler:
             kind = BACKENDS_BY_KIND[reference.kind].kind
             await self._launches.delete_companions(resource.owner, kind, has_ended=has_ended)
         # A new status may call for a next step, and the watch does not queue this replica's own writes.
-        if _is_transition(seen.resource.status, decision.status):
+        if decision.status.differs_beyond_progress(seen.resource.status):
             return 0
         return min((each for each in (decision.requeue_after, answer_due) if each is not None), default=None)
 
@@ -289,8 +288,3 @@ class PodControl:
             logger.info("Cannot patch pod %s/%s: %s", namespace, pod.name, error)
             return
         self._cache.update_pod(pod, Pod.of(patched))
-
-
-def _is_transition(before: Status, after: Status) -> bool:
-    """Whether more has changed than a run's progress."""
-    return before != after.model_copy(update={name: getattr(before, name) for name in PROGRESS_FIELDS})

@@ -385,6 +385,11 @@ class Status(Record):
     def condition(self, kind: ConditionType) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)
 
+    def differs_beyond_progress(self, other: "Status") -> bool:
+        """Whether more differs than what a run that trains has written at intervals."""
+        fields = ("progress", "progress_time", "checkpoint", "goodput")
+        return self != other.model_copy(update={name: getattr(self, name) for name in fields})
+
     def holds(self, kind: ConditionType) -> bool:
         """Whether that condition is True."""
         condition = self.condition(kind)

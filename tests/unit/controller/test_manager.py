@@ -141,6 +141,28 @@ def test_only_a_pod_with_a_device_asks_for_a_cycle_at_once(cluster, monkeypatch)
     asyncio.run(scenario())
 
 
+def test_an_edit_is_reconciled_and_a_write_of_progress_is_not(cluster, monkeypatch):
+    async def scenario():
+        async with cluster() as server, replica() as manager:
+            queued = []
+            monkeypatch.setattr(manager._queue, "add", queued.append)
+            await until(lambda: server.watches(RECIPES))
+
+            async def reconciles_after(**fields):
+                queued.clear()
+                version = server.put(RECIPES, recipe("run") | fields)["metadata"]["resourceVersion"]
+                await until(lambda: version in {each.version for each in manager._cache.recipes.values()})
+                return len(queued)
+
+            progress = {"progress": {"step": 1, "steps": 9}}
+            assert await reconciles_after() == 1
+            assert await reconciles_after(status=progress) == 0
+            assert await reconciles_after(status=progress | {"phase": "Failed"}) == 1
+            assert await reconciles_after(status=progress | {"phase": "Failed"}, spec={}) == 1
+
+    asyncio.run(scenario())
+
+
 def test_kopf_is_started_again_and_the_lease_is_kept(cluster):
     async def scenario():
         async with cluster() as server:

@@ -28,7 +28,7 @@ from kubetron.report import now
 
 MIN_PAUSE_SECONDS = 0.05
 RETRY_SECONDS = 2
-MINOR_CHANGE_SHARE = 0.02  # of the time, for cycles that only minor changes ask for
+MINOR_CHANGE_SHARE = 0.01  # of the time, for cycles that only minor changes ask for
 MAX_DELAY_SECONDS = 30
 INITIAL_SYNC_SECONDS = 30
 MESSAGE_UPDATES_PER_SECOND = 5
