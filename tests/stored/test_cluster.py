@@ -17,7 +17,7 @@ from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource, Workload
 from kubetron.planning.gpu_labels import product_terms
 from kubetron.planning.hardware import GPUS
-from kubetron.planning.memory.host import host_requests
+from kubetron.planning.host import host_requests
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import REQUIRED
 from kubetron.report import Report

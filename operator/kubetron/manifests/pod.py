@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from kubetron.manifests import names
 from kubetron.planning.gpu_labels import product_terms
 from kubetron.planning.hardware import GPUS
-from kubetron.planning.memory.host import host_requests
+from kubetron.planning.host import host_requests
 from kubetron.recipe import pod_contract
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch

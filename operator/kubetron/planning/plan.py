@@ -9,8 +9,8 @@ from kubetron.parallelism.grid import Grid, microbatches
 from kubetron.parallelism.pipeline import stages, stages_of_rank
 from kubetron.planning.goodput import Goodput, goodput_of
 from kubetron.planning.hardware import PlannedHardware, largest_gpu, likeliest_gpu
+from kubetron.planning.host import host_memory, host_needs
 from kubetron.planning.memory.estimate import Memory, memory_by_rank, peak_bytes
-from kubetron.planning.memory.host import host_memory, host_needs
 from kubetron.planning.memory.overhead import most_communicators, nccl_bytes
 from kubetron.planning.parameters import rank_parameters, total_parameters
 from kubetron.planning.search.layout import Layout

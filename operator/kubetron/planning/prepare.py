@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
 from kubetron.planning.hardware import NodeCensus, largest_gpu, likeliest_gpu
+from kubetron.planning.host import limits_hold_the_workers
 from kubetron.planning.memory.fit import fits_the_gpu, gpu_mismatches
-from kubetron.planning.memory.host import limits_hold_the_workers
 from kubetron.planning.search.choose import choose
 from kubetron.planning.search.evaluate import spec_with
 from kubetron.planning.speed import speed_of

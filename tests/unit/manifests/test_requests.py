@@ -2,7 +2,7 @@ import pytest
 
 from kubetron.manifests.render import pod_spec
 from kubetron.placement.cluster import pod_requests
-from kubetron.planning.memory.host import host_memory, host_needs
+from kubetron.planning.host import host_memory, host_needs
 from kubetron.planning.plan import make_plan
 from kubetron.planning.storage import checkpoint_bytes
 from kubetron.recipe import presets

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from kubetron.cli.views.widgets import short_count
 from kubetron.planning.goodput import Goodput
-from kubetron.planning.memory.host import host_requests
+from kubetron.planning.host import host_requests
 from kubetron.planning.memory.overhead import is_close
 from kubetron.planning.parameters import adapter_parameters
 from kubetron.planning.plan import Plan, PlannedRank

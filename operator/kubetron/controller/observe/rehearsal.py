@@ -10,7 +10,7 @@ from math import ceil
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.manifests import kinds
 from kubetron.manifests.render import lone_pod
-from kubetron.planning.memory.host import MIB, host_needs, least_limits, shortfalls
+from kubetron.planning.host import MIB, host_needs, least_limits, shortfalls
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_contract import CONTAINER
