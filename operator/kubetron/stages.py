@@ -14,6 +14,7 @@ from pydantic import Field
 
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import digest
+from kubetron.recipe.schema.data import Data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.urls import is_url
 from kubetron.report import Activity, Fault, Identity, VersionedRecord
@@ -87,17 +88,16 @@ def stage_command(stage: StageName, launch_file: str, output: str | None = None)
 
 def needs_prepare(recipe: Recipe) -> bool:
     """Whether there may be something to download or to tokenize, as far as the recipe shows."""
-    return has_corpus(recipe) or _downloads_weights(recipe)
+    data = recipe.data
+    # Only a pod can read a blend file, which may name URLs.
+    may_name_urls = bool(data.blend_file and recipe.object_store) or any(map(is_url, _paths_of(data)))
+    return has_corpus(recipe) or (data.traits.has_sources and may_name_urls) or _downloads_weights(recipe)
 
 
 def has_corpus(recipe: Recipe) -> bool:
-    """Whether the run's data takes preparing, so that more than one pod may be of use."""
+    """Whether the run has files to tokenize, so that more than one pod may be of use."""
     data = recipe.data
-    paths = [source.path for listed in (data.sources, *data.lists.values()) for source in listed]
-    if data.traits.is_tokenized:
-        # Only a pod can read a blend file, which may name URLs.
-        return any(map(is_url, [*paths, data.blend_file])) or bool(data.blend_file and recipe.object_store)
-    return data.traits.has_sources and bool(any(paths) or data.blend_file or data.is_on_the_hub)
+    return (data.traits.is_text or data.is_sft) and (any(_paths_of(data)) or data.is_on_the_hub)
 
 
 def needs_export(recipe: Recipe) -> bool:
@@ -133,6 +133,10 @@ def export_digest(recipe: Recipe, step: int) -> str:
 def differs_only_in_export(before: Recipe, after: Recipe) -> bool:
     """Whether a finished run needs no training pod for this edit, and at most its export stage."""
     return before.model_copy(update={"export": after.export}) == after
+
+
+def _paths_of(data: Data) -> list[str | None]:
+    return [data.blend_file, *(each.path for some in (data.sources, *data.lists.values()) for each in some)]
 
 
 def _downloads_weights(recipe: Recipe) -> bool:

@@ -194,7 +194,7 @@ def _volumes(launch: Launch) -> tuple[list[Json], list[Json]]:
         {"name": STORAGE_VOLUME, "mountPath": STORAGE_MOUNT},
     ]
     writable = {names.claim_name(launch)}
-    for volume in launch.recipe.volumes:
+    for volume in launch.recipe.mounted_volumes:
         name = claims.setdefault(volume.claim_name, f"claim-{len(claims)}")
         mounts.append({"name": name, "mountPath": volume.mount_path, "readOnly": volume.read_only})
         writable |= set() if volume.read_only else {volume.claim_name}

@@ -52,7 +52,9 @@ class Change(Record):
 
 def recorded_spec(recipe: Recipe) -> Json:
     """What a checkpoint records of its recipe: all but where it ran, so no value of `env` either."""
-    return recipe.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=_NOT_RECORDED)
+    spec = recipe.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=_NOT_RECORDED)
+    spec["data"].pop("cache", None)
+    return spec
 
 
 def as_trained(spec: Json, trained: Json) -> Json:

@@ -3,6 +3,7 @@
 CONTAINER = "trainer"
 LAUNCH_MOUNT = "/etc/kubetron"
 STORAGE_MOUNT = "/runs"
+CACHE_MOUNT = "/var/cache/kubetron"
 
 # In a run's folder.
 RECIPE_FILE = "recipe.yaml"

@@ -13,6 +13,7 @@ from kubetron.recipe.problems import Problem, either
 from kubetron.recipe.schema.data import BYTES_VOCAB_SIZE, Data, Source, why_no_chat_argument
 from kubetron.recipe.schema.data_paths import climbs_from_wildcard, split_named_by
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
 from kubetron.rules.base import Problems, rule
 
 MIN_BERT_SEQUENCE = 8  # three special tokens, and enough of two sentences to mask one token
@@ -71,11 +72,31 @@ def retro_and_its_data_go_together(recipe: Recipe) -> Problems:
         yield Problem(
             "data.format",
             f"{data.format} data has no neighbors for the {traits.name} family to read",
-            "index the text with `kubetron data retro-index`, and use retro",
+            "use retro, with data.retroIndex or an index of `kubetron data retro-index`",
         )
     elif not traits.has_retrieval and data.traits.has_neighbors:
         fix = f"use {either(traits.pretraining_formats)}"
         yield Problem("data.format", f"the {traits.name} family reads no neighbors", fix)
+
+
+@rule
+def retro_index_has_text_to_index(recipe: Recipe) -> Problems:
+    data, needed = recipe.data, recipe.model.retro.neighbors
+    if not data.retro_index:
+        return
+    if not data.traits.has_neighbors:
+        yield Problem("data.retroIndex", f"format {data.format} has no neighbors", "remove it, or use retro")
+    elif any(source.knn_map for sources in (data.sources, *data.lists.values()) for source in sources):
+        yield Problem("data.retroIndex", "NeMo's files have their neighbors already", "remove it")
+    elif (data.retro_index.neighbors or needed) < needed:
+        message = f"model.retro.neighbors reads {needed}"
+        yield Problem("data.retroIndex.neighbors", message, f"use at least {needed}, or remove it")
+
+
+@rule
+def cache_is_a_folder(recipe: Recipe) -> Problems:
+    if recipe.data.cache and is_url(recipe.data.cache.path):
+        yield Problem("data.cache.path", "tokens cannot be read from a bucket", "give a folder, or claimName")
 
 
 @rule

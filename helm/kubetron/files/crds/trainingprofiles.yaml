@@ -360,6 +360,25 @@ spec:
                         minLength: 1
                         type: string
                         description: As in a recipe.
+                  data:
+                    type: object
+                    description: Where this cluster's runs share their tokenized data.
+                    properties:
+                      cache:
+                        type: object
+                        description: As in a recipe.
+                        properties:
+                          claimName:
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                            description: A PersistentVolumeClaim in the recipe's namespace, which every pod of those
+                              runs can mount. It has no effect outside a cluster.
+                          path:
+                            minLength: 1
+                            type: string
+                            description: A folder, as the trainer sees it, for `kubetron run` and Slurm. In a pod,
+                              `claimName` comes first.
               namespaces:
                 minItems: 1
                 type: array

@@ -1193,10 +1193,10 @@ spec:
                     - retro
                     type: string
                     description: '`mock` is made-up tokens, for trying a layout. `text` is plain text, JSON or tables,
-                      tokenized once and cached in the run''s folder. `indexed` is Megatron''s .bin and .idx files,
-                      which are only read. `squad` is questions on passages, from the hub if no source is given,
-                      and `chat` is conversations. With those two, only the answers are learned. `retro` is text
-                      with the neighbors of its chunks. Default: mock.'
+                      tokenized once and cached. `indexed` is Megatron''s .bin and .idx files, which are only read.
+                      `squad` is questions on passages, from the hub if no source is given, and `chat` is conversations.
+                      With those two, only the answers are learned. `retro` is text with the neighbors of its chunks.
+                      Default: mock.'
                   sources:
                     maxItems: 10000
                     type: array
@@ -1208,8 +1208,8 @@ spec:
                           minLength: 1
                           type: string
                           description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
-                            data retro-index` wrote.'
+                            prefix of a .bin and .idx pair, or either file. With `retro`, unless `retroIndex` is
+                            set: a folder that `kubetron data retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1243,8 +1243,8 @@ spec:
                           minLength: 1
                           type: string
                           description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
-                            data retro-index` wrote.'
+                            prefix of a .bin and .idx pair, or either file. With `retro`, unless `retroIndex` is
+                            set: a folder that `kubetron data retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1278,8 +1278,8 @@ spec:
                           minLength: 1
                           type: string
                           description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
-                            data retro-index` wrote.'
+                            prefix of a .bin and .idx pair, or either file. With `retro`, unless `retroIndex` is
+                            set: a folder that `kubetron data retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1313,8 +1313,8 @@ spec:
                           minLength: 1
                           type: string
                           description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file. With `retro`: a folder that `kubetron
-                            data retro-index` wrote.'
+                            prefix of a .bin and .idx pair, or either file. With `retro`, unless `retroIndex` is
+                            set: a folder that `kubetron data retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1414,6 +1414,48 @@ spec:
                         type: string
                         description: 'The token that ends a document, in the same way. Default: as the base model
                           was trained.'
+                  retroIndex:
+                    type: object
+                    description: 'With `retro`: the sources are text, and the run indexes each of them on the CPU.'
+                    properties:
+                      encoder:
+                        minLength: 1
+                        type: string
+                        description: The hub id or folder of a sentence-transformers model.
+                      neighbors:
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                        description: 'Stored for each chunk. Default: 8, or twice model.retro.neighbors if that
+                          is more.'
+                      search:
+                        enum:
+                        - auto
+                        - exact
+                        - approximate
+                        type: string
+                        description: '`auto` is exact up to 32,768 chunks. Default: auto.'
+                      probes:
+                        maximum: 4096
+                        minimum: 1
+                        type: integer
+                        description: 'The lists that an approximate search reads for each chunk. Default: 32.'
+                  cache:
+                    type: object
+                    description: 'Where runs share their tokenized data. Default: the claim of storage.claimName,
+                      if that is set.'
+                    properties:
+                      claimName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                        description: A PersistentVolumeClaim in the recipe's namespace, which every pod of those
+                          runs can mount. It has no effect outside a cluster.
+                      path:
+                        minLength: 1
+                        type: string
+                        description: A folder, as the trainer sees it, for `kubetron run` and Slurm. In a pod, `claimName`
+                          comes first.
               checkpoint:
                 type: object
                 description: When to save, and what to keep.

@@ -44,6 +44,8 @@ def mode_problem(
     if name != names.claim_name(launch):
         is_volume = any(volume.claim_name == name for volume in launch.recipe.volumes)
         fix = f"use a claim that is {'ReadWriteMany or ReadOnlyMany' if is_read_only else 'ReadWriteMany'}"
+        if (cache := launch.recipe.cache_volume) and cache.claim_name == name:
+            return Problem("data.cache.claimName", message, fix)
         if "ReadOnlyMany" in modes:
             fix = "mount it with readOnly: true"
         return Problem("volumes" if is_volume else "podTemplate", message, fix)

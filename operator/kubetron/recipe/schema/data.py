@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kubetron.recipe.base import Count, Json, NonNegative, Positive, Section, Text
+from kubetron.recipe.base import Count, Json, NonNegative, ObjectName, Positive, Section, Text
 
 BYTES_VOCAB_SIZE = 257  # every byte, and the end of a document
 MAX_SOURCES = 10_000
@@ -45,6 +45,7 @@ FORMAT_TRAITS = {
     "chat": FormatTraits(is_sft=True, has_template=True),
     "retro": FormatTraits(is_tokenized=True, has_neighbors=True),
 }
+_TEXT_TO_INDEX = FormatTraits(is_text=True, has_neighbors=True)
 
 
 def why_no_chat_argument(name: str) -> str | None:
@@ -59,7 +60,8 @@ class Source(Section):
 
     path: Text | None = None
     """As the trainer sees it. A file, a folder or a glob. With `indexed`: the prefix of a .bin and .idx
-    pair, or either file. With `retro`: a folder that `kubetron data retro-index` wrote."""
+    pair, or either file. With `retro`, unless `retroIndex` is set: a folder that `kubetron data
+    retro-index` wrote."""
     sample: Literal["pydoc"] | None = None
     """In place of `path`: `pydoc` is the text of Python's language reference, which every image has."""
     weight: Positive | None = None
@@ -98,12 +100,35 @@ class Tokenizer(Section):
         return self.type not in ("none", "bytes")
 
 
+class DataCache(Section):
+    """`data.cache`: where runs share their tokenized data. Each namespace has a folder of its own in it."""
+
+    claim_name: ObjectName | None = None
+    """A PersistentVolumeClaim in the recipe's namespace, which every pod of those runs can mount. It has no
+    effect outside a cluster."""
+    path: Text | None = None
+    """A folder, as the trainer sees it, for `kubetron run` and Slurm. In a pod, `claimName` comes first."""
+
+
+class RetroIndexing(Section):
+    """`data.retroIndex`: how the run finds its text's neighbors, as `kubetron data retro-index` would."""
+
+    encoder: Text
+    """The hub id or folder of a sentence-transformers model."""
+    neighbors: int | None = Field(None, ge=1, le=256)
+    """Stored for each chunk. Default: 8, or twice model.retro.neighbors if that is more."""
+    search: Literal["auto", "exact", "approximate"] = "auto"
+    """`auto` is exact up to 32,768 chunks."""
+    probes: int = Field(32, ge=1, le=4096)
+    """The lists that an approximate search reads for each chunk."""
+
+
 class Data(Section):
     """`data`: the format, the sources of each split, and the tokenizer."""
 
     format: Literal["mock", "text", "indexed", "squad", "chat", "retro"] = "mock"
     """`mock` is made-up tokens, for trying a layout. `text` is plain text, JSON or tables, tokenized
-    once and cached in the run's folder. `indexed` is Megatron's .bin and .idx files, which are only read.
+    once and cached. `indexed` is Megatron's .bin and .idx files, which are only read.
     `squad` is questions on passages, from the hub if no source is given, and `chat` is conversations. With
     those two, only the answers are learned. `retro` is text with the neighbors of its chunks."""
     sources: list[Source] = Field([], max_length=MAX_SOURCES)
@@ -138,10 +163,15 @@ class Data(Section):
     `chat_template_kwargs` and for the requests that an export serves."""
     tokenizer: Tokenizer = Tokenizer()
     """Turns text into tokens. Default: that of initFrom.huggingface. It cannot be edited after launch."""
+    retro_index: RetroIndexing | None = None
+    """With `retro`: the sources are text, and the run indexes each of them on the CPU."""
+    cache: DataCache | None = None
+    """Where runs share their tokenized data. Default: the claim of storage.claimName, if that is set."""
 
     @property
     def traits(self) -> FormatTraits:
-        return FORMAT_TRAITS[self.format]
+        traits = FORMAT_TRAITS[self.format]
+        return _TEXT_TO_INDEX if self.retro_index and traits.has_neighbors else traits
 
     @property
     def is_sft(self) -> bool:

@@ -6,7 +6,8 @@ from pydantic import Field
 
 from kubetron import __version__
 from kubetron.recipe.base import CountOrZero, Json, ObjectName, Section, Text
-from kubetron.recipe.schema.data import Data
+from kubetron.recipe.pod_contract import CACHE_MOUNT
+from kubetron.recipe.schema.data import Data, DataCache
 from kubetron.recipe.schema.finetune import Export, InitFrom, Peft
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.runtime import (
@@ -128,6 +129,19 @@ class Recipe(Platform):
     """Any other setting, by Megatron's own name."""
 
     @property
+    def cache_volume(self) -> Volume | None:
+        """The claim of `data.cache`, unless that is the run's own, which is mounted already."""
+        claim = self.data.cache.claim_name if self.data.cache else None
+        if not claim or claim == self.storage.claim_name:
+            return None
+        return Volume.model_validate({"claimName": claim, "mountPath": CACHE_MOUNT})
+
+    @property
+    def mounted_volumes(self) -> list[Volume]:
+        """All the claims that a pod mounts besides the run's own."""
+        return [*self.volumes, *filter(None, [self.cache_volume])]
+
+    @property
     def has_torch_kernels(self) -> bool:
         """Whether it is certain to run without Transformer Engine. `auto` on a GPU depends on the image."""
         return self.training.kernels == "torch" or not self.resources.on_gpu
@@ -144,11 +158,20 @@ class ProfileResources(Section):
     """As in a recipe."""
 
 
+class ProfileData(Section):
+    """The part of `data` that a profile may set."""
+
+    cache: DataCache | None = None
+    """As in a recipe."""
+
+
 class ProfileDefaults(Platform):
     """A profile's `defaults`."""
 
     resources: ProfileResources = ProfileResources()
     """What this cluster's nodes have."""
+    data: ProfileData | None = None
+    """Where this cluster's runs share their tokenized data."""
 
 
 class Allowed(Section):
