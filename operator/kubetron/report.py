@@ -60,6 +60,7 @@ class Activity(StrEnum):
     JOINING = "Joining"
     STARTING = "Starting"
     DOWNLOADING = "Downloading"
+    WAITING_TO_DOWNLOAD = "WaitingToDownload"
     PREPARING_DATA = "PreparingData"
     LOADING = "Loading"
     TRAINING = "Training"

@@ -40,8 +40,7 @@ def seaweedfs(folder):
     assert weed.exists(), "the S3 server is not installed; run hack/setup.sh store"
     key, secret = KEYS.values()
     user = {"name": "tests", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
-    anybody = {"name": "anonymous", "actions": ["Read:public", "List:public"]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user, anybody]}))
+    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
     with ExitStack() as stack:
         ports = {
             f"{part}.port{kind}": stack.enter_context(reserved_port())
@@ -68,6 +67,7 @@ def seaweedfs(folder):
                 return _bucket(ports["s3.port"], BUCKET).put("ready", b"yes")
 
         wait_for(takes_an_object, interval=0.1, describe=(folder / "log").read_text)
+        wait_for(takes_an_object)  # the second waits until the master has been up for 15 s
         yield ports["s3.port"]
 
 

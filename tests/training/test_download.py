@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from threading import Thread
 from unittest.mock import patch
@@ -15,7 +16,7 @@ from unittest.mock import patch
 import pytest
 
 from kubetron.recipe import yaml_io
-from kubetron.report import Cause
+from kubetron.report import Activity, Cause
 from tests.support import hub as mock
 from tests.support.recipes import resource
 from tests.training.harness import RankError, in_worker
@@ -142,12 +143,27 @@ def test_what_no_retry_could_mend_fails_before_any_weight_is_fetched(
     assert weight_files(hub.downloads) == []
 
 
-def test_an_outage_is_retried_and_its_message_never_quotes_the_token(hub, published, tmp_path):
-    hub.is_down = True
-    with pytest.raises(RankError, match=r"failed for Bearer \*\*\*") as raised:
-        published["llama"].run(tmp_path, FROM_THE_HUB, before=Client(hub.url, tmp_path / "cache", TOKEN))
+def test_an_outage_is_waited_for_until_the_deadline_and_no_message_quotes_the_token(hub, published, tmp_path):
+    hub.is_down, brief = True, {"recovery": {"deadlines": {"download": 1}}}
+    with pytest.raises(RankError, match=r"Bearer \*\*\*.*deadlines.download allows a wait of 1 s") as raised:
+        published["llama"].run(
+            tmp_path, FROM_THE_HUB, brief, before=Client(hub.url, tmp_path / "cache", TOKEN)
+        )
     assert raised.value.cause is Cause.DOWNLOAD_FAILED
-    assert raised.value.cause.is_retried
+    assert hub.times[-1] - hub.times[0] >= 1
+
+
+@pytest.mark.parametrize("request_path", ["/revision/", "safetensors"])
+def test_a_busy_hub_is_left_alone_for_as_long_as_it_asks_and_the_status_says_so(
+    request_path, hub, published, tmp_path
+):
+    hub.busy, hub.busy_for, hub.busy_headers = 1, request_path, {"Retry-After": 2}
+    run = published["llama"].run(tmp_path, FROM_THE_HUB, before=Client(hub.url, tmp_path / "cache"))
+    assert max(later - earlier for earlier, later in pairwise(hub.times)) >= 2
+    told = run.told(Activity)
+    at = told.index(Activity.WAITING_TO_DOWNLOAD)
+    assert told[at - 1] is told[at + 1]
+    assert any("busy (HTTP 429, and it asks for a pause of 2 s)" in each for each in run.channels[0].warnings)
 
 
 def test_a_gated_model_is_tuned_and_exported_and_its_token_is_written_nowhere(hub, published, tmp_path):

@@ -1,22 +1,31 @@
-"""Downloads a model's files to the run's volume, and gives each failure its cause. It imports no torch."""
+"""Downloads a model's files to the run's volume, waits for a busy hub or store, and names each failure.
+
+It imports no torch.
+"""
 
 import os
+import random
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from kubetron.huggingface.hub import TEMPLATE_FOLDER, HubRefusedError, HubUnreachableError, Repository
 from kubetron.recipe.pod_contract import CACHE_FOLDER, NAMESPACE_VARIABLE, STORAGE_MOUNT
 from kubetron.report import Cause
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
+from kubetron_trainer.storage.object_store import StoreUnreachableError
 from kubetron_trainer.storage.run_dir import RunDir
 
 _CONNECTIONS = 8
 _ABANDONED_SECONDS = 600
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1, 60
 VOCABULARY_FILES = (
     *("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json"),
     *("tokenizer.model", "tiktoken.model", "spiece.model", "sentencepiece.bpe.model"),
@@ -26,6 +35,64 @@ _TOKENIZER_FILES = (
     *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", f"{TEMPLATE_FOLDER}/*.jinja"),
 )
+
+
+class _Patience(NamedTuple):
+    seconds: float
+    tell: Callable[[str | None], None]
+
+
+_patience: list[_Patience] = []  # the last one holds, in every thread
+
+
+@contextmanager
+def waiting(seconds: float, tell: Callable[[str | None], None] = lambda reason: None) -> Iterator[None]:
+    """Has each download in the block wait that long for a hub or a store that is busy or unreachable.
+
+    `tell` is given the reason before each pause, and None when the wait is over.
+    """
+    _patience.append(_Patience(seconds, tell))
+    try:
+        yield
+    finally:
+        _patience.pop()
+
+
+def patiently[T](request: Callable[[], T], otherwise: float = 0) -> T:
+    """Repeats a request, with growing pauses and none shorter than the hub asks for.
+
+    Outside `waiting`, as in a command that someone watches, it does so for `otherwise` seconds.
+    """
+    seconds, tell = _patience[-1] if _patience else (otherwise, lambda reason: None)
+    deadline, pauses = None, 0
+    try:
+        while True:
+            try:
+                return request()
+            except (HubUnreachableError, StoreUnreachableError) as error:
+                deadline = deadline or time.monotonic() + seconds
+                left, asked = deadline - time.monotonic(), getattr(error, "retry_after", 0)
+                if left <= asked and _patience and seconds:
+                    message = f"{error}; recovery.deadlines.download allows a wait of {seconds:.0f} s"
+                    raise TrainingError(Cause.DOWNLOAD_FAILED, message, is_final=True) from None
+                if left <= asked:
+                    raise
+                reason = str(error).rpartition("; ")[0]
+            growing = min(FIRST_PAUSE_SECONDS * 2 ** min(pauses, 16), LONGEST_PAUSE_SECONDS)
+            pause, pauses = min(left, max(asked, growing) + random.random() * growing / 2), pauses + 1
+            print(f"{reason}; trying again in {pause:.0f} s", file=sys.stderr, flush=True)
+            tell(reason)
+            time.sleep(pause)
+    finally:
+        if pauses:
+            tell(None)
+
+
+class PatientRepository(Repository):
+    """A repository whose downloads wait for the hub."""
+
+    def fetch(self, file: str) -> Path:
+        return patiently(partial(super().fetch, file))
 
 
 def tokenizer_files(names: Iterable[str]) -> list[str]:

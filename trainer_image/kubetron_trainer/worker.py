@@ -7,7 +7,7 @@ from functools import cache
 from importlib import import_module
 
 from kubetron.report import Activity, Cause
-from kubetron_trainer import quiet
+from kubetron_trainer import hub, quiet
 from kubetron_trainer.contract import LauncherChannel, WorkerContext
 from kubetron_trainer.device import bind_to_numa_node, hide_libraries, select_device, stay_on_cpu
 from kubetron_trainer.errors import TrainingError
@@ -63,15 +63,18 @@ def train(ctx: WorkerContext, channel: LauncherChannel) -> bool:
     device = select_device(ctx)
 
     from kubetron_trainer.checkpoints.base_copy import released_on_refusal
+    from kubetron_trainer.training.progress import WaitReporter
     from kubetron_trainer.training.run import run_rank
 
     bind_to_numa_node(device)
+    reporter = WaitReporter(channel)
     with (
+        hub.waiting(ctx.recipe.recovery.deadlines.download, reporter.report_wait),
         _wrap_out_of_memory(),
         released_on_refusal(ctx.run_dir, ctx.generation),
         ctx.run_dir.checkpoints.noting_failed_loads(ctx.generation),
     ):
-        return run_rank(ctx, channel, device)
+        return run_rank(ctx, reporter, device)
 
 
 @contextmanager

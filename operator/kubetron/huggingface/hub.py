@@ -5,14 +5,17 @@ Each failure says whether a retry could help, and none holds the token.
 
 import errno
 import os
+import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-_TIMEOUT_SECONDS = 60
+TIMEOUT_SECONDS = 60
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
 TOKEN_FIELD = "huggingface.tokenSecretRef"
 TEMPLATE_FOLDER = "additional_chat_templates"  # where transformers keeps those that have a name
@@ -23,7 +26,16 @@ class HubRefusedError(Exception):
 
 
 class HubUnreachableError(Exception):
-    """The hub did not answer, so a retry may help."""
+    """The hub is busy or did not answer, so a retry may help."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        """The seconds that the hub has asked to be left alone for."""
+
+
+class _BusyError(Exception):
+    """An answer that asks for a pause, with its seconds."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,7 @@ class Repository:
             snapshot = Path(config).parent
             return cls(name, cls.in_folder(snapshot).files, snapshot.name, cache)
         with wrap_hub_errors(name):
-            info = HfApi().model_info(name, revision=revision or "main", timeout=_TIMEOUT_SECONDS)
+            info = HfApi().model_info(name, revision=revision or "main", timeout=TIMEOUT_SECONDS)
         return cls(name, frozenset(file.rfilename for file in info.siblings or []), info.sha, cache)
 
     def fetch(self, file: str) -> Path:
@@ -104,29 +116,53 @@ def open_repository(name: str, revision: str | None, root: Path, cache: Path | N
 
 
 @contextmanager
-def wrap_hub_errors(name: str, token_field: str = TOKEN_FIELD) -> Iterator[None]:
+def wrap_hub_errors(name: str, token_field: str = TOKEN_FIELD, kind: str = "model") -> Iterator[None]:
     """Turns the hub library's errors about `name` into ours, with a fix and without the token."""
-    from huggingface_hub import get_token
+    from huggingface_hub import get_session, get_token
 
+    if _raise_if_busy not in (hooks := get_session().event_hooks["response"]):
+        hooks.append(_raise_if_busy)
+    endpoint = os.environ.get("HF_ENDPOINT", "the hub").rpartition("@")[2]
     token, setting = get_token(), f"{token_field} (outside a cluster, HF_TOKEN)"
     if token and not (token.isascii() and token.isprintable()):  # the HTTP client would quote it in its error
         raise HubRefusedError(f"the token has characters that no token has; check {setting}")
     try:
         yield
+    except _BusyError as busy:
+        status, seconds = busy.args
+        reason = f"HTTP {status}" + (f", and it asks for a pause of {seconds:.0f} s" if seconds else "")
+        message = (
+            f"cannot download {name} from {endpoint}, which is busy ({reason}); try later, or give a folder"
+        )
+        raise HubUnreachableError(message, seconds) from None
     except Exception as error:  # the library lets those of its HTTP and Xet clients through
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise
-        if refusal := _refusal(error, name, setting, has_token=bool(token)):
+        if refusal := _refusal(error, name, setting, kind, has_token=bool(token)):
             raise HubRefusedError(refusal) from None
         words = " ".join(f"{type(error).__name__}: {error.__cause__ or error}".split())
+        words = re.sub(r"(?<=://)[^/@\s]*@|(?<=\S)\?\S+=\S*", "", words)  # a password, or a signed address
         reason = words.replace(token, "***") if token else words
-        endpoint = os.environ.get("HF_ENDPOINT", "the hub").rpartition("@")[2]
         raise HubUnreachableError(
             f"cannot download {name} from {endpoint} ({reason[:300]}); check the network, or give a folder"
         ) from None
 
 
-def _refusal(error: Exception, name: str, setting: str, *, has_token: bool) -> str | None:
+def _raise_if_busy(response: Any) -> None:
+    """Ends a request that is asked to pause. The library would sleep for that long, unseen and many times."""
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    status, pause = response.status_code, response.headers.get("Retry-After", "").strip()
+    if status != HTTPStatus.TOO_MANY_REQUESTS and not (pause and response.is_server_error):
+        return
+    limit = parse_ratelimit_headers(response.headers)
+    seconds = float(limit.reset_in_seconds if limit and not limit.remaining else 0)
+    with suppress(ValueError):
+        seconds = int(pause) if pause.isdigit() else parsedate_to_datetime(pause).timestamp() - time.time()
+    raise _BusyError(status, max(0, seconds))
+
+
+def _refusal(error: Exception, name: str, setting: str, kind: str, *, has_token: bool) -> str | None:
     from huggingface_hub import errors
 
     if isinstance(error, errors.HFValidationError):
@@ -143,7 +179,7 @@ def _refusal(error: Exception, name: str, setting: str, *, has_token: bool) -> s
     status = answer.response.status_code
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
         return (
-            f"the hub has no model {name}, or keeps it private (HTTP {status}); "
+            f"the hub has no {kind} {name}, or keeps it private (HTTP {status}); "
             f"check the id, and {'check' if has_token else 'set'} {setting}"
         )
     return None

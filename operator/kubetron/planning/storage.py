@@ -7,10 +7,12 @@ from kubetron.planning.parameters import adapter_parameters, stored_parameters, 
 from kubetron.recipe.problems import Problem
 from kubetron.recipe.quantities import ONE, thousandths
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
 from kubetron.rules.base import Problems
 
 GIB = 2**30
 SPARE_BYTES = 10 * GIB  # tokenized data, logs, and the file system's own use
+TOKEN_BYTES = 4
 ASSUMED_KEPT_WITH_ALL = 20
 
 
@@ -66,6 +68,15 @@ def _other_bytes(recipe: Recipe) -> int:
     return download if export.format == "none" else download + 2 * exported * width
 
 
+def _fetched_data_bytes(recipe: Recipe) -> int:
+    """The tokens of data at URLs, whose size only the pods can ask for: as many as the run trains on."""
+    data, training = recipe.data, recipe.training
+    paths = (source.path for sources in (data.sources, *data.lists.values()) for source in sources)
+    if not any(map(is_url, (data.blend_file, *paths))):
+        return 0
+    return training.planned_steps * training.global_batch_size * training.sequence_length * TOKEN_BYTES
+
+
 def _checkpoints_at_once(recipe: Recipe) -> int:
     """Those kept and one more, since an old one goes only after a new one is whole."""
     kept = recipe.checkpoint.keep_last
@@ -76,7 +87,7 @@ def _checkpoints_at_once(recipe: Recipe) -> int:
 
 def _needed_size(recipe: Recipe) -> str:
     checkpoints = checkpoint_bytes(recipe) * _checkpoints_at_once(recipe)
-    return f"{ceil((checkpoints + _other_bytes(recipe) + SPARE_BYTES) / GIB)}Gi"
+    return f"{ceil((checkpoints + _other_bytes(recipe) + _fetched_data_bytes(recipe) + SPARE_BYTES) / GIB)}Gi"
 
 
 def _most_saves(recipe: Recipe, run_seconds: float | None) -> int:

@@ -146,7 +146,7 @@ def _paths_in(value: Any, field: str) -> NamedPaths:
 def urls_in(recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Each field that holds a URL in place of a path, with that URL."""
     data, origin = recipe.data, recipe.init_from
-    paths = {
+    paths: dict[str, str | None] = {
         "data.blendFile": data.blend_file,
         "data.chatTemplate": data.chat_template,
         "data.tokenizer.path": None if data.tokenizer.path == origin.huggingface else data.tokenizer.path,

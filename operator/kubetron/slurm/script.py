@@ -19,6 +19,10 @@ REQUEUE_SECONDS = 10  # of the time to save, kept back for the script itself
 _MOUNT = re.compile(r"[^:,]+:/[^:,]*(:[^:,]+)?")
 
 HUB_TOKEN = "HF_TOKEN"
+STORE_KEYS = (
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY"),
+    *("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY"),
+)
 CARRIER_PREFIX = "KUBETRON_ENV_"
 
 
@@ -125,6 +129,8 @@ def gather_variables(recipe: Recipe, job: SlurmJob, shell: Mapping[str, str]) ->
     wanted: dict[str, tuple[str, str | None]] = {}
     if recipe.huggingface.token_secret_ref and HUB_TOKEN in shell:
         wanted[HUB_TOKEN] = ("spec.huggingface", None)
+    if recipe.object_store and recipe.object_store.secret_name:
+        wanted |= {name: ("spec.objectStore", None) for name in STORE_KEYS if name in shell}
     for variable in recipe.env:
         wanted[variable.name] = ("spec.env", (variable.value or "") if variable.value_from is None else None)
     for text in job.variables:

@@ -21,17 +21,19 @@ from kubetron.recipe.problems import either
 from kubetron.recipe.schema.data import Data
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
 from kubetron.report import Cause
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import base_copy, load
 from kubetron_trainer.checkpoints.stages import trained_model
 from kubetron_trainer.checkpoints.state_dict import MOMENTS, base_weights, model_shards, optimizer_shards
+from kubetron_trainer.checkpoints.stored_run import StoredRun
 from kubetron_trainer.contract import LauncherChannel, OnRankZero, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.huggingface import origin, pretrained, weights
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn, abridged
 from kubetron_trainer.storage import atomic
-from kubetron_trainer.storage.checkpoint_store import MARKER, CommittedCheckpoint
+from kubetron_trainer.storage.checkpoint_store import MARKER, CheckpointStore, CommittedCheckpoint
 from kubetron_trainer.storage.damage import passed_over
 from kubetron_trainer.storage.run_dir import RunDir
 
@@ -64,7 +66,7 @@ def choose_base(
     recipe = ctx.recipe
     if resumed and not recipe.peft.is_on:
         return None
-    base = find_base(recipe, ctx.run_dir, resumed)
+    base = find_base(recipe, ctx.run_dir, resumed, with_tensors=False)
     if isinstance(base, Pretrained):
         with hub.wrap_errors(_HF_FIELD):
             pretrained.check_weights(base, recipe, channel.warn)
@@ -74,27 +76,30 @@ def choose_base(
                 base_copy.release(ctx.run_dir)  # of a start that saved nothing
                 return Pretrained(base_copy.keep_export(ctx.run_dir, recipe, base.path))
     elif base:
-        if not resumed and not recipe.init_from.step:
-            for damage in ctx.run_dir.checkpoints_of(base.path.parents[1]).damages(after=base):
-                channel.warn(f"initFrom: {passed_over(damage)}")
-        _check_checkpoint(base, recipe)
-        if not resumed:  # or else the folder must not change until the weights have proved to be the same
-            _check_new_stage(base, recipe, channel.warn)
-            return _own_copy(ctx, base) or choose_base(ctx, channel, resumed)
+        return _take_checkpoint(ctx, channel, base, resumed) or choose_base(ctx, channel, resumed)
     return base
 
 
-def find_base(recipe: Recipe, run_dir: RunDir, resumed: CommittedCheckpoint | None) -> Base | None:
-    """The weights that `initFrom` names, downloaded if need be, or None if it names none."""
+def find_base(
+    recipe: Recipe, run_dir: RunDir, resumed: CommittedCheckpoint | None, *, with_tensors: bool = True
+) -> Base | None:
+    """The weights that `initFrom` names, downloaded if need be, or None if it names none.
+
+    Without `with_tensors`, a checkpoint in an object store comes with its marker alone.
+    """
     init_from = recipe.init_from
     if init_from.huggingface:
         copy = base_copy.find_export(run_dir, init_from.huggingface) if resumed else None
         with hub.wrap_errors(_HF_FIELD):
-            repository = Repository.in_folder(copy) if copy else origin.repository_of(init_from, run_dir)
+            repository = Repository.in_folder(copy) if copy else origin.repository_of(recipe, run_dir)
             return pretrained.fetch_weights(repository)
     if init_from.checkpoint:
         step = init_from.step or (resumed.state.base_step if resumed else 0)
-        return base_copy.find(run_dir, recipe, step) or _find_checkpoint(init_from.checkpoint, step, run_dir)
+        if own_copy := base_copy.find(run_dir, recipe, step):
+            return own_copy
+        if is_url(init_from.checkpoint):
+            return _find_in_store(StoredRun(recipe, run_dir), step, run_dir, with_tensors=with_tensors)
+        return _find_checkpoint(run_dir.checkpoints_of(run_dir.root / init_from.checkpoint), step, run_dir)
     return None
 
 
@@ -124,6 +129,33 @@ def load_weights(
         _report_unloaded(keys, base, recipe, warn)
 
 
+def _take_checkpoint(
+    ctx: WorkerContext,
+    channel: LauncherChannel,
+    base: CommittedCheckpoint,
+    resumed: CommittedCheckpoint | None,
+) -> CommittedCheckpoint | None:
+    """Checks another run's checkpoint, and gives what to load it from. None if it is pruned meanwhile."""
+    recipe, run_dir = ctx.recipe, ctx.run_dir
+    is_in_store = is_url(recipe.init_from.checkpoint) and not base.path.is_relative_to(run_dir.base.path)
+    stored = StoredRun(recipe, run_dir) if is_in_store else None
+    if not resumed and not recipe.init_from.step:
+        others = stored.checkpoints if stored else run_dir.checkpoints_of(base.path.parents[1])
+        for damage in others.damages(after=base):
+            channel.warn(f"initFrom: {passed_over(damage)}")
+    _check_checkpoint(base, recipe)
+    if not resumed:
+        _check_new_stage(base, recipe, channel.warn)
+    if stored:
+        stored.download(base)
+    if resumed:  # the folder must not change until the weights have proved to be the same
+        return base
+    copy = _own_copy(ctx, base)
+    if stored:
+        stored.discard_tensors()
+    return copy
+
+
 def _own_copy(ctx: WorkerContext, base: CommittedCheckpoint) -> CommittedCheckpoint | None:
     """None if the other run has pruned it meanwhile."""
     with atomic.writing(ctx.run_dir.base.path):
@@ -140,24 +172,40 @@ def _record_origin(ctx: WorkerContext, channel: LauncherChannel, resumed: Commit
     recipe, run_dir = ctx.recipe, ctx.run_dir
     with hub.wrap_errors(_HF_FIELD):
         if resumed is None and recipe.init_from.huggingface:
-            repository = origin.repository_of(recipe.init_from, run_dir)
+            repository = origin.repository_of(recipe, run_dir)
             pretrained.check_config(repository, recipe, channel.warn)
             ctx.ensure_newest()
             origin.record(run_dir, recipe.init_from, repository)
             pretrained.check_tokenizer(run_dir.origin, recipe, channel.warn)
         elif resumed is None and not base_copy.find(run_dir, recipe, recipe.init_from.step):
-            other = recipe.init_from.checkpoint
-            origin.inherit(run_dir, RunDir(run_dir.root / other) if other else None)
+            origin.inherit(run_dir, _other_run(recipe, run_dir))
         return origin.with_origin_tokenizer(recipe, run_dir).data
 
 
-def _find_checkpoint(name: str, step: int, run_dir: RunDir) -> CommittedCheckpoint:
+def _other_run(recipe: Recipe, run_dir: RunDir) -> RunDir | None:
+    if is_url(name := recipe.init_from.checkpoint):
+        return StoredRun(recipe, run_dir).folder
+    return RunDir(run_dir.root / name) if name else None
+
+
+def _find_in_store(
+    stored: StoredRun, step: int, run_dir: RunDir, *, with_tensors: bool
+) -> CommittedCheckpoint:
+    try:
+        chosen = _find_checkpoint(stored.checkpoints, step, run_dir)
+    except TrainingError as error:
+        raise TrainingError(error.cause, stored.with_urls(str(error)), is_final=error.is_final) from None
+    if with_tensors:
+        stored.download(chosen)
+    return chosen
+
+
+def _find_checkpoint(store: CheckpointStore, step: int, run_dir: RunDir) -> CommittedCheckpoint:
     """Step 0 is the newest."""
-    folder = run_dir.root / name
+    folder = store.path.parent
     try:
         if any((folder / file).exists() for file in _NEMO_FILES):
             raise _refusal(f"checkpoint: {NO_NEMO}, and {folder} is one; {IN_PLACE_OF_NEMO}")
-        store = run_dir.checkpoints_of(folder)
         whole = list(store.intact())
         is_there = any(step in (0, found.step) for found in whole)
         own_copy = run_dir.checkpoints_of(run_dir.base.path)

@@ -45,7 +45,9 @@ def _checked_source(
 ) -> CommittedCheckpoint | None:
     """The checkpoint that the run begins with, if there is one and it has the same vocabulary."""
     recipe = ctx.recipe
-    source = resumed or (recipe.init_from.checkpoint and find_base(recipe, ctx.run_dir, None))
+    source = resumed or (
+        recipe.init_from.checkpoint and find_base(recipe, ctx.run_dir, None, with_tensors=False)
+    )
     if not isinstance(source, CommittedCheckpoint):
         return None
     if has_same_vocabulary(source, recipe, of_data, is_own=bool(resumed)):

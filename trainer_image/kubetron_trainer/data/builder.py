@@ -19,6 +19,7 @@ from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.counts import SourceCounts, SourcePart, SourceUse, batches_read, left_out_of
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import TokenRange
+from kubetron_trainer.data.readers.remote import RemoteFiles
 from kubetron_trainer.data.sources import (
     SourceEntry,
     SplitEntries,
@@ -88,8 +89,9 @@ class SplitBuilder[D: EpochDataset](SourceArranger[D]):
     def __init__(self, ctx: WorkerContext, family: FamilyDatasets) -> None:
         self.recipe, self.cache = ctx.recipe, ctx.run_dir.data_cache.absolute()
         self._family, self._batches, index_cache = family, batches_read(ctx.recipe), self.cache / "indices"
+        self.remote = RemoteFiles.of_run(ctx.run_dir, ctx.recipe)
         entries = self.list_sources([name for name in SPLITS if name == "train" or self._batches[name]])
-        super().__init__(ctx, entries, index_cache)
+        super().__init__(ctx, entries, index_cache, self.remote)
         with atomic.writing(self.cache):
             ctx.ensure_newest()
             atomic.remove_drafts(self.cache)
@@ -131,6 +133,7 @@ class SplitBuilder[D: EpochDataset](SourceArranger[D]):
             warnings=(
                 *left_out_of(sources, training.sequence_length),
                 *self.warnings(datasets),
+                *self.remote.warnings.values(),
                 *unproven_files(done.data or DataState(), self.stamps),
             ),
             samples_per_epoch=blends["train"].samples_per_epoch,
@@ -173,7 +176,9 @@ class SplitBuilder[D: EpochDataset](SourceArranger[D]):
     def list_sources(self, splits: list[SplitName]) -> SplitEntries:
         """The sources of the splits that the run reads."""
         data = self.recipe.data
-        entries = {split: listed for split, listed in entries_by_split(data).items() if split in splits}
+        entries = {
+            split: listed for split, listed in entries_by_split(data, self.remote).items() if split in splits
+        }
         for split, listed in entries.items():
             if not listed:
                 raise bad_data(

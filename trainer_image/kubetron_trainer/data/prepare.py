@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +13,8 @@ from tempfile import TemporaryDirectory
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
+from kubetron.huggingface.hub import HubRefusedError, HubUnreachableError
+from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.tool_requests import DataPrepareRequest
 from kubetron_trainer.data.chat.prepare import prepare_chat
 from kubetron_trainer.data.errors import COMMAND_OPTIONS, bad_data
@@ -24,20 +26,26 @@ from kubetron_trainer.data.indexed_writer import (
 )
 from kubetron_trainer.data.prepared import RECORD_SUFFIX, write_prepared
 from kubetron_trainer.data.readers import Passage, SourceReader
+from kubetron_trainer.data.readers.remote import RemoteFiles
 from kubetron_trainer.data.tokenizer import load_tokenizer
+from kubetron_trainer.data.tokenizer.files import with_files_here
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 
 _ONE_CORE = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
 
 
-def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
+def prepare(
+    inputs: Sequence[Path | str], settings: DataPrepareRequest, remote: RemoteFiles | None = None
+) -> TokenCounts:
     """Tokenizes the inputs into a draft, and moves the finished pair into place."""
     prefix = Path(without_extension(settings.output))
     data, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
     _refuse_to_overwrite([data, index], settings)
-    sources = [SourceReader(path, names=COMMAND_OPTIONS) for path in inputs]
-    encoder = PassageEncoder(load_tokenizer(settings.tokenizer, COMMAND_OPTIONS), settings.sentences)
+    sources = [SourceReader(path, names=COMMAND_OPTIONS, remote=remote) for path in inputs]
+    encoder = PassageEncoder(
+        load_tokenizer(tokenizer_here(settings.tokenizer, remote), COMMAND_OPTIONS), settings.sentences
+    )
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with (
         TemporaryDirectory(prefix=atomic.DRAFT_PREFIX, dir=prefix.parent) as drafts,
@@ -59,11 +67,15 @@ def prepare(inputs: list[Path], settings: DataPrepareRequest) -> TokenCounts:
     return totals
 
 
-def _prepare_conversations(inputs: list[Path], settings: DataPrepareRequest) -> str:
+def _prepare_conversations(inputs: list[str], settings: DataPrepareRequest, remote: RemoteFiles) -> str:
     """Returns the line that says what was written."""
-    sources = [SourceReader(path, names=COMMAND_OPTIONS) for path in inputs]
+    sources = [SourceReader(path, names=COMMAND_OPTIONS, remote=remote) for path in inputs]
+    here = {
+        "tokenizer": tokenizer_here(settings.tokenizer, remote),
+        "chat_template": settings.chat_template and remote.file(settings.chat_template),
+    }
     with _progress_through(sources) as advance:
-        summary = prepare_chat(sources, settings, advance)
+        summary = prepare_chat(sources, settings.model_copy(update=here), advance)
     for line in summary.describe_left_out():
         print(line, file=sys.stderr)
     return f"{settings.output}: {summary.describe()}"
@@ -75,6 +87,17 @@ def _progress_through(sources: list[SourceReader]) -> Iterator[Callable[[int], N
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     with Progress(*columns, console=Console(stderr=True)) as bar:
         yield partial(bar.advance, bar.add_task("tokenizing", total=sum(each.size for each in sources)))
+
+
+@contextmanager
+def urls_of_a_command() -> Iterator[RemoteFiles]:
+    """Reads URLs with the shell's credentials, and keeps nothing."""
+    with TemporaryDirectory(prefix="kubetron-") as folder:
+        yield RemoteFiles(Path(folder))
+
+
+def tokenizer_here(chosen: Tokenizer, remote: RemoteFiles | None) -> Tokenizer:
+    return with_files_here(chosen, remote, COMMAND_OPTIONS.tokenizer_path) if remote else chosen
 
 
 def print_left_out(sources: list[SourceReader]) -> None:
@@ -95,7 +118,7 @@ def exit_on_errors(output: str, interrupted: str = "interrupted") -> Iterator[No
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
-    except TrainingError as error:
+    except (TrainingError, HubRefusedError, HubUnreachableError) as error:
         sys.exit(str(error))
     except OSError as error:
         sys.exit(f"{error.filename or output}: {error.strerror}; check the path and its disk")
@@ -111,12 +134,12 @@ def main() -> None:
     os.environ |= _ONE_CORE
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or transformers spends seconds on it
-    inputs = [Path(argument) for argument in sys.argv[2:]]
-    with exit_on_errors(settings.output):
+    inputs = sys.argv[2:]
+    with exit_on_errors(settings.output), urls_of_a_command() as remote:
         if settings.format == "chat":
-            print(_prepare_conversations(inputs, settings))
+            print(_prepare_conversations(inputs, settings, remote))
             return
-        totals = prepare(inputs, settings)
+        totals = prepare(inputs, settings, remote)
     sentences = f"{totals.sequences:,} sentences, " if settings.sentences else ""
     print(
         f"{without_extension(settings.output)}.bin and .idx: "

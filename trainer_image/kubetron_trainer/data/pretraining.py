@@ -95,7 +95,7 @@ class IndexedSplitBuilder(_TokenSplitBuilder):
 
     @staticmethod
     def mapped_files(entry: SourceEntry) -> list[Path]:
-        return pair_of(str(entry.source.path))
+        return pair_of(_prefix_here(entry))
 
     def counts_of(self, entry: SourceEntry) -> SourceCounts:
         file = self._files[entry.source.path]
@@ -113,8 +113,11 @@ class IndexedSplitBuilder(_TokenSplitBuilder):
     @cached_property
     def _records(self) -> dict[str, PreparedRecord]:
         """Of the sources that have one, by the source's name in a message."""
-        paths = {str(entry.source.path): entry.field for entry in self.all_entries}
-        found = {f"{field}: {path}": read_prepared(prefix_of(path)) for path, field in paths.items()}
+        entries = {entry.source.path: entry for entry in self.all_entries}
+        found = {
+            f"{entry.field}: {path}": read_prepared(prefix_of(_prefix_here(entry)))
+            for path, entry in entries.items()
+        }
         return {name: record for name, record in found.items() if record}
 
     def _tokenizer(self, factory: type[TokenDatasetFactory]) -> TextTokenizer | None:
@@ -131,7 +134,7 @@ class IndexedSplitBuilder(_TokenSplitBuilder):
 
     def _open(self, entries: list[SourceEntry]) -> list[TokenFile]:
         vocab_size = self._factory.vocab_size
-        return [open_token_file(str(entry.source.path), entry.field, vocab_size) for entry in entries]
+        return [open_token_file(_prefix_here(entry), entry.field, vocab_size) for entry in entries]
 
 
 class TextSplitBuilder(_TokenSplitBuilder):
@@ -157,6 +160,10 @@ class TextSplitBuilder(_TokenSplitBuilder):
 
     def counts_of(self, entry: SourceEntry) -> SourceCounts:
         return self._counts[entry.source.path]
+
+
+def _prefix_here(entry: SourceEntry) -> str:
+    return entry.pair_here(str(entry.source.path))
 
 
 def tokenize_sources(

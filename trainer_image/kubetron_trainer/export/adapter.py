@@ -8,6 +8,7 @@ import json
 from kubetron.huggingface.comparison import listed_mismatches
 from kubetron.huggingface.config import read_config
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
 from kubetron_trainer.checkpoints import base_copy
 from kubetron_trainer.checkpoints.stages import earlier_stage, trained_model
 from kubetron_trainer.export.plan import ExportPlan, refusal
@@ -55,7 +56,7 @@ def adapter_base(plan: ExportPlan) -> str | None:
     Where that export has since been replaced, it is the run's copy.
     """
     name: str | None = plan.checkpoint.state.origin.get("huggingface")
-    if name and base_copy.is_replaced(plan.run_dir, name):
+    if name and not is_url(name) and base_copy.is_replaced(plan.run_dir, name):
         return str(plan.run_dir.absolute().base.export)
     return name
 

@@ -90,7 +90,8 @@ def dry_run(ctx: WorkerContext) -> None:
         with hub.wrap_errors("export"):
             ensure_base_is_unaltered(recipe, ctx.run_dir)
         try:
-            write_tokenizer(recipe, ctx.run_dir, Path(scratch))
+            with hub.waiting(0):
+                write_tokenizer(recipe, ctx.run_dir, Path(scratch))
         except TrainingError as error:
             if error.cause is not Cause.DOWNLOAD_FAILED:  # an outage need not keep the devices waiting
                 raise

@@ -4,14 +4,19 @@ So a branch that moves changes no run, and a restart or an export asks the hub f
 """
 
 import shutil
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from kubetron.huggingface.hub import HubRefusedError, Repository, open_repository
 from kubetron.recipe.schema.data import Tokenizer
 from kubetron.recipe.schema.finetune import InitFrom
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
 from kubetron.report import VersionedRecord
 from kubetron_trainer import hub
+from kubetron_trainer.data.readers.remote import RemoteFiles, naming
+from kubetron_trainer.data.tokenizer.files import with_files_here
 from kubetron_trainer.huggingface.pretrained import add_vocab_txt
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.records import DamagedRecordError, NewerRecordError, read_record
@@ -45,12 +50,31 @@ def read_revision(run_dir: RunDir) -> PinnedRevision | None:
         raise HubRefusedError(f"{error}; use a newer trainer") from None
 
 
-def repository_of(init_from: InitFrom, run_dir: RunDir) -> Repository:
+@dataclass(frozen=True, kw_only=True)
+class _StoredRepository(Repository):
+    """A model's folder in an object store, whose `name` is its URL."""
+
+    remote: RemoteFiles = field(compare=False)
+
+    def fetch(self, file: str) -> Path:
+        super().fetch(file)  # which refuses one that is not there
+        # The marker of an export comes too, so that an adapter keeps its base as it does from a volume.
+        with naming("initFrom.huggingface"):
+            return self.remote.files_in(self.name, {file, _MARKER}) / file
+
+
+def repository_of(recipe: Recipe, run_dir: RunDir) -> Repository:
     """The model to start from: at the run's pinned commit, unless the recipe names another model."""
-    name, cache, pinned = init_from.huggingface or "", hub.cache_for(run_dir), read_revision(run_dir)
-    if pinned and pinned.commit and (pinned.name, pinned.revision) == (name, init_from.revision):
-        return Repository(name, frozenset(pinned.files), pinned.commit, cache)
-    return open_repository(name, init_from.revision, run_dir.root, cache)
+    name, revision = recipe.init_from.huggingface or "", recipe.init_from.revision
+    if is_url(name):
+        remote = RemoteFiles.of_run(run_dir, recipe)
+        with naming("initFrom.huggingface"):
+            return _StoredRepository(name, frozenset(remote.names_in(name)), remote=remote)
+    cache, pinned = hub.cache_for(run_dir), read_revision(run_dir)
+    if pinned and pinned.commit and (pinned.name, pinned.revision) == (name, revision):
+        return hub.PatientRepository(name, frozenset(pinned.files), pinned.commit, cache)
+    found = hub.patiently(partial(open_repository, name, revision, run_dir.root, cache))
+    return hub.PatientRepository(found.name, found.files, found.commit, found.cache)
 
 
 def record(run_dir: RunDir, init_from: InitFrom, repository: Repository) -> None:
@@ -90,11 +114,14 @@ def inherit(run_dir: RunDir, other_run: RunDir | None) -> None:
 
 
 def with_origin_tokenizer(recipe: Recipe, run_dir: RunDir) -> Recipe:
-    """The recipe with the tokenizer's copy in `origin/`, if it names that of the pinned model."""
+    """The recipe with the tokenizer's copy in `origin/`, if it names that of the pinned model.
+
+    Any other that is in an object store is downloaded.
+    """
     pinned, chosen = read_revision(run_dir), recipe.data.tokenizer
     if pinned is None or chosen.path != pinned.name:
-        return recipe
-    if hub.tokenizer_files(pinned.files):
+        chosen = with_files_here(chosen, RemoteFiles.of_run(run_dir, recipe), "data.tokenizer.path")
+    elif hub.tokenizer_files(pinned.files):
         chosen = chosen.model_copy(update={"path": str(run_dir.absolute().origin)})
     elif recipe.data.format in ("mock", "indexed", "retro"):
         chosen = Tokenizer()  # weights came without one, and none is needed

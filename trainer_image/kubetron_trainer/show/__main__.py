@@ -19,6 +19,8 @@ from kubetron_trainer.errors import TrainingError
 def main() -> None:
     launch, count, output = Launch.parse(Path(sys.argv[1]).read_text("utf-8")), int(sys.argv[2]), sys.argv[3]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    of_stores = (each for each in launch.recipe.env if each.name.startswith(("AWS_", "AZURE_", "GOOGLE_")))
+    os.environ |= {each.name: each.value for each in of_stores if each.value}
     os.environ["RANK"] = "0"  # which Megatron asks for
     with exit_on_errors(gettempdir()), redirect_stdout(sys.stderr):  # so that no library's words spoil JSON
         quiet.hide_noise()

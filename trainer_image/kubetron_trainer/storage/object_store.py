@@ -261,6 +261,7 @@ class StoreClient:
                 message = f"cannot open {url}: {variable} has a line break; store it without, as by `echo -n`"
                 raise StoreError(Cause.BAD_CONFIGURATION, message)
         config: dict[str, Any] = {}
+        silence = min(_SILENT_SECONDS, max(5, 3 * self._retry_seconds))
         if scheme == "s3":
             chosen = {"endpoint": settings.endpoint, "aws_endpoint_url_s3": settings.endpoint}
             config = {key: value for key, value in (chosen | {"region": settings.region}).items() if value}
@@ -268,7 +269,11 @@ class StoreClient:
             return cloud.client(
                 name,
                 # Only an endpoint that the user wrote can begin with http.
-                client_options={"allow_http": True, "timeout": "1h", "read_timeout": f"{_SILENT_SECONDS}s"},
+                client_options={
+                    "allow_http": True,
+                    "timeout": "1h",
+                    "read_timeout": timedelta(seconds=silence),
+                },
                 retry_config={"max_retries": 20, "retry_timeout": timedelta(seconds=self._retry_seconds)},
                 **config,
             )

@@ -24,7 +24,7 @@ def steps_done(ctx: WorkerContext, resumed: CommittedCheckpoint | None) -> Train
     """The state that the run goes on from: its own checkpoint's, another run's, or that of step 0."""
     source = resumed
     if source is None and ctx.recipe.init_from.load == "all":
-        base = init_from.find_base(ctx.recipe, ctx.run_dir, None)
+        base = init_from.find_base(ctx.recipe, ctx.run_dir, None, with_tensors=False)
         source = base if isinstance(base, CommittedCheckpoint) else None
     return history.state_of(source) if source else TrainState()
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from kubetron.report import Activity, Progress, now
-from kubetron_trainer.contract import Exported, Heartbeat, LauncherChannel, WorkerContext
+from kubetron_trainer.contract import Exported, Heartbeat, LauncherChannel, WorkerContext, WorkerEvent
 from kubetron_trainer.storage.train_state import TrainState
 from kubetron_trainer.training.metrics import StepMetrics
 
@@ -15,6 +15,35 @@ HEARTBEAT_INTERVAL_SECONDS = 0.25  # the least between those within a step or an
 LONG_STEP_SECONDS = 60  # between reports within a step or an evaluation
 SPEED_WINDOW_STEPS = 20
 LONGEST_ETA_SECONDS = 100 * 365 * 86_400  # further dates overflow
+
+
+class WaitReporter:
+    """A worker's channel, which also reports a wait for the hub or a store, and then what it interrupted."""
+
+    def __init__(self, channel: LauncherChannel) -> None:
+        self._channel, self._heartbeat = channel, Heartbeat(activity=Activity.STARTING)
+        self._has_warned = False
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._channel.stop_requested
+
+    def send(self, event: WorkerEvent) -> None:
+        if isinstance(event, Heartbeat):
+            self._heartbeat = event
+        self._channel.send(event)
+
+    def warn(self, message: str) -> None:
+        self._channel.warn(message)
+
+    def report_wait(self, reason: str | None) -> None:
+        """None ends the wait."""
+        activity = Activity.WAITING_TO_DOWNLOAD if reason else self._heartbeat.activity
+        self._channel.send(self._heartbeat.model_copy(update={"activity": activity}))
+        self._channel.send(activity)
+        if reason and not self._has_warned:
+            self._has_warned = True
+            self.warn(f"a download has had to wait: {reason}")
 
 
 class ProgressReporter:

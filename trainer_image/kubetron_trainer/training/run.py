@@ -10,6 +10,7 @@ import torch
 
 from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
 from kubetron.report import Activity
 from kubetron_trainer.checkpoints import compatibility, init_from, load
 from kubetron_trainer.checkpoints.stages import longest_context
@@ -137,7 +138,9 @@ def _build_trainer(
     _log_sources(ctx, splits)
     state = compatibility.initial_state(recipe, splits)
 
-    if recipe.init_from.huggingface and (not resumed or recipe.peft.is_on):
+    if (recipe.init_from.huggingface or is_url(recipe.init_from.checkpoint)) and (
+        not resumed or recipe.peft.is_on
+    ):
         progress.begin(Activity.DOWNLOADING)
     base = comm.decide_on_rank_0(partial(init_from.choose_base, ctx, channel, resumed))
     other_run = base if isinstance(base, CommittedCheckpoint) else None

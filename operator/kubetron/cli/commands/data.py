@@ -47,7 +47,8 @@ class SearchMethod(StrEnum):
 
 
 Inputs = Annotated[
-    list[Path], typer.Argument(metavar="INPUT...", help="Files of text or records, folders, or globs.")
+    list[str],
+    typer.Argument(metavar="INPUT...", help="Files of text or records, folders or globs, or their URLs."),
 ]
 TokenizerKind = Annotated[TokenizerType, typer.Option(help="Its type.")]
 TokenizerPath = Annotated[str | None, typer.Option(metavar="PATH", help="Its hub id, folder or file.")]

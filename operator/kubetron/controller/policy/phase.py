@@ -26,6 +26,7 @@ STEPPING = (Activity.TRAINING, Activity.EVALUATING, Activity.SAVING)
 ACTIVITY_MESSAGES = {
     Activity.STARTING: "the workers are starting",
     Activity.DOWNLOADING: "downloading the first weights",
+    Activity.WAITING_TO_DOWNLOAD: "waiting for the hub or the object store, which is busy or unreachable",
     Activity.PREPARING_DATA: "preparing the data",
     Activity.LOADING: "loading a checkpoint",
 }

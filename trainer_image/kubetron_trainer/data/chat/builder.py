@@ -14,7 +14,8 @@ class ChatSplitBuilder(SftSplitBuilder):
 
     def encoder(self, tokenizer: TextTokenizer) -> ChatEncoder:
         data = self.recipe.data
-        templates = ChatTemplates.chosen(tokenizer, data.chat_template, data.chat_template_arguments or {})
+        path = data.chat_template and self.remote.file(data.chat_template)
+        templates = ChatTemplates.chosen(tokenizer, path, data.chat_template_arguments or {})
         self._own_templates = templates.sources if templates.sources != tokenizer.chat_templates else None
         return ChatEncoder(tokenizer, templates)
 

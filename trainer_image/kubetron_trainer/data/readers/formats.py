@@ -13,12 +13,12 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, count
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.readers.records import DataRecord, as_record
+from kubetron_trainer.data.readers.remote import DataFile
 from kubetron_trainer.data.readers.streams import is_file_itself
 from kubetron_trainer.errors import TrainingError
 
@@ -44,7 +44,7 @@ class JsonParser:
     A list may be wrapped as `{"data": [...]}`.
     """
 
-    def __init__(self, chunks: Iterator[str], file: Path, limit: int) -> None:
+    def __init__(self, chunks: Iterator[str], file: DataFile, limit: int) -> None:
         self._chunks, self._file, self._limit = chunks, str(file), limit
         self._decode = json.JSONDecoder(parse_constant=_CONSTANTS.get).raw_decode
         self._text, self._at, self._line = "", 0, 1
@@ -134,7 +134,7 @@ def delimiter_in(header: str, column: str | None) -> str | None:
     return max(cells, key=lambda each: (column in cells[each], len(cells[each])), default=None)
 
 
-def csv_records(start: str, rest: Iterator[str], file: Path, column: str | None) -> Iterator[DataRecord]:
+def csv_records(start: str, rest: Iterator[str], file: DataFile, column: str | None) -> Iterator[DataRecord]:
     """The rows below a header. Every cell is text."""
     csv.field_size_limit(LONGEST_RECORD)
     lines, header = _lines(chain([start], rest), file), start.lstrip().partition("\n")[0]
@@ -191,7 +191,7 @@ def _is_quoted(start: str, delimiter: str) -> bool:
     return True
 
 
-def _lines(chunks: Iterable[str], file: Path) -> Iterator[str]:
+def _lines(chunks: Iterable[str], file: DataFile) -> Iterator[str]:
     begun: list[str] = []
     number = 1
     for chunk in chunks:
@@ -206,7 +206,7 @@ def _lines(chunks: Iterable[str], file: Path) -> Iterator[str]:
     yield "".join(begun)
 
 
-def table_records(content: io.BufferedReader, file: Path, column: str | None) -> Iterator[DataRecord]:
+def table_records(content: io.BufferedReader, file: DataFile, column: str | None) -> Iterator[DataRecord]:
     """The rows of Parquet or Arrow. If the table has `column`, no other is read."""
     import pyarrow
 

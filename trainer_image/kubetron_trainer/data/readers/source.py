@@ -10,10 +10,11 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
+from kubetron.recipe.schema.urls import is_url
 from kubetron_trainer.data.counts import LeftOut, SourceCounts
 from kubetron_trainer.data.errors import RECIPE_FIELDS, SettingNames, bad_data
 from kubetron_trainer.data.readers import formats
-from kubetron_trainer.data.readers.listing import format_by_name, list_source
+from kubetron_trainer.data.readers.listing import format_by_name, list_source, list_url
 from kubetron_trainer.data.readers.records import (
     LONGEST_TEXT,
     DataRecord,
@@ -23,6 +24,7 @@ from kubetron_trainer.data.readers.records import (
     in_passages,
     lacks,
 )
+from kubetron_trainer.data.readers.remote import DataFile, RemoteFile, RemoteFiles, read_ahead
 from kubetron_trainer.data.readers.streams import Advance, decoded, open_content
 from kubetron_trainer.storage.records import read_record
 
@@ -33,15 +35,26 @@ _CHAT_KEYS = {"messages", "conversations", "conversation", "completion", "instru
 
 
 class SourceReader:
-    """A file, a folder or a glob. It is listed at once, and `counts` grows as it is read."""
+    """A file, a folder or a glob. It is listed at once, and `counts` grows as it is read.
 
-    def __init__(self, path: Path, held_out: bool = False, names: SettingNames = RECIPE_FIELDS) -> None:
+    One that is a URL needs `remote`.
+    """
+
+    def __init__(
+        self,
+        path: Path | str,
+        held_out: bool = False,
+        names: SettingNames = RECIPE_FIELDS,
+        remote: RemoteFiles | None = None,
+    ) -> None:
         self.path, self._names = path, names
-        self.files, passed_over = list_source(path, held_out)
+        if remote and is_url(str(path)):
+            self.files, passed_over = list_url(str(path), remote, held_out)
+        else:
+            self.files, passed_over = list_source(Path(path), held_out)
         self.counts = SourceCounts(files=len(self.files), passed_over=passed_over)
-        found = [(file, file.stat()) for file in self.files]
-        self.stamps = [(str(file), status.st_size, status.st_mtime_ns) for file, status in found]
-        """The name, size and time of each file, which tell it from others without a read."""
+        self.stamps = list(map(_stamp_of, self.files))
+        """Each file's name, size, and time or version, which tell it from others without a read."""
 
     @property
     def size(self) -> int:
@@ -64,7 +77,7 @@ class SourceReader:
         """The text of each document: a record's `text_field`, or a whole plain file."""
         has_text = False
         self.counts.records, self.counts.left_out = 0, Counter()  # it may be read a second time
-        for file in self.files:
+        for file in read_ahead(self.files):
             with open_content(file, advance) as content:
                 for passage in self._passages_in(content, file, text_field):
                     has_text = has_text or not passage.text.isspace()
@@ -74,7 +87,7 @@ class SourceReader:
 
     def records(self, advance: Advance = lambda count: None) -> Iterator[DataRecord]:
         """The records, whole. Those of a table have no key for a null or an empty cell."""
-        for file in self.files:
+        for file in read_ahead(self.files):
             with open_content(file, advance) as content:
                 for record in _records_in(content, file):
                     self.counts.records += 1
@@ -84,7 +97,7 @@ class SourceReader:
                     else:
                         self.counts.left_out[LeftOut.EMPTY] += 1
 
-    def _passages_in(self, content: io.BufferedReader, file: Path, field: str) -> Iterator[Passage]:
+    def _passages_in(self, content: io.BufferedReader, file: DataFile, field: str) -> Iterator[Passage]:
         if _is_table(content, file):
             return self._texts_of(formats.table_records(content, file, field), field)
         chunks = decoded(content, file)
@@ -132,7 +145,14 @@ class SourceReader:
         raise record.error(f"{field!r} is {excerpt(text)}, not a string", fix)
 
 
-def _records_in(content: io.BufferedReader, file: Path) -> Iterator[DataRecord]:
+def _stamp_of(file: DataFile) -> tuple[str, int, int | str]:
+    if isinstance(file, RemoteFile):
+        return file.stored
+    status = file.stat()
+    return str(file), status.st_size, status.st_mtime_ns
+
+
+def _records_in(content: io.BufferedReader, file: DataFile) -> Iterator[DataRecord]:
     if _is_table(content, file):
         for place, fields in formats.table_records(content, file, None):
             yield DataRecord(place, {name: cell for name, cell in fields.items() if cell is not None})
@@ -159,7 +179,7 @@ def _ensure_texts_fit(record: DataRecord) -> None:
             values.extend(value.values() if isinstance(value, dict) else value)
 
 
-def _is_table(content: io.BufferedReader, file: Path) -> bool:
+def _is_table(content: io.BufferedReader, file: DataFile) -> bool:
     magics = formats.PARQUET, formats.ARROW_FILE, formats.ARROW_STREAM
     return content.peek().startswith(magics) or file.suffix.lower() in (".parquet", ".arrow")
 

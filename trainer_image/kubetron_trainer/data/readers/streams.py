@@ -8,12 +8,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import webencodings
 
 from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.readers.remote import DataFile, RemoteFile
 
 CHUNK_BYTES = 1 << 20
 
@@ -44,23 +44,43 @@ NOT_DATA = {
 }
 
 
-class _CountedFile(io.FileIO):
-    def __init__(self, path: Path, advance: Advance) -> None:
-        super().__init__(path)
-        self._advance, self.unread = advance, path.stat().st_size
+class _CountedFile(io.RawIOBase):
+    def __init__(self, raw: io.RawIOBase, size: int, advance: Advance) -> None:
+        self._raw, self.unread, self._advance = raw, size, advance
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._raw.seekable()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return self._raw.seek(offset, whence)
 
     def readinto(self, buffer: Any, /) -> int:
-        count = super().readinto(buffer) or 0
+        count = self._raw.readinto(buffer) or 0
         self._advance(min(count, self.unread))  # Parquet reads some bytes twice
         self.unread = max(0, self.unread - count)
         return count
 
+    def close(self) -> None:
+        self._raw.close()
+        super().close()
+
+
+def open_bytes(file: DataFile) -> io.RawIOBase:
+    return file.open() if isinstance(file, RemoteFile) else io.FileIO(file)
+
+
+def size_of(file: DataFile) -> int:
+    return file.stored.size if isinstance(file, RemoteFile) else file.stat().st_size
+
 
 @contextmanager
-def open_content(file: Path, advance: Advance) -> Iterator[io.BufferedReader]:
+def open_content(file: DataFile, advance: Advance) -> Iterator[io.BufferedReader]:
     """Opens a file, once, so that it may be a pipe. A failure to read it becomes `BadData`."""
     try:
-        with _CountedFile(file, advance) as counted:
+        with _CountedFile(open_bytes(file), size_of(file), advance) as counted:
             content: io.BufferedReader = io.BufferedReader(counted)
             for magic, decompress in DECOMPRESSORS.items():
                 if re.match(magic, content.peek()):
@@ -80,7 +100,7 @@ def is_file_itself(content: io.BufferedReader) -> bool:
     return isinstance(content.raw, _CountedFile) and content.seekable()
 
 
-def decoded(content: io.BufferedReader, file: Path) -> Iterator[str]:
+def decoded(content: io.BufferedReader, file: DataFile) -> Iterator[str]:
     """The text in chunks, with LF for every line end. It is UTF-8, unless a byte order mark says UTF-16."""
     line, newlines = 1, io.IncrementalNewlineDecoder(None, translate=True)
     try:

@@ -22,7 +22,15 @@ from kubetron_trainer.data.parallel import usable_cores
 from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.sft import places
 from kubetron_trainer.data.sft.dataset import ExampleRange, SftDataset, SingleEpoch
-from kubetron_trainer.data.sft.files import ARRAYS, ExampleEncoder, ExampleFile, ExampleWriter, holds_examples
+from kubetron_trainer.data.sft.files import (
+    ARRAYS,
+    SUMMARY,
+    TOO_LONG,
+    ExampleEncoder,
+    ExampleFile,
+    ExampleWriter,
+    holds_examples,
+)
 from kubetron_trainer.data.sources import SourceEntry, disable_hint, open_source
 from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
 from kubetron_trainer.data.types import EpochDataset, Splits
@@ -68,8 +76,7 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
 
     @staticmethod
     def mapped_files(entry: SourceEntry) -> list[Path]:
-        path = Path(entry.source.path or "")
-        return [path / name for name in ARRAYS] if holds_examples(path) else []
+        return [path / name for name in ARRAYS] if (path := _prepared_folder(entry)) else []
 
     def digest_of(self, entry: SourceEntry) -> str:
         return self.files[_key(entry)].summary.digest
@@ -169,19 +176,19 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
 
     def _find(self, entry: SourceEntry) -> SourceReader | ExampleFile:
         """A source's records, or the examples that `kubetron data prepare` made of them."""
-        if not holds_examples(path := Path(entry.source.path or "")):
+        if not (path := _prepared_folder(entry)):
             return open_source(entry)
         file = ExampleFile.open(path.absolute(), "prepare them again")
         if file.summary.vocabulary != self._writer.vocabulary:
             raise bad_data(
-                f"{entry.field}: {path} was prepared with another vocabulary than data.tokenizer has; "
-                "prepare it again with this tokenizer"
+                f"{entry.field}: {entry.source.path} was prepared with another vocabulary than "
+                "data.tokenizer has; prepare it again with this tokenizer"
             )
         if file.summary.settings != self._writer.encoder.settings:
             raise bad_data(
-                f"{entry.field}: {path} was prepared with another format, chat template or arguments than "
-                "the recipe has; give the same data.chatTemplate and data.chatTemplateArguments, "
-                "or prepare it again"
+                f"{entry.field}: {entry.source.path} was prepared with another format, chat template or "
+                "arguments than the recipe has; give the same data.chatTemplate and "
+                "data.chatTemplateArguments, or prepare it again"
             )
         return file
 
@@ -218,6 +225,12 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
 
     def _is_weighted(self, split: SplitName) -> bool:
         return split == "train" and self.has_weights
+
+
+def _prepared_folder(entry: SourceEntry) -> Path | None:
+    """The folder of a source that holds tokenized examples, and not records."""
+    path = entry.folder_here([SUMMARY, *ARRAYS], [TOO_LONG])
+    return path if path and holds_examples(path) else None
 
 
 def _key(entry: SourceEntry) -> tuple[str, bool]:

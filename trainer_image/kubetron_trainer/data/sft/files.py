@@ -157,7 +157,7 @@ class ExampleWriter:
             settings=self.encoder.settings,
             files=sum(len(source.files) for source in sources),
             passed_over={
-                str(source.path / name) if sources[1:] else name: why
+                f"{source.path}/{name}" if sources[1:] else name: why
                 for source in sources
                 for name, why in source.counts.passed_over.items()
             },

@@ -16,7 +16,7 @@ from kubetron_trainer.data.sft.builder import SftSplitBuilder
 from kubetron_trainer.data.sft.example import SftExample, TokenizedExample, locate
 from kubetron_trainer.data.sources import SourceEntry, SplitEntries
 from kubetron_trainer.data.tokenizer import TextTokenizer
-from kubetron_trainer.hub import wrap_errors
+from kubetron_trainer.hub import patiently, wrap_errors
 
 HUB_ID = "rajpurkar/squad"
 NO_ANSWER = "unanswerable"
@@ -122,7 +122,12 @@ def _download(split: SplitName, cache: Path) -> SourceEntry:
     from huggingface_hub import hf_hub_download
 
     name = f"plain_text/{split}-00000-of-00001.parquet"
-    if not (cache / name).exists():
-        with wrap_errors("data.sources is empty, so SQuAD comes from the hub"), wrap_hub_errors(HUB_ID):
+
+    def fetch() -> None:
+        with wrap_hub_errors(HUB_ID, kind="data set"):
             hf_hub_download(HUB_ID, name, repo_type="dataset", local_dir=cache)
+
+    if not (cache / name).exists():
+        with wrap_errors("data.sources is empty, so SQuAD comes from the hub"):
+            patiently(fetch)
     return SourceEntry(HUB_ID, Source(path=str(cache / name)))

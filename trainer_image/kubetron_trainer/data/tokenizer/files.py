@@ -2,7 +2,7 @@
 
 from codecs import BOM_UTF8
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from kubetron.huggingface.hub import (
@@ -12,8 +12,11 @@ from kubetron.huggingface.hub import (
     is_local,
     wrap_hub_errors,
 )
+from kubetron.recipe.schema.data import Tokenizer
+from kubetron.recipe.schema.urls import is_url
 from kubetron_trainer import hub
-from kubetron_trainer.data.errors import SettingNames
+from kubetron_trainer.data.errors import SettingNames, bad_data
+from kubetron_trainer.data.readers.remote import RemoteFiles, naming
 
 CONFIG = "config.json"  # the model's, by whose type transformers may choose the tokenizer's class
 
@@ -25,7 +28,7 @@ def read_files(path: str, first: str, names: SettingNames) -> TokenizerFiles:
     """The files at `path`: a hub id, a folder, or a file of any name that stands for `first`."""
     if not is_local(path):
         with hub.wrap_errors(names.tokenizer_path):
-            return _read(_paths_in(_download(path, names)))
+            return _read(_paths_in(hub.patiently(partial(_download, path, names))))
     place = Path(path)
     if place.is_dir():
         return _read(_paths_in(place))
@@ -35,6 +38,22 @@ def read_files(path: str, first: str, names: SettingNames) -> TokenizerFiles:
     if first == "vocab.json":
         paths["merges.txt"] = place.with_name(place.name.removesuffix(first) + "merges.txt")
     return _read(paths)
+
+
+def with_files_here(chosen: Tokenizer, remote: RemoteFiles, field: str) -> Tokenizer:
+    """The tokenizer with the path of a download in place of a URL."""
+    if not is_url(url := chosen.path or ""):
+        return chosen
+    with naming(field):
+        if remote.find(url):
+            found, name = remote.beside(url), url.rpartition("/")[2]
+            names = {name, name.removesuffix("vocab.json") + "merges.txt", *_wanted(found)}
+            remote.download([found[each] for each in names & found.keys()])
+        elif names := set(_wanted(remote.names_in(url))):
+            remote.files_in(url, names)
+        else:
+            raise bad_data(f"there is no tokenizer at {url}; check the URL")
+    return chosen.model_copy(update={"path": str(remote.place_of(url))})
 
 
 def write_files(files: TokenizerFiles, folder: Path) -> None:

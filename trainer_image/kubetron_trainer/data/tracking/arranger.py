@@ -5,6 +5,7 @@ in which each source starts from its own place.
 """
 
 from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from hashlib import sha256
@@ -14,9 +15,10 @@ from typing import NamedTuple, Self, cast
 from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Evaluation
-from kubetron_trainer import seeds
+from kubetron_trainer import hub, seeds
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.data.blend import Blend, BlendPattern
+from kubetron_trainer.data.readers.remote import RemoteFiles, naming
 from kubetron_trainer.data.sources import (
     SourceEntry,
     SplitEntries,
@@ -49,12 +51,16 @@ class SourceArranger[D: EpochDataset](ABC):
     Its constructor refuses files that have changed, before a subclass spends hours on tokenizing them.
     """
 
-    def __init__(self, ctx: WorkerContext, entries: SplitEntries, index_cache: Path) -> None:
+    def __init__(
+        self, ctx: WorkerContext, entries: SplitEntries, index_cache: Path, remote: RemoteFiles
+    ) -> None:
         self.ctx, self.recipe, self.index_cache = ctx, ctx.recipe, index_cache
         self.entries = self._listed = entries
         named = {entry.name(self.recipe): entry for entry in self.all_entries}
-        self._paths = {name: self._files_of(entry) for name, entry in named.items()}
-        self.stamps = _checked_stamps(ctx, self._paths | _other_files(self.recipe))
+        with ThreadPoolExecutor(files.READING_THREADS) as threads:  # each may wait for a store
+            self._paths = dict(zip(named, threads.map(self._files_of, named.values()), strict=True))
+        self._name_of = remote.name_of
+        self.stamps = _checked_stamps(ctx, self._paths | _other_files(self.recipe, remote), remote)
 
     @abstractmethod
     def for_context(self, ctx: WorkerContext) -> Self:
@@ -150,14 +156,15 @@ class SourceArranger[D: EpochDataset](ABC):
 
         Returns False if the checkpoint has no record of them, and only their tokens can tell.
         """
-        listed = _other_files(ctx.recipe)
-        with suppress(TrainingError):
-            splits = entries_by_split(ctx.recipe.data).values()
+        remote, listed = RemoteFiles.of_run(ctx.run_dir, ctx.recipe), {}
+        with hub.waiting(0), suppress(TrainingError):
+            listed = _other_files(ctx.recipe, remote)
+            splits = entries_by_split(ctx.recipe.data, remote).values()
             for name, entry in {each.name(ctx.recipe): each for some in splits for each in some}.items():
                 with suppress(TrainingError):
                     listed[name] = cls._files_of(entry)
         if before := ctx.done.data:
-            _checked_stamps(ctx, {name: listed[name] for name in before.files if name in listed})
+            _checked_stamps(ctx, {name: listed[name] for name in before.files if name in listed}, remote)
             return True
         return not ((time := _saved_at(ctx)) and files.has_newer(listed.values(), time))
 
@@ -287,7 +294,7 @@ class SourceArranger[D: EpochDataset](ABC):
             for new, old in zip(now, known, strict=True)
             if old and old.files == new.files and old.digest != new.digest
         }
-        stamps = files.stamp_files(doubted, before, trust_times=False)
+        stamps = files.stamp_files(doubted, before, self._name_of, trust_times=False)
         files.ensure_unchanged(before, stamps, self.ctx.done.step, "give it a new time, as with `touch`")
 
     def _ensure_held_out(self, datasets: dict[SplitName, list[D]], before: DataState) -> None:
@@ -325,15 +332,19 @@ class SourceArranger[D: EpochDataset](ABC):
         return state, found.order
 
 
-def _other_files(recipe: Recipe) -> dict[str, TrackedFiles]:
+def _other_files(recipe: Recipe, remote: RemoteFiles) -> dict[str, TrackedFiles]:
     """The files beside the sources that decide what is trained on, each by a name of its own."""
-    paths = filter(None, (recipe.data.blend_file, recipe.data.chat_template))
-    return {path: TrackedFiles([Path(path)], is_mapped=False) for path in paths if Path(path).is_file()}
+    names = filter(None, (recipe.data.blend_file, recipe.data.chat_template))
+    with naming("data"):
+        paths = {name: Path(remote.file(name)) for name in names}
+    return {name: TrackedFiles([path], is_mapped=False) for name, path in paths.items() if path.is_file()}
 
 
-def _checked_stamps(ctx: WorkerContext, listed: dict[str, TrackedFiles]) -> dict[str, list[FileStamp]]:
+def _checked_stamps(
+    ctx: WorkerContext, listed: dict[str, TrackedFiles], remote: RemoteFiles
+) -> dict[str, list[FileStamp]]:
     before = ctx.done.data or DataState()
-    stamps = files.stamp_files(listed, before)
+    stamps = files.stamp_files(listed, before, remote.name_of)
     if (ctx.recipe.data.revision or 0) <= (before.revision or 0):
         files.ensure_unchanged(before, stamps, ctx.done.step)
     return stamps

@@ -2,10 +2,10 @@
 
 A file is read for its digest when a run first sees it, and again only if its size or its time has changed.
 Files that are mapped, and not tokenized, may be terabytes. Of those, a start reads `MOST_MAPPED_BYTES` at
-most, in pieces from all over each file.
+most, in pieces from all over each file. An object that is read from its store is known by its version.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.readers.remote import DataFile, RemoteFile
 from kubetron_trainer.data.readers.streams import open_content
 from kubetron_trainer.data.types import EpochDataset, Sample
 from kubetron_trainer.storage.data_state import DataState, FileStamp
@@ -28,15 +29,22 @@ EMPTY_DIGEST = sha256().hexdigest()[:16]
 class TrackedFiles(NamedTuple):
     """The files of a source."""
 
-    paths: list[Path]
+    paths: Sequence[DataFile]
     is_mapped: bool
     """Whether training reads them where they lie. The first then holds the tokens."""
 
 
 def stamp_files(
-    listed: dict[str, TrackedFiles], before: DataState, *, trust_times: bool = True
+    listed: dict[str, TrackedFiles],
+    before: DataState,
+    name_of: Callable[[Path], str],
+    *,
+    trust_times: bool = True,
 ) -> dict[str, list[FileStamp]]:
-    """The stamps of each source's files. One that is missing is left out, for its reader to name."""
+    """The stamps of each source's files. One that is missing is left out, for its reader to name.
+
+    `name_of` gives a download its URL, which stays the same when the run's folder is moved.
+    """
     recorded = [*before.files.values(), *(source.files for source in before.former)]
     known = {(each.path, each.size, each.time): each for files in recorded for each in files}
     # Digests compare only at one stride, so a file that may be a known one's copy takes that one's.
@@ -46,13 +54,15 @@ def stamp_files(
     unknown = sum(size for path, (size, _) in found.items() if is_mapped[path] and size not in strides)
     usual = max(1, -(-unknown // MOST_MAPPED_BYTES))
 
-    def stamp(path: Path) -> FileStamp:
+    def stamp(path: DataFile) -> FileStamp:
         size, time = found[path]
-        if trust_times and (same := known.get((str(path), size, time))):
+        if isinstance(path, RemoteFile):
+            return FileStamp(str(path), size, time, 1, path.digest if size else EMPTY_DIGEST)
+        if trust_times and (same := known.get((name_of(path), size, time))):
             return same
         stride = strides.get(size, usual) if is_mapped[path] else 1
         digest = _digest_of_pieces(path, size, stride) if is_mapped[path] else _digest_of_content(path)
-        return FileStamp(str(path), size, time, stride, digest)
+        return FileStamp(name_of(path), size, time, stride, digest)
 
     with ThreadPoolExecutor(READING_THREADS) as threads:
         stamps = dict(zip(found, threads.map(stamp, found), strict=True))
@@ -147,7 +157,9 @@ def _changes(before: list[FileStamp], now: list[FileStamp]) -> list[str]:
     ]
 
 
-def _status(path: Path) -> tuple[int, int] | None:
+def _status(path: DataFile) -> tuple[int, int] | None:
+    if isinstance(path, RemoteFile):
+        return path.stored.size, 0
     try:
         status = path.stat()
     except OSError:

@@ -49,10 +49,10 @@ class RetroSplitBuilder(SplitBuilder[RetroDataset]):
 
     @staticmethod
     def mapped_files(entry: SourceEntry) -> list[Path]:
-        source, path = entry.source, str(entry.source.path)
-        if source.knn_map and source.retrieval_set:
-            return [*pair_of(path), Path(source.knn_map), *pair_of(source.retrieval_set)]
-        return [Path(path, name) for name in (TOKENS, DOCUMENTS, NEIGHBORS)]
+        if nemo := _nemo_files(entry):
+            text, knn_map, retrieval_set = nemo
+            return [*pair_of(text), Path(knn_map), *pair_of(retrieval_set)]
+        return [_folder_here(entry) / name for name in (TOKENS, DOCUMENTS, NEIGHBORS)]
 
     def divide(self, entries: SplitEntries) -> None:
         super().divide(entries)
@@ -114,14 +114,30 @@ class _RetroSource(NamedTuple):
     """None for NeMo's files."""
 
 
+def _nemo_files(entry: SourceEntry) -> tuple[str, str, str] | None:
+    """The text, the KNN map and the retrieval set, if the source is NeMo's."""
+    path, knn_map, retrieval_set = entry.source.path, entry.source.knn_map, entry.source.retrieval_set
+    if not (path and knn_map and retrieval_set):
+        return None
+    return entry.pair_here(path), entry.file_here(knn_map), entry.pair_here(retrieval_set)
+
+
+def _folder_here(entry: SourceEntry) -> Path:
+    if (folder := entry.folder_here([MANIFEST, TOKENS, DOCUMENTS, NEIGHBORS])) is None:
+        raise bad_data(
+            f"{entry.field}: {entry.source.path} is not a whole index; upload all of the --output of "
+            "`kubetron data retro-index`, or for NeMo's files give knnMap and retrievalSet"
+        )
+    return folder
+
+
 def _open_source(entry: SourceEntry, recipe: Recipe) -> _RetroSource:
-    source, path = entry.source, entry.source.path or ""
     try:
-        if source.knn_map and source.retrieval_set:
-            opened = _RetroSource(entry, open_nemo(path, source.knn_map, source.retrieval_set), None)
+        if nemo := _nemo_files(entry):
+            opened = _RetroSource(entry, open_nemo(*nemo), None)
         else:
-            manifest = read_manifest(_index_folder(entry))
-            opened = _RetroSource(entry, open_index(Path(path), manifest), manifest)
+            manifest = read_manifest(folder := _index_folder(entry))
+            opened = _RetroSource(entry, open_index(folder, manifest), manifest)
         _ensure_fits_recipe(opened, recipe)
     except OSError as error:
         raise bad_data(
@@ -132,7 +148,7 @@ def _open_source(entry: SourceEntry, recipe: Recipe) -> _RetroSource:
 
 
 def _index_folder(entry: SourceEntry) -> Path:
-    path = Path(entry.source.path or "")
+    path = _folder_here(entry)
     if (path / MANIFEST).exists():
         return path
     if Path(f"{prefix_of(str(path))}.idx").exists():

@@ -15,6 +15,7 @@ from kubetron_trainer.launcher.protocol import EXIT_GRACE_SECONDS
 _ACTIVITY_DEADLINES = {
     Activity.STARTING: ("start", "starting"),
     Activity.DOWNLOADING: ("download", "the download"),
+    Activity.WAITING_TO_DOWNLOAD: ("download", "the wait for a download"),
     Activity.PREPARING_DATA: ("data", "preparing the data"),
     Activity.LOADING: ("load", "loading"),
     Activity.EVALUATING: ("evaluation", "an evaluation"),

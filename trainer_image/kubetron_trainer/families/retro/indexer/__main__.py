@@ -2,11 +2,10 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import TextIO
 
 from kubetron.recipe.tool_requests import RetroIndexRequest
-from kubetron_trainer.data.prepare import exit_on_errors
+from kubetron_trainer.data.prepare import exit_on_errors, urls_of_a_command
 from kubetron_trainer.families.retro.index import IndexManifest
 from kubetron_trainer.families.retro.indexer.build import build_index
 from kubetron_trainer.families.retro.indexer.embedding import load_encoder
@@ -34,8 +33,11 @@ def _take_standard_output() -> TextIO:
 def main() -> None:
     result = _take_standard_output()
     settings = RetroIndexRequest.model_validate_json(sys.argv[1])
-    with exit_on_errors(settings.output, interrupted="interrupted; the same command goes on from here"):
-        manifest = build_index([Path(argument) for argument in sys.argv[2:]], settings, load_encoder)
+    with (
+        exit_on_errors(settings.output, interrupted="interrupted; the same command goes on from here"),
+        urls_of_a_command() as remote,
+    ):
+        manifest = build_index(sys.argv[2:], settings, load_encoder, remote)
     print(_summary(settings.output, manifest), file=result, flush=True)
 
 

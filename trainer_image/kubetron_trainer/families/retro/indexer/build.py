@@ -3,7 +3,7 @@
 Each passes over what an interrupted command has finished.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from kubetron.recipe.tool_requests import EXACT_CHUNKS, RetroIndexRequest
 from kubetron_trainer.data.errors import COMMAND_OPTIONS, bad_data
 from kubetron_trainer.data.indexed_writer import PassageEncoder, in_batches, token_type
-from kubetron_trainer.data.prepare import print_left_out
+from kubetron_trainer.data.prepare import print_left_out, tokenizer_here
 from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.readers.listing import format_by_name
+from kubetron_trainer.data.readers.remote import DataFile, RemoteFiles
+from kubetron_trainer.data.readers.streams import open_bytes, size_of
 from kubetron_trainer.data.tokenizer import TextTokenizer, load_tokenizer
 from kubetron_trainer.families.retro.index import (
     MANIFEST,
@@ -54,13 +56,15 @@ type Search = Callable[[Queries], NDArray[np.int64]]
 
 
 def build_index(
-    inputs: list[Path],
+    inputs: Sequence[Path | str],
     settings: RetroIndexRequest,
     load_encoder: Callable[[RetroIndexRequest], SentenceEncoder],
+    remote: RemoteFiles | None = None,
 ) -> IndexManifest:
     """Builds the index of the inputs, or finishes one that was begun."""
     output = Path(settings.output)
-    sources, tokenizer = _open_inputs(inputs, output), load_tokenizer(settings.tokenizer, COMMAND_OPTIONS)
+    sources = _open_inputs(inputs, output, remote)
+    tokenizer = load_tokenizer(tokenizer_here(settings.tokenizer, remote), COMMAND_OPTIONS)
     with lock_workspace(output) as workspace:
         encoder = load_encoder(settings)
         origin = IndexOrigin(
@@ -153,18 +157,20 @@ def _search_for(
     return search, measured
 
 
-def _open_inputs(inputs: list[Path], output: Path) -> list[SourceReader]:
+def _open_inputs(
+    inputs: Sequence[Path | str], output: Path, remote: RemoteFiles | None
+) -> list[SourceReader]:
     """Lists the inputs. A file that is named twice would retrieve itself, as another document."""
-    found: dict[Path, Path] = {}
+    found: dict[DataFile, DataFile] = {}
     sources = []
     for path in inputs:
-        if output.resolve().is_relative_to(path.resolve()):
+        if output.resolve().is_relative_to(Path(path).resolve()):
             raise bad_data(f"--output {output} lies in the input {path}; choose a folder outside it")
-        sources.append(SourceReader(path, names=COMMAND_OPTIONS))
+        sources.append(SourceReader(path, names=COMMAND_OPTIONS, remote=remote))
         for file in sources[-1].files:
-            if (real := file.resolve(strict=True)) in found:
+            if (real := file.resolve(strict=True) if isinstance(file, Path) else file) in found:
                 raise bad_data(f"{file} is among the inputs twice (also as {found[real]}); name it once")
-            if not file.is_file():
+            if isinstance(file, Path) and not file.is_file():
                 raise bad_data(f"{file} is not a regular file, so it cannot be read again; save it as one")
             found[real] = file
     return sources
@@ -175,11 +181,11 @@ def _text_digest(sources: list[SourceReader]) -> str:
     digest = sha256()
     with show_progress("reading", sum(each.size for each in sources)) as advance:
         for file in (file for source in sources for file in source.files):
-            with file.open("rb") as stream:
+            with open_bytes(file) as stream:
                 digest.update(file_digest(stream, sha256).digest())
             if format_by_name(file) == "csv":  # the same bytes under another name may be one document
                 digest.update(b"csv")
-            advance(file.stat().st_size)
+            advance(size_of(file))
     return digest.hexdigest()
 
 
