@@ -99,6 +99,8 @@ def test_suspended_holds_only_once_no_pod_is_left_and_has_the_last_step(run):
     run.edit(suspend=True)
     stopping = run.see(after=1, workload=None, pods=PODS[:1])
     assert (stopping.action, stopping.status.holds("Suspended")) == (Action.STOP, False)
+    leaving = replace(PODS[0], has_ended=True, running_since=None, exit_code=143, is_deleting=True)
+    assert not run.see(workload=None, pods=(leaving,)).status.holds("Suspended")
 
     saved = SavedCheckpoint(step=7, path="/runs/x", time=START)
     status = run.see(after=1, workload=None, pods=(), deleted_pod_report=report(7, checkpoint=saved)).status

@@ -61,7 +61,8 @@ def find_state(seen: Observation) -> RunState:
 
 
 def _stopping(seen: Observation, purpose: str, phase: Phase = "Pending") -> RunState | None:
-    if seen.workload is None and not seen.live_pods:
+    # A TrainJob is gone before its pods are, even those that have ended.
+    if seen.workload is None and not seen.live_pods and not any(pod.is_deleting for pod in seen.pods):
         return None
     return RunState(
         phase, StatusReason(Reason.STOPPING, f"the pods are saving and stopping, {purpose}"), Action.STOP
