@@ -91,6 +91,15 @@ def test_a_gang_that_loses_a_node_takes_one_that_was_lent():
     assert queue.run_cycle(gang, queue.vacate(small))["gang"].nodes == ("a1", "a3")
 
 
+def test_a_gang_that_loses_a_node_stops_no_borrower_of_higher_priority():
+    queue = Queue("a1 a2 a3")
+    gang = queue.start(queue_entry("gang", 2), "a1 a2")
+    urgent = queue.start(replace(SMALL, priority=5), "a3", is_borrowed=True)
+    del queue.nodes[queue.bound_nodes["gang"].pop(1)]
+    queue.run_cycle(gang, urgent)
+    assert queue.preempted == set()
+
+
 def test_behind_a_run_that_never_preempts_a_run_stops_only_borrowers():
     """Or the first would take the nodes from it, and the victim would have stopped for that one."""
     queue = Queue("a1 a2")

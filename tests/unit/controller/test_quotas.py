@@ -170,3 +170,39 @@ def test_a_run_whose_quota_another_pod_took_first_gives_its_nodes_up():
     assert run_cycle(queue, [started, other], used=8)["first"] is None  # its own pod, which is yet to be seen
     refused = replace(started, are_pods_refused=True)
     assert run_cycle(queue, [refused, other], used=1) == {"first": "OverQuota", "other": None}
+
+
+@pytest.mark.parametrize("selector", [{}, {"rack": "b"}])
+def test_smaller_runs_only_borrow_the_quota_that_a_run_ahead_waits_for(selector):
+    queue = Queue("a1 a2 b1 b2")
+    first = queue.start(queue_entry("first", 1, age=9), "a1")
+    large = queue_entry("large", 2, age=5, spec={"podTemplate": {"spec": {"nodeSelector": {"rack": "a"}}}})
+    small = queue_entry("small", 1, spec={"podTemplate": {"spec": {"nodeSelector": selector}}})
+
+    def cycle(*entries):
+        made = {uid: len(nodes) for uid, nodes in queue.bound_nodes.items()}
+        ours = {each.owner.uid: each.demand.pods for each in entries if each.owner.uid != "other"}
+        runs = {uid: run(pods=pods, pods_made=made.get(uid, 0)) for uid, pods in ours.items()}
+        limit = quota({GPUS: 16}, {GPUS: 8 * sum(made.values())})
+        return queue.run_cycle(*entries, quotas=QuotaLedger({"team": [limit]}, runs))
+
+    other = queue_entry("other", 1, spec={"podTemplate": {"spec": {"nodeSelector": {"rack": "b"}}}})
+    results = cycle(first, large, small, other)
+    assert results["large"].wait_reason.reason == "OverQuota"
+    assert [(bool(results[uid].nodes), results[uid].is_borrowing) for uid in ("small", "other")] == [
+        (True, True),
+        (True, False),
+    ]
+    queue.bind("small")
+    small = replace(small, has_workload=True)
+    assert cycle(first, large, small)["small"].is_borrowing
+    queue.end("first")
+    cycle(large, small)
+    assert queue.preempted == {"small"}
+    assert cycle(large, queue.vacate(small))["large"].nodes == ("a1", "a2")
+
+
+def test_no_quota_is_kept_for_a_run_that_it_could_never_hold():
+    queue, entries = Queue("a1 a2"), [queue_entry("huge", 2, age=9), queue_entry("small", 1)]
+    assert run_cycle(queue, entries) == {"huge": "OverQuota", "small": None}
+    assert not queue.reservations["small"].is_borrowed

@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import chain
-from operator import is_
+from itertools import chain, compress, count
+from operator import is_not
 
 from kubetron.controller.queue.types import Reservation
 from kubetron.objects.pod import PodUsage
@@ -123,8 +123,9 @@ class Capacity:
 
 def _difference(before: Sequence[PodUsage], after: Sequence[PodUsage]) -> list[tuple[PodUsage, int]]:
     """The pods that have come or gone, with how many of each. It goes by identity, which is far quicker."""
-    if len(before) == len(after) and all(map(is_, before, after)):
-        return []
+    for _ in ("start", "end"):  # most of a long list is as it was
+        same = next(compress(count(), map(is_not, before, after)), min(len(before), len(after)))
+        before, after = before[same:][::-1], after[same:][::-1]
     old, new = Counter(map(id, before)), Counter(map(id, after))
     changed = {key for key, _ in old.items() ^ new.items()}
     pods = {id(pod): pod for pod in chain(before, after) if id(pod) in changed}

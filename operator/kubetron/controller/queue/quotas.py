@@ -8,6 +8,9 @@ from kubetron.objects.quota import Quota, QuotaCharge
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.recipe.quantities import quantity_text
 
+type QuotaKey = tuple[str, str]
+"""A ResourceQuota's namespace and name."""
+
 
 @dataclass(frozen=True)
 class ChargedRun:
@@ -56,6 +59,14 @@ class QuotaLedger:
             for message in _objections(quota, run.charge, used):
                 return StatusReason(Reason.OVER_QUOTA, message)
         return None
+
+    def quotas_of(self, uid: str) -> list[QuotaKey]:
+        """The quotas that count the run's pods."""
+        run = self._runs.get(uid)
+        if run is None:
+            return []
+        quotas = self._quotas.get(run.namespace, ())
+        return [(run.namespace, quota.name) for quota in quotas if quota.covers(run.charge)]
 
     def _used(
         self, namespace: str, quota: Quota, staying: frozenset[str], gone: frozenset[str]

@@ -1,9 +1,10 @@
 """One cycle of gang scheduling: which runs keep their nodes, which get some, and why the rest wait. Pure.
 
 Runs are served in the order of the line. A run that waits holds back every node that it could use, and a
-later run can only *borrow* those. A run that does not fit takes the nodes of borrowers behind it, and
-preempts runs of lower priority. It reserves its nodes in the cycle that stops them, and hears of the nodes
-once they have gone. So the room goes to nobody else, and nothing is chosen again while they save.
+later run can only *borrow* those, or the quota that it needs. A run that does not fit takes the nodes of
+borrowers behind it, and preempts runs of lower priority. It reserves its nodes in the cycle that stops them,
+and hears of the nodes once they have gone. So the room goes to nobody else, and nothing is chosen again
+while they save.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,7 +15,7 @@ from itertools import takewhile
 
 from kubetron.controller.queue.capacity import Capacity
 from kubetron.controller.queue.line import WaitingLine
-from kubetron.controller.queue.quotas import QuotaLedger
+from kubetron.controller.queue.quotas import QuotaKey, QuotaLedger
 from kubetron.controller.queue.repair import place_replacement_pods, usable_nodes
 from kubetron.controller.queue.types import BoundNodes, PlaceInLine, QueueEntry, Reservation, ScheduleResult
 from kubetron.controller.queue.victims import PreemptionCandidate, choose_victims
@@ -28,7 +29,9 @@ from kubetron.report import now
 ASK_FOR_LESS = "ask for less, or ask the cluster's administrator for such nodes"
 GOES_ON = "it goes on from its last step when it has nodes again"
 PREEMPTED = StatusReason(Reason.PREEMPTED, f"preempted by a run of higher priority; {GOES_ON}")
-RECLAIMED = StatusReason(Reason.PREEMPTED, f"a run ahead of it needs the nodes that it borrowed; {GOES_ON}")
+RECLAIMED = StatusReason(
+    Reason.PREEMPTED, f"a run ahead of it needs the nodes that it borrowed, or their quota; {GOES_ON}"
+)
 IN_LINE = StatusReason(
     Reason.WAITING_IN_LINE, "the free nodes are kept for a run ahead of it that needs them soon"
 )
@@ -69,6 +72,7 @@ class SchedulingCycle:
         self._entries = sorted(snapshot.entries.values(), key=lambda entry: entry.sort_key)
         self._preempted = {uid for uid, held in self.reservations.items() if held.is_preempted}
         self._borrowers = {uid for uid, held in self.reservations.items() if held.is_borrowed}
+        self._first_for_quota: dict[QuotaKey, str] = {}  # the first run that waits, of those that it counts
 
     def run(self) -> "SchedulingCycle":
         """Serves broken gangs first, since their other devices stand idle; then edited runs; then others."""
@@ -106,7 +110,10 @@ class SchedulingCycle:
 
         found = repair(self._preempted)
         if isinstance(found, Shortage) and bound_nodes and not is_borrowed:
-            candidates = self._borrowers | self._outranked_by(entry)
+            # A borrower of higher priority would only save, come back and preempt this run.
+            no_higher = (each for each in self._entries if each.priority <= entry.priority)
+            candidates = self._borrowers.intersection(each.owner.uid for each in no_higher)
+            candidates |= self._outranked_by(entry)
             if self._make_room(entry, candidates, lambda gone: not isinstance(repair(gone), Shortage)):
                 found = repair(self._preempted)
         if not isinstance(found, Shortage):
@@ -142,18 +149,37 @@ class SchedulingCycle:
         if uid in self._preempted:  # it keeps its place while it saves
             why = RECLAIMED if self.reservations[uid].is_borrowed else PREEMPTED
             self.results[uid] = ScheduleResult(entry, wait_reason=why, place=self._line.add(entry))
+            self._wait_for_quotas(entry)
             return
         if uid in self.results and uid not in self._borrowers:
             return
         if uid not in self.results:
             self._admit_or_wait(entry)
-        if uid in self._borrowers and self._line.held.isdisjoint(self.reservations[uid].nodes):
+        if uid in self._borrowers and not self._is_in_the_way(uid):
             self._record(uid, replace(self.reservations[uid], is_borrowed=False))
             self.results[uid] = replace(self.results[uid], is_borrowing=False)
         if uid in self._borrowers:
             self._line.add_borrower(entry)
         elif uid in self.reservations:
             self._line.add_holders([uid])
+        else:
+            self._wait_for_quotas(entry)
+
+    def _is_in_the_way(self, uid: str) -> bool:
+        """Whether a run ahead of it waits for its nodes or its quota."""
+        return not self._line.held.isdisjoint(self.reservations[uid].nodes) or self._takes_awaited_quota(uid)
+
+    def _wait_for_quotas(self, entry: QueueEntry) -> None:
+        """Later runs only borrow the quota that it needs, or a stream of small ones would starve it."""
+        uid, quotas = entry.owner.uid, self._snapshot.quotas
+        keys = [key for key in quotas.quotas_of(uid) if key not in self._first_for_quota]
+        if keys and not quotas.refusal(uid, (), self.reservations) and not self._why_never(entry):
+            self._first_for_quota |= dict.fromkeys(keys, uid)
+
+    def _takes_awaited_quota(self, uid: str) -> bool:
+        quotas, firsts = self._snapshot.quotas, self._first_for_quota
+        ahead = {firsts[key] for key in quotas.quotas_of(uid) if key in firsts}
+        return any(quotas.refusal(first, {uid, *self.reservations}, self._preempted) for first in ahead)
 
     def _admit_or_wait(self, entry: QueueEntry) -> None:
         # Borrowers behind it must not keep it out by way of its quota, any more than by its nodes.
@@ -165,8 +191,10 @@ class SchedulingCycle:
             self.results[entry.owner.uid] = ScheduleResult(entry, wait_reason=never)
             return
         line, outranked = self._line, self._outranked_by(entry)
-        if line.has_nodes_for(entry) and self._admit(entry, behind | outranked, line.held):
-            return
+        if line.has_nodes_for(entry):
+            is_borrowed = self._takes_awaited_quota(entry.owner.uid)
+            if self._admit(entry, behind | outranked, line.held, is_borrowed=is_borrowed):
+                return
         if line.held and line.is_worth_lending_to(entry):
             # If it preempted others, a run ahead that must preempt nobody could take their nodes from it.
             candidates = outranked & self._borrowers if line.has_run_that_never_preempts else outranked
