@@ -3,13 +3,36 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Activity, Progress, Record, SavedCheckpoint
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
+
+NO_GENERATION = -1  # of a stage that only adds to caches, which needs no fence
+
+
+class TaskLoad(NamedTuple):
+    """How much is left of some work that processes can share."""
+
+    seconds: float
+    """About what it takes one core."""
+    most_processes: int
+
+
+class StageListener(Protocol):
+    """What a stage's pod learns of the work that it shares with others. It may raise to end the pod."""
+
+    workers: int
+    """The processes that the pod may keep busy."""
+
+    def before_tasks(self, activity: Activity, load: TaskLoad) -> None: ...
+
+    def on_progress(self, done_bytes: int, total_bytes: int) -> None: ...
+
+    def after_tokenizing(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -31,10 +54,13 @@ class WorkerContext:
     """What this generation's ranks sign their pickles with. A launcher always gives one."""
     done: TrainState = field(default_factory=TrainState, repr=False, kw_only=True)
     """The state that the run goes on from, once the worker has found it."""
+    stage: StageListener | None = field(default=None, repr=False, kw_only=True)
+    """Only in the pod of a stage, which is a lone rank."""
 
     def ensure_newest(self) -> None:
         """Raises SupersededError if a later generation has the run's folder. Call it before a write."""
-        self.run_dir.fence.ensure_newest(self.generation)
+        if self.generation != NO_GENERATION:
+            self.run_dir.fence.ensure_newest(self.generation)
 
 
 class Heartbeat(Record):
@@ -82,3 +108,8 @@ class OnRankZero(Protocol):
 
     def __call__[T](self, decide: Callable[[], T]) -> T:
         """Runs `decide` on rank 0 alone, and gives every rank its answer."""
+
+
+def alone[T](decide: Callable[[], T]) -> T:
+    """The `OnRankZero` of a process that is the only rank."""
+    return decide()

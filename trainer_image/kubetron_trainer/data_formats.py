@@ -19,6 +19,7 @@ from kubetron_trainer.data.sft.squad import SquadSplitBuilder
 from kubetron_trainer.data.types import Dataset, Splits
 from kubetron_trainer.families.registry import family_of
 from kubetron_trainer.families.retro.builder import RetroSplitBuilder
+from kubetron_trainer.families.retro.text_builder import RetroTextSplitBuilder
 
 
 class DataFormat(NamedTuple):
@@ -42,13 +43,13 @@ FORMATS = {
 
 def open_splits(ctx: WorkerContext, on_rank_0: OnRankZero) -> Splits:
     """The run's datasets. All ranks call it."""
-    builder, family = FORMATS[ctx.recipe.data.format].builder, family_of(ctx.recipe).datasets
+    builder, family = _builder_of(ctx.recipe), family_of(ctx.recipe).datasets
     return (builder.open_splits if builder else mock.open_splits)(ctx, family, on_rank_0)
 
 
 def check_files(ctx: WorkerContext) -> None:
     """Refuses files that have changed since the run's last step. Only rank 0 may call it."""
-    if (builder := FORMATS[ctx.recipe.data.format].builder) and not builder.check_files(ctx):
+    if (builder := _builder_of(ctx.recipe)) and not builder.check_files(ctx):
         builder(ctx, family_of(ctx.recipe).datasets).arrange()
 
 
@@ -61,3 +62,7 @@ def open_loader(samples: Dataset, recipe: Recipe, device: torch.device) -> Micro
     """This rank's loader for one of the run's datasets."""
     collator = FORMATS[recipe.data.format].collator or family_of(recipe).collator
     return MicroBatchLoader(samples, recipe, collator(recipe), device)
+
+
+def _builder_of(recipe: Recipe) -> type[SplitBuilder[Any]] | None:
+    return RetroTextSplitBuilder if recipe.data.retro_index else FORMATS[recipe.data.format].builder

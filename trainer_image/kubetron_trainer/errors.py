@@ -11,6 +11,11 @@ class TrainingError(Exception):
         super().__init__(message)
         self.cause, self.is_final = cause, is_final
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether another try would end in the same way."""
+        return self.is_final or not self.cause.is_retried
+
     def __reduce__(self) -> tuple[object, ...]:
         """So that one can come back from a pool's process."""
         return TrainingError, (self.cause, str(self)), {"is_final": self.is_final}

@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kubetron.huggingface.hub import TEMPLATE_FOLDER, HubRefusedError, HubUnreachableError, Repository
-from kubetron.recipe.pod_contract import CACHE_FOLDER, NAMESPACE_VARIABLE, STORAGE_MOUNT
+from kubetron.recipe.pod_contract import CACHE_FOLDER, CACHE_MOUNT, NAMESPACE_VARIABLE, STORAGE_MOUNT
+from kubetron.recipe.schema.data import DataCache
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
@@ -107,9 +109,26 @@ def cache_for(run_dir: RunDir) -> Path | None:
     """
     if not run_dir.is_on_pvc or "HF_HUB_CACHE" in os.environ:
         return None
-    # A command that someone runs in a pod has no launcher, and goes by where the run is.
-    top = os.environ.get(NAMESPACE_VARIABLE) or Path(*run_dir.path.relative_to(STORAGE_MOUNT).parts[:1])
-    return Path(STORAGE_MOUNT, top, CACHE_FOLDER, "huggingface")
+    return Path(STORAGE_MOUNT, _namespace_of(run_dir), CACHE_FOLDER, "huggingface")
+
+
+def shared_tokens_for(run_dir: RunDir, recipe: Recipe) -> Path | None:
+    """The folder in which runs share tokenized data, if this one does. Each namespace has its own."""
+    cache = recipe.data.cache or DataCache()
+    if not run_dir.is_on_pvc:
+        return Path(cache.path).expanduser().absolute() if cache.path else None
+    if cache.path and not cache.claim_name:
+        root = run_dir.root / cache.path
+    elif cache.claim_name or recipe.storage.claim_name:
+        root = Path(CACHE_MOUNT if recipe.cache_volume else STORAGE_MOUNT)
+    else:
+        return None
+    return Path(root, _namespace_of(run_dir), CACHE_FOLDER, "tokens")
+
+
+def _namespace_of(run_dir: RunDir) -> str | Path:
+    """A command that someone runs in a pod has no launcher, and goes by where the run is."""
+    return os.environ.get(NAMESPACE_VARIABLE) or Path(*run_dir.path.relative_to(STORAGE_MOUNT).parts[:1])
 
 
 def fetch_all(repository: Repository, names: Iterable[str]) -> list[Path]:

@@ -19,6 +19,7 @@ from kubetron_trainer.contract import OnRankZero, WorkerContext
 from kubetron_trainer.data.counts import SourceCounts, SourcePart, SourceUse, batches_read, left_out_of
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.indexed import TokenRange
+from kubetron_trainer.data.parts.tokens import TokenCache
 from kubetron_trainer.data.readers.remote import RemoteFiles
 from kubetron_trainer.data.sources import (
     SourceEntry,
@@ -92,10 +93,12 @@ class SplitBuilder[D: EpochDataset](SourceArranger[D]):
         self.remote = RemoteFiles.of_run(ctx.run_dir, ctx.recipe)
         entries = self.list_sources([name for name in SPLITS if name == "train" or self._batches[name]])
         super().__init__(ctx, entries, index_cache, self.remote)
-        with atomic.writing(self.cache):
-            ctx.ensure_newest()
-            atomic.remove_drafts(self.cache)
-            atomic.remove_drafts(index_cache)
+        self.tokens = TokenCache.of(ctx)
+        if not ctx.stage:  # whose pods write side by side
+            with atomic.writing(self.cache):
+                ctx.ensure_newest()
+                atomic.remove_drafts(self.cache)
+                atomic.remove_drafts(index_cache)
 
     def for_context(self, ctx: WorkerContext) -> Self:
         return type(self)(ctx, self._family)

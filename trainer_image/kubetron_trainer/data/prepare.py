@@ -24,6 +24,7 @@ from kubetron_trainer.data.indexed_writer import (
     tokenize_to_indexed,
     without_extension,
 )
+from kubetron_trainer.data.parallel import ONE_CORE
 from kubetron_trainer.data.prepared import RECORD_SUFFIX, write_prepared
 from kubetron_trainer.data.readers import Passage, SourceReader
 from kubetron_trainer.data.readers.remote import RemoteFiles
@@ -31,8 +32,6 @@ from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.data.tokenizer.files import with_files_here
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
-
-_ONE_CORE = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
 
 
 def prepare(
@@ -131,7 +130,7 @@ def exit_on_errors(output: str, interrupted: str = "interrupted") -> Iterator[No
 
 def main() -> None:
     settings = DataPrepareRequest.model_validate_json(sys.argv[1])
-    os.environ |= _ONE_CORE
+    os.environ |= ONE_CORE
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # or transformers spends seconds on it
     inputs = sys.argv[2:]

@@ -1,15 +1,13 @@
 """The formats `indexed` and `text`, which both train on Megatron's indexed files.
 
-`indexed` reads the user's own. `text` first tokenizes each source into such files, once, in the run's folder.
+`indexed` reads the user's own. `text` first tokenizes each source into such files, once, in a cache.
 Both divide a file between the splits by tokens, and leave the making of samples to the model's family.
 """
 
-import json
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
-from hashlib import file_digest, sha256
+from functools import cached_property
 from pathlib import Path
 
 from kubetron.recipe.schema.data import SplitName
@@ -18,7 +16,9 @@ from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder, TokenDatasetFactory
 from kubetron_trainer.data.counts import SourceCounts
 from kubetron_trainer.data.indexed import TokenFile, TokenRange, open_token_file, pair_of, prefix_of
-from kubetron_trainer.data.indexed_writer import PassageEncoder, tokenize_to_indexed
+from kubetron_trainer.data.indexed_writer import PassageEncoder
+from kubetron_trainer.data.parts.text import DIGEST_FILE, PREFIX, PydocReader, TextParts
+from kubetron_trainer.data.parts.tokens import TokenCache
 from kubetron_trainer.data.prepared import (
     PreparedRecord,
     TokenizedSource,
@@ -27,13 +27,10 @@ from kubetron_trainer.data.prepared import (
     recorded_end,
     shared_vocabulary,
 )
-from kubetron_trainer.data.readers import Passage, SourceReader
 from kubetron_trainer.data.sources import SourceEntry, open_source, too_little_text
 from kubetron_trainer.data.tokenizer import TextTokenizer, local_tokenizer_for, tokenizer_for, with_documents
 from kubetron_trainer.data.types import EpochDataset, Splits, dataset_options
 from kubetron_trainer.storage import atomic
-
-FORMAT_VERSION = 3  # part of each key: raise it when the same text would give other files
 
 
 class _TokenSplitBuilder(SplitBuilder[EpochDataset]):
@@ -154,7 +151,7 @@ class TextSplitBuilder(_TokenSplitBuilder):
     def _open(self, entries: list[SourceEntry]) -> list[TokenFile]:
         assert self._factory.tokenizer
         encoder = PassageEncoder(self._factory.tokenizer, sentences=self._factory.reads_sentences)
-        found = tokenize_sources(entries, encoder, self.recipe.data.text_field, self.cache)
+        found = tokenize_sources(entries, encoder, self.recipe.data.text_field, self.tokens)
         self._counts = {entry.source.path: counts for entry, (_, counts) in zip(entries, found, strict=True)}
         return [file for file, _ in found]
 
@@ -167,48 +164,17 @@ def _prefix_here(entry: SourceEntry) -> str:
 
 
 def tokenize_sources(
-    entries: list[SourceEntry], encoder: PassageEncoder, text_field: str, cache: Path
+    entries: list[SourceEntry], encoder: PassageEncoder, text_field: str, cache: TokenCache
 ) -> list[tuple[TokenFile, SourceCounts]]:
     """The indexed files of each source of text, which are made if `cache` does not have them."""
     # All are listed first, so that a misspelled last path is not found after hours of tokenizing.
-    readers = [open_source(entry) if entry.source.path else _PydocReader() for entry in entries]
-    settings = [FORMAT_VERSION, *encoder.identity(), text_field]
-    found = []
-    with atomic.writing(cache):
-        for entry, reader in zip(entries, readers, strict=True):
-            folder = cache / sha256(json.dumps([*settings, reader.identity]).encode()).hexdigest()[:24]
-            if not folder.exists():
-                _write(reader, text_field, encoder, folder)
+    readers = [open_source(entry) if entry.source.path else PydocReader() for entry in entries]
+    folders, found = cache.tokenize(readers, TextParts(encoder, text_field)), []
+    for entry, reader, folder in zip(entries, readers, folders, strict=True):
+        with atomic.writing(folder):
             reader.recall_counts(folder)
-            file = open_token_file(str(folder / "tokens"), entry.field, encoder.tokenizer.size)
-            digest = (folder / "tokens.sha256").read_text(encoding="ascii")[:16]
-            reader.counts.tokens = file.tokens
-            found.append((replace(file, digest=digest), reader.counts))
+            digest = (folder / DIGEST_FILE).read_text(encoding="ascii")[:16]
+        file = open_token_file(str(folder / PREFIX), entry.field, encoder.tokenizer.size)
+        reader.counts.tokens = file.tokens
+        found.append((replace(file, digest=digest), reader.counts))
     return found
-
-
-class _PydocReader(SourceReader):
-    """`sample: pydoc`: Python's language reference, with a document for each topic."""
-
-    def __init__(self) -> None:
-        from pydoc_data.topics import topics
-
-        self._passages = [Passage(topics[name]) for name in sorted(topics)]
-        self.counts = SourceCounts(files=0, records=len(topics))
-
-    @property
-    def identity(self) -> object:
-        return self._passages
-
-    def passages(self, text_field: str, advance: object = None) -> Iterator[Passage]:
-        return iter(self._passages)
-
-
-def _write(reader: SourceReader, text_field: str, encoder: PassageEncoder, folder: Path) -> None:
-    with atomic.drafting(folder) as draft:
-        draft.mkdir(parents=True)
-        # In one process, with a thread on each core.
-        tokenize_to_indexed(partial(reader.passages, text_field), encoder, draft / "tokens")
-        reader.save_counts(draft)
-        with (draft / "tokens.bin").open("rb") as written:
-            (draft / "tokens.sha256").write_text(file_digest(written, sha256).hexdigest(), encoding="ascii")

@@ -1,7 +1,7 @@
 """The steps of an export, for the command and for the end of a run.
 
-One process calls `begin`, any number `write`, and the first `complete`. At the end of a run all ranks share
-the writing, so that their devices are soon free.
+One process calls `begin`, any number `write`, and the first `complete`. The export stage does all three. A
+run that has none exports itself, and all ranks share the writing, so that their devices are soon free.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch.distributed as dist
 from safetensors import SafetensorError
@@ -22,7 +21,7 @@ from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import init_from
 from kubetron_trainer.checkpoints.base_digest import format_digest
 from kubetron_trainer.checkpoints.vocabulary import has_same_vocabulary, with_trained_documents
-from kubetron_trainer.contract import OnRankZero, WorkerContext
+from kubetron_trainer.contract import OnRankZero, StageListener, WorkerContext
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import folder
 from kubetron_trainer.export.adapter import adapter_base, ensure_base_is_unaltered, write_adapter
@@ -55,12 +54,12 @@ def begin(plan: ExportPlan, warn: Warn) -> ExportPlan:
         return replace(plan, eos_ids=tuple(write_tokenizer(recipe, plan.run_dir, plan.draft)))
 
 
-def write(plan: ExportPlan, writer: int, writers: int) -> WriterResult:
+def write(plan: ExportPlan, writer: int, writers: int, stage: StageListener | None = None) -> WriterResult:
     """Writes one writer's share of the weights in the draft."""
     if plan.is_adapter:
         return WriterResult({})
     with _wrap_errors(plan.draft):
-        return SafetensorsWriter(plan).write(writer, writers)
+        return SafetensorsWriter(plan).write(writer, writers, stage)
 
 
 def complete(plan: ExportPlan, results: list[WriterResult]) -> None:
@@ -101,8 +100,9 @@ def export_from_run(ctx: WorkerContext, on_rank_0: OnRankZero, warn: Warn) -> Pa
     """Exports to the run's `export/`. All ranks call it, once the last step is saved."""
     target = ctx.run_dir.export
     if plan := on_rank_0(partial(_begin_in_run, ctx, target, warn)):
-        results: list[Any] = [None] * ctx.world_size
-        dist.all_gather_object(results, write(plan, ctx.rank, ctx.world_size))
+        results = [write(plan, ctx.rank, ctx.world_size, ctx.stage)] * ctx.world_size
+        if ctx.world_size > 1:
+            dist.all_gather_object(results, results[0])
         on_rank_0(partial(_publish_in_run, ctx, plan, results, target, warn))
     return target
 

@@ -18,6 +18,7 @@ from kubetron.huggingface.tensors import Fused, layer_key, stacked_axes
 from kubetron_trainer.checkpoints.base_digest import partial_digest
 from kubetron_trainer.checkpoints.index import StoredChunk
 from kubetron_trainer.checkpoints.reader import Destination, TensorReader
+from kubetron_trainer.contract import StageListener
 from kubetron_trainer.export.plan import ExportPlan, refusal
 from kubetron_trainer.huggingface.pretrained import Pretrained
 from kubetron_trainer.huggingface.weights import INDEX, MAIN_PARAM_PREFIX, SINGLE_FILE, SafetensorsReader
@@ -48,16 +49,18 @@ class SafetensorsWriter:
         self._copies = plan.architecture.copies(plan.model)
         self._keys_by_file = self._assign_files(plan.recipe.export.shard_size_mib * 2**20)
 
-    def write(self, writer: int, writers: int) -> WriterResult:
+    def write(self, writer: int, writers: int, stage: StageListener | None = None) -> WriterResult:
         """Writes every `writers`-th file, from the one numbered `writer` on."""
         mine = list(self._keys_by_file.items())[writer::writers]
         if not mine:
             return WriterResult({})
         source = MergedWeights(self._plan) if self._plan.base else TrainedWeights(self._plan)
-        sizes = {
-            name: save_safetensors(self._contents(keys, source), self._plan.draft / name)
-            for name, keys in mine
-        }
+        sizes, done, total = {}, 0, sum(self._bytes(key) for _, keys in mine for key in keys)
+        for name, keys in mine:
+            if stage:
+                stage.on_progress(done, total)
+            sizes[name] = save_safetensors(self._contents(keys, source), self._plan.draft / name)
+            done += sum(map(self._bytes, keys))
         return WriterResult(sizes, source.base_digest)
 
     def complete(self, results: list[WriterResult]) -> None:

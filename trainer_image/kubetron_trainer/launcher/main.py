@@ -29,11 +29,7 @@ def main() -> int:
     parser.add_argument("--report-fd", type=int, help="with --output: write progress to this pipe, as JSON")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="kubetron: %(message)s")
-    try:
-        launch = Launch.parse(arguments.launch.read_text(encoding="utf-8"))
-    except ValidationError as error:
-        fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
-        sys.exit(f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator")
+    launch = read_launch(arguments.launch)
     if arguments.output and arguments.slurm_leader:
         return start_launcher(LauncherConfig.in_slurm_job(launch, arguments.output, arguments.slurm_leader))
     if arguments.output:
@@ -43,6 +39,14 @@ def main() -> int:
     os.environ.setdefault("HF_HOME", str(config.run_dir.hf_home))  # a restart needs no hub
     os.environ[NAMESPACE_VARIABLE] = launch.owner.namespace
     return start_launcher(config)
+
+
+def read_launch(path: Path) -> Launch:
+    try:
+        return Launch.parse(path.read_text(encoding="utf-8"))
+    except ValidationError as error:
+        fields = ", ".join(".".join(map(str, detail["loc"])) for detail in error.errors())
+        sys.exit(f"Kubetron {__version__} cannot read {fields}; use a trainer image as new as the operator")
 
 
 def start_launcher(config: LauncherConfig) -> int:

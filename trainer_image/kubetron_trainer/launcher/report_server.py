@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from pydantic.main import IncEx
 
-from kubetron.report import REPORT_PATH, Report
+from kubetron.report import REPORT_PATH, Record, Report
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.unproven import UnprovenConnection, UnprovenPeers
 from kubetron_trainer.open_files import allow_many_open_files
@@ -41,7 +41,7 @@ def listen(config: LauncherConfig, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serve_report(
-    config: LauncherConfig, listener: socket.socket, report: Callable[[], Report], *routes: web.RouteDef
+    config: LauncherConfig, listener: socket.socket, report: Callable[[], Record], *routes: web.RouteDef
 ) -> AsyncIterator[None]:
     """Serves the report, and any other routes, while the context lasts. Anyone may read the report."""
 

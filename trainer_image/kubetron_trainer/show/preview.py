@@ -10,7 +10,7 @@ from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.recipe.schema.data_paths import folder_of_glob
 from kubetron.recipe.schema.spec import Recipe
-from kubetron_trainer.contract import WorkerContext, WorkerEvent
+from kubetron_trainer.contract import WorkerContext, WorkerEvent, alone
 from kubetron_trainer.data.counts import SourceUse, left_out_of
 from kubetron_trainer.data.tokenizer import load_tokenizer
 from kubetron_trainer.errors import TrainingError
@@ -50,12 +50,14 @@ def open_preview(launch: Launch, count: int) -> DataPreview:
     """Raises the TrainingError with which a run would refuse the data."""
     channel = _WarningCollector()
     with TemporaryDirectory(prefix="kubetron-show-") as folder:
-        ctx = WorkerContext(launch, launch.recipe, RunDir(Path(folder)), 1, 0, 0, 1)
-        ctx = data_setup.settle_tokenizer(ctx, channel, _alone, None)
+        uncached = launch.recipe.data.model_copy(update={"cache": None})  # whose path may be a pod's
+        recipe = launch.recipe.model_copy(update={"data": uncached})
+        ctx = WorkerContext(launch, recipe, RunDir(Path(folder)), 1, 0, 0, 1)
+        ctx = data_setup.settle_tokenizer(ctx, channel, alone, None)
         recipe, done = ctx.recipe, data_setup.steps_done(ctx, None)
         # No sample depends on the steps, and with none, only the indices of the first epoch are built.
         brief = recipe.model_copy(update={"training": recipe.training.model_copy(update={"steps": 0})})
-        splits = data_setup.open_data(replace(ctx, recipe=brief, done=done), channel, _alone, None)
+        splits = data_setup.open_data(replace(ctx, recipe=brief, done=done), channel, alone, None)
         decode = _decoder_for(recipe, channel.warn)
         numbers = range(done.samples, done.samples + count)
         samples = [show_sample(number, splits.train[number], decode) for number in numbers]
@@ -99,10 +101,6 @@ def _paths_of(recipe: Recipe) -> list[tuple[str, str, str]]:
     found = [(f"data.{name}", each.path, "[{path: ./copy}]") for name, listed in lists for each in listed]
     found += [(name, path, "./copy") for name, path in single.items()]
     return [(name, path, example) for name, path, example in found if path]
-
-
-def _alone[T](decide: Callable[[], T]) -> T:
-    return decide()
 
 
 def _decoder_for(recipe: Recipe, warn: Callable[[str], None]) -> Decode:

@@ -68,6 +68,11 @@ def remove_drafts(folder: Path) -> None:
             _remove(draft)
 
 
+def discard(path: Path) -> None:
+    """Removes a file or folder. It is renamed first, so that another writer cannot add to it meanwhile."""
+    _remove(path.rename(path.with_name(f"{DRAFT_PREFIX}{uuid4().hex}")))
+
+
 def _remove(draft: Path) -> None:
     if draft.is_dir():
         shutil.rmtree(draft, ignore_errors=True)

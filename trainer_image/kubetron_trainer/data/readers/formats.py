@@ -17,6 +17,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.readers.pieces import WHOLE_FILE, FileShare
 from kubetron_trainer.data.readers.records import DataRecord, as_record
 from kubetron_trainer.data.readers.remote import DataFile
 from kubetron_trainer.data.readers.streams import is_file_itself
@@ -206,16 +207,22 @@ def _lines(chunks: Iterable[str], file: DataFile) -> Iterator[str]:
     yield "".join(begun)
 
 
-def table_records(content: io.BufferedReader, file: DataFile, column: str | None) -> Iterator[DataRecord]:
+def table_records(
+    content: io.BufferedReader, file: DataFile, column: str | None, share: FileShare
+) -> Iterator[DataRecord]:
     """The rows of Parquet or Arrow. If the table has `column`, no other is read."""
     import pyarrow
 
     is_arrow, name = content.peek().startswith((ARROW_FILE, ARROW_STREAM)), str(file)
     try:
         with ExitStack() as stack:
-            batches = _arrow_batches(content, stack) if is_arrow else _parquet_batches(content, column, stack)
+            before, batches = (
+                (0, _arrow_batches(content, stack))
+                if is_arrow
+                else _parquet_batches(content, column, share, stack)
+            )
             rows = (row for batch in batches for row in _rows_of(batch, column))
-            for number, row in enumerate(rows, start=1):
+            for number, row in enumerate(rows, start=before + 1):
                 yield DataRecord(f"{name}, row {number}", row)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise bad_data(
@@ -224,14 +231,21 @@ def table_records(content: io.BufferedReader, file: DataFile, column: str | None
         ) from error
 
 
-def _parquet_batches(content: io.BufferedReader, column: str | None, stack: ExitStack) -> Iterator[Any]:
+def _parquet_batches(
+    content: io.BufferedReader, column: str | None, share: FileShare, stack: ExitStack
+) -> tuple[int, Iterator[Any]]:
+    """How many rows come before the share's, and those."""
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(
         _seekable(content, stack), buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
     )
     columns = [column] if column in table.schema_arrow.names else None
-    yield from table.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
+    groups = (share if is_file_itself(content) else WHOLE_FILE).of(table.num_row_groups)
+    before = sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
+    return before, table.iter_batches(
+        ROWS_AT_ONCE, list(groups), columns, use_threads=False
+    ) if groups else iter(())
 
 
 def _arrow_batches(content: io.BufferedReader, stack: ExitStack) -> Iterator[Any]:

@@ -100,6 +100,7 @@ class RemoteFiles:
 
     def __init__(self, folder: Path, settings: ObjectStore | None = None, *, relist: bool = True) -> None:
         self.folder, self._relist = folder.absolute(), relist
+        self._settings = settings
         self.warnings: dict[str, str] = {}
         """By bucket: why a kept listing was taken."""
         self.blocks = _Blocks(self.client_for)
@@ -109,6 +110,10 @@ class RemoteFiles:
         )
         self._datasets = DatasetClient(self._pinned_dataset)
         self._listings: dict[Path, list[StoredObject]] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process makes connections of its own."""
+        return RemoteFiles, (self.folder, self._settings)
 
     @classmethod
     def of_run(cls, run_dir: RunDir, recipe: Recipe, *, relist: bool = True) -> Self:

@@ -5,16 +5,19 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from itertools import chain, islice
 from pathlib import Path
+from typing import Self
 
 from kubetron.recipe.schema.urls import is_url
 from kubetron_trainer.data.counts import LeftOut, SourceCounts
 from kubetron_trainer.data.errors import RECIPE_FIELDS, SettingNames, bad_data
 from kubetron_trainer.data.readers import formats
 from kubetron_trainer.data.readers.listing import format_by_name, list_source, list_url
+from kubetron_trainer.data.readers.pieces import WHOLE_FILE, FileShare, open_share
 from kubetron_trainer.data.readers.records import (
     LONGEST_TEXT,
     DataRecord,
@@ -40,6 +43,10 @@ class SourceReader:
     One that is a URL needs `remote`.
     """
 
+    has_text = False
+    """Whether any passage so far was more than white space."""
+    share = WHOLE_FILE
+
     def __init__(
         self,
         path: Path | str,
@@ -55,6 +62,13 @@ class SourceReader:
         self.counts = SourceCounts(files=len(self.files), passed_over=passed_over)
         self.stamps = list(map(_stamp_of, self.files))
         """Each file's name, size, and time or version, which tell it from others without a read."""
+
+    def part(self, numbers: Sequence[int], share: FileShare) -> Self:
+        """A reader of some of its files, or of a share of one, with counts of its own."""
+        part = copy(self)
+        part.files, part.counts = [self.files[at] for at in numbers], SourceCounts(files=len(numbers))
+        part.share = share
+        return part
 
     @property
     def size(self) -> int:
@@ -75,21 +89,28 @@ class SourceReader:
 
     def passages(self, text_field: str, advance: Advance = lambda count: None) -> Iterator[Passage]:
         """The text of each document: a record's `text_field`, or a whole plain file."""
-        has_text = False
+        yield from self.any_passages(text_field, advance)
+        self.ensure_text()
+
+    def any_passages(self, text_field: str, advance: Advance) -> Generator[Passage]:
+        """The same, for a part of a source, which need have no text."""
+        self.has_text = False
         self.counts.records, self.counts.left_out = 0, Counter()  # it may be read a second time
-        for file in read_ahead(self.files):
-            with open_content(file, advance) as content:
+        for file, raw in self._to_read():
+            with open_content(file, advance, raw) as content:
                 for passage in self._passages_in(content, file, text_field):
-                    has_text = has_text or not passage.text.isspace()
+                    self.has_text = self.has_text or not passage.text.isspace()
                     yield passage
-        if not has_text:
+
+    def ensure_text(self) -> None:
+        if not self.has_text:
             raise bad_data(f"{self.path} has no text; remove it from {self._names.sources}")
 
     def records(self, advance: Advance = lambda count: None) -> Iterator[DataRecord]:
         """The records, whole. Those of a table have no key for a null or an empty cell."""
-        for file in read_ahead(self.files):
-            with open_content(file, advance) as content:
-                for record in _records_in(content, file):
+        for file, raw in self._to_read():
+            with open_content(file, advance, raw) as content:
+                for record in _records_in(content, file, self.share):
                     self.counts.records += 1
                     if record.fields:
                         _ensure_texts_fit(record)
@@ -97,9 +118,16 @@ class SourceReader:
                     else:
                         self.counts.left_out[LeftOut.EMPTY] += 1
 
+    def _to_read(self) -> Iterator[tuple[DataFile, io.RawIOBase | None]]:
+        """Each file, with its share's bytes if it is not read whole."""
+        if self.share == WHOLE_FILE:
+            yield from ((file, None) for file in read_ahead(self.files))
+        elif raw := open_share(self.files[0], self.share):
+            yield self.files[0], raw
+
     def _passages_in(self, content: io.BufferedReader, file: DataFile, field: str) -> Iterator[Passage]:
         if _is_table(content, file):
-            return self._texts_of(formats.table_records(content, file, field), field)
+            return self._texts_of(formats.table_records(content, file, field, self.share), field)
         chunks = decoded(content, file)
         start = next(chunks)
         kind = format_by_name(file)
@@ -152,9 +180,9 @@ def _stamp_of(file: DataFile) -> tuple[str, int, int | str]:
     return str(file), status.st_size, status.st_mtime_ns
 
 
-def _records_in(content: io.BufferedReader, file: DataFile) -> Iterator[DataRecord]:
+def _records_in(content: io.BufferedReader, file: DataFile, share: FileShare) -> Iterator[DataRecord]:
     if _is_table(content, file):
-        for place, fields in formats.table_records(content, file, None):
+        for place, fields in formats.table_records(content, file, None, share):
             yield DataRecord(place, {name: cell for name, cell in fields.items() if cell is not None})
         return
     chunks = decoded(content, file)

@@ -77,10 +77,15 @@ def size_of(file: DataFile) -> int:
 
 
 @contextmanager
-def open_content(file: DataFile, advance: Advance) -> Iterator[io.BufferedReader]:
-    """Opens a file, once, so that it may be a pipe. A failure to read it becomes `BadData`."""
+def open_content(
+    file: DataFile, advance: Advance, raw: io.RawIOBase | None = None
+) -> Iterator[io.BufferedReader]:
+    """Opens a file, once, so that it may be a pipe. A failure to read it becomes `BadData`.
+
+    `raw` is the part of it to read, in place of the whole.
+    """
     try:
-        with _CountedFile(open_bytes(file), size_of(file), advance) as counted:
+        with _CountedFile(raw or open_bytes(file), size_of(file), advance) as counted:
             content: io.BufferedReader = io.BufferedReader(counted)
             for magic, decompress in DECOMPRESSORS.items():
                 if re.match(magic, content.peek()):

@@ -4,11 +4,9 @@ Sources are blended only for training, and only if they have weights. Otherwise 
 that an epoch has each once, and a packed sequence may hold those of several sources.
 """
 
-import json
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from hashlib import sha256
 from pathlib import Path
 from statistics import fmean
 
@@ -18,7 +16,7 @@ from kubetron_trainer.data.blend import PATTERN_VERSION
 from kubetron_trainer.data.builder import FamilyDatasets, SplitBuilder
 from kubetron_trainer.data.counts import LeftOut, SourceCounts, SourcePart
 from kubetron_trainer.data.errors import bad_data
-from kubetron_trainer.data.parallel import usable_cores
+from kubetron_trainer.data.parts.tokens import name_of
 from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.sft import places
 from kubetron_trainer.data.sft.dataset import ExampleRange, SftDataset, SingleEpoch
@@ -31,6 +29,7 @@ from kubetron_trainer.data.sft.files import (
     ExampleWriter,
     holds_examples,
 )
+from kubetron_trainer.data.sft.parts import ExampleParts
 from kubetron_trainer.data.sources import SourceEntry, disable_hint, open_source
 from kubetron_trainer.data.tokenizer import TextTokenizer, tokenizer_for
 from kubetron_trainer.data.types import EpochDataset, Splits
@@ -38,9 +37,8 @@ from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage import atomic
 from kubetron_trainer.storage.data_state import DataState, SplitWeights, TrainedSource
 
-CACHE_VERSION = 3  # part of each key: raise it when the same records would give other files
 MOST_LONG_ANSWERS = 0.1  # of a source's. With more left out, what is left is another data set
-MOST_WORKERS = 16  # which one process can keep fed with records
+_REMAKE = "delete that folder to have it made again"
 
 
 class SftSplitBuilder(SplitBuilder[SftDataset]):
@@ -53,11 +51,11 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
         self._tokenizer = tokenizer = tokenizer_for(self.recipe)
         limit = self._length + 1  # the last token is only a label
         self._writer = ExampleWriter(self.encoder(tokenizer), tokenizer.vocabulary(), limit)
-        self._fingerprint = tokenizer.fingerprint()
+        self._parts = ExampleParts(self._writer, tokenizer, self._length)
         # All are found first, so that a misspelled last path is not found after the rest are tokenized.
         entries = {_key(entry): entry for entry in self.all_entries}
         self._sources = {key: self._find(entry) for key, entry in entries.items()}
-        self.files = {key: self._examples_of(source) for key, source in self._sources.items()}
+        self.files = self._examples()
         """The examples of each source, whose summary has its counts."""
         self._lost: list[str] = []
         has_begun = any(ctx.run_dir.checkpoints.intact())
@@ -192,26 +190,24 @@ class SftSplitBuilder(SplitBuilder[SftDataset]):
             )
         return file
 
-    def _examples_of(self, source: SourceReader | ExampleFile) -> ExampleFile:
-        if isinstance(source, SourceReader):
+    def _examples(self) -> dict[tuple[str, bool], ExampleFile]:
+        readers = {key: each for key, each in self._sources.items() if isinstance(each, SourceReader)}
+        folders = dict(zip(readers, self.tokens.tokenize(list(readers.values()), self._parts), strict=True))
+        return {
+            key: self._fitted(each)
+            if isinstance(each, ExampleFile)
+            else ExampleFile.open(folders[key], _REMAKE)
+            for key, each in self._sources.items()
+        }
 
-            def write(draft: Path) -> None:
-                self._writer.write([source], draft, min(MOST_WORKERS, usable_cores()), lambda count: None)
-
-            return self._cached(source.identity, write)
-        if source.lengths().max() <= self._length:
-            return source
-        return self._cached(
-            source.summary.to_json(), lambda draft: source.write_fitted(draft, self._length + 1)
-        )
-
-    def _cached(self, identity: object, write: Callable[[Path], object]) -> ExampleFile:
-        key = [CACHE_VERSION, self._fingerprint, self._writer.encoder.settings, self._length, identity]
-        folder = self.cache / sha256(json.dumps(key).encode()).hexdigest()[:24]
+    def _fitted(self, prepared: ExampleFile) -> ExampleFile:
+        if prepared.lengths().max() <= self._length:
+            return prepared
+        folder = self.cache / name_of([*self._parts.settings(), prepared.summary.to_json()])
         if not folder.exists():
-            with atomic.writing(self.cache), atomic.drafting(folder) as draft:
-                write(draft)
-        return ExampleFile.open(folder, "delete that folder to have it made again")
+            with atomic.writing(self.cache), atomic.drafting(folder, replace=False) as draft:
+                prepared.write_fitted(draft, self._length + 1)
+        return ExampleFile.open(folder, _REMAKE)
 
     def _refuse_many_long_answers(self, entry: SourceEntry, file: ExampleFile, *, has_begun: bool) -> None:
         """A run that has begun goes on with the rest, as long as there is any."""

@@ -149,8 +149,14 @@ class ExampleWriter:
         """Writes the examples in the order of the records, so the files do not depend on `workers`."""
         workers = max(1, min(workers, sum(source.size for source in sources) // BYTES_FOR_A_WORKER))
         records = (record for source in sources for record in source.records(advance))
-        with closing(map_in_order(self._encode, batched(records, RECORDS_AT_ONCE), workers)) as blocks:
-            counts = _write(blocks, folder)
+        with closing(map_in_order(self.encode, batched(records, RECORDS_AT_ONCE), workers)) as blocks:
+            return self.write_blocks(blocks, sources, folder)
+
+    def write_blocks(
+        self, blocks: Iterable[ExampleBlock], sources: list[SourceReader], folder: Path
+    ) -> ExampleSummary:
+        """Writes all that the sources gave. They must have their counts once the blocks have ended."""
+        counts = _write(blocks, folder)
         counts["left_out"] += sum((source.counts.left_out for source in sources), Counter())
         summary = ExampleSummary(
             vocabulary=self.vocabulary,
@@ -169,7 +175,7 @@ class ExampleWriter:
         _save(summary, folder)
         return summary
 
-    def _encode(self, records: Iterable[DataRecord]) -> ExampleBlock:
+    def encode(self, records: Iterable[DataRecord]) -> ExampleBlock:
         left_out: Counter[LeftOut] = Counter()
         return _block(self.encoder(records, left_out), self.limit, left_out)
 

@@ -18,6 +18,8 @@ from kubetron.recipe.schema.training import Evaluation
 from kubetron_trainer import hub, seeds
 from kubetron_trainer.contract import WorkerContext
 from kubetron_trainer.data.blend import Blend, BlendPattern
+from kubetron_trainer.data.parts.digests import READING_THREADS
+from kubetron_trainer.data.parts.tokens import TokenCache
 from kubetron_trainer.data.readers.remote import RemoteFiles, naming
 from kubetron_trainer.data.sources import (
     SourceEntry,
@@ -57,7 +59,7 @@ class SourceArranger[D: EpochDataset](ABC):
         self.ctx, self.recipe, self.index_cache = ctx, ctx.recipe, index_cache
         self.entries = self._listed = entries
         named = {entry.name(self.recipe): entry for entry in self.all_entries}
-        with ThreadPoolExecutor(files.READING_THREADS) as threads:  # each may wait for a store
+        with ThreadPoolExecutor(READING_THREADS) as threads:  # each may wait for a store
             self._paths = dict(zip(named, threads.map(self._files_of, named.values()), strict=True))
         self._name_of = remote.name_of
         self.stamps = _checked_stamps(ctx, self._paths | _other_files(self.recipe, remote), remote)
@@ -294,7 +296,7 @@ class SourceArranger[D: EpochDataset](ABC):
             for new, old in zip(now, known, strict=True)
             if old and old.files == new.files and old.digest != new.digest
         }
-        stamps = files.stamp_files(doubted, before, self._name_of, trust_times=False)
+        stamps = files.stamp_files(doubted, before, self._name_of, cache=None)
         files.ensure_unchanged(before, stamps, self.ctx.done.step, "give it a new time, as with `touch`")
 
     def _ensure_held_out(self, datasets: dict[SplitName, list[D]], before: DataState) -> None:
@@ -344,7 +346,7 @@ def _checked_stamps(
     ctx: WorkerContext, listed: dict[str, TrackedFiles], remote: RemoteFiles
 ) -> dict[str, list[FileStamp]]:
     before = ctx.done.data or DataState()
-    stamps = files.stamp_files(listed, before, remote.name_of)
+    stamps = files.stamp_files(listed, before, remote.name_of, TokenCache.of(ctx))
     if (ctx.recipe.data.revision or 0) <= (before.revision or 0):
         files.ensure_unchanged(before, stamps, ctx.done.step)
     return stamps

@@ -8,22 +8,21 @@ most, in pieces from all over each file. An object that is read from its store i
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
 from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.parts.digests import EMPTY_DIGEST, READING_THREADS, FileVersion, digest_of_content
+from kubetron_trainer.data.parts.tokens import TokenCache
 from kubetron_trainer.data.readers.remote import DataFile, RemoteFile
-from kubetron_trainer.data.readers.streams import open_content
 from kubetron_trainer.data.types import EpochDataset, Sample
 from kubetron_trainer.storage.data_state import DataState, FileStamp
 
 MOST_MAPPED_BYTES = 1 << 32
 PIECE_BYTES = 1 << 16
-READING_THREADS = 16
 NAMED_FILES = 3
-EMPTY_DIGEST = sha256().hexdigest()[:16]
 
 
 class TrackedFiles(NamedTuple):
@@ -38,12 +37,12 @@ def stamp_files(
     listed: dict[str, TrackedFiles],
     before: DataState,
     name_of: Callable[[Path], str],
-    *,
-    trust_times: bool = True,
+    cache: TokenCache | None,
 ) -> dict[str, list[FileStamp]]:
     """The stamps of each source's files. One that is missing is left out, for its reader to name.
 
-    `name_of` gives a download its URL, which stays the same when the run's folder is moved.
+    `name_of` gives a download its URL, which stays the same when the run's folder is moved. Without `cache`,
+    no file's time is trusted, and each is read.
     """
     recorded = [*before.files.values(), *(source.files for source in before.former)]
     known = {(each.path, each.size, each.time): each for files in recorded for each in files}
@@ -54,14 +53,27 @@ def stamp_files(
     unknown = sum(size for path, (size, _) in found.items() if is_mapped[path] and size not in strides)
     usual = max(1, -(-unknown // MOST_MAPPED_BYTES))
 
+    texts = [
+        [each for each in some.paths if each in found and isinstance(each, Path)]
+        for some in listed.values()
+        if not some.is_mapped
+    ]
+    new = {path for some in texts for path in some if (name_of(path), *found[path]) not in known}
+    versions = {path: FileVersion.of(path) for some in texts if not new.isdisjoint(some) for path in some}
+    sources = ([versions[path] for path in some] for some in texts if not new.isdisjoint(some))
+    kept = cache.digests(sources, {versions[path] for path in new}) if cache else {}
+
     def stamp(path: DataFile) -> FileStamp:
         size, time = found[path]
         if isinstance(path, RemoteFile):
             return FileStamp(str(path), size, time, 1, path.digest if size else EMPTY_DIGEST)
-        if trust_times and (same := known.get((name_of(path), size, time))):
+        if cache and (same := known.get((name_of(path), size, time))):
             return same
         stride = strides.get(size, usual) if is_mapped[path] else 1
-        digest = _digest_of_pieces(path, size, stride) if is_mapped[path] else _digest_of_content(path)
+        if is_mapped[path]:
+            digest = _digest_of_pieces(path, size, stride)
+        else:
+            digest = kept[versions[path]] if cache else digest_of_content(path)
         return FileStamp(name_of(path), size, time, stride, digest)
 
     with ThreadPoolExecutor(READING_THREADS) as threads:
@@ -165,16 +177,6 @@ def _status(path: DataFile) -> tuple[int, int] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns
-
-
-def _digest_of_content(path: Path) -> str:
-    """A blank file is as an empty one, which is no copy of another."""
-    digest, is_blank = sha256(), True
-    with open_content(path, lambda count: None) as content:
-        for chunk in iter(partial(content.read, 1 << 20), b""):
-            digest.update(chunk)
-            is_blank = is_blank and chunk.isspace()
-    return EMPTY_DIGEST if is_blank else digest.hexdigest()[:16]
 
 
 def _digest_of_pieces(path: Path, size: int, stride: int) -> str:

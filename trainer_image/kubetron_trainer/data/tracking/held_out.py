@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from kubetron.recipe.schema.data import SPLITS, SplitName
 from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.data.parts.digests import EMPTY_DIGEST
 from kubetron_trainer.data.sources import SourceEntry, SplitEntries, disable_hint
-from kubetron_trainer.data.tracking.files import EMPTY_DIGEST, first_few
+from kubetron_trainer.data.tracking.files import first_few
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.data_state import FileStamp, SplitWeights, TrainedSource
 

@@ -44,7 +44,8 @@ class RetroSplitBuilder(SplitBuilder[RetroDataset]):
     def __init__(self, ctx: WorkerContext, family: FamilyDatasets) -> None:
         super().__init__(ctx, family)
         by_source = {entry.source: entry for entry in self.all_entries}
-        self._sources = {source: _open_source(entry, self.recipe) for source, entry in by_source.items()}
+        opened = (_open_source(entry, self.recipe) for entry in self.as_indexes(list(by_source.values())))
+        self._sources = dict(zip(by_source, opened, strict=True))
         self._vocabulary = _shared_vocabulary(self._sources.values(), self.recipe)
 
     @staticmethod
@@ -53,6 +54,10 @@ class RetroSplitBuilder(SplitBuilder[RetroDataset]):
             text, knn_map, retrieval_set = nemo
             return [*pair_of(text), Path(knn_map), *pair_of(retrieval_set)]
         return [_folder_here(entry) / name for name in (TOKENS, DOCUMENTS, NEIGHBORS)]
+
+    def as_indexes(self, entries: list[SourceEntry]) -> list[SourceEntry]:
+        """The entries, each with the path of its index."""
+        return entries
 
     def divide(self, entries: SplitEntries) -> None:
         super().divide(entries)

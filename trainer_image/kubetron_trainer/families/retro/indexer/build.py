@@ -4,6 +4,7 @@ Each passes over what an interrupted command has finished.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from hashlib import file_digest, sha256
 from pathlib import Path
@@ -65,7 +66,17 @@ def build_index(
     output = Path(settings.output)
     sources = _open_inputs(inputs, output, remote)
     tokenizer = load_tokenizer(tokenizer_here(settings.tokenizer, remote), COMMAND_OPTIONS)
-    with lock_workspace(output) as workspace:
+    return index_sources(sources, tokenizer, settings, load_encoder)
+
+
+def index_sources(
+    sources: list[SourceReader],
+    tokenizer: TextTokenizer,
+    settings: RetroIndexRequest,
+    load_encoder: Callable[[RetroIndexRequest], SentenceEncoder],
+) -> IndexManifest:
+    """The same, for sources that are listed already."""
+    with lock_workspace(Path(settings.output)) as workspace:
         encoder = load_encoder(settings)
         origin = IndexOrigin(
             text_digest=_text_digest(sources),
@@ -79,6 +90,22 @@ def build_index(
         manifest = _run_stages(sources, tokenizer, encoder, settings, origin, workspace)
         atomic.write_atomically(workspace.work / MANIFEST, manifest.model_dump_json(by_alias=True))
         return workspace.publish()
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Gives the encoder and the search so many cores, in a process that otherwise keeps to one."""
+    import faiss
+    import torch
+
+    before = torch.get_num_threads(), faiss.omp_get_max_threads()
+    torch.set_num_threads(count)
+    faiss.omp_set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before[0])
+        faiss.omp_set_num_threads(before[1])
 
 
 def _run_stages(

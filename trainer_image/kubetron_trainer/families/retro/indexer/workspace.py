@@ -22,7 +22,9 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import Progress
 
+from kubetron.report import Cause
 from kubetron_trainer.data.errors import bad_data
+from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.families.retro import index
 from kubetron_trainer.families.retro.index import MANIFEST, IndexManifest, IndexOrigin
 from kubetron_trainer.storage import atomic
@@ -43,6 +45,10 @@ SAVE_SECONDS = 2
 LINE_SECONDS = 30
 
 
+class WorkspaceBusyError(TrainingError):
+    """Another process has the output folder."""
+
+
 @contextmanager
 def lock_workspace(output: Path) -> Iterator["IndexWorkspace"]:
     """Opens the output folder for this command alone."""
@@ -54,7 +60,8 @@ def lock_workspace(output: Path) -> Iterator["IndexWorkspace"]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise bad_data(f"another command is writing {output}; wait for it, or end it") from None
+            message = f"another command is writing {output}; wait for it, or end it"
+            raise WorkspaceBusyError(Cause.BAD_DATA, message) from None
         yield IndexWorkspace(output)
 
 
