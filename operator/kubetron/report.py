@@ -165,6 +165,38 @@ class SavedCheckpoint(Record):
     """The time that its steps took."""
 
 
+class CopyStatus(Record):
+    """How far a run's copy in `checkpoint.copyTo` has come."""
+
+    url: str
+    """Where the copy is."""
+    step: int | None = None
+    """The step of its newest checkpoint, which a run that loses its volume goes on from."""
+    time: datetime | None = None
+    """When that checkpoint was saved."""
+    export: str | None = None
+    """The URL of the export, once it has been copied."""
+    pending_since: datetime | None = None
+    """Since when the copy has lacked the newest checkpoint, or the export."""
+    error: str | None = None
+    """Why the last try failed. Training goes on, and so do the tries."""
+
+    def shortfall(self, checkpoint: SavedCheckpoint | None, *, has_export: bool = False) -> str | None:
+        """What the copy of a run that has stopped lacks, in words."""
+        lacking = [f"step {checkpoint.step}"] if checkpoint and checkpoint.step != self.step else []
+        lacking += ["the export"] if has_export and not self.export else []
+        if not lacking:
+            return None
+        has = (
+            f", which ends at step {self.step}"
+            if self.step and checkpoint and checkpoint.step != self.step
+            else ""
+        )
+        return (
+            f"{' and '.join(lacking)} did NOT reach {self.url}{has}{f': {self.error}' if self.error else ''}"
+        )
+
+
 class Fault(Record):
     """One failure of a worker, a pod or a node."""
 
@@ -226,6 +258,7 @@ class Report(VersionedRecord):
     """Nodes that are blamed for repeated faults."""
     export: str | None = None
     """The folder of the finished export."""
+    copy_status: CopyStatus | None = Field(None, alias="copy")
     continuation: str | None = None
     """That the run goes on from another recipe's checkpoint: the step, and what differs. A later leader
     may not repeat it."""

@@ -88,6 +88,8 @@ def continuation_problems(
     """
     changes = changes_since(trained, recipe)
     afresh = f"to start afresh, {other_folder(on_cluster=on_cluster)}"
+    if recipe.checkpoint.copy_to:
+        afresh += " and another checkpoint.copyTo"
     length = f"training.{recipe.training.length_field}"
     origin = [change for change in changes if change.is_in("initFrom")]
     # An adapter's base may have moved: the trainer compares its weights.

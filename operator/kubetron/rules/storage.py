@@ -152,6 +152,7 @@ def urls_in(recipe: Recipe) -> Iterator[tuple[str, str]]:
         "data.tokenizer.path": None if data.tokenizer.path == origin.huggingface else data.tokenizer.path,
         "initFrom.huggingface": origin.huggingface,
         "initFrom.checkpoint": origin.checkpoint,
+        "checkpoint.copyTo": recipe.checkpoint.copy_to,
     }
     for name, sources in {"sources": data.sources, **data.lists}.items():
         for index, source in enumerate(sources):
@@ -173,3 +174,18 @@ def urls_are_usable(recipe: Recipe) -> Problems:
     elif endpoint and schemes & {"gs", "az"} and "s3" not in schemes:
         fix = "for another server of gs:// or az://, set GOOGLE_BASE_URL or AZURE_STORAGE_ENDPOINT in env"
         yield Problem("objectStore.endpoint", "only s3:// URLs go there", fix, is_warning=True)
+
+
+@rule
+def copy_goes_to_a_store(recipe: Recipe) -> Problems:
+    url, source = recipe.checkpoint.copy_to, recipe.init_from.checkpoint or ""
+    if url is None:
+        if recipe.checkpoint.keep_copies is not None:
+            message = "with no checkpoint.copyTo, there are no copies to keep"
+            yield Problem("checkpoint.keepCopies", message, "set that, or remove this", is_warning=True)
+    elif not is_url(url):
+        fix = "write s3://BUCKET/KEY, gs://BUCKET/KEY or az://CONTAINER/KEY"
+        yield Problem("checkpoint.copyTo", "it is not the URL of a folder in an object store", fix)
+    elif f"{source}/".startswith(f"{url.rstrip('/')}/checkpoints/") or source.rstrip("/") == url.rstrip("/"):
+        fix = "give this run a URL of its own, or to go on with that run, remove initFrom"
+        yield Problem("checkpoint.copyTo", "it is the copy that initFrom.checkpoint names", fix)

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import os
 import signal
 from contextlib import suppress
 from dataclasses import replace
 
 from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE
 from kubetron.report import Outcome, Report
+from kubetron.stages import EXPORT_VARIABLE
+from kubetron_trainer.copies.background import helping
 from kubetron_trainer.launcher.agent.agent import Agent
 from kubetron_trainer.launcher.agent.standby import STOP_SIGNALS, StandbyPool
 from kubetron_trainer.launcher.config import LauncherConfig
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 MAX_TERMINATION_BYTES = 4096  # the kubelet cuts what is longer
 MIN_CONTINUATION_LENGTH = 200  # enough for its step
+MIN_COPY_ERROR_LENGTH = 300
 MIN_SUSPECT_NODES = 4  # that a shortened termination message still lists
 
 
@@ -38,7 +42,8 @@ async def run_launcher(config: LauncherConfig, standby: StandbyPool) -> int:
     if config.index != 0:
         agent = Agent(config, standby)
         async with serve_follower_report(config, lambda: agent.report):
-            return _finish(config, await _run_agent(agent), None)
+            with helping(config.launch, config.run_dir, config.index, config.agent_count):
+                return _finish(config, await _run_agent(agent), None)
     key = RunKey.generate(config)
     async with serve_leader(config, key) as (leader, port):
         agent = Agent(replace(config, leader_host="127.0.0.1", leader_port=port), standby, key)
@@ -60,6 +65,9 @@ def termination_message(report: Report) -> bytes:
             report = report.model_copy(
                 update={"continuation": (report.continuation or "")[:MIN_CONTINUATION_LENGTH]}
             )
+        elif (copy := report.copy_status) and len(copy.error or "") > MIN_COPY_ERROR_LENGTH:
+            copy = copy.model_copy(update={"error": (copy.error or "")[:MIN_COPY_ERROR_LENGTH]})
+            report = report.model_copy(update={"copy_status": copy})
         elif fault and fault.message:
             fault = fault.model_copy(update={"message": fault.message[: len(fault.message) // 2]})
             report = report.model_copy(
@@ -90,7 +98,7 @@ def _finish(config: LauncherConfig, end: End | None, latest: Report | None) -> i
     A pod that exits 0 is never replaced, so it exits 0 only once result.json exists, whatever that says.
     """
     report = end.report if end else latest
-    logger.info("%s", _summary(report))
+    logger.info("%s%s", _summary(report), _copy_summary(report) if report else "")
     if config.is_pod and report:
         with suppress(OSError):
             config.termination_log.write_bytes(termination_message(report))
@@ -107,3 +115,12 @@ def _summary(report: Report | None) -> str:
     if report and report.checkpoint:
         return f"{verb}; step {report.checkpoint.step} is in {report.checkpoint.path}"
     return verb
+
+
+def _copy_summary(report: Report) -> str:
+    is_left_to_a_stage = report.outcome is Outcome.SUCCEEDED and os.environ.get(EXPORT_VARIABLE) == "1"
+    if not (copy := report.copy_status) or not report.checkpoint or is_left_to_a_stage:
+        return ""
+    if shortfall := copy.shortfall(report.checkpoint, has_export=bool(report.export)):
+        return f"; {shortfall}; the run's next start copies what is missing"
+    return f"; it is copied to {copy.url}"

@@ -289,10 +289,10 @@ class CheckpointStore:
     def folders(self) -> list[tuple[int, int, Path]]:
         """The step, generation and path of every save, finished or not, the newest first."""
         try:
-            names = [(_NAME.fullmatch(path.name), path) for path in self.path.iterdir()]
+            names = [(step_and_generation(path.name), path) for path in self.path.iterdir()]
         except FileNotFoundError:
             return []
-        return sorted(((int(name[1]), int(name[2]), path) for name, path in names if name), reverse=True)
+        return sorted(((*name, path) for name, path in names if name), reverse=True)
 
     def remove(self, path: Path, generation: int) -> None:
         """Removes a save unless it is pinned. A user's files in it stay, and so their folder."""
@@ -310,11 +310,21 @@ class CheckpointStore:
         remove_files(path)
 
 
+def step_and_generation(name: str) -> tuple[int, int] | None:
+    """Those in the name of a save's folder, or None for any other name."""
+    return (int(found[1]), int(found[2])) if (found := _NAME.fullmatch(name)) else None
+
+
+def is_saved_file(name: str) -> bool:
+    """Whether Megatron or Kubetron writes a file of that name in a checkpoint's folder."""
+    return _OUR_FILE.fullmatch(name) is not None
+
+
 def remove_files(path: Path) -> None:
     """Removes what was saved in a folder that has no marker, and the folder if it holds nothing else."""
     with suppress(OSError):  # a stale writer may hold files; the next start tries again
         for file in path.iterdir():
-            if _OUR_FILE.fullmatch(file.name):
+            if is_saved_file(file.name):
                 file.unlink(missing_ok=True)
         path.rmdir()
 
@@ -348,9 +358,13 @@ def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
 def read_marker(path: Path) -> CheckpointMarker | None:
     """The checked marker of the checkpoint at `path`, or None if it has none."""
     try:
-        content = (path / MARKER).read_bytes()
+        return parse_marker((path / MARKER).read_bytes(), path)
     except FileNotFoundError:
         return None
+
+
+def parse_marker(content: bytes, path: Path) -> CheckpointMarker:
+    """The marker in `content`, which is that of the checkpoint at `path`. Raises DamagedCheckpointError."""
     # By either key, so that damage to one does not make it pass for a marker of the first release.
     has_checksum = _OWN_CHECKSUM in content or _FILE_CHECKSUMS in content
     if has_checksum and content != _with_own_checksum(content.rpartition(_OWN_CHECKSUM)[0]):

@@ -30,9 +30,11 @@ class Fence:
         """Claims the next free generation, for a leader that has just started."""
         self.path.mkdir(exist_ok=True)
         while True:
-            taken = [int(entry.name) for entry in self.path.iterdir() if entry.name.isdecimal()]
             with suppress(SupersededError):
-                return self.claim_after(max(taken, default=0))
+                return self.claim_after(self.newest())
+
+    def newest(self) -> int:
+        return max((int(entry.name) for entry in self.path.iterdir() if entry.name.isdecimal()), default=0)
 
     def claim_after(self, generation: int) -> int:
         try:

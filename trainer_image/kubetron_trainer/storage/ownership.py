@@ -65,7 +65,7 @@ def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
 
     A run's own earlier leader may be cut off and still hold it; generations keep that one harmless.
     """
-    _refuse_strangers_files(run_dir)
+    refuse_strangers_files(run_dir)
     run_dir.path.mkdir(parents=True, exist_ok=True)
     marker = _read_marker(run_dir)
     lock = run_dir.lock.open("a+b")
@@ -83,14 +83,14 @@ def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
 
 def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
     """Makes the leader's checks. Raises TrainingError, with nothing changed, if one fails."""
-    _refuse_strangers_files(run_dir)
+    refuse_strangers_files(run_dir)
     recipe, theirs = launch.recipe, _read_marker(run_dir)
     newest = run_dir.checkpoints.newest(ignore_divergence=recipe.recovery.ignores_divergence)
     if theirs is None or theirs.uid != launch.owner.uid:
         _apply_resume_policy(run_dir, recipe.checkpoint.resume)
     if theirs and not run_dir.checkpoints.is_empty:
         _refuse_another_owner(run_dir, theirs, launch, newest.step if newest else 0)
-        _refuse_another_model(run_dir, theirs, _marker_of(run_dir, launch))
+        _refuse_another_model(str(run_dir), theirs, _marker_of(run_dir, launch), start_elsewhere(run_dir))
     _refuse_newer_records(run_dir)
     if newest:
         ensure_can_go_on(newest, launch, recipe.training.given_steps)
@@ -105,6 +105,25 @@ def ensure_can_go_on(checkpoint: CommittedCheckpoint, launch: Launch, steps: int
     found = continuation_problems(done.recipe, done.step, recipe, steps, on_cluster=run_dir.is_on_pvc)
     if problems := list(found):
         raise _mismatch(f"{run_dir} holds an earlier run: {'; '.join(map(str, problems))}")
+
+
+def ensure_can_rebuild(url: str, theirs: RunMarker, newest: CommittedCheckpoint, launch: Launch) -> None:
+    """Makes the leader's checks on the copy at `url`, before it is fetched. `newest` is not on the volume."""
+    run_dir, afresh = RunDir(newest.path.parents[1]), "give another URL"
+    if launch.recipe.checkpoint.resume == "never" and theirs.uid != launch.owner.uid:
+        raise _mismatch(f"checkpoint.resume is never, and {url} has checkpoints; use auto, or {afresh}")
+    _refuse_another_model(url, theirs, _marker_of(run_dir, launch), afresh)
+    if (done := newest.state).recipe:
+        recipe, steps = recipe_after(done, launch), launch.recipe.training.given_steps
+        found = continuation_problems(done.recipe, done.step, recipe, steps, on_cluster=run_dir.is_on_pvc)
+        if problems := list(found):
+            raise _mismatch(f"{url} holds an earlier run: {'; '.join(map(str, problems))}")
+
+
+def adopt_marker(run_dir: RunDir, theirs: RunMarker) -> None:
+    """Gives a folder that is being rebuilt its `run.json`. Whoever had the lost folder has no hold on it."""
+    if not run_dir.marker.exists():
+        _write_marker(run_dir, theirs.model_copy(update={"owner": None, "hash": None}))
 
 
 def record_launch(run_dir: RunDir, launch: Launch, state: TrainState) -> None:
@@ -174,7 +193,7 @@ def _read_marker(run_dir: RunDir) -> RunMarker | None:
         raise _mismatch(f"{run_dir} was written by a newer Kubetron; use a newer trainer") from None
 
 
-def _refuse_strangers_files(run_dir: RunDir) -> None:
+def refuse_strangers_files(run_dir: RunDir) -> None:
     for path in (run_dir.recipe, run_dir.history, run_dir.result, run_dir.metrics, run_dir.checkpoints.path):
         if path.exists() and not run_dir.marker.exists():
             raise _mismatch(
@@ -210,17 +229,14 @@ def _refuse_newer_records(run_dir: RunDir) -> None:
             raise _mismatch(f"{error}; use a newer trainer") from None
 
 
-def _refuse_another_model(run_dir: RunDir, theirs: RunMarker, ours: RunMarker) -> None:
+def _refuse_another_model(place: str, theirs: RunMarker, ours: RunMarker, afresh: str) -> None:
     try:
         changes = list(differences(_fingerprint(theirs), _fingerprint(ours)))
     except ValidationError:
-        raise _mismatch(f"{run_dir} holds a model that this trainer does not know; use a newer one") from None
+        raise _mismatch(f"{place} holds a model that this trainer does not know; use a newer one") from None
     if changes:
         listed = ", ".join(f"{path} is {there} there and {here} here" for path, there, here in changes)
-        raise _mismatch(
-            f"{run_dir} holds checkpoints of another model: {listed}; "
-            f"match them, or {start_elsewhere(run_dir)}"
-        )
+        raise _mismatch(f"{place} holds checkpoints of another model: {listed}; match them, or {afresh}")
 
 
 def _fingerprint(marker: RunMarker) -> Json:

@@ -1,9 +1,15 @@
 """Which checkpoints a run keeps, and the pruning of the others."""
 
+import shutil
 from pathlib import Path
 
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer.storage.checkpoint_store import CheckpointStore, CommittedCheckpoint, best_of
+from kubetron_trainer.storage.copy_state import CopyState
+from kubetron_trainer.storage.run_dir import RunDir
+
+MOST_AWAITING_COPY = 4
+_ROOM_LEFT = 2  # in checkpoints: for the next save, and for the logs and the export
 
 
 def prune(store: CheckpointStore, generation: int, step: int, recipe: Recipe, healthy_step: int) -> None:
@@ -31,6 +37,7 @@ def prune(store: CheckpointStore, generation: int, step: int, recipe: Recipe, he
         extras.append(healthy[0])
     kept = {found.path for found in (*own[: max(1, keep - len(extras))], *extras)}
     kept |= _best(recipe, sound) | _best(recipe, healthy)
+    kept |= _awaiting_copy(store, recipe, [found for found in own if found.path not in kept])
 
     spare = [found.path for found in (*own, *diverged)]
     if healthy:  # a damaged one may yet be restored, so it goes only for a later one that is healthy
@@ -41,6 +48,25 @@ def prune(store: CheckpointStore, generation: int, step: int, recipe: Recipe, he
         ]
     for path in sorted(set(spare) - kept):
         store.remove(path, generation)
+
+
+def kept_copies(sound: list[CommittedCheckpoint], count: int, recipe: Recipe) -> list[CommittedCheckpoint]:
+    """Of a copy's checkpoints, which come newest first: `count`, the newest healthy one, and the best."""
+    healthy = [found for found in sound if found.is_healthy]
+    kept = {found.path for found in (*sound[:count], *healthy[:1])} | _best(recipe, sound)
+    return [found for found in sound if found.path in kept]
+
+
+def _awaiting_copy(store: CheckpointStore, recipe: Recipe, spare: list[CommittedCheckpoint]) -> set[Path]:
+    """A few that `checkpoint.copyTo` still lacks, while they leave the volume room for the next save."""
+    if not (recipe.checkpoint.copy_to and spare):
+        return set()
+    state = CopyState.load(RunDir(store.path.parent), recipe.checkpoint.copy_to)
+    waiting = [found for found in spare if found.path.name not in state.settled]
+    waiting.sort(key=lambda found: found.path.name != state.copying)
+    size = sum(spare[0].marker.files.values())
+    room = shutil.disk_usage(store.path).free // max(1, size) + len(spare)  # in checkpoints, with none spared
+    return {found.path for found in waiting[: max(0, min(MOST_AWAITING_COPY, room - _ROOM_LEFT))]}
 
 
 def _best(recipe: Recipe, checkpoints: list[CommittedCheckpoint]) -> set[Path]:

@@ -115,6 +115,11 @@ class RunDir:
     def export(self) -> Path:
         return self.path / EXPORT_FOLDER
 
+    @property
+    def copy(self) -> Path:
+        """Has what the run knows of `checkpoint.copyTo`, and the work that its pods share."""
+        return self.path / "copy"
+
     def key(self, key_id: str) -> Path:
         return self.path / f".key-{key_id}"
 

@@ -23,6 +23,7 @@ from kubetron_trainer.kernels.select import choose_kernels
 from kubetron_trainer.nccl_network import checking_network
 from kubetron_trainer.storage import atomic, history, ownership
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
+from kubetron_trainer.storage.copy_state import CopyState
 from kubetron_trainer.storage.train_state import TrainState, UpdateCount
 from kubetron_trainer.training import data_setup, length
 from kubetron_trainer.training.engine import Engine
@@ -97,8 +98,13 @@ def _announce(
 ) -> None:
     """Reports the checkpoint that the run goes on from, and whether that is another run's."""
     channel.send(checkpoint.as_report())
+    url, parts = ctx.recipe.checkpoint.copy_to, []
     if ownership.is_of_another_run(ctx.run_dir, ctx.launch.owner.uid):
-        channel.send(Continued(history.describe_continuation(done, ctx.launch, ctx.recipe.training.steps)))
+        parts.append(history.describe_continuation(done, ctx.launch, ctx.recipe.training.steps))
+    if url and CopyState.load(ctx.run_dir, url).fetched == checkpoint.path.name:
+        parts.append(f"step {checkpoint.step} was fetched from the copy in {url}")
+    if parts:
+        channel.send(Continued("; ".join(parts)))
 
 
 def _record(ctx: WorkerContext, state: TrainState) -> None:

@@ -1497,6 +1497,17 @@ spec:
                     description: 'What to do about an earlier run''s checkpoints in the folder: `auto` goes on from
                       the newest, `never` refuses to start if there is one, `required` refuses to start if there
                       is none. Default: auto.'
+                  copyTo:
+                    maxLength: 900
+                    minLength: 1
+                    type: string
+                    description: A folder in an object store, as `s3://BUCKET/KEY`, `gs://` or `az://`, to which
+                      checkpoints and the export are copied in the background. A run whose own folder has no checkpoint
+                      goes on from that copy.
+                  keepCopies:
+                    description: How many checkpoints to keep in `copyTo`, beside the best and the newest healthy
+                      one. By default it is `all`.
+                    x-kubernetes-int-or-string: true
               export:
                 type: object
                 description: What to write for serving once training ends.

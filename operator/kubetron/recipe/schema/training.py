@@ -194,6 +194,12 @@ class Checkpoint(Section):
     resume: Literal["auto", "never", "required"] = "auto"
     """What to do about an earlier run's checkpoints in the folder: `auto` goes on from the newest,
     `never` refuses to start if there is one, `required` refuses to start if there is none."""
+    copy_to: str | None = Field(None, min_length=1, max_length=900)
+    """A folder in an object store, as `s3://BUCKET/KEY`, `gs://` or `az://`, to which checkpoints and the
+    export are copied in the background. A run whose own folder has no checkpoint goes on from that copy."""
+    keep_copies: Count | Literal["all"] | None = None
+    """How many checkpoints to keep in `copyTo`, beside the best and the newest healthy one. By default
+    it is `all`."""
 
     def seconds_after(self, stall_seconds: float) -> float:
         """The interval of `everyMinutes` after a save that held training up for that long."""

@@ -4,6 +4,7 @@ import time
 
 from kubetron.report import Activity, Cause, Fault, Report
 from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.leader.copying import LeaderCopy
 from kubetron_trainer.launcher.leader.failure_policy import FailurePolicy, Finish, Restart
 from kubetron_trainer.launcher.leader.fenced_writer import FencedWriter
 from kubetron_trainer.launcher.leader.generation import Generation
@@ -39,10 +40,12 @@ class Leader:
         self._config = config
         self._writer, self._participants = FencedWriter(config.run_dir, config.identity), JoinedAgents()
         self._rendezvous = Rendezvous(config, self._writer, self._participants)
-        self.tracker = RunTracker(config, self._writer)
+        self.copy = LeaderCopy(config, self._writer)
+        self.tracker = RunTracker(config, self._writer, self.copy)
         self._policy = FailurePolicy(config, self._writer, self.tracker)
         self._generation: Generation | None = None
         self._timeout: Fault | None = None
+        self._finish: Finish | None = None  # the outcome, while it waits for the copy
         self._opens_at = 0.0
 
     @property
@@ -56,6 +59,7 @@ class Leader:
         self._writer.claim_first()
         self._rendezvous.announce_leader()
         self.tracker.load()
+        self.copy.start()
         self._advance()
 
     def tick(self) -> None:
@@ -99,6 +103,8 @@ class Leader:
     def on_timeout(self, fault: Fault) -> None:
         """Has the workers save, and then fails the run."""
         self._timeout = fault
+        if self._finish:
+            self.copy.finish()
         if self._generation:
             self._interrupt(self._generation)
             self._generation.broadcast(Stop())
@@ -129,7 +135,9 @@ class Leader:
     def _on_leaving(self, agent: JoinedAgent) -> None:
         agent.is_leaving, self._opens_at = True, 0
         self.tracker.record_leaving(agent.join)
-        if self._generation and agent in self._generation.agents:
+        if self._finish:
+            self.copy.finish()
+        elif self._generation and agent in self._generation.agents:
             self._interrupt(self._generation)
         else:
             self._participants.remove(agent, time.monotonic())
@@ -145,7 +153,10 @@ class Leader:
         """Makes the transition that is due, if any. It follows every event."""
         if self._rendezvous.is_closed or not self._writer.generation:
             return
-        if self._generation:
+        if self._finish:
+            if not self.copy.is_busy:
+                self.end_run(self._finish.failure)
+        elif self._generation:
             self._generation.abort_if_stalled()
             if self._generation.is_over:
                 self._close_generation(self._generation)
@@ -170,7 +181,9 @@ class Leader:
             return
         match decision:
             case Finish(failure):
-                self.end_run(failure)
+                self._finish = decision
+                self.copy.finish(has_succeeded=failure is None)
+                self._advance()
             case Restart(fault):
                 self._restart(generation, fault)
 

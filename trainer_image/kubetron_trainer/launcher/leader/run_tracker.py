@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from kubetron.report import Activity, Cause, Fault, Outcome, Report, append_loss_point
 from kubetron_trainer.launcher.config import LauncherConfig
+from kubetron_trainer.launcher.leader.copying import LeaderCopy
 from kubetron_trainer.launcher.leader.fault_log import FaultLog
 from kubetron_trainer.launcher.leader.fenced_writer import FencedWriter
 from kubetron_trainer.launcher.protocol import End, Join, WorkerUpdate
@@ -24,9 +25,9 @@ RECLASSIFY_SECONDS = 5  # a worker can die of an eviction before its launcher he
 class RunTracker:
     """What the leader knows of the run. The part that must outlive this leader is in `fault_log`."""
 
-    def __init__(self, config: LauncherConfig, writer: FencedWriter) -> None:
+    def __init__(self, config: LauncherConfig, writer: FencedWriter, copy: LeaderCopy) -> None:
         self.fault_log = FaultLog(identity=config.identity)
-        self._config, self._writer = config, writer
+        self._config, self._writer, self._copy = config, writer, copy
         self._report = Report(identity=config.identity)
         self._trained_seconds: float | None = None  # once this generation has said where it resumes
         self._previous_leader_node: str | None = None  # to blame, if its followers say that it fell silent
@@ -42,9 +43,8 @@ class RunTracker:
         log = self.fault_log
         trained = max(self._trained_seconds or 0, log.saved_seconds)
         kept = 0 if log.step is None else round(max(0, trained - log.inherited_seconds), 3)
-        return self._report.model_copy(
-            update={"restarts": log.restarts, "kept_seconds": kept, "suspect_nodes": self.suspect_nodes}
-        )
+        news = {"restarts": log.restarts, "kept_seconds": kept, "suspect_nodes": self.suspect_nodes}
+        return self._report.model_copy(update=news | {"copy_status": self._copy.status})
 
     @property
     def suspect_nodes(self) -> list[str]:

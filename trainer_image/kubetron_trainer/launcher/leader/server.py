@@ -12,6 +12,7 @@ from functools import partial
 from aiohttp import web
 
 from kubetron.report import Cause, Fault
+from kubetron_trainer.copies.restore import open_copy
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.launcher.connection import PeerConnection
@@ -23,7 +24,7 @@ from kubetron_trainer.launcher.leader.timeouts import RunTimeouts
 from kubetron_trainer.launcher.protocol import JOIN_PATH, TO_LEADER, Join
 from kubetron_trainer.launcher.report_server import listen, serve_report, write_reports
 from kubetron_trainer.launcher.run_key import RunKey
-from kubetron_trainer.launcher.tasks import SerialExecutor, from_any_thread, in_background
+from kubetron_trainer.launcher.tasks import SerialExecutor, from_any_thread, in_background, in_thread
 from kubetron_trainer.launcher.unproven import lift_limits
 from kubetron_trainer.storage import ownership
 from kubetron_trainer.storage.atomic import retry_transient
@@ -51,6 +52,7 @@ async def serve_leader(config: LauncherConfig, key: RunKey) -> AsyncIterator[tup
                 reporting.cancel()
                 ticking.cancel()
                 await executor.run(leader.shut_down)
+                await _let_the_copy_finish(leader)
                 await _withdraw_key(config, key, leader, executor, absent)
                 guarding.cancel()
 
@@ -125,7 +127,18 @@ async def _take_folder(
         executor.post(leader.tracker.warn, f"{busy}; this one waits for it to end")
         await asyncio.sleep(1)
     locks.enter_context(lock)
+    if config.launch.recipe.checkpoint.copy_to:  # not on the executor, since a fetch may take hours
+        warn = partial(executor.post, leader.tracker.warn)
+        await asyncio.wrap_future(in_thread(partial(open_copy, config.run_dir, config.launch, warn)))
     await executor.run(partial(retry_transient, ownership.take_run_dir, config.run_dir, config.launch))
+
+
+async def _let_the_copy_finish(leader: Leader) -> None:
+    """Gives the checkpoint of a stop a moment to reach the store."""
+    if not (leader.report.outcome or leader.is_superseded):
+        leader.copy.finish()
+        while leader.copy.is_busy:
+            await asyncio.sleep(0.05)
 
 
 async def _withdraw_key(
