@@ -42,7 +42,7 @@ def select_device(ctx: WorkerContext) -> "torch.device":
         )
         raise TrainingError(
             Cause.NO_DEVICE,
-            f"resources asks for {resources.devices_per_node} GPU(s) a node, and torch finds {found}; {fix}",
+            f"a node's GPUs should number {resources.devices_per_node}, and torch finds {found}; {fix}",
         )
     torch.cuda.set_device(ctx.local_rank)
     return torch.device("cuda", ctx.local_rank)

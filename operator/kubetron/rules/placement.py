@@ -47,9 +47,11 @@ def _settings_for_another_placer(recipe: Recipe) -> Problems:
         yield Problem("scheduling.queue", "it does not tell whose queue that is", fix)
     elif scheduling.queue and scheduling.placer in ("kubetron", "scheduler"):
         message = (
-            f"the placer {scheduling.placer} has no named queues, so the run is not in {scheduling.queue}"
+            f"scheduling.placer {scheduling.placer} has no queues, so the run is not in {scheduling.queue}"
         )
-        yield Problem("scheduling.queue", message, "use the placer kueue, volcano or kai", is_warning=True)
+        yield Problem(
+            "scheduling.queue", message, "set scheduling.placer to kueue, volcano or kai", is_warning=True
+        )
     for placer, name in SCHEDULER_NAMES.items():
         if map_at(recipe.pod_template, "spec").get("schedulerName") == name and scheduling.placer != placer:
             message = f"by itself it does not have {name} schedule all of the pods or none"
@@ -68,7 +70,7 @@ def _limits_can_be_kept(recipe: Recipe, levels: Sequence[Level]) -> Problems:
             yield Problem(field, f"the profile {recipe.profile} has no level {level!r}", fix)
         elif recipe.scheduling.grouping == "none" and pod_groups(recipe, axis):
             message = "the scheduler places one pod at a time, and cannot keep a group together"
-            yield Problem(field, message, f"set it to {CLUSTER}, or use the placer kubetron or kueue")
+            yield Problem(field, message, f"set it to {CLUSTER}, or scheduling.placer to kubetron or kueue")
 
 
 def limits_that_kueue_tightens(recipe: Recipe, levels: Sequence[Level]) -> Problems:
@@ -82,7 +84,7 @@ def limits_that_kueue_tightens(recipe: Recipe, levels: Sequence[Level]) -> Probl
                 f"Kueue keeps only consecutive pods together, so {sizes[depth]} must share a {names[depth]}"
                 f" where {needed} would do"
             )
-            fix = "if the run then waits, widen the limit or use the placer kubetron"
+            fix = "if the run then waits, widen the limit or set scheduling.placer to kubetron"
             yield Problem(f"scheduling.keepWithin.{axis}", message, fix, is_warning=True)
 
 
@@ -100,14 +102,14 @@ def subgroup_problems(recipe: Recipe, levels: Sequence[Level], placer: PlacerNam
     for axis, level in recipe.scheduling.keep_within.limits.items():
         if level == NODE and pod_groups(recipe, axis):
             message = "its groups span pods, and Volcano cannot keep several pods on one node"
-            fix = "widen the limit, or use the placer kubetron"
+            fix = "widen the limit, or set scheduling.placer to kubetron"
             yield Problem(f"scheduling.keepWithin.{axis}", message, fix)
     if (asked := in_one_layer(layers)[-1]).size > layers[-1].size:
         message = (
             f"Volcano has one layer of subgroups, so {asked.size} pods must share a {names[asked.depth]}"
             f" where {layers[-1].size} would do"
         )
-        fix = "if the run then waits, drop a limit or use the placer kubetron"
+        fix = "if the run then waits, drop a limit or set scheduling.placer to kubetron"
         yield Problem("scheduling.keepWithin", message, fix, is_warning=True)
 
 

@@ -56,8 +56,8 @@ def userbuffers_can_run(recipe: Recipe) -> Problems:
     elif resources.devices_per_node % tensor and resources.device not in NVLINK_ACROSS_NODES:
         yield Problem(
             OVERLAP,
-            f"Userbuffers maps its peers' memory, and {tensor} tensor ranks do not lie within a pod of"
-            f" {resources.devices_per_node} GPU(s)",
+            f"Userbuffers maps its peers' memory, and {tensor} tensor ranks do not lie within a pod, whose"
+            f" resources.devicesPerNode is {resources.devices_per_node}",
             "set it to false, raise resources.devicesPerNode, or name a GB200 or GB300 in resources.device",
         )
     if training.precision in ("fp16", "fp32"):
@@ -100,7 +100,7 @@ def attention_has_a_kernel(recipe: Recipe) -> Problems:
         (
             "cp_comm_type",
             has_context and kind == "a2a" and kv_heads % sizes.context,
-            f"a2a cannot share a rank's {kv_heads} key-value head(s) among {sizes.context} context ranks",
+            f"a2a cannot share a rank's key-value heads ({kv_heads}) among {sizes.context} context ranks",
             "remove it",
         ),
         (

@@ -111,7 +111,7 @@ def recorded_end(records: dict[str, PreparedRecord]) -> str | None:
         listed = " and ".join(f"{name} with {end}" for end, name in ends.items())
         raise bad_data(
             f"megatron.dataset.eod_mask_loss needs one token that ends every document, and there is "
-            f"{listed}; turn it off, or prepare the text with one --document-end"
+            f"{listed}; turn it off, or prepare all with one `kubetron data prepare --document-end`"
         )
     return next(iter(ends), None)
 

@@ -84,7 +84,7 @@ def _why_none(run_dir: RunDir, step: int) -> str:
         return f"{run_dir} has no whole checkpoint; give the folder of a run that has saved"
     if step:
         return f"{run_dir} has no checkpoint of step {step}; use {either(steps)}"
-    return f"every checkpoint in {run_dir} has diverged; to export one all the same, pass --step"
+    return f"every checkpoint in {run_dir} has diverged; `kubetron export --step` takes one all the same"
 
 
 def refusal(message: str) -> TrainingError:

@@ -46,7 +46,7 @@ class RunKey:
         except FileNotFoundError:
             raise FileNotFoundError(f"its key is not in {path.parent} yet; all nodes must share it") from None
         if key.id != key_id or len(key.secret) != KEY_BYTES:
-            raise PermissionError("that leader belongs to another launch")
+            raise PermissionError("that pod 0 is of another run or edit")
         return key
 
     def is_posted(self, config: LauncherConfig) -> bool:

@@ -240,7 +240,7 @@ def _lacks_memory(recipe: Recipe, node_labels: Sequence[Mapping[str, str]]) -> P
     smallest, peak = smallest_bytes(recipe, node_labels), peak_bytes(recipe)
     if 0 < smallest < peak <= largest_gpu(recipe, node_labels).bytes:
         message = (
-            f"a device needs {peak / GIB:,.1f} GiB, and the placer {recipe.scheduling.placer} may choose"
-            f" nodes whose GPUs have {smallest / GIB:,.1f}"
+            f"a device needs {peak / GIB:,.1f} GiB, and scheduling.placer {recipe.scheduling.placer} may"
+            f" choose nodes whose GPUs have {smallest / GIB:,.1f}"
         )
         yield Problem("resources.device", message, "name the GPU, or add a nodeSelector", is_warning=True)

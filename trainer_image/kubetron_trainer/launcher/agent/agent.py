@@ -111,9 +111,9 @@ class Agent:
                 self._leaderless_since, self._leader_left_cleanly = connection.last_heard, False
                 self._update_join(leader_fell_silent=connection.fell_silent)
                 how = "went silent" if connection.fell_silent else "has gone"
-                return Dismiss(reason=f"the leader {how}", is_final=False)
+                return Dismiss(reason=f"pod 0 {how}", is_final=False)
         except (aiohttp.ClientError, OSError) as error:
-            return Dismiss(reason=f"waiting for the leader: {str(error) or 'no answer'}", is_final=False)
+            return Dismiss(reason=f"waiting for pod 0: {str(error) or 'no answer'}", is_final=False)
         finally:
             self._connection = None
             await self._kill_workers()  # a pod that is cut off must not train on

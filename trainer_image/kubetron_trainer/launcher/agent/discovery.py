@@ -53,7 +53,7 @@ class LeaderDiscovery:
         """
         timeout = max(self._config.recovery.gang_seconds, self._config.recovery.node_loss_seconds)
         if leaderless_since is not None and time.monotonic() - leaderless_since > timeout:
-            return Dismiss(reason=f"no leader has answered for {timeout} s", is_final=True)
+            return Dismiss(reason=f"pod 0 has not answered for {timeout} s", is_final=True)
         if self._volume_read.done():
             self._volume_read = in_thread(self._read_volume)
         done, _ = await asyncio.wait([asyncio.wrap_future(self._volume_read)], timeout=VOLUME_SECONDS)

@@ -87,7 +87,7 @@ class Rendezvous:
     def refusal(self, join: Join) -> End | Dismiss | None:
         """The reply to an agent that may not join, or None if it may."""
         if join.identity != self._config.identity or not 0 <= join.index < self._config.agent_count:
-            return Dismiss(reason="that leader belongs to another launch", is_final=False)
+            return Dismiss(reason="that pod 0 is of another run or edit", is_final=False)
         if self._last_message:
             return _addressed_to(join, self._last_message)
         holder = self._participants.connected.get(join.index)
