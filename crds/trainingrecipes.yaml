@@ -250,7 +250,8 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                         type: integer
-                        description: 'Fetching the weights of `initFrom`. Default: 14400.'
+                        description: 'Fetching the weights of `initFrom`, and each wait for a hub or a store that
+                          is busy or unreachable. Default: 14400.'
                       data:
                         maximum: 2147483647
                         minimum: 1
@@ -1207,9 +1208,10 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file. With `retro`, unless `retroIndex` is
-                            set: a folder that `kubetron data retro-index` wrote.'
+                          description: 'A file, a folder or a glob, as the trainer sees it or at an s3://, gs://,
+                            az:// or hf://datasets/ URL. With `indexed`: the prefix of a .bin and .idx pair, or
+                            either file. With `retro`, unless `retroIndex` is set: a folder that `kubetron data
+                            retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1242,9 +1244,10 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file. With `retro`, unless `retroIndex` is
-                            set: a folder that `kubetron data retro-index` wrote.'
+                          description: 'A file, a folder or a glob, as the trainer sees it or at an s3://, gs://,
+                            az:// or hf://datasets/ URL. With `indexed`: the prefix of a .bin and .idx pair, or
+                            either file. With `retro`, unless `retroIndex` is set: a folder that `kubetron data
+                            retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1277,9 +1280,10 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file. With `retro`, unless `retroIndex` is
-                            set: a folder that `kubetron data retro-index` wrote.'
+                          description: 'A file, a folder or a glob, as the trainer sees it or at an s3://, gs://,
+                            az:// or hf://datasets/ URL. With `indexed`: the prefix of a .bin and .idx pair, or
+                            either file. With `retro`, unless `retroIndex` is set: a folder that `kubetron data
+                            retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1312,9 +1316,10 @@ spec:
                         path:
                           minLength: 1
                           type: string
-                          description: 'As the trainer sees it. A file, a folder or a glob. With `indexed`: the
-                            prefix of a .bin and .idx pair, or either file. With `retro`, unless `retroIndex` is
-                            set: a folder that `kubetron data retro-index` wrote.'
+                          description: 'A file, a folder or a glob, as the trainer sees it or at an s3://, gs://,
+                            az:// or hf://datasets/ URL. With `indexed`: the prefix of a .bin and .idx pair, or
+                            either file. With `retro`, unless `retroIndex` is set: a folder that `kubetron data
+                            retro-index` wrote.'
                         sample:
                           type: string
                           description: 'In place of `path`: `pydoc` is the text of Python''s language reference,
@@ -1399,7 +1404,8 @@ spec:
                       path:
                         minLength: 1
                         type: string
-                        description: 'Where those files are: a hub id, a folder, or the first of them.'
+                        description: 'Where those files are: a hub id, or the path or URL of a folder or of the
+                          first of them.'
                       lowercase:
                         type: boolean
                         description: 'With `wordpiece`: whether text loses its capitals and accents. Default: if

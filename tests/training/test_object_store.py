@@ -168,6 +168,13 @@ def test_a_model_in_a_bucket_trains_as_from_its_folder_and_an_adapter_resumes_wi
     )
 
 
+def test_a_tokenizer_in_a_bucket_is_compared_with_the_models_own(s3, published, tmp_path):
+    write_tokenizer(tmp_path / "other")
+    data = {"tokenizer": {"type": "huggingface", "path": s3.put_folder("other", tmp_path / "other")}}
+    with pytest.raises(RankError, match="has another vocabulary than data"):
+        published["llama"].run(tmp_path / "run", {"data": data}, before=WithKeys(s3.variables))
+
+
 def test_one_checkpoint_of_a_run_in_a_bucket_is_fetched_and_starts_a_run(s3, tmp_path):
     keys, every = WithKeys(s3.variables), {"checkpoint": {"everySteps": 1, "keepLast": "all"}}
     first = run(tmp_path / "first", every).folder

@@ -12,7 +12,7 @@ from kubetron.rules.base import Problems
 
 GIB = 2**30
 SPARE_BYTES = 10 * GIB  # tokenized data, logs, and the file system's own use
-TOKEN_BYTES = 4
+TOKEN_BYTES, LEAST_FETCHED_BYTES, MOST_FETCHED_BYTES = 4, 100 * GIB, 1024 * GIB
 ASSUMED_KEPT_WITH_ALL = 20
 
 
@@ -74,7 +74,11 @@ def _fetched_data_bytes(recipe: Recipe) -> int:
     paths = (source.path for sources in (data.sources, *data.lists.values()) for source in sources)
     if not any(map(is_url, (data.blend_file, *paths))):
         return 0
-    return training.planned_steps * training.global_batch_size * training.sequence_length * TOKEN_BYTES
+    tokens = training.planned_steps * training.global_batch_size * training.sequence_length
+    least = (
+        LEAST_FETCHED_BYTES if recipe.resources.on_gpu else 0
+    )  # a short run may read part of a large corpus
+    return min(max(least, tokens * TOKEN_BYTES), MOST_FETCHED_BYTES)
 
 
 def _checkpoints_at_once(recipe: Recipe) -> int:

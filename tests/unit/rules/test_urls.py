@@ -1,9 +1,12 @@
 """URLs in place of paths, and `objectStore`."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from kubetron.manifests.pod import pod_template
 from kubetron.rules.storage import read_from_own_volume
+from kubetron.slurm.script import gather_variables
 from tests.support.recipes import launch_of, problems_of, recipe_of, tiny
 
 
@@ -72,3 +75,20 @@ def test_the_secret_reaches_the_trainer_by_reference_beside_those_of_the_pod_tem
         "trainer": [own, {"secretRef": {"name": "s3"}}],
         "other": None,
     }
+
+
+@pytest.mark.parametrize(("steps", "gib"), [(10, 100), (25_600, 400), (1_000_000, 1024)])
+def test_the_default_claim_has_room_for_the_tokens_of_a_url(steps, gib):
+    def size(path):
+        data = {"format": "indexed", "sources": [{"path": path}]}
+        training = {"steps": steps, "globalBatchSize": 512, "sequenceLength": 8192}
+        spec = {"preset": "llama3_8b", "data": data, "training": training}
+        return int(launch_of(spec).recipe.storage.size.removesuffix("Gi"))
+
+    assert size("s3://corpus/web") - size("/data/web") == gib
+
+
+def test_a_slurm_job_gets_the_shells_keys_in_place_of_the_secret():
+    shell, job = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "b", "OTHER": "c"}, Mock(variables=[])
+    found = gather_variables(recipe_of(tiny(objectStore={"secretName": "s3"})), job, shell)
+    assert found.from_shell == {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}

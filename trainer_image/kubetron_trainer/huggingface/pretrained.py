@@ -18,7 +18,9 @@ from kubetron.recipe.schema import data
 from kubetron.recipe.schema.model import Model
 from kubetron.recipe.schema.spec import Recipe
 from kubetron_trainer import hub
+from kubetron_trainer.data.readers.remote import RemoteFiles
 from kubetron_trainer.data.tokenizer import TextTokenizer, load_tokenizer
+from kubetron_trainer.data.tokenizer.files import with_files_here
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.huggingface.weights import (
     CONFIG,
@@ -31,6 +33,7 @@ from kubetron_trainer.huggingface.weights import (
     surplus_tensors,
     unfilled_tensors,
 )
+from kubetron_trainer.storage.run_dir import RunDir
 
 TOKENIZER_JSON = "tokenizer.json"
 
@@ -121,13 +124,14 @@ def check_weights(pretrained: Pretrained, recipe: Recipe, warn: Warn) -> None:
 
 
 def check_tokenizer(folder: Path, recipe: Recipe, warn: Warn) -> None:
-    """Compares `data.tokenizer` with the model's own, which is in `folder`.
+    """Compares `data.tokenizer` with the model's own, which is in `folder`, a run's `origin/`.
 
     Under other token ids the weights would train without an error, and badly.
     """
     chosen, name = recipe.data.tokenizer, recipe.init_from.huggingface
     if chosen.type == "none" or chosen.path == name or not (theirs := _own_tokenizer(folder, recipe)):
         return
+    chosen = with_files_here(chosen, RemoteFiles.of_run(RunDir(folder.parent), recipe), "data.tokenizer.path")
     if token := _mismatched_token(theirs, load_tokenizer(chosen)):
         message = f"{name} has another vocabulary than data.tokenizer, as its token {token!r} shows"
         _refuse_or_warn(message, recipe, warn, "remove data.tokenizer")

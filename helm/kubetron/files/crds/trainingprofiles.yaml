@@ -304,7 +304,8 @@ spec:
                             maximum: 2147483647
                             minimum: 1
                             type: integer
-                            description: 'Fetching the weights of `initFrom`. Default: 14400.'
+                            description: 'Fetching the weights of `initFrom`, and each wait for a hub or a store
+                              that is busy or unreachable. Default: 14400.'
                           data:
                             maximum: 2147483647
                             minimum: 1

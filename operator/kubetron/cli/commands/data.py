@@ -102,6 +102,7 @@ def prepare(
     """Tokenize text into Megatron's indexed files, or conversations into a folder of examples."""
     from kubetron.recipe.tool_requests import DataPrepareRequest
 
+    _ensure_on_a_disk(output)
     chosen = _tokenizer_of(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and (sentences or lowercase is not None):
         raise UsageError("--sentences, --lowercase and --cased are for BERT; use --tokenizer wordpiece")
@@ -172,6 +173,7 @@ def retro_index(
     """Find the neighbors of each chunk of a corpus, for RETRO. Run it again to resume."""
     from kubetron.recipe.tool_requests import RetroIndexRequest
 
+    _ensure_on_a_disk(output)
     chosen = _tokenizer_of(tokenizer, tokenizer_path, lowercase)
     if tokenizer is not TokenizerType.WORDPIECE and lowercase is not None:
         raise UsageError("--lowercase and --cased are for --tokenizer wordpiece; remove them")
@@ -195,6 +197,13 @@ def retro_index(
     require_extra("retro", "faiss", "sentence_transformers")
     request = RetroIndexRequest.model_validate(settings).model_dump_json(by_alias=True)
     exec_module("kubetron_trainer.families.retro.indexer", request, *inputs)
+
+
+def _ensure_on_a_disk(output: str) -> None:
+    from kubetron.recipe.schema.urls import is_url
+
+    if is_url(output):
+        raise UsageError("--output cannot be a URL; write to a disk, and upload the files from there")
 
 
 def _tokenizer_of(kind: TokenizerType, path: str | None, lowercase: bool | None) -> "Tokenizer":

@@ -59,7 +59,8 @@ class Source(Section):
     """One source of data, with its share of the blend."""
 
     path: Text | None = None
-    """As the trainer sees it. A file, a folder or a glob. With `indexed`: the prefix of a .bin and .idx
+    """A file, a folder or a glob, as the trainer sees it or at an s3://, gs://, az:// or hf://datasets/ URL.
+    With `indexed`: the prefix of a .bin and .idx
     pair, or either file. With `retro`, unless `retroIndex` is set: a folder that `kubetron data
     retro-index` wrote."""
     sample: Literal["pydoc"] | None = None
@@ -79,7 +80,7 @@ class Tokenizer(Section):
     """`huggingface` is transformers' AutoTokenizer. `gpt2` reads vocab.json and merges.txt, and `wordpiece`
     vocab.txt. `bytes` needs no files and has 257 tokens. `none` is for mock, indexed and retro data."""
     path: Text | None = None
-    """Where those files are: a hub id, a folder, or the first of them."""
+    """Where those files are: a hub id, or the path or URL of a folder or of the first of them."""
     lowercase: bool | None = None
     """With `wordpiece`: whether text loses its capitals and accents. Default: if the vocabulary has no
     capitals."""

@@ -205,7 +205,7 @@ class Deadlines(Section):
     start: Count = 1800
     """From the start of the workers until they have found each other. The first step may take as long."""
     download: Count = 14400
-    """Fetching the weights of `initFrom`."""
+    """Fetching the weights of `initFrom`, and each wait for a hub or a store that is busy or unreachable."""
     data: Count = 86400
     """Tokenizing and indexing the data."""
     load: Count = 3600
