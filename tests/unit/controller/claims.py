@@ -22,7 +22,7 @@ def storage_class(name, **fields):
 class ClaimsApi:
     def __init__(self, *objects):
         self.objects = {(body["kind"], body["metadata"]["name"]): body for body in objects}
-        self.reads, self.patches = 0, []
+        self.reads, self.patches, self.admitted = 0, [], {}
 
     async def get(self, kind, namespace, name):
         self.reads += 1
@@ -43,7 +43,7 @@ class ClaimsApi:
                 name,
             ) not in self.objects:
                 raise ApiError(403, f'error looking up service account: serviceaccount "{name}" not found')
-            return body
+            return body | {"spec": body["spec"] | self.admitted}
         body["metadata"] |= {"uid": "made", "creationTimestamp": START.isoformat()}
         self.objects[body["kind"], body["metadata"]["name"]] = body
         return body

@@ -6,8 +6,9 @@ from datetime import timedelta
 
 import pytest
 
-from kubetron.controller.observe.edits import edit_obstacle
+from kubetron.controller.observe.placement import SchedulerClient
 from kubetron.controller.policy.observation import Action
+from kubetron.controller.queue.scheduler import GangScheduler
 from kubetron.objects.pod import PodUsage
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.cluster import Node
@@ -89,8 +90,8 @@ def test_a_run_with_no_nodes_takes_an_edit_at_once(operator, has_trained):
     assert recipe_in_force(operator).resources.nodes == 2
 
 
-def obstacle(placer="kubetron", busy=(), objects=(), running=(), **edit):
-    """For a run on one of two nodes."""
+def obstacle(placer="kubetron", busy=(), objects=(), running=(), admitted=(), **edit):
+    """For a run on one of two nodes. Admission adds `admitted` to a pod's spec."""
     devices = {"devicesPerNode": 8, "resourceName": "nvidia.com/gpu"}
     run = Run(1, placer, podTemplate=merge(ON_HOLLOW_NODES, dict(running)), storage={"claimName": "runs"})
     frozen = launch_of(
@@ -101,7 +102,9 @@ def obstacle(placer="kubetron", busy=(), objects=(), running=(), **edit):
     users = {"n0": frozen.owner.uid} | dict.fromkeys(busy, "another")
     cache.pod_usage = {node: PodUsage(node, gpus, uid, is_lasting=False) for node, uid in users.items()}
     api = ClaimsApi(claim("runs", "ReadWriteMany"), *objects)
-    return asyncio.run(edit_obstacle(api, cache, run.resource, frozen, launch_of(merge(spec, edit))))
+    api.admitted = dict(admitted)
+    client = SchedulerClient(api, cache, GangScheduler(cache, None, notify=print))
+    return asyncio.run(client.admit_edit(run.resource, frozen, launch_of(merge(spec, edit))))
 
 
 def from_config_map(**more):
@@ -118,6 +121,7 @@ SETTINGS = {"kind": "ConfigMap", "metadata": {"name": "settings"}, "data": {"a":
         ({"resources": {"nodes": 3}}, "CannotFit", "3 nodes"),
         ({"resources": {"nodes": 2}, "busy": ["n1"]}, "WaitingForNodes", "counting the run's own nodes"),
         ({"podTemplate": {"spec": {"nodeSelector": {"pool": "hundred"}}}}, "CannotFit", "1 node"),
+        ({"admitted": {"overhead": {"memory": "9Ti"}}}, "CannotFit", "memory"),
         ({"volumes": [{"claimName": "corpsu", "mountPath": "/data"}]}, "ClaimUnbound", "corpsu"),
         ({"podTemplate": {"spec": {"serviceAccountName": "trianer"}}}, "ObjectMissing", "trianer"),
         ({"env": from_config_map()}, "ObjectMissing", "no ConfigMap settings"),

@@ -70,3 +70,15 @@ def test_it_grows_only_where_its_place_in_line_allows(other, may_grow):
             assert await scheduler.reserve_for_edit(replace(SMALL, launch_hash="another rate"))
 
     asyncio.run(main())
+
+
+def test_an_edit_that_another_pod_keeps_off_its_own_node_reserves_another():
+    async def main():
+        scheduler, cache, pod = await on_one_of_two_nodes()
+        cache.set_pod_usage("database", PodUsage(pod.node, {"cpu": 40_000}))
+        requests = {**SMALL.demand.requests, "cpu": 32_000}
+        hungry = replace(SMALL, launch_hash="more", demand=replace(SMALL.demand, requests=requests))
+        assert await scheduler.reserve_for_edit(hungry)
+        assert await nodes_of(scheduler, queue_entry("older", 1, age=9)) == ()
+
+    asyncio.run(main())

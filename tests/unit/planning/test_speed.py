@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 
 from kubetron.cli.app import app
 from kubetron.controller.policy import decide
-from kubetron.placement.cluster import Node
 from kubetron.planning.gpu_labels import PRODUCT_LABEL
 from kubetron.planning.plan import make_plan
 from kubetron.recipe import yaml_io
@@ -98,8 +97,8 @@ def test_timed_saves_that_are_all_kept_are_counted_at_the_predicted_speed():
 
 
 def test_the_status_is_planned_once_for_each_launch_on_the_clusters_gpu(monkeypatch):
-    run, nodes = on_gpus(), {"n0": Node("n0", {PRODUCT_LABEL: "NVIDIA-B200"})}
-    summary, expected = run.see(nodes=nodes).status.plan, make_plan(run.launch.recipe, [nodes["n0"].labels])
+    run, labels = on_gpus(), [{PRODUCT_LABEL: "NVIDIA-B200"}]
+    summary, expected = run.see(node_labels=labels).status.plan, make_plan(run.launch.recipe, labels)
     assert (summary.gpu, summary.step_seconds, summary.tokens_per_second) == (
         "B200",
         expected.step_seconds,
@@ -109,7 +108,7 @@ def test_the_status_is_planned_once_for_each_launch_on_the_clusters_gpu(monkeypa
         patch.setattr(decide, "speed_of", pytest.fail)
         assert run.see(after=60).status.plan == summary
     run.launch = run.edit(training={"globalBatchSize": 32})
-    assert run.see(nodes=nodes).status.plan.step_seconds > summary.step_seconds
+    assert run.see(node_labels=labels).status.plan.step_seconds > summary.step_seconds
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from pathlib import Path
 class SupersededError(Exception):
     """A later generation has been claimed, so this one must write no more."""
 
-    def __init__(self, generation: int) -> None:
-        super().__init__(f"generation {generation} is no longer the newest: another launcher has this folder")
+    def __str__(self) -> str:
+        return "newer workers have taken over the run's folder, so these write no more"
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Fence:
         try:
             self.folder_of(generation + 1).mkdir()
         except FileExistsError:
-            raise SupersededError(generation) from None
+            raise SupersededError from None
         return generation + 1
 
     def ensure_newest(self, generation: int) -> None:
         with suppress(FileNotFoundError):  # opening it makes an NFS client check its cached absences
             os.close(os.open(self.path, os.O_RDONLY))
         if self.folder_of(generation + 1).exists():
-            raise SupersededError(generation)
+            raise SupersededError

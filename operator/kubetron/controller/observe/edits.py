@@ -7,16 +7,12 @@ from dataclasses import replace
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
-from kubetron.controller.observe.diagnostics import survey_volumes
 from kubetron.controller.observe.quotas import charge_of
-from kubetron.controller.observe.rehearsal import rehearse_pod
+from kubetron.controller.observe.rehearsal import RehearsedPod
 from kubetron.controller.queue.capacity import Capacity
 from kubetron.controller.queue.quotas import quota_refusal
 from kubetron.manifests import kinds
-from kubetron.manifests.placers.registry import placer_for
-from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
-from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, StatusReason
 from kubetron.placement.demand import Demand
 from kubetron.placement.solver import find_shortage
@@ -27,31 +23,32 @@ from kubetron.recipe.pod_template import items_at, map_at
 
 
 async def edit_obstacle(
-    api: Api, cache: Cache, resource: RecipeResource, frozen: Launch, wanted: Launch
+    api: Api,
+    cache: Cache,
+    frozen: Launch,
+    wanted: Launch,
+    pod: RehearsedPod,
+    demand: Demand,
+    *,
+    is_queued: bool,
 ) -> StatusReason | None:
-    """Why the pods of `wanted` could not start if those of `frozen` left now. It changes nothing."""
-    volumes = await survey_volumes(api, wanted, needs_own_claim=resource.status.may_have_trained)
-    if volumes.blocker:
-        return volumes.blocker
-    nodes = list(cache.nodes.values())
-    spec = pod_spec(wanted, nodes)
-    missing = await _missing_config_map(api, wanted.owner.namespace, spec)
-    if missing := missing or (await rehearse_pod(api, wanted)).missing:
+    """Why the pods of `wanted` could not start if those of `frozen` left now. It changes nothing.
+
+    `pod` and `demand` are of `wanted`, and `is_queued` says that Kubetron's queue places it.
+    """
+    if missing := await _missing_config_map(api, wanted.owner.namespace, demand.pod_spec) or pod.missing:
         return StatusReason(Reason.OBJECT_MISSING, f"{missing}; create it, or correct its name")
     if refusal := await _quota_refusal(api, cache, frozen, wanted):
         return refusal
-    for terms in volumes.node_terms:
-        require_one_of(spec, terms)
-    uid, usage = wanted.owner.uid, list(cache.pod_usage.values())
+    nodes, usage = list(cache.nodes.values()), list(cache.pod_usage.values())
 
     def shortage() -> StatusReason | None:
         capacity = Capacity(nodes, usage)
-        vacated, demand = capacity.without({uid}), Demand.of(wanted.recipe, spec, wanted.levels)
+        vacated = capacity.without({wanted.owner.uid})
         if not (now := find_shortage(demand, vacated)):
             return None
         # Another scheduler may know of room that is not seen here. It does, if the run is in such room.
-        is_ours = placer_for(wanted, resource.labels).uses_operator_queue
-        if not is_ours and find_shortage(
+        if not is_queued and find_shortage(
             Demand.of(frozen.recipe, pod_spec(frozen, nodes), frozen.levels), vacated
         ):
             return None

@@ -141,12 +141,17 @@ class SchedulerClient:
         self, resource: RecipeResource, frozen: Launch, wanted: Launch
     ) -> StatusReason | None:
         """Why a live run may not yet stop for `wanted`, or None."""
-        obstacle = await edit_obstacle(self._api, self._cache, resource, frozen, wanted)
-        if obstacle or not placer_for(wanted, resource.labels).uses_operator_queue:
+        volumes = await survey_volumes(self._api, wanted, needs_own_claim=resource.status.may_have_trained)
+        if volumes.blocker:
+            return volumes.blocker
+        pod = await rehearse_pod(self._api, wanted)
+        needs = await self._needs_of(wanted, _Admitted.of(pod.spec), volumes.node_terms, None)
+        is_queued = placer_for(wanted, resource.labels).uses_operator_queue
+        obstacle = await edit_obstacle(
+            self._api, self._cache, frozen, wanted, pod, needs.demand, is_queued=is_queued
+        )
+        if obstacle or not is_queued:
             return obstacle
-        admitted = _Admitted.of((await rehearse_pod(self._api, wanted)).spec)
-        volumes = await survey_volumes(self._api, wanted)
-        needs = await self._needs_of(wanted, admitted, volumes.node_terms, None)
         entry = QueueEntry(
             wanted.owner,
             wanted.hash,

@@ -9,6 +9,7 @@ from kubetron.controller.queue.types import AwaitedNodes, ScheduleResult
 from kubetron.manifests.pod import require_one_of
 from kubetron.objects.provisioning import ProvisioningRequest, WantedNodes
 from kubetron.objects.status import Reason, StatusReason
+from kubetron.placement.solver import pluralize
 from kubetron.planning.gpu_labels import GKE_LABEL, INSTANCE_LABEL
 from kubetron.recipe.schema.spec import Provisioning
 
@@ -86,7 +87,7 @@ def with_answer(why: StatusReason, request: ProvisioningRequest, now: datetime) 
         advice = f"check that it has --enable-provisioning-requests, and knows the class {request.class_name}"
         return with_remark(why, f"no cluster autoscaler has accepted {name}; {advice}")
     answer = provisioned or request.condition("Accepted")
-    remark = f"{name} asks for room for {request.pods} {'pod' if request.pods == 1 else 'pods'}"
+    remark = f"{name} asks for room for {pluralize(request.pods, 'pod')}"
     found = with_remark(why, f"{remark}, and has {answer}" if answer else remark)
     is_hopeful = why.reason == Reason.CANNOT_FIT and (answer is None or answer.is_true)
     return StatusReason(Reason.WAITING_FOR_NODES, found.message) if is_hopeful else found

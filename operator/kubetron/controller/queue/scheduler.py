@@ -21,7 +21,6 @@ from kubetron.controller.queue.store import ReservationStore
 from kubetron.controller.queue.types import BoundNodes, QueueEntry, Reservation, ScheduleResult, is_about
 from kubetron.objects.pod import Pod
 from kubetron.objects.status import Reason, StatusReason
-from kubetron.placement.cluster import Cluster
 from kubetron.placement.solver import find_shortage
 from kubetron.recipe.pod_contract import GRACE_SECONDS
 from kubetron.report import now
@@ -101,10 +100,9 @@ class GangScheduler:
         """
         uid = entry.owner.uid
         async with self._is_cycling:
-            if held := self._reservations.get(uid):
-                own = Cluster([node for name in {*held.nodes} if (node := self._cache.nodes.get(name))], {})
-                if held.is_preempted or (held.covers(entry.demand) and not find_shortage(entry.demand, own)):
-                    return True
+            held = self._reservations.get(uid)
+            if held and (held.is_preempted or self._fits_in_place(entry, held)):
+                return True
             real = self._snapshot()
             trial = replace(
                 real,
@@ -120,6 +118,13 @@ class GangScheduler:
             self._reservations[uid] = cycle.reservations[uid]
             self.withdraw(uid, is_vacated=False)
             return True
+
+    def _fits_in_place(self, entry: QueueEntry, held: Reservation) -> bool:
+        """Whether its own nodes would do, beside the other pods on them."""
+        own = {name: node for name in held.nodes if (node := self._cache.nodes.get(name))}
+        usage = [pod for pod in self._cache.pod_usage.values() if pod.node in own]
+        vacated = Capacity([*own.values()], usage).without({entry.owner.uid})
+        return held.covers(entry.demand) and not find_shortage(entry.demand, vacated)
 
     def expects(self, pod: Pod) -> bool:
         """Whether the pod only takes the room reserved for it, and so needs no cycle."""
