@@ -7,10 +7,16 @@ from math import tau
 from kubetron.huggingface.architectures.decoder import expert_width
 from kubetron.recipe.base import Json, differences
 from kubetron.recipe.schema.model import Model, Rope
+from kubetron.recipe.schema.spec import Recipe
 
 _ROUTING_FIELDS = (
     *("experts", "topK", "ffnHiddenSize", "sharedFfnHiddenSize", "denseLayers"),
     *("score", "preSoftmax", "groups", "groupTopK", "topKScale", "expertBias"),
+)
+# What a new stage of training may change, such as the positions for a longer context.
+_FREE_FIELDS = (
+    *("rope.", "hiddenDropout", "attentionDropout", "initStd", "mtp.lossScale", "moe.balancing"),
+    *("moe.auxLossScale", "moe.zLossScale", "moe.biasUpdateRate", "moe.capacityFactor", "moe.padToCapacity"),
 )
 
 
@@ -28,6 +34,20 @@ def listed_mismatches(theirs: Model, ours: Model) -> list[str]:
     return [
         f"model.{path} is {there} there and {here} here" for path, there, here in mismatches(theirs, ours)
     ]
+
+
+def stage_mismatches(theirs: Model, architecture: Json, recipe: Recipe) -> str:
+    """What `initFrom.strict` refuses of a run that starts from a checkpoint of `theirs`, in words.
+
+    `architecture` is what `megatron.transformer` added to that model.
+    """
+    free: tuple[str, ...] = _FREE_FIELDS
+    if not recipe.model.mtp.layers and recipe.init_from.load == "weights":
+        free += ("mtp.",)  # the MTP layers may be left behind
+    of_model = differences(theirs.fingerprint(), recipe.model.fingerprint())
+    changes = [change for change in of_model if not change[0].startswith(free)]
+    changes += differences(architecture, recipe.megatron.architecture())
+    return ", ".join(f"{path} is {there} there and {here} here" for path, there, here in changes)
 
 
 def rope_changes(theirs: Model, ours: Model) -> list[str]:

@@ -15,8 +15,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import ChainedOptimizer
 
+from kubetron.huggingface.comparison import stage_mismatches
 from kubetron.huggingface.hub import Repository
-from kubetron.recipe.base import differences
 from kubetron.recipe.problems import either
 from kubetron.recipe.schema.data import Data
 from kubetron.recipe.schema.finetune import IN_PLACE_OF_NEMO, NO_NEMO
@@ -39,11 +39,6 @@ from kubetron_trainer.storage.run_dir import RunDir
 
 _HF_FIELD = "initFrom.huggingface"
 
-# What a new stage of training may change, such as the positions for a longer context.
-_FREE_FIELDS = (
-    *("rope.", "hiddenDropout", "attentionDropout", "initStd", "mtp.lossScale", "moe.balancing"),
-    *("moe.auxLossScale", "moe.zLossScale", "moe.biasUpdateRate", "moe.capacityFactor", "moe.padToCapacity"),
-)
 # In an extracted archive of NeMo 1, and in a checkpoint of NeMo 2.
 _NEMO_FILES = ("model_config.yaml", "context/model.yaml")
 _MAX_LISTED = 24
@@ -246,19 +241,7 @@ def _ensure_same_model(folder: Path, checkpoint: CommittedCheckpoint, recipe: Re
     """Shapes alone would not tell: two models can differ in their heads or vocabulary, and not in those."""
     if (theirs := trained_model(checkpoint)) is None:
         raise _refusal(f"checkpoint: {folder}/recipe.yaml is unreadable; restore it, or set strict to false")
-    free: tuple[str, ...] = _FREE_FIELDS
-    if not recipe.model.mtp.layers and recipe.init_from.load == "weights":
-        free += ("mtp.",)  # the MTP layers may be left behind
-    changes = [
-        *(
-            change
-            for change in differences(theirs.fingerprint(), recipe.model.fingerprint())
-            if not change[0].startswith(free)
-        ),
-        *differences(checkpoint.state.architecture, recipe.megatron.architecture()),
-    ]
-    if changes:
-        listed = ", ".join(f"{path} is {there} there and {here} here" for path, there, here in changes)
+    if listed := stage_mismatches(theirs, checkpoint.state.architecture, recipe):
         raise _refusal(
             f"checkpoint: {folder} holds another model: {listed}; match them, or set strict to false"
         )
