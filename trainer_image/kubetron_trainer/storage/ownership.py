@@ -83,6 +83,27 @@ def try_lock(run_dir: RunDir, uid: str) -> IO[bytes] | None:
 
 def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
     """Makes the leader's checks. Raises TrainingError, with nothing changed, if one fails."""
+    ensure_usable(run_dir, launch)
+    if not is_trained(run_dir):
+        record_launch(run_dir, launch, TrainState())
+
+
+def is_trained(run_dir: RunDir) -> bool:
+    """Whether the folder holds anything that a refused launch must leave as it is."""
+    return not run_dir.checkpoints.is_empty or run_dir.metrics.exists() or run_dir.export.exists()
+
+
+def lock_own_folder(run_dir: RunDir, uid: str) -> IO[bytes]:
+    """As `try_lock`, for work that follows training. Under Slurm the folder's UID ends with a job's id."""
+    marker = _read_marker(run_dir)
+    if not (marker and marker.uid.startswith(uid) and (lock := try_lock(run_dir, marker.uid))):
+        found = "has been taken by another run" if marker else "holds no run"
+        raise _mismatch(f"{run_dir} {found}; restore it, or {start_elsewhere(run_dir)}")
+    return lock
+
+
+def ensure_usable(run_dir: RunDir, launch: Launch) -> CommittedCheckpoint | None:
+    """The checks that only read the folder's records. Returns its newest checkpoint."""
     refuse_strangers_files(run_dir)
     recipe, theirs = launch.recipe, _read_marker(run_dir)
     newest = run_dir.checkpoints.newest(ignore_divergence=recipe.recovery.ignores_divergence)
@@ -94,8 +115,7 @@ def take_run_dir(run_dir: RunDir, launch: Launch) -> None:
     _refuse_newer_records(run_dir)
     if newest:
         ensure_can_go_on(newest, launch, recipe.training.given_steps)
-    if run_dir.checkpoints.is_empty and not (run_dir.metrics.exists() or run_dir.export.exists()):
-        record_launch(run_dir, launch, TrainState())
+    return newest
 
 
 def ensure_can_go_on(checkpoint: CommittedCheckpoint, launch: Launch, steps: int | None) -> None:

@@ -27,12 +27,14 @@ class RunDir:
     path: Path
     known_damage: tuple[DamageNote, ...] = ()
     """What a process that only reads the folder has found, and so cannot note in it."""
+    other_origin: Path | None = None
+    """Stands in for `origin/`, for a process that must not change it."""
 
     def __str__(self) -> str:
         return str(self.path)
 
     def absolute(self) -> Self:
-        return type(self)(self.path.absolute())
+        return type(self)(self.path.absolute(), other_origin=self.other_origin)
 
     @property
     def is_on_pvc(self) -> bool:
@@ -104,7 +106,7 @@ class RunDir:
 
     @property
     def origin(self) -> Path:
-        return self.path / "origin"
+        return self.other_origin or self.path / "origin"
 
     @property
     def base(self) -> "RunDir":
@@ -134,10 +136,12 @@ class RunDir:
 
     def read_result(self, identity: Identity) -> Report | None:
         """The outcome of this very launch, if it has one."""
+        result = self.last_result()
+        return result if result and result.identity == identity else None
+
+    def last_result(self) -> Report | None:
         with suppress(OSError, RecordError):
-            result = read_record(Report, self.result)
-            if result.identity == identity:
-                return result
+            return read_record(Report, self.result)
         return None
 
     def write_result(self, result: Report) -> None:

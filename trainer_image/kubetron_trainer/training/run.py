@@ -3,6 +3,7 @@
 The cheap checks come first, so that a run which cannot succeed fails before it downloads or loads anything.
 """
 
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from kubetron.parallelism.grid import Grid
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.urls import is_url
 from kubetron.report import Activity
+from kubetron.stages import EXPORT_VARIABLE
 from kubetron_trainer.checkpoints import compatibility, init_from, load
 from kubetron_trainer.checkpoints.stages import longest_context
 from kubetron_trainer.contract import Continued, LauncherChannel, OnRankZero, WorkerContext
@@ -41,9 +43,9 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
         compatibility.ensure_same_adapter(checkpoint, ctx.recipe)
     ctx = data_setup.settle_tokenizer(ctx, channel, on_rank_0, checkpoint)
     done = on_rank_0(partial(data_setup.steps_done, ctx, checkpoint))
-    ctx, splits = _settle_length(replace(ctx, done=done), channel, on_rank_0)
+    ctx, splits = settle_length(replace(ctx, done=done), channel, on_rank_0)
     recipe, progress = ctx.recipe, ProgressReporter(ctx, channel)
-    is_done = checkpoint is not None and _has_nothing_to_do(checkpoint, done, recipe)
+    is_done = checkpoint is not None and has_nothing_to_do(checkpoint, done, recipe)
     if checkpoint:
         on_rank_0(partial(ownership.ensure_can_go_on, checkpoint, ctx.launch, recipe.training.steps))
         if is_done and not splits:
@@ -68,7 +70,7 @@ def run_rank(ctx: WorkerContext, channel: LauncherChannel, device: torch.device)
     return finished
 
 
-def _settle_length(
+def settle_length(
     ctx: WorkerContext, channel: LauncherChannel, on_rank_0: OnRankZero
 ) -> tuple[WorkerContext, Splits | None]:
     """Gives the recipe its steps and the decay that it goes on with. That may take opening the data."""
@@ -86,7 +88,7 @@ def _settle_length(
     return replace(ctx, recipe=recipe), splits
 
 
-def _has_nothing_to_do(checkpoint: CommittedCheckpoint, done: TrainState, recipe: Recipe) -> bool:
+def has_nothing_to_do(checkpoint: CommittedCheckpoint, done: TrainState, recipe: Recipe) -> bool:
     """Whether a run needs no model: it has made its steps, and nothing is left to test or to judge."""
     base_has_moved = recipe.peft.is_on and done.recipe["initFrom"] != recipe.init_from.to_json()
     is_in_doubt = base_has_moved or checkpoint.is_suspect or done.is_untrained
@@ -115,14 +117,14 @@ def _record(ctx: WorkerContext, state: TrainState) -> None:
         ownership.record_launch(ctx.run_dir, ctx.launch, state)
 
 
-def _log_sources(ctx: WorkerContext, splits: Splits) -> None:
+def log_sources(ctx: WorkerContext, splits: Splits) -> None:
     if ctx.rank == 0:
         for source in splits.sources:
             print(f"data: {source.describe(ctx.recipe)}", flush=True)
 
 
 def _export(ctx: WorkerContext, comm: Communicator, progress: ProgressReporter) -> None:
-    if ctx.recipe.export.format != "none":
+    if ctx.recipe.export.format != "none" and os.environ.get(EXPORT_VARIABLE) != "1":
         progress.begin(Activity.EXPORTING)
         progress.report_export(exporter.export_from_run(ctx, comm.decide_on_rank_0, progress.warn))
 
@@ -141,7 +143,7 @@ def _build_trainer(
 
     progress.begin(Activity.PREPARING_DATA)  # first, so that bad data is found before a long download
     splits = data_setup.open_data(ctx, channel, comm.decide_on_rank_0, resumed, splits)
-    _log_sources(ctx, splits)
+    log_sources(ctx, splits)
     state = compatibility.initial_state(recipe, splits)
 
     if (recipe.init_from.huggingface or is_url(recipe.init_from.checkpoint)) and (

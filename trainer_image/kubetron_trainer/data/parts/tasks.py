@@ -66,7 +66,7 @@ def is_claimed(path: Path) -> bool:
         return False
 
 
-class Task(ABC):
+class SharedTask(ABC):
     """Work whose result is in a shared folder. Each worker process gets a copy."""
 
     size: int
@@ -86,7 +86,7 @@ class Task(ABC):
 
 
 @dataclass(frozen=True)
-class FileTask(Task):
+class FileTask(SharedTask):
     """A task for one process, which makes one file or folder."""
 
     result: Path
@@ -107,7 +107,7 @@ class FileTask(Task):
         return is_ours
 
 
-def share(tasks: Sequence[Task], activity: Activity, stage: StageListener | None) -> None:
+def share(tasks: Sequence[SharedTask], activity: Activity, stage: StageListener | None) -> None:
     """Returns once every task is done, by this process, by those that it starts, or by any other."""
     pending, total = [task for task in tasks if not task.is_done()], sum(task.size for task in tasks)
     if not pending:
@@ -121,7 +121,7 @@ def share(tasks: Sequence[Task], activity: Activity, stage: StageListener | None
         _work(pending, lambda left: stage.on_progress(total - left, total) if stage else None)
 
 
-def _work(tasks: list[Task], tell_left: Callable[[int], None]) -> None:
+def _work(tasks: list[SharedTask], tell_left: Callable[[int], None]) -> None:
     pending, pause = dict(enumerate(tasks)), _FIRST_PAUSE_SECONDS
     left, read = sum(task.size for task in tasks), 0
 
@@ -150,7 +150,7 @@ def _work(tasks: list[Task], tell_left: Callable[[int], None]) -> None:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
-def _attempt(task: Task, process: int, advance: Advance) -> bool:
+def _attempt(task: SharedTask, process: int, advance: Advance) -> bool:
     try:
         return task.attempt(process, advance)
     except (OSError, TrainingError):
@@ -160,7 +160,7 @@ def _attempt(task: Task, process: int, advance: Advance) -> bool:
 
 
 @contextmanager
-def _helped_by(count: int, tasks: list[Task]) -> Iterator[None]:
+def _helped_by(count: int, tasks: list[SharedTask]) -> Iterator[None]:
     """Has so many further processes work on the tasks while the block lasts."""
     if count < 1:
         yield

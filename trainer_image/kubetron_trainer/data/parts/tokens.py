@@ -30,7 +30,7 @@ from kubetron_trainer import hub
 from kubetron_trainer.contract import StageListener, WorkerContext
 from kubetron_trainer.data.counts import LeftOut
 from kubetron_trainer.data.parts.digests import BYTES_A_SECOND, FileVersion, content_digests
-from kubetron_trainer.data.parts.tasks import FileTask, Task, claim, is_claimed, share
+from kubetron_trainer.data.parts.tasks import FileTask, SharedTask, claim, is_claimed, share
 from kubetron_trainer.data.readers import SourceReader
 from kubetron_trainer.data.readers.pieces import WHOLE_FILE, FileShare, can_be_divided
 from kubetron_trainer.data.readers.remote import RemoteFile
@@ -204,7 +204,7 @@ class _SourceJob:
                 pieces.append(_Piece(self, len(pieces), [at], size))
         return pieces or [_Piece(self, 0, [], 0)]
 
-    def joining(self) -> Task:
+    def joining(self) -> SharedTask:
         return FileTask(self.folder, self._join, self.source.size, BYTES_A_SECOND)
 
     def _join(self) -> None:
@@ -228,7 +228,7 @@ class _SourceJob:
 
 
 @dataclass
-class _Piece(Task):
+class _Piece(SharedTask):
     """Some files of a source, or a share of one."""
 
     job: _SourceJob = field(repr=False)
