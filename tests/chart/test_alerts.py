@@ -37,6 +37,8 @@ WELL = {
     "run_stall_limit_seconds": 600,
     "run_unsaved_seconds": lambda minute: 60 * (minute % 16),
     "run_checkpoint_interval_seconds": 900,
+    "run_copy_lag_seconds": lambda minute: 60 * (minute % 10),
+    "run_copy_failing": lambda minute: int(minute % 30 > 25),
 }
 NEVER_SAVED = {"run_unsaved_seconds": lambda minute: 60 * minute}
 FAILED = only_in("Failed", "OutOfMemory") | {"run_end_timestamp_seconds": 0}
@@ -57,6 +59,8 @@ STORIES = [
     ("KubetronRunStalled", 21, {"run_progress_age_seconds": lambda minute: 60 * minute}),
     ("KubetronRunCheckpointTooOld", 61, NEVER_SAVED),
     ("KubetronRunCheckpointTooOld", 241, NEVER_SAVED | {"run_checkpoint_interval_seconds": None}),
+    ("KubetronRunCopyBehind", 15, {"run_copy_failing": 1}),
+    ("KubetronRunCopyBehind", 121, {"run_copy_lag_seconds": lambda minute: 60 * minute}),
     ("KubetronRunRestarting", 30, {"run_restarts_total": lambda minute: 7 + minute // 10}),
     ("KubetronRunLowGoodput", 391, {"run_goodput_ratio": 0.7}),
     ("KubetronRunSlowedDown", 75, {"run_tokens_per_second": lambda minute: 1000 if minute < 60 else 700}),

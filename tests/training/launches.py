@@ -12,12 +12,17 @@ from tests.support.recipes import launch_of
 from tests.training.harness import TINY, RankError, run_recipe
 
 
-def launch(folder, *changes, name="first", uid=None, **options):
-    """It is resolved with no knowledge of the folder, as on a cluster. Raises RankError."""
+def resolved(*changes, name="first", uid=None):
+    """With no knowledge of the folder, as on a cluster."""
     spec = merge(TINY, {"model": {"layers": 1}, "resources": {"devicesPerNode": 1}}) | {"schedule": {}}
     for change in changes:
         spec = merge(spec, change)
-    wanted = launch_of(spec, owner=Owner(name=name, namespace="team", uid=uid or str(uuid4())))
+    return launch_of(spec, owner=Owner(name=name, namespace="team", uid=uid or str(uuid4())))
+
+
+def launch(folder, *changes, name="first", uid=None, **options):
+    """Raises RankError."""
+    wanted = resolved(*changes, name=name, uid=uid)
     folder.mkdir(exist_ok=True)
     try:
         take_run_dir(RunDir(folder), wanted)

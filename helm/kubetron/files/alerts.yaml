@@ -108,6 +108,17 @@ groups:
             with no new checkpoint
           description: A fault would lose all of that. Check the volume, and checkpoint.everyMinutes.
 
+      - alert: KubetronRunCopyBehind
+        # A store that is slow has two hours, and one that fails a quarter of an hour.
+        expr: |
+          max by (recipe_namespace, recipe) (last_over_time(kubetron_run_copy_lag_seconds[2m])) > 6300
+          or max by (recipe_namespace, recipe) (last_over_time(kubetron_run_copy_failing[2m])) > 0
+        for: 15m
+        labels: *warning
+        annotations:
+          summary: "{{ $labels.recipe_namespace }}/{{ $labels.recipe }} is not getting its checkpoints to checkpoint.copyTo"
+          description: The loss of its volume would take it back to status.copy.step. status.copy.error says why.
+
       - alert: KubetronRunRestarting
         # Not increase(), which extrapolates and counts each pod's series apart.
         expr: |

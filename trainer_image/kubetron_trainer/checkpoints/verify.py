@@ -10,15 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from kubetron.recipe.schema.urls import is_url
 from kubetron.report import Record, now
 from kubetron_trainer.checkpoints import base_copy
 from kubetron_trainer.checkpoints.index import BACKEND_FILE, INDEX_FILE, CheckpointIndex
+from kubetron_trainer.copies.remote import DamagedCopyError, RemoteFolder, RemoteRun, checksum_in_store
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.checkpoint_store import (
     MARKER,
     CheckpointMarker,
     CommittedCheckpoint,
     ensure_size,
+    parse_marker,
     read_marker,
 )
 from kubetron_trainer.storage.damage import (
@@ -27,6 +30,7 @@ from kubetron_trainer.storage.damage import (
     checksum_in_file,
     joined_checksum,
 )
+from kubetron_trainer.storage.object_store import StoreClient
 from kubetron_trainer.storage.run_dir import RunDir
 from kubetron_trainer.storage.train_state import TrainState
 
@@ -201,6 +205,36 @@ class _Verifier:
             self._unreadable.setdefault(self._path / name, f"cannot be read: {reason}")
 
 
+def verify_copy(url: str) -> Iterator[Verification]:
+    """Checks a run's copy in an object store: its checkpoints, then its other folders. Or one such folder."""
+    remote = RemoteRun(StoreClient(), url, RunDir(Path()))
+    others = map(remote.folder, (remote.run_dir.export, remote.run_dir.origin, remote.run_dir.base.path))
+    folders = [*map(remote.checkpoint_folder, remote.names()), *(each for each in others if each.objects())]
+    for folder in folders or [RemoteFolder(remote.client, remote.url)]:
+        try:
+            yield _verify_stored(folder)
+        except DamagedCopyError as damage:
+            problem = FileProblem(file=damage.url, reason=damage.reason)
+            yield Verification(path=folder.url, status="damaged", damaged=[problem])
+
+
+def _verify_stored(folder: RemoteFolder) -> Verification:
+    if (listing := folder.listing()) is None:
+        return Verification(path=folder.url, status="unfinished")
+    reasons = {
+        name: WRONG_CHECKSUM
+        for name, checksum in listing.sums.checksums.items()
+        if checksum_in_store(folder.client, listing.objects[name]) != checksum
+    }
+    if INDEX_FILE in listing.objects:
+        try:
+            parse_marker(listing.marker, Path(folder.url))
+        except DamagedCheckpointError as damage:
+            reasons[MARKER] = damage.reason
+    damaged = [FileProblem(file=folder.url_of(name), reason=reason) for name, reason in reasons.items()]
+    return Verification(path=folder.url, status="damaged" if damaged else "whole", damaged=damaged)
+
+
 def _listed(problems: dict[Path, str]) -> list[FileProblem]:
     return [FileProblem(file=str(file), reason=reason) for file, reason in sorted(problems.items())]
 
@@ -209,11 +243,14 @@ def main(folder: str, output: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     found = []
     try:
-        for path in find_checkpoints(Path(folder).absolute()):
-            found.append(verify(path))
+        results = (
+            verify_copy(folder) if is_url(folder) else map(verify, find_checkpoints(Path(folder).absolute()))
+        )
+        for result in results:
+            found.append(result)
             if output != "json":
                 print(found[-1], flush=True)
-    except NoCheckpointError as error:
+    except (NoCheckpointError, TrainingError) as error:
         sys.exit(str(error))
     except OSError as error:
         sys.exit(f"cannot read {error.filename or folder}: {error.strerror}")

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 from kubetron.recipe.launch import spec_in
@@ -14,19 +15,23 @@ from kubetron.recipe.merge import merge
 from kubetron.recipe.parsing import parse_section
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.schema.spec import Recipe
+from kubetron.recipe.schema.urls import is_url
 from kubetron.recipe.tool_requests import ExportRequest
 from kubetron_trainer import hub
 from kubetron_trainer.checkpoints import base_copy
+from kubetron_trainer.copies.remote import RemoteRun, age_of
+from kubetron_trainer.copies.restore import fetch_kept
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import exporter
 from kubetron_trainer.export.folder import draft_for, ensure_replaceable, publish, read_marker
 from kubetron_trainer.export.plan import ExportPlan, choose_checkpoint, refusal
 from kubetron_trainer.huggingface import origin
 from kubetron_trainer.huggingface.pretrained import Pretrained, Warn
-from kubetron_trainer.storage import atomic, checkpoint_store
+from kubetron_trainer.storage import atomic, checkpoint_store, retention
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
 from kubetron_trainer.storage.damage import DamagedContentError
 from kubetron_trainer.storage.history import trained_spec
+from kubetron_trainer.storage.object_store import StoreClient
 from kubetron_trainer.storage.pins import pinned
 from kubetron_trainer.storage.run_dir import RunDir
 
@@ -35,6 +40,8 @@ _MOST_FINDINGS = 8  # a machine that misreads would find damage without end
 
 def export(request: ExportRequest, warn: Warn) -> ExportPlan:
     """Exports a run as the command asks, and returns what was exported."""
+    if is_url(request.run):
+        return _export_copy(request, warn)
     run_dir, warn_once = RunDir(Path(request.run).absolute()), cache(warn)
     while True:
         try:
@@ -45,6 +52,40 @@ def export(request: ExportRequest, warn: Warn) -> ExportPlan:
             run_dir = replace(run_dir, known_damage=(*run_dir.known_damage, damage.note))
 
 
+def _export_copy(request: ExportRequest, warn: Warn) -> ExportPlan:
+    """Fetches what the export needs of a run's copy, to a folder beside the output that goes afterwards."""
+    target = Path(request.output).resolve()
+    if (earlier := read_marker(target)) and earlier.is_whole and not request.overwrite:
+        raise _is_taken(target)
+    with atomic.writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(prefix=draft_for(target, "copy-").name, dir=target.parent)
+    with scratch as folder:
+        run_dir = RunDir(Path(folder))
+        remote = RemoteRun(StoreClient(), request.run, run_dir)
+        for file in (run_dir.recipe, run_dir.history):
+            remote.fetch_file(file)
+        if not run_dir.recipe.exists():
+            raise refusal(f"{remote.url} holds no run; give the URL that was its checkpoint.copyTo")
+        recipe = _latest_recipe(request, run_dir)
+        recipe = recipe.model_copy(
+            update={"checkpoint": recipe.checkpoint.model_copy(update={"keep_best": 0})}
+        )
+        names = [name for name in remote.names() if not request.step or age_of(name)[1] == request.step]
+        chosen, damages = fetch_kept(remote, names, lambda sound: retention.kept_copies(sound, 1, recipe))
+        for damage in damages.values():
+            warn(f"export: a damaged checkpoint is passed over: {damage}")
+        if not chosen:
+            which = f" of step {request.step}" if request.step else ""
+            raise refusal(f"{remote.url} has no whole checkpoint{which}; `kubetron verify` lists what it has")
+        remote.fetch_sources(chosen[0])
+        return export(request.model_copy(update={"run": folder}), warn)
+
+
+def _is_taken(target: Path) -> TrainingError:
+    return refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
+
+
 def _export(request: ExportRequest, run_dir: RunDir, warn: Warn) -> ExportPlan:
     target = Path(request.output).resolve()
     latest = _latest_recipe(request, run_dir)
@@ -53,7 +94,7 @@ def _export(request: ExportRequest, run_dir: RunDir, warn: Warn) -> ExportPlan:
         recipe = origin.with_origin_tokenizer(_recipe(request, latest, checkpoint), run_dir)
         ensure_replaceable(target, recipe, run_dir)
         if (earlier := read_marker(target)) and earlier.is_whole and not request.overwrite:
-            raise refusal(f"{target} holds an export; choose another --output, or pass --overwrite")
+            raise _is_taken(target)
     plan = ExportPlan(recipe, run_dir, checkpoint, draft_for(target, uuid4().hex[:8]))
     try:
         with ExitStack() as reading:

@@ -34,7 +34,7 @@ class PrecisionChoice(StrEnum):
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, which holds checkpoints/.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or the URL of its copy.")],
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: export/ in RUN.")] = None,
     lora: Annotated[LoraChoice | None, typer.Option(help="A whole model, or the adapter for PEFT.")] = None,
     source: Annotated[WeightsChoice | None, typer.Option("--from", help="Which checkpoint.")] = None,
@@ -53,15 +53,18 @@ def export(
 ) -> None:
     """Write a checkpoint for transformers and vLLM. Defaults come from the run's `export`."""
     from kubetron.recipe.pod_contract import EXPORT_FOLDER
+    from kubetron.recipe.schema.urls import is_url
     from kubetron.recipe.tool_requests import ExportRequest
 
     if step and source:
         raise UsageError("--step and --from both choose the checkpoint; give one")
+    if is_url(run) and not output:
+        raise UsageError("a copy in an object store is exported to a folder here; give --output")
     require_extra("trainer", "torch", "megatron", "safetensors")
     settings = {"lora": lora, "from": source, "precision": precision, "shardSizeMiB": shard_size_mib}
     request = ExportRequest(
-        run=str(run),
-        output=str(output or run / EXPORT_FOLDER),
+        run=run,
+        output=str(output or Path(run, EXPORT_FOLDER)),
         settings=settings,
         step=step or 0,
         base=base,
