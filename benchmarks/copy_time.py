@@ -77,7 +77,7 @@ def one_round(root: Path, files: int, size: int) -> dict[str, float]:
 def step_seconds(root: Path, copy_to: str | None) -> list[float]:
     folder = root / uuid4().hex
     (root / "recipe.yaml").write_text(
-        resource(merge(tiny(), merge(STEPPED, {"checkpoint": {"copyTo": copy_to}})))
+        json.dumps(resource(merge(tiny(), merge(STEPPED, {"checkpoint": {"copyTo": copy_to}}))))
     )
     command = [Path(sys.executable).with_name("kubetron"), "run", root / "recipe.yaml", "--output", folder]
     subprocess.run(command, check=True, capture_output=True)

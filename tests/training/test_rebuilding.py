@@ -59,7 +59,7 @@ def write_recipe(folder, url, steps):
         spec,
         {"resources": {"devicesPerNode": 1}, "checkpoint": {"everySteps": 2, "keepLast": 1, "copyTo": url}},
     )
-    (folder / "first.yaml").write_text(resource(spec))
+    (folder / "first.yaml").write_text(json.dumps(resource(spec)))
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ GIB = 2**30
 SPARE_BYTES = 10 * GIB  # tokenized data, logs, and the file system's own use
 TOKEN_BYTES, LEAST_FETCHED_BYTES, MOST_FETCHED_BYTES = 4, 100 * GIB, 1024 * GIB
 ASSUMED_KEPT_WITH_ALL = 20
+AWAITING_COPY = 2  # the room in which pruning spares a checkpoint for checkpoint.copyTo
 
 
 def checkpoint_bytes(recipe: Recipe) -> int:
@@ -27,7 +28,7 @@ def with_claim_size(recipe: Recipe, trained: Recipe | None) -> Recipe:
     """Fills in storage.size for a new claim. One that holds steps grows only if an edit needs more room."""
     if recipe.storage.claim_name or recipe.storage.size:
         return recipe
-    size = _needed_size(recipe)
+    size = _needed_size(recipe, AWAITING_COPY if recipe.checkpoint.copy_to and not trained else 0)
     if trained and (had := trained.storage.size):
         needs_more = thousandths(size) > max(thousandths(had), thousandths(_needed_size(trained)))
         size = size if needs_more else had
@@ -89,8 +90,8 @@ def _checkpoints_at_once(recipe: Recipe) -> int:
     return (ASSUMED_KEPT_WITH_ALL if kept == "all" else kept + recipe.checkpoint.keep_best) + 1
 
 
-def _needed_size(recipe: Recipe) -> str:
-    checkpoints = checkpoint_bytes(recipe) * _checkpoints_at_once(recipe)
+def _needed_size(recipe: Recipe, further: int = 0) -> str:
+    checkpoints = checkpoint_bytes(recipe) * (_checkpoints_at_once(recipe) + further)
     return f"{ceil((checkpoints + _other_bytes(recipe) + _fetched_data_bytes(recipe) + SPARE_BYTES) / GIB)}Gi"
 
 

@@ -49,7 +49,8 @@ class Copier:
         )
         self._remote = remote_of(launch, run_dir)
         self.lease = CopyLease(self._remote, launch.owner)
-        self.status = CopyStatus(url=self._remote.url)
+        known = self._state()
+        self.status = CopyStatus(url=self._remote.url, step=known.step, time=known.time)
         self._damages: dict[str, DamagedCheckpointError] = {}
         self._copied: dict[Path, bytes] = {}  # the marker of each folder that is no checkpoint
 
@@ -94,7 +95,9 @@ class Copier:
             copying=missing[0].path.name if missing else None,
         )
         newest = next(remote.sound(self._undamaged(names)), None)
-        self._update(step=newest and newest.step, time=newest and newest.marker.time)
+        reached = {"step": newest and newest.step, "time": newest and newest.marker.time}
+        self._note(**reached)
+        self._update(**reached)
         if newest and wanted and newest.path == wanted[0].path:
             self._update(pending_since=None)
         self._prune(names)

@@ -118,6 +118,8 @@ def _rebuild(remote: RemoteRun, launch: Launch, warn: Callable[[str], None], adv
         known=[name for name in names if remote.look(name)],
         damaged=list(damages),
         fetched=chosen[0].path.name if chosen else None,
+        step=chosen[0].step if chosen else None,
+        time=chosen[0].marker.time if chosen else None,
         is_fetching=False,
     )
 

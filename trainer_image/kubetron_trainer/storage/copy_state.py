@@ -1,6 +1,7 @@
 """What a run's folder knows of its copy at one URL."""
 
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
@@ -25,6 +26,9 @@ class CopyState(VersionedRecord):
     """The copy's checkpoints that are this run's own, or that it went on from."""
     settled: list[str] = Field([])
     """The folder's checkpoints that need no copying, so pruning does not wait for them."""
+    step: int | None = None
+    time: datetime | None = None
+    """Of the copy's newest checkpoint, for a status to show while the store does not answer."""
     copying: str | None = None
     damaged: list[str] = Field([])
     """The copy's checkpoints that a fetch has found damaged."""
