@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.chat import write_tokenizer
 from tests.support.object_store import KEYS
 from tests.support.recipes import resource
+from tests.support.tokenizer_files import save, word_level
 from tests.training import test_retro_data as retro
 from tests.training.harness import TINY, RankError, in_worker, read_metrics, recipe_of, run
 from tests.training.test_text import open_here
@@ -169,10 +171,15 @@ def test_a_model_in_a_bucket_trains_as_from_its_folder_and_an_adapter_resumes_wi
 
 
 def test_a_tokenizer_in_a_bucket_is_compared_with_the_models_own(s3, published, tmp_path):
-    write_tokenizer(tmp_path / "other")
-    data = {"tokenizer": {"type": "huggingface", "path": s3.put_folder("other", tmp_path / "other")}}
+    folder = shutil.copytree(published["llama"].folder, tmp_path / "model")
+    save(folder, word_level("<unk>", "one", "two"), eos_token="two")
+    save(tmp_path / "other", word_level("<unk>", "two", "one"), eos_token="two")
+    changes = {
+        "initFrom": {"huggingface": str(folder)},
+        "data": {"tokenizer": {"type": "huggingface", "path": s3.put_folder("other", tmp_path / "other")}},
+    }
     with pytest.raises(RankError, match="has another vocabulary than data"):
-        published["llama"].run(tmp_path / "run", {"data": data}, before=WithKeys(s3.variables))
+        published["llama"].run(tmp_path / "run", changes, before=WithKeys(s3.variables))
 
 
 def test_one_checkpoint_of_a_run_in_a_bucket_is_fetched_and_starts_a_run(s3, tmp_path):

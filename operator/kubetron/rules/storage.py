@@ -156,8 +156,10 @@ def urls_in(recipe: Recipe) -> Iterator[tuple[str, str]]:
     }
     for name, sources in {"sources": data.sources, **data.lists}.items():
         for index, source in enumerate(sources):
-            given = {"path": source.path, "knnMap": source.knn_map, "retrievalSet": source.retrieval_set}
-            paths |= {f"data.{name}[{index}].{key}": path for key, path in given.items()}
+            field = f"data.{name}[{index}]"
+            paths[f"{field}.path"] = source.path
+            paths[f"{field}.knnMap"] = source.knn_map
+            paths[f"{field}.retrievalSet"] = source.retrieval_set
     return ((field, path) for field, path in paths.items() if path and is_url(path))
 
 
@@ -166,7 +168,9 @@ def urls_are_usable(recipe: Recipe) -> Problems:
     urls, endpoint = dict(urls_in(recipe)), recipe.object_store and recipe.object_store.endpoint
     for field, url in urls.items():
         if why := why_unusable(url, takes_datasets=field.startswith("data.")):
-            yield Problem(field, *why)
+            takes_an_id = field in ("initFrom.huggingface", "data.tokenizer.path")
+            hint = ", or give a hub id alone, as in meta-llama/Llama-3.1-8B" if takes_an_id else ""
+            yield Problem(field, why[0], why[1] + hint)
     schemes = {split_url(url)[0] for url in urls.values()}
     if endpoint and has_credentials(endpoint):
         fix = "give only the server's address, and the keys by objectStore.secretName"

@@ -135,3 +135,9 @@ def test_the_recipes_endpoint_comes_before_the_environments(s3, monkeypatch):
 
 def test_a_missing_bucket_is_named(s3):
     assert "no such bucket" in str(refusal(StoreClient().objects, "s3://absent/a"))
+
+
+def test_a_system_without_certificates_can_read(s3, monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+    assert StoreClient().read(s3.put("a", "one")) == b"one"

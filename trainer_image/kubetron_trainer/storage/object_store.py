@@ -21,6 +21,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, NamedTuple
 
+import certifi
 from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, S3Store
 
@@ -271,6 +272,8 @@ class StoreClient:
                 # Only an endpoint that the user wrote can begin with http.
                 client_options={
                     "allow_http": True,
+                    # Beside the system's. An image may have none, and obstore then fails even over http.
+                    "root_certificate": Path(certifi.where()).read_bytes(),
                     "timeout": "1h",
                     "read_timeout": timedelta(seconds=silence),
                 },
