@@ -331,6 +331,97 @@ spec:
                             minimum: 1
                             type: integer
                             description: 'The export. Default: 14400.'
+                  stages:
+                    type: object
+                    description: The CPU pods that prepare the data and write the export. Editing it restarts no
+                      training.
+                    properties:
+                      nodeSelector:
+                        type: object
+                        description: 'The labels of their nodes. Default: the podTemplate''s conditions on nodes,
+                          less those on GPUs.'
+                        additionalProperties:
+                          type: string
+                      tolerations:
+                        maxItems: 64
+                        type: array
+                        description: 'Their tolerations. Default: none, or the training pods'' if no node has room
+                          without them.'
+                        items:
+                          type: object
+                          properties:
+                            key:
+                              type: string
+                              description: 'The taint''s key. Default: any.'
+                            operator:
+                              enum:
+                              - Equal
+                              - Exists
+                              type: string
+                              description: 'Whether its value must be `value`. Default: Equal.'
+                            value:
+                              type: string
+                              description: The taint's value.
+                            effect:
+                              enum:
+                              - NoSchedule
+                              - PreferNoSchedule
+                              - NoExecute
+                              type: string
+                              description: 'The taint''s effect. Default: any.'
+                      queue:
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                        description: 'Their LocalQueue of Kueue. Default: none, or the run''s if Kueue admits every
+                          Job.'
+                      prepare:
+                        type: object
+                        description: The pods that download, tokenize and check the data before the run queues for
+                          its devices.
+                        properties:
+                          separate:
+                            type: boolean
+                            description: 'False leaves the stage''s work to the training pods, which hold their
+                              devices meanwhile. Default: true.'
+                          cpu:
+                            maximum: 1024
+                            minimum: 0.001
+                            type: number
+                            description: 'The cores that each pod requests. Default: 3 to prepare and 1 to export,
+                              or 0.1 with `device: cpu`.'
+                          memory:
+                            maxLength: 32
+                            pattern: ^[1-9][0-9]*(\.[0-9]+)?([MGT]i?)$
+                            type: string
+                            description: 'The memory that each pod requests, such as 16Gi. Default: by the cores,
+                              or by the largest tensor.'
+                          maxPods:
+                            maximum: 32
+                            minimum: 1
+                            type: integer
+                            description: 'The most pods that tokenize at once. A small corpus takes fewer, and a
+                              ReadWriteOnce claim one. Default: 32.'
+                      export:
+                        type: object
+                        description: The pod that writes the export after the devices are given back.
+                        properties:
+                          separate:
+                            type: boolean
+                            description: 'False leaves the stage''s work to the training pods, which hold their
+                              devices meanwhile. Default: true.'
+                          cpu:
+                            maximum: 1024
+                            minimum: 0.001
+                            type: number
+                            description: 'The cores that each pod requests. Default: 3 to prepare and 1 to export,
+                              or 0.1 with `device: cpu`.'
+                          memory:
+                            maxLength: 32
+                            pattern: ^[1-9][0-9]*(\.[0-9]+)?([MGT]i?)$
+                            type: string
+                            description: 'The memory that each pod requests, such as 16Gi. Default: by the cores,
+                              or by the largest tensor.'
                   podTemplate:
                     type: object
                     description: A strategic merge over Kubetron's pod, whose container is named `trainer`.

@@ -277,6 +277,96 @@ spec:
                         minimum: 1
                         type: integer
                         description: 'The export. Default: 14400.'
+              stages:
+                type: object
+                description: The CPU pods that prepare the data and write the export. Editing it restarts no training.
+                properties:
+                  nodeSelector:
+                    type: object
+                    description: 'The labels of their nodes. Default: the podTemplate''s conditions on nodes, less
+                      those on GPUs.'
+                    additionalProperties:
+                      type: string
+                  tolerations:
+                    maxItems: 64
+                    type: array
+                    description: 'Their tolerations. Default: none, or the training pods'' if no node has room without
+                      them.'
+                    items:
+                      type: object
+                      properties:
+                        key:
+                          type: string
+                          description: 'The taint''s key. Default: any.'
+                        operator:
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                          description: 'Whether its value must be `value`. Default: Equal.'
+                        value:
+                          type: string
+                          description: The taint's value.
+                        effect:
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                          description: 'The taint''s effect. Default: any.'
+                  queue:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                    description: 'Their LocalQueue of Kueue. Default: none, or the run''s if Kueue admits every
+                      Job.'
+                  prepare:
+                    type: object
+                    description: The pods that download, tokenize and check the data before the run queues for its
+                      devices.
+                    properties:
+                      separate:
+                        type: boolean
+                        description: 'False leaves the stage''s work to the training pods, which hold their devices
+                          meanwhile. Default: true.'
+                      cpu:
+                        maximum: 1024
+                        minimum: 0.001
+                        type: number
+                        description: 'The cores that each pod requests. Default: 3 to prepare and 1 to export, or
+                          0.1 with `device: cpu`.'
+                      memory:
+                        maxLength: 32
+                        pattern: ^[1-9][0-9]*(\.[0-9]+)?([MGT]i?)$
+                        type: string
+                        description: 'The memory that each pod requests, such as 16Gi. Default: by the cores, or
+                          by the largest tensor.'
+                      maxPods:
+                        maximum: 32
+                        minimum: 1
+                        type: integer
+                        description: 'The most pods that tokenize at once. A small corpus takes fewer, and a ReadWriteOnce
+                          claim one. Default: 32.'
+                  export:
+                    type: object
+                    description: The pod that writes the export after the devices are given back.
+                    properties:
+                      separate:
+                        type: boolean
+                        description: 'False leaves the stage''s work to the training pods, which hold their devices
+                          meanwhile. Default: true.'
+                      cpu:
+                        maximum: 1024
+                        minimum: 0.001
+                        type: number
+                        description: 'The cores that each pod requests. Default: 3 to prepare and 1 to export, or
+                          0.1 with `device: cpu`.'
+                      memory:
+                        maxLength: 32
+                        pattern: ^[1-9][0-9]*(\.[0-9]+)?([MGT]i?)$
+                        type: string
+                        description: 'The memory that each pod requests, such as 16Gi. Default: by the cores, or
+                          by the largest tensor.'
               podTemplate:
                 type: object
                 description: A strategic merge over Kubetron's pod, whose container is named `trainer`.
@@ -1605,10 +1695,12 @@ spec:
               phase:
                 enum:
                 - Pending
+                - Preparing
                 - Queued
                 - Starting
                 - Running
                 - Recovering
+                - Exporting
                 - Suspended
                 - Succeeded
                 - Failed
@@ -1622,15 +1714,19 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
-                description: Validated, Scheduled, Running, EditPending, Suspended, Succeeded and Failed.
+                description: Validated, Prepared, Scheduled, Running, Trained, Exported, EditPending, Suspended,
+                  Succeeded and Failed.
                 items:
                   type: object
                   properties:
                     type:
                       enum:
                       - Validated
+                      - Prepared
                       - Scheduled
                       - Running
+                      - Trained
+                      - Exported
                       - EditPending
                       - Suspended
                       - Succeeded
@@ -1716,6 +1812,198 @@ spec:
                 type: string
                 description: The hash of the earlier launch that trained the newest checkpoint, until the one in
                   force has saved.
+              stages:
+                type: object
+                description: The work of CPU pods before and after training. Absent for a run that has none.
+                properties:
+                  prepare:
+                    type: object
+                    description: Downloading, tokenizing and checking the data.
+                    properties:
+                      state:
+                        enum:
+                        - Waiting
+                        - Running
+                        - Succeeded
+                        - Skipped
+                        - Failed
+                        type: string
+                        description: '`Skipped` leaves its work to the training pods.'
+                      reason:
+                        type: string
+                        description: Why, in one word.
+                      message:
+                        type: string
+                        description: What it does, waits for or has made.
+                      digest:
+                        type: string
+                        description: The hash of what preparing depends on. While it stays the same, the stage is
+                          not repeated.
+                      job:
+                        type: string
+                        description: Its latest Job.
+                      pods:
+                        type: integer
+                        description: The pods of that Job, once the first has asked for more.
+                      doneBytes:
+                        type: integer
+                        description: Of the text that it has tokenized, or the files that it has written.
+                      totalBytes:
+                        type: integer
+                        description: The same, in all.
+                      progressTime:
+                        format: date-time
+                        type: string
+                        description: When those two were last refreshed.
+                      startTime:
+                        format: date-time
+                        type: string
+                        description: When it began, or began to wait for its pod.
+                      completionTime:
+                        format: date-time
+                        type: string
+                        description: When it ended.
+                  train:
+                    type: object
+                    description: Set once the last step is saved, if an export follows. `progress` has the steps.
+                    properties:
+                      state:
+                        enum:
+                        - Waiting
+                        - Running
+                        - Succeeded
+                        - Skipped
+                        - Failed
+                        type: string
+                        description: '`Skipped` leaves its work to the training pods.'
+                      reason:
+                        type: string
+                        description: Why, in one word.
+                      message:
+                        type: string
+                        description: What it does, waits for or has made.
+                      digest:
+                        type: string
+                        description: The hash of what preparing depends on. While it stays the same, the stage is
+                          not repeated.
+                      job:
+                        type: string
+                        description: Its latest Job.
+                      pods:
+                        type: integer
+                        description: The pods of that Job, once the first has asked for more.
+                      doneBytes:
+                        type: integer
+                        description: Of the text that it has tokenized, or the files that it has written.
+                      totalBytes:
+                        type: integer
+                        description: The same, in all.
+                      progressTime:
+                        format: date-time
+                        type: string
+                        description: When those two were last refreshed.
+                      startTime:
+                        format: date-time
+                        type: string
+                        description: When it began, or began to wait for its pod.
+                      completionTime:
+                        format: date-time
+                        type: string
+                        description: When it ended.
+                  export:
+                    type: object
+                    description: Writing the export.
+                    properties:
+                      state:
+                        enum:
+                        - Waiting
+                        - Running
+                        - Succeeded
+                        - Skipped
+                        - Failed
+                        type: string
+                        description: '`Skipped` leaves its work to the training pods.'
+                      reason:
+                        type: string
+                        description: Why, in one word.
+                      message:
+                        type: string
+                        description: What it does, waits for or has made.
+                      digest:
+                        type: string
+                        description: The hash of what preparing depends on. While it stays the same, the stage is
+                          not repeated.
+                      job:
+                        type: string
+                        description: Its latest Job.
+                      pods:
+                        type: integer
+                        description: The pods of that Job, once the first has asked for more.
+                      doneBytes:
+                        type: integer
+                        description: Of the text that it has tokenized, or the files that it has written.
+                      totalBytes:
+                        type: integer
+                        description: The same, in all.
+                      progressTime:
+                        format: date-time
+                        type: string
+                        description: When those two were last refreshed.
+                      startTime:
+                        format: date-time
+                        type: string
+                        description: When it began, or began to wait for its pod.
+                      completionTime:
+                        format: date-time
+                        type: string
+                        description: When it ended.
+                  edit:
+                    type: object
+                    description: Preparing the data of an edit, while the run trains on as it was.
+                    properties:
+                      state:
+                        enum:
+                        - Waiting
+                        - Running
+                        - Succeeded
+                        - Skipped
+                        - Failed
+                        type: string
+                        description: '`Skipped` leaves its work to the training pods.'
+                      reason:
+                        type: string
+                        description: Why, in one word.
+                      message:
+                        type: string
+                        description: What it does, waits for or has made.
+                      digest:
+                        type: string
+                        description: The hash of what preparing depends on. While it stays the same, the stage is
+                          not repeated.
+                      job:
+                        type: string
+                        description: Its latest Job.
+                      pods:
+                        type: integer
+                        description: The pods of that Job, once the first has asked for more.
+                      doneBytes:
+                        type: integer
+                        description: Of the text that it has tokenized, or the files that it has written.
+                      totalBytes:
+                        type: integer
+                        description: The same, in all.
+                      progressTime:
+                        format: date-time
+                        type: string
+                        description: When those two were last refreshed.
+                      startTime:
+                        format: date-time
+                        type: string
+                        description: When it began, or began to wait for its pod.
+                      completionTime:
+                        format: date-time
+                        type: string
+                        description: When it ended.
               workload:
                 type: object
                 description: What keeps the pods alive.

@@ -130,13 +130,13 @@ def render(
 ) -> None:
     """Print, as YAML, the objects that the operator would make."""
     from kubetron.cli.inputs.check import check_one_labelled
-    from kubetron.manifests.render import render as render_launch
+    from kubetron.manifests.render import render_with_stages
     from kubetron.recipe import yaml_io
 
     chosen = [f"scheduling.backend={backend}"] if backend else []
     namespace = ClusterTarget.of(invocation).namespace
     launch, context = check_one_labelled(file, [*(overrides or []), *chosen], namespace=namespace)
-    print(yaml_io.dump_all(render_launch(launch, context)), end="")
+    print(yaml_io.dump_all(render_with_stages(launch, context)), end="")
 
 
 app.command()(run)

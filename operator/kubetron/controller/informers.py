@@ -61,7 +61,7 @@ class Informers:
         self._watch_devices(kinds.RESOURCE_SLICE, self._devices.set_slice)
         self._watch_devices(kinds.RESOURCE_CLAIM, self._devices.set_claim)
         self._quota_subjects: dict[ObjectKey, object] = {}
-        self._workload_owners: dict[tuple[kinds.Kind, ObjectKey], str] = {}
+        self._owners: dict[tuple[kinds.Kind, ObjectKey], str] = {}
         self._watch(
             cache.provisioning_requests, self._on_request, is_namespaced=True, labelSelector=names.UID_LABEL
         )
@@ -72,6 +72,9 @@ class Informers:
             self._watch(
                 store, partial(self._on_workload, store), is_namespaced=True, labelSelector=names.UID_LABEL
             )
+        self._watch(
+            cache.stage_pods, self._on_stage_pod, is_namespaced=True, labelSelector=names.STAGE_OF_LABEL
+        )
         cache.current.clear()
 
     async def run(self) -> None:
@@ -161,10 +164,25 @@ class Informers:
                 self._queue.add(uid)
 
     def _on_workload(self, store: Store[Workload], key: ObjectKey) -> None:
-        earlier = self._workload_owners.pop((store.kind, key), None)
-        if (workload := store.get(*key)) and workload.recipe_uid:
-            self._workload_owners[store.kind, key] = workload.recipe_uid
-        for uid in filter(None, {earlier, self._workload_owners.get((store.kind, key))}):
+        workload = store.get(*key)
+        self._on_owned(
+            store.kind,
+            key,
+            workload.recipe_uid if workload else None,
+            is_of_a_stage=bool(workload and workload.stage),
+        )
+
+    def _on_stage_pod(self, key: ObjectKey) -> None:
+        pod = self._cache.stage_pods.get(*key)
+        self._on_owned(kinds.POD, key, pod.recipe_uid if pod else None, is_of_a_stage=True)
+
+    def _on_owned(self, kind: kinds.Kind, key: ObjectKey, owner: str | None, *, is_of_a_stage: bool) -> None:
+        """Queues the recipe that an object belongs to, and the one that it belonged to."""
+        earlier = self._owners.pop((kind, key), None)
+        if owner:
+            self._owners[kind, key] = owner
+        self._cache.index_stage_object(kind, key.name, earlier, owner if is_of_a_stage else None)
+        for uid in filter(None, {earlier, owner}):
             self._queue.add(uid)
 
     def _on_quota(self, key: ObjectKey) -> None:

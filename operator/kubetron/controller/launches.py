@@ -31,7 +31,7 @@ from kubetron.manifests.compute_domain import channel_warnings, lacks_channel
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.registry import PLACERS, placer_for
 from kubetron.manifests.pod import pod_template
-from kubetron.manifests.render import companions, config_map, render, workload
+from kubetron.manifests.render import companions, config_map, for_stages, render, workload
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, RefusedError, Status, StatusReason
 from kubetron.recipe.base import Json
@@ -93,7 +93,7 @@ class LaunchStore:
             return LaunchCheck(refusal=error.why)
         found = await self._check_spec(resource, frozen, follows=follows_profile(resource, leader))
         if (new := found.in_force) and new is not frozen:
-            found = replace(found, left_claim=claim_left_by(resource.status, frozen, new))
+            found = replace(found, replaced=frozen, left_claim=claim_left_by(resource.status, frozen, new))
             obstacle = (
                 await gate(resource, frozen, new) if gate and frozen and resource.status.is_live else None
             )
@@ -170,9 +170,20 @@ class LaunchStore:
         for body in objects:
             if kinds.Kind.of(body) == backend.kind:
                 await self._ensure_workload(backend, body, workload_parts(made))
-            # An empty claim in place of a lost one would send the run back to step 0 without a word.
-            elif not (status.checkpoint and kinds.Kind.of(body) == kinds.PVC):
+            elif not _would_replace_lost_claim(body, status):
                 made.append(await self._ensure(body, Reason.CREATE_FAILED))
+        await self._delete_outdated(launch, status)
+
+    async def start_stage(self, launch: Launch, status: Status, *, is_in_force: bool) -> None:
+        """Creates what a stage's Job needs. Older launches stay beside an edit's. Raises RefusedError."""
+        frozen = self.frozen(launch.owner.uid)
+        for body in for_stages(launch, self._polled_from, frozen):
+            if not _would_replace_lost_claim(body, status):
+                await self._ensure(body, Reason.CREATE_FAILED)
+        if is_in_force:
+            await self._delete_outdated(launch, status)
+
+    async def _delete_outdated(self, launch: Launch, status: Status) -> None:
         namespace = launch.owner.namespace
         kept = ",".join({launch.hash, status.trained_launch or launch.hash})  # edits are compared with that
         outdated = f"{names.UID_LABEL}={launch.owner.uid},{names.LAUNCH_LABEL} notin ({kept})"
@@ -330,6 +341,11 @@ class LaunchStore:
         if kind != kinds.PVC:
             _require_same_recipe(existing, body)
         return existing
+
+
+def _would_replace_lost_claim(body: Json, status: Status) -> bool:
+    """An empty claim in place of a lost one would send the run back to step 0 without a word."""
+    return status.checkpoint is not None and kinds.Kind.of(body) == kinds.PVC
 
 
 def _require_same_recipe(existing: Json, ours: Json) -> None:

@@ -24,7 +24,9 @@ from kubetron.controller.policy.observation import Action, Observation
 from kubetron.controller.policy.permission import with_limits
 from kubetron.controller.policy.phase import find_state
 from kubetron.controller.policy.pod_actions import DeletePod, LabelPod, PinPod, PodAction
+from kubetron.controller.policy.stages import planned_stages, why_edit_is_unprepared
 from kubetron.controller.provisioner import Provisioner
+from kubetron.controller.stages import StageRunner
 from kubetron.controller.storage import RunStorage
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.job import TRACKING_FINALIZER
@@ -36,6 +38,7 @@ from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, RefusedError, StatusReason
 from kubetron.recipe.base import Json
+from kubetron.recipe.launch import Launch
 from kubetron.report import now
 
 STALE_RETRY_SECONDS = 0.5
@@ -69,7 +72,7 @@ class Reconciler:
         self._workloads = WorkloadClient(api, cache)
         self._provisioner = Provisioner(api, cache, placement.quota_allows)
         self._warnings, self._progress_seconds = WarningIndex(api), progress_seconds
-        self._storage = RunStorage(api)
+        self._storage, self._stages = RunStorage(api), StageRunner(api, cache, launches, reports)
 
     async def __call__(self, uid: str) -> float | None:
         """Returns the seconds after which to requeue the recipe, or None."""
@@ -114,7 +117,7 @@ class Reconciler:
         await self._pods.apply(
             resource.owner.namespace, decision.pod_actions, self._provisioner.pod_annotations(resource.owner)
         )
-        has_ended = resource.status.has_ended
+        has_ended = resource.status.is_past_training
         if (reference := resource.status.workload) and not (
             has_started or seen.live_pods or (seen.workload and not has_ended)
         ):
@@ -129,8 +132,10 @@ class Reconciler:
         uid = resource.owner.uid
         workload = await self._workloads.get(resource)
         pods = self._cache.pods_of(uid)
-        leader, follower = (None, None) if resource.status.has_ended else await self._reports.poll(pods)
-        launch_check = await self._launches.check_and_freeze(resource, self._placement.admit_edit, leader)
+        leader, follower = (
+            (None, None) if resource.status.is_past_training else await self._reports.poll(pods)
+        )
+        launch_check = await self._launches.check_and_freeze(resource, self._admit_edit, leader)
         unready = await unready_since(self._api, self._nodes_not_known_ready(pods))
         seen = Observation(
             resource,
@@ -149,9 +154,11 @@ class Reconciler:
         )
         seen = replace(seen, default_placer=await self._launches.kueue.default_placer(seen))
         seen = with_limits(seen, self._cache.profiles.by_name())
+        seen = replace(seen, stages=planned_stages(seen, self._stages.settings(resource)))
         if launch := launch_check.in_force:
             seen = replace(seen, storage=await self._storage.reconcile(seen, launch))
-        if launch and not resource.status.has_ended:
+        seen = replace(seen, stages=await self._stages.reconcile(seen))
+        if launch and not resource.status.is_past_training:
             seen = replace(seen, excluded_nodes=await self._placement.excluded_nodes(seen, launch))
             if workload and seen.placer and seen.has_current_workload:
                 diagnostics = await gather_diagnostics(
@@ -170,6 +177,13 @@ class Reconciler:
             return replace(seen, quota_refusal=await self._placement.quota_refusal(seen, launch))
         return seen
 
+    async def _admit_edit(
+        self, resource: RecipeResource, frozen: Launch, wanted: Launch
+    ) -> StatusReason | None:
+        """No node is reserved for an edit until its data is ready."""
+        unprepared = why_edit_is_unprepared(resource.status, frozen, wanted)
+        return unprepared or await self._placement.admit_edit(resource, frozen, wanted)
+
     def _nodes_not_known_ready(self, pods: Iterable[Pod]) -> set[str]:
         names = {pod.node for pod in pods if pod.node and (pod.is_deleting or not pod.has_ended)}
         return {name for name in names if not ((node := self._cache.nodes.get(name)) and node.is_ready)}
@@ -187,6 +201,7 @@ class Reconciler:
             seen.excluded_nodes,
             recipe_annotations=seen.resource.annotations,
             default_placer=seen.default_placer,
+            leaves_export=seen.stages.statuses.leaves_export,
             reserved_nodes=[self._cache.nodes[name] for name in reserved if name in self._cache.nodes],
         )
         objects = await self._launches.render(launch, context)

@@ -38,7 +38,7 @@ class RunStorage:
     async def reconcile(self, seen: Observation, launch: Launch) -> StorageCheck:
         """Grows the claim. If the run has no pods and wants some, it also moves its folder."""
         found = StorageCheck(warnings=await self.resize(seen.resource, launch))
-        if seen.workload or not find_state(seen).wants_pods:
+        if seen.workload or not ((state := find_state(seen)).wants_pods or state.stage):
             return found
         if source := seen.resource.status.moving_from:
             if why := await self._move(seen, launch, source):

@@ -13,6 +13,9 @@ RECIPE_LABEL = f"{GROUP}/recipe"
 UID_LABEL = f"{GROUP}/recipe-uid"
 LAUNCH_LABEL = f"{GROUP}/launch"
 RESERVATION_LABEL = f"{GROUP}/assignment-of"
+STAGE_LABEL = f"{GROUP}/stage"
+STAGE_OF_LABEL = f"{GROUP}/stage-of"
+SPEC_ANNOTATION = f"{GROUP}/spec-digest"
 RECIPE_ANNOTATION = f"{GROUP}/recipe-name"
 
 # JobSet appends `-node-0-<index>-<5 letters>`, and the whole must be a DNS-1035 label.

@@ -1,6 +1,7 @@
 """The objects that a launch needs in the cluster."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
@@ -8,10 +9,14 @@ from kubetron.manifests.compute_domain import claim_channel, compute_domains, la
 from kubetron.manifests.placers.base import Placer, PlacerContext
 from kubetron.manifests.placers.registry import placer_for
 from kubetron.manifests.pod import pod_template
+from kubetron.manifests.stages import first_job, stages_of
 from kubetron.placement.cluster import Node
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, Owner
+from kubetron.recipe.pod_contract import CONTAINER
+from kubetron.recipe.pod_template import strategic_merge
 from kubetron.report import LEADER_PORT
+from kubetron.stages import EXPORT_VARIABLE, StageName
 
 ANY_ADDRESS = "*"  # in place of the operator's namespace, if its pods are on their nodes' network
 
@@ -26,9 +31,31 @@ def render(
     context = context or PlacerContext()
     placer = placer_for(launch, context.recipe_labels, context.default_placer)
     claims = [] if launch.recipe.storage.claim_name else [_claim(launch)]
-    policies = [_network_policy(launch.owner, polled_from)] if polled_from else []
+    owner, ranks = launch.owner, names.recipe_labels(launch.owner)
+    policies = [_network_policy(owner, polled_from, names.policy_name(owner), ranks)] if polled_from else []
     lasting = [config_map(launch), *claims, _service(launch), *policies]
     return [*lasting, *companions(launch, placer, context), workload(launch, placer, context)]
+
+
+def render_with_stages(launch: Launch, context: PlacerContext) -> list[Json]:
+    """The objects of a new run from its start to its end, each stage's first Job among them."""
+    stages = stages_of(launch.recipe, context.stages)
+    training = render(launch, replace(context, leaves_export=StageName.EXPORT in stages))
+    if not stages:
+        return training
+    jobs = {stage: [first_job(launch, stage, context.stages)] for stage in stages}
+    shared = for_stages(launch, names.OPERATOR)
+    rest = [body for body in training if body not in shared]
+    return [*shared, *jobs.get(StageName.PREPARE, []), *rest, *jobs.get(StageName.EXPORT, [])]
+
+
+def for_stages(launch: Launch, polled_from: str | None, stored_before: Launch | None = None) -> list[Json]:
+    """The objects that a stage's Job needs."""
+    owner = launch.owner
+    selector, name = {names.STAGE_OF_LABEL: owner.uid}, f"{names.base_name(owner)}-stages"
+    claims = [] if launch.recipe.storage.claim_name else [_claim(launch)]
+    policies = [_network_policy(owner, polled_from, name, selector)] if polled_from else []
+    return [config_map(launch, stored_before), *claims, *policies]
 
 
 def companions(launch: Launch, placer: Placer, context: PlacerContext) -> list[Json]:
@@ -77,6 +104,9 @@ def config_map(launch: Launch, stored_before: Launch | None = None) -> Json:
 def _placed_pod(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
     index_label = BACKENDS[launch.backend].index_label
     template = pod_template(launch, index_label, has_user_ranges=context.has_user_ranges)
+    if context.leaves_export:
+        trainer = {"name": CONTAINER, "env": [{"name": EXPORT_VARIABLE, "value": "1"}]}
+        template = strategic_merge(template, {"spec": {"containers": [trainer]}})
     nodes = context.reserved_nodes or context.nodes
     if context.serves_compute_domains and lacks_channel(launch.recipe, template["spec"], nodes):
         claim_channel(template["spec"], launch)
@@ -112,13 +142,13 @@ def _service(launch: Launch) -> Json:
     )
 
 
-def _network_policy(owner: Owner, operator_namespace: str) -> Json:
-    """Lets in only the run's own pods and the operator, and leaves open what the pods may dial.
+def _network_policy(owner: Owner, operator_namespace: str, name: str, selector: dict[str, str]) -> Json:
+    """Lets only one another and the operator reach the selected pods, and leaves open what they may dial.
 
     Neither NCCL nor the launchers authenticate their peers.
     """
     labels = names.recipe_labels(owner)
-    run = {"matchLabels": labels}
+    run = {"matchLabels": selector}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
         "podSelector": {"matchLabels": names.OPERATOR_LABELS},
@@ -129,4 +159,4 @@ def _network_policy(owner: Owner, operator_namespace: str) -> Json:
         polling | {"ports": [{"protocol": "TCP", "port": LEADER_PORT}]},
     ]
     spec = {"podSelector": run, "policyTypes": ["Ingress"], "ingress": ingress}
-    return kinds.NETWORK_POLICY.new(names.owned_metadata(owner, names.policy_name(owner), labels), spec=spec)
+    return kinds.NETWORK_POLICY.new(names.owned_metadata(owner, name, labels), spec=spec)

@@ -1,6 +1,6 @@
 """Views of pods: the runs' own, and the room that any pod takes on its node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Self
 
@@ -17,8 +17,10 @@ from kubetron.recipe.pod_contract import INTERRUPTED_EXIT_CODE, NODE_ANNOTATION
 from kubetron.recipe.pod_template import items_at, map_at, required_terms
 from kubetron.recipe.schema.spec import RECIPE_KIND
 from kubetron.report import Report
+from kubetron.stages import StageReport
 
 MAX_LOG_TAIL = 1000
+JOB_LABEL = "batch.kubernetes.io/job-name"
 CRASH_REASONS = ("Error", "OOMKilled", "StartError")
 PREEMPTED = ("DisruptionTarget", "True", "PreemptionByScheduler")
 ENDED = ("Succeeded", "Failed")
@@ -99,7 +101,7 @@ class Pod:
         containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
         trainer = trainer_among(containers, labels)
         state = trainer.get("state", {})
-        report = _parse_report(_last_exit(trainer).get("message", ""))
+        report = _parse_report(trainer, Report)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
@@ -136,6 +138,33 @@ class Pod:
 
 
 @dataclass(frozen=True, slots=True)
+class StagePod:
+    """One pod of a prepare or export stage."""
+
+    recipe_uid: str
+    job: str
+    pod: Pod
+    report: StageReport | None = None
+    """What it left as the termination message."""
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        metadata, status, pod = body["metadata"], body.get("status", {}), Pod.of(body)
+        labels = metadata.get("labels", {})
+        trainer = trainer_among(status.get("containerStatuses", []), labels)
+        # A report of a passing error is a crash too, and so is an init container's.
+        exits = (_crash(status, each) for each in (trainer, *status.get("initContainerStatuses", [])))
+        crash = next(filter(None, exits), None) if pod.has_ended and not pod.is_deleting else None
+        pod = replace(pod, crash=crash, report=None)
+        return cls(
+            labels.get(names.STAGE_OF_LABEL, ""),
+            labels.get(JOB_LABEL, ""),
+            pod,
+            _parse_report(trainer, StageReport),
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class PodUsage:
     """The room that a pod, a run's or any other, takes on a node."""
 
@@ -143,7 +172,7 @@ class PodUsage:
     requests: Amounts
     recipe_uid: str | None = None
     is_lasting: bool = True
-    """Whether it may stay for ever: it is no run's, and is not being deleted."""
+    """Whether it may stay for ever: it is no run's or stage's, and is not being deleted."""
 
     @classmethod
     def of(cls, body: Json, *, is_of_a_run: bool = False) -> Self | None:
@@ -158,7 +187,8 @@ class PodUsage:
         if status.get("phase") in ENDED or not node:
             return None
         recipe_uid = labeled_uid if is_of_a_run else None
-        is_lasting = not recipe_uid and "deletionTimestamp" not in metadata
+        is_of_a_stage = names.STAGE_OF_LABEL in (metadata.get("labels") or {})
+        is_lasting = not (recipe_uid or is_of_a_stage) and "deletionTimestamp" not in metadata
         return cls(str(node), pod_requests(body["spec"]), recipe_uid, is_lasting)
 
 
@@ -223,9 +253,10 @@ def _last_exit(container: Json) -> Json:
     return exits[0] or exits[1] or {}
 
 
-def _parse_report(message: str) -> Report | None:
+def _parse_report[R: (Report, StageReport)](container: Json, kind: type[R]) -> R | None:
+    message = _last_exit(container).get("message", "")
     try:
-        return Report.model_validate_json(message) if message else None
+        return kind.model_validate_json(message) if message else None
     except ValidationError:  # the tail of a log
         return None
 

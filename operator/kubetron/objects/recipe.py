@@ -75,6 +75,10 @@ class Workload:
     """The `Placer.route` that it was made with."""
     is_suspended: bool = False
     suspended_at: datetime | None = None
+    stage: str | None = None
+    """Set for the Job of a stage."""
+    spec_digest: str | None = None
+    """Of such a Job, as it was rendered."""
 
     @classmethod
     def of(cls, body: Json) -> Self:
@@ -94,4 +98,6 @@ class Workload:
             # Each backend is asked, since the items of a list name no kind.
             is_suspended=any(backend.is_suspended(body["spec"]) for backend in BACKENDS.values()),
             suspended_at=datetime.fromisoformat(suspended_at) if suspended_at else None,
+            stage=labels.get(names.STAGE_LABEL),
+            spec_digest=metadata.get("annotations", {}).get(names.SPEC_ANNOTATION),
         )

@@ -6,7 +6,7 @@ The docstrings of the fields are the CRD's descriptions.
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -52,6 +52,10 @@ class Reason(StrEnum):
     MOVE_FAILED = "MoveFailed"
     UNSCHEDULABLE = "Unschedulable"
 
+    PREPARING = "Preparing"
+    WAITING_FOR_TRAINING = "WaitingForTraining"
+    SKIPPED = "Skipped"
+
     STARTING = "Starting"
     IMAGE_PULL_FAILED = "ImagePullFailed"
     MOUNT_FAILED = "MountFailed"
@@ -89,6 +93,9 @@ ROUTINE_REASONS = {
     Reason.QUEUED,
     Reason.WAITING_FOR_PODS,
     Reason.PODS_SCHEDULED,
+    Reason.PREPARING,
+    Reason.WAITING_FOR_TRAINING,
+    Reason.SKIPPED,
     Reason.STARTING,
     Reason.TRAINING,
     Reason.EXPORTING,
@@ -122,11 +129,30 @@ class RefusedError(Exception):
 
 
 type Phase = Literal[
-    "Pending", "Queued", "Starting", "Running", "Recovering", "Suspended", "Succeeded", "Failed"
+    "Pending",
+    "Preparing",
+    "Queued",
+    "Starting",
+    "Running",
+    "Recovering",
+    "Exporting",
+    "Suspended",
+    "Succeeded",
+    "Failed",
 ]
 type ConditionType = Literal[
-    "Validated", "Scheduled", "Running", "EditPending", "Suspended", "Succeeded", "Failed"
+    "Validated",
+    "Prepared",
+    "Scheduled",
+    "Running",
+    "Trained",
+    "Exported",
+    "EditPending",
+    "Suspended",
+    "Succeeded",
+    "Failed",
 ]
+type StageState = Literal["Waiting", "Running", "Succeeded", "Skipped", "Failed"]
 type Truth = Literal["True", "False", "Unknown"]
 
 
@@ -298,6 +324,90 @@ class ExportReference(Record):
     """Its folder, as the trainer sees it."""
 
 
+class StageStatus(Record):
+    """How far one stage has come."""
+
+    state: StageState
+    """`Skipped` leaves its work to the training pods."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """What it does, waits for or has made."""
+    digest: str | None = None
+    """The hash of what preparing depends on. While it stays the same, the stage is not repeated."""
+    job: str | None = None
+    """Its latest Job."""
+    pods: int | None = None
+    """The pods of that Job, once the first has asked for more."""
+    done_bytes: int | None = None
+    """Of the text that it has tokenized, or the files that it has written."""
+    total_bytes: int | None = None
+    """The same, in all."""
+    progress_time: datetime | None = None
+    """When those two were last refreshed."""
+    start_time: datetime | None = None
+    """When it began, or began to wait for its pod."""
+    completion_time: datetime | None = None
+    """When it ended."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.state in ("Succeeded", "Skipped")
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_done or self.state == "Failed"
+
+    @property
+    def why(self) -> StatusReason:
+        return StatusReason(Cause(self.reason) if self.reason in Cause else Reason(self.reason), self.message)
+
+    def timed(self, now: datetime) -> Self:
+        started = self.start_time or (now if self.job else None)
+        ended = (self.completion_time or now) if self.is_over else None
+        return self.model_copy(update={"start_time": started, "completion_time": ended})
+
+
+class StageStatuses(Record):
+    """The stages of the launch that is in force."""
+
+    prepare: StageStatus | None = None
+    """Downloading, tokenizing and checking the data."""
+    train: StageStatus | None = None
+    """Set once the last step is saved, if an export follows. `progress` has the steps."""
+    export: StageStatus | None = None
+    """Writing the export."""
+    edit: StageStatus | None = None
+    """Preparing the data of an edit, while the run trains on as it was."""
+
+    @property
+    def entries(self) -> list[StageStatus]:
+        return [entry for _, entry in self if entry]
+
+    @property
+    def failed(self) -> StageStatus | None:
+        """The stage that has failed the run."""
+        return next((each for each in (self.prepare, self.export) if each and each.state == "Failed"), None)
+
+    @property
+    def has_work_left(self) -> bool:
+        """Apart from an export that waits for training."""
+        return any(
+            each and not each.is_over for each in (self.prepare, self.train and self.export, self.edit)
+        )
+
+    @property
+    def leaves_export(self) -> bool:
+        """Whether training pods should leave the export to its stage."""
+        return self.export is not None and not self.export.is_over
+
+    def having(self, **entries: StageStatus | None) -> Self:
+        return self.model_copy(update=entries)
+
+    def timed(self, now: datetime) -> Self:
+        return self.having(**{name: entry.timed(now) for name, entry in self if entry})
+
+
 class Status(Record):
     """The status of a TrainingRecipe."""
 
@@ -310,7 +420,8 @@ class Status(Record):
     conditions: list[Condition] = Field(
         [], json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     )
-    """Validated, Scheduled, Running, EditPending, Suspended, Succeeded and Failed."""
+    """Validated, Prepared, Scheduled, Running, Trained, Exported, EditPending, Suspended, Succeeded and
+    Failed."""
     continuation: str | None = None
     """If the run went on from an earlier recipe's checkpoint: the step, that recipe, and what differs."""
     warnings: list[str] = Field([])
@@ -321,6 +432,8 @@ class Status(Record):
     """The frozen recipe that is in force."""
     trained_launch: str | None = None
     """The hash of the earlier launch that trained the newest checkpoint, until the one in force has saved."""
+    stages: StageStatuses | None = None
+    """The work of CPU pods before and after training. Absent for a run that has none."""
     workload: WorkloadReference | None = None
     """What keeps the pods alive."""
     folder: RunFolder | None = None
@@ -353,6 +466,11 @@ class Status(Record):
     @property
     def has_ended(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_past_training(self) -> bool:
+        """Whether the run has ended, or has only its export left."""
+        return self.has_ended or (self.stages is not None and self.stages.train is not None)
 
     @property
     def is_folder_mismatch(self) -> bool:

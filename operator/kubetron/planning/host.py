@@ -37,6 +37,7 @@ LEAST_MILLICORES = 20
 PREPARE_WORKERS, TRIAL_PREPARE_WORKERS = 3, 1
 PREPARE_WORKER_BYTES = GIB  # a tokenizer of 256,000 tokens, and a record at the limit of its length
 TRIAL_STAGE_MILLICORES = 100
+MEMORY_HEADROOM = 1.5  # a limit kills, so one that Kubetron chooses leaves room for the estimate's error
 EXPORT_COPIES = 3  # of the tensor at hand, in fp32: as it is stored, Adam's copy, and as it is written
 
 

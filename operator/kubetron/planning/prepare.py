@@ -88,7 +88,7 @@ def prepare_launch(
     if errors := [problem for problem in problems if not problem.is_warning]:
         raise RecipeError(errors)
     # Only the operator reads these, and an edit of them leaves the launch the same.
-    recipe = recipe.model_copy(update={"suspend": False, "ttl_seconds_after_finished": None})
+    recipe = recipe.model_copy(update={"suspend": False, "ttl_seconds_after_finished": None, "stages": None})
     return Launch(
         owner=owner,
         hash=launch_hash(recipe, sets_decay=bool((spec.get("schedule") or {}).get("decaySteps"))),

@@ -23,7 +23,7 @@ from kubetron.report import Identity
 
 LAUNCH_FILE = "launch.json"
 _SETS_DECAY = "-d"
-_NO_PART_OF_A_LAUNCH = ("suspend", "ttlSecondsAfterFinished")
+_NO_PART_OF_A_LAUNCH = ("suspend", "ttlSecondsAfterFinished", "stages")
 
 
 def digest(value: object) -> str:
@@ -32,7 +32,7 @@ def digest(value: object) -> str:
 
 
 def spec_digest(spec: Json) -> str:
-    """A hash that changes with every edit but those of `suspend` and `ttlSecondsAfterFinished`."""
+    """A hash that changes with every edit but those of the fields that only the operator reads."""
     return digest({key: value for key, value in spec.items() if key not in _NO_PART_OF_A_LAUNCH})
 
 

@@ -11,10 +11,11 @@ from kubetron.recipe.defaults import NO_HISTORY, History, apply_defaults, is_set
 from kubetron.recipe.limits import check_numbers, check_size
 from kubetron.recipe.merge import merge
 from kubetron.recipe.parsing import parse_section, refuse_stray_nulls
-from kubetron.recipe.pod_template import system_priority_problems
+from kubetron.recipe.pod_template import map_at, system_priority_problems
 from kubetron.recipe.problems import Problem, RecipeError, suggest
 from kubetron.recipe.schema.runtime import Level, level_problems
-from kubetron.recipe.schema.spec import Profile, Recipe
+from kubetron.recipe.schema.spec import Platform, Profile, Recipe
+from kubetron.recipe.schema.stages import StageSettings
 
 
 class Basis(Section):
@@ -50,8 +51,17 @@ def validate_profile(profile: Json) -> None:
 
 
 def without_limits(profile: Json) -> Json:
-    """What a launch keeps of a profile. Limits are read afresh, and an earlier trainer would refuse them."""
-    return {key: value for key, value in profile.items() if key not in ("namespaces", "allowed")}
+    """What a launch keeps of a profile. The rest is read afresh, and an earlier trainer would refuse it."""
+    kept = {key: value for key, value in profile.items() if key not in ("namespaces", "allowed")}
+    if "stages" in (defaults := map_at(profile, "defaults")):
+        kept["defaults"] = {key: value for key, value in defaults.items() if key != "stages"}
+    return kept
+
+
+def stage_settings(spec: Json, profile: Json) -> StageSettings:
+    """A recipe's `stages` over its profile's. Raises RecipeError."""
+    given = merge(merge({}, map_at(profile, "defaults", "stages")), map_at(spec, "stages"))
+    return (given and parse_section(Platform, {"stages": given}).stages) or StageSettings()
 
 
 def find_basis(spec: Json, profile: Json) -> Basis:

@@ -31,6 +31,17 @@ PLACING_FIELDS = (
     "metadata.labels.kueue.x-k8s.io/queue-name",
 )
 
+# The field of `podTemplate` whose limit holds for each field of `stages`.
+STAGE_FIELDS = {
+    "nodeSelector": "spec.nodeSelector",
+    "tolerations": "spec.tolerations",
+    **{
+        f"{stage}.{name}": "spec.containers.resources"
+        for stage in ("prepare", "export")
+        for name in ("cpu", "memory")
+    },
+}
+
 type Profiles = Mapping[str, Json]
 """The spec of each TrainingProfile, by its name."""
 
@@ -69,6 +80,16 @@ class ProfileLimits:
         kept = _choices(earlier) if earlier else set()
         problems = (self._problem(choice) for choice in sorted(_choices(self.launch) - kept))
         yield from dict.fromkeys(filter(None, problems))
+
+    def stage_problems(self, spec: Json) -> Problems:
+        """What the spec's own `stages` may not set, since it may not set the same for the training pods."""
+        given, fields = map_at(spec, "stages"), self.allowed.get("podTemplate")
+        for path, field in STAGE_FIELDS.items():
+            *section, name = path.split(".")
+            is_set = map_at(given, *section).get(name) is not None
+            if is_set and fields is not None and not _is_within(field, fields):
+                message = f"{self._source} does not allow a recipe to set its pods' {field}"
+                yield Problem(f"stages.{path}", message, "remove it, or have it set in the profile")
 
     def label_problems(self, labels: Mapping[str, str], auto_placer: str) -> Problems:
         """What the recipe's labels may not choose. `auto_placer` is the placer that they give `auto`."""

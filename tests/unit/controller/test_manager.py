@@ -90,7 +90,7 @@ def test_after_a_watch_error_it_finds_what_came_and_went_unseen(cluster, code):
             for body in (pod("kept"), pod("gone"), pod("labeled", **{names.UID_LABEL: "uid-old"})):
                 server.put("pods", body)
             async with replica() as manager:
-                await until(lambda: server.watches("pods") == 2)
+                await until(lambda: server.watches("pods") == 3)
                 assert busy_nodes(manager) == {"kept", "gone", "labeled"}
                 del server.objects["pods"]["gone"], server.objects["pods"]["labeled"]
                 server.put("pods", pod("new"), is_told=False)
@@ -212,7 +212,7 @@ def test_while_it_cannot_see_the_pods_it_keeps_its_cache_and_its_lease_and_write
         async with cluster() as server:
             server.put("pods", pod("kept"))
             async with replica() as manager:
-                await until(lambda: server.watches("pods") == 2 and server.watches(RECIPES))
+                await until(lambda: server.watches("pods") == 3 and server.watches(RECIPES))
                 server.spoil = lambda request: failure(code) if request.path.endswith("/pods") else None
                 server.break_watches("pods", 500)
                 await until(lambda: not server.watches("pods") and not manager._may_write())

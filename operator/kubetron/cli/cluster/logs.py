@@ -1,4 +1,4 @@
-"""Finds the pod of a rank, and prints its log or follows it through dropped connections and new pods."""
+"""Finds the pod of a rank or a stage, and prints its log or follows it through new pods and stages."""
 
 import json
 import re
@@ -12,15 +12,18 @@ from kubetron.cli.cluster.client import RETRY_SECONDS, ClusterClient, NotFoundEr
 from kubetron.cli.options import UsageError
 from kubetron.cli.views.status import ending_fault, printable, reasons
 from kubetron.manifests import kinds, names
+from kubetron.manifests.backends.job import INDEX_LABEL
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND, trainer_among
 from kubetron.manifests.kinds import POD
-from kubetron.objects.pod import Pod
+from kubetron.objects.pod import JOB_LABEL, Pod
 from kubetron.objects.recipe import RecipeResource
+from kubetron.objects.status import StageStatus, Status
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE
 from kubetron.recipe.pod_contract import CONTAINER
 
 STAMPED = re.compile(rb"(?P<time>\d{4}-\d\d-\d\dT\S+) (?P<text>.*)")
+TRAIN = "train"
 WHAT_IS_KEPT = "; the run's folder has metrics.jsonl, and any traceback in generations/"
 
 
@@ -28,26 +31,36 @@ class PodLog:
     """The log of one pod index. Only the log goes to standard output."""
 
     def __init__(
-        self, client: ClusterClient, run: RecipeResource, rank: int | None, tail: int | None
+        self,
+        client: ClusterClient,
+        run: RecipeResource,
+        rank: int | None,
+        tail: int | None,
+        stage: str | None = None,
     ) -> None:
+        """Without a `stage`, it goes from each stage to the next."""
         self._client, self._run, self._tail = client, run, tail
+        self._given_stage, self._stage = stage, stage or _stage_that_matters(run.status)
         self._choice = _choose_rank(client, run, rank)
         self._pod_uid: str | None = None
         self._printed_until = b""
         self._notice = ""
 
     def print_so_far(self) -> None:
-        if not (pod := _pod_of(self._client, self._run, self._choice)):
+        if not (pod := self._pod()):
             raise UsageError(self._absence())
         self._copy(pod)
 
     def follow(self) -> None:
-        """Prints the log as it grows, until the run is over."""
+        """Prints the log as it grows, until the run is over, or the stage that was asked for."""
         while True:
             try:
                 self._run = runs.refresh(self._client, self._run)
                 self._catch_up()
-                if runs.is_over(self._run):
+                if (later := self._next_stage()) != self._stage:
+                    self._stage, self._tail = later, None
+                    continue
+                if self._is_over():
                     return
             except NotFoundError:  # the pod went between the list and the read
                 pass
@@ -57,26 +70,67 @@ class PodLog:
                 self._notify(f"still trying: {error}")
             time.sleep(RETRY_SECONDS)
 
+    def _entry(self) -> StageStatus | None:
+        """The stage's status. For `prepare`, that of an edit's data comes first."""
+        stages = self._run.status.stages
+        if stages is None or self._stage == TRAIN:
+            return None
+        return stages.export if self._stage == "export" else stages.edit or stages.prepare
+
+    def _is_over(self) -> bool:
+        entry = self._entry() if self._given_stage else None
+        return runs.is_over(self._run) or (entry is not None and entry.is_over)
+
+    def _next_stage(self) -> str:
+        """No stage is passed over that has come and gone between two looks."""
+        status = self._run.status
+        if self._given_stage:
+            return self._stage
+        now = _stage_that_matters(status)
+        if self._stage == "prepare" and now != "prepare":
+            return TRAIN
+        has_exported = (
+            status.stages and status.stages.train and status.stages.export and status.stages.export.job
+        )
+        return "export" if has_exported else now
+
+    def _pod(self) -> Pod | None:
+        if self._stage == TRAIN:
+            return _pod_of(self._client, self._run, self._choice)
+        if not ((entry := self._entry()) and entry.job):
+            return None
+        selector = f"{names.STAGE_OF_LABEL}={self._run.owner.uid},{JOB_LABEL}={entry.job},{INDEX_LABEL}=0"
+        started = [
+            Pod.of(body) for body in self._client.items(POD, labelSelector=selector) if _has_started(body)
+        ]
+        return max(started, key=lambda pod: (pod.created, not pod.has_ended), default=None)
+
+    @property
+    def _subject(self) -> str:
+        return self._choice.why if self._stage == TRAIN else f"the {self._stage} stage"
+
     def _catch_up(self) -> None:
-        pod = _pod_of(self._client, self._run, self._choice)
+        pod = self._pod()
         self._choice = replace(self._choice, failed_at=None)  # next, whichever pod has taken its place
         if pod:
             self._copy(pod, follow="true")
-        elif self._pod_uid is None and runs.is_over(self._run):
+        elif self._next_stage() != self._stage:
+            return
+        elif not self._is_over():
+            self._notify(f"waiting for the pod of {self._subject}")
+        elif self._pod_uid is None:
             raise UsageError(self._absence())
-        elif not runs.is_over(self._run):
-            self._notify(f"waiting for the pod of {self._choice.why}")
 
     def _copy(self, pod: Pod, **query: str) -> None:
         if pod.uid != self._pod_uid:
-            self._notify(f"{self._choice.why}: pod {pod.name} on {pod.node}")
+            self._notify(f"{self._subject}: pod {pod.name} on {pod.node}")
             self._tail = None if self._pod_uid else self._tail  # a replacement's log is all new
             self._pod_uid, self._printed_until = pod.uid, b""
         if seen := self._printed_until:
             query["sinceTime"] = seen.decode()
         elif self._tail is not None:
             query["tailLines"] = str(self._tail)
-        container = _container_of(self._run)
+        container = _container_of(self._run) if self._stage == TRAIN else CONTAINER
         for line in self._client.lines(
             POD, f"/{pod.name}/log", container=container, timestamps="true", **query
         ):
@@ -89,7 +143,8 @@ class PodLog:
 
     def _absence(self) -> str:
         status, (_, message) = self._run.status, next(reasons(self._run))
-        absence = f"no pod has a log of {self._choice.why}" + (WHAT_IS_KEPT if status.progress else "")
+        absence = f"no pod has a log of {self._subject}"
+        absence += WHAT_IS_KEPT if status.progress and self._stage == TRAIN else ""
         return printable(f"{absence}\n{self._run.owner.name} is {status.phase}: {message}")
 
     def _notify(self, notice: str) -> None:
@@ -107,6 +162,14 @@ class RankChoice:
     why: str
     failed_at: datetime | None = None
     """The pod that had the index then matters, not its replacement."""
+
+
+def _stage_that_matters(status: Status) -> str:
+    """The stage that runs or has failed. Of a run that has succeeded, it is training."""
+    stages = status.stages
+    if stages and stages.train:
+        return "export" if stages.export and not stages.export.is_done else TRAIN
+    return "prepare" if stages and stages.prepare and not stages.prepare.is_done else TRAIN
 
 
 def _choose_rank(client: ClusterClient, run: RecipeResource, rank: int | None) -> RankChoice:

@@ -49,6 +49,7 @@ def plan(
     from kubetron.cli.views.placement import PlacementView
     from kubetron.cli.views.plan import plan_view
     from kubetron.manifests.placers.registry import placer_for
+    from kubetron.manifests.stages import pod_needs, stages_of
     from kubetron.placement.preview import Preview
     from kubetron.planning.plan import make_plan
     from kubetron.planning.time import NetworkPlacement
@@ -68,16 +69,24 @@ def plan(
     )
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
+    stages = {
+        stage: pod_needs(stage, launch.recipe, context.stages).as_quantities()
+        for stage in stages_of(launch.recipe, context.stages)
+    }
     if output is OutputFormat.JSON:
         found = dict.fromkeys(NULL_ON_THE_CPU) | planned.to_json()
-        found |= {"warnings": launch.warnings + warnings, "spec": launch.recipe.to_json()}
+        found |= {
+            "warnings": launch.warnings + warnings,
+            "spec": launch.recipe.to_json(),
+            "cpuStages": stages,
+        }
         if placed:
             found["placement"] = (
                 placed.to_json() if isinstance(placed, Preview) else {"shortage": placed.message}
             )
         print(json.dumps(found, indent=2))
     else:
-        Console().print(plan_view(launch, planned))
+        Console().print(plan_view(launch, planned, stages))
         if isinstance(placed, Preview):
             Console().print("", PlacementView(placed))
     if placed and not isinstance(placed, Preview):

@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -12,6 +13,14 @@ from kubetron.cli.options import ClusterTarget, Context, Kubeconfig, Namespace, 
 
 DELETED_EXIT_CODE = 3
 COMPLETION_TIMEOUT_SECONDS = 2
+
+
+class StageChoice(StrEnum):
+    """The values of `logs --stage`."""
+
+    PREPARE = "prepare"
+    TRAIN = "train"
+    EXPORT = "export"
 
 
 def _complete_runs(ctx: typer.Context) -> list[str]:
@@ -69,6 +78,9 @@ def logs(
             min=0, metavar="N", help="Default: the rank that failed, else the one that logs the loss."
         ),
     ] = None,
+    stage: Annotated[
+        StageChoice | None, typer.Option(help="Default: the stage that runs or has failed, else train.")
+    ] = None,
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on until the run ends, also with a new pod.")
     ] = False,
@@ -79,13 +91,17 @@ def logs(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Print the log of the rank that matters."""
+    """Print the log of the stage and the rank that matter."""
     from kubetron.cli.cluster import runs
     from kubetron.cli.cluster.client import ClusterClient
     from kubetron.cli.cluster.logs import PodLog
 
+    if rank is not None and stage not in (None, StageChoice.TRAIN):
+        raise UsageError(
+            f"--rank is for training, and the {stage} stage has one log; leave out one of the two"
+        )
     client = ClusterClient(ClusterTarget.of(invocation))
-    log = PodLog(client, runs.find(client, name), rank, tail)
+    log = PodLog(client, runs.find(client, name), rank, tail, stage if rank is None else StageChoice.TRAIN)
     if not follow:
         log.print_so_far()
         return

@@ -14,7 +14,7 @@ from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.env import token_warnings
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.problems import RecipeError
-from kubetron.recipe.resolve import find_basis, validate_profile
+from kubetron.recipe.resolve import find_basis, stage_settings, validate_profile
 from kubetron.recipe.schema.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
 from kubetron.rules.profile_limits import ProfileLimits, Profiles, namespace_problems
 
@@ -77,11 +77,13 @@ def check_one_labelled(
     (document,) = documents.recipes
     if dump and (name := str(document.spec.get("profile") or DEFAULT_PROFILE)) in dump.profiles:
         documents.profiles.setdefault(name, dump.profiles[name])
-    context = PlacerContext(
-        placer_labels(document.labels, document.annotations), recipe_annotations=document.annotations
-    )
     nodes, profiles = (dump.node_labels, dump.profiles) if dump else ((), None)
-    return check_all(documents, history, nodes, profiles)[0], context
+    (launch,) = check_all(documents, history, nodes, profiles)
+    return launch, PlacerContext(
+        placer_labels(document.labels, document.annotations),
+        recipe_annotations=document.annotations,
+        stages=stage_settings(document.spec, documents.profile_of(document)),
+    )
 
 
 def _prepare(document: files.RecipeDocument, profile: Json, history: History, nodes: NodeLabels) -> Launch:
@@ -94,6 +96,7 @@ def _prepare(document: files.RecipeDocument, profile: Json, history: History, no
 def _require_allowed(launch: Launch, document: files.RecipeDocument, profiles: Profiles) -> None:
     limits, labels = ProfileLimits.of(launch, profiles), placer_labels(document.labels, document.annotations)
     problems = [*limits.spec_problems(), *limits.label_problems(labels, placer_for(launch, labels).name)]
+    problems += limits.stage_problems(document.spec)
     if (namespace := launch.owner.namespace) != "default":  # as it is for a file that leaves it to kubectl
         problems = list(namespace_problems(launch.recipe.profile, namespace, profiles)) or problems
     if problems:

@@ -1,6 +1,7 @@
 """What `kubetron plan` and `kubetron presets` show: the facts, and the memory and time as bars."""
 
 import re
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
 from rich.console import Group, RenderableType
@@ -20,6 +21,7 @@ from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.data import DOCUMENTS_IN_A_SEQUENCE
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.training import Recompute
+from kubetron.stages import StageName
 
 MEMORY_CELLS = 50
 # A letter each, so that a bar can be read without its colors.
@@ -32,6 +34,11 @@ MARKS = {
     "logits": ("L", "yellow"),
     "communication": ("C", "red"),
     "scratch": ("S", "white"),
+}
+
+STAGE_TIMES = {
+    StageName.PREPARE: "before the run queues, in CPU pods of",
+    StageName.EXPORT: "after training, in a CPU pod of",
 }
 
 TIME_CELLS = 40
@@ -48,7 +55,10 @@ def presets_table(presets: list[Json]) -> Table:
     return table
 
 
-def plan_view(launch: Launch, plan: Plan) -> RenderableType:
+def plan_view(
+    launch: Launch, plan: Plan, cpu_stages: Mapping[StageName, Json] | None = None
+) -> RenderableType:
+    """`cpu_stages` has the requests of each stage's pods."""
     recipe = launch.recipe
     model, resources, training = recipe.model, recipe.resources, recipe.training
     peft, length = recipe.peft, f"{training.planned_steps:,} steps, {short_count(plan.tokens)} tokens"
@@ -65,6 +75,10 @@ def plan_view(launch: Launch, plan: Plan) -> RenderableType:
         "Checkpoint": f"{plan.checkpoint_bytes / GIB:,.2f} GiB",
         "Memory": _memory_summary(recipe, plan),
         "Each pod": _host_summary(recipe, plan),
+        **{
+            stage.title(): f"{STAGE_TIMES[stage]} cpu: {requests['cpu']}, memory: {requests['memory']}"
+            for stage, requests in (cpu_stages or {}).items()
+        },
         **_speed_facts(recipe, plan),
         **(_goodput_facts(plan.goodput) if plan.goodput else {}),
     }

@@ -15,7 +15,14 @@ from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import ConditionType, Phase, Reason, Status
 from kubetron.report import Fault, Progress, parse_loss_curve
 
-COLORS: dict[Phase, str] = {"Running": "cyan", "Succeeded": "green", "Failed": "red", "Suspended": "blue"}
+COLORS: dict[Phase, str] = {
+    "Preparing": "cyan",
+    "Running": "cyan",
+    "Exporting": "cyan",
+    "Succeeded": "green",
+    "Failed": "red",
+    "Suspended": "blue",
+}
 WAITING_COLOR = "yellow"
 LABEL_WIDTH = len("Checkpoint")
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -26,10 +33,12 @@ AXES = ("tensor", "context", "expert", "data", "pipeline")
 LEVEL_WORDS = {"cluster": "across the cluster"}
 PHASE_BEGINS_WITH: dict[Phase, ConditionType] = {
     "Pending": "Scheduled",
+    "Preparing": "Prepared",
     "Queued": "Scheduled",
     "Starting": "Scheduled",
     "Running": "Running",
     "Recovering": "Running",
+    "Exporting": "Trained",
     "Suspended": "Suspended",
     "Succeeded": "Succeeded",
     "Failed": "Failed",
@@ -144,6 +153,7 @@ def reasons(run: RecipeResource) -> Iterator[Fact]:
 
 
 def _details(status: Status, now: datetime) -> Iterator[Fact]:
+    yield from _stages(status)
     if status.progress and (text := _losses(status.progress)):
         yield "Loss", text
     if plan := status.plan:
@@ -161,6 +171,20 @@ def _details(status: Status, now: datetime) -> Iterator[Fact]:
         yield "Last fault", f"{fault.cause}, {_ago(fault.time, now)}, {fault}"
     if status.goodput is not None:
         yield "Goodput", f"{status.goodput:.0%}"
+
+
+def _stages(status: Status) -> Iterator[Fact]:
+    """The stages that are done. One that is at work, or has failed, is the run's own reason."""
+    if not status.stages:
+        return
+    for name, entry in (("Prepared", status.stages.prepare), ("Exported", status.stages.export)):
+        if entry and entry.state == "Skipped":
+            yield name, entry.message
+        elif entry and entry.is_done and entry.start_time and entry.completion_time:
+            yield (
+                name,
+                f"{entry.message}, in {duration((entry.completion_time - entry.start_time).total_seconds())}",
+            )
 
 
 def _comparison(status: Status) -> Iterator[tuple[str, str, str]]:

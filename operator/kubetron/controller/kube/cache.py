@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from kubetron.controller.kube.folders import FolderIndex
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
-from kubetron.objects.pod import Pod, PodUsage
+from kubetron.objects.pod import Pod, PodUsage, StagePod
 from kubetron.objects.provisioning import ProvisioningRequest
 from kubetron.objects.quota import Quota
 from kubetron.objects.recipe import RecipeResource, Workload
@@ -77,6 +77,9 @@ class Cache:
             for name, backend in BACKENDS_BY_KIND.items()
         }
         """The runs' own, by the name of the kind."""
+        self.stage_pods = Store(kinds.POD, StagePod.of)
+        self._stage_objects: defaultdict[str, set[tuple[kinds.Kind, str]]] = defaultdict(set)
+        """The kind and name of each Job and pod of a recipe's stages, by the recipe's UID."""
         self._node_labels: NodeCensus | None = None
         self.provisioning_requests = Store(
             kinds.PROVISIONING_REQUEST, ProvisioningRequest.of, is_optional=True
@@ -107,6 +110,29 @@ class Cache:
 
     def pods_of(self, recipe_uid: str) -> tuple[Pod, ...]:
         return tuple(self._pods.get(recipe_uid, {}).values())
+
+    def stage_pods_of(self, owner: Owner) -> list[StagePod]:
+        found = self._of_stages(self.stage_pods, owner).values()
+        return [pod for pod in found if pod.recipe_uid == owner.uid]
+
+    def stage_jobs_of(self, owner: Owner) -> dict[str, Workload]:
+        """By their names."""
+        found = self._of_stages(self.workloads[kinds.JOB.name], owner).items()
+        return {name: job for name, job in found if job.stage and job.recipe_uid == owner.uid}
+
+    def _of_stages[T](self, store: Store[T], owner: Owner) -> dict[str, T]:
+        known = store.by_name(owner.namespace)
+        indexed = self._stage_objects.get(owner.uid, ())
+        return {name: known[name] for kind, name in indexed if kind == store.kind and name in known}
+
+    def index_stage_object(self, kind: kinds.Kind, name: str, before: str | None, after: str | None) -> None:
+        """Moves an object from the recipe with one UID to that with the other."""
+        if before:
+            self._stage_objects[before].discard((kind, name))
+            if not self._stage_objects[before]:
+                del self._stage_objects[before]
+        if after:
+            self._stage_objects[after].add((kind, name))
 
     def pod(self, uid: str) -> Pod | None:
         return self._pods[self._recipe_of_pod[uid]][uid] if uid in self._recipe_of_pod else None

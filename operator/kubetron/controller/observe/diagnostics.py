@@ -16,6 +16,7 @@ from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.placers.base import Placer, WaitQuery
 from kubetron.manifests.placers.pod_group import PodGroupPlacer, pod_group_name
+from kubetron.manifests.placers.registry import PLACERS
 from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import Workload
@@ -26,6 +27,7 @@ from kubetron.recipe.pod_template import items_at, map_at
 from kubetron.report import now
 
 KUBELET_GRACE = timedelta(seconds=20)  # its first try at a new claim or ConfigMap often fails
+CONTROLLER_GRACE = timedelta(seconds=2)  # for a new Job to make its pods
 NODE_LEASES = "kube-node-lease"
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
@@ -40,6 +42,12 @@ class ClaimStatus:
     """Describes a claim that is not bound."""
     blocker: StatusReason | None = None
     """Why not all pods could start. None if a claim only awaits its first pod, or is not made yet."""
+    awaits_volume: bool = False
+    """Whether the blocker is only a claim whose volume is still to be made."""
+    awaits_first_pod: bool = False
+    """Whether some claim gets its volume where its first pod is."""
+    is_for_one_node: bool = False
+    is_for_one_pod: bool = False
 
     @property
     def is_blocking(self) -> bool:
@@ -78,6 +86,23 @@ async def gather_diagnostics(
     return found
 
 
+async def stage_diagnostics(
+    api: Api, warnings: WarningIndex, launch: Launch, job: Workload, pods: list[Pod]
+) -> Diagnostics:
+    """Why a stage's pod 0 does not run. `pods` has it, if it exists."""
+    namespace, query = launch.owner.namespace, PLACERS["kueue"].wait_query
+    if job.is_suspended and query:
+        return Diagnostics(placer_message=await _ask_placer(api, query, namespace, job.uid))
+    if not pods:
+        if now() - job.created < CONTROLLER_GRACE:
+            return Diagnostics()
+        return Diagnostics(await last_event(api, namespace, f"involvedObject.uid={job.uid},type=Warning"))
+    if pods[0].issue or now() - pods[0].created <= KUBELET_GRACE:
+        is_unplaced = pods[0].issue and not pods[0].node
+        return Diagnostics(unbound_claim=(await survey_volumes(api, launch)).unbound if is_unplaced else None)
+    return Diagnostics(pod_event=await _pod_warning(api, warnings, namespace, pods[0]))
+
+
 async def unready_since(api: Api, node_names: Iterable[str]) -> dict[str, datetime]:
     """Since when each of those nodes has been unready or gone.
 
@@ -107,10 +132,16 @@ async def survey_volumes(
     # First what no waiting will mend.
     worst = max(
         found,
-        key=lambda one: (one.is_unsuitable, one.is_blocking, bool(one.unbound)),
+        key=lambda one: (one.is_unsuitable, one.is_blocking, bool(one.unbound), not one.awaits_volume),
         default=ClaimStatus([]),
     )
-    return replace(worst, node_terms=[terms for one in found for terms in one.node_terms])
+    return replace(
+        worst,
+        node_terms=[terms for one in found for terms in one.node_terms],
+        awaits_first_pod=any(one.awaits_first_pod for one in found),
+        is_for_one_node=any(one.is_for_one_node for one in found),
+        is_for_one_pod=any(one.is_for_one_pod for one in found),
+    )
 
 
 async def storage_class_of(api: Api, claim: Json) -> Json | None:
@@ -138,10 +169,12 @@ async def _survey_claim(
             f"claim {name} is ReadWriteOncePod, and pod {user} has it; end that pod, or use another claim"
         )
         return _blocked(message, Reason.CLAIM_UNSUITABLE)
+    is_shared = {"ReadWriteMany", "ReadOnlyMany"}.intersection(claim["spec"]["accessModes"])
+    found = ClaimStatus([], is_for_one_node=not is_shared, is_for_one_pod=is_for_one_pod)
     if claims.is_bound(claim):
         volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
         terms = items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms")
-        return ClaimStatus([terms] if terms else [], blocker=unsuitable)
+        return replace(found, node_terms=[terms] if terms else [], blocker=unsuitable)
     unbound, storage_class = await _describe_unbound(api, claim), await storage_class_of(api, claim)
     if is_own and claims.is_outdated(launch, claim, storage_class):
         message = (
@@ -151,7 +184,11 @@ async def _survey_claim(
         return _blocked(message, Reason.CLAIM_UNSUITABLE)
     if unsuitable:
         return ClaimStatus([], blocker=unsuitable)
-    return ClaimStatus([], unbound) if claims.waits_for_a_pod(storage_class) else _blocked(unbound)
+    if claims.waits_for_a_pod(storage_class):
+        return replace(found, unbound=unbound, awaits_first_pod=True)
+    return replace(
+        found, unbound=unbound, blocker=StatusReason(Reason.CLAIM_UNBOUND, unbound), awaits_volume=True
+    )
 
 
 async def _other_pod_with(api: Api, launch: Launch, claim_name: str) -> str | None:
@@ -159,7 +196,8 @@ async def _other_pod_with(api: Api, launch: Launch, claim_name: str) -> str | No
     on_a_node = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
     async for pod in api.list(kinds.POD, launch.owner.namespace, fieldSelector=on_a_node):
         mounted = (map_at(volume, "persistentVolumeClaim") for volume in items_at(pod, "spec", "volumes"))
-        is_own = map_at(pod, "metadata", "labels").get(names.UID_LABEL) == launch.owner.uid
+        labels = map_at(pod, "metadata", "labels")
+        is_own = launch.owner.uid in (labels.get(names.UID_LABEL), labels.get(names.STAGE_OF_LABEL))
         if not is_own and any(source.get("claimName") == claim_name for source in mounted):
             return str(pod["metadata"]["name"])
     return None

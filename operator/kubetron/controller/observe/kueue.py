@@ -67,7 +67,9 @@ class KueueProbe:
         if launch is None or not placer_for(launch, resource.labels).uses_operator_queue:
             return "kubetron"
         is_taken = None
-        if not (resource.status.has_ended or resource.is_suspended) and (made is None or made.is_suspended):
+        if not (resource.status.is_past_training or resource.is_suspended) and (
+            made is None or made.is_suspended
+        ):
             is_taken = await self._takes(launch, afresh=afresh)
         if is_taken is None:
             is_taken = made is not None and made.route == PLACERS["kueue"].route(resource.labels)

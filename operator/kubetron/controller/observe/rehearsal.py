@@ -10,7 +10,7 @@ from math import ceil
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.manifests import kinds
 from kubetron.manifests.render import lone_pod
-from kubetron.planning.host import MIB, host_needs, least_limits, shortfalls
+from kubetron.planning.host import MEMORY_HEADROOM, MIB, host_needs, least_limits, shortfalls
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_contract import CONTAINER
@@ -24,7 +24,6 @@ LIMIT_RANGE = re.compile(r"equal to \S+ limit|(maximum|minimum) \S+ usage per|ma
 QUOTA_WANTS_AMOUNTS = re.compile(r"failed quota: \S+ must specify")
 NOT_FOUND = re.compile(r'(serviceaccount|RuntimeClass) "[^"]+" not found')
 POD_SECURITY = re.compile(r"violates PodSecurity")
-MEMORY_HEADROOM = 1.5  # a limit kills, so the one that is advised leaves room for the estimate's error
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from yarl import URL
 
 from kubetron.objects.pod import Pod
 from kubetron.report import LEADER_PORT, REPORT_PATH, Report
+from kubetron.stages import StageReport
 
 TIMEOUT = aiohttp.ClientTimeout(total=2)
 MAX_REPORT_BYTES = 2**16  # the answer comes from a user's image
@@ -31,7 +32,7 @@ class ReportClient:
             return None, None
         received_at, earlier = self._last.get(leader.uid, (float("-inf"), None))
         age = time.monotonic() - received_at
-        report = earlier if age < FRESH_SECONDS else await self._ask(leader)
+        report = earlier if age < FRESH_SECONDS else await self.ask(leader, Report)
         if report and report is not earlier:
             self._last[leader.uid] = time.monotonic(), report
         if report and len(report.absent) < 2:
@@ -47,10 +48,10 @@ class ReportClient:
         followers = sorted(
             (pod for pod in pods if pod.index > 0 and pod.running_since), key=lambda pod: pod.index
         )
-        answers = await asyncio.gather(*map(self._ask, followers[:1] + followers[1:][-1:]))
+        answers = await asyncio.gather(*(self.ask(pod, Report) for pod in followers[:1] + followers[1:][-1:]))
         return next((report for report in answers if report and report.absent), None)
 
-    async def _ask(self, pod: Pod) -> Report | None:
+    async def ask[R: (Report, StageReport)](self, pod: Pod, kind: type[R]) -> R | None:
         if not pod.address:
             return None
         url = URL.build(scheme="http", host=pod.address, port=LEADER_PORT, path=REPORT_PATH)
@@ -58,6 +59,6 @@ class ReportClient:
             async with self._session.get(url, timeout=TIMEOUT, allow_redirects=False) as response:
                 if not 0 < (response.content_length or 0) <= MAX_REPORT_BYTES:
                     return None
-                return Report.model_validate_json(await response.read())
+                return kind.model_validate_json(await response.read())
         except (aiohttp.ClientError, TimeoutError, ValidationError):
             return None

@@ -18,8 +18,9 @@ def ended_before(seen: Observation) -> RunState | None:
     """The state of a run whose status says that it has ended, unless an edit reopens it."""
     status, launch = seen.resource.status, seen.launch_check.in_force
     is_reopened = launch and status.launch and launch.hash != status.launch.hash
+    is_retried = status.stages and status.stages.failed and not seen.stages.statuses.failed
     condition = status.condition("Succeeded" if status.phase == "Succeeded" else "Failed")
-    if not status.has_ended or is_reopened or condition is None:
+    if not status.has_ended or is_reopened or is_retried or condition is None:
         return None
     reason = Cause(condition.reason) if condition.reason in Cause else Reason(condition.reason)
     workload = seen.workload
@@ -35,7 +36,7 @@ def ended_now(seen: Observation) -> RunState | None:
     """The state of a run that is seen to have ended, by its launchers' result, its pods or its workload."""
     if result := seen.result:
         if result.outcome is Outcome.SUCCEEDED:
-            return RunState("Succeeded", StatusReason(Reason.COMPLETED, _success_message(seen, result)))
+            return RunState("Succeeded", StatusReason(Reason.COMPLETED, success_message(seen, result)))
         if reported := result.restarts.last:
             killed = _with_oom_kill(seen, reported)
             why = killed or reported
@@ -58,7 +59,7 @@ def ended_now(seen: Observation) -> RunState | None:
     return None
 
 
-def _success_message(seen: Observation, result: Report) -> str:
+def success_message(seen: Observation, result: Report) -> str:
     saved = f"; the last checkpoint is {result.checkpoint.path}" if result.checkpoint else ""
     saved += f", and the export {result.export}" if result.export else ""
     if result.progress is None:

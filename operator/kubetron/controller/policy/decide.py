@@ -30,6 +30,7 @@ from kubetron.objects.status import (
     NodeHold,
     PlanSummary,
     Reason,
+    StageStatuses,
     Status,
     StatusReason,
     Truth,
@@ -98,6 +99,7 @@ def decide(seen: Observation) -> Decision:
         "tenure": _hold(seen, state),
         "avoided_nodes": avoided_nodes(seen, lost),
         "crashed_pods": crashed_pods(seen),
+        "stages": seen.stages.statuses if seen.stages.statuses.entries else None,
     }
     status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen, state))
     status = _with_progress(seen, status, is_transition=status != before)
@@ -149,6 +151,7 @@ def _condition_values(
     else:
         is_running = state.why.reason in (Reason.TRAINING, Reason.EXPORTING)
         yield "Running", "True" if is_running else "False", state.why
+    yield from _stage_conditions(seen.stages.statuses, state)
     if obstacle := seen.launch_check.edit_obstacle:
         yield "EditPending", "True", why_edit_waits(obstacle)
     reopened = StatusReason(Reason.REOPENED, "an edit reopened the run")
@@ -164,6 +167,20 @@ def _condition_values(
             yield kind, "False", why
 
 
+def _stage_conditions(
+    stages: StageStatuses, state: RunState
+) -> Iterator[tuple[ConditionType, Truth, StatusReason]]:
+    if stages.prepare:
+        yield "Prepared", "True" if stages.prepare.is_done else "False", stages.prepare.why
+    if stages.train:
+        yield "Trained", "True", stages.train.why
+    elif stages.export:
+        yield "Trained", "True" if state.phase == "Succeeded" else "False", state.why
+    if stages.export:
+        is_there = stages.export.state == "Succeeded" or state.phase == "Succeeded"
+        yield "Exported", "True" if is_there else "False", stages.export.why
+
+
 def _launch_fields(seen: Observation) -> Json:
     fields: Json = {"folder": seen.launch_check.folder or seen.resource.status.folder}
     if described := seen.launch_check.in_force or seen.launch_check.wanted:
@@ -172,8 +189,8 @@ def _launch_fields(seen: Observation) -> Json:
         fields["plan"] = _plan_summary(seen, described)
         reported = (
             text
-            for report in seen.reports
-            if report.identity.hash == described.hash
+            for report in (*seen.reports, seen.stages.report)
+            if report and report.identity.hash == described.hash
             for text in report.warnings
         )
         # What is said of the claim is found afresh each time, since it changes with no new launch.
@@ -211,7 +228,7 @@ def _placement(seen: Observation) -> dict[str, Spread]:
     status = seen.resource.status
     if seen.placement_score:
         return dict(seen.placement_score.dimensions)
-    return {} if seen.is_vacated and not (status.has_ended or seen.result) else status.placement
+    return {} if seen.is_vacated and not (status.is_past_training or seen.result) else status.placement
 
 
 def _hold(seen: Observation, state: RunState) -> NodeHold:
@@ -229,6 +246,8 @@ def _requeue_after(seen: Observation, state: RunState) -> float | None:
     refusal, launch, reason = seen.launch_check.refusal, seen.launch_check.in_force, state.why.reason
     if state.is_settled or (seen.schedule_result and state.phase == "Queued" and not state.is_incomplete):
         return STEADY_POLL_SECONDS if refusal and refusal.reason in TRANSIENT_REFUSALS else None
+    if state.stage:  # the watches tell of all but its progress and a Job's events
+        return min(STEADY_POLL_SECONDS, seen.progress_seconds)
     if reason is Reason.TRAINING and launch:
         left = seconds_left(seen, launch)
         return min(
@@ -293,8 +312,10 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
             checkpoint = report.checkpoint
     if seen.result and (fault := seen.result.restarts.last) and fault.cause.gives_up_checkpoints:
         checkpoint = seen.result.checkpoint  # the healthy one, if there is one
-    if seen.result and seen.result.export:
-        status = status.model_copy(update={"export": ExportReference(path=seen.result.export)})
+    if export := next(
+        (each.export for each in (seen.stages.report, seen.result) if each and each.export), None
+    ):
+        status = status.model_copy(update={"export": ExportReference(path=export)})
     if is_transition:
         status = _with_goodput(seen, status)
     if (progress, checkpoint) == (status.progress, status.checkpoint):

@@ -54,6 +54,8 @@ def follows_profile(resource: RecipeResource, leader: Report | None) -> bool:
     """
     if resource.status.may_have_trained or (leader and leader.progress and leader.progress.step):
         return False
+    if resource.status.phase == "Preparing":
+        return False
     return leader is None or leader.activity in (Activity.JOINING, Activity.STARTING) or leader.recovering
 
 
@@ -168,7 +170,11 @@ def _with_own_hash(launch: Launch, generation: int, lost: LaunchReference | None
 def _edits_without_effect(status: Status, trained: Recipe, wanted: Recipe) -> Iterator[Problem]:
     """What the launcher would refuse once it had stopped the run, as far as the status can tell."""
     made = status.checkpoint.step if status.checkpoint else 0
-    if status.progress and status.phase in ("Running", "Succeeded"):  # one that trains saves as it stops
+    if status.progress and status.phase in (
+        "Running",
+        "Exporting",
+        "Succeeded",
+    ):  # one that trains saves as it stops
         made = max(made, status.progress.step)
     if made and not _may_go_back(status):
         steps = _last_step(status, made, trained, wanted)
@@ -178,7 +184,7 @@ def _edits_without_effect(status: Status, trained: Recipe, wanted: Recipe) -> It
 def _may_go_back(status: Status) -> bool:
     """Whether the loss has diverged since the last save. Only the folder tells where the run then resumes."""
     fault, saved = status.restarts.last, status.checkpoint
-    if status.phase == "Succeeded" or not (fault and saved):
+    if status.phase in ("Exporting", "Succeeded") or not (fault and saved):
         return False
     return fault.cause.gives_up_checkpoints and fault.time >= saved.time
 

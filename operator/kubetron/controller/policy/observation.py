@@ -13,13 +13,15 @@ from kubetron.manifests.placers.pod_group import PodGroupPlacer
 from kubetron.manifests.placers.registry import PLACERS, placer_for, placer_of_route
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import RecipeResource, Workload
-from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, RunFolder, StatusReason
+from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, RunFolder, StageStatuses, StatusReason
 from kubetron.placement.cluster import Node
 from kubetron.placement.score import PlacementScore
 from kubetron.planning.hardware import NodeLabels
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.runtime import PlacerName
+from kubetron.recipe.schema.stages import StageSettings
 from kubetron.report import Fault, Report, SavedCheckpoint
+from kubetron.stages import StageName, StageReport
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,18 @@ class LaunchCheck:
     """Why `wanted` could not start now. A live run goes on with `in_force` until it could."""
     left_claim: str | None = None
     """The claim of the launch before, if a new one has the same folder on another."""
+    replaced: Launch | None = None
+    """The launch before, if `in_force` is new."""
+
+
+@dataclass(frozen=True)
+class StageCheck:
+    """The stages of a run, brought up to date."""
+
+    statuses: StageStatuses = field(default_factory=StageStatuses)
+    settings: StageSettings = field(default_factory=StageSettings)
+    report: StageReport | None = None
+    """The latest from the stage that is at work, or has just ended."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +99,7 @@ class Observation:
     """From a launcher that has lost its leader."""
     diagnostics: Diagnostics = Diagnostics()
     storage: StorageCheck = StorageCheck()
+    stages: StageCheck = field(default_factory=StageCheck)
     unready_nodes: Mapping[str, datetime] = field(default_factory=dict)
     """Since when each node that has a pod of this run has not been ready."""
     are_most_nodes_unready: bool = False
@@ -218,6 +233,8 @@ class RunState:
     fault: Fault | None = None
     """A fault that no launcher could report."""
     wants_pods: bool = False
+    stage: StageName | None = None
+    """The stage that should have pods, in place of training."""
     is_incomplete: bool = False
     """Whether the run has been given nodes, and not all of its pods are there to use them."""
     release: Release | None = None

@@ -34,7 +34,12 @@ def require_allowed(
 def with_limits(seen: Observation, profiles: Profiles) -> Observation:
     """The observation, with its launch barred from a new workload if the profiles no longer allow it."""
     launch, resource = seen.launch_check.in_force, seen.resource
-    if launch is None or resource.status.has_ended or resource.is_suspended or seen.has_current_workload:
+    if (
+        launch is None
+        or resource.status.is_past_training
+        or resource.is_suspended
+        or seen.has_current_workload
+    ):
         return seen
     if seen.workload and (seen.workload.is_deleting or seen.workload.launch_hash != launch.hash):
         return seen  # it is on its way out whatever the limits are

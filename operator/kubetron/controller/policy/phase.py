@@ -8,6 +8,7 @@ from kubetron.controller.policy.observation import Action, Observation, RunState
 from kubetron.controller.policy.pending import why_not_scheduled, why_not_started
 from kubetron.controller.policy.pod_actions import pods_short_of_grace
 from kubetron.controller.policy.pod_replacement import silent_pods
+from kubetron.controller.policy.stages import ended_by_stages, export_state, prepare_state
 from kubetron.controller.policy.timeouts import gang_timeout, seconds_left
 from kubetron.manifests.names import service_name
 from kubetron.objects.pod import Pod
@@ -33,9 +34,12 @@ ACTIVITY_MESSAGES = {
 
 
 def find_state(seen: Observation) -> RunState:
-    """The first state that applies: ended, suspended, refused, blocked, or else what its pods are doing."""
+    """The first state that applies: ended, suspended, refused, blocked, in a stage, or that of its pods."""
     launch, resource = seen.launch_check.in_force, seen.resource
-    if ended := ended_before(seen) or ended_now(seen):
+    if ended := ended_before(seen) or ended_by_stages(seen):
+        return ended
+    exporting = export_state(seen)
+    if not exporting and (ended := ended_now(seen)):
         return ended
     if resource.is_suspended:
         stopping = _stopping(seen, "to suspend the run", resource.status.phase)
@@ -43,7 +47,7 @@ def find_state(seen: Observation) -> RunState:
     if launch is None:
         assert seen.launch_check.refusal is not None
         return RunState("Pending", seen.launch_check.refusal, is_settled=True)
-    blocked = _past_deadline(seen, launch) or _releasing(seen, launch)
+    blocked = exporting or _past_deadline(seen, launch) or _releasing(seen, launch)
     if blocked := blocked or _giving_way(seen) or _unusable_workload(seen):
         return blocked
     folder, refusal = seen.launch_check.folder, seen.launch_check.refusal
@@ -53,6 +57,8 @@ def find_state(seen: Observation) -> RunState:
         return RunState("Pending", refusal, is_settled=True)
     if seen.storage.blocker:
         return RunState("Pending", seen.storage.blocker)
+    if preparing := prepare_state(seen):
+        return preparing
     state = _with_workload(seen, launch) if seen.workload else _without_workload(seen, launch)
     release = gang_timeout(seen, launch, state.why) if state.is_incomplete else None
     # It stops at the next reconcile, once the status has the release.

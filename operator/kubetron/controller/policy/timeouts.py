@@ -19,7 +19,7 @@ def updated_hold(seen: Observation) -> NodeHold:
     changes: dict[str, object] = {}
     holding = [pod.bound_at or pod.created for pod in seen.live_pods if pod.node]
     bound = [pod.bound_at or pod.created for pod in seen.gang if pod.node]
-    if hold.since is None and not status.has_ended and (holding or (seen.result and bound)):
+    if hold.since is None and not status.is_past_training and (holding or (seen.result and bound)):
         hold = hold.model_copy(update={"since": min(holding or bound)})
     if hold.since and not holding:
         changes |= {"since": None, "seconds": hold.held_seconds(_vacated_at(seen))}

@@ -28,8 +28,10 @@ from kubetron.objects.status import MAX_MESSAGE_LENGTH, Reason
 from kubetron.recipe.base import Json
 from kubetron.recipe.env import token_warnings
 from kubetron.recipe.launch import Owner, spec_digest
+from kubetron.recipe.pod_template import map_at
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import validate_profile
+from kubetron.rules.profile_limits import ProfileLimits
 
 DEADLINE_SECONDS = 8  # the chart has the API server wait for 10
 REVIEWS_AT_ONCE = 4  # each may search for a layout, in a thread that shares the interpreter with the leader
@@ -101,6 +103,7 @@ class Validator:
     async def _review(self, body: Json, before: Json | None) -> AdmissionResponse:
         spec = body.get("spec") or {}
         is_edited = not before or spec_digest(spec) != spec_digest(before.get("spec") or {})
+        is_edited = is_edited or spec.get("stages") != map_at(before, "spec").get("stages")
         if kinds.Kind.of(body) == kinds.PROFILE:
             return _review_profile(spec) if is_edited else AdmissionResponse()
         resource = RecipeResource.of(body)
@@ -163,6 +166,10 @@ class Validator:
         """Judges a recipe that passes every rule by the cluster's claims, and says if its edit must wait."""
         if (launch := found.wanted) is None:
             return AdmissionResponse()
+        if problems := list(
+            ProfileLimits.of(launch, self._cache.profiles.by_name()).stage_problems(resource.spec)
+        ):
+            return AdmissionResponse(refusal=str(RecipeError(problems)))
         warnings, reference = warnings_of(launch, resource.labels), resource.status.launch
         warnings = [*warnings, *await RunStorage(self._api).resize(resource, launch, dry_run=True)]
         if reference is None or reference.hash != launch.hash:

@@ -13,6 +13,7 @@ from kubetron.recipe.launch import Launch, digest
 from kubetron.recipe.pod_template import PREFERRED, items_at, strategic_merge
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL, Level, PlacerName
 from kubetron.recipe.schema.spec import GROUP
+from kubetron.recipe.schema.stages import StageSettings
 
 ROUTE_LABEL = f"{GROUP}/route"
 KARPENTER_LABEL = "karpenter.sh/nodepool"
@@ -35,6 +36,9 @@ class PlacerContext:
     serves_compute_domains: bool = True
     has_user_ranges: bool = False
     """Whether the cluster gives each namespace's pods their user, as OpenShift does."""
+    leaves_export: bool = False
+    """Whether the training pods leave the export to its stage."""
+    stages: StageSettings = field(default_factory=StageSettings)
 
 
 @dataclass(frozen=True)

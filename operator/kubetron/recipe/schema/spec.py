@@ -23,6 +23,7 @@ from kubetron.recipe.schema.runtime import (
     Storage,
     Volume,
 )
+from kubetron.recipe.schema.stages import StageSettings
 from kubetron.recipe.schema.training import (
     Checkpoint,
     Communication,
@@ -67,6 +68,8 @@ class Platform(Section):
     """How the pods are made."""
     recovery: Recovery = Recovery()
     """What happens after a fault."""
+    stages: StageSettings | None = None
+    """The CPU pods that prepare the data and write the export. Editing it restarts no training."""
     pod_template: Json = Field({})
     """A strategic merge over Kubetron's pod, whose container is named `trainer`."""
 
