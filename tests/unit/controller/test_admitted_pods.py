@@ -8,6 +8,8 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
 from kubetron.controller.observe.placement import SchedulerClient
 from kubetron.controller.policy.observation import LaunchCheck, Observation
+from kubetron.placement.cluster import IMEX_CHANNEL
+from tests.support.recipes import launch_of, tiny
 from tests.unit.controller.recipes import Objects
 from tests.unit.controller.runs import Run
 
@@ -66,3 +68,10 @@ def test_a_run_whose_pods_would_be_refused_stays_out_of_the_queue_unless_a_quota
     assert (entries, seen.start_blocker.reason) == ([], "CreateFailed")
     entries, seen = join(Admission("exceeded quota: q, requested: pods=1"), Run(placer="kubetron"), {})
     assert (len(entries), seen.start_blocker) == (1, None)
+
+
+def test_two_pods_that_need_an_imex_channel_are_not_promised_one_node():
+    run, resources = Run(placer="kubetron"), {"device": "GB200", "nodes": 2, "devicesPerNode": 2}
+    run.launch = launch_of(tiny(resources=resources, training={"globalBatchSize": 24}))
+    (entry,), _ = join(Admission(), run, {})
+    assert IMEX_CHANNEL in entry.demand.requests

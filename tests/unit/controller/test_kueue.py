@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from kubetron.controller.kube.client import ApiError
 from kubetron.controller.observe.kueue import KueueProbe
@@ -11,8 +12,9 @@ from kubetron.controller.policy.observation import LaunchCheck, Observation
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.placers.kueue import QUEUE_LABEL, explain_wait
-from kubetron.manifests.render import render
+from kubetron.manifests.render import pod_spec, render
 from kubetron.objects.recipe import Workload
+from kubetron.placement.cluster import pod_requests
 from tests.support.recipes import launch_of, tiny
 from tests.unit.controller.recipes import Objects, Operator
 from tests.unit.controller.runs import START
@@ -149,3 +151,15 @@ def test_an_admission_check_is_shown_once_it_is_what_holds_the_run(queue, reserv
     }
     workload = {"metadata": {"creationTimestamp": ""}, "spec": {"queueName": queue}, "status": status}
     assert explain_wait([workload]) == message
+
+
+@pytest.mark.parametrize("name", ["cpu", "memory"])
+def test_a_cluster_queue_of_gpus_alone_gets_advice_that_leaves_only_gpus_requested(name):
+    said = f"couldn't assign flavors to pod set node: resource {name} unavailable in ClusterQueue"
+    status = {"conditions": [{"type": "QuotaReserved", "status": "False", "message": said}]}
+    message = explain_wait(
+        [{"metadata": {"creationTimestamp": ""}, "spec": {"queueName": "q"}, "status": status}]
+    )
+    assert f"{name} unavailable in ClusterQueue; waiting will not help" in message
+    advised = launch_of(tiny(**yaml.safe_load(message.rpartition("or set ")[2])))
+    assert pod_requests(pod_spec(advised)).keys() == {"pods"}

@@ -27,7 +27,7 @@ from kubetron.manifests.render import pod_spec
 from kubetron.objects.quota import QuotaCharge
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, StatusReason
-from kubetron.placement.cluster import Amounts, pod_requests
+from kubetron.placement.cluster import IMEX_CHANNEL, Amounts, pod_requests
 from kubetron.placement.demand import Demand
 from kubetron.placement.score import PlacementScore, assess
 from kubetron.placement.solver import find_shortage
@@ -45,12 +45,12 @@ class _Admitted:
 
     requests: Amounts | None = None
     node_fields: Json = field(default_factory=dict)
+    is_rehearsed: bool = False
 
     @classmethod
     def of(cls, spec: Json) -> Self:
-        return cls(
-            pod_requests(spec), {key: spec[key] for key in ("nodeSelector", "tolerations") if key in spec}
-        )
+        node_fields = {key: spec[key] for key in ("nodeSelector", "tolerations") if key in spec}
+        return cls(pod_requests(spec), node_fields, is_rehearsed=True)
 
 
 @dataclass(frozen=True)
@@ -230,7 +230,7 @@ class SchedulerClient:
         """From a rehearsed pod, and then from the real ones, which an earlier release may have rendered."""
         admitted = known.admitted if known else _Admitted()
         if seen.workload and seen.gang:
-            return replace(admitted, requests=max(seen.gang, key=lambda pod: pod.created).requests)
+            return _Admitted(max(seen.gang, key=lambda pod: pod.created).requests, admitted.node_fields)
         if known or seen.workload:
             return admitted
         pod = await rehearse_pod(self._api, launch)
@@ -243,6 +243,8 @@ class SchedulerClient:
         for terms in node_terms:
             require_one_of(spec, terms)
         requests = admitted.requests or pod_requests(spec)
+        if admitted.is_rehearsed and (channel := pod_requests(spec).get(IMEX_CHANNEL)):
+            requests = {**requests, IMEX_CHANNEL: channel}  # a rehearsed pod has no ComputeDomain
         pod_digest = digest([spec, requests])
         if known and known.pod_digest == pod_digest:
             return replace(known, admitted=admitted)

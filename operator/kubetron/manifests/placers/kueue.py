@@ -4,6 +4,7 @@ The model's groups become slices of the pod set, in the annotations of the pod t
 """
 
 import json
+import re
 from collections.abc import Sequence
 
 from kubetron.manifests.kinds import Kind
@@ -29,6 +30,11 @@ WORKLOAD_KINDS = (Kind("kueue.x-k8s.io/v1beta2", "Workload"), Kind("kueue.x-k8s.
 WORTH_WAITING_FOR = 0.25  # of the heaviest dimension's bytes
 # Why a Workload lost its quota, then why it has no new one.
 WAIT_CONDITIONS = (("Evicted", "True"), ("QuotaReserved", "False"), ("Admitted", "False"))
+UNCOVERED = re.compile(r"resource (cpu|memory) unavailable in ClusterQueue")
+COVER_OR_WAIVE = (
+    "waiting will not help: have cpu and memory added to the ClusterQueue's coveredResources, or set"
+    " podTemplate: {spec: {containers: [{name: trainer, resources: {requests: {cpu: 0, memory: 0}}}]}}"
+)
 
 
 def explain_wait(workloads: list[Json]) -> str:
@@ -46,6 +52,8 @@ def explain_wait(workloads: list[Json]) -> str:
         for condition in items_at(newest, "status", "conditions")
     }
     reasons = [messages[key] for key in WAIT_CONDITIONS if messages.get(key)]
+    if uncovered := UNCOVERED.search(" ".join(reasons)):
+        return f"Kueue: {uncovered[0]}; {COVER_OR_WAIVE}"
     # Checks are pending from the start, but nothing is done about them until the quota is reserved.
     shown = (
         ("Retry", "Rejected", "Pending") if ("QuotaReserved", "True") in messages else ("Retry", "Rejected")
