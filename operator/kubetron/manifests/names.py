@@ -2,6 +2,7 @@
 
 import re
 
+from kubetron.recipe import pod_contract
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, Owner, digest
 from kubetron.recipe.schema.spec import API_VERSION, GROUP, RECIPE_KIND
@@ -9,7 +10,7 @@ from kubetron.recipe.schema.spec import API_VERSION, GROUP, RECIPE_KIND
 OPERATOR = "kubetron"  # the chart's name for its objects
 OPERATOR_LABELS = {"app.kubernetes.io/name": OPERATOR, "app.kubernetes.io/component": "operator"}
 MANAGED_BY = {"app.kubernetes.io/managed-by": "kubetron"}
-RECIPE_LABEL = f"{GROUP}/recipe"
+RECIPE_LABEL = pod_contract.RECIPE_LABEL
 UID_LABEL = f"{GROUP}/recipe-uid"
 LAUNCH_LABEL = f"{GROUP}/launch"
 RESERVATION_LABEL = f"{GROUP}/assignment-of"

@@ -25,6 +25,7 @@ LEADER_VARIABLE = "KUBETRON_LEADER"
 NAMESPACE_VARIABLE = "KUBETRON_NAMESPACE"  # the launcher sets it, for its workers
 WORKERS_VARIABLE = "KUBETRON_WORKERS"  # the only one that a user may set
 
+RECIPE_LABEL = "kubetron.dev/recipe"
 NODE_ANNOTATION = "kubetron.dev/node"  # where the operator has pinned the pod
 
 STORAGE_VOLUME = "storage"

@@ -9,17 +9,21 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from kubetron.recipe.base import Json
-from kubetron.recipe.launch import Launch, digest
+from kubetron.recipe.launch import LAUNCH_FILE, Launch, digest
 from kubetron.recipe.merge import merge
+from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT, RECIPE_LABEL
 from kubetron.recipe.pod_template import (
     DIRECTIVE,
     PRIORITY_LABELS,
+    REQUIRED,
     SYSTEM_CLASS_PREFIX,
     is_list_of_maps,
     items_at,
     map_at,
+    strategic_merge,
 )
 from kubetron.recipe.problems import Problem, either
+from kubetron.recipe.schema.runtime import HOSTNAME_LABEL
 from kubetron.recipe.schema.spec import DEFAULT_PROFILE, Platform
 from kubetron.rules.base import Problems
 
@@ -42,8 +46,22 @@ STAGE_FIELDS = {
     },
 }
 
+DOCTOR_COMMAND = ["python", "-m", "kubetron_trainer.doctor", f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"]
+DOCTOR_GRACE_SECONDS = 30
+
 type Profiles = Mapping[str, Json]
 """The spec of each TrainingProfile, by its name."""
+
+
+def doctor_template(recipe_name: str) -> Json:
+    """The podTemplate of `kubetron doctor`, which every profile allows as a whole: its pods cannot train."""
+    apart = {"labelSelector": {"matchLabels": {RECIPE_LABEL: recipe_name}}, "topologyKey": HOSTNAME_LABEL}
+    pod = {
+        "containers": [{"name": CONTAINER, "command": list(DOCTOR_COMMAND)}],
+        "terminationGracePeriodSeconds": DOCTOR_GRACE_SECONDS,
+        "affinity": {"podAntiAffinity": {REQUIRED: [apart]}},
+    }
+    return {"spec": pod}
 
 
 def namespace_problems(profile: str, namespace: str, profiles: Profiles) -> Problems:
@@ -173,7 +191,14 @@ def _choices(launch: Launch) -> set[_Choice]:
 
 
 def _defaults(launch: Launch) -> Platform:
-    return launch.basis.parsed_profile.defaults
+    defaults = launch.basis.parsed_profile.defaults
+    containers = items_at(launch.recipe.pod_template, "spec", "containers")
+    if not any((each.get("name"), each.get("command")) == (CONTAINER, DOCTOR_COMMAND) for each in containers):
+        return defaults
+    template = strategic_merge(
+        defaults.pod_template, doctor_template(launch.owner.name), keep_directives=True
+    )
+    return defaults.model_copy(update={"pod_template": template})
 
 
 def _values(spec: Platform) -> Iterator[_Choice]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from kubetron.cli.doctor.cluster import ClusterRequest
 from kubetron.controller.policy.observation import Action
 from kubetron.manifests.placers.kueue import QUEUE_LABEL
 from kubetron.objects.recipe import Workload
@@ -200,3 +201,15 @@ def test_a_refusal_outlasts_the_moment_in_which_helm_replaces_the_default_profil
     assert actions() == {Action.NONE}
     operator.api.profiles["default"] = {}
     assert actions() == {Action.START}
+
+
+def test_every_profile_allows_the_doctors_pods_and_no_part_of_them_to_a_run():
+    def template(*node_names):
+        request = ClusterRequest("default", None, list(node_names), None, 300, {})
+        return request.recipe("one", {"nodes": 2})["spec"]["podTemplate"]["spec"]
+
+    operator = limited(podTemplate=[], images=[])
+    assert operator.ask("one", **pod(**template())) is None
+    assert "affinity.nodeAffinity" in operator.ask("one", **pod(**template("n1")))
+    assert "hostNetwork" in operator.ask("one", **pod(**template(), hostNetwork=True))
+    assert "podAntiAffinity" in operator.ask("one", **pod(affinity=template()["affinity"]))

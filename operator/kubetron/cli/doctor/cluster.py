@@ -19,7 +19,7 @@ from kubetron.cli.views.status import reasons
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
 from kubetron.manifests.placers.kueue import QUEUE_LABEL
-from kubetron.manifests.pod import COMMAND, node_affinity, restrict_by_name
+from kubetron.manifests.pod import node_affinity, restrict_by_name
 from kubetron.measurements import JOINING, from_lines
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import RecipeResource
@@ -28,12 +28,10 @@ from kubetron.recipe.base import Json
 from kubetron.recipe.launch import LAUNCH_FILE
 from kubetron.recipe.merge import merge
 from kubetron.recipe.pod_contract import CONTAINER
-from kubetron.recipe.pod_template import REQUIRED
-from kubetron.recipe.schema.runtime import HOSTNAME_LABEL
+from kubetron.rules.profile_limits import doctor_template
 
 DEFAULT_NODES = 2
 POLL_SECONDS = 1.0
-GRACE_SECONDS = 30
 REMOVAL_SECONDS = 90
 LONGEST_HOLD_SECONDS = 1800  # beyond the wait, after which the operator ends pods whose command was killed
 REFUSALS = {
@@ -68,21 +66,13 @@ class ClusterRequest:
 
     def recipe(self, name: str, resources: Json) -> Json:
         own = {names.RECIPE_LABEL: name}
-        apart = {"labelSelector": {"matchLabels": own}, "topologyKey": HOSTNAME_LABEL}
-        pod = {
-            "containers": [
-                {"name": CONTAINER, "command": [*COMMAND[:2], "kubetron_trainer.doctor", COMMAND[3]]}
-            ],
-            "terminationGracePeriodSeconds": GRACE_SECONDS,
-            "affinity": {"podAntiAffinity": {REQUIRED: [apart]}},
-        }
         terms = [term for node in self.node_names for term in restrict_by_name([], "In", [node])]
         ours = {
             "profile": self.profile,
             "resources": resources,
             "training": {"globalBatchSize": BATCH_PER_NODE * resources["nodes"]},
             "activeDeadlineSeconds": self.wait_seconds + LONGEST_HOLD_SECONDS,
-            "podTemplate": {"spec": pod},
+            "podTemplate": doctor_template(name),
         }
         chosen = {"podTemplate": {"spec": node_affinity(terms)}} if terms else {}
         labels = own | ({QUEUE_LABEL: self.queue} if self.queue else {})
