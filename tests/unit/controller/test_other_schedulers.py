@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
@@ -121,6 +122,19 @@ def test_when_one_pod_is_preempted_the_others_leave_too(placer):
     decision = run.see(pods=(kept, replace(taken, is_deleting=True, is_preempted=True)))
     assert (decision.status.phase, decision.action) == ("Queued", Action.NONE)
     assert decision.pod_actions == [DeletePod(kept)]
+
+
+@both
+@pytest.mark.parametrize(("seconds", "leave"), [(1, True), (0, False)], ids=["since", "before they came"])
+def test_the_others_also_leave_after_an_eviction_that_only_an_event_tells_of(placer, seconds, leave):
+    run = Run(placer=placer).training()
+    event = {"reason": "Evict", "lastTimestamp": (START + timedelta(seconds=seconds)).isoformat()}
+    api, pods = (
+        PodGroups(PLACERS[placer].kind, [pod_group(run)], [event]),
+        [run.pods[0], pending(run.pods[1])],
+    )
+    found = asyncio.run(gather_diagnostics(api, None, run.launch, PLACERS[placer], run.workload, pods))
+    assert run.see(5, pods=tuple(pods), diagnostics=found).pod_actions == [DeletePod(pods[0])] * leave
 
 
 @both

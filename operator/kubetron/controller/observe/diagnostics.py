@@ -28,6 +28,7 @@ from kubetron.report import now
 
 KUBELET_GRACE = timedelta(seconds=20)  # its first try at a new claim or ConfigMap often fails
 CONTROLLER_GRACE = timedelta(seconds=2)  # for a new Job to make its pods
+ONE_TICK = timedelta(seconds=1)  # of the times in events and conditions
 NODE_LEASES = "kube-node-lease"
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
@@ -81,8 +82,13 @@ async def gather_diagnostics(
         pod_event = await _pod_warning(api, warnings, namespace, idle[0])
     found = Diagnostics(workload_event, pod_event, unbound_claim)
     if isinstance(placer, PodGroupPlacer) and any(not pod.node for pod in idle):
-        message = await _ask_pod_group(api, placer, launch)
-        return replace(found, placer_message=message, is_pod_group_lost=message is None)
+        if (group := await api.get(placer.kind, namespace, pod_group_name(launch))) is None:
+            return replace(found, is_pod_group_lost=True)
+        return replace(
+            found,
+            placer_message=await _ask_pod_group(api, placer, group),
+            has_lost_pod_to_scheduler=await _was_evicted_from(api, group, gang),
+        )
     return found
 
 
@@ -215,11 +221,19 @@ async def _ask_placer(api: Api, query: WaitQuery, namespace: str, workload_uid: 
     return query.not_installed
 
 
-async def _ask_pod_group(api: Api, placer: PodGroupPlacer, launch: Launch) -> str | None:
-    """Why the scheduler leaves pods pending, or None if their PodGroup is gone."""
-    namespace, name = launch.owner.namespace, pod_group_name(launch)
-    if (body := await api.get(placer.kind, namespace, name)) is None:
-        return None
+async def _was_evicted_from(api: Api, group: Json, gang: list[Pod]) -> bool:
+    """The evicted pod may have gone unseen, but Volcano and KAI both leave an event on its PodGroup."""
+    bound = [
+        pod.bound_at or pod.created for pod in gang if pod.node and not (pod.is_deleting or pod.has_ended)
+    ]
+    metadata = group["metadata"]
+    selector = f"involvedObject.uid={metadata['uid']},reason=Evict"
+    return bool(bound and await last_event(api, metadata["namespace"], selector, since=max(bound) + ONE_TICK))
+
+
+async def _ask_pod_group(api: Api, placer: PodGroupPlacer, body: Json) -> str:
+    """Why the scheduler leaves the pods of that PodGroup pending."""
+    namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
     message = placer.why_pending(body)
     if selector := placer.event_selector(body):
         event = await last_event(api, namespace, f"involvedObject.uid={body['metadata']['uid']},{selector}")

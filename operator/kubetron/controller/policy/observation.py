@@ -81,6 +81,8 @@ class Diagnostics:
     placer_message: str | None = None
     """Why the placer keeps the workload suspended, or the pods of its PodGroup pending."""
     is_pod_group_lost: bool = False
+    has_lost_pod_to_scheduler: bool = False
+    """Whether the PodGroup's scheduler has evicted a pod since the others got their nodes."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,8 @@ class Observation:
     @property
     def is_preempted(self) -> bool:
         """Whether the scheduler of the run's PodGroup is taking a node from it."""
-        return isinstance(self.placer, PodGroupPlacer) and any(pod.is_preempted for pod in self.gang)
+        is_evicted = self.diagnostics.has_lost_pod_to_scheduler or any(pod.is_preempted for pod in self.gang)
+        return is_evicted and isinstance(self.placer, PodGroupPlacer)
 
     @cached_property
     def settled_pods(self) -> list[Pod]:
