@@ -1,6 +1,6 @@
 """Views of pods: the runs' own, and the room that any pod takes on its node."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Self
 
@@ -88,6 +88,8 @@ class Pod:
     memory_limit: str | None = None
     requests: Amounts | None = None
     """With all that admission has added."""
+    node_fields: Json = field(default_factory=dict)
+    """Its `nodeSelector` and `tolerations`, likewise."""
 
     @property
     def is_gated(self) -> bool:
@@ -134,6 +136,7 @@ class Pod:
             was_oom_killed=_last_exit(trainer).get("reason") == "OOMKilled",
             memory_limit=_memory_limit(spec, trainer),
             requests=_requests(spec),
+            node_fields=node_fields(spec),
         )
 
 
@@ -190,6 +193,11 @@ class PodUsage:
         is_of_a_stage = names.STAGE_OF_LABEL in (metadata.get("labels") or {})
         is_lasting = not (recipe_uid or is_of_a_stage) and "deletionTimestamp" not in metadata
         return cls(str(node), pod_requests(body["spec"]), recipe_uid, is_lasting)
+
+
+def node_fields(spec: Json) -> Json:
+    """Where a RuntimeClass, or a namespace's settings, tell admission to put a pod."""
+    return {key: spec[key] for key in ("nodeSelector", "tolerations") if key in spec}
 
 
 def _time(text: str | None) -> datetime | None:

@@ -8,7 +8,8 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
 from kubetron.controller.observe.placement import SchedulerClient
 from kubetron.controller.policy.observation import LaunchCheck, Observation
-from kubetron.placement.cluster import IMEX_CHANNEL
+from kubetron.objects.pod import Pod
+from kubetron.placement.cluster import IMEX_CHANNEL, Node, Taint
 from tests.support.recipes import launch_of, tiny
 from tests.unit.controller.recipes import Objects
 from tests.unit.controller.runs import Run
@@ -75,3 +76,16 @@ def test_two_pods_that_need_an_imex_channel_are_not_promised_one_node():
     run.launch = launch_of(tiny(resources=resources, training={"globalBatchSize": 24}))
     (entry,), _ = join(Admission(), run, {})
     assert IMEX_CHANNEL in entry.demand.requests
+
+
+def test_a_new_operator_places_a_replacement_by_the_selector_that_admission_gave_the_pods():
+    run = Run(placer="kubetron")
+    spec = {"containers": [], "nodeSelector": {"runtime": "kata"}, "tolerations": [{"key": "kata"}]}
+    real = Pod.of({"metadata": {"name": "", "uid": "", "creationTimestamp": str(run.now)}, "spec": spec})
+    pods = (replace(run.pods[0], node_fields=real.node_fields),)
+    (entry,), _ = join(Admission(), run, {"workload": run.workload, "pods": pods})
+    assert entry.demand.filter.why_not(Node("plain")) == "outside the nodeSelector"
+    assert (
+        entry.demand.filter.why_not(Node("n", {"runtime": "kata"}, (Taint("kata", "", "NoSchedule"),)))
+        is None
+    )

@@ -24,6 +24,7 @@ from kubetron.manifests.compute_domain import lacks_channel
 from kubetron.manifests.placers.registry import placer_for
 from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
+from kubetron.objects.pod import node_fields
 from kubetron.objects.quota import QuotaCharge
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, StatusReason
@@ -49,8 +50,7 @@ class _Admitted:
 
     @classmethod
     def of(cls, spec: Json) -> Self:
-        node_fields = {key: spec[key] for key in ("nodeSelector", "tolerations") if key in spec}
-        return cls(pod_requests(spec), node_fields, is_rehearsed=True)
+        return cls(pod_requests(spec), node_fields(spec), is_rehearsed=True)
 
 
 @dataclass(frozen=True)
@@ -228,11 +228,11 @@ class SchedulerClient:
         self, seen: Observation, launch: Launch, known: _Needs | None
     ) -> _Admitted | StatusReason:
         """From a rehearsed pod, and then from the real ones, which an earlier release may have rendered."""
-        admitted = known.admitted if known else _Admitted()
         if seen.workload and seen.gang:
-            return _Admitted(max(seen.gang, key=lambda pod: pod.created).requests, admitted.node_fields)
+            newest = max(seen.gang, key=lambda pod: pod.created)
+            return _Admitted(newest.requests, newest.node_fields)
         if known or seen.workload:
-            return admitted
+            return known.admitted if known else _Admitted()
         pod = await rehearse_pod(self._api, launch)
         return StatusReason(Reason.CREATE_FAILED, pod.refusal) if pod.refusal else _Admitted.of(pod.spec)
 
