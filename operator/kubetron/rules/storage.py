@@ -154,7 +154,7 @@ def urls_in(recipe: Recipe) -> Iterator[tuple[str, str]]:
         "initFrom.checkpoint": origin.checkpoint,
         "checkpoint.copyTo": recipe.checkpoint.copy_to,
     }
-    for name, sources in {"sources": data.sources, **data.lists}.items():
+    for name, sources in (("sources", data.sources), *data.lists.items()):
         for index, source in enumerate(sources):
             field = f"data.{name}[{index}]"
             paths[f"{field}.path"] = source.path
