@@ -6,23 +6,31 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
 from kubetron import stages
+from kubetron.recipe.continuation import recorded_spec
 from kubetron.recipe.launch import Launch
+from kubetron.recipe.pod_contract import NAMESPACE_VARIABLE
 from kubetron.report import Cause
 from kubetron.stages import StageName, StageOutcome, StageReport
 from kubetron_trainer.contract import Exported
 from kubetron_trainer.data.parts import digests, tasks, tokens
 from kubetron_trainer.data.parts.text import TextParts
+from kubetron_trainer.hub import shared_tokens_for
 from kubetron_trainer.launcher.config import LauncherConfig
 from kubetron_trainer.stages import reporter
 from kubetron_trainer.stages.main import run_stage
+from kubetron_trainer.storage.run_dir import RunDir
 from tests.support.chat import write_tokenizer
-from tests.training.harness import in_worker, recipe_of, run
+from tests.support.hub import serving
+from tests.training.harness import in_worker, recipe_of, run, run_recipe
 from tests.training.test_chat import SHORT, chat
+from tests.training.test_download import FROM_THE_HUB, Client
 from tests.training.test_retro_data import retro
 from tests.training.test_retro_index import save_encoder
 from tests.training.test_text import text
@@ -152,6 +160,40 @@ def test_retros_text_is_indexed_before_the_run(tmp_path):
     (manifest,) = (json.loads(path.read_bytes()) for path in (tmp_path / "run").glob("data/*/index.json"))
     assert (manifest["contents"]["documents"], manifest["origin"]["trainingShare"]) == (40, 0.9)
     assert len(run(tmp_path / "run", *changes, before=with_nothing_to_prepare).metrics) >= 1
+
+
+def test_the_weights_are_downloaded_and_their_commit_is_kept(published, tmp_path):
+    model, folder = published["llama"], tmp_path / "run"
+    recipe = model.recipe(FROM_THE_HUB)
+    with serving() as hub:
+        hub.push(model.folder)
+        client = Client(hub.url, tmp_path / "cache")
+        _, report = in_worker(in_pod, StageName.PREPARE, recipe, folder, 0, True, partial(client, None))
+        assert report.summary == "the starting weights"
+        hub.downloads.clear()
+        hub.push(published["qwen3"].folder)  # the branch moves while the run waits for its nodes
+        run_recipe(folder, recipe, 1, before=client)
+        assert hub.downloads == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "folder"),
+    [
+        ({}, None),
+        ({"storage": {"claimName": "runs"}}, "/runs/team/.cache/tokens"),
+        (
+            {"storage": {"claimName": "runs"}, "data": {"cache": {"claimName": "runs"}}},
+            "/runs/team/.cache/tokens",
+        ),
+        ({"data": {"cache": {"claimName": "tokens"}}}, "/var/cache/kubetron/team/.cache/tokens"),
+    ],
+)
+def test_each_namespace_has_its_own_tokens_on_a_claim(monkeypatch, changes, folder):
+    monkeypatch.setenv(NAMESPACE_VARIABLE, "team")
+    recipe = recipe_of(changes)
+    assert shared_tokens_for(RunDir(Path("/runs/any/first")), recipe) == (folder and Path(folder))
+    assert shared_tokens_for(RunDir(Path("/home/first")), recipe) is None
+    assert "cache" not in recorded_spec(recipe)["data"]
 
 
 def leaving_the_export(ctx):

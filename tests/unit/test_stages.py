@@ -6,9 +6,12 @@ import sys
 import pytest
 
 from kubetron import stages
+from kubetron.manifests.pod import pod_template
 from kubetron.recipe.merge import merge
+from kubetron.recipe.pod_contract import CACHE_MOUNT
+from kubetron.recipe.problems import RecipeError
 from kubetron.stages import StageName
-from tests.support.recipes import recipe_of, tiny
+from tests.support.recipes import launch_of, recipe_of, tiny
 
 TEXT = {"format": "text", "sources": [{"path": "/runs/default/web"}], "tokenizer": {"type": "bytes"}}
 
@@ -62,3 +65,27 @@ def test_an_image_without_stages_succeeds_and_says_nothing(tmp_path):
     _, *arguments = stages.stage_command(StageName.PREPARE, "launch.json")
     ended = subprocess.run([sys.executable, "-S", *arguments], cwd=tmp_path, capture_output=True, check=False)
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"", b"")
+
+
+def test_a_profiles_cache_is_mounted_unless_it_is_the_runs_own_claim():
+    profile = {"defaults": {"data": {"cache": {"claimName": "tokens"}}}}
+
+    def mounts(**sections):
+        pod = pod_template(launch_of(tiny(data=TEXT, **sections), profile), "index")["spec"]
+        claims = {each["name"]: each.get("persistentVolumeClaim") for each in pod["volumes"]}
+        return {each["mountPath"]: claims[each["name"]] for each in pod["containers"][0]["volumeMounts"]}
+
+    assert mounts()[CACHE_MOUNT] == {"claimName": "tokens", "readOnly": False}
+    assert CACHE_MOUNT not in mounts(storage={"claimName": "tokens"})
+
+
+@pytest.mark.parametrize(
+    ("data", "field"),
+    [
+        ({"cache": {"path": "s3://tokens"}}, "data.cache.path"),
+        ({"retroIndex": {"encoder": "a/b"}}, "data.retroIndex"),
+    ],
+)
+def test_a_cache_or_an_index_that_cannot_work_is_refused(data, field):
+    with pytest.raises(RecipeError, match=field):
+        edited(data=data)

@@ -117,12 +117,9 @@ def shared_tokens_for(run_dir: RunDir, recipe: Recipe) -> Path | None:
     cache = recipe.data.cache or DataCache()
     if not run_dir.is_on_pvc:
         return Path(cache.path).expanduser().absolute() if cache.path else None
-    if cache.path and not cache.claim_name:
-        root = run_dir.root / cache.path
-    elif cache.claim_name or recipe.storage.claim_name:
-        root = Path(CACHE_MOUNT if recipe.cache_volume else STORAGE_MOUNT)
-    else:
+    if not (cache.claim_name or recipe.storage.claim_name):
         return None
+    root = CACHE_MOUNT if recipe.cache_volume else STORAGE_MOUNT
     return Path(root, _namespace_of(run_dir), CACHE_FOLDER, "tokens")
 
 

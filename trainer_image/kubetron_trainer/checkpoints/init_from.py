@@ -65,7 +65,7 @@ def choose_base(
     if isinstance(base, Pretrained):
         with hub.wrap_errors(_HF_FIELD):
             pretrained.check_weights(base, recipe, channel.warn)
-        if recipe.peft.is_on and not resumed:
+        if recipe.peft.is_on and not (resumed or ctx.stage):
             with atomic.writing(ctx.run_dir.base.path):
                 ctx.ensure_newest()
                 base_copy.release(ctx.run_dir)  # of a start that saved nothing
@@ -143,7 +143,8 @@ def _take_checkpoint(
         _check_new_stage(base, recipe, channel.warn)
     if stored:
         stored.download(base)
-    if resumed:  # the folder must not change until the weights have proved to be the same
+    # The folder must not change until the weights have proved to be the same, and a stage has no fence.
+    if resumed or ctx.stage:
         return base
     copy = _own_copy(ctx, base)
     if stored:

@@ -64,8 +64,7 @@ def _prepare(ctx: WorkerContext, reporter: StageReporter, checkpoint: CommittedC
     splits = data_setup.open_data(ctx, reporter, alone, checkpoint, splits)
     run.log_sources(ctx, splits)
     reporter.begin(Activity.DOWNLOADING)
-    needs_base = not checkpoint or ctx.recipe.peft.is_on
-    base = init_from.find_base(ctx.recipe, ctx.run_dir, checkpoint) if needs_base else None
+    base = init_from.choose_base(ctx, reporter, checkpoint)
     return (
         " and ".join(filter(None, [_describe(splits), "the starting weights" if base else None]))
         or "nothing was needed"

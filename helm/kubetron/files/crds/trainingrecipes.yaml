@@ -1550,8 +1550,7 @@ spec:
                       path:
                         minLength: 1
                         type: string
-                        description: A folder, as the trainer sees it, for `kubetron run` and Slurm. In a pod, `claimName`
-                          comes first.
+                        description: A folder, for `kubetron run` and Slurm. It has no effect on a cluster.
               checkpoint:
                 type: object
                 description: When to save, and what to keep.

@@ -108,7 +108,7 @@ class DataCache(Section):
     """A PersistentVolumeClaim in the recipe's namespace, which every pod of those runs can mount. It has no
     effect outside a cluster."""
     path: Text | None = None
-    """A folder, as the trainer sees it, for `kubetron run` and Slurm. In a pod, `claimName` comes first."""
+    """A folder, for `kubetron run` and Slurm. It has no effect on a cluster."""
 
 
 class RetroIndexing(Section):
