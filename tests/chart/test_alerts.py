@@ -65,6 +65,7 @@ STORIES = [
     ("KubetronRunLowGoodput", 391, {"run_goodput_ratio": 0.7}),
     ("KubetronRunSlowedDown", 75, {"run_tokens_per_second": lambda minute: 1000 if minute < 60 else 700}),
     ("KubetronRunNotStarting", 60, only_in("Pending")),
+    ("KubetronRunExportBlocked", 60, only_in("Exporting", "Unschedulable")),
     (
         "KubetronRunQueuedTooLong",
         360,

@@ -107,7 +107,8 @@ def suspend_and_resume(run, viewer):
 @exclusive
 def test_a_failure_is_kept_after_the_pods_and_only_an_edit_retries_it(namespace, backend, tmp_path):
     data = {"format": "text", "sources": [{"path": "/data/absent.txt"}], "tokenizer": {"type": "bytes"}}
-    run = namespace.submit(tiny(scheduling={"backend": backend}, resources={"nodes": 2}, data=data))
+    in_training_pods = {"scheduling": {"backend": backend}, "stages": {"prepare": {"separate": False}}}
+    run = namespace.submit(tiny(resources={"nodes": 2}, data=data, **in_training_pods))
     failure = run.wait_for_condition("Failed", reason="BadData", seconds=TRAINING_SECONDS)
     node = run.pods[0]["spec"]["nodeName"]
     assert failure["message"].startswith(f"rank 0 on {node}: ")

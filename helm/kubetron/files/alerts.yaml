@@ -165,6 +165,15 @@ groups:
           summary: "{{ $labels.recipe_namespace }}/{{ $labels.recipe }} has not begun to train in an hour"
           description: It may hold devices meanwhile. status.message says what is in the way.
 
+      - alert: KubetronRunExportBlocked
+        expr: |
+          max by (recipe_namespace, recipe) (last_over_time(kubetron_run_phase{phase="Exporting", reason!="Exporting"}[2m]))
+        for: 1h
+        labels: *warning
+        annotations:
+          summary: "{{ $labels.recipe_namespace }}/{{ $labels.recipe }} has waited an hour for its export to start"
+          description: It has trained, and holds no device. status.message says what is in the way.
+
       - alert: KubetronRunQueuedTooLong
         expr: max by (recipe_namespace, recipe) (last_over_time(kubetron_run_phase{phase="Queued"}[2m]))
         for: 6h

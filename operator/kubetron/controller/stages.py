@@ -83,6 +83,8 @@ class StageRunner:
             return failed, None
         leader = next((each for each in leaders if not (each.pod.has_ended or each.pod.is_deleting)), None)
         if leader and leader.pod.running_since:
+            if late := policy.by_deadline(work, (seen.now - leader.pod.running_since).total_seconds()):
+                return late, None
             report = await self._reports.ask(leader.pod, StageReport)
             return policy.by_progress(work, report, seen), report
         if leader and (fewer := policy.with_fewer_pods(work, leader, pods, seen.now)):
@@ -105,7 +107,8 @@ class StageRunner:
             body = await self._fitted(seen, work)
             if isinstance(body, StageStatus):
                 return body
-            await self._api.create(body)
+            if await self._is_current(seen.resource):
+                await self._api.create(body)
         except RefusedError as error:
             return policy.with_advice(work, _with_quota_reason(error.why))
         except ApiError as error:
@@ -153,7 +156,7 @@ class StageRunner:
         self, seen: Observation, work: StageWork, job: Workload, leader: StagePod | None, *, has_pods: bool
     ) -> None:
         """Deletes a Job that will make no pod 0, or whose pod 0 has no node and is out of date."""
-        is_spent = job.failure is not None or (job.is_complete and not has_pods)
+        is_spent = job.failure is not None or (job.is_complete and leader is None)
         is_unplaced = leader.pod.node is None if leader else not has_pods
         with suppress(RefusedError):
             # A run that starts again deletes the ConfigMaps of other launches, an edit's too.
@@ -162,7 +165,7 @@ class StageRunner:
                 body = await self._fitted(seen, work)
                 is_spent = isinstance(body, StageStatus) or job.spec_digest != _digest_in(body)
         if is_spent:
-            await self._api.delete(kinds.JOB, work.launch.owner.namespace, str(work.status.job), job.uid)
+            await self._delete(seen.resource, kinds.JOB, str(work.status.job), job.uid)
 
     async def _why_idle(self, work: StageWork, job: Workload, leader: StagePod | None) -> StatusReason:
         pods = [leader.pod] if leader else []
@@ -190,10 +193,10 @@ class StageRunner:
             if job.is_deleting or (work and name == work.status.job):
                 continue
             if name not in ended or await self._keep_log(seen, ended[name], job, pods):
-                await self._api.delete(kinds.JOB, owner.namespace, name, job.uid)
+                await self._delete(seen.resource, kinds.JOB, name, job.uid)
         for each in pods:
             if each.pod.is_orphan and each.job not in ended and not each.pod.is_deleting:
-                await self._api.delete(kinds.POD, owner.namespace, each.pod.name, each.pod.uid)
+                await self._delete(seen.resource, kinds.POD, each.pod.name, each.pod.uid)
 
     async def _keep_log(
         self, seen: Observation, entry: StageStatus, job: Workload, pods: list[StagePod]
@@ -215,6 +218,15 @@ class StageRunner:
         with suppress(ApiError):  # it is only for the log
             await self._api.patch(kinds.POD, owner.namespace, last.name, patch)
         return True
+
+    async def _delete(self, resource: RecipeResource, kind: kinds.Kind, name: str, uid: str) -> None:
+        if await self._is_current(resource):
+            await self._api.delete(kind, resource.owner.namespace, name, uid)
+
+    async def _is_current(self, resource: RecipeResource) -> bool:
+        """Pods are never started or stopped on the word of the cache alone. It will have the news soon."""
+        body = await self._api.get(kinds.RECIPE, resource.owner.namespace, resource.owner.name)
+        return body is not None and body["metadata"]["resourceVersion"] == resource.version
 
 
 def _digest_in(job: Json) -> str:

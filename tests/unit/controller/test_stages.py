@@ -302,6 +302,12 @@ def test_a_passing_error_that_lasts_fails_with_its_own_cause(staged):
     )
 
 
+def test_a_stage_that_hangs_fails_at_its_deadline(staged):
+    run = staged(recovery={"deadlines": {"data": 600, "download": 60}}).settle().pod("prepare")
+    assert run.settle(after=650).status.phase == "Preparing"
+    assert (run.settle(after=20).state, run.job("prepare")) == (("Failed", "Stalled"), None)
+
+
 def test_more_memory_retries_a_stage_that_outgrew_its_limit(staged):
     run = staged().settle().exit("prepare", 137, reason="OOMKilled", limits={"memory": "1Gi"})
     assert run.state == ("Failed", "OutOfMemory")
@@ -380,7 +386,7 @@ def test_a_failed_export_is_tried_again_and_a_later_one_made_with_no_training_po
     trained, full = run.job(None), Fault(cause=Cause.STORAGE_ERROR, message="the volume is full")
     assert run.settle(after=7200).end("export", "Failed", fault=full).state == ("Failed", "StorageError")
     assert (run.status.holds("Trained"), run.status.checkpoint.step) == (True, 4)
-    for edit in ({"attempt": 1}, {"export": {"precision": "fp16"}}):
+    for edit in ({"attempt": 1, "checkpoint": {"keepLast": 5}}, {"export": {"precision": "fp16"}}):
         assert (run.edit(**edit).status.phase, run.status.export) == ("Exporting", None)
         assert run.end("export", export="/runs/export").status.phase == "Succeeded"
         assert run.job(None) == trained

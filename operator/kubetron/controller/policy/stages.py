@@ -22,7 +22,7 @@ from kubetron.objects.status import (
     Status,
     StatusReason,
 )
-from kubetron.recipe.continuation import recorded_spec
+from kubetron.recipe.continuation import changes_since, recorded_spec
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.schema.stages import StageSettings
 from kubetron.report import Activity, Cause, Fault, Outcome
@@ -37,6 +37,10 @@ BY_TRAINING_PODS = {
 AT_WORK = {
     StageName.PREPARE: StatusReason(Reason.PREPARING, "preparing the data"),
     StageName.EXPORT: StatusReason(Reason.EXPORTING, "writing the export"),
+}
+DOWNLOADS = {
+    Activity.DOWNLOADING: "downloading the first weights",
+    Activity.WAITING_TO_DOWNLOAD: "waiting for the hub or the object store, which is busy or unreachable",
 }
 AFTER_TRAINING = StatusReason(Reason.WAITING_FOR_TRAINING, "the export is written once training has ended")
 AFTER_THE_PODS = StatusReason(Reason.EXPORTING, "training is complete; the export follows once its pods end")
@@ -93,7 +97,10 @@ def why_edit_is_unprepared(status: Status, frozen: Launch, wanted: Launch) -> St
         return None
     entry = _to_prepare(wanted, status.stages.edit if status.stages else None)
     if entry.state == "Failed":
-        return StatusReason(entry.why.reason, f"its data cannot be prepared: {entry.message}")
+        return StatusReason(
+            entry.why.reason,
+            f"its data cannot be prepared: {entry.message.rstrip('.')}. Mend that, and raise spec.attempt",
+        )
     return None if entry.is_done else entry.why
 
 
@@ -203,6 +210,17 @@ def by_crashes(work: StageWork, leaders: list[StagePod]) -> StageStatus | None:
     return _failed(work, Cause.CONTAINER_CRASHED, message)
 
 
+def by_deadline(work: StageWork, seconds: float) -> StageStatus | None:
+    """The failure of a stage whose pod 0 has run for longer than the training pods would be given."""
+    deadlines = work.launch.recipe.recovery.deadlines
+    is_export = work.stage is StageName.EXPORT
+    name, limit = ("export", deadlines.export) if is_export else ("data", deadlines.data + deadlines.download)
+    if seconds <= limit:
+        return None
+    message = f"the {work.stage} stage has not ended in {limit} s; raise recovery.deadlines.{name}"
+    return _failed(work, Cause.STALLED, message)
+
+
 def with_fewer_pods(
     work: StageWork, leader: StagePod, pods: list[StagePod], now: datetime
 ) -> StageStatus | None:
@@ -222,7 +240,7 @@ def by_progress(work: StageWork, report: StageReport | None, seen: Observation) 
     if entry.state == "Running" and (is_fresh or report is None):
         return entry
     done, total = (report.done_bytes, report.total_bytes) if report else (0, 0)
-    doing = "downloading" if report and report.activity is Activity.DOWNLOADING else why.message
+    doing = DOWNLOADS.get(report.activity, why.message) if report else why.message
     doing += f" in up to {entry.pods} pods" if (entry.pods or 1) > 1 else ""
     doing += f": {min(100, 100 * done // total)}% of {_size(total)}" if total > 0 else ""
     running = with_state(entry, "Running", replace(why, message=doing))
@@ -273,9 +291,9 @@ def _for_new_launch(
 
 
 def _trains_alike(old: Launch, new: Launch) -> bool:
-    """Whether a run that has ended needs no training pod: only its export differs, or where it runs."""
-    before, after = (recorded_spec(each.recipe) | {"export": None} for each in (old, new))
-    return before == after and folder_of(old).path == folder_of(new).path
+    """Whether a run that has made its steps needs no training pod for an edit."""
+    is_same_folder = folder_of(old).path == folder_of(new).path
+    return is_same_folder and not changes_since(recorded_spec(old.recipe), new.recipe)
 
 
 def _can_prepare_beside(frozen: Launch, wanted: Launch) -> bool:
