@@ -7,7 +7,7 @@ ARG BASE_IMAGE=nvcr.io/nvidia/pytorch:26.07-py3
 FROM ${BASE_IMAGE} AS requirements
 WORKDIR /src
 COPY pyproject.toml constraints.txt hack/images/requirements.py ./
-RUN python requirements.py /requirements trainer
+RUN python requirements.py /requirements trainer retro
 
 # The next two are optional: `--target` builds one on NVIDIA's base, and the result is given as BASE_IMAGE.
 

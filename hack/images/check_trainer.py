@@ -13,8 +13,8 @@ import kubetron_trainer
 from kubetron_trainer.device import hide_libraries
 from kubetron_trainer.worker import SLOW_IMPORTS
 
-# These act when they are imported, or need the `retro` extra.
-LEFT_OUT = ("__main__", "preload", "retro.indexer")
+# These act when they are imported.
+LEFT_OUT = ("__main__", "preload")
 
 
 def check_transformer_engine(release: str) -> None:

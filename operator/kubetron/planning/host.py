@@ -36,6 +36,7 @@ LEAST_MILLICORES = 20
 # A preparing pod leaves the kubelet a core of a node with four. A run without GPUs is a trial.
 PREPARE_WORKERS, TRIAL_PREPARE_WORKERS = 3, 1
 PREPARE_WORKER_BYTES = GIB  # a tokenizer of 256,000 tokens, and a record at the limit of its length
+STAGE_POD_BYTES = GIB  # the imports, from an image that has torch for GPUs
 TRIAL_STAGE_MILLICORES = 100
 MEMORY_HEADROOM = 1.5  # a limit kills, so one that Kubetron chooses leaves room for the estimate's error
 EXPORT_COPIES = 3  # of the tensor at hand, in fp32: as it is stored, Adam's copy, and as it is written
@@ -87,7 +88,8 @@ def stage_needs(stage: StageName, recipe: Recipe) -> HostNeeds:
         cores = prepare_workers(recipe)
         size = 0 if is_trial else cores * PREPARE_WORKER_BYTES
     millicores = TRIAL_STAGE_MILLICORES if is_trial else cores * ONE
-    return HostNeeds(millicores, ceil((CPU_POD_BYTES + size) / ROUNDED_TO) * ROUNDED_TO)
+    size += CPU_POD_BYTES if is_trial else STAGE_POD_BYTES
+    return HostNeeds(millicores, ceil(size / ROUNDED_TO) * ROUNDED_TO)
 
 
 def least_limits(recipe: Recipe) -> HostNeeds:

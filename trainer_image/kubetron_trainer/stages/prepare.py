@@ -63,7 +63,8 @@ def _prepare(ctx: WorkerContext, reporter: StageReporter, checkpoint: CommittedC
         exporter.dry_run(ctx)
     splits = data_setup.open_data(ctx, reporter, alone, checkpoint, splits)
     run.log_sources(ctx, splits)
-    reporter.begin(Activity.DOWNLOADING)
+    if ctx.recipe.init_from.huggingface or ctx.recipe.init_from.checkpoint:
+        reporter.begin(Activity.DOWNLOADING)
     base = init_from.choose_base(ctx, reporter, checkpoint)
     return (
         " and ".join(filter(None, [_describe(splits), "the starting weights" if base else None]))
