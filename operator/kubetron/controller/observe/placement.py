@@ -93,7 +93,9 @@ class SchedulerClient:
             if volumes.is_blocking and seen.workload is None:
                 self.leave_queue(uid, is_vacated=True)
                 return replace(seen, start_blocker=volumes.blocker)
-            needs = self._needs[uid] = await self._needs_of(launch, admitted, volumes.node_terms, needs)
+            needs = self._needs[uid] = await _needs_of(
+                self._api, self._cache, launch, admitted, volumes.node_terms, needs
+            )
             if not (volumes.unbound or volumes.blocker):
                 self._claims_trusted_until[uid] = time.monotonic() + BOUND_CLAIM_SECONDS
         release = status.tenure.release
@@ -141,17 +143,11 @@ class SchedulerClient:
         self, resource: RecipeResource, frozen: Launch, wanted: Launch
     ) -> StatusReason | None:
         """Why a live run may not yet stop for `wanted`, or None."""
-        volumes = await survey_volumes(self._api, wanted, needs_own_claim=resource.status.may_have_trained)
-        if volumes.blocker:
-            return volumes.blocker
-        pod = await rehearse_pod(self._api, wanted)
-        needs = await self._needs_of(wanted, _Admitted.of(pod.spec), volumes.node_terms, None)
-        is_queued = placer_for(wanted, resource.labels).uses_operator_queue
-        obstacle = await edit_obstacle(
-            self._api, self._cache, frozen, wanted, pod, needs.demand, is_queued=is_queued
-        )
-        if obstacle or not is_queued:
-            return obstacle
+        needs = await _needs_of_edit(self._api, self._cache, resource, frozen, wanted)
+        if isinstance(needs, StatusReason):
+            return needs
+        if not placer_for(wanted, resource.labels).uses_operator_queue:
+            return None
         entry = QueueEntry(
             wanted.owner,
             wanted.hash,
@@ -236,31 +232,58 @@ class SchedulerClient:
         pod = await rehearse_pod(self._api, launch)
         return StatusReason(Reason.CREATE_FAILED, pod.refusal) if pod.refusal else _Admitted.of(pod.spec)
 
-    async def _needs_of(
-        self, launch: Launch, admitted: _Admitted, node_terms: list[list[Json]], known: _Needs | None
-    ) -> _Needs:
-        spec = pod_spec(launch, list(self._cache.nodes.values())) | admitted.node_fields
-        for terms in node_terms:
-            require_one_of(spec, terms)
-        requests = admitted.requests or pod_requests(spec)
-        if admitted.is_rehearsed and (channel := pod_requests(spec).get(IMEX_CHANNEL)):
-            requests = {**requests, IMEX_CHANNEL: channel}  # a rehearsed pod has no ComputeDomain
-        pod_digest = digest([spec, requests])
-        if known and known.pod_digest == pod_digest:
-            return replace(known, admitted=admitted)
-        found = await self._priority_class(spec.get("priorityClassName"))
-        return _Needs(
-            pod_digest,
-            launch.hash,
-            replace(Demand.of(launch.recipe, spec, launch.levels), requests=requests),
-            priority=int(found.get("value", 0)),
-            may_preempt=found.get("preemptionPolicy") != "Never",
-            restart_seconds=restart_seconds(launch.recipe),
-            admitted=admitted,
-        )
 
-    async def _priority_class(self, name: str | None) -> Json:
-        async for item in self._api.list(kinds.PRIORITY_CLASS):
-            if item["metadata"]["name"] == name or (not name and item.get("globalDefault")):
-                return item
-        return {}
+async def obstacle_to_edit(
+    api: Api, cache: Cache, resource: RecipeResource, frozen: Launch, wanted: Launch
+) -> StatusReason | None:
+    """What `admit_edit` would say, as far as that is known with nothing made or reserved."""
+    found = await _needs_of_edit(api, cache, resource, frozen, wanted)
+    return found if isinstance(found, StatusReason) else None
+
+
+async def _needs_of_edit(
+    api: Api, cache: Cache, resource: RecipeResource, frozen: Launch, wanted: Launch
+) -> _Needs | StatusReason:
+    volumes = await survey_volumes(api, wanted, needs_own_claim=resource.status.may_have_trained)
+    if volumes.blocker:
+        return volumes.blocker
+    pod = await rehearse_pod(api, wanted)
+    needs = await _needs_of(api, cache, wanted, _Admitted.of(pod.spec), volumes.node_terms, None)
+    is_queued = placer_for(wanted, resource.labels).uses_operator_queue
+    return await edit_obstacle(api, cache, frozen, wanted, pod, needs.demand, is_queued=is_queued) or needs
+
+
+async def _needs_of(
+    api: Api,
+    cache: Cache,
+    launch: Launch,
+    admitted: _Admitted,
+    node_terms: list[list[Json]],
+    known: _Needs | None,
+) -> _Needs:
+    spec = pod_spec(launch, list(cache.nodes.values())) | admitted.node_fields
+    for terms in node_terms:
+        require_one_of(spec, terms)
+    requests = admitted.requests or pod_requests(spec)
+    if admitted.is_rehearsed and (channel := pod_requests(spec).get(IMEX_CHANNEL)):
+        requests = {**requests, IMEX_CHANNEL: channel}  # a rehearsed pod has no ComputeDomain
+    pod_digest = digest([spec, requests])
+    if known and known.pod_digest == pod_digest:
+        return replace(known, admitted=admitted)
+    found = await _priority_class(api, spec.get("priorityClassName"))
+    return _Needs(
+        pod_digest,
+        launch.hash,
+        replace(Demand.of(launch.recipe, spec, launch.levels), requests=requests),
+        priority=int(found.get("value", 0)),
+        may_preempt=found.get("preemptionPolicy") != "Never",
+        restart_seconds=restart_seconds(launch.recipe),
+        admitted=admitted,
+    )
+
+
+async def _priority_class(api: Api, name: str | None) -> Json:
+    async for item in api.list(kinds.PRIORITY_CLASS):
+        if item["metadata"]["name"] == name or (not name and item.get("globalDefault")):
+            return item
+    return {}

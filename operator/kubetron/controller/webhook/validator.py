@@ -15,7 +15,7 @@ from kubetron.controller.kube.client import Api
 from kubetron.controller.launches import LaunchStore
 from kubetron.controller.metrics import ADMISSIONS
 from kubetron.controller.observe.diagnostics import survey_volumes
-from kubetron.controller.observe.edits import edit_obstacle
+from kubetron.controller.observe.placement import obstacle_to_edit
 from kubetron.controller.policy.launch_check import why_edit_waits
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.controller.policy.permission import label_problems
@@ -150,7 +150,7 @@ class Validator:
                 refusal=f"Kubetron may write nothing in the namespace {namespace}, so this would never run;"
                 f" apply it in another namespace, or have this one {value}"
             )
-        gate = partial(edit_obstacle, self._api, self._cache)
+        gate = partial(obstacle_to_edit, self._api, self._cache)
         found = await LaunchStore(self._api, self._cache).check(resource, gate)
         if found.refusal is None:
             return await self._review_launch(resource, found)
