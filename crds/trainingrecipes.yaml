@@ -1807,6 +1807,24 @@ spec:
                   specDigest:
                     type: string
                     description: The hash of the latest spec that resolves to it.
+              planned:
+                type: object
+                description: 'Until there is a launch: the image, device and claim that it will have.'
+                properties:
+                  image:
+                    type: string
+                    description: The trainer's image.
+                  device:
+                    type: string
+                    description: As `resources.device`.
+                  resourceName:
+                    type: string
+                    description: As `resources.resourceName`.
+                  storage:
+                    type: object
+                    description: As `storage`, with its defaults.
+                    additionalProperties:
+                      type: string
               trainedLaunch:
                 type: string
                 description: The hash of the earlier launch that trained the newest checkpoint, until the one in
@@ -2026,6 +2044,9 @@ spec:
                   owner:
                     type: string
                     description: The recipe that it belongs to. If that is another one, this one does not start.
+                  location:
+                    type: string
+                    description: The claim and the path as `pvc/CLAIM:PATH`, for `kubetron cp` and initFrom.checkpoint.
               queue:
                 type: object
                 description: Its place in line while it waits, or that its nodes are borrowed.
@@ -2123,6 +2144,9 @@ spec:
                   path:
                     type: string
                     description: Its folder, as the trainer sees it.
+                  location:
+                    type: string
+                    description: 'In a status: that folder as `pvc/CLAIM:PATH`, for `kubetron cp` and initFrom.checkpoint.'
                   time:
                     format: date-time
                     type: string
@@ -2137,6 +2161,9 @@ spec:
                   path:
                     type: string
                     description: Its folder, as the trainer sees it.
+                  location:
+                    type: string
+                    description: That folder as `pvc/CLAIM:PATH`, for `kubetron cp` and initFrom.checkpoint.
               restarts:
                 type: object
                 description: Faults so far.

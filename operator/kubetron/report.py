@@ -159,6 +159,8 @@ class SavedCheckpoint(Record):
     """The step that it holds."""
     path: str
     """Its folder, as the trainer sees it."""
+    location: str | None = None
+    """In a status: that folder as `pvc/CLAIM:PATH`, for `kubetron cp` and initFrom.checkpoint."""
     time: datetime
     """When it was complete."""
     trained_seconds: float = 0

@@ -51,7 +51,7 @@ def test_where_runs_are_it_has_this_and_no_more(chart: Chart) -> None:
         ("jobs.batch", "get list watch create delete"),
         ("jobsets.jobset.x-k8s.io", "get list watch create delete"),
         ("networkpolicies.networking.k8s.io", "get create"),
-        ("persistentvolumeclaims", "get create patch"),
+        ("persistentvolumeclaims", "get list create patch delete"),
         ("podgroups.scheduling.run.ai", "get list create delete"),
         ("podgroups.scheduling.volcano.sh", "get list create delete"),
         ("pods", "create patch delete"),

@@ -1,4 +1,4 @@
-"""The command in the hands of someone who may only view one namespace."""
+"""The command in the hands of someone who has one role, by default view, in one namespace."""
 
 import json
 import subprocess
@@ -13,11 +13,11 @@ KUBETRON = Path(sys.executable).with_name("kubetron")
 
 
 class Viewer:
-    def __init__(self, namespace, folder):
+    def __init__(self, namespace, folder, role="view"):
         namespace.kubectl("create", "serviceaccount", "viewer")
         account = f"{namespace.name}:viewer"
         namespace.kubectl(
-            "create", "rolebinding", "viewer", "--clusterrole=view", f"--serviceaccount={account}"
+            "create", "rolebinding", "viewer", f"--clusterrole={role}", f"--serviceaccount={account}"
         )
         config = json.loads(kubectl("config", "view", "--minify", "--flatten", "-o", "json").stdout)
         config["users"][0]["user"] = {"token": namespace.kubectl("create", "token", "viewer").stdout.strip()}

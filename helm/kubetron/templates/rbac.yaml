@@ -117,14 +117,14 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, create, update, delete]
-  # No delete: a claim holds checkpoints, and the others go with their recipe.
+  # No delete: they go with their recipe.
   - apiGroups: [""]
     resources: [services]
     verbs: [get, create]
-  # A claim is patched to expand it.
+  # A claim is patched to expand it, and deleted only if it holds nothing and its recipe has gone.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [get, create, patch]
+    verbs: [get, list, create, patch, delete]
   {{- if (.Values.networkPolicy).enabled }}
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]

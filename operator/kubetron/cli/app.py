@@ -17,6 +17,7 @@ from kubetron import __version__
 from kubetron.cli.commands import data
 from kubetron.cli.commands.doctor import doctor
 from kubetron.cli.commands.export import export
+from kubetron.cli.commands.files import cp, delete, tensorboard
 from kubetron.cli.commands.new import new
 from kubetron.cli.commands.plan import plan
 from kubetron.cli.commands.run import run
@@ -35,7 +36,7 @@ from kubetron.cli.options import (
     UsageError,
 )
 
-WITH_A_CLUSTER = ("status", "logs", "doctor")
+WITH_A_CLUSTER = ("status", "logs", "cp", "tensorboard", "delete", "doctor")
 WITH_A_NAMESPACE = (*WITH_A_CLUSTER, "validate", "plan", "render")
 
 app = typer.Typer(
@@ -142,6 +143,9 @@ def render(
 app.command()(run)
 app.command()(status)
 app.command()(logs)
+app.command()(cp)
+app.command()(tensorboard)
+app.command()(delete)
 app.command()(export)
 app.command()(doctor)
 

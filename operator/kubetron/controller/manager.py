@@ -13,6 +13,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from kubetron.controller.empty_claims import EmptyClaimCollector
 from kubetron.controller.informers import Informers
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
@@ -68,6 +69,7 @@ class Manager:
         self._reconciler = Reconciler(
             api, self._cache, self._launches, reports, placement, settings.progress_seconds
         )
+        self._empty_claims = EmptyClaimCollector(api, self._cache, settings.watch or [None])
         watching = self._closed_at_exit(Api(connections=0))
         self._informers = Informers(watching, self._cache, self._queue, reports, self._scheduler, settings)
 
@@ -112,6 +114,7 @@ class Manager:
             REGISTRY.register(RunCollector(self._cache, self._launches.frozen))
             self._queue.open(self._cache.recipes)
             tasks.create_task(self._scheduler.serve())
+            tasks.create_task(keep_trying("collect empty claims", self._empty_claims.serve))
             for _ in range(WORKERS):
                 tasks.create_task(self._queue.serve(self._reconcile))
 

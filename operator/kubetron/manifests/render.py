@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.claim_pod import UNUSED_LABEL, recipe_annotation
 from kubetron.manifests.compute_domain import claim_channel, compute_domains, lacks_channel
 from kubetron.manifests.placers.base import Placer, PlacerContext
 from kubetron.manifests.placers.registry import placer_for
@@ -30,7 +31,7 @@ def render(
     """
     context = context or PlacerContext()
     placer = placer_for(launch, context.recipe_labels, context.default_placer)
-    claims = [] if launch.recipe.storage.claim_name else [_claim(launch)]
+    claims = [] if launch.recipe.storage.claim_name else [new_claim(launch)]
     owner, ranks = launch.owner, names.recipe_labels(launch.owner)
     policies = [_network_policy(owner, polled_from, names.policy_name(owner), ranks)] if polled_from else []
     lasting = [config_map(launch), *claims, _service(launch), *policies]
@@ -53,7 +54,7 @@ def for_stages(launch: Launch, polled_from: str | None, stored_before: Launch | 
     """The objects that a stage's Job needs."""
     owner = launch.owner
     selector, name = {names.STAGE_OF_LABEL: owner.uid}, f"{names.base_name(owner)}-stages"
-    claims = [] if launch.recipe.storage.claim_name else [_claim(launch)]
+    claims = [] if launch.recipe.storage.claim_name else [new_claim(launch)]
     policies = [_network_policy(owner, polled_from, name, selector)] if polled_from else []
     return [config_map(launch, stored_before), *claims, *policies]
 
@@ -113,19 +114,18 @@ def _placed_pod(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
     return placer.patch_pod(template, launch, context)
 
 
-def _claim(launch: Launch) -> Json:
+def new_claim(launch: Launch) -> Json:
     """The run's claim. It has no owner, so checkpoints outlive the recipe, for a new one of that name."""
     owner, storage = launch.owner, launch.recipe.storage
-    labels = names.MANAGED_BY | {names.RECIPE_LABEL: names.base_name(owner)}
+    labels = names.MANAGED_BY | {names.RECIPE_LABEL: names.base_name(owner), UNUSED_LABEL: "true"}
     spec: Json = {
         "accessModes": [storage.access_mode],
         "resources": {"requests": {"storage": storage.size}},
     }
     if storage.storage_class_name is not None:
         spec["storageClassName"] = storage.storage_class_name
-    return kinds.PVC.new(
-        {"name": names.claim_name(launch), "namespace": owner.namespace, "labels": labels}, spec=spec
-    )
+    metadata = {"name": names.claim_name(launch), "namespace": owner.namespace, "labels": labels}
+    return kinds.PVC.new(metadata | {"annotations": recipe_annotation(launch.recipe)}, spec=spec)
 
 
 def _service(launch: Launch) -> Json:

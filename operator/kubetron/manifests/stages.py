@@ -8,7 +8,7 @@ from math import ceil
 
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.job import INDEX_LABEL
-from kubetron.manifests.move import INHERITED
+from kubetron.manifests.claim_pod import INHERITED, kept_metadata
 from kubetron.manifests.placers.kueue import QUEUE_LABEL
 from kubetron.manifests.pod import node_affinity, pod_template, require_one_of
 from kubetron.planning.host import (
@@ -45,11 +45,6 @@ FOR_GPUS = re.compile(
     r"gpu|nvidia|nccl|cuda|accelerator|instance-(type|family)|tcpx|rdma|infiniband|aperture|imex|hugepages"
     r"|(?<![a-z])(efa|gib|[abh][12]00|gb[23]00)(?![a-z0-9])",
     re.IGNORECASE,
-)
-# Labels and annotations that give a pod to another scheduler, or to the GPUs' network.
-FOR_TRAINING_PODS = re.compile(
-    r"kueue\.x-k8s\.io/|volcano\.sh/|scheduling\.(x-)?k8s\.io/|kai\.scheduler/|runai/|^pod-group-name$"
-    r"|cni\.cncf\.io/networks|(networking|devices)\.gke\.io/"
 )
 POD_FIELDS = (*INHERITED, "dnsConfig", "dnsPolicy", "hostAliases", "hostUsers")
 CONTAINER_FIELDS = ("name", "image", "imagePullPolicy", "env", "envFrom", "workingDir", "securityContext")
@@ -117,10 +112,10 @@ class StageJob:
         if (runtime := trainer.get("runtimeClassName")) and not FOR_GPUS.search(str(runtime)):
             spec["runtimeClassName"] = runtime
         # Without the recipe's UID, by which a pod is taken for a trainer.
-        labels = _kept(whole, "labels", but=names.UID_LABEL)
+        labels = kept_metadata(whole, "labels", but=[names.UID_LABEL])
         labels |= {names.STAGE_LABEL: self.stage.value, names.STAGE_OF_LABEL: owner.uid}
         return {
-            "metadata": {"labels": labels, "annotations": _kept(whole, "annotations")},
+            "metadata": {"labels": labels, "annotations": kept_metadata(whole, "annotations")},
             "spec": {key: value for key, value in spec.items() if value not in ([], {})},
         }
 
@@ -211,11 +206,6 @@ def pod_needs(stage: StageName, recipe: Recipe, settings: StageSettings) -> Host
 
 def _workers(recipe: Recipe, settings: StageSettings) -> int:
     return max(1, int(settings.prepare.cpu or prepare_workers(recipe)))
-
-
-def _kept(template: Json, part: str, but: str = "") -> Json:
-    given = map_at(template, "metadata", part)
-    return {key: value for key, value in given.items() if key != but and not FOR_TRAINING_PODS.search(key)}
 
 
 def _is_for_gpus(volume: Json) -> bool:

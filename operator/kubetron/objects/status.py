@@ -12,6 +12,9 @@ from pydantic import Field
 
 from kubetron.parallelism.grid import sizes_in
 from kubetron.placement.score import Spread
+from kubetron.recipe.base import Json
+from kubetron.recipe.pod_contract import STORAGE_MOUNT
+from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause, Progress, Record, Restarts, SavedCheckpoint
 
 MAX_MESSAGE_LENGTH = 8192
@@ -226,6 +229,34 @@ class RunFolder(Record):
     """Its path on that claim."""
     owner: str | None = None
     """The recipe that it belongs to. If that is another one, this one does not start."""
+    location: str | None = None
+    """The claim and the path as `pvc/CLAIM:PATH`, for `kubetron cp` and initFrom.checkpoint."""
+
+    def locate(self) -> str:
+        return f"pvc/{self.claim_name}:{self.path}"
+
+
+class PlannedRun(Record):
+    """The image, device and claim that a recipe will have, which `kubetron cp` needs before it starts."""
+
+    image: str | None = None
+    """The trainer's image."""
+    device: str
+    """As `resources.device`."""
+    resource_name: str | None = None
+    """As `resources.resourceName`."""
+    storage: dict[str, str]
+    """As `storage`, with its defaults."""
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Self:
+        device, name = recipe.resources.device, recipe.resources.resource_name
+        return cls(image=recipe.image, device=device, resource_name=name, storage=recipe.storage.to_json())
+
+    def as_spec(self) -> Json:
+        fields = self.to_json()
+        resources = {key: fields.pop(key) for key in ("device", "resourceName") if key in fields}
+        return fields | {"resources": resources}
 
 
 class AvoidedNode(Record):
@@ -322,6 +353,8 @@ class ExportReference(Record):
 
     path: str
     """Its folder, as the trainer sees it."""
+    location: str | None = None
+    """That folder as `pvc/CLAIM:PATH`, for `kubetron cp` and initFrom.checkpoint."""
 
 
 class StageStatus(Record):
@@ -430,6 +463,8 @@ class Status(Record):
     """What the recipe amounts to."""
     launch: LaunchReference | None = None
     """The frozen recipe that is in force."""
+    planned: PlannedRun | None = None
+    """Until there is a launch: the image, device and claim that it will have."""
     trained_launch: str | None = None
     """The hash of the earlier launch that trained the newest checkpoint, until the one in force has saved."""
     stages: StageStatuses | None = None
@@ -499,6 +534,19 @@ class Status(Record):
         """The hash of the launch that made the run's steps, where that is known."""
         has_trained = self.progress is not None and not self.is_folder_mismatch
         return self.trained_launch or (self.launch.hash if self.launch and has_trained else None)
+
+    def located(self) -> Self:
+        """The status with each `location` filled in. During a move, they are on the old claim."""
+        if self.folder is None:
+            return self
+        claim = self.moving_from or self.folder.claim_name
+        places = {"folder": self.folder, "checkpoint": self.checkpoint, "export": self.export}
+        update = {}
+        for name, place in places.items():
+            if isinstance(place, RunFolder | SavedCheckpoint | ExportReference):
+                folder = RunFolder(claim_name=claim, path=place.path.removeprefix(f"{STORAGE_MOUNT}/"))
+                update[name] = place.model_copy(update={"location": folder.locate()})
+        return self.model_copy(update=update)
 
     def condition(self, kind: ConditionType) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

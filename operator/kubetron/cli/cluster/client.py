@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,11 @@ from kubernetes.client.exceptions import ApiException
 from kubernetes.config import ConfigException, load_incluster_config, load_kube_config
 from kubernetes.config.kube_config import KubeConfigMerger
 from kubernetes.dynamic import DynamicClient
+from kubernetes.stream.ws_client import create_websocket, get_websocket_url
+from websocket import WebSocket, WebSocketBadStatusException, WebSocketException
 
 from kubetron.cli.options import ClusterTarget, UsageError
-from kubetron.manifests.kinds import Kind
+from kubetron.manifests.kinds import POD, PROFILE, Kind
 from kubetron.recipe.base import Json
 from kubetron.recipe.problems import suggest
 
@@ -29,6 +31,7 @@ TIMEOUT_SECONDS = 15.0
 QUIET_SECONDS = 60  # a proxy can swallow a stream without closing it, so a quiet one is opened again
 RETRY_SECONDS = 2.0
 ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+EXEC_PROTOCOL = "v4.channel.k8s.io"  # the API server passes this one through, and would translate version 5
 
 DEFAULT_FILE = "~/.kube/config"
 POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -68,9 +71,44 @@ class ClusterClient:
     def server_version(self) -> str:
         return str(self._read("/version", {}).get("gitVersion"))
 
-    def create(self, kind: Kind, body: Json) -> Json:
+    def profiles(self) -> list[Json]:
+        return list(self._read(PROFILE.path(None), {})["items"])
+
+    def serves(self, kind: Kind) -> bool:
+        """Whether the cluster has that kind's API group."""
+        groups = self._read("/apis", {})["groups"]
+        return any(group["name"] == kind.api_version.partition("/")[0] for group in groups)
+
+    def create(self, kind: Kind, body: Json, *, dry_run: bool = False) -> Json:
         """Makes the object. A field that the server does not know is refused, as by kubectl."""
-        return self._write("POST", kind, {"fieldValidation": "Strict"}, body)
+        query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return self._write("POST", kind, query, body)
+
+    def patch(self, kind: Kind, name: str, changes: Json) -> Json:
+        return self._write("PATCH", kind, {}, changes, name)
+
+    def delete(self, kind: Kind, name: str, uid: str | None = None) -> None:
+        """Deletes the object and what it owns, if it is there, and does not wait."""
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": uid} if uid else {}}
+        with suppress(NotFoundError):
+            self._write("DELETE", kind, {}, options, name)
+
+    def execute(self, pod: str, container: str, command: list[str]) -> WebSocket:
+        """Starts a command in a pod. Each frame of the socket begins with the number of its stream."""
+        query = [("container", container), *((name, "true") for name in ("stdin", "stdout", "stderr"))]
+        url = f"{self._host}{POD.path(self.namespace)}/{pod}/exec"
+        configuration = self._client.configuration
+        headers = {each["key"]: each["value"] for each in configuration.auth_settings().values()}
+        headers["sec-websocket-protocol"] = EXEC_PROTOCOL
+        try:
+            url = get_websocket_url(url, [*query, ("command", command)])
+            socket: WebSocket = create_websocket(configuration, url, headers)
+        except WebSocketBadStatusException as error:
+            why = _parse(error.resp_body).get("message") or f"status {error.status_code}"
+            raise UsageError(f"cannot run a command in pod {pod}, as `kubectl exec` does: {why}") from None
+        except (WebSocketException, OSError) as error:
+            raise self._unreachable(error) from None
+        return socket
 
     def delete_all(self, kind: Kind, labels: str) -> None:
         """Deletes the objects with those labels, and does not wait."""
@@ -100,12 +138,15 @@ class ClusterClient:
             )
         return body
 
-    def _write(self, method: str, kind: Kind, query: dict[str, str], body: Json | None = None) -> Json:
+    def _write(
+        self, method: str, kind: Kind, query: dict[str, str], body: Json | None = None, name: str = ""
+    ) -> Json:
         with self._explained(role="edit"):
             answer = self._client.request(
                 method,
-                kind.path(self.namespace),
+                f"{kind.path(self.namespace)}/{name}".removesuffix("/"),
                 body,
+                content_type="application/merge-patch+json" if method == "PATCH" else None,
                 query_params=list(query.items()),
                 serialize=False,
                 _request_timeout=(self._timeout_seconds, QUIET_SECONDS),
@@ -138,6 +179,8 @@ class ClusterClient:
             return UsageError(f"{self._host} does not accept your credentials; log in again")
         if role == "edit" and error.status in INVALID:
             return UsageError(message)
+        if error.status == HTTPStatus.FORBIDDEN and role == "edit" and " cannot " not in message:
+            return UsageError(message)  # of a quota or a policy, with which no role helps
         if error.status == HTTPStatus.FORBIDDEN:
             return UsageError(f"{message}; ask for the role {role} there, or choose a namespace with -n")
         if error.status == HTTPStatus.NOT_FOUND:

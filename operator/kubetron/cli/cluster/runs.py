@@ -30,8 +30,12 @@ class DeletedError(Exception):
     """The run that was being followed has been deleted."""
 
 
+def plain_name(given: str) -> str:
+    return re.sub(f"^{KIND_PREFIX}", "", given)
+
+
 def find(client: ClusterClient, given: str) -> RecipeResource:
-    name = re.sub(f"^{KIND_PREFIX}", "", given)
+    name = plain_name(given)
     if re.fullmatch("[a-z0-9][-a-z0-9.]*", name):
         with suppress(NotFoundError):
             return _get(client, name)

@@ -23,7 +23,7 @@ class StageChoice(StrEnum):
     EXPORT = "export"
 
 
-def _complete_runs(ctx: typer.Context) -> list[str]:
+def complete_runs(ctx: typer.Context) -> list[str]:
     """What the Tab key offers. A shell is waiting, so it answers quickly and never complains."""
     from kubetron.cli.cluster.client import ClusterClient
     from kubetron.manifests.kinds import RECIPE
@@ -35,7 +35,7 @@ def _complete_runs(ctx: typer.Context) -> list[str]:
 
 Name = Annotated[
     str,
-    typer.Argument(metavar="NAME", help="A TrainingRecipe in the cluster.", autocompletion=_complete_runs),
+    typer.Argument(metavar="NAME", help="A TrainingRecipe in the cluster.", autocompletion=complete_runs),
 ]
 
 

@@ -13,6 +13,7 @@ from kubetron.cli.options import ClusterTarget
 from kubetron.cli.views.widgets import CURVE_HEIGHT, Bar, Curve, duration, short_count
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import ConditionType, Phase, Reason, Status
+from kubetron.recipe.pod_contract import EXPORT_FOLDER
 from kubetron.report import Fault, Progress, parse_loss_curve
 
 COLORS: dict[Phase, str] = {
@@ -98,6 +99,9 @@ def _advice(run: RecipeResource, target: ClusterTarget) -> Iterator[Fact]:
     if run.status.is_folder_mismatch:
         where = "a new recipe with another storage.path" if run.status.progress else "another storage.path"
         yield "Next", f"edit the recipe as the message says, or start afresh with {where}"
+    elif run.status.export and run.status.phase == "Succeeded":
+        words = ["kubetron", "cp", f"{run.owner.name}:{EXPORT_FOLDER}", run.owner.name, *target.words]
+        yield "Next", f"fetch the model with `{shlex.join(words)}`"
     elif ending_fault(run.status):
         logs = shlex.join(["kubetron", "logs", run.owner.name, *target.words])
         yield "Next", f"read `{logs}`, mend the cause, and raise spec.attempt"
@@ -162,9 +166,9 @@ def _details(status: Status, now: datetime) -> Iterator[Fact]:
     if text := "; ".join(_placement(status)):
         yield "Placement", text
     if saved := status.checkpoint:
-        yield "Checkpoint", f"step {saved.step:,}, {_ago(saved.time, now)}, in {saved.path}"
+        yield "Checkpoint", f"step {saved.step:,}, {_ago(saved.time, now)}, in {saved.location or saved.path}"
     if status.export:
-        yield "Export", status.export.path
+        yield "Export", status.export.location or status.export.path
     if status.progress or status.restarts.last:
         yield "Restarts", _restarts(status)
     if (fault := status.restarts.last) and not ending_fault(status):

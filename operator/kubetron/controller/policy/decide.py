@@ -28,6 +28,7 @@ from kubetron.objects.status import (
     ExportReference,
     LaunchReference,
     NodeHold,
+    PlannedRun,
     PlanSummary,
     Reason,
     StageStatuses,
@@ -101,8 +102,8 @@ def decide(seen: Observation) -> Decision:
         "crashed_pods": crashed_pods(seen),
         "stages": seen.stages.statuses if seen.stages.statuses.entries else None,
     }
-    status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen, state))
-    status = _with_progress(seen, status, is_transition=status != before)
+    status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen, state)).located()
+    status = _with_progress(seen, status, is_transition=status != before).located()
     events = list(_events(seen, status, state.why))
     pod_actions = find_pod_actions(seen, lost, wants_pods=state.wants_pods)
     to_live = seconds_to_live(seen, status)
@@ -183,6 +184,8 @@ def _stage_conditions(
 
 def _launch_fields(seen: Observation) -> Json:
     fields: Json = {"folder": seen.launch_check.folder or seen.resource.status.folder}
+    wanted = None if seen.launch_check.in_force else seen.launch_check.wanted
+    fields["planned"] = PlannedRun.of(wanted.recipe) if wanted else None
     if described := seen.launch_check.in_force or seen.launch_check.wanted:
         earlier = seen.resource.status
         is_same_launch = earlier.launch is not None and earlier.launch.hash == described.hash
@@ -318,6 +321,7 @@ def _with_progress(seen: Observation, status: Status, *, is_transition: bool) ->
         status = status.model_copy(update={"export": ExportReference(path=export)})
     if is_transition:
         status = _with_goodput(seen, status)
+    checkpoint = status.model_copy(update={"checkpoint": checkpoint}).located().checkpoint
     if (progress, checkpoint) == (status.progress, status.checkpoint):
         return status
     written = status.progress_time

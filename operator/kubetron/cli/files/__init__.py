@@ -1,0 +1,1 @@
+"""A run's files in the cluster: `kubetron cp`, `tensorboard` and `delete`."""
