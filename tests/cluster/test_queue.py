@@ -139,7 +139,7 @@ def test_a_gang_with_a_deleted_node_and_no_spare_lets_go_and_comes_back(namespac
         wait_for_nodes(run, 2)
         kubectl("delete", "node", "a1")
         run.wait(lambda: run.status["phase"] == "Queued" and not run.pods)
-        assert {("Warning", "NodeLost"), ("Warning", "GangIncomplete")} <= set(run.events)
+        assert {("Warning", "NodeLost"), ("Warning", "PodsReadyTimeout")} <= set(run.events)
         kubectl("uncordon", "a3")
         assert sorted(wait_for_nodes(run, 2)) == ["a2", "a3"]
 

@@ -59,8 +59,8 @@ def test_the_example_learns_real_text_on_two_nodes(namespace, backend, unbroken,
     assert len(list((run.folder / "checkpoints").glob("*/.metadata"))) == 2
     assert json.loads((run.folder / "result.json").read_text())["outcome"] == "Succeeded"
     header, row = (line.split() for line in namespace.kubectl("get", "ktr").stdout.splitlines())
-    assert header == ["NAME", "PHASE", "STEP", "LOSS", "RESTARTS", "AGE"]
-    assert (row[:3], row[4]) == (["unbroken", "Succeeded", "100"], "0")
+    assert header == ["NAME", "PHASE", "STEP", "LOSS", "RESTARTS", "AGE", "GPUS", "REASON"]
+    assert (row[:3], row[4], row[7]) == (["unbroken", "Succeeded", "100"], "0", "Completed")
     run.wait(lambda: not run.live_pods)
     run.wait(lambda: {("Normal", "Training"), ("Normal", "Completed")} <= set(run.events))
     assert [event for event in run.events if event[0] == "Warning"] == []

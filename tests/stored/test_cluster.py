@@ -1,6 +1,7 @@
 """What an operator of format 1 left in the cluster. An upgrade must read all of it, and restart nothing."""
 
 import asyncio
+import json
 from dataclasses import replace
 from datetime import datetime
 
@@ -107,7 +108,12 @@ def decide_on(stored):
 def test_a_run_that_trains_is_left_alone(stored):
     decision = decide_on(stored)
     assert (decision.action.name, decision.pod_actions, decision.events) == ("NONE", [], [])
-    assert decision.status.to_json() == stored["recipe"]["status"]
+    # The status gains what `kubectl get` shows, and is reworded.
+    resources = Launch.parse(frozen_text(stored)).recipe.resources
+    text = json.dumps(stored["recipe"]["status"]).replace("pod(s)", "pod" if resources.nodes == 1 else "pods")
+    expected = json.loads(text) | {"reason": "Training"}
+    expected["plan"]["gpus"] = resources.devices if resources.resource_name else 0
+    assert decision.status.to_json() == expected
 
 
 def test_a_workload_of_another_launch_would_be_stopped(stored):

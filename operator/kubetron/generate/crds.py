@@ -14,6 +14,8 @@ RECIPE_COLUMNS: list[Json] = [
     {"name": "Loss", "type": "number", "jsonPath": ".status.progress.loss"},
     {"name": "Restarts", "type": "integer", "jsonPath": ".status.restarts.count"},
     AGE,
+    {"name": "GPUs", "type": "integer", "jsonPath": ".status.plan.gpus"},
+    {"name": "Reason", "type": "string", "jsonPath": ".status.reason"},
     {"name": "Layout", "type": "string", "jsonPath": ".status.plan.layout", "priority": 1},
     {"name": "Message", "type": "string", "jsonPath": ".status.message", "priority": 1},
 ]

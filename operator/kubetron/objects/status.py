@@ -42,7 +42,7 @@ class Reason(StrEnum):
     CANNOT_FIT = "CannotFit"
     OVER_QUOTA = "OverQuota"
     PREEMPTED = "Preempted"
-    GANG_INCOMPLETE = "GangIncomplete"
+    PODS_READY_TIMEOUT = "PodsReadyTimeout"
 
     WAITING_FOR_PODS = "WaitingForPods"
     PODS_SCHEDULED = "PodsScheduled"
@@ -67,7 +67,7 @@ class Reason(StrEnum):
     EXPORTING = "Exporting"
     RECOVERING = "Recovering"
     POD_SILENT = "PodSilent"
-    LAUNCHERS_MISSING = "LaunchersMissing"
+    PODS_NOT_CONNECTED = "PodsNotConnected"
     LEADER_UNREACHABLE = "LeaderUnreachable"
 
     STOPPING = "Stopping"
@@ -183,6 +183,8 @@ class PlanSummary(Record):
     """The model's parameters."""
     layout: str
     """The parallel sizes, such as `tp8 pp8 vp2 cp4 dp2`."""
+    gpus: int | None = None
+    """The GPUs that the training pods request in all."""
     peak_memory_gib: float | None = Field(None, alias="peakMemoryGiB")
     """What the fullest device is predicted to allocate."""
     step_seconds: float | None = None
@@ -290,7 +292,7 @@ class CrashedPod(Record):
 
 
 class Release(Record):
-    """The record of a gang that timed out and gave up its nodes."""
+    """The record of a run that gave up its nodes, since some of its pods were missing for too long."""
 
     message: str
     """What was missing."""
@@ -318,7 +320,7 @@ class NodeHold(Record):
     incomplete_since: datetime | None = None
     """Since when some pods are missing, for recovery.gangSeconds."""
     release: Release | None = None
-    """Set from when an incomplete gang lets go until the run trains."""
+    """Set from when the run gives up its nodes for want of some pods, until it trains."""
 
     def held_seconds(self, now: datetime) -> int:
         return self.seconds + (max(0, int((now - self.since).total_seconds())) if self.since else 0)
@@ -448,6 +450,8 @@ class Status(Record):
     """The generation of the spec that this describes."""
     phase: Phase = "Pending"
     """The conditions in one word."""
+    reason: str | None = None
+    """The message in one word. The failures page has an entry for each."""
     message: str = ""
     """What is happening, or what is in the way."""
     conditions: list[Condition] = Field(

@@ -26,7 +26,7 @@ def test_a_run_is_progressing_until_it_has_succeeded():
     run.see(workload=None, pods=())
     assert health(run) == ("Progressing", "0 of 2 pods have a node")
     run.see(leader_report=run.report(42))
-    assert health(run) == ("Progressing", "training on 2 pod(s): step 42 of 100")
+    assert health(run) == ("Progressing", "training on 2 pods: step 42 of 100")
     run.see(pods=run.pods[:1])
     assert (run.resource.status.phase, health(run)[0]) == ("Recovering", "Progressing")
     run.see(pods=ended(run.pods, run.report(100, outcome=Outcome.SUCCEEDED)))

@@ -166,7 +166,7 @@ def test_the_status_says_first_and_for_good_that_a_run_went_on_from_anothers_che
 
     operator.restart()
     later = operator.train("one", 50)
-    assert later.status.message == f"{GOES_ON}; training on 1 pod(s)"
+    assert later.status.message == f"{GOES_ON}; training on 1 pod"
     assert [event.reason for event in later.events] == ["Training"]
     operator.train("one", 60, 60, outcome=Outcome.SUCCEEDED)
     assert operator.reconcile("one").status.message.startswith(f"{GOES_ON}; trained to step 60; ")

@@ -38,6 +38,21 @@ def test_a_run_goes_through_its_phases_with_an_event_for_each():
     assert reasons == ["Valid", "WaitingForPods", "Starting", "Training", "Completed"]
 
 
+def test_the_reason_and_the_gpus_are_there_for_kubectl_get(run):
+    assert (run.resource.status.reason, run.resource.status.plan.gpus) == ("Training", 0)
+    run.launch = run.edit(resources={"devicesPerNode": 4, "resourceName": "nvidia.com/gpu"})
+    status = run.see().status
+    assert (status.reason, status.plan.gpus) == ("Stopping", 8)
+
+
+@pytest.mark.parametrize("outcome", Outcome)
+def test_a_run_that_has_ended_on_its_nodes_stays_scheduled(run, outcome):
+    before = run.resource.status.condition("Scheduled")
+    run.see(after=5, pods=ended(PODS, report(100, outcome=outcome, restarts=Restarts(last=FAULT))))
+    after = run.see(after=600, workload=None, pods=()).status.condition("Scheduled")
+    assert (after.status, after.last_transition_time) == ("True", before.last_transition_time)
+
+
 def test_progress_alone_is_written_every_30_seconds(run):
     before = run.resource.status
     assert run.see(after=29, leader_report=report(2)).status == before
@@ -123,7 +138,7 @@ def test_a_silent_leader_makes_running_unknown(run):
 
 def test_launchers_that_never_join_are_a_warning(run):
     status = run.see(after=120, leader_report=report(activity=Activity.JOINING, joined=1)).status
-    assert status.condition("Running").reason == "LaunchersMissing"
+    assert status.condition("Running").reason == "PodsNotConnected"
 
 
 def test_a_container_that_keeps_dying_fails_the_run_but_one_fault_in_every_pod_counts_once(run):

@@ -53,7 +53,10 @@ def test_an_edit_waits_with_one_event_and_applies_once_it_can(operator):
     assert (first.action, second.action, hash_of(operator)) == (Action.NONE, Action.NONE, before)
     assert [event.reason for event in first.events + second.events] == ["EditPending"]
     assert (second.status.phase, second.status.holds("Validated")) == ("Running", True)
-    assert second.status.condition("EditPending").reason == "WaitingForNodes"
+    assert (second.status.reason, second.status.condition("EditPending").reason) == (
+        "EditPending",
+        "WaitingForNodes",
+    )
     assert second.status.message.startswith("the edit waits, and the run goes on as it was: it needs 2 nodes")
 
     operator.obstacle = None

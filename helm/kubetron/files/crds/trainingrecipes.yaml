@@ -1705,6 +1705,9 @@ spec:
                 - Failed
                 type: string
                 description: 'The conditions in one word. Default: Pending.'
+              reason:
+                type: string
+                description: The message in one word. The failures page has an entry for each.
               message:
                 type: string
                 description: What is happening, or what is in the way.
@@ -1778,6 +1781,9 @@ spec:
                   layout:
                     type: string
                     description: The parallel sizes, such as `tp8 pp8 vp2 cp4 dp2`.
+                  gpus:
+                    type: integer
+                    description: The GPUs that the training pods request in all.
                   peakMemoryGiB:
                     type: number
                     description: What the fullest device is predicted to allocate.
@@ -2244,7 +2250,7 @@ spec:
                     description: Since when some pods are missing, for recovery.gangSeconds.
                   release:
                     type: object
-                    description: Set from when an incomplete gang lets go until the run trains.
+                    description: Set from when the run gives up its nodes for want of some pods, until it trains.
                     properties:
                       message:
                         type: string
@@ -2337,6 +2343,12 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: GPUs
+      type: integer
+      jsonPath: .status.plan.gpus
+    - name: Reason
+      type: string
+      jsonPath: .status.reason
     - name: Layout
       type: string
       jsonPath: .status.plan.layout

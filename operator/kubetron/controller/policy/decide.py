@@ -87,12 +87,16 @@ def decide(seen: Observation) -> Decision:
     queue = queue_status(seen, state)
     parts = [queue.preemption, state.why.message, queue.remark] if queue else [state.why.message]
     message = "; ".join(dict.fromkeys(filter(None, [continuation, *parts])))
-    if obstacle := seen.launch_check.edit_obstacle:
-        message = why_edit_waits(obstacle).message
+    reason = state.why.reason.value
+    if refusal:
+        reason, message = refusal.reason.value, refusal.message
+    elif obstacle := seen.launch_check.edit_obstacle:
+        reason, message = "EditPending", why_edit_waits(obstacle).message
     fields = {
         "observed_generation": seen.resource.generation,
         "phase": state.phase,
-        "message": (refusal.message if refusal else message)[:MAX_MESSAGE_LENGTH],
+        "reason": reason,
+        "message": message[:MAX_MESSAGE_LENGTH],
         "continuation": continuation,
         "conditions": list(_conditions(seen, state)),
         "queue": queue,
@@ -145,6 +149,8 @@ def _condition_values(
     if state.is_scheduled:
         remarks = ["every pod has a node", *(event.message for event in _placement_warnings(seen))]
         yield "Scheduled", "True", StatusReason(Reason.PODS_SCHEDULED, "; ".join(remarks))
+    elif _has_left_its_nodes_for_good(seen, state):
+        yield "Scheduled", "True", StatusReason(Reason.PODS_SCHEDULED, "every pod had a node")
     else:
         yield "Scheduled", "False", state.why
     if state.why.reason is Reason.LEADER_UNREACHABLE:
@@ -180,6 +186,13 @@ def _stage_conditions(
     if stages.export:
         is_there = stages.export.state == "Succeeded" or state.phase == "Succeeded"
         yield "Exported", "True" if is_there else "False", stages.export.why
+
+
+def _has_left_its_nodes_for_good(seen: Observation, state: RunState) -> bool:
+    """Such a run stays `Scheduled`, as a pod does that has ended."""
+    hold = updated_hold(seen)
+    has_had_nodes = state.phase == "Failed" and bool(hold.since or hold.seconds)
+    return has_had_nodes or state.phase in ("Exporting", "Succeeded")
 
 
 def _launch_fields(seen: Observation) -> Json:
@@ -272,13 +285,16 @@ def _is_slow_to_start(seen: Observation) -> bool:
 def _plan_summary(seen: Observation, launch: Launch) -> PlanSummary:
     """The status's plan, which is worked out once for each launch."""
     earlier, recipe = seen.resource.status.plan, launch.recipe
+    resources = recipe.resources
+    gpus = resources.devices if resources.on_gpu or resources.resource_name else 0
     if earlier and earlier.hash == launch.hash:
-        return earlier
+        return earlier if earlier.gpus == gpus else earlier.model_copy(update={"gpus": gpus})
     gpu = likeliest_gpu(recipe, seen.node_labels)
     speed = speed_of(recipe, gpu)
     return PlanSummary(
         parameters=total_parameters(recipe),
         layout=str(Grid.of(recipe)),
+        gpus=gpus,
         peak_memory_gib=peak_memory_gib(recipe),
         step_seconds=speed.step_seconds,
         tokens_per_second=speed.tokens_per_second,
@@ -376,8 +392,8 @@ def _events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Eve
     if fault and after.restarts.count > before.restarts.count:
         yield Event("Restarted", f"{fault.cause}: {fault}")
     old, new = before.condition("Scheduled"), after.condition("Scheduled")
-    if new and new.reason == Reason.PODS_SCHEDULED and (old is None or old.message != new.message):
-        yield from _placement_warnings(seen)
+    if new and (old is None or old.message != new.message):
+        yield from (event for event in _placement_warnings(seen) if event.message in new.message)
     was = before.condition("Running")
     if why != refusal and (was is None or was.reason != why.reason):
         yield Event(why.reason.value, why.message, why.is_warning)

@@ -13,11 +13,13 @@ from kubetron.controller.policy.timeouts import gang_timeout, seconds_left
 from kubetron.manifests.names import service_name
 from kubetron.objects.pod import Pod
 from kubetron.objects.status import SHORTAGES, Phase, Reason, Release, StatusReason
+from kubetron.placement.solver import pluralize
 from kubetron.recipe.launch import Launch
 from kubetron.report import Activity, Cause, Report
 
 SUSPENDED = StatusReason(Reason.SUSPENDED, "the run holds no pods; set spec.suspend to false to go on")
 PREEMPTED = StatusReason(Reason.QUEUED, "the run is preempted; its pods save and stop, and it queues again")
+RESULT_UNREAD = "the pods were deleted before their result was read; new ones will read it from the volume"
 SUSPENDED_BY_ANOTHER = (
     "something else has suspended the workload; if that is Kueue, set scheduling.placer to kueue"
 )
@@ -111,7 +113,8 @@ def _releasing(seen: Observation, launch: Launch) -> RunState | None:
 
 def _why_released(release: Release) -> StatusReason:
     return StatusReason(
-        Reason.GANG_INCOMPLETE, f"the run let go of its nodes and queues again: {release.message}"
+        Reason.PODS_READY_TIMEOUT,
+        f"not all pods were ready in time, so the run gave up its nodes and queues again: {release.message}",
     )
 
 
@@ -126,9 +129,7 @@ def _unusable_workload(seen: Observation) -> RunState | None:
         )
     if seen.workload.is_complete and not seen.gang:
         # The pods were cleared away unread. New ones will find result.json and repeat it.
-        return RunState(
-            "Pending", StatusReason(Reason.STOPPING, "asking the volume for the result"), Action.STOP
-        )
+        return RunState("Pending", StatusReason(Reason.STOPPING, RESULT_UNREAD), Action.STOP)
     if seen.diagnostics.is_pod_group_lost:
         message = "the run's PodGroup has been deleted, so its pods stop and are made again"
         return RunState("Pending", StatusReason(Reason.STOPPING, message), Action.STOP)
@@ -167,7 +168,9 @@ def _with_workload(seen: Observation, launch: Launch) -> RunState:
         return _without_report(seen, previous if has_trained else "Starting")
     if report.activity in STEPPING:
         return RunState(
-            "Running", StatusReason(Reason.TRAINING, f"training on {nodes} pod(s)"), is_scheduled=True
+            "Running",
+            StatusReason(Reason.TRAINING, f"training on {pluralize(nodes, 'pod')}"),
+            is_scheduled=True,
         )
     if report.activity is Activity.EXPORTING:
         return RunState("Running", StatusReason(Reason.EXPORTING, "writing the export"), is_scheduled=True)
@@ -177,14 +180,14 @@ def _with_workload(seen: Observation, launch: Launch) -> RunState:
 def _why_silent(seen: Observation, launch: Launch) -> StatusReason | None:
     for pod, _ in silent_pods(seen):
         limit = launch.recipe.recovery.node_loss_seconds
-        message = f"pod {pod.name} on {pod.node} has fallen silent, and is replaced after {limit} s of that"
+        message = f"pod {pod.name} on {pod.node} does not answer, and is replaced if that lasts {limit} s"
         return StatusReason(Reason.POD_SILENT, message)
     return None
 
 
 def _before_a_step(seen: Observation, launch: Launch, report: Report, waiting: Phase) -> RunState:
     nodes = launch.recipe.resources.nodes
-    doing = ACTIVITY_MESSAGES.get(report.activity, f"{report.joined} of {nodes} launchers have joined")
+    doing = ACTIVITY_MESSAGES.get(report.activity, f"{report.joined} of {nodes} pods are connected")
     is_incomplete = report.activity is Activity.JOINING and report.joined < nodes
     if (
         is_incomplete
@@ -193,7 +196,7 @@ def _before_a_step(seen: Observation, launch: Launch, report: Report, waiting: P
         and not _has_just_failed(seen, report)
     ):
         message = f"{doing}; check that the other pods can resolve {service_name(launch.owner)} and reach it"
-        why = StatusReason(Reason.LAUNCHERS_MISSING, message)
+        why = StatusReason(Reason.PODS_NOT_CONNECTED, message)
     elif report.recovering:
         waiting, why = "Recovering", StatusReason(Reason.RECOVERING, doing)
     else:
@@ -208,7 +211,7 @@ def _without_report(seen: Observation, phase: Phase) -> RunState:
         message = f"pod {leader.name} does not answer; check that network policies let the operator reach it"
         return RunState(phase, StatusReason(Reason.LEADER_UNREACHABLE, message), is_scheduled=True)
     waiting: Phase = "Starting" if phase == "Starting" else "Recovering"
-    return RunState(waiting, StatusReason(Reason.STARTING, "the launchers are starting"), is_scheduled=True)
+    return RunState(waiting, StatusReason(Reason.STARTING, "the pods are starting"), is_scheduled=True)
 
 
 def _have_had_time_to_start(seen: Observation, pods: list[Pod]) -> bool:

@@ -18,7 +18,7 @@ from tests.unit.controller.runs import FAULT, START
 PHASES = {
     "Pending": (stories.refused, "InvalidRecipe spec.model: it is odd; mend it"),
     "Queued": (stories.queued, "WaitingForNodes 1 of 2 are free"),
-    "Starting": (stories.starting, "the launchers are starting"),
+    "Starting": (stories.starting, "the pods are starting"),
     "Running": (stories.running, "40/100 40% 1 h 12 min left"),
     "Recovering": (stories.recovering, "Restarts 1 (1 WorkerError), 12 step(s) lost Last fault WorkerError"),
     "Suspended": (stories.suspended, "set spec.suspend to false"),
@@ -95,7 +95,7 @@ def test_a_refused_edit_is_shown_beside_the_run_that_goes_on():
     validated, *others = run.resource.status.conditions
     refused = validated.model_copy(update={"status": "False", "message": "spec.model: it cannot change"})
     shown = words(run, conditions=[refused, *others])
-    assert "Training training on 2 pod(s) Refused spec.model: it cannot change" in shown
+    assert "Training training on 2 pods Refused spec.model: it cannot change" in shown
 
 
 def test_a_message_stays_text():

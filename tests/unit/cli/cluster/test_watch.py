@@ -25,7 +25,7 @@ def test_a_pipe_gets_a_line_for_each_change_and_then_the_page(api, ask):
     story, page = done.stdout.split("\n\n", 1)
     assert [line.split("  ", 1)[1] for line in story.splitlines()] == [
         "Queued  WaitingForNodes: 1 of 2 are free",
-        "Running  Training: training on 2 pod(s)",
+        "Running  Training: training on 2 pods",
         "step 40/100  loss 2.5000  1 h 12 min left",
         "Recovering  Recovering: loading a checkpoint",
         "restart 1  WorkerError: rank 3 on n1: it broke",
