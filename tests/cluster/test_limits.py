@@ -47,18 +47,44 @@ def advised(message):
     [
         (DEFAULTS, "less than or equal to memory limit"),
         ({"default": {"cpu": "10m"}}, "less than or equal to cpu limit"),
-        ({"min": {"cpu": "100m", "memory": "1Gi"}}, "minimum cpu usage per Container"),
+        ({"min": {"cpu": "100m", "memory": "1Gi"}}, None),
+        ({"min": {"memory": "1Gi"}, "max": {"cpu": "8", "memory": "2Gi"}}, None),
         ({"maxLimitRequestRatio": {"cpu": "3", "memory": "1200m"}}, "max limit to request ratio"),
+        ({"max": {"cpu": "8"}, "maxLimitRequestRatio": {"cpu": "4"}}, "max limit to request ratio"),
         ({"kind": "Pod", "max": {"cpu": "1", "memory": "600Mi"}}, "maximum memory usage per Pod"),
     ],
-    ids=["memory", "cpu", "min", "ratio", "max"],
+    ids=["memory", "cpu", "min", "min and max", "ratio", "ratio of a default", "max"],
 )
-def test_a_limit_range_that_refuses_the_pod_is_named_and_the_advice_works(namespace, bounds, words):
+def test_the_pod_is_fitted_to_a_limit_range_which_is_named_with_advice_that_works(namespace, bounds, words):
     limit(namespace, **bounds)
-    refusal = rehearse(namespace, tiny()).refusal
-    assert ("LimitRange usual" in refusal, words in refusal) == (True, True), refusal
-    mended = rehearse(namespace, tiny(**advised(refusal)))
-    assert (mended.refusal, mended.warnings, "priority" in mended.spec) == (None, (), True)
+    pod = rehearse(namespace, tiny())
+    assert (pod.refusal, "priority" in pod.spec, bool(pod.warnings)) == (None, True, bool(words))
+    if words:
+        assert ("LimitRange usual" in pod.warnings[0], words in pod.warnings[0]) == (True, True)
+        mended = rehearse(namespace, tiny(**advised(pod.warnings[0])))
+        assert (mended.refusal, mended.warnings, "priority" in mended.spec) == (None, (), True)
+
+
+def test_a_users_own_request_is_left_as_it_is_and_refused(namespace):
+    limit(namespace, **DEFAULTS)
+    own = {"containers": [{"name": "trainer", "resources": {"requests": {"memory": "2Gi"}}}]}
+    assert "under LimitRange usual" in rehearse(namespace, tiny(podTemplate={"spec": own})).refusal
+
+
+def test_a_run_gets_its_pods_under_a_default_limit_below_its_request(namespace):
+    limit(namespace, **DEFAULTS)
+    quota(namespace, "limits.memory=768Mi")
+    spec = tiny(image="localhost/no-such-image:1")
+    rehearse(namespace, spec)
+    run = namespace.submit(spec)
+    run.wait_for_condition("Scheduled")
+    assert run.pods[0]["spec"]["containers"][0]["resources"]["limits"] == {"cpu": "500m", "memory": "768Mi"}
+    assert "or LimitRange usual would refuse it" in str(run.status["warnings"])
+    other = namespace.submit(spec, "other")
+    assert (
+        "needs 768Mi of limits.memory"
+        in other.wait_for_condition("Scheduled", "False", "OverQuota")["message"]
+    )
 
 
 def test_a_maximum_below_the_needs_gets_no_advice_that_would_not_work(namespace):
@@ -82,7 +108,7 @@ def test_a_quota_that_wants_limits_refuses_and_one_that_is_only_full_does_not(na
 
 
 def test_the_webhook_refuses_at_apply_and_a_stored_recipe_starts_once_the_limit_range_has_gone(namespace):
-    limit(namespace, **DEFAULTS)
+    limit(namespace, max={"memory": "256Mi"})
     spec = tiny(image="localhost/no-such-image:1")
     rehearse(namespace, spec)
     refused = namespace.kubectl("apply", "-f", "-", stdin=resource(spec), check=False)

@@ -157,7 +157,8 @@ class LaunchStore:
         """The launch's objects. In a thread, since a placer may search the cluster's topology."""
         if self._lacks_channel(launch):
             context = replace(context, serves_compute_domains=await self._api.serves(kinds.COMPUTE_DOMAIN))
-        context = replace(context, has_user_ranges=await has_user_ranges(self._api))
+        ranges = self._cache.limit_ranges.in_namespace(launch.owner.namespace)
+        context = replace(context, has_user_ranges=await has_user_ranges(self._api), limit_ranges=ranges)
         return await asyncio.to_thread(render, launch, context, self._polled_from)
 
     async def start(self, launch: Launch, objects: list[Json], status: Status) -> None:

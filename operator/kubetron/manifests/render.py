@@ -7,6 +7,7 @@ from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.claim_pod import UNUSED_LABEL, recipe_annotation
 from kubetron.manifests.compute_domain import claim_channel, compute_domains, lacks_channel
+from kubetron.manifests.limit_ranges import fit_limit_ranges
 from kubetron.manifests.placers.base import Placer, PlacerContext
 from kubetron.manifests.placers.registry import placer_for
 from kubetron.manifests.pod import pod_template
@@ -105,6 +106,7 @@ def config_map(launch: Launch, stored_before: Launch | None = None) -> Json:
 def _placed_pod(launch: Launch, placer: Placer, context: PlacerContext) -> Json:
     index_label = BACKENDS[launch.backend].index_label
     template = pod_template(launch, index_label, has_user_ranges=context.has_user_ranges)
+    template["spec"] = fit_limit_ranges(template["spec"], launch.recipe, context.limit_ranges)
     if context.leaves_export:
         trainer = {"name": CONTAINER, "env": [{"name": EXPORT_VARIABLE, "value": "1"}]}
         template = strategic_merge(template, {"spec": {"containers": [trainer]}})

@@ -8,6 +8,7 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.limit_ranges import fit_limit_ranges
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.render import pod_spec, render
 from kubetron.objects.quota import BY_STORAGE_CLASS, PRIORITY_CLASS, Quota, QuotaCharge, object_charge
@@ -21,7 +22,8 @@ DEFAULT_CLASS_ANNOTATION = "storageclass.kubernetes.io/is-default-class"
 async def charge_of(api: Api, cache: Cache, launch: Launch, *, with_objects: bool) -> QuotaCharge:
     """The run's charge. It is worked out here, since a quota that is used up refuses a dry run too."""
     namespace = launch.owner.namespace
-    quotas, pod = cache.quotas.in_namespace(namespace), pod_spec(launch)
+    quotas, ranges = cache.quotas.in_namespace(namespace), cache.limit_ranges.in_namespace(namespace)
+    pod = fit_limit_ranges(pod_spec(launch), launch.recipe, ranges)
     if runtime := pod.get("runtimeClassName"):
         found = await api.get(kinds.RUNTIME_CLASS, None, runtime)
         pod["overhead"] = map_at(found, "overhead", "podFixed")
@@ -30,7 +32,7 @@ async def charge_of(api: Api, cache: Cache, launch: Launch, *, with_objects: boo
         async for item in api.list(kinds.PRIORITY_CLASS):
             if item.get("globalDefault"):
                 pod["priorityClassName"] = item["metadata"]["name"]
-    charge = QuotaCharge.of(pod, launch.recipe.resources.nodes, cache.limit_ranges.in_namespace(namespace))
+    charge = QuotaCharge.of(pod, launch.recipe.resources.nodes, ranges)
     return replace(charge, objects=await _objects_to_make(api, launch, quotas)) if with_objects else charge
 
 

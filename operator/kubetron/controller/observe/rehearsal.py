@@ -5,18 +5,18 @@ A workload's dry run says nothing of this, since LimitRanges, quotas and Pod Sec
 
 import re
 from dataclasses import dataclass
-from math import ceil
 
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.manifests import kinds
+from kubetron.manifests.limit_ranges import fit_limit_ranges, pod_limits, suitable_bounds
 from kubetron.manifests.render import lone_pod
-from kubetron.planning.host import MEMORY_HEADROOM, MIB, host_needs, least_limits, shortfalls
+from kubetron.planning.host import host_needs, shortfalls
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_contract import CONTAINER
 from kubetron.recipe.pod_template import items_at, map_at
 from kubetron.recipe.problems import Problem
-from kubetron.recipe.quantities import ONE, quantity_text, thousandths
+from kubetron.recipe.quantities import quantity_text
 from kubetron.recipe.schema.spec import Recipe
 
 # In the API server's words. Any other refusal may pass, as a full quota's does, or be only of lone pods.
@@ -41,24 +41,26 @@ class RehearsedPod:
 
 async def rehearse_pod(api: Api, launch: Launch) -> RehearsedPod:
     """Nothing is created, and no quota is used."""
-    body = lone_pod(launch, has_user_ranges=await has_user_ranges(api))
-    try:
-        admitted = await api.create(body, dry_run=True)
-    except ApiError as error:
-        absent = NOT_FOUND.search(str(error))
-        refusal = await _refusal(api, launch, str(error))
-        return RehearsedPod(body["spec"], refusal, missing=absent[0] if absent else None)
-    added = {
-        name: limit for name, limit in _limits(admitted["spec"]).items() if name not in _limits(body["spec"])
-    }
-    if not (low := shortfalls(launch.recipe, added)):
-        return RehearsedPod(admitted["spec"])
-    ranges = await _limit_ranges(api, launch)
-    source = _names(ranges) if ranges else "the cluster"
-    problem = Problem(
-        "podTemplate", f"under {source}, {', and '.join(low.values())}", _advice(launch.recipe, ranges)
+    plain, recipe = lone_pod(launch, has_user_ranges=await has_user_ranges(api)), launch.recipe
+    (spec, error), ranges, problems = await _admit(api, plain), dict[str, Json](), []
+    if LIMIT_RANGE.search(error) or QUOTA_WANTS_AMOUNTS.search(error):
+        ranges = await _limit_ranges(api, launch)
+    if LIMIT_RANGE.search(error):  # `render` does the same
+        fitted = fit_limit_ranges(plain["spec"], recipe, list(ranges.values()))
+        if ours := _added_limits(plain["spec"], fitted):
+            message = (
+                f"the trainer gets the limits {_flow(ours)}, or {_names(ranges)} would refuse it ({error})"
+            )
+            problems.append(Problem("podTemplate", message, f"to choose others, {_advice(recipe, ranges)}"))
+        spec, error = await _admit(api, plain | {"spec": fitted})
+    if low := shortfalls(recipe, _added_limits(plain["spec"], spec)):
+        ranges = ranges or await _limit_ranges(api, launch)
+        message = f"under {_names(ranges)}, {', and '.join(low.values())}"
+        problems.append(Problem("podTemplate", message, _advice(recipe, ranges)))
+    absent = NOT_FOUND.search(error)
+    return RehearsedPod(
+        spec, _refusal(recipe, ranges, error), tuple(map(str, problems)), absent and absent[0]
     )
-    return RehearsedPod(admitted["spec"], warnings=(str(problem),))
 
 
 async def has_user_ranges(api: Api) -> bool:
@@ -66,70 +68,62 @@ async def has_user_ranges(api: Api) -> bool:
     return await api.serves(kinds.SECURITY_CONTEXT_CONSTRAINTS)
 
 
-def _advice(recipe: Recipe, ranges: list[Json]) -> str:
+async def _admit(api: Api, body: Json) -> tuple[Json, str]:
+    """The spec that admission makes of the pod; or its own, with the API server's objection."""
+    try:
+        return (await api.create(body, dry_run=True))["spec"], ""
+    except ApiError as error:
+        return body["spec"], re.sub(r'^.*?"rehearsal-\S+" is (forbidden|invalid): ', "", str(error))
+
+
+def _advice(recipe: Recipe, ranges: dict[str, Json]) -> str:
     """The trainer's `resources` that suit both its needs and those LimitRanges, as a podTemplate."""
-    needs, harmless = host_needs(recipe).as_amounts(), least_limits(recipe)
-    wanted = harmless._replace(bytes=ceil(harmless.bytes * MEMORY_HEADROOM / MIB) * MIB).as_amounts()
-    requests, limits = {}, {}
+    needs, requests, limits = host_needs(recipe).as_quantities(), {}, {}
     for name, need in needs.items():
-        least = max(_bounds(ranges, "min", name), default=0)
-        limit = min([max(wanted[name], least), *_bounds(ranges, "max", name)])
-        if name == "memory" and limit < need:
+        if (bounds := suitable_bounds(recipe, list(ranges.values()), name)) is None:
             return (
-                f"the trainer needs {quantity_text(need)} of memory, so have the LimitRange's max raised,"
-                " or spread the run over more pods with resources.nodes and devicesPerNode"
+                f"the trainer needs {need} of {name}, so have the LimitRange's max raised, or spread the run"
+                " over more pods with resources.nodes and devicesPerNode; if it is known to need less, give"
+                " it that limit in podTemplate"
             )
-        unit = MIB * ONE if name == "memory" else 1
-        by_ratio = (
-            ceil(limit * ONE / ratio / unit) * unit for ratio in _bounds(ranges, "maxLimitRequestRatio", name)
-        )
-        requests[name], limits[name] = min(limit, max(need, least, *by_ratio)), limit
+        requests[name], limits[name] = map(quantity_text, bounds)
     resources = f"{{requests: {_flow(requests)}, limits: {_flow(limits)}}}"
     return f"set podTemplate: {{spec: {{containers: [{{name: {CONTAINER}, resources: {resources}}}]}}}}"
 
 
-async def _refusal(api: Api, launch: Launch, error: str) -> str | None:
-    detail = re.sub(r'^.*?"rehearsal-\S+" is (forbidden|invalid): ', "", error)
-    if POD_SECURITY.search(detail):
+def _refusal(recipe: Recipe, ranges: dict[str, Json], error: str) -> str | None:
+    if POD_SECURITY.search(error):
         fix = "take that out of podTemplate, or use a namespace whose Pod Security level allows it"
-        return str(Problem("podTemplate", f"the pod {detail}", fix))
-    is_limit_range = LIMIT_RANGE.search(detail)
-    if not (is_limit_range or QUOTA_WANTS_AMOUNTS.search(detail)):
+        return str(Problem("podTemplate", f"the pod {error}", fix))
+    is_limit_range = LIMIT_RANGE.search(error)
+    if not (is_limit_range or QUOTA_WANTS_AMOUNTS.search(error)):
         return None
-    ranges = await _limit_ranges(api, launch)
     where = f"under {_names(ranges)}" if is_limit_range and ranges else "in this namespace"
-    fix = _advice(launch.recipe, ranges)
-    pod = map_at(launch.recipe.pod_template, "spec")
-    if any(
-        each.get("name") != CONTAINER
-        for each in items_at(pod, "containers") + items_at(pod, "initContainers")
-    ):
+    fix, pod = _advice(recipe, ranges), map_at(recipe.pod_template, "spec")
+    containers = items_at(pod, "containers") + items_at(pod, "initContainers")
+    if any(each.get("name") != CONTAINER for each in containers):
         fix += ", and give the pod's other containers resources too"
-    return str(Problem("podTemplate", f"no pod can be made {where} ({detail})", fix))
+    return str(Problem("podTemplate", f"no pod can be made {where} ({error})", fix))
 
 
-async def _limit_ranges(api: Api, launch: Launch) -> list[Json]:
-    """Those of the namespace that bound pods or containers."""
-    return [item async for item in api.list(kinds.LIMIT_RANGE, launch.owner.namespace) if _pod_limits(item)]
+async def _limit_ranges(api: Api, launch: Launch) -> dict[str, Json]:
+    """The specs of those that bound pods, by name. Not from the cache: one may come in the recipe's file."""
+    found = api.list(kinds.LIMIT_RANGE, launch.owner.namespace)
+    return {item["metadata"]["name"]: item["spec"] async for item in found if pod_limits(item["spec"])}
 
 
-def _pod_limits(limit_range: Json) -> list[Json]:
-    return [item for item in items_at(limit_range, "spec", "limits") if item["type"] in ("Container", "Pod")]
+def _names(ranges: dict[str, Json]) -> str:
+    return " and ".join(f"LimitRange {name}" for name in ranges) or "the cluster"
 
 
-def _bounds(ranges: list[Json], bound: str, resource: str) -> list[int]:
-    given = (map_at(item, bound).get(resource) for each in ranges for item in _pod_limits(each))
-    return [thousandths(quantity) for quantity in given if quantity]
+def _added_limits(before: Json, after: Json) -> Json:
+    """The trainer's limits that one pod spec has, and an earlier one had not."""
+    trainers = (
+        next(each for each in pod["containers"] if each["name"] == CONTAINER) for pod in (before, after)
+    )
+    had, has = (map_at(trainer, "resources", "limits") for trainer in trainers)
+    return {name: limit for name, limit in has.items() if name not in had}
 
 
-def _names(ranges: list[Json]) -> str:
-    return " and ".join(f"LimitRange {each['metadata']['name']}" for each in ranges)
-
-
-def _limits(pod_spec: Json) -> Json:
-    trainer = next(each for each in pod_spec["containers"] if each["name"] == CONTAINER)
-    return map_at(trainer, "resources", "limits")
-
-
-def _flow(amounts: dict[str, int]) -> str:
-    return "{" + ", ".join(f"{name}: {quantity_text(amount)}" for name, amount in amounts.items()) + "}"
+def _flow(quantities: dict[str, str]) -> str:
+    return "{" + ", ".join(f"{name}: {quantity}" for name, quantity in quantities.items()) + "}"

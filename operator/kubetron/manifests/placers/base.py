@@ -36,6 +36,8 @@ class PlacerContext:
     serves_compute_domains: bool = True
     has_user_ranges: bool = False
     """Whether the cluster gives each namespace's pods their user, as OpenShift does."""
+    limit_ranges: Sequence[Json] = ()
+    """The specs of the namespace's."""
     leaves_export: bool = False
     """Whether the training pods leave the export to its stage."""
     stages: StageSettings = field(default_factory=StageSettings)
