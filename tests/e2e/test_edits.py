@@ -48,6 +48,22 @@ def test_a_run_goes_on_from_its_last_step_through_every_edit(namespace, backend)
     assert (list(metrics), run.repeated_steps, run.restarts["count"]) == ([*range(1, last + 1)], 0, 0)
 
 
+def test_a_run_trains_on_through_an_edit_with_a_wrong_image_or_a_missing_secret(namespace):
+    run = EndlessRun(namespace, **PLAIN).start().advance()
+    run.wait(lambda: run.status.get("progress"))
+    before, image = uids(run.pods), run.pods[0]["spec"]["containers"][0]["image"]
+    run.edit(image="localhost/no-such-image:1")
+    run.wait_for_condition("EditPending", reason="ImagePullFailed")
+    run.edit(image=image, huggingface={"tokenSecretRef": {"name": "hub"}})
+    assert '"hub" not found' in run.wait_for_condition("EditPending", reason="ContainerFailed")["message"]
+    run.edit(podTemplate={"spec": {"volumes": [{"name": "keys", "secret": {"secretName": "hub"}}]}})
+    run.wait_for_condition("EditPending", reason="MountFailed")
+    assert (uids(run.pods), run.status["phase"]) == (before, "Running")
+    with run.restarting():
+        namespace.kubectl("create", "secret", "generic", "hub", "--from-literal=token=none")
+    assert not set(uids(run.pods)) & set(before)
+
+
 def test_a_new_recipe_goes_on_in_an_old_folder_unless_it_is_of_another_model(namespace, backend):
     def create(**sections):
         namespace.kubectl("delete", "ktr", "first", "--ignore-not-found")

@@ -51,6 +51,7 @@ class Reason(StrEnum):
     CLAIM_UNBOUND = "ClaimUnbound"
     CLAIM_UNSUITABLE = "ClaimUnsuitable"
     OBJECT_MISSING = "ObjectMissing"
+    CHECKING = "Checking"
     MOVING_FOLDER = "MovingFolder"
     MOVE_FAILED = "MoveFailed"
     UNSCHEDULABLE = "Unschedulable"

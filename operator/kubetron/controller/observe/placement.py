@@ -9,6 +9,7 @@ from typing import Self
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.observe.diagnostics import survey_volumes
+from kubetron.controller.observe.edit_check import kubelet_obstacle
 from kubetron.controller.observe.edits import edit_obstacle
 from kubetron.controller.observe.quotas import charge_of
 from kubetron.controller.observe.rehearsal import rehearse_pod
@@ -146,6 +147,9 @@ class SchedulerClient:
         needs = await _needs_of_edit(self._api, self._cache, resource, frozen, wanted)
         if isinstance(needs, StatusReason):
             return needs
+        pods = self._cache.pods_of(wanted.owner.uid) if resource.status.may_have_trained else ()
+        if obstacle := await kubelet_obstacle(self._api, frozen, wanted, pods):
+            return obstacle
         if not placer_for(wanted, resource.labels).uses_operator_queue:
             return None
         entry = QueueEntry(
