@@ -59,7 +59,7 @@ networkPolicy:
 # Lets those who have Kubernetes' view, edit and admin roles do the same with recipes.
 rbac:
   aggregate: true
-  # The groups that may read every TrainingProfile, with the values of its env.
+  # The groups that may read the TrainingProfiles, but for those whose env holds a token.
   profileReaders: ["system:authenticated"]
 
 # The operator always serves /metrics. These add objects for Prometheus Operator and Grafana, which select them

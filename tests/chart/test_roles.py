@@ -24,6 +24,7 @@ def name_of(body: Object) -> str:
 
 def test_of_the_whole_cluster_the_operator_only_reads(chart: Chart) -> None:
     assert grants(chart, "kubetron") == [
+        ("clusterroles.rbac.authorization.k8s.io kubetron-profile-reader", "get update"),
         ("deviceclasses.resource.k8s.io", "list watch"),
         ("leases.coordination.k8s.io", "get"),
         ("limitranges", "list watch"),
@@ -103,3 +104,11 @@ def test_an_upgrade_takes_all_roles_from_an_operator_that_knows_no_lease(chart: 
 def test_the_users_roles_can_stay_out_of_the_built_in_ones(chart: Chart) -> None:
     assert "aggregate-to" in str(chart.render())
     assert "aggregate-to" not in str(chart.render({"rbac": {"aggregate": False}}))
+
+
+def test_the_chart_alone_shows_no_profile_to_all_who_are_signed_in(chart: Chart) -> None:
+    found = {body["kind"]: body for body in chart.render() if name_of(body) == "kubetron-profile-reader"}
+    assert [subject["name"] for subject in found["ClusterRoleBinding"]["subjects"]] == [
+        "system:authenticated"
+    ]
+    assert "rules" not in found["ClusterRole"]

@@ -104,6 +104,18 @@ def test_at_home_it_keeps_to_its_lease_and_its_certificate(chart):
     assert write("replace", OPERATOR_NAMESPACE, widened, moved).count("no other rules or address") == 2
 
 
+@pytest.mark.parametrize(("group", "kind"), [("kubetron.dev", "trainingrecipes"), ("", "pods")])
+def test_it_can_let_tenants_read_profiles_and_nothing_else(chart, group, kind):
+    def answer(*kinds):
+        rules = [{"apiGroups": [group], "resources": [kind], "verbs": ["list"]} for group, kind in kinds]
+        role = json.loads(kubectl("get", "clusterrole", "kubetron-profile-reader", "--output=json").stdout)
+        del role["metadata"]["resourceVersion"]
+        return write("replace", OPERATOR_NAMESPACE, role | {"rules": rules})
+
+    assert answer() == answer(("kubetron.dev", "trainingprofiles")) == ""
+    assert "and nothing else" in answer((group, kind))
+
+
 def test_a_recipe_in_kube_system_is_refused_at_apply(chart):
     words = ["--namespace=kube-system", "apply", "--dry-run=server", "-f", "-"]
     answer = kubectl(*words, stdin=resource(tiny()), check=False).stderr

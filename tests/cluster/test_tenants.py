@@ -5,6 +5,7 @@ import pytest
 from tests.support import api
 from tests.support.cluster import OPERATOR_NAMESPACE, Namespace, kubectl, operator_pods
 from tests.support.recipes import parked, resource
+from tests.support.waiting import wait_for
 
 
 @pytest.mark.parametrize(
@@ -63,11 +64,18 @@ def test_a_recipe_of_200_kb_reconciles_and_nothing_that_is_watched_gains_a_mark(
     assert "kopf" not in kubectl("get", "ktr,pods,nodes", "--all-namespaces", f"-o=jsonpath={marks}").stdout
 
 
-def test_a_tenant_reads_the_profiles(namespace):
-    assert (
-        "trainingprofile.kubetron.dev/default"
-        in kubectl("get", "trainingprofiles", "-o=name", "--as=user").stdout
-    )
+def test_a_tenant_reads_the_profiles_but_none_that_holds_a_token(strict):
+    def reads(*words):
+        return kubectl("get", "trainingprofiles", *words, "--as=user", check=False).returncode == 0
+
+    def set_env(*variables):
+        api.patch("trainingprofiles", strict, {"spec": {"defaults": {"env": variables}}})
+
+    set_env({"name": "WANDB_API_KEY", "value": "abcdef123456"})
+    wait_for(lambda: not reads(strict))
+    assert (reads(), reads("default"), reads("--watch-only", "--request-timeout=1s")) == (False, True, False)
+    set_env({"name": "WANDB_API_KEY", "valueFrom": {"secretKeyRef": {"name": "wandb", "key": "key"}}})
+    wait_for(reads)
 
 
 @pytest.fixture

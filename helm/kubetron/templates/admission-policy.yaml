@@ -36,6 +36,7 @@ spec:
         '/secrets {{ .Release.Namespace }}/{{ $name }}-webhook',
         'admissionregistration.k8s.io/validatingwebhookconfigurations /{{ $name }}',
         {{- end }}
+        'rbac.authorization.k8s.io/clusterroles /{{ $name }}-profile-reader',
         'coordination.k8s.io/leases {{ .Release.Namespace }}/{{ $name }}']
     - name: isOfARun
       expression: >-
@@ -51,6 +52,11 @@ spec:
       reason: Forbidden
     - expression: variables.resource != '/pods' || request.operation != 'CREATE' || request.dryRun
       message: Kubetron may create a pod only as a dry run
+      reason: Forbidden
+    - expression: >-
+        variables.resource != 'rbac.authorization.k8s.io/clusterroles' || dyn(object).?rules.orValue(null) == null ||
+        dyn(object).rules.all(rule, has(rule.resources) && rule.resources == ['trainingprofiles'])
+      message: Kubetron may let tenants read profiles, and nothing else
       reason: Forbidden
     {{- if (.Values.webhook).enabled }}
     # With other rules, its webhook would be sent any object in the cluster, and could refuse it.

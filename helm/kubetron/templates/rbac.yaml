@@ -48,6 +48,11 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get]
+  # To let tenants read the profiles that hold no token.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [{{ include "kubetron.name" . }}-profile-reader]
+    verbs: [get, update]
   {{- if (.Values.webhook).enabled }}
   # To publish its certificate.
   - apiGroups: [admissionregistration.k8s.io]

@@ -26,14 +26,11 @@ rules:
 {{- with (.Values.rbac).profileReaders }}
 ---
 # Profiles are in no namespace, so no RoleBinding can let a tenant read them.
+# The operator writes the rules, which leave out the profiles that hold a token.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   {{- include "kubetron.metadata" (list $ "-profile-reader") | nindent 2 }}
-rules:
-  - apiGroups: [kubetron.dev]
-    resources: [trainingprofiles]
-    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

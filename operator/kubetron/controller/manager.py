@@ -18,6 +18,7 @@ from kubetron.controller.informers import Informers
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api
 from kubetron.controller.kube.leader_election import LeaderElection
+from kubetron.controller.kube.profile_readers import share_profiles
 from kubetron.controller.kube.reflector import keep_trying
 from kubetron.controller.kube.workqueue import WorkQueue
 from kubetron.controller.launches import LaunchStore
@@ -59,6 +60,7 @@ class Manager:
             self._election = LeaderElection(urgent, settings.namespace, settings.identity)
         api = self._closed_at_exit(Api(CONNECTIONS, may_write=self._may_write))
         reports = ReportClient(self._closed_at_exit(aiohttp.ClientSession()))
+        self._share_profiles = partial(share_profiles, api, self._cache)
         self._queue = WorkQueue(self._cache.owner_of)
         self._cache.folders.on_vacated = self._queue.add
         self._scheduler = GangScheduler(
@@ -114,6 +116,8 @@ class Manager:
             REGISTRY.register(RunCollector(self._cache, self._launches.frozen))
             self._queue.open(self._cache.recipes)
             tasks.create_task(self._scheduler.serve())
+            if self._settings.namespace:
+                tasks.create_task(keep_trying("let tenants read the profiles", self._share_profiles))
             tasks.create_task(keep_trying("collect empty claims", self._empty_claims.serve))
             for _ in range(WORKERS):
                 tasks.create_task(self._queue.serve(self._reconcile))

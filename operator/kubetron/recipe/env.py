@@ -13,7 +13,7 @@ from kubetron.recipe.problems import Problem
 
 _TOKEN_NAME = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|_PASS|KEY|CREDENTIALS?)(_?[0-9]+)?$", re.IGNORECASE)
 # A switch, a small number, a file, or another variable.
-_NO_TOKEN = re.compile(r"true|false|[0-9]{1,4}|\.?/[-\w./]*|\$\(\w+\)", re.IGNORECASE)
+_NO_TOKEN = re.compile(r"true|false|[0-9]{1,4}|0x[0-9a-f]{1,4}|\.?/[-\w./]*|\$\(\w+\)", re.IGNORECASE)
 _TOKEN_VALUE = re.compile(
     r"\b(hf_|gh[opsu]_|github_pat_|glpat-|sk-|xox[bp]-|nvapi-|AKIA|eyJ)[-\w]{16}"
     r"|://[^/:@\s]*:[^/@\s$][^/@\s]*@"  # a URL with a password

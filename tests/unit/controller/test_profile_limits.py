@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kubetron.cli.doctor.cluster import ClusterRequest
+from kubetron.controller.kube.profile_readers import reader_rules
 from kubetron.controller.policy.observation import Action
 from kubetron.manifests.placers.kueue import QUEUE_LABEL
 from kubetron.objects.recipe import Workload
@@ -213,3 +214,14 @@ def test_every_profile_allows_the_doctors_pods_and_no_part_of_them_to_a_run():
     assert "affinity.nodeAffinity" in operator.ask("one", **pod(**template("n1")))
     assert "hostNetwork" in operator.ask("one", **pod(**template(), hostNetwork=True))
     assert "podAntiAffinity" in operator.ask("one", **pod(affinity=template()["affinity"]))
+
+
+def test_tenants_are_shown_every_profile_but_those_with_a_token():
+    def shown(**profiles):
+        return [(rule["verbs"], rule.get("resourceNames")) for rule in reader_rules(profiles)]
+
+    plain = {"defaults": {"env": [{"name": "NCCL_IB_PKEY", "value": "0x8001"}]}}
+    token = {"defaults": trainer(env=[{"name": "HF_TOKEN", "value": "abc123"}])}
+    assert shown(default=plain, team={}) == [(["get", "list"], None)]
+    assert shown(default=plain, team=token) == [(["get"], ["default"])]
+    assert shown(team=token) == []  # a rule with no names would show them all
