@@ -6,7 +6,7 @@ from datetime import timedelta
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.events import last_event
 from kubetron.controller.observe.diagnostics import storage_class_of, survey_volumes
-from kubetron.controller.observe.rehearsal import has_user_ranges
+from kubetron.controller.observe.rehearsal import has_user_ranges, small_resources_in
 from kubetron.controller.policy import claims
 from kubetron.controller.policy.observation import Observation, StorageCheck
 from kubetron.controller.policy.phase import find_state
@@ -115,7 +115,11 @@ class RunStorage:
         if blocker := (await survey_volumes(self._api, launch, needs_own_claim=True)).blocker:
             return blocker
         job = move_job(
-            launch, source, is_required=is_required, has_user_ranges=await has_user_ranges(self._api)
+            launch,
+            source,
+            await small_resources_in(self._api, namespace),
+            is_required=is_required,
+            has_user_ranges=await has_user_ranges(self._api),
         )
         try:
             await self._api.create(job)

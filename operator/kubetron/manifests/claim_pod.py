@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from kubetron.manifests import names
+from kubetron.manifests.limit_ranges import given_bounds
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch, Owner
 from kubetron.recipe.pod_contract import CONTAINER
@@ -84,13 +85,11 @@ def bare_launch(owner: Owner, fields: Json, profile: Json) -> Launch:
 
 def small_resources(limit_ranges: list[Json], quotas: list[Json]) -> Json:
     """The `resources` of a container that only moves files, within a namespace's bounds and quotas."""
-    bounds = [item for each in limit_ranges for item in items_at(each, "spec", "limits")]
-    bounds = [item for item in bounds if item["type"] in ("Container", "Pod")]
+    ranges = [each["spec"] for each in limit_ranges]
     requests, limits = {}, {}
     for name, (request, limit) in SMALL.items():
         least, most, ratios = (
-            [thousandths(item[bound][name]) for item in bounds if name in map_at(item, bound)]
-            for bound in ("min", "max", "maxLimitRequestRatio")
+            given_bounds(ranges, bound, name) for bound in ("min", "max", "maxLimitRequestRatio")
         )
         low = max([min([thousandths(request), *most]), *least])
         high = min(

@@ -10,7 +10,6 @@ from kubetron.recipe.pod_template import items_at, map_at
 from kubetron.recipe.schema.spec import GROUP
 
 CHECK_LABEL = f"{GROUP}/check"
-RESOURCES = {"cpu": "100m", "memory": "128Mi"}  # as request and limit, which suits any quota and ratio
 LONGEST_SECONDS = 300  # then it fails and goes, so that an edit which is undone leaves nothing
 KEPT_SECONDS = 120
 
@@ -26,10 +25,16 @@ def fetched_by_kubelet(launch: Launch) -> Json:
     return {"containers": containers, "volumes": volumes} | pulled_with
 
 
-def check_job(launch: Launch, node: str, *, has_user_ranges: bool = False) -> Json:
-    """Its name follows what it tries, so other edits meanwhile do not start it again."""
-    owner, tried = launch.owner, fetched_by_kubelet(launch)
-    name = f"{names.base_name(owner)}-check-{digest([owner.uid, tried])[:8]}"
+def check_name(launch: Launch) -> str:
+    """It follows what is tried, so other edits meanwhile do not start the Job again."""
+    return (
+        f"{names.base_name(launch.owner)}-check-{digest([launch.owner.uid, fetched_by_kubelet(launch)])[:8]}"
+    )
+
+
+def check_job(launch: Launch, node: str, resources: Json, *, has_user_ranges: bool) -> Json:
+    owner, name, tried = launch.owner, check_name(launch), fetched_by_kubelet(launch)
+    tried["containers"] = [each | {"resources": resources} for each in tried["containers"]]
     trainer = pod_template(launch, INDEX_LABEL, has_user_ranges=has_user_ranges)
     template = claim_pod(trainer, {}, [], names.MANAGED_BY | {CHECK_LABEL: name})
     template["spec"].pop("nodeSelector", None)  # the edit may choose other nodes than this one
@@ -49,7 +54,6 @@ def _idle(container: Json) -> Json:
         "command": ["true"],
         "env": [item for item in items_at(container, "env") if map_at(item, "valueFrom", "secretKeyRef")],
         "envFrom": [item for item in items_at(container, "envFrom") if "secretRef" in item],
-        "resources": {"requests": RESOURCES, "limits": RESOURCES},
     }
 
 

@@ -25,7 +25,7 @@ def fit_limit_ranges(pod: Json, recipe: Recipe, ranges: Sequence[Json]) -> Json:
         return pod
     ours: Json = {"requests": {}, "limits": {}}
     for name, needed in host_requests(recipe).items():
-        request = max([thousandths(needed), *_given(ranges, "min", name)])
+        request = max([thousandths(needed), *given_bounds(ranges, "min", name)])
         ours["requests"][name] = quantity_text(request)
         if _wants_a_limit(ranges, name, request) and (bounds := suitable_bounds(recipe, ranges, name)):
             ours["requests"][name], ours["limits"][name] = map(quantity_text, bounds)
@@ -37,12 +37,12 @@ def suitable_bounds(recipe: Recipe, ranges: Sequence[Json], name: str) -> Resour
     """What suits both the trainer and the ranges, or None if they allow less memory than it needs."""
     need, harmless = host_needs(recipe).as_amounts()[name], least_limits(recipe)
     roomy = harmless._replace(bytes=ceil(harmless.bytes * MEMORY_HEADROOM / MIB) * MIB).as_amounts()[name]
-    least = max(_given(ranges, "min", name), default=0)
-    limit = min([max(roomy, least), *_given(ranges, "max", name)])
+    least = max(given_bounds(ranges, "min", name), default=0)
+    limit = min([max(roomy, least), *given_bounds(ranges, "max", name)])
     if name == "memory" and limit < need:
         return None
     unit = MIB * ONE if name == "memory" else 1
-    ratios = _given(ranges, "maxLimitRequestRatio", name)
+    ratios = given_bounds(ranges, "maxLimitRequestRatio", name)
     by_ratio = (ceil(limit * ONE / ratio / unit) * unit for ratio in ratios)
     return ResourceBounds(min(limit, max(need, least, *by_ratio)), limit)
 
@@ -54,13 +54,14 @@ def pod_limits(limit_range: Json) -> list[Json]:
 
 def _wants_a_limit(ranges: Sequence[Json], name: str, request: int) -> bool:
     """Whether a container with that request, and no limit of its own, would be refused."""
-    maxima, ratios = _given(ranges, "max", name), _given(ranges, "maxLimitRequestRatio", name)
-    if not (defaults := _given(ranges, "default", name)):
+    maxima, ratios = given_bounds(ranges, "max", name), given_bounds(ranges, "maxLimitRequestRatio", name)
+    if not (defaults := given_bounds(ranges, "default", name)):
         return bool(maxima or ratios)
     ceilings = [*maxima, *(request * ratio // ONE for ratio in ratios)]
     return min(defaults) < request or any(max(defaults) > ceiling for ceiling in ceilings)
 
 
-def _given(ranges: Sequence[Json], bound: str, resource: str) -> list[int]:
+def given_bounds(ranges: Sequence[Json], bound: str, resource: str) -> list[int]:
+    """Each `min`, `max`, `default` or ratio that they give for the resource, in thousandths."""
     given = (map_at(item, bound).get(resource) for each in ranges for item in pod_limits(each))
     return [thousandths(quantity) for quantity in given if quantity]

@@ -14,14 +14,15 @@ from kubetron.rules.storage import read_from_own_volume
 MOVE_LABEL = f"{GROUP}/move-of"
 KEPT_SECONDS = 300  # a pod that has ended still keeps its claims from being deleted
 FROM_MOUNT, TO_MOUNT = "/mnt/from", "/mnt/to"
-RESOURCES = {"cpu": "500m", "memory": "1Gi"}  # as request and limit, which suits any quota and ratio
 
 
 def move_name(owner: Owner) -> str:
     return f"{names.base_name(owner)}-move-{digest(owner.uid)[:8]}"
 
 
-def move_job(launch: Launch, source_claim: str, *, is_required: bool, has_user_ranges: bool = False) -> Json:
+def move_job(
+    launch: Launch, source_claim: str, resources: Json, *, is_required: bool, has_user_ranges: bool = False
+) -> Json:
     """Unless it `is_required`, a folder with no checkpoint is not copied, nor one that the new claim has."""
     owner, template = launch.owner, pod_template(launch, INDEX_LABEL, has_user_ranges=has_user_ranges)
     need, read = "required" if is_required else "optional", read_from_own_volume(launch.recipe)
@@ -31,7 +32,7 @@ def move_job(launch: Launch, source_claim: str, *, is_required: bool, has_user_r
         "name": "move",
         # The kubelet expands $(NAME) in a command, and takes $$ for $.
         "command": [word.replace("$", "$$") for word in ("bash", "-c", script, "move", *arguments)],
-        "resources": {"requests": RESOURCES, "limits": RESOURCES},
+        "resources": resources,
         "volumeMounts": [
             {"name": "from", "mountPath": FROM_MOUNT, "readOnly": True},
             {"name": "to", "mountPath": TO_MOUNT},

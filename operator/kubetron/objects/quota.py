@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from kubetron.manifests import kinds
-from kubetron.placement.cluster import Amounts
+from kubetron.placement.cluster import Amounts, amounts_of
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_template import PREFERRED, REQUIRED, items_at, map_at
 from kubetron.recipe.quantities import ONE, thousandths
@@ -43,8 +43,8 @@ class QuotaCharge:
         """`pod` is a spec with its overhead and priority class, and `limit_ranges` are LimitRanges' specs."""
         containers = [_Container.of(item, limit_ranges) for item in items_at(pod, "containers")]
         inits = [_Container.of(item, limit_ranges) for item in items_at(pod, "initContainers")]
-        own, overhead = map_at(pod, "resources"), _amounts(pod.get("overhead"))
-        own_requests, own_limits = _amounts(own.get("requests")), _amounts(own.get("limits"))
+        own, overhead = map_at(pod, "resources"), amounts_of(pod.get("overhead"))
+        own_requests, own_limits = amounts_of(own.get("requests")), amounts_of(own.get("limits"))
         requests = own_limits | _of_pod("requests", inits, containers) | own_requests
         limits = _of_pod("limits", inits, containers) | own_limits
         is_best_effort = not any(amounts.get(name) for amounts in (requests, limits) for name in COMPUTE)
@@ -85,8 +85,8 @@ class Quota:
             for item in items_at(spec, "scopeSelector", "matchExpressions")
         ]
         # Admission goes by the status, which follows the spec a moment later.
-        hard = _amounts(status.get("hard") or spec.get("hard"))
-        return cls(body["metadata"]["name"], hard, _amounts(status.get("used")), tuple(scopes))
+        hard = amounts_of(status.get("hard") or spec.get("hard"))
+        return cls(body["metadata"]["name"], hard, amounts_of(status.get("used")), tuple(scopes))
 
     @property
     def subject(self) -> tuple[object, ...]:
@@ -129,13 +129,13 @@ class _Container(NamedTuple):
     @classmethod
     def of(cls, body: Json, limit_ranges: Sequence[Json]) -> Self:
         """With the defaults that it will get: its own limits as its requests, and then a LimitRange's."""
-        limits = _amounts(map_at(body, "resources", "limits"))
-        requests = limits | _amounts(map_at(body, "resources", "requests"))
+        limits = amounts_of(map_at(body, "resources", "limits"))
+        requests = limits | amounts_of(map_at(body, "resources", "requests"))
         for spec in limit_ranges:
             for item in reversed(items_at(spec, "limits")):
                 if item.get("type") == "Container":
-                    limits = _amounts(item.get("default")) | limits
-                    requests = _amounts(item.get("defaultRequest")) | requests
+                    limits = amounts_of(item.get("default")) | limits
+                    requests = amounts_of(item.get("defaultRequest")) | requests
         return cls(body.get("name", ""), body.get("restartPolicy") == "Always", requests, limits)
 
 
@@ -171,7 +171,3 @@ def _pod_affinity_terms(pod: Json) -> Iterator[Json]:
     for kind in ("podAffinity", "podAntiAffinity"):
         yield from items_at(pod, "affinity", kind, REQUIRED)
         yield from (map_at(item, "podAffinityTerm") for item in items_at(pod, "affinity", kind, PREFERRED))
-
-
-def _amounts(quantities: Json | None) -> dict[str, int]:
-    return {name: thousandths(str(quantity)) for name, quantity in (quantities or {}).items()}

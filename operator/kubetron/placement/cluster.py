@@ -65,7 +65,7 @@ class Node:
                 for taint in spec.get("taints") or []
             ),
             allocatable={
-                intern(name): amount for name, amount in _amounts(status.get("allocatable")).items()
+                intern(name): amount for name, amount in amounts_of(status.get("allocatable")).items()
             },
             is_ready=all(
                 str(condition.get("status")) == "True"
@@ -130,8 +130,8 @@ def pod_requests(pod_spec: Json) -> Amounts:
     for container in items_at(pod_spec, "containers"):
         running += _requests(container) + _host_ports(container, on_host)
     own = pod_spec.get("resources") or {}
-    total = Counter(_amounts(own.get("limits")) | dict(running | peak) | _amounts(own.get("requests")))
-    total += Counter(_amounts(pod_spec.get("overhead")) | {"pods": ONE})
+    total = Counter(amounts_of(own.get("limits")) | dict(running | peak) | amounts_of(own.get("requests")))
+    total += Counter(amounts_of(pod_spec.get("overhead")) | {"pods": ONE})
     if channel_claims(pod_spec):
         total[IMEX_CHANNEL] = ONE
     return {name: ONE if name.startswith(HOST_PORT) else amount for name, amount in total.items()}
@@ -139,7 +139,7 @@ def pod_requests(pod_spec: Json) -> Amounts:
 
 def _requests(container: Json) -> Counter[str]:
     resources = container.get("resources") or {}
-    return Counter(_amounts(resources.get("limits")) | _amounts(resources.get("requests")))
+    return Counter(amounts_of(resources.get("limits")) | amounts_of(resources.get("requests")))
 
 
 def _host_ports(container: Json, on_host: bool) -> Counter[str]:
@@ -150,5 +150,5 @@ def _host_ports(container: Json, on_host: bool) -> Counter[str]:
     )
 
 
-def _amounts(quantities: Json | None) -> dict[str, int]:
+def amounts_of(quantities: Json | None) -> dict[str, int]:
     return {name: thousandths(str(quantity)) for name, quantity in (quantities or {}).items()}

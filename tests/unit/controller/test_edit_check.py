@@ -42,7 +42,7 @@ class Kubelet:
     async def list(self, kind, namespace, **_):
         status = {"containerStatuses": [{"state": self.state}]}
         pods = [{"metadata": {"uid": "p", "namespace": namespace}, "status": status}] if self.state else []
-        for body in pods if kind == kinds.POD else self.events:
+        for body in {kinds.POD: pods, kinds.EVENT: self.events}.get(kind, []):
             yield body
 
     def ask(self, edit, age=0, status=None):

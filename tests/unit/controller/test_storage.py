@@ -190,7 +190,9 @@ def copy(tmp_path, old, new, *, is_required=True, **sections):
     write(mounts[FROM_MOUNT], old)
     write(mounts[TO_MOUNT], new)
     launch = launch_of(tiny(storage={"claimName": "shared", "path": FOLDER}, **sections))
-    (container,) = move_job(launch, OWN, is_required=is_required)["spec"]["template"]["spec"]["containers"]
+    (container,) = move_job(launch, OWN, {}, is_required=is_required)["spec"]["template"]["spec"][
+        "containers"
+    ]
     words = [mounts.get(word, word.replace("$$", "$")) for word in container["command"]]
     done = subprocess.run(words, capture_output=True, text=True, check=False)
     assert (read(mounts[FROM_MOUNT]), bool(done.returncode)) == (old, bool(done.stderr))

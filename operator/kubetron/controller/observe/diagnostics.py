@@ -6,7 +6,7 @@ volumes can be mounted, and when a node fell silent.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from kubetron.controller.kube.client import Api
 from kubetron.controller.kube.events import WarningIndex, last_event
@@ -21,6 +21,7 @@ from kubetron.manifests.render import pod_spec
 from kubetron.objects.pod import Pod, PodIssue
 from kubetron.objects.recipe import Workload
 from kubetron.objects.status import Reason, StatusReason
+from kubetron.placement.cluster import LONG_AGO
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_template import items_at, map_at
@@ -30,7 +31,6 @@ KUBELET_GRACE = timedelta(seconds=20)  # its first try at a new claim or ConfigM
 CONTROLLER_GRACE = timedelta(seconds=2)  # for a new Job to make its pods
 ONE_TICK = timedelta(seconds=1)  # of the times in events and conditions
 NODE_LEASES = "kube-node-lease"
-LONG_AGO = datetime.min.replace(tzinfo=UTC)
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from datetime import timedelta
 
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.events import last_event
-from kubetron.controller.observe.rehearsal import has_user_ranges
+from kubetron.controller.observe.rehearsal import has_user_ranges, small_resources_in
 from kubetron.controller.policy.pending import IMAGE_REASONS
 from kubetron.manifests import kinds
-from kubetron.manifests.edit_check import CHECK_LABEL, check_job, fetched_by_kubelet
+from kubetron.manifests.edit_check import CHECK_LABEL, check_job, check_name, fetched_by_kubelet
 from kubetron.objects.pod import Pod
 from kubetron.objects.recipe import Workload
 from kubetron.objects.status import Reason, StatusReason
@@ -30,12 +30,14 @@ async def kubelet_obstacle(
     nodes = [pod.node for pod in pods if pod.node and pod.running_since and not pod.is_deleting]
     if not nodes or fetched_by_kubelet(frozen) == fetched_by_kubelet(wanted):
         return None
-    body = check_job(wanted, nodes[0], has_user_ranges=await has_user_ranges(api))
-    namespace, name = wanted.owner.namespace, body["metadata"]["name"]
+    namespace, name = wanted.owner.namespace, check_name(wanted)
     checking = StatusReason(Reason.CHECKING, f"Job {name} is trying its images and Secrets")
     if (stored := await api.get(kinds.JOB, namespace, name)) is None:
+        resources = await small_resources_in(api, namespace)
         try:
-            await api.create(body)
+            await api.create(
+                check_job(wanted, nodes[0], resources, has_user_ranges=await has_user_ranges(api))
+            )
         except ApiError as error:
             if not error.is_refusal:
                 raise

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.manifests import kinds
+from kubetron.manifests.claim_pod import small_resources
 from kubetron.manifests.limit_ranges import fit_limit_ranges, pod_limits, suitable_bounds
 from kubetron.manifests.render import lone_pod
 from kubetron.planning.host import host_needs, shortfalls
@@ -66,6 +67,12 @@ async def rehearse_pod(api: Api, launch: Launch) -> RehearsedPod:
 async def has_user_ranges(api: Api) -> bool:
     """Whether this is OpenShift, which refuses a pod whose user is not of its namespace's range."""
     return await api.serves(kinds.SECURITY_CONTEXT_CONSTRAINTS)
+
+
+async def small_resources_in(api: Api, namespace: str) -> Json:
+    """The `resources` of a helper's container, which the namespace will let in."""
+    ranges = [item async for item in api.list(kinds.LIMIT_RANGE, namespace)]
+    return small_resources(ranges, [item async for item in api.list(kinds.RESOURCE_QUOTA, namespace)])
 
 
 async def _admit(api: Api, body: Json) -> tuple[Json, str]:
