@@ -71,8 +71,8 @@ class ClusterClient:
     def server_version(self) -> str:
         return str(self._read("/version", {}).get("gitVersion"))
 
-    def profiles(self) -> list[Json]:
-        return list(self._read(PROFILE.path(None), {})["items"])
+    def profile(self, name: str) -> Json:
+        return self._read(f"{PROFILE.path(None)}/{name}", {})
 
     def serves(self, kind: Kind) -> bool:
         """Whether the cluster has that kind's API group."""

@@ -23,7 +23,8 @@ from kubetron.cli.files.volumes import VolumeFinder
 from kubetron.cli.options import ClusterTarget, UsageError
 from kubetron.cli.views.status import printable
 from kubetron.manifests import kinds, names
-from kubetron.manifests.claim_pod import FILES_LABEL, mounts_claim
+from kubetron.manifests.claim_pod import FILES_LABEL, UNUSED_LABEL, mounts_claim
+from kubetron.manifests.move import MOVE_LABEL
 from kubetron.objects.claim_use import names_claim, overlap, reads_folder
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import RunFolder
@@ -35,6 +36,7 @@ from kubetron.recipe.pod_template import map_at
 POLL_SECONDS = 0.5
 CLAIM_SECONDS = 60  # for a deleted claim to go
 MOST_LISTED = 12
+OWNER_LABELS = (names.UID_LABEL, names.STAGE_OF_LABEL, MOVE_LABEL)  # each has a recipe's UID
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,15 @@ class Deletion:
             )
         if run.status.folder and run.status.folder.owner not in (None, run.owner.name):
             _print(f"Nothing is left of it: {folder.locate()} is the folder of {run.status.folder.owner}.")
-        elif finder.claim(folder.claim_name):
+        elif claim := finder.claim(folder.claim_name):
             saved = (
                 f", with the checkpoint of step {run.status.checkpoint.step:,}"
                 if run.status.checkpoint
                 else ""
             )
             _print(f"Left: {folder.locate()}{saved}. A new recipe in that folder goes on from there.")
+            if UNUSED_LABEL in map_at(claim, "metadata", "labels") and not saved:
+                _print("If the claim holds nothing, it goes too.")
             _print(f"To start over instead, run `{command}`.")
         else:
             _print("Nothing is left of it: it has no claim.")
@@ -95,6 +99,8 @@ class Deletion:
         self._tell_of_copy(planned.survey if planned else {})
         recipe = [f"recipe {self._owner.name}"] if self._run else []
         self._confirm(f"Delete {' and '.join(recipe + ([self._what(planned)] if planned else []))} for good?")
+        if planned:
+            self._finder().keep(planned.claim)  # or it could go while it is looked into again
         self._delete_run()
         has_waited = self._wait_for_pods()
         if removal := self._plan() if has_waited or self._asks else planned:
@@ -147,12 +153,13 @@ class Deletion:
 
     def _refuse_if_foreign(self, survey: Message) -> None:
         owner, path, marker = self._owner, self._folder.path, survey["texts"].get(RUN_FILE)
+        is_usual = path == owner.default_folder or self._folder.claim_name == names.new_claim_name(owner)
         why = None
         if survey["is_link"]:
             why = "it is a link to another folder"
         elif survey["runs"]:
             why = f"it holds the folder of another run, {survey['runs'][0]}; remove that one first"
-        elif survey["names"] and not marker and path != owner.default_folder:
+        elif survey["names"] and not (marker or is_usual):
             why = f"no run has trained there, and it holds {_listed(survey['names'])}"
         elif (theirs := _owner_in(marker)) and theirs.get("namespace", owner.namespace) != owner.namespace:
             why = "a run of another namespace has trained there"
@@ -172,7 +179,7 @@ class Deletion:
         if names_claim(finder.profiles, name):
             return "a profile names it"
         for pod in self._client.items(kinds.POD):
-            is_passing = self._is_of_the_run(pod) or FILES_LABEL in map_at(pod, "metadata", "labels")
+            is_passing = self._is_leaving(finder, pod) or FILES_LABEL in map_at(pod, "metadata", "labels")
             if mounts_claim(pod, name) and not is_passing:
                 return f"pod {pod['metadata']['name']} uses it"
         ours = ("lost+found", f"{self._owner.namespace}/{CACHE_FOLDER}")
@@ -216,16 +223,17 @@ class Deletion:
 
     def _wait_for_pods(self) -> bool:
         """Returns whether there were any. A Job that is not yet collected could still make one."""
-        has_waited = False
-        while any(
-            self._is_of_the_run(item) for kind in (kinds.JOB, kinds.POD) for item in self._client.items(kind)
-        ):
-            self._refuse_if_needed(self._finder())  # a new recipe of this name has such pods too
-            if not has_waited:
-                say("waiting for its pods to end")
-            has_waited = True
+        said = None
+        while True:
+            finder = self._finder()
+            jobs = [job["spec"]["template"] for job in self._client.items(kinds.JOB)]
+            pods = [pod for pod in (*jobs, *self._client.items(kinds.POD)) if self._is_leaving(finder, pod)]
+            if not pods:
+                return said is not None
+            if said is None:
+                found = [name for pod in pods if (name := pod["metadata"].get("name"))]
+                say(said := f"waiting for its pods to end: {_listed(found)}".removesuffix(": "))
             time.sleep(POLL_SECONDS)
-        return has_waited
 
     def _remove_folder(self) -> None:
         volume = self._finder().volume(self._folder.claim_name, run=self._run)
@@ -259,10 +267,11 @@ class Deletion:
         is_child = map_at(other.spec, "initFrom").get("recipe") == self._owner.name
         return is_child and other.status.phase != "Succeeded"
 
-    def _is_of_the_run(self, item: Json) -> bool:
-        labels = map_at(item, "metadata", "labels")
-        has_uid = bool(self._owner.uid) and self._owner.uid in labels.values()
-        return has_uid or labels.get(names.RECIPE_LABEL) == names.base_name(self._owner)
+    def _is_leaving(self, finder: VolumeFinder, pod: Json) -> bool:
+        """Whether the pod has the claim, and is of this run or of one that has been deleted."""
+        uid = next(filter(None, map(map_at(pod, "metadata", "labels").get, OWNER_LABELS)), None)
+        staying = {run.owner.uid for run in self._others(finder)}
+        return uid is not None and uid not in staying and mounts_claim(pod, self._folder.claim_name)
 
 
 def _owner_in(marker: str | None) -> Json:

@@ -262,7 +262,8 @@ def _spare_runs(path: Path, *, is_new: bool) -> None:
     """Refuses to add to a run's checkpoints, or to replace what a run has written."""
     for child, folder in zip([path, *path.parents], path.parents, strict=False):
         is_guarded = child.name in WEIGHTS or (child.name in RECORDS and not is_new)
-        if (is_guarded and (folder / RUN_FILE).exists()) or (folder / MARKER).exists():
+        is_checkpoint = folder.name.startswith("step-") and (folder / MARKER).exists()
+        if is_checkpoint or (is_guarded and (folder / RUN_FILE).exists()):
             fix = "copy to another folder, or give --force"
             raise TransferError(f"that would change {child}, which a run has written; {fix}")
 

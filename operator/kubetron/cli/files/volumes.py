@@ -66,13 +66,16 @@ class VolumeFinder:
 
     @cached_property
     def profiles(self) -> dict[str, Json]:
-        """Their specs, or none if the user may not read them."""
-        try:
-            return {item["metadata"]["name"]: map_at(item, "spec") for item in self._client.profiles()}
-        except ServerUnreachableError:
-            raise
-        except UsageError:
-            return {}
+        """The specs of the default profile and the recipes', less those that the user may not read."""
+        found = {}
+        for name in {DEFAULT_PROFILE, *(run.profile for run in self.recipes)}:
+            try:
+                found[name] = map_at(self._client.profile(name), "spec")
+            except ServerUnreachableError:
+                raise
+            except UsageError:
+                continue
+        return found
 
     def run(self, name: str) -> RecipeResource:
         """The recipe of that name. One that was applied a moment ago is given time to get its status."""
@@ -126,10 +129,8 @@ class VolumeFinder:
         users = [run] if run else self._users_of(name)
         if (claim := self.claim(name)) is None:
             claim = self._make_claim(name, users, for_writing=for_writing)
-        if for_writing and UNUSED_LABEL in map_at(
-            claim, "metadata", "labels"
-        ):  # or the operator might delete it
-            claim = self._client.patch(kinds.PVC, name, {"metadata": {"labels": {UNUSED_LABEL: None}}})
+        if for_writing:
+            claim = self.keep(claim)
         if "deletionTimestamp" in claim["metadata"]:
             raise UsageError(f"claim {name} is being deleted, so no new pod can mount it")
         launch = next(filter(None, map(self.launch_of, users)), None) or self._launch_for(claim)
@@ -138,6 +139,14 @@ class VolumeFinder:
                 update={"recipe": launch.recipe.model_copy(update={"image": self._image})}
             )
         return TargetClaim(claim, launch)
+
+    def keep(self, claim: Json) -> Json:
+        """Stops the operator from deleting the claim as an empty one. Returns it as it then is."""
+        if UNUSED_LABEL not in map_at(claim, "metadata", "labels"):
+            return claim
+        return self._client.patch(
+            kinds.PVC, claim["metadata"]["name"], {"metadata": {"labels": {UNUSED_LABEL: None}}}
+        )
 
     def launch_of(self, run: RecipeResource) -> Launch | None:
         """The run's launch. Before it has one, one with the same image, pod, device and claim."""
