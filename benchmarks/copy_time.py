@@ -12,7 +12,7 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
@@ -93,8 +93,9 @@ def main() -> None:
         os.environ |= KEYS | NO_METADATA_SERVER | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
         if part == "step":
             without, beside = (step_seconds(Path(folder), url) for url in (None, f"s3://{BUCKET}/steps"))
-            usual, mean = median(beside) / median(without), sum(beside) / sum(without)
-            print(f"a step takes {median(without):.3f} s; with a copy: median {usual:.2f}, mean {mean:.2f}")
+            # Each run's median is a step with no save or copy beside it, which cancels the machine's drift.
+            plain, copying = (mean(steps) / median(steps) for steps in (without, beside))
+            print(f"a step of {median(without):.3f} s takes {copying / plain:.3f} times as long with a copy")
             return
         for files, size in ((4, 64 << 20), (200, 16 << 10)):
             rounds = [one_round(Path(folder), files, size) for _ in range(ROUNDS)]
