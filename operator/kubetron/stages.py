@@ -17,7 +17,7 @@ from kubetron.recipe.launch import digest
 from kubetron.recipe.schema.data import Data
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.urls import is_url
-from kubetron.report import Activity, Fault, Identity, VersionedRecord
+from kubetron.report import Activity, CopyStatus, Fault, Identity, VersionedRecord
 
 MODULE = "kubetron_trainer.stages"
 
@@ -41,6 +41,13 @@ class StageName(StrEnum):
 
     PREPARE = "prepare"
     EXPORT = "export"
+    UPLOAD = "upload"
+    """Finishes `checkpoint.copyTo` for a run that is suspended or has failed."""
+
+    @property
+    def section(self) -> str:
+        """The part of `spec.stages` that sizes its pods."""
+        return StageName.EXPORT.value if self is StageName.UPLOAD else self.value
 
 
 class StageOutcome(StrEnum):
@@ -72,6 +79,7 @@ class StageReport(VersionedRecord):
     warnings: list[str] = Field([])
     export: str | None = None
     """The folder of the finished export."""
+    copy_status: CopyStatus | None = Field(None, alias="copy")
 
 
 def stage_command(stage: StageName, launch_file: str, output: str | None = None) -> list[str]:
@@ -91,7 +99,12 @@ def needs_prepare(recipe: Recipe) -> bool:
     data = recipe.data
     # Only a pod can read a blend file, which may name URLs.
     may_name_urls = bool(data.blend_file and recipe.object_store) or any(map(is_url, _paths_of(data)))
-    return has_corpus(recipe) or (data.traits.has_sources and may_name_urls) or _downloads_weights(recipe)
+    return (
+        bool(recipe.checkpoint.copy_to)
+        or has_corpus(recipe)
+        or (data.traits.has_sources and may_name_urls)
+        or _downloads_weights(recipe)
+    )
 
 
 def has_corpus(recipe: Recipe) -> bool:
@@ -101,7 +114,8 @@ def has_corpus(recipe: Recipe) -> bool:
 
 
 def needs_export(recipe: Recipe) -> bool:
-    return recipe.export.format != "none"
+    """Whether there is an export to write, or a copy to finish."""
+    return recipe.export.format != "none" or bool(recipe.checkpoint.copy_to)
 
 
 def prepare_digest(recipe: Recipe) -> str:
@@ -121,6 +135,7 @@ def prepare_digest(recipe: Recipe) -> str:
                 bool(evaluation.test_batches),
             ],
             [recipe.model.vocab_size, recipe.megatron.dataset, recipe.image],
+            *filter(None, [recipe.checkpoint.copy_to]),
         ]
     )
 

@@ -8,7 +8,6 @@ import os
 import shlex
 import sys
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -152,7 +151,7 @@ app.command()(doctor)
 
 @app.command()
 def verify(
-    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder, or one checkpoint's.")],
+    folder: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or copy, or one checkpoint.")],
     output: Output = OutputFormat.TABLE,
 ) -> None:
     """Check every byte of a run's checkpoints, and name each damaged file."""

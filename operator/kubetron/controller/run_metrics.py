@@ -113,6 +113,11 @@ def _status_samples(status: Status, now: datetime) -> _Samples:
     if status.checkpoint:
         yield "checkpoint_step", status.checkpoint.step
         yield "checkpoint_age_seconds", _age(status.checkpoint.time, now)
+    if copy := status.copy_status:
+        yield "copy_step", copy.step
+        if _reason_of(status) in (Reason.TRAINING, Reason.EXPORTING):  # or else nothing is trying
+            yield "copy_lag_seconds", _age(copy.pending_since or now, now)
+            yield "copy_failing", int(copy.error is not None)
     for condition in status.conditions:
         since = condition.last_transition_time
         if condition.type == "Running" and condition.reason in (Reason.TRAINING, Reason.LEADER_UNREACHABLE):

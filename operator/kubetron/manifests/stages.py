@@ -182,7 +182,7 @@ def size_of(stage: StageName, settings: StageSettings) -> StageSize:
 def stages_of(recipe: Recipe, settings: StageSettings) -> list[StageName]:
     """The stages of a new run that have pods of their own."""
     needed = {StageName.PREPARE: needs_prepare(recipe), StageName.EXPORT: needs_export(recipe)}
-    return [stage for stage in StageName if needed[stage] and size_of(stage, settings).separate]
+    return [stage for stage in needed if needed[stage] and size_of(stage, settings).separate]
 
 
 def first_job(launch: Launch, stage: StageName, settings: StageSettings) -> Json:

@@ -15,7 +15,7 @@ from kubetron.placement.score import Spread
 from kubetron.recipe.base import Json
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.report import Cause, Progress, Record, Restarts, SavedCheckpoint
+from kubetron.report import Cause, CopyStatus, Progress, Record, Restarts, SavedCheckpoint
 
 MAX_MESSAGE_LENGTH = 8192
 
@@ -413,6 +413,8 @@ class StageStatuses(Record):
     """Set once the last step is saved, if an export follows. `progress` has the steps."""
     export: StageStatus | None = None
     """Writing the export."""
+    upload: StageStatus | None = None
+    """Finishing `checkpoint.copyTo`, while the run is suspended or after it has failed."""
     edit: StageStatus | None = None
     """Preparing the data of an edit, while the run trains on as it was."""
 
@@ -429,7 +431,8 @@ class StageStatuses(Record):
     def has_work_left(self) -> bool:
         """Apart from an export that waits for training."""
         return any(
-            each and not each.is_over for each in (self.prepare, self.train and self.export, self.edit)
+            each and not each.is_over
+            for each in (self.prepare, self.train and self.export, self.upload, self.edit)
         )
 
     @property
@@ -492,6 +495,8 @@ class Status(Record):
     """The newest whole checkpoint."""
     export: ExportReference | None = None
     """The exported model."""
+    copy_status: CopyStatus | None = Field(None, alias="copy")
+    """The run's copy in `checkpoint.copyTo`."""
     restarts: Restarts = Restarts()
     """Faults so far."""
     goodput: float | None = None
@@ -511,6 +516,12 @@ class Status(Record):
     def is_past_training(self) -> bool:
         """Whether the run has ended, or has only its export left."""
         return self.has_ended or (self.stages is not None and self.stages.train is not None)
+
+    @property
+    def copy_shortfall(self) -> str | None:
+        """What `checkpoint.copyTo` lacks of the newest checkpoint and the export, in words."""
+        copy = self.copy_status
+        return copy.shortfall(self.checkpoint, has_export=self.export is not None) if copy else None
 
     @property
     def is_folder_mismatch(self) -> bool:

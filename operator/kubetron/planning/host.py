@@ -39,6 +39,7 @@ PREPARE_WORKER_BYTES = GIB  # a tokenizer of 256,000 tokens, and a record at the
 STAGE_POD_BYTES = GIB  # the imports, from an image that has torch for GPUs
 TRIAL_STAGE_MILLICORES = 100
 MEMORY_HEADROOM = 1.5  # a limit kills, so one that Kubetron chooses leaves room for the estimate's error
+COPY_BYTES = 512 * MIB  # the parts of checkpoint.copyTo that are on their way, out and back
 EXPORT_COPIES = 3  # of the tensor at hand, in fp32: as it is stored, Adam's copy, and as it is written
 
 
@@ -84,9 +85,12 @@ def stage_needs(stage: StageName, recipe: Recipe) -> HostNeeds:
         widest = max(shape.weights for block in linear_layers(recipe.model) for shape in block)
         tensor = 4 * max(widest, padded_vocab_size(recipe) * recipe.model.hidden_size)
         cores, size = 1, 2 * max(file, tensor) + EXPORT_COPIES * tensor
+    elif stage is StageName.UPLOAD:
+        cores, size = 1, 0
     else:
         cores = prepare_workers(recipe)
         size = 0 if is_trial else cores * PREPARE_WORKER_BYTES
+    size += _copy_bytes(recipe)
     millicores = TRIAL_STAGE_MILLICORES if is_trial else cores * ONE
     size += CPU_POD_BYTES if is_trial else STAGE_POD_BYTES
     return HostNeeds(millicores, ceil(size / ROUNDED_TO) * ROUNDED_TO)
@@ -109,6 +113,7 @@ def host_memory(recipe: Recipe) -> dict[str, float]:
         "batches": workers * tokens * LOADER_BYTES_A_TOKEN,
         "save": _staged_bytes(recipe),
         "export": _export_bytes(recipe),
+        **({"copy": _copy_bytes(recipe)} if recipe.checkpoint.copy_to else {}),
     }
 
 
@@ -156,6 +161,10 @@ def _staged_bytes(recipe: Recipe) -> float:
     stages = [rank_trained_parameters(recipe, rank) for rank in range(recipe.parallelism.pipeline)]
     fullest = max(stages) * len(stages) / max(1, sum(stages))
     return checkpoint_bytes(recipe) * min(1, fullest / recipe.resources.nodes)
+
+
+def _copy_bytes(recipe: Recipe) -> int:
+    return min(COPY_BYTES, 2 * checkpoint_bytes(recipe)) if recipe.checkpoint.copy_to else 0
 
 
 def _export_bytes(recipe: Recipe) -> float:

@@ -25,6 +25,7 @@ from kubetron_trainer.storage.run_dir import RunDir
 
 logger = logging.getLogger(__name__)
 
+MAX_ERROR_LENGTH = 800  # it must fit a termination message
 RETRY_SECONDS = 15  # of one request, after which the status shows the error
 
 
@@ -295,6 +296,7 @@ class Copier:
         self._update(pending_since=self.status.pending_since or now())
 
     def _set_error(self, error: str | None) -> None:
+        error = error and error[:MAX_ERROR_LENGTH]
         if error and error != self.status.error:
             logger.warning("warning: checkpoint.copyTo: %s", error)
         elif self.status.error and not error:

@@ -7,6 +7,7 @@ from kubetron.report import Activity, Cause
 from kubetron_trainer.contract import Exported, WorkerContext, alone
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import exporter, folder
+from kubetron_trainer.stages.copying import finish_copy, upload
 from kubetron_trainer.stages.reporter import StageReporter
 from kubetron_trainer.storage import ownership
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
@@ -15,8 +16,9 @@ from kubetron_trainer.training import data_setup
 
 def export(ctx: WorkerContext, reporter: StageReporter) -> str:
     """Returns a phrase for what was exported."""
+    copy_to = ctx.recipe.checkpoint.copy_to
     if not reporter.is_first or ctx.recipe.export.format == "none":
-        return "there is nothing to export"
+        return upload(ctx, reporter) if reporter.is_first and copy_to else "there is nothing to export"
     run_dir = ctx.run_dir
     with closing(ownership.lock_own_folder(run_dir, ctx.launch.owner.uid)):
         checkpoint = _last_checkpoint(ctx)
@@ -26,11 +28,11 @@ def export(ctx: WorkerContext, reporter: StageReporter) -> str:
         with run_dir.checkpoints.noting_failed_loads(ctx.generation):
             ctx = data_setup.settle_tokenizer(ctx, reporter, alone, checkpoint)
             target = exporter.export_from_run(ctx, alone, reporter.warn)
-        # `target` is whole here, and the generation is still this pod's: the place for whatever must follow.
-    reporter.send(Exported(target))
+        reporter.send(Exported(target))
+        copied = f"; {finish_copy(ctx, reporter, ctx.generation)}" if copy_to else ""
     marker = folder.read_marker(target)
     assert marker
-    return f"step {marker.step} is in {target}"
+    return f"step {marker.step} is in {target}{copied}"
 
 
 def _last_checkpoint(ctx: WorkerContext) -> CommittedCheckpoint:

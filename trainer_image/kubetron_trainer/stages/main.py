@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import gc
+import logging
 import os
 import signal
 import sys
@@ -42,6 +43,8 @@ def main() -> int:
     parser.add_argument("launch", type=Path, help="a frozen recipe, as the operator writes it")
     parser.add_argument("--output", type=Path, help="the run's folder, outside a pod")
     arguments = parser.parse_args()
+    logging.basicConfig(format="kubetron: %(message)s")
+    logging.getLogger("kubetron_trainer").setLevel(logging.INFO)
     launch = read_launch(arguments.launch)
     folder = arguments.output or Path(STORAGE_MOUNT, launch.recipe.storage.path or "")
     index = int(os.environ.get(stages.INDEX_VARIABLE) or 0)
@@ -112,12 +115,13 @@ def _work_of(stage: StageName) -> Callable[[WorkerContext, StageReporter], str]:
     quiet.hide_noise()
     gc.disable()  # imports make many objects and free few
     stay_on_cpu()
+    from kubetron_trainer.stages.copying import upload
     from kubetron_trainer.stages.export import export
     from kubetron_trainer.stages.prepare import prepare
 
     gc.freeze()
     gc.enable()
-    return {StageName.PREPARE: prepare, StageName.EXPORT: export}[stage]
+    return {StageName.PREPARE: prepare, StageName.EXPORT: export, StageName.UPLOAD: upload}[stage]
 
 
 def _fault_of(error: Exception, folder: Path) -> tuple[Fault, bool]:

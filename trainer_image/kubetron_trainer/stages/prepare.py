@@ -1,8 +1,8 @@
 """The prepare stage: all that a run does before its first step and that needs no model.
 
-It adds to caches and changes nothing else, so it may run beside the training of an earlier launch, and beside
-a stale copy of itself. It takes no generation and records no launch: the training pods do both, after they
-have made the same checks again on what they find ready.
+It adds to caches, or fills an empty folder from its copy, and changes nothing else, so it may run beside the
+training of an earlier launch, and beside a stale copy of itself. It takes no generation and records no
+launch: the training pods do both, after they have made the same checks again on what they find ready.
 """
 
 import shutil
@@ -21,6 +21,7 @@ from kubetron_trainer.data.types import Splits
 from kubetron_trainer.data_formats import check_files
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.export import exporter
+from kubetron_trainer.stages.copying import fetch_copy
 from kubetron_trainer.stages.reporter import StageReporter
 from kubetron_trainer.storage import atomic, ownership
 from kubetron_trainer.storage.checkpoint_store import CommittedCheckpoint
@@ -33,6 +34,7 @@ def prepare(ctx: WorkerContext, reporter: StageReporter) -> str:
     if not (reporter.is_first or has_corpus(ctx.recipe)):
         return "there is nothing to share, and the first pod does it all"
     run_dir = ctx.run_dir
+    fetch_copy(ctx, reporter)
     checkpoint = ownership.ensure_usable(run_dir, ctx.launch)
     if checkpoint:
         compatibility.ensure_same_architecture(checkpoint, ctx.recipe)

@@ -1980,6 +1980,53 @@ spec:
                         format: date-time
                         type: string
                         description: When it ended.
+                  upload:
+                    type: object
+                    description: Finishing `checkpoint.copyTo`, while the run is suspended or after it has failed.
+                    properties:
+                      state:
+                        enum:
+                        - Waiting
+                        - Running
+                        - Succeeded
+                        - Skipped
+                        - Failed
+                        type: string
+                        description: '`Skipped` leaves its work to the training pods.'
+                      reason:
+                        type: string
+                        description: Why, in one word.
+                      message:
+                        type: string
+                        description: What it does, waits for or has made.
+                      digest:
+                        type: string
+                        description: The hash of what preparing depends on. While it stays the same, the stage is
+                          not repeated.
+                      job:
+                        type: string
+                        description: Its latest Job.
+                      pods:
+                        type: integer
+                        description: The pods of that Job, once the first has asked for more.
+                      doneBytes:
+                        type: integer
+                        description: Of the text that it has tokenized, or the files that it has written.
+                      totalBytes:
+                        type: integer
+                        description: The same, in all.
+                      progressTime:
+                        format: date-time
+                        type: string
+                        description: When those two were last refreshed.
+                      startTime:
+                        format: date-time
+                        type: string
+                        description: When it began, or began to wait for its pod.
+                      completionTime:
+                        format: date-time
+                        type: string
+                        description: When it ended.
                   edit:
                     type: object
                     description: Preparing the data of an edit, while the run trains on as it was.
@@ -2170,6 +2217,30 @@ spec:
                   location:
                     type: string
                     description: That folder as `pvc/CLAIM:PATH`, for `kubetron cp` and initFrom.checkpoint.
+              copy:
+                type: object
+                description: The run's copy in `checkpoint.copyTo`.
+                properties:
+                  url:
+                    type: string
+                    description: Where the copy is.
+                  step:
+                    type: integer
+                    description: The step of its newest checkpoint, which a run that loses its volume goes on from.
+                  time:
+                    format: date-time
+                    type: string
+                    description: When that checkpoint was saved.
+                  export:
+                    type: string
+                    description: The URL of the export, once it has been copied.
+                  pendingSince:
+                    format: date-time
+                    type: string
+                    description: Since when the copy has lacked the newest checkpoint, or the export.
+                  error:
+                    type: string
+                    description: Why the last try failed. Training goes on, and so do the tries.
               restarts:
                 type: object
                 description: Faults so far.

@@ -82,6 +82,8 @@ def change_lines(run: RecipeResource) -> list[str]:
         lines.append("  ".join(filter(None, words)))
     if status.checkpoint:
         lines.append(f"saved step {status.checkpoint.step}")
+    if status.copy_status and status.copy_status.step:
+        lines.append(f"copied step {status.copy_status.step}")
     return [" ".join(printable(line).splitlines()) for line in lines]
 
 
@@ -152,6 +154,10 @@ def reasons(run: RecipeResource) -> Iterator[Fact]:
         yield "Edit", pending.message
     if status.observed_generation < run.generation:
         yield "Edited", "this is from before the latest edit, which the operator has not looked at yet"
+    if status.copy_shortfall and status.phase in ("Suspended", "Succeeded", "Failed"):
+        yield "Not copied", status.copy_shortfall
+    elif status.copy_status and status.copy_status.error:
+        yield "Copy fails", status.copy_status.error
     yield from (("Warning", warning) for warning in status.warnings)
     yield from (("Avoids", f"{node.name}: {node.message}") for node in status.avoided_nodes)
 
@@ -169,6 +175,10 @@ def _details(status: Status, now: datetime) -> Iterator[Fact]:
         yield "Checkpoint", f"step {saved.step:,}, {_ago(saved.time, now)}, in {saved.location or saved.path}"
     if status.export:
         yield "Export", status.export.location or status.export.path
+    if copy := status.copy_status:
+        held = f"step {copy.step:,}{' and the export' if copy.export else ''}" if copy.step else "nothing yet"
+        behind = f"; behind since {_ago(copy.pending_since, now)}" if copy.pending_since else ""
+        yield "Copy", f"{held} in {copy.url}{behind}"
     if status.progress or status.restarts.last:
         yield "Restarts", _restarts(status)
     if (fault := status.restarts.last) and not ending_fault(status):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kubetron.controller.policy.completion import NO_STEP, crashed_pods, ended_before
+from kubetron.controller.policy.copying import copy_events, copy_status, with_copy_remark
 from kubetron.controller.policy.launch_check import why_edit_waits
 from kubetron.controller.policy.node_avoidance import avoided_nodes
 from kubetron.controller.policy.observation import Action, Observation, RunState
@@ -104,10 +105,12 @@ def decide(seen: Observation) -> Decision:
         "tenure": _hold(seen, state),
         "avoided_nodes": avoided_nodes(seen, lost),
         "crashed_pods": crashed_pods(seen),
+        "copy_status": copy_status(seen),
         "stages": seen.stages.statuses if seen.stages.statuses.entries else None,
     }
     status = before.model_copy(update=fields | _launch_fields(seen) | _fault_fields(seen, state)).located()
-    status = _with_progress(seen, status, is_transition=status != before).located()
+    is_transition = with_copy_remark(status) != before
+    status = with_copy_remark(_with_progress(seen, status, is_transition=is_transition)).located()
     events = list(_events(seen, status, state.why))
     pod_actions = find_pod_actions(seen, lost, wants_pods=state.wants_pods)
     to_live = seconds_to_live(seen, status)
@@ -382,6 +385,7 @@ def _events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Eve
         yield Event("EditPending", new.message)
     if after.continuation and after.continuation != before.continuation:
         yield Event("Continued", after.continuation)
+    yield from copy_events(before, after)
     yield from (Event("CheckRecipe", text) for text in after.warnings if text not in before.warnings)
     yield from (
         Event(entry.reason, entry.message)
