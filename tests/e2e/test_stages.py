@@ -133,9 +133,11 @@ def test_bad_data_takes_no_gpu_and_a_failed_or_later_export_no_training_pod(name
 def test_several_pods_prepare_through_a_deleted_one_and_a_suspension(namespace):
     run = StagedRun(namespace, resources={"nodes": 2}, stages={"prepare": {"maxPods": 2}})
     run.spec["export"] = {"format": "none"}
-    run.write("a.jsonl", lines=60_000)
+    run.spec["data"] = run.spec["data"] | {"sources": [{"path": "/data/*.jsonl"}]}
+    for name in "abc":
+        run.write(f"{name}.jsonl", lines=70_000)
     run.inject("want-pods", "hold-helpers").start()
-    run.wait(lambda: len(run.stage_pods("prepare", "Running")) == 2, TRAINING_SECONDS)
+    run.wait(lambda: len(run.stage_pods("prepare", "Running")) == 2, seconds=180)
     (first,) = [pod for pod in run.stage_pods("prepare", "Running") if pod_index(pod) == 0]
     api.delete("pods", first["metadata"]["name"], namespace.name)
     run.wait(lambda: len(set(uids(run.stage_pods("prepare", "Running"))) - set(uids([first]))) == 2)

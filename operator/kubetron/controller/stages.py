@@ -81,7 +81,7 @@ class StageRunner:
         leaders = [each for each in leaders if each.pod.created >= job.created]
         if failed := policy.by_crashes(work, leaders):
             return failed, None
-        leader = next((each for each in leaders if not (each.pod.has_ended or each.pod.is_deleting)), None)
+        leader = next((each for each in leaders if each.is_live), None)
         if leader and leader.pod.running_since:
             if late := policy.by_deadline(work, (seen.now - leader.pod.running_since).total_seconds()):
                 return late, None
@@ -91,7 +91,8 @@ class StageRunner:
             return fewer, None
         if seen.now - job.created > REFIT_AFTER and not job.is_deleting:
             await self._renew_if_stuck(seen, work, job, leader, has_pods=bool(pods))
-        return policy.with_advice(work, await self._why_idle(work, job, leader)), None
+        why = await self._why_idle(work, job, leader)
+        return policy.with_advice(work, why, leaders[-1] if leaders else None), None
 
     async def _job(self, owner: Owner, name: str) -> Workload | None:
         if job := self._cache.workloads[kinds.JOB.name].get(owner.namespace, name):

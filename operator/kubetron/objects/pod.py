@@ -150,6 +150,10 @@ class StagePod:
     report: StageReport | None = None
     """What it left as the termination message."""
 
+    @property
+    def is_live(self) -> bool:
+        return not (self.pod.has_ended or self.pod.is_deleting or self.pod.exit_code is not None)
+
     @classmethod
     def of(cls, body: Json) -> Self:
         metadata, status, pod = body["metadata"], body.get("status", {}), Pod.of(body)
@@ -157,7 +161,8 @@ class StagePod:
         trainer = trainer_among(status.get("containerStatuses", []), labels)
         # A report of a passing error is a crash too, and so is an init container's.
         exits = (_crash(status, each) for each in (trainer, *status.get("initContainerStatuses", [])))
-        crash = next(filter(None, exits), None) if pod.has_ended and not pod.is_deleting else None
+        has_exited = (pod.has_ended or pod.exit_code is not None) and not pod.is_deleting
+        crash = next(filter(None, exits), None) if has_exited else None
         pod = replace(pod, crash=crash, report=None)
         return cls(
             labels.get(names.STAGE_OF_LABEL, ""),

@@ -3,7 +3,7 @@
 hold-prepare, hold-export   the stage waits
 hold-helpers                every pod of a prepare stage that has several waits
 crash-export                the stage exits 3
-want-pods                   any corpus deserves several pods
+want-pods                   each piece of a corpus deserves a pod
 no-stages                   the image acts as one of a release without stages
 """
 

@@ -294,12 +294,23 @@ def test_evictions_are_free_and_a_crash_loop_ends_with_its_log_kept(staged):
 
 def test_a_passing_error_that_lasts_fails_with_its_own_cause(staged):
     run, fault = staged().settle(), Fault(cause=Cause.DOWNLOAD_FAILED, message="the hub is down")
-    for _ in range(4):
-        run.end("prepare", None, code=75, fault=fault)
+    for _ in range(3):
+        assert run.end("prepare", None, code=75, fault=fault).status.message.endswith(": the hub is down")
+        assert run.state == ("Preparing", "Preparing")
+    run.end("prepare", None, code=75, fault=fault)
     assert (run.state, run.status.message) == (
         ("Failed", "DownloadFailed"),
         "the hub is down (tried 4 times)",
     )
+
+
+def test_a_crash_beside_an_injected_sidecar_fails_the_stage_since_no_pod_would_follow(staged):
+    run = staged().settle()
+    exited = {"terminated": {"exitCode": 1, "reason": "Error", "finishedAt": run.now.isoformat()}}
+    containers = [{"name": "trainer", "state": exited}, {"name": "agent", "state": {"running": {}}}]
+    run.pod("prepare", status={"containerStatuses": containers})
+    assert run.state == ("Failed", "ContainerCrashed")
+    assert run.settle(after=60).job("prepare") is None
 
 
 def test_a_stage_that_hangs_fails_at_its_deadline(staged):

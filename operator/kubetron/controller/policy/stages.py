@@ -192,7 +192,8 @@ def by_crashes(work: StageWork, leaders: list[StagePod]) -> StageStatus | None:
     pod, report = crashed[-1].pod, crashed[-1].report
     is_out_of_memory = pod.crash is not None and pod.crash.is_out_of_memory
     retries = max(LEAST_RETRIES, work.launch.recipe.recovery.max_restarts)
-    if len(crashed) <= retries and not (is_out_of_memory and pod.memory_limit):
+    # No pod replaces one that a webhook's sidecar keeps running.
+    if len(crashed) <= retries and not (is_out_of_memory and pod.memory_limit) and not pod.has_only_sidecars:
         return None
     if is_out_of_memory:
         when = (
@@ -205,8 +206,9 @@ def by_crashes(work: StageWork, leaders: list[StagePod]) -> StageStatus | None:
         )
     if report and report.fault:
         return _failed(work, report.fault.cause, f"{report.fault.message} (tried {len(crashed)} times)")
-    detail = f": {pod.issue.message}" if pod.issue else ""
-    message = f"the {work.stage} stage has crashed {len(crashed)} times, last in pod {pod.name}{detail}"
+    message = (
+        f"the {work.stage} stage has crashed {len(crashed)} times, and ended with {_last_words(crashed[-1])}"
+    )
     return _failed(work, Cause.CONTAINER_CRASHED, message)
 
 
@@ -225,7 +227,7 @@ def with_fewer_pods(
     work: StageWork, leader: StagePod, pods: list[StagePod], now: datetime
 ) -> StageStatus | None:
     """Helpers wait for pod 0, so they must not keep its replacement from a node."""
-    placed = sum(1 for each in pods if each.pod.node and not (each.pod.has_ended or each.pod.is_deleting))
+    placed = sum(1 for each in pods if each.pod.node and each.is_live)
     if leader.pod.node or not placed or now - leader.pod.created < CROWDED_OUT:
         return None
     return work.status.model_copy(update={"pods": placed})
@@ -248,8 +250,8 @@ def by_progress(work: StageWork, report: StageReport | None, seen: Observation) 
     return running.model_copy(update={"progress_time": seen.now}) if running != entry and total else running
 
 
-def with_advice(work: StageWork, why: StatusReason) -> StageStatus:
-    """The entry of a stage that has no pod at work."""
+def with_advice(work: StageWork, why: StatusReason, last: StagePod | None = None) -> StageStatus:
+    """The entry of a stage that has no pod at work. `last` is its newest pod 0."""
     size, way_out = f"stages.{work.stage}.cpu or memory", f"set stages.{work.stage}.separate to false"
     way_out += " and raise spec.attempt" if work.stage is StageName.EXPORT else ""
     advice: dict[Reason | Cause, str] = {
@@ -258,7 +260,10 @@ def with_advice(work: StageWork, why: StatusReason) -> StageStatus:
         Reason.WAITING_FOR_KUEUE: "stages.queue names its queue",
     }
     if why.reason in (Reason.STARTING, Reason.WAITING_FOR_PODS):
-        return with_state(work.status, "Waiting", _starting(work.stage))
+        why = _starting(work.stage)
+        if last and last.pod.crash:
+            why = replace(why, message=f"{why.message} again, after {_last_words(last)}")
+        return with_state(work.status, "Waiting", why)
     fix = f"; {advice[why.reason]}" if why.reason in advice else ""
     message = f"the {work.stage} stage waits: {why.message.rstrip('.')}{fix}"
     return with_state(work.status, "Waiting", replace(why, message=message))
@@ -326,6 +331,11 @@ def _as_edited(
         return entry
     why = _starting(stage)
     return _entry("Waiting", why.reason, why.message).model_copy(update={"digest": entry.digest})
+
+
+def _last_words(crashed: StagePod) -> str:
+    told = (crashed.report and crashed.report.fault) or crashed.pod.issue
+    return f"a failure of pod {crashed.pod.name}" + (f": {told.message}" if told else "")
 
 
 def _starting(stage: StageName) -> StatusReason:
