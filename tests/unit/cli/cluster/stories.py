@@ -4,9 +4,9 @@ from dataclasses import replace
 from datetime import timedelta
 
 from kubetron.controller.policy.decide import decide
-from kubetron.controller.policy.observation import LaunchCheck, Observation
+from kubetron.controller.policy.observation import LaunchCheck, Observation, StageCheck
 from kubetron.controller.queue.types import ScheduleResult
-from kubetron.objects.status import Reason, StatusReason
+from kubetron.objects.status import Reason, StageStatus, StageStatuses, StatusReason
 from kubetron.report import Activity, Cause, Outcome, Progress, Restarts
 from tests.unit.controller.runs import FAULT, START, Run, ended
 
@@ -25,6 +25,26 @@ def refused():
     )
     run.resource = replace(run.resource, status=decide(Observation(run.resource, launch_check, START)).status)
     return run
+
+
+def stage(job, reason="Completed", message="9 tokens"):
+    state = "Succeeded" if reason == "Completed" else "Running"
+    return StageStatus(state=state, reason=reason, message=message, job=job).timed(START)
+
+
+def in_stages(run=None, **entries):
+    run = run or Run()
+    run.see(workload=None, pods=(), stages=StageCheck(StageStatuses(**entries)))
+    return run
+
+
+def preparing(run=None):
+    return in_stages(run, prepare=stage("prepare", "Preparing", "preparing the data: 25% of 2.0 GiB"))
+
+
+def exporting(run=None):
+    export = stage("export", "Exporting", "writing the export")
+    return in_stages(run, prepare=stage("prepare"), train=stage(None), export=export)
 
 
 def queued():

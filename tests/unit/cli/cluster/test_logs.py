@@ -7,9 +7,11 @@ import pytest
 from kubetron.manifests import names
 from kubetron.manifests.backends.registry import BACKENDS
 from kubetron.manifests.pod import pod_template
+from kubetron.objects.pod import JOB_LABEL
 from kubetron.recipe.launch import LAUNCH_FILE
 from kubetron.report import Cause, Fault, Outcome, Restarts
 from tests.support.recipes import launch_of, tiny
+from tests.unit.cli.cluster import stories
 from tests.unit.cli.cluster.api_server import CORE, GONE, RECIPES, Answer, body_of, refusal
 from tests.unit.cli.cluster.stories import CRASH, ONE_RESTART
 from tests.unit.controller.runs import START, Run, ended
@@ -104,6 +106,22 @@ def test_once_the_pods_are_gone_it_says_what_is_left(api, ask, flags):
     done = scene.ask(ask, *flags)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.endswith("traceback in generations/\nfirst is Failed: rank 3 on n1: it broke")
+
+
+def test_it_shows_the_stage_that_runs_or_is_asked_for_and_follows_all_in_turn(api, ask):
+    scene = Scene(api)
+    for stage in ("prepare", "export"):
+        scene.add_pod(stage, 0)
+        labels = {names.STAGE_OF_LABEL: scene.run.resource.owner.uid, JOB_LABEL: stage}
+        scene.pods[-1]["metadata"]["labels"] = labels | {scene.kind.index_label: "0"}
+    preparing = body_of(stories.preparing(scene.run))
+    assert scene.ask(ask).stdout == "prepare\n"
+    stories.exporting(scene.run)
+    asked = [(), ("--stage=prepare", "-f"), ("--stage=train",), ("--rank=3",)]
+    assert [scene.ask(ask, *words).stdout for words in asked] == ["export\n", "prepare\n", "p0\n", "p1\n"]
+    assert "leave out one of the two" in scene.ask(ask, "--stage=export", "--rank=1").stderr
+    stories.in_stages(scene.run, **{name: stories.stage(name) for name in ("prepare", "train", "export")})
+    assert scene.ask(ask, "-f", before=[preparing] * 2).stdout == "prepare\np0\nexport\n"
 
 
 def test_following_repeats_and_loses_no_line_through_drops_and_a_new_pod(api, ask):

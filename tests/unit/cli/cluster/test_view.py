@@ -17,6 +17,8 @@ from tests.unit.controller.runs import FAULT, START
 
 PHASES = {
     "Pending": (stories.refused, "InvalidRecipe spec.model: it is odd; mend it"),
+    "Preparing": (stories.preparing, "preparing the data: 25% of 2.0 GiB"),
+    "Exporting": (stories.exporting, "Exporting writing the export Prepared 9 tokens, in "),
     "Queued": (stories.queued, "WaitingForNodes 1 of 2 are free"),
     "Starting": (stories.starting, "the pods are starting"),
     "Running": (stories.running, "40/100 40% 1 h 12 min left"),
