@@ -110,7 +110,11 @@ def validate(
     from kubetron.cli.inputs.files import read
 
     documents = read(files, overrides or [], ClusterTarget.of(invocation).namespace)
-    for name in [launch.owner.name for launch in check_all(documents)] or documents.profiles:
+    checked = {launch.owner for launch in check_all(documents)}
+    for document in documents.recipes:
+        partly = "" if document.owner in checked else " in its own fields"
+        print(f"{document.owner.name} is valid{partly}")
+    for name in () if documents.recipes else documents.profiles:
         print(f"{name} is valid")
 
 
@@ -129,14 +133,15 @@ def render(
     namespace: RecipeNamespace = None,
 ) -> None:
     """Print, as YAML, the objects that the operator would make."""
-    from kubetron.cli.inputs.check import check_one_labelled
+    from kubetron.cli.inputs.check import check_labelled
     from kubetron.manifests.render import render_with_stages
     from kubetron.recipe import yaml_io
 
     chosen = [f"scheduling.backend={backend}"] if backend else []
     namespace = ClusterTarget.of(invocation).namespace
-    launch, context = check_one_labelled(file, [*(overrides or []), *chosen], namespace=namespace)
-    print(yaml_io.dump_all(render_with_stages(launch, context)), end="")
+    checked = check_labelled(file, [*(overrides or []), *chosen], namespace=namespace)
+    objects = [body for launch, context in checked for body in render_with_stages(launch, context)]
+    print(yaml_io.dump_all(objects), end="")
 
 
 app.command()(run)

@@ -47,6 +47,7 @@ class Informers:
     ) -> None:
         self._api, self._cache, self._queue = api, cache, queue
         self._reports, self._scheduler, self._settings = reports, scheduler, settings
+        cache.chains.on_change = queue.add
         self.listed = asyncio.Event()
         """Set once the cache has first been filled."""
         self._are_recipes_listed = asyncio.Event()

@@ -12,7 +12,9 @@ from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.kube.companions import CompanionIndex, require_served, workload_parts
 from kubetron.controller.observe.kueue import KueueProbe
+from kubetron.controller.observe.parents import ParentFinder
 from kubetron.controller.observe.rehearsal import RehearsedPod, has_user_ranges, rehearse_pod
+from kubetron.controller.policy.chains import ChainCheck, has_begun, needs_its_parents
 from kubetron.controller.policy.launch_check import (
     claim_left_by,
     follows_profile,
@@ -58,6 +60,7 @@ class LaunchStore:
         self._frozen: dict[str, Launch] = {}  # by the recipe's UID; their ConfigMaps are immutable
         self._harmless_profiles: dict[str, Json] = {}  # changed since the launch, in nothing that it uses
         self._companions = CompanionIndex(api)
+        self._parents = ParentFinder(api, cache, self._read)
         self.kueue = KueueProbe(api)
 
     def frozen(self, recipe_uid: str) -> Launch | None:
@@ -91,7 +94,7 @@ class LaunchStore:
             frozen = await self._load(resource)
         except RefusedError as error:
             return LaunchCheck(refusal=error.why)
-        found = await self._check_spec(resource, frozen, follows=follows_profile(resource, leader))
+        found = await self._check_in_chain(resource, frozen, follows=follows_profile(resource, leader))
         if (new := found.in_force) and new is not frozen:
             found = replace(found, replaced=frozen, left_claim=claim_left_by(resource.status, frozen, new))
             obstacle = (
@@ -99,13 +102,32 @@ class LaunchStore:
             )
             if obstacle:
                 found = LaunchCheck(in_force=frozen, wanted=new, edit_obstacle=obstacle)
-        return with_folder(resource, found, frozen, self._cache.folders.rival)
+        is_awaited = any(map(needs_its_parents, self._cache.chains.children(resource)))
+        return replace(with_folder(resource, found, frozen, self._cache.folders.rival), is_awaited=is_awaited)
 
-    async def _check_spec(
+    async def _check_in_chain(
         self, resource: RecipeResource, frozen: Launch | None, *, follows: bool
     ) -> LaunchCheck:
+        """A recipe that waits for another is checked in full, and no launch of it takes over."""
+        try:
+            chain = await self._parents.check(resource, frozen)
+        except RefusedError as error:
+            return LaunchCheck(
+                in_force=frozen, refusal=error.why, parent_wait=None if has_begun(resource) else error.why
+            )
+        if chain.is_unresolvable:
+            return LaunchCheck(in_force=frozen, parent_wait=chain.wait)
+        found = await self._check_spec(resource, frozen, chain, follows=follows)
+        if found.refusal and chain.has_new_parent(frozen) and not has_begun(resource):
+            return replace(found, parent_wait=found.refusal)  # the old launch would load what has gone
+        return replace(found, in_force=frozen, parent_wait=chain.wait) if chain.wait else found
+
+    async def _check_spec(
+        self, resource: RecipeResource, frozen: Launch | None, chain: ChainCheck, *, follows: bool
+    ) -> LaunchCheck:
         has_new_profile = follows and frozen and self._has_new_profile(resource, frozen)
-        if frozen and is_unedited(resource, frozen) and not has_new_profile:
+        is_outdated = has_new_profile or chain.has_new_parent(frozen) or chain.claims.is_source_gone
+        if frozen and is_unedited(resource, frozen) and not is_outdated:
             return LaunchCheck(in_force=frozen, wanted=frozen)
         launch_check = LaunchCheck(in_force=frozen)
         try:
@@ -123,6 +145,7 @@ class LaunchStore:
                 node_labels,
                 trained,
                 renews_profile=follows,
+                chain=chain,
             )
             if wanted is frozen and follows and profile_spec is not None:
                 self._harmless_profiles[resource.owner.uid] = without_limits(profile_spec)

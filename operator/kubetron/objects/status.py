@@ -35,6 +35,10 @@ class Reason(StrEnum):
     LAUNCH_UNREADABLE = "LaunchUnreadable"
     FOLDER_IN_USE = "FolderInUse"
 
+    WAITING_FOR_PARENT = "WaitingForParent"
+    PARENT_NOT_FOUND = "ParentNotFound"
+    PARENT_FAILED = "ParentFailed"
+
     WAITING_FOR_NODES = "WaitingForNodes"
     WAITING_IN_LINE = "WaitingInLine"
     WAITING_FOR_KUEUE = "WaitingForKueue"
@@ -90,6 +94,7 @@ SHORTAGES = {
 }
 ROUTINE_REASONS = {
     Reason.VALID,
+    Reason.WAITING_FOR_PARENT,
     Reason.WAITING_FOR_NODES,
     Reason.WAITING_IN_LINE,
     Reason.WAITING_FOR_KUEUE,

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
+from kubetron.planning.chains.parent import parent_problems, with_start
+from kubetron.planning.chains.sources import NO_KNOWN_CLAIMS, KnownClaims
 from kubetron.planning.hardware import NodeCensus, largest_gpu, likeliest_gpu
 from kubetron.planning.host import limits_hold_the_workers
 from kubetron.planning.memory.fit import fits_the_gpu, gpu_mismatches
@@ -40,11 +42,14 @@ def prepare_launch(
     backends: Collection[BackendName] = BACKEND_NAMES,
     history: History = NO_HISTORY,
     node_labels: Iterable[Mapping[str, str]] = (),
+    claims: KnownClaims = NO_KNOWN_CLAIMS,
 ) -> Launch:
     """Resolves and checks. Raises RecipeError with every error at once.
 
     `backends` are those on offer, and `node_labels` tell how much memory the cluster's GPUs have.
     """
+    written, kept_basis = spec, basis
+    spec, basis = with_start(owner, spec, basis, history, claims)
 
     def resolved(spec: Json) -> Recipe:
         recipe = resolve(spec, basis, folder=owner.default_folder, history=history)
@@ -60,6 +65,7 @@ def prepare_launch(
     laid_out = spec_with(spec, choice.layout) if choice else spec
     recipe = resolved(laid_out) if choice else recipe
     problems = list(choice.problems) if choice else []
+    problems += parent_problems(recipe, written, kept_basis, history)
     problems += check(recipe)
     problems += ineffective_settings(recipe, spec, basis)
     problems += mock_data_is_asked_for(recipe, spec, history)
@@ -88,14 +94,16 @@ def prepare_launch(
     if errors := [problem for problem in problems if not problem.is_warning]:
         raise RecipeError(errors)
     # Only the operator reads these, and an edit of them leaves the launch the same.
-    recipe = recipe.model_copy(update={"suspend": False, "ttl_seconds_after_finished": None, "stages": None})
+    recipe = recipe.model_copy(
+        update={"suspend": False, "after": None, "ttl_seconds_after_finished": None, "stages": None}
+    )
     return Launch(
         owner=owner,
         hash=launch_hash(recipe, sets_decay=bool((spec.get("schedule") or {}).get("decaySteps"))),
         backend=usable[0],
         recipe=recipe,
-        basis=basis,
-        spec_digest=spec_digest(spec),
+        basis=kept_basis,
+        spec_digest=spec_digest(written),
         warnings=list(map(str, problems)),
         runners_up=[resolved(spec_with(spec, other)) for other in choice.runners_up] if choice else [],
     )

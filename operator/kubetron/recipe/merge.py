@@ -41,6 +41,7 @@ EXCLUSIVE_FIELDS = {
     "initFrom": [
         ({"huggingface"}, {"huggingface", "revision"}),
         ({"checkpoint"}, {"checkpoint", "step", "load"}),
+        ({"recipe"}, {"recipe"}),
     ],
 }
 

@@ -14,6 +14,8 @@ from kubetron.recipe.base import Json, Section
 from kubetron.recipe.limits import MAXIMA, above_limit
 from kubetron.recipe.problems import Problem, RecipeError, closest, either, normalize_name, suggest
 
+MISSING = "it is required"
+
 type Location = tuple[int | str, ...]
 
 
@@ -119,7 +121,7 @@ def _wrong_value(path: Location, errors: list[ErrorDetails]) -> tuple[str, str]:
     kind, given = errors[0]["type"], errors[0]["input"]
     if kind == "missing":
         presets_give_it = path[0] in ("model", "training")
-        return "it is required", "set it, or name a preset" if presets_give_it else "set it"
+        return MISSING, "set it, or name a preset" if presets_give_it else "set it"
     shown = "the value" if _is_in_env(path) or "objectStore" in path else reprlib.repr(given)
     if kind == "string_type" and isinstance(given, int | float):
         return f"{shown} is not read as text", "put it in quotes"

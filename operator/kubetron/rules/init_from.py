@@ -14,7 +14,7 @@ from kubetron.rules.base import Problems, rule
 def init_from_names_one_source(recipe: Recipe) -> Problems:
     origin = recipe.init_from
     if origin != InitFrom() and not (origin.checkpoint or origin.huggingface):
-        fix = "set initFrom.huggingface or checkpoint, or remove them"
+        fix = "set initFrom.huggingface, checkpoint or recipe, or remove them"
         yield Problem("initFrom", "its options would have no effect", fix)
     elif origin.checkpoint and origin.huggingface:
         yield Problem("initFrom", "it names both huggingface and checkpoint", "remove one")

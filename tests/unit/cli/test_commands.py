@@ -154,3 +154,31 @@ def test_a_profiles_limits_are_checked_where_the_file_has_it(kubetron):
     assert "namespace lab may not use" in kubetron("validate", "-", "-n", "lab", stdin=[profile, queued])
     answer = kubetron("validate", "-", stdin=[profile, resource(tiny(image="mine"))])
     assert ("does not allow mine" in answer, "auto means kubetron" in answer) == (True, True)
+
+
+CHAIN = EXAMPLE.with_name("chain.yaml")
+
+
+def test_a_chain_is_resolved_within_its_file_in_any_order(kubetron):
+    backwards = yaml_io.load_all(CHAIN.read_bytes())[::-1]
+    plans = json.loads(kubetron("plan", "-", "-o", "json", stdin=backwards))
+    assert [plan["name"] for plan in plans] == ["tune", "long", "anneal", "pretrain"]
+    assert plans[0]["spec"]["model"]["rope"]["base"] == 100_000
+    assert plans[0]["spec"]["initFrom"]["checkpoint"] == "/claims/long-checkpoints/default/long"
+    assert [body["kind"] for body in yaml_io.load_all(kubetron("render", CHAIN))].count("JobSet") == 4
+    assert "pretrain waits for tune, which waits for long" in kubetron(
+        "validate", CHAIN, "--set", "after=tune"
+    )
+
+
+def test_a_child_whose_parent_is_elsewhere_is_checked_in_its_own_fields(kubetron):
+    child = [resource({"initFrom": {"recipe": "base"}})]
+    assert kubetron("validate", "-", stdin=child) == "first is valid in its own fields\n"
+    assert "did you mean steps?" in kubetron("validate", "-", "--set", "training.stepz=1", stdin=child)
+    assert "inherits from recipe base, which is not given" in kubetron("plan", "-", stdin=child)
+
+
+@pytest.mark.parametrize("flags", [[], ["--slurm", "--dry-run"]])
+def test_run_says_what_to_write_in_place_of_a_chain(kubetron, tmp_path, flags):
+    refusal = kubetron("run", CHAIN, "--output", tmp_path, *flags)
+    assert "initFrom: {checkpoint: DIR}, where DIR is the --output of pretrain" in refusal

@@ -23,7 +23,7 @@ def steps(count):
 
 def launched(**sections):
     operator = Operator()
-    operator.edit("one", **{"data": TEXT, "initFrom": {"checkpoint": "base"}, **steps(40)} | sections)
+    operator.edit("one", **{"data": TEXT, "initFrom": {"checkpoint": "/data/base"}, **steps(40)} | sections)
     return operator
 
 
@@ -49,7 +49,10 @@ def page(operator):
         (OTHER_DATA, "/data/b.txt"),
         (NEW_RATE | {"export": {"format": "huggingface"}}, "optimizer.lr was"),
         (steps(20), "it ends at step 20, and 40 steps are made"),
-        ({"initFrom": {"checkpoint": "other"}} | steps(60), "initFrom.checkpoint was base and is now other"),
+        (
+            {"initFrom": {"checkpoint": "/data/other"}} | steps(60),
+            "initFrom.checkpoint was /data/base and is now /data/other",
+        ),
     ],
 )
 def test_an_edit_that_a_finished_run_would_not_train_is_refused(edit, words, is_suspended):
@@ -83,10 +86,10 @@ def test_more_steps_an_export_and_what_has_no_part_in_training_are_taken(edit, r
 
 def test_a_live_run_may_end_sooner_but_not_before_the_step_that_it_has_reached():
     operator = launched()
-    assert operator.ask("one", initFrom={"checkpoint": "other"}) is None
+    assert operator.ask("one", initFrom={"checkpoint": "/data/other"}) is None
     operator.train("one", 30)
     assert "30 steps are made" in operator.ask("one", **steps(29))
-    assert "spec.initFrom" in operator.ask("one", initFrom={"checkpoint": "other"})
+    assert "spec.initFrom" in operator.ask("one", initFrom={"checkpoint": "/data/other"})
     assert [operator.ask("one", **edit) for edit in (steps(30), steps(31) | NEW_RATE)] == [None, None]
 
 
@@ -95,7 +98,7 @@ def test_a_failed_run_counts_only_the_steps_that_it_is_sure_to_resume_from(cause
     operator = launched()
     operator.train("one", 30, 20, cause, outcome=Outcome.FAILED)
     assert operator.ask("one", **steps(least + 1), **NEW_RATE) is None
-    for edit in (steps(15), {"initFrom": {"checkpoint": "other"}}):
+    for edit in (steps(15), {"initFrom": {"checkpoint": "/data/other"}}):
         assert (operator.ask("one", **edit) is None) == (cause is Cause.DIVERGED)
 
 
@@ -146,7 +149,8 @@ def test_tokens_count_by_the_steps_that_they_came_to():
 
 
 @pytest.mark.parametrize(
-    "edit", [{"initFrom": {"checkpoint": "other"}}, {"model": {"layers": 2}}, {"storage": {"path": "new"}}]
+    "edit",
+    [{"initFrom": {"checkpoint": "/data/other"}}, {"model": {"layers": 2}}, {"storage": {"path": "new"}}],
 )
 def test_a_run_that_its_folder_turns_away_may_be_corrected_in_any_field(edit):
     operator = launched()

@@ -404,6 +404,12 @@ spec:
                 minimum: 0
                 type: integer
                 description: 'Raise it to retry a failed run. Default: 0.'
+              after:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+                description: A recipe in the same namespace that must succeed before this one starts. `initFrom.recipe`
+                  implies it.
               huggingface:
                 type: object
                 description: Access to the Hugging Face hub.
@@ -818,8 +824,15 @@ spec:
                   checkpoint:
                     minLength: 1
                     type: string
-                    description: 'In place of `huggingface`: another run''s folder, which is only read. In a pod,
-                      a relative path is on the run''s own volume.'
+                    description: 'In place of `huggingface`: the folder of another run, of one of its checkpoints
+                      or of its export, which is only read. Give a URL, `pvc/CLAIM:PATH`, or any path that a recipe''s
+                      status shows. In a pod, another relative path is on the run''s own volume.'
+                  recipe:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                    type: string
+                    description: 'In place of those: a recipe in the same namespace. This one waits for it to succeed,
+                      starts from its last checkpoint, and inherits its model, tokenizer and settings.'
                   step:
                     maximum: 2147483647
                     minimum: 0

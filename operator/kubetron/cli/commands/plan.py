@@ -17,10 +17,13 @@ from kubetron.cli.options import (
 )
 
 if TYPE_CHECKING:
+    from rich.console import RenderableType
+
     from kubetron.cli.inputs.cluster_dump import ClusterDump
-    from kubetron.manifests.placers.base import Placer
+    from kubetron.manifests.placers.base import Placer, PlacerContext
     from kubetron.placement.preview import Preview
     from kubetron.placement.solver import Shortage
+    from kubetron.recipe.base import Json
     from kubetron.recipe.launch import Launch
 
 DUMP_HELP = (
@@ -41,11 +44,42 @@ def plan(
     output: Output = OutputFormat.TABLE,
     namespace: RecipeNamespace = None,
 ) -> None:
-    """Show what a recipe amounts to, without running it."""
-    from rich.console import Console
+    """Show what each recipe in a file amounts to, without running it."""
+    from rich.console import Console, Group
 
-    from kubetron.cli.inputs.check import check_one_labelled
+    from kubetron.cli.inputs.check import check_labelled
     from kubetron.cli.inputs.cluster_dump import ClusterDump, read_dump
+    from kubetron.placement.solver import Shortage
+
+    if file == cluster == "-":
+        raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
+    dump = ClusterDump() if cluster is None else read_dump(cluster)
+    namespace = ClusterTarget.of(invocation).namespace
+    plans, shortages = [], []
+    for index, (launch, context) in enumerate(check_labelled(file, overrides or [], dump, namespace)):
+        placed = None if cluster is None else _place(launch, dump)
+        found, view = _plan_of(launch, context, dump, placed, gpu_hours_per_failure)
+        plans.append({"name": launch.owner.name} | found)
+        if output is not OutputFormat.JSON:
+            Console().print(Group("", view) if index else view)
+        if isinstance(placed, Shortage):
+            shortages.append(f"{launch.owner.name} would wait in this cluster: {placed.message}")
+    if output is OutputFormat.JSON:
+        print(json.dumps(plans if len(plans) > 1 else plans[0], indent=2))
+    if shortages:
+        raise UsageError("\n".join(shortages))
+
+
+def _plan_of(
+    launch: "Launch",
+    context: "PlacerContext",
+    dump: "ClusterDump",
+    placed: "Preview | Shortage | None",
+    gpu_hours_per_failure: int | None,
+) -> "tuple[Json, RenderableType]":
+    """One recipe's plan as JSON, and as a page."""
+    from rich.console import Group
+
     from kubetron.cli.views.placement import PlacementView
     from kubetron.cli.views.plan import plan_view
     from kubetron.manifests.placers.registry import placer_for
@@ -54,12 +88,7 @@ def plan(
     from kubetron.planning.plan import make_plan
     from kubetron.planning.time import NetworkPlacement
 
-    if file == cluster == "-":
-        raise UsageError("only one of FILE and --cluster can be standard input; save the other to a file")
-    dump = ClusterDump() if cluster is None else read_dump(cluster)
-    namespace = ClusterTarget.of(invocation).namespace
-    launch, context = check_one_labelled(file, overrides or [], dump=dump, namespace=namespace)
-    placed, placement = None if cluster is None else _place(launch, dump), None
+    placement = None
     if isinstance(placed, Preview):
         labels_by_node = {node.name: node.labels for node in placed.nodes}
         placement = NetworkPlacement.of(launch.levels, labels_by_node, [node.name for node in placed.nodes])
@@ -73,24 +102,16 @@ def plan(
         stage: pod_needs(stage, launch.recipe, context.stages).as_quantities()
         for stage in stages_of(launch.recipe, context.stages)
     }
-    if output is OutputFormat.JSON:
-        found = dict.fromkeys(NULL_ON_THE_CPU) | planned.to_json()
-        found |= {
-            "warnings": launch.warnings + warnings,
-            "spec": launch.recipe.to_json(),
-            "cpuStages": stages,
-        }
-        if placed:
-            found["placement"] = (
-                placed.to_json() if isinstance(placed, Preview) else {"shortage": placed.message}
-            )
-        print(json.dumps(found, indent=2))
-    else:
-        Console().print(plan_view(launch, planned, stages))
-        if isinstance(placed, Preview):
-            Console().print("", PlacementView(placed))
-    if placed and not isinstance(placed, Preview):
-        raise UsageError(f"{launch.owner.name} would wait in this cluster: {placed.message}")
+    found = dict.fromkeys(NULL_ON_THE_CPU) | planned.to_json()
+    found |= {
+        "warnings": launch.warnings + warnings,
+        "spec": launch.recipe.to_json(),
+        "cpuStages": stages,
+    }
+    if placed:
+        found["placement"] = placed.to_json() if isinstance(placed, Preview) else {"shortage": placed.message}
+    view = plan_view(launch, planned, stages)
+    return found, Group(view, "", PlacementView(placed)) if isinstance(placed, Preview) else view
 
 
 def _place(launch: "Launch", dump: "ClusterDump") -> "Preview | Shortage":

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
+from kubetron.controller.kube.chains import ChainIndex
 from kubetron.controller.kube.folders import FolderIndex
 from kubetron.manifests import kinds
 from kubetron.manifests.backends.registry import BACKENDS_BY_KIND
@@ -62,7 +63,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.recipes: dict[str, RecipeResource] = {}
-        self.folders = FolderIndex()
+        self.folders, self.chains = FolderIndex(), ChainIndex()
         self.deleted_pod_reports: dict[str, Report] = {}
         self.pod_usage: dict[str, PodUsage] = {}
         self.nodes: dict[str, Node] = {}
@@ -144,6 +145,7 @@ class Cache:
         return set(self._pods_on.get(node, {}).values())
 
     def put_recipe(self, resource: RecipeResource) -> None:
+        self.chains.replace(self.recipes.get(resource.owner.uid), resource)
         self.recipes[resource.owner.uid] = resource
         self.folders.put(resource)
 
@@ -154,7 +156,7 @@ class Cache:
                 self.folders.put(resource)
 
     def drop_recipe(self, uid: str) -> None:
-        self.recipes.pop(uid, None)
+        self.chains.replace(self.recipes.pop(uid, None), None)
         self.folders.drop(uid)
         self.deleted_pod_reports.pop(uid, None)
 

@@ -108,6 +108,14 @@ class FolderIndex:
         ahead = sorted((user for user in others if not known or user.rank < known.rank), key=lambda u: u.rank)
         return next((user for user in ahead if not self.rival(user.recipe, user.folder)), None)
 
+    def claims_in(self, recipe: Owner) -> dict[str, str]:
+        """The claim of each other folder in the recipe's namespace, by its path, unless two have it."""
+        claims = defaultdict[str, set[str]](set)
+        for user in self._users.values():
+            if user.recipe.namespace == recipe.namespace and user.recipe.name != recipe.name:
+                claims[str(PurePosixPath(user.folder.path))].add(user.folder.claim_name)
+        return {path: found.pop() for path, found in claims.items() if len(found) == 1}
+
     def _overlapping(self, place: _Place) -> Iterator[str]:
         yield from self._below.get(place, ())
         for around in (place, *_parents(place)):

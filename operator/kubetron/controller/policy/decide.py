@@ -147,6 +147,8 @@ def _condition_values(
 ) -> Iterator[tuple[ConditionType, Truth, StatusReason]]:
     if refusal := seen.launch_check.refusal:
         yield "Validated", "False", refusal
+    elif (wait := seen.launch_check.parent_wait) and seen.launch_check.wanted is None:
+        yield "Validated", "Unknown", wait
     else:
         yield "Validated", "True", StatusReason(Reason.VALID, "the recipe passes every check")
     if state.is_scheduled:
@@ -376,7 +378,8 @@ def _events(seen: Observation, after: Status, why: StatusReason) -> Iterator[Eve
     """The events for what differs between the old status and the new."""
     before, refusal = seen.resource.status, seen.launch_check.refusal
     old, new = before.condition("Validated"), after.condition("Validated")
-    if new and (old is None or (old.reason, old.message) != (new.reason, new.message)):
+    is_new = new and (old is None or (old.reason, old.message) != (new.reason, new.message))
+    if new and is_new and new.status != "Unknown":
         yield Event(new.reason, new.message, is_warning=refusal is not None)
     old, new = before.condition("EditPending"), after.condition("EditPending")
     if new and (

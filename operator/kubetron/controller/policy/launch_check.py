@@ -8,6 +8,7 @@ from math import ceil
 from pathlib import PurePosixPath
 
 from kubetron.controller.kube.folders import FolderUser
+from kubetron.controller.policy.chains import NO_CHAIN, ChainCheck
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.manifests import names
 from kubetron.objects.recipe import RecipeResource
@@ -88,6 +89,7 @@ def resolve_launch(
     trained: Launch | None = None,
     *,
     renews_profile: bool = False,
+    chain: ChainCheck = NO_CHAIN,
 ) -> Launch:
     """The launch that the spec asks for: `frozen` itself if that is the same run. Raises RefusedError.
 
@@ -96,13 +98,22 @@ def resolve_launch(
     status, history = resource.status, NO_HISTORY
     # A run that its folder has turned away at once has nothing to keep, so any field may be corrected.
     kept = None if status.is_folder_mismatch and status.progress is None else frozen
+    if kept and chain.has_new_parent(kept) and not status.may_have_trained:
+        kept = None  # nor has one that is yet to start, and inherits anew
     if kept:
         decay_steps = decay_of(recorded_spec((trained or kept).recipe)) if status.progress else None
         history = History(kept.recipe, decay_steps, has_steps=status.may_have_trained)
     try:
         basis = _basis(resource, kept, profile, renews_profile=renews_profile)
+        basis = chain.parent.keep_in(basis) if chain.parent else basis
         prepare = partial(
-            prepare_launch, resource.owner, resource.spec, basis, backends=backends, node_labels=node_labels
+            prepare_launch,
+            resource.owner,
+            resource.spec,
+            basis,
+            backends=backends,
+            node_labels=node_labels,
+            claims=chain.claims,
         )
         wanted = prepare(history=history)
     except RecipeError as error:
@@ -275,7 +286,7 @@ def _folder_in_use(folder: RunFolder, rival: FolderUser, frozen: Launch | None) 
     return Problem(
         "storage.path",
         f"{ours} on claim {folder.claim_name} {relation} the folder of recipe {name}",
-        f"{elsewhere} storage.path (initFrom.checkpoint starts from a run's weights), or delete {name}",
+        f"{elsewhere} storage.path (initFrom.recipe starts from a run's weights), or delete {name}",
     )
 
 

@@ -41,6 +41,10 @@ class LaunchCheck:
     """Why `wanted` could not start now. A live run goes on with `in_force` until it could."""
     left_claim: str | None = None
     """The claim of the launch before, if a new one has the same folder on another."""
+    parent_wait: StatusReason | None = None
+    """Why the run waits for another recipe. `wanted` is then None if it cannot even be checked yet."""
+    is_awaited: bool = False
+    """Whether another recipe has yet to start after this one."""
     replaced: Launch | None = None
     """The launch before, if `in_force` is new."""
 

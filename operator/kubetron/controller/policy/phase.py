@@ -46,9 +46,8 @@ def find_state(seen: Observation) -> RunState:
     if resource.is_suspended:
         stopping = _stopping(seen, "to suspend the run", resource.status.phase)
         return stopping or RunState("Suspended", SUSPENDED, is_settled=True)
-    if launch is None:
-        assert seen.launch_check.refusal is not None
-        return RunState("Pending", seen.launch_check.refusal, is_settled=True)
+    if launch is None or seen.launch_check.parent_wait:
+        return _without_launch(seen)
     blocked = exporting or _past_deadline(seen, launch) or _releasing(seen, launch)
     if blocked := blocked or _giving_way(seen) or _unusable_workload(seen):
         return blocked
@@ -66,6 +65,17 @@ def find_state(seen: Observation) -> RunState:
     # It stops at the next reconcile, once the status has the release.
     state = replace(state, action=Action.NONE, release=release) if release else state
     return replace(state, wants_pods=True)
+
+
+def _without_launch(seen: Observation) -> RunState:
+    """The state of a run that is refused, or that waits for an earlier recipe."""
+    refusal, wait = seen.launch_check.refusal, seen.launch_check.parent_wait
+    why = refusal or wait
+    assert why is not None
+    stopping = (
+        _stopping(seen, "to wait for an earlier recipe") if wait and seen.launch_check.in_force else None
+    )
+    return stopping or RunState("Pending", why, is_settled=True)
 
 
 def _stopping(seen: Observation, purpose: str, phase: Phase = "Pending") -> RunState | None:

@@ -49,10 +49,10 @@ def seconds_left(seen: Observation, launch: Launch) -> float | None:
 
 
 def seconds_to_live(seen: Observation, status: Status) -> float | None:
-    """What is left of ttlSecondsAfterFinished. None while the run goes on, or an edit may yet reopen it."""
+    """What is left of ttlSecondsAfterFinished. None while the run goes on, is awaited, or may be reopened."""
     ttl, found = seen.resource.ttl_seconds, seen.launch_check
     ended = status.condition("Succeeded" if status.phase == "Succeeded" else "Failed")
-    if ttl is None or ended is None or not status.has_ended:
+    if ttl is None or ended is None or not status.has_ended or found.is_awaited or found.parent_wait:
         return None
     if found.refusal and found.refusal.reason is not Reason.INVALID_RECIPE:
         return None

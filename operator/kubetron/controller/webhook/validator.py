@@ -164,14 +164,15 @@ class Validator:
 
     async def _review_launch(self, resource: RecipeResource, found: LaunchCheck) -> AdmissionResponse:
         """Judges a recipe that passes every rule by the cluster's claims, and says if its edit must wait."""
+        waits = [wait.message] if (wait := found.parent_wait) and wait.is_warning else []
         if (launch := found.wanted) is None:
-            return AdmissionResponse()
+            return AdmissionResponse(warnings=waits)
         if problems := list(
             ProfileLimits.of(launch, self._cache.profiles.by_name()).stage_problems(resource.spec)
         ):
             return AdmissionResponse(refusal=str(RecipeError(problems)))
         warnings, reference = warnings_of(launch, resource.labels), resource.status.launch
-        warnings = [*warnings, *await RunStorage(self._api).resize(resource, launch, dry_run=True)]
+        warnings = [*waits, *warnings, *await RunStorage(self._api).resize(resource, launch, dry_run=True)]
         if reference is None or reference.hash != launch.hash:
             volumes = await survey_volumes(self._api, launch, is_new=reference is None)
             if volumes.blocker and volumes.is_unsuitable:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from kubetron.recipe.base import Count, CountOrZero, Fraction, Json, Positive, Section, Text
+from kubetron.recipe.base import Count, CountOrZero, Fraction, Json, ObjectName, Positive, Section, Text
 
 NO_NEMO = "Kubetron cannot read NeMo's .nemo archives, packed or extracted"
 IN_PLACE_OF_NEMO = "give a Kubetron run's folder, or Hugging Face's files for a model that has them"
@@ -31,8 +31,12 @@ class InitFrom(Section):
     revision: Text | None = None
     """The hub id's branch, tag or commit. Default: main. A run keeps the commit that it first found."""
     checkpoint: Text | None = None
-    """In place of `huggingface`: another run's folder, which is only read. In a pod, a relative path is on
-    the run's own volume."""
+    """In place of `huggingface`: the folder of another run, of one of its checkpoints or of its export, which
+    is only read. Give a URL, `pvc/CLAIM:PATH`, or any path that a recipe's status shows. In a pod, another
+    relative path is on the run's own volume."""
+    recipe: ObjectName | None = None
+    """In place of those: a recipe in the same namespace. This one waits for it to succeed, starts from its
+    last checkpoint, and inherits its model, tokenizer and settings."""
     step: CountOrZero = 0
     """The step of its checkpoint; 0 takes the newest."""
     load: Literal["weights", "optimizer", "all"] = "weights"

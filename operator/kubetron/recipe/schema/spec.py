@@ -91,6 +91,9 @@ class Recipe(Platform):
     """True saves a checkpoint and frees the pods; false goes on from there."""
     attempt: CountOrZero = 0
     """Raise it to retry a failed run."""
+    after: ObjectName | None = None
+    """A recipe in the same namespace that must succeed before this one starts. `initFrom.recipe` implies
+    it."""
     huggingface: HuggingFace = HuggingFace()
     """Access to the Hugging Face hub."""
     resources: Resources = Resources()
