@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import RunFolder
+from kubetron.planning.chains.sources import path_on_own_claim
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 from kubetron.recipe.pod_template import items_at, map_at
 from kubetron.recipe.schema.data_paths import folder_of_glob
@@ -27,6 +28,9 @@ def names_claim(value: object, claim: str) -> bool:
 
 def reads_folder(run: RecipeResource, own_claim: str, folder: RunFolder) -> bool:
     """Whether the run's weights, tokenizer or data are in that folder, or around it."""
+    origin = path_on_own_claim(map_at(run.spec, "initFrom").get("checkpoint") or "/")
+    if origin and origin.is_relative_to(folder.path) and not map_at(run.spec, "storage").get("claimName"):
+        return True  # the operator finds the claim of another recipe's folder
     mounts = [STORAGE_MOUNT] if own_claim == folder.claim_name else []
     mounts += [
         each["mountPath"] for each in items_at(run.spec, "volumes") if each["claimName"] == folder.claim_name

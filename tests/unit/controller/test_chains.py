@@ -7,6 +7,7 @@ import pytest
 
 from kubetron.controller.policy.observation import Action
 from kubetron.manifests import kinds
+from kubetron.objects.claim_use import reads_folder
 from kubetron.report import Cause, Outcome
 from tests.unit.controller.recipes import Operator
 
@@ -197,3 +198,4 @@ def test_a_path_on_a_new_claim_must_be_another_recipes_folder(chain):
     assert chain.ask("next", initFrom={"checkpoint": "team/gone"}, suspend=True) is None
     chain.edit("next", initFrom={"checkpoint": "team/base"})
     assert chain.recipe("next").init_from.checkpoint == "/claims/base-checkpoints/team/base"
+    assert reads_folder(chain.recipes["next"], "next-checkpoints", chain.status("base").folder)
