@@ -51,5 +51,6 @@ def finish_copy(ctx: WorkerContext, reporter: StageReporter, generation: int) ->
     copier.lease.renew(is_active=False)
     tell()
     newest = run_dir.checkpoints.newest()
-    lacking = copier.status.shortfall(newest and newest.as_report(), has_export=bool(reporter.report.export))
+    saved = newest.as_report() if newest else None
+    lacking = copier.status.shortfall(saved, has_export=bool(reporter.report.export))
     return lacking or f"the copy in {copier.status.url} is up to date"

@@ -128,7 +128,10 @@ async def _take_folder(
         await asyncio.sleep(1)
     locks.enter_context(lock)
     if config.launch.recipe.checkpoint.copy_to:  # not on the executor, since a fetch may take hours
-        warn = partial(executor.post, leader.tracker.warn)
+
+        def warn(message: str) -> None:
+            executor.post(leader.tracker.warn, message)
+
         await asyncio.wrap_future(in_thread(partial(open_copy, config.run_dir, config.launch, warn)))
     await executor.run(partial(retry_transient, ownership.take_run_dir, config.run_dir, config.launch))
 
