@@ -85,6 +85,8 @@ class Copier:
         wanted = [found for found in local if found.path in usable and found.path.name not in self._damages]
         if wanted and wanted[0].step != self.status.step:
             self._set_pending()
+        if _marker_in(self._run_dir.export) != self._copied.get(self._run_dir.export):
+            self._update(export=None)
         self._ensure_may_write()
         names = remote.names()
         self._copy_notes(local, names)
@@ -170,9 +172,7 @@ class Copier:
 
     def _copy_whole(self, folder: Path, of: str | None = None, names: list[str] | None = None) -> bool:
         """Copies a folder that has a marker, unless the store has it. Returns whether it had to."""
-        if not (folder / MARKER).exists() or (marker := (folder / MARKER).read_bytes()) == self._copied.get(
-            folder
-        ):
+        if (marker := _marker_in(folder)) is None or marker == self._copied.get(folder):
             return False
         of, listing = of or digest(marker.hex()), None
         with suppress(DamagedCopyError):
@@ -193,7 +193,7 @@ class Copier:
         FolderUpload(self._remote, task).lead(self._pods, self._ensure_may_write)
 
     def _commit(self, folder: Path, marker: bytes) -> None:
-        if (folder / MARKER).exists() and (folder / MARKER).read_bytes() != marker:
+        if _marker_in(folder) not in (marker, None):  # one that has been pruned is still good
             raise DamagedCheckpointError(folder, "has been replaced meanwhile")
         self._ensure_newest()
         self._remote.client.write(self._remote.url_of(folder / MARKER), marker)
@@ -305,6 +305,12 @@ class Copier:
 
     def _update(self, **fields: object) -> None:
         self.status = self.status.model_copy(update=fields)
+
+
+def _marker_in(folder: Path) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return (folder / MARKER).read_bytes()
+    return None
 
 
 def _files_in(folder: Path) -> list[str]:

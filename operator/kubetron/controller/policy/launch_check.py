@@ -236,7 +236,9 @@ def should_launch(resource: RecipeResource, wanted: Launch, frozen: Launch | Non
     recipe, before = wanted.recipe, (frozen or wanted).recipe
     is_longer = recipe.training.steps > steps_done or _may_be_longer(before, recipe)
     wants_export = recipe.export.format != "none" and recipe.export != before.export
-    return status.phase == "Failed" or is_longer or wants_export
+    url, is_retried = recipe.checkpoint.copy_to, recipe.attempt != before.attempt
+    wants_copy = bool(url and (url != before.checkpoint.copy_to or (is_retried and status.copy_shortfall)))
+    return status.phase == "Failed" or is_longer or wants_export or wants_copy
 
 
 def folder_of(launch: Launch) -> RunFolder:

@@ -23,7 +23,7 @@ from kubetron.objects.status import (
     StatusReason,
 )
 from kubetron.recipe.continuation import changes_since, recorded_spec
-from kubetron.recipe.launch import Launch
+from kubetron.recipe.launch import Launch, digest
 from kubetron.recipe.schema.stages import StageSettings
 from kubetron.report import Activity, Cause, Fault, Outcome
 from kubetron.stages import StageName, StageOutcome, StageReport, needs_export, needs_prepare, prepare_digest
@@ -33,10 +33,12 @@ CROWDED_OUT = timedelta(seconds=30)  # for which pod 0 may lack a node while its
 BY_TRAINING_PODS = {
     StageName.PREPARE: "the training pods prepare the data",
     StageName.EXPORT: "the training pods write the export",
+    StageName.UPLOAD: "the run's next start copies the rest",
 }
 AT_WORK = {
     StageName.PREPARE: StatusReason(Reason.PREPARING, "preparing the data"),
     StageName.EXPORT: StatusReason(Reason.EXPORTING, "writing the export"),
+    StageName.UPLOAD: StatusReason(Reason.EXPORTING, "a pod with no GPU is copying the rest"),
 }
 DOWNLOADS = {
     Activity.DOWNLOADING: "downloading the first weights",
@@ -85,6 +87,7 @@ def planned_stages(seen: Observation, settings: StageSettings) -> StageCheck:
         stages.having(
             prepare=_as_edited(seen, StageName.PREPARE, launch, stages.prepare),
             export=_as_edited(seen, StageName.EXPORT, launch, stages.export),
+            upload=_to_upload(seen, launch, settings),
             edit=edit,
         ),
         settings,
@@ -147,6 +150,8 @@ def due_work(seen: Observation, state: RunState) -> StageWork | None:
         return None
     if state.stage:
         return StageWork(state.stage, check.in_force, getattr(stages, state.stage.value))
+    if stages.upload and not stages.upload.is_over and state.phase in ("Suspended", "Failed"):
+        return StageWork(StageName.UPLOAD, check.in_force, stages.upload)
     if state.wants_pods and check.wanted and stages.edit and not stages.edit.is_over:
         return StageWork(StageName.PREPARE, check.wanted, stages.edit, is_for_edit=True)
     return None
@@ -154,7 +159,8 @@ def due_work(seen: Observation, state: RunState) -> StageWork | None:
 
 def name_of_job(seen: Observation, stage: StageName, launch: Launch, entry: StageStatus) -> str:
     """A failure holds for as long as this stays the same, so any edit tries again."""
-    return job_name(launch, stage, seen.resource.spec.get("stages"), entry.pods)
+    subject = entry.digest if stage is StageName.UPLOAD else entry.pods
+    return job_name(launch, stage, seen.resource.spec.get("stages"), subject)
 
 
 def skipped(work: StageWork, cause: str) -> StageStatus:
@@ -202,7 +208,9 @@ def by_crashes(work: StageWork, leaders: list[StagePod]) -> StageStatus | None:
             else "when its node's memory ran out"
         )
         return _failed(
-            work, Cause.OUT_OF_MEMORY, f"pod {pod.name} was killed {when}; raise stages.{work.stage}.memory"
+            work,
+            Cause.OUT_OF_MEMORY,
+            f"pod {pod.name} was killed {when}; raise stages.{work.stage.section}.memory",
         )
     if report and report.fault:
         return _failed(work, report.fault.cause, f"{report.fault.message} (tried {len(crashed)} times)")
@@ -243,6 +251,9 @@ def by_progress(work: StageWork, report: StageReport | None, seen: Observation) 
         return entry
     done, total = (report.done_bytes, report.total_bytes) if report else (0, 0)
     doing = DOWNLOADS.get(report.activity, why.message) if report else why.message
+    if report and report.copy_status:
+        copy = report.copy_status
+        doing = f"copying to {copy.url}{f', which fails: {copy.error}' if copy.error else ''}"
     doing += f" in up to {entry.pods} pods" if (entry.pods or 1) > 1 else ""
     doing += f": {min(100, 100 * done // total)}% of {_size(total)}" if total > 0 else ""
     running = with_state(entry, "Running", replace(why, message=doing))
@@ -252,7 +263,10 @@ def by_progress(work: StageWork, report: StageReport | None, seen: Observation) 
 
 def with_advice(work: StageWork, why: StatusReason, last: StagePod | None = None) -> StageStatus:
     """The entry of a stage that has no pod at work. `last` is its newest pod 0."""
-    size, way_out = f"stages.{work.stage}.cpu or memory", f"set stages.{work.stage}.separate to false"
+    size, way_out = (
+        f"stages.{work.stage.section}.cpu or memory",
+        f"set stages.{work.stage.section}.separate to false",
+    )
     way_out += " and raise spec.attempt" if work.stage is StageName.EXPORT else ""
     advice: dict[Reason | Cause, str] = {
         Reason.UNSCHEDULABLE: f"set stages.nodeSelector or tolerations, lower {size}, or {way_out}",
@@ -313,6 +327,22 @@ def _to_prepare(launch: Launch, known: StageStatus | None) -> StageStatus:
         return known
     why = _starting(StageName.PREPARE)
     return _entry("Waiting", why.reason, why.message).model_copy(update={"digest": wanted})
+
+
+def _to_upload(seen: Observation, launch: Launch, settings: StageSettings) -> StageStatus | None:
+    """The stage of a run whose pods have gone before its last checkpoint reached `checkpoint.copyTo`."""
+    status = seen.resource.status
+    is_at_rest = status.phase == "Failed" or (status.phase == "Suspended" and seen.resource.is_suspended)
+    is_same_launch = status.launch is not None and status.launch.hash == launch.hash
+    if not (is_at_rest and is_same_launch and status.checkpoint) or status.is_folder_mismatch:
+        return None
+    known, subject = status.stages and status.stages.upload, digest([launch.hash, status.checkpoint.path])
+    if known and known.digest == subject:
+        return known
+    if seen.live_pods or not (status.copy_shortfall and settings.export.separate):
+        return None
+    why = _starting(StageName.UPLOAD)
+    return _entry("Waiting", why.reason, why.message).model_copy(update={"digest": subject})
 
 
 def _awaits_training(stages: StageStatuses) -> bool:
