@@ -156,7 +156,10 @@ def test_an_edit_of_the_data_is_prepared_while_the_run_trains_on(namespace):
     run.wait_for_condition("Running", seconds=TRAINING_SECONDS)
     before = run.live_pods
     run.write("b.jsonl")
-    run.inject("hold-prepare").edit(data={"sources": [{"path": "/data/a.jsonl"}, {"path": "/data/b.jsonl"}]})
+    run.inject("hold-prepare")
+    run.spec["data"] = run.spec["data"] | {"sources": [{"path": "/data/a.jsonl"}, {"path": "/data/b.jsonl"}]}
+    applied = namespace.kubectl("apply", "-f", "-", stdin=resource(run.spec))
+    assert "until the data of this edit is prepared" in applied.stderr
     (pod,) = run.wait_for_stage("edit")
     assert (run.status["phase"], uids(run.live_pods)) == ("Running", uids(before))
     assert node_of(pod) == node_of(before[0])  # the claim is ReadWriteOnce

@@ -146,9 +146,10 @@ class StageRunner:
             str(work.status.job),
             pods=1 if is_alone else work.status.pods,
             hosts=hosts,
+            limit_ranges=fitting.limit_ranges(cache, launch.owner.namespace),
             has_user_ranges=await has_user_ranges(api),
         )
-        job = await fitting.with_limits(api, cache, await fitting.with_tolerations(cache, job, volumes))
+        job = await fitting.with_tolerations(cache, job, volumes)
         is_kueues = seen.placer is not None and seen.placer.name == "kueue"
         queue = resource.labels.get(QUEUE_LABEL) or (launch.recipe.scheduling.queue if is_kueues else None)
         return (await fitting.with_queue(api, job, queue)).manifest()

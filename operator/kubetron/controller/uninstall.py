@@ -36,6 +36,8 @@ async def _detach(api: Api, backend: JobBackend, body: Json) -> None:
     """Deletes one workload. A whole gang's pods first get a second owner, which keeps them alive."""
     workload, metadata = Workload.of(body), body["metadata"]
     owners = [owner for owner in metadata.get("ownerReferences", []) if owner["uid"] == workload.recipe_uid]
+    if workload.stage:  # it has no backoffLimitPerIndex, and its pods are not the run's
+        return
     if not owners or workload.is_complete or workload.is_suspended or workload.is_deleting:
         return
     namespace, selector = metadata["namespace"], f"{names.UID_LABEL}={workload.recipe_uid}"

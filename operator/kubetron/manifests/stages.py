@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from math import ceil
 
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.job import INDEX_LABEL
 from kubetron.manifests.claim_pod import INHERITED, kept_metadata
+from kubetron.manifests.limit_ranges import bounds_within
 from kubetron.manifests.placers.kueue import QUEUE_LABEL
 from kubetron.manifests.pod import node_affinity, pod_template, require_one_of
 from kubetron.planning.host import (
@@ -23,7 +23,7 @@ from kubetron.recipe.base import INT32_MAX, Json
 from kubetron.recipe.launch import LAUNCH_FILE, Launch, digest
 from kubetron.recipe.pod_contract import CONTAINER, LAUNCH_MOUNT
 from kubetron.recipe.pod_template import items_at, map_at, required_terms, strategic_merge
-from kubetron.recipe.quantities import ONE, thousandths
+from kubetron.recipe.quantities import ONE, quantity_text, thousandths
 from kubetron.recipe.schema.runtime import HOSTNAME_LABEL
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.recipe.schema.stages import StageSettings, StageSize
@@ -50,14 +50,6 @@ POD_FIELDS = (*INHERITED, "dnsConfig", "dnsPolicy", "hostAliases", "hostUsers")
 CONTAINER_FIELDS = ("name", "image", "imagePullPolicy", "env", "envFrom", "workingDir", "securityContext")
 
 
-class Limits(Enum):
-    """The limits of a stage's container, in the order in which a namespace's rules are tried."""
-
-    NONE = auto()
-    ROOMY = auto()
-    AS_REQUESTS = auto()
-
-
 @dataclass(frozen=True)
 class StageJob:
     """One Job of a stage, with what the cluster makes it need."""
@@ -71,7 +63,8 @@ class StageJob:
     hosts: Sequence[str] = ()
     """If a volume ties the pods to the training pods' nodes: the hostnames of those."""
     tolerates_gpu_nodes: bool = False
-    limits: Limits = Limits.NONE
+    limit_ranges: Sequence[Json] | None = None
+    """The specs of the namespace's, if its containers must have limits."""
     queue: str | None = None
     has_user_ranges: bool = False
 
@@ -127,18 +120,25 @@ class StageJob:
         values = {"NVIDIA_VISIBLE_DEVICES": "void", WORKERS_VARIABLE: workers, PODS_VARIABLE: self.pods}
         index = {"fieldRef": {"fieldPath": f"metadata.labels['{INDEX_LABEL}']"}}
         env: list[Json] = [{"name": name, "value": str(value)} for name, value in values.items() if value]
-        resources = {"requests": needs.as_quantities()}
-        if self.limits is not Limits.NONE:
-            roomy = HostNeeds(max(needs.millicores, ONE), ceil(needs.bytes * MEMORY_HEADROOM / MIB) * MIB)
-            resources["limits"] = (roomy if self.limits is Limits.ROOMY else needs).as_quantities()
         ours = {
             "command": stage_command(self.stage, f"{LAUNCH_MOUNT}/{LAUNCH_FILE}"),
             "env": [*env, {"name": INDEX_VARIABLE, "valueFrom": index}],
-            "resources": resources,
+            "resources": self._resources(needs),
             "terminationMessagePolicy": "FallbackToLogsOnError",
             "volumeMounts": trainer["volumeMounts"],
         }
         return strategic_merge({key: trainer[key] for key in CONTAINER_FIELDS if key in trainer}, ours)
+
+    def _resources(self, needs: HostNeeds) -> Json:
+        requests, limits = needs.as_quantities(), {}
+        if self.limit_ranges is None:
+            return {"requests": requests}
+        roomy = HostNeeds(max(needs.millicores, ONE), ceil(needs.bytes * MEMORY_HEADROOM / MIB) * MIB)
+        for name, need in needs.as_amounts().items():
+            # With none, the API server's refusal names the LimitRange's bound.
+            bounds = bounds_within(self.limit_ranges, name, need, roomy.as_amounts()[name]) or (need, need)
+            requests[name], limits[name] = map(quantity_text, bounds)
+        return {"requests": requests, "limits": limits}
 
     def _nodes(self, trainer: Json) -> Json:
         """The pod's nodeSelector, node affinity and tolerations."""

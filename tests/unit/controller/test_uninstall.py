@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from kubetron.controller.uninstall import detach_runs
-from kubetron.manifests import kinds
+from kubetron.manifests import kinds, names
 from kubetron.manifests.backends import job
 from kubetron.manifests.render import render
 from tests.support.recipes import launch_of, tiny
@@ -60,3 +60,10 @@ def test_only_a_whole_gang_outlives_its_workload(backend, others, trains_on):
     cluster = Cluster(backend, [pod(0), *others])
     asyncio.run(detach_runs(cluster))
     assert (set(cluster.spared), cluster.deleted) == ({"p0", "p1"} if trains_on else set(), ["w"])
+
+
+def test_a_stages_job_is_left_to_end():
+    cluster = Cluster("job", [pod(0), pod(1)])
+    cluster.workload["metadata"]["labels"][names.STAGE_LABEL] = "prepare"
+    asyncio.run(detach_runs(cluster))
+    assert (cluster.spared, cluster.deleted) == ([], [])

@@ -6,7 +6,7 @@ from kubetron.manifests import names
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.pod import node_affinity
 from kubetron.manifests.render import render, render_with_stages
-from kubetron.manifests.stages import first_job
+from kubetron.manifests.stages import StageJob, first_job
 from kubetron.recipe.pod_template import required_terms
 from kubetron.recipe.resolve import stage_settings
 from kubetron.stages import WORKERS_VARIABLE, StageName
@@ -98,6 +98,23 @@ def test_a_recipe_and_its_profile_set_the_nodes_and_size():
     )
     assert container["resources"] == {"requests": {"cpu": "16", "memory": "9Gi"}}
     assert {"name": WORKERS_VARIABLE, "value": "16"} in container["env"]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "resources"),
+    [
+        ({}, {"requests": {"cpu": "3", "memory": "4Gi"}, "limits": {"cpu": "3", "memory": "6Gi"}}),
+        (
+            {"max": {"cpu": "2", "memory": "5Gi"}, "maxLimitRequestRatio": {"memory": "1"}},
+            {"requests": {"cpu": "2", "memory": "5Gi"}, "limits": {"cpu": "2", "memory": "5Gi"}},
+        ),
+    ],
+)
+def test_a_stage_is_fitted_to_a_limit_range(bounds, resources):
+    settings = stage_settings({"stages": {"prepare": {"memory": "4Gi"}}}, {})
+    ranges = [{"limits": [{"type": "Container", **bounds}]}]
+    job = StageJob(on_gpus(), StageName.PREPARE, settings, "a", limit_ranges=ranges)
+    assert job.template()["spec"]["containers"][0]["resources"] == resources
 
 
 def test_the_stages_are_rendered_around_the_workload():

@@ -8,12 +8,11 @@ from dataclasses import replace
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
 from kubetron.controller.observe.diagnostics import ClaimStatus
-from kubetron.controller.observe.rehearsal import LIMIT_RANGE, QUOTA_WANTS_AMOUNTS
 from kubetron.controller.queue.capacity import Capacity
-from kubetron.manifests import kinds
+from kubetron.manifests.limit_ranges import pod_limits
 from kubetron.manifests.pod import require_one_of
 from kubetron.manifests.render import pod_spec
-from kubetron.manifests.stages import Limits, StageJob
+from kubetron.manifests.stages import StageJob
 from kubetron.objects.pod import PodUsage
 from kubetron.placement.cluster import Amounts, Cluster, Node, pod_requests
 from kubetron.placement.demand import Demand
@@ -25,6 +24,7 @@ from kubetron.recipe.schema.runtime import HOSTNAME_LABEL
 
 ZONE_LABEL = "topology.kubernetes.io/zone"
 MOST_HOSTS = 32
+LIMIT_QUOTAS = {"limits.cpu", "limits.memory"}
 
 
 async def hosts_for_first_pod(cache: Cache, launch: Launch, volumes: ClaimStatus) -> list[str]:
@@ -64,22 +64,11 @@ async def with_tolerations(cache: Cache, job: StageJob, volumes: ClaimStatus) ->
     return replace(job, tolerates_gpu_nodes=not has_room)
 
 
-async def with_limits(api: Api, cache: Cache, job: StageJob) -> StageJob:
-    """Sets limits only where the namespace demands them, or would set its own."""
-    namespace = job.launch.owner.namespace
-    has_ranges = bool(cache.limit_ranges.in_namespace(namespace))
-    if not (has_ranges or cache.quotas.in_namespace(namespace)):
-        return job
-    for limits in (Limits.ROOMY,) if has_ranges else (Limits.NONE, Limits.ROOMY):
-        template = replace(job, limits=limits).template()
-        place = {"name": f"rehearsal-{job.launch.hash}", "namespace": namespace}
-        try:
-            await api.create(kinds.POD.new(template["metadata"] | place, spec=template["spec"]), dry_run=True)
-        except ApiError as error:
-            if LIMIT_RANGE.search(str(error)) or QUOTA_WANTS_AMOUNTS.search(str(error)):
-                continue
-        return replace(job, limits=limits)
-    return replace(job, limits=Limits.AS_REQUESTS)
+def limit_ranges(cache: Cache, namespace: str) -> list[Json] | None:
+    """Those that bound pods. None if the namespace neither demands limits nor would set its own."""
+    ranges = [spec for spec in cache.limit_ranges.in_namespace(namespace) if pod_limits(spec)]
+    is_demanded = any(LIMIT_QUOTAS & quota.hard.keys() for quota in cache.quotas.in_namespace(namespace))
+    return ranges if ranges or is_demanded else None
 
 
 async def with_queue(api: Api, job: StageJob, queue: str | None) -> StageJob:

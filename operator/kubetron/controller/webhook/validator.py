@@ -19,6 +19,7 @@ from kubetron.controller.observe.placement import obstacle_to_edit
 from kubetron.controller.policy.launch_check import why_edit_waits
 from kubetron.controller.policy.observation import LaunchCheck
 from kubetron.controller.policy.permission import label_problems
+from kubetron.controller.policy.stages import why_edit_is_unprepared
 from kubetron.controller.settings import Settings
 from kubetron.controller.storage import RunStorage
 from kubetron.manifests import kinds
@@ -37,6 +38,7 @@ DEADLINE_SECONDS = 8  # the chart has the API server wait for 10
 REVIEWS_AT_ONCE = 4  # each may search for a layout, in a thread that shares the interpreter with the leader
 MAX_OPEN_REQUESTS = 64  # each holds its body, of some megabytes at most
 ADMITTED_ANYWAY = (Reason.PROFILE_NOT_FOUND, Reason.PRIORITY_CLASS_NOT_FOUND, Reason.LAUNCH_UNREADABLE)
+PREPARED_FIRST = "the run goes on as it was until the data of this edit is prepared"
 UNCHECKED = "Kubetron could not check this now; its Validated condition will tell"
 
 logger = logging.getLogger(__name__)
@@ -181,6 +183,12 @@ class Validator:
                 warnings.append(volumes.blocker.message)
         if found.edit_obstacle:
             warnings.append(why_edit_waits(found.edit_obstacle).message)
+        elif (
+            resource.status.is_live
+            and found.replaced
+            and why_edit_is_unprepared(resource.status, found.replaced, launch)
+        ):
+            warnings.append(PREPARED_FIRST)
         return AdmissionResponse(warnings=warnings)
 
 
