@@ -37,6 +37,11 @@ def suitable_bounds(recipe: Recipe, ranges: Sequence[Json], name: str) -> Resour
     """What suits both the trainer and the ranges, or None if they allow less memory than it needs."""
     need, harmless = host_needs(recipe).as_amounts()[name], least_limits(recipe)
     roomy = harmless._replace(bytes=ceil(harmless.bytes * MEMORY_HEADROOM / MIB) * MIB).as_amounts()[name]
+    return bounds_within(ranges, name, need, roomy)
+
+
+def bounds_within(ranges: Sequence[Json], name: str, need: int, roomy: int) -> ResourceBounds | None:
+    """The request and limit nearest to `need` and `roomy`. None if the ranges allow too little memory."""
     least = max(given_bounds(ranges, "min", name), default=0)
     limit = min([max(roomy, least), *given_bounds(ranges, "max", name)])
     if name == "memory" and limit < need:
