@@ -53,6 +53,24 @@ def test_runs_over_their_quota_hold_nothing_back_and_start_when_it_allows(namesp
         assert not any(reason == "CreateFailed" for run in (huge, second, third) for _, reason in run.events)
 
 
+@adds_nodes
+def test_a_small_run_borrows_the_quota_that_a_large_one_waits_for_and_kubectl_shows_why(namespace):
+    set_quota(namespace, hard={GPUS: "16"})
+    with hollow_cluster(namespace, "a1 a2 a3"):
+        wait_for_nodes(namespace.submit(whole_nodes(1), "first"), 1)
+        large = namespace.submit(whole_nodes(2), "large")
+        over_quota(large)
+        small = namespace.submit(whole_nodes(1), "small")
+        wait_for_nodes(small, 1)
+        assert small.status["queue"] == {"borrowing": True}
+        header, _, row, _ = namespace.kubectl("get", "ktr").stdout.splitlines()
+        assert (header.split()[-2:], row.split()[-2:]) == (["GPUS", "REASON"], ["16", "OverQuota"])
+
+        namespace.kubectl("delete", "ktr", "first")
+        wait_for_nodes(large, 2)
+        over_quota(small)
+
+
 def test_a_pod_is_charged_what_kubernetes_charges(namespace):
     namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
     for name in QUOTAS.keys() - {"all"}:

@@ -179,11 +179,11 @@ def test_smaller_runs_only_borrow_the_quota_that_a_run_ahead_waits_for(selector)
     large = queue_entry("large", 2, age=5, spec={"podTemplate": {"spec": {"nodeSelector": {"rack": "a"}}}})
     small = queue_entry("small", 1, spec={"podTemplate": {"spec": {"nodeSelector": selector}}})
 
-    def cycle(*entries):
+    def cycle(*entries, lingering=0):
         made = {uid: len(nodes) for uid, nodes in queue.bound_nodes.items()}
         ours = {each.owner.uid: each.demand.pods for each in entries if each.owner.uid != "other"}
         runs = {uid: run(pods=pods, pods_made=made.get(uid, 0)) for uid, pods in ours.items()}
-        limit = quota({GPUS: 16}, {GPUS: 8 * sum(made.values())})
+        limit = quota({GPUS: 16}, {GPUS: 8 * sum(made.values()) + lingering})
         return queue.run_cycle(*entries, quotas=QuotaLedger({"team": [limit]}, runs))
 
     other = queue_entry("other", 1, spec={"podTemplate": {"spec": {"nodeSelector": {"rack": "b"}}}})
@@ -197,6 +197,7 @@ def test_smaller_runs_only_borrow_the_quota_that_a_run_ahead_waits_for(selector)
     small = replace(small, has_workload=True)
     assert cycle(first, large, small)["small"].is_borrowing
     queue.end("first")
+    assert cycle(large, small, lingering=8)["small"].is_borrowing  # a deleted run's pod still counts
     cycle(large, small)
     assert queue.preempted == {"small"}
     assert cycle(large, queue.vacate(small))["large"].nodes == ("a1", "a2")

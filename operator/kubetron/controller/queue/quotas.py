@@ -68,6 +68,11 @@ class QuotaLedger:
         quotas = self._quotas.get(run.namespace, ())
         return [(run.namespace, quota.name) for quota in quotas if quota.covers(run.charge)]
 
+    def could_allow(self, uid: str) -> bool:
+        """Whether its quotas would allow the run with nothing in use."""
+        run = self._runs[uid]
+        return not quota_refusal(self._quotas.get(run.namespace, ()), run.charge, counts_use=False)
+
     def _used(
         self, namespace: str, quota: Quota, staying: frozenset[str], gone: frozenset[str]
     ) -> tuple[Counter[str], Counter[str]]:
@@ -85,7 +90,7 @@ class QuotaLedger:
 
 
 def quota_refusal(quotas: Sequence[Quota], charge: QuotaCharge, *, counts_use: bool) -> StatusReason | None:
-    """Why a quota forbids a run that is outside the queue: now, or else even with nothing in use."""
+    """Why a quota forbids a run, with no regard to reservations: now, or else even with nothing in use."""
     for quota in quotas:
         for message in _objections(quota, charge, Counter(quota.used if counts_use else ())):
             return StatusReason(Reason.OVER_QUOTA, message)

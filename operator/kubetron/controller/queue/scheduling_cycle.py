@@ -173,7 +173,7 @@ class SchedulingCycle:
         """Later runs only borrow the quota that it needs, or a stream of small ones would starve it."""
         uid, quotas = entry.owner.uid, self._snapshot.quotas
         keys = [key for key in quotas.quotas_of(uid) if key not in self._first_for_quota]
-        if keys and not quotas.refusal(uid, (), self.reservations) and not self._why_never(entry):
+        if keys and quotas.could_allow(uid) and not self._why_never(entry):
             self._first_for_quota |= dict.fromkeys(keys, uid)
 
     def _takes_awaited_quota(self, uid: str) -> bool:
