@@ -370,7 +370,12 @@ def _beat() -> None:
 
 def serve(root: str) -> None:
     """Answers requests until the input ends. It never leaves first, or its last words could be lost."""
+    import fcntl  # which the command's machine may lack
+
     os.umask(0o002)
+    for pipe in (0, 1):
+        with suppress(OSError):  # a larger pipe wakes its reader less often
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
     threading.Thread(target=_beat, daemon=True).start()
     reader = io.BufferedReader(_Input(), CHUNK_BYTES)
     peer = Peer(reader, os.fdopen(1, "wb", CHUNK_BYTES))
