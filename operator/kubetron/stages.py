@@ -29,6 +29,7 @@ EXPORT_VARIABLE = "KUBETRON_EXPORT_STAGE"  # in a training pod, 1 leaves the exp
 MAX_PODS = 32
 FAILED_EXIT_CODE = 1  # outside a pod, where nothing reads a termination message
 RETRY_EXIT_CODE = 75
+NEEDS_PODS_EXIT_CODE = 80  # plus `StageReport.pods`
 
 _RUN_IF_PRESENT = (
     "import importlib.util as u, runpy; "

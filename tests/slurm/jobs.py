@@ -41,6 +41,13 @@ def submit(spec, folder, *flags, **variables):
     return Job(re.search(r"as job (\d+)", answer.stdout)[1], folder)
 
 
+def submit_stages(spec, folder, *flags, **variables):
+    """The jobs that the command says to cancel, in their order."""
+    answer = kubetron_run(spec, folder, "--slurm", *flags, **variables)
+    assert answer.returncode == 0, answer.stderr
+    return [Job(word, folder) for word in answer.stdout.rpartition("scancel")[2].split()]
+
+
 @dataclass
 class Job:
     id: str

@@ -1,1 +1,1 @@
-"""From a launch to the text of a batch script, and of the commands that submit it. It runs nothing."""
+"""From a launch to the text of its batch scripts, and of the commands that submit them. It runs nothing."""

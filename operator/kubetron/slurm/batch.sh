@@ -1,6 +1,4 @@
 # shellcheck shell=bash disable=SC2154,SC2329 # script.py sets the variables, and drops this line
-note() { echo "kubetron: $*" >&2; }
-
 checkpoints() { printf '%s\n' "$folder"/checkpoints/*/kubetron.json; }
 
 # SIGTERM has the launchers save and stop. If that outlasts the job, Slurm would not requeue it.
@@ -19,7 +17,8 @@ on_time_limit() {
 
 require_folder "$SLURM_JOB_ID" || exit
 frozen=$folder/slurm/$SLURM_JOB_ID.json
-mkdir -p "$folder/slurm" && mark_folder "$SLURM_JOB_ID" "$SLURM_JOB_NAME" && printf '%s\n' "$launch" >"$frozen" || exit
+mkdir -p "$folder/slurm" && mark_folder "$SLURM_JOB_ID" "$SLURM_JOB_NAME" train || exit
+printf '%s\n' "$launch" >"$frozen" || exit
 leader=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 before=$(checkpoints)
 is_time_up=false watchdog=

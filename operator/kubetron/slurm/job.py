@@ -32,11 +32,25 @@ RESERVED = {
     "time": "use --time",
     "wrap": "remove it",
 }
+_ONE_NODE = "use --prepare-tasks"
+RESERVED_FOR_STAGES = RESERVED | {
+    "account": "use --stage-account",
+    "array": _ONE_NODE,
+    "dependency": "give it to --sbatch, and the run's first job waits",
+    "nodes": _ONE_NODE,
+    "ntasks": _ONE_NODE,
+    "ntasks-per-node": _ONE_NODE,
+    "partition": "use --stage-partition",
+    "signal": "remove it",
+    "time": "use --stage-time",
+}
 # A default gives way to the options that say the same thing in other terms.
 ALTERNATIVES = {
     "exclusive": {"oversubscribe", "cpus-per-task", "cpus-per-gpu"},
     "gpus-per-node": {"gres", "gpus", "gpus-per-task"},
-    "mem": {"mem-per-cpu", "mem-per-gpu", "oversubscribe", "cpus-per-task", "cpus-per-gpu"},
+    "cpus-per-task": {"cpus-per-gpu"},
+    "mem": {"mem-per-cpu", "mem-per-gpu"},
+    "mem-per-cpu": {"mem", "mem-per-gpu"},
 }
 
 type Options = dict[str, str | None]
@@ -67,6 +81,12 @@ class SlurmJob:
     variables: Sequence[str] = ()
     container_image: str | None = None
     container_mounts: Sequence[str] = ()
+    has_stages: bool = True
+    stage_account: str | None = None
+    stage_partition: str | None = None
+    stage_time: str | None = None
+    stage_sbatch_options: Sequence[str] = ()
+    prepare_tasks: int | None = None
 
     @property
     def own_folder(self) -> PurePosixPath:
@@ -74,12 +94,12 @@ class SlurmJob:
         return self.folder / "slurm"
 
 
-def seconds_in(time: str) -> int:
+def seconds_in(time: str, flag: str = "--time") -> int:
     """A time limit in seconds, as sbatch reads it. 0 is no limit."""
     if time.lower() in ("unlimited", "infinite"):
         return 0
     if not (match := _CLOCK.fullmatch(time)):
-        raise SlurmJobError("--time", f"{time!r} is not a time", "write minutes, HH:MM:SS or DAYS-HH:MM:SS")
+        raise SlurmJobError(flag, f"{time!r} is not a time", "write minutes, HH:MM:SS or DAYS-HH:MM:SS")
     days, parts = match[1], match[2].split(":")
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
     return int(days or 0) * 86400 + sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
@@ -101,22 +121,37 @@ def seconds_to_save(job: SlurmJob) -> int:
 
 
 def job_name(launch: Launch, job: SlurmJob) -> str:
-    if name := _theirs(job).get("job-name"):
+    if name := parse_options(job.sbatch_options).get("job-name"):
         return name
     return f"{launch.owner.name}-{job.tag.removeprefix('-')}" if job.tag else launch.owner.name
 
 
 def log_file(job: SlurmJob, job_id: str) -> str:
     """The path of the job's log. A user's own is given as written, since only Slurm can fill in a pattern."""
-    return _theirs(job).get("output") or str(job.own_folder / f"{job_id}.log")
+    return parse_options(job.sbatch_options).get("output") or str(job.own_folder / f"{job_id}.log")
 
 
-def sbatch_options(launch: Launch, job: SlurmJob) -> list[str]:
+def log_pattern(job: SlurmJob, stem: str) -> str:
+    return f"{str(job.own_folder).replace('%', '%%')}/{stem}.log"
+
+
+def sbatch_options(launch: Launch, job: SlurmJob) -> Options:
+    """The options of the training job."""
     _check_text(job)
-    theirs, ours = _theirs(job), _defaults(launch, job)
+    options = laid_over(_defaults(launch, job), theirs := parse_options(job.sbatch_options))
+    if "exclusive" not in options and "mem" not in theirs:  # a share of a node cannot have all its memory
+        options.pop("mem", None)
+    return options
+
+
+def laid_over(ours: Options, theirs: Options) -> Options:
     stated = {name for name, value in theirs.items() if name != "gres" or _GPU_GRES.search(value or "")}
     kept = {name: value for name, value in ours.items() if ALTERNATIVES.get(name, set()).isdisjoint(stated)}
-    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in (kept | theirs).items()]
+    return kept | theirs
+
+
+def as_words(options: Options) -> list[str]:
+    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in options.items()]
 
 
 def _defaults(launch: Launch, job: SlurmJob) -> Options:
@@ -138,23 +173,24 @@ def _defaults(launch: Launch, job: SlurmJob) -> Options:
         "requeue" if job.requeue else "no-requeue": None,
         "export": "ALL",
         "chdir": str(job.working_folder),
-        "output": f"{str(job.own_folder).replace('%', '%%')}/%j.log",
+        "output": log_pattern(job, "%j"),
         "open-mode": "append",  # a requeued job keeps its id
     }
 
 
-def _theirs(job: SlurmJob) -> Options:
-    return dict(map(_parse, job.sbatch_options))
-
-
-def _parse(text: str) -> tuple[str, str | None]:
-    if not (match := re.fullmatch(r"(?:--)?([a-z][a-z0-9-]+)(?:=(.+))?", text)):
-        raise SlurmJobError(
-            "--sbatch", f"{text!r} is not one long option", "write it as qos=high or contiguous"
-        )
-    if match[1] in RESERVED:
-        raise SlurmJobError("--sbatch", f"{match[1]} is not free to set", RESERVED[match[1]])
-    return match[1], match[2]
+def parse_options(texts: Sequence[str], *, for_stages: bool = False) -> Options:
+    """The values of `--sbatch`, or of `--stage-sbatch`."""
+    flag, reserved = ("--stage-sbatch", RESERVED_FOR_STAGES) if for_stages else ("--sbatch", RESERVED)
+    options = {}
+    for text in texts:
+        if not (match := re.fullmatch(r"(?s)(?:--)?([a-z][a-z0-9-]+)(?:=(.+))?", text)):
+            raise SlurmJobError(
+                flag, f"{text!r} is not one long option", "write it as qos=high or contiguous"
+            )
+        if match[1] in reserved:
+            raise SlurmJobError(flag, f"{match[1]} is not free to set", reserved[match[1]])
+        options[match[1]] = match[2]
+    return options
 
 
 def _check_text(job: SlurmJob) -> None:
@@ -165,6 +201,9 @@ def _check_text(job: SlurmJob) -> None:
         ("--account", job.account),
         ("--partition", job.partition),
         *(("--sbatch", option) for option in job.sbatch_options),
+        ("--stage-account", job.stage_account),
+        ("--stage-partition", job.stage_partition),
+        *(("--stage-sbatch", option) for option in job.stage_sbatch_options),
     ]
     for subject, text in texts:
         if text and not text.isprintable():

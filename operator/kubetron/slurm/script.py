@@ -1,4 +1,4 @@
-"""The batch script: this run's options and variables, and then the .sh files, the same for every run."""
+"""A batch script: this run's options and variables, and then the .sh files, the same for every run."""
 
 import json
 import re
@@ -12,8 +12,9 @@ from kubetron.manifests.pod import default_variables
 from kubetron.recipe.launch import Launch
 from kubetron.recipe.pod_contract import HF_HOME_FOLDER
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.slurm.job import SlurmJob, SlurmJobError, sbatch_options, seconds_to_save
+from kubetron.slurm.job import Options, SlurmJob, SlurmJobError, as_words, seconds_to_save
 from kubetron.slurm.quoting import for_bash, for_directive, words_for_bash
+from kubetron.stages import EXPORT_VARIABLE
 
 REQUEUE_SECONDS = 10  # of the time to save, kept back for the script itself
 _MOUNT = re.compile(r"[^:,]+:/[^:,]*(:[^:,]+)?")
@@ -47,32 +48,48 @@ class JobVariables:
         return name if name in self.from_shell else CARRIER_PREFIX + name
 
 
-def batch_script(launch: Launch, job: SlurmJob, variables: JobVariables) -> str:
+def training_script(
+    launch: Launch, job: SlurmJob, variables: JobVariables, options: Options, *, leaves_export: bool
+) -> str:
+    command = [*python_command(job, variables), "-P", "-m", "kubetron_trainer.launcher"]
+    lines = [
+        *([f"export {EXPORT_VARIABLE}=1"] if leaves_export else []),
+        f"save_seconds={seconds_to_save(job) - REQUEUE_SECONDS}",
+        f"launcher=({words_for_bash(command)})",
+    ]
+    return script_of(launch, job, variables, options, lines, "batch.sh")
+
+
+def script_of(
+    launch: Launch, job: SlurmJob, variables: JobVariables, options: Options, settings: list[str], body: str
+) -> str:
+    """A job's script. `settings` are the lines that set what the file `body` reads."""
     frozen = json.dumps(launch.to_public_json(), separators=(",", ":"))
     lines = [
-        "#!/bin/bash",
-        *(f"#SBATCH {for_directive(option)}" for option in sbatch_options(launch, job)),
-        f"# Written by Kubetron {__version__}.",
-        "",
+        header_of(options),
         *(_require_carrier(name, variables) for name in variables.values),
         *(f'export {name}="${{{name}-{value}}}"' for name, value in default_variables(launch.recipe).items()),
         f"may_requeue={str(job.requeue).lower()}",
-        f"save_seconds={seconds_to_save(job) - REQUEUE_SECONDS}",
-        f"launcher=({words_for_bash([*_container_options(job), *_command(job, variables)])})",
+        *settings,
         f"launch={for_bash(frozen)}",
         "",
         folder_functions(job.folder, launch.owner.name),
-        _source_of("batch.sh"),
+        source_of(body),
     ]
     return "\n".join(lines)
 
 
+def header_of(options: Options) -> str:
+    directives = (f"#SBATCH {for_directive(option)}" for option in as_words(options))
+    return "\n".join(["#!/bin/bash", *directives, f"# Written by Kubetron {__version__}.", ""])
+
+
 def folder_functions(folder: PurePosixPath, recipe_name: str) -> str:
     """The bash that keeps a folder to one recipe's jobs, for the batch script and the login node alike."""
-    return f"folder={for_bash(folder)}\nrecipe={for_bash(recipe_name)}\n{_source_of('folder.sh')}"
+    return f"folder={for_bash(folder)}\nrecipe={for_bash(recipe_name)}\n{source_of('folder.sh')}"
 
 
-def _source_of(name: str) -> str:
+def source_of(name: str) -> str:
     return files(__package__).joinpath(name).read_text().partition("\n")[2]
 
 
@@ -82,10 +99,11 @@ def _require_carrier(name: str, variables: JobVariables) -> str:
     return f'export {carrier}="${{{carrier}-${{{by_hand}?export it for sbatch}}}}"'
 
 
-def _command(job: SlurmJob, variables: JobVariables) -> list[str]:
-    """`env` gives the variables to the launcher alone, and over those of an image.
+def python_command(job: SlurmJob, variables: JobVariables) -> list[str]:
+    """What srun is given to start the nodes' Python.
 
-    With -S it reads the carriers itself, so no value is in a command line.
+    `env` gives the variables to that alone, and over those of an image. With -S it reads the carriers itself,
+    so no value is in a command line.
     """
     if not job.python or job.python.startswith("-") or "=" in job.python:
         raise SlurmJobError("--python", f"env cannot start {job.python!r}", "give a path with no = in it")
@@ -95,7 +113,7 @@ def _command(job: SlurmJob, variables: JobVariables) -> list[str]:
     drops = [f"-u {carrier}" for carrier in variables.carriers]
     assignments = [f"{name}=${{{CARRIER_PREFIX}{name}}}" for name in variables.values]
     carried = ["-S", " ".join(drops + assignments)] if assignments else []
-    return ["env", *carried, *cache, job.python, "-P", "-m", "kubetron_trainer.launcher"]
+    return [*_container_options(job), "env", *carried, *cache, job.python]
 
 
 def _container_options(job: SlurmJob) -> list[str]:

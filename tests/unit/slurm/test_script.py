@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -15,9 +16,12 @@ from kubetron.cli.runners.slurm import LoginNode
 from kubetron.recipe.launch import Launch
 from kubetron.slurm.job import seconds_in
 from kubetron.slurm.quoting import words_for_bash
-from tests.support.recipes import resource, tiny
+from kubetron.stages import EXPORT_VARIABLE
+from tests.support.recipes import example_spec, resource, tiny
 
 GPUS = tiny(resources={"nodes": 2, "devicesPerNode": 4, "device": "H100"})
+TEXT = {"format": "text", "sources": [{"path": "/web"}], "tokenizer": {"type": "bytes"}}
+STAGED = GPUS | {"model": example_spec()["model"], "data": TEXT, "export": {"format": "huggingface"}}
 
 
 def run(*flags, spec=GPUS, beside=(), folder="/runs/first"):
@@ -41,6 +45,45 @@ def test_a_job_takes_whole_nodes_with_one_task_and_the_recipes_gpus_on_each():
         *("nodes=2", "ntasks-per-node=1", "gpus-per-node=4", "exclusive", "mem=0"),
     }
     assert not any("gpus" in option for option in directives(spec=tiny()))
+
+
+def jobs(*flags):
+    """The options of each job of a run that has all three stages."""
+    _, *scripts = script(*flags, spec=STAGED).split("#!/bin/bash\n")[1:]
+    return [set(re.findall("^#SBATCH --(.*)", each, re.MULTILINE)) for each in scripts]
+
+
+def test_a_stage_has_none_of_the_options_that_may_describe_gpus_and_the_first_job_has_the_dependency():
+    theirs = {"gres=gpu:h100:4", "constraint=h100", "mem-per-gpu=8G", "qos=high", "comment=a"}
+    flags = [f"--sbatch={option}" for option in (*theirs, "dependency=afterany:7")]
+    prepare, train, export = jobs(*flags, "--partition=gpu", "--account=lab")
+    assert theirs | {"kill-on-invalid-dep=yes"} <= train
+    assert [stage & theirs for stage in (prepare, export)] == 2 * [{"qos=high", "comment=a"}]
+    assert prepare & export >= {"partition=gpu", "account=lab", "time=01:00:00", "nodes=1"}
+    assert not any(option.startswith(("gpu", "exclusive")) for option in prepare | export)
+    assert ["dependency=afterany:7" in each for each in (prepare, train, export)] == [True, False, False]
+
+
+def test_the_stages_have_flags_of_their_own_and_the_recipes_sizes():
+    flags = ["--stage-partition=cpu", "--stage-account=free", "--stage-sbatch=gpus=1", "--sbatch=qos=gpu"]
+    sizes = "--set=stages={prepare: {cpu: 16, memory: 32Gi}, export: {memory: 1Gi}}"
+    prepare, train, export = jobs(*flags, sizes)
+    assert train == jobs("--sbatch=qos=gpu")[1]
+    assert prepare & export >= {"partition=cpu", "account=free", "gpus=1"}
+    assert not any(option.startswith(("time=", "qos=")) for option in prepare | export)
+    assert ({"cpus-per-task=16", "mem-per-cpu=2048M"} <= prepare, "mem=1024M" in export) == (True, True)
+
+
+def test_a_singleton_waits_for_every_job_of_an_earlier_run():
+    assert "job-name=first" in set.intersection(*jobs("--sbatch=dependency=singleton"))
+
+
+def test_without_stages_the_training_job_exports():
+    assert EXPORT_VARIABLE in script(spec=STAGED)
+    assert directives("--no-stages", spec=STAGED) == directives()
+    assert EXPORT_VARIABLE not in script("--no-stages", spec=STAGED)
+    with pytest.raises(UsageError, match="--stage-time: with --no-stages"):
+        script("--no-stages", "--stage-time=10")
 
 
 def test_the_name_and_log_that_are_printed_are_those_that_the_job_has(monkeypatch):
@@ -142,6 +185,14 @@ def test_bash_reads_any_words_back_from_one_line(words):
         ("--sbatch=comment=a\nb", "--sbatch: .* does not fit a line"),
         ("--sbatch=-N 3", "--sbatch: '-N 3' is not one long option"),
         ("--sbatch=nodes=3", "--sbatch: nodes is not free to set; set resources.nodes"),
+        (
+            "--stage-sbatch=partition=cpu",
+            "--stage-sbatch: partition is not free to set; use --stage-partition",
+        ),
+        ("--stage-partition=a\nb", "--stage-partition: .* does not fit a line"),
+        ("--stage-time=4h", "--stage-time: '4h' is not a time"),
+        ("--stage-time=1", "--stage-time: 60 s leave none to work"),
+        ("--prepare-tasks=0", "--prepare-tasks: 0 is out of range"),
         ("--env=A B=1", "--env: 'A ...' is no name"),
         ("--env=NEVER_EXPORTED", "--env: NEVER_EXPORTED takes its value from this shell"),
         (

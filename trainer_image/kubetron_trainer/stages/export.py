@@ -48,6 +48,6 @@ def _last_checkpoint(ctx: WorkerContext) -> CommittedCheckpoint:
     raise TrainingError(
         Cause.DAMAGED_CHECKPOINT if damages else Cause.FOLDER_MISMATCH,
         f"export: {ctx.run_dir} has no whole checkpoint of the run's last step ({why}); restore it, or have "
-        "the last steps trained again: raise attempt, or submit the job again",
+        "the last steps trained again: raise attempt",
         is_final=True,
     )

@@ -53,7 +53,7 @@ def main() -> int:
         StageReport(identity=launch.identity, stage=arguments.stage),
         workers=int(os.environ.get(stages.WORKERS_VARIABLE) or usable_cores()),
         is_first=index == 0,
-        may_ask_for_pods=config.is_pod and not os.environ.get(stages.PODS_VARIABLE),
+        may_ask_for_pods=not os.environ.get(stages.PODS_VARIABLE),
     )
     os.environ |= ONE_CORE | {"RANK": "0"}  # Megatron asks for the rank
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -88,8 +88,12 @@ def run_stage(config: LauncherConfig, reporter: StageReporter) -> int:
     report = reporter.report
     ending = f"failed ({report.fault.cause}): {report.fault.message}" if report.fault else report.summary
     print(f"kubetron: {report.stage}: {ending}", flush=True)
-    if not config.is_pod:  # where a task that fails ends the job, which only the first may do
-        codes = {StageOutcome.FAILED: stages.FAILED_EXIT_CODE, None: stages.RETRY_EXIT_CODE}
+    if not config.is_pod:  # where the first task's exit code is the stage's result
+        codes = {
+            StageOutcome.FAILED: stages.FAILED_EXIT_CODE,
+            StageOutcome.NEEDS_PODS: stages.NEEDS_PODS_EXIT_CODE + report.pods,
+            None: stages.RETRY_EXIT_CODE,
+        }
         return codes.get(report.outcome, 0) if config.index == 0 else 0
     if config.index == 0:
         with suppress(OSError):

@@ -40,6 +40,21 @@ Python = Annotated[
     str | None, _option("--python", "PATH", "The nodes' Python, which has Kubetron and its trainer extra.")
 ]
 Tag = Annotated[str | None, _option("--tag", "TEXT", "Add this to the job's name.")]
+StageAccount = Annotated[
+    str | None, _option("--stage-account", "NAME", "The account of the CPU jobs that prepare and export.")
+]
+StagePartition = Annotated[str | None, _option("--stage-partition", "NAME", "Their partition.")]
+StageTime = Annotated[
+    str | None,
+    _option("--stage-time", "TIME", "Their time limit. Default: --time, or their own partition's."),
+]
+StageSbatchOptions = Annotated[
+    list[str] | None, _option("--stage-sbatch", "OPTION[=VALUE]", "Any other option of sbatch for them.")
+]
+PrepareTasks = Annotated[
+    int | None, _option("--prepare-tasks", "N", "The tasks that tokenize. Default: by the corpus's size.")
+]
+NoStages = Annotated[bool, _option("--no-stages", None, "Prepare and export in the training job.")]
 DryRun = Annotated[bool, _option("--dry-run", None, "Print the batch script, and submit nothing.")]
 
 
@@ -63,10 +78,16 @@ def run(
     host: Host = None,
     python: Python = None,
     tag: Tag = None,
+    stage_account: StageAccount = None,
+    stage_partition: StagePartition = None,
+    stage_time: StageTime = None,
+    stage_sbatch_options: StageSbatchOptions = None,
+    prepare_tasks: PrepareTasks = None,
+    no_stages: NoStages = False,
     dry_run: DryRun = False,
 ) -> None:
     """Train with no Kubernetes: on this machine, where Ctrl-C saves and stops, or under Slurm."""
-    from kubetron.cli.inputs.check import check_one
+    from kubetron.cli.inputs.check import check_one, check_one_with_stages
     from kubetron.cli.runners import local, slurm
     from kubetron.cli.runners.folder_record import FolderRecord
     from kubetron.slurm.job import SlurmJob
@@ -92,11 +113,17 @@ def run(
         variables=variables or [],
         container_image=container_image,
         container_mounts=container_mounts or [],
+        has_stages=not no_stages,
+        stage_account=stage_account,
+        stage_partition=stage_partition,
+        stage_time=stage_time,
+        stage_sbatch_options=stage_sbatch_options or [],
+        prepare_tasks=prepare_tasks,
     )
     record = login.record_in(folder, may_connect=not dry_run)
-    launch = check_one(file, overrides or [], record.history)
+    launch, stages = check_one_with_stages(file, overrides or [], record.history)
     record.ensure_continues(launch)
-    slurm.submit(launch, job, login, is_dry_run=dry_run)
+    slurm.submit(launch, job, stages, login, record.finished, is_dry_run=dry_run)
 
 
 def _refuse_slurm_options(invocation: typer.Context) -> None:

@@ -16,6 +16,7 @@ from kubetron.recipe.launch import Launch
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import stage_settings, validate_profile
 from kubetron.recipe.schema.spec import DEFAULT_PROFILE, PROFILE_KIND, RECIPE_KIND
+from kubetron.recipe.schema.stages import StageSettings
 from kubetron.rules.profile_limits import ProfileLimits, Profiles, namespace_problems
 
 if TYPE_CHECKING:
@@ -60,11 +61,16 @@ def check_all(
 
 def check_one(path: str, overrides: list[str], history: History = NO_HISTORY) -> Launch:
     """The launch of a file's one recipe, for a command that works with no cluster."""
+    return check_one_with_stages(path, overrides, history)[0]
+
+
+def check_one_with_stages(path: str, overrides: list[str], history: History) -> tuple[Launch, StageSettings]:
+    """Also its `stages`, which are no part of a launch."""
     documents = files.read([path], overrides)
     refuse_without_a_cluster(documents)
     if len(documents.recipes) != 1:
         raise UsageError(f"{path}: it holds {len(documents.recipes)} {RECIPE_KIND}s; give a file with one")
-    return check_all(documents, history)[0]
+    return check_all(documents, history)[0], _context(documents.recipes[0], documents).stages
 
 
 def check_labelled(

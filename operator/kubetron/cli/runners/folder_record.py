@@ -6,19 +6,33 @@ It only spares a wait and settles defaults. What cannot be read here is left for
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from kubetron.cli.options import UsageError
+from kubetron.recipe.base import Json
 from kubetron.recipe.continuation import continuation_problems, decay_of, recorded_spec
 from kubetron.recipe.defaults import NO_HISTORY, History
 from kubetron.recipe.launch import Launch, spec_of
 from kubetron.recipe.pod_contract import DIVERGED_NOTE, RECIPE_FILE
 from kubetron.recipe.schema.spec import Recipe
-from kubetron.slurm.login import CHECKPOINT_MARKERS
+from kubetron.report import Outcome, Report
+from kubetron.slurm.login import CHECKPOINT_MARKERS, RESULT_FILE
 
 UNREADABLE = (LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """A run that has succeeded, and whose last checkpoint is the folder's newest."""
+
+    uid: str
+    spec: Json
+
+    def differs_only_in_export(self, launch: Launch) -> bool:
+        spec: Json = launch.as_resource()["spec"]
+        return self.spec | {"export": None} == spec | {"export": None}
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,7 @@ class FolderRecord:
     recipe: Recipe | None = None
     step: int = 0
     """The newest checkpoint's, if `recipe` is from its marker, and so surely the one that trained it."""
+    finished: FinishedRun | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -36,12 +51,22 @@ class FolderRecord:
                 path for path in folder.glob(CHECKPOINT_MARKERS) if not path.with_name(DIVERGED_NOTE).exists()
             )
             if marker := max(sound, key=_step_and_generation, default=None):
-                stored = folder / RECIPE_FILE
-                return cls.parse(marker.read_bytes(), stored.read_bytes() if stored.exists() else "")
+                files = (marker, folder / RECIPE_FILE, folder / RESULT_FILE)
+                return cls.parse(*(file.read_bytes() if file.exists() else "" for file in files))
         return cls()
 
     @classmethod
-    def parse(cls, marker: str | bytes, stored_recipe: str | bytes) -> Self:
+    def parse(cls, marker: str | bytes, stored_recipe: str | bytes, result: str | bytes = "") -> Self:
+        record = cls._parse_recipe(marker, stored_recipe)
+        with suppress(*UNREADABLE):
+            report = Report.model_validate_json(result)
+            last_step = report.checkpoint.step if report.checkpoint else None
+            if report.outcome is Outcome.SUCCEEDED and last_step == record.step:
+                return replace(record, finished=FinishedRun(report.identity.uid, spec_of(stored_recipe)))
+        return record
+
+    @classmethod
+    def _parse_recipe(cls, marker: str | bytes, stored_recipe: str | bytes) -> Self:
         """From a checkpoint's marker or, since those of release 0.1.0 have no recipe, from recipe.yaml."""
         with suppress(*UNREADABLE):
             position = json.loads(marker)["position"]

@@ -24,7 +24,11 @@ WORKER_BYTES = 100 * 2**20
 
 def as_new_run(launch: Launch) -> Launch:
     """The launch with a new UID, so that an earlier result in the folder is not taken for this run's."""
-    owner = launch.owner.model_copy(update={"uid": str(uuid4())})
+    return as_run(launch, str(uuid4()))
+
+
+def as_run(launch: Launch, uid: str) -> Launch:
+    owner = launch.owner.model_copy(update={"uid": uid})
     return launch.model_copy(update={"owner": owner}).with_hash(launch.public_hash)
 
 

@@ -1,4 +1,4 @@
-"""`kubetron run --slurm`: hands a batch script to sbatch, on this machine or over SSH."""
+"""`kubetron run --slurm`: hands a run's batch scripts to sbatch, on this machine or over SSH."""
 
 import os
 import re
@@ -10,11 +10,20 @@ from pathlib import Path, PurePosixPath
 
 from kubetron.cli.options import UsageError
 from kubetron.cli.runners import local
-from kubetron.cli.runners.folder_record import FolderRecord
+from kubetron.cli.runners.folder_record import FinishedRun, FolderRecord
 from kubetron.recipe.launch import Launch
-from kubetron.slurm.job import SlurmJob, SlurmJobError, job_name, log_file
-from kubetron.slurm.login import FILE_FOLLOWS, read_record_program, require_folder_program, submit_program
-from kubetron.slurm.script import batch_script, gather_variables
+from kubetron.recipe.schema.stages import StageSettings
+from kubetron.slurm.job import SlurmJob, SlurmJobError, log_file
+from kubetron.slurm.login import (
+    FILE_FOLLOWS,
+    printed_script,
+    read_record_program,
+    require_folder_program,
+    submit_program,
+)
+from kubetron.slurm.script import gather_variables
+from kubetron.slurm.stages import TRAIN, BatchJob, batch_jobs, can_only_export
+from kubetron.stages import StageName
 
 SSH_FAILURE = 255
 
@@ -46,7 +55,7 @@ class LoginNode:
         if not may_connect:
             return FolderRecord()
         _, *texts = self.execute(read_record_program(folder), f"{folder} cannot be read").split(
-            FILE_FOLLOWS, 2
+            FILE_FOLLOWS, 3
         )
         return FolderRecord.parse(*texts) if texts else FolderRecord()
 
@@ -71,30 +80,54 @@ def require_no_job(launch: Launch, folder: Path) -> None:
         LoginNode(None).execute(program, "the run was not started")
 
 
-def submit(launch: Launch, job: SlurmJob, login: LoginNode, *, is_dry_run: bool) -> None:
-    launch = local.as_new_run(launch)
+def submit(
+    launch: Launch,
+    job: SlurmJob,
+    settings: StageSettings,
+    login: LoginNode,
+    finished: FinishedRun | None,
+    *,
+    is_dry_run: bool,
+) -> None:
+    """`finished` is the run in the folder. If the launch adds only an export to it, that is the only job."""
     try:
+        if finished and not (
+            finished.differs_only_in_export(launch) and can_only_export(launch, job, settings)
+        ):
+            finished = None
+        launch = local.as_run(launch, finished.uid) if finished else local.as_new_run(launch)
         variables = gather_variables(launch.recipe, job, os.environ)
-        script = batch_script(launch, job, variables)
+        jobs = batch_jobs(launch, job, settings, variables, only_exports=bool(finished))
     except SlurmJobError as error:
         raise UsageError(str(error)) from None
     if launch.recipe.volumes:
         _note("warning: spec.volumes: Slurm has no claims; use the nodes' own paths, or --container-mount")
+    if finished:
+        _note(f"{launch.owner.name} has made all its steps, so it needs only the export's job")
     if is_dry_run:
-        print(script, end="")
+        print(printed_script(jobs, launch, job), end="")
         if names := ", ".join(map(variables.exported_as, variables.values)):
             _note(f"Left out of the script, and to be exported for sbatch: {names}")
         return
-    path = job.own_folder / f"{launch.owner.uid[:8]}.sbatch"
-    program = submit_program(script, path, launch, job, variables.carriers)
-    answer = login.execute(program, "the job was not submitted")
-    if not (ids := re.findall(r"^(?:Submitted batch job )?([0-9]+)\b", answer, re.MULTILINE)):
+    answer = login.execute(submit_program(jobs, launch, job, variables.carriers), "the job was not submitted")
+    ids = re.findall(r"^(?:Submitted batch job )?([0-9]+)\b", answer, re.MULTILINE)[-len(jobs) :]
+    if len(ids) < len(jobs):
+        path = jobs[len(ids)].path
         raise UsageError(f"sbatch gave no job id for {path}; see whether squeue lists it\n{answer}".strip())
+    _print_jobs(dict(zip(ids, jobs, strict=True)), job, login)
+
+
+def _print_jobs(jobs: dict[str, BatchJob], job: SlurmJob, login: LoginNode) -> None:
+    main_id = next((job_id for job_id, each in jobs.items() if each.stage == TRAIN), next(iter(jobs)))
+    print(f"Submitted {jobs[main_id].name} as job {main_id}")
+    for job_id, each in jobs.items():
+        if job_id != main_id:
+            when = "before it" if each.stage == StageName.PREPARE else "once it has succeeded"
+            print(f"  {each.stage:<7} job {job_id}, {when}")
     there = f"ssh {login.host} " if login.host else ""
-    print(f"Submitted {job_name(launch, job)} as job {ids[-1]}")
-    print(f"  script  {path}")
-    print(f"  log     {log_file(job, ids[-1])}")
-    print(f"  stop    {there}scancel {ids[-1]}")
+    print(f"  script  {jobs[main_id].path}")
+    print(f"  log     {log_file(job, main_id)}")
+    print(f"  stop    {there}scancel {' '.join(jobs)}")
 
 
 def _note(text: str) -> None:
