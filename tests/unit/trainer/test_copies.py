@@ -212,6 +212,16 @@ def test_a_copy_that_has_lost_a_file_is_made_again_before_the_last_healthy_one_g
     assert Started(tmp_path / "b", s3.url).steps == [2]
 
 
+def test_a_store_that_refuses_to_delete_still_gets_every_checkpoint(s3, tmp_path, monkeypatch):
+    def delete(self, urls):
+        if list(urls):
+            raise StoreError(Cause.BAD_CONFIGURATION, "access is denied")
+
+    monkeypatch.setattr(StoreClient, "delete", delete)
+    run = Started(tmp_path / "a", s3.url, keepCopies=1).copy(1, 2, 3)
+    assert (committed(s3), run.status.step, run.status.error) == ([1, 2, 3], 3, "access is denied")
+
+
 def test_a_copy_that_is_killed_commits_nothing_and_goes_on_with_the_files_that_are_left(s3, tmp_path):
     run = Started(tmp_path / "a", s3.url)
     path = run.save(1, files=3)

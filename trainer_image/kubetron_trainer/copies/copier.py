@@ -20,7 +20,7 @@ from kubetron_trainer.storage import atomic, pins, retention
 from kubetron_trainer.storage.checkpoint_store import DIVERGED, HEALTHY, MARKER, CommittedCheckpoint
 from kubetron_trainer.storage.copy_state import CopyState
 from kubetron_trainer.storage.damage import DamagedCheckpointError
-from kubetron_trainer.storage.object_store import PART_BYTES, StoreClient
+from kubetron_trainer.storage.object_store import PART_BYTES, StoreClient, StoreError, StoreUnreachableError
 from kubetron_trainer.storage.run_dir import RunDir
 
 logger = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class Copier:
         known = self._state()
         self.status = CopyStatus(url=self._remote.url, step=known.step, time=known.time)
         self._damages: dict[str, DamagedCheckpointError] = {}
+        self._delete_error: str | None = None
         self._copied: dict[Path, bytes] = {}  # the marker of each folder that is no checkpoint
 
     def catch_up(self) -> bool:
@@ -91,7 +92,6 @@ class Copier:
         names = remote.names()
         self._copy_notes(local, names)
         missing = self._missing(wanted, names)
-        self._remove_leftovers(names, keep=missing)
         waiting = {found.path for found in missing}
         self._note(
             settled=[found.path.name for found in local if found.path in usable - waiting],
@@ -103,7 +103,7 @@ class Copier:
         self._update(**reached)
         if newest and wanted and newest.path == wanted[0].path:
             self._update(pending_since=None)
-        self._prune(names)
+        self._tidy(names, missing)
         if missing:
             self._set_pending()
             self._copy_checkpoint(missing[0])
@@ -112,7 +112,7 @@ class Copier:
             self._copy_records()
             self._copy_export()
         self._update(pending_since=None)
-        self._set_error(self._damage_since(newest))
+        self._set_error(self._damage_since(newest) or self._delete_error)
         return False
 
     def _missing(self, wanted: list[CommittedCheckpoint], names: list[str]) -> list[CommittedCheckpoint]:
@@ -155,7 +155,7 @@ class Copier:
         self._commit(path, content)
         state = self._state()
         self._note(known=sorted({*state.known, path.name}), damaged=sorted({*state.damaged} - {path.name}))
-        self._set_error(None)
+        self._set_error(self._delete_error)
         logger.info("copied step %d to %s", checkpoint.step, self._remote.url_of(path))
 
     def _copy_export(self) -> None:
@@ -235,6 +235,17 @@ class Copier:
                     remote.client.write(folder.url_of(DIVERGED), b"")
                 else:
                     remote.client.delete([folder.url_of(DIVERGED)])
+
+    def _tidy(self, names: list[str], missing: list[CommittedCheckpoint]) -> None:
+        """A store that refuses to delete still gets the new checkpoints."""
+        self._delete_error = None
+        try:
+            self._remove_leftovers(names, keep=missing)
+            self._prune(names)
+        except StoreUnreachableError:
+            raise
+        except StoreError as error:
+            self._delete_error = str(error)
 
     def _remove_leftovers(self, names: list[str], keep: list[CommittedCheckpoint]) -> None:
         """Removes the unfinished copies that will not be finished."""
