@@ -132,6 +132,12 @@ def test_a_run_that_is_chained_to_an_unfinished_one_does_the_only_export(tmp_pat
     assert starts(first[1]) == ["PREPARE", "TRAIN", "PREPARE", "TRAIN", "EXPORT"]
 
 
+def test_the_option_wait_holds_for_the_last_job_too(tmp_path, python):
+    answer = kubetron_run(SPEC, tmp_path, "--slurm", python, "--sbatch=wait", EXPORT="1")
+    assert (answer.returncode, (tmp_path / "starts").read_text().split()[-1]) == (1, "EXPORT")
+    assert "has ended as FAILED" in answer.stderr
+
+
 def test_a_stage_that_slurm_refuses_leaves_no_job_and_names_the_flags(tmp_path, python):
     flags = ["--set=stages.prepare.separate=false", "--sbatch=hold", "--stage-partition=nowhere"]
     answer = kubetron_run(SPEC, tmp_path, "--slurm", python, *flags)

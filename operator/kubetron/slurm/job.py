@@ -93,6 +93,11 @@ class SlurmJob:
         """For scripts, frozen recipes and logs."""
         return self.folder / "slurm"
 
+    @property
+    def waits(self) -> bool:
+        """Whether the command returns only once the run has ended."""
+        return "wait" in parse_options(self.sbatch_options)
+
 
 def seconds_in(time: str, flag: str = "--time") -> int:
     """A time limit in seconds, as sbatch reads it. 0 is no limit."""

@@ -63,6 +63,8 @@ def _submission(jobs: Sequence[BatchJob], launch: Launch, job: SlurmJob, *, repe
             f"cat >{for_bash(each.path)} <<'END_OF_SCRIPT'\n{each.script}END_OF_SCRIPT",
             f"submit {words_for_bash([each.stage, each.name, *options, each.path])}\n",
         ]
+    if job.waits and not any("wait" in each.options for each in jobs):
+        lines.append("await_jobs </dev/null\n")
     return "\n".join(lines)
 
 

@@ -70,6 +70,8 @@ def batch_jobs(
     wanted = stages_of(launch.recipe, settings) if job.has_stages else []
     stem = job.own_folder / uuid4().hex[:8]
     options = sbatch_options(launch, job)
+    if wanted:
+        options.pop("wait", None)  # the later jobs would not be queued meanwhile, so the submission waits
 
     def stage_job(stage: StageName, inherited: set[str], added: Options) -> BatchJob:
         chosen = stage_options(stage, launch, job, settings, inherited) | added
@@ -77,14 +79,14 @@ def batch_jobs(
         return BatchJob(stage, chosen, script, stem.with_suffix(f".{stage}.sbatch"))
 
     if only_exports:
-        return [stage_job(StageName.EXPORT, {*FOR_THE_FIRST_JOB, "hold", "wait"}, {})]
+        return [stage_job(StageName.EXPORT, {*FOR_THE_FIRST_JOB, "hold"}, {})]
     before, after = [], []
     follows: Options = {"kill-on-invalid-dep": "yes"}
     if StageName.PREPARE in wanted:
         before.append(stage_job(StageName.PREPARE, FOR_THE_FIRST_JOB, {}))
         options = {name: value for name, value in options.items() if name != "dependency"} | follows
     if StageName.EXPORT in wanted:
-        after.append(stage_job(StageName.EXPORT, {"wait"}, follows))
+        after.append(stage_job(StageName.EXPORT, set(), follows))
     script = training_script(launch, job, variables, options, leaves_export=bool(after))
     return [*before, BatchJob(TRAIN, options, script, stem.with_suffix(".sbatch")), *after]
 

@@ -26,6 +26,17 @@ submit() {
   fi
 }
 
+# Does for all the jobs what `sbatch --wait` does for one.
+await_jobs() {
+  local id state
+  unset "${!SQUEUE_@}"
+  for id in "${ids[@]}"; do
+    while [[ $(squeue --noheader --jobs="$id" 2>/dev/null) ]]; do sleep $((SECONDS < 30 ? 1 : 10)); done
+    state=$(squeue --noheader --states=all --jobs="$id" --format=%T 2>/dev/null) || true
+    [[ ${state:-COMPLETED} == COMPLETED ]] || { note "job $id has ended as $state; see its log" && exit 1; }
+  done
+}
+
 require_folder </dev/null || exit
 set -e
 mkdir -p "$folder/slurm"

@@ -109,7 +109,8 @@ def submit(
         if names := ", ".join(map(variables.exported_as, variables.values)):
             _note(f"Left out of the script, and to be exported for sbatch: {names}")
         return
-    answer = login.execute(submit_program(jobs, launch, job, variables.carriers), "the job was not submitted")
+    failure = "the run has not succeeded" if job.waits else "the job was not submitted"
+    answer = login.execute(submit_program(jobs, launch, job, variables.carriers), failure)
     ids = re.findall(r"^(?:Submitted batch job )?([0-9]+)\b", answer, re.MULTILINE)[-len(jobs) :]
     if len(ids) < len(jobs):
         path = jobs[len(ids)].path
