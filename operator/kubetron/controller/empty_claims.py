@@ -13,12 +13,12 @@ from datetime import datetime, timedelta
 
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import Api, ApiError
-from kubetron.controller.observe.rehearsal import has_user_ranges
+from kubetron.controller.observe.rehearsal import has_user_ranges, small_resources_in
 from kubetron.controller.policy.claims import is_bound
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.job import INDEX_LABEL
-from kubetron.manifests.claim_pod import FILES_LABEL, UNUSED_LABEL, bare_launch, mounts_claim, small_resources
-from kubetron.manifests.inspection import inspection_job, inspection_name
+from kubetron.manifests.claim_pod import FILES_LABEL, UNUSED_LABEL, bare_launch, mounts_claim
+from kubetron.manifests.inspection import DEADLINE_SECONDS, inspection_job, inspection_name
 from kubetron.manifests.pod import pod_template
 from kubetron.objects.claim_use import names_claim
 from kubetron.objects.recipe import Workload
@@ -60,18 +60,26 @@ class EmptyClaimCollector:
             for run in self._cache.recipes.values()
         }
         has_more = False
-        try:
-            for namespace in self._namespaces:
-                async for claim in self._api.list(kinds.PVC, namespace, labelSelector=UNUSED_LABEL):
-                    metadata = claim["metadata"]
-                    if run := owners.get((metadata["namespace"], metadata["name"])):
+        for namespace in self._namespaces:
+            try:
+                claims = [
+                    each async for each in self._api.list(kinds.PVC, namespace, labelSelector=UNUSED_LABEL)
+                ]
+            except ApiError as error:
+                logger.info("Cannot list the claims that may be empty: %s", error)
+                has_more, claims = has_more or not error.is_refusal, []
+            for claim in claims:
+                metadata = claim["metadata"]
+                place = metadata["namespace"], metadata["name"]
+                try:
+                    if run := owners.get(place):
                         if run.status.checkpoint:
                             await self._keep(claim)
                     elif "deletionTimestamp" not in metadata:
                         has_more |= await self._advance(claim)
-        except ApiError as error:
-            logger.info("Cannot collect empty claims: %s", error)
-            return not error.is_refusal
+                except (ApiError, RecipeError) as error:
+                    logger.info("Cannot collect claim %s/%s: %s", *place, error)
+                    has_more |= isinstance(error, ApiError) and not error.is_refusal
         return has_more
 
     async def _advance(self, claim: Json) -> bool:
@@ -82,6 +90,8 @@ class EmptyClaimCollector:
             inspection_name(claim),
         )
         job = await self._api.get(kinds.JOB, namespace, inspection)
+        if job and _is_at_work(found := Workload.of(job)):
+            return True  # with no list of the namespace's pods and recipes, which may be long
         pods = [pod async for pod in self._api.list(kinds.POD, namespace) if mounts_claim(pod, name)]
         labels = [map_at(pod, "metadata", "labels") for pod in pods]
         others = [each for each in labels if each.get(FILES_LABEL) != inspection]
@@ -89,15 +99,15 @@ class EmptyClaimCollector:
             return await self._keep(claim)  # someone has a use for it
         if others or await self._is_wanted(namespace, name):
             await self._forget(job)
-            return bool(others)
+            # The pods of another run may stay for weeks, and its deletion brings the next look.
+            users = {each.get(label) for each in others for label in (names.UID_LABEL, names.STAGE_OF_LABEL)}
+            return bool(others) and not any(uid and self._cache.recipes.get(uid) for uid in users)
         if not is_bound(claim):
             # One that is being restored from a backup has no volume either.
             is_new = not any(map(claim["spec"].get, ("volumeName", "dataSource", "dataSourceRef")))
             return await self._delete(claim) if is_new else False
         if job is None:
             return await self._inspect(claim)
-        if (found := Workload.of(job)).is_deleting or not (found.is_complete or found.failure is not None):
-            return True
         await self._forget(job)
         if not found.is_complete:
             return await self._keep(claim)
@@ -120,14 +130,9 @@ class EmptyClaimCollector:
         )
         if profile is None:  # as during an upgrade of the chart
             return False
-        ranges = [item async for item in self._api.list(kinds.LIMIT_RANGE, namespace)]
-        try:
-            launch = bare_launch(Owner(name="inspect", namespace=namespace, uid=""), {}, profile)
-            trainer = pod_template(launch, INDEX_LABEL, has_user_ranges=await has_user_ranges(self._api))
-            await self._api.create(inspection_job(claim, trainer, small_resources(ranges, [])))
-        except (RecipeError, ApiError) as error:
-            logger.info("Cannot look into claim %s/%s: %s", namespace, claim["metadata"]["name"], error)
-            return isinstance(error, ApiError) and not error.is_refusal
+        launch = bare_launch(Owner(name="inspect", namespace=namespace, uid=""), {}, profile)
+        trainer = pod_template(launch, INDEX_LABEL, has_user_ranges=await has_user_ranges(self._api))
+        await self._api.create(inspection_job(claim, trainer, await small_resources_in(self._api, namespace)))
         return True
 
     async def _forget(self, job: Json | None) -> None:
@@ -149,3 +154,9 @@ class EmptyClaimCollector:
         logger.info("Deleting claim %s/%s, which holds nothing and whose recipe is gone", namespace, name)
         await self._api.delete(kinds.PVC, namespace, name, uid, version=version)
         return True
+
+
+def _is_at_work(job: Workload) -> bool:
+    """A Job's own deadline does not run while it is suspended, as by Kueue for want of a queue."""
+    is_overdue = (now() - job.created).total_seconds() > DEADLINE_SECONDS
+    return job.is_deleting or not (job.is_complete or job.failure is not None or is_overdue)
