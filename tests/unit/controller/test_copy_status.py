@@ -86,6 +86,23 @@ def test_a_run_at_rest_gets_a_pod_for_its_last_checkpoint(run, phase):
         assert (run.edit(suspend=False).status.stages.upload, run.job("upload")) == (None, None)
 
 
+def test_the_ttl_of_a_failed_run_waits_for_its_last_checkpoint_to_be_copied(run):
+    expired = []
+
+    async def delete(kind, *names, version=None):
+        return expired.append(kind) if version else await Staged.delete(run, kind, *names)
+
+    run.delete = delete
+    run.edit(ttlSecondsAfterFinished=0)
+    last, run.report = tell(run, checkpoint=saved(run, 3), **copied(2)).report, None
+    restarts = Restarts(last=Fault(cause=Cause.BAD_DATA, message="line 3"))
+    result = Report.model_validate(dict(last) | {"outcome": Outcome.FAILED, "restarts": restarts})
+    run.exit(None, message=result.model_dump_json()).settle(after=60)
+    assert (run.status.phase, bool(run.job("upload")), expired) == ("Failed", True, [])
+    run.end("upload", **copied(3))
+    assert expired
+
+
 def test_the_metrics_have_the_copys_step_its_lag_and_its_failure(run):
     tell(run, **copied(2, error=DOWN, pending_since=now() - timedelta(hours=1)))
     families = RunCollector(run.cache, lambda uid: None).collect()

@@ -265,10 +265,11 @@ def _hold(seen: Observation, state: RunState) -> NodeHold:
 
 def _requeue_after(seen: Observation, state: RunState) -> float | None:
     refusal, launch, reason = seen.launch_check.refusal, seen.launch_check.in_force, state.why.reason
+    upload = seen.stages.statuses.upload
+    if state.stage or (state.is_settled and upload and not upload.is_over):
+        return min(STEADY_POLL_SECONDS, seen.progress_seconds)  # no watch tells of progress or a Job's events
     if state.is_settled or (seen.schedule_result and state.phase == "Queued" and not state.is_incomplete):
         return STEADY_POLL_SECONDS if refusal and refusal.reason in TRANSIENT_REFUSALS else None
-    if state.stage:  # the watches tell of all but its progress and a Job's events
-        return min(STEADY_POLL_SECONDS, seen.progress_seconds)
     if reason is Reason.TRAINING and launch:
         left = seconds_left(seen, launch)
         return min(

@@ -58,6 +58,8 @@ def seconds_to_live(seen: Observation, status: Status) -> float | None:
         return None
     if seen.resource.is_suspended and found.wanted and found.wanted is not found.in_force:
         return None
+    if _awaits_upload(seen, status):
+        return None
     return max(0, ttl - (seen.now - ended.last_transition_time).total_seconds())
 
 
@@ -90,6 +92,14 @@ def gang_timeout(seen: Observation, launch: Launch, why: StatusReason) -> Releas
     retry_time = seen.now + timedelta(seconds=backoff)
     penalty = {"failures": earlier.failures + 1, "queued_time": seen.now, "retry_time": retry_time}
     return earlier.model_copy(update=fields | penalty)
+
+
+def _awaits_upload(seen: Observation, status: Status) -> bool:
+    """Whether a failed run's last checkpoint is yet to be copied, by a stage that follows its pods."""
+    if upload := seen.stages.statuses.upload:
+        return not upload.is_over
+    is_too_early = bool(seen.live_pods) or seen.resource.status.phase != "Failed"
+    return status.phase == "Failed" and is_too_early and status.copy_shortfall is not None
 
 
 def _vacated_at(seen: Observation) -> datetime:
