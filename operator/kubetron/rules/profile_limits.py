@@ -20,6 +20,7 @@ from kubetron.recipe.pod_template import (
     is_list_of_maps,
     items_at,
     map_at,
+    required_terms,
     strategic_merge,
 )
 from kubetron.recipe.problems import Problem, either
@@ -102,7 +103,10 @@ class ProfileLimits:
     def stage_problems(self, spec: Json) -> Problems:
         """What the spec's own `stages` may not set, since it may not set the same for the training pods."""
         given, fields = map_at(spec, "stages"), self.allowed.get("podTemplate")
-        for path, field in STAGE_FIELDS.items():
+        limited = list(STAGE_FIELDS.items())
+        if required_terms(map_at(self.launch.recipe.pod_template, "spec")):  # which the selector replaces
+            limited.append(("nodeSelector", f"spec.affinity.nodeAffinity.{REQUIRED}.nodeSelectorTerms"))
+        for path, field in limited:
             *section, name = path.split(".")
             is_set = map_at(given, *section).get(name) is not None
             if is_set and fields is not None and not _is_within(field, fields):

@@ -11,6 +11,8 @@ from kubetron.manifests.placers.kueue import QUEUE_LABEL
 from kubetron.objects.recipe import Workload
 from kubetron.recipe.problems import RecipeError
 from kubetron.recipe.resolve import validate_profile
+from kubetron.rules.profile_limits import ProfileLimits
+from tests.support.recipes import launch_of, tiny
 from tests.unit.controller.recipes import Operator
 from tests.unit.controller.runs import START
 
@@ -225,3 +227,16 @@ def test_tenants_are_shown_every_profile_but_those_with_a_token():
     assert shown(default=plain, team={}) == [(["get", "list"], None)]
     assert shown(default=plain, team=token) == [(["get"], ["default"])]
     assert shown(team=token) == []  # a rule with no names would show them all
+
+
+def test_a_stages_selector_may_not_replace_a_node_affinity_that_the_recipe_may_not_set():
+    term = {"matchExpressions": [{"key": "tenant", "operator": "In", "values": ["ours"]}]}
+    affinity = {
+        "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    }
+    launch, spec = launch_of(tiny(**pod(affinity=affinity))), {"stages": {"nodeSelector": {"zone": "a"}}}
+    (problem,) = ProfileLimits(launch, {"podTemplate": ["spec.nodeSelector"]}).stage_problems(spec)
+    assert "stages.nodeSelector" in str(problem)
+    assert not list(
+        ProfileLimits(launch, {"podTemplate": ["spec.nodeSelector", "spec.affinity"]}).stage_problems(spec)
+    )
