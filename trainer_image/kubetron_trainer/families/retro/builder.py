@@ -209,8 +209,8 @@ def _neighbor_warnings(split: SplitName, pairs: list[tuple[SourceEntry, RetroDat
     if share > USUAL_MISSING_SHARE:
         yield (
             f"about {share:.0%} of the neighbors of the {split} chunks of {path} are missing, held out or "
-            "from their own document, and are masked; index the text with data.split as its --split, "
-            "or with more --neighbors"
+            "from their own document, and are masked; raise data.retroIndex.neighbors, or give "
+            "`kubetron data retro-index` data.split as its --split, or more --neighbors"
         )
     share, path = max((dataset.share_of_copies(), entry.source.path) for entry, dataset in some)
     if share > USUAL_COPIED_SHARE:

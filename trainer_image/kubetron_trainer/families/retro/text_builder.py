@@ -29,7 +29,12 @@ INDEX_VERSION = 1  # part of each key: raise it when the same text would give an
 USUAL_NEIGHBORS = 8
 BATCH_SIZE = 64
 BYTES_A_SECOND = 1e4  # of a small encoder on one core
-_FIELDS = {"--encoder": "data.retroIndex.encoder", "--split": "data.split"}
+# The indexer names the command's options, which a recipe does not have.
+_FIELDS = {
+    "--encoder": "data.retroIndex.encoder",
+    "--split": "data.split",
+    "check --device, or lower --batch-size": "check data.retroIndex.encoder",
+}
 
 
 class RetroTextSplitBuilder(RetroSplitBuilder):
