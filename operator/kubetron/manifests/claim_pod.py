@@ -76,6 +76,10 @@ def mounts_claim(pod: Json, claim: str) -> bool:
     return any(map_at(volume, "persistentVolumeClaim").get("claimName") == claim for volume in volumes)
 
 
+def is_for_one_node(claim: Json) -> bool:
+    return {"ReadWriteMany", "ReadOnlyMany"}.isdisjoint(claim["spec"]["accessModes"])
+
+
 def bare_launch(owner: Owner, fields: Json, profile: Json) -> Launch:
     """A launch with only those fields of a spec, to make such a pod from. Raises RecipeError."""
     basis = Basis(preset={}, profile=without_limits(profile))

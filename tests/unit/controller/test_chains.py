@@ -1,15 +1,22 @@
 """Recipes that wait for others, and what becomes of them when those change."""
 
+import asyncio
 from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
+from kubetron.cli.cluster.client import NotFoundError
+from kubetron.cli.files.deletion import Deletion
+from kubetron.cli.options import UsageError
 from kubetron.controller.policy.observation import Action
 from kubetron.manifests import kinds
 from kubetron.objects.claim_use import reads_folder
+from kubetron.objects.status import Reason, StatusReason
 from kubetron.report import Cause, Outcome
+from tests.unit.controller.claims import claim
 from tests.unit.controller.recipes import Operator
+from tests.unit.controller.test_stages import EXPORT, Staged, pod_of
 
 
 class Chain(Operator):
@@ -185,6 +192,27 @@ def test_a_child_that_has_saved_does_without_a_claim_that_has_gone_once_it_needs
     assert chain.status("tune").holds("Validated")
 
 
+def test_an_edit_is_not_held_back_for_good_by_a_parents_claim_that_has_gone(chain):
+    before = chain.train("tune", 2, saved=2).status.launch.hash
+    chain.claims.clear()
+    chain.obstacle = StatusReason(Reason.CLAIM_UNSUITABLE, "there is no claim base-checkpoints")
+    chain.store("tune", training={"steps": 20})
+    assert chain.train("tune", 3).status.launch.hash == before
+    wanted = asyncio.run(chain.launches.check(chain.recipes["tune"], chain.gate)).wanted
+    assert (wanted.recipe.training.steps, wanted.recipe.volumes) == (20, [])
+
+
+def test_a_childs_export_does_without_a_parents_claim_that_has_gone(monkeypatch):
+    mock = {"format": "mock", "sources": None, "tokenizer": None}
+    run = Staged(monkeypatch, initFrom={"checkpoint": "pvc/base:team/base"}, data=mock, export=EXPORT)
+    run.objects["PersistentVolumeClaim", "base"] = claim("base", "ReadWriteMany")
+    run.settle().train()
+    del run.objects["PersistentVolumeClaim", "base"]
+    claims = [each.get("persistentVolumeClaim") for each in pod_of(run.finish().job("export"))["volumes"]]
+    assert [each["claimName"] for each in claims if each] == ["disk"]
+    assert run.end("export", export="/runs/export").status.phase == "Succeeded"
+
+
 def test_more_nodes_need_a_shared_parent_only_until_the_child_has_saved(chain):
     grown = {"resources": {"nodes": 2}, "storage": {"claimName": "shared"}}
     assert "copy pvc/base-checkpoints:team/base to a ReadWriteMany claim" in chain.ask("tune", **grown)
@@ -198,4 +226,52 @@ def test_a_path_on_a_new_claim_must_be_another_recipes_folder(chain):
     assert chain.ask("next", initFrom={"checkpoint": "team/gone"}, suspend=True) is None
     chain.edit("next", initFrom={"checkpoint": "team/base"})
     assert chain.recipe("next").init_from.checkpoint == "/claims/base-checkpoints/team/base"
-    assert reads_folder(chain.recipes["next"], "next-checkpoints", chain.status("base").folder)
+    assert reads_folder(chain.recipes["next"].spec, "next-checkpoints", chain.status("base").folder)
+
+
+class Namespace:
+    """A chain's recipes and launches, as `kubetron delete` reads them. It has no claims."""
+
+    namespace = "team"
+
+    def __init__(self, chain):
+        self.chain = chain
+
+    def items(self, kind, **selectors):
+        names = self.chain.recipes if kind == kinds.RECIPE else []
+        return [asyncio.run(self.chain.api.get(kind, "team", name)) for name in names]
+
+    def get(self, kind, name):
+        if kind == kinds.PVC:
+            raise NotFoundError(name)
+        return self.chain.api.config_maps["team", name]
+
+    def profile(self, name):
+        return {}
+
+
+def test_the_folder_of_a_deleted_parent_is_not_removed_whatever_its_path():
+    chain = Chain()
+    chain.edit("base", storage={"path": "sweep/7"})
+    chain.finish()
+    chain.child()
+    chain.delete("base")
+    deletion = Deletion(Namespace(chain), None, "pvc/base-checkpoints:sweep/7", None, asks=False)
+    with pytest.raises(UsageError, match="recipe tune reads its weights"):
+        deletion.delete_with_storage()
+    chain.finish("tune", 9)
+    with pytest.raises(UsageError, match="there is no such recipe, and no folder"):
+        deletion.delete_with_storage()
+
+
+def test_a_folder_is_not_removed_while_a_child_hands_on_its_tokenizer():
+    chain, tokenizer = Chain(), {"type": "huggingface", "path": "/runs/team/base/tokenizer"}
+    chain.edit("base", data={"format": "text", "sources": [{"path": "a.txt"}], "tokenizer": tokenizer})
+    chain.finish()
+    chain.child(data={"format": "text", "sources": [{"path": "b.txt"}]})
+    assert chain.finish("tune", 9).status.phase == "Succeeded"
+    chain.delete("base")
+    with pytest.raises(UsageError, match="recipe tune reads"):
+        Deletion(
+            Namespace(chain), None, "pvc/base-checkpoints:team/base", None, asks=False
+        ).delete_with_storage()

@@ -11,7 +11,6 @@ from kubetron.manifests.inspection import inspection_command
 from kubetron.manifests.pod import pod_template
 from kubetron.manifests.render import new_claim
 from kubetron.objects.claim_use import reads_folder
-from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import RunFolder
 from tests.support.recipes import OWNER, launch_of, tiny
 
@@ -81,13 +80,12 @@ MOUNTED = {"volumes": [{"claimName": "runs", "mountPath": "/earlier"}]}
         ("runs", {"initFrom": {"huggingface": "/runs/team/first/export"}}, True),
         ("runs", {"data": {"sources": [{"path": "/runs/team/*/text.jsonl"}]}}, True),
         ("runs", {"initFrom": {"checkpoint": "team/first-long"}}, False),
-        ("own", {"initFrom": {"checkpoint": "team/first"}}, False),
+        ("own", {"initFrom": {"checkpoint": "team/first"}}, True),
+        ("own", {"initFrom": {"checkpoint": "team/first"}, "storage": {"claimName": "own"}}, False),
         ("own", {"initFrom": {"checkpoint": "pvc/runs:team/first/checkpoints/step-1"}}, True),
         ("own", {"initFrom": {"checkpoint": "/earlier/team/first"}} | MOUNTED, True),
         ("own", {"initFrom": {"checkpoint": "/earlier/team/second"}} | MOUNTED, False),
     ],
 )
 def test_a_recipe_that_reads_a_folder_is_seen(own_claim, spec, reads):
-    metadata = OWNER.to_json() | {"generation": 1, "creationTimestamp": "2027-01-01T00:00:00Z"}
-    run = RecipeResource.of({"metadata": metadata, "spec": spec})
-    assert reads_folder(run, own_claim, RunFolder(claim_name="runs", path="team/first")) == reads
+    assert reads_folder(spec, own_claim, RunFolder(claim_name="runs", path="team/first")) == reads

@@ -7,6 +7,7 @@ import json
 import shlex
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -28,6 +29,7 @@ from kubetron.manifests.move import MOVE_LABEL
 from kubetron.objects.claim_use import names_claim, overlap, reads_folder
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import RunFolder
+from kubetron.planning.chains.links import Links
 from kubetron.recipe.base import Json
 from kubetron.recipe.launch import Owner, spec_of
 from kubetron.recipe.pod_contract import CACHE_FOLDER, RECIPE_FILE
@@ -144,7 +146,9 @@ class Deletion:
             is_near = overlap(PurePosixPath(theirs.path), PurePosixPath(folder.path))
             if theirs.claim_name == folder.claim_name and is_near:
                 why = f"has its folder at {theirs.path}"
-            elif self._is_parent_of(other) or reads_folder(other, theirs.claim_name, folder):
+            elif self._is_parent_of(other) or any(
+                reads_folder(spec, theirs.claim_name, folder) for spec in _specs_of(finder, other)
+            ):
                 why = "reads its weights or data from there"
             else:
                 continue
@@ -263,8 +267,8 @@ class Deletion:
         return [run for run in finder.recipes if run.owner.uid != self._owner.uid]
 
     def _is_parent_of(self, other: RecipeResource) -> bool:
-        """A child that has succeeded has its own copy of all that it took."""
-        is_child = map_at(other.spec, "initFrom").get("recipe") == self._owner.name
+        """A child that has succeeded has weights of its own."""
+        is_child = Links.of(other.spec).parent == self._owner.name
         return is_child and other.status.phase != "Succeeded"
 
     def _is_leaving(self, finder: VolumeFinder, pod: Json) -> bool:
@@ -272,6 +276,14 @@ class Deletion:
         uid = next(filter(None, map(map_at(pod, "metadata", "labels").get, OWNER_LABELS)), None)
         staying = {run.owner.uid for run in self._others(finder)}
         return uid is not None and uid not in staying and mounts_claim(pod, self._folder.claim_name)
+
+
+def _specs_of(finder: VolumeFinder, run: RecipeResource) -> Iterator[Json]:
+    """Its spec, and what it has inherited. One that has succeeded needs only its tokenizer, to hand it on."""
+    yield run.spec
+    if Links.of(run.spec).parent and run.status.launch and (launch := finder.launch_of(run)):
+        resolved = launch.recipe.to_json()
+        yield resolved | {"initFrom": {}} if run.status.phase == "Succeeded" else resolved
 
 
 def _owner_in(marker: str | None) -> Json:

@@ -13,7 +13,7 @@ from kubetron.cli.cluster import runs
 from kubetron.cli.cluster.client import ClusterClient, NotFoundError, ServerUnreachableError
 from kubetron.cli.options import UsageError
 from kubetron.manifests import kinds, names
-from kubetron.manifests.claim_pod import UNUSED_LABEL, annotated_fields, bare_launch
+from kubetron.manifests.claim_pod import UNUSED_LABEL, annotated_fields, bare_launch, is_for_one_node
 from kubetron.manifests.render import new_claim
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import RunFolder
@@ -45,7 +45,7 @@ class TargetClaim:
 
     @property
     def is_for_one_node(self) -> bool:
-        return {"ReadWriteMany", "ReadOnlyMany"}.isdisjoint(self.claim["spec"]["accessModes"])
+        return is_for_one_node(self.claim)
 
 
 class VolumeFinder:

@@ -14,6 +14,7 @@ from kubetron.controller.policy import claims
 from kubetron.controller.policy.observation import Diagnostics
 from kubetron.manifests import kinds, names
 from kubetron.manifests.backends.registry import BACKENDS
+from kubetron.manifests.claim_pod import is_for_one_node
 from kubetron.manifests.placers.base import Placer, WaitQuery
 from kubetron.manifests.placers.pod_group import PodGroupPlacer, pod_group_name
 from kubetron.manifests.placers.registry import PLACERS
@@ -175,8 +176,7 @@ async def _survey_claim(
             f"claim {name} is ReadWriteOncePod, and pod {user} has it; end that pod, or use another claim"
         )
         return _blocked(message, Reason.CLAIM_UNSUITABLE)
-    is_shared = {"ReadWriteMany", "ReadOnlyMany"}.intersection(claim["spec"]["accessModes"])
-    found = ClaimStatus([], is_for_one_node=not is_shared, is_for_one_pod=is_for_one_pod)
+    found = ClaimStatus([], is_for_one_node=is_for_one_node(claim), is_for_one_pod=is_for_one_pod)
     if claims.is_bound(claim):
         volume = await api.get(kinds.VOLUME, None, claim["spec"]["volumeName"])
         terms = items_at(volume, "spec", "nodeAffinity", "required", "nodeSelectorTerms")

@@ -12,6 +12,7 @@ from kubetron.controller.kube.client import Api
 from kubetron.controller.policy.chains import NO_CHAIN, ChainCheck, has_begun, why_it_waits
 from kubetron.controller.policy.launch_check import is_unedited
 from kubetron.manifests import kinds, names
+from kubetron.manifests.claim_pod import is_for_one_node
 from kubetron.objects.recipe import RecipeResource
 from kubetron.objects.status import Reason, RefusedError, StatusReason
 from kubetron.planning.chains.links import AFTER, PARENT, Links, cycle_problem, lineage
@@ -20,8 +21,6 @@ from kubetron.planning.chains.sources import KnownClaims, path_on_own_claim, sou
 from kubetron.recipe.launch import Launch, Owner
 from kubetron.recipe.pod_template import map_at
 from kubetron.recipe.problems import Problem, RecipeError
-
-SHARED_MODES = {"ReadWriteMany", "ReadOnlyMany"}
 
 type LaunchReader = Callable[[Owner, str], Awaitable[Launch | None]]
 type Recipes = Mapping[str, RecipeResource]
@@ -101,7 +100,7 @@ class ParentFinder:
             return None
         resource = recipes[name]
         claim = await self._api.get(kinds.PVC, resource.owner.namespace, parent.claim)
-        is_shared = bool(SHARED_MODES & set(claim["spec"]["accessModes"])) if claim else parent.is_shared
+        is_shared = not is_for_one_node(claim) if claim else parent.is_shared
         saved = None if why_it_waits(name, PARENT, resource) else resource.status.checkpoint
         return parent.model_copy(update={"step": saved.step if saved else 0, "is_shared": is_shared})
 
@@ -119,7 +118,10 @@ class ParentFinder:
         owner, status = resource.owner, resource.status
         if status.may_have_trained:
             source = (
-                frozen and status.checkpoint and not status.holds("Scheduled") and source_claim(frozen.recipe)
+                frozen
+                and status.checkpoint
+                and _needs_a_pod(resource, frozen)
+                and source_claim(frozen.recipe)
             )
             is_gone = bool(source) and not await self._has_claim(owner, str(source))
             return KnownClaims(has_saved=status.checkpoint is not None, is_source_gone=is_gone)
@@ -133,3 +135,13 @@ class ParentFinder:
     async def _has_claim(self, owner: Owner, name: str) -> bool:
         claim = await self._api.get(kinds.PVC, owner.namespace, name)
         return claim is not None and "deletionTimestamp" not in claim["metadata"]
+
+
+def _needs_a_pod(resource: RecipeResource, frozen: Launch) -> bool:
+    """Whether the run waits for a new pod: to train, to export, or for an edit that is held back."""
+    status = resource.status
+    if status.is_past_training:
+        return not (status.stages and status.stages.export and status.stages.export.state == "Running")
+    return not status.holds("Scheduled") or (
+        status.holds("EditPending") and not is_unedited(resource, frozen)
+    )
