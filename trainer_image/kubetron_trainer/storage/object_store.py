@@ -49,6 +49,8 @@ class _Cloud(NamedTuple):
     """The usual variables, for a message."""
     credentials: re.Pattern[str]
     """The variables of which any one keeps obstore from asking the machine's metadata server."""
+    endpoints: tuple[str, ...]
+    """The variables that name another server."""
 
 
 _CLOUDS = {
@@ -56,16 +58,19 @@ _CLOUDS = {
         S3Store,
         "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
         re.compile(r"AWS_(ACCESS_KEY_ID|SKIP_SIGNATURE|WEB_IDENTITY_TOKEN_FILE|CONTAINER_CREDENTIALS_\w+)"),
+        ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT"),
     ),
     "gs": _Cloud(
         GCSStore,
         "GOOGLE_SERVICE_ACCOUNT_KEY",
         re.compile(r"GOOGLE_(SERVICE_ACCOUNT\w*|APPLICATION_CREDENTIALS|BEARER_TOKEN|SKIP_SIGNATURE)"),
+        ("GOOGLE_BASE_URL",),
     ),
     "az": _Cloud(
         AzureStore,
         "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
         re.compile(r"AZURE_\w*(KEY|TOKEN|TOKEN_FILE|SECRET|SKIP_SIGNATURE|USE_EMULATOR|USE_AZURE_CLI)"),
+        ("AZURE_STORAGE_ENDPOINT",),
     ),
 }
 _NETWORK_FAULTS = {
@@ -257,10 +262,8 @@ class StoreClient:
         )
         if not (given or has_identity):
             raise _no_credentials(url)
-        for variable in (*given, "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-            if scheme != "gs" and not os.environ.get(variable, "").isprintable():  # obstore would panic
-                message = f"cannot open {url}: {variable} has a line break; store it without, as by `echo -n`"
-                raise StoreError(Cause.BAD_CONFIGURATION, message)
+        if problem := next(_malformed_variables(scheme, given, settings), None):
+            raise StoreError(Cause.BAD_CONFIGURATION, f"cannot open {url}: {problem}")
         config: dict[str, Any] = {}
         silence = min(_SILENT_SECONDS, max(5, 3 * self._retry_seconds))
         if scheme == "s3":
@@ -283,6 +286,20 @@ class StoreClient:
         except (exceptions.BaseError, ValueError):
             message = f"cannot open {url}: the credentials are incomplete or malformed; check {cloud.keys}"
             raise StoreError(Cause.BAD_CONFIGURATION, message) from None
+
+
+def _malformed_variables(scheme: str, credentials: Iterable[str], settings: ObjectStore) -> Iterator[str]:
+    """What obstore would panic at, each with its fix."""
+    in_headers = [] if scheme == "gs" else list(credentials)
+    if scheme == "s3":
+        in_headers += ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"]
+    endpoints = () if scheme == "s3" and settings.endpoint else _CLOUDS[scheme].endpoints
+    for variable in (*in_headers, *endpoints):
+        if not os.environ.get(variable, "").isprintable():
+            yield f"{variable} has a line break; store it without, as by `echo -n`"
+    for variable in endpoints:
+        if variable in os.environ and not re.fullmatch(r"https?://\S+", os.environ[variable]):
+            yield f"{variable} is not a URL; write it as https://HOST:PORT with no spaces, or unset it"
 
 
 def _run_all(pool: Executor, tasks: Iterable[Callable[[], None]]) -> None:
