@@ -365,6 +365,15 @@ def test_a_copy_in_use_is_refused_and_that_of_a_killed_run_is_taken(s3, tmp_path
     assert Started(tmp_path / "b", s3.url).steps == [1]
 
 
+def test_a_copy_stays_in_use_after_the_stage_of_an_edit_has_taken_a_lease(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.5)
+    first = Started(tmp_path / "a", s3.url).copy(1)
+    Copier(first.launch, first.run_dir).lease.hold()
+    first.copier.lease.renew()
+    with upload.repeating(0.2, first.copier.lease.renew):
+        assert "another run is copying" in str(refusal(tmp_path / "b", s3.url))
+
+
 def test_a_folder_with_its_own_checkpoints_is_refused_another_runs_copy(s3, tmp_path):
     Started(tmp_path / "a", f"{s3.url}/a").copy(1)
     Started(tmp_path / "b", f"{s3.url}/b").copy(1, size=50)

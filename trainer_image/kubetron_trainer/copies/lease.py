@@ -65,10 +65,12 @@ class CopyLease:
 
     def renew(self, *, is_active: bool = True) -> None:
         """Tells other runs whether the copy is in use. A failure shows in the next copy."""
-        if number := self._number:
-            record = self._record.model_copy(update={"renewed": now() if is_active else None})
+        if self._number:
             with suppress(TrainingError, OSError):
-                if self._is_of_this_folder(self._newest()[1]):
+                number, newest = self._newest()
+                # The stage of an edit takes a later number while this process copies on.
+                if newest and self._is_of_this_folder(newest) and (is_active or number == self._number):
+                    record = newest.model_copy(update={"renewed": now() if is_active else None})
                     self._client.write(self._url_of(number), record.model_dump_json().encode())
 
     def _take(self, number: int) -> None:
