@@ -1,5 +1,6 @@
 """Runs whose data, tokenizer and first weights are in a bucket, against those that have them on a disk."""
 
+import gzip
 import json
 import math
 import os
@@ -149,6 +150,38 @@ def test_a_resume_downloads_nothing_needs_no_store_and_refuses_a_changed_object(
     assert run(folder, recipe, {"data": {"revision": 1}}, before=keys).column("step") == [1, 2, 3, 4]
 
 
+def test_the_same_text_under_another_etag_keeps_its_place(s3, tmp_path):
+    def upload(time):
+        return s3.put("a.jsonl.gz", gzip.compress(TEXT.encode(), mtime=time))
+
+    recipe, keys, folder = reading(upload(1)), WithKeys(s3.variables), tmp_path / "run"
+    run(folder, recipe, before=keys, stop={0: 2})
+    upload(2)
+    with pytest.raises(RankError, match="was uploaded again"):
+        run(folder, recipe, before=keys)
+    resumed = run(folder, recipe, {"data": {"revision": 1}}, before=keys)
+    assert resumed.metrics == run(tmp_path / "unbroken", recipe, before=keys).metrics
+
+
+def read_after_a_download_is_replaced(spec, folder, keys):
+    keys()
+    splits = open_here(recipe_of(spec), folder)
+    (file,) = folder.rglob("a.bin")
+    content = file.read_bytes()
+    file.unlink()
+    file.write_bytes(content[::-1])
+    with pytest.raises(TrainingError, match="is not the file that this run started with"):
+        splits.train[0]
+    return True
+
+
+def test_a_download_that_is_replaced_under_a_run_stops_it(s3, tmp_path):
+    (tmp_path / "a.jsonl").write_text(TEXT)
+    in_worker(tokenize, tmp_path / "a.jsonl", tmp_path / "tokens" / "a")
+    spec = reading(f"{s3.put_folder('tokens', tmp_path / 'tokens')}/a", format="indexed")
+    assert in_worker(read_after_a_download_is_replaced, spec, tmp_path / "run", WithKeys(s3.variables))
+
+
 def tokenize(source, prefix):
     from kubetron.recipe.tool_requests import DataPrepareRequest
     from kubetron_trainer.data.prepare import prepare
@@ -207,6 +240,8 @@ def test_one_checkpoint_of_a_run_in_a_bucket_is_fetched_and_starts_a_run(s3, tmp
     )
     with pytest.raises(RankError, match=f"initFrom.step: {url} has no checkpoint of step 4; use 1 or 2"):
         later("absent", url, step=4)
+    s3.put_folder("first/checkpoints/step-00000001-gen-9", first / "checkpoints" / names[0])
+    assert later("gone-back", url).metrics == later("local-1", first, step=1).metrics
 
 
 @pytest.mark.long

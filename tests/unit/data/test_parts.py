@@ -49,6 +49,8 @@ def parquet(records, rows=7):
 CORPORA = {
     "lines": {"a.jsonl": lines(RECORDS)},
     "windows": {"a.jsonl": b"\xef\xbb\xbf" + lines(RECORDS, "\r\n").rstrip()},
+    "blank lines": {"a.jsonl": b"\n" + lines(RECORDS, "\n\n"), "b.jsonl": lines(RECORDS, " \r\n\r\n")},
+    "joined": {"a.jsonl": (b"\xef\xbb\xbf" + lines(RECORDS[:50], ensure_ascii=False)) * 4},
     "indented": {"a.json": lines(RECORDS, indent=0)},
     "list": {"a.json": json.dumps(RECORDS, indent=0).encode()},
     "wrapped": {"a.json": json.dumps({"data": RECORDS}, indent=0).encode()},
@@ -210,6 +212,14 @@ def test_a_file_that_changes_while_it_is_read_leaves_no_tokens(tmp_path, monkeyp
     with pytest.raises(TrainingError, match=r"a\.jsonl changed while it was read"):
         tokenize(source, tmp_path / "data")
     assert [path for path in (tmp_path / "data").rglob("*") if path.is_file()] == []
+
+
+def test_a_file_that_has_grown_since_it_was_listed_is_not_divided_by_its_old_size(tmp_path):
+    reader = SourceReader(write(tmp_path / "text", {"a.jsonl": lines(RECORDS[:100])}))
+    write(tmp_path / "text", CORPORA["lines"])
+    parts = TextParts(PassageEncoder(TextTokenizer(), sentences=False), "text")
+    with pytest.raises(TrainingError, match="changed while it was read"):
+        TokenCache(tmp_path / "data", tmp_path / "shared", None).tokenize([reader], parts)
 
 
 def test_a_shared_cache_goes_by_content_and_by_all_that_decides_the_tokens(tmp_path, monkeypatch):

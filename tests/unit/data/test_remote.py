@@ -68,7 +68,7 @@ def publish(request):
 @pytest.fixture
 def reader(tmp_path):
     """Opens a source as a new start of one run does."""
-    return lambda url, **options: SourceReader(url, remote=RemoteFiles(tmp_path / "run", **options))
+    return lambda url: SourceReader(url, remote=RemoteFiles(tmp_path / "run"))
 
 
 def folder_with(folder, contents):
@@ -160,8 +160,6 @@ def test_a_later_start_needs_no_store_and_says_so(s3, reader, tmp_path):
     url = s3.put("a.txt", "one")
     first, path = reader(s3.url), RemoteFiles(tmp_path / "run").file(url)
     s3.put("b.txt", "two")
-    s3.proxy.requests.clear()
-    assert (reader(s3.url, relist=False).identity, s3.proxy.requests) == (first.identity, [])
     s3.proxy.throttles, later = math.inf, RemoteFiles(tmp_path / "run")
     assert (SourceReader(s3.url, remote=later).identity, later.file(url)) == (first.identity, path)
     assert [("last listed" in each, "HTTP 503" in each) for each in later.warnings.values()] == [(True, True)]

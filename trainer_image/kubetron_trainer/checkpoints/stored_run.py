@@ -12,11 +12,10 @@ from pathlib import Path
 from kubetron.recipe.pod_contract import CHECKPOINTS_FOLDER
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause
+from kubetron_trainer.copies.remote import age_of
 from kubetron_trainer.data.readers.remote import RemoteFiles, naming
 from kubetron_trainer.errors import TrainingError
 from kubetron_trainer.storage.checkpoint_store import (
-    DIVERGED,
-    HEALTHY,
     MARKER,
     CheckpointStore,
     CommittedCheckpoint,
@@ -78,9 +77,7 @@ class StoredRun:
             if note.checkpoint == path.name:
                 self._fetch(path, [read.file for read in note.evidence])
                 note.ensure_repaired(path)
-        state, is_diverged = marker.position, f"{within}/{DIVERGED}" in self._objects
-        is_healthy = state.healthy_step >= state.step or f"{within}/{HEALTHY}" in self._objects
-        return CommittedCheckpoint(path, marker, is_diverged, is_healthy)
+        return CommittedCheckpoint.with_notes(path, marker, lambda note: f"{within}/{note}" in self._objects)
 
     def with_urls(self, message: str) -> str:
         """A message about its files, which names them as they are in the store."""
@@ -102,3 +99,7 @@ class _ListedCheckpoints(CheckpointStore):
                     yield checkpoint
             except DamagedCheckpointError as damage:
                 yield damage
+
+    def intact(self) -> Iterator[CommittedCheckpoint]:
+        """The last written first, since a copy keeps later steps that its run has gone back from."""
+        return iter(sorted(super().intact(), key=lambda found: age_of(found.path.name), reverse=True))

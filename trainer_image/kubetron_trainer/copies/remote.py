@@ -235,8 +235,7 @@ class RemoteRun:
             marker = parse_marker(listing.marker, path)
         except DamagedCheckpointError as damage:
             raise DamagedCopyError(folder.url_of(MARKER), damage.reason) from None
-        is_healthy = marker.position.healthy_step >= marker.position.step or HEALTHY in listing.objects
-        return CommittedCheckpoint(path, marker, DIVERGED in listing.objects, is_healthy)
+        return CommittedCheckpoint.with_notes(path, marker, lambda note: note in listing.objects)
 
 
 def age_of(name: str) -> tuple[int, int]:

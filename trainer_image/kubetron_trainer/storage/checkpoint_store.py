@@ -8,12 +8,12 @@ is passed over, unless it is asked for.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
@@ -76,6 +76,12 @@ class CommittedCheckpoint:
     is_diverged: bool = False
     is_healthy: bool = False
     """Whether the loss has vouched for its weights. Of most, that is known a step after the save."""
+
+    @classmethod
+    def with_notes(cls, path: Path, marker: CheckpointMarker, has_note: Callable[[str], bool]) -> Self:
+        """The checkpoint as its marker and the notes in its folder have it, on a volume or in a store."""
+        is_healthy = marker.position.healthy_step >= marker.position.step or has_note(HEALTHY)
+        return cls(path, marker, has_note(DIVERGED), is_healthy)
 
     @property
     def is_suspect(self) -> bool:
@@ -351,8 +357,7 @@ def read_checkpoint(path: Path) -> CommittedCheckpoint | None:
         ensure_size(path / name, size)
     if len(list(path.glob(f"{FAILED_LOAD}*"))) >= TRIES:
         raise RepeatedLoadFailureError(path)
-    is_healthy = marker.position.healthy_step >= marker.position.step or (path / HEALTHY).exists()
-    return CommittedCheckpoint(path, marker, is_diverged=(path / DIVERGED).exists(), is_healthy=is_healthy)
+    return CommittedCheckpoint.with_notes(path, marker, lambda note: (path / note).exists())
 
 
 def read_marker(path: Path) -> CheckpointMarker | None:

@@ -152,7 +152,12 @@ def name_of(key: list[object]) -> str:
 
 
 def _versions_of(source: SourceReader) -> dict[Path, FileVersion]:
-    return {file: FileVersion.of(file) for file in source.files if isinstance(file, Path)}
+    """Those that were listed, since the listing's sizes decide the pieces."""
+    return {
+        file: FileVersion.of(file)._replace(size=size, written=int(time))
+        for file, (_, size, time) in zip(source.files, source.stamps, strict=True)
+        if isinstance(file, Path)
+    }
 
 
 def _work_folder(folder: Path) -> Path:

@@ -93,14 +93,10 @@ type DataFile = Path | RemoteFile
 
 
 class RemoteFiles:
-    """The listings and downloads that are kept in one folder. Threads may share it.
+    """The listings and downloads that are kept in one folder. Threads may share it."""
 
-    With `relist=False` a kept listing stands, so that several processes work on the same versions.
-    """
-
-    def __init__(self, folder: Path, settings: ObjectStore | None = None, *, relist: bool = True) -> None:
-        self.folder, self._relist = folder.absolute(), relist
-        self._settings = settings
+    def __init__(self, folder: Path, settings: ObjectStore | None = None) -> None:
+        self.folder, self._settings = folder.absolute(), settings
         self.warnings: dict[str, str] = {}
         """By bucket: why a kept listing was taken."""
         self.blocks = _Blocks(self.client_for)
@@ -116,8 +112,8 @@ class RemoteFiles:
         return RemoteFiles, (self.folder, self._settings)
 
     @classmethod
-    def of_run(cls, run_dir: RunDir, recipe: Recipe, *, relist: bool = True) -> Self:
-        return cls(run_dir.data_cache / "downloads", recipe.object_store, relist=relist)
+    def of_run(cls, run_dir: RunDir, recipe: Recipe) -> Self:
+        return cls(run_dir.data_cache / "downloads", recipe.object_store)
 
     def client_for(self, url: str) -> StoreClient:
         return self._datasets if url.startswith(HUB_DATASETS) else self._store
@@ -216,7 +212,7 @@ class RemoteFiles:
             if kept is None or url.startswith(HUB_DATASETS):
                 found = hub.patiently(partial(list_with, self.client_for(url)))
             else:
-                found = self._relisted(url, kept, list_with) if self._relist else kept
+                found = self._relisted(url, kept, list_with)
             if found != kept:
                 _write(path, KeptListing(url=url, objects=found))
             self._listings[path] = found

@@ -62,6 +62,9 @@ class SourceArranger[D: EpochDataset](ABC):
         with ThreadPoolExecutor(READING_THREADS) as threads:  # each may wait for a store
             self._paths = dict(zip(named, threads.map(self._files_of, named.values()), strict=True))
         self._name_of = remote.name_of
+        # A download's stamp has its URL, and the stage of an edit may replace the file.
+        mapped = (str(path) for some in self._paths.values() if some.is_mapped for path in some.paths)
+        self._places = {remote.name_of(Path(path)): path for path in mapped}
         self.stamps = _checked_stamps(ctx, self._paths | _other_files(self.recipe, remote), remote)
 
     @abstractmethod
@@ -131,7 +134,12 @@ class SourceArranger[D: EpochDataset](ABC):
     def watched(self, entries: list[SourceEntry], dataset: EpochDataset) -> EpochDataset:
         """The dataset of those sources, which stops the run if a file that it maps changes."""
         names = [entry.name(self.recipe) for entry in entries]
-        stamps = [each for name in names if self._paths[name].is_mapped for each in self.stamps[name]]
+        stamps = [
+            each._replace(path=self._places[each.path])
+            for name in names
+            if self._paths[name].is_mapped
+            for each in self.stamps[name]
+        ]
         return files.WatchedDataset(dataset, stamps) if stamps else dataset
 
     def weights(self, split: SplitName, datasets: list[D]) -> list[float]:

@@ -13,6 +13,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
+from kubetron.recipe.schema.urls import is_url
 from kubetron_trainer.data.errors import bad_data
 from kubetron_trainer.data.parts.digests import EMPTY_DIGEST, READING_THREADS, FileVersion, digest_of_content
 from kubetron_trainer.data.parts.tokens import TokenCache
@@ -161,12 +162,18 @@ def _ensure_same_content(stamp: FileStamp, status: tuple[int, int]) -> None:
 
 
 def _changes(before: list[FileStamp], now: list[FileStamp]) -> list[str]:
-    old, new = ({each.path: each.digest for each in files} for files in (before, now))
-    return [
-        f"{path} {'is new' if path not in old else 'has changed' if path in new else 'is gone'}"
-        for path in old | new
-        if old.get(path) != new.get(path)
-    ]
+    old, new = ({each.path: each for each in files} for files in (before, now))
+    return [f"{path} {what}" for path in old | new if (what := _change(old.get(path), new.get(path)))]
+
+
+def _change(old: FileStamp | None, new: FileStamp | None) -> str | None:
+    if old is None or new is None:
+        return "is new" if new else "is gone"
+    if old.digest == new.digest:
+        return None
+    if is_url(new.path) and not new.time and old.size == new.size:  # only its ETag is known
+        return "has changed or was uploaded again (with the same text, the run would keep its place)"
+    return "has changed"
 
 
 def _status(path: DataFile) -> tuple[int, int] | None:
