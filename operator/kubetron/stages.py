@@ -9,6 +9,7 @@ do the work. The trainer can always do all of it itself.
 """
 
 from enum import StrEnum
+from pathlib import PurePosixPath
 
 from pydantic import Field
 
@@ -96,7 +97,7 @@ def stage_command(stage: StageName, launch_file: str, output: str | None = None)
 
 
 def needs_prepare(recipe: Recipe) -> bool:
-    """Whether there may be something to download or to tokenize, as far as the recipe shows."""
+    """Whether there may be something to fetch or to tokenize, as far as the recipe shows."""
     data = recipe.data
     # Only a pod can read a blend file, which may name URLs.
     may_name_urls = bool(data.blend_file and recipe.object_store) or any(map(is_url, _paths_of(data)))
@@ -104,7 +105,7 @@ def needs_prepare(recipe: Recipe) -> bool:
         bool(recipe.checkpoint.copy_to)
         or has_corpus(recipe)
         or (data.traits.has_sources and may_name_urls)
-        or _downloads_weights(recipe)
+        or _fetches_weights(recipe)
     )
 
 
@@ -123,44 +124,35 @@ def prepare_digest(recipe: Recipe) -> str:
     """A hash of what preparing depends on. While it stays the same, a stage that succeeded is not run again.
 
     `attempt` counts, since files may have been mended, and so does `image`, which may read them otherwise.
+    Defaults are left out, so that a new field changes no digest.
     """
-    training, evaluation = recipe.training, recipe.evaluation
-    return digest(
-        [
-            _place_of(recipe),
-            recipe.data.model_dump(mode="json", exclude_defaults=True, exclude={"document_mask"}),
-            [
-                training.sequence_length,
-                training.seed,
-                bool(evaluation.every_steps),
-                bool(evaluation.test_batches),
-            ],
-            [recipe.model.vocab_size, recipe.megatron.dataset, recipe.image],
-            *filter(None, [recipe.checkpoint.copy_to]),
-        ]
+    inputs: Json = {
+        **dict.fromkeys(("data", "model", "peft", "init_from", "volumes", "attempt", "image"), True),
+        "training": {"sequence_length", "seed"},
+        "megatron": {"dataset"},
+        "storage": {"claim_name", "path"},
+        "object_store": {"endpoint"},
+        "checkpoint": {"copy_to"},
+    }
+    dump = recipe.model_dump(
+        mode="json", exclude_defaults=True, include=inputs, exclude={"data": {"document_mask"}}
     )
-
-
-def export_digest(recipe: Recipe, step: int) -> str:
-    """A hash of what the export of a run that has ended at `step` depends on."""
-    return digest([_place_of(recipe), recipe.export.model_dump(mode="json", exclude_defaults=True), step])
-
-
-def differs_only_in_export(before: Recipe, after: Recipe) -> bool:
-    """Whether a finished run needs no training pod for this edit, and at most its export stage."""
-    return before.model_copy(update={"export": after.export}) == after
+    splits = [bool(recipe.evaluation.every_steps), bool(recipe.evaluation.test_batches)]
+    return digest([{name: value for name, value in dump.items() if value}, splits])
 
 
 def _paths_of(data: Data) -> list[str | None]:
-    return [data.blend_file, *(each.path for some in (data.sources, *data.lists.values()) for each in some)]
+    sources = (each for some in (data.sources, *data.lists.values()) for each in some)
+    return [
+        data.blend_file,
+        *(path for each in sources for path in (each.path, each.knn_map, each.retrieval_set)),
+    ]
 
 
-def _downloads_weights(recipe: Recipe) -> bool:
+def _fetches_weights(recipe: Recipe) -> bool:
+    """From a hub, from a store, or from another claim, whose files cannot be linked."""
     model, checkpoint = recipe.init_from.huggingface, recipe.init_from.checkpoint
-    return bool(model and not model.startswith(("/", "."))) or is_url(checkpoint)
-
-
-def _place_of(recipe: Recipe) -> Json:
-    """Where a stage reads and writes. Defaults are left out, so that a new field changes no digest."""
-    sections = {"init_from": True, "volumes": True, "attempt": True, "storage": {"claim_name", "path"}}
-    return recipe.model_dump(mode="json", exclude_defaults=True, include=sections)  # type: ignore[arg-type]
+    is_mounted = any(
+        PurePosixPath(checkpoint or "").is_relative_to(each.mount_path) for each in recipe.volumes
+    )
+    return bool(model and not model.startswith(("/", "."))) or is_url(checkpoint) or is_mounted

@@ -1,5 +1,6 @@
 """The pods of the prepare and export stages, and the training that finds their work."""
 
+import errno
 import json
 import os
 import subprocess
@@ -136,6 +137,29 @@ def test_a_passing_error_is_tried_again(tmp_path):
     changes = text(write_lines(tmp_path / "web.jsonl", RECORDS), cache={"path": str(tmp_path / "cache")})
     code, report = pod(tmp_path / "run", changes)
     assert (code, report.outcome, report.fault.cause) == (stages.RETRY_EXIT_CODE, None, Cause.STORAGE_ERROR)
+
+
+def on_another_claim(ctx=None):
+    link = Path.hardlink_to
+
+    def within_the_run(path, source):
+        if "parent" in source.parts:
+            raise OSError(errno.EXDEV, "another mount")
+        link(path, source)
+
+    patch.object(Path, "hardlink_to", within_the_run).start()
+
+
+def with_nothing_to_copy(ctx):
+    on_another_claim()
+    patch("kubetron_trainer.checkpoints.base_copy._copy", side_effect=AssertionError).start()
+
+
+def test_a_checkpoint_on_another_claim_is_copied_before_the_run(tmp_path):
+    child, folder = {"initFrom": {"checkpoint": str(run(tmp_path / "parent").folder)}}, tmp_path / "run"
+    assert pod(folder, child, before=on_another_claim)[1].summary == "the starting weights"
+    assert run(folder, child, before=with_nothing_to_copy).metrics == run(tmp_path / "alone", child).metrics
+    assert contents(folder / "data", "*.distcp") == {}
 
 
 def test_conversations_are_prepared_and_checked_by_the_template(tmp_path):

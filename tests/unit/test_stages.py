@@ -46,17 +46,22 @@ def test_only_a_run_with_something_to_fetch_or_tokenize_is_prepared(data, is_nee
         ({"data": {"textField": "body"}}, True),
         ({"training": {"sequenceLength": 32}}, True),
         ({"attempt": 1}, True),
+        ({"model": {"layers": 3}}, True),
+        ({"objectStore": {"endpoint": "https://other.example.com"}}, True),
+        ({"objectStore": {"secretName": "renewed"}}, False),
+        ({"checkpoint": {"everySteps": 7}}, False),
     ],
 )
 def test_an_edit_prepares_again_only_if_it_bears_on_the_data(edit, prepares_again):
     assert (stages.prepare_digest(edited(**edit)) != stages.prepare_digest(edited())) == prepares_again
 
 
-def test_a_change_of_export_alone_needs_only_its_stage():
-    before, after = edited(), edited(export={"precision": "fp32"})
-    assert stages.differs_only_in_export(before, after)
-    assert not stages.differs_only_in_export(before, edited(optimizer={"lr": 0.5}))
-    assert len({stages.export_digest(*each) for each in [(before, 5), (after, 5), (after, 6)]}) == 3
+@pytest.mark.parametrize(("folder", "is_needed"), [("/claims/first/run", True), ("/runs/default/run", False)])
+def test_a_checkpoint_is_prepared_only_from_another_claim(folder, is_needed):
+    volumes = [{"claimName": "first", "mountPath": "/claims/first"}]
+    assert (
+        stages.needs_prepare(recipe_of(tiny(initFrom={"checkpoint": folder}, volumes=volumes))) == is_needed
+    )
 
 
 def test_an_image_without_stages_succeeds_and_says_nothing(tmp_path):

@@ -404,6 +404,11 @@ def test_a_failed_export_is_tried_again_and_a_later_one_made_with_no_training_po
     assert run.edit(training={"steps": 8}).end("prepare").job(None) not in (trained, None)
 
 
+def test_a_finished_run_that_is_extended_is_prepared_again(staged):
+    run = staged().settle().end("prepare").finish()
+    assert run.edit(training={"steps": 8}).state == ("Preparing", "Preparing")
+
+
 def test_a_run_whose_export_has_failed_succeeds_without_one(staged):
     run = staged(export=EXPORT).settle().end("prepare").finish().end("export", "Failed", fault=BAD_DATA)
     assert run.edit(export={"format": "none"}).state == ("Succeeded", "Completed")

@@ -7,12 +7,14 @@ An adapter also keeps a base that is an export of Kubetron's, which the next exp
 """
 
 import os
+import shutil
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kubetron.recipe.launch import digest
 from kubetron.recipe.schema.spec import Recipe
 from kubetron.report import Cause, VersionedRecord
 from kubetron_trainer.checkpoints.index import Archive, CheckpointIndex
@@ -76,10 +78,11 @@ def keep(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> Commit
     release(run_dir)
     path.mkdir(parents=True, exist_ok=True)
     marker = (source.path / MARKER).read_text(encoding="utf-8")
-    if unlinked := [name for name in source.marker.files if not _link(source.path / name, path / name)]:
-        with pins.pinned(source.path), ThreadPoolExecutor(COPY_THREADS) as pool:
-            holes = _optimizer_state(source) if recipe.peft.is_on else {}
-            list(pool.map(lambda name: _copy(source.path / name, path / name, holes.get(name, [])), unlinked))
+    ready = _ready_folder(run_dir, recipe, source)
+    _bring(
+        recipe, source, [name for name in source.marker.files if not _link(ready / name, path / name)], path
+    )
+    atomic.sync(path)
     atomic.sync(path.parent)
     atomic.write_atomically(path / MARKER, marker)
     if not source.state.recipe:
@@ -89,7 +92,21 @@ def keep(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> Commit
     init_from = recipe.init_from
     names = [init_from.checkpoint or ""]
     _write_marker(run_dir, BaseCopyMarker(names=names, step=init_from.step, is_for_adapter=recipe.peft.is_on))
+    shutil.rmtree(ready.parent, ignore_errors=True)
     return CommittedCheckpoint(path, source.marker)
+
+
+def make_ready(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> None:
+    """Brings the files into the run's cache, so that `keep` only links them. It needs no generation."""
+    if source.path.is_relative_to(run_dir.path):
+        return
+    ready = _ready_folder(run_dir, recipe, source)
+    ready.mkdir(parents=True, exist_ok=True)
+    for earlier in {*ready.parent.iterdir()} - {ready}:
+        shutil.rmtree(earlier, ignore_errors=True)
+    atomic.remove_drafts(ready)
+    with suppress(FileNotFoundError):  # it is pruned, or a training pod has taken over
+        _bring(recipe, source, [name for name in source.marker.files if not (ready / name).exists()], ready)
 
 
 def keep_export(run_dir: RunDir, recipe: Recipe, source: Path) -> Path:
@@ -140,6 +157,7 @@ def release(run_dir: RunDir) -> None:
     base.history.unlink(missing_ok=True)
     for _, _, path in base.checkpoints.folders():
         (path / MARKER).unlink(missing_ok=True)
+        atomic.remove_drafts(path)
         remove_files(path)
     for file in _export_files(base.export):
         file.unlink(missing_ok=True)
@@ -160,6 +178,24 @@ def released_on_refusal(run_dir: RunDir, generation: int) -> Iterator[None]:
                     run_dir.fence.ensure_newest(generation)
                     release(run_dir)
         raise
+
+
+def _ready_folder(run_dir: RunDir, recipe: Recipe, source: CommittedCheckpoint) -> Path:
+    return run_dir.data_cache / "init-from" / digest([source.marker.to_file(), recipe.peft.is_on])
+
+
+def _bring(recipe: Recipe, source: CommittedCheckpoint, names: list[str], folder: Path) -> None:
+    """Links or copies those of its files. Each appears whole."""
+    if not (unlinked := [name for name in names if not _link(source.path / name, folder / name)]):
+        return
+
+    def copy(name: str) -> None:
+        with atomic.drafting(folder / name) as draft:
+            _copy(source.path / name, draft, holes.get(name, []))
+
+    with pins.pinned(source.path), ThreadPoolExecutor(COPY_THREADS) as pool:
+        holes = _optimizer_state(source) if recipe.peft.is_on else {}
+        list(pool.map(copy, unlinked))
 
 
 def _intact_copy(run_dir: RunDir) -> CommittedCheckpoint | None:

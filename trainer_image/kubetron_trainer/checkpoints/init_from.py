@@ -143,8 +143,11 @@ def _take_checkpoint(
         _check_new_stage(base, recipe, channel.warn)
     if stored:
         stored.download(base)
-    # The folder must not change until the weights have proved to be the same, and a stage has no fence.
-    if resumed or ctx.stage:
+    if resumed:  # the folder must not change until the weights have proved to be the same
+        return base
+    if ctx.stage:
+        with atomic.writing(run_dir.data_cache):
+            base_copy.make_ready(run_dir, recipe, base)
         return base
     copy = _own_copy(ctx, base)
     if stored:

@@ -97,14 +97,17 @@ def _keep_origin(found: Path, run_dir: RunDir) -> None:
 
 @contextmanager
 def _undone_on_refusal(run_dir: RunDir, reporter: StageReporter) -> Iterator[None]:
-    """Removes what a refused launch has added to a folder in which something has been trained."""
+    """Removes what a refused launch has added to a folder in which something has been trained.
+
+    After a full volume or a long outage the same launch is tried again, so its work is kept.
+    """
     caches = (run_dir.data_cache, run_dir.hf_home.parent)
     is_watched = reporter.is_first and ownership.is_trained(run_dir)
     before = {path for cache in caches if is_watched for path in _paths_in(cache)}
     try:
         yield
     except TrainingError as error:
-        if is_watched and error.is_refusal:
+        if is_watched and not error.cause.is_retried:
             for path in sorted({path for cache in caches for path in _paths_in(cache)} - before):
                 with suppress(OSError):
                     atomic.discard(path)

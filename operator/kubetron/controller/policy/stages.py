@@ -306,6 +306,8 @@ def _for_new_launch(
     # An edit's stage may have been skipped only because the run had its volume.
     known = stages.edit if stages.edit and stages.edit.state != "Skipped" else None
     known = known if known and known.digest == prepare_digest(recipe) else stages.prepare
+    if stages.train or status.phase == "Succeeded":  # its stage may have found that it needed no data
+        known = None
     return StageStatuses(prepare=_to_prepare(launch, known), export=export)
 
 
