@@ -72,7 +72,7 @@ class StageRunner:
         pods = [each for each in self._cache.stage_pods_of(owner) if each.job == name]
         leaders = sorted((each for each in pods if each.pod.index == 0), key=lambda each: each.pod.created)
         if ended := next((each for each in leaders if each.pod.exit_code == 0), None):
-            return policy.by_final_report(work, ended.report, settings), ended.report
+            return policy.by_final_report(work, ended.report, seen), ended.report
         if work.stage is StageName.PREPARE and not settings.prepare.separate:
             return policy.skipped(work, "stages.prepare.separate is false"), None
         job = await self._job(owner, name)

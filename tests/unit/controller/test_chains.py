@@ -206,7 +206,7 @@ def test_a_childs_export_does_without_a_parents_claim_that_has_gone(monkeypatch)
     mock = {"format": "mock", "sources": None, "tokenizer": None}
     run = Staged(monkeypatch, initFrom={"checkpoint": "pvc/base:team/base"}, data=mock, export=EXPORT)
     run.objects["PersistentVolumeClaim", "base"] = claim("base", "ReadWriteMany")
-    run.settle().train()
+    run.settle().end("prepare").train()
     del run.objects["PersistentVolumeClaim", "base"]
     claims = [each.get("persistentVolumeClaim") for each in pod_of(run.finish().job("export"))["volumes"]]
     assert [each["claimName"] for each in claims if each] == ["disk"]

@@ -409,6 +409,21 @@ def test_a_finished_run_that_is_extended_is_prepared_again(staged):
     assert run.edit(training={"steps": 8}).state == ("Preparing", "Preparing")
 
 
+@pytest.mark.parametrize("cause", [Cause.DAMAGED_CHECKPOINT, Cause.FOLDER_MISMATCH])
+def test_a_raised_attempt_trains_the_last_steps_again_if_the_export_lacks_their_checkpoint(staged, cause):
+    lost = Fault(cause=cause, message="no whole checkpoint of the run's last step")
+    run = staged(export=EXPORT).settle().end("prepare").finish().end("export", "Failed", fault=lost)
+    assert "no GPU" not in run.status.message
+    run.edit(attempt=1).end("prepare")
+    assert (run.status.holds("Trained"), run.job("export")) == (False, None)
+    assert run.finish().end("export", export="/runs/export").status.phase == "Succeeded"
+
+
+def test_an_export_whose_report_is_cut_short_is_no_success(staged):
+    run = staged(export=EXPORT).settle().end("prepare").finish().exit("export", message='{"stage": "exp')
+    assert (run.state, run.status.holds("Exported")) == (("Failed", "WorkerError"), False)
+
+
 def test_a_run_whose_export_has_failed_succeeds_without_one(staged):
     run = staged(export=EXPORT).settle().end("prepare").finish().end("export", "Failed", fault=BAD_DATA)
     assert run.edit(export={"format": "none"}).state == ("Succeeded", "Completed")

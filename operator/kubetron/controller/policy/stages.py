@@ -30,6 +30,8 @@ from kubetron.stages import StageName, StageOutcome, StageReport, needs_export, 
 
 LEAST_RETRIES = 2
 CROWDED_OUT = timedelta(seconds=30)  # for which pod 0 may lack a node while its helpers have theirs
+NO_RESULT = "its pod has given no result"
+WITHOUT_LAST_STEP = (Cause.DAMAGED_CHECKPOINT, Cause.FOLDER_MISMATCH)  # why an export has nothing to read
 BY_TRAINING_PODS = {
     StageName.PREPARE: "the training pods prepare the data",
     StageName.EXPORT: "the training pods write the export",
@@ -173,10 +175,12 @@ def with_state(entry: StageStatus, state: StageState, why: StatusReason) -> Stag
     return entry.model_copy(update=changes)
 
 
-def by_final_report(work: StageWork, report: StageReport | None, settings: StageSettings) -> StageStatus:
+def by_final_report(work: StageWork, report: StageReport | None, seen: Observation) -> StageStatus:
     """What a pod 0 that has exited 0 makes of its stage."""
-    entry = work.status
+    entry, settings = work.status, seen.stages.settings
     if report is None or report.outcome is None:
+        if work.stage is StageName.EXPORT and seen.result:  # whose pods have left the export to this one
+            return _failed(work, Cause.WORKER_ERROR, NO_RESULT)
         return skipped(work, f"image {work.launch.recipe.image} has no stages")
     if report.outcome is StageOutcome.NEEDS_PODS and entry.pods is None:
         pods = max(1, min(report.pods, settings.prepare.max_pods))
@@ -186,7 +190,7 @@ def by_final_report(work: StageWork, report: StageReport | None, settings: Stage
         done = with_state(entry, "Succeeded", StatusReason(Reason.COMPLETED, report.summary or default))
         size = report.total_bytes or entry.total_bytes
         return done.model_copy(update={"done_bytes": size, "total_bytes": size})
-    fault = report.fault or Fault(cause=Cause.WORKER_ERROR, message="its pod has given no result")
+    fault = report.fault or Fault(cause=Cause.WORKER_ERROR, message=NO_RESULT)
     return _failed(work, fault.cause, fault.message)
 
 
@@ -292,7 +296,7 @@ def _for_new_launch(
     )
     if export and not size_of(StageName.EXPORT, settings).separate:
         export = skipped(StageWork(StageName.EXPORT, launch, export), "stages.export.separate is false")
-    elif old and (stages.train or status.phase == "Succeeded") and _trains_alike(old, launch):
+    elif old and (stages.train or status.phase == "Succeeded") and not _must_train(stages, old, launch):
         saved = f"; the last checkpoint is {status.checkpoint.path}" if status.checkpoint else ""
         trained = f"trained to step {status.progress.step}" if status.progress else "training is complete"
         return StageStatuses(
@@ -311,10 +315,16 @@ def _for_new_launch(
     return StageStatuses(prepare=_to_prepare(launch, known), export=export)
 
 
-def _trains_alike(old: Launch, new: Launch) -> bool:
-    """Whether a run that has made its steps needs no training pod for an edit."""
+def _must_train(stages: StageStatuses, old: Launch, new: Launch) -> bool:
+    """Whether a run that has made its steps needs training pods for an edit."""
+    if (
+        stages.failed
+        and stages.failed.reason in WITHOUT_LAST_STEP
+        and old.recipe.attempt != new.recipe.attempt
+    ):
+        return True
     is_same_folder = folder_of(old).path == folder_of(new).path
-    return is_same_folder and not changes_since(recorded_spec(old.recipe), new.recipe)
+    return not is_same_folder or bool(changes_since(recorded_spec(old.recipe), new.recipe))
 
 
 def _can_prepare_beside(frozen: Launch, wanted: Launch) -> bool:
@@ -341,7 +351,7 @@ def _to_upload(seen: Observation, launch: Launch, settings: StageSettings) -> St
     known, subject = status.stages and status.stages.upload, digest([launch.hash, status.checkpoint.path])
     if known and known.digest == subject:
         return known
-    if seen.live_pods or not (status.copy_shortfall and settings.export.separate):
+    if seen.live_pods or status.moving_from or not (status.copy_shortfall and settings.export.separate):
         return None
     why = _starting(StageName.UPLOAD)
     return _entry("Waiting", why.reason, why.message).model_copy(update={"digest": subject})
@@ -380,7 +390,10 @@ def _entry(state: StageState, reason: Reason | Cause, message: str) -> StageStat
 
 def _failed(work: StageWork, cause: Cause, message: str) -> StageStatus:
     if work.stage is StageName.EXPORT:
-        message = f"the export has failed: {message}. The checkpoints are kept, and another try takes no GPU"
+        kept = (
+            "" if cause in WITHOUT_LAST_STEP else ". The checkpoints are kept, and another try takes no GPU"
+        )
+        message = f"the export has failed: {message}{kept}"
     return with_state(work.status, "Failed", StatusReason(cause, message))
 
 
