@@ -11,6 +11,7 @@ from kubetron.controller.policy.decide import decide
 from kubetron.controller.policy.launch_check import is_unedited, resolve_launch
 from kubetron.controller.policy.observation import LaunchCheck, Observation
 from kubetron.controller.queue.store import ReservationStore
+from kubetron.manifests.claim_pod import UNUSED_LABEL, recipe_annotation
 from kubetron.manifests.placers.base import PlacerContext
 from kubetron.manifests.pod import DEFAULT_METADATA
 from kubetron.manifests.render import render
@@ -46,7 +47,10 @@ def pod_templates(value):
 
 
 def with_todays_defaults(objects, recipe):
-    """Adds what the pods of a new workload have gained. A workload that exists is never edited."""
+    """Adds what a new claim and the pods of a new workload have gained. Those that exist get none of it."""
+    for claim in (each for each in objects if each["kind"] == "PersistentVolumeClaim"):
+        claim["metadata"]["labels"][UNUSED_LABEL] = "true"
+        claim["metadata"]["annotations"] = recipe_annotation(recipe)
     for pod in pod_templates(objects):
         for key, defaults in DEFAULT_METADATA.items():
             pod["metadata"][key] = defaults | pod["metadata"][key]

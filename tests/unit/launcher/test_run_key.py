@@ -66,7 +66,7 @@ def test_a_link_a_pipe_or_other_bytes_in_its_place_are_not_trusted_and_are_repla
 
 def test_the_key_of_another_launch_in_the_folder_is_not_trusted(config, key):
     other = replace(config, launch=launch_of(tiny(resources={"nodes": 2}, attempt=1)))
-    with pytest.raises(PermissionError, match="another launch"):
+    with pytest.raises(PermissionError, match="another run or edit"):
         RunKey.read(other, key.id)
 
 

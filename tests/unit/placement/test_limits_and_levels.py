@@ -62,7 +62,7 @@ def test_a_limit_that_kueue_must_tighten_draws_a_warning():
         ),
         ({"affinity": {"nodeAffinity": {PREFERRED: [{}]}}}, "affinity.nodeAffinity: a preference"),
         ({"topologySpreadConstraints": [{"topologyKey": "zone"}]}, "topologySpreadConstraints: Kubetron"),
-        ({"resourceClaims": [{"name": "channel"}]}, "resourceClaims: Kubetron chooses"),
+        ({"resourceClaims": [{"name": "nic"}]}, "resourceClaims: Kubetron chooses"),
     ],
 )
 def test_a_constraint_that_is_not_weighed_draws_a_warning(pod, beginning):

@@ -16,8 +16,15 @@ def retro(source, **data):
 
 A = [{"path": "/a"}]
 EOD = {"megatron": {"dataset": {"eod_mask_loss": True}}}
+INDEXING = {"encoder": "sentence-transformers/all-MiniLM-L6-v2"}
 
 CASES = [
+    (text(retroIndex=INDEXING), "spec.data.retroIndex: format text has no neighbors"),
+    (
+        retro(A[0], retroIndex=INDEXING | {"neighbors": 1}, tokenizer={"type": "bytes"}),
+        "spec.data.retroIndex.neighbors: model.retro.neighbors reads 2",
+    ),
+    (text(cache={"path": "s3://tokens/a"}), "spec.data.cache.path: tokens cannot be read from a bucket"),
     (retro(A[0], format="indexed"), "spec.data.format: indexed data has no neighbors"),
     (text(format="retro"), "spec.data.format: the gpt family reads no neighbors"),
     (retro({"sample": "pydoc"}), "spec.data.sources[0].sample: it has no neighbors"),

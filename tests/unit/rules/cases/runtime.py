@@ -4,6 +4,11 @@ SOURCE = {"kind": "PersistentVolumeClaim", "name": "runs", "namespace": "other"}
 CLONE = {"name": "copy", "ephemeral": {"volumeClaimTemplate": {"spec": {"dataSourceRef": SOURCE}}}}
 
 CASES = [
+    (tiny(checkpoint={"copyTo": "/backup"}), "spec.checkpoint.copyTo: it is not the URL of a folder"),
+    (
+        tiny(checkpoint={"copyTo": "s3://runs/a"}, initFrom={"checkpoint": "s3://runs/a/"}),
+        "spec.checkpoint.copyTo: it is the copy that initFrom.checkpoint names",
+    ),
     (tiny(volumes=[{"claimName": "a", "mountPath": "/runs/team"}]), "spec.volumes: Kubetron uses /runs/team"),
     (
         tiny(podTemplate={"spec": {"volumes": [{"name": "storage", "emptyDir": {}}]}}),
