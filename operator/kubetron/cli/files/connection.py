@@ -15,7 +15,6 @@ from kubetron.cli.options import UsageError
 from kubetron.cli.views.status import printable
 from kubetron.recipe.pod_contract import STORAGE_MOUNT
 
-MASKED = 0x80
 STDIN, STDOUT = 0, 1  # a frame's first byte. The others are standard error, and the exit's status
 
 
@@ -28,15 +27,6 @@ def server_command(root: str) -> tuple[list[str], bytes]:
     source = files(__package__).joinpath("transfer.py").read_bytes()
     start = f"import sys; exec(sys.stdin.buffer.read({len(source)})); serve(sys.argv[1])"
     return ["python", "-I", "-S", "-X", "utf8", "-c", start, root], source
-
-
-class _InputFrame(ABNF):
-    """A frame whose mask is zero. Masks guard proxies against web pages, and XOR in Python is slow."""
-
-    def format(self) -> bytes:
-        plain = ABNF(fin=1, opcode=self.opcode, mask_value=0, data=self.data).format()
-        start = len(plain) - len(self.data)
-        return b"".join([bytes([plain[0], plain[1] | MASKED]), plain[2:start], bytes(4), plain[start:]])
 
 
 class ExecStream(io.RawIOBase):
@@ -66,7 +56,7 @@ class ExecStream(io.RawIOBase):
         if self._unread:  # the pod speaks out of turn only to refuse
             Peer(io.BufferedReader(self), io.BytesIO()).hear()
         with _as_connection_error():
-            self._socket.send_frame(_InputFrame(opcode=ABNF.OPCODE_BINARY, data=bytes([STDIN]) + data))
+            self._socket.send_binary(bytes([STDIN]) + data)
         return len(data)
 
     def _receive(self) -> None:
