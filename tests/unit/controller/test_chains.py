@@ -112,6 +112,17 @@ def test_a_grandchild_is_checked_as_soon_as_the_first_recipe_appears():
     assert "tune trains another model: layers is 4 there and 2 here" in chain.status("last").message
 
 
+def test_a_grandchild_hears_that_the_first_recipe_has_failed():
+    chain = Chain()
+    chain.store("base")
+    chain.child()
+    chain.child("last", "tune")
+    chain.train("base", 1, cause=Cause.WORKER_ERROR, outcome=Outcome.FAILED)
+    chain.is_woken()  # it may be looked at before its parent is
+    assert (chain.reason(), chain.is_woken("last")) == ("ParentFailed", True)
+    assert "has failed" in chain.reconcile("last").status.message
+
+
 def test_after_only_waits_and_is_no_part_of_a_launch():
     chain = Chain()
     assert chain.edit("tune", after="base").status.holds("Validated")

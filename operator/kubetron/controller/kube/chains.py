@@ -64,7 +64,7 @@ def _summary(resource: RecipeResource | None) -> object:
     if resource is None:
         return None
     status = resource.status
-    reasons = [(condition.type, condition.status) for condition in status.conditions]
+    reasons = [(condition.type, condition.status, condition.reason) for condition in status.conditions]
     return (
         resource.generation,
         resource.is_deleting,
