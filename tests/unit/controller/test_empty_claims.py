@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import pytest
 
+from kubetron.controller import empty_claims
 from kubetron.controller.empty_claims import EmptyClaimCollector
 from kubetron.controller.kube.cache import Cache
 from kubetron.controller.kube.client import ApiError
@@ -20,6 +21,13 @@ UNBOUND = merge(new_claim(launch_of(tiny())), {"metadata": {"uid": "c", "resourc
 BOUND = merge(UNBOUND, {"spec": {"volumeName": "v"}, "status": {"phase": "Bound"}})
 DELETED, KEPT, INSPECTED = ("delete", kinds.PVC, "7"), ("patch", kinds.PVC), ("create", kinds.JOB)
 FORGOTTEN = ("delete", kinds.JOB, None)
+NOW = now()
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    """The cases' Jobs are made when the tests are collected, which is long before they run."""
+    monkeypatch.setattr(empty_claims, "now", lambda: NOW)
 
 
 class Server:
@@ -48,7 +56,7 @@ class Server:
 
 
 def job(condition, seconds_ago=0):
-    time = (now() - timedelta(seconds=seconds_ago)).isoformat()
+    time = (NOW - timedelta(seconds=seconds_ago)).isoformat()
     metadata = {"name": "j", "namespace": "team", "uid": "j", "creationTimestamp": time}
     status = {"conditions": [{"type": condition, "status": "True"}], "completionTime": time}
     return {kinds.JOB: {"metadata": metadata, "spec": {}, "status": status}}
