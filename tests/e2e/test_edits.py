@@ -48,6 +48,7 @@ def test_a_run_goes_on_from_its_last_step_through_every_edit(namespace, backend)
     assert (list(metrics), run.repeated_steps, run.restarts["count"]) == ([*range(1, last + 1)], 0, 0)
 
 
+@pytest.mark.long
 def test_a_run_trains_on_through_an_edit_with_a_wrong_image_or_a_missing_secret(namespace):
     run = EndlessRun(namespace, **PLAIN).start().advance()
     run.wait(lambda: run.status.get("progress"))
@@ -92,6 +93,7 @@ def test_a_new_recipe_goes_on_in_an_old_folder_unless_it_is_of_another_model(nam
     assert (heir.step, heir.repeated_steps) == (reached + 3, 0)
 
 
+@pytest.mark.long
 def test_a_one_node_run_grows_by_the_advice_of_its_refusal(namespace):
     spec = merge({key: value for key, value in ENDLESS.items() if key != "storage"}, PLAIN)
     run = namespace.submit(merge(spec, {"checkpoint": {"everySteps": 0}}))

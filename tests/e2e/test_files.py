@@ -40,6 +40,7 @@ def refusal(editor, *words):
     return answer.stderr
 
 
+@pytest.mark.long
 def test_files_go_in_before_a_run_and_out_during_and_after_it_and_its_name_starts_over(
     namespace, editor, tmp_path
 ):

@@ -10,6 +10,7 @@ from itertools import groupby
 from pydoc_data.topics import topics
 
 import pyarrow as pa
+import pytest
 from pyarrow import parquet
 
 from tests.support.chat import write_tokenizer
@@ -86,6 +87,7 @@ def watching_pods(namespace, file):
         moments.append(set(live.values()))
 
 
+@pytest.mark.long
 def test_the_guides_commands_lead_from_a_bucket_to_a_model_that_answers(namespace, cluster_s3, tmp_path):
     home = tmp_path / "home"
     fill_bucket(cluster_s3, tmp_path)

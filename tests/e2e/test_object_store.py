@@ -3,10 +3,13 @@
 import json
 import math
 
+import pytest
+
 from tests.support.object_store import KEYS
 from tests.support.recipes import tiny
 
 
+@pytest.mark.long
 def test_a_run_waits_for_its_store_and_trains_with_the_keys_of_a_secret(namespace, cluster_s3):
     for shard in range(3):
         lines = (json.dumps({"text": f"Document {at} of shard {shard}."}) for at in range(50))

@@ -34,6 +34,7 @@ def test_beside_a_sidecar_a_crash_is_healed_and_the_end_frees_the_node_all_under
     run.wait(lambda: not run.live_pods, seconds=60)
 
 
+@pytest.mark.long
 def test_a_trainer_that_keeps_crashing_beside_a_sidecar_fails_the_run(namespace):
     pod = with_pod({"command": ["false"]}, SIDECAR)
     run = namespace.submit(tiny(scheduling={"backend": "job"}, recovery={"maxRestarts": 1}, podTemplate=pod))

@@ -56,6 +56,7 @@ def gives_way(run, other, why):
     assert "queue" not in run.status
 
 
+@pytest.mark.long
 def test_a_preempted_run_ends_with_the_losses_of_an_unbroken_one(namespace, urgent_class, assert_unbroken):
     run = on_one_node(namespace, "first", 2, 4).start().advance()
     gives_way(run, idling(namespace, "hurried", 8, priorityClassName=urgent_class), "higher priority")
