@@ -208,7 +208,7 @@ class Informers:
 
     def _on_labeled_pod(self, uid: str, body: Json | None) -> None:
         pod = Pod.of(body) if body and self._is_ours(body) else None
-        usage = _usage_of(body, is_of_a_run=pod is not None) if body and _recipe_uid(body) else None
+        usage = _usage_of(body, is_of_a_run=pod is not None) if body and names.recipe_uid_of(body) else None
         has_changed, before = self._cache.set_pod_usage(uid, usage), self._cache.pod(uid)
         if before and not (pod and pod.recipe_uid == before.recipe_uid):
             self._cache.drop_pod(before)
@@ -262,7 +262,7 @@ class Informers:
 
     def _is_ours(self, pod: Json) -> bool:
         """Whether the pod is a run's. Anyone can copy a label, but not into another's namespace."""
-        namespace, uid = pod["metadata"]["namespace"], _recipe_uid(pod)
+        namespace, uid = pod["metadata"]["namespace"], names.recipe_uid_of(pod)
         if resource := self._cache.recipes.get(uid or ""):
             return bool(resource.owner.namespace == namespace)
         return uid is not None and self._settings.watches(namespace)
@@ -272,11 +272,6 @@ def _needs_reconcile(before: RecipeResource, after: RecipeResource) -> bool:
     """Not for progress, of which the watch often tells before the write that made it has returned."""
     is_edited = before != replace(after, version=before.version, status=before.status)
     return is_edited or before.status.differs_beyond_progress(after.status)
-
-
-def _recipe_uid(body: Json) -> str | None:
-    uid: str | None = body["metadata"].get("labels", {}).get(names.UID_LABEL)
-    return uid
 
 
 def _holds_device(usage: PodUsage) -> bool:

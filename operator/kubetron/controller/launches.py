@@ -223,7 +223,7 @@ class LaunchStore:
         if not await self._companions.of(owner):
             return True
         found = await self._api.get(workload_kind, owner.namespace, names.base_name(owner))
-        has_workload = found is not None and _recipe_uid(found) == owner.uid
+        has_workload = found is not None and names.recipe_uid_of(found) == owner.uid
         if has_workload and not has_ended:
             return False
         return await self._companions.delete(owner, keeps_workload=has_workload)
@@ -373,7 +373,7 @@ def _would_replace_lost_claim(body: Json, status: Status) -> bool:
 
 
 def _require_same_recipe(existing: Json, ours: Json) -> None:
-    if _recipe_uid(existing) != _recipe_uid(ours):
+    if names.recipe_uid_of(existing) != names.recipe_uid_of(ours):
         name = f"{existing['kind']} {existing['metadata']['name']}"
         raise RefusedError(
             Reason.NAME_IN_USE, f"{name} belongs to something else; delete it, or rename the recipe"
@@ -401,8 +401,3 @@ def _unreadable_message(config_map: Json, error: ValidationError) -> str:
         f" ({where}: {first['msg']}); if a later Kubetron wrote it, upgrade again;"
         " or copy its schedule.decaySteps to the spec and delete it, and the spec is resolved afresh"
     )
-
-
-def _recipe_uid(body: Json) -> str | None:
-    uid: str | None = body["metadata"].get("labels", {}).get(names.UID_LABEL)
-    return uid

@@ -78,3 +78,9 @@ def owned_metadata(owner: Owner, name: str, labels: dict[str, str]) -> Json:
 def companion_metadata(launch: Launch) -> Json:
     """The metadata of a workload's companion, which has the workload's name."""
     return owned_metadata(launch.owner, base_name(launch.owner), launch_labels(launch))
+
+
+def recipe_uid_of(body: Json) -> str | None:
+    """The UID of the recipe that an object is labeled with, if it is one of a run's."""
+    uid: str | None = body["metadata"].get("labels", {}).get(UID_LABEL)
+    return uid

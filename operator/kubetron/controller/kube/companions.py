@@ -57,7 +57,7 @@ class CompanionIndex:
 
     async def _get(self, owner: Owner, kind: Kind, name: str) -> Json | None:
         body = await self._api.get(kind, owner.namespace, name)
-        return body if body and body["metadata"].get("labels", {}).get(names.UID_LABEL) == owner.uid else None
+        return body if body and names.recipe_uid_of(body) == owner.uid else None
 
     async def _list(self, kind: Kind, namespace: str) -> None:
         try:
